@@ -1,0 +1,5 @@
+"""The package's metadata and dependency ranges are in pyproject.toml."""
+
+from setuptools import setup
+
+setup()
