@@ -1,0 +1,1 @@
+"""Compiled array maths. Private: it knows arrays and addresses, never TensorDicts."""

@@ -1,0 +1,100 @@
+"""Copies between tensors and a table of packed rows. The only module that handles raw addresses.
+
+`table` is uint8 `[capacity, width]`. `columns` gives each tensor's (offset, size) within a row. Serial
+numbers are taken modulo the capacity, so none can point outside the table. Callers vouch that each
+tensor is on the CPU, contiguous, and holds `size` bytes for every row: `_layout.Rows` is that proof.
+"""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .jit import kernel
+
+_data_ptr = torch.Tensor.data_ptr
+_BLOCK = 128  # Rows copied column by column while they are in the first-level cache.
+
+
+def append(
+    table: np.ndarray, written: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor], count: int
+) -> None:
+    """Writes `count` rows from serial `written[0]` on, and advances it in the same uninterruptible call."""
+    _append(table, written, columns, array("Q", map(_data_ptr, tensors)), count)
+
+
+def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor]) -> None:
+    """Writes row i of the tensors to `serials[i]`. Negative ones are skipped, and of duplicates the last wins."""
+    _copy(table, serials, columns, array("Q", map(_data_ptr, tensors)), True)
+
+
+def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor]) -> None:
+    """Reads `serials[i]` into row i of the tensors."""
+    _copy(table, serials, columns, array("Q", map(_data_ptr, tensors)), False)
+
+
+@intrinsic
+def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@kernel
+def _move(target: int, source: int, size: int) -> None:
+    """memcpy, with small sizes spelled as constants so that they compile to plain loads and stores."""
+    if size == 4:
+        _memcpy(target, source, 4)
+    elif size == 1:
+        _memcpy(target, source, 1)
+    elif size == 8:
+        _memcpy(target, source, 8)
+    elif 16 <= size <= 32:
+        _memcpy(target, source, 16)
+        _memcpy(target + size - 16, source + size - 16, 16)
+    else:
+        _memcpy(target, source, size)
+
+
+@kernel
+def _copy(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, addresses: Any, store: bool | np.bool_) -> None:
+    capacity, width = table.shape
+    if len(addresses) != len(columns):
+        raise ValueError("each column needs one tensor")
+    for c in range(len(columns)):
+        if columns[c, 0] + columns[c, 1] > width:
+            raise ValueError("a column lies outside the table")
+        if addresses[c] == 0 and columns[c, 1] * len(serials) > 0:
+            raise ValueError("a tensor's memory has been freed")
+    rows = np.empty(_BLOCK, np.int64)
+    for start in range(0, len(serials), _BLOCK):
+        count = min(_BLOCK, len(serials) - start)
+        for i in range(count):
+            rows[i] = np.int64(table.ctypes.data) + serials[start + i] % capacity * width
+        for c in range(len(columns)):
+            offset, size = columns[c, 0], columns[c, 1]
+            first = np.int64(addresses[c]) + start * size
+            if store:
+                for i in range(count):
+                    if serials[start + i] >= 0:
+                        _move(rows[i] + offset, first + i * size, size)
+            else:
+                for i in range(count):
+                    _move(first + i * size, rows[i] + offset, size)
+
+
+@kernel
+def _append(table: np.ndarray, written: np.ndarray, columns: np.ndarray, addresses: Any, count: int) -> None:
+    serials = np.empty(count, np.int64)
+    for i in range(count):
+        serials[i] = written[0] + i
+    _copy(table, serials, columns, addresses, np.bool_(True))
+    written[0] += count

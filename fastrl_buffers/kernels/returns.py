@@ -1,0 +1,103 @@
+"""Discounted sums: n-step returns and generalised advantage estimation (Schulman et al., 2016).
+
+What lies beyond an episode's end is left out by selection, never by multiplying with 0, so a NaN
+there stays there.
+"""
+
+import numpy as np
+import torch
+
+from .jit import kernel
+
+
+@kernel
+def n_step(marks: np.ndarray, rows: np.ndarray, span: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
+    """For windows `rows` `[windows, n]` into `marks`, with k = `span` real steps each:
+
+    reward   = sum over i < k of gamma**i * r[i]
+    discount = gamma**k, or 0 if step k - 1 is terminated
+    """
+    reward = np.empty(len(rows), np.float32)
+    discount = np.empty(len(rows), np.float32)
+    for w in range(len(rows)):
+        total, scale = 0.0, 1.0
+        for i in range(span[w]):
+            total += scale * marks[rows[w, i]]["reward"]
+            scale *= gamma
+        reward[w] = total
+        discount[w] = 0.0 if marks[rows[w, -1]]["terminated"] else scale
+    return reward, discount
+
+
+@kernel
+def linked_gae(
+    reward: np.ndarray,
+    value: np.ndarray,
+    next_value: np.ndarray,
+    discount: np.ndarray,
+    decay: np.ndarray,
+    successor: np.ndarray,
+) -> np.ndarray:
+    """Advantages of `[rows]` in any order in which each row's successor (-1 for none) comes later:
+
+    advantage = reward + discount * next_value - value + discount * decay * advantage[successor]
+    """
+    advantage = np.empty(len(reward), np.float64)
+    for i in range(len(reward) - 1, -1, -1):
+        total = np.float64(reward[i]) - value[i]
+        if discount[i] != 0:
+            total += discount[i] * next_value[i]
+            if successor[i] >= 0 and decay[i] != 0:
+                total += discount[i] * decay[i] * advantage[successor[i]]
+        advantage[i] = total
+    return advantage
+
+
+@kernel
+def dense_gae(
+    reward: np.ndarray,
+    value: np.ndarray,
+    next_value: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    gamma: float,
+    lam: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same recurrence on `[T, lanes]`, where the successor is the next step. Also returns value targets."""
+    steps, lanes = reward.shape
+    advantage, target = np.empty_like(reward), np.empty_like(reward)
+    trace = np.zeros(lanes, np.float64)
+    decay = gamma * lam
+    for t in range(steps - 1, -1, -1):
+        for i in range(lanes):
+            ahead, later = gamma * next_value[t, i], decay * trace[i]
+            ahead = 0.0 if terminated[t, i] | (gamma == 0) else ahead
+            later = 0.0 if terminated[t, i] | truncated[t, i] | (decay == 0) else later
+            trace[i] = reward[t, i] + ahead - value[t, i] + later
+            advantage[t, i] = trace[i]
+            target[t, i] = trace[i] + value[t, i]
+    return advantage, target
+
+
+def scanned_gae(
+    reward: torch.Tensor,
+    value: torch.Tensor,
+    next_value: torch.Tensor,
+    terminated: torch.Tensor,
+    truncated: torch.Tensor,
+    gamma: float,
+    lam: float,
+) -> torch.Tensor:
+    """`dense_gae`'s advantages in torch, for any device, in log2(T) rounds.
+
+    Before the round with a given `reach`, each step holds the sum of that many deltas, and `linked`
+    says whether its episode goes on beyond them.
+    """
+    advantage = reward + torch.where(terminated | (gamma == 0), 0.0, gamma * next_value) - value
+    linked = ~(terminated | truncated)
+    reach = 1
+    while reach < len(reward) and gamma * lam != 0:
+        advantage[:-reach] += torch.where(linked[:-reach], (gamma * lam) ** reach * advantage[reach:], 0.0)
+        linked[:-reach] = linked[:-reach] & linked[reach:]
+        reach *= 2
+    return advantage

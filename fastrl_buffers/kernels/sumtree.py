@@ -1,0 +1,155 @@
+"""A 16-way tree of float64 priorities, for drawing in proportion to them (Schaul et al., 2016).
+
+All levels share one array: `starts[0]` is where the leaves begin, and the last level is the root.
+A parent is always recomputed from its children, so rounding errors never build up. `lows`, if it is
+not empty, has the same form and holds each inner node's smallest non-zero leaf, or 0 for none.
+"""
+
+import numpy as np
+
+from .jit import kernel
+
+FAN = 16
+LARGEST = 1e280  # Any number of priorities below this have a finite sum.
+
+
+def level_starts(capacity: int) -> list[int]:
+    """Where each level begins, from the leaves to the root, which is the last node."""
+    starts, width = [0], capacity
+    while width > 1 or len(starts) == 1:
+        width = -(-width // FAN)
+        starts.append(starts[-1] + width * FAN)
+    return starts
+
+
+@kernel
+def _repair(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, nodes: np.ndarray) -> None:
+    """Recomputes all ancestors of the leaves `nodes`, which it overwrites."""
+    count = len(nodes)
+    for level in range(len(starts) - 1):
+        parents = 0
+        for i in range(count):
+            parent = nodes[i] // FAN
+            if parents and nodes[parents - 1] == parent:
+                continue
+            nodes[parents] = parent
+            parents += 1
+            first, node = np.uint64(starts[level] + parent * FAN), starts[level + 1] + parent
+            total = 0.0
+            for child in range(FAN):
+                total += sums[first + np.uint64(child)]
+            sums[node] = total
+            if len(lows):
+                below, low = lows if level else sums, np.inf
+                for child in range(FAN):
+                    candidate = below[first + np.uint64(child)]
+                    low = min(low, candidate if candidate > 0 else np.inf)
+                lows[node] = low if total > 0 else 0.0
+        count = parents
+
+
+@kernel
+def fill(
+    sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, capacity: int, start: int, stop: int, priority: float
+) -> None:
+    """Gives the rows with serial numbers `start:stop` one priority."""
+    slots = np.empty(stop - start, np.int64)
+    for i in range(len(slots)):
+        slots[i] = (start + i) % capacity
+        sums[slots[i]] = priority
+    _repair(sums, lows, starts, slots)
+
+
+@kernel
+def assign(
+    sums: np.ndarray,
+    lows: np.ndarray,
+    starts: np.ndarray,
+    capacity: int,
+    oldest: int,
+    serials: np.ndarray,
+    priorities: np.ndarray,
+    highest: np.ndarray,
+) -> None:
+    """Sets the priorities of those `serials` that are not before `oldest`, and raises `highest[0]` to them."""
+    slots = np.empty(len(serials), np.int64)
+    count = 0
+    for i in range(len(serials)):
+        if serials[i] >= oldest:
+            slots[count] = serials[i] % capacity
+            sums[slots[count]] = priorities[i]
+            highest[0] = max(highest[0], priorities[i])
+            count += 1
+    _repair(sums, lows, starts, slots[:count])
+
+
+@kernel
+def to_priorities(error: np.ndarray, alpha: float, eps: float) -> tuple[np.ndarray, int]:
+    """(|error| + eps)**alpha, and the position of the first error that is too large or NaN, or -1."""
+    priorities = np.empty(len(error), np.float64)
+    for i in range(len(error)):
+        priorities[i] = (abs(np.float64(error[i])) + eps) ** alpha
+        if not (np.isfinite(error[i]) and priorities[i] < LARGEST):
+            return priorities, i
+    return priorities, -1
+
+
+@kernel
+def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    """The leaf at each fraction of the total, which must be above 0. It is never a leaf of priority 0.
+
+    The whole batch descends one level at a time, so that its cache misses overlap.
+    """
+    nodes = np.zeros(len(fractions), np.int64)
+    rest = np.empty(len(fractions), np.float64)
+    for i in range(len(fractions)):
+        rest[i] = fractions[i] * sums[starts[-1]]
+    for level in range(len(starts) - 2, -1, -1):
+        for i in range(len(nodes)):
+            first = starts[level] + nodes[i] * FAN
+            chosen, passed, total = 0, 0.0, 0.0
+            for child in range(FAN - 1):
+                total += sums[np.uint64(first + child)]
+                chosen += total <= rest[i]
+                passed = total if total <= rest[i] else passed
+            while chosen and sums[first + chosen] == 0:  # Rounding went past the last real child.
+                chosen -= 1
+                passed = -np.inf
+            nodes[i] = nodes[i] * FAN + chosen
+            rest[i] -= passed
+    return nodes
+
+
+@kernel
+def draw(
+    sums: np.ndarray,
+    lows: np.ndarray,
+    starts: np.ndarray,
+    capacity: int,
+    oldest: int,
+    fractions: np.ndarray,
+    beta: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The serial number at each fraction of the total, and its importance weight.
+
+    (N * P)**-beta over its largest value is (lowest priority / priority)**beta, where the lowest is the
+    tree's if `lows` is kept, and otherwise the batch's.
+    """
+    found = find(sums, starts, fractions)
+    lowest = lows[starts[-1]] if len(lows) else np.inf
+    for slot in found:
+        lowest = min(lowest, sums[slot])
+    weight = np.empty(len(found), np.float32)
+    for i in range(len(found)):
+        weight[i] = (lowest / sums[found[i]]) ** beta
+        found[i] = oldest + (found[i] - oldest) % capacity
+    return found, weight
+
+
+@kernel
+def draw_evenly(oldest: int, written: int, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What `draw` comes to when the rows `oldest:written` have one priority, which needs no tree."""
+    found, weight = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
+    for i in range(len(fractions)):
+        found[i], weight[i] = min(oldest + int(fractions[i] * (written - oldest)), written - 1), 1.0
+    return found, weight
