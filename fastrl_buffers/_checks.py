@@ -1,0 +1,58 @@
+"""Checks of arguments. Each returns the value in its plain Python type, or raises and names it."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """An integer of at least `least`. A float such as 1e6 counts as one."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, Real) or not float(value).is_integer():
+            raise TypeError(f"{name} must be an integer, not {value!r}")
+        value = math.floor(value)
+    if not least <= value < 2**63:
+        raise ValueError(f"{name} must be {f'at least {least}' if value < least else 'below 2**63'}, not {value}")
+    return int(value)
+
+
+def real(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    """A finite number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, float | Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (low <= float(value) <= high and math.isfinite(value)):
+        bounds = f"finite and at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+    return value
+
+
+def generator(seed: Any, *stream: int) -> np.random.Generator:
+    """A random generator of our own. `stream` tells apart those that are given one seed."""
+    entropy = None if seed is None else whole("seed", seed, 0)
+    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=stream))
+
+
+def usable_device(value: Any) -> torch.device | None:
+    """The device with its index filled in, or None for the CPU."""
+    if value is None:
+        return None
+    try:
+        device = torch.empty(0, device=value).device
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device={value!r} cannot be used here ({error}); leave it out for the CPU") from error
+    return None if device.type == "cpu" else device

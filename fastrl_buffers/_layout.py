@@ -1,0 +1,220 @@
+"""TensorDicts at the edges, flat lists of checked tensors inside."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, is_non_tensor
+from torch import Tensor
+
+Key = str | tuple[str, ...]
+CPU = torch.device("cpu")
+NUMPY_DTYPES = {
+    torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code)
+    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
+}
+
+
+def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
+    """The leaves of nested mappings, under a string at the top and a tuple of strings below it."""
+    leaves: dict[Key, Any] = {}
+    for key, value in tree.items():
+        if type(value) is Tensor or not isinstance(value, Mapping) or is_non_tensor(value):
+            leaves[key] = value
+        else:
+            leaves.update({(*path(key), *path(inner)): leaf for inner, leaf in flatten(value).items()})
+    return leaves
+
+
+def path(key: Key) -> tuple[str, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def pack(leaves: dict[Key, Tensor], batch_size: tuple[int, ...], device: torch.device | None = None) -> TensorDict:
+    """The inverse of `flatten`, for tensors that are known to fit `batch_size`, moved to `device`.
+
+    The one use of tensordict's private constructor, which skips checks that cost ten times its time.
+    """
+    if device is not None:
+        leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
+    tree: dict[Any, Any] = leaves
+    nested = tuple in map(type, leaves)
+    if nested:
+        tree = {}
+        for key, leaf in leaves.items():
+            *parents, name = path(key)
+            branch = tree
+            for parent in parents:
+                branch = branch.setdefault(parent, {})
+            branch[name] = leaf
+    return TensorDict._new_unsafe(tree, torch.Size(batch_size), device, nested=nested)
+
+
+def as_tensor(name: Key, value: Any) -> Tensor:
+    """A plain dense tensor without gradients, which may share memory with `value`."""
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_nested or value.is_quantized:
+            raise TypeError(f"{name!r} is a sparse, nested or quantized tensor; make it a plain dense one")
+        return value.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
+    try:
+        if is_non_tensor(value):
+            raise TypeError("it is NonTensorData")
+        array = np.asarray(value)
+        if not (array.flags.carray and array.dtype.isnative and min(array.strides, default=0) >= 0):
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        return torch.from_numpy(array)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name!r} must be a tensor or an array of numbers ({error}); encode or drop it") from error
+
+
+def as_array(name: Key, value: Any) -> np.ndarray:
+    """An array on the host, which may share memory with `value`."""
+    if type(value) is not Tensor or value.dtype not in NUMPY_DTYPES:
+        value = as_tensor(name, value)
+        if value.dtype not in NUMPY_DTYPES:
+            value = value.float()
+    return value.numpy(force=True)
+
+
+def unpack(item: Any) -> tuple[dict[Key, Any], int]:
+    """The leaves and row count of a TensorDict with one batch dimension, or of a mapping of arrays."""
+    if isinstance(item, TensorDictBase):
+        size = item.batch_size
+        if len(size) != 1:
+            raise ValueError(
+                f"an item needs one batch dimension, but its batch_size is {list(size)}; "
+                "give it batch_size=[rows], or call .reshape(-1)"
+            )
+        return flatten(item), size[0]
+    if not isinstance(item, Mapping):
+        raise TypeError(f"an item must be a TensorDict or a mapping of arrays, not {type(item).__name__}")
+    leaves = flatten(item)
+    for key, leaf in leaves.items():
+        shape = leaf.shape if isinstance(leaf, np.ndarray) else as_tensor(key, leaf).shape
+        if not shape:
+            raise ValueError(f"{key!r} is a scalar, but every key needs a first dimension that counts rows")
+        return leaves, shape[0]
+    return leaves, 0
+
+
+class Field(NamedTuple):
+    """One key's dtype, and its shape per row."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+class Layout:
+    """The keys, dtypes and shapes of a stream's rows, and their places in a packed row of `width` bytes."""
+
+    def __init__(self, fields: dict[Key, Field], device: torch.device = CPU, *, within: "Layout | None" = None) -> None:
+        self.fields, self.device = fields, device
+        self.keys = tuple(fields)
+        self.offsets: dict[Key, int] = within.offsets if within else {}
+        self.width: int = within.width if within else 0
+        for key, field in () if within else fields.items():
+            self.offsets[key] = self.width
+            self.width += field.nbytes
+        places = [(self.offsets[key], field.nbytes) for key, field in fields.items()]
+        self.columns = np.array(places, np.int64).reshape(-1, 2)
+        self._sized: tuple[int, list[tuple[Key, Any, tuple[int, ...], Any]]] = (-1, [])
+
+    @classmethod
+    def of(cls, leaves: Mapping[Key, Any], device: torch.device | None = None) -> "Layout":
+        """The layout of these leaves, on `device`, or else on the first one that they use besides the CPU."""
+        if not leaves:
+            raise ValueError("an item has no keys; it needs at least one tensor")
+        parents = {path(key)[:depth] for key in leaves for depth in range(1, len(path(key)))}
+        for key in leaves:
+            if key == path(key)[:1] or path(key) in parents or not all(type(part) is str for part in path(key)):
+                raise TypeError(f"{key!r} cannot be a key: use a string, or a tuple of them for a nested leaf")
+        tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+        device = device or next((leaf.device for leaf in tensors.values() if not leaf.is_cpu), CPU)
+        return cls({key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in tensors.items()}, device)
+
+    def select(self, keys: Iterable[Key]) -> "Layout":
+        """Some of the keys, each at the place that it has in this layout's rows."""
+        return Layout({key: self.fields[key] for key in keys}, self.device, within=self)
+
+    def has(self, name: str) -> bool:
+        """Whether `name` is a key, or the top of nested ones."""
+        return any(path(key)[0] == name for key in self.keys)
+
+    def check(self, leaves: Mapping[Key, Any], count: int) -> "Rows":
+        """Checks that the leaves are `count` rows of this layout, and makes them safe to copy by address."""
+        if len(leaves) != len(self.keys):
+            raise self._other_keys(leaves)
+        tensors = []
+        for key, dtype, shape, _ in self._fields_for(count):
+            leaf = leaves.get(key)
+            if not (
+                type(leaf) is Tensor
+                and leaf.dtype is dtype
+                and leaf.shape == shape
+                and leaf.is_cpu
+                and leaf.is_contiguous()
+                and not leaf.is_neg()
+            ):
+                if key not in leaves:
+                    raise self._other_keys(leaves)
+                leaf = self._conform(key, leaf, shape)
+            tensors.append(leaf)
+        return Rows(self, count, tensors)
+
+    def empty(self, count: int) -> list[Tensor]:
+        """Uninitialised CPU tensors for `count` rows. numpy allocates them faster, where it has the dtype."""
+        return [
+            torch.empty(shape, dtype=self.fields[key].dtype, device=CPU)
+            if dtype is None
+            else torch.from_numpy(np.empty(shape, dtype))
+            for key, _, shape, dtype in self._fields_for(count)
+        ]
+
+    def _fields_for(self, count: int) -> list[tuple[Key, Any, tuple[int, ...], Any]]:
+        """Each key, its dtype if a tensor of it may be taken as it is, its whole shape and its numpy dtype."""
+        cached, sized = self._sized
+        if cached != count:
+            plain = self.device == CPU  # A complex tensor may be a conjugate view, so it never is.
+            sized = [
+                (key, plain and not dtype.is_complex and dtype, (count, *shape), NUMPY_DTYPES.get(dtype))
+                for key, (dtype, shape) in self.fields.items()
+            ]
+            self._sized = count, sized
+        return sized
+
+    def _conform(self, key: Key, leaf: Any, shape: tuple[int, ...]) -> Tensor:
+        tensor, dtype = as_tensor(key, leaf), self.fields[key].dtype
+        if tensor.dtype is not dtype:
+            raise TypeError(f"{key!r} has dtype {tensor.dtype}, but these rows store it as {dtype}; cast it")
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{key!r} has shape {list(tensor.shape)}, but {shape[0]} rows of it need {list(shape)}: "
+                "all keys share the first dimension, and the first item fixed the rest"
+            )
+        if tensor.is_meta and self.device != tensor.device:
+            raise ValueError(f"{key!r} is on the meta device and has no data; pass a real tensor")
+        return (tensor if tensor.device == self.device else tensor.to(self.device)).contiguous()
+
+    def _other_keys(self, leaves: Mapping[Key, Any]) -> ValueError:
+        missing = [key for key in self.keys if key not in leaves]
+        extra = [key for key in leaves if key not in self.fields]
+        faults = [f"{words} {keys}" for words, keys in (("lacks", missing), ("has the new keys", extra)) if keys]
+        return ValueError(f"this item {' and '.join(faults)}; every item needs the same keys as the first")
+
+
+class Rows:
+    """`count` rows whose tensors are contiguous, and have the dtypes, shapes and device of `layout`."""
+
+    __slots__ = ("count", "layout", "tensors")
+
+    def __init__(self, layout: Layout, count: int, tensors: list[Tensor]) -> None:
+        self.layout, self.count, self.tensors = layout, count, tensors
+
+    def leaves(self) -> dict[Key, Tensor]:
+        return dict(zip(self.layout.keys, self.tensors, strict=True))

@@ -1,0 +1,207 @@
+"""The base stage, and how it meets torchdata's nodes, torch's DataPipes and plain iterables."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from types import GeneratorType
+from typing import Any, ClassVar, Self, TypeVar
+
+from tensordict import TensorDictBase
+from torch.utils.data import IterDataPipe
+from torchdata.nodes import BaseNode, Loader
+
+T = TypeVar("T")
+State = dict[str, Any]
+_NO_SOURCE: Any = object()
+_GRAPH_TYPES = (BaseNode, Loader, IterDataPipe)
+
+
+class Pipe(BaseNode):
+    """A stage of a graph. Subclass it and write `next()`, pulling from `self.source`:
+
+        class ClipReward(fb.Pipe):
+            def next(self):
+                steps = next(self.source)
+                return steps.clone(False).set("reward", steps["reward"].clamp(-1, 1))
+
+    The source is another pipe, a torchdata node, or any iterable of TensorDicts. A stage with state of
+    its own extends `get_state` and `reset`, and one that holds a resource extends `close`.
+    """
+
+    _shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
+    source: Any = None
+    _ready = _starting = _closed = False
+
+    def __init__(self, source: Iterable[Any] = _NO_SOURCE) -> None:
+        super().__init__()
+        if source is _NO_SOURCE:
+            return
+        if isinstance(source, Mapping | str) or not isinstance(source, Iterable):
+            raise TypeError(
+                f"source must be a pipe or an iterable of TensorDicts, not {type(source).__name__}; "
+                "put a single TensorDict in a list, and an env in a GymStepper"
+            )
+        self.source = source if isinstance(source, BaseNode) else _IterableSource(source)
+
+    def next(self) -> TensorDictBase:
+        """Returns the next item, or raises StopIteration."""
+        raise NotImplementedError(f"{type(self).__name__} must define next(), which pulls from self.source")
+
+    def __next__(self) -> TensorDictBase:
+        if not self._ready:
+            self._start()
+        return self.next()
+
+    def _start(self) -> None:
+        """torchdata's reset on first use, kept from reaching a source that may be running already."""
+        if self._closed:
+            raise RuntimeError(f"this {type(self).__name__} is closed; build a new one")
+        self._starting = True
+        try:
+            self.reset(None)
+        finally:
+            self._starting = False
+        self._ready = True
+
+    def reset(self, initial_state: State | None = None) -> None:
+        """Restarts the graph, or takes it back to a `state_dict()`. RNGs and episode ids go on."""
+        super().reset(initial_state)
+        if self.source is not None and not self._starting:
+            self.source.reset(None if initial_state is None else initial_state["source"])
+        self._ready = not (self._closed or self._starting)
+
+    def get_state(self) -> State:
+        """What `reset` needs to continue from here. Later steps do not change it."""
+        return {"source": None if self.source is None else self.source.state_dict()}
+
+    def state_dict(self) -> State:
+        """`get_state()`, of a graph that is started first if need be."""
+        if not (self._ready or self._closed):
+            self._start()
+        return self.get_state()
+
+    def close(self) -> None:
+        """Releases everything upstream, through foreign nodes too. Buffers are left alone."""
+        if not self._closed:
+            self._closed, self._ready = True, False
+            _close_upstream(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def find(self, cls: type[T]) -> T | None:
+        """The nearest stage of this class, from this one upstream, or None."""
+        nodes: list[Any] = [self]
+        for node in nodes:
+            if isinstance(node, cls):
+                return node
+            nodes += _inputs(node)
+        return None
+
+    def as_datapipe(self) -> IterDataPipe:
+        """This pipe as a torch `IterDataPipe`. Like the pipe, it continues where it stopped."""
+        return _DataPipe(self)
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name.lstrip('_')}={getattr(self, name)!r}" for name in self._shown)
+        source = repr(self.source) if isinstance(self.source, Pipe) else type(self.source).__name__
+        return f"{'' if self.source is None else f'{source} -> '}{type(self).__name__}({settings})"
+
+
+class _DataPipe(IterDataPipe):
+    def __init__(self, pipe: Pipe) -> None:
+        self.pipe = pipe
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        for item in self.pipe:  # noqa: UP028 - `yield from` would close the pipe when a loop breaks.
+            yield item
+
+
+class _IterableSource(Pipe):
+    """Any iterable as a pipe. If it draws from nodes, as a DataPipe may, its position is theirs."""
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        super().__init__()
+        self.iterable = iterable
+        self._nodes = _nearest_nodes(iterable)
+        self._items: Iterator[Any] | None = None
+        self._count = 0
+        self._failed = False
+
+    def next(self) -> TensorDictBase:
+        failed, self._failed = self._failed, True
+        if self._items is None:
+            self._items = islice(self.iterable, 0 if self._nodes else self._count, None)
+        try:
+            item = next(self._items)
+        except StopIteration:
+            self._failed = False
+            if not failed or isinstance(self.iterable, Iterator):
+                raise
+            self._items = None  # The exception killed a generator: this is not the end.
+            return self.next()
+        self._count, self._failed = self._count + 1, False
+        return item
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        if self._starting:
+            return
+        if isinstance(self.iterable, Iterator):  # It cannot go back, only skip ahead.
+            if initial_state is not None:
+                if initial_state["count"] < self._count:
+                    raise ValueError("source is an iterator that has passed this state; pass a fresh one, or a list")
+                for _ in range(initial_state["count"] - self._count):
+                    self.next()
+                self._items = self.iterable
+            return
+        for i, node in enumerate(self._nodes):
+            node.reset(None if initial_state is None else initial_state["nodes"][i])
+        self._items, self._count = None, 0 if initial_state is None else initial_state["count"]
+
+    def get_state(self) -> State:
+        return {"count": self._count, "nodes": [node.state_dict() for node in self._nodes]}
+
+    def __repr__(self) -> str:
+        return type(self.iterable).__name__
+
+
+def _inputs(node: Any) -> list[Any]:
+    """What `node` pulls from. Foreign nodes have no common name for that, so their attributes are searched."""
+    if isinstance(node, _IterableSource):
+        return [node.iterable]
+    if isinstance(node, Pipe):
+        return [] if node.source is None else [node.source]
+    found = []
+    for name, value in vars(node).items() if isinstance(node, _GRAPH_TYPES) else ():
+        if not name.startswith("_"):
+            members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            found += [member for member in members if isinstance(member, (*_GRAPH_TYPES, GeneratorType))]
+    return found
+
+
+def _nearest_nodes(iterable: Any) -> list[BaseNode]:
+    if isinstance(iterable, BaseNode):
+        return [iterable]
+    if isinstance(iterable, Loader):  # It resets its own graph each time it is iterated.
+        return []
+    return [node for source in _inputs(iterable) for node in _nearest_nodes(source)]
+
+
+def _close_upstream(node: Any) -> None:
+    for source in _inputs(node):
+        _stop_threads(source)
+        if isinstance(source, (*_GRAPH_TYPES, GeneratorType)) and hasattr(source, "close"):
+            source.close()
+        if not isinstance(source, Pipe):
+            _close_upstream(source)
+
+
+def _stop_threads(node: Any) -> None:
+    """Stops the workers of torchdata's Prefetcher, PinMemory and ParallelMapper, which have no `close`."""
+    while isinstance(node, BaseNode) and not isinstance(node, Pipe):
+        node = getattr(node, "_it", None)
+        if hasattr(node, "_shutdown"):
+            node._shutdown()

@@ -1,0 +1,208 @@
+"""The step stream: its keys, and the reader that every stage which needs time order shares."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._layout import CPU, Field, Key, Layout, Rows, path, unpack
+from ._tables import PackedTable, Table, new_table
+from .kernels import lanes
+
+IDS = ("env_id", "episode_id", "step_id")
+FLAGS = ("terminated", "truncated")
+MARKS = Layout(  # The columns of `lanes.MARK`, in its order.
+    {
+        **dict.fromkeys(IDS, Field(torch.int64, ())),
+        "reward": Field(torch.float32, ()),
+        **dict.fromkeys(FLAGS, Field(torch.bool, ())),
+    }
+)
+MERGED: dict[Key, Field] = {"span": Field(torch.int64, ()), "discount": Field(torch.float32, ())}
+
+
+def is_next(key: Key) -> bool:
+    """Whether the key describes the state after a step, as `next_obs` and `next_hidden` do."""
+    return path(key)[0].startswith("next_")
+
+
+def refuse_keys(owner: str, keys: Iterable[Key], names: Iterable[Key]) -> None:
+    """Raises if any of `keys` is, or lies under, one of the `names` that `owner` writes."""
+    tops = {path(key)[0] for key in keys}
+    for name in names:
+        if name in tops:
+            raise ValueError(
+                f"{owner} reserves the key {name!r}, but its input already has one; rename or exclude it "
+                "(or was this stage applied twice?)"
+            )
+
+
+def require_fields(owner: str, layout: Layout, fields: dict[Key, Field]) -> None:
+    """Raises if the layout has one of these scalar keys in another dtype or shape."""
+    for key, field in fields.items():
+        found = layout.fields.get(key)
+        if found is None and layout.has(path(key)[0]):
+            raise TypeError(f"{owner} needs {key!r} to be one tensor, not nested keys")
+        if found and found.dtype is not field.dtype:
+            raise TypeError(f"{owner} needs {key!r} as {field.dtype}, not {found.dtype}; cast it")
+        if found and found.shape:
+            raise ValueError(
+                f"{owner} needs one {key!r} a row, but each row has shape {list(found.shape)}; give it the shape [rows]"
+            )
+
+
+def _mark_columns(rows: Rows) -> Rows:
+    """The ids, rewards and flags of rows from a `StepReader`, on the host."""
+    leaves = rows.leaves()
+    columns = [leaves[key] for key in MARKS.keys]
+    return Rows(MARKS, rows.count, columns if rows.layout.device == CPU else [column.cpu() for column in columns])
+
+
+def marks_of(rows: Rows) -> np.ndarray:
+    """Rows from a `StepReader` as `lanes.MARK` records."""
+    table = PackedTable(MARKS, rows.count)
+    table.append(_mark_columns(rows))
+    return np.frombuffer(table.data, lanes.MARK)
+
+
+class StepReader:
+    """Pulls items from a step stream, checks them, and supplies the ids that they lack.
+
+    `needs` are keys that `owner` reads besides the reward and flags, and `writes` those that it adds.
+    `unmerged`, if given, is the remedy to offer when it meets merged rows, which it then refuses.
+    """
+
+    def __init__(
+        self, owner: str, *, needs: tuple[str, ...] = (), writes: tuple[str, ...] = (), unmerged: str = ""
+    ) -> None:
+        self._owner, self._needs, self._writes, self._unmerged = owner, needs, writes, unmerged
+        self.given: Layout | None = None  # The items' own layout.
+        self.supplied: tuple[str, ...] = ()  # The ids that they lack.
+        self._newest = np.empty(0, lanes.MARK)  # If ids are counted: the newest row of each lane.
+        self._next_obs: dict[Key, Tensor] = {}  # If there are no ids: that of the newest row.
+        self._disturbed = False  # An exception passed through, so rows may have been lost.
+
+    def pull(self, source: Iterator[Any]) -> tuple[Any, Rows]:
+        """The next item that has rows, and those rows with all three ids. A bad item changes nothing."""
+        disturbed, self._disturbed = self._disturbed, True
+        count = 0
+        while not count:
+            item = next(source)
+            leaves, count = unpack(item)
+        given = self.given or self._admit(Layout.of(leaves))
+        rows = given.check(leaves, count)
+        if self.supplied:
+            rows = self._number(rows, disturbed)
+        self.given, self._disturbed = given, False
+        return item, rows
+
+    def _admit(self, layout: Layout) -> Layout:
+        owner, merged = self._owner, layout.has("span")
+        if merged and self._unmerged:
+            raise ValueError(f"{owner} got rows that are already merged (they have 'span'); {self._unmerged}")
+        refuse_keys(owner, layout.keys, self._writes)
+        for name in (*self._needs, "reward", *FLAGS, *(("discount", "step_id") if merged else ())):
+            if not layout.has(name):
+                raise ValueError(f"{owner} needs the key {name!r}, but its items have only {list(layout.keys)}")
+        require_fields(owner, layout, MARKS.fields | (MERGED if merged else {}))
+        self.supplied = tuple(name for name in IDS if name not in layout.fields)
+        self._full = Layout(layout.fields | {name: MARKS.fields[name] for name in self.supplied}, layout.device)
+        return layout
+
+    def _number(self, rows: Rows, disturbed: bool) -> Rows:
+        leaves, known = rows.leaves(), len(self._newest)
+        marks = np.zeros(known + rows.count, lanes.MARK)
+        marks[:known] = self._newest
+        for name in (*IDS, *FLAGS):
+            if name in leaves:
+                marks[name][known:] = leaves[name].numpy(force=True)
+        gap = np.zeros(len(marks), np.bool_)
+        gap[:known] = disturbed  # Without step ids, lost rows would leave no trace.
+        next_obs = self._find_gaps(leaves, marks, gap) if self.supplied == IDS else {}
+        # Several merged rows carry each flag, so flags cannot count their episodes; `step_id` cuts them.
+        episodes = "episode_id" in self.supplied and "span" not in leaves
+        after = lanes.number(marks, known, episodes, "step_id" in self.supplied, gap)
+        ids = [torch.from_numpy(marks[name][known:].copy()).to(rows.layout.device) for name in self.supplied]
+        self._newest, self._next_obs = marks[after < 0], next_obs
+        return Rows(self._full, rows.count, rows.tensors + ids)
+
+    def _find_gaps(self, leaves: dict[Key, Tensor], marks: np.ndarray, gap: np.ndarray) -> dict[Key, Tensor]:
+        """Checks that a stream with no ids is one lane, and settles `gap`. Returns the newest `next_obs`."""
+        jumps = np.zeros(len(marks) - 1, np.bool_)  # Between each row and the next.
+        newest = {}
+        for key, next_obs in leaves.items():
+            top, *rest = path(key)
+            obs = leaves.get(("obs", *rest) if rest else "obs")
+            if top == "next_obs" and obs is not None and obs.shape == next_obs.shape:
+                before = torch.cat([self._next_obs[key], next_obs[:-1]]) if self._next_obs else next_obs[:-1]
+                now = obs[len(obs) - len(before) :]
+                differs = (before != now) & ~(before.isnan() & now.isnan())
+                jumps[len(jumps) - len(before) :] |= differs.unsqueeze(-1).flatten(1).any(1).numpy(force=True)
+                newest[key] = next_obs[-1:].detach().clone()
+        if newest:
+            jumps &= ~(marks["terminated"] | marks["truncated"])[:-1]
+            if (jumps & ~gap[:-1]).any():
+                raise ValueError(
+                    f"{self._owner} needs time order, but an unflagged row's 'next_obs' is not the next row's "
+                    "'obs'. If the stream interleaves envs, give each row an int64 'env_id'; if rows are "
+                    "missing, a 'step_id'"
+                )
+            gap[:-1] &= jumps
+        return newest
+
+    def get_state(self) -> dict[str, Any]:
+        return {"newest": self._newest, "next_obs": self._next_obs, "disturbed": self._disturbed}
+
+    def reset(self, state: dict[str, Any] | None) -> None:
+        """Goes back to `state`. Without one, each lane's next row opens a new episode."""
+        if state is None:
+            self._newest = self._newest.copy()
+            self._newest["truncated"] = True
+        else:
+            self._newest, self._next_obs, self._disturbed = (state["newest"], state["next_obs"], state["disturbed"])
+
+
+class StepLog:
+    """Copies of the steps that a stage is still working on, in arrival order, with their marks."""
+
+    def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
+        self.layout, self.count = layout, 0
+        self.table: Table = new_table(layout, capacity)
+        self._marks = PackedTable(MARKS, capacity)
+        if first:
+            self.append(layout.check(*unpack(first)))
+
+    @classmethod
+    def of(cls, leaves: dict[Key, Tensor]) -> "StepLog | None":
+        """A full log of the rows that `read` returned, or None if there are none."""
+        count = unpack(leaves)[1]
+        return cls(Layout.of(leaves), count, leaves) if count else None
+
+    @property
+    def marks(self) -> np.ndarray:
+        """The marks, of which the first `count` are real."""
+        return np.frombuffer(self._marks.data, lanes.MARK)
+
+    def fits(self, rows: Rows) -> bool:
+        """Whether `rows` can be appended. After an interrupted append, none can."""
+        table = self.table
+        return rows.layout is self.layout and table.written == self.count <= table.capacity - rows.count
+
+    def append(self, rows: Rows) -> None:
+        self.table.append(rows)
+        self._marks.append(_mark_columns(rows))
+        self.count += rows.count
+
+    def read(self) -> dict[Key, Tensor]:
+        return self.table.read(np.arange(self.count))
+
+
+def read_windows(table: Table, rows: np.ndarray, span: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
+    """Leaves `[windows, n]` with a `mask` on the first `span` steps. The padding has reward 0."""
+    leaves = {key: leaf.unflatten(0, rows.shape) for key, leaf in table.read(rows.reshape(-1), part).items()}
+    mask = torch.from_numpy(np.arange(rows.shape[1]) < span[:, None]).to(table.layout.device)
+    leaves["reward"].masked_fill_(~mask, 0)
+    leaves["mask"] = mask
+    return leaves
