@@ -1,0 +1,1 @@
+"""From gymnasium envs to the step stream."""

@@ -1,0 +1,203 @@
+"""What differs between single envs and vector envs in each autoreset mode. Both fill one `Ledger`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from .._layout import Key, path
+from .ledger import Ledger
+from .spaces import cast, numbers, stack
+
+
+class SingleEnvs:
+    """Envs stepped one after another in this process, each reset just before it is next needed."""
+
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]], **settings: Any) -> None:
+        self.envs, first = envs, envs[0]
+        self.ledger = Ledger(len(envs), first.observation_space, first.action_space, **settings)
+        for i, env in enumerate(envs):
+            same = gym.spaces.utils.is_space_dtype_shape_equiv(env.observation_space, first.observation_space)
+            if not same or env.action_space != first.action_space:
+                raise ValueError(
+                    f"env {i} has the spaces {env.observation_space} and {env.action_space}, but env 0 has "
+                    f"{first.observation_space} and {first.action_space}; wrap them to match"
+                )
+
+    def restart(self, seed: int | None) -> None:
+        obs = [env.reset(seed=None if seed is None else seed + i)[0] for i, env in enumerate(self.envs)]
+        self.ledger.begin(np.arange(len(obs)), self.ledger.observations.stack(obs))
+
+    def reset_waiting(self) -> None:
+        lanes = self.ledger.waiting.nonzero()[0]
+        if len(lanes):
+            self.ledger.begin(lanes, self.ledger.observations.stack([self.envs[int(i)].reset()[0] for i in lanes]))
+
+    def step(self, action: list[np.ndarray]) -> list[Any]:
+        actions = self.ledger.actions
+        if actions.leaves[0].route:
+            return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(self.envs)]
+        return [env.step(action[0][i]) for i, env in enumerate(self.envs)]
+
+    def record(self, action: list[np.ndarray], results: list[Any], extras: dict[Key, Tensor]) -> TensorDictBase:
+        ledger = self.ledger
+        obs, reward, terminated, truncated, infos = _five(tuple(zip(*results, strict=True)))
+        info = []
+        for key, default in ledger.info_defaults.items():
+            values = [_lookup(entries, key)[0] for entries in infos]
+            values = [default if value is None else value for value in values]
+            info.append(cast(key, stack(key, values, default.shape), default.dtype))
+        flags = stack("terminated", terminated, ()), stack("truncated", truncated, ())
+        return ledger.record(action, ledger.observations.stack(obs), stack("reward", reward, ()), *flags, info, extras)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class VectorEnvs:
+    """A gymnasium vector env. Only real transitions are recorded, each with its true successor."""
+
+    def __init__(self, env: VectorEnv[Any, Any, Any], **settings: Any) -> None:
+        self.env = env
+        self.ledger = Ledger(env.num_envs, env.single_observation_space, env.single_action_space, **settings)
+        # `metadata` can be one dict that all classes share, so the attribute is the better witness.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._is_ale = type(env.unwrapped).__module__.startswith("ale_py.")
+        self._game_start: np.ndarray | None = None
+        self._stale = np.zeros(env.num_envs, np.bool_)  # Lanes whose next step is a filler.
+        self._stepping = False  # It stays set if a step does not return.
+
+    def restart(self, seed: int | None) -> None:
+        try:
+            obs, info = self.env.reset(seed=seed)
+        except gym.error.AlreadyPendingCallError as error:
+            raise RuntimeError(
+                "env is an AsyncVectorEnv that was interrupted in mid-step and cannot go on; close this "
+                "GymStepper and build a new one"
+            ) from error
+        self._stepping = False
+        self.was_reset(obs, np.ones(self.ledger.count, np.bool_))
+        self._new_games(info)
+
+    def was_reset(self, obs: Any, mask: np.ndarray) -> None:
+        """Takes note of a call to `env.reset`."""
+        inner = self.env.unwrapped
+        # Without shared memory, gymnasium's workers still autoreset a finished env that was reset by hand.
+        stubborn = isinstance(inner, AsyncVectorEnv) and not inner.shared_memory
+        self._begin(mask & ~(self._stale & stubborn), obs)
+        self._game_start = None
+
+    def _begin(self, mask: np.ndarray, obs: Any) -> None:
+        """Opens episodes on the lanes in `mask`, from an observation of all lanes."""
+        lanes = mask.nonzero()[0]
+        if len(lanes):
+            self.ledger.begin(lanes, [leaf[lanes] for leaf in self.ledger.observations.split(obs, len(mask))])
+
+    def reset_waiting(self) -> None:
+        if self.mode is AutoresetMode.DISABLED and self.ledger.waiting.any():
+            self._begin(self.ledger.waiting, self.env.reset(options={"reset_mask": self.ledger.waiting.copy()})[0])
+
+    def step(self, action: list[np.ndarray]) -> Any:
+        self._stepping = True
+        result = self.env.step(self.ledger.actions.nest(action))
+        self._stepping = False
+        return result
+
+    def _new_games(self, info: Mapping[str, Any]) -> np.ndarray | None:
+        """Which of ALE's lanes were really reset: with `life_loss_info` it says terminated and plays on."""
+        if not self._is_ale or "frame_number" not in info:
+            return None
+        before, self._game_start = self._game_start, info["frame_number"] - info["episode_frame_number"]
+        return None if before is None else self._game_start != before
+
+    def record(self, action: list[np.ndarray], result: Any, extras: dict[Key, Tensor]) -> TensorDictBase:
+        ledger, lanes = self.ledger, (self.ledger.count,)
+        obs, reward, terminated, truncated, infos = _five(result)
+        reward = numbers("reward", reward, lanes)
+        terminated, truncated = (numbers("terminated", terminated, lanes), numbers("truncated", truncated, lanes))
+        next_obs, new_games = ledger.observations.split(obs, ledger.count), self._new_games(infos)
+        ended, renewed = np.logical_or(terminated, truncated), None
+        if self.mode is AutoresetMode.SAME_STEP and ended.any():
+            renewed = ended if new_games is None else ended & new_games
+            next_obs = self._with_final_obs(next_obs, infos, renewed)
+        info = [self._info_column(key, infos, renewed) for key in ledger.info_defaults]
+
+        if self.mode is AutoresetMode.NEXT_STEP and new_games is not None:
+            ledger.play_on(ledger.waiting & ~new_games)
+        fillers = ledger.waiting
+        rows = ledger.record(action, next_obs, reward, terminated, truncated, info, extras)
+        if self.mode is AutoresetMode.NEXT_STEP:
+            self._stale = ended
+            self._begin(fillers, obs)
+        elif self.mode is AutoresetMode.SAME_STEP:
+            self._begin(ended, obs)
+        return rows
+
+    def _with_final_obs(self, obs: list[np.ndarray], infos: Mapping[str, Any], mask: np.ndarray) -> list[np.ndarray]:
+        """gymnasium's `final_obs` is an array of objects. ALE's is dense, with garbage in the other lanes."""
+        codec, lanes = self.ledger.observations, mask.nonzero()[0]
+        if not len(lanes):
+            return obs
+        if "final_obs" not in infos:
+            raise ValueError(
+                "env declares SAME_STEP autoreset, but an episode ended without info['final_obs']; "
+                "provide it, or correct the env's `autoreset_mode`"
+            )
+        final = infos["final_obs"]
+        if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
+            finals = codec.stack([final[i] for i in lanes])
+        else:
+            finals = [leaf[lanes] for leaf in codec.split(final, len(mask))]
+        patched = codec.store(obs)
+        for leaf, last in zip(patched, codec.store(finals), strict=True):
+            leaf[lanes] = last
+        return patched
+
+    def _info_column(self, key: Key, infos: Mapping[str, Any], renewed: np.ndarray | None) -> np.ndarray:
+        """Where a lane was reset within the step, the step's own info is in `final_info`."""
+        default, everyone = self.ledger.info_defaults[key], np.ones(self.ledger.count, np.bool_)
+        column = np.broadcast_to(default, (self.ledger.count, *default.shape)).copy()
+        sources = [(infos, everyone)] if renewed is None else [(infos, ~renewed), (infos.get("final_info"), renewed)]
+        for source, wanted in sources:
+            values, present = _lookup(source, key)
+            lanes = (wanted if present is None else wanted & present).nonzero()[0]
+            if values is not None and len(lanes):
+                if isinstance(values, np.ndarray) and values.dtype == object:
+                    values = stack(key, list(values[lanes]), default.shape)
+                else:
+                    values = numbers(key, values, column.shape)[lanes]
+                column[lanes] = cast(key, values, default.dtype)
+        return column
+
+    def close(self) -> None:
+        inner = self.env.unwrapped
+        if self._stepping and isinstance(inner, AsyncVectorEnv) and not inner.closed:
+            # Its own `close` waits for answers that were half read, or that dead workers never send.
+            for process in inner.processes:
+                process.terminate()
+                process.join()
+            inner.closed = True
+        self.env.close()
+
+
+def _five(result: Any) -> Any:
+    if len(result) != 5:
+        raise ValueError(
+            f"env.step must return (obs, reward, terminated, truncated, info), not {len(result)} values; "
+            "wrap an env of the old gym API with shimmy"
+        )
+    return result
+
+
+def _lookup(infos: Any, key: Key) -> tuple[Any, Any]:
+    """The entry `("info", ...)`, and the mask that a vector env keeps beside it. Either may be None."""
+    *parents, name = path(key)[1:]
+    for parent in parents:
+        infos = infos.get(parent) if isinstance(infos, Mapping) else None
+    return (infos.get(name), infos.get(f"_{name}")) if isinstance(infos, Mapping) else (None, None)

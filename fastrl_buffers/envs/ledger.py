@@ -1,0 +1,134 @@
+"""The bookkeeping that turns the steps of a fixed set of lanes into rows of the step stream."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from .._checks import usable_device, whole
+from .._layout import NUMPY_DTYPES, Key, as_array, as_tensor, flatten, pack, path
+from ..steps import FLAGS, IDS
+from .spaces import SpaceCodec, cast
+
+_OWN_KEYS = frozenset(("obs", "next_obs", "action", "reward", *FLAGS, *IDS))
+_REWARD, _FLAG = np.dtype(np.float32), np.dtype(np.bool_)
+
+
+class Ledger:
+    """Each lane's observation, episode and step. A lane is `waiting` from an episode's end until `begin`."""
+
+    def __init__(
+        self,
+        count: int,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        *,
+        first_env_id: int,
+        info: Mapping[str, Any] | None,
+        float_dtype: torch.dtype | None,
+        device: torch.device | str | None,
+    ) -> None:
+        if float_dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            raise TypeError(f"float_dtype must be a torch float dtype or None, not {float_dtype!r}")
+        if not isinstance(info, Mapping | None):
+            raise TypeError(f"info must map names to their defaults, such as {{'lives': 0}}, not be {info!r}")
+        floats = None if float_dtype is None else NUMPY_DTYPES.get(float_dtype, np.dtype(np.float32))
+        self._bfloat = float_dtype is torch.bfloat16  # numpy has none, so it is cast last.
+        self.count, self.device = count, usable_device(device)
+        self.observations = SpaceCodec("obs", observation_space, floats)
+        self.actions = SpaceCodec("action", action_space, floats)
+        self.info_defaults: dict[Key, np.ndarray] = {}
+        for key, default in flatten({"info": info or {}}).items():
+            array = as_array(key, default)
+            self.info_defaults[key] = array.astype(floats if array.dtype.kind == "f" and floats else array.dtype)
+        self._obs_keys = [leaf.key for leaf in self.observations.leaves]
+        next_keys = [("next_obs", *path(key)[1:]) if key != "obs" else "next_obs" for key in self._obs_keys]
+        self._keys = [*self._obs_keys, *(leaf.key for leaf in self.actions.leaves), *next_keys, *self.info_defaults]
+
+        self.env_id = whole("first_env_id", first_env_id, 0) + np.arange(count)
+        self.episode_id, self.step_id = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self.waiting = np.ones(count, np.bool_)
+        self._obs = [np.zeros((count, *leaf.space.shape), leaf.dtype) for leaf in self.observations.leaves]
+
+    def next_episode_ids(self) -> np.ndarray:
+        """The id that each lane's next `begin` gives. An episode without rows does not use one up."""
+        return self.episode_id + (self.step_id > 0)
+
+    def abandon(self, next_episode_ids: np.ndarray) -> None:
+        """Leaves all episodes where they are, which is a break, and waits for new ones with these ids."""
+        ids, zeros = next_episode_ids.copy(), np.zeros(self.count, np.int64)
+        self.episode_id, self.step_id, self.waiting = ids, zeros, zeros == 0
+
+    def begin(self, lanes: np.ndarray, obs: Sequence[np.ndarray]) -> None:
+        """Opens new episodes on the `lanes`, given as positions. `obs` has one row for each of them."""
+        for current, first in zip(self._obs, self.observations.store(obs), strict=True):
+            current[lanes] = first
+        self.episode_id[lanes] += self.step_id[lanes] > 0
+        self.step_id[lanes] = 0
+        self.waiting[lanes] = False
+
+    def play_on(self, mask: np.ndarray) -> None:
+        """Opens new episodes from the observations at which the last ones ended."""
+        self.begin(mask.nonzero()[0], [leaf[mask] for leaf in self._obs])
+
+    def _tensors(self, keys: Sequence[Key], arrays: Sequence[np.ndarray]) -> dict[Key, Tensor]:
+        tensors = dict(zip(keys, map(torch.from_numpy, arrays), strict=True))
+        if self._bfloat:
+            return {key: leaf.bfloat16() if leaf.is_floating_point() else leaf for key, leaf in tensors.items()}
+        return tensors
+
+    def observed(self, ids: bool) -> dict[Key, Tensor]:
+        """Copies of what a policy may see: the observations, and if asked the ids."""
+        arrays = [*self._obs, self.env_id, self.episode_id, self.step_id] if ids else self._obs
+        return self._tensors([*self._obs_keys, *IDS] if ids else self._obs_keys, [array.copy() for array in arrays])
+
+    def copy_extras(self, extras: Mapping[Key, Any]) -> dict[Key, Tensor]:
+        """Checked copies of the leaves that are to ride along with one step of all lanes."""
+        copies = {}
+        for key, leaf in extras.items():
+            tensor = as_tensor(key, leaf)
+            if path(key)[0] in _OWN_KEYS or key in self.info_defaults or (key == "info" and self.info_defaults):
+                raise ValueError(f"the extra {key!r} would replace a key of the step itself; rename it")
+            if tensor.shape[:1] != (self.count,):
+                raise ValueError(
+                    f"the extra {key!r} has shape {list(tensor.shape)}, but needs a first dimension of "
+                    f"{self.count}, one entry for each env"
+                )
+            copies[key] = tensor.to(self.device or "cpu", memory_format=torch.contiguous_format, copy=True)
+        return copies
+
+    def record(
+        self,
+        action: list[np.ndarray],
+        next_obs: list[np.ndarray],
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        info: list[np.ndarray],
+        extras: dict[Key, Tensor],
+    ) -> TensorDictBase:
+        """One step of all lanes, as rows for those that are not waiting, which may be none.
+
+        `action`, `info` and `extras` must be copies in the stream's dtypes already.
+        """
+        next_obs = self.observations.store(next_obs)
+        terminated, truncated = cast("terminated", terminated, _FLAG), cast("truncated", truncated, _FLAG)
+        leaves = self._tensors(self._keys, [*self._obs, *action, *next_obs, *info])
+        leaves["reward"] = torch.from_numpy(reward.astype(_REWARD))
+        leaves["terminated"], leaves["truncated"] = torch.from_numpy(terminated), torch.from_numpy(truncated)
+        leaves["env_id"] = torch.from_numpy(self.env_id.copy())
+        leaves["episode_id"] = torch.from_numpy(self.episode_id.copy())
+        leaves["step_id"] = torch.from_numpy(self.step_id)
+        leaves.update(extras)
+
+        waiting, count = self.waiting, self.count - np.count_nonzero(self.waiting)
+        obs, step_id = [array.copy() for array in next_obs], self.step_id + ~waiting
+        self._obs, self.step_id, self.waiting = obs, step_id, waiting | terminated | truncated
+        if count < self.count:
+            real = torch.from_numpy(np.flatnonzero(~waiting))
+            leaves = {key: leaf.index_select(0, real.to(leaf.device)) for key, leaf in leaves.items()}
+        return pack(leaves, (int(count),), self.device)

@@ -1,0 +1,117 @@
+"""Values of gymnasium spaces as flat lists of arrays, one for each leaf, with lanes first."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from .._layout import Key, as_array
+
+
+def numbers(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """`value` as an array of exactly `shape`, which may share its memory."""
+    if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
+        value = as_array(name, value)
+    if value.shape != shape:
+        raise ValueError(
+            f"{name!r} has shape {list(value.shape)}, but needs {list(shape)}: {list(shape[1:])} for each of "
+            f"{shape[0]} env(s)"
+        )
+    return value
+
+
+def cast(name: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A contiguous copy. Floats may be rounded, but no value is cut down to fit an integer or a bool."""
+    if array.dtype == dtype or dtype.kind == "f":
+        return array.astype(dtype, order="C")
+    with np.errstate(invalid="ignore"):
+        result = array.astype(dtype, order="C")
+    if (result != array).any():
+        raise TypeError(
+            f"{name!r} holds the {array.dtype} value {array[result != array][0]}, which does not fit its dtype "
+            f"{dtype}; give whole numbers, or declare it with a float dtype or default"
+        )
+    return result
+
+
+class Leaf(NamedTuple):
+    key: Key
+    route: tuple[Any, ...]  # The subscripts that lead to it in a value of the whole space.
+    space: Any
+    dtype: np.dtype  # In the stream.
+
+
+class SpaceCodec:
+    """One env's observation or action space. Floats are stored as `floats`, or with None as the space's."""
+
+    def __init__(self, name: str, space: Space[Any], floats: np.dtype | None) -> None:
+        self.name, self.space = name, space
+        self.leaves = list(self._walk(space, (), floats))
+
+    def _walk(self, space: Any, route: tuple[Any, ...], floats: np.dtype | None) -> Iterator[Leaf]:
+        key = (self.name, *map(str, route)) if route else self.name
+        if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
+            for name, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+                yield from self._walk(child, (*route, name), floats)
+        elif isinstance(space, spaces.Discrete):
+            yield Leaf(key, route, space, np.dtype(np.int64))
+        elif isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
+            dtype = np.dtype(space.dtype)
+            yield Leaf(key, route, space, floats if floats is not None and dtype.kind == "f" else dtype)
+        else:
+            wrappers = "TransformObservation or FilterObservation" if self.name == "obs" else "TransformAction"
+            raise TypeError(
+                f"{key!r} is a {type(space).__name__} space, which has no fixed shape of numbers; give it one "
+                f"with the wrapper gymnasium.wrappers.{wrappers}"
+            )
+
+    def _pick(self, leaf: Leaf, value: Any) -> Any:
+        for step in leaf.route:
+            by_name = isinstance(value, Mapping)
+            if by_name and step not in value:
+                step = str(step)
+            if not (step in value if by_name else isinstance(value, Sequence) and step in range(len(value))):
+                raise ValueError(f"{leaf.key!r} is missing: the value must nest as the space {self.space} does")
+            value = value[step]
+        return value
+
+    def split(self, batch: Any, count: int) -> list[np.ndarray]:
+        """The leaves of a vector env's value for `count` lanes, not yet cast or copied."""
+        return [numbers(leaf.key, self._pick(leaf, batch), (count, *leaf.space.shape)) for leaf in self.leaves]
+
+    def stack(self, values: Sequence[Any]) -> list[np.ndarray]:
+        """The leaves of single envs' values, not yet cast."""
+        return [
+            stack(leaf.key, [self._pick(leaf, value) for value in values] if leaf.route else values, leaf.space.shape)
+            for leaf in self.leaves
+        ]
+
+    def store(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Copies in the stream's dtypes."""
+        return [cast(leaf.key, array, leaf.dtype) for leaf, array in zip(self.leaves, arrays, strict=True)]
+
+    def for_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Copies in the space's dtypes."""
+        return [cast(leaf.key, array, leaf.space.dtype) for leaf, array in zip(self.leaves, arrays, strict=True)]
+
+    def nest(self, parts: Sequence[Any]) -> Any:
+        """One part for each leaf, in the space's dicts and tuples."""
+        return _nest(self.space, iter(parts))
+
+
+def _nest(space: Space[Any], parts: Iterator[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {name: _nest(child, parts) for name, child in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_nest(child, parts) for child in space)
+    return next(parts)
+
+
+def stack(name: Key, values: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """One array of the values, each of `shape`."""
+    try:
+        array = np.array(values)
+    except (ValueError, TypeError, RuntimeError):  # Ragged, or tensors that numpy cannot read.
+        array = np.concatenate([numbers(name, as_array(name, value)[None], (1, *shape)) for value in values])
+    return numbers(name, array, (len(values), *shape))
