@@ -1,0 +1,1 @@
+"""Pipes that transform a stream."""

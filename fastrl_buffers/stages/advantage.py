@@ -1,0 +1,217 @@
+"""Generalised advantage estimation, on a step stream and on dense tensors."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from .._checks import flag, function, real, whole
+from .._layout import CPU, Key, Rows, as_array, as_tensor, pack, path
+from .._models import call, is_module
+from ..kernels import lanes
+from ..kernels.returns import dense_gae, linked_gae, scanned_gae
+from ..pipe import Pipe, State
+from ..steps import StepLog, StepReader, is_next
+from .merger import StepMerger
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    *,
+    gamma: float = 0.99,
+    lam: float = 0.95,
+) -> tuple[Tensor, Tensor]:
+    """Advantages and value targets, without gradients, for time-first tensors of one shape `[T, ...]`.
+
+        delta[t]        = reward[t] + gamma * next_value[t] - value[t]     (no next_value if terminated)
+        advantage[t]    = delta[t] + gamma * lam * advantage[t + 1]        (no last term at either flag)
+        value_target[t] = advantage[t] + value[t]
+
+    `next_value` is V of the true successor: at a truncation, of the final observation. The flags are
+    bool. The results are float64 if an input is, and otherwise float32.
+    """
+    gamma, lam = real("gamma", gamma, 0, 1), real("lam", lam, 0, 1)
+    names = ("reward", "value", "next_value", "terminated", "truncated")
+    inputs = [
+        given if type(given) is Tensor else as_tensor(name, given)
+        for name, given in zip(names, (reward, value, next_value, terminated, truncated), strict=True)
+    ]
+    shape, device, dtype = inputs[0].shape, inputs[0].device, torch.float32
+    if not shape:
+        raise ValueError("reward is a scalar, but needs a first dimension that is time")
+    for name, tensor in zip(names, inputs, strict=True):
+        if tensor.shape != shape or tensor.device != device:
+            raise ValueError(
+                f"{name} is {list(tensor.shape)} on {tensor.device}, but reward is {list(shape)} on {device}; "
+                "all five need one shape and device"
+            )
+        if (tensor.dtype is torch.bool) != (name in names[3:]) or tensor.dtype.is_complex:
+            raise TypeError(f"{name} must be {'bool' if name in names[3:] else 'real'}, not {tensor.dtype}; cast it")
+        dtype = torch.float64 if tensor.dtype is torch.float64 else dtype
+    inputs[:3] = [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in inputs[:3]]
+
+    if device != CPU:
+        with torch.no_grad():
+            advantage = scanned_gae(*inputs, gamma, lam)  # type: ignore[call-arg, arg-type]
+            return advantage, advantage + inputs[1]
+    flat = (shape[0], shape[1:].numel())
+    arrays = [np.ascontiguousarray(tensor.numpy(force=True)).reshape(flat) for tensor in inputs]
+    results = dense_gae(*arrays, gamma, lam)  # type: ignore[call-arg, arg-type]
+    return torch.from_numpy(results[0].reshape(shape)), torch.from_numpy(results[1].reshape(shape))
+
+
+class AdvantageBuffer(Pipe):
+    """Gathers `size` rows or more, and emits them as one item with `value`, `advantage` and `value_target`.
+
+        delta     = reward + discount * V(next_obs) - V(obs)
+        advantage = delta + discount * lam**span * advantage[successor]
+
+    The successor is the row of this rollout that starts where this one ends. Unmerged rows have span 1
+    and the discount `gamma` (default 0.99), or 0 if terminated; rows from a StepMerger bring their own.
+    `critic` is a callable of `obs`, or a TensorDictModule that writes `value`, and sees at most
+    `critic_batch_size` rows a call. `normalize` standardises `advantage`, and leaves `value_target` alone.
+    """
+
+    _shown = ("_size", "_gamma", "_lam")
+
+    def __init__(
+        self,
+        source: Iterable[Any],
+        critic: Callable[[Any], Any],
+        *,
+        size: int = 2048,
+        gamma: float | None = None,
+        lam: float = 0.95,
+        normalize: bool = False,
+        critic_batch_size: int | None = None,
+    ) -> None:
+        super().__init__(source)
+        self.critic = function("critic", critic)
+        self._size, self._normalize = whole("size", size), flag("normalize", normalize)
+        self._gamma = None if gamma is None else real("gamma", gamma, 0, 1)
+        self._lam = real("lam", lam, 0, 1)
+        self._chunk = None if critic_batch_size is None else whole("critic_batch_size", critic_batch_size)
+        self._merger = merger = self.find(StepMerger)
+        if merger is not None and merger.n % merger.stride:
+            raise _stride_error(merger.stride, merger.n)
+        if merger is not None and self._gamma not in (None, merger.gamma):
+            raise ValueError(f"gamma={gamma} disagrees with the StepMerger's {merger.gamma}; leave it out here")
+        self._reader = StepReader("AdvantageBuffer", needs=("obs", "next_obs"), writes=("advantage", "value_target"))
+        self._log: StepLog | None = None
+
+    def next(self) -> TensorDictBase:
+        while self._log is None or self._log.count < self._size:
+            try:
+                self._append(self._reader.pull(self.source)[1])
+            except StopIteration:
+                if self._log is None:
+                    raise
+                break
+        rollout = self._rollout(self._log)
+        self._log = None  # Only now, so that a failed critic loses nothing.
+        return rollout
+
+    def _append(self, rows: Rows) -> None:
+        log = self._log
+        if log is None or not log.fits(rows):
+            # Room for a usual rollout at once, but `size` may be huge to mean "the whole stream".
+            usual = min(self._size, (1 << 30) // rows.layout.width) + rows.count
+            held, count = (log.read(), log.count) if log else ({}, 0)
+            log = StepLog(rows.layout, max(usual, 2 * count + rows.count), held)
+        log.append(rows)
+        self._log = log
+
+    def _rollout(self, log: StepLog) -> TensorDictBase:
+        marks, device = log.marks[: log.count], None if log.layout.device == CPU else log.layout.device
+        leaves = {key: leaf for key, leaf in log.read().items() if path(key)[0] != "value"}
+        span, discount = self._spans(leaves, marks)
+        value = self._values(leaves, log.count)
+        ahead = {_without_next(key): leaf for key, leaf in leaves.items() if is_next(key)}
+        next_value = self._values(leaves | ahead, log.count)
+        successor = lanes.successors(marks, span)
+        advantage = linked_gae(marks["reward"].copy(), value, next_value, discount, self._lam**span, successor)
+        target = advantage + value
+        if self._normalize:
+            advantage = (advantage - advantage.mean()) / (advantage.std(ddof=min(1, log.count - 1)) + 1e-8)
+        for name, column in (("value", value), ("advantage", advantage), ("value_target", target)):
+            leaves[name] = torch.from_numpy(column.astype(np.float32))
+        for name in self._reader.supplied:
+            del leaves[name]
+        return pack(leaves, (log.count,), device)
+
+    def _spans(self, leaves: dict[Key, Tensor], marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's span and discount."""
+        gamma = 0.99 if self._gamma is None else self._gamma
+        if "span" not in leaves:
+            return np.ones(len(marks), np.int64), np.where(marks["terminated"], 0.0, gamma)
+        span, discount = (as_array("span", leaves["span"]), as_array("discount", leaves["discount"]).astype(np.float64))
+        if span.min() < 1:
+            raise ValueError(f"'span' counts a row's steps and must be at least 1, not {span.min()}")
+        if self._gamma is not None:
+            wrong = (discount != 0) & ~np.isclose(discount, gamma**span, rtol=1e-5, atol=1e-30)
+            if wrong.any():
+                raise ValueError(
+                    f"gamma={gamma} disagrees with merged rows whose 'discount' is {discount[wrong][0]:g} "
+                    f"over {span[wrong][0]} steps; leave gamma out"
+                )
+        if self._merger is None:
+            _check_stride(marks, span)
+        return span, discount
+
+    def _values(self, leaves: dict[Key, Tensor], count: int) -> np.ndarray:
+        """The critic's values. It is given copies, so that it cannot change the rollout."""
+        module, chunk = is_module(self.critic), self._chunk or count
+        if not module:
+            leaves = {key: leaf for key, leaf in leaves.items() if path(key)[0] == "obs"}
+        values = np.empty(count, np.float64)
+        for start in range(0, count, chunk):
+            n = min(chunk, count - start)
+            steps = pack({key: leaf[start : start + n].clone() for key, leaf in leaves.items()}, (n,))
+            result = call("critic", self.critic, steps if module else steps["obs"])
+            if isinstance(result, Mapping):
+                if "value" not in result:
+                    raise ValueError("critic must write the key 'value'; give the module out_keys=['value']")
+                result = result["value"]
+            value = as_array("the critic's result", result)
+            if value.shape not in ((n,), (n, 1)):
+                raise ValueError(f"critic must return the shape [{n}] or [{n}, 1], not {list(value.shape)}")
+            values[start : start + n] = value.reshape(n)
+        return values
+
+    def get_state(self) -> State:
+        rows = self._log.read() if self._log else {}
+        return super().get_state() | {"reader": self._reader.get_state(), "rows": rows}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._reader.reset(initial_state["reader"] if initial_state else None)
+        self._log = StepLog.of(initial_state["rows"]) if initial_state else None
+
+
+def _without_next(key: Key) -> Key:
+    top, *rest = path(key)
+    return (top.removeprefix("next_"), *rest) if rest else top.removeprefix("next_")
+
+
+def _stride_error(stride: int, n: int) -> ValueError:
+    return ValueError(
+        f"AdvantageBuffer needs each merged row to end where another starts, but stride={stride} does not "
+        f"divide n={n}; choose a stride that does"
+    )
+
+
+def _check_stride(marks: np.ndarray, span: np.ndarray) -> None:
+    """For rows whose StepMerger is out of sight: raises if one ends between starts, inside the next row."""
+    step, after = marks["step_id"], lanes.following(marks)
+    stride, end = max(int(np.gcd.reduce(step)), 1), step + span
+    overlapped = (after >= 0) & (marks["episode_id"][after] == marks["episode_id"]) & (step < step[after])
+    overlapped &= (step[after] < end) & (end < end[after]) & ~(marks["terminated"] | marks["truncated"])
+    if (span[overlapped] % stride).any():
+        raise _stride_error(stride, span[overlapped].max())
