@@ -1,0 +1,96 @@
+"""What the examples share that is no algorithm: the command line, the progress bar and the report."""
+
+import argparse
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+import fastrl_buffers as fb
+
+EVALUATION_EPISODES = 20
+EVALUATION_STEP_LIMIT = 10_000  # For envs that have no time limit of their own.
+
+
+def parse(description: str | None, actions: tuple[type, ...]) -> argparse.Namespace:
+    """Reads the command line, refuses at once what would fail later, and seeds torch."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--env", default="CartPole-v1", help="a gymnasium id (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=100_000, help="env steps to train for (default: %(default)s)")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="save the learning curve, as .png, .svg or .pdf")
+    args = parser.parse_args()
+    if args.steps < 1 or args.seed < 0:
+        parser.error("--steps must be at least 1, and --seed at least 0")
+    if args.plot and importlib.util.find_spec("matplotlib") is None:
+        parser.error("--plot needs matplotlib: install the extra fastrl_buffers[plot]")
+    if args.plot and not (args.plot.suffix.lower() in (".png", ".svg", ".pdf") and args.plot.parent.is_dir()):
+        parser.error(f"--plot {args.plot} must end in .png, .svg or .pdf, and lie in a folder that exists")
+    try:
+        with make_env(args.env) as env:
+            if not isinstance(env.action_space, actions):
+                kinds = " or ".join(kind.__name__ for kind in actions)
+                parser.error(f"--env {args.env} has the actions {env.action_space}, but this example needs {kinds}")
+    except (gym.error.Error, ImportError) as error:
+        parser.error(f"--env {args.env}: {error}")
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(1)  # The networks are so small that more threads only add overhead.
+    return args
+
+
+def make_env(env_id: str) -> gym.Env[Any, Any]:
+    """The env with vectors for observations, and with continuous actions clipped to its bounds."""
+    env = gym.make(env_id)
+    if not (isinstance(env.observation_space, gym.spaces.Box) and len(env.observation_space.shape) == 1):
+        env = gym.wrappers.FlattenObservation(env)
+    return gym.wrappers.ClipAction(env) if isinstance(env.action_space, gym.spaces.Box) else env
+
+
+class Progress:
+    """A stepper's progress bar and learning curve. `pipe` passes the stepper's steps on."""
+
+    def __init__(self, stepper: fb.GymStepper, args: argparse.Namespace) -> None:
+        self._stepper, self._args = stepper, args
+        self._curve: list[tuple[int, float]] = []
+        self._bar = tqdm(total=args.steps, desc=args.env, unit="step")
+        self.pipe = fb.EpisodeStats(stepper, self._on_episode, window=20)
+
+    def _on_episode(self, episode: dict[str, Any]) -> None:
+        self._curve.append((self._stepper.steps, episode["return"]))
+        self._bar.set_postfix({"return": f"{self.pipe.mean_return:.1f}"}, refresh=False)
+
+    def update(self) -> float:
+        """Moves the bar, and returns the share of the run that is done."""
+        steps = min(self._stepper.steps, self._args.steps)
+        self._bar.update(steps - self._bar.n)
+        return steps / self._args.steps
+
+    def finish(self, policy: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Saves the curve if that was asked for, and prints the policy's mean return on new episodes."""
+        self.update()
+        self._bar.close()
+        if self._args.plot:
+            self._plot()
+        env = gym.wrappers.TimeLimit(make_env(self._args.env), EVALUATION_STEP_LIMIT)
+        with fb.EpisodeStats(fb.GymStepper(env, policy, seed=self._args.seed + 10_000)) as stats:
+            while stats.episodes < EVALUATION_EPISODES:
+                next(stats)
+        print(f"evaluation return: {stats.mean_return:.1f}")
+
+    def _plot(self) -> None:
+        from matplotlib.figure import Figure
+
+        steps, returns = np.array(self._curve).reshape(-1, 2).T
+        means = [returns[max(0, i - 19) : i + 1].mean() for i in range(len(returns))]
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        axes.plot(steps, returns, ".", color="C0", alpha=0.25, label="episode")
+        axes.plot(steps, means, color="C0", label="mean of the last 20")
+        axes.set(title=self._args.env, xlabel="env steps", ylabel="return in training")
+        axes.legend()
+        figure.savefig(self._args.plot, dpi=120)

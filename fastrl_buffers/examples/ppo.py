@@ -1,0 +1,108 @@
+"""Proximal policy optimisation (Schulman et al., 2017), for discrete and continuous actions.
+
+python -m fastrl_buffers.examples.ppo                                   # evaluation return: 500
+python -m fastrl_buffers.examples.ppo --env Pendulum-v1 --steps 200000  # about -170
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import spaces
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, Independent, Normal
+
+import fastrl_buffers as fb
+from fastrl_buffers.examples._run import Progress, make_env, parse
+
+
+class Settings(NamedTuple):
+    num_envs: int
+    rollout: int  # Rows, over all envs.
+    batch_size: int
+    epochs: int
+    gamma: float
+    lam: float
+    learning_rate: float = 1e-3  # It and `clip` fall to 0 over the run.
+    clip: float = 0.2
+
+
+# After RL Baselines3 Zoo's settings for CartPole and for Pendulum. Other envs may want their own.
+DISCRETE = Settings(num_envs=8, rollout=256, batch_size=256, epochs=20, gamma=0.98, lam=0.8)
+CONTINUOUS = Settings(num_envs=4, rollout=4096, batch_size=128, epochs=10, gamma=0.9, lam=0.95)
+
+
+def mlp(inputs: int, outputs: int, last_gain: float) -> nn.Module:
+    layers = [nn.Linear(inputs, 64), nn.Linear(64, 64), nn.Linear(64, outputs)]
+    for layer, gain in zip(layers, (2**0.5, 2**0.5, last_gain), strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+class Agent(nn.Module):
+    def __init__(self, obs_size: int, actions: Any) -> None:
+        super().__init__()
+        self.discrete = isinstance(actions, spaces.Discrete)
+        self.action_shape = (int(actions.n),) if self.discrete else actions.shape
+        self.actor = mlp(obs_size, math.prod(self.action_shape), last_gain=0.01)
+        self.critic = mlp(obs_size, 1, last_gain=1.0)
+        self.log_std = nn.Parameter(torch.zeros(self.action_shape), requires_grad=not self.discrete)
+
+    def distribution(self, obs: Tensor) -> Distribution:
+        output = self.actor(obs.float()).view(-1, *self.action_shape)
+        if self.discrete:
+            return Categorical(logits=output, validate_args=False)
+        return Independent(Normal(output, self.log_std.exp(), validate_args=False), len(self.action_shape))
+
+    def act(self, obs: Tensor) -> dict[str, Tensor]:
+        """The policy. Whatever it returns besides `action` rides along in the rows."""
+        distribution = self.distribution(obs)
+        action = distribution.sample()
+        return {"action": action, "log_prob": distribution.log_prob(action)}
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return self.distribution(obs).mode
+
+    def value(self, obs: Tensor) -> Tensor:
+        return self.critic(obs.float()).squeeze(-1)
+
+
+def loss(agent: Agent, batch: TensorDictBase, clip: float) -> Tensor:
+    """The clipped surrogate objective, plus half the critic's squared error."""
+    ratio = (agent.distribution(batch["obs"]).log_prob(batch["action"]) - batch["log_prob"]).exp()
+    advantage = batch["advantage"]
+    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    return -gain.mean() + 0.5 * (agent.value(batch["obs"]) - batch["value_target"]).square().mean()
+
+
+def main() -> None:
+    args = parse(__doc__, actions=(spaces.Discrete, spaces.Box))
+    with make_env(args.env) as env:
+        agent = Agent(spaces.flatdim(env.observation_space), env.action_space)
+    settings = DISCRETE if agent.discrete else CONTINUOUS
+    optimiser = torch.optim.Adam(agent.parameters(), settings.learning_rate, eps=1e-5, fused=True)
+
+    # Nothing reads ahead: each rollout is gathered by the policy as the last update left it.
+    stepper = fb.GymStepper(
+        lambda: make_env(args.env), agent.act, num_envs=settings.num_envs, seed=args.seed, max_steps=args.steps
+    )
+    progress = Progress(stepper, args)
+    rollouts = fb.AdvantageBuffer(
+        progress.pipe, agent.value, size=settings.rollout, gamma=settings.gamma, lam=settings.lam, normalize=True
+    )
+    with fb.Minibatcher(rollouts, settings.batch_size, epochs=settings.epochs, seed=args.seed) as batches:
+        for batch in batches:
+            left = 1 - progress.update()
+            optimiser.param_groups[0]["lr"] = settings.learning_rate * left
+            optimiser.zero_grad()
+            loss(agent, batch, settings.clip * left).backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), 0.5, foreach=True)
+            optimiser.step()
+
+    progress.finish(agent.best_action)
+
+
+if __name__ == "__main__":
+    main()
