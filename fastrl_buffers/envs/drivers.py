@@ -1,11 +1,13 @@
 """What differs between single envs and vector envs in each autoreset mode. Both fill one `Ledger`."""
 
+import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -72,6 +74,8 @@ class VectorEnvs:
         self._game_start: np.ndarray | None = None
         self._stale = np.zeros(env.num_envs, np.bool_)  # Lanes whose next step is a filler.
         self._stepping = False  # It stays set if a step does not return.
+        self._final_obs_checked = self._is_ale
+        self._guards: list[Any] = []
 
     def restart(self, seed: int | None) -> None:
         try:
@@ -104,8 +108,17 @@ class VectorEnvs:
             self._begin(self.ledger.waiting, self.env.reset(options={"reset_mask": self.ledger.waiting.copy()})[0])
 
     def step(self, action: list[np.ndarray]) -> Any:
-        self._stepping = True
-        result = self.env.step(self.ledger.actions.nest(action))
+        inner, self._stepping = self.env.unwrapped, True
+        if self.mode is AutoresetMode.SAME_STEP and isinstance(inner, SyncVectorEnv):
+            self._guards = self._guards or [_KeepFinalObs(env) for env in inner.envs]
+            envs, self._final_obs_checked = inner.envs, True
+            try:
+                inner.envs = self._guards
+                result = self.env.step(self.ledger.actions.nest(action))
+            finally:
+                inner.envs = envs
+        else:
+            result = self.env.step(self.ledger.actions.nest(action))
         self._stepping = False
         return result
 
@@ -154,10 +167,27 @@ class VectorEnvs:
             finals = codec.stack([final[i] for i in lanes])
         else:
             finals = [leaf[lanes] for leaf in codec.split(final, len(mask))]
-        patched = codec.store(obs)
-        for leaf, last in zip(patched, codec.store(finals), strict=True):
+        patched, finals = codec.store(obs), codec.store(finals)
+        if not self._final_obs_checked:
+            self._check_final_obs(lanes, patched, finals)
+        for leaf, last in zip(patched, finals, strict=True):
             leaf[lanes] = last
         return patched
+
+    def _check_final_obs(self, lanes: np.ndarray, obs: list[np.ndarray], finals: list[np.ndarray]) -> None:
+        """Where `_KeepFinalObs` cannot be put, the first end at which the observation changes must tell."""
+        for leaf, before, first, last in zip(
+            self.ledger.observations.leaves, self.ledger.obs, obs, finals, strict=True
+        ):
+            if leaf.space.shape and not np.array_equal(before[lanes], last):
+                self._final_obs_checked = True
+                if np.array_equal(first[lanes], last):
+                    warnings.warn(
+                        f"info['final_obs'] equals the next episode's first {leaf.key!r}. If the env reuses one array, "
+                        "SAME_STEP autoreset has overwritten it: make the env return copies, or use NEXT_STEP",
+                        stacklevel=2,
+                    )
+                    return
 
     def _info_column(self, key: Key, infos: Mapping[str, Any], renewed: np.ndarray | None) -> np.ndarray:
         """Where a lane was reset within the step, the step's own info is in `final_info`."""
@@ -184,6 +214,14 @@ class VectorEnvs:
                 process.join()
             inner.closed = True
         self.env.close()
+
+
+class _KeepFinalObs(gym.Wrapper[Any, Any, Any, Any]):
+    """SAME_STEP autoreset keeps no copy of a final observation, which an env's reset may overwrite."""
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return copy.deepcopy(obs) if terminated or truncated else obs, reward, terminated, truncated, info
 
 
 def _five(result: Any) -> Any:

@@ -52,7 +52,7 @@ class Ledger:
         self.env_id = whole("first_env_id", first_env_id, 0) + np.arange(count)
         self.episode_id, self.step_id = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self.waiting = np.ones(count, np.bool_)
-        self._obs = [np.zeros((count, *leaf.space.shape), leaf.dtype) for leaf in self.observations.leaves]
+        self.obs = [np.zeros((count, *leaf.space.shape), leaf.dtype) for leaf in self.observations.leaves]
 
     def next_episode_ids(self) -> np.ndarray:
         """The id that each lane's next `begin` gives. An episode without rows does not use one up."""
@@ -65,7 +65,7 @@ class Ledger:
 
     def begin(self, lanes: np.ndarray, obs: Sequence[np.ndarray]) -> None:
         """Opens new episodes on the `lanes`, given as positions. `obs` has one row for each of them."""
-        for current, first in zip(self._obs, self.observations.store(obs), strict=True):
+        for current, first in zip(self.obs, self.observations.store(obs), strict=True):
             current[lanes] = first
         self.episode_id[lanes] += self.step_id[lanes] > 0
         self.step_id[lanes] = 0
@@ -73,7 +73,7 @@ class Ledger:
 
     def play_on(self, mask: np.ndarray) -> None:
         """Opens new episodes from the observations at which the last ones ended."""
-        self.begin(mask.nonzero()[0], [leaf[mask] for leaf in self._obs])
+        self.begin(mask.nonzero()[0], [leaf[mask] for leaf in self.obs])
 
     def _tensors(self, keys: Sequence[Key], arrays: Sequence[np.ndarray]) -> dict[Key, Tensor]:
         tensors = dict(zip(keys, map(torch.from_numpy, arrays), strict=True))
@@ -83,7 +83,7 @@ class Ledger:
 
     def observed(self, ids: bool) -> dict[Key, Tensor]:
         """Copies of what a policy may see: the observations, and if asked the ids."""
-        arrays = [*self._obs, self.env_id, self.episode_id, self.step_id] if ids else self._obs
+        arrays = [*self.obs, self.env_id, self.episode_id, self.step_id] if ids else self.obs
         return self._tensors([*self._obs_keys, *IDS] if ids else self._obs_keys, [array.copy() for array in arrays])
 
     def copy_extras(self, extras: Mapping[Key, Any]) -> dict[Key, Tensor]:
@@ -117,7 +117,7 @@ class Ledger:
         """
         next_obs = self.observations.store(next_obs)
         terminated, truncated = cast("terminated", terminated, _FLAG), cast("truncated", truncated, _FLAG)
-        leaves = self._tensors(self._keys, [*self._obs, *action, *next_obs, *info])
+        leaves = self._tensors(self._keys, [*self.obs, *action, *next_obs, *info])
         leaves["reward"] = torch.from_numpy(reward.astype(_REWARD))
         leaves["terminated"], leaves["truncated"] = torch.from_numpy(terminated), torch.from_numpy(truncated)
         leaves["env_id"] = torch.from_numpy(self.env_id.copy())
@@ -127,7 +127,7 @@ class Ledger:
 
         waiting, count = self.waiting, self.count - np.count_nonzero(self.waiting)
         obs, step_id = [array.copy() for array in next_obs], self.step_id + ~waiting
-        self._obs, self.step_id, self.waiting = obs, step_id, waiting | terminated | truncated
+        self.obs, self.step_id, self.waiting = obs, step_id, waiting | terminated | truncated
         if count < self.count:
             real = torch.from_numpy(np.flatnonzero(~waiting))
             leaves = {key: leaf.index_select(0, real.to(leaf.device)) for key, leaf in leaves.items()}

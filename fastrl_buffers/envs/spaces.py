@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
+from tensordict import TensorDictBase
 
 from .._layout import Key, as_array
 
@@ -69,7 +70,7 @@ class SpaceCodec:
     def _pick(self, leaf: Leaf, value: Any) -> Any:
         for step in leaf.route:
             by_name = isinstance(value, Mapping)
-            if by_name and step not in value:
+            if by_name and (isinstance(value, TensorDictBase) or step not in value):
                 step = str(step)
             if not (step in value if by_name else isinstance(value, Sequence) and step in range(len(value))):
                 raise ValueError(f"{leaf.key!r} is missing: the value must nest as the space {self.space} does")
