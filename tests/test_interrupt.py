@@ -1,0 +1,80 @@
+"""Ctrl-C at any moment. A trace function raises it before each line of the package in turn."""
+
+import itertools
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastrl_buffers as fb
+
+from .envs import FORMS, Counting
+from .streams import to_rows
+
+PACKAGE = str(Path(fb.__file__).parent)
+
+
+def interrupted(function, line):
+    """Calls it, with a KeyboardInterrupt before that line, counting each at most twice. Says if it got so far."""
+    lines, visits = itertools.count(), Counter()
+
+    def trace(frame, event, argument):
+        visits[place := (frame.f_code, frame.f_lineno, event)] += 1
+        if event == "line" and visits[place] <= 2 and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
+
+    sys.settrace(trace)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+def assert_sound(rows):
+    """Counting's rows, merged with gamma 1, are real transitions, and none is there twice."""
+    assert len({(row["env_id"], row["obs"][0]) for row in rows}) == len(rows)
+    assert len({(row["env_id"], row["episode_id"], row["step_id"]) for row in rows}) == len(rows)
+    for row in rows:
+        assert row["next_obs"][0] - row["obs"][0] == row["span"] == row["reward"]
+        assert row["obs"][0] % 10 == row["step_id"]
+        assert row["truncated"] == (row["next_obs"][0] % 10 == 3 + row["env_id"])
+
+
+def merged(form):
+    stepper = fb.GymStepper(FORMS[form]([lambda: Counting(3), lambda: Counting(4)]), max_steps=24)
+    return fb.StepMerger(fb.EpisodeStats(stepper), 2, gamma=1)
+
+
+@pytest.mark.parametrize("form", ["list", "sync-NEXT_STEP", "sync-SAME_STEP", "sync-DISABLED"])
+def test_the_off_policy_graph_goes_on_and_the_buffer_is_whole(form):
+    for line in itertools.count():
+        buffer = fb.ReplayBuffer(12, sampler=fb.Prioritized(), seed=0)
+        pipe = fb.ExperienceReplay(merged(form), buffer, 300, steps_per_batch=4)
+        next(pipe)
+        if not interrupted(pipe.__next__, line):
+            break
+        assert_sound(to_rows([buffer[:]]))
+        *_, batch = pipe
+        assert_sound(to_rows([buffer[:]]))
+        assert len(batch["index"].unique()) == 12
+        assert set(pipe.find(fb.EpisodeStats).returns) <= {3, 4}
+    assert line > 300
+
+
+def test_the_on_policy_graph_goes_on():
+    for line in itertools.count():
+        rollouts = fb.AdvantageBuffer(merged("list"), lambda obs: torch.zeros(len(obs)), size=3, lam=0)
+        pipe = fb.Minibatcher(rollouts, 2)
+        if not interrupted(pipe.__next__, line):
+            break
+        rows = to_rows(pipe)
+        assert_sound(rows)
+        assert len(rows) >= 18
+        assert all(row["advantage"] == row["reward"] for row in rows)
+    assert line > 300
