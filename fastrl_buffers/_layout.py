@@ -1,18 +1,19 @@
 """TensorDicts at the edges, flat lists of checked tensors inside."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy import empty
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 Key = str | tuple[str, ...]
 CPU = torch.device("cpu")
 NUMPY_DTYPES = {
-    torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code)
+    from_numpy(empty(0, code)).dtype: np.dtype(code)
     for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
 }
 
@@ -64,7 +65,7 @@ def as_tensor(name: Key, value: Any) -> Tensor:
         array = np.asarray(value)
         if not (array.flags.carray and array.dtype.isnative and min(array.strides, default=0) >= 0):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
-        return torch.from_numpy(array)
+        return from_numpy(array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name!r} must be a tensor or an array of numbers ({error}); encode or drop it") from error
 
@@ -99,6 +100,15 @@ def unpack(item: Any) -> tuple[dict[Key, Any], int]:
     return leaves, 0
 
 
+def recogniser(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Tells if its arguments are like `tensors` in class, dtype, device, shape, strides and lazy flags.
+
+    The one use of torch's private guards, which are seven times faster than asking each tensor from Python.
+    """
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 class Field(NamedTuple):
     """One key's dtype, and its shape per row."""
 
@@ -123,7 +133,8 @@ class Layout:
             self.width += field.nbytes
         places = [(self.offsets[key], field.nbytes) for key, field in fields.items()]
         self.columns = np.array(places, np.int64).reshape(-1, 2)
-        self._sized: tuple[int, list[tuple[Key, Any, tuple[int, ...], Any]]] = (-1, [])
+        self._known: dict[int, Callable[..., bool]] = {}  # By row count, what tells tensors that passed `check`.
+        self._plans: tuple[int, list[tuple[tuple[int, ...], torch.dtype, Any]]] = (-1, [])
 
     @classmethod
     def of(cls, leaves: Mapping[Key, Any], device: torch.device | None = None) -> "Layout":
@@ -148,45 +159,29 @@ class Layout:
 
     def check(self, leaves: Mapping[Key, Any], count: int) -> "Rows":
         """Checks that the leaves are `count` rows of this layout, and makes them safe to copy by address."""
-        if len(leaves) != len(self.keys):
-            raise self._other_keys(leaves)
-        tensors = []
-        for key, dtype, shape, _ in self._fields_for(count):
-            leaf = leaves.get(key)
-            if not (
-                type(leaf) is Tensor
-                and leaf.dtype is dtype
-                and leaf.shape == shape
-                and leaf.is_cpu
-                and leaf.is_contiguous()
-                and not leaf.is_neg()
-            ):
-                if key not in leaves:
-                    raise self._other_keys(leaves)
-                leaf = self._conform(key, leaf, shape)
-            tensors.append(leaf)
+        tensors, known = list(map(leaves.get, self.keys)), self._known.get(count)
+        if known is None or len(leaves) != len(tensors) or not known(*tensors):
+            if leaves.keys() != self.fields.keys():
+                raise self._other_keys(leaves)
+            tensors = [self._conform(key, leaves[key], (count, *field.shape)) for key, field in self.fields.items()]
+            if len(self._known) > 256:
+                self._known.clear()
+            self._known[count] = recogniser(tensors)
         return Rows(self, count, tensors)
 
     def empty(self, count: int) -> list[Tensor]:
         """Uninitialised CPU tensors for `count` rows. numpy allocates them faster, where it has the dtype."""
+        cached, plans = self._plans
+        if cached != count:
+            plans = [((count, *shape), dtype, NUMPY_DTYPES.get(dtype)) for dtype, shape in self.fields.values()]
+            self._plans = count, plans
         return [
-            torch.empty(shape, dtype=self.fields[key].dtype, device=CPU)
-            if dtype is None
-            else torch.from_numpy(np.empty(shape, dtype))
-            for key, _, shape, dtype in self._fields_for(count)
+            torch.empty(shape, dtype=dtype, device=CPU) if twin is None else from_numpy(empty(shape, twin))
+            for shape, dtype, twin in plans
         ]
 
-    def _fields_for(self, count: int) -> list[tuple[Key, Any, tuple[int, ...], Any]]:
-        """Each key, its dtype if a tensor of it may be taken as it is, its whole shape and its numpy dtype."""
-        cached, sized = self._sized
-        if cached != count:
-            plain = self.device == CPU  # A complex tensor may be a conjugate view, so it never is.
-            sized = [
-                (key, plain and not dtype.is_complex and dtype, (count, *shape), NUMPY_DTYPES.get(dtype))
-                for key, (dtype, shape) in self.fields.items()
-            ]
-            self._sized = count, sized
-        return sized
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known": {}}
 
     def _conform(self, key: Key, leaf: Any, shape: tuple[int, ...]) -> Tensor:
         tensor, dtype = as_tensor(key, leaf), self.fields[key].dtype

@@ -53,6 +53,11 @@ def require_fields(owner: str, layout: Layout, fields: dict[Key, Field]) -> None
             )
 
 
+def _marks_first(layout: Layout) -> Layout:
+    """The layout of steps with all their ids, whose packed rows begin with a `lanes.MARK` record."""
+    return Layout(layout.fields | MARKS.fields, layout.device, within=Layout(MARKS.fields | layout.fields))
+
+
 def _mark_columns(rows: Rows) -> Rows:
     """The ids, rewards and flags of rows from a `StepReader`, on the host."""
     leaves = rows.leaves()
@@ -60,11 +65,15 @@ def _mark_columns(rows: Rows) -> Rows:
     return Rows(MARKS, rows.count, columns if rows.layout.device == CPU else [column.cpu() for column in columns])
 
 
+def _as_marks(table: PackedTable) -> np.ndarray:
+    return np.ndarray(table.capacity, lanes.MARK, table.data, strides=(table.layout.width,))
+
+
 def marks_of(rows: Rows) -> np.ndarray:
     """Rows from a `StepReader` as `lanes.MARK` records."""
     table = PackedTable(MARKS, rows.count)
     table.append(_mark_columns(rows))
-    return np.frombuffer(table.data, lanes.MARK)
+    return _as_marks(table)
 
 
 class StepReader:
@@ -108,8 +117,8 @@ class StepReader:
                 raise ValueError(f"{owner} needs the key {name!r}, but its items have only {list(layout.keys)}")
         require_fields(owner, layout, MARKS.fields | (MERGED if merged else {}))
         self.supplied = tuple(name for name in IDS if name not in layout.fields)
-        self._full = Layout(layout.fields | {name: MARKS.fields[name] for name in self.supplied}, layout.device)
-        return layout
+        self._full = _marks_first(layout)
+        return layout if self.supplied else self._full
 
     def _number(self, rows: Rows, disturbed: bool) -> Rows:
         leaves, known = rows.leaves(), len(self._newest)
@@ -170,7 +179,7 @@ class StepLog:
     def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
         self.layout, self.count = layout, 0
         self.table: Table = new_table(layout, capacity)
-        self._marks = PackedTable(MARKS, capacity)
+        self._host = self.table if isinstance(self.table, PackedTable) else PackedTable(MARKS, capacity)
         if first:
             self.append(layout.check(*unpack(first)))
 
@@ -178,12 +187,12 @@ class StepLog:
     def of(cls, leaves: dict[Key, Tensor]) -> "StepLog | None":
         """A full log of the rows that `read` returned, or None if there are none."""
         count = unpack(leaves)[1]
-        return cls(Layout.of(leaves), count, leaves) if count else None
+        return cls(_marks_first(Layout.of(leaves)), count, leaves) if count else None
 
     @property
     def marks(self) -> np.ndarray:
         """The marks, of which the first `count` are real."""
-        return np.frombuffer(self._marks.data, lanes.MARK)
+        return _as_marks(self._host)
 
     def fits(self, rows: Rows) -> bool:
         """Whether `rows` can be appended. After an interrupted append, none can."""
@@ -192,7 +201,8 @@ class StepLog:
 
     def append(self, rows: Rows) -> None:
         self.table.append(rows)
-        self._marks.append(_mark_columns(rows))
+        if self._host is not self.table:
+            self._host.append(_mark_columns(rows))
         self.count += rows.count
 
     def read(self) -> dict[Key, Tensor]:

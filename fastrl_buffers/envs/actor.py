@@ -79,7 +79,7 @@ class Actor:
     def _current_hidden(self) -> dict[Key, Tensor]:
         hidden = {}
         for key, initial in self._initial.items():
-            opening = torch.from_numpy(self._ledger.step_id == 0).to(initial.device)
+            opening = torch.from_numpy(self._ledger.opening).to(initial.device)
             hidden[key] = torch.where(opening.view(-1, *[1] * initial.ndim), initial, self._hidden.get(key, initial))
         return hidden
 

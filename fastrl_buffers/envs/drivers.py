@@ -37,13 +37,14 @@ class SingleEnvs:
     def reset_waiting(self) -> None:
         lanes = self.ledger.waiting.nonzero()[0]
         if len(lanes):
-            self.ledger.begin(lanes, self.ledger.observations.stack([self.envs[int(i)].reset()[0] for i in lanes]))
+            self.ledger.begin(lanes, self.ledger.observations.stack([self.envs[i].reset()[0] for i in lanes.tolist()]))
 
     def step(self, action: list[np.ndarray]) -> list[Any]:
         actions = self.ledger.actions
         if actions.leaves[0].route:
             return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(self.envs)]
-        return [env.step(action[0][i]) for i, env in enumerate(self.envs)]
+        lanes = action[0]
+        return [env.step(lanes[i]) for i, env in enumerate(self.envs)]
 
     def record(self, action: list[np.ndarray], results: list[Any], extras: dict[Key, Tensor]) -> TensorDictBase:
         ledger = self.ledger
@@ -143,7 +144,7 @@ class VectorEnvs:
 
         if self.mode is AutoresetMode.NEXT_STEP and new_games is not None:
             ledger.play_on(ledger.waiting & ~new_games)
-        fillers = ledger.waiting
+        fillers = ledger.waiting.copy()
         rows = ledger.record(action, next_obs, reward, terminated, truncated, info, extras)
         if self.mode is AutoresetMode.NEXT_STEP:
             self._stale = ended
@@ -179,7 +180,7 @@ class VectorEnvs:
         for leaf, before, first, last in zip(
             self.ledger.observations.leaves, self.ledger.obs, obs, finals, strict=True
         ):
-            if leaf.space.shape and not np.array_equal(before[lanes], last):
+            if leaf.shape and not np.array_equal(before[lanes], last):
                 self._final_obs_checked = True
                 if np.array_equal(first[lanes], last):
                     warnings.warn(

@@ -1,6 +1,6 @@
 """The bookkeeping that turns the steps of a fixed set of lanes into rows of the step stream."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._checks import usable_device, whole
 from .._layout import NUMPY_DTYPES, Key, as_array, as_tensor, flatten, pack, path
+from ..kernels import counters
 from ..steps import FLAGS, IDS
 from .spaces import SpaceCodec, cast
 
@@ -48,43 +49,49 @@ class Ledger:
         self._obs_keys = [leaf.key for leaf in self.observations.leaves]
         next_keys = [("next_obs", *path(key)[1:]) if key != "obs" else "next_obs" for key in self._obs_keys]
         self._keys = [*self._obs_keys, *(leaf.key for leaf in self.actions.leaves), *next_keys, *self.info_defaults]
+        self._keys += ["reward", *FLAGS, *IDS]
 
-        self.env_id = whole("first_env_id", first_env_id, 0) + np.arange(count)
-        self.episode_id, self.step_id = np.zeros(count, np.int64), np.zeros(count, np.int64)
-        self.waiting = np.ones(count, np.bool_)
-        self.obs = [np.zeros((count, *leaf.space.shape), leaf.dtype) for leaf in self.observations.leaves]
+        self._ids = np.zeros((3, count), np.int64)
+        self._ids[0] = whole("first_env_id", first_env_id, 0) + np.arange(count)
+        self.waiting, self._real = np.ones(count, np.bool_), np.empty(count, np.int64)
+        self.obs = [np.zeros((count, *leaf.shape), leaf.dtype) for leaf in self.observations.leaves]
+
+    @property
+    def opening(self) -> np.ndarray:
+        """Which lanes have taken no step in their episode."""
+        return self._ids[2] == 0
 
     def next_episode_ids(self) -> np.ndarray:
-        """The id that each lane's next `begin` gives. An episode without rows does not use one up."""
-        return self.episode_id + (self.step_id > 0)
+        """The id that each lane's next `begin` gives."""
+        return self._ids[1] + ~self.opening
 
     def abandon(self, next_episode_ids: np.ndarray) -> None:
         """Leaves all episodes where they are, which is a break, and waits for new ones with these ids."""
-        ids, zeros = next_episode_ids.copy(), np.zeros(self.count, np.int64)
-        self.episode_id, self.step_id, self.waiting = ids, zeros, zeros == 0
+        self._ids[1], self._ids[2], self.waiting[:] = next_episode_ids, 0, True
 
     def begin(self, lanes: np.ndarray, obs: Sequence[np.ndarray]) -> None:
         """Opens new episodes on the `lanes`, given as positions. `obs` has one row for each of them."""
         for current, first in zip(self.obs, self.observations.store(obs), strict=True):
             current[lanes] = first
-        self.episode_id[lanes] += self.step_id[lanes] > 0
-        self.step_id[lanes] = 0
-        self.waiting[lanes] = False
+        counters.begin(self._ids, self.waiting, lanes)
 
     def play_on(self, mask: np.ndarray) -> None:
         """Opens new episodes from the observations at which the last ones ended."""
         self.begin(mask.nonzero()[0], [leaf[mask] for leaf in self.obs])
 
-    def _tensors(self, keys: Sequence[Key], arrays: Sequence[np.ndarray]) -> dict[Key, Tensor]:
+    def _tensors(self, keys: Sequence[Key], arrays: Iterable[np.ndarray]) -> dict[Key, Tensor]:
         tensors = dict(zip(keys, map(torch.from_numpy, arrays), strict=True))
         if self._bfloat:
-            return {key: leaf.bfloat16() if leaf.is_floating_point() else leaf for key, leaf in tensors.items()}
+            return {
+                key: leaf.bfloat16() if leaf.is_floating_point() and key != "reward" else leaf
+                for key, leaf in tensors.items()
+            }
         return tensors
 
     def observed(self, ids: bool) -> dict[Key, Tensor]:
         """Copies of what a policy may see: the observations, and if asked the ids."""
-        arrays = [*self.obs, self.env_id, self.episode_id, self.step_id] if ids else self.obs
-        return self._tensors([*self._obs_keys, *IDS] if ids else self._obs_keys, [array.copy() for array in arrays])
+        keys, arrays = ([*self._obs_keys, *IDS], [*self.obs, *self._ids]) if ids else (self._obs_keys, self.obs)
+        return self._tensors(keys, map(np.ndarray.copy, arrays))
 
     def copy_extras(self, extras: Mapping[Key, Any]) -> dict[Key, Tensor]:
         """Checked copies of the leaves that are to ride along with one step of all lanes."""
@@ -117,18 +124,14 @@ class Ledger:
         """
         next_obs = self.observations.store(next_obs)
         terminated, truncated = cast("terminated", terminated, _FLAG), cast("truncated", truncated, _FLAG)
-        leaves = self._tensors(self._keys, [*self.obs, *action, *next_obs, *info])
-        leaves["reward"] = torch.from_numpy(reward.astype(_REWARD))
-        leaves["terminated"], leaves["truncated"] = torch.from_numpy(terminated), torch.from_numpy(truncated)
-        leaves["env_id"] = torch.from_numpy(self.env_id.copy())
-        leaves["episode_id"] = torch.from_numpy(self.episode_id.copy())
-        leaves["step_id"] = torch.from_numpy(self.step_id)
+        ids = self._ids
+        scalars = reward.astype(_REWARD), terminated, truncated, ids[0].copy(), ids[1].copy(), ids[2].copy()
+        leaves = self._tensors(self._keys, [*self.obs, *action, *next_obs, *info, *scalars])
         leaves.update(extras)
 
-        waiting, count = self.waiting, self.count - np.count_nonzero(self.waiting)
-        obs, step_id = [array.copy() for array in next_obs], self.step_id + ~waiting
-        self.obs, self.step_id, self.waiting = obs, step_id, waiting | terminated | truncated
+        self.obs = list(map(np.ndarray.copy, next_obs))
+        count = counters.advance(ids, self.waiting, terminated, truncated, self._real)
         if count < self.count:
-            real = torch.from_numpy(np.flatnonzero(~waiting))
+            real = torch.from_numpy(self._real[:count])
             leaves = {key: leaf.index_select(0, real.to(leaf.device)) for key, leaf in leaves.items()}
-        return pack(leaves, (int(count),), self.device)
+        return pack(leaves, (count,), self.device)

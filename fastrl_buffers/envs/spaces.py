@@ -24,8 +24,8 @@ def numbers(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def cast(name: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A contiguous copy. Floats may be rounded, but no value is cut down to fit an integer or a bool."""
-    if array.dtype == dtype or dtype.kind == "f":
-        return array.astype(dtype, order="C")
+    if array.dtype is dtype or dtype.kind == "f" or array.dtype == dtype:
+        return array.astype(dtype, "C")
     with np.errstate(invalid="ignore"):
         result = array.astype(dtype, order="C")
     if (result != array).any():
@@ -40,6 +40,7 @@ class Leaf(NamedTuple):
     key: Key
     route: tuple[Any, ...]  # The subscripts that lead to it in a value of the whole space.
     space: Any
+    shape: tuple[int, ...]
     dtype: np.dtype  # In the stream.
 
 
@@ -56,10 +57,10 @@ class SpaceCodec:
             for name, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
                 yield from self._walk(child, (*route, name), floats)
         elif isinstance(space, spaces.Discrete):
-            yield Leaf(key, route, space, np.dtype(np.int64))
+            yield Leaf(key, route, space, space.shape, np.dtype(np.int64))
         elif isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
             dtype = np.dtype(space.dtype)
-            yield Leaf(key, route, space, floats if floats is not None and dtype.kind == "f" else dtype)
+            yield Leaf(key, route, space, space.shape, floats if floats is not None and dtype.kind == "f" else dtype)
         else:
             wrappers = "TransformObservation or FilterObservation" if self.name == "obs" else "TransformAction"
             raise TypeError(
@@ -79,12 +80,12 @@ class SpaceCodec:
 
     def split(self, batch: Any, count: int) -> list[np.ndarray]:
         """The leaves of a vector env's value for `count` lanes, not yet cast or copied."""
-        return [numbers(leaf.key, self._pick(leaf, batch), (count, *leaf.space.shape)) for leaf in self.leaves]
+        return [numbers(leaf.key, self._pick(leaf, batch), (count, *leaf.shape)) for leaf in self.leaves]
 
     def stack(self, values: Sequence[Any]) -> list[np.ndarray]:
         """The leaves of single envs' values, not yet cast."""
         return [
-            stack(leaf.key, [self._pick(leaf, value) for value in values] if leaf.route else values, leaf.space.shape)
+            stack(leaf.key, [self._pick(leaf, value) for value in values] if leaf.route else values, leaf.shape)
             for leaf in self.leaves
         ]
 

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,3 +20,22 @@ def kernel(function: F) -> F:
         return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache folder is writable.
         return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+def inlined(function: F) -> F:
+    """A part of a kernel, which is compiled into each place that calls it."""
+    return numba.njit(forceinline=True, error_model="numpy")(function)
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """`prefetch(address)` starts to load a cache line. It is only a hint, so any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, *[cgutils.int32_t] * 3])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(function, [pointer, *map(cgutils.int32_t, (0, 3, 1))])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), emit

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .jit import kernel
+from .jit import inlined, kernel, prefetch
 
 _data_ptr = torch.Tensor.data_ptr
 _BLOCK = 128  # Rows copied column by column while they are in the first-level cache.
@@ -48,20 +48,16 @@ def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
-@kernel
-def _move(target: int, source: int, size: int) -> None:
-    """memcpy, with small sizes spelled as constants so that they compile to plain loads and stores."""
-    if size == 4:
-        _memcpy(target, source, 4)
-    elif size == 1:
-        _memcpy(target, source, 1)
-    elif size == 8:
-        _memcpy(target, source, 8)
-    elif 16 <= size <= 32:
-        _memcpy(target, source, 16)
-        _memcpy(target + size - 16, source + size - 16, 16)
+@inlined
+def _move(rows: np.ndarray, count: int, offset: int, first: int, size: int, store: bool | np.bool_) -> None:
+    """Copies `size` bytes between each row, at `offset`, and a column. Rows at address 0 are not stored."""
+    if store:
+        for i in range(count):
+            if rows[i]:
+                _memcpy(rows[i] + offset, first + i * size, size)
     else:
-        _memcpy(target, source, size)
+        for i in range(count):
+            _memcpy(first + i * size, rows[i] + offset, size)
 
 
 @kernel
@@ -79,16 +75,23 @@ def _copy(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, addresses
         count = min(_BLOCK, len(serials) - start)
         for i in range(count):
             rows[i] = np.int64(table.ctypes.data) + serials[start + i] % capacity * width
+            for line in range(0, min(width, 256) + 63, 64):
+                prefetch(rows[i] + min(line, width - 1))
+            if store and serials[start + i] < 0:
+                rows[i] = 0
         for c in range(len(columns)):
             offset, size = columns[c, 0], columns[c, 1]
             first = np.int64(addresses[c]) + start * size
-            if store:
-                for i in range(count):
-                    if serials[start + i] >= 0:
-                        _move(rows[i] + offset, first + i * size, size)
+            if size == 4:  # With a constant size, memcpy compiles to a plain load and store.
+                _move(rows, count, offset, first, 4, store)
+            elif size == 1:
+                _move(rows, count, offset, first, 1, store)
+            elif size == 8:
+                _move(rows, count, offset, first, 8, store)
+            elif size == 16:
+                _move(rows, count, offset, first, 16, store)
             else:
-                for i in range(count):
-                    _move(first + i * size, rows[i] + offset, size)
+                _move(rows, count, offset, first, size, store)
 
 
 @kernel

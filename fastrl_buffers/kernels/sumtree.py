@@ -7,7 +7,7 @@ not empty, has the same form and holds each inner node's smallest non-zero leaf,
 
 import numpy as np
 
-from .jit import kernel
+from .jit import inlined, kernel, prefetch
 
 FAN = 16
 LARGEST = 1e280  # Any number of priorities below this have a finite sum.
@@ -34,15 +34,13 @@ def _repair(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, nodes: np.nd
                 continue
             nodes[parents] = parent
             parents += 1
-            first, node = np.uint64(starts[level] + parent * FAN), starts[level + 1] + parent
-            total = 0.0
-            for child in range(FAN):
-                total += sums[first + np.uint64(child)]
+            first, node = starts[level] + parent * FAN, starts[level + 1] + parent
+            total = (_sum4(sums, first) + _sum4(sums, first + 4)) + (_sum4(sums, first + 8) + _sum4(sums, first + 12))
             sums[node] = total
             if len(lows):
                 below, low = lows if level else sums, np.inf
                 for child in range(FAN):
-                    candidate = below[first + np.uint64(child)]
+                    candidate = below[first + child]
                     low = min(low, candidate if candidate > 0 else np.inf)
                 lows[node] = low if total > 0 else 0.0
         count = parents
@@ -94,6 +92,27 @@ def to_priorities(error: np.ndarray, alpha: float, eps: float) -> tuple[np.ndarr
     return priorities, -1
 
 
+@inlined
+def _sum4(sums: np.ndarray, first: int) -> float:
+    at = np.uint64(first)
+    return (sums[at] + sums[at + np.uint64(1)]) + (sums[at + np.uint64(2)] + sums[at + np.uint64(3)])
+
+
+@inlined
+def _choose(a: float, b: float, c: float, d: float, rest: float) -> tuple[int, float]:
+    """Which of four shares `rest` lies in, and how far into it. Rounding never leads into a share of 0."""
+    late = (rest >= a + b) & (c + d > 0)
+    left, right, rest = (c if late else a), (d if late else b), (rest - (a + b) if late else rest)
+    second = (rest >= left) & (right > 0)
+    return 2 * late + second, rest - left if second else rest
+
+
+@inlined
+def _prefetch_children(sums: np.ndarray, first: int) -> None:
+    for offset in (0, 64, 8 * FAN - 1):
+        prefetch(np.int64(sums.ctypes.data) + 8 * first + offset)
+
+
 @kernel
 def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndarray:
     """The leaf at each fraction of the total, which must be above 0. It is never a leaf of priority 0.
@@ -106,17 +125,15 @@ def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndar
         rest[i] = fractions[i] * sums[starts[-1]]
     for level in range(len(starts) - 2, -1, -1):
         for i in range(len(nodes)):
-            first = starts[level] + nodes[i] * FAN
-            chosen, passed, total = 0, 0.0, 0.0
-            for child in range(FAN - 1):
-                total += sums[np.uint64(first + child)]
-                chosen += total <= rest[i]
-                passed = total if total <= rest[i] else passed
-            while chosen and sums[first + chosen] == 0:  # Rounding went past the last real child.
-                chosen -= 1
-                passed = -np.inf
-            nodes[i] = nodes[i] * FAN + chosen
-            rest[i] -= passed
+            at = starts[level] + nodes[i] * FAN
+            quarter, left = _choose(
+                _sum4(sums, at), _sum4(sums, at + 4), _sum4(sums, at + 8), _sum4(sums, at + 12), rest[i]
+            )
+            at += 4 * quarter
+            child, rest[i] = _choose(sums[at], sums[at + 1], sums[at + 2], sums[at + 3], left)
+            nodes[i] = nodes[i] * FAN + 4 * quarter + child
+            if level:
+                _prefetch_children(sums, starts[level - 1] + nodes[i] * FAN)
     return nodes
 
 

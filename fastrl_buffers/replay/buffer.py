@@ -55,7 +55,7 @@ class ReplayBuffer:
 
     def _held(self) -> tuple[int, int]:
         """The serial numbers of the oldest row, and of the next one to be added."""
-        written = self._table.written if self._table else 0
+        written = 0 if self._table is None else self._table.written
         return max(self._cleared, written - self._capacity), written
 
     def __len__(self) -> int:
@@ -95,18 +95,17 @@ class ReplayBuffer:
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether `sample(batch_size)` would succeed."""
-        needed = self._sampler._rows_needed(whole("batch_size", batch_size))
         with self._lock:
-            oldest, written = self._held()
-            return written - oldest >= needed and self._draws.available(oldest, written)
+            return self._draws.available(whole("batch_size", batch_size), *self._held())
 
     def sample(self, batch_size: int) -> TensorDictBase:
         """Exactly `batch_size` rows, with each one's serial number as `index` and its importance `weight`."""
         batch_size = whole("batch_size", batch_size)
         with self._lock:
-            if self._table is None or not self.can_sample(batch_size):
+            oldest, written = self._held()
+            if self._table is None or not self._draws.available(batch_size, oldest, written):
                 raise ValueError(f"cannot sample batch_size={batch_size}: {self._obstacle(batch_size)}")
-            index, weight = self._draws.draw(self._rng, batch_size, *self._held())
+            index, weight = self._draws.draw(self._rng, batch_size, oldest, written)
             leaves = self._table.read(index)
         leaves["index"], leaves["weight"] = torch.from_numpy(index), torch.from_numpy(weight)
         return pack(leaves, (batch_size,), self._device)

@@ -13,8 +13,8 @@ from ..kernels import sumtree
 
 
 class Draws(Protocol):
-    def available(self, oldest: int, written: int) -> bool:
-        """Whether any of these rows can be drawn."""
+    def available(self, count: int, oldest: int, written: int) -> bool:
+        """Whether `count` can be drawn from these rows."""
 
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
         """`count` serial numbers, and their weights."""
@@ -51,8 +51,8 @@ class _EvenDraws:
     def __init__(self, replacement: bool) -> None:
         self._replacement = replacement
 
-    def available(self, oldest: int, written: int) -> bool:
-        return True
+    def available(self, count: int, oldest: int, written: int) -> bool:
+        return written - oldest >= (1 if self._replacement else count)
 
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
         if self._replacement:
@@ -126,7 +126,7 @@ class _TreeDraws:
             sumtree.fill(*self._tree, max(self._known, oldest), written, self._highest.item())
             self._known = written
 
-    def available(self, oldest: int, written: int) -> bool:
+    def available(self, count: int, oldest: int, written: int) -> bool:
         self._catch_up(oldest, written)
         return self._sums.item(-1) > 0
 

@@ -53,7 +53,9 @@ class ExperienceReplay(Pipe):
             item = next(self.source)
             buffer.add(item)
             if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):
-                self._credit += self._pay * (len(item) if isinstance(item, TensorDictBase) else unpack(item)[1])
+                self._credit += self._pay * (
+                    item.batch_size[0] if isinstance(item, TensorDictBase) else unpack(item)[1]
+                )
         batch = buffer.sample(self._batch_size)
         self._credit -= self._price
         return batch
