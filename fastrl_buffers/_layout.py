@@ -81,7 +81,7 @@ def as_array(name: Key, value: Any) -> np.ndarray:
 
 def unpack(item: Any) -> tuple[dict[Key, Any], int]:
     """The leaves and row count of a TensorDict with one batch dimension, or of a mapping of arrays."""
-    if isinstance(item, TensorDictBase):
+    if type(item) is TensorDict or isinstance(item, TensorDictBase):  # The second test is slow.
         size = item.batch_size
         if len(size) != 1:
             raise ValueError(
@@ -159,7 +159,8 @@ class Layout:
 
     def check(self, leaves: Mapping[Key, Any], count: int) -> "Rows":
         """Checks that the leaves are `count` rows of this layout, and makes them safe to copy by address."""
-        tensors, known = list(map(leaves.get, self.keys)), self._known.get(count)
+        tensors: list[Any] = [*map(leaves.get, self.keys)]
+        known = self._known.get(count)
         if known is None or len(leaves) != len(tensors) or not known(*tensors):
             if leaves.keys() != self.fields.keys():
                 raise self._other_keys(leaves)
@@ -212,4 +213,4 @@ class Rows:
         self.layout, self.count, self.tensors = layout, count, tensors
 
     def leaves(self) -> dict[Key, Tensor]:
-        return dict(zip(self.layout.keys, self.tensors, strict=True))
+        return dict(zip(self.layout.keys, self.tensors))

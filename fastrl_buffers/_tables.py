@@ -33,7 +33,7 @@ class PackedTable:
         layout = part or self.layout
         tensors = layout.empty(len(serials))
         memory.gather(self.data, serials, layout.columns, tensors)
-        return dict(zip(layout.keys, tensors, strict=True))
+        return dict(zip(layout.keys, tensors))
 
 
 class TensorTable:

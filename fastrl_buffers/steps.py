@@ -180,6 +180,7 @@ class StepLog:
         self.layout, self.count = layout, 0
         self.table: Table = new_table(layout, capacity)
         self._host = self.table if isinstance(self.table, PackedTable) else PackedTable(MARKS, capacity)
+        self.marks = _as_marks(self._host)  # The first `count` are real.
         if first:
             self.append(layout.check(*unpack(first)))
 
@@ -189,10 +190,9 @@ class StepLog:
         count = unpack(leaves)[1]
         return cls(_marks_first(Layout.of(leaves)), count, leaves) if count else None
 
-    @property
-    def marks(self) -> np.ndarray:
-        """The marks, of which the first `count` are real."""
-        return _as_marks(self._host)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A plain copy would part `marks` from the table that it is a view of."""
+        return StepLog, (self.layout, self.table.capacity, self.read() if self.count else None)
 
     def fits(self, rows: Rows) -> bool:
         """Whether `rows` can be appended. After an interrupted append, none can."""

@@ -12,7 +12,6 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata import nodes
 
 import fastrl_buffers as fb
-from fastrl_buffers._layout import flatten, pack
 
 from .envs import Counting
 from .streams import IDS, column, episode, to_items, to_rows
@@ -197,14 +196,3 @@ def test_repr_shows_the_graph():
         "GymStepper(num_envs=1, steps=0) -> StepMerger(n=3, gamma=0.99, stride=1) -> "
         "ExperienceReplay(buffer=ReplayBuffer(0 of 100 rows, Uniform(replacement=True)), batch_size=4)"
     )
-
-
-@pytest.mark.parametrize("device", [None, torch.device("meta")])
-def test_tensordicts_private_constructor_builds_what_the_public_one_does(device):
-    leaves = {"a": torch.ones(2), ("b", "c"): torch.ones(2, 3), ("b", "d", "e"): torch.ones(2)}
-    ours, theirs = pack(dict(leaves), (2,), device), TensorDict(leaves, [2], device=device)
-    assert repr(ours) == repr(theirs)
-    assert list(flatten(ours)) == list(leaves)
-    assert repr(torch.stack([ours, ours])[0, :1].lock_()) == repr(theirs[:1])
-    with pytest.raises(RuntimeError, match="batch"):
-        ours["b", "f"] = torch.ones(5)

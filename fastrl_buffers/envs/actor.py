@@ -14,6 +14,8 @@ from .._layout import Key, as_tensor, flatten, pack, path
 from .._models import call, is_module
 from .ledger import Ledger
 
+_ARRAYS = (Tensor, np.ndarray)  # Quicker to rule out than a Mapping.
+
 
 class Actor:
     def __init__(
@@ -36,7 +38,7 @@ class Actor:
         """The action's leaves, neither cast nor copied, and copies of the extras. It changes nothing."""
         if self.policy is None:
             return [sample() for sample in self._random], {}
-        ledger, hidden = self._ledger, self._current_hidden()
+        ledger, hidden = self._ledger, self._current_hidden() if self._initial else {}
         given = ledger.observed(ids=self._module)
         if self._module:
             given.update({key: leaf.clone() for key, leaf in hidden.items()})
@@ -47,7 +49,11 @@ class Actor:
             result = call("policy", self.policy, pack(given, (ledger.count,), ledger.device)["obs"])
 
         extras: dict[Key, Any] = {}
-        if isinstance(result, Mapping) and (self._module or not self._is_bare_action(result)):
+        if (
+            type(result) not in _ARRAYS
+            and isinstance(result, Mapping)
+            and (self._module or not self._is_bare_action(result))
+        ):
             if "action" not in result:
                 raise ValueError(f"policy must give the key 'action', but gave {list(result.keys())}")
             # A module hands back its input too, perhaps changed; the row keeps the original.
@@ -58,7 +64,7 @@ class Actor:
             action = ledger.actions.split(result, ledger.count)
         except (TypeError, ValueError) as error:
             raise type(error)(f"the policy's {error}") from error
-        extras = ledger.copy_extras(extras)
+        extras = extras and ledger.copy_extras(extras)
         for key, leaf in hidden.items():
             found = extras.get(_next(key))
             if found is None or (found.shape, found.dtype) != (leaf.shape, leaf.dtype):

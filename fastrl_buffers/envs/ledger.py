@@ -71,7 +71,7 @@ class Ledger:
 
     def begin(self, lanes: np.ndarray, obs: Sequence[np.ndarray]) -> None:
         """Opens new episodes on the `lanes`, given as positions. `obs` has one row for each of them."""
-        for current, first in zip(self.obs, self.observations.store(obs), strict=True):
+        for current, first in zip(self.obs, self.observations.store(obs)):
             current[lanes] = first
         counters.begin(self._ids, self.waiting, lanes)
 
@@ -80,7 +80,7 @@ class Ledger:
         self.begin(mask.nonzero()[0], [leaf[mask] for leaf in self.obs])
 
     def _tensors(self, keys: Sequence[Key], arrays: Iterable[np.ndarray]) -> dict[Key, Tensor]:
-        tensors = dict(zip(keys, map(torch.from_numpy, arrays), strict=True))
+        tensors = dict(zip(keys, map(torch.from_numpy, arrays)))
         if self._bfloat:
             return {
                 key: leaf.bfloat16() if leaf.is_floating_point() and key != "reward" else leaf

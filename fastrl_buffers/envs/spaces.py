@@ -57,7 +57,7 @@ class SpaceCodec:
             for name, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
                 yield from self._walk(child, (*route, name), floats)
         elif isinstance(space, spaces.Discrete):
-            yield Leaf(key, route, space, space.shape, np.dtype(np.int64))
+            yield Leaf(key, route, space, (), np.dtype(np.int64))
         elif isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
             dtype = np.dtype(space.dtype)
             yield Leaf(key, route, space, space.shape, floats if floats is not None and dtype.kind == "f" else dtype)
@@ -80,7 +80,10 @@ class SpaceCodec:
 
     def split(self, batch: Any, count: int) -> list[np.ndarray]:
         """The leaves of a vector env's value for `count` lanes, not yet cast or copied."""
-        return [numbers(leaf.key, self._pick(leaf, batch), (count, *leaf.shape)) for leaf in self.leaves]
+        return [
+            numbers(leaf.key, self._pick(leaf, batch) if leaf.route else batch, (count, *leaf.shape))
+            for leaf in self.leaves
+        ]
 
     def stack(self, values: Sequence[Any]) -> list[np.ndarray]:
         """The leaves of single envs' values, not yet cast."""
@@ -91,11 +94,11 @@ class SpaceCodec:
 
     def store(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Copies in the stream's dtypes."""
-        return [cast(leaf.key, array, leaf.dtype) for leaf, array in zip(self.leaves, arrays, strict=True)]
+        return [cast(leaf.key, array, leaf.dtype) for leaf, array in zip(self.leaves, arrays)]
 
     def for_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Copies in the space's dtypes."""
-        return [cast(leaf.key, array, leaf.space.dtype) for leaf, array in zip(self.leaves, arrays, strict=True)]
+        return [cast(leaf.key, array, leaf.space.dtype) for leaf, array in zip(self.leaves, arrays)]
 
     def nest(self, parts: Sequence[Any]) -> Any:
         """One part for each leaf, in the space's dicts and tuples."""
@@ -114,6 +117,8 @@ def stack(name: Key, values: Sequence[Any], shape: tuple[int, ...]) -> np.ndarra
     """One array of the values, each of `shape`."""
     try:
         array = np.array(values)
+        if array.shape[1:] == shape and array.dtype.kind in "biuf":
+            return array
     except (ValueError, TypeError, RuntimeError):  # Ragged, or tensors that numpy cannot read.
         array = np.concatenate([numbers(name, as_array(name, value)[None], (1, *shape)) for value in values])
     return numbers(name, array, (len(values), *shape))

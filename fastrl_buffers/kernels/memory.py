@@ -25,17 +25,17 @@ def append(
     table: np.ndarray, written: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor], count: int
 ) -> None:
     """Writes `count` rows from serial `written[0]` on, and advances it in the same uninterruptible call."""
-    _append(table, written, columns, array("Q", map(_data_ptr, tensors)), count)
+    _append(table, written, columns, array("Q", [*map(_data_ptr, tensors)]), count)
 
 
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor]) -> None:
     """Writes row i of the tensors to `serials[i]`. Negative ones are skipped, and of duplicates the last wins."""
-    _copy(table, serials, columns, array("Q", map(_data_ptr, tensors)), True)
+    _copy(table, serials, columns, array("Q", [*map(_data_ptr, tensors)]), True)
 
 
 def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor]) -> None:
     """Reads `serials[i]` into row i of the tensors."""
-    _copy(table, serials, columns, array("Q", map(_data_ptr, tensors)), False)
+    _copy(table, serials, columns, array("Q", [*map(_data_ptr, tensors)]), False)
 
 
 @intrinsic

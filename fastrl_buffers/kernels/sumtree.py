@@ -164,9 +164,7 @@ def draw(
 
 
 @kernel
-def draw_evenly(oldest: int, written: int, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What `draw` comes to when the rows `oldest:written` have one priority, which needs no tree."""
-    found, weight = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
+def draw_evenly(oldest: int, written: int, fractions: np.ndarray, found: np.ndarray, weight: np.ndarray) -> None:
+    """Fills in what `draw` comes to when the rows `oldest:written` have one priority, which needs no tree."""
     for i in range(len(fractions)):
         found[i], weight[i] = min(oldest + int(fractions[i] * (written - oldest)), written - 1), 1.0
-    return found, weight

@@ -55,9 +55,11 @@ class _EvenDraws:
         return written - oldest >= (1 if self._replacement else count)
 
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
-        if self._replacement:
-            return sumtree.draw_evenly(oldest, written, rng.random(count))
-        return oldest + rng.choice(written - oldest, count, replace=False), np.ones(count, np.float32)
+        if not self._replacement:
+            return oldest + rng.choice(written - oldest, count, replace=False), np.ones(count, np.float32)
+        found, weight = np.empty(count, np.int64), np.empty(count, np.float32)
+        sumtree.draw_evenly(oldest, written, rng.random(count), found, weight)
+        return found, weight
 
     def update(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
         pass

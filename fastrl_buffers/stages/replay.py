@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
 
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from .._checks import real, whole
 from .._layout import unpack
@@ -49,13 +49,14 @@ class ExperienceReplay(Pipe):
 
     def next(self) -> TensorDictBase:
         buffer = self.buffer
-        while self._credit < self._price or not buffer.can_sample(self._batch_size):
+        due = self._credit >= self._price and buffer.can_sample(self._batch_size)
+        while not due:
             item = next(self.source)
             buffer.add(item)
             if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):
-                self._credit += self._pay * (
-                    item.batch_size[0] if isinstance(item, TensorDictBase) else unpack(item)[1]
-                )
+                count = item.batch_size[0] if type(item) is TensorDict else unpack(item)[1]
+                self._credit += self._pay * count
+                due = self._credit >= self._price
         batch = buffer.sample(self._batch_size)
         self._credit -= self._price
         return batch
