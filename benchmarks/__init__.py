@@ -1,0 +1,1 @@
+"""Measurements beside the peers: `make bench` and `make learn`. docs/performance.md holds the results."""

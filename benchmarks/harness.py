@@ -1,0 +1,53 @@
+"""Interleaved timing, and the tables that report it."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+
+ROUNDS = 75
+ROUND_SECONDS = 0.03
+
+
+def race(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Each job's microseconds a call.
+
+    The jobs take turns in short rounds, and each is timed against the first within a round, so that a slow
+    spell of the machine hits all alike. The result is the median of those ratios, times the first's median.
+    """
+    calls = {name: max(1, round(ROUND_SECONDS / _warm_up(job))) for name, job in jobs.items()}
+    rounds = [{name: _seconds(job, calls[name]) for name, job in jobs.items()} for _ in range(ROUNDS)]
+    first = next(iter(jobs))
+    unit = 1e6 * statistics.median(times[first] for times in rounds)
+    return {name: unit * statistics.median(times[name] / times[first] for times in rounds) for name in jobs}
+
+
+def _warm_up(job: Callable[[], object]) -> float:
+    job()
+    return _seconds(job, max(1, round(0.02 / _seconds(job, 3))))
+
+
+def _seconds(job: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        job()
+    return (time.perf_counter() - start) / calls
+
+
+class Table:
+    """Prints a Markdown table row by row, and remembers whether a target was missed."""
+
+    missed = False
+
+    def __init__(self, title: str, columns: Iterable[str]) -> None:
+        columns = list(columns)
+        print(f"\n{title}\n")
+        self.row(*columns)
+        print("|---" * len(columns) + "|")
+
+    def row(self, *cells: object) -> None:
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+    @classmethod
+    def verdict(cls, target: str, met: bool) -> str:
+        cls.missed |= not met
+        return target if met else f"{target} MISSED"

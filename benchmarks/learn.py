@@ -1,0 +1,41 @@
+"""`make learn`: trains the examples with three seeds each. It exits with 1 if a median misses its target."""
+
+import statistics
+import subprocess
+import sys
+import time
+
+from .harness import Table
+
+RUNS = (
+    ("ppo", "CartPole-v1", 100_000, 475),
+    ("dqn", "CartPole-v1", 100_000, 475),
+    ("ppo", "Pendulum-v1", 200_000, -250),
+)
+SEEDS = (0, 1, 2)
+
+
+def train(example: str, env: str, steps: int, seed: int) -> float:
+    command = [sys.executable, "-m", f"fastrl_buffers.examples.{example}", f"--env={env}", f"--steps={steps}"]
+    run = subprocess.run([*command, f"--seed={seed}"], capture_output=True, text=True, check=False)
+    if run.returncode:
+        sys.exit(run.stderr)
+    return float(run.stdout.split()[-1])
+
+
+def main() -> None:
+    table = Table(
+        "Evaluation return", ("example", "env", "steps", "seeds 0, 1, 2", "median", "target", "seconds a run")
+    )
+    for example, env, steps, target in RUNS:
+        start = time.perf_counter()
+        returns = [train(example, env, steps, seed) for seed in SEEDS]
+        median, seconds = statistics.median(returns), (time.perf_counter() - start) / len(SEEDS)
+        each = ", ".join(f"{score:.0f}" for score in returns)
+        verdict = Table.verdict(str(target), median >= target)
+        table.row(example, env, f"{steps:,}", each, f"{median:.0f}", verdict, f"{seconds:.0f}")
+    sys.exit(Table.missed)
+
+
+if __name__ == "__main__":
+    main()
