@@ -1,0 +1,53 @@
+"""Rows on a GPU stay there, and give what they give on the CPU. The torch path also runs on the CPU."""
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+
+import fastrl_buffers as fb
+from fastrl_buffers import _tables, steps
+from fastrl_buffers.stages import minibatch
+
+from .envs import Counting
+from .streams import to_rows
+from .test_gae import random_inputs
+from .test_pipe import items, stages
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@stages
+def test_the_table_for_other_devices_gives_the_same_rows(stage, monkeypatch):
+    expected = to_rows(stage(items()))
+    for module in (steps, minibatch):
+        monkeypatch.setattr(module, "new_table", _tables.TensorTable)
+    assert to_rows(stage(items())) == expected
+
+
+@cuda
+@stages
+def test_stages_keep_rows_on_the_gpu(stage):
+    found = list(stage([item.cuda() for item in items()]))
+    assert all(leaf.is_cuda for item in found for leaf in item.values())
+    for ours, expected in zip(found, stage(items()), strict=True):
+        torch.testing.assert_close(ours.cpu().to_dict(), expected.to_dict())
+
+
+@cuda
+def test_gae_on_the_gpu():
+    inputs = random_inputs((100, 7))
+    found = fb.gae(*(tensor.cuda() for tensor in inputs))
+    torch.testing.assert_close(found, tuple(tensor.cuda() for tensor in fb.gae(*inputs)), atol=1e-4, rtol=1e-4)
+
+
+@cuda
+def test_a_recurrent_policy_and_a_prioritized_buffer_on_the_gpu():
+    policy = TensorDictModule(
+        lambda obs, h: (obs[:, 0].long() % 3, h + obs), ["obs", "hidden"], ["action", "next_hidden"]
+    )
+    stepper = fb.GymStepper(Counting, policy, num_envs=2, device="cuda", hidden=torch.zeros(1))
+    buffer = fb.ReplayBuffer(50, sampler=fb.Prioritized(), device="cuda")
+    batch = next(fb.ExperienceReplay(fb.StepMerger(stepper, gamma=1), buffer, 8, warmup=20))
+    buffer.update_priority(batch["index"], batch["reward"])
+    assert batch["obs"].is_cuda
+    assert torch.equal(batch["next_obs"][:, 0] - batch["obs"][:, 0], batch["reward"])

@@ -1,0 +1,52 @@
+"""Short runs of the examples. `make learn` has the long ones."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(example, *flags):
+        monkeypatch.setattr(sys, "argv", [example, *map(str, flags)])
+        importlib.import_module(f"fastrl_buffers.examples.{example}").main()
+        printed = capsys.readouterr()
+        assert "100%" in printed.err
+        label, _, score = printed.out.splitlines()[-1].partition(": ")
+        assert label == "evaluation return"
+        return float(score)
+
+    yield run
+    torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize(("example", "steps"), [("ppo", 8000), ("dqn", 8000)])
+def test_an_example_learns_and_draws_its_curve(run, tmp_path, example, steps):
+    assert run(example, "--steps", steps, "--plot", tmp_path / "curve.png") > 80  # Random actions score 22.
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ppo_learns_continuous_actions(run):
+    assert run("ppo", "--env", "fastrl/Walk-v0", "--steps", 20_000) > -1.6  # One full stride scores -1.
+
+
+def test_the_seed_decides_a_run(run):
+    scores = [run("ppo", "--env", "Pendulum-v1", "--steps", 300, "--seed", seed) for seed in (1, 1, 2)]
+    assert scores[0] == scores[1] != scores[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--env", "Nowhere-v0"], "--env Nowhere-v0"),
+        (["--env", "Pendulum-v1"], "this example needs Discrete"),
+        (["--steps", "0"], "--steps must be at least 1"),
+        (["--plot", "no/such/folder/curve.png"], "a folder that exists"),
+    ],
+)
+def test_wrong_flags_are_refused_before_training(run, capsys, flags, message):
+    with pytest.raises(SystemExit):
+        run("dqn", *flags)
+    assert message in capsys.readouterr().err
