@@ -1,6 +1,7 @@
 """Ctrl-C at any moment. A trace function raises it before each line of the package in turn."""
 
 import itertools
+import signal
 import sys
 from collections import Counter
 from pathlib import Path
@@ -78,3 +79,28 @@ def test_the_on_policy_graph_goes_on():
         assert len(rows) >= 18
         assert all(row["advantage"] == row["reward"] for row in rows)
     assert line > 300
+
+
+def test_a_real_signal_arrives_as_a_keyboard_interrupt():
+    buffer = fb.ReplayBuffer(500, sampler=fb.Prioritized())
+    steps = fb.StepMerger(fb.EpisodeStats(fb.GymStepper(lambda: Counting(3))), 2, gamma=1)
+    pipe = fb.ExperienceReplay(steps, buffer, 64)
+
+    def train(count):
+        for batch in itertools.islice(pipe, count):
+            buffer.update_priority(batch["index"], batch["reward"])
+
+    def train_until_signal(seconds):
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        train(10_000)
+
+    train(5)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for i in range(500):
+            with pytest.raises(KeyboardInterrupt):
+                train_until_signal(0.001 + i * 1e-6)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert_sound(to_rows([buffer[:]]))

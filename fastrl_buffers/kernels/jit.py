@@ -1,9 +1,10 @@
 """The one way in which kernels are compiled."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -17,9 +18,25 @@ def kernel(function: F) -> F:
     numba's cache does not notice changes to other files, so a kernel calls only kernels of its own.
     """
     try:
-        return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+        compiled = numba.njit(cache=True, nogil=True, error_model="numpy")(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache folder is writable.
-        return numba.njit(nogil=True, error_model="numpy")(function)
+        compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    return _interruptible(compiled) if np.ndarray in get_args(function.__annotations__["return"]) else compiled
+
+
+def _interruptible(compiled: Any) -> Any:
+    """numba reports a Ctrl-C that comes while it builds a tuple of arrays as a SystemError. This undoes that."""
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return compiled(*arguments)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:
+                cause = cause.__cause__
+            raise cause from None
+
+    return call
 
 
 def inlined(function: F) -> F:
