@@ -1,7 +1,8 @@
 """The base stage, and how it meets torchdata's nodes, torch's DataPipes and plain iterables."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
+from threading import Thread
 from types import GeneratorType
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -12,7 +13,7 @@ from torchdata.nodes import BaseNode, Loader
 T = TypeVar("T")
 State = dict[str, Any]
 _NO_SOURCE: Any = object()
-_GRAPH_TYPES = (BaseNode, Loader, IterDataPipe)
+_GRAPH_TYPES = (BaseNode, Loader, IterDataPipe, GeneratorType)
 
 
 class Pipe(BaseNode):
@@ -40,11 +41,15 @@ class Pipe(BaseNode):
                 f"source must be a pipe or an iterable of TensorDicts, not {type(source).__name__}; "
                 "put a single TensorDict in a list, and an env in a GymStepper"
             )
+        source = source.pipe if isinstance(source, _Loop) else source
         self.source = source if isinstance(source, BaseNode) else _IterableSource(source)
 
     def next(self) -> TensorDictBase:
         """Returns the next item, or raises StopIteration."""
         raise NotImplementedError(f"{type(self).__name__} must define next(), which pulls from self.source")
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        return _Loop(self)
 
     def __next__(self) -> TensorDictBase:
         if not self._ready:
@@ -83,7 +88,10 @@ class Pipe(BaseNode):
         """Releases everything upstream, through foreign nodes too. Buffers are left alone."""
         if not self._closed:
             self._closed, self._ready = True, False
-            _close_upstream(self)
+            for node in _upstream(self, lambda node: not isinstance(node, Pipe))[1:]:
+                _stop_threads(node)
+                if isinstance(node, _GRAPH_TYPES) and hasattr(node, "close"):
+                    node.close()
 
     def __enter__(self) -> Self:
         return self
@@ -93,12 +101,7 @@ class Pipe(BaseNode):
 
     def find(self, cls: type[T]) -> T | None:
         """The nearest stage of this class, from this one upstream, or None."""
-        nodes: list[Any] = [self]
-        for node in nodes:
-            if isinstance(node, cls):
-                return node
-            nodes += _inputs(node)
-        return None
+        return next((node for node in _upstream(self, lambda node: True) if isinstance(node, cls)), None)
 
     def as_datapipe(self) -> IterDataPipe:
         """This pipe as a torch `IterDataPipe`. Like the pipe, it continues where it stopped."""
@@ -110,13 +113,22 @@ class Pipe(BaseNode):
         return f"{'' if self.source is None else f'{source} -> '}{type(self).__name__}({settings})"
 
 
+class _Loop(Iterator[TensorDictBase]):
+    """A pipe's iterator has no `close`, which `yield from` would call when a loop breaks."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self.pipe = pipe
+
+    def __next__(self) -> TensorDictBase:
+        return next(self.pipe)
+
+
 class _DataPipe(IterDataPipe):
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        for item in self.pipe:  # noqa: UP028 - `yield from` would close the pipe when a loop breaks.
-            yield item
+        yield from self.pipe
 
 
 class _IterableSource(Pipe):
@@ -125,7 +137,9 @@ class _IterableSource(Pipe):
     def __init__(self, iterable: Iterable[Any]) -> None:
         super().__init__()
         self.iterable = iterable
-        self._nodes = _nearest_nodes(iterable)
+        # A Loader resets its own graph each time it is iterated.
+        found = _upstream(self, lambda node: not isinstance(node, BaseNode | Loader))
+        self._nodes = [node for node in found[1:] if isinstance(node, BaseNode)]
         self._items: Iterator[Any] | None = None
         self._count = 0
         self._failed = False
@@ -133,14 +147,21 @@ class _IterableSource(Pipe):
     def next(self) -> TensorDictBase:
         failed, self._failed = self._failed, True
         if self._items is None:
-            self._items = islice(self.iterable, 0 if self._nodes else self._count, None)
+            items, skipped = iter(self.iterable), 0 if self._nodes else self._count
+            next(islice(items, skipped, skipped), None)
+            self._items = items
         try:
             item = next(self._items)
         except StopIteration:
             self._failed = False
-            if not failed or isinstance(self.iterable, Iterator):
+            if not (failed and isinstance(self._items, GeneratorType)) or self._items is self.iterable:
                 raise
-            self._items = None  # The exception killed a generator: this is not the end.
+            if not self._nodes:
+                raise RuntimeError(
+                    f"the source, a {type(self.iterable).__name__}, cannot go on after an exception ended its "
+                    "generator; call reset() to start it again"
+                ) from None
+            self._items = None
             return self.next()
         self._count, self._failed = self._count + 1, False
         return item
@@ -159,7 +180,8 @@ class _IterableSource(Pipe):
             return
         for i, node in enumerate(self._nodes):
             node.reset(None if initial_state is None else initial_state["nodes"][i])
-        self._items, self._count = None, 0 if initial_state is None else initial_state["count"]
+        self._items, self._failed = None, False
+        self._count = 0 if initial_state is None else initial_state["count"]
 
     def get_state(self) -> State:
         return {"count": self._count, "nodes": [node.state_dict() for node in self._nodes]}
@@ -169,39 +191,34 @@ class _IterableSource(Pipe):
 
 
 def _inputs(node: Any) -> list[Any]:
-    """What `node` pulls from. Foreign nodes have no common name for that, so their attributes are searched."""
+    """What `node` pulls from. Foreign objects have no common name for that, so their attributes are searched."""
     if isinstance(node, _IterableSource):
         return [node.iterable]
     if isinstance(node, Pipe):
         return [] if node.source is None else [node.source]
     found = []
-    for name, value in vars(node).items() if isinstance(node, _GRAPH_TYPES) else ():
-        if not name.startswith("_"):
-            members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-            found += [member for member in members if isinstance(member, (*_GRAPH_TYPES, GeneratorType))]
+    for value in getattr(node, "__dict__", {}).values():
+        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        found += [member for member in members if isinstance(member, _GRAPH_TYPES)]
     return found
 
 
-def _nearest_nodes(iterable: Any) -> list[BaseNode]:
-    if isinstance(iterable, BaseNode):
-        return [iterable]
-    if isinstance(iterable, Loader):  # It resets its own graph each time it is iterated.
-        return []
-    return [node for source in _inputs(iterable) for node in _nearest_nodes(source)]
-
-
-def _close_upstream(node: Any) -> None:
-    for source in _inputs(node):
-        _stop_threads(source)
-        if isinstance(source, (*_GRAPH_TYPES, GeneratorType)) and hasattr(source, "close"):
-            source.close()
-        if not isinstance(source, Pipe):
-            _close_upstream(source)
+def _upstream(start: Pipe, passes: Callable[[Any], bool]) -> list[Any]:
+    """`start` and what lies upstream of it, nearest first, looking beyond each node that `passes`."""
+    nodes = [start]
+    for node in nodes:
+        for source in _inputs(node) if node is start or passes(node) else ():
+            if not any(source is seen for seen in nodes):
+                nodes.append(source)
+    return nodes
 
 
 def _stop_threads(node: Any) -> None:
-    """Stops the workers of torchdata's Prefetcher, PinMemory and ParallelMapper, which have no `close`."""
+    """Ends the threads of torchdata's Prefetcher, PinMemory and ParallelMapper, which have no `close`."""
     while isinstance(node, BaseNode) and not isinstance(node, Pipe):
         node = getattr(node, "_it", None)
         if hasattr(node, "_shutdown"):
-            node._shutdown()
+            node._shutdown()  # It waits only half a second for a step that is under way.
+            for thread in vars(node).values():
+                if isinstance(thread, Thread) and thread.is_alive():
+                    thread.join()

@@ -2,6 +2,8 @@
 
 import pickle
 import threading
+import time
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -10,6 +12,7 @@ from tensordict import TensorDict
 from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata import nodes
+from tqdm import tqdm
 
 import fastrl_buffers as fb
 
@@ -122,7 +125,16 @@ def test_a_steppers_items_are_the_users_to_overwrite():
     assert to_rows(found) == to_rows(fb.GymStepper("CartPole-v1", num_envs=2, seed=0, max_steps=100))
 
 
+class Hiding:
+    def __init__(self, source):
+        self._source = source
+
+    def __iter__(self):
+        yield from self._source
+
+
 FOREIGN = {
+    "own class": Hiding,
     "Mapper": lambda source: nodes.Mapper(source, lambda item: item),
     "Prefetcher": lambda source: nodes.Prefetcher(source, 2),
     "ParallelMapper": lambda source: nodes.ParallelMapper(source, lambda item: item, num_workers=2),
@@ -183,12 +195,43 @@ def test_a_datapipe_continues_and_does_not_close_its_pipe():
     assert [column(islice(datapipe, 2), "step_id") for _ in range(2)] == [[0, 1], [2, 3]]
 
 
-def test_an_interrupt_inside_a_datapipe_is_not_the_end():
+@pytest.mark.parametrize(
+    "wrap", [FOREIGN["DataPipe"], Hiding, nodes.Loader, partial(map, TensorDict.clone), partial(tqdm, disable=True)]
+)
+def test_an_interrupt_inside_a_foreign_iterable_is_not_the_end(wrap):
     stepper = fb.GymStepper(Counting(9, faults={2: KeyboardInterrupt}), max_steps=4)
-    pipe = fb.StepMerger(FOREIGN["DataPipe"](stepper))
+    pipe = fb.StepMerger(wrap(stepper))
     with pytest.raises(KeyboardInterrupt):
         list(pipe)
     assert column(pipe, "span") == [1, 3, 2, 1]
+
+
+def test_an_iterable_that_cannot_go_on_says_so():
+    pipe = Double(IterableWrapper([0, 99, 1]).map(items().__getitem__))
+    with pytest.raises(IndexError):
+        list(pipe)
+    with pytest.raises(RuntimeError, match=r"cannot go on .* reset\(\)"):
+        next(pipe)
+
+
+def test_breaking_out_of_a_yield_from_does_not_close_the_pipe():
+    stepper = fb.GymStepper(Counting)
+    assert [column(islice(Hiding(stepper), 1), "step_id") for _ in range(2)] == [[0], [1]]
+
+
+def test_close_waits_for_a_step_that_a_prefetcher_has_begun():
+    env, begun = Counting(), threading.Event()
+
+    def slow(obs):
+        if env.calls == 1:
+            begun.set()
+            time.sleep(1)
+        return torch.zeros(1, dtype=torch.int64)
+
+    with Double(nodes.Prefetcher(fb.GymStepper(env, slow), 2)) as pipe:
+        next(pipe)
+        begun.wait()
+    assert (env.calls, env.closes) == (2, 1)
 
 
 def test_repr_shows_the_graph():
