@@ -92,7 +92,9 @@ def test_nested_and_next_keys(merge):
         item[key] = {"a": {"b": item[key]}}
     item["hidden"], item["next_hidden"] = torch.arange(3).bfloat16(), torch.arange(1, 4).bfloat16()
     item["info", "next_level"] = torch.arange(3)
+    item["final_obs_missing"] = item["truncated"]
     (rows,) = fb.StepMerger([item], 2, merge=merge)
+    assert rows["final_obs_missing"].tolist() == [False, True, True]
     assert rows["obs", "a", "b"].tolist() == rows["hidden"].tolist() == rows["info", "next_level"].tolist() == [0, 1, 2]
     assert rows["next_obs", "a", "b"].tolist() == rows["next_hidden"].tolist() == [2, 3, 3]
     assert (rows["span"].dtype, rows["discount"].dtype) == (torch.int64, torch.float32)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.wrappers.vector import TransformObservation
+from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics, TransformObservation
 
 import fastrl_buffers as fb
 
@@ -128,6 +128,23 @@ def test_a_final_obs_that_a_worker_overwrote_is_reported():
         assert pairs(to_rows(stepper)) == [(10, 11), (11, 12)]
 
 
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_wrappers_episode_statistics_reach_the_last_rows(mode):
+    env = RecordEpisodeStatistics(SyncVectorEnv([Counting, partial(Counting, 3)], autoreset_mode=mode))
+    rows = to_rows(fb.GymStepper(env, max_steps=4, info={"episode": {"r": -1.0}}))
+    assert [row["info", "episode", "r"] for row in rows] == [-1, -1, 2, -1]
+
+
+def test_an_int_in_one_lanes_info_does_not_cut_down_the_floats_of_others():
+    """FrozenLake reports `prob` as the int 1 at a reset, and as 1/3 at a step."""
+    options = {"info": {"prob": -1.0}, "max_steps": 200, "seed": 0}
+    rows = to_rows(fb.GymStepper(gym.make_vec("FrozenLake-v1", 4, "sync"), **options))
+    assert [row["info", "prob"] for row in rows] == pytest.approx([1 / 3] * len(rows))
+    with fb.GymStepper(gym.make_vec("FrozenLake-v1", 2, "async"), **options) as stepper:  # noqa: SIM117
+        with pytest.warns(UserWarning, match="'prob'.* now as ints"):
+            list(stepper)
+
+
 @pytest.mark.parametrize("env", ["CartPole-v1", gym.spec("CartPole-v1"), partial(gym.make, "CartPole-v1")])
 def test_ways_to_name_an_env(env):
     def run(env, **options):
@@ -197,6 +214,7 @@ one_env = Counting()
         (lambda: SyncVectorEnv([Counting]), {"num_envs": 2}, "exactly one VectorEnv"),
         (5, {}, "env must be a gymnasium id"),
         (["CartPole-v1", "Pendulum-v1"], {}, "env 1 has the spaces"),
+        (DictInfoToList(SyncVectorEnv([Counting])), {"info": {"t": 0}}, "remove the wrapper DictInfoToList"),
         (Counting, {"info": ["t"]}, "info must map names"),
         (Counting, {"info": {"t": "none"}}, r"\('info', 't'\) must be a tensor"),
         (Counting, {"info": {"t": [0, 0]}}, r"\('info', 't'\) has shape"),

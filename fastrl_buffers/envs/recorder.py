@@ -10,8 +10,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDictBase
 
 from .._layout import as_tensor, flatten
-from .drivers import SingleEnvs, VectorEnvs
+from .single import SingleEnvs
 from .spaces import numbers
+from .vector import VectorEnvs
 
 
 class Recorder:

@@ -13,7 +13,8 @@ from tensordict import TensorDictBase
 from .._checks import generator, whole
 from ..pipe import Pipe, State
 from .actor import Actor
-from .drivers import SingleEnvs, VectorEnvs
+from .single import SingleEnvs
+from .vector import VectorEnvs
 
 
 class GymStepper(Pipe):

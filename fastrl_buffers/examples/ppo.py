@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017), for discrete and continuous actions.
 
 python -m fastrl_buffers.examples.ppo                                   # evaluation return: 500
-python -m fastrl_buffers.examples.ppo --env Pendulum-v1 --steps 200000  # about -170
+python -m fastrl_buffers.examples.ppo --env Pendulum-v1 --steps 200000  # about -160
 """
 
 import math

@@ -19,13 +19,13 @@ _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new l
 
 
 def _from_last(key: Key) -> bool:
-    return key in FLAGS or is_next(key)
+    return key in FLAGS or key == "final_obs_missing" or is_next(key)
 
 
 def first_last(window: TensorDictBase, gamma: float) -> TensorDictBase:
     """Merges `[windows, n]` steps, of which the bool `mask` marks k as real, into `[windows]` n-step rows.
 
-    The flags and every `next_*` key come from the last real step, and the rest from the first.
+    The flags, `final_obs_missing` and every `next_*` key come from the last real step, and the rest from the first.
 
         reward   = sum over i < k of gamma**i * r[i]
         span     = k

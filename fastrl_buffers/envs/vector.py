@@ -1,8 +1,8 @@
-"""What differs between single envs and vector envs in each autoreset mode. Both fill one `Ledger`."""
+"""Vector envs in each autoreset mode, as lanes of one `Ledger`."""
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -11,55 +11,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from .._layout import Key, path
+from .._layout import Key
+from .info import VectorInfo, with_floats
 from .ledger import Ledger
-from .spaces import cast, numbers, stack
-
-
-class SingleEnvs:
-    """Envs stepped one after another in this process, each reset just before it is next needed."""
-
-    def __init__(self, envs: Sequence[gym.Env[Any, Any]], **settings: Any) -> None:
-        self.envs, first = envs, envs[0]
-        self.ledger = Ledger(len(envs), first.observation_space, first.action_space, **settings)
-        for i, env in enumerate(envs):
-            same = gym.spaces.utils.is_space_dtype_shape_equiv(env.observation_space, first.observation_space)
-            if not same or env.action_space != first.action_space:
-                raise ValueError(
-                    f"env {i} has the spaces {env.observation_space} and {env.action_space}, but env 0 has "
-                    f"{first.observation_space} and {first.action_space}; wrap them to match"
-                )
-
-    def restart(self, seed: int | None) -> None:
-        obs = [env.reset(seed=None if seed is None else seed + i)[0] for i, env in enumerate(self.envs)]
-        self.ledger.begin(np.arange(len(obs)), self.ledger.observations.stack(obs))
-
-    def reset_waiting(self) -> None:
-        lanes = self.ledger.waiting.nonzero()[0]
-        if len(lanes):
-            self.ledger.begin(lanes, self.ledger.observations.stack([self.envs[i].reset()[0] for i in lanes.tolist()]))
-
-    def step(self, action: list[np.ndarray]) -> list[Any]:
-        actions = self.ledger.actions
-        if actions.leaves[0].route:
-            return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(self.envs)]
-        lanes = action[0]
-        return [env.step(lanes[i]) for i, env in enumerate(self.envs)]
-
-    def record(self, action: list[np.ndarray], results: list[Any], extras: dict[Key, Tensor]) -> TensorDictBase:
-        ledger = self.ledger
-        obs, reward, terminated, truncated, infos = _five(tuple(zip(*results, strict=True)))
-        info = []
-        for key, default in ledger.info_defaults.items():
-            values = [_lookup(entries, key)[0] for entries in infos]
-            values = [default if value is None else value for value in values]
-            info.append(cast(key, stack(key, values, default.shape), default.dtype))
-        flags = stack("terminated", terminated, ()), stack("truncated", truncated, ())
-        return ledger.record(action, ledger.observations.stack(obs), stack("reward", reward, ()), *flags, info, extras)
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
+from .single import five_results
+from .spaces import numbers
 
 
 class VectorEnvs:
@@ -76,7 +32,10 @@ class VectorEnvs:
         self._stale = np.zeros(env.num_envs, np.bool_)  # Lanes whose next step is a filler.
         self._stepping = False  # It stays set if a step does not return.
         self._final_obs_checked = self._is_ale
-        self._guards: list[Any] = []
+        self._info, self._guards = VectorInfo(env), []
+        floats = [key for key, default in self.ledger.info_defaults.items() if default.dtype.kind == "f"]
+        if isinstance(env.unwrapped, SyncVectorEnv) and (floats or self.mode is AutoresetMode.SAME_STEP):
+            self._guards = [_Guard(single, floats) for single in env.unwrapped.envs]
 
     def restart(self, seed: int | None) -> None:
         try:
@@ -109,9 +68,9 @@ class VectorEnvs:
             self._begin(self.ledger.waiting, self.env.reset(options={"reset_mask": self.ledger.waiting.copy()})[0])
 
     def step(self, action: list[np.ndarray]) -> Any:
-        inner, self._stepping = self.env.unwrapped, True
-        if self.mode is AutoresetMode.SAME_STEP and isinstance(inner, SyncVectorEnv):
-            self._guards = self._guards or [_KeepFinalObs(env) for env in inner.envs]
+        inner: Any = self.env.unwrapped
+        self._stepping = True
+        if self._guards:
             envs, self._final_obs_checked = inner.envs, True
             try:
                 inner.envs = self._guards
@@ -132,7 +91,9 @@ class VectorEnvs:
 
     def record(self, action: list[np.ndarray], result: Any, extras: dict[Key, Tensor]) -> TensorDictBase:
         ledger, lanes = self.ledger, (self.ledger.count,)
-        obs, reward, terminated, truncated, infos = _five(result)
+        obs, reward, terminated, truncated, infos = five_results(result)
+        if not isinstance(infos, Mapping) and (ledger.info_defaults or self.mode is AutoresetMode.SAME_STEP):
+            raise TypeError("env must give its info as one dict for all lanes; remove the wrapper DictInfoToList")
         reward = numbers("reward", reward, lanes)
         terminated, truncated = (numbers("terminated", terminated, lanes), numbers("truncated", truncated, lanes))
         next_obs, new_games = ledger.observations.split(obs, ledger.count), self._new_games(infos)
@@ -140,7 +101,7 @@ class VectorEnvs:
         if self.mode is AutoresetMode.SAME_STEP and ended.any():
             renewed = ended if new_games is None else ended & new_games
             next_obs = self._with_final_obs(next_obs, infos, renewed)
-        info = [self._info_column(key, infos, renewed) for key in ledger.info_defaults]
+        info = [self._info.column(key, default, infos, renewed) for key, default in ledger.info_defaults.items()]
 
         if self.mode is AutoresetMode.NEXT_STEP and new_games is not None:
             ledger.play_on(ledger.waiting & ~new_games)
@@ -176,7 +137,7 @@ class VectorEnvs:
         return patched
 
     def _check_final_obs(self, lanes: np.ndarray, obs: list[np.ndarray], finals: list[np.ndarray]) -> None:
-        """Where `_KeepFinalObs` cannot be put, the first end at which the observation changes must tell."""
+        """Where `_Guard` cannot be put, the first end at which the observation changes must tell."""
         for leaf, before, first, last in zip(
             self.ledger.observations.leaves, self.ledger.obs, obs, finals, strict=True
         ):
@@ -190,22 +151,6 @@ class VectorEnvs:
                     )
                     return
 
-    def _info_column(self, key: Key, infos: Mapping[str, Any], renewed: np.ndarray | None) -> np.ndarray:
-        """Where a lane was reset within the step, the step's own info is in `final_info`."""
-        default, everyone = self.ledger.info_defaults[key], np.ones(self.ledger.count, np.bool_)
-        column = np.broadcast_to(default, (self.ledger.count, *default.shape)).copy()
-        sources = [(infos, everyone)] if renewed is None else [(infos, ~renewed), (infos.get("final_info"), renewed)]
-        for source, wanted in sources:
-            values, present = _lookup(source, key)
-            lanes = (wanted if present is None else wanted & present).nonzero()[0]
-            if values is not None and len(lanes):
-                if isinstance(values, np.ndarray) and values.dtype == object:
-                    values = stack(key, list(values[lanes]), default.shape)
-                else:
-                    values = numbers(key, values, column.shape)[lanes]
-                column[lanes] = cast(key, values, default.dtype)
-        return column
-
     def close(self) -> None:
         inner = self.env.unwrapped
         if self._stepping and isinstance(inner, AsyncVectorEnv) and not inner.closed:
@@ -217,26 +162,22 @@ class VectorEnvs:
         self.env.close()
 
 
-class _KeepFinalObs(gym.Wrapper[Any, Any, Any, Any]):
-    """SAME_STEP autoreset keeps no copy of a final observation, which an env's reset may overwrite."""
+class _Guard(gym.Wrapper[Any, Any, Any, Any]):
+    """Stands in for an env of a SyncVectorEnv during a step, and saves what that would lose.
+
+    It keeps no copy of a final observation, which the env's reset may overwrite. And it stores an info in
+    the dtype of the first env to report it, so that an int there cuts the others' floats down.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], floats: list[Key]) -> None:
+        super().__init__(env)
+        self._floats = floats
+
+    def reset(self, **options: Any) -> Any:
+        obs, info = self.env.reset(**options)
+        return obs, with_floats(info, self._floats)
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return copy.deepcopy(obs) if terminated or truncated else obs, reward, terminated, truncated, info
-
-
-def _five(result: Any) -> Any:
-    if len(result) != 5:
-        raise ValueError(
-            f"env.step must return (obs, reward, terminated, truncated, info), not {len(result)} values; "
-            "wrap an env of the old gym API with shimmy"
-        )
-    return result
-
-
-def _lookup(infos: Any, key: Key) -> tuple[Any, Any]:
-    """The entry `("info", ...)`, and the mask that a vector env keeps beside it. Either may be None."""
-    *parents, name = path(key)[1:]
-    for parent in parents:
-        infos = infos.get(parent) if isinstance(infos, Mapping) else None
-    return (infos.get(name), infos.get(f"_{name}")) if isinstance(infos, Mapping) else (None, None)
+        obs = copy.deepcopy(obs) if terminated or truncated else obs
+        return obs, reward, terminated, truncated, with_floats(info, self._floats)
