@@ -66,6 +66,11 @@ class VectorInfo:
                 column[lanes] = cast(key, values, default.dtype)
         return column
 
+    def entries(self, name: str, infos: Any, renewed: np.ndarray | None, skipped: np.ndarray) -> list[Any]:
+        """Each lane's own entry, as its env gave it, or None."""
+        sources = [infos.get("final_info") if renewed is not None and renewed[i] else infos for i in range(self._count)]
+        return [None if skipped[i] else _of_lane(source or {}, name, i) for i, source in enumerate(sources)]
+
     def _check_kind(self, key: Key, floats: bool) -> None:
         if self._kinds.setdefault(key, floats) != floats:
             warnings.warn(
@@ -73,3 +78,10 @@ class VectorInfo:
                 "lane reports an int; make the env always report a float, or pass a list of envs",
                 stacklevel=2,
             )
+
+
+def _of_lane(infos: Mapping[str, Any], name: str, lane: int) -> Any:
+    value, present = infos.get(name), infos.get(f"_{name}")
+    if value is None or (present is not None and not present[lane]):
+        return None
+    return {inner: _of_lane(value, inner, lane) for inner in value} if isinstance(value, Mapping) else value[lane]

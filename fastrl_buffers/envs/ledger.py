@@ -32,11 +32,15 @@ class Ledger:
         info: Mapping[str, Any] | None,
         float_dtype: torch.dtype | None,
         device: torch.device | str | None,
+        action_from_info: str | None,
     ) -> None:
         if float_dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
             raise TypeError(f"float_dtype must be a torch float dtype or None, not {float_dtype!r}")
         if not isinstance(info, Mapping | None):
             raise TypeError(f"info must map names to their defaults, such as {{'lives': 0}}, not be {info!r}")
+        if not isinstance(action_from_info, str | None):
+            raise TypeError(f"action_from_info must be the name of an entry of info, not {action_from_info!r}")
+        self.action_from_info = action_from_info
         floats = None if float_dtype is None else NUMPY_DTYPES.get(float_dtype, np.dtype(np.float32))
         self._bfloat = float_dtype is torch.bfloat16  # numpy has none, so it is cast last.
         self.count, self.device = count, usable_device(device)
@@ -107,6 +111,17 @@ class Ledger:
                 )
             copies[key] = tensor.to(self.device or "cpu", memory_format=torch.contiguous_format, copy=True)
         return copies
+
+    def executed(self, action: list[np.ndarray], entries: Sequence[Any]) -> None:
+        """Overwrites the `action` of each lane whose entry of `action_from_info` is not None."""
+        lanes = [i for i, entry in enumerate(entries) if entry is not None]
+        if lanes:
+            try:
+                given = self.actions.store(self.actions.stack([entries[i] for i in lanes]))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"info[{self.action_from_info!r}] is no action: {error}") from error
+            for leaf, taken in zip(action, given):
+                leaf[lanes] = taken
 
     def record(
         self,

@@ -35,10 +35,12 @@ class Recorder:
         info: Mapping[str, Any] | None = None,
         float_dtype: torch.dtype | None = torch.float32,
         device: torch.device | str | None = None,
+        action_from_info: str | None = None,
     ) -> None:
         if not isinstance(env, gym.Env | VectorEnv):
             raise TypeError(f"env must be a gymnasium Env or VectorEnv, not {type(env).__name__}")
         settings = {"first_env_id": first_env_id, "info": info, "float_dtype": float_dtype, "device": device}
+        settings["action_from_info"] = action_from_info
         self._envs = VectorEnvs(env, **settings) if isinstance(env, VectorEnv) else SingleEnvs([env], **settings)
         self._started = False
         self.steps = 0

@@ -48,6 +48,8 @@ class SingleEnvs:
         ledger = self.ledger
         obs, reward, terminated, truncated, infos = five_results(tuple(zip(*results, strict=True)))
         info = [single_column(key, default, infos) for key, default in ledger.info_defaults.items()]
+        if ledger.action_from_info is not None:
+            ledger.executed(action, [entries.get(ledger.action_from_info) for entries in infos])
         flags = stack("terminated", terminated, ()), stack("truncated", truncated, ())
         return ledger.record(action, ledger.observations.stack(obs), stack("reward", reward, ()), *flags, info, extras)
 

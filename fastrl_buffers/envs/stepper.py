@@ -32,6 +32,7 @@ class GymStepper(Pipe):
         float_dtype: For float observations, actions and info. None keeps the spaces' own.
         device: Where the policy's input and the rows are put.
         hidden: One lane's initial recurrent state, a tensor or a mapping of them.
+        action_from_info: Where a step's info has this entry, it is recorded as the `action`.
 
     `steps` counts the rows emitted so far. `policy` and `max_steps` may be set between items.
     """
@@ -51,6 +52,7 @@ class GymStepper(Pipe):
         float_dtype: torch.dtype | None = torch.float32,
         device: torch.device | str | None = None,
         hidden: Any = None,
+        action_from_info: str | None = None,
     ) -> None:
         super().__init__()
         self.max_steps = None if max_steps is None else whole("max_steps", max_steps)
@@ -58,6 +60,7 @@ class GymStepper(Pipe):
         self._seed = None if seed is None else whole("seed", seed, 0)
         self._rng = generator(seed, 3, self._first_env_id)
         settings = {"first_env_id": first_env_id, "info": info, "float_dtype": float_dtype, "device": device}
+        settings["action_from_info"] = action_from_info
         with ExitStack() as made:  # Closes the envs made here if an argument turns out to be wrong.
             envs = _open(env, num_envs, made)
             self._envs = VectorEnvs(envs, **settings) if isinstance(envs, VectorEnv) else SingleEnvs(envs, **settings)

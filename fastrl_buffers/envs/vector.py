@@ -92,7 +92,8 @@ class VectorEnvs:
     def record(self, action: list[np.ndarray], result: Any, extras: dict[Key, Tensor]) -> TensorDictBase:
         ledger, lanes = self.ledger, (self.ledger.count,)
         obs, reward, terminated, truncated, infos = five_results(result)
-        if not isinstance(infos, Mapping) and (ledger.info_defaults or self.mode is AutoresetMode.SAME_STEP):
+        reads_info = ledger.info_defaults or ledger.action_from_info or self.mode is AutoresetMode.SAME_STEP
+        if reads_info and not isinstance(infos, Mapping):
             raise TypeError("env must give its info as one dict for all lanes; remove the wrapper DictInfoToList")
         reward = numbers("reward", reward, lanes)
         terminated, truncated = (numbers("terminated", terminated, lanes), numbers("truncated", truncated, lanes))
@@ -102,6 +103,8 @@ class VectorEnvs:
             renewed = ended if new_games is None else ended & new_games
             next_obs = self._with_final_obs(next_obs, infos, renewed)
         info = [self._info.column(key, default, infos, renewed) for key, default in ledger.info_defaults.items()]
+        if ledger.action_from_info is not None:
+            ledger.executed(action, self._info.entries(ledger.action_from_info, infos, renewed, ledger.waiting))
 
         if self.mode is AutoresetMode.NEXT_STEP and new_games is not None:
             ledger.play_on(ledger.waiting & ~new_games)
