@@ -8,25 +8,38 @@ from .envs.recorder import Recorder
 from .envs.stepper import GymStepper
 from .pipe import Pipe
 from .replay.buffer import ReplayBuffer
+from .replay.hindsight import Hindsight
+from .replay.mixer import Mixer
 from .replay.samplers import Prioritized, Uniform
+from .replay.units import Episodes, Sequences
 from .stages.advantage import AdvantageBuffer, gae
+from .stages.augment import RandomShift
 from .stages.merger import StepMerger, first_last
 from .stages.minibatch import Minibatcher
-from .stages.replay import ExperienceReplay
+from .stages.prefetch import Prefetch
+from .stages.replay import Batches, ExperienceReplay, Store
 from .stages.stats import EpisodeStats
 
 __version__ = "0.1.0"
 __all__ = [
     "AdvantageBuffer",
+    "Batches",
     "EpisodeStats",
+    "Episodes",
     "ExperienceReplay",
     "GymStepper",
+    "Hindsight",
     "Minibatcher",
+    "Mixer",
     "Pipe",
+    "Prefetch",
     "Prioritized",
+    "RandomShift",
     "Recorder",
     "ReplayBuffer",
+    "Sequences",
     "StepMerger",
+    "Store",
     "Uniform",
     "first_last",
     "gae",

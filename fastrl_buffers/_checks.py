@@ -1,6 +1,7 @@
 """Checks of arguments. Each returns the value in its plain Python type, or raises and names it."""
 
 import math
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -41,18 +42,27 @@ def function(name: str, value: Any) -> Any:
     return value
 
 
+def key_list(name: str, value: Any) -> list[str | tuple[str, ...]]:
+    """One string, or several keys of a TensorDict."""
+    keys = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+    paths = [key if isinstance(key, tuple) else (key,) for key in keys]
+    if not paths or not all(path and all(isinstance(part, str) for part in path) for path in paths):
+        raise TypeError(f"{name} must be a list of keys, such as ['obs', ('next_obs', 'camera')], not {value!r}")
+    return [path if path[1:] else path[0] for path in paths]
+
+
 def generator(seed: Any, *stream: int) -> np.random.Generator:
     """A random generator of our own. `stream` tells apart those that are given one seed."""
     entropy = None if seed is None else whole("seed", seed, 0)
     return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=stream))
 
 
-def usable_device(value: Any) -> torch.device | None:
+def usable_device(value: Any, name: str = "device") -> torch.device | None:
     """The device with its index filled in, or None for the CPU."""
     if value is None:
         return None
     try:
         device = torch.empty(0, device=value).device
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:
-        raise ValueError(f"device={value!r} cannot be used here ({error}); leave it out for the CPU") from error
+        raise ValueError(f"{name}={value!r} cannot be used here ({error}); leave it out for the CPU") from error
     return None if device.type == "cpu" else device

@@ -33,24 +33,32 @@ def path(key: Key) -> tuple[str, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
+def under(keys: Iterable[Key], top: Key) -> list[Key]:
+    """Those of the keys that are `top`, or lie below it."""
+    return [key for key in keys if path(key)[: len(path(top))] == path(top)]
+
+
 def pack(leaves: dict[Key, Tensor], batch_size: tuple[int, ...], device: torch.device | None = None) -> TensorDict:
-    """The inverse of `flatten`, for tensors that are known to fit `batch_size`, moved to `device`.
+    """A TensorDict of leaves that are known to fit `batch_size`, moved to `device`.
 
     The one use of tensordict's private constructor, which skips checks that cost ten times its time.
     """
     if device is not None:
         leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
-    tree: dict[Any, Any] = leaves
     nested = tuple in map(type, leaves)
-    if nested:
-        tree = {}
-        for key, leaf in leaves.items():
-            *parents, name = path(key)
-            branch = tree
-            for parent in parents:
-                branch = branch.setdefault(parent, {})
-            branch[name] = leaf
-    return TensorDict._new_unsafe(tree, torch.Size(batch_size), device, nested=nested)
+    return TensorDict._new_unsafe(nest(leaves) if nested else leaves, torch.Size(batch_size), device, nested=nested)
+
+
+def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`, in plain dicts."""
+    tree: dict[str, Any] = {}
+    for key, leaf in leaves.items():
+        *parents, name = path(key)
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = leaf
+    return tree
 
 
 def as_tensor(name: Key, value: Any) -> Tensor:
@@ -77,6 +85,10 @@ def as_array(name: Key, value: Any) -> np.ndarray:
         if value.dtype not in NUMPY_DTYPES:
             value = value.float()
     return value.numpy(force=True)
+
+
+def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
+    return nest({key: as_array(key, leaf) for key, leaf in leaves.items()})
 
 
 def unpack(item: Any) -> tuple[dict[Key, Any], int]:

@@ -1,4 +1,9 @@
-"""Rings of rows, addressed by serial number: row s lives in slot s % capacity."""
+"""Rings of rows, addressed by serial number: row s lives in slot s % capacity.
+
+A table's int64 `counters` start with the oldest serial number that is whole, and the next to be written.
+An append moves the first before it overwrites anything and the second when it is done, so wherever it is
+stopped, the rows between them are whole.
+"""
 
 import numpy as np
 import torch
@@ -6,26 +11,30 @@ from torch import Tensor
 
 from ._layout import CPU, Key, Layout, Rows
 from .kernels import memory
+from .kernels.memory import OLDEST, WRITTEN
+
+
+def held(counters: np.ndarray, capacity: int) -> tuple[int, int]:
+    """The serial numbers of the oldest row, and of the next one to be added."""
+    oldest, written = counters.item(OLDEST), counters.item(WRITTEN)
+    return (oldest if oldest > written - capacity else written - capacity), written
 
 
 class PackedTable:
-    """Rows in RAM with their columns side by side, so that reading one touches few cache lines."""
+    """Rows on the host with their columns side by side, so that reading one touches few cache lines."""
 
-    def __init__(self, layout: Layout, capacity: int) -> None:
+    def __init__(
+        self, layout: Layout, capacity: int, counters: np.ndarray | None = None, data: np.ndarray | None = None
+    ) -> None:
         self.layout, self.capacity = layout, capacity
-        self.data = np.empty((capacity, layout.width), np.uint8)
-        self._written = np.zeros(1, np.int64)
-
-    @property
-    def written(self) -> int:
-        """How many rows were ever appended."""
-        return self._written.item()
+        self.counters = np.zeros(2, np.int64) if counters is None else counters
+        self.data = np.empty((capacity, layout.width), np.uint8) if data is None else data
 
     def append(self, rows: Rows) -> None:
-        memory.append(self.data, self._written, rows.layout.columns, rows.tensors, rows.count)
+        memory.append(self.data, self.counters, rows.layout.columns, rows.tensors, rows.count)
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
-        """Overwrites the columns that `rows` has, one serial number a row."""
+        """Overwrites the columns that `rows` has, at distinct serial numbers, one a row."""
         memory.scatter(self.data, serials.reshape(rows.count), rows.layout.columns, rows.tensors)
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
@@ -37,23 +46,40 @@ class PackedTable:
 
 
 class TensorTable:
-    """Rows as one tensor a column, which keeps them on any device. It is filled once, and never wraps."""
+    """The same as one tensor a column, which keeps them on any device."""
 
-    def __init__(self, layout: Layout, capacity: int) -> None:
-        self.layout, self.capacity, self.written = layout, capacity, 0
-        self._columns = {
-            key: torch.empty((capacity, *field.shape), dtype=field.dtype, device=layout.device)
-            for key, field in layout.fields.items()
-        }
+    def __init__(self, layout: Layout, capacity: int, counters: np.ndarray | None = None) -> None:
+        self.layout, self.capacity = layout, capacity
+        self.counters = np.zeros(2, np.int64) if counters is None else counters
+        with torch.inference_mode(False):  # Or they could not be written outside it.
+            self._columns = {
+                key: torch.empty((capacity, *field.shape), dtype=field.dtype, device=layout.device)
+                for key, field in layout.fields.items()
+            }
 
     def append(self, rows: Rows) -> None:
+        oldest, written = held(self.counters, self.capacity)
+        self.counters[OLDEST] = min(max(oldest, written + rows.count - self.capacity), written)
+        start = max(0, rows.count - self.capacity)
+        while start < rows.count:
+            slot = (written + start) % self.capacity
+            count = min(rows.count - start, self.capacity - slot)
+            for key, tensor in rows.leaves().items():
+                self._columns[key][slot : slot + count] = tensor[start : start + count]
+            start += count
+        self.counters[WRITTEN] = written + rows.count
+
+    def write(self, serials: np.ndarray, rows: Rows) -> None:
+        slots = self._slots(serials)
         for key, tensor in rows.leaves().items():
-            self._columns[key][self.written : self.written + rows.count] = tensor.detach()
-        self.written += rows.count
+            self._columns[key][slots] = tensor
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
-        index = torch.from_numpy(serials).to(self.layout.device)
-        return {key: self._columns[key][index] for key in (part or self.layout).keys}
+        slots = self._slots(serials)
+        return {key: self._columns[key][slots] for key in (part or self.layout).keys}
+
+    def _slots(self, serials: np.ndarray) -> Tensor:
+        return torch.from_numpy(serials % self.capacity).to(self.layout.device)
 
 
 Table = PackedTable | TensorTable

@@ -10,6 +10,7 @@ from torch import Tensor
 from ._layout import CPU, Field, Key, Layout, Rows, path, unpack
 from ._tables import PackedTable, Table, new_table
 from .kernels import lanes
+from .kernels.memory import WRITTEN
 
 IDS = ("env_id", "episode_id", "step_id")
 FLAGS = ("terminated", "truncated")
@@ -100,12 +101,16 @@ class StepReader:
         while not count:
             item = next(source)
             leaves, count = unpack(item)
+        return item, self.read(leaves, count, disturbed)
+
+    def read(self, leaves: dict[Key, Any], count: int, disturbed: bool = False) -> Rows:
+        """The same for an item that is at hand, as its leaves."""
         given = self.given or self._admit(Layout.of(leaves))
         rows = given.check(leaves, count)
         if self.supplied:
             rows = self._number(rows, disturbed)
         self.given, self._disturbed = given, False
-        return item, rows
+        return rows
 
     def _admit(self, layout: Layout) -> Layout:
         owner, merged = self._owner, layout.has("span")
@@ -197,7 +202,7 @@ class StepLog:
     def fits(self, rows: Rows) -> bool:
         """Whether `rows` can be appended. After an interrupted append, none can."""
         table = self.table
-        return rows.layout is self.layout and table.written == self.count <= table.capacity - rows.count
+        return rows.layout is self.layout and table.counters.item(WRITTEN) == self.count <= table.capacity - rows.count
 
     def append(self, rows: Rows) -> None:
         self.table.append(rows)
@@ -209,10 +214,29 @@ class StepLog:
         return self.table.read(np.arange(self.count))
 
 
-def read_windows(table: Table, rows: np.ndarray, span: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
-    """Leaves `[windows, n]` with a `mask` on the first `span` steps. The padding has reward 0."""
-    leaves = {key: leaf.unflatten(0, rows.shape) for key, leaf in table.read(rows.reshape(-1), part).items()}
-    mask = torch.from_numpy(np.arange(rows.shape[1]) < span[:, None]).to(table.layout.device)
-    leaves["reward"].masked_fill_(~mask, 0)
-    leaves["mask"] = mask
+def real_steps(span: np.ndarray, length: int) -> np.ndarray:
+    """The mask `[windows, length]` of windows that are padded on the right."""
+    return np.arange(length) < span[:, None]
+
+
+def read_windows(table: Any, rows: np.ndarray, real: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
+    """A table's `rows` as leaves `[windows, n]`, with `real` as their `mask`. The padding has reward 0."""
+    leaves = table.read(rows.reshape(-1), part)
+    leaves = {key: leaf.view(*rows.shape, *leaf.shape[1:]) for key, leaf in leaves.items()}
+    leaves["mask"] = mask = torch.from_numpy(real).to(table.layout.device)
+    if "reward" in leaves and not real.all():
+        leaves["reward"][~mask] = 0
+    return leaves
+
+
+def retime(windows: dict[Key, Tensor], kept: Tensor | int, length: int) -> dict[Key, Tensor]:
+    """Windows of another `length`: their first `kept` steps, and then padding."""
+    mask = windows["mask"]
+    each, time = (torch.arange(size, device=mask.device) for size in (len(mask), length))
+    last = torch.as_tensor(kept, device=mask.device).expand(len(mask))[:, None] - 1
+    leaves = {
+        key: leaf[each[:, None].to(leaf.device), time.minimum(last).to(leaf.device)] for key, leaf in windows.items()
+    }
+    for name in {"mask", "is_first", "reward"} & set(leaves):
+        leaves[name][(time > last).to(leaves[name].device)] = 0
     return leaves

@@ -1,3 +1,7 @@
+import gc
+import signal
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -12,3 +16,14 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _seed_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def ctrl_c_in():
+    """Raises a KeyboardInterrupt from a real signal after that many seconds. A collector's callback would eat it."""
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()
+    yield partial(signal.setitimer, signal.ITIMER_REAL)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, previous)
+    gc.enable()

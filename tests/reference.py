@@ -57,3 +57,31 @@ def episodes(rows):
     whole = [run for run in runs(rows) if run[0]["step_id"] == 0 and flagged(run[-1])]
     whole.sort(key=lambda run: rows.index(run[-1]))
     return [(run[0]["env_id"], sum(row["reward"] for row in run), len(run)) for run in whole]
+
+
+def chains(rows, cross):
+    """The runs, with each that ends in a flag joined to the next of its lane if that starts at step 0."""
+    found = []
+    for run in runs(rows):
+        last = found and found[-1][-1]
+        if cross and last and last["env_id"] == run[0]["env_id"] and flagged(last) and run[0]["step_id"] == 0:
+            found[-1] += run
+        else:
+            found.append(run)
+    return found
+
+
+def sequences(rows, length, burn_in=0, stride=1, cross_episodes=False, pad=False, prioritize_ends=False):
+    """For each eligible start, the real steps before it and those from it on."""
+    found = []
+    for chain in chains(rows, cross_episodes):
+        for start, row in enumerate(chain):
+            if prioritize_ends and flagged(chain[-1]) and len(chain) >= length:
+                start = min(start, len(chain) - length)
+            if row["step_id"] % stride == 0 and (pad or start + length <= len(chain)):
+                found.append((chain[max(0, start - burn_in) : start], chain[start : start + length]))
+    return found
+
+
+def whole_episodes(rows, min_length=1):
+    return [([], run) for run in runs(rows) if run[0]["step_id"] == 0 and flagged(run[-1]) and len(run) >= min_length]

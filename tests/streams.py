@@ -62,12 +62,12 @@ def by_lane(rows):
 
 
 @st.composite
-def ragged(draw, lanes=LANES, breaks=True):
+def ragged(draw, lanes=LANES, breaks=True, least=1):
     """Interleaved lanes with sparse ids, episodes of any length from 1, and breaks. Each obs is unique."""
     ids = draw(st.lists(st.sampled_from(lanes), min_size=1, max_size=4, unique=True))
     events = ("on",) * 9 + ENDS + (BREAKS if breaks else ())
     steps = st.tuples(st.sampled_from(ids), st.integers(-8, 8), st.sampled_from(events))
-    count = draw(st.integers(1, 40))
+    count = draw(st.integers(least, 40))
     state = {lane: (0, draw(st.integers(0, 2)) if breaks else 0, 1000.0 + i) for i, lane in enumerate(ids)}
     rows = []
     for serial, (lane, reward, event) in enumerate(draw(st.lists(steps, min_size=count, max_size=count))):

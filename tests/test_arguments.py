@@ -17,7 +17,7 @@ WRONG = [
     (
         partial(fb.GymStepper, Counting),
         {"num_envs": COUNTS, "max_steps": COUNTS, "seed": SEEDS, "first_env_id": SEEDS, "device": DEVICES}
-        | {"float_dtype": (np.float32, "float32"), "policy": (1,)},
+        | {"float_dtype": (np.float32, "float32"), "policy": (1,), "action_from_info": (True,)},
     ),
     (partial(fb.Recorder, env=Counting()), {"env": ("CartPole-v1",), "device": DEVICES}),
     (partial(fb.EpisodeStats, []), {"on_episode": (1,), "window": COUNTS}),
@@ -41,6 +41,32 @@ WRONG = [
         {"capacity": COUNTS, "sampler": (fb.Uniform, "prioritized", 0), "device": DEVICES, "seed": SEEDS},
     ),
     (partial(fb.ReplayBuffer(1).sample), {"batch_size": COUNTS}),
+    (
+        partial(fb.ReplayBuffer, 9),
+        {"unit": (fb.Episodes, 4), "optimize_memory": (1,), "frame_axis": (0.5,), "memmap_dir": (True, "")}
+        | {"storage_device": DEVICES, "freeze_when_full": (1,)},
+    ),
+    (
+        partial(fb.Sequences, length=1),
+        {"length": COUNTS, "burn_in": SEEDS, "stride": COUNTS, "cross_episodes": (1,), "pad": (1,)},
+    ),
+    (partial(fb.Episodes), {"min_length": COUNTS}),
+    (
+        partial(fb.Hindsight, compute_reward=len),
+        {"compute_reward": (None,), "compute_terminated": (True,), "strategy": ("last",), "ratio": SHARES}
+        | {"length": COUNTS},
+    ),
+    (
+        partial(fb.Mixer, buffers=[fb.ReplayBuffer(1), fb.ReplayBuffer(1)], ratios=[1, 1]),
+        {"buffers": ([], [1], fb.ReplayBuffer(1)), "ratios": (0.5, [1], [0, 0], [1, -1]), "keys": ([], [1], 1)},
+    ),
+    (partial(fb.Store, [], buffer=fb.ReplayBuffer(1)), {"buffer": (None,), "where": ("intervened",)}),
+    (partial(fb.Batches, buffer=fb.ReplayBuffer(1), batch_size=1), {"buffer": (None,), "batch_size": COUNTS}),
+    (partial(fb.Prefetch, []), {"depth": COUNTS}),
+    (
+        partial(fb.RandomShift, [], keys=["obs"], layout="CHW"),
+        {"keys": ([], None), "layout": ("NCHW",), "pad": (*SEEDS, 2**62), "seed": SEEDS},
+    ),
     (partial(fb.Uniform), {"replacement": ("no",)}),
     (partial(fb.Prioritized), {"alpha": AMOUNTS, "beta": AMOUNTS, "eps": AMOUNTS, "normalize": (True, "max")}),
     (

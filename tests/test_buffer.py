@@ -234,7 +234,7 @@ def test_update_skips_overwritten_rows_and_the_last_duplicate_wins():
         ([0, -1], {"x": [7, 7]}, "index -1 was never issued"),
         ([0.0], {"x": [7]}, "index must hold integers"),
         ([[0]], {"x": [7]}, "index must have one dimension"),
-        ([0, 1], {"x": [7]}, "values has 1 rows"),
+        ([0, 1], {"x": [7]}, r"'x' has shape \[1\], but must start with index's \[2\]"),
         ([0], {"x": [7], "z": [7]}, "the key 'z'"),
         ([0], {"x": [7], "odd": [0.5]}, "'odd' has dtype"),
     ],
@@ -272,3 +272,24 @@ def test_no_row_is_torn_while_another_thread_adds(sampler):
     for batch in batches:
         assert_whole(batch)
         assert torch.equal(batch["index"], batch["x"])
+
+
+@samplers
+def test_a_frozen_buffer_keeps_its_first_rows_until_it_is_cleared(sampler):
+    buffer = fb.ReplayBuffer(5, sampler=sampler, freeze_when_full=True)
+    for start in (0, 3, 6):
+        buffer.add(rows(start, start + 3), error=[1, 2, 3])
+    assert (buffer[:] == rows(0, 5)).all()
+    buffer.clear()
+    buffer.add(rows(10, 30))
+    assert set(buffer.sample(200)["x"].tolist()) == set(range(10, 15))
+
+
+def test_a_sample_as_numpy_arrays():
+    first, second = fb.ReplayBuffer(9, seed=0), fb.ReplayBuffer(9, seed=0, device="meta")
+    for buffer in (first, second):
+        buffer.add(rows(0, 9))
+    arrays = second.sample_numpy(4)
+    assert (type(arrays), type(arrays["wide"]), type(arrays["wide"]["y"])) == (dict, dict, np.ndarray)
+    np.testing.assert_equal(arrays, first.sample(4).numpy())
+    assert second.sample(1)["weight"].is_meta

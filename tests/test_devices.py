@@ -51,3 +51,14 @@ def test_a_recurrent_policy_and_a_prioritized_buffer_on_the_gpu():
     buffer.update_priority(batch["index"], batch["reward"])
     assert batch["obs"].is_cuda
     assert torch.equal(batch["next_obs"][:, 0] - batch["obs"][:, 0], batch["reward"])
+
+
+@cuda
+@pytest.mark.parametrize("storage_device", ["cpu", "cuda"])
+def test_a_source_may_be_overwritten_as_soon_as_it_is_sent(storage_device):
+    buffer, x = fb.ReplayBuffer(3, storage_device=storage_device, device="cuda"), torch.tensor([1, 2, 3]).pin_memory()
+    buffer.add({"x": x})
+    x.zero_()
+    rows = buffer[:]
+    buffer.add({"x": x})
+    assert (rows["x"].is_cuda, rows["x"].tolist()) == (True, [1, 2, 3])

@@ -1,9 +1,9 @@
 """Ctrl-C at any moment. A trace function raises it before each line of the package in turn."""
 
 import itertools
-import signal
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,8 @@ import fastrl_buffers as fb
 
 from .envs import FORMS, Counting
 from .streams import to_rows
+from .test_memmap import assert_whole, steps
+from .test_pooled import frames_used
 
 PACKAGE = str(Path(fb.__file__).parent)
 
@@ -81,26 +83,40 @@ def test_the_on_policy_graph_goes_on():
     assert line > 300
 
 
-def test_a_real_signal_arrives_as_a_keyboard_interrupt():
+def test_a_real_signal_arrives_as_a_keyboard_interrupt(ctrl_c_in):
     buffer = fb.ReplayBuffer(500, sampler=fb.Prioritized())
-    steps = fb.StepMerger(fb.EpisodeStats(fb.GymStepper(lambda: Counting(3))), 2, gamma=1)
-    pipe = fb.ExperienceReplay(steps, buffer, 64)
+    merger = fb.StepMerger(fb.EpisodeStats(fb.GymStepper(lambda: Counting(3))), 2, gamma=1)
+    pipe = fb.ExperienceReplay(merger, buffer, 64)
 
     def train(count):
         for batch in itertools.islice(pipe, count):
             buffer.update_priority(batch["index"], batch["reward"])
 
     def train_until_signal(seconds):
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        ctrl_c_in(seconds)
         train(10_000)
 
     train(5)
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        for i in range(500):
-            with pytest.raises(KeyboardInterrupt):
-                train_until_signal(0.001 + i * 1e-6)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+    for i in range(500):
+        with pytest.raises(KeyboardInterrupt):
+            train_until_signal(0.001 + i * 1e-6)
     assert_sound(to_rows([buffer[:]]))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_links_frames_and_priorities_are_repaired(tmp_path, shared):
+    options = {"sampler": fb.Prioritized(), "unit": fb.Sequences(3), "optimize_memory": True, "seed": 0}
+    for line in itertools.count():
+        with fb.ReplayBuffer(8, memmap_dir=tmp_path if shared else None, **options) as buffer:
+            buffer.add(steps(0, 0, 7))
+            if not interrupted(partial(buffer.add, steps(0, 7, 3), [1, 1, 1]), line):
+                break
+            for start in (10, 13, 16):
+                held, batch = buffer[:]["step_id"].tolist(), buffer.sample(200)
+                assert_whole(batch)
+                assert set(batch["step_id"][:, 0].tolist()) == {
+                    step for step in held if {step + 1, step + 2} <= set(held)
+                }
+                buffer.add(steps(0, start, 3))
+            assert frames_used(buffer) == 9
+    assert line > 150

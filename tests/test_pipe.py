@@ -26,6 +26,12 @@ class Double(fb.Pipe):
         return item.clone().set("reward", 2 * item["reward"])
 
 
+class Pixels(fb.Pipe):
+    def next(self):
+        item = next(self.source)
+        return item.clone().set("pixels", item["obs"][:, None, None] + torch.arange(9).view(3, 3).to(item["obs"]))
+
+
 def items(without=()):
     rows = [row for i in range(4) for row in episode(range(i, 3 * i + 2), "truncated", number=i, first_obs=50.0 * i)]
     return to_items(rows, (1, 3, 2), without=without)
@@ -38,6 +44,9 @@ STAGES = {
     "advantage": lambda source: fb.AdvantageBuffer(source, torch.sin, size=5),
     "minibatch": lambda source: fb.Minibatcher(source, 2, epochs=2, seed=0),
     "sequences": lambda source: fb.Minibatcher(source, 1, epochs=2, sequence_length=2, seed=0),
+    "store": lambda source: fb.Store(source, fb.ReplayBuffer(9), lambda steps: steps["truncated"]),
+    "prefetch": lambda source: fb.Prefetch(fb.StepMerger(source)),
+    "shift": lambda source: fb.RandomShift(Pixels(source), ["pixels"], layout="CHW", seed=0),
     "graph": lambda source: STAGES["minibatch"](STAGES["advantage"](fb.StepMerger(fb.EpisodeStats(source)))),
 }
 stages = pytest.mark.parametrize("stage", STAGES.values(), ids=STAGES)
@@ -135,6 +144,7 @@ class Hiding:
 
 FOREIGN = {
     "own class": Hiding,
+    "Prefetch": fb.Prefetch,
     "Mapper": lambda source: nodes.Mapper(source, lambda item: item),
     "Prefetcher": lambda source: nodes.Prefetcher(source, 2),
     "ParallelMapper": lambda source: nodes.ParallelMapper(source, lambda item: item, num_workers=2),
@@ -168,7 +178,7 @@ def test_close_reaches_through_foreign_nodes_and_stops_their_threads(node):
         next(pipe)
 
 
-@pytest.mark.parametrize("node", ["Mapper", "Prefetcher", "DataPipe"])
+@pytest.mark.parametrize("node", ["Mapper", "Prefetcher", "Prefetch", "DataPipe"])
 def test_a_loader_resumes_a_mixed_graph(node):
     def build():
         return nodes.Loader(STAGES["minibatch"](FOREIGN[node](fb.StepMerger(items()))))
@@ -196,7 +206,15 @@ def test_a_datapipe_continues_and_does_not_close_its_pipe():
 
 
 @pytest.mark.parametrize(
-    "wrap", [FOREIGN["DataPipe"], Hiding, nodes.Loader, partial(map, TensorDict.clone), partial(tqdm, disable=True)]
+    "wrap",
+    [
+        FOREIGN["DataPipe"],
+        fb.Prefetch,
+        Hiding,
+        nodes.Loader,
+        partial(map, TensorDict.clone),
+        partial(tqdm, disable=True),
+    ],
 )
 def test_an_interrupt_inside_a_foreign_iterable_is_not_the_end(wrap):
     stepper = fb.GymStepper(Counting(9, faults={2: KeyboardInterrupt}), max_steps=4)

@@ -53,7 +53,8 @@ def test_a_huge_priority_leaves_no_trace_in_the_total():
 def test_a_draw_at_either_end_of_the_total_finds_a_real_row(leaves):
     starts, real = np.array(sumtree.level_starts(len(leaves))), np.flatnonzero(leaves)
     sums, serials = np.zeros(starts[-1] + 1), np.arange(len(leaves))
-    sumtree.assign(sums, np.zeros(0), starts, len(leaves), 0, serials, np.array(leaves, float), np.ones(1))
+    tree = sums, np.zeros(0), sums, np.zeros(0, np.int32), starts, len(leaves)
+    sumtree.assign(tree, 0, serials, np.array(leaves, float), np.ones(1))
     assert sumtree.find(sums, starts, np.array([0.0, 1.0])).tolist() == [real[0], real[-1]]
 
 

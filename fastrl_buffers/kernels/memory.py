@@ -17,19 +17,20 @@ from numba.extending import intrinsic
 
 from .jit import inlined, kernel, prefetch
 
+OLDEST, WRITTEN = 0, 1  # The places in a table's counters.
 _data_ptr = torch.Tensor.data_ptr
 _BLOCK = 128  # Rows copied column by column while they are in the first-level cache.
 
 
 def append(
-    table: np.ndarray, written: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor], count: int
+    table: np.ndarray, counters: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor], count: int
 ) -> None:
-    """Writes `count` rows from serial `written[0]` on, and advances it in the same uninterruptible call."""
-    _append(table, written, columns, array("Q", [*map(_data_ptr, tensors)]), count)
+    """Writes `count` rows from serial `counters[WRITTEN]` on, and moves the counters, in one call."""
+    _append(table, counters, columns, array("Q", [*map(_data_ptr, tensors)]), count)
 
 
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor]) -> None:
-    """Writes row i of the tensors to `serials[i]`. Negative ones are skipped, and of duplicates the last wins."""
+    """Writes row i of the tensors to `serials[i]`."""
     _copy(table, serials, columns, array("Q", [*map(_data_ptr, tensors)]), True)
 
 
@@ -50,26 +51,30 @@ def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
 
 @inlined
 def _move(rows: np.ndarray, count: int, offset: int, first: int, size: int, store: bool | np.bool_) -> None:
-    """Copies `size` bytes between each row, at `offset`, and a column. Rows at address 0 are not stored."""
+    """Copies `size` bytes between each row, at `offset`, and a column."""
     if store:
         for i in range(count):
-            if rows[i]:
-                _memcpy(rows[i] + offset, first + i * size, size)
+            _memcpy(rows[i] + offset, first + i * size, size)
     else:
         for i in range(count):
             _memcpy(first + i * size, rows[i] + offset, size)
 
 
 @kernel
-def _copy(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, addresses: Any, store: bool | np.bool_) -> None:
-    capacity, width = table.shape
+def _check(width: int, columns: np.ndarray, addresses: Any, count: int) -> None:
     if len(addresses) != len(columns):
         raise ValueError("each column needs one tensor")
     for c in range(len(columns)):
         if columns[c, 0] + columns[c, 1] > width:
             raise ValueError("a column lies outside the table")
-        if addresses[c] == 0 and columns[c, 1] * len(serials) > 0:
+        if addresses[c] == 0 and columns[c, 1] * count > 0:
             raise ValueError("a tensor's memory has been freed")
+
+
+@kernel
+def _copy(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, addresses: Any, store: bool | np.bool_) -> None:
+    capacity, width = table.shape
+    _check(width, columns, addresses, len(serials))
     rows = np.empty(_BLOCK, np.int64)
     for start in range(0, len(serials), _BLOCK):
         count = min(_BLOCK, len(serials) - start)
@@ -77,8 +82,6 @@ def _copy(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, addresses
             rows[i] = np.int64(table.ctypes.data) + serials[start + i] % capacity * width
             for line in range(0, min(width, 256) + 63, 64):
                 prefetch(rows[i] + min(line, width - 1))
-            if store and serials[start + i] < 0:
-                rows[i] = 0
         for c in range(len(columns)):
             offset, size = columns[c, 0], columns[c, 1]
             first = np.int64(addresses[c]) + start * size
@@ -95,9 +98,11 @@ def _copy(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, addresses
 
 
 @kernel
-def _append(table: np.ndarray, written: np.ndarray, columns: np.ndarray, addresses: Any, count: int) -> None:
-    serials = np.empty(count, np.int64)
+def _append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, addresses: Any, count: int) -> None:
+    _check(table.shape[1], columns, addresses, count)
+    written, serials = counters[WRITTEN], np.empty(count, np.int64)
     for i in range(count):
-        serials[i] = written[0] + i
+        serials[i] = written + i
+    counters[OLDEST] = min(max(counters[OLDEST], written + count - len(table)), written)
     _copy(table, serials, columns, addresses, np.bool_(True))
-    written[0] += count
+    counters[WRITTEN] = written + count

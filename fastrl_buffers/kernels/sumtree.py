@@ -1,8 +1,12 @@
 """A 16-way tree of float64 priorities, for drawing in proportion to them (Schaul et al., 2016).
 
 All levels share one array: `starts[0]` is where the leaves begin, and the last level is the root.
-A parent is always recomputed from its children, so rounding errors never build up. `lows`, if it is
-not empty, has the same form and holds each inner node's smallest non-zero leaf, or 0 for none.
+A parent is always recomputed from its children, so rounding errors never build up. A leaf is its row's
+priority times its count: how many starts the row stands for. Three arrays of a `Tree` may be empty:
+
+    lows        has the form of `sums`, and holds the lowest priority that can be drawn below each node, or 0
+    priorities  by slot; if empty, all are 1. Where nothing is counted, it is the leaves themselves
+    counts      by slot; if empty, all are 1
 """
 
 import numpy as np
@@ -11,6 +15,7 @@ from .jit import inlined, kernel, prefetch
 
 FAN = 16
 LARGEST = 1e280  # Any number of priorities below this have a finite sum.
+Tree = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]  # Those four, `starts`, the capacity.
 
 
 def level_starts(capacity: int) -> list[int]:
@@ -23,9 +28,16 @@ def level_starts(capacity: int) -> list[int]:
 
 
 @kernel
-def _repair(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, nodes: np.ndarray) -> None:
-    """Recomputes all ancestors of the leaves `nodes`, which it overwrites."""
-    count = len(nodes)
+def refresh(tree: Tree, serials: np.ndarray) -> None:
+    """Recomputes these rows' leaves, and all their ancestors. It overwrites `serials`."""
+    sums, lows, priorities, counts, starts, capacity = tree
+    nodes, count = serials, len(serials)
+    for i in range(count):
+        slot = nodes[i] = serials[i] % capacity
+        priority, times = priorities[slot] if len(priorities) else 1.0, counts[slot] if len(counts) else 1
+        sums[slot] = priority * times
+        if len(lows):
+            lows[slot] = priority if times else 0.0
     for level in range(len(starts) - 1):
         parents = 0
         for i in range(count):
@@ -38,47 +50,34 @@ def _repair(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, nodes: np.nd
             total = (_sum4(sums, first) + _sum4(sums, first + 4)) + (_sum4(sums, first + 8) + _sum4(sums, first + 12))
             sums[node] = total
             if len(lows):
-                below, low = lows if level else sums, np.inf
-                for child in range(FAN):
-                    candidate = below[first + child]
-                    low = min(low, candidate if candidate > 0 else np.inf)
+                low = np.inf
+                for child in range(first, first + FAN):
+                    low = min(low, lows[child] if lows[child] > 0 else np.inf)
                 lows[node] = low if total > 0 else 0.0
         count = parents
 
 
 @kernel
-def fill(
-    sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, capacity: int, start: int, stop: int, priority: float
-) -> None:
+def fill(tree: Tree, start: int, stop: int, priority: float) -> None:
     """Gives the rows with serial numbers `start:stop` one priority."""
-    slots = np.empty(stop - start, np.int64)
-    for i in range(len(slots)):
-        slots[i] = (start + i) % capacity
-        sums[slots[i]] = priority
-    _repair(sums, lows, starts, slots)
+    priorities, capacity, serials = tree[2], tree[5], np.empty(stop - start, np.int64)
+    for i in range(len(serials)):
+        serials[i] = start + i
+        if len(priorities):
+            priorities[serials[i] % capacity] = priority
+    refresh(tree, serials)
 
 
 @kernel
-def assign(
-    sums: np.ndarray,
-    lows: np.ndarray,
-    starts: np.ndarray,
-    capacity: int,
-    oldest: int,
-    serials: np.ndarray,
-    priorities: np.ndarray,
-    highest: np.ndarray,
-) -> None:
+def assign(tree: Tree, oldest: int, serials: np.ndarray, given: np.ndarray, highest: np.ndarray) -> None:
     """Sets the priorities of those `serials` that are not before `oldest`, and raises `highest[0]` to them."""
-    slots = np.empty(len(serials), np.int64)
-    count = 0
+    priorities, capacity, kept, count = tree[2], tree[5], np.empty(len(serials), np.int64), 0
     for i in range(len(serials)):
         if serials[i] >= oldest:
-            slots[count] = serials[i] % capacity
-            sums[slots[count]] = priorities[i]
-            highest[0] = max(highest[0], priorities[i])
+            kept[count], priorities[serials[i] % capacity] = serials[i], given[i]
+            highest[0] = max(highest[0], given[i])
             count += 1
-    _repair(sums, lows, starts, slots[:count])
+    refresh(tree, kept[:count])
 
 
 @kernel
@@ -138,29 +137,19 @@ def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndar
 
 
 @kernel
-def draw(
-    sums: np.ndarray,
-    lows: np.ndarray,
-    starts: np.ndarray,
-    capacity: int,
-    oldest: int,
-    fractions: np.ndarray,
-    beta: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The serial number at each fraction of the total, and its importance weight.
+def draw(tree: Tree, oldest: int, fractions: np.ndarray, beta: float, found: np.ndarray, weight: np.ndarray) -> None:
+    """Fills in the serial number at each fraction of the total, and its importance weight.
 
     (N * P)**-beta over its largest value is (lowest priority / priority)**beta, where the lowest is the
     tree's if `lows` is kept, and otherwise the batch's.
     """
-    found = find(sums, starts, fractions)
-    lowest = lows[starts[-1]] if len(lows) else np.inf
-    for slot in found:
-        lowest = min(lowest, sums[slot])
-    weight = np.empty(len(found), np.float32)
-    for i in range(len(found)):
-        weight[i] = (lowest / sums[found[i]]) ** beta
-        found[i] = oldest + (found[i] - oldest) % capacity
-    return found, weight
+    sums, lows, priorities, _, starts, capacity = tree
+    slots, lowest = find(sums, starts, fractions), lows[starts[-1]] if len(lows) else np.inf
+    for slot in slots:
+        lowest = min(lowest, priorities[slot] if len(priorities) else 1.0)
+    for i in range(len(slots)):
+        weight[i] = (lowest / priorities[slots[i]]) ** beta if len(priorities) else 1.0
+        found[i] = oldest + (slots[i] - oldest) % capacity
 
 
 @kernel

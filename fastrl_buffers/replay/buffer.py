@@ -1,29 +1,45 @@
-"""ReplayBuffer: a ring of rows, and the verbs on it."""
+"""ReplayBuffer: the verbs on a ring of rows."""
 
-import contextlib
-import math
 import os
-import threading
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
-from .._checks import generator, usable_device, whole
-from .._layout import CPU, Layout, as_array, pack, unpack
-from .._tables import PackedTable
-from ..steps import refuse_keys
-from .samplers import Draws, Prioritized, Uniform
+from .._checks import flag, generator, usable_device, whole
+from .._layout import CPU, Key, Rows, as_arrays, pack, unpack
+from .._tables import held
+from . import indices
+from .arena import Arena, Folder, Ram
+from .ring import COPIES, COUNTERS, UNSETTLED, Ring, Settings
+from .samplers import Prioritized, Uniform
+from .transfer import deliver
+from .units import Unit
 
 
 class ReplayBuffer:
-    """Holds the newest `capacity` rows in RAM, and samples them onto `device`. Threads may share it.
+    """Holds the newest `capacity` rows. The first `add` fixes their keys, dtypes and shapes, whatever they are.
 
-    The first `add` fixes the keys, dtypes and shapes, whatever they are. `sampler` is `Uniform()` by
-    default. `len(buffer)` counts the rows held, and `buffer[a:b]` copies some out, oldest first.
+    Args:
+        capacity: The most rows held.
+        sampler: Which rows are drawn: `Uniform()`, the default, or `Prioritized()`.
+        unit: What is read at each: by default the row, or `Sequences`, `Episodes` or `Hindsight`.
+        optimize_memory: Store equal frames of each `x` and `next_x` once. Rows read back bit for bit.
+        frame_axis: The axis of a row's leaf along which frames are stacked, in leaves of three or more
+            dimensions. None keeps leaves whole.
+        memmap_dir: A folder for scratch files that hold the rows in place of RAM. A copy of such a buffer,
+            in this process or another, shares them.
+        storage_device: Where the rows are kept.
+        device: Where samples are put; by default the storage device.
+        seed: For sampling.
+        freeze_when_full: Keep the first `capacity` rows, and ignore all later ones.
+
+    `len(buffer)` counts the rows held, and `buffer[a:b]` copies some out, oldest first. Threads may share it.
     """
 
     def __init__(
@@ -31,17 +47,36 @@ class ReplayBuffer:
         capacity: int,
         *,
         sampler: Uniform | Prioritized | None = None,
+        unit: Unit | None = None,
+        optimize_memory: bool = False,
+        frame_axis: int | None = 0,
+        memmap_dir: str | os.PathLike[str] | None = None,
+        storage_device: torch.device | str = "cpu",
         device: torch.device | str | None = None,
         seed: int | None = None,
+        freeze_when_full: bool = False,
     ) -> None:
         if not isinstance(sampler, Uniform | Prioritized | None):
             raise TypeError(f"sampler must be an instance such as Uniform() or Prioritized(), not {sampler!r}")
-        self._capacity, self._sampler = whole("capacity", capacity), sampler or Uniform()
-        self._device, self._rng = usable_device(device), generator(seed, 2)
-        self._table: PackedTable | None = None
-        self._draws: Draws = Uniform()._attach(0)
-        self._cleared = 0  # The serial number at the last `clear`.
-        self._lock = threading.RLock()
+        if not isinstance(unit, Unit | None):
+            raise TypeError(f"unit must be an instance such as Sequences(16) or Episodes(), not {unit!r}")
+        self._capacity, storage = whole("capacity", capacity), usable_device(storage_device, "storage_device")
+        if unit and unit._least > self._capacity:
+            raise ValueError(f"capacity={capacity} is too small for {unit}, which needs {unit._needs}")
+        for name, chosen in (("optimize_memory", flag("optimize_memory", optimize_memory)), ("memmap_dir", memmap_dir)):
+            if storage and chosen:
+                raise ValueError(f"{name} needs storage_device='cpu'; pass device='{storage}' to sample onto it")
+        axis = None if frame_axis is None else whole("frame_axis", frame_axis, -64)
+        self._settings = Settings(self._capacity, sampler or Uniform(), unit, optimize_memory, axis, storage or CPU)
+        self._device = storage if device is None else usable_device(device)
+        self._rng, self._freeze = generator(seed, 2), flag("freeze_when_full", freeze_when_full)
+        self._ring: Ring | None = None
+        self._closed, self._process = False, os.getpid()
+        self._arena: Arena = Ram()
+        self._remove: weakref.finalize | None = None
+        if memmap_dir is not None:
+            self._arena, self._remove = Folder.claim(memmap_dir, self)
+        self._counters = self._arena.array("counters", (COUNTERS,), np.int64)
 
     @property
     def capacity(self) -> int:
@@ -51,157 +86,176 @@ class ReplayBuffer:
     @property
     def sampler(self) -> Uniform | Prioritized:
         """What draws the rows."""
-        return self._sampler
+        return self._settings.sampler
 
-    def _held(self) -> tuple[int, int]:
-        """The serial numbers of the oldest row, and of the next one to be added."""
-        written = 0 if self._table is None else self._table.written
-        return max(self._cleared, written - self._capacity), written
+    @property
+    def unit(self) -> Unit | None:
+        """What is read at each row that is drawn."""
+        return self._settings.unit
 
     def __len__(self) -> int:
-        oldest, written = self._held()
+        oldest, written = held(self._counters, self._capacity)
         return written - oldest
+
+    def _settled(self) -> Ring | None:
+        """The ring, if there is one yet, fit for use. The caller holds both of the arena's locks."""
+        if self._ring is None:
+            if self._closed:
+                raise RuntimeError("this ReplayBuffer is closed; build a new one")
+            if (layout := self._arena.announced()) is None:
+                return None
+            self._ring = Ring(layout, self._settings, self._counters, self._arena)
+        if self._counters.item(UNSETTLED):
+            self._ring.repair()
+        return self._ring
 
     def add(self, steps: Mapping[Any, Any], error: Any = None) -> None:
         """Copies in a TensorDict or a mapping of arrays. `error`, one a row, sets the rows' priorities."""
         leaves, count = unpack(steps)
-        priorities = None if error is None else self._priorities(error, count)
+        priorities = None if error is None else self.sampler._priorities(indices.errors(error, count))
         if not count and not any(map(len, leaves.values())):
             return
-        with self._lock:
-            if self._table is None:
-                layout = Layout.of(leaves, CPU)
-                refuse_keys("ReplayBuffer", layout.keys, ("index", "weight"))
-                rows = layout.check(leaves, count)
-                self._table, self._draws = self._allocate(layout)
-            else:
-                rows = self._table.layout.check(leaves, count)
-            self._table.append(rows)
-            if priorities is not None:
-                oldest, written = self._held()
-                self._draws.update(np.arange(written - count, written), priorities, oldest, written)
-
-    def _allocate(self, layout: Layout) -> tuple[PackedTable, Draws]:
-        """Pages are only taken as they are filled, so without this check a run would die hours later."""
-        needed, limit = self._capacity * layout.width + self._sampler._nbytes(self._capacity), _memory_limit()
-        if needed <= limit:
-            with contextlib.suppress(MemoryError):
-                return PackedTable(layout, self._capacity), self._sampler._attach(self._capacity)
-        raise MemoryError(
-            f"capacity={self._capacity:,} rows of {layout.width:,} bytes need {needed / 1e9:,.1f} GB "
-            f"({needed:,} bytes), more than this machine can give of its {limit / 1e9:,.1f} GB of memory; "
-            "lower capacity, or store smaller dtypes"
-        )
+        with self._arena.threads, self._arena.processes:
+            ring = self._settled()
+            if ring is None:
+                ring = self._ring = Ring.create(leaves, count, self._settings, self._counters, self._arena)
+            rows = ring.layout.check(leaves, count)
+            if self._freeze and (room := self._capacity - len(self)) < count:
+                if not room:
+                    return
+                rows = Rows(rows.layout, room, [tensor[:room] for tensor in rows.tensors])
+                priorities = None if priorities is None else priorities[:room]
+            ring.add(rows, priorities)
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether `sample(batch_size)` would succeed."""
-        with self._lock:
-            return self._draws.available(whole("batch_size", batch_size), *self._held())
+        batch_size = whole("batch_size", batch_size)
+        with self._arena.threads, self._arena.processes:
+            ring = self._settled()
+            return ring is not None and ring.draws.available(batch_size, *held(self._counters, self._capacity))
 
     def sample(self, batch_size: int) -> TensorDictBase:
-        """Exactly `batch_size` rows, with each one's serial number as `index` and its importance `weight`."""
-        batch_size = whole("batch_size", batch_size)
-        with self._lock:
-            oldest, written = self._held()
-            if self._table is None or not self._draws.available(batch_size, oldest, written):
-                raise ValueError(f"cannot sample batch_size={batch_size}: {self._obstacle(batch_size)}")
-            index, weight = self._draws.draw(self._rng, batch_size, oldest, written)
-            leaves = self._table.read(index)
-        leaves["index"], leaves["weight"] = torch.from_numpy(index), torch.from_numpy(weight)
-        return pack(leaves, (batch_size,), self._device)
+        """Exactly `batch_size` entries, with each row's serial number as `index` and an importance `weight`."""
+        leaves = self._sample(batch_size)
+        if self._device is not None or self._settings.storage_device is not CPU:
+            leaves = deliver(leaves, self._device or CPU)
+        return pack(leaves, leaves["index"].shape, self._device)
 
-    def _obstacle(self, batch_size: int) -> str:
-        if not len(self):
+    def sample_numpy(self, batch_size: int) -> dict[str, Any]:
+        """A sample as plain nested dicts of numpy arrays. Floats that numpy lacks become float32."""
+        return as_arrays(self._sample(batch_size))
+
+    def _sample(self, batch_size: int) -> dict[Key, Tensor]:
+        batch_size = whole("batch_size", batch_size)
+        with self._arena.threads, self._arena.processes:
+            ring, (oldest, written) = self._settled(), held(self._counters, self._capacity)
+            if ring is None or not ring.draws.available(batch_size, oldest, written):
+                raise ValueError(f"cannot sample batch_size={batch_size}: {self._obstacle()}")
+            if type(self._arena) is Folder and self._process != os.getpid():  # Each copy draws its own batches.
+                self._counters[COPIES] += 1
+                self._rng, self._process = generator(self._rng.integers(2**62), self._counters[COPIES]), os.getpid()
+            starts, weight = ring.draws.draw(self._rng, batch_size, oldest, written)
+            leaves = ring.read(oldest, starts, self._rng)
+        if ring.unit is not None and ring.unit._start is not None:
+            weight = weight[:, None].repeat(leaves["index"].shape[1], 1)
+        leaves["weight"] = torch.from_numpy(weight)
+        return leaves
+
+    def _obstacle(self) -> str:
+        if self._ring is None or not len(self):
             return "the buffer is empty; add rows first, or ask can_sample"
-        if len(self) < self._sampler._rows_needed(batch_size):
-            return f"without replacement the buffer needs that many rows, and it has {len(self)}; ask can_sample"
+        starts = int(self._ring.counts.sum()) if self.unit else len(self)
+        if self.unit and not starts:
+            return f"{self.unit} needs {self.unit._needs}, and the buffer's {len(self)} rows hold none; ask can_sample"
+        if isinstance(self.sampler, Uniform):
+            return f"without replacement the buffer needs that many to draw from, and it has {starts}; ask can_sample"
         return "every priority in the buffer is 0; give Prioritized an eps above 0"
 
+    def _serials(self, index: Any) -> tuple[np.ndarray, int]:
+        """The checked serial numbers, and if they are `[batch, time]` the place of each sequence's start."""
+        start = None if self._settings.unit is None else self._settings.unit._start
+        serials = indices.integers(index, 1 if start is None else 2)
+        indices.require_issued(serials, held(self._counters, self._capacity)[1])
+        if serials.ndim == 2 and serials.shape[1] <= (start or 0):
+            raise ValueError(f"index has shape {list(serials.shape)}, but must be a sample's, with its burn-in")
+        return serials, start or 0
+
+    def _change(self, change: Callable[[Ring], None]) -> None:
+        with self._arena.threads, self._arena.processes:
+            if (ring := self._settled()) is not None:
+                change(ring)
+
+    def _priority_update(self, index: Any, error: Any) -> Callable[[Ring], None]:
+        serials, start = self._serials(index)
+        priorities = self.sampler._priorities(indices.errors(error, len(serials)))
+        starts = serials if serials.ndim == 1 else serials[:, start].copy()
+        return lambda ring: ring.prioritize(starts, priorities)
+
     def update_priority(self, index: Any, error: Any) -> None:
-        """Sets the priorities of the rows `index` from their errors. Under Uniform it only checks them.
+        """Sets priorities from one error for each row or sequence of `index`. Under Uniform it only checks them.
 
         Rows that have left the buffer are skipped, and of duplicates the last wins.
         """
-        with self._lock:
-            oldest, written = self._held()
-            serials = _serials(index, written)
-            self._draws.update(serials, self._priorities(error, len(serials)), oldest, written)
+        self._change(self._priority_update(index, error))
 
-    def _priorities(self, error: Any, count: int) -> np.ndarray:
-        errors = as_array("error", error)
-        if errors.shape not in ((count,), (count, 1)) and (errors.ndim or count != 1):
-            raise ValueError(f"error needs one number for each of {count} rows, but has shape {list(errors.shape)}")
-        if errors.dtype.kind not in "fiu":
-            raise TypeError(f"error must hold real numbers, not {errors.dtype}")
-        return self._sampler._priorities(errors.astype(np.float64).reshape(count))
+    def _value_update(self, index: Any, values: Mapping[Any, Any]) -> Callable[[Ring], None]:
+        serials, start = self._serials(index)
+        leaves = indices.values_for(values, serials.shape)
+        if serials.ndim == 2:
+            serials = indices.without_padding(serials, start).reshape(-1)
+            leaves = {key: leaf.flatten(0, 1) for key, leaf in leaves.items()}
+        with self._arena.threads, self._arena.processes:
+            ring = self._settled()
+        if ring is None or not leaves:
+            return lambda ring: None
+        return partial(Ring.update, serials=serials, rows=ring.checked_update(leaves, len(serials)))
 
     def update(self, index: Any, values: Mapping[Any, Any]) -> None:
-        """Overwrites some stored keys of the rows `index`, by the same rules as `update_priority`."""
-        leaves, count = unpack(values)
-        with self._lock:
-            oldest, written = self._held()
-            serials = _serials(index, written)
-            if count != len(serials):
-                raise ValueError(f"values has {count} rows, but index has {len(serials)}; give one row an index")
-            if self._table is None or not count:
-                return
-            layout = self._table.layout
-            for key in leaves:
-                if key not in layout.fields:
-                    raise ValueError(f"values has the key {key!r}, but the buffer stores only {list(layout.keys)}")
-            self._table.write(np.where(serials < oldest, -1, serials), layout.select(leaves).check(leaves, count))
+        """Overwrites some stored keys of the rows `index`, by the same rules. A sequence's padding is skipped."""
+        self._change(self._value_update(index, values))
 
     def clear(self) -> None:
         """Forgets all rows and priorities. The keys stay fixed, and serial numbers go on."""
-        with self._lock:
-            if self._table is not None:
-                self._cleared, self._draws = self._table.written, self._sampler._attach(self._capacity)
+        self._change(Ring.clear)
 
     def __getitem__(self, position: int | slice) -> TensorDictBase:
         """A copy of the rows at these positions, as they were added. Position 0 is the oldest row."""
         if not isinstance(position, slice) and not (hasattr(position, "__index__") and np.ndim(position) == 0):
             raise TypeError(f"a buffer's position must be an integer or a slice, not {type(position).__name__}")
-        with self._lock:
+        with self._arena.threads, self._arena.processes:
+            ring = self._settled()
             try:
-                chosen = range(*self._held())[position]
+                chosen = range(*held(self._counters, self._capacity))[position]
             except IndexError:
                 raise IndexError(f"position {position} is outside a buffer of {len(self)} rows") from None
             serials = np.arange(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else [chosen]
-            leaves = self._table.read(np.asarray(serials)) if self._table else {}
-        rows = pack(leaves, (len(serials),), self._device)
+            leaves = ring.table.read(np.asarray(serials), ring.layout) if ring else {}
+        rows = pack(deliver(leaves, self._device or CPU), (len(serials),), self._device)
         return rows if isinstance(position, slice) else rows[0]
 
+    def close(self) -> None:
+        """Releases the storage. The buffer that made memory-mapped files removes them; a copy only lets go."""
+        with self._arena.threads:
+            self._closed, self._ring, self._counters = True, None, np.zeros(COUNTERS, np.int64)
+            if self._remove is not None:
+                self._remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        if isinstance(self._arena, Folder):
+            return vars(self) | {"_ring": None, "_counters": None, "_remove": None, "_process": 0}
+        return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state)
+        if state["_counters"] is None:
+            self._counters = self._arena.array("counters", (COUNTERS,), np.int64)
 
     def __repr__(self) -> str:
-        return f"ReplayBuffer({len(self):,} of {self._capacity:,} rows, {self._sampler})"
-
-
-def _serials(index: Any, written: int) -> np.ndarray:
-    """A private int64 copy of `index`, all of which the buffer has issued."""
-    given = as_array("index", index)
-    if given.ndim > 1:
-        raise ValueError(f"index must have one dimension, like a sample's 'index', not the shape {list(given.shape)}")
-    if given.dtype.kind not in "iu" and given.size:
-        raise TypeError(f"index must hold integers, like a sample's 'index', not {given.dtype}")
-    serials = given.astype(np.int64).reshape(-1)
-    if serials.size and serials.view(np.uint64).max() >= written:  # Negative ones read as huge.
-        wrong = serials[(serials < 0) | (serials >= written)][0]
-        raise IndexError(
-            f"index {wrong} was never issued: this buffer has been given {written} rows; pass a sample's 'index'"
-        )
-    return serials
-
-
-def _memory_limit() -> float:
-    """The machine's memory in bytes, or its container's. Windows tells neither, but refuses to overcommit."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+        unit = f", {self.unit}" if self.unit else ""
+        return f"ReplayBuffer({len(self):,} of {self._capacity:,} rows, {self.sampler}{unit})"

@@ -1,26 +1,52 @@
 """Samplers say which rows are drawn. They hold only settings, so one may serve several buffers.
 
-The protocol is private. `_attach(capacity)` makes the state for one buffer, a `Draws`, whose methods
-are told which serial numbers the buffer holds: `oldest` up to, but without, `written`.
+The protocol is private. `_attach` makes the state for one buffer, a `Draws`, whose methods are told which
+serial numbers the buffer holds: `oldest` up to, but without, `written`. Under a unit it is given `counts`,
+which say by slot how many eligible starts each row stands for.
 """
 
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
 from .._checks import flag, real
 from ..kernels import sumtree
+from .arena import Arena, Tally
 
 
-class Draws(Protocol):
+class Draws:
+    """Even draws among all rows, which need no state. Subclasses keep some."""
+
+    def __init__(self, replacement: bool) -> None:
+        self._replacement = replacement
+
     def available(self, count: int, oldest: int, written: int) -> bool:
         """Whether `count` can be drawn from these rows."""
+        return written - oldest >= (1 if self._replacement else count)
 
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
         """`count` serial numbers, and their weights."""
+        found, weight = np.empty(count, np.int64), np.empty(count, np.float32)
+        fractions = rng.random(count) if self._replacement else _distinct(rng, written - oldest, count)
+        sumtree.draw_evenly(oldest, written, fractions, found, weight)
+        return found, weight
 
     def update(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
         """Sets the priorities of those rows that are still held."""
+
+    def recount(self, serials: np.ndarray, oldest: int, written: int) -> None:
+        """Takes note of the counts of new rows, and of these older ones."""
+
+    def forget(self) -> None:
+        """Forgets the priorities seen so far."""
+
+    def repair(self, oldest: int, written: int) -> None:
+        """Works out the state anew from the priorities and counts of the rows that are held."""
+
+
+def _distinct(rng: np.random.Generator, total: int, count: int) -> np.ndarray:
+    """Fractions that lie in the middle of `count` distinct ones of `total` equal parts."""
+    return (rng.choice(total, count, replace=False) + 0.5) / total
 
 
 class Uniform:
@@ -37,32 +63,11 @@ class Uniform:
     def _rows_needed(self, batch_size: int) -> int:
         return 1 if self._replacement else batch_size
 
-    def _nbytes(self, capacity: int) -> int:
-        return 0
-
     def _priorities(self, error: np.ndarray) -> np.ndarray:
         return _priorities(error, 1.0, 0.0)
 
-    def _attach(self, capacity: int) -> Draws:
-        return _EvenDraws(self._replacement)
-
-
-class _EvenDraws:
-    def __init__(self, replacement: bool) -> None:
-        self._replacement = replacement
-
-    def available(self, count: int, oldest: int, written: int) -> bool:
-        return written - oldest >= (1 if self._replacement else count)
-
-    def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
-        if not self._replacement:
-            return oldest + rng.choice(written - oldest, count, replace=False), np.ones(count, np.float32)
-        found, weight = np.empty(count, np.int64), np.empty(count, np.float32)
-        sumtree.draw_evenly(oldest, written, rng.random(count), found, weight)
-        return found, weight
-
-    def update(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
-        pass
+    def _attach(self, capacity: int, arena: Arena | Tally, counts: np.ndarray | None) -> Draws:
+        return Draws(self._replacement) if counts is None else _TreeDraws(self, capacity, arena, counts)
 
 
 class Prioritized:
@@ -100,45 +105,66 @@ class Prioritized:
     def _rows_needed(self, batch_size: int) -> int:
         return 1
 
-    def _nbytes(self, capacity: int) -> int:
-        starts = sumtree.level_starts(capacity)
-        return 8 * (2 * starts[-1] - starts[1])
-
     def _priorities(self, error: np.ndarray) -> np.ndarray:
         return _priorities(error, self._alpha, self._eps)
 
-    def _attach(self, capacity: int) -> Draws:
-        return _TreeDraws(self, capacity)
+    def _attach(self, capacity: int, arena: Arena | Tally, counts: np.ndarray | None) -> Draws:
+        return _TreeDraws(self, capacity, arena, counts)
 
 
-class _TreeDraws:
-    """New rows get their priority when the tree is next used, so an interrupted add leaves none without."""
+class _TreeDraws(Draws):
+    """Draws by priority, by count or by both. New rows get their priority when the tree is next used."""
 
-    def __init__(self, sampler: Prioritized, capacity: int) -> None:
-        self._sampler = sampler
-        starts = np.array(sumtree.level_starts(capacity))
-        self._sums = np.zeros(starts[-1] + 1)
-        lows = np.zeros(len(self._sums) if sampler.normalize == "buffer" else 0)  # Its leaves are never touched.
-        self._tree = self._sums, lows, starts, capacity
-        self._highest = np.ones(1)
-        self._known = 0
+    def __init__(
+        self, sampler: Uniform | Prioritized, capacity: int, arena: Arena | Tally, counts: np.ndarray | None
+    ) -> None:
+        super().__init__(not isinstance(sampler, Uniform) or sampler.replacement)
+        self._prioritized = sampler if isinstance(sampler, Prioritized) else None
+        starts = sumtree.level_starts(capacity)
+        self._sums = priorities = arena.array("sums", (starts[-1] + 1,), np.float64)
+        by_buffer = self._prioritized is not None and self._prioritized.normalize == "buffer"
+        lows = arena.array("lows", (starts[-1] + 1 if by_buffer else 0,), np.float64)
+        if counts is None:
+            counts = np.zeros(0, np.int32)
+        else:
+            priorities = arena.array("priorities", (capacity if self._prioritized else 0,), np.float64)
+        self._tree: sumtree.Tree = self._sums, lows, priorities, counts, np.array(starts), capacity
+        self._highest, self._known = arena.array("highest", (1,), np.float64), arena.array("known", (1,), np.int64)
 
     def _catch_up(self, oldest: int, written: int) -> None:
-        if self._known != written:
-            sumtree.fill(*self._tree, max(self._known, oldest), written, self._highest.item())
-            self._known = written
+        if (known := self._known.item()) != written:
+            sumtree.fill(self._tree, max(known, oldest), written, max(1.0, self._highest.item()))
+            self._known[0] = written
 
     def available(self, count: int, oldest: int, written: int) -> bool:
         self._catch_up(oldest, written)
-        return self._sums.item(-1) > 0
+        return self._sums.item(-1) > (0 if self._replacement else count - 1)
 
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
         self._catch_up(oldest, written)
-        return sumtree.draw(*self._tree, oldest, rng.random(count), self._sampler.beta)
+        found, weight = np.empty(count, np.int64), np.empty(count, np.float32)
+        fractions = rng.random(count) if self._replacement else _distinct(rng, int(self._sums[-1]), count)
+        sumtree.draw(self._tree, oldest, fractions, self._prioritized.beta if self._prioritized else 0.0, found, weight)
+        return found, weight
 
     def update(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
+        if self._prioritized:
+            self._catch_up(oldest, written)
+            sumtree.assign(self._tree, oldest, serials, priorities, self._highest)
+
+    def recount(self, serials: np.ndarray, oldest: int, written: int) -> None:
         self._catch_up(oldest, written)
-        sumtree.assign(*self._tree, oldest, serials, priorities, self._highest)
+        sumtree.refresh(self._tree, serials)
+
+    def forget(self) -> None:
+        self._highest[0] = 0
+
+    def repair(self, oldest: int, written: int) -> None:
+        self._catch_up(oldest, written)
+        _, _, priorities, counts, _, capacity = self._tree
+        first = max(0, written - capacity)
+        (counts if len(counts) else priorities)[np.arange(first, oldest) % capacity] = 0
+        sumtree.refresh(self._tree, np.arange(first, written))
 
 
 def _priorities(error: np.ndarray, alpha: float, eps: float) -> np.ndarray:

@@ -13,7 +13,18 @@ from .._models import call
 from ..kernels.lanes import cut_windows
 from ..kernels.returns import n_step
 from ..pipe import Pipe, State
-from ..steps import FLAGS, IDS, MERGED, StepLog, StepReader, is_next, read_windows, refuse_keys, require_fields
+from ..steps import (
+    FLAGS,
+    IDS,
+    MERGED,
+    StepLog,
+    StepReader,
+    is_next,
+    read_windows,
+    real_steps,
+    refuse_keys,
+    require_fields,
+)
 
 _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new log is rarely needed.
 
@@ -141,7 +152,8 @@ class StepMerger(Pipe):
             return pack(leaves, span.shape)
 
         device = None if log.layout.device == CPU else log.layout.device
-        result = call("merge", self._merge, pack(read_windows(log.table, rows, span), rows.shape, device), self._gamma)
+        windows = pack(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
+        result = call("merge", self._merge, windows, self._gamma)
         try:
             leaves, count = unpack(result)
             leaves = {key: as_tensor(key, leaf).contiguous() for key, leaf in leaves.items()}

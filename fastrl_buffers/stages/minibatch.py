@@ -11,7 +11,7 @@ from .._layout import CPU, Layout, Rows, pack, unpack
 from .._tables import new_table
 from ..kernels.lanes import cut_sequences
 from ..pipe import Pipe, State
-from ..steps import StepReader, marks_of, read_windows
+from ..steps import StepReader, marks_of, read_windows, real_steps
 
 
 class _Item:
@@ -30,7 +30,7 @@ class _Item:
         if self._sequences is None:
             return pack(self._table.read(chosen, self._part), chosen.shape, device)
         rows, span = (column[chosen] for column in self._sequences)
-        return pack(read_windows(self._table, rows, span, self._part), rows.shape, device)
+        return pack(read_windows(self._table, rows, real_steps(span, rows.shape[1]), self._part), rows.shape, device)
 
 
 class Minibatcher(Pipe):

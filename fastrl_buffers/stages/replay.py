@@ -1,15 +1,24 @@
-"""ExperienceReplay: steps in, sampled batches out, at a fixed ratio."""
+"""The stages that meet a buffer: steps in, sampled batches out, or both at a fixed ratio."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 
-from .._checks import real, whole
-from .._layout import unpack
+from .._checks import function, real, whole
+from .._layout import as_tensor, unpack
+from .._models import call
 from ..pipe import Pipe, State
 from ..replay.buffer import ReplayBuffer
+from ..replay.mixer import Mixer
+
+
+def _checked(buffer: Any) -> ReplayBuffer | Mixer:
+    if not all(hasattr(buffer, name) for name in ("add", "sample", "can_sample", "capacity")):
+        raise TypeError(f"buffer must be a ReplayBuffer or a Mixer, not {type(buffer).__name__}")
+    return buffer
 
 
 class ExperienceReplay(Pipe):
@@ -25,16 +34,14 @@ class ExperienceReplay(Pipe):
     def __init__(
         self,
         source: Iterable[Any],
-        buffer: ReplayBuffer,
+        buffer: ReplayBuffer | Mixer,
         batch_size: int,
         *,
         warmup: int = 0,
         steps_per_batch: float = 1,
     ) -> None:
         super().__init__(source)
-        if not all(hasattr(buffer, name) for name in ("add", "sample", "can_sample", "capacity")):
-            raise TypeError(f"buffer must be a ReplayBuffer, not {type(buffer).__name__}")
-        self.buffer = buffer
+        self.buffer = _checked(buffer)
         self._batch_size, self._warmup = whole("batch_size", batch_size), whole("warmup", warmup, 0)
         if self._warmup > buffer.capacity:
             raise ValueError(f"warmup={warmup} is never reached with a capacity of {buffer.capacity}; lower it")
@@ -67,3 +74,54 @@ class ExperienceReplay(Pipe):
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
         self._credit = initial_state["credit"] if initial_state else 0
+
+
+class Store(Pipe):
+    """Passes steps on, and adds them to `buffer`: all, or those for which `where(steps)` gives a True."""
+
+    _shown = ("buffer",)
+
+    def __init__(
+        self, source: Iterable[Any], buffer: ReplayBuffer | Mixer, where: Callable[[Any], Any] | None = None
+    ) -> None:
+        super().__init__(source)
+        self.buffer, self.where = _checked(buffer), None if where is None else function("where", where)
+        self._held: Any = None  # An item stays here until `where` has answered, in case that raises.
+
+    def next(self) -> TensorDictBase:
+        item = next(self.source) if self._held is None else self._held
+        kept = item
+        if self.where is not None:
+            leaves, count = unpack(item)
+            self._held = item
+            chosen = as_tensor("the result of where", call("where", self.where, item))
+            if chosen.dtype is not torch.bool or chosen.shape != (count,):
+                raise ValueError(
+                    f"where must return one bool for each of {count} rows, not {chosen.dtype} of shape "
+                    f"{list(chosen.shape)}"
+                )
+            tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+            kept = {key: leaf[chosen.to(leaf.device)] for key, leaf in tensors.items()} if chosen.any() else {}
+        self._held = None
+        self.buffer.add(kept)
+        return item
+
+    def get_state(self) -> State:
+        return super().get_state() | {"held": self._held}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._held = initial_state["held"] if initial_state else None
+
+
+class Batches(Pipe):
+    """An endless source of samples from `buffer`. While that cannot sample, asking for one raises."""
+
+    _shown = ("buffer", "_batch_size")
+
+    def __init__(self, buffer: ReplayBuffer | Mixer, batch_size: int) -> None:
+        super().__init__()
+        self.buffer, self._batch_size = _checked(buffer), whole("batch_size", batch_size)
+
+    def next(self) -> TensorDictBase:
+        return self.buffer.sample(self._batch_size)

@@ -1,0 +1,67 @@
+"""A pool that stores equal frames once. Rows refer to them by number.
+
+`frames` is `[n, words]`. `refs[f]` counts the references to frame f; for a free frame it is minus the link
+to the next free one. A link is a frame's number plus 1, or 0 for none. `recent` maps a frame's hash to the
+frame last seen with it. That is only a guess: a frame is shared after comparing all its bytes.
+"""
+
+import numpy as np
+
+from .jit import kernel
+
+USED, FREE, SIZE = 0, 1, 2  # In `state`: the frames ever used, the link to the first free one, and the room.
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@kernel
+def _hash(frame: np.ndarray) -> np.uint64:
+    total = np.uint64(0)
+    for i in range(len(frame)):
+        word = np.uint64(frame[i]) + np.uint64(i) * _GOLDEN
+        word = (word ^ word >> np.uint64(32)) * _GOLDEN
+        total += word ^ word >> np.uint64(29)
+    return total * _GOLDEN >> np.uint64(32)
+
+
+@kernel
+def _equal(a: np.ndarray, b: np.ndarray) -> bool:
+    differences = 0
+    for i in range(len(a)):
+        differences += a[i] != b[i]
+    return differences == 0
+
+
+@kernel
+def intern(
+    frames: np.ndarray, refs: np.ndarray, recent: np.ndarray, state: np.ndarray, given: np.ndarray, numbers: np.ndarray
+) -> int:
+    """Fills in the `numbers` of the frames `given`, and counts the references. Returns how many found room."""
+    for i in range(len(given)):
+        frame = given[i]
+        bucket = np.int64(_hash(frame)) & (len(recent) - 1)
+        number = np.int64(recent[bucket])
+        if refs[number] <= 0 or not _equal(frames[number], frame):
+            if state[FREE]:
+                number = state[FREE] - 1
+                state[FREE] = -refs[number]
+            elif state[USED] < len(frames):
+                number = state[USED]
+                state[USED] += 1
+            else:
+                return i
+            target = frames[number]
+            for word in range(len(frame)):
+                target[word] = frame[word]
+            refs[number], recent[bucket] = 0, number
+        refs[number] += 1
+        numbers[i] = number
+    return len(given)
+
+
+@kernel
+def release(refs: np.ndarray, state: np.ndarray, numbers: np.ndarray) -> None:
+    """Drops one reference to each of these frames, and frees those that have none left."""
+    for number in numbers:
+        refs[number] -= 1
+        if refs[number] == 0:
+            refs[number], state[FREE] = -state[FREE], number + 1

@@ -1,0 +1,143 @@
+"""Time order in a ring: links between the rows of a lane, and how often each row counts as a start.
+
+Links are serial numbers. One below `oldest` leads nowhere, so nothing is done when a row leaves. A row's
+successor is younger than it, and so never leaves first.
+
+Each lane's newest row is found through a hash table: `heads` holds a bucket's newest row plus 1, and
+`chain` leads on to the newest rows of its other lanes, ever older. A lane that ends costs nothing.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .jit import kernel
+
+LINK = np.dtype(
+    [(name, np.int64) for name in ("env_id", "episode_id", "step_id", "next", "previous", "chain")]
+    + [("ended", np.bool_)],
+    align=True,
+)
+
+
+@kernel
+def _at(links: np.ndarray, serial: int) -> Any:
+    return links[serial % len(links)]
+
+
+@kernel
+def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: int) -> int:
+    """Makes the row its lane's newest, and returns the one that was, or -1."""
+    row = _at(links, serial)
+    bucket = np.int64(np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % len(heads)
+    row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
+    younger = row
+    while younger["chain"] >= oldest:
+        found = younger["chain"]
+        if _at(links, found)["env_id"] == row["env_id"]:
+            younger["chain"] = _at(links, found)["chain"]
+            return found
+        younger = _at(links, found)
+    return -1
+
+
+@kernel
+def extend(links: np.ndarray, heads: np.ndarray, oldest: int, first: int, marks: np.ndarray, cross: bool) -> None:
+    """Links in the rows from serial `first` on. With `cross`, an episode's end leads to the next one's step 0."""
+    for i in range(len(marks)):
+        mark, row = marks[i], _at(links, first + i)
+        row["env_id"], row["episode_id"], row["step_id"] = mark["env_id"], mark["episode_id"], mark["step_id"]
+        row["ended"], row["next"], row["previous"] = mark["terminated"] or mark["truncated"], -1, -1
+        serial = _replace_newest(links, heads, oldest, first + i)
+        if serial >= 0:
+            before = _at(links, serial)
+            goes_on = row["episode_id"] == before["episode_id"] and row["step_id"] == before["step_id"] + 1
+            if (cross and row["step_id"] == 0) if before["ended"] else goes_on:
+                before["next"], row["previous"] = first + i, serial
+
+
+@kernel
+def walk(links: np.ndarray, oldest: int, serial: int, steps: int) -> tuple[int, int]:
+    """Goes up to that many steps on, or back if negative. Returns where it got, and how many it took."""
+    taken = 0
+    while taken < abs(steps):
+        ahead = _at(links, serial)["next"] if steps > 0 else _at(links, serial)["previous"]
+        if ahead < oldest:
+            break
+        serial, taken = ahead, taken + 1
+    return serial, taken
+
+
+@kernel
+def walk_all(links: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    reached, taken = np.empty(len(serials), np.int64), np.empty(len(serials), np.int64)
+    for i in range(len(serials)):
+        reached[i], taken[i] = walk(links, oldest, serials[i], steps[i])
+    return reached, taken
+
+
+@kernel
+def mark_windows(
+    links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, rule: tuple[int, int, bool, bool]
+) -> np.ndarray:
+    """Counts the starts that the new rows `first:stop` make eligible. Returns the older rows whose count changed.
+
+    A start lies at a multiple of `stride`, and needs `length` steps or `pad`. With `ends`, the starts that
+    are too late for a whole window in their episode count for its last whole window.
+    """
+    length, stride, pad, ends = rule
+    changed = [first for _ in range(0)]
+    for serial in range(first, stop):
+        counts[serial % len(links)] = pad and _at(links, serial)["step_id"] % stride == 0
+        moves = ends and _at(links, serial)["ended"]
+        if pad and not moves:
+            continue
+        start, taken = walk(links, oldest, serial, 1 - length)
+        if taken == length - 1:
+            count, late = int(_at(links, start)["step_id"] % stride == 0), start
+            while moves and late != serial:
+                late = _at(links, late)["next"]
+                count += _at(links, late)["step_id"] % stride == 0
+                counts[late % len(links)] = 0
+                if late < first:
+                    changed.append(late)
+            counts[start % len(links)] = count
+            if start < first:
+                changed.append(start)
+    return np.array(changed, np.int64)
+
+
+@kernel
+def mark_episodes(links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, least: int) -> np.ndarray:
+    """The same, where a start is step 0 of a whole episode of `least` steps or more."""
+    changed = [first for _ in range(0)]
+    for serial in range(first, stop):
+        counts[serial % len(links)] = 0
+        if _at(links, serial)["ended"]:
+            start, taken = walk(links, oldest, serial, -len(links))
+            if taken + 1 >= least and _at(links, start)["step_id"] == 0:
+                counts[start % len(links)] = 1
+                if start < first:
+                    changed.append(start)
+    return np.array(changed, np.int64)
+
+
+@kernel
+def windows(
+    links: np.ndarray, oldest: int, starts: np.ndarray, before: int, length: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows `[starts, before + length]` around each start, which are real, and which of those are a step 0.
+
+    Where the links end, the nearest real row is repeated.
+    """
+    rows = np.empty((len(starts), before + length), np.int64)
+    real, opening = np.ones(rows.shape, np.bool_), np.empty(rows.shape, np.bool_)
+    rows[:, before] = starts
+    for k in range(before + length):  # Time is the outer loop, so that the cache misses of a batch overlap.
+        t, step = (before + k, 1) if k < length else (before + length - 1 - k, -1)
+        for w in range(len(starts)):
+            if k:
+                rows[w, t], taken = walk(links, oldest, rows[w, t - step], step)
+                real[w, t] = taken
+            opening[w, t] = real[w, t] and _at(links, rows[w, t])["step_id"] == 0
+    return rows, real, opening

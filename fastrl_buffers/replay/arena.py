@@ -1,0 +1,216 @@
+"""Where a buffer's arrays live: in RAM, or in memory-mapped files that processes share.
+
+Every array starts as zeros, and zeros are a valid empty state of everything kept in one. So a process
+that finds the files already there asks for its arrays exactly as their creator did.
+"""
+
+import contextlib
+import errno
+import json
+import math
+import mmap
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+from .._layout import Field, Key, Layout, path
+
+_PREFIX = "fastrl-buffer-"
+
+
+class Tally:
+    """Only adds up the bytes that are asked for."""
+
+    nbytes = 0
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
+        self.nbytes += math.prod(shape) * np.dtype(dtype).itemsize
+        return np.zeros((0, *shape[1:]), dtype)
+
+
+class Ram:
+    """Pages are only taken as they are filled, so without `require` a run would die hours after its start."""
+
+    def __init__(self) -> None:
+        self.threads, self.processes = threading.RLock(), threading.RLock()
+
+    def require(self, nbytes: int, what: str) -> None:
+        if nbytes > (limit := _memory_limit()):
+            raise MemoryError(
+                f"{what} need {_size(nbytes)}, but this machine has {limit / 1e9:,.1f} GB of memory; "
+                "lower capacity, store smaller dtypes, or use optimize_memory or memmap_dir"
+            )
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
+        """If it is `growing`, it may get spare rows, which cost nothing until they are used and save a copy."""
+        spare = growing and 2 * math.prod(shape) * np.dtype(dtype).itemsize < _memory_limit() < math.inf
+        return np.zeros((2 * shape[0], *shape[1:]) if spare else shape, dtype)
+
+    def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
+        self.require(rows * array[:1].nbytes, what)
+        grown = self.array(name, (rows, *array.shape[1:]), array.dtype)
+        grown[: len(array)] = array
+        return grown
+
+    def announce(self, layout: Layout) -> None:
+        pass
+
+    def announced(self) -> Layout | None:
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ram, ()
+
+
+class Folder:
+    """A folder of one buffer's files. A process has one such object for it, however many copies use it.
+
+    `with folder.processes` takes a POSIX lock, which is not inherited by a fork and ends with its holder.
+    """
+
+    _known: ClassVar["weakref.WeakValueDictionary[Path, Folder]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, folder: Path) -> None:
+        import fcntl  # Windows has none, and needs it for nothing else.
+
+        self.path, self.threads, self._fcntl = folder, threading.RLock(), fcntl
+        self._door = self._open("lock")
+        weakref.finalize(self, os.close, self._door).atexit = False
+        self._known[folder] = self
+
+    @classmethod
+    def claim(cls, memmap_dir: Any, owner: object) -> tuple["Folder", weakref.finalize]:
+        """A new folder inside `memmap_dir`, and what removes it: at the latest when `owner` or its process ends."""
+        import fcntl
+
+        if not isinstance(memmap_dir, str | os.PathLike) or not os.fspath(memmap_dir):
+            raise TypeError(f"memmap_dir must be the path of a folder, not {memmap_dir!r}")
+        parent = Path(memmap_dir).expanduser().resolve()
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            claim = os.open(parent / f"{_PREFIX}owner.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise OSError(error.errno, f"memmap_dir={parent} must be a writable folder: {error.strerror}") from error
+        try:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(claim)
+            raise ValueError(
+                f"memmap_dir={parent} is in use by another buffer; close that one, choose another folder, "
+                "or share that buffer by passing it to the other process"
+            ) from None
+        for left in parent.glob(f"{_PREFIX}*/lock"):  # By an owner that was killed.
+            shutil.rmtree(left.parent, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        remove = weakref.finalize(owner, _remove, folder, claim, os.getpid())
+        return cls(folder), remove
+
+    @classmethod
+    def attach(cls, folder: Path) -> "Folder":
+        return cls._known.get(folder) or cls(folder)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folder.attach, (self.path,)
+
+    @property
+    def processes(self) -> "Folder":
+        return self
+
+    def __enter__(self) -> None:
+        self._fcntl.lockf(self._door, self._fcntl.LOCK_EX)
+
+    def __exit__(self, *exception: object) -> None:
+        self._fcntl.lockf(self._door, self._fcntl.LOCK_UN)
+
+    def _open(self, name: str) -> int:
+        try:
+            return os.open(self.path / name, os.O_RDWR | os.O_CREAT, 0o600)
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"the files in memmap_dir={self.path.parent} are gone; keep the buffer that made them open "
+                "while its copies are in use"
+            ) from None
+
+    def require(self, nbytes: int, what: str) -> None:
+        if nbytes > (free := shutil.disk_usage(self.path).free):
+            raise OSError(
+                errno.ENOSPC,
+                f"{what} need {_size(nbytes)}, but memmap_dir={self.path.parent} has {free / 1e9:,.1f} GB free; "
+                "lower capacity, use optimize_memory, or choose another disk",
+            )
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
+        """The disk's blocks are taken now: a write to a mapped page that has none would kill the process."""
+        nbytes, file = max(1, math.prod(shape) * np.dtype(dtype).itemsize), self._open(name)
+        had = os.fstat(file).st_size
+        try:
+            if had < nbytes and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file, had, nbytes - had)
+            elif had < nbytes:
+                os.ftruncate(file, nbytes)
+            return np.ndarray(shape, dtype, mmap.mmap(file, nbytes))
+        except OSError as error:
+            os.ftruncate(file, had)
+            raise OSError(
+                error.errno, f"memmap_dir={self.path.parent} cannot take a file of {_size(nbytes)}: {error.strerror}"
+            ) from error
+        finally:
+            os.close(file)
+
+    def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
+        return self.array(name, (rows, *array.shape[1:]), array.dtype)
+
+    def announce(self, layout: Layout) -> None:
+        """Tells other processes the layout, once all files are there."""
+        fields = [(path(key), str(field.dtype), field.shape) for key, field in layout.fields.items()]
+        (self.path / "layout.new").write_text(json.dumps(fields), "utf-8")
+        (self.path / "layout.new").replace(self.path / "layout.json")
+
+    def announced(self) -> Layout | None:
+        if not (self.path / "layout.json").exists():
+            return None
+        fields: dict[Key, Field] = {}
+        for key, dtype, shape in json.loads((self.path / "layout.json").read_text("utf-8")):
+            fields[tuple(key) if key[1:] else key[0]] = Field(getattr(torch, dtype.split(".")[1]), tuple(shape))
+        return Layout(fields)
+
+
+Arena = Ram | Folder
+
+
+def _remove(folder: Path, claim: int, owner: int) -> None:
+    if os.getpid() == owner:  # A fork inherits the finalizer, but not the files.
+        shutil.rmtree(folder, ignore_errors=True)
+        (folder.parent / f"{_PREFIX}owner.lock").unlink(missing_ok=True)
+    os.close(claim)
+
+
+def _after_fork() -> None:
+    for folder in Folder._known.values():
+        folder.threads = threading.RLock()  # The thread that held it, if any, is not in this process.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:,.1f} GB ({nbytes:,} bytes)"
+
+
+def _memory_limit() -> float:
+    """The machine's memory in bytes, or its container's. Windows tells neither, but refuses to overcommit."""
+    limits = [math.inf]
+    with contextlib.suppress(AttributeError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)

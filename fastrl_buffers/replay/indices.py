@@ -1,0 +1,56 @@
+"""Checks of the `index` and `error` that callers hand back to a buffer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from .._layout import Key, as_array, as_tensor, flatten
+
+
+def integers(index: Any, dimensions: int) -> np.ndarray:
+    """A private int64 copy of `index`, which has one dimension or up to `dimensions`."""
+    given = as_array("index", index)
+    if given.ndim > dimensions:
+        allowed = "one dimension" if dimensions == 1 else "one or two dimensions"
+        raise ValueError(f"index must have {allowed}, like a sample's 'index', not the shape {list(given.shape)}")
+    if given.dtype.kind not in "iu" and given.size:
+        raise TypeError(f"index must hold integers, like a sample's 'index', not {given.dtype}")
+    return np.array(given, np.int64, order="C", ndmin=1)
+
+
+def require_issued(serials: np.ndarray, written: int) -> None:
+    if serials.size and serials.view(np.uint64).max() >= written:  # Negative ones read as huge.
+        wrong = serials[(serials < 0) | (serials >= written)][0]
+        remedy = "pass a sample's 'index'" if wrong >= 0 else "a Mixer's indices go back to the Mixer"
+        raise IndexError(f"index {wrong} was never issued: this buffer has been given {written} rows; {remedy}")
+
+
+def errors(error: Any, count: int) -> np.ndarray:
+    """A float64 copy of one error for each of `count` rows or sequences."""
+    given = as_array("error", error)
+    if given.shape not in ((count,), (count, 1)) and (given.ndim or count != 1):
+        raise ValueError(
+            f"error needs one number for each of {count} rows or sequences, but has shape {list(given.shape)}"
+        )
+    if given.dtype.kind not in "fiu":
+        raise TypeError(f"error must hold real numbers, not {given.dtype}")
+    return given.astype(np.float64).reshape(count)
+
+
+def without_padding(serials: np.ndarray, start: int) -> np.ndarray:
+    """`[batch, time]` serial numbers with -1 for the padding, which repeats its neighbour nearer the start."""
+    repeats = serials[:, 1:] == serials[:, :-1]
+    return np.where(np.insert(repeats, start, False, axis=1), -1, serials)
+
+
+def values_for(values: Mapping[Any, Any], shape: tuple[int, ...]) -> dict[Key, Any]:
+    """The leaves of `values`, each of which must start with the index's `shape`."""
+    if not isinstance(values, Mapping | TensorDictBase):
+        raise TypeError(f"values must be a TensorDict or a mapping of arrays, not {type(values).__name__}")
+    leaves = {key: as_tensor(key, leaf) for key, leaf in flatten(values).items()}
+    for key, leaf in leaves.items():
+        if leaf.shape[: len(shape)] != shape:
+            raise ValueError(f"{key!r} has shape {list(leaf.shape)}, but must start with index's {list(shape)}")
+    return leaves

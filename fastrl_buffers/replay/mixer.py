@@ -1,0 +1,154 @@
+"""Mixer: several buffers sampled as one."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from .._checks import key_list, real, whole
+from .._layout import CPU, Key, as_arrays, pack, under
+from ..steps import refuse_keys, retime
+from . import indices
+from .buffer import ReplayBuffer
+from .transfer import deliver
+
+_ALWAYS = ("index", "weight", "mask", "is_first")
+
+
+class Mixer:
+    """Acts as one buffer: adds go to the first, and each sample is shared out by `ratios`.
+
+    A sample's int64 `source` says which buffer each entry came from, and they come in that order. The
+    share of a buffer that cannot sample goes to the others, so a batch is always full. `keys` chooses
+    what to sample where the buffers' keys differ. Indices are the Mixer's own, and find their buffer in
+    `update_priority` and `update`. Samples are put on the first buffer's device.
+    """
+
+    def __init__(
+        self, buffers: Sequence[ReplayBuffer], ratios: Sequence[float], *, keys: Iterable[Key] | None = None
+    ) -> None:
+        if not (isinstance(buffers, list | tuple) and buffers and all(isinstance(b, ReplayBuffer) for b in buffers)):
+            raise TypeError("buffers must be a list of one or more ReplayBuffers")
+        if len({buffer.unit and buffer.unit._start for buffer in buffers}) > 1:
+            raise ValueError("buffers must all give rows, or all sequences with one burn_in; give them alike units")
+        self._buffers, self._keys = tuple(buffers), None if keys is None else key_list("keys", keys)
+        self.ratios = ratios
+
+    buffers = property(lambda self: self._buffers, doc="In the order of `source`.")
+    capacity = property(lambda self: sum(buffer.capacity for buffer in self._buffers), doc="That of all buffers.")
+
+    @property
+    def ratios(self) -> Sequence[float]:
+        """Each buffer's share, in any scale. They can be set at any time."""
+        return self._ratios
+
+    @ratios.setter
+    def ratios(self, ratios: Sequence[float]) -> None:
+        given = tuple(real("ratios", ratio) for ratio in ratios) if isinstance(ratios, Iterable) else ()
+        if len(given) != len(self._buffers) or not any(given):
+            raise ValueError(f"ratios must be {len(self._buffers)} numbers, one for each buffer and not all 0")
+        self._ratios, self._owed = given, np.zeros(len(given))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._buffers))
+
+    def add(self, steps: Mapping[Any, Any], error: Any = None) -> None:
+        """Adds to the first buffer."""
+        self._buffers[0].add(steps, error)
+
+    def _shares(self, batch_size: int) -> tuple[list[int], np.ndarray] | None:
+        """Each buffer's count, and the fractions that it is owed afterwards, so that rounding favours none."""
+        ratios = np.array(self._ratios)
+        while ratios.any():
+            due = batch_size * ratios / ratios.sum()
+            counts = np.floor(due + 1e-9).astype(np.int64)
+            owed = np.where(due - counts > 1e-9, self._owed + due - counts, -np.inf)
+            counts[np.argsort(-owed, kind="stable")[: batch_size - counts.sum()]] += 1
+            unable = [i for i, count in enumerate(counts.tolist()) if count and not self._buffers[i].can_sample(count)]
+            if not unable:
+                return counts.tolist(), self._owed + due - counts
+            ratios[min(unable, key=lambda i: len(self._buffers[i]))] = 0
+        return None
+
+    def can_sample(self, batch_size: int) -> bool:
+        """Whether `sample(batch_size)` would succeed."""
+        return self._shares(whole("batch_size", batch_size)) is not None
+
+    def sample(self, batch_size: int) -> TensorDictBase:
+        """Exactly `batch_size` entries. Each buffer's `weight` is normalised by itself."""
+        leaves = self._sample(batch_size)
+        return pack(leaves, leaves["index"].shape, self._buffers[0]._device)
+
+    def sample_numpy(self, batch_size: int) -> dict[str, Any]:
+        """A sample as plain nested dicts of numpy arrays."""
+        return as_arrays(self._sample(batch_size))
+
+    def _sample(self, batch_size: int) -> dict[Key, Tensor]:
+        shares = self._shares(whole("batch_size", batch_size))
+        if shares is None:
+            raise ValueError(
+                f"cannot sample batch_size={batch_size}: no buffer with a ratio above 0 can give its share; "
+                "add rows first, or ask can_sample"
+            )
+        parts = {i: self._part(i, count) for i, count in enumerate(shares[0]) if count}
+        if len({part["index"].shape[1:] for part in parts.values()}) > 1:
+            time = max(part["index"].shape[1] for part in parts.values())
+            parts = {i: retime(part, part["mask"].shape[1], time) for i, part in parts.items()}
+        (first, model), *others = parts.items()
+        for i, part in others:
+            for key in (*model, *part):
+                kinds = [_kind(leaves.get(key)) for leaves in (model, part)]
+                if kinds[0] != kinds[1]:
+                    raise ValueError(
+                        f"{key!r} is {kinds[0]} in buffer {first} but {kinds[1]} in buffer {i}; store it alike, "
+                        "or give the Mixer the keys to sample"
+                    )
+        self._owed = shares[1]
+        return {key: torch.cat([part[key] for part in parts.values()]) for key in model}
+
+    def _part(self, source: int, count: int) -> dict[Key, Tensor]:
+        leaves = self._buffers[source]._sample(count)
+        if self._keys is not None:
+            for wanted in self._keys:
+                if wanted != "source" and not under(leaves, wanted):
+                    raise ValueError(f"keys names {wanted!r}, but buffer {source} has only {list(leaves)}")
+            leaves = {key: leaves[key] for top in (*self._keys, *_ALWAYS) for key in under(leaves, top)}
+        refuse_keys("Mixer", leaves, ("source",))
+        leaves["source"] = torch.full_like(leaves["index"], source)
+        leaves["index"] = ~(leaves["index"] * len(self._buffers) + source)  # Negative, so no plain buffer takes it.
+        return deliver(leaves, self._buffers[0]._device or CPU)
+
+    def _route(self, index: np.ndarray, prepare: Callable[[ReplayBuffer, np.ndarray, np.ndarray], Any]) -> None:
+        """Has each buffer check its part of an update, and only then make it."""
+        if (index >= 0).any():
+            raise IndexError(f"index {index[index >= 0][0]} was never issued by a Mixer; pass its sample's 'index'")
+        serials, sources = np.divmod(~index, len(self._buffers))
+        owners = sources if index.ndim == 1 else sources.max(1, initial=0)
+        places = [(buffer, np.flatnonzero(owners == i)) for i, buffer in enumerate(self._buffers)]
+        for buffer, change in [(buffer, prepare(buffer, serials[at], at)) for buffer, at in places if len(at)]:
+            buffer._change(change)
+
+    def update_priority(self, index: Any, error: Any) -> None:
+        """As a buffer's, for the `index` of this Mixer's samples."""
+        given = indices.integers(index, 2)
+        errors = indices.errors(error, len(given))
+        self._route(given, lambda buffer, serials, at: buffer._priority_update(serials, errors[at]))
+
+    def update(self, index: Any, values: Mapping[Any, Any]) -> None:
+        """As a buffer's, for the `index` of this Mixer's samples."""
+        given = indices.integers(index, 2)
+        leaves = indices.values_for(values, given.shape)
+        self._route(
+            given,
+            lambda buffer, serials, at: buffer._value_update(serials, {key: leaf[at] for key, leaf in leaves.items()}),
+        )
+
+    def __repr__(self) -> str:
+        return f"Mixer({list(self._buffers)}, {list(self._ratios)})"
+
+
+def _kind(leaf: Tensor | None) -> str:
+    return "missing" if leaf is None else f"{leaf.dtype} of shape {list(leaf.shape[1:])}"

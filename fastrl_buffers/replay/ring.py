@@ -1,0 +1,181 @@
+"""What a buffer holds once its keys are known: the rows, and the links and priorities that go with them.
+
+The rows are always whole (see `_tables`). All else can be worked out from them and the priorities, so a
+change raises the flag `UNSETTLED` while it runs, and whoever finds that flag up calls `repair`.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._layout import CPU, Key, Layout, Rows, as_array, path
+from .._tables import PackedTable, TensorTable, held
+from ..kernels import lanes, links
+from ..kernels.memory import OLDEST
+from ..steps import FLAGS, IDS, MARKS, StepReader, marks_of, refuse_keys
+from .arena import Arena, Tally
+from .pooled import PooledTable
+from .samplers import Prioritized, Uniform
+from .units import Unit
+
+UNSETTLED, COPIES, COUNTERS = 2, 3, 4  # A buffer's counters go on from its table's.
+_ORDER = (*IDS, *FLAGS)
+
+
+class Settings(NamedTuple):
+    capacity: int
+    sampler: Uniform | Prioritized
+    unit: Unit | None
+    optimize_memory: bool
+    frame_axis: int | None
+    storage_device: torch.device
+
+
+def _new_table(layout: Layout, settings: Settings, counters: np.ndarray, arena: Arena | Tally) -> Any:
+    capacity = settings.capacity
+    if settings.optimize_memory:
+        return PooledTable(layout, capacity, counters, arena, settings.frame_axis)
+    if layout.device == CPU:
+        return PackedTable(layout, capacity, counters, arena.array("rows", (capacity, layout.width), np.uint8))
+    try:
+        return None if isinstance(arena, Tally) else TensorTable(layout, capacity, counters)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(
+            f"capacity={capacity:,} rows of {layout.width:,} bytes need {capacity * layout.width / 1e9:,.1f} GB, "
+            f"more than is free on {layout.device}; lower capacity, or leave storage_device out"
+        ) from error
+
+
+class Ring:
+    """`layout` is the rows' as the user sees them. Under a unit, the table also keeps the ids that they lack."""
+
+    def __init__(self, given: Layout, settings: Settings, counters: np.ndarray, arena: Arena | Tally) -> None:
+        self.capacity, self.unit, self._counters = settings.capacity, settings.unit, counters
+        self._missing = [name for name in IDS if self.unit and name not in given.fields]
+        full = Layout(given.fields | {name: MARKS.fields[name] for name in self._missing}, settings.storage_device)
+        self.layout = full.select(given.keys)
+        self.table: PackedTable | TensorTable | PooledTable = _new_table(full, settings, counters, arena)
+        linked = self.capacity if self.unit else 0
+        self.links, self.counts = (
+            arena.array("links", (linked,), links.LINK),
+            arena.array("counts", (linked,), np.int32),
+        )
+        self._heads = arena.array("heads", (min(linked, 1 << 16),), np.int64)
+        self.draws = settings.sampler._attach(self.capacity, arena, self.counts if self.unit else None)
+        self._reader = self._new_reader()
+
+    @classmethod
+    def create(
+        cls, leaves: dict[Key, Any], count: int, settings: Settings, counters: np.ndarray, arena: Arena
+    ) -> "Ring":
+        """A ring for rows like these. Whatever is wrong with them is found before anything is allocated."""
+        given, tally = Layout.of(leaves, CPU), Tally()
+        refuse_keys("ReplayBuffer", given.keys, ("index", "weight"))
+        Layout.of(leaves).check(leaves, count)
+        trial = cls(given, settings, counters, tally)
+        if settings.unit:
+            trial._in_order(leaves, count)
+            settings.unit._admit(given)
+        what = f"capacity={settings.capacity:,} rows of {given.width:,} bytes"
+        arena.require(tally.nbytes, what)
+        try:
+            ring = cls(given, settings, counters, arena)
+        except MemoryError as error:
+            raise MemoryError(f"{what} cannot be allocated ({error}); lower capacity") from error
+        arena.announce(given)
+        return ring
+
+    def _new_reader(self) -> StepReader:
+        name = type(self.unit).__name__
+        return StepReader(name, unmerged="remove the StepMerger, and call first_last on Sequences(n, pad=True)")
+
+    def _in_order(self, leaves: dict[Key, Any], count: int) -> Rows:
+        """What tells the rows' time order, with all ids. Units ask nothing of the reward."""
+        tops = (*_ORDER, "span", *(("obs", "next_obs") if len(self._missing) == len(IDS) else ()))
+        order = {key: leaf for key, leaf in leaves.items() if path(key)[0] in tops}
+        return self._reader.read(order | {"reward": torch.from_numpy(np.zeros(count, np.float32))}, count)
+
+    def add(self, rows: Rows, priorities: np.ndarray | None) -> None:
+        counters = self._counters
+        counters[UNSETTLED] = 1
+        if self.unit is None:
+            self.table.append(rows)
+        else:
+            self._add_linked(rows)
+        if priorities is not None:
+            oldest, written = held(counters, self.capacity)
+            self.draws.update(np.arange(written - rows.count, written), priorities, oldest, written)
+        counters[UNSETTLED] = 0
+
+    def _add_linked(self, rows: Rows) -> None:
+        state, written = self._reader.get_state(), held(self._counters, self.capacity)[1]
+        try:
+            order = self._in_order(rows.leaves(), rows.count)
+            if self._missing:
+                ids = [order.leaves()[name].to(self.layout.device) for name in self._missing]
+                rows = Rows(self.table.layout, rows.count, rows.tensors + ids)
+            self.table.append(rows)
+        finally:
+            if written == held(self._counters, self.capacity)[1]:
+                self._reader.reset(state)
+        self._link(marks_of(order)[-self.capacity :])
+
+    def _link(self, marks: np.ndarray) -> None:
+        """Links in the newest rows, whose marks these are."""
+        assert self.unit is not None
+        oldest, written = held(self._counters, self.capacity)
+        links.extend(self.links, self._heads, oldest, written - len(marks), marks, self.unit._cross)
+        self.draws.recount(self.unit._mark(self, oldest, written - len(marks), written), oldest, written)
+
+    def prioritize(self, serials: np.ndarray, priorities: np.ndarray) -> None:
+        self._counters[UNSETTLED] = 1
+        self.draws.update(serials, priorities, *held(self._counters, self.capacity))
+        self._counters[UNSETTLED] = 0
+
+    def checked_update(self, leaves: dict[Key, Any], count: int) -> Rows:
+        for key in leaves:
+            if key not in self.layout.fields:
+                raise ValueError(f"values has the key {key!r}, but the buffer stores only {list(self.layout.keys)}")
+            if self.unit and key in _ORDER:
+                raise ValueError(f"values has the key {key!r}, by which {self.unit} has linked the rows; leave it out")
+        return self.layout.select(leaves).check(leaves, count)
+
+    def update(self, serials: np.ndarray, rows: Rows) -> None:
+        """Overwrites those of the rows that are held, which no negative one is. Of duplicates the last wins."""
+        distinct, places = np.unique(serials[::-1], return_index=True)
+        kept = distinct >= held(self._counters, self.capacity)[0]
+        chosen = torch.from_numpy(len(serials) - 1 - places[kept]).to(self.layout.device)
+        rows = Rows(rows.layout, len(chosen), [tensor.index_select(0, chosen) for tensor in rows.tensors])
+        self._counters[UNSETTLED] = 1
+        self.table.write(distinct[kept], rows)
+        self._counters[UNSETTLED] = 0
+
+    def read(self, oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
+        if self.unit is not None:
+            return self.unit._read(self, oldest, starts, rng)
+        leaves = self.table.read(starts)
+        leaves["index"] = torch.from_numpy(starts)
+        return leaves
+
+    def clear(self) -> None:
+        self._counters[UNSETTLED] = 1
+        self._counters[OLDEST] = held(self._counters, self.capacity)[1]
+        self._reader = self._new_reader()
+        self.draws.forget()
+        self.repair()
+
+    def repair(self) -> None:
+        """The only work in proportion to the rows held. It follows a clear, an interrupt or a killed writer."""
+        oldest, written = held(self._counters, self.capacity)
+        if isinstance(self.table, PooledTable):
+            self.table.repair()
+        if self.unit is not None:
+            marks = np.zeros(written - oldest, lanes.MARK)
+            for key, column in self.table.read(np.arange(oldest, written), self.table.layout.select(_ORDER)).items():
+                marks[str(key)] = as_array(key, column)
+            self._heads[:] = 0
+            self._link(marks)
+        self.draws.repair(oldest, written)
+        self._counters[UNSETTLED] = 0

@@ -1,0 +1,113 @@
+"""Units say which rows may be drawn as starts, and what is read at each. They hold only settings.
+
+The protocol, the underscored members of `Unit`, is private.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._checks import flag, whole
+from .._layout import Key, Layout
+from ..kernels import links
+from ..steps import read_windows, refuse_keys
+
+if TYPE_CHECKING:
+    from .ring import Ring
+
+
+class Unit:
+    _cross = False  # Whether links lead from an episode's end into the next episode.
+    _start: int | None = 0  # The place of the start in a sample's time dimension, if it has one.
+    _least = 1  # The fewest rows in which a start can be eligible.
+    _needs = "a row"  # What a start needs, for an error message.
+
+    def _admit(self, layout: Layout) -> None:
+        """Raises if rows of this layout cannot be read as this unit."""
+        refuse_keys(type(self).__name__, layout.keys, ("mask", "is_first"))
+
+    def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
+        """Sets `ring.counts` for the new rows `first:stop`. Returns the older rows whose count changed."""
+        raise NotImplementedError
+
+    def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
+        """The leaves of a sample, with its `index`."""
+        raise NotImplementedError
+
+
+def read_steps(ring: "Ring", oldest: int, starts: np.ndarray, before: int, length: int) -> dict[Key, Tensor]:
+    rows, real, opening = links.windows(ring.links, oldest, starts, before, length)
+    leaves = read_windows(ring.table, rows, real, ring.layout)
+    return leaves | {"is_first": torch.from_numpy(opening), "index": torch.from_numpy(rows)}
+
+
+class Sequences(Unit):
+    """Samples `[batch, burn_in + length]` consecutive steps of one lane, with `mask` and `is_first`.
+
+    Args:
+        length: The steps from the start on. A start is eligible once it has that many.
+        burn_in: The steps before the start. Missing history is padded on the left.
+        stride: Starts lie wherever `step_id % stride == 0`.
+        cross_episodes: Go on from an episode's end into the lane's next one. A break is never crossed.
+        pad: Make every start eligible at once, and pad what it lacks on the right.
+        prioritize_ends: Let a start that is too late in its episode count for the last whole window.
+
+    Padding repeats the nearest real step, with reward 0.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        *,
+        burn_in: int = 0,
+        stride: int = 1,
+        cross_episodes: bool = False,
+        pad: bool = False,
+        prioritize_ends: bool = False,
+    ) -> None:
+        self._length, self._burn_in = whole("length", length), whole("burn_in", burn_in, 0)
+        self._cross, self._start = flag("cross_episodes", cross_episodes), self._burn_in
+        self._rule = self._length, whole("stride", stride), flag("pad", pad), flag("prioritize_ends", prioritize_ends)
+        if self._length + self._burn_in > 1_000_000:
+            raise ValueError(f"length and burn_in must be at most 1,000,000 together, not {length} and {burn_in}")
+        if cross_episodes and prioritize_ends:
+            raise ValueError("prioritize_ends moves late starts, but with cross_episodes none is late; drop one")
+        self._least = 1 if pad else self._length
+        self._needs = f"{self._least} consecutive step(s) of one {'lane' if cross_episodes else 'episode'}"
+        self._needs += f", from a multiple of stride={stride}" if stride > 1 else ""
+        self._needs += "" if pad else " (or pad=True)"
+
+    def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
+        return links.mark_windows(ring.links, ring.counts, oldest, first, stop, self._rule)
+
+    def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
+        return read_steps(ring, oldest, starts, self._burn_in, self._length)
+
+    def __repr__(self) -> str:
+        length, stride, pad, ends = self._rule
+        given = {"burn_in": self._burn_in, "stride": stride > 1 and stride, "cross_episodes": self._cross}
+        given |= {"pad": pad, "prioritize_ends": ends}
+        return f"Sequences({length}{''.join(f', {name}={value}' for name, value in given.items() if value)})"
+
+
+class Episodes(Unit):
+    """Samples whole episodes of `min_length` steps or more, right-padded under `mask` to the batch's longest.
+
+    An episode is whole from when its last step is added until its step 0 leaves the buffer.
+    """
+
+    def __init__(self, min_length: int = 1) -> None:
+        self._least = whole("min_length", min_length)
+        self._needs = f"a whole episode, from step 0 to a flag, of at least {self._least} step(s)"
+
+    def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
+        return links.mark_episodes(ring.links, ring.counts, oldest, first, stop, self._least)
+
+    def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
+        ahead = links.walk_all(ring.links, oldest, starts, np.full(len(starts), len(ring.links)))[1]
+        return read_steps(ring, oldest, starts, 0, int(ahead.max()) + 1)
+
+    def __repr__(self) -> str:
+        return f"Episodes(min_length={self._least})"

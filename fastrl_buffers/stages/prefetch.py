@@ -1,0 +1,107 @@
+"""Prefetch: a thread that reads ahead."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from .._checks import whole
+from ..pipe import Pipe, State
+
+
+class _Reader:
+    """A thread that keeps `ready` filled with items, and ends after putting an exception there.
+
+    Each side looks at `ready` itself, and the queues only wake it, so an interrupt loses no signal that
+    a later call would wait for. It holds no reference to its Prefetch, which can thus be collected.
+    """
+
+    def __init__(self, source: Iterator[Any], ready: deque[Any], depth: int) -> None:
+        self.taken: SimpleQueue[None] = SimpleQueue()
+        self.given: SimpleQueue[None] = SimpleQueue()
+        self.pulling, self.stopped = threading.Lock(), False
+        self.thread = threading.Thread(target=self._run, args=(source, ready, depth), name="Prefetch", daemon=True)
+
+    def _run(self, source: Iterator[Any], ready: deque[Any], depth: int) -> None:
+        while not self.stopped:
+            if len(ready) >= depth:
+                self.taken.get()
+                continue
+            with self.pulling:
+                try:
+                    ready.append(next(source))
+                except BaseException as error:
+                    ready.append(error)
+                    self.stopped = True
+            _wake(self.given)
+
+    def stop(self) -> None:
+        self.stopped = True
+        _wake(self.taken)
+        _wake(self.given)
+        if self.thread.ident is not None and self.thread is not threading.current_thread():
+            self.thread.join()
+
+
+def _wake(queue: SimpleQueue[None]) -> None:
+    if queue.empty():
+        queue.put(None)
+
+
+class Prefetch(Pipe):
+    """Pulls up to `depth` items ahead in a thread, which starts with the first item that is asked for.
+
+    An error in the source is raised here, in its place among the items, and the next call tries again.
+    A policy upstream acts, and a buffer is sampled, up to `depth` items before your updates.
+    """
+
+    _shown = ("_depth",)
+
+    def __init__(self, source: Iterable[Any], depth: int = 2) -> None:
+        super().__init__(source)
+        self._depth = whole("depth", depth)
+        self._ready_items: deque[Any] = deque()
+        self._reader: _Reader | None = None
+        self._stop: Any = lambda: None
+
+    def next(self) -> TensorDictBase:
+        ready = self._ready_items
+        while not ready:
+            reader = self._reader
+            if self._closed:
+                raise RuntimeError("this Prefetch is closed; build a new one")
+            if reader is not None and not reader.stopped and reader.thread.is_alive():
+                _wake(reader.taken)
+                reader.given.get()
+            elif not ready:
+                self._stop()
+                self._reader = reader = _Reader(self.source, ready, self._depth)
+                self._stop = weakref.finalize(self, reader.stop)
+                reader.thread.start()
+        item = ready.popleft()
+        if isinstance(item, BaseException):
+            raise item
+        if self._reader is not None:
+            _wake(self._reader.taken)
+        return item
+
+    def get_state(self) -> State:
+        """The source's state, and the items that were read ahead of it."""
+        with self._reader.pulling if self._reader else threading.Lock():
+            items = [item for item in self._ready_items if not isinstance(item, BaseException)]
+            return super().get_state() | {"items": items}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        self._stop()
+        super().reset(initial_state)
+        self._ready_items = deque(initial_state["items"] if initial_state else ())
+
+    def close(self) -> None:
+        """Waits for the item that is being pulled, and then closes the source."""
+        self._stop()
+        self._ready_items.clear()
+        super().close()
