@@ -32,6 +32,11 @@ def test_ppo_learns_continuous_actions(run):
     assert run("ppo", "--env", "fastrl/Walk-v0", "--steps", 20_000) > -1.6  # One full stride scores -1.
 
 
+@pytest.mark.parametrize("offline", [0, 300])
+def test_sac_learns_with_and_without_offline_rows(run, offline):
+    assert run("sac", "--env", "fastrl/Walk-v0", "--steps", 1500, "--offline", offline) > -1.4
+
+
 def test_the_seed_decides_a_run(run):
     scores = [run("ppo", "--env", "Pendulum-v1", "--steps", 300, "--seed", seed) for seed in (1, 1, 2)]
     assert scores[0] == scores[1] != scores[2]

@@ -17,14 +17,24 @@ EVALUATION_EPISODES = 20
 EVALUATION_STEP_LIMIT = 10_000  # For envs that have no time limit of their own.
 
 
-def parse(description: str | None, actions: tuple[type, ...]) -> argparse.Namespace:
+def parse(
+    description: str | None,
+    actions: tuple[type, ...],
+    env: str = "CartPole-v1",
+    steps: int = 100_000,
+    offline: bool = False,
+) -> argparse.Namespace:
     """Reads the command line, refuses at once what would fail later, and seeds torch."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--env", default="CartPole-v1", help="a gymnasium id (default: %(default)s)")
+    parser.add_argument("--env", default=env, help="a gymnasium id (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    parser.add_argument("--steps", type=int, default=100_000, help="env steps to train for (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=steps, help="env steps to train for (default: %(default)s)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save the learning curve, as .png, .svg or .pdf")
+    if offline:
+        parser.add_argument("--offline", type=int, default=0, metavar="ROWS", help="mix in this many fixed rows")
     args = parser.parse_args()
+    if offline and args.offline < 0:
+        parser.error("--offline must be at least 0")
     if args.steps < 1 or args.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
     if args.plot and importlib.util.find_spec("matplotlib") is None:
@@ -32,10 +42,10 @@ def parse(description: str | None, actions: tuple[type, ...]) -> argparse.Namesp
     if args.plot and not (args.plot.suffix.lower() in (".png", ".svg", ".pdf") and args.plot.parent.is_dir()):
         parser.error(f"--plot {args.plot} must end in .png, .svg or .pdf, and lie in a folder that exists")
     try:
-        with make_env(args.env) as env:
-            if not isinstance(env.action_space, actions):
+        with make_env(args.env) as made:
+            if not isinstance(made.action_space, actions):
                 kinds = " or ".join(kind.__name__ for kind in actions)
-                parser.error(f"--env {args.env} has the actions {env.action_space}, but this example needs {kinds}")
+                parser.error(f"--env {args.env} has the actions {made.action_space}, but this example needs {kinds}")
     except (gym.error.Error, ImportError) as error:
         parser.error(f"--env {args.env}: {error}")
     torch.manual_seed(args.seed)
