@@ -1,13 +1,16 @@
-"""`make bench`. It exits with 1 if a target is missed."""
+"""`make bench`. It exits with 1 if a target is missed. `python -m benchmarks peers` runs one part."""
 
+import importlib
+import logging
 import sys
 
 import torch
+import torchrl  # noqa: F401 - It sets up its logger when it is imported.
 
-from . import footprint, peers
 from .harness import Table
 
 torch.set_num_threads(1)
-footprint.main()
-peers.main()
+logging.getLogger("torchrl").setLevel(logging.ERROR)
+for part in sys.argv[1:] or ("footprint", "pixels", "peers", "replay"):
+    importlib.import_module(f"{__package__}.{part}").main()
 sys.exit(Table.missed)

@@ -4,7 +4,6 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import deque
 from functools import partial
 from itertools import islice
 
@@ -71,11 +70,12 @@ def growth() -> float:
     rollouts = fb.AdvantageBuffer(steps, lambda obs: obs[:, 0], size=1000)
     buffer = fb.ReplayBuffer(50_000, sampler=fb.Prioritized())
     with fb.ExperienceReplay(rollouts, buffer, BATCH, steps_per_batch=100) as batches:
-        deque(islice(batches, 1_000), maxlen=0)
-        before = resident()
-        for batch in islice(batches, 10_000):
-            buffer.update_priority(batch["index"], batch["advantage"])
-        return (resident() - before) / 1e6
+        sizes = []
+        for count in (1_000, 10_000):
+            for batch in islice(batches, count):
+                buffer.update_priority(batch["index"], batch["advantage"])
+            sizes.append(resident())
+        return (sizes[1] - sizes[0]) / 1e6
 
 
 def start_up() -> float:

@@ -47,6 +47,10 @@ class Table:
     def row(self, *cells: object) -> None:
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
+    def compare(self, job: str, ours: float, name: str, theirs: float, at_least: float | None = None) -> None:
+        target = "" if at_least is None else self.verdict(f"{at_least:.2g}×", theirs / ours >= at_least)
+        self.row(job, f"{ours:,.0f}", f"{name}: {theirs:,.0f}", f"{theirs / ours:.2f}×", target)
+
     @classmethod
     def verdict(cls, target: str, met: bool) -> str:
         cls.missed |= not met

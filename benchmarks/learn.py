@@ -1,4 +1,7 @@
-"""`make learn`: trains the examples with three seeds each. It exits with 1 if a median misses its target."""
+"""`make learn`: trains the examples with three seeds each. It exits with 1 if a median misses its target.
+
+`python -m benchmarks.learn sac` runs one example.
+"""
 
 import statistics
 import subprocess
@@ -11,6 +14,7 @@ RUNS = (
     ("ppo", "CartPole-v1", 100_000, 475),
     ("dqn", "CartPole-v1", 100_000, 475),
     ("ppo", "Pendulum-v1", 200_000, -250),
+    ("sac", "Pendulum-v1", 20_000, -200),
 )
 SEEDS = (0, 1, 2)
 
@@ -27,7 +31,7 @@ def main() -> None:
     table = Table(
         "Evaluation return", ("example", "env", "steps", "seeds 0, 1, 2", "median", "target", "seconds a run")
     )
-    for example, env, steps, target in RUNS:
+    for example, env, steps, target in (run for run in RUNS if run[0] in sys.argv or not sys.argv[1:]):
         start = time.perf_counter()
         returns = [train(example, env, steps, seed) for seed in SEEDS]
         median, seconds = statistics.median(returns), (time.perf_counter() - start) / len(SEEDS)

@@ -1,6 +1,5 @@
 """Us beside cpprb, Stable-Baselines3 and TorchRL, on one thread. Results are checked before they are timed."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -185,7 +184,6 @@ def loop(num_envs: int) -> Jobs:
 
 
 def main() -> None:
-    logging.getLogger("torchrl").setLevel(logging.ERROR)
     rows, names = make_rows(CAPACITY), ("us", "cpprb", "SB3", "TorchRL")
     samples, adds = uniform(rows)
     jobs = [
