@@ -7,7 +7,7 @@ from tensordict import TensorDict
 IDS = ("env_id", "episode_id", "step_id")
 LANES = (0, 1, -1, 7, 1 << 32, 3 << 40, 2**63 - 1, -(2**63))
 ENDS = ("terminated", "truncated", "both")
-BREAKS = ("dropped", "restarted", "abandoned")
+BREAKS = ("dropped", "restarted", "abandoned", "headless")
 
 
 def episode(rewards, end=None, *, lane=0, number=0, first_obs=0.0):
@@ -79,7 +79,7 @@ def ragged(draw, lanes=LANES, breaks=True, least=1):
                 "action": serial,
                 "reward": float(reward),
                 "terminated": event in ("terminated", "both"),
-                "truncated": event in ("truncated", "both"),
+                "truncated": event in ("truncated", "both", "headless"),
                 "env_id": lane,
                 "episode_id": number,
                 "step_id": step,
@@ -87,6 +87,7 @@ def ragged(draw, lanes=LANES, breaks=True, least=1):
         )
         place = {"on": (number, step + 1), "dropped": (number, step + 2), "restarted": (number, 0)}
         place["abandoned"] = (number + 1, step + 1)  # Only the episode tells of this one.
+        place["headless"] = (number + 1, 1)  # The episode ends, and the next one's first row is lost.
         state[lane] = (*place.get(event, (number + 1, 0)), 2.0 * serial + (event != "on"))
     return rows
 

@@ -142,6 +142,17 @@ def test_the_files_go_with_their_owner_and_the_folder_stays(tmp_path, end):
     assert len(fb.ReplayBuffer(10, memmap_dir=tmp_path)) == 0
 
 
+def test_a_fork_that_closes_its_copy_leaves_the_files(tmp_path):
+    buffer = fb.ReplayBuffer(10, memmap_dir=tmp_path)
+    worker = fork.Process(target=buffer.close)
+    worker.start()
+    worker.join()
+    buffer.add(steps(0, 0, 4))
+    assert (worker.exitcode, len(copy.copy(buffer))) == (0, 4)
+    with pytest.raises(ValueError, match="is in use"):
+        fb.ReplayBuffer(10, memmap_dir=tmp_path)
+
+
 def own_and_die(folder):
     buffer = fb.ReplayBuffer(10, memmap_dir=folder)
     buffer.add(steps(0, 0, 4))

@@ -31,6 +31,10 @@ def test_a_window_never_reaches_into_overwritten_rows():
     assert shares(filled(a_then_b(4, 4), fb.Sequences(3), capacity=6)) == {(10, 11, 12): 0.5, (11, 12, 13): 0.5}
 
 
+def test_history_that_has_left_is_padding():
+    assert shares(filled(episode([1] * 5), fb.Sequences(3, burn_in=1), capacity=3)) == {(2, 2, 3, 4): 1}
+
+
 def test_episodes_count_by_their_windows_and_a_short_one_is_no_error():
     buffer = filled(a_then_b(3, 5) + episode([1], "truncated", number=2), fb.Sequences(3))
     assert shares(buffer) == dict.fromkeys([(0, 1, 2), (10, 11, 12), (11, 12, 13), (12, 13, 14)], 0.25)

@@ -1,6 +1,6 @@
 """Soft actor-critic (Haarnoja et al., 2018), for bounded continuous actions.
 
-python -m fastrl_buffers.examples.sac                 # evaluation return: about -150
+python -m fastrl_buffers.examples.sac                 # evaluation return: about -130
 python -m fastrl_buffers.examples.sac --offline 5000  # half of each batch from a fixed buffer
 """
 
