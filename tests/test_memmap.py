@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -208,3 +209,39 @@ def test_a_file_in_place_of_the_folder_is_named(tmp_path):
 def test_options_for_the_host_are_refused_on_another_device(tmp_path, option):
     with pytest.raises(ValueError, match=f"{option} needs storage_device='cpu'"):
         fb.ReplayBuffer(9, storage_device="meta", **{option: tmp_path if option == "memmap_dir" else True})
+
+
+def test_ctrl_c_never_leaves_the_lock_taken(tmp_path, ctrl_c_in):
+    def add_until_signal(seconds):
+        ctrl_c_in(seconds)
+        while True:
+            buffer.add({"x": [1]})
+
+    buffer = fb.ReplayBuffer(10, memmap_dir=tmp_path)
+    buffer.add({"x": [1]})
+    ours, theirs = fork.Pipe()
+    worker = fork.Process(target=lambda: [theirs.send(buffer.can_sample(size)) for size in iter(theirs.recv, 0)])
+    worker.daemon = True
+    worker.start()
+    for i in range(300):
+        with pytest.raises(KeyboardInterrupt) as kept:  # A notebook keeps the traceback too.
+            add_until_signal(0.001 + i * 1e-6)
+        ours.send(1)
+        assert ours.poll(60), kept
+        assert ours.recv()
+    ours.send(0)
+    worker.join()
+
+
+def use_in_threads(buffers):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda buffer: [buffer.add(steps(0, 0, 50, 2000)) for _ in range(1500)], buffers))
+
+
+def test_threads_of_two_processes_on_two_buffers_are_no_deadlock(tmp_path):
+    buffers = [fb.ReplayBuffer(100, memmap_dir=tmp_path / name) for name in "ab"]
+    worker = fork.Process(target=use_in_threads, args=(buffers,))
+    worker.start()
+    use_in_threads(buffers)
+    worker.join()
+    assert (worker.exitcode, buffers[0].sample(3000)["index"].max()) == (0, 149_999)

@@ -6,6 +6,7 @@ that finds the files already there asks for its arrays exactly as their creator 
 
 import contextlib
 import errno
+import io
 import json
 import math
 import mmap
@@ -13,6 +14,7 @@ import os
 import shutil
 import tempfile
 import threading
+import time
 import weakref
 from pathlib import Path
 from typing import Any, ClassVar
@@ -121,14 +123,26 @@ class Folder:
         return Folder.attach, (self.path,)
 
     @property
-    def processes(self) -> "Folder":
-        return self
+    def processes(self) -> io.FileIO:
+        """Takes the lock, for `with`. Closing the file releases it, in native code that Ctrl-C cannot cut short."""
+        door = io.FileIO(os.dup(self._door), "r+")
+        try:
+            while not self._lock(door):
+                time.sleep(0.001)
+            return door
+        except BaseException:
+            door.close()
+            raise
 
-    def __enter__(self) -> None:
-        self._fcntl.lockf(self._door, self._fcntl.LOCK_EX)
-
-    def __exit__(self, *exception: object) -> None:
-        self._fcntl.lockf(self._door, self._fcntl.LOCK_UN)
+    def _lock(self, door: io.FileIO) -> bool:
+        """The kernel takes a process's threads for one, and so sees deadlocks where two buffers are shared."""
+        try:
+            self._fcntl.lockf(door, self._fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno != errno.EDEADLK:
+                raise
+            return False
+        return True
 
     def _open(self, name: str) -> int:
         try:
