@@ -30,7 +30,7 @@ class Pipe(BaseNode):
 
     _shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
     source: Any = None
-    _ready = _starting = _closed = False
+    _ready = _starting = _halted = _closed = False
 
     def __init__(self, source: Iterable[Any] = _NO_SOURCE) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class Pipe(BaseNode):
 
     def _start(self) -> None:
         """torchdata's reset on first use, kept from reaching a source that may be running already."""
-        if self._closed:
+        if self._closed or self._halted:
             raise RuntimeError(f"this {type(self).__name__} is closed; build a new one")
         self._starting = True
         try:
@@ -80,7 +80,7 @@ class Pipe(BaseNode):
 
     def state_dict(self) -> State:
         """`get_state()`, of a graph that is started first if need be."""
-        if not (self._ready or self._closed):
+        if not (self._ready or self._closed or self._halted):
             self._start()
         return self.get_state()
 
@@ -92,6 +92,12 @@ class Pipe(BaseNode):
                 _stop_threads(node)
                 if isinstance(node, _GRAPH_TYPES) and hasattr(node, "close"):
                     node.close()
+
+    def _halt(self) -> None:
+        """Before a close: makes the graph refuse further items, so that a thread that is inside it soon leaves."""
+        for node in _upstream(self, lambda node: True):
+            if isinstance(node, Pipe):
+                node._halted, node._ready = True, False
 
     def __enter__(self) -> Self:
         return self

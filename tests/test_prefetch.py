@@ -81,5 +81,15 @@ def test_no_thread_outlives_its_pipe_or_holds_up_the_exit():
     (thread,) = set(threading.enumerate()) - threads
     del pipe
     assert not thread.is_alive()
-    code = "import fastrl_buffers as fb; pipe = fb.Prefetch(fb.GymStepper('CartPole-v1'), 10**6); next(pipe)"
+    code = "import time, fastrl_buffers as fb; p = fb.Prefetch(map(time.sleep, [0, 10**6])); next(p); time.sleep(0.1)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_close_does_not_wait_for_a_long_warmup(ctrl_c_in):
+    env = Counting()
+    pipe = fb.Prefetch(fb.ExperienceReplay(fb.GymStepper(env), fb.ReplayBuffer(10**6), 1, warmup=10**6))
+    ctrl_c_in(0.3)
+    with pytest.raises(KeyboardInterrupt), pipe:
+        next(pipe)
+    assert env.calls < 10**6
+    assert env.closes == 1

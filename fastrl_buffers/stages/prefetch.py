@@ -39,12 +39,12 @@ class _Reader:
                     self.stopped = True
             _wake(self.given)
 
-    def stop(self) -> None:
+    def stop(self, timeout: float | None = None) -> None:
         self.stopped = True
         _wake(self.taken)
         _wake(self.given)
         if self.thread.ident is not None and self.thread is not threading.current_thread():
-            self.thread.join()
+            self.thread.join(timeout)
 
 
 def _wake(queue: SimpleQueue[None]) -> None:
@@ -66,13 +66,19 @@ class Prefetch(Pipe):
         self._depth = whole("depth", depth)
         self._ready_items: deque[Any] = deque()
         self._reader: _Reader | None = None
-        self._stop: Any = lambda: None
+        self._finalizer: weakref.finalize | None = None
+
+    def _stop(self) -> None:
+        if self._reader is not None:
+            self._reader.stop()
+        if self._finalizer is not None:
+            self._finalizer.detach()
 
     def next(self) -> TensorDictBase:
         ready = self._ready_items
         while not ready:
             reader = self._reader
-            if self._closed:
+            if self._halted:
                 raise RuntimeError("this Prefetch is closed; build a new one")
             if reader is not None and not reader.stopped and reader.thread.is_alive():
                 _wake(reader.taken)
@@ -80,7 +86,7 @@ class Prefetch(Pipe):
             elif not ready:
                 self._stop()
                 self._reader = reader = _Reader(self.source, ready, self._depth)
-                self._stop = weakref.finalize(self, reader.stop)
+                self._finalizer = weakref.finalize(self, reader.stop, 2.0)  # An exit waits no longer for it.
                 reader.thread.start()
         item = ready.popleft()
         if isinstance(item, BaseException):
@@ -101,7 +107,8 @@ class Prefetch(Pipe):
         self._ready_items = deque(initial_state["items"] if initial_state else ())
 
     def close(self) -> None:
-        """Waits for the item that is being pulled, and then closes the source."""
+        """Waits for the step that is under way, and then closes the source."""
+        self._halt()
         self._stop()
         self._ready_items.clear()
         super().close()
