@@ -18,6 +18,7 @@ from fastrl_buffers.replay import ring
 from . import reference
 from .streams import ragged, sizes, streams, to_items
 
+pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")
 SAMPLERS = {
     "uniform": fb.Uniform(),
     "distinct": fb.Uniform(replacement=False),

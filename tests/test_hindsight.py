@@ -155,3 +155,7 @@ def success_after_training(unit):
 def test_an_agent_learns_to_flip_bits_with_hindsight_and_fails_without():
     assert success_after_training(fb.Hindsight(miss, compute_terminated=reached)) > 0.8
     assert success_after_training(None) < 0.1
+
+
+def test_rows_may_have_a_mask_of_their_own():
+    assert sample(goal_rows().set("mask", torch.zeros(3, 5)))["mask"].shape == (6000, 5)

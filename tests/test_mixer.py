@@ -3,6 +3,7 @@
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -140,3 +141,27 @@ def test_a_wrong_where_is_named_and_loses_nothing():
         next(store)
     store.where = None
     assert column(store, "reward") == store.buffer[:]["reward"].tolist() == [1, 2, 3]
+
+
+def test_setting_the_ratios_at_every_batch_starves_no_share():
+    mixer, drawn = fb.Mixer([buffer_of([0]), buffer_of([1])], [1, 1]), 0
+    for _ in range(100):
+        mixer.ratios = [99, 1]
+        drawn += mixer.sample(10)["source"].sum()
+    assert drawn == 10
+
+
+@pytest.mark.parametrize(
+    ("entries", "expected"), [((np.array([0.75]), None), [0.75, 1]), ((np.array([0]), np.array([0.75])), [0, 0.75])]
+)
+def test_executed_actions_survive_a_vector_envs_merging_of_infos(entries, expected):
+    class Reporting(gym.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"executed": self.entry}
+
+    env = gym.vector.SyncVectorEnv([lambda: Reporting(gym.make("Pendulum-v1"))] * 2)
+    env.envs[0].entry, env.envs[1].entry = entries
+    assert (
+        next(fb.GymStepper(env, lambda obs: torch.ones(2, 1), action_from_info="executed"))["action"][:, 0].tolist()
+        == expected
+    )

@@ -60,3 +60,16 @@ def test_settings_that_could_never_give_a_batch():
         fb.ExperienceReplay([], fb.ReplayBuffer(10), 1, warmup=11)
     with pytest.raises(ValueError, match="batch_size=11 distinct rows"):
         fb.ExperienceReplay([], fb.ReplayBuffer(10, sampler=fb.Uniform(replacement=False)), 11)
+
+
+@pytest.mark.parametrize(
+    ("buffer", "warmup", "message"),
+    [
+        (fb.ReplayBuffer(1000, unit=fb.Sequences(200)), 0, "needs 200 consecutive"),
+        (fb.Mixer([fb.ReplayBuffer(1000, unit=fb.Sequences(200))], [1]), 0, "needs 200 consecutive"),
+        (fb.Mixer([fb.ReplayBuffer(10), fb.ReplayBuffer(1000)], [1, 1]), 500, "warmup=500 is never reached"),
+    ],
+)
+def test_a_first_batch_that_never_comes_is_an_error(buffer, warmup, message):
+    with pytest.raises(ValueError, match=message):
+        next(fb.ExperienceReplay(fb.GymStepper("CartPole-v1", num_envs=32, seed=0), buffer, 4, warmup=warmup))

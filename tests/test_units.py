@@ -149,3 +149,29 @@ def test_settings_that_cannot_work():
         fb.ReplayBuffer(3, unit=fb.Sequences(4))
     with pytest.raises(ValueError, match="prioritize_ends"):
         fb.Sequences(4, prioritize_ends=True, cross_episodes=True)
+
+
+def test_an_index_may_have_its_burn_in_cut_off_but_no_more():
+    rows = [row | {"latent": 0.0} for row in episode([1] * 10)]
+    buffer = filled(rows, fb.Sequences(4, burn_in=2, stride=8, pad=True), sampler=fb.Prioritized(eps=0))
+    batch = buffer.sample(50)[:, 2:]
+    buffer.update(batch["index"], {"latent": torch.where(batch["mask"], 1.0, -9.0)})
+    buffer.update_priority(batch["index"], batch["obs"][:, 0])
+    assert buffer[:]["latent"].tolist() == [1, 1, 1, 1, 0, 0, 0, 0, 1, 1]
+    assert shares(buffer) == {(6, 7, 8, 9, 9, 9): 1}
+    with pytest.raises(ValueError, match="index has 3 steps"):
+        buffer.update_priority(batch["index"][:, 1:], torch.ones(50))
+
+
+def test_two_steppers_on_one_lane_are_reported():
+    buffer, steppers = fb.ReplayBuffer(99, unit=fb.Sequences(2)), [fb.GymStepper("Pendulum-v1") for _ in range(2)]
+    with pytest.warns(UserWarning, match="env_id 0 .* first_env_id"):
+        buffer.add(torch.cat([next(stepper) for stepper in steppers * 2]))
+
+
+def test_without_ids_the_rest_of_a_cleared_episode_is_no_whole_one():
+    buffer, item = fb.ReplayBuffer(9, unit=fb.Episodes()), to_item(a_then_b(4, 2), IDS)
+    buffer.add(item[:2])
+    buffer.clear()
+    buffer.add(item[2:])
+    assert shares(buffer) == {(10, 11): 1}

@@ -84,4 +84,7 @@ def _of_lane(infos: Mapping[str, Any], name: str, lane: int) -> Any:
     value, present = infos.get(name), infos.get(f"_{name}")
     if value is None or (present is not None and not present[lane]):
         return None
-    return {inner: _of_lane(value, inner, lane) for inner in value} if isinstance(value, Mapping) else value[lane]
+    if isinstance(value, Mapping):
+        return {inner: _of_lane(value, inner, lane) for inner in value}
+    floats = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return None if floats and np.isnan(value[lane]).all() else value[lane]  # What a None becomes among floats.

@@ -34,6 +34,8 @@ class VectorEnvs:
         self._final_obs_checked = self._is_ale
         self._info, self._guards = VectorInfo(env), []
         floats = [key for key, default in self.ledger.info_defaults.items() if default.dtype.kind == "f"]
+        if name := self.ledger.action_from_info:
+            floats += [("info", name, *leaf.route) for leaf in self.ledger.actions.leaves if leaf.dtype.kind == "f"]
         if isinstance(env.unwrapped, SyncVectorEnv) and (floats or self.mode is AutoresetMode.SAME_STEP):
             self._guards = [_Guard(single, floats) for single in env.unwrapped.envs]
 

@@ -42,8 +42,12 @@ def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: i
 
 
 @kernel
-def extend(links: np.ndarray, heads: np.ndarray, oldest: int, first: int, marks: np.ndarray, cross: bool) -> None:
-    """Links in the rows from serial `first` on. With `cross`, an episode's end leads to the next one's step 0."""
+def extend(links: np.ndarray, heads: np.ndarray, oldest: int, first: int, marks: np.ndarray, cross: bool) -> int:
+    """Links in the rows from serial `first` on. With `cross`, an episode's end leads to the next one's step 0.
+
+    Returns the position of a mark that goes back into the middle of its lane's open episode, or -1.
+    """
+    backwards = -1
     for i in range(len(marks)):
         mark, row = marks[i], _at(links, first + i)
         row["env_id"], row["episode_id"], row["step_id"] = mark["env_id"], mark["episode_id"], mark["step_id"]
@@ -54,6 +58,9 @@ def extend(links: np.ndarray, heads: np.ndarray, oldest: int, first: int, marks:
             goes_on = row["episode_id"] == before["episode_id"] and row["step_id"] == before["step_id"] + 1
             if (cross and row["step_id"] == 0) if before["ended"] else goes_on:
                 before["next"], row["previous"] = first + i, serial
+            elif row["episode_id"] == before["episode_id"] and 0 < row["step_id"] <= before["step_id"]:
+                backwards = backwards if before["ended"] else i
+    return backwards
 
 
 @kernel

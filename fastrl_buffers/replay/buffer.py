@@ -173,12 +173,14 @@ class ReplayBuffer:
 
     def _serials(self, index: Any) -> tuple[np.ndarray, int]:
         """The checked serial numbers, and if they are `[batch, time]` the place of each sequence's start."""
-        start = None if self._settings.unit is None else self._settings.unit._start
-        serials = indices.integers(index, 1 if start is None else 2)
+        unit = self._settings.unit
+        serials = indices.integers(index, 1 if unit is None or unit._start is None else 2)
         indices.require_issued(serials, held(self._counters, self._capacity)[1])
-        if serials.ndim == 2 and serials.shape[1] <= (start or 0):
-            raise ValueError(f"index has shape {list(serials.shape)}, but must be a sample's, with its burn-in")
-        return serials, start or 0
+        if unit is None or serials.ndim == 1:
+            return serials, 0
+        if not serials.shape[1]:
+            raise ValueError(f"index has the shape {list(serials.shape)}, but each sequence needs a step")
+        return serials, unit._start_in(serials.shape[1])
 
     def _change(self, change: Callable[[Ring], None]) -> None:
         with self._arena.threads, self._arena.processes:

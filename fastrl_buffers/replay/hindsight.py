@@ -82,7 +82,11 @@ class Hindsight(Unit):
 
     def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
         layout, length = ring.layout, self._least
-        leaves = read_steps(ring, oldest, starts, 0, length)
+        if self._start is None:
+            rows = ring.table.read(starts, layout) | {"index": torch.from_numpy(starts)}
+            leaves = {key: leaf[:, None] for key, leaf in rows.items()}  # Views, through which `rows` changes.
+        else:
+            leaves = read_steps(ring, oldest, starts, 0, length)
         picked = np.flatnonzero(rng.random(len(starts)) < self._ratio)
         if len(picked):
             chosen, achieved = torch.from_numpy(picked).to(layout.device), layout.select(under(layout.keys, _ACHIEVED))
@@ -94,7 +98,7 @@ class Hindsight(Unit):
                 steps = pack({key: leaves[key][chosen].flatten(0, 1) for key in seen}, (len(picked) * length,))
                 leaves[name][chosen] = _compute(name, compute, steps).to(leaves[name]).view(-1, length)
         if self._start is None:
-            return {key: leaf[:, 0] for key, leaf in leaves.items() if key in layout.fields or key == "index"}
+            return rows
         if "terminated" in self._functions:
             over = leaves["terminated"].cumsum(1) > leaves["terminated"]
             return retime(leaves, (~over).sum(1), length) if over.any() else leaves

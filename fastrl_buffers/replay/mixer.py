@@ -15,8 +15,6 @@ from . import indices
 from .buffer import ReplayBuffer
 from .transfer import deliver
 
-_ALWAYS = ("index", "weight", "mask", "is_first")
-
 
 class Mixer:
     """Acts as one buffer: adds go to the first, and each sample is shared out by `ratios`.
@@ -35,7 +33,7 @@ class Mixer:
         if len({buffer.unit and buffer.unit._start for buffer in buffers}) > 1:
             raise ValueError("buffers must all give rows, or all sequences with one burn_in; give them alike units")
         self._buffers, self._keys = tuple(buffers), None if keys is None else key_list("keys", keys)
-        self.ratios = ratios
+        self.ratios, self._owed = ratios, np.zeros(len(buffers))
 
     buffers = property(lambda self: self._buffers, doc="In the order of `source`.")
     capacity = property(lambda self: sum(buffer.capacity for buffer in self._buffers), doc="That of all buffers.")
@@ -50,7 +48,7 @@ class Mixer:
         given = tuple(real("ratios", ratio) for ratio in ratios) if isinstance(ratios, Iterable) else ()
         if len(given) != len(self._buffers) or not any(given):
             raise ValueError(f"ratios must be {len(self._buffers)} numbers, one for each buffer and not all 0")
-        self._ratios, self._owed = given, np.zeros(len(given))
+        self._ratios = given
 
     def __len__(self) -> int:
         return sum(map(len, self._buffers))
@@ -89,9 +87,10 @@ class Mixer:
     def _sample(self, batch_size: int) -> dict[Key, Tensor]:
         shares = self._shares(whole("batch_size", batch_size))
         if shares is None:
+            reasons = [f"buffer {i}: {self._buffers[i]._obstacle()}" for i, ratio in enumerate(self._ratios) if ratio]
             raise ValueError(
-                f"cannot sample batch_size={batch_size}: no buffer with a ratio above 0 can give its share; "
-                "add rows first, or ask can_sample"
+                f"cannot sample batch_size={batch_size}: no buffer with a ratio above 0 can give its share "
+                f"({'. '.join(reasons)})"
             )
         parts = {i: self._part(i, count) for i, count in enumerate(shares[0]) if count}
         if len({part["index"].shape[1:] for part in parts.values()}) > 1:
@@ -115,7 +114,8 @@ class Mixer:
             for wanted in self._keys:
                 if wanted != "source" and not under(leaves, wanted):
                     raise ValueError(f"keys names {wanted!r}, but buffer {source} has only {list(leaves)}")
-            leaves = {key: leaves[key] for top in (*self._keys, *_ALWAYS) for key in under(leaves, top)}
+            added = ("index", "weight", *(("mask", "is_first") if leaves["index"].ndim == 2 else ()))
+            leaves = {key: leaves[key] for top in (*self._keys, *added) for key in under(leaves, top)}
         refuse_keys("Mixer", leaves, ("source",))
         leaves["source"] = torch.full_like(leaves["index"], source)
         leaves["index"] = ~(leaves["index"] * len(self._buffers) + source)  # Negative, so no plain buffer takes it.

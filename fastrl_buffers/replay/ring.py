@@ -4,6 +4,7 @@ The rows are always whole (see `_tables`). All else can be worked out from them 
 change raises the flag `UNSETTLED` while it runs, and whoever finds that flag up calls `repair`.
 """
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,9 @@ class Ring:
         )
         self._heads = arena.array("heads", (min(linked, 1 << 16),), np.int64)
         self.draws = settings.sampler._attach(self.capacity, arena, self.counts if self.unit else None)
-        self._reader = self._new_reader()
+        remedy = "remove the StepMerger, and call first_last on samples of Sequences(n, pad=True)"
+        self._reader = StepReader(type(self.unit).__name__, unmerged=remedy)
+        self._cleared = False  # If so, rows without ids need not go on from the last ones.
 
     @classmethod
     def create(
@@ -87,29 +90,34 @@ class Ring:
         arena.announce(given)
         return ring
 
-    def _new_reader(self) -> StepReader:
-        name = type(self.unit).__name__
-        return StepReader(name, unmerged="remove the StepMerger, and call first_last on Sequences(n, pad=True)")
-
     def _in_order(self, leaves: dict[Key, Any], count: int) -> Rows:
         """What tells the rows' time order, with all ids. Units ask nothing of the reward."""
         tops = (*_ORDER, "span", *(("obs", "next_obs") if len(self._missing) == len(IDS) else ()))
         order = {key: leaf for key, leaf in leaves.items() if path(key)[0] in tops}
-        return self._reader.read(order | {"reward": torch.from_numpy(np.zeros(count, np.float32))}, count)
+        return self._reader.read(
+            order | {"reward": torch.from_numpy(np.zeros(count, np.float32))}, count, self._cleared
+        )
 
     def add(self, rows: Rows, priorities: np.ndarray | None) -> None:
         counters = self._counters
         counters[UNSETTLED] = 1
+        suspect = None
         if self.unit is None:
             self.table.append(rows)
         else:
-            self._add_linked(rows)
+            suspect = self._add_linked(rows)
         if priorities is not None:
             oldest, written = held(counters, self.capacity)
             self.draws.update(np.arange(written - rows.count, written), priorities, oldest, written)
         counters[UNSETTLED] = 0
+        if suspect is not None:
+            warnings.warn(
+                f"the steps of env_id {suspect} go back in time. If several steppers add to this buffer, give each "
+                "its own first_env_id, or their sequences will be spliced",
+                stacklevel=3,
+            )
 
-    def _add_linked(self, rows: Rows) -> None:
+    def _add_linked(self, rows: Rows) -> int | None:
         state, written = self._reader.get_state(), held(self._counters, self.capacity)[1]
         try:
             order = self._in_order(rows.leaves(), rows.count)
@@ -120,14 +128,16 @@ class Ring:
         finally:
             if written == held(self._counters, self.capacity)[1]:
                 self._reader.reset(state)
-        self._link(marks_of(order)[-self.capacity :])
+        self._cleared = False
+        return self._link(marks_of(order)[-self.capacity :])
 
-    def _link(self, marks: np.ndarray) -> None:
-        """Links in the newest rows, whose marks these are."""
+    def _link(self, marks: np.ndarray) -> int | None:
+        """Links in the newest rows, whose marks these are. Returns a lane that seems to have two writers."""
         assert self.unit is not None
         oldest, written = held(self._counters, self.capacity)
-        links.extend(self.links, self._heads, oldest, written - len(marks), marks, self.unit._cross)
+        backwards = links.extend(self.links, self._heads, oldest, written - len(marks), marks, self.unit._cross)
         self.draws.recount(self.unit._mark(self, oldest, written - len(marks), written), oldest, written)
+        return None if backwards < 0 else int(marks[backwards]["env_id"])
 
     def prioritize(self, serials: np.ndarray, priorities: np.ndarray) -> None:
         self._counters[UNSETTLED] = 1
@@ -162,7 +172,7 @@ class Ring:
     def clear(self) -> None:
         self._counters[UNSETTLED] = 1
         self._counters[OLDEST] = held(self._counters, self.capacity)[1]
-        self._reader = self._new_reader()
+        self._cleared = True
         self.draws.forget()
         self.repair()
 

@@ -28,6 +28,10 @@ class Unit:
         """Raises if rows of this layout cannot be read as this unit."""
         refuse_keys(type(self).__name__, layout.keys, ("mask", "is_first"))
 
+    def _start_in(self, time: int) -> int:
+        """The place of the start in an index of that many steps, which the caller may have sliced."""
+        return 0
+
     def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
         """Sets `ring.counts` for the new rows `first:stop`. Returns the older rows whose count changed."""
         raise NotImplementedError
@@ -78,6 +82,14 @@ class Sequences(Unit):
         self._needs = f"{self._least} consecutive step(s) of one {'lane' if cross_episodes else 'episode'}"
         self._needs += f", from a multiple of stride={stride}" if stride > 1 else ""
         self._needs += "" if pad else " (or pad=True)"
+
+    def _start_in(self, time: int) -> int:
+        if self._burn_in and time != self._length and time < self._burn_in + self._length:
+            raise ValueError(
+                f"index has {time} steps, so its starts cannot be told; pass a sample's 'index' whole, "
+                f"or with just its burn_in={self._burn_in} steps cut off"
+            )
+        return 0 if time == self._length else self._burn_in
 
     def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
         return links.mark_windows(ring.links, ring.counts, oldest, first, stop, self._rule)

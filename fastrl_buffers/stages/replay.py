@@ -1,5 +1,6 @@
 """The stages that meet a buffer: steps in, sampled batches out, or both at a fixed ratio."""
 
+import math
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any
@@ -53,6 +54,16 @@ class ExperienceReplay(Pipe):
         ratio = Fraction(real("steps_per_batch", steps_per_batch, 1e-6)).limit_denominator(10**6)
         self._price, self._pay = ratio.numerator, ratio.denominator
         self._credit = 0
+        self._patience: float = max(buffer.capacity, 10_000)  # The rows that may come before the first batch is earned.
+
+    def _wait(self, count: int) -> None:
+        """Raises, rather than step for ever, if a whole buffer of rows has brought no first batch."""
+        self._patience -= count
+        if self._patience < 0:
+            self._patience = max(self.buffer.capacity, 10_000)
+            if len(self.buffer) < self._warmup:
+                raise ValueError(f"warmup={self._warmup} is never reached: the buffer stays at {len(self.buffer)} rows")
+            self.buffer.sample(self._batch_size)  # Its error says what is needed.
 
     def next(self) -> TensorDictBase:
         buffer = self.buffer
@@ -60,10 +71,12 @@ class ExperienceReplay(Pipe):
         while not due:
             item = next(self.source)
             buffer.add(item)
+            count = item.batch_size[0] if type(item) is TensorDict else unpack(item)[1]
             if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):
-                count = item.batch_size[0] if type(item) is TensorDict else unpack(item)[1]
-                self._credit += self._pay * count
+                self._credit, self._patience = self._credit + self._pay * count, math.inf
                 due = self._credit >= self._price
+            else:
+                self._wait(count)
         batch = buffer.sample(self._batch_size)
         self._credit -= self._price
         return batch
