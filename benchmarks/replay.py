@@ -62,8 +62,8 @@ def main() -> None:
         }
     )
     table = Table("Microseconds a call", ("job", "us", "against", "ratio", "target"))
-    peer = min(times["by flag"], times["by id"])
-    table.compare("add 1 row, sample 16×64", times["us"], "TorchRL's SliceSampler", peer, at_least=30)
+    for way in ("by flag", "by id"):
+        table.compare("add 1 row, sample 16×64", times["us"], f"TorchRL's SliceSampler {way}", times[way], at_least=30)
     table.compare("the same at 10M rows", times["10M"], "us at 1M", times["us"])
 
     plain = make_rows(CAPACITY)

@@ -146,7 +146,7 @@ class Layout:
         places = [(self.offsets[key], field.nbytes) for key, field in fields.items()]
         self.columns = np.array(places, np.int64).reshape(-1, 2)
         self._known: dict[int, Callable[..., bool]] = {}  # By row count, what tells tensors that passed `check`.
-        self._plans: tuple[int, list[tuple[tuple[int, ...], torch.dtype, Any]]] = (-1, [])
+        self._plans: tuple[tuple[int, ...], list[Any]] = ((-1,), [])  # For the last size given to `empty`.
 
     @classmethod
     def of(cls, leaves: Mapping[Key, Any], device: torch.device | None = None) -> "Layout":
@@ -182,12 +182,12 @@ class Layout:
             self._known[count] = recogniser(tensors)
         return Rows(self, count, tensors)
 
-    def empty(self, count: int) -> list[Tensor]:
-        """Uninitialised CPU tensors for `count` rows. numpy allocates them faster, where it has the dtype."""
+    def empty(self, size: tuple[int, ...]) -> list[Tensor]:
+        """Uninitialised CPU tensors for a batch of rows. numpy allocates them faster, where it has the dtype."""
         cached, plans = self._plans
-        if cached != count:
-            plans = [((count, *shape), dtype, NUMPY_DTYPES.get(dtype)) for dtype, shape in self.fields.values()]
-            self._plans = count, plans
+        if cached != size:
+            plans = [((*size, *shape), dtype, NUMPY_DTYPES.get(dtype)) for dtype, shape in self.fields.values()]
+            self._plans = size, plans
         return [
             torch.empty(shape, dtype=dtype, device=CPU) if twin is None else from_numpy(empty(shape, twin))
             for shape, dtype, twin in plans

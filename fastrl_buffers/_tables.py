@@ -38,10 +38,10 @@ class PackedTable:
         memory.scatter(self.data, serials.reshape(rows.count), rows.layout.columns, rows.tensors)
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
-        """New tensors of all columns, or of those in `part`, for int64 `serials` `[n]`."""
+        """New tensors of all columns, or of those in `part`, for int64 `serials` of any batch shape."""
         layout = part or self.layout
-        tensors = layout.empty(len(serials))
-        memory.gather(self.data, serials, layout.columns, tensors)
+        tensors = layout.empty(serials.shape)
+        memory.gather(self.data, serials if serials.ndim == 1 else serials.reshape(-1), layout.columns, tensors)
         return dict(zip(layout.keys, tensors))
 
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ._layout import CPU, Field, Key, Layout, Rows, path, unpack
 from ._tables import PackedTable, Table, new_table
-from .kernels import lanes
-from .kernels.memory import WRITTEN
+from .kernels import lanes, memory
 
 IDS = ("env_id", "episode_id", "step_id")
 FLAGS = ("terminated", "truncated")
@@ -59,22 +58,17 @@ def _marks_first(layout: Layout) -> Layout:
     return Layout(layout.fields | MARKS.fields, layout.device, within=Layout(MARKS.fields | layout.fields))
 
 
-def _mark_columns(rows: Rows) -> Rows:
+def _mark_columns(rows: Rows, part: Layout = MARKS) -> Rows:
     """The ids, rewards and flags of rows from a `StepReader`, on the host."""
-    leaves = rows.leaves()
-    columns = [leaves[key] for key in MARKS.keys]
-    return Rows(MARKS, rows.count, columns if rows.layout.device == CPU else [column.cpu() for column in columns])
+    columns = [rows.tensors[rows.layout.keys.index(key)] for key in part.keys]
+    return Rows(part, rows.count, columns if rows.layout.device == CPU else [column.cpu() for column in columns])
 
 
-def _as_marks(table: PackedTable) -> np.ndarray:
-    return np.ndarray(table.capacity, lanes.MARK, table.data, strides=(table.layout.width,))
-
-
-def marks_of(rows: Rows) -> np.ndarray:
-    """Rows from a `StepReader` as `lanes.MARK` records."""
-    table = PackedTable(MARKS, rows.count)
-    table.append(_mark_columns(rows))
-    return _as_marks(table)
+def marks_of(rows: Rows, part: Layout = MARKS) -> np.ndarray:
+    """Rows whose marks a `StepReader` has admitted, as `lanes.MARK` records. Only those in `part` are set."""
+    data = np.empty((rows.count, MARKS.width), np.uint8)
+    memory.scatter(data, np.arange(rows.count), part.columns, _mark_columns(rows, part).tensors)
+    return np.frombuffer(data, lanes.MARK)
 
 
 class StepReader:
@@ -185,7 +179,8 @@ class StepLog:
         self.layout, self.count = layout, 0
         self.table: Table = new_table(layout, capacity)
         self._host = self.table if isinstance(self.table, PackedTable) else PackedTable(MARKS, capacity)
-        self.marks = _as_marks(self._host)  # The first `count` are real.
+        # A view of each row's first bytes. The first `count` are real.
+        self.marks = np.ndarray(capacity, lanes.MARK, self._host.data, strides=(self._host.layout.width,))
         if first:
             self.append(layout.check(*unpack(first)))
 
@@ -202,7 +197,10 @@ class StepLog:
     def fits(self, rows: Rows) -> bool:
         """Whether `rows` can be appended. After an interrupted append, none can."""
         table = self.table
-        return rows.layout is self.layout and table.counters.item(WRITTEN) == self.count <= table.capacity - rows.count
+        return (
+            rows.layout is self.layout
+            and table.counters.item(memory.WRITTEN) == self.count <= table.capacity - rows.count
+        )
 
     def append(self, rows: Rows) -> None:
         self.table.append(rows)
@@ -221,10 +219,9 @@ def real_steps(span: np.ndarray, length: int) -> np.ndarray:
 
 def read_windows(table: Any, rows: np.ndarray, real: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
     """A table's `rows` as leaves `[windows, n]`, with `real` as their `mask`. The padding has reward 0."""
-    leaves = table.read(rows.reshape(-1), part)
-    leaves = {key: leaf.view(*rows.shape, *leaf.shape[1:]) for key, leaf in leaves.items()}
-    leaves["mask"] = mask = torch.from_numpy(real).to(table.layout.device)
-    if "reward" in leaves and not real.all():
+    leaves, mask = table.read(rows, part), torch.from_numpy(real)
+    leaves["mask"] = mask = mask if table.layout.device == CPU else mask.to(table.layout.device)
+    if "reward" in leaves and np.count_nonzero(real) < real.size:
         leaves["reward"][~mask] = 0
     return leaves
 

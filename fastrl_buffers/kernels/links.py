@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .jit import kernel
+from .jit import inlined, kernel
 
 LINK = np.dtype(
     [(name, np.int64) for name in ("env_id", "episode_id", "step_id", "next", "previous", "chain")]
@@ -20,9 +20,9 @@ LINK = np.dtype(
 )
 
 
-@kernel
+@inlined
 def _at(links: np.ndarray, serial: int) -> Any:
-    return links[serial % len(links)]
+    return links[np.uint64(serial) % np.uint64(len(links))]
 
 
 @kernel
@@ -131,20 +131,26 @@ def mark_episodes(links: np.ndarray, counts: np.ndarray, oldest: int, first: int
 
 @kernel
 def windows(
-    links: np.ndarray, oldest: int, starts: np.ndarray, before: int, length: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows `[starts, before + length]` around each start, which are real, and which of those are a step 0.
+    links: np.ndarray,
+    oldest: int,
+    starts: np.ndarray,
+    before: int,
+    rows: np.ndarray,
+    real: np.ndarray,
+    opening: np.ndarray,
+) -> None:
+    """Fills in the `rows` `[starts, time]` from `before` each start on, which are `real`, and which a step 0.
 
     Where the links end, the nearest real row is repeated.
     """
-    rows = np.empty((len(starts), before + length), np.int64)
-    real, opening = np.ones(rows.shape, np.bool_), np.empty(rows.shape, np.bool_)
-    rows[:, before] = starts
+    length = rows.shape[1] - before
     for k in range(before + length):  # Time is the outer loop, so that the cache misses of a batch overlap.
-        t, step = (before + k, 1) if k < length else (before + length - 1 - k, -1)
+        t, back = (before + k, False) if k < length else (before + length - 1 - k, True)
         for w in range(len(starts)):
+            serial, real[w, t] = starts[w], True
             if k:
-                rows[w, t], taken = walk(links, oldest, rows[w, t - step], step)
-                real[w, t] = taken
-            opening[w, t] = real[w, t] and _at(links, rows[w, t])["step_id"] == 0
-    return rows, real, opening
+                serial = rows[w, t + 1 if back else t - 1]
+                link = _at(links, serial)
+                ahead = link["previous"] if back else link["next"]
+                real[w, t], serial = ahead >= oldest, ahead if ahead >= oldest else serial
+            rows[w, t], opening[w, t] = serial, real[w, t] & (_at(links, serial)["step_id"] == 0)

@@ -19,7 +19,7 @@ from .jit import inlined, kernel, prefetch
 
 OLDEST, WRITTEN = 0, 1  # The places in a table's counters.
 _data_ptr = torch.Tensor.data_ptr
-_BLOCK = 128  # Rows copied column by column while they are in the first-level cache.
+_BLOCK = 32  # Rows copied column by column while they are in the first-level cache.
 
 
 def append(
@@ -50,14 +50,14 @@ def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @inlined
-def _move(rows: np.ndarray, count: int, offset: int, first: int, size: int, store: bool | np.bool_) -> None:
+def _move(rows: np.ndarray, count: int, offset: int, first: int, step: int, size: int, store: Any) -> None:
     """Copies `size` bytes between each row, at `offset`, and a column."""
     if store:
         for i in range(count):
-            _memcpy(rows[i] + offset, first + i * size, size)
+            _memcpy(rows[i] + offset, first + i * step, size)
     else:
         for i in range(count):
-            _memcpy(first + i * size, rows[i] + offset, size)
+            _memcpy(first + i * step, rows[i] + offset, size)
 
 
 @kernel
@@ -75,26 +75,34 @@ def _check(width: int, columns: np.ndarray, addresses: Any, count: int) -> None:
 def _copy(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, addresses: Any, store: bool | np.bool_) -> None:
     capacity, width = table.shape
     _check(width, columns, addresses, len(serials))
-    rows = np.empty(_BLOCK, np.int64)
-    for start in range(0, len(serials), _BLOCK):
-        count = min(_BLOCK, len(serials) - start)
-        for i in range(count):
-            rows[i] = np.int64(table.ctypes.data) + serials[start + i] % capacity * width
-            for line in range(0, min(width, 256) + 63, 64):
-                prefetch(rows[i] + min(line, width - 1))
+    rows, upcoming, lap = np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.int64), 0
+    for start in range(-_BLOCK, len(serials), _BLOCK):  # Each block is on its way while the one before is copied.
+        rows, upcoming, count = upcoming, rows, min(_BLOCK, len(serials) - start) if start >= 0 else 0
+        for i in range(min(_BLOCK, len(serials) - start - _BLOCK)):
+            serial = serials[start + _BLOCK + i]
+            if np.uint64(serial - lap) >= np.uint64(capacity):  # Rows are often near each other, and division is slow.
+                lap = serial - serial % capacity
+            upcoming[i] = np.int64(table.ctypes.data) + (serial - lap) * width
+            for line in range(upcoming[i] & -64, upcoming[i] + min(width, 256), 64):
+                prefetch(line)
         for c in range(len(columns)):
             offset, size = columns[c, 0], columns[c, 1]
             first = np.int64(addresses[c]) + start * size
             if size == 4:  # With a constant size, memcpy compiles to a plain load and store.
-                _move(rows, count, offset, first, 4, store)
+                _move(rows, count, offset, first, 4, 4, store)
             elif size == 1:
-                _move(rows, count, offset, first, 1, store)
+                _move(rows, count, offset, first, 1, 1, store)
             elif size == 8:
-                _move(rows, count, offset, first, 8, store)
-            elif size == 16:
-                _move(rows, count, offset, first, 16, store)
+                _move(rows, count, offset, first, 8, 8, store)
+            elif 16 <= size < 32:  # Pieces of a constant size, of which the last may overlap, also beat a call.
+                for at in range(0, size - 15, max(1, size - 16)):
+                    _move(rows, count, offset + at, first + at, size, 16, store)
+            elif 32 <= size <= 128:
+                for piece in range(0, size, 32):
+                    at = min(piece, size - 32)
+                    _move(rows, count, offset + at, first + at, size, 32, store)
             else:
-                _move(rows, count, offset, first, size, store)
+                _move(rows, count, offset, first, size, size, store)
 
 
 @kernel

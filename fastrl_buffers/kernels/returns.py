@@ -62,10 +62,11 @@ def dense_gae(
     truncated: np.ndarray,
     gamma: float,
     lam: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The same recurrence on `[T, lanes]`, where the successor is the next step. Also returns value targets."""
+    advantage: np.ndarray,
+    target: np.ndarray,
+) -> None:
+    """Fills in the same recurrence on `[T, lanes]`, where the successor is the next step, and value targets."""
     steps, lanes = reward.shape
-    advantage, target = np.empty_like(reward), np.empty_like(reward)
     trace = np.zeros(lanes, np.float64)
     decay = gamma * lam
     for t in range(steps - 1, -1, -1):
@@ -76,7 +77,6 @@ def dense_gae(
             trace[i] = reward[t, i] + ahead - value[t, i] + later
             advantage[t, i] = trace[i]
             target[t, i] = trace[i] + value[t, i]
-    return advantage, target
 
 
 def scanned_gae(

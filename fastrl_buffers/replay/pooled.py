@@ -74,14 +74,14 @@ class _Pool:
         frames.release(self._refs, self._state, numbers.numpy().reshape(-1))
 
     def read(self, numbers: Tensor) -> Tensor:
-        count = len(numbers)
-        if not count:
-            return torch.empty((0, *self._field.shape), dtype=self._dtype, device="cpu")
+        size = numbers.shape[:-1]
+        if not size.numel():
+            return torch.empty((*size, *self._field.shape), dtype=self._dtype, device="cpu")
         words = self._frames.take(numbers.numpy().reshape(-1), axis=0)
         leaf = torch.from_numpy(words.view(np.uint8).reshape(-1)).view(self._dtype)
         if self._axis:
-            return leaf.view(count, *self._shape).movedim(1, self._axis + 1).contiguous()
-        return leaf.view(count, *self._field.shape)
+            leaf = leaf.view(-1, *self._shape).movedim(1, self._axis + 1).contiguous()
+        return leaf.view(*size, *self._field.shape)
 
     def recount(self, columns: list[Tensor]) -> None:
         """Sets the counts anew from all references that there are."""

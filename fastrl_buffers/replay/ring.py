@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._layout import CPU, Key, Layout, Rows, as_array, path
+from .._layout import CPU, Key, Layout, Rows, path
 from .._tables import PackedTable, TensorTable, held
-from ..kernels import lanes, links
+from ..kernels import links
 from ..kernels.memory import OLDEST
 from ..steps import FLAGS, IDS, MARKS, StepReader, marks_of, refuse_keys
 from .arena import Arena, Tally
@@ -22,7 +22,7 @@ from .samplers import Prioritized, Uniform
 from .units import Unit
 
 UNSETTLED, COPIES, COUNTERS = 2, 3, 4  # A buffer's counters go on from its table's.
-_ORDER = (*IDS, *FLAGS)
+_ORDER = MARKS.select((*IDS, *FLAGS))
 
 
 class Settings(NamedTuple):
@@ -92,7 +92,7 @@ class Ring:
 
     def _in_order(self, leaves: dict[Key, Any], count: int) -> Rows:
         """What tells the rows' time order, with all ids. Units ask nothing of the reward."""
-        tops = (*_ORDER, "span", *(("obs", "next_obs") if len(self._missing) == len(IDS) else ()))
+        tops = (*_ORDER.keys, "span", *(("obs", "next_obs") if len(self._missing) == len(IDS) else ()))
         order = {key: leaf for key, leaf in leaves.items() if path(key)[0] in tops}
         return self._reader.read(
             order | {"reward": torch.from_numpy(np.zeros(count, np.float32))}, count, self._cleared
@@ -118,18 +118,24 @@ class Ring:
             )
 
     def _add_linked(self, rows: Rows) -> int | None:
+        if self._missing:
+            rows = self._append_with_ids(rows)
+        else:
+            self.table.append(rows)
+        return self._link(marks_of(rows, _ORDER)[-self.capacity :])
+
+    def _append_with_ids(self, rows: Rows) -> Rows:
+        """If the rows are refused, so are the ids that were counted for them."""
         state, written = self._reader.get_state(), held(self._counters, self.capacity)[1]
         try:
-            order = self._in_order(rows.leaves(), rows.count)
-            if self._missing:
-                ids = [order.leaves()[name].to(self.layout.device) for name in self._missing]
-                rows = Rows(self.table.layout, rows.count, rows.tensors + ids)
-            self.table.append(rows)
+            ids = self._in_order(rows.leaves(), rows.count).leaves()
+            tensors = rows.tensors + [ids[name].to(self.layout.device) for name in self._missing]
+            self.table.append(rows := Rows(self.table.layout, rows.count, tensors))
         finally:
             if written == held(self._counters, self.capacity)[1]:
                 self._reader.reset(state)
         self._cleared = False
-        return self._link(marks_of(order)[-self.capacity :])
+        return rows
 
     def _link(self, marks: np.ndarray) -> int | None:
         """Links in the newest rows, whose marks these are. Returns a lane that seems to have two writers."""
@@ -148,7 +154,7 @@ class Ring:
         for key in leaves:
             if key not in self.layout.fields:
                 raise ValueError(f"values has the key {key!r}, but the buffer stores only {list(self.layout.keys)}")
-            if self.unit and key in _ORDER:
+            if self.unit and key in _ORDER.keys:
                 raise ValueError(f"values has the key {key!r}, by which {self.unit} has linked the rows; leave it out")
         return self.layout.select(leaves).check(leaves, count)
 
@@ -182,10 +188,9 @@ class Ring:
         if isinstance(self.table, PooledTable):
             self.table.repair()
         if self.unit is not None:
-            marks = np.zeros(written - oldest, lanes.MARK)
-            for key, column in self.table.read(np.arange(oldest, written), self.table.layout.select(_ORDER)).items():
-                marks[str(key)] = as_array(key, column)
-            self._heads[:] = 0
-            self._link(marks)
+            order, self._heads[:] = self.table.layout.select(_ORDER.keys), 0
+            if written > oldest:
+                rows = order.check(self.table.read(np.arange(oldest, written), order), written - oldest)
+                self._link(marks_of(rows, _ORDER))
         self.draws.repair(oldest, written)
         self._counters[UNSETTLED] = 0

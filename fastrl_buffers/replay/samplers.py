@@ -154,7 +154,8 @@ class _TreeDraws(Draws):
 
     def recount(self, serials: np.ndarray, oldest: int, written: int) -> None:
         self._catch_up(oldest, written)
-        sumtree.refresh(self._tree, serials)
+        if len(serials):
+            sumtree.refresh(self._tree, serials)
 
     def forget(self) -> None:
         self._highest[0] = 0

@@ -42,9 +42,12 @@ class Unit:
 
 
 def read_steps(ring: "Ring", oldest: int, starts: np.ndarray, before: int, length: int) -> dict[Key, Tensor]:
-    rows, real, opening = links.windows(ring.links, oldest, starts, before, length)
+    shape = len(starts), before + length
+    rows, real, opening = np.empty(shape, np.int64), np.empty(shape, np.bool_), np.empty(shape, np.bool_)
+    links.windows(ring.links, oldest, starts, before, rows, real, opening)
     leaves = read_windows(ring.table, rows, real, ring.layout)
-    return leaves | {"is_first": torch.from_numpy(opening), "index": torch.from_numpy(rows)}
+    leaves["is_first"], leaves["index"] = torch.from_numpy(opening), torch.from_numpy(rows)
+    return leaves
 
 
 class Sequences(Unit):

@@ -1,5 +1,6 @@
 """Generalised advantage estimation, on a step stream and on dense tensors."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -61,10 +62,13 @@ def gae(
         with torch.no_grad():
             advantage = scanned_gae(*inputs, gamma, lam)  # type: ignore[call-arg, arg-type]
             return advantage, advantage + inputs[1]
-    flat = (shape[0], shape[1:].numel())
-    arrays = [np.ascontiguousarray(tensor.numpy(force=True)).reshape(flat) for tensor in inputs]
-    results = dense_gae(*arrays, gamma, lam)  # type: ignore[call-arg, arg-type]
-    return torch.from_numpy(results[0].reshape(shape)), torch.from_numpy(results[1].reshape(shape))
+    arrays = [tensor.contiguous().numpy(force=True) for tensor in inputs]
+    results = [np.empty_like(arrays[0]), np.empty_like(arrays[0])]
+    views: list[Any] = [*arrays, *results]
+    if len(shape) != 2:
+        views = [array.reshape(shape[0], math.prod(shape[1:])) for array in views]
+    dense_gae(*views[:5], gamma, lam, *views[5:])  # type: ignore[call-arg]
+    return torch.from_numpy(results[0]), torch.from_numpy(results[1])
 
 
 class AdvantageBuffer(Pipe):
