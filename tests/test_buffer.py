@@ -185,6 +185,7 @@ def test_a_mismatch_names_the_key_and_changes_nothing(sampler, change, message):
         ({"x": 1.0}, "'x' is a scalar"),
         ({"x": [1], "y": [1, 2]}, "'y' has shape"),
         ({"x": [], "y": [1, 2]}, "'y' has shape"),
+        ({"x": torch.zeros(1, device="meta")}, "'x' is on the meta device"),
         ({1: [1]}, "1 cannot be a key"),
         (TensorDict({"x": torch.zeros(2), "task": "text"}, [2]), "'task' must be a tensor"),
         (TensorDict({"x": torch.zeros(2, 3)}, [2, 3]), "one batch dimension"),

@@ -76,7 +76,7 @@ class Ring:
         """A ring for rows like these. Whatever is wrong with them is found before anything is allocated."""
         given, tally = Layout.of(leaves, CPU), Tally()
         refuse_keys("ReplayBuffer", given.keys, ("index", "weight"))
-        Layout.of(leaves).check(leaves, count)
+        Layout.of(leaves, settings.storage_device).check(leaves, count)
         trial = cls(given, settings, counters, tally)
         if settings.unit:
             trial._in_order(leaves, count)
