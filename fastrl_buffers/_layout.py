@@ -165,6 +165,11 @@ class Layout:
         """Some of the keys, each at the place that it has in this layout's rows."""
         return Layout({key: self.fields[key] for key in keys}, self.device, within=self)
 
+    @property
+    def target(self) -> torch.device | None:
+        """The device as `pack` takes it: None for the CPU, where nothing needs moving."""
+        return None if self.device == CPU else self.device
+
     def has(self, name: str) -> bool:
         """Whether `name` is a key, or the top of nested ones."""
         return any(path(key)[0] == name for key in self.keys)

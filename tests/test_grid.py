@@ -17,6 +17,7 @@ from fastrl_buffers.replay import ring
 
 from . import reference
 from .streams import ragged, sizes, streams, to_items
+from .test_devices import cuda
 
 pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")
 SAMPLERS = {
@@ -46,7 +47,6 @@ UNITS = {
         partial(reference.sequences, length=2),
     ),
 }
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 STORAGES = ["ram", "memmap", "ram-pooled", "memmap-pooled", "tensors", pytest.param("cuda", marks=cuda)]
 
 

@@ -83,7 +83,7 @@ class Hindsight(Unit):
     def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
         layout, length = ring.layout, self._least
         if self._start is None:
-            rows = ring.table.read(starts, layout) | {"index": torch.from_numpy(starts)}
+            rows = ring.read_rows(starts)
             leaves = {key: leaf[:, None] for key, leaf in rows.items()}  # Views, through which `rows` changes.
         else:
             leaves = read_steps(ring, oldest, starts, 0, length)

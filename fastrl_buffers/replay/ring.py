@@ -169,10 +169,12 @@ class Ring:
         self._counters[UNSETTLED] = 0
 
     def read(self, oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
-        if self.unit is not None:
-            return self.unit._read(self, oldest, starts, rng)
-        leaves = self.table.read(starts)
-        leaves["index"] = torch.from_numpy(starts)
+        return self.read_rows(starts) if self.unit is None else self.unit._read(self, oldest, starts, rng)
+
+    def read_rows(self, serials: np.ndarray) -> dict[Key, Tensor]:
+        """The rows as they were added, with their `index`."""
+        leaves = self.table.read(serials, self.layout)
+        leaves["index"] = torch.from_numpy(serials)
         return leaves
 
     def clear(self) -> None:

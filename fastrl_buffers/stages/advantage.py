@@ -133,7 +133,7 @@ class AdvantageBuffer(Pipe):
         self._log = log
 
     def _rollout(self, log: StepLog) -> TensorDictBase:
-        marks, device = log.marks[: log.count].copy(), None if log.layout.device == CPU else log.layout.device
+        marks, device = log.marks[: log.count].copy(), log.layout.target
         leaves = {key: leaf for key, leaf in log.read().items() if path(key)[0] != "value"}
         span, discount = self._spans(leaves, marks)
         value = self._values(leaves, log.count)

@@ -151,7 +151,7 @@ class StepMerger(Pipe):
             leaves["discount"] = torch.from_numpy(discount)
             return pack(leaves, span.shape)
 
-        device = None if log.layout.device == CPU else log.layout.device
+        device = log.layout.target
         windows = pack(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
         result = call("merge", self._merge, windows, self._gamma)
         try:

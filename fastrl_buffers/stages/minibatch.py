@@ -7,7 +7,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from .._checks import generator, whole
-from .._layout import CPU, Layout, Rows, pack, unpack
+from .._layout import Layout, Rows, pack, unpack
 from .._tables import new_table
 from ..kernels.lanes import cut_sequences
 from ..pipe import Pipe, State
@@ -26,7 +26,7 @@ class _Item:
         self.entries = rows.count if self._sequences is None else len(self._sequences[1])
 
     def batch(self, chosen: np.ndarray) -> TensorDictBase:
-        device = None if self._part.device == CPU else self._part.device
+        device = self._part.target
         if self._sequences is None:
             return pack(self._table.read(chosen, self._part), chosen.shape, device)
         rows, span = (column[chosen] for column in self._sequences)
