@@ -18,6 +18,7 @@ from .stages.merger import StepMerger, first_last
 from .stages.minibatch import Minibatcher
 from .stages.prefetch import Prefetch
 from .stages.replay import Batches, ExperienceReplay, Store
+from .stages.skip import FrameSkip
 from .stages.stats import EpisodeStats
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "EpisodeStats",
     "Episodes",
     "ExperienceReplay",
+    "FrameSkip",
     "GymStepper",
     "Hindsight",
     "Minibatcher",

@@ -10,17 +10,15 @@ from torch import Tensor
 from ._layout import CPU, Field, Key, Layout, Rows, path, unpack
 from ._tables import PackedTable, Table, new_table
 from .kernels import lanes, memory
+from .kernels.returns import REWARD
 
 IDS = ("env_id", "episode_id", "step_id")
 FLAGS = ("terminated", "truncated")
 MARKS = Layout(  # The columns of `lanes.MARK`, in its order.
-    {
-        **dict.fromkeys(IDS, Field(torch.int64, ())),
-        "reward": Field(torch.float32, ()),
-        **dict.fromkeys(FLAGS, Field(torch.bool, ())),
-    }
+    {**dict.fromkeys(IDS, Field(torch.int64, ())), **dict.fromkeys(FLAGS, Field(torch.bool, ()))}
 )
-MERGED: dict[Key, Field] = {"span": Field(torch.int64, ()), "discount": Field(torch.float32, ())}
+FLOAT = Field(torch.float32, ())
+MERGED: dict[Key, Field] = {"span": Field(torch.int64, ()), "discount": FLOAT}
 
 
 def is_next(key: Key) -> bool:
@@ -39,17 +37,20 @@ def refuse_keys(owner: str, keys: Iterable[Key], names: Iterable[Key]) -> None:
             )
 
 
-def require_fields(owner: str, layout: Layout, fields: dict[Key, Field]) -> None:
-    """Raises if the layout has one of these scalar keys in another dtype or shape."""
+def require_fields(
+    owner: str, layout: Layout, fields: dict[Key, Field], per_signal: Iterable[Key] = ("reward", "discount")
+) -> None:
+    """Raises if the layout has one of these keys in another dtype, or not as a scalar or else `per_signal`."""
     for key, field in fields.items():
         found = layout.fields.get(key)
         if found is None and layout.has(path(key)[0]):
             raise TypeError(f"{owner} needs {key!r} to be one tensor, not nested keys")
         if found and found.dtype is not field.dtype:
             raise TypeError(f"{owner} needs {key!r} as {field.dtype}, not {found.dtype}; cast it")
-        if found and found.shape:
+        if found and found.shape and not (key in per_signal and len(found.shape) == 1 and found.shape[0] > 1):
             raise ValueError(
                 f"{owner} needs one {key!r} a row, but each row has shape {list(found.shape)}; give it the shape [rows]"
+                + (", or [rows, K] for two or more signals" if key in per_signal else "")
             )
 
 
@@ -58,23 +59,22 @@ def _marks_first(layout: Layout) -> Layout:
     return Layout(layout.fields | MARKS.fields, layout.device, within=Layout(MARKS.fields | layout.fields))
 
 
-def _mark_columns(rows: Rows, part: Layout = MARKS) -> Rows:
-    """The ids, rewards and flags of rows from a `StepReader`, on the host."""
+def _host_columns(rows: Rows, part: Layout) -> Rows:
     columns = [rows.tensors[rows.layout.keys.index(key)] for key in part.keys]
     return Rows(part, rows.count, columns if rows.layout.device == CPU else [column.cpu() for column in columns])
 
 
-def marks_of(rows: Rows, part: Layout = MARKS) -> np.ndarray:
-    """Rows whose marks a `StepReader` has admitted, as `lanes.MARK` records. Only those in `part` are set."""
+def marks_of(rows: Rows) -> np.ndarray:
+    """Rows whose marks a `StepReader` has admitted, as `lanes.MARK` records."""
     data = np.empty((rows.count, MARKS.width), np.uint8)
-    memory.scatter(data, np.arange(rows.count), part.columns, _mark_columns(rows, part).tensors)
+    memory.scatter(data, np.arange(rows.count), MARKS.columns, _host_columns(rows, MARKS).tensors)
     return np.frombuffer(data, lanes.MARK)
 
 
 class StepReader:
     """Pulls items from a step stream, checks them, and supplies the ids that they lack.
 
-    `needs` are keys that `owner` reads besides the reward and flags, and `writes` those that it adds.
+    `needs` are keys that `owner` reads besides the flags, and `writes` those that it adds.
     `unmerged`, if given, is the remedy to offer when it meets merged rows, which it then refuses.
     """
 
@@ -111,10 +111,11 @@ class StepReader:
         if merged and self._unmerged:
             raise ValueError(f"{owner} got rows that are already merged (they have 'span'); {self._unmerged}")
         refuse_keys(owner, layout.keys, self._writes)
-        for name in (*self._needs, "reward", *FLAGS, *(("discount", "step_id") if merged else ())):
+        for name in (*self._needs, *FLAGS, *(("discount", "step_id") if merged else ())):
             if not layout.has(name):
                 raise ValueError(f"{owner} needs the key {name!r}, but its items have only {list(layout.keys)}")
-        require_fields(owner, layout, MARKS.fields | (MERGED if merged else {}))
+        reward: dict[Key, Field] = {"reward": FLOAT} if "reward" in self._needs else {}
+        require_fields(owner, layout, MARKS.fields | reward | (MERGED if merged else {}))
         self.supplied = tuple(name for name in IDS if name not in layout.fields)
         self._full = _marks_first(layout)
         return layout if self.supplied else self._full
@@ -173,14 +174,21 @@ class StepReader:
 
 
 class StepLog:
-    """Copies of the steps that a stage is still working on, in arrival order, with their marks."""
+    """Copies of the steps that a stage is still working on, in arrival order, with their marks and rewards."""
 
     def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
         self.layout, self.count = layout, 0
         self.table: Table = new_table(layout, capacity)
-        self._host = self.table if isinstance(self.table, PackedTable) else PackedTable(MARKS, capacity)
-        # A view of each row's first bytes. The first `count` are real.
-        self.marks = np.ndarray(capacity, lanes.MARK, self._host.data, strides=(self._host.layout.width,))
+        reward = layout.fields["reward"]
+        self.signals = reward.shape  # () or (K,)
+        if isinstance(self.table, PackedTable):
+            self._host = self.table
+        else:
+            self._host = PackedTable(Layout(MARKS.fields | {"reward": reward}), capacity)
+        # Views into the packed rows. The first `count` are real.
+        data, host = self._host.data, self._host.layout
+        self.marks = np.ndarray(capacity, lanes.MARK, data, strides=(host.width,))
+        self.rewards = np.ndarray((capacity, reward.nbytes // 4), REWARD, data, host.offsets["reward"], (host.width, 4))
         if first:
             self.append(layout.check(*unpack(first)))
 
@@ -205,7 +213,7 @@ class StepLog:
     def append(self, rows: Rows) -> None:
         self.table.append(rows)
         if self._host is not self.table:
-            self._host.append(_mark_columns(rows))
+            self._host.append(_host_columns(rows, self._host.layout))
         self.count += rows.count
 
     def read(self) -> dict[Key, Tensor]:

@@ -41,6 +41,7 @@ STAGES = {
     "own": Double,
     "stats": fb.EpisodeStats,
     "merger": fb.StepMerger,
+    "skip": lambda source: fb.FrameSkip(source, 2),
     "advantage": lambda source: fb.AdvantageBuffer(source, torch.sin, size=5),
     "minibatch": lambda source: fb.Minibatcher(source, 2, epochs=2, seed=0),
     "sequences": lambda source: fb.Minibatcher(source, 1, epochs=2, sequence_length=2, seed=0),

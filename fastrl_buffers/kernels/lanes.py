@@ -16,7 +16,6 @@ MARK = np.dtype(
         ("env_id", np.int64),
         ("episode_id", np.int64),
         ("step_id", np.int64),
-        ("reward", np.float32),
         ("terminated", np.bool_),
         ("truncated", np.bool_),
     ]
@@ -185,35 +184,41 @@ def successors(marks: np.ndarray, span: np.ndarray) -> np.ndarray:
 
 @kernel
 def tally(
-    running: np.ndarray, sums: np.ndarray, fresh: np.ndarray
+    running: np.ndarray, sums: np.ndarray, fresh: np.ndarray, rewards: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Adds `fresh` rows to episodes in progress, given as their newest rows and their returns so far.
+    """Adds `fresh` rows and their `rewards` `[rows, K]` to episodes in progress: their newest rows and returns.
 
     Returns the same pair for the episodes still in progress, then for those that ended. An episode is
     followed only from its step 0, and up to a break.
     """
-    count = len(running) + len(fresh)
+    count, signals = len(running) + len(fresh), rewards.shape[1]
     marks = np.empty(count, fresh.dtype)
-    totals = np.empty(count, np.float64)
+    totals = np.empty((count, signals), np.float64)
     whole = np.empty(count, np.bool_)
     for i in range(count):
         old = i < len(running)
         marks[i] = running[i] if old else fresh[i - len(running)]
-        totals[i] = sums[i] if old else marks[i]["reward"]
+        for k in range(signals):
+            totals[i, k] = sums[i, k] if old else rewards[i - len(running), k]
         whole[i] = old or marks[i]["step_id"] == 0
     after = following(marks)
-    ended, returns = np.empty(count, fresh.dtype), np.empty(count, np.float64)
+    ended, returns = np.empty(count, fresh.dtype), np.empty((count, signals), np.float64)
     going = done = 0
     for i in range(count):
         if not whole[i]:
             continue
         if ends(marks[i]):
-            ended[done], returns[done] = marks[i], totals[i]
+            ended[done] = marks[i]
+            for k in range(signals):
+                returns[done, k] = totals[i, k]
             done += 1
         elif after[i] < 0:
-            marks[going], totals[going] = marks[i], totals[i]
+            marks[going] = marks[i]
+            for k in range(signals):
+                totals[going, k] = totals[i, k]
             going += 1
         elif continues(marks[i], marks[after[i]]):
             whole[after[i]] = True
-            totals[after[i]] += totals[i]
+            for k in range(signals):
+                totals[after[i], k] += totals[i, k]
     return marks[:going], totals[:going], ended[:done], returns[:done]

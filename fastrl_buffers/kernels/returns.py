@@ -9,23 +9,31 @@ import torch
 
 from .jit import kernel
 
+REWARD = np.dtype([("reward", np.float32)])  # As a record, it may lie at any byte of a packed row.
+
 
 @kernel
-def n_step(marks: np.ndarray, rows: np.ndarray, span: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
-    """For windows `rows` `[windows, n]` into `marks`, with k = `span` real steps each:
+def n_step(
+    marks: np.ndarray, rewards: np.ndarray, rows: np.ndarray, span: np.ndarray, gamma: np.ndarray, endless: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For windows `rows` `[windows, n]` into `marks` and `rewards` `[rows, K]`, with k = `span` real steps each:
 
     reward   = sum over i < k of gamma**i * r[i]
-    discount = gamma**k, or 0 if step k - 1 is terminated
+    discount = gamma**k, or 0 if step k - 1 is terminated and the signal is not `endless`
+
+    Both results are flat, with the K signals of a window side by side.
     """
-    reward = np.empty(len(rows), np.float32)
-    discount = np.empty(len(rows), np.float32)
+    signals = len(gamma)
+    reward = np.empty(len(rows) * signals, np.float32)
+    discount = np.empty(len(rows) * signals, np.float32)
     for w in range(len(rows)):
-        total, scale = 0.0, 1.0
-        for i in range(span[w]):
-            total += scale * marks[rows[w, i]]["reward"]
-            scale *= gamma
-        reward[w] = total
-        discount[w] = 0.0 if marks[rows[w, -1]]["terminated"] else scale
+        for s in range(signals):
+            total, scale = 0.0, 1.0
+            for i in range(span[w]):
+                total += scale * rewards[rows[w, i], s]["reward"]
+                scale *= gamma[s]
+            reward[w * signals + s] = total
+            discount[w * signals + s] = 0.0 if marks[rows[w, -1]]["terminated"] and not endless[s] else scale
     return reward, discount
 
 
@@ -38,18 +46,19 @@ def linked_gae(
     decay: np.ndarray,
     successor: np.ndarray,
 ) -> np.ndarray:
-    """Advantages of `[rows]` in any order in which each row's successor (-1 for none) comes later:
+    """Advantages `[rows, K]`, in any order in which each row's successor (-1 for none) comes later:
 
     advantage = reward + discount * next_value - value + discount * decay * advantage[successor]
     """
-    advantage = np.empty(len(reward), np.float64)
+    advantage = np.empty(reward.shape, np.float64)
     for i in range(len(reward) - 1, -1, -1):
-        total = np.float64(reward[i]) - value[i]
-        if discount[i] != 0:
-            total += discount[i] * next_value[i]
-            if successor[i] >= 0 and decay[i] != 0:
-                total += discount[i] * decay[i] * advantage[successor[i]]
-        advantage[i] = total
+        for s in range(reward.shape[1]):
+            total = np.float64(reward[i, s]) - value[i, s]
+            if discount[i, s] != 0:
+                total += discount[i, s] * next_value[i, s]
+                if successor[i] >= 0 and decay[i] != 0:
+                    total += discount[i, s] * decay[i] * advantage[successor[i], s]
+            advantage[i, s] = total
     return advantage
 
 

@@ -11,7 +11,7 @@ from .._checks import function, real, whole
 from .._layout import Key, Layout, as_tensor, pack, under
 from .._models import call
 from ..kernels import links
-from ..steps import MARKS, require_fields, retime
+from ..steps import FLOAT, require_fields, retime
 from .units import Unit, read_steps
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Hindsight(Unit):
                 raise ValueError(f"Hindsight needs {top!r} in the dtype and shape of {_ACHIEVED!r}; make them alike")
         if not layout.has("reward"):
             raise ValueError(f"Hindsight needs the key 'reward', but the rows have only {list(layout.keys)}")
-        require_fields("Hindsight", layout, {"reward": MARKS.fields["reward"]})
+        require_fields("Hindsight", layout, {"reward": FLOAT}, per_signal=())
 
     def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
         return links.mark_windows(ring.links, ring.counts, oldest, first, stop, (self._least, 1, False, False))

@@ -15,14 +15,13 @@ from .._layout import CPU, Key, Layout, Rows, path
 from .._tables import PackedTable, TensorTable, held
 from ..kernels import links
 from ..kernels.memory import OLDEST
-from ..steps import FLAGS, IDS, MARKS, StepReader, marks_of, refuse_keys
+from ..steps import IDS, MARKS, StepReader, marks_of, refuse_keys
 from .arena import Arena, Tally
 from .pooled import PooledTable
 from .samplers import Prioritized, Uniform
 from .units import Unit
 
 UNSETTLED, COPIES, COUNTERS = 2, 3, 4  # A buffer's counters go on from its table's.
-_ORDER = MARKS.select((*IDS, *FLAGS))
 
 
 class Settings(NamedTuple):
@@ -91,12 +90,10 @@ class Ring:
         return ring
 
     def _in_order(self, leaves: dict[Key, Any], count: int) -> Rows:
-        """What tells the rows' time order, with all ids. Units ask nothing of the reward."""
-        tops = (*_ORDER.keys, "span", *(("obs", "next_obs") if len(self._missing) == len(IDS) else ()))
+        """What tells the rows' time order, with all ids."""
+        tops = (*MARKS.keys, "span", *(("obs", "next_obs") if len(self._missing) == len(IDS) else ()))
         order = {key: leaf for key, leaf in leaves.items() if path(key)[0] in tops}
-        return self._reader.read(
-            order | {"reward": torch.from_numpy(np.zeros(count, np.float32))}, count, self._cleared
-        )
+        return self._reader.read(order, count, self._cleared)
 
     def add(self, rows: Rows, priorities: np.ndarray | None) -> None:
         counters = self._counters
@@ -122,7 +119,7 @@ class Ring:
             rows = self._append_with_ids(rows)
         else:
             self.table.append(rows)
-        return self._link(marks_of(rows, _ORDER)[-self.capacity :])
+        return self._link(marks_of(rows)[-self.capacity :])
 
     def _append_with_ids(self, rows: Rows) -> Rows:
         """If the rows are refused, so are the ids that were counted for them."""
@@ -154,7 +151,7 @@ class Ring:
         for key in leaves:
             if key not in self.layout.fields:
                 raise ValueError(f"values has the key {key!r}, but the buffer stores only {list(self.layout.keys)}")
-            if self.unit and key in _ORDER.keys:
+            if self.unit and key in MARKS.keys:
                 raise ValueError(f"values has the key {key!r}, by which {self.unit} has linked the rows; leave it out")
         return self.layout.select(leaves).check(leaves, count)
 
@@ -190,9 +187,9 @@ class Ring:
         if isinstance(self.table, PooledTable):
             self.table.repair()
         if self.unit is not None:
-            order, self._heads[:] = self.table.layout.select(_ORDER.keys), 0
+            order, self._heads[:] = self.table.layout.select(MARKS.keys), 0
             if written > oldest:
                 rows = order.check(self.table.read(np.arange(oldest, written), order), written - oldest)
-                self._link(marks_of(rows, _ORDER))
+                self._link(marks_of(rows))
         self.draws.repair(oldest, written)
         self._counters[UNSETTLED] = 0

@@ -17,6 +17,7 @@ from ..kernels.returns import dense_gae, linked_gae, scanned_gae
 from ..pipe import Pipe, State
 from ..steps import StepLog, StepReader, is_next
 from .merger import StepMerger
+from .signals import Flags, Gamma, bootstraps, disagree, gammas, spread
 
 
 def gae(
@@ -81,6 +82,8 @@ class AdvantageBuffer(Pipe):
     and the discount `gamma` (default 0.99), or 0 if terminated; rows from a StepMerger bring their own.
     `critic` is a callable of `obs`, or a TensorDictModule that writes `value`, and sees at most
     `critic_batch_size` rows a call. `normalize` standardises `advantage`, and leaves `value_target` alone.
+    With `bootstrap_terminal`, a terminated row keeps its discount. With `[K]` rewards, the critic and the results
+    are `[K]` too, and `gamma` and `bootstrap_terminal` may be given per signal.
     """
 
     _shown = ("_size", "_gamma", "_lam")
@@ -91,23 +94,28 @@ class AdvantageBuffer(Pipe):
         critic: Callable[[Any], Any],
         *,
         size: int = 2048,
-        gamma: float | None = None,
+        gamma: Gamma | None = None,
         lam: float = 0.95,
         normalize: bool = False,
         critic_batch_size: int | None = None,
+        bootstrap_terminal: Flags | None = None,
     ) -> None:
         super().__init__(source)
         self.critic = function("critic", critic)
         self._size, self._normalize = whole("size", size), flag("normalize", normalize)
-        self._gamma = None if gamma is None else real("gamma", gamma, 0, 1)
+        self._gamma = None if gamma is None else gammas(gamma)
+        self._bootstrap = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
         self._lam = real("lam", lam, 0, 1)
         self._chunk = None if critic_batch_size is None else whole("critic_batch_size", critic_batch_size)
         self._merger = merger = self.find(StepMerger)
         if merger is not None and merger.n % merger.stride:
             raise _stride_error(merger.stride, merger.n)
-        if merger is not None and self._gamma not in (None, merger.gamma):
-            raise ValueError(f"gamma={gamma} disagrees with the StepMerger's {merger.gamma}; leave it out here")
-        self._reader = StepReader("AdvantageBuffer", needs=("obs", "next_obs"), writes=("advantage", "value_target"))
+        for name, own in (("gamma", self._gamma), ("bootstrap_terminal", self._bootstrap)):
+            if merger is not None and own is not None and disagree(own, theirs := getattr(merger, name)):
+                raise ValueError(f"{name}={own} disagrees with the StepMerger's {theirs}; leave it out here")
+        self._reader = StepReader(
+            "AdvantageBuffer", needs=("obs", "next_obs", "reward"), writes=("advantage", "value_target")
+        )
         self._log: StepLog | None = None
 
     def next(self) -> TensorDictBase:
@@ -135,46 +143,57 @@ class AdvantageBuffer(Pipe):
     def _rollout(self, log: StepLog) -> TensorDictBase:
         marks, device = log.marks[: log.count].copy(), log.layout.target
         leaves = {key: leaf for key, leaf in log.read().items() if path(key)[0] != "value"}
-        span, discount = self._spans(leaves, marks)
-        value = self._values(leaves, log.count)
+        span, discount = self._spans(leaves, marks, log.signals)
+        value = self._values(leaves, log.count, log.signals)
         ahead = {_without_next(key): leaf for key, leaf in leaves.items() if is_next(key)}
-        next_value = self._values(leaves | ahead, log.count)
-        successor = lanes.successors(marks, span)
-        advantage = linked_gae(marks["reward"].copy(), value, next_value, discount, self._lam**span, successor)
+        next_value = self._values(leaves | ahead, log.count, log.signals)
+        reward, successor = log.rewards["reward"][: log.count].copy(), lanes.successors(marks, span)
+        advantage = linked_gae(reward, value, next_value, discount, self._lam**span, successor)
         target = advantage + value
         if self._normalize:
-            advantage = (advantage - advantage.mean()) / (advantage.std(ddof=min(1, log.count - 1)) + 1e-8)
+            advantage = (advantage - advantage.mean(0)) / (advantage.std(0, ddof=min(1, log.count - 1)) + 1e-8)
         for name, column in (("value", value), ("advantage", advantage), ("value_target", target)):
-            leaves[name] = torch.from_numpy(column.astype(np.float32))
+            leaves[name] = torch.from_numpy(column.astype(np.float32).reshape(-1, *log.signals))
         for name in self._reader.supplied:
             del leaves[name]
         return pack(leaves, (log.count,), device)
 
-    def _spans(self, leaves: dict[Key, Tensor], marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's span and discount."""
-        gamma = 0.99 if self._gamma is None else self._gamma
+    def _spans(
+        self, leaves: dict[Key, Tensor], marks: np.ndarray, signals: tuple[int, ...]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's span, and its discounts `[rows, K]`."""
+        gamma, endless = spread(0.99 if self._gamma is None else self._gamma, self._bootstrap or False, signals)
+        terminated = marks["terminated"][:, None]
         if "span" not in leaves:
-            return np.ones(len(marks), np.int64), np.where(marks["terminated"], 0.0, gamma)
-        span, discount = (as_array("span", leaves["span"]), as_array("discount", leaves["discount"]).astype(np.float64))
+            return np.ones(len(marks), np.int64), np.where(terminated & ~endless, 0.0, gamma)
+        span, given = as_array("span", leaves["span"]), as_array("discount", leaves["discount"])
         if span.min() < 1:
             raise ValueError(f"'span' counts a row's steps and must be at least 1, not {span.min()}")
+        if given.shape[1:] not in ((), signals):
+            raise ValueError(f"'discount' has shape {list(given.shape)}, but needs one a row, or one for each reward")
+        discount = given.reshape(len(span), -1) * np.ones(len(gamma))
         if self._gamma is not None:
-            wrong = (discount != 0) & ~np.isclose(discount, gamma**span, rtol=1e-5, atol=1e-30)
+            wrong = (discount != 0) & ~np.isclose(discount, gamma ** span[:, None], rtol=1e-5, atol=1e-30)
             if wrong.any():
                 raise ValueError(
-                    f"gamma={gamma} disagrees with merged rows whose 'discount' is {discount[wrong][0]:g} "
-                    f"over {span[wrong][0]} steps; leave gamma out"
+                    f"gamma={self._gamma} disagrees with merged rows whose 'discount' is {discount[wrong][0]:g} "
+                    f"over {span[wrong.any(1)][0]} steps; leave gamma out"
                 )
+        if self._bootstrap is not None and self._merger is None and (terminated & ((discount != 0) != endless)).any():
+            raise ValueError(
+                f"bootstrap_terminal={self._bootstrap} disagrees with the 'discount' of merged rows that are "
+                "terminated; give it to their StepMerger, and leave it out here"
+            )
         if self._merger is None:
             _check_stride(marks, span)
         return span, discount
 
-    def _values(self, leaves: dict[Key, Tensor], count: int) -> np.ndarray:
-        """The critic's values. It is given copies, so that it cannot change the rollout."""
+    def _values(self, leaves: dict[Key, Tensor], count: int, signals: tuple[int, ...]) -> np.ndarray:
+        """The critic's values `[rows, K]`. It is given copies, so that it cannot change the rollout."""
         module, chunk = is_module(self.critic), self._chunk or count
         if not module:
             leaves = {key: leaf for key, leaf in leaves.items() if path(key)[0] == "obs"}
-        values = np.empty(count, np.float64)
+        values = np.empty((count, *(signals or (1,))), np.float64)
         for start in range(0, count, chunk):
             n = min(chunk, count - start)
             steps = pack({key: leaf[start : start + n].clone() for key, leaf in leaves.items()}, (n,))
@@ -184,9 +203,10 @@ class AdvantageBuffer(Pipe):
                     raise ValueError("critic must write the key 'value'; give the module out_keys=['value']")
                 result = result["value"]
             value = as_array("the critic's result", result)
-            if value.shape not in ((n,), (n, 1)):
-                raise ValueError(f"critic must return the shape [{n}] or [{n}, 1], not {list(value.shape)}")
-            values[start : start + n] = value.reshape(n)
+            if value.shape not in ((n, *signals), (n, *signals, 1)):
+                wanted = f"{[n, *signals]}, a value for each reward" if signals else f"[{n}] or [{n}, 1]"
+                raise ValueError(f"critic must return the shape {wanted}, not {list(value.shape)}")
+            values[start : start + n] = value.reshape(n, -1)
         return values
 
     def get_state(self) -> State:

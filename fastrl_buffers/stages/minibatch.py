@@ -56,7 +56,10 @@ class Minibatcher(Pipe):
         self._sequence_length = None if sequence_length is None else whole("sequence_length", sequence_length)
         self._rng = generator(seed, 1)
         self._reader = StepReader(
-            "Minibatcher with sequence_length", writes=("mask",), unmerged="remove the StepMerger or sequence_length"
+            "Minibatcher with sequence_length",
+            needs=("reward",),
+            writes=("mask",),
+            unmerged="remove the StepMerger or sequence_length",
         )
         self._item: _Item | None = None
         self._order = np.empty(0, np.int64)  # The entries that this epoch has still to give.

@@ -18,7 +18,7 @@ class EpisodeStats(Pipe):
 
     `episodes` counts all that ended. `on_episode` is called for each with a dict of `return`, `length`,
     `env_id`, `episode_id` and `terminated`. An episode with a break, or whose first step was not seen,
-    is left out, since its return is unknown.
+    is left out, since its return is unknown. With `[K]` rewards, each return is an array of K.
     """
 
     _shown = ("episodes",)
@@ -28,27 +28,29 @@ class EpisodeStats(Pipe):
     ) -> None:
         super().__init__(source)
         self.on_episode = None if on_episode is None else function("on_episode", on_episode)
-        self.returns: deque[float] = deque(maxlen=whole("window", window))
+        self.returns: deque[Any] = deque(maxlen=whole("window", window))
         self.lengths: deque[int] = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
-        self._reader = StepReader("EpisodeStats", unmerged="put it before the StepMerger")
-        self._running, self._sums = np.empty(0, lanes.MARK), np.empty(0)
+        self._reader = StepReader("EpisodeStats", needs=("reward",), unmerged="put it before the StepMerger")
+        self._running, self._sums = np.empty(0, lanes.MARK), np.empty((0, 1))
         self._held: Any = None  # An item stays here until its episodes are reported, in case that raises.
         self._unreported: deque[dict[str, Any]] = deque()
 
     @property
-    def mean_return(self) -> float:
+    def mean_return(self) -> Any:
         """The mean of `returns`, or NaN before the first episode ends."""
         return sum(self.returns) / len(self.returns) if self.returns else float("nan")
 
     def next(self) -> TensorDictBase:
         if self._held is None:
             self._held, rows = self._reader.pull(self.source)
-            self._running, self._sums, ended, returns = lanes.tally(self._running, self._sums, marks_of(rows))
+            rewards = rows.tensors[rows.layout.keys.index("reward")].numpy(force=True).reshape(rows.count, -1)
+            self._running, self._sums, ended, sums = lanes.tally(self._running, self._sums, marks_of(rows), rewards)
             if len(ended):
+                returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)
                 self._unreported.extend(
                     {"return": total, "length": step + 1, "env_id": lane, "episode_id": episode, "terminated": end}
-                    for (lane, episode, step, _, end, _), total in zip(ended.tolist(), returns.tolist(), strict=True)
+                    for (lane, episode, step, end, _), total in zip(ended.tolist(), returns, strict=True)
                 )
         while self._unreported:
             episode = self._unreported.popleft()

@@ -1,0 +1,44 @@
+"""Settings that are given once for all reward signals, or once for each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from .._checks import flag, real
+
+T = TypeVar("T")
+Gamma = float | Sequence[float]
+Flags = bool | Sequence[bool]
+
+
+def _one_or_each(name: str, value: Any, check: Callable[[str, Any], T]) -> T | tuple[T, ...]:
+    if isinstance(value, np.ndarray | Tensor) and value.ndim:
+        value = value.tolist()
+    if isinstance(value, list | tuple) and len(value) > 1:
+        return tuple(check(name, entry) for entry in value)
+    return check(name, value)
+
+
+def gammas(value: Any) -> float | tuple[float, ...]:
+    return _one_or_each("gamma", value, lambda name, entry: real(name, entry, 0, 1))
+
+
+def bootstraps(value: Any) -> bool | tuple[bool, ...]:
+    return _one_or_each("bootstrap_terminal", value, flag)
+
+
+def spread(gamma: Gamma, bootstrap_terminal: Flags, signals: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Both with an entry for each signal, for rewards of the shape `signals`: `()` or `(K,)`."""
+    for name, value in (("gamma", gamma), ("bootstrap_terminal", bootstrap_terminal)):
+        if isinstance(value, tuple) and (len(value),) != signals:
+            raise ValueError(
+                f"{name}={value} is for {len(value)} signals, but each row's 'reward' has shape {list(signals)}; "
+                "give one value, or one for each signal"
+            )
+    return np.full(signals or 1, gamma), np.full(signals or 1, bootstrap_terminal)
+
+
+def disagree(one: Gamma | Flags, other: Gamma | Flags) -> bool:
+    return len({np.size(one), np.size(other)} - {1}) > 1 or bool(np.not_equal(one, other).any())

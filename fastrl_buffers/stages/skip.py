@@ -1,0 +1,45 @@
+"""FrameSkip: a step stream at a lower rate."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from .._checks import whole
+from .._layout import pack
+from ..kernels.returns import n_step
+from ..steps import StepLog, StepReader
+from .signals import spread
+from .windows import MAX_WINDOW, Windows
+
+
+class FrameSkip(Windows):
+    """Makes one step of each `k`: from the first `obs` and `action` to the last `next_obs`, with the rewards summed.
+
+    `step_id` counts the new steps, which any stage takes as it takes an env's. An episode's or the stream's last
+    step may be shorter. One that a break cuts into is dropped, so the break remains.
+    """
+
+    _shown = ("k",)
+
+    def __init__(self, source: Iterable[Any], k: int) -> None:
+        if (k := whole("k", k)) > MAX_WINDOW:
+            raise ValueError(f"k must be at most {MAX_WINDOW:,}, not {k}")
+        reader = StepReader("FrameSkip", needs=("obs", "next_obs", "reward"), unmerged="put it before the StepMerger")
+        super().__init__(source, k, k, reader)
+
+    k = property(lambda self: self._n, doc="The steps that make one.")
+
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, ended: bool) -> TensorDictBase | None:
+        last = log.marks[rows[:, -1]]
+        kept = (span == self._n) | last["terminated"] | last["truncated"] | ended
+        rows, span = rows[kept], span[kept]
+        if not len(span):
+            return None
+        reward, _ = n_step(log.marks, log.rewards, rows, span, *spread(1.0, False, log.signals))
+        leaves = self._both_ends(log, rows)
+        leaves["reward"] = torch.from_numpy(reward.reshape(-1, *log.signals))
+        leaves["step_id"] //= self._n
+        return pack(leaves, span.shape, log.layout.target)
