@@ -14,12 +14,15 @@ from .replay.samplers import Prioritized, Uniform
 from .replay.units import Episodes, Sequences
 from .stages.advantage import AdvantageBuffer, gae
 from .stages.augment import RandomShift
+from .stages.guard import NanGuard
+from .stages.interleave import Interleave
 from .stages.merger import StepMerger, first_last
 from .stages.minibatch import Minibatcher
 from .stages.prefetch import Prefetch
 from .stages.replay import Batches, ExperienceReplay, Store
 from .stages.skip import FrameSkip
 from .stages.stats import EpisodeStats
+from .timers import Timers, timed
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,8 +34,10 @@ __all__ = [
     "FrameSkip",
     "GymStepper",
     "Hindsight",
+    "Interleave",
     "Minibatcher",
     "Mixer",
+    "NanGuard",
     "Pipe",
     "Prefetch",
     "Prioritized",
@@ -42,9 +47,11 @@ __all__ = [
     "Sequences",
     "StepMerger",
     "Store",
+    "Timers",
     "Uniform",
     "first_last",
     "gae",
+    "timed",
 ]
 
 _debug.register()

@@ -10,6 +10,8 @@ from tensordict import TensorDictBase
 from torch.utils.data import IterDataPipe
 from torchdata.nodes import BaseNode, Loader
 
+from . import timers
+
 T = TypeVar("T")
 State = dict[str, Any]
 _NO_SOURCE: Any = object()
@@ -29,6 +31,7 @@ class Pipe(BaseNode):
     """
 
     _shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
+    _timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
     source: Any = None
     _ready = _starting = _halted = _closed = False
 
@@ -54,7 +57,12 @@ class Pipe(BaseNode):
     def __next__(self) -> TensorDictBase:
         if not self._ready:
             self._start()
-        return self.next()
+        if timers.running is None or not self._timed:
+            return self.next()
+        return timers.within(type(self).__name__, self.next)
+
+    def _inputs(self) -> list[Any]:
+        return [] if self.source is None else [self.source]
 
     def _start(self) -> None:
         """torchdata's reset on first use, kept from reaching a source that may be running already."""
@@ -140,6 +148,8 @@ class _DataPipe(IterDataPipe):
 class _IterableSource(Pipe):
     """Any iterable as a pipe. If it draws from nodes, as a DataPipe may, its position is theirs."""
 
+    _timed = False
+
     def __init__(self, iterable: Iterable[Any]) -> None:
         super().__init__()
         self.iterable = iterable
@@ -149,6 +159,9 @@ class _IterableSource(Pipe):
         self._items: Iterator[Any] | None = None
         self._count = 0
         self._failed = False
+
+    def _inputs(self) -> list[Any]:
+        return [self.iterable]
 
     def next(self) -> TensorDictBase:
         failed, self._failed = self._failed, True
@@ -198,10 +211,8 @@ class _IterableSource(Pipe):
 
 def _inputs(node: Any) -> list[Any]:
     """What `node` pulls from. Foreign objects have no common name for that, so their attributes are searched."""
-    if isinstance(node, _IterableSource):
-        return [node.iterable]
     if isinstance(node, Pipe):
-        return [] if node.source is None else [node.source]
+        return node._inputs()
     found = []
     for value in getattr(node, "__dict__", {}).values():
         members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]

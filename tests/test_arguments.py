@@ -24,8 +24,12 @@ WRONG = [
     (
         partial(fb.StepMerger, source=[]),
         {"source": (None, "CartPole-v1", {}, Counting()), "n": (*COUNTS, 10**7), "stride": COUNTS}
-        | {"gamma": SHARES, "merge": ("sum",)},
+        | {"gamma": SHARES, "merge": ("sum",), "bootstrap_terminal": (1, [True, 0])},
     ),
+    (partial(fb.FrameSkip, []), {"k": (*COUNTS, 10**7)}),
+    (partial(fb.NanGuard, []), {"on_error": ("ignore", True), "ignore": (1, [1])}),
+    (partial(fb.Interleave), {"sources": ([], None, [1], [{}], fb.Prefetch([]), [[]] * 2)}),
+    (partial(fb.timed), {"name": (len, None)}),
     (
         partial(fb.AdvantageBuffer, [], critic=len),
         {"critic": (None,), "size": COUNTS, "gamma": SHARES, "lam": SHARES, "critic_batch_size": COUNTS}

@@ -1,0 +1,86 @@
+"""NanGuard: finds NaN and inf before a learner does."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from .._checks import key_list
+from .._layout import Key, as_tensor, pack, under, unpack
+from ..pipe import Pipe, State
+from ..steps import IDS, StepReader
+
+
+class NanGuard(Pipe):
+    """Passes items on, unless a float key holds NaN or inf. Then it names the key, lane, episode and step.
+
+    With `on_error="raise"` that is a ValueError. With `"drop"` it is a warning, once for each key: the row is
+    left out, which leaves a break, and counted in `dropped`. The keys in `ignore`, and those below them, may
+    hold anything.
+    """
+
+    _shown = ("_on_error", "dropped")
+
+    def __init__(self, source: Iterable[Any], on_error: str = "raise", *, ignore: Iterable[Key] | None = None) -> None:
+        super().__init__(source)
+        if on_error not in ("raise", "drop"):
+            raise ValueError(f"on_error must be 'raise' or 'drop', not {on_error!r}")
+        self._on_error, self._ignore = on_error, [] if ignore is None else key_list("ignore", ignore)
+        self._reader = StepReader("NanGuard")
+        self._warned: set[Key] = set()
+        self.dropped = 0
+
+    def next(self) -> TensorDictBase:
+        while True:
+            item, leaves, count = self._pull()
+            for top in self._ignore:
+                for key in under(leaves, top):
+                    del leaves[key]
+            floats = {key: leaf for key, leaf in leaves.items() if leaf.is_floating_point()}
+            if math.isfinite(sum(map(Tensor.sum, floats.values()))):  # One wait for a GPU. An overflow is no error.
+                return item
+            bad = {
+                key: ~leaf.isfinite().reshape(count, -1).all(1).cpu() for key, leaf in floats.items() if leaf.numel()
+            }
+            bad = {key: rows for key, rows in bad.items() if rows.any()}
+            if not bad:
+                return item
+            for key, rows in bad.items():
+                self._report(item, key, floats[key], int(rows.nonzero()[0]))
+            kept = (~torch.stack([*bad.values()]).any(0)).nonzero()[:, 0]
+            self.dropped += count - len(kept)
+            if len(kept):
+                leaves = {key: leaf[kept] for key, leaf in unpack(item)[0].items()}
+                return pack(leaves, kept.shape, item.device)
+
+    def _pull(self) -> tuple[Any, dict[Key, Tensor], int]:
+        if self._on_error == "raise":
+            leaves, count = unpack(item := next(self.source))
+            return (
+                item,
+                {key: leaf if type(leaf) is Tensor else as_tensor(key, leaf) for key, leaf in leaves.items()},
+                count,
+            )
+        rows = self._reader.pull(self.source)[1]  # Only ids can tell of a dropped row.
+        return pack(rows.leaves(), (rows.count,), rows.layout.target), rows.leaves(), rows.count
+
+    def _report(self, item: Any, key: Key, leaf: Tensor, row: int) -> None:
+        value = leaf[row][~leaf[row].isfinite()][0].item()
+        place = ", ".join(f"{name} {int(item[name][row])}" for name in IDS if name in item) or f"row {row} of an item"
+        if self._on_error == "raise":
+            raise ValueError(f"{key!r} holds {value} at {place}; fix its source, or pass on_error='drop' or ignore=")
+        if key not in self._warned:
+            self._warned.add(key)
+            warnings.warn(f"{key!r} holds {value} at {place}; NanGuard drops such rows", stacklevel=2)
+
+    def get_state(self) -> State:
+        return super().get_state() | {"reader": self._reader.get_state(), "dropped": self.dropped}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._reader.reset(initial_state["reader"] if initial_state else None)
+        self.dropped = initial_state["dropped"] if initial_state else self.dropped

@@ -1,0 +1,78 @@
+"""Interleave: several step streams as one."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from .._layout import pack
+from ..pipe import Pipe, State
+from ..steps import StepReader
+
+
+class Interleave(Pipe):
+    """Takes an item from each source in turn, until all have ended.
+
+    Lanes are kept apart: lane `e` of source `i` becomes `e * len(sources) + i`, so `env_id % len(sources)` tells
+    the source. Ids that a source lacks are added.
+    """
+
+    def __init__(self, sources: Iterable[Iterable[Any]]) -> None:
+        super().__init__()
+        if isinstance(sources, Pipe | Mapping) or not isinstance(sources, Iterable):
+            raise TypeError(f"sources must be a list of pipes or iterables, not {type(sources).__name__}")
+        given = list(sources)
+        if not given or any(isinstance(source, Mapping | str) or not isinstance(source, Iterable) for source in given):
+            raise TypeError("sources must be a list of one or more pipes, or of iterables of TensorDicts")
+        if len({id(source) for source in given}) < len(given):
+            raise ValueError("sources must differ, but one is given twice; build a stream for each")
+        self._lanes = [_Lanes(source, i, len(given)) for i, source in enumerate(given)]
+        self._turn = 0
+
+    def _inputs(self) -> list[Any]:
+        return list(self._lanes)
+
+    def next(self) -> TensorDictBase:
+        for _ in self._lanes:
+            source, self._turn = self._lanes[self._turn], (self._turn + 1) % len(self._lanes)
+            if (item := next(source, None)) is not None:
+                return item
+        raise StopIteration
+
+    def get_state(self) -> State:
+        return {"sources": [source.state_dict() for source in self._lanes], "turn": self._turn}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        states = initial_state["sources"] if initial_state else [None] * len(self._lanes)
+        if len(states) != len(self._lanes):
+            raise ValueError(f"the state is of {len(states)} sources, but this Interleave has {len(self._lanes)}")
+        for source, state in () if self._starting else zip(self._lanes, states):
+            source.reset(state)
+        self._turn = initial_state["turn"] if initial_state else 0
+        super().reset(None)
+
+    def __repr__(self) -> str:
+        return f"Interleave([{', '.join(repr(lanes.source) for lanes in self._lanes)}])"
+
+
+class _Lanes(Pipe):
+    """One source, with its lanes renumbered."""
+
+    _timed = False
+
+    def __init__(self, source: Iterable[Any], place: int, places: int) -> None:
+        super().__init__(source)
+        self._place, self._places, self._reader = place, places, StepReader("Interleave")
+
+    def next(self) -> TensorDictBase:
+        rows = self._reader.pull(self.source)[1]
+        leaves = rows.leaves()
+        leaves["env_id"] = leaves["env_id"] * self._places + self._place
+        return pack(leaves, (rows.count,), rows.layout.target)
+
+    def get_state(self) -> State:
+        return super().get_state() | {"reader": self._reader.get_state()}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._reader.reset(initial_state["reader"] if initial_state else None)
