@@ -4,6 +4,9 @@ The names in `__all__` are the public API. Modules, and whatever else they hold,
 """
 
 from .envs import debug as _debug
+from .envs.agents import MultiAgentStepper
+from .envs.limits import ActionLimits
+from .envs.parallel import AsyncStepper
 from .envs.recorder import Recorder
 from .envs.stepper import GymStepper
 from .pipe import Pipe
@@ -26,7 +29,9 @@ from .timers import Timers, timed
 
 __version__ = "0.1.0"
 __all__ = [
+    "ActionLimits",
     "AdvantageBuffer",
+    "AsyncStepper",
     "Batches",
     "EpisodeStats",
     "Episodes",
@@ -37,6 +42,7 @@ __all__ = [
     "Interleave",
     "Minibatcher",
     "Mixer",
+    "MultiAgentStepper",
     "NanGuard",
     "Pipe",
     "Prefetch",

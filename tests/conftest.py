@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import signal
 from functools import partial
 
@@ -11,6 +12,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, suppress_hea
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+multiprocessing.set_start_method("fork", force=True)  # Importing TorchRL would choose spawn: seconds for each worker.
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import pytest
 import fastrl_buffers as fb
 
 from .envs import Counting
+from .test_agents import Party
 
 COUNTS = (0, -1, 1.5, "3", True, float("inf"), 2**63)
 SHARES = (-0.1, 1.1, float("nan"), "0.5", [0.5])
@@ -17,7 +18,17 @@ WRONG = [
     (
         partial(fb.GymStepper, Counting),
         {"num_envs": COUNTS, "max_steps": COUNTS, "seed": SEEDS, "first_env_id": SEEDS, "device": DEVICES}
-        | {"float_dtype": (np.float32, "float32"), "policy": (1,), "action_from_info": (True,)},
+        | {"float_dtype": (np.float32, "float32"), "policy": (1,), "action_from_info": (True,)}
+        | {"action_mask": (True,), "limits": (True, (-1, 1)), "render": (1, True), "sync_reset": (1,)},
+    ),
+    (
+        partial(fb.AsyncStepper, env=Counting, num_envs=1),
+        {"env": (Counting(), [], 5), "num_envs": COUNTS, "num_workers": (*COUNTS, 2), "min_ready": (*COUNTS, 2)}
+        | {"timeout": (0, "1"), "restart": (1,), "start_method": ("thread",), "device": DEVICES},
+    ),
+    (
+        partial(fb.MultiAgentStepper, env=Party),
+        {"env": ("simple_v3", [], Counting), "joint": (1,), "state": (1,), "num_envs": COUNTS},
     ),
     (partial(fb.Recorder, env=Counting()), {"env": ("CartPole-v1",), "device": DEVICES}),
     (partial(fb.EpisodeStats, []), {"on_episode": (1,), "window": COUNTS}),

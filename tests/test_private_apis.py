@@ -1,5 +1,8 @@
 """What we rely on of dependencies' private APIs. torchdata's `_shutdown` is tested by closing, in test_pipe."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -26,3 +29,27 @@ def test_torchs_guards_tell_every_difference_that_matters_to_a_raw_copy():
     kinds = [usual.view(torch.float64), usual.to("meta"), usual.to_sparse(), torch.nn.Parameter(usual, False)]
     for odd in (*views, *kinds, usual.numpy(), None):
         assert not is_usual(usual, odd)
+
+
+FINALIZER = """
+import multiprocessing, time
+from fastrl_buffers.envs.crew import _finalizer
+
+class Owner: pass
+
+called, collected, kept = Owner(), Owner(), Owner()
+fork = multiprocessing.get_context("fork")
+(endless := fork.Process(target=time.sleep, args=(1000,))).start()
+_finalizer(kept, lambda: (print("exit"), endless.kill()))
+_finalizer(collected, print, "collected")
+once = _finalizer(called, print, "called")
+(child := fork.Process(target=once)).start()
+child.join()
+once(), once()
+del collected
+"""
+
+
+def test_multiprocessings_finalizer_runs_once_in_the_parent_and_before_children_are_awaited():
+    done = subprocess.run([sys.executable, "-uc", FINALIZER], capture_output=True, text=True, timeout=60, check=True)
+    assert done.stdout.split() == ["called", "collected", "exit"]

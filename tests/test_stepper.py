@@ -197,8 +197,8 @@ def test_an_async_worker_that_fails_raises_and_can_be_closed():
 
 def test_envs_made_for_a_wrong_call_are_closed():
     made = []
-    with pytest.raises(TypeError, match="policy must be callable"):
-        fb.GymStepper(lambda: made.append(Counting()) or made[-1], "greedy", num_envs=2)
+    with pytest.raises(ValueError, match="limits needs Box actions"):
+        fb.GymStepper(lambda: made.append(Counting()) or made[-1], limits=fb.ActionLimits(), num_envs=2)
     assert [env.closes for env in made] == [1, 1]
 
 
@@ -219,7 +219,7 @@ one_env = Counting()
         (Counting, {"info": {"t": "none"}}, r"\('info', 't'\) must be a tensor"),
         (Counting, {"info": {"t": [0, 0]}}, r"\('info', 't'\) has shape"),
         (Counting, {"info": {"score": {"final": 0}}}, r"'final'\) holds the float64 value 0.5"),
-        (partial(Counting, rewards=[[1, 2]]), {}, "'reward' has shape"),
+        (partial(Counting, rewards=[[1]]), {}, "'reward' has shape"),
         (partial(Counting, rewards=[None]), {}, "'reward' must be a tensor"),
     ],
 )

@@ -12,7 +12,7 @@ from .._layout import Key, path
 from .spaces import cast, numbers, stack
 
 
-def _lookup(infos: Any, key: Key, present: Any = True) -> tuple[Any, Any]:
+def lookup(infos: Any, key: Key, present: Any = True) -> tuple[Any, Any]:
     """The entry or None, and the lanes that have it: a vector env keeps a mask beside each level."""
     for name in path(key)[1:]:
         if not isinstance(infos, Mapping):
@@ -22,7 +22,7 @@ def _lookup(infos: Any, key: Key, present: Any = True) -> tuple[Any, Any]:
 
 
 def single_column(key: Key, default: np.ndarray, infos: Sequence[Any]) -> np.ndarray:
-    values = [_lookup(info, key)[0] for info in infos]
+    values = [lookup(info, key)[0] for info in infos]
     values = [default if value is None else value for value in values]
     return cast(key, stack(key, values, default.shape), default.dtype)
 
@@ -30,7 +30,7 @@ def single_column(key: Key, default: np.ndarray, infos: Sequence[Any]) -> np.nda
 def with_floats(info: Any, keys: Sequence[Key]) -> Any:
     """A single env's info, with ints under these keys made floats. The env's own dicts are left alone."""
     for key in keys:
-        value = _lookup(info, key)[0]
+        value = lookup(info, key)[0]
         if isinstance(value, int | np.integer | np.ndarray) and np.asarray(value).dtype.kind in "biu":
             info = _replaced(info, path(key)[1:], value * 1.0)
     return info
@@ -55,7 +55,7 @@ class VectorInfo:
         if renewed is not None and not (self._has_statistics and key[1] == "episode"):  # That is added outside.
             sources = [(infos, ~renewed), (infos.get("final_info"), renewed)]
         for source, wanted in sources:
-            values, present = _lookup(source, key, wanted)
+            values, present = lookup(source, key, wanted)
             lanes = present.nonzero()[0]
             if values is not None and len(lanes):
                 if isinstance(values, np.ndarray) and values.dtype == object:

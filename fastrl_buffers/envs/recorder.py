@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDictBase
 
 from .._layout import as_tensor, flatten
+from .ledger import Options
 from .single import SingleEnvs
 from .spaces import numbers
 from .vector import VectorEnvs
@@ -39,9 +40,8 @@ class Recorder:
     ) -> None:
         if not isinstance(env, gym.Env | VectorEnv):
             raise TypeError(f"env must be a gymnasium Env or VectorEnv, not {type(env).__name__}")
-        settings = {"first_env_id": first_env_id, "info": info, "float_dtype": float_dtype, "device": device}
-        settings["action_from_info"] = action_from_info
-        self._envs = VectorEnvs(env, **settings) if isinstance(env, VectorEnv) else SingleEnvs([env], **settings)
+        options = Options(first_env_id, info, float_dtype, device, action_from_info).checked()
+        self._envs = VectorEnvs(env, options) if isinstance(env, VectorEnv) else SingleEnvs([env], options)
         self._started = False
         self.steps = 0
 
@@ -56,7 +56,7 @@ class Recorder:
             chosen = np.ones(ledger.count, np.bool_) if mask is None else numbers("mask", mask, (ledger.count,))
             if chosen.dtype != np.bool_:
                 raise TypeError(f"mask must be bool, one entry for each env, not {chosen.dtype}")
-            envs.was_reset(obs, chosen)
+            envs.was_reset(obs, {}, chosen)
         self._started = True
 
     def step(
@@ -86,6 +86,6 @@ class Recorder:
             leaves = {key: as_tensor(key, leaf)[None] for key, leaf in leaves.items()}
         else:
             given = ledger.actions.split(action, ledger.count)
-        rows = envs.record(ledger.actions.store(given), result, ledger.copy_extras(leaves))
+        rows = envs.record(ledger.actions.store(given), result, ledger.copy_extras(leaves, ledger.count), None)
         self.steps += len(rows)
         return rows

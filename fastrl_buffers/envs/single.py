@@ -8,54 +8,105 @@ import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from .. import timers
 from .._layout import Key
 from .info import single_column
-from .ledger import Ledger
-from .spaces import stack
+from .ledger import Lanes, Ledger, Options
+from .spaces import frames, rewards, stack
+
+Spaces = tuple[gym.Space[Any], gym.Space[Any]]
 
 
 class SingleEnvs:
     """Envs stepped one after another in this process, each reset just before it is next needed."""
 
-    def __init__(self, envs: Sequence[gym.Env[Any, Any]], **settings: Any) -> None:
-        self.envs, first = envs, envs[0]
-        self.ledger = Ledger(len(envs), first.observation_space, first.action_space, **settings)
-        for i, env in enumerate(envs):
-            same = gym.spaces.utils.is_space_dtype_shape_equiv(env.observation_space, first.observation_space)
-            if not same or env.action_space != first.action_space:
-                raise ValueError(
-                    f"env {i} has the spaces {env.observation_space} and {env.action_space}, but env 0 has "
-                    f"{first.observation_space} and {first.action_space}; wrap them to match"
-                )
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]], options: Options) -> None:
+        self.envs = envs
+        self.ledger = Ledger(len(envs), common_spaces([spaces_of(env) for env in envs]), options)
+        require_frames(envs, options)
 
     def restart(self, seed: int | None) -> None:
-        obs = [env.reset(seed=None if seed is None else seed + i)[0] for i, env in enumerate(self.envs)]
-        self.ledger.begin(np.arange(len(obs)), self.ledger.observations.stack(obs))
+        lanes = np.arange(len(self.envs))
+        self.ledger.begin(lanes, self.reset(lanes, seed))
 
-    def reset_waiting(self) -> None:
-        lanes = self.ledger.waiting.nonzero()[0]
-        if len(lanes):
-            self.ledger.begin(lanes, self.ledger.observations.stack([self.envs[i].reset()[0] for i in lanes.tolist()]))
-
-    def step(self, action: list[np.ndarray]) -> list[Any]:
-        actions = self.ledger.actions
-        if actions.leaves[0].route:
-            return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(self.envs)]
-        lanes = action[0]
-        return [env.step(lanes[i]) for i, env in enumerate(self.envs)]
-
-    def record(self, action: list[np.ndarray], results: list[Any], extras: dict[Key, Tensor]) -> TensorDictBase:
+    def ready(self) -> Lanes:
         ledger = self.ledger
+        lanes = ledger.waiting.nonzero()[0]
+        if len(lanes):
+            if ledger.options.sync_reset and len(lanes) < ledger.count:
+                return ledger.playing()
+            ledger.begin(lanes, self.reset(lanes))
+        return None
+
+    def reset(self, lanes: np.ndarray, seed: int | None = None) -> list[np.ndarray]:
+        """Resets the envs, and returns what is seen."""
+        with timers.timed("env.reset"):
+            results = [self.envs[i].reset(seed=None if seed is None else seed + i) for i in lanes.tolist()]
+        seen = self.ledger.observations.stack([result[0] for result in results])
+        if self.ledger.views:
+            seen += self._views(lanes, [result[1] for result in results], np.zeros(len(lanes), np.bool_))
+        return seen
+
+    def _chosen(self, lanes: Lanes) -> Sequence[gym.Env[Any, Any]]:
+        return self.envs if lanes is None else [self.envs[i] for i in lanes.tolist()]
+
+    def _views(self, lanes: Lanes, infos: Sequence[Any], over: np.ndarray) -> list[np.ndarray]:
+        options, views = self.ledger.options, []
+        if options.action_mask is not None:
+            views.append(np.array([*map(self.ledger.choices.of_one, infos, over)]))
+        if options.render:
+            with timers.timed("env.render"):
+                views.append(frames([env.render() for env in self._chosen(lanes)]))
+        return views
+
+    def step(self, action: list[np.ndarray], lanes: Lanes) -> list[Any]:
+        actions, envs = self.ledger.actions, self.envs if lanes is None else self._chosen(lanes)
+        if actions.leaves[0].route:
+            return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(envs)]
+        each = action[0]
+        return [env.step(each[i]) for i, env in enumerate(envs)]
+
+    def read(self, results: list[Any], lanes: Lanes) -> tuple[Any, ...]:
+        """What is seen, the rewards, the two flags, the info's columns, and the entries of `action_from_info`."""
+        ledger, name = self.ledger, self.ledger.options.action_from_info
         obs, reward, terminated, truncated, infos = five_results(tuple(zip(*results, strict=True)))
         info = [single_column(key, default, infos) for key, default in ledger.info_defaults.items()]
-        if ledger.action_from_info is not None:
-            ledger.executed(action, [entries.get(ledger.action_from_info) for entries in infos])
-        flags = stack("terminated", terminated, ()), stack("truncated", truncated, ())
-        return ledger.record(action, ledger.observations.stack(obs), stack("reward", reward, ()), *flags, info, extras)
+        terminated, truncated = stack("terminated", terminated, ()), stack("truncated", truncated, ())
+        seen = ledger.observations.stack(obs)
+        if ledger.views:
+            seen += self._views(lanes, infos, np.logical_or(terminated, truncated))
+        executed = () if name is None else [entries.get(name) for entries in infos]
+        return seen, rewards(reward, len(results)), terminated, truncated, info, executed
+
+    def record(self, action: list[Any], results: Any, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase:
+        seen, reward, terminated, truncated, info, executed = self.read(results, lanes)
+        if executed:
+            self.ledger.executed(action, executed)
+        return self.ledger.record(action, seen, reward, terminated, truncated, info, extras, lanes)
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def spaces_of(env: gym.Env[Any, Any]) -> Spaces:
+    return env.observation_space, env.action_space
+
+
+def common_spaces(each: Sequence[Spaces]) -> Spaces:
+    for i, (obs, action) in enumerate(each):
+        if i and not (gym.spaces.utils.is_space_dtype_shape_equiv(obs, each[0][0]) and action == each[0][1]):
+            raise ValueError(
+                f"env {i} has the spaces {obs} and {action}, but env 0 has {each[0][0]} and {each[0][1]}; "
+                "wrap them to match"
+            )
+    return each[0]
+
+
+def require_frames(envs: Sequence[Any], options: Options) -> None:
+    for env in envs if options.render else ():
+        if (mode := getattr(env, "render_mode", None)) != "rgb_array":
+            raise ValueError(f"render=True needs envs made with render_mode='rgb_array', not {mode!r}")
 
 
 def five_results(result: Any) -> Any:

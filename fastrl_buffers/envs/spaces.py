@@ -15,11 +15,37 @@ def numbers(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
         value = as_array(name, value)
     if value.shape != shape:
-        raise ValueError(
-            f"{name!r} has shape {list(value.shape)}, but needs {list(shape)}: {list(shape[1:])} for each of "
-            f"{shape[0]} env(s)"
-        )
+        raise wrong_shape(name, value.shape, shape)
     return value
+
+
+def wrong_shape(name: Key, found: Sequence[int], shape: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"{name!r} has shape {list(found)}, but needs {list(shape)}: {list(shape[1:])} for each of {shape[0]} env(s)"
+    )
+
+
+def reward_shape(found: Sequence[int], count: int) -> tuple[int, ...]:
+    """What rewards of the shape `found` must be: `[count]`, or `[count, K]` for two or more signals."""
+    return (count, found[1]) if len(found) == 2 and found[1] > 1 else (count,)
+
+
+def rewards(given: Any, count: int) -> np.ndarray:
+    """The rewards of a vector env, or a sequence of single envs' own."""
+    try:
+        array = np.asarray(given)
+        if array.shape == (count,) and array.dtype.kind in "biuf":
+            return array
+    except (ValueError, TypeError, RuntimeError):  # Ragged, or tensors that numpy cannot read.
+        pass
+    if isinstance(given, tuple | list) and len(given) == count:
+        return stack("reward", given, reward_shape((count, *as_array("reward", given[0]).shape), count)[1:])
+    return numbers("reward", array := as_array("reward", given), reward_shape(array.shape, count))
+
+
+def frames(images: Any) -> np.ndarray:
+    """One array of what each env rendered."""
+    return stack("pixels", images, as_array("pixels", images[0]).shape)
 
 
 def cast(name: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -45,11 +71,14 @@ class Leaf(NamedTuple):
 
 
 class SpaceCodec:
-    """One env's observation or action space. Floats are stored as `floats`, or with None as the space's."""
+    """One env's observation or action space. Floats are stored as `floats`, or with None as the space's.
 
-    def __init__(self, name: str, space: Space[Any], floats: np.dtype | None) -> None:
+    With a `team`, the space is one agent's, and that shape leads each leaf's own.
+    """
+
+    def __init__(self, name: str, space: Space[Any], floats: np.dtype | None, team: tuple[int, ...] = ()) -> None:
         self.name, self.space = name, space
-        self.leaves = list(self._walk(space, (), floats))
+        self.leaves = [leaf._replace(shape=(*team, *leaf.shape)) for leaf in self._walk(space, (), floats)]
 
     def _walk(self, space: Any, route: tuple[Any, ...], floats: np.dtype | None) -> Iterator[Leaf]:
         key = (self.name, *map(str, route)) if route else self.name

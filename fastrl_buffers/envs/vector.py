@@ -11,22 +11,28 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from .. import timers
 from .._layout import Key
 from .info import VectorInfo, with_floats
-from .ledger import Ledger
-from .single import five_results
-from .spaces import numbers
+from .ledger import Lanes, Ledger, Options
+from .single import five_results, require_frames
+from .spaces import frames, numbers, rewards
+from .tensor import TensorEnvs, place_of
 
 
 class VectorEnvs:
     """A gymnasium vector env. Only real transitions are recorded, each with its true successor."""
 
-    def __init__(self, env: VectorEnv[Any, Any, Any], **settings: Any) -> None:
+    def __init__(self, env: VectorEnv[Any, Any, Any], options: Options) -> None:
         self.env = env
-        self.ledger = Ledger(env.num_envs, env.single_observation_space, env.single_action_space, **settings)
+        self.ledger = Ledger(env.num_envs, (env.single_observation_space, env.single_action_space), options)
         # `metadata` can be one dict that all classes share, so the attribute is the better witness.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        require_frames([env], options)
+        if options.render and self.mode is AutoresetMode.SAME_STEP:
+            raise ValueError("render=True cannot see an episode's last frame under SAME_STEP autoreset; use NEXT_STEP")
+        self._held = np.zeros(env.num_envs, np.bool_)  # Under `sync_reset`, the lanes that have finished.
         self._is_ale = type(env.unwrapped).__module__.startswith("ale_py.")
         self._game_start: np.ndarray | None = None
         self._stale = np.zeros(env.num_envs, np.bool_)  # Lanes whose next step is a filler.
@@ -34,42 +40,68 @@ class VectorEnvs:
         self._final_obs_checked = self._is_ale
         self._info, self._guards = VectorInfo(env), []
         floats = [key for key, default in self.ledger.info_defaults.items() if default.dtype.kind == "f"]
-        if name := self.ledger.action_from_info:
+        if name := options.action_from_info:
             floats += [("info", name, *leaf.route) for leaf in self.ledger.actions.leaves if leaf.dtype.kind == "f"]
         if isinstance(env.unwrapped, SyncVectorEnv) and (floats or self.mode is AutoresetMode.SAME_STEP):
             self._guards = [_Guard(single, floats) for single in env.unwrapped.envs]
 
-    def restart(self, seed: int | None) -> None:
+    def restart(self, seed: int | None) -> TensorEnvs | None:
         try:
-            obs, info = self.env.reset(seed=seed)
+            with timers.timed("env.reset"):
+                obs, info = self.env.reset(seed=seed)
         except gym.error.AlreadyPendingCallError as error:
             raise RuntimeError(
                 "env is an AsyncVectorEnv that was interrupted in mid-step and cannot go on; close this "
                 "GymStepper and build a new one"
             ) from error
-        self._stepping = False
-        self.was_reset(obs, np.ones(self.ledger.count, np.bool_))
+        # gymnasium's own vector envs and ALE's are on the host, whatever a wrapper makes of their results.
+        on_host = self._is_ale or isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        if not on_host and (place := place_of(obs)) is not None:
+            return TensorEnvs(self.env, self.mode, self.ledger, place, obs, info)
+        self._stepping = self._held[:] = False
+        self.was_reset(obs, info, np.ones(self.ledger.count, np.bool_))
         self._new_games(info)
+        return None
 
-    def was_reset(self, obs: Any, mask: np.ndarray) -> None:
+    def was_reset(self, obs: Any, infos: Mapping[str, Any], mask: np.ndarray) -> None:
         """Takes note of a call to `env.reset`."""
         inner = self.env.unwrapped
         # Without shared memory, gymnasium's workers still autoreset a finished env that was reset by hand.
         stubborn = isinstance(inner, AsyncVectorEnv) and not inner.shared_memory
-        self._begin(mask & ~(self._stale & stubborn), obs)
+        self._begin(mask & ~(self._stale & stubborn), obs, infos)
         self._game_start = None
 
-    def _begin(self, mask: np.ndarray, obs: Any) -> None:
-        """Opens episodes on the lanes in `mask`, from an observation of all lanes."""
+    def _begin(self, mask: np.ndarray, obs: Any, infos: Mapping[str, Any]) -> None:
+        """Opens episodes on the lanes in `mask`, from an observation and info of all lanes."""
+        ledger = self.ledger
+        if ledger.options.sync_reset:
+            mask = mask & ~self._held
         lanes = mask.nonzero()[0]
         if len(lanes):
-            self.ledger.begin(lanes, [leaf[lanes] for leaf in self.ledger.observations.split(obs, len(mask))])
+            seen = ledger.observations.split(obs, len(mask)) + (self._views(infos, ~mask) if ledger.views else [])
+            ledger.begin(lanes, [leaf[lanes] for leaf in seen])
 
-    def reset_waiting(self) -> None:
-        if self.mode is AutoresetMode.DISABLED and self.ledger.waiting.any():
-            self._begin(self.ledger.waiting, self.env.reset(options={"reset_mask": self.ledger.waiting.copy()})[0])
+    def _views(self, infos: Mapping[str, Any], over: np.ndarray, renewed: np.ndarray | None = None) -> list[np.ndarray]:
+        ledger, views = self.ledger, []
+        if ledger.options.action_mask is not None:
+            views.append(ledger.choices.of_vector(infos, over))
+            if renewed is not None:
+                views[0][renewed] = ledger.choices.of_vector(infos.get("final_info", {}), over | True)[renewed]
+        if ledger.options.render:
+            with timers.timed("env.render"):
+                views.append(frames(self.env.render()))
+        return views
 
-    def step(self, action: list[np.ndarray]) -> Any:
+    def ready(self) -> None:
+        waiting = self.ledger.waiting
+        if self.ledger.options.sync_reset and self._held.all():
+            self.restart(None)
+        elif self.mode is AutoresetMode.DISABLED and waiting.any():
+            with timers.timed("env.reset"):
+                obs, infos = self.env.reset(options={"reset_mask": waiting.copy()})
+            self._begin(waiting, obs, infos)
+
+    def step(self, action: list[np.ndarray], lanes: Lanes) -> Any:
         inner: Any = self.env.unwrapped
         self._stepping = True
         if self._guards:
@@ -91,32 +123,38 @@ class VectorEnvs:
         before, self._game_start = self._game_start, info["frame_number"] - info["episode_frame_number"]
         return None if before is None else self._game_start != before
 
-    def record(self, action: list[np.ndarray], result: Any, extras: dict[Key, Tensor]) -> TensorDictBase:
-        ledger, lanes = self.ledger, (self.ledger.count,)
+    def record(self, action: list[Any], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase:
+        ledger, each, options = self.ledger, (self.ledger.count,), self.ledger.options
         obs, reward, terminated, truncated, infos = five_results(result)
-        reads_info = ledger.info_defaults or ledger.action_from_info or self.mode is AutoresetMode.SAME_STEP
+        reads_info = (
+            options.info or options.action_from_info or options.action_mask or self.mode is AutoresetMode.SAME_STEP
+        )
         if reads_info and not isinstance(infos, Mapping):
             raise TypeError("env must give its info as one dict for all lanes; remove the wrapper DictInfoToList")
-        reward = numbers("reward", reward, lanes)
-        terminated, truncated = (numbers("terminated", terminated, lanes), numbers("truncated", truncated, lanes))
+        reward = rewards(reward, ledger.count)
+        terminated, truncated = (numbers("terminated", terminated, each), numbers("truncated", truncated, each))
         next_obs, new_games = ledger.observations.split(obs, ledger.count), self._new_games(infos)
         ended, renewed = np.logical_or(terminated, truncated), None
         if self.mode is AutoresetMode.SAME_STEP and ended.any():
             renewed = ended if new_games is None else ended & new_games
             next_obs = self._with_final_obs(next_obs, infos, renewed)
         info = [self._info.column(key, default, infos, renewed) for key, default in ledger.info_defaults.items()]
-        if ledger.action_from_info is not None:
-            ledger.executed(action, self._info.entries(ledger.action_from_info, infos, renewed, ledger.waiting))
+        if options.action_from_info is not None:
+            ledger.executed(action, self._info.entries(options.action_from_info, infos, renewed, ledger.waiting))
+        if ledger.views:
+            next_obs += self._views(infos, ended | ledger.waiting, renewed)
 
         if self.mode is AutoresetMode.NEXT_STEP and new_games is not None:
-            ledger.play_on(ledger.waiting & ~new_games)
+            ledger.play_on(ledger.waiting & ~new_games & ~self._held)
         fillers = ledger.waiting.copy()
+        if options.sync_reset:
+            self._held |= ended
         rows = ledger.record(action, next_obs, reward, terminated, truncated, info, extras)
         if self.mode is AutoresetMode.NEXT_STEP:
             self._stale = ended
-            self._begin(fillers, obs)
+            self._begin(fillers, obs, infos)
         elif self.mode is AutoresetMode.SAME_STEP:
-            self._begin(ended, obs)
+            self._begin(ended, obs, infos)
         return rows
 
     def _with_final_obs(self, obs: list[np.ndarray], infos: Mapping[str, Any], mask: np.ndarray) -> list[np.ndarray]:
@@ -143,9 +181,7 @@ class VectorEnvs:
 
     def _check_final_obs(self, lanes: np.ndarray, obs: list[np.ndarray], finals: list[np.ndarray]) -> None:
         """Where `_Guard` cannot be put, the first end at which the observation changes must tell."""
-        for leaf, before, first, last in zip(
-            self.ledger.observations.leaves, self.ledger.obs, obs, finals, strict=True
-        ):
+        for leaf, before, first, last in zip(self.ledger.observations.leaves, self.ledger.seen, obs, finals):
             if leaf.shape and not np.array_equal(before[lanes], last):
                 self._final_obs_checked = True
                 if np.array_equal(first[lanes], last):

@@ -18,14 +18,19 @@ def begin(ids: np.ndarray, waiting: np.ndarray, lanes: np.ndarray) -> None:
 
 @kernel
 def advance(
-    ids: np.ndarray, waiting: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, real: np.ndarray
+    ids: np.ndarray,
+    waiting: np.ndarray,
+    lanes: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    real: np.ndarray,
 ) -> int:
-    """Counts a step on each lane that is not waiting. Returns how many there are, and lists them in `real`."""
+    """Counts a step on those `lanes` that are not waiting. Returns their count, and lists their places in `real`."""
     count = 0
-    for i in range(len(waiting)):
+    for place, i in enumerate(lanes):
         if not waiting[i]:
             ids[2, i] += 1
-            waiting[i] = terminated[i] or truncated[i]
-            real[count] = i
+            waiting[i] = terminated[place] or truncated[place]
+            real[count] = place
             count += 1
     return count

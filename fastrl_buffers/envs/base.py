@@ -1,0 +1,145 @@
+"""The loop that all steppers share: ask the policy, step the envs, record the rows."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from .. import timers
+from .._checks import function, generator, whole
+from .._layout import Key
+from ..pipe import Pipe, State
+from .actor import Actor
+from .ledger import Lanes, Ledger
+from .limits import ActionLimits
+
+
+class Envs(Protocol):
+    """Some kind of envs, as the lanes of a ledger."""
+
+    @property
+    def ledger(self) -> Ledger: ...
+
+    def restart(self, seed: int | None) -> "Envs | None":
+        """Resets all envs. If that shows them to be of another kind, it returns what takes its place."""
+
+    def ready(self) -> Lanes:
+        """Resets what is due, and returns the lanes that need an action."""
+
+    def step(self, action: list[Any], lanes: Lanes) -> Any: ...
+
+    def record(self, action: list[Any], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase: ...
+
+    def close(self) -> None: ...
+
+
+class Stepper(Pipe):
+    """A subclass opens its envs once the arguments here have passed, and hands them to `_use`."""
+
+    _shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
+    _step_scope = "env.step"
+
+    def __init__(
+        self,
+        policy: Callable[[Any], Any] | None,
+        seed: int | None,
+        max_steps: int | None,
+        first_env_id: int,
+        hidden: Any,
+        limits: ActionLimits | None,
+    ) -> None:
+        super().__init__()
+        self.max_steps = None if max_steps is None else whole("max_steps", max_steps)
+        self._first_env_id, self._seed = first_env_id, None if seed is None else whole("seed", seed, 0)
+        if not isinstance(limits, ActionLimits | None):
+            raise TypeError(f"limits must be an ActionLimits, such as fb.ActionLimits(), not {limits!r}")
+        self._rng, self._limits = generator(seed, 3, first_env_id), limits
+        self._actor = Actor(None if policy is None else function("policy", policy), hidden, self._rng)
+        self.steps = self._steps_at_reset = 0
+        self._next_seed = self._reset_seed()
+        self._lost = True  # The envs' state is not the ledger's, so they must start anew.
+
+    def _use(self, envs: Envs) -> None:
+        ledger = envs.ledger
+        self._clip = self._limits._clipper(ledger.actions, ledger.place) if self._limits else None
+        self._actor.bind(ledger)
+        self._envs = envs
+
+    def _set_policy(self, policy: Callable[[Any], Any] | None) -> None:
+        self._actor.use(policy)
+
+    num_envs = property(lambda self: self._envs.ledger.count, doc="The number of envs.")
+    observation_space = property(lambda self: self._envs.ledger.observations.space, doc="That of one env or agent.")
+    action_space = property(lambda self: self._envs.ledger.actions.space, doc="That of one env or agent.")
+    policy = property(lambda self: self._actor.policy, lambda self, policy: self._set_policy(policy))
+
+    def _reset_seed(self) -> int | None:
+        """The first lane's seed. A resumed run gets another, or it would repeat its first episodes."""
+        if self._seed is None:
+            return None
+        if self.steps:
+            return int(generator(self._seed, 4, self._first_env_id, self.steps).integers(2**30))
+        return self._seed + self._first_env_id
+
+    def next(self) -> TensorDictBase:
+        if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
+            raise StopIteration
+        count = 0
+        try:
+            while not count:
+                lost, self._lost = self._lost, True
+                if lost:
+                    self._restart()
+                rows = self._step(self._envs.ready())
+                self._lost, count = False, rows.batch_size[0]
+        except StopIteration as error:
+            raise RuntimeError("an env raised StopIteration") from error
+        self.steps += count
+        return rows
+
+    def _restart(self) -> None:
+        ledger = self._envs.ledger
+        ledger.abandon(ledger.next_episode_ids())
+        if (envs := self._envs.restart(self._next_seed)) is not None:
+            self._use(envs)
+        self._next_seed = None
+
+    def _step(self, lanes: Lanes) -> TensorDictBase:
+        envs, actions = self._envs, self._envs.ledger.actions
+        self._lost = False  # A policy that fails loses nothing.
+        given, extras = self._actor.act(lanes)
+        action, for_env = actions.store(given), actions.for_env(given if self._clip is None else self._clip(given))
+        self._lost = True
+        if timers.running is None:
+            result = envs.step(for_env, lanes)
+        else:
+            result = timers.within(self._step_scope, envs.step, for_env, lanes)
+        self._actor.advance(extras, lanes)
+        return envs.record(action, result, extras, lanes)
+
+    def get_state(self) -> State:
+        return {
+            "steps": (self.steps, self._steps_at_reset),
+            "episode_id": self._envs.ledger.next_episode_ids(),
+            "rng": self._rng.bit_generator.state,
+        }
+
+    def reset(self, initial_state: State | None = None) -> None:
+        """Starts new episodes behind a break: with a new allowance of `max_steps`, or with a state's."""
+        ledger = self._envs.ledger
+        if initial_state is not None and (count := len(initial_state["episode_id"])) != ledger.count:
+            raise ValueError(f"the state is of {count} lanes, but num_envs is {self.num_envs}, with {ledger.count}")
+        super().reset(initial_state)
+        self._lost, self._steps_at_reset = True, self.steps
+        if initial_state is not None:
+            self.steps, self._steps_at_reset = initial_state["steps"]
+            self._rng.bit_generator.state = initial_state["rng"]
+            self._next_seed = self._reset_seed()
+            ledger.abandon(initial_state["episode_id"])
+
+    def close(self) -> None:
+        """Closes the envs, also those that were passed in."""
+        if not self._closed:
+            super().close()
+            self._envs.close()
