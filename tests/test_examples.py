@@ -1,6 +1,7 @@
 """Short runs of the examples. `make learn` has the long ones."""
 
 import importlib
+import os
 import sys
 
 import pytest
@@ -40,6 +41,14 @@ def test_sac_learns_with_and_without_offline_rows(run, offline):
 def test_the_seed_decides_a_run(run):
     scores = [run("ppo", "--env", "Pendulum-v1", "--steps", 300, "--seed", seed) for seed in (1, 1, 2)]
     assert scores[0] == scores[1] != scores[2]
+
+
+def test_ppo_with_workers_is_the_same_run_in_other_processes(run):
+    flags, before = ("--env", "Pendulum-v1", "--steps", 3000), sum(os.times()[2:4])
+    alone = run("ppo", *flags)
+    assert sum(os.times()[2:4]) == before
+    assert run("ppo", *flags, "--workers", 3) == alone
+    assert sum(os.times()[2:4]) > before  # The time of child processes that have ended.
 
 
 @pytest.mark.parametrize(

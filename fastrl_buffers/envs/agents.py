@@ -54,7 +54,7 @@ class MultiAgentStepper(Stepper):
         kind = JointLanes if flag("joint", joint) else AgentLanes
         recipes = entries(env, num_envs)
         if not recipes or any(isinstance(entry, str) for entry in recipes):
-            raise TypeError(f"env must be a factory, such as simple_spread_v3.parallel_env, or envs, not {env!r}")
+            raise TypeError(f"env must be a factory, such as simple_spread_v4.parallel_env, or envs, not {env!r}")
         with ExitStack() as made:
             envs = open_each(recipes, made, False, _check)
             require_count(num_envs, len(envs))

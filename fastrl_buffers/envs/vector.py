@@ -197,7 +197,7 @@ class VectorEnvs:
         if self._stepping and isinstance(inner, AsyncVectorEnv) and not inner.closed:
             # Its own `close` waits for answers that were half read, or that dead workers never send.
             for process in inner.processes:
-                process.terminate()
+                process.kill()  # A fork inherits handlers, and SDL's ignores SIGTERM.
                 process.join()
             inner.closed = True
         self.env.close()

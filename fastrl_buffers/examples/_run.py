@@ -23,6 +23,7 @@ def parse(
     env: str = "CartPole-v1",
     steps: int = 100_000,
     offline: bool = False,
+    workers: bool = False,
 ) -> argparse.Namespace:
     """Reads the command line, refuses at once what would fail later, and seeds torch."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
@@ -32,7 +33,11 @@ def parse(
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save the learning curve, as .png, .svg or .pdf")
     if offline:
         parser.add_argument("--offline", type=int, default=0, metavar="ROWS", help="mix in this many fixed rows")
+    if workers:
+        parser.add_argument("--workers", type=int, default=0, metavar="N", help="step the envs in up to N processes")
     args = parser.parse_args()
+    if workers and args.workers < 0:
+        parser.error("--workers must be at least 0")
     if offline and args.offline < 0:
         parser.error("--offline must be at least 0")
     if args.steps < 1 or args.seed < 0:
@@ -64,7 +69,7 @@ def make_env(env_id: str) -> gym.Env[Any, Any]:
 class Progress:
     """A stepper's progress bar and learning curve. `pipe` passes the stepper's steps on."""
 
-    def __init__(self, stepper: fb.GymStepper, args: argparse.Namespace) -> None:
+    def __init__(self, stepper: fb.GymStepper | fb.AsyncStepper, args: argparse.Namespace) -> None:
         self._stepper, self._args = stepper, args
         self._curve: list[tuple[int, float]] = []
         self._bar = tqdm(total=args.steps, desc=args.env, unit="step")

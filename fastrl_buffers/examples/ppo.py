@@ -2,6 +2,7 @@
 
 python -m fastrl_buffers.examples.ppo                                   # evaluation return: 500
 python -m fastrl_buffers.examples.ppo --env Pendulum-v1 --steps 200000  # about -160
+python -m fastrl_buffers.examples.ppo --workers 2                       # the same run, with the envs in 2 processes
 """
 
 import math
@@ -78,15 +79,19 @@ def loss(agent: Agent, batch: TensorDictBase, clip: float) -> Tensor:
 
 
 def main() -> None:
-    args = parse(__doc__, actions=(spaces.Discrete, spaces.Box))
+    args = parse(__doc__, actions=(spaces.Discrete, spaces.Box), workers=True)
     with make_env(args.env) as env:
         agent = Agent(spaces.flatdim(env.observation_space), env.action_space)
     settings = DISCRETE if agent.discrete else CONTINUOUS
     optimiser = torch.optim.Adam(agent.parameters(), settings.learning_rate, eps=1e-5, fused=True)
 
     # Nothing reads ahead: each rollout is gathered by the policy as the last update left it.
-    stepper = fb.GymStepper(
-        lambda: make_env(args.env), agent.act, num_envs=settings.num_envs, seed=args.seed, max_steps=args.steps
+    envs, workers = [lambda: make_env(args.env)] * settings.num_envs, min(args.workers, settings.num_envs)
+    common = {"seed": args.seed, "max_steps": args.steps}
+    stepper = (
+        fb.AsyncStepper(envs, agent.act, num_workers=workers, min_ready=workers, **common)
+        if workers
+        else fb.GymStepper(envs, agent.act, **common)
     )
     progress = Progress(stepper, args)
     rollouts = fb.AdvantageBuffer(

@@ -60,11 +60,8 @@ class NanGuard(Pipe):
     def _pull(self) -> tuple[Any, dict[Key, Tensor], int]:
         if self._on_error == "raise":
             leaves, count = unpack(item := next(self.source))
-            return (
-                item,
-                {key: leaf if type(leaf) is Tensor else as_tensor(key, leaf) for key, leaf in leaves.items()},
-                count,
-            )
+            tensors = {key: leaf if type(leaf) is Tensor else as_tensor(key, leaf) for key, leaf in leaves.items()}
+            return item, tensors, count
         rows = self._reader.pull(self.source)[1]  # Only ids can tell of a dropped row.
         return pack(rows.leaves(), (rows.count,), rows.layout.target), rows.leaves(), rows.count
 
