@@ -33,8 +33,7 @@ class Sleepy(gym.Wrapper):
 
 def pong() -> gym.Env:
     gym.register_envs(ale_py)
-    env = gym.wrappers.AtariPreprocessing(gym.make("ALE/Pong-v5", frameskip=1))
-    return gym.wrappers.FrameStackObservation(env, 4)
+    return gym.make("ALE/Pong-v5")
 
 
 def constant(action: Any) -> Callable[[Any], np.ndarray]:
