@@ -3,6 +3,12 @@
 The names in `__all__` are the public API. Modules, and whatever else they hold, are private.
 """
 
+from .datasets.demo import read_demo
+from .datasets.fill import fill
+from .datasets.lerobot_read import read_lerobot
+from .datasets.lerobot_write import write_lerobot
+from .datasets.minari_read import read_minari
+from .datasets.minari_write import write_minari
 from .envs import debug as _debug
 from .envs.agents import MultiAgentStepper
 from .envs.limits import ActionLimits
@@ -55,9 +61,15 @@ __all__ = [
     "Store",
     "Timers",
     "Uniform",
+    "fill",
     "first_last",
     "gae",
+    "read_demo",
+    "read_lerobot",
+    "read_minari",
     "timed",
+    "write_lerobot",
+    "write_minari",
 ]
 
 _debug.register()

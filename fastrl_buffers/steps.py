@@ -26,6 +26,11 @@ def is_next(key: Key) -> bool:
     return path(key)[0].startswith("next_")
 
 
+def next_key(key: Key) -> Key:
+    """The key of the same thing after a step."""
+    return f"next_{key}" if isinstance(key, str) else (f"next_{key[0]}", *key[1:])
+
+
 def refuse_keys(owner: str, keys: Iterable[Key], names: Iterable[Key]) -> None:
     """Raises if any of `keys` is, or lies under, one of the `names` that `owner` writes."""
     tops = {path(key)[0] for key in keys}

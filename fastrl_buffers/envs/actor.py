@@ -11,6 +11,7 @@ from torch import Tensor
 from .._checks import function
 from .._layout import Key, as_tensor, flatten, pack, path
 from .._models import call, is_module
+from ..steps import next_key
 from .chance import RandomActions, RandomTensors
 from .ledger import Lanes, Ledger
 
@@ -67,10 +68,10 @@ class Actor:
             raise type(error)(f"the policy's {error}") from error
         extras = extras and ledger.copy_extras(extras, count)
         for key, leaf in hidden.items():
-            found = extras.get(_next(key))
+            found = extras.get(next_key(key))
             if found is None or (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
                 raise ValueError(
-                    f"policy must write {_next(key)!r} like {key!r}: {leaf.dtype}, shape {list(leaf.shape)}"
+                    f"policy must write {next_key(key)!r} like {key!r}: {leaf.dtype}, shape {list(leaf.shape)}"
                 )
         return action, hidden | extras
 
@@ -94,9 +95,5 @@ class Actor:
     def advance(self, extras: dict[Key, Tensor], lanes: Lanes) -> None:
         """Feeds `next_hidden` back, once the step is taken."""
         for key, hidden in self._hidden.items():
-            after = extras[_next(key)]
+            after = extras[next_key(key)]
             self._hidden[key] = after.clone() if lanes is None else hidden.index_put((torch.from_numpy(lanes),), after)
-
-
-def _next(key: Key) -> Key:
-    return ("next_hidden", *key[1:]) if isinstance(key, tuple) else "next_hidden"

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._checks import flag, usable_device, whole
 from .._layout import NUMPY_DTYPES, Key, as_array, as_tensor, flatten, pack, path
 from ..kernels import counters
-from ..steps import FLAGS, IDS
+from ..steps import FLAGS, IDS, next_key
 from .choices import Choices
 from .spaces import SpaceCodec, cast, numbers
 
@@ -82,7 +82,7 @@ class Ledger:
         self.views = list(options.views if views is None else views)
         self._obs_keys = [leaf.key for leaf in self.observations.leaves]
         self._seen_keys = seen = [*self._obs_keys, *self.views]
-        after = [f"next_{key}" if isinstance(key, str) else ("next_obs", *key[1:]) for key in seen]
+        after = map(next_key, seen)
         self._keys = [*seen, *(leaf.key for leaf in self.actions.leaves), *after, *self.info_defaults]
         self._keys += ["reward", *FLAGS, *IDS]
         self.reserved = {path(key)[0] for key in self._keys} - {"info"}

@@ -10,6 +10,7 @@ from .._layout import Field, Key, Layout, Rows, path
 from .._tables import PackedTable, held
 from ..kernels import frames
 from ..kernels.frames import FREE, SIZE, USED
+from ..steps import next_key
 from .arena import Arena, Tally
 
 _SMALL = 16  # A leaf of no more bytes than this is cheaper to store twice than to refer to.
@@ -95,8 +96,7 @@ def _twins(layout: Layout) -> list[list[Key]]:
     """The groups of keys that share a pool: each `x` with its `next_x`, and stacks in `obs` that have none."""
     groups = []
     for key, field in layout.fields.items():
-        top, *rest = path(key)
-        twin = (f"next_{top}", *rest) if rest else f"next_{top}"
+        top, twin = path(key)[0], next_key(key)
         if field.nbytes > _SMALL and not top.startswith("next_"):
             if layout.fields.get(twin) == field:
                 groups.append([key, twin])

@@ -1,0 +1,118 @@
+"""The command `fastrl-buffers`."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from . import __version__
+from ._layout import path, unpack
+from .datasets.demo import demo_files, read_demo
+from .datasets.lerobot_meta import INFO, Meta
+from .datasets.lerobot_read import read_lerobot
+from .datasets.lerobot_write import write_lerobot
+from .datasets.minari_read import read_minari
+from .datasets.minari_write import write_minari
+from .datasets.source import Dataset
+
+_LEROBOT_ONLY = ("fps", "task", "video")
+
+
+def _open(name: str, args: argparse.Namespace) -> Dataset:
+    where, keys = Path(name), args.keys and [tuple(key.split("/")) for key in args.keys]
+    if (where / "meta").is_dir():
+        return read_lerobot(where, args.episodes, keys=keys, follow_links=args.follow_links)
+    if where.is_file() or where.suffix == ".demo" or (where.is_dir() and demo_files(where)):
+        return read_demo(where, args.episodes, keys=keys)
+    if where.is_dir() and not any((where / marker).exists() for marker in ("data/metadata.json", "metadata.json")):
+        raise FileNotFoundError(f"{where} is no dataset: it has no {INFO}, no data/metadata.json and no .demo file")
+    return read_minari(name, args.episodes, keys=keys, follow_links=args.follow_links)
+
+
+def _info(args: argparse.Namespace) -> None:
+    listed = None
+    if args.episodes is None and (Path(args.path) / "meta").is_dir():  # Often only some episodes were downloaded.
+        meta = Meta(Path(args.path), args.follow_links)
+        here = [number for number, entry in meta.entries.items() if (meta.folder / entry.data).is_file()]
+        if 0 < len(here) < len(meta.entries):
+            args.episodes, listed = here, f"of the {len(meta.entries):,} listed; the others' files are missing"
+    with _open(args.path, args) as source:
+        facts: dict[str, Any] = {"format": source.format, "episodes": f"{len(source.episodes):,} {listed or ''}"}
+        facts |= {"rows": f"{source.rows:,}"} | ({"fps": source.fps} if source.fps else {})
+        facts |= {f"task {index}": repr(text) for index, text in list(source.tasks.items())[:20]}
+        facts |= {"tasks": f"{len(source.tasks):,} in all"} if len(source.tasks) > 20 else {}
+        for key, leaf in (unpack(next(source))[0] if source.episodes else {}).items():
+            name = repr("/".join(path(key)))[1:-1]  # A file's text must not steer the terminal.
+            facts[f"  {name}"] = f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape[1:])}"
+    width = max(map(len, facts))
+    print("\n".join(f"{name:{width}}  {value}".rstrip() for name, value in facts.items()))
+
+
+def _convert(args: argparse.Namespace) -> None:
+    given = [f"--{name}" for name in _LEROBOT_ONLY if getattr(args, name) is not None]
+    common = {"overwrite": args.overwrite, "progress": True}
+    with _open(args.src, args) as source:
+        other = "lerobot" if source.format.startswith("Minari") and not args.data_format else "minari"
+        if (args.to or ("lerobot" if given else other)) == "minari":
+            if given:
+                raise ValueError(f"{given[0]} is only for --to lerobot")
+            write_minari(source, args.dst, data_format=args.data_format or "hdf5", **common)
+        else:
+            if args.data_format:
+                raise ValueError("--data-format is only for --to minari")
+            if (fps := source.fps if args.fps is None else args.fps) is None:
+                raise ValueError(f"a LeRobot dataset needs --fps, which {args.src} does not tell")
+            task: Any = Path(args.src).resolve().stem if args.task is None else args.task
+            if source.tasks and args.task is None:
+                task = lambda step: source.tasks[int(step["task_index"])]  # noqa: E731
+            video = args.video == "lossless" or args.video or False
+            write_lerobot(source, args.dst, fps=fps, task=task, video=video, **common)
+    print(f"wrote {source.rows:,} rows to {args.dst}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fastrl-buffers", description="Describes and converts datasets.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    sources = "a LeRobot folder, a Minari folder or id, or a .demo file or a folder of them"
+    info = commands.add_parser("info", help="describe a dataset and its keys")
+    info.add_argument("path", metavar="PATH", help=sources)
+    info.set_defaults(run=_info)
+    convert = commands.add_parser("convert", help="write a dataset as LeRobot v3.0 or as Minari")
+    convert.add_argument("src", metavar="SRC", help=sources)
+    convert.add_argument("dst", metavar="DST", help="the new folder")
+    convert.set_defaults(run=_convert)
+    add = convert.add_argument
+    add("--to", choices=("lerobot", "minari"), help="default: as the flags imply, or else minari unless SRC is that")
+    add("--fps", type=float, help="lerobot: steps a second (default: SRC's)")
+    add("--task", help="lerobot: every step's task (default: SRC's tasks, or its name)")
+    add("--video", nargs="?", const="lossless", choices=("lossless", "h264", "av1"), help="lerobot: in place of PNG")
+    add("--data-format", choices=("hdf5", "arrow"), help="minari (default: hdf5)")
+    add("--overwrite", action="store_true", help="replace a dataset at DST")
+    for command in (info, convert):
+        command.add_argument("--episodes", type=int, nargs="+", metavar="N", help="read only these")
+        command.add_argument("--keys", nargs="+", metavar="KEY", help="read only these, such as obs/state")
+        command.add_argument("--follow-links", action="store_true", help="allow links to outside the dataset's folder")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        print(f"fastrl-buffers: {_as_flags(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _as_flags(message: str) -> str:
+    """The library's remedies name arguments."""
+    message = re.sub(r"episodes=\[(.*?)\]", lambda match: f"--episodes {match[1].replace(',', '')}", message)
+    return re.sub(
+        r"\b(overwrite|follow_links|video|keys)=(True)?", lambda match: f"--{match[1].replace('_', '-')}", message
+    )

@@ -1,0 +1,1 @@
+"""Readers and writers of datasets. Their dependencies are imported on first use."""

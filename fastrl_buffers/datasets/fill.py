@@ -1,0 +1,116 @@
+"""fill: a finite source into a buffer, under the keys that a live env has."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .._checks import key_list
+from .._layout import Field, Key, Layout, as_tensor, path, under, unpack
+from ..replay.buffer import ReplayBuffer
+from ..steps import FLAGS, IDS, MERGED, next_key
+from .finite import items, known_rows
+
+_ALWAYS = (*IDS, *FLAGS, *MERGED)  # Without these, rows would be put together wrongly.
+
+
+def fill(
+    source: Any,
+    buffer: ReplayBuffer | None = None,
+    *,
+    rename: Mapping[Key, Key] | None = None,
+    keys: Iterable[Key] | None = None,
+    like: Any = None,
+    progress: bool | None = None,
+) -> ReplayBuffer:
+    """Adds all rows of a finite source to `buffer`, and returns it.
+
+    Args:
+        source: A reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer.
+        buffer: By default a new one, which just holds a reader's rows.
+        rename: `{old: new}`, for keys and what lies below them. `next_x` follows `x`.
+        keys: The keys to keep, by their new names. `next_x` follows `x`, and the ids and flags stay.
+        like: Rows, or a buffer that has some. Just their keys are kept, floats are cast to their dtypes, and
+            dimensions of 1 are added or removed to fit their shapes.
+        progress: Whether to show a bar. By default it shows once the work has taken 2 s.
+    """
+    stream = items("source", source, "fill", progress)
+    if buffer is None:
+        if (rows := known_rows(source)) is None:
+            raise TypeError("buffer is needed, since only a reader's size is known; pass a ReplayBuffer")
+        buffer = ReplayBuffer(max(rows, 1))
+    if not isinstance(buffer, ReplayBuffer) or buffer is source:
+        raise TypeError(f"buffer must be a ReplayBuffer other than the source, not {buffer!r:.80}")
+    if not isinstance(rename, Mapping | None):
+        raise TypeError(f"rename must map old keys to new ones, such as {{('obs', 'state'): 'obs'}}, not {rename!r}")
+    if keys is not None and like is not None:
+        raise ValueError("keys and like both choose the keys; give one of them")
+    moves = dict(zip(key_list("rename", rename), key_list("rename", rename.values()))) if rename else {}
+    kept, fields = None if keys is None else key_list("keys", keys), None if like is None else _fields(like)
+
+    total, seen, plan = 0, None, {}
+    for item in stream:
+        leaves, count = unpack(item)
+        if count:
+            if leaves.keys() != seen:
+                seen, plan = set(leaves), _plan(list(leaves), moves, kept, fields)
+            chosen = {new: leaves[old] for new, old in plan.items()}
+            buffer.add({key: _fit(key, leaf, fields[key]) for key, leaf in chosen.items()} if fields else chosen)
+            total += count
+    if not total:
+        warnings.warn("source gave no rows; a pipe that has ended needs reset()", stacklevel=2)
+    if total > buffer.capacity:
+        warnings.warn(f"source gave {total:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=2)
+    return buffer
+
+
+def _fields(like: Any) -> dict[Key, Field]:
+    if not isinstance(like, ReplayBuffer | Mapping) or not len(like):
+        raise ValueError("like must be a TensorDict of steps, or a ReplayBuffer that already has rows")
+    return Layout.of(unpack(like[:1] if isinstance(like, ReplayBuffer) else like)[0]).fields
+
+
+def _plan(
+    given: list[Key], moves: dict[Key, Key], kept: list[Key] | None, fields: dict[Key, Field] | None
+) -> dict[Key, Key]:
+    """The old key of each new one."""
+    for old in moves:
+        if not under(given, old):
+            raise ValueError(f"rename has {old!r}, but the source has only {given}")
+    moves = {next_key(old): next_key(new) for old, new in moves.items()} | moves
+    moved: dict[Key, Key] = {}
+    for old in sorted(moves, key=lambda key: len(path(key))):
+        for key in under(given, old):
+            parts = (*path(moves[old]), *path(key)[len(path(old)) :])
+            moved[key] = parts if parts[1:] else parts[0]
+    plan = {new: old for old, new in moved.items()}
+    if len(plan) < len(moved):
+        raise ValueError(f"rename gives two keys one name: {moved}")
+    chooses = kept is not None or fields is not None
+    for key in given:
+        if key not in moved:
+            # What stays where a renamed key goes gives way, if the user is choosing keys anyway.
+            if not any(under([key], new) or under([new], key) for new in moved.values()):
+                plan[key] = key
+            elif not chooses:
+                raise ValueError(f"rename leaves no place for {key!r}; rename it too, or choose with keys= or like=")
+    if fields is not None:
+        if missing := [key for key in fields if key not in plan]:
+            raise ValueError(f"like has the keys {missing}, but the source has {list(plan)}; use rename, or fewer keys")
+        return {key: plan[key] for key in fields}
+    if kept is not None:
+        if missing := [key for key in kept if not under(plan, key)]:
+            raise ValueError(f"keys has {missing}, but after renaming the source has only {list(plan)}")
+        wanted = {key for top in (*kept, *map(next_key, kept), *_ALWAYS) for key in under(plan, top)}
+        return {new: old for new, old in plan.items() if new in wanted}
+    return plan
+
+
+def _fit(key: Key, value: Any, field: Field) -> Tensor:
+    leaf = as_tensor(key, value)
+    if [size for size in leaf.shape[1:] if size != 1] != [size for size in field.shape if size != 1]:
+        raise ValueError(f"{key!r} has rows of shape {list(leaf.shape[1:])}, but like has {list(field.shape)}")
+    if leaf.dtype != field.dtype and not (leaf.is_floating_point() and field.dtype.is_floating_point):
+        raise TypeError(f"{key!r} is {leaf.dtype}, but like has {field.dtype}, and only floats are cast; convert it")
+    return leaf.to(field.dtype).reshape(len(leaf), *field.shape)

@@ -1,0 +1,55 @@
+"""One pass over a finite source or a buffer, with a progress bar."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from .._checks import flag
+from .._layout import Layout, unpack
+from ..envs.base import Stepper
+from ..pipe import Pipe
+from ..replay.buffer import ReplayBuffer
+from ..stages.replay import Batches
+from .source import Dataset
+
+BATCH_BYTES = 4 << 20
+_QUIET_SECONDS = 2
+
+
+def upstream(source: Any) -> Dataset | Stepper | None:
+    """The reader or stepper that `source` draws from."""
+    return (source.find(Dataset) or source.find(Stepper)) if isinstance(source, Pipe) else None
+
+
+def known_rows(source: Any) -> int | None:
+    return len(source) if isinstance(source, ReplayBuffer) else source.rows if isinstance(source, Dataset) else None
+
+
+def items(name: str, source: Any, label: str, progress: bool | None) -> Iterator[Any]:
+    """The bar shows at once, never, or with None once the work has taken a while."""
+    if isinstance(source, str | bytes) or not isinstance(source, Iterable | ReplayBuffer):
+        raise TypeError(
+            f"{name} must be a pipe, an iterable of TensorDicts or a ReplayBuffer, not {type(source).__name__}; "
+            "a path needs a reader, such as read_minari"
+        )
+    if isinstance(source, Batches) or (isinstance(source, Stepper) and source.max_steps is None):
+        raise ValueError(f"{name} must end, but this {type(source).__name__} does not; give a stepper max_steps")
+    delay = _QUIET_SECONDS if progress is None else 0
+    options = {"desc": label, "delay": delay, "disable": progress is not None and not flag("progress", progress)}
+    given = _slices(source) if isinstance(source, ReplayBuffer) else [source] if isinstance(source, Mapping) else source
+    return _with_bar(given, total=known_rows(source), **options)
+
+
+def _with_bar(source: Iterable[Any], **options: Any) -> Iterator[Any]:
+    with tqdm(unit="row", **options) as bar:
+        for item in source:
+            yield item
+            bar.update(unpack(item)[1])
+
+
+def _slices(buffer: ReplayBuffer) -> Iterator[Any]:
+    if count := len(buffer):
+        size = 1 + BATCH_BYTES // max(1, Layout.of(unpack(buffer[:1])[0]).width)
+        for start in range(0, count, size):
+            yield buffer[start : start + size]

@@ -1,0 +1,128 @@
+"""What all readers are: a source that emits one item for each episode of a dataset."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from .._checks import key_list, whole
+from .._layout import Key, Layout, as_tensor, pack, path, under
+from ..pipe import Pipe, State
+from ..steps import FLAGS, next_key
+from .files import BadFile, reading
+
+_ALWAYS = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")
+
+
+class Episode(NamedTuple):
+    """Consecutive steps without their ids. They begin after step 0 if the first ones were lost."""
+
+    leaves: dict[Key, Any]
+    first_step: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.leaves["reward"])
+
+
+def pair(key: Key, seen: np.ndarray) -> dict[Key, np.ndarray]:
+    """`x` and `next_x` from T+1 values."""
+    return {key: seen[:-1], next_key(key): seen[1:].copy()}
+
+
+class Dataset(Pipe):
+    """A dataset's steps on one lane, an episode an item.
+
+    `episodes` lists the dataset's own numbers of those that are read, and `rows` counts their steps. `tasks` has the
+    text of each `task_index`. `fps` and the two spaces are None where the dataset does not tell them.
+    """
+
+    _shown = ("_name", "rows")
+    format: str
+    fps: float | None = None
+    observation_space: Any = None
+    action_space: Any = None
+
+    def __init__(self, where: Path, env_id: int) -> None:
+        super().__init__()
+        self.path, self._name, self._env_id = where, where.resolve().name, whole("env_id", env_id, -(2**63))
+        self.tasks: dict[int, str] = {}
+        self._position = self._episode_id = 0
+        self._layout: Layout | None = None
+
+    def _choose_episodes(self, episodes: Iterable[int] | None, lengths: Mapping[int, int]) -> None:
+        if isinstance(episodes, str) or not isinstance(episodes, Iterable | None):
+            raise TypeError(f"episodes must be a list of numbers, such as [0, 1], not {episodes!r}")
+        self.episodes = []
+        for given in lengths if episodes is None else episodes:
+            number = whole("episodes", given.item() if isinstance(given, torch.Tensor) else given, 0)
+            if number not in lengths:
+                known = f"run from {min(lengths)} to {max(lengths)}" if lengths else "are none"
+                raise ValueError(f"episodes has {number}, which is not in {self.path}, whose episodes {known}")
+            self.episodes += [number] * (lengths[number] > 0)
+        self.rows = sum(lengths[number] for number in self.episodes)
+
+    def _choose_keys(self, keys: Iterable[Key] | None, available: Mapping[Key, Key]) -> list[Key]:
+        """Of the stream's keys, each with its name in the dataset, those that `keys` names in either way."""
+        if keys is None:
+            return list(available)
+        chosen = {key for top in _ALWAYS for key in under(available, top)}
+        for wanted in key_list("keys", keys):
+            found = under(available, wanted) or [
+                key for key, name in available.items() if f"{name}.".startswith(f"{wanted}.")
+            ]
+            if not found and path(wanted)[0] != "next_obs":
+                raise ValueError(f"keys has {wanted!r}, but {self.path} has only {list(available)}")
+            chosen.update(found)
+        chosen.update([*map(next_key, chosen)])
+        return [key for key in available if key in chosen]
+
+    def _read(self, number: int) -> Episode:
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        """Closes the files that are open. The next `_read` opens them again."""
+
+    def next(self) -> TensorDictBase:
+        if self._position >= len(self.episodes):
+            self._release()
+            raise StopIteration
+        number = self.episodes[self._position]
+        try:
+            with reading(self.path):
+                episode = self._read(number)
+        except BaseException:
+            self._release()
+            raise
+        leaves = {key: as_tensor(key, leaf) for key, leaf in episode.leaves.items()}
+        try:
+            layout = self._layout or Layout.of(leaves)
+            self._layout, leaves = layout, layout.check(leaves, episode.length).leaves()
+        except (TypeError, ValueError) as error:
+            raise BadFile(self.path, f"episode {number} does not fit: {error}. keys= leaves keys out") from error
+
+        # A flag inside a recorded episode ends the stream's, and the rest is another.
+        opens = torch.cat([torch.tensor([True]), (leaves["terminated"] | leaves["truncated"])[:-1]])
+        part, time = opens.cumsum(0) - 1, torch.arange(episode.length)
+        leaves["env_id"] = torch.full_like(time, self._env_id)
+        leaves["episode_id"] = self._episode_id + part
+        leaves["step_id"] = time - time[opens][part] + episode.first_step * (part == 0)
+        item = pack(leaves, (episode.length,))
+        self._position, self._episode_id = self._position + 1, self._episode_id + int(part[-1]) + 1
+        return item
+
+    def get_state(self) -> State:
+        return {"position": self._position, "episode_id": self._episode_id}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        """Goes back to the first episode, or to a state's."""
+        super().reset(initial_state)
+        self._position = initial_state["position"] if initial_state else 0
+        self._episode_id = initial_state["episode_id"] if initial_state else self._episode_id
+
+    def close(self) -> None:
+        super().close()
+        self._release()

@@ -1,0 +1,96 @@
+"""mp4 files through PyAV: decoded in order, and encoded an episode at a time."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .files import BadFile, optional
+from .images import MAX_PIXELS
+
+TOLERANCE = 1e-4  # The seconds by which a frame may miss its time.
+_SEEK = 2.0  # Beyond this many seconds, seeking is quicker than decoding on.
+
+
+class Decoder:
+    def __init__(self, path: Path) -> None:
+        av = optional("av", "lerobot")
+        # Left to guess the format, FFmpeg would follow a playlist to other files and hosts.
+        self.path, self._container = path, av.open(str(path.resolve()), format="mp4")
+        self._stream = stream = self._container.streams.video[0]
+        stream.thread_type, stream.codec_context.options = "AUTO", {"max_pixels": str(MAX_PIXELS)}
+        self._converter = av.video.reformatter.VideoReformatter()
+        self._frames: Iterator[Any] = self._container.decode(stream)
+        self._frame: Any = None
+
+    def _at(self, time: float, tolerance: float) -> Any:
+        now = 0.0 if self._frame is None else self._frame.time
+        if not now - tolerance <= time <= now + _SEEK:
+            self._container.seek(int((time + tolerance) / self._stream.time_base), stream=self._stream)
+            self._frames, self._frame = self._container.decode(self._stream), None
+        while self._frame is None or self._frame.time < time - tolerance:
+            if (frame := next(self._frames, None)) is None:
+                raise BadFile(self.path, f"it ends before the frame at {time:.4f} s, so it is cut off or another's")
+            self._frame = frame
+        if self._frame.time > time + tolerance:
+            raise BadFile(self.path, f"it has no frame at {time:.4f} s; the next is at {self._frame.time:.4f} s")
+        return self._frame
+
+    def read(self, start: float, timestamps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """The frames at these times after `start`, as HWC, with room for one more."""
+        if len(timestamps) > min(self._stream.frames or np.inf, self.path.stat().st_size):
+            raise BadFile(self.path, f"it has {self._stream.frames} frames, but an episode in it has {len(timestamps)}")
+        tolerances = TOLERANCE + np.spacing(np.abs(timestamps).astype(np.float32))
+        for i, (time, tolerance) in enumerate(zip(timestamps.tolist(), tolerances.tolist())):
+            frame = self._at(start + time, tolerance)
+            if not i:
+                channels = channels_of(self.path, shape, frame.height, frame.width)
+                frames = np.empty((len(timestamps) + 1, frame.height, frame.width, channels), np.uint8)
+            converted = self._converter.reformat(frame, format="gray" if channels == 1 else "rgb24")
+            frames[i] = converted.to_ndarray().reshape(frames.shape[1:])
+        return frames
+
+    def close(self) -> None:
+        self._container.close()
+
+
+def channels_of(file: Path, shape: tuple[int, ...], height: int, width: int) -> int:
+    """Those of a `shape` that is declared as HWC or as CHW."""
+    for channels in (3, 1):
+        if shape in ((height, width, channels), (channels, height, width)):
+            return channels
+    raise BadFile(file, f"it has images of {height}×{width}, but the metadata gives the shape {list(shape)}")
+
+
+class Codec(NamedTuple):
+    name: str
+    encoder: str
+    pixels: str
+    options: dict[str, str]
+
+
+CODECS = {  # As LeRobot's own, every second frame is a keyframe, since it reads frames at random.
+    "lossless": Codec("h264", "libx264rgb", "rgb24", {"crf": "0", "g": "2", "preset": "veryfast"}),
+    "h264": Codec("h264", "libx264", "yuv420p", {"crf": "23", "g": "2", "bf": "0"}),
+    "av1": Codec("av1", "libsvtav1", "yuv420p", {"crf": "30", "g": "2", "preset": "12"}),
+}
+
+
+class Encoder:
+    def __init__(self, path: Path, codec: Codec, fps: Fraction, height: int, width: int) -> None:
+        self._av = av = optional("av", "lerobot")
+        self._container, self.frames = av.open(str(path), "w", format="mp4"), 0
+        self._stream = stream = self._container.add_stream(codec.encoder, fps, options=dict(codec.options))
+        stream.height, stream.width, stream.pix_fmt = height, width, codec.pixels
+
+    def write(self, frames: np.ndarray) -> None:
+        for pixels in frames:
+            frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame.pts, self.frames = self.frames, self.frames + 1
+            self._container.mux(self._stream.encode(frame))
+
+    def close(self) -> None:
+        with self._container:
+            self._container.mux(self._stream.encode())
