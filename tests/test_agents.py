@@ -86,21 +86,42 @@ def test_joint_rows(end):
     assert table(
         rows, "obs", "next_obs", "alive", "next_alive", "reward", "terminated", "truncated", ("info", "t")
     ) == [
-        ([1, 11], [2, 12], [1, 1], [0, 1], [1, 2], 0, 0, [1, 1]),
+        ([1, 11], [2, 12], [1, 1], [1, 1], [1, 2], 0, 0, [1, 1]),
         ([2, 12], [0, 13], [0, 1], [0, 1], [0, 2], 0, 0, [-1, 2]),
         ([0, 13], [4, 14], [0, 1], [1, 1], [1, 2], 0, 0, [3, 3]),
         ([4, 14], [5, 15], [1, 1], [1, 1], [1, 2], 0, 0, [4, 4]),
         ([5, 15], [6, 16], [1, 1], [0, cut], [1, 2], not cut, cut, [5, 5]),
-        ([1, 11], [2, 12], [1, 1], [0, 1], [1, 2], 0, 0, [1, 1]),
+        ([1, 11], [2, 12], [1, 1], [1, 1], [1, 2], 0, 0, [1, 1]),
     ]
     assert table(rows, "state", "next_state", "episode_id")[4:] == [([4], [5], 0), ([0], [1], 1)]
 
 
-def test_joint_advantages_under_alive_are_those_of_the_agents_own_lanes():
+@pytest.mark.parametrize("texts", [("++x", "+++t"), ("++t", "+++x"), ("++x", "+++")])
+def test_joint_advantages_under_alive_are_those_of_the_agents_own_lanes(texts):
     critic = TensorDictModule(lambda obs, alive: obs.sin() * alive, ["obs", "alive"], ["value"])
-    (joint,) = fb.AdvantageBuffer(fb.MultiAgentStepper(Party, joint=True, max_steps=3), critic)
-    (lanes,) = fb.AdvantageBuffer(fb.MultiAgentStepper(Party, max_steps=5), torch.sin)
+    (joint,) = fb.AdvantageBuffer(fb.MultiAgentStepper(Party(*texts), joint=True, max_steps=3), critic)
+    (lanes,) = fb.AdvantageBuffer(fb.MultiAgentStepper(Party(*texts), max_steps=5), torch.sin)
     torch.testing.assert_close(joint["advantage"][joint["alive"]], lanes["advantage"])
+    assert joint["final_obs_missing"].tolist() == [False, False, texts[1] == "+++"]
+
+
+def test_a_waiting_team_needs_no_allowed_action():
+    class Masked(Party):
+        def results(self):
+            *results, infos = super().results()
+            return *results, {name: {"legal": [0, name in self.agents]} for name in infos}
+
+    stepper = fb.MultiAgentStepper([Masked("+t"), Masked("+++t")], joint=True, sync_reset=True, action_mask="legal")
+    assert column(islice(stepper, 4), "action") == [[1]] * 6
+
+
+def test_a_merge_that_sums_the_agents_rewards_must_give_their_discount():
+    def team(window, gamma):
+        rows = fb.first_last(window, gamma)
+        return rows.set("reward", rows["reward"].sum(1)).exclude("discount")
+
+    with pytest.raises(ValueError, match="must give a 'discount' to match"):
+        next(fb.StepMerger(fb.MultiAgentStepper(Party, joint=True), merge=team))
 
 
 def choose(obs):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -326,3 +328,52 @@ def test_workers_timers_merge_into_the_parents():
     assert (wait["is_parallel"], workers["is_parallel"], physics["is_parallel"]) == (False, True, True)
     assert wait["self"] == wait["total"]
     assert "workers (parallel)" in str(timers)
+
+
+def test_each_worker_has_global_generators_of_its_own_that_follow_the_seed():
+    def draws(seed):
+        def make():
+            return Counting(rewards=[[random.random(), np.random.rand(), torch.rand(()).item()]])
+
+        with fb.AsyncStepper(make, num_envs=3, min_ready=3, seed=seed) as stepper:
+            return next(stepper)["reward"]
+
+    assert torch.equal(draws(0), draws(0))
+    assert len(torch.cat([draws(0), draws(1), draws(None), draws(None)])[:, 1:].unique()) == 24
+
+
+def test_a_prefetch_can_be_closed_while_an_env_is_stuck():
+    pipe = fb.Prefetch(fb.AsyncStepper(partial(Troubled, at=2, trouble=partial(time.sleep, 60)), info={"pid": 0}))
+    pid = int(next(pipe)["info", "pid"])
+    time.sleep(0.1)
+    (closing := threading.Thread(target=pipe.close)).start()
+    closing.join(30)
+    assert gone([pid])
+
+
+def test_the_processes_of_a_crashed_env_go_with_it(tmp_path):
+    def crash():
+        (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "60"]).pid))
+        os._exit(1)
+
+    with fb.AsyncStepper(partial(Troubled, at=1, trouble=crash)) as stepper, pytest.raises(RuntimeError, match="died"):
+        next(stepper)
+    assert gone([int((tmp_path / "pid").read_text())], 10)
+
+
+@pytest.mark.parametrize("where", ["send_handle", "map", "reset"])
+def test_ctrl_c_while_a_worker_is_replaced_loses_no_process(where):
+    def interrupt(frame, event, argument):
+        if where == (frame.f_locals["kind"] if frame.f_code.co_name == "tell" else frame.f_code.co_name):
+            raise KeyboardInterrupt
+
+    before = set(psutil.Process().children())
+    with fb.AsyncStepper(partial(Troubled, at=3, trouble=sys.exit)) as stepper:
+        with pytest.raises(RuntimeError, match="died"):
+            list(stepper)
+        stepper.reset()
+        sys.settrace(interrupt)  # It is switched off by its own exception.
+        with pytest.raises(KeyboardInterrupt):
+            next(stepper)
+        assert sound(to_rows(islice(stepper, 2)))
+    assert set(psutil.Process().children()) <= before

@@ -12,13 +12,12 @@ from .streams import by_lane, column, episode, ragged, sizes, to_items, to_rows
 
 @given(ragged(), sizes, st.integers(1, 4))
 def test_rows_match_the_reference(rows, sizes, k):
-    newest = [lane[-1] for lane in by_lane(rows).values()]
     expected = [
         window[0]
         | {key: window[-1][key] for key in ("next_obs", "terminated", "truncated")}
         | {"reward": sum(row["reward"] for row in window), "step_id": window[0]["step_id"] // k}
         for window in reference.windows(rows, k, k)
-        if len(window) == k or reference.flagged(window[-1]) or window[-1] in newest
+        if len(window) == k or reference.flagged(window[-1])
     ]
     assert by_lane(to_rows(fb.FrameSkip(to_items(rows, sizes), k))) == by_lane(expected)
 
@@ -38,3 +37,9 @@ def test_its_steps_can_be_merged_and_a_lost_row_stays_a_break():
     assert column(fb.StepMerger(fb.FrameSkip(to_items(rows), 2), 3, gamma=0.5), "reward") == [3, 2, 2]
     with pytest.raises(ValueError, match="put it before the StepMerger"):
         next(fb.FrameSkip(fb.StepMerger(to_items(rows)), 2))
+
+
+def test_a_stream_that_ends_within_a_step_and_goes_on_has_a_break():
+    pipe = fb.FrameSkip(stepper := fb.GymStepper(Counting(99), max_steps=6), 4)
+    items, stepper.max_steps = list(pipe), 16
+    assert column(items + list(pipe), "step_id") == [0, 2, 3]

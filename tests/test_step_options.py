@@ -188,3 +188,9 @@ def test_limits_for_a_nested_action():
 def test_wrong_limits_and_nan_never_reach_the_env(options, message):
     with pytest.raises(ValueError, match=message):
         next(fb.GymStepper(Echo(BOX), lambda obs: obs * np.nan, limits=fb.ActionLimits(**options)))
+
+
+def test_a_mask_that_is_added_to_logits_does_not_bind_random_actions():
+    space = gym.spaces.Dict(action_mask=gym.spaces.Box(-1e9, 0, (3,)))
+    env = gym.wrappers.TransformObservation(Counting(), lambda obs: {"action_mask": np.float32([0, 0, -1e9])}, space)
+    assert {int(item["action"]) for item in fb.GymStepper(env, seed=0, max_steps=30)} == {0, 1, 2}

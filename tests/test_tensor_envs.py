@@ -201,3 +201,33 @@ def test_4096_native_envs_take_no_more_lines_of_python_than_64(wrap):
         return seen.count("line")
 
     assert 0 < lines(4096) < 1.2 * lines(64)
+
+
+def test_a_wrapper_that_only_turns_observations_into_tensors_leaves_the_actions_arrays():
+    env = gym.wrappers.vector.TransformObservation(gym.make_vec("CartPole-v1", 4), torch.from_numpy)
+    plain = fb.GymStepper(gym.make_vec("CartPole-v1", 4), seed=0, max_steps=200)
+    assert to_rows(fb.GymStepper(env, seed=0, max_steps=200)) == to_rows(plain)
+
+
+def test_final_observations_may_be_an_array_of_objects():
+    class Objects(CountingTensors):
+        def step(self, action):
+            *results, info = super().step(action)
+            final = np.full(3, None)
+            for lane in self.over.nonzero()[:, 0]:
+                final[lane] = info["final_obs"][lane]
+            return *results, {"final_obs": final}
+
+    found, wanted = (to_rows(fb.GymStepper(make(), seed=0, max_steps=20)) for make in (Objects, CountingTensors))
+    assert found == wanted
+
+
+def test_a_tensor_env_that_declares_no_autoreset_mode_is_warned_of():
+    class Silent(CountingTensors):
+        def step(self, action):
+            return self.obs, self.t, self.over, self.over, {}
+
+    env = Silent()
+    del env.autoreset_mode
+    with pytest.warns(UserWarning, match="declares no autoreset mode"):
+        next(fb.GymStepper(env))

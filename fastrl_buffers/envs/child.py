@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import threading
 import time
@@ -26,13 +27,16 @@ from .single import SingleEnvs, spaces_of
 GRACE = 5.0  # The seconds that a worker has for closing its envs.
 
 
-def serve(connection: Connection, recipes: Any, options: Options, own: slice) -> None:
+def serve(connection: Connection, recipes: Any, options: Options, own: slice, seed: int) -> None:
     """Makes the envs of the lanes `own`, and answers commands until it is terminated or the parent is gone."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.setpgid(0, 0)  # So that the processes of its envs can be stopped with it.
     signal.signal(signal.SIGTERM, _leave)
     multiprocessing.current_process().daemon = False  # An env may start processes of its own.
     threading.Thread(target=_watch_parent, daemon=True).start()
     torch.set_num_threads(1)
+    for seed_globally in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed_globally(seed)  # Or all forks would draw the same numbers.
     timers.running = None
     with suppress(EOFError, ConnectionError), ExitStack() as made:
         memory = recv_handle(connection)
@@ -112,4 +116,4 @@ def _watch_parent() -> None:
         parent.join(1)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     time.sleep(GRACE)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import multiprocessing.util
+import os
 import pickle
 import select
 import signal
@@ -12,6 +13,7 @@ from multiprocessing.reduction import send_handle
 from time import monotonic
 from typing import IO, Any
 
+import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from .. import timers
@@ -28,7 +30,7 @@ class Worker:
         self.owed = 1  # Answers. The first tells its spaces.
         self.since = monotonic() + _STARTUP  # When its timeout began to run.
         self.started = False
-        self.torn = False  # An interrupt may have cut a message in two.
+        self.torn = True  # An interrupt may have cut its start or a message in two.
 
     def tell(self, kind: str, argument: Any) -> None:
         message = pickle.dumps((kind, argument, timers.running is not None))
@@ -38,13 +40,20 @@ class Worker:
         if not self.owed:
             self.since = monotonic()
         self.owed += kind != "map"
-        self.torn = False
+        self.torn = kind == "map" and not self.started  # A new worker is whole once it has been told to reset.
 
 
 class Crew:
     def __init__(
-        self, recipes: Sequence[Any], count: int, options: Options, start_method: str | None, timeout: float | None
+        self,
+        recipes: Sequence[Any],
+        count: int,
+        options: Options,
+        start_method: str | None,
+        timeout: float | None,
+        rng: np.random.Generator,
     ) -> None:
+        self._rng = rng  # For the workers' global generators.
         self._context: Any = multiprocessing.get_context(start_method)
         self._recipes, self._options = recipes, options._replace(device=None)
         self._timeout, self._patrol = timeout or math.inf, 0.0
@@ -55,7 +64,7 @@ class Crew:
         self.close = _finalizer(self, _dismiss, self.workers, self.memory)
         try:
             for i in range(count):
-                self.workers.append(self._start(i, slice(i * len(recipes) // count, (i + 1) * len(recipes) // count)))
+                self._start(i, slice(i * len(recipes) // count, (i + 1) * len(recipes) // count))
         except BaseException:
             self.close()
             raise
@@ -63,8 +72,9 @@ class Crew:
     def _start(self, number: int, lanes: slice) -> Worker:
         ours, theirs = self._context.Pipe()
         recipes: Any = self._recipes[lanes]
-        arguments = theirs, CloudpickleWrapper(recipes), self._options, lanes
+        arguments = theirs, CloudpickleWrapper(recipes), self._options, lanes, int(self._rng.integers(2**32))
         process = self._context.Process(target=serve, args=arguments, name=f"AsyncStepper-{number}", daemon=True)
+        self.workers[number : number + 1] = [worker := Worker(number, lanes, process, ours)]
         with theirs:
             try:
                 process.start()
@@ -74,7 +84,7 @@ class Crew:
                 ) from error
         with suppress(ConnectionError):
             send_handle(ours, self.memory.fileno(), process.pid)
-        self._by_descriptor[ours.fileno()] = worker = Worker(number, lanes, process, ours)
+        self._by_descriptor[ours.fileno()] = worker
         self._poll.register(ours, select.POLLIN)
         return worker
 
@@ -87,8 +97,7 @@ class Crew:
 
     def replace(self, worker: Worker) -> Worker:
         self.stop(worker)
-        self.workers[worker.number] = new = self._start(worker.number, worker.lanes)
-        return new
+        return self._start(worker.number, worker.lanes)
 
     def name(self, worker: Worker) -> str:
         first, last = (self._options.first_env_id + lane for lane in (worker.lanes.start, worker.lanes.stop - 1))
@@ -148,15 +157,19 @@ def _finalizer(owner: object, function: Callable[..., None], *arguments: Any) ->
 
 def _stop(workers: Sequence[Worker], grace: float) -> None:
     deadline = monotonic() + grace
+    processes = [worker.process for worker in workers if worker.process.pid and not worker.connection.closed]
     try:
-        for worker in workers:
-            worker.process.terminate()
-        for worker in workers:
-            worker.process.join(max(0.0, deadline - monotonic()))
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            process.join(max(0.0, deadline - monotonic()))
     finally:
+        for process in processes:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
         for worker in workers:
-            worker.process.kill()
-            worker.process.join()
             worker.connection.close()
 
 

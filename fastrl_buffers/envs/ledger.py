@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -50,6 +51,11 @@ class Options(NamedTuple):
         return ["action_mask"] * (self.action_mask is not None) + ["pixels"] * self.render
 
 
+def _is_binary(space: Any) -> bool:
+    """Whether it may be a mask of ones and zeros, and not one that is added to logits."""
+    return not isinstance(space, Box) or bool((space.low >= 0).all())
+
+
 class Ledger:
     """What each lane has seen last, its episode and its step. It is `waiting` from an episode's end until `begin`.
 
@@ -87,7 +93,7 @@ class Ledger:
         self._keys += ["reward", *FLAGS, *IDS]
         self.reserved = {path(key)[0] for key in self._keys} - {"info"}
         self.labels: dict[Key, np.ndarray] = {}  # A constant of each lane, which goes with the ids.
-        shapes = {leaf.key: leaf.shape for leaf in self.observations.leaves}
+        shapes = {leaf.key: leaf.shape for leaf in self.observations.leaves if _is_binary(leaf.space)}
         fits = self.choices.size and shapes.get(("obs", "action_mask")) == (*team, self.choices.size)
         self.masks = [
             i for i, key in enumerate(seen) if key == "action_mask" or (fits and key == ("obs", "action_mask"))
@@ -122,7 +128,7 @@ class Ledger:
     def acting(self, lanes: Lanes) -> np.ndarray:
         """Whose actions count in a step of these lanes: a bool for each lane, or for each agent of its team."""
         if "alive" in self.views:
-            return self.seen[self._seen_keys.index("alive")]
+            return self.seen[self._seen_keys.index("alive")] & ~self.waiting[:, None]
         return ~self.waiting if lanes is None else np.isin(self._all, lanes)
 
     def allowed(self) -> Any:

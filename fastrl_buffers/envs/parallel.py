@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -83,10 +84,13 @@ class AsyncStepper(Stepper):
 
         # A spawned worker has not seen this process's calls to `gym.register`.
         recipes = [gym.registry.get(entry, entry) if isinstance(entry, str) else entry for entry in recipes]
-        crew = Crew(recipes, self._num_workers, options, start_method, timeout)
+        crew = Crew(
+            recipes, self._num_workers, options, start_method, timeout, generator(seed, 7, options.first_env_id)
+        )
         try:
             seeds = None if seed is None else generator(seed, 6, options.first_env_id)
             self._workers = WorkerEnvs(crew, options, min_ready, restart, seeds)
+            self._workers.owner = weakref.proxy(self)
             self._use(self._workers)
         except BaseException:
             crew.close()

@@ -168,6 +168,7 @@ class JointLanes(_Teams):
     def __init__(self, envs: Sequence[Any], options: Options, state: bool) -> None:
         super().__init__(envs, options, state)
         self.ledger = Ledger(len(envs), self.roster.spaces, options, [*self._views, "alive"], (self._size,))
+        self.ledger.reserved |= {"final_obs_missing"}
 
     def _by_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [array.reshape(len(array) // self._size, self._size, *array.shape[1:]) for array in arrays]
@@ -195,8 +196,14 @@ class JointLanes(_Teams):
             raise ValueError("joint=True needs one 'reward' an agent; for several signals each, use a lane per agent")
         observed = np.array([self._reports[seat].obs is not None for seat in seats])
         reward, cut, observed, *info = self._by_env([reward, truncated & ~terminated, observed, *info])
-        over = ~self._alive()[lanes].any(1)
-        cut &= self.ledger.seen[-1][lanes] & over[:, None]
-        seen[-1] |= cut & observed  # A time limit kills no one, so these agents' values are to be bootstrapped.
-        reward = reward if self._size > 1 else reward[:, 0]
-        return self.ledger.record(action, seen, reward, over & ~cut.any(1), cut.any(1), info, extras, lanes)
+        ledger, alive = self.ledger, seen[-1]
+        over, cut = ~self._alive()[lanes].any(1), cut & ledger.seen[-1][lanes]
+        missing = cut & ~observed & over[:, None]
+        for leaf, before in zip(seen[: len(ledger.observations.leaves)], ledger.seen):
+            leaf[missing] = before[lanes][missing]
+        seen[-1] = alive | (cut & observed) | missing  # A time limit kills no one, so their values are bootstrapped.
+        reward, truncated = reward if self._size > 1 else reward[:, 0], over & cut.any(1)
+        extras = extras | {"final_obs_missing": torch.from_numpy(missing.any(1))}
+        rows = ledger.record(action, seen, reward, over & ~truncated, truncated, info, extras, lanes)
+        ledger.seen[-1][lanes] = alive
+        return rows

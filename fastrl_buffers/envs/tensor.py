@@ -4,12 +4,20 @@ Lanes are chosen by masks and never by positions, which only the host could coun
 where each lane has a row at each step, nothing waits for the device.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    AutoresetMode,
+    SyncVectorEnv,
+    VectorEnv,
+    VectorObservationWrapper,
+    VectorWrapper,
+)
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -29,6 +37,20 @@ def place_of(obs: Any) -> torch.device | None:
     while isinstance(obs, Mapping | tuple) and len(obs):
         obs = next(iter(obs.values() if isinstance(obs, Mapping) else obs))
     return obs.device if isinstance(obs, Tensor) else None
+
+
+def takes_tensors(env: Any) -> bool:
+    """For an env that gives tensors: whether they are its own, and not a wrapper's of an env on the host."""
+    if isinstance(inner := env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        return False
+    wrappers = []
+    while isinstance(env, VectorWrapper):
+        wrappers.append(env)
+        env = env.env
+    converts = any(base.__name__ == "ArrayConversion" for wrapper in wrappers for base in type(wrapper).__mro__)
+    return (
+        converts or hasattr(inner, "device") or not any(isinstance(each, VectorObservationWrapper) for each in wrappers)
+    )
 
 
 def _shaped(name: Key, value: Any, shape: tuple[int, ...], place: torch.device) -> Tensor:
@@ -111,6 +133,12 @@ class TensorEnvs:
         infos: Any,
     ) -> None:
         self.env, self.mode, self.ledger, self._place = env, mode, _TensorLedger(host, place), place
+        if "autoreset_mode" not in env.metadata and not hasattr(env.unwrapped, "autoreset_mode"):
+            warnings.warn(
+                "env declares no autoreset mode, so it counts as NEXT_STEP. If it resets within the step, as most "
+                "simulators do, set env.unwrapped.autoreset_mode = AutoresetMode.SAME_STEP",
+                stacklevel=2,
+            )
         self._defaults = {key: torch.tensor(value, device=place) for key, value in host.info_defaults.items()}
         self._all = torch.ones(host.count, dtype=torch.bool, device=place)
         if mode is AutoresetMode.SAME_STEP:
@@ -152,6 +180,17 @@ class TensorEnvs:
             obs, infos = self.env.reset(**arguments)
         self.ledger.begin(lanes, self._seen(obs, infos))
 
+    def _finals(self, final: Any, seen: list[Tensor]) -> list[Any]:
+        """Final observations are dense, or as gymnasium has them: an object for each lane, or None."""
+        codec = self.ledger.observations
+        if not (isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)):
+            return codec.store(codec.split(final, self.ledger.count))
+        lanes = [i for i, each in enumerate(final) if each is not None]
+        leaves = [leaf.clone() for leaf in seen[: len(codec.leaves)]]
+        for leaf, given in zip(leaves, codec.stack([final[i] for i in lanes]) if lanes else ()):
+            leaf[lanes] = as_tensor("final_obs", given).to(leaf)
+        return leaves
+
     def restart(self, seed: int | None) -> None:
         self._reset(self._all, seed=seed)
 
@@ -179,9 +218,7 @@ class TensorEnvs:
         final = infos.get("final_obs", infos.get("final_observation")) if isinstance(infos, Mapping) else None
         if self.mode is AutoresetMode.SAME_STEP:
             codec, renewed = ledger.observations, ended
-            last: list[Any] = (
-                ledger.seen[: len(codec.leaves)] if final is None else codec.store(codec.split(final, count))
-            )
+            last = ledger.seen[: len(codec.leaves)] if final is None else self._finals(final, seen)
             after = _choose(ended, last + ([self._mask(infos.get("final_info"))] if ledger.views else []), seen)
             extras = extras | {"final_obs_missing": ended & (final is None)}
         elif final is not None:

@@ -17,7 +17,7 @@ from .info import VectorInfo, with_floats
 from .ledger import Lanes, Ledger, Options
 from .single import five_results, require_frames
 from .spaces import frames, numbers, rewards
-from .tensor import TensorEnvs, place_of
+from .tensor import TensorEnvs, place_of, takes_tensors
 
 
 class VectorEnvs:
@@ -54,9 +54,7 @@ class VectorEnvs:
                 "env is an AsyncVectorEnv that was interrupted in mid-step and cannot go on; close this "
                 "GymStepper and build a new one"
             ) from error
-        # gymnasium's own vector envs and ALE's are on the host, whatever a wrapper makes of their results.
-        on_host = self._is_ale or isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        if not on_host and (place := place_of(obs)) is not None:
+        if (place := place_of(obs)) is not None and not self._is_ale and takes_tensors(self.env):
             return TensorEnvs(self.env, self.mode, self.ledger, place, obs, info)
         self._stepping = self._held[:] = False
         self.was_reset(obs, info, np.ones(self.ledger.count, np.bool_))

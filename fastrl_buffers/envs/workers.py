@@ -22,6 +22,8 @@ _MOST_FAILURES = 3  # A worker is restarted this often without a step between.
 class WorkerEnvs:
     """`seeds` gives those of workers that take the place of lost ones. Without `revive`, a loss is a `fault`."""
 
+    owner: Any = None  # The stepper, which another thread may halt.
+
     def __init__(
         self, crew: Crew, options: Options, min_ready: int, revive: bool, seeds: np.random.Generator | None
     ) -> None:
@@ -81,6 +83,8 @@ class WorkerEnvs:
     def wait(self, least: int) -> None:
         """Blocks until `least` workers have answered, or all that owe an answer."""
         while least > 0 and self.busy:
+            if self.owner is not None and self.owner._halted:
+                raise RuntimeError("this AsyncStepper is being closed")
             for worker, kind, result in self.crew.hear():
                 least -= kind != "lost"
                 if kind == "step":

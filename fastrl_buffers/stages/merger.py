@@ -96,7 +96,7 @@ class StepMerger(Windows):
     stride = property(lambda self: self._stride, doc="The steps from the start of one window to the next.")
     bootstrap_terminal = property(lambda self: self._bootstrap, doc="Whether a terminated row keeps its discount.")
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, ended: bool) -> TensorDictBase:
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
         signals = log.signals
         if signals not in self._spread:
             self._spread[signals] = spread(self._gamma, self._bootstrap, signals)
@@ -121,6 +121,8 @@ class StepMerger(Windows):
             raise type(error)(f"merge must return one row for each of {len(span)} windows: {error}") from error
         if count != len(span):
             raise ValueError(f"merge must return one row for each of {len(span)} windows, but returned {count}")
+        if signals and "discount" not in leaves and "reward" in leaves and leaves["reward"].shape != reward.shape:
+            raise ValueError("merge changed the shape of 'reward', so it must give a 'discount' to match")
         supplied = {"span": span, "discount": discount} | {name: log.marks[name][rows[:, 0]] for name in IDS}
         for name, column in supplied.items():
             leaves.setdefault(name, torch.from_numpy(column))

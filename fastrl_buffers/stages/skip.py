@@ -18,8 +18,8 @@ from .windows import MAX_WINDOW, Windows
 class FrameSkip(Windows):
     """Makes one step of each `k`: from the first `obs` and `action` to the last `next_obs`, with the rewards summed.
 
-    `step_id` counts the new steps, which any stage takes as it takes an env's. An episode's or the stream's last
-    step may be shorter. One that a break cuts into is dropped, so the break remains.
+    `step_id` counts the new steps, which any stage takes as it takes an env's. An episode's last step may be
+    shorter. One that a break or the stream's end cuts into is dropped, so the break remains.
     """
 
     _shown = ("k",)
@@ -32,9 +32,9 @@ class FrameSkip(Windows):
 
     k = property(lambda self: self._n, doc="The steps that make one.")
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, ended: bool) -> TensorDictBase | None:
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase | None:
         last = log.marks[rows[:, -1]]
-        kept = (span == self._n) | last["terminated"] | last["truncated"] | ended
+        kept = (span == self._n) | last["terminated"] | last["truncated"]
         rows, span = rows[kept], span[kept]
         if not len(span):
             return None

@@ -29,8 +29,8 @@ class Windows(Pipe):
         self._parts: tuple[Layout, Layout, Layout] | None = None
         self._hold(None)
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, ended: bool) -> TensorDictBase | None:
-        """The item for the windows `rows` `[windows, n]` of the log, which the stream's end may have `ended`."""
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase | None:
+        """The item for the windows `rows` `[windows, n]` of the log."""
         raise NotImplementedError
 
     def _both_ends(self, log: StepLog, rows: np.ndarray) -> dict[Key, torch.Tensor]:
@@ -66,7 +66,7 @@ class Windows(Pipe):
             rows, span, pending = cut_windows(
                 log.marks, self._pending, self._seen, log.count, self._n, self._stride, ended
             )
-            merged = self._merged(log, rows, span, ended) if len(span) else None
+            merged = self._merged(log, rows, span) if len(span) else None
             self._pending, self._seen = pending, log.count  # Only now, so that a failed merge loses nothing.
             if merged is not None:
                 return merged
