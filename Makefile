@@ -1,8 +1,9 @@
 # Each target sets up what it needs in .venv, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+LEROBOT ?= .venv/lerobot
 
-.PHONY: run test install notebook bench learn
+.PHONY: run test install notebook bench learn lerobot
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -23,6 +24,16 @@ bench: .venv/has-bench  ## Measure speed and memory beside the peers.
 
 learn: .venv/has-core  ## Train the examples with three seeds each.
 	$(BIN)/python -m benchmarks.learn
+
+lerobot: .venv/has-bench $(LEROBOT)/ready  ## Check our datasets with LeRobot itself, and time both readers.
+	$(BIN)/python -m benchmarks.with_lerobot $(LEROBOT)/bin/python
+
+$(LEROBOT)/ready:
+	micromamba create --yes --prefix $(abspath $(LEROBOT)) --channel conda-forge \
+		python=3.12 pip 'pytorch=2.13.0=cpu_generic*' 'torchvision=0.28.0=cpu*' ffmpeg
+	$(LEROBOT)/bin/python -m pip install --only-binary :all: \
+		'lerobot[dataset]==0.7.1' torch==2.13.0 'gymnasium==1.4.*' 'numpy==2.4.*'
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -22,7 +22,7 @@ Leaves = dict[Key, np.ndarray]
 class Sorter:
     """Iterates over the episodes of `steps` as they end. It holds only those that are under way.
 
-    `layout` is that of their leaves. `chained` are the keys under `tops` that are stored as T+1 values, with their
+    `layout` is that of their leaves, less the ids. `chained` are the keys under `tops` that are stored as T+1 values, with their
     `next_` twins. `partial` keeps episodes that lack their start or their end.
     """
 
@@ -111,7 +111,7 @@ class Sorter:
                 )
             cuts.update((jumps + 1).tolist())
         for start, stop in itertools.pairwise(sorted(cuts)):
-            yield Episode({key: leaves[key][start:stop] for key in self.layout.keys}, int(step_id[start]))
+            yield Episode({key: leaf[start:stop] for key, leaf in leaves.items()}, int(step_id[start]))
 
 
 def _join(parts: list[Leaves]) -> Leaves:

@@ -18,7 +18,7 @@ _ALWAYS = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")
 
 
 class Episode(NamedTuple):
-    """Consecutive steps without their ids. They begin after step 0 if the first ones were lost."""
+    """Consecutive steps. They begin after step 0 if the first ones were lost."""
 
     leaves: dict[Key, Any]
     first_step: int = 0

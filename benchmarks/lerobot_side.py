@@ -1,0 +1,19 @@
+"""Runs in LeRobot's environment. Each line in is a job, and each line out the seconds that its reading took."""
+
+import json
+import sys
+import time
+
+import torch
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+for line in sys.stdin:
+    root, backend, keep = json.loads(line)
+    dataset = LeRobotDataset("local/set", root=root, video_backend=backend, return_uint8=True)
+    start = time.perf_counter()
+    frames = [frame if keep else None for frame in map(dataset.__getitem__, range(len(dataset)))]
+    seconds = time.perf_counter() - start
+    if keep:
+        stats = {name: {k: torch.tensor(v) for k, v in each.items()} for name, each in dataset.meta.stats.items()}
+        torch.save((frames, stats), keep)
+    print(seconds, flush=True)
