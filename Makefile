@@ -28,11 +28,12 @@ learn: .venv/has-core  ## Train the examples with three seeds each.
 lerobot: .venv/has-bench $(LEROBOT)/ready  ## Check our datasets with LeRobot itself, and time both readers.
 	$(BIN)/python -m benchmarks.with_lerobot $(LEROBOT)/bin/python
 
+# Later builds of torchcodec on PyPI need CUDA.
 $(LEROBOT)/ready:
 	micromamba create --yes --prefix $(abspath $(LEROBOT)) --channel conda-forge \
-		python=3.12 pip 'pytorch=2.13.0=cpu_generic*' 'torchvision=0.28.0=cpu*' ffmpeg
+		python=3.12 pip 'pytorch=2.13.0=cpu_generic*' 'torchvision=0.28.0=cpu*' ffmpeg=8
 	$(LEROBOT)/bin/python -m pip install --only-binary :all: \
-		'lerobot[dataset]==0.7.1' torch==2.13.0 'gymnasium==1.4.*' 'numpy==2.4.*'
+		'lerobot[dataset]==0.7.1' torch==2.13.0 torchcodec==0.11.1 'gymnasium==1.4.*' 'numpy==2.4.*'
 	touch $@
 
 $(BIN)/pip:

@@ -22,8 +22,8 @@ Leaves = dict[Key, np.ndarray]
 class Sorter:
     """Iterates over the episodes of `steps` as they end. It holds only those that are under way.
 
-    `layout` is that of their leaves, less the ids. `chained` are the keys under `tops` that are stored as T+1 values, with their
-    `next_` twins. `partial` keeps episodes that lack their start or their end.
+    `layout` is that of their leaves, less the ids. `chained` are the keys under `tops` that are stored as T+1
+    values, with their `next_` twins. `partial` keeps episodes that lack their start or their end.
     """
 
     def __init__(self, owner: str, steps: Any, tops: Sequence[str], partial: bool, progress: bool | None) -> None:
