@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets import lerobot_stats, video
+from fastrl_buffers.datasets import lerobot_read, lerobot_stats, video
 
 from .recordings import SAMPLES, assert_same, copy_of, edit_json, samples, varied
 from .streams import column, episode, to_item
@@ -51,7 +51,8 @@ def test_the_samples_read_to_their_check_values(version, kind):
 def test_a_real_robots_recording():
     with pytest.raises(FileNotFoundError, match=r"episode_000000\.parquet.*episodes=\[29, 30\]"):
         fb.read_lerobot(G1)
-    for item, number, length in zip(fb.read_lerobot(G1, [29, 30]), (29, 30), (221, 277), strict=True):
+    for number, length in ((29, 221), (30, 277)):
+        item = torch.cat(list(fb.read_lerobot(G1, [number])))
         table = pq.read_table(G1 / f"data/chunk-000/episode_{number:06d}.parquet")
         assert item["action"].tolist() == table["action"].to_pylist()
         assert item["truncated"].nonzero().tolist() == item["final_obs_missing"].nonzero().tolist() == [[length - 1]]
@@ -84,10 +85,26 @@ def test_a_video_is_decoded_once_in_order_and_episodes_can_be_picked(tmp_path, m
             return (decoded.append(round(5 * frame.time)) or frame for frame in self.container.decode(stream))
 
     monkeypatch.setattr(av, "open", Watched)
+    monkeypatch.setattr(lerobot_read, "PIECE_BYTES", 10 * 32 * 48 * 3)
     assert_same(fb.read_lerobot(tmp_path), steps)
     assert decoded == list(range(75))
-    for item, number in zip(fb.read_lerobot(tmp_path, [2, 0, 1, 1]), [2, 0, 1, 1], strict=True):
-        assert torch.equal(item["next_obs"], steps["next_obs"][25 * number :][:25])
+    picked = torch.cat(list(fb.read_lerobot(tmp_path, [2, 0, 1, 1])))
+    assert torch.equal(picked["next_obs"], steps["next_obs"].unflatten(0, (3, 25))[[2, 0, 1, 1]].flatten(0, 1))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4])
+@pytest.mark.parametrize("sample", [None, pytest.param("lerobot/v3.0_mixed", marks=samples)])
+def test_pieces_of_episodes_give_the_same_rows_and_resume_anywhere(rows, sample, tmp_path, monkeypatch):
+    root = SAMPLES / sample if sample else fb.write_lerobot(varied(), tmp_path, fps=5, task="x", video=True)
+    whole = torch.cat(list(fb.read_lerobot(root))).exclude("task_index")
+    monkeypatch.setattr(lerobot_read, "PIECE_BYTES", rows * (2 * 64 * 96 * 3 if sample else 3 * 6 * 9 * 3))
+    source, other, done = fb.read_lerobot(root), fb.read_lerobot(root), 0
+    while done < len(whole):
+        other.reset(source.state_dict())
+        assert_same(other, whole[done:])
+        piece = next(source)
+        assert len(piece) <= rows
+        done += len(piece)
 
 
 @pytest.mark.parametrize("codec", ["h264", "av1"])

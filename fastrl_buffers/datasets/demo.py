@@ -95,7 +95,7 @@ class DemoDataset(Dataset):
         leaves = self._steps(span._replace(records=2))
         return {key: f"{leaf.dtype}{list(leaf.shape[1:])}" for key, leaf in leaves.items()}
 
-    def _read(self, number: int) -> Episode:
+    def _read(self, number: int, start: int) -> Episode:
         return Episode({key: leaf for key, leaf in self._steps(self._spans[number]).items() if key in self._keys})
 
     def _steps(self, span: _Span) -> dict[Key, np.ndarray]:

@@ -12,6 +12,7 @@ from ..replay.buffer import ReplayBuffer
 from ..steps import FLAGS, IDS, MERGED, next_key
 from .finite import items, known_rows
 
+_WIDE = 4096  # The bytes of a row from which it pays to store each observation once.
 _ALWAYS = (*IDS, *FLAGS, *MERGED)  # Without these, rows would be put together wrongly.
 
 
@@ -28,7 +29,7 @@ def fill(
 
     Args:
         source: A reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer.
-        buffer: By default a new one, which just holds a reader's rows.
+        buffer: By default a new one, which just holds a reader's rows, and stores each image once.
         rename: `{old: new}`, for keys and what lies below them. `next_x` follows `x`.
         keys: The keys to keep, by their new names. `next_x` follows `x`, and the ids and flags stay.
         like: Rows, or a buffer that has some. Just their keys are kept, floats are cast to their dtypes, and
@@ -36,11 +37,9 @@ def fill(
         progress: Whether to show a bar. By default it shows once the work has taken 2 s.
     """
     stream = items("source", source, "fill", progress)
-    if buffer is None:
-        if (rows := known_rows(source)) is None:
-            raise TypeError("buffer is needed, since only a reader's size is known; pass a ReplayBuffer")
-        buffer = ReplayBuffer(max(rows, 1))
-    if not isinstance(buffer, ReplayBuffer) or buffer is source:
+    if (rows := known_rows(source)) is None and buffer is None:
+        raise TypeError("buffer is needed, since only a reader's size is known; pass a ReplayBuffer")
+    if not isinstance(buffer, ReplayBuffer | None) or buffer is source:
         raise TypeError(f"buffer must be a ReplayBuffer other than the source, not {buffer!r:.80}")
     if not isinstance(rename, Mapping | None):
         raise TypeError(f"rename must map old keys to new ones, such as {{('obs', 'state'): 'obs'}}, not {rename!r}")
@@ -56,8 +55,12 @@ def fill(
             if leaves.keys() != seen:
                 seen, plan = set(leaves), _plan(list(leaves), moves, kept, fields)
             chosen = {new: leaves[old] for new, old in plan.items()}
-            buffer.add({key: _fit(key, leaf, fields[key]) for key, leaf in chosen.items()} if fields else chosen)
+            chosen = {key: _fit(key, leaf, fields[key]) for key, leaf in chosen.items()} if fields else chosen
+            if buffer is None:
+                buffer = ReplayBuffer(rows or 1, optimize_memory=Layout.of(chosen).width > _WIDE, frame_axis=None)
+            buffer.add(chosen)
             total += count
+    buffer = ReplayBuffer(rows or 1) if buffer is None else buffer
     if not total:
         warnings.warn("source gave no rows; a pipe that has ended needs reset()", stacklevel=2)
     if total > buffer.capacity:

@@ -1,5 +1,6 @@
 """read_lerobot: LeRobot datasets, v2.1 and v3.0."""
 
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,15 @@ import numpy as np
 
 from .._checks import key_list
 from .._layout import Key, under
+from ..steps import next_key
 from .files import BadFile, PathLike, as_path, optional, reading, require_file
 from .images import open_image
 from .lerobot_meta import BOOKKEEPING, DONE, NOTES, REWARD, TRUNCATED, Entry, Meta
 from .parquet import Cursor, to_numpy
-from .source import Dataset, Episode, pair
+from .source import Dataset, Episode
 from .video import Decoder, channels_of
 
+PIECE_BYTES = 16 << 20  # Of frames. Arrays of this size reuse their memory, and larger ones take new pages.
 _OUTCOMES = {REWARD: "reward", DONE: "terminated", TRUNCATED: "truncated"}
 _PLACES = {"episode_index": "int64", "frame_index": "int64", "task_index": "int64", "timestamp": "float64"}
 _TAKEN = ("reward", "terminated", "truncated", "env_id", "episode_id", "step_id", "obs", "final_obs_missing")
@@ -28,7 +31,7 @@ def read_lerobot(
     env_id: int = -1,
     follow_links: bool = False,
 ) -> Dataset:
-    """The steps of a LeRobot dataset, v2.1 or v3.0, an episode an item. Nothing is downloaded.
+    """The steps of a LeRobot dataset, v2.1 or v3.0. An item is an episode, or 16 MB of its frames.
 
     Args:
         path: The folder that holds `meta/info.json`.
@@ -80,6 +83,9 @@ class LeRobotDataset(Dataset):
         if meta.notes:
             self._chained += [key for key in under(self._names, "pixels") if names[key].startswith("observation.")]
         self._cameras = [name for name in self._names.values() if self._kind(name) == "video"]
+        images = [meta.features[name] for name in self._names.values() if self._kind(name) in ("image", "video")]
+        self._piece = 1 + PIECE_BYTES // (1 + sum(math.prod(image.shape) for image in images)) if images else math.inf
+        self._loaded: tuple[int, Any] | None = None  # An episode's number, and its rows.
         self._require_files()
 
     def _kind(self, name: str) -> str | None:
@@ -112,6 +118,7 @@ class LeRobotDataset(Dataset):
         return self._open[slot]
 
     def _release(self) -> None:
+        self._loaded = None
         while self._open:
             self._open.popitem()[1].close()
 
@@ -119,33 +126,48 @@ class LeRobotDataset(Dataset):
         batch_size = 16 if any(self._kind(name) == "image" for name in names) else 256
         return self._reader(slot, file, lambda file: Cursor(file, names, rows, batch_size)).read(start, count)
 
-    def _read(self, number: int) -> Episode:
+    def _rows(self, file: Path, number: int) -> Any:
         meta, entry = self._meta, self._meta.entries[number]
-        file, length = meta.folder / entry.data, entry.length
-        with reading(file):
+        if self._loaded is None or self._loaded[0] != number:
             names = [name for name in dict.fromkeys([*_PLACES, *self._names.values()]) if name not in self._cameras]
-            table = self._table("data", file, names, meta.rows[entry.data], meta.starts[number], length)
-            places = {name: to_numpy(file, table, name, dtype, ()) for name, dtype in _PLACES.items()}
-            if (places["episode_index"] != number).any() or (places["frame_index"] != np.arange(length)).any():
-                raise BadFile(file, f"the rows that the metadata gives episode {number} are not its {length} frames")
-            if unknown := set(np.unique(places["task_index"]).tolist()).difference(self.tasks):
+            table = self._table("data", file, names, meta.rows[entry.data], meta.starts[number], entry.length)
+            episode, frame, task = (to_numpy(file, table, name, "int64", ()) for name in list(_PLACES)[:3])
+            if (episode != number).any() or (frame != np.arange(len(frame))).any():
+                raise BadFile(
+                    file, f"the rows that the metadata gives episode {number} are not its {len(frame)} frames"
+                )
+            if unknown := set(np.unique(task).tolist()).difference(self.tasks):
                 raise BadFile(file, f"it has task_index {min(unknown)}, which is not in meta/tasks")
-            values = {name: self._values(file, table, name) for name in names if name in self._names.values()}
+            self._loaded = number, table
+        return self._loaded[1]
+
+    def _read(self, number: int, start: int) -> Episode:
+        meta, entry = self._meta, self._meta.entries[number]
+        length = int(min(self._piece, entry.length - start))
+        goes_on = start + length < entry.length
+        with reading(file := meta.folder / entry.data):
+            table = self._rows(file, number)[start : start + length + 1]
+            times = to_numpy(file, table, "timestamp", "float64", ())
+            values = {
+                name: self._values(file, table, name) for name in self._names.values() if name not in self._cameras
+            }
         for name in self._cameras:
             with reading(video := meta.folder / entry.videos[name][0]):
                 decoder = self._reader(f"video {name}", video, Decoder)
-                values[name] = decoder.read(entry.videos[name][1], places["timestamp"], meta.features[name].shape)
+                values[name] = decoder.read(entry.videos[name][1], times, meta.features[name].shape)
 
-        finals, leaves = self._finals(number) if meta.notes else {}, {}
+        finals = self._finals(number) if meta.notes and not goes_on else {}
+        leaves: dict[Key, Any] = {}
         for key, name in self._names.items():
             seen = values.pop(name)
+            leaves[key] = seen[:length]
             if key in self._chained:
-                if len(seen) == length:
-                    seen = np.concatenate([seen, seen[-1:]])
-                seen[length] = finals[name][0] if meta.notes else seen[length - 1]
-            for twin, leaf in (pair(key, seen) if key in self._chained else {key: seen[:length]}).items():
-                leaves[twin] = self._columns[key].restore(leaf) if key in self._columns else leaf
-        return meta.notes.give(number, leaves) if meta.notes else Episode(_with_ends(leaves, length))
+                leaves[next_key(key)] = np.concatenate([seen[1:length], finals.get(name, seen[-1:])])
+            for twin in [key, *[next_key(key)] * (key in self._chained)] if key in self._columns else ():
+                leaves[twin] = self._columns[key].restore(leaves[twin])
+        if meta.notes:
+            return meta.notes.give(number, leaves, goes_on)
+        return Episode(_with_ends(leaves, np.arange(start, start + length) == entry.length - 1), 0, goes_on)
 
     def _finals(self, number: int) -> dict[str, np.ndarray]:
         meta, entry, names = self._meta, self._meta.entries[number], [self._names[key] for key in self._chained]
@@ -171,9 +193,9 @@ class LeRobotDataset(Dataset):
         return np.stack(frames)
 
 
-def _with_ends(leaves: dict[Key, Any], length: int) -> dict[Key, Any]:
+def _with_ends(leaves: dict[Key, Any], last: np.ndarray) -> dict[Key, Any]:
     """A recording's end is no evidence of a terminal state, and it has no observation after its last action."""
-    last, never = np.arange(length) == length - 1, np.zeros(length, np.bool_)
+    never = np.zeros_like(last)
     done, cut = (leaves.get(name, never).astype(np.bool_) for name in ("terminated", "truncated"))
     return leaves | {
         "reward": leaves.get("reward", never).astype(np.float32),

@@ -84,8 +84,7 @@ class MinariDataset(Dataset):
             total, steps = (count(file, name, meta[name]) for name in ("total_episodes", "total_steps"))
             self._notes = Notes.from_json(file, meta[NOTES]) if NOTES in meta else None
         self._main = require_file(self._folder / f"{data}/main_data.hdf5") if self._hdf5 else file.parent
-        storage = optional(f"minari.dataset._storages.{'hdf5' if self._hdf5 else 'arrow'}_storage", "minari")
-        self._storage = _open_storage(storage, kind, file.parent, self, bool(meta.get("jpeg_encoding", True)))
+        self._storage = _open_storage(kind, file.parent, self, bool(meta.get("jpeg_encoding", True)))
         self._lengths = {number: self._length(number) for number in range(total)}
         if sum(self._lengths.values()) != steps:
             raise BadFile(file, f"it counts {steps} steps, but its {total} episodes have {sum(self._lengths.values())}")
@@ -113,7 +112,7 @@ class MinariDataset(Dataset):
         names = names or [f"part-0.{self._storage.FORMAT}"]
         return [require_file(self._folder / f"{self._data}/{number}/{name}") for name in names][-1]
 
-    def _read(self, number: int) -> Episode:
+    def _read(self, number: int, start: int) -> Episode:
         leaves = {key: leaf for key, leaf in self._leaves(number).items() if key in self._keys}
         return self._notes.give(number, leaves) if self._notes else Episode(leaves)
 
@@ -156,9 +155,9 @@ class MinariDataset(Dataset):
         return leaves
 
 
-def _open_storage(module: Any, kind: str, folder: Path, dataset: Dataset, jpeg: bool) -> Any:
+def _open_storage(kind: str, folder: Path, dataset: Dataset, jpeg: bool) -> Any:
     """The one use of minari's private storage classes. Its public loader calls `gym.make` on what a file names."""
-    storage = getattr(module, {"hdf5": "HDF5Storage", "arrow": "ArrowStorage", "parquet": "ParquetStorage"}[kind])
+    storage = optional("minari.dataset._storages", "minari").get_minari_storage(kind)
     return storage(folder, dataset.observation_space, dataset.action_space, jpeg_encoding=jpeg)
 
 

@@ -60,11 +60,22 @@ def write_minari(
         storage = optional("minari.dataset.minari_storage", "minari").MinariStorage.new(
             draft / "data", *both, env and env.spec, data_format, jpeg_encoding=False
         )
-        storage.update_episodes(_episodes(sorter, notes, *both))
+        episodes = _episodes(sorter, notes, *both)
+        for first in episodes:
+            storage.update_episodes(_some(first, episodes, sorter.layout.width))
         # No reader takes a dataset that lacks these.
         names = {"dataset_id": _dataset_id(where), "minari_version": minari.__version__}
         storage.update_metadata(names | {NOTES: notes.to_json()})
     return where
+
+
+def _some(episode: Any, rest: Iterator[Any], width: int) -> Iterator[Any]:
+    """HDF5's memory grows for as long as its file is open, and Minari rewrites its metadata each time it closes it."""
+    size = 0
+    while episode is not None:
+        yield episode
+        size += width * len(episode) + (1 << 16)
+        episode = next(rest, None) if size < 32 << 20 else None
 
 
 def _dataset_id(where: Path) -> str:

@@ -46,11 +46,11 @@ class Notes:
             leaves["truncated"] = np.arange(episode.length) == episode.length - 1
         return leaves
 
-    def give(self, number: int, leaves: dict[Key, Any]) -> Episode:
+    def give(self, number: int, leaves: dict[Key, Any], goes_on: bool = False) -> Episode:
         """The inverse of `take`."""
-        if number in self.unfinished:
+        if number in self.unfinished and not goes_on:
             leaves["truncated"][-1] = False
-        return Episode(leaves, self.first_steps.get(number, 0))
+        return Episode(leaves, self.first_steps.get(number, 0), goes_on)
 
     def to_json(self) -> dict[str, Any]:
         names = {dtype: name for name, dtype in DTYPES.items()}

@@ -46,6 +46,7 @@ class Cursor:
             yield from self._file.iter_batches(self._batch_size, [group], self._names, use_threads=False)
 
     def close(self) -> None:
+        self._batches, self._held = iter(()), ()  # The generator refers to this cursor.
         self._file.close()
 
 

@@ -1,4 +1,4 @@
-"""What all readers are: a source that emits one item for each episode of a dataset."""
+"""What all readers are: a source that emits a dataset episode by episode."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -22,6 +22,7 @@ class Episode(NamedTuple):
 
     leaves: dict[Key, Any]
     first_step: int = 0
+    goes_on: bool = False  # It is a piece, and the recorded episode has more.
 
     @property
     def length(self) -> int:
@@ -34,7 +35,7 @@ def pair(key: Key, seen: np.ndarray) -> dict[Key, np.ndarray]:
 
 
 class Dataset(Pipe):
-    """A dataset's steps on one lane, an episode an item.
+    """A dataset's steps on one lane. An item is an episode, or a piece of a large one.
 
     `episodes` lists the dataset's own numbers of those that are read, and `rows` counts their steps. `tasks` has the
     text of each `task_index`. `fps` and the two spaces are None where the dataset does not tell them.
@@ -50,7 +51,7 @@ class Dataset(Pipe):
         super().__init__()
         self.path, self._name, self._env_id = where, where.resolve().name, whole("env_id", env_id, -(2**63))
         self.tasks: dict[int, str] = {}
-        self._position = self._episode_id = 0
+        self._place = (0, 0, 0, 0)  # Of the next row: in `episodes`, in that episode, and its two ids.
         self._layout: Layout | None = None
 
     def _choose_episodes(self, episodes: Iterable[int] | None, lengths: Mapping[int, int]) -> None:
@@ -80,20 +81,22 @@ class Dataset(Pipe):
         chosen.update([*map(next_key, chosen)])
         return [key for key in available if key in chosen]
 
-    def _read(self, number: int) -> Episode:
+    def _read(self, number: int, start: int) -> Episode:
+        """An episode's steps from `start`, which is 0 unless the last piece `goes_on`."""
         raise NotImplementedError
 
     def _release(self) -> None:
         """Closes the files that are open. The next `_read` opens them again."""
 
     def next(self) -> TensorDictBase:
-        if self._position >= len(self.episodes):
+        position, start, episode_id, step_id = self._place
+        if position >= len(self.episodes):
             self._release()
             raise StopIteration
-        number = self.episodes[self._position]
+        number = self.episodes[position]
         try:
             with reading(self.path):
-                episode = self._read(number)
+                episode = self._read(number, start)
         except BaseException:
             self._release()
             raise
@@ -105,23 +108,24 @@ class Dataset(Pipe):
             raise BadFile(self.path, f"episode {number} does not fit: {error}. keys= leaves keys out") from error
 
         # A flag inside a recorded episode ends the stream's, and the rest is another.
-        opens = torch.cat([torch.tensor([True]), (leaves["terminated"] | leaves["truncated"])[:-1]])
-        part, time = opens.cumsum(0) - 1, torch.arange(episode.length)
-        leaves["env_id"] = torch.full_like(time, self._env_id)
-        leaves["episode_id"] = self._episode_id + part
-        leaves["step_id"] = time - time[opens][part] + episode.first_step * (part == 0)
-        item = pack(leaves, (episode.length,))
-        self._position, self._episode_id = self._position + 1, self._episode_id + int(part[-1]) + 1
+        opens = torch.cat([torch.tensor([True]), leaves["terminated"] | leaves["truncated"]])
+        opens[-1] |= not episode.goes_on
+        part, time = opens.cumsum(0) - 1, torch.arange(episode.length + 1)
+        episode_ids = episode_id + part
+        step_ids = time - time[opens][part] + (step_id if start else episode.first_step) * (part == 0)
+        leaves["env_id"] = torch.full((episode.length,), self._env_id)
+        item = pack(leaves | {"episode_id": episode_ids[:-1], "step_id": step_ids[:-1]}, (episode.length,))
+        after = (position, start + episode.length) if episode.goes_on else (position + 1, 0)
+        self._place = (*after, int(episode_ids[-1]), int(step_ids[-1]))
         return item
 
     def get_state(self) -> State:
-        return {"position": self._position, "episode_id": self._episode_id}
+        return {"place": self._place}
 
     def reset(self, initial_state: State | None = None) -> None:
-        """Goes back to the first episode, or to a state's."""
+        """Goes back to the first episode, or to a state's place."""
         super().reset(initial_state)
-        self._position = initial_state["position"] if initial_state else 0
-        self._episode_id = initial_state["episode_id"] if initial_state else self._episode_id
+        self._place = initial_state["place"] if initial_state else (0, 0, self._place[2] + (self._place[3] > 0), 0)
 
     def close(self) -> None:
         super().close()

@@ -39,15 +39,13 @@ class Decoder:
         return self._frame
 
     def read(self, start: float, timestamps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """The frames at these times after `start`, as HWC, with room for one more."""
-        if len(timestamps) > min(self._stream.frames or np.inf, self.path.stat().st_size):
-            raise BadFile(self.path, f"it has {self._stream.frames} frames, but an episode in it has {len(timestamps)}")
+        """The frames at these times after `start`, as HWC. Nothing is allocated until one is known to fit `shape`."""
         tolerances = TOLERANCE + np.spacing(np.abs(timestamps).astype(np.float32))
         for i, (time, tolerance) in enumerate(zip(timestamps.tolist(), tolerances.tolist())):
             frame = self._at(start + time, tolerance)
             if not i:
                 channels = channels_of(self.path, shape, frame.height, frame.width)
-                frames = np.empty((len(timestamps) + 1, frame.height, frame.width, channels), np.uint8)
+                frames = np.empty((len(timestamps), frame.height, frame.width, channels), np.uint8)
             converted = self._converter.reformat(frame, format="gray" if channels == 1 else "rgb24")
             frames[i] = converted.to_ndarray().reshape(frames.shape[1:])
         return frames
