@@ -46,7 +46,7 @@ class Decoder:
             if not i:
                 channels = channels_of(self.path, shape, frame.height, frame.width)
                 frames = np.empty((len(timestamps), frame.height, frame.width, channels), np.uint8)
-            converted = self._converter.reformat(frame, format="gray" if channels == 1 else "rgb24")
+            converted = self._converter.reformat(frame, format="gray" if channels == 1 else "rgb24", threads=1)
             frames[i] = converted.to_ndarray().reshape(frames.shape[1:])
         return frames
 
