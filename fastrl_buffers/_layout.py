@@ -1,7 +1,7 @@
 """TensorDicts at the edges, flat lists of checked tensors inside."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,21 @@ def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
 
 def path(key: Key) -> tuple[str, ...]:
     return key if isinstance(key, tuple) else (key,)
+
+
+def key_of(parts: Sequence[str]) -> Key:
+    """The inverse of `path`."""
+    return tuple(parts) if parts[1:] else parts[0]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"{name!r} is no dtype of torch")
+    return dtype
 
 
 def under(keys: Iterable[Key], top: Key) -> list[Key]:
@@ -160,6 +175,13 @@ class Layout:
         tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
         device = device or next((leaf.device for leaf in tensors.values() if not leaf.is_cpu), CPU)
         return cls({key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in tensors.items()}, device)
+
+    def to_json(self) -> list[Any]:
+        return [[[*path(key)], dtype_name(dtype), [*shape]] for key, (dtype, shape) in self.fields.items()]
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Layout":
+        return cls({key_of(key): Field(dtype_named(dtype), tuple(shape)) for key, dtype, shape in fields})
 
     def select(self, keys: Iterable[Key]) -> "Layout":
         """Some of the keys, each at the place that it has in this layout's rows."""

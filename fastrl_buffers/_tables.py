@@ -20,6 +20,17 @@ def held(counters: np.ndarray, capacity: int) -> tuple[int, int]:
     return (oldest if oldest > written - capacity else written - capacity), written
 
 
+def runs(by_slot: np.ndarray, start: int, stop: int) -> list[np.ndarray]:
+    """Views of the entries of the serial numbers `start:stop`: before the ring wraps, and after."""
+    first = by_slot[start % len(by_slot) :][: stop - start]
+    return [first, by_slot[: stop - start - len(first)]]
+
+
+def batches_of(start: int, stop: int, size: int = 1 << 16) -> list[tuple[int, int]]:
+    """The range, cut at the multiples of `size`, so that work on it needs little memory."""
+    return [(max(start, at), min(stop, at + size)) for at in range(start - start % size, stop, size) if start < stop]
+
+
 class PackedTable:
     """Rows on the host with their columns side by side, so that reading one touches few cache lines."""
 

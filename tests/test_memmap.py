@@ -164,7 +164,7 @@ def test_files_go_at_exit_and_those_of_a_killed_owner_with_the_next(tmp_path):
     owner = fork.Process(target=own_and_die, args=(tmp_path,))
     owner.start()
     owner.join()
-    assert len(list(tmp_path.glob("*/rows"))) == 1
+    assert len(list(tmp_path.glob("*/*/rows"))) == 1
     code = f"import fastrl_buffers as fb; b = fb.ReplayBuffer(9, memmap_dir={str(tmp_path)!r}); b.add({{'x': [1]}})"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert list(tmp_path.iterdir()) == []
@@ -181,7 +181,7 @@ def test_a_buffer_beyond_the_disk_is_refused_with_its_size(tmp_path):
 def test_the_disks_blocks_are_taken_at_the_first_add(tmp_path):
     buffer = fb.ReplayBuffer(100_000, memmap_dir=tmp_path, **FULL)
     buffer.add(steps(0, 0, 1))
-    assert all(path.stat().st_blocks * 512 >= path.stat().st_size for path in tmp_path.glob("*/*"))
+    assert all(path.stat().st_blocks * 512 >= path.stat().st_size for path in tmp_path.glob("*/*/*"))
 
 
 def test_a_pool_that_cannot_grow_changes_nothing(tmp_path):

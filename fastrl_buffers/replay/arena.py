@@ -20,10 +20,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike
 
-from .._layout import Field, Key, Layout, path
+from .._layout import Layout
 
 _PREFIX = "fastrl-buffer-"
 
@@ -68,11 +67,75 @@ class Ram:
     def announced(self) -> Layout | None:
         return None
 
+    def section(self, generation: int) -> "Ram":
+        return self
+
+    def discard(self) -> None:
+        pass
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Ram, ()
 
 
-class Folder:
+class Files:
+    """Arrays as the files of one folder, somewhere in the `memmap_dir` that is `home`."""
+
+    def __init__(self, folder: Path, home: Path) -> None:
+        self.path, self._home = folder, home
+
+    def _open(self, name: str) -> int:
+        try:
+            return os.open(self.path / name, os.O_RDWR | os.O_CREAT, 0o600)
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"the files in memmap_dir={self._home} are gone; keep the buffer that made them open "
+                "while its copies are in use"
+            ) from None
+
+    def require(self, nbytes: int, what: str) -> None:
+        if nbytes > (free := shutil.disk_usage(self.path).free):
+            raise OSError(
+                errno.ENOSPC,
+                f"{what} need {_size(nbytes)}, but memmap_dir={self._home} has {free / 1e9:,.1f} GB free; "
+                "lower capacity, use optimize_memory, or choose another disk",
+            )
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
+        """The disk's blocks are taken now: a write to a mapped page that has none would kill the process."""
+        nbytes, file = max(1, math.prod(shape) * np.dtype(dtype).itemsize), self._open(name)
+        had = os.fstat(file).st_size
+        try:
+            if had < nbytes and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file, had, nbytes - had)
+            elif had < nbytes:
+                os.ftruncate(file, nbytes)
+            return np.ndarray(shape, dtype, mmap.mmap(file, nbytes))
+        except OSError as error:
+            os.ftruncate(file, had)
+            raise OSError(
+                error.errno, f"memmap_dir={self._home} cannot take a file of {_size(nbytes)}: {error.strerror}"
+            ) from error
+        finally:
+            os.close(file)
+
+    def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
+        return self.array(name, (rows, *array.shape[1:]), array.dtype)
+
+    def announce(self, layout: Layout) -> None:
+        """Tells other processes the layout, once all files are there."""
+        (self.path / "layout.new").write_text(json.dumps(layout.to_json()), "utf-8")
+        (self.path / "layout.new").replace(self.path / "layout.json")
+
+    def announced(self) -> Layout | None:
+        if not (self.path / "layout.json").exists():
+            return None
+        return Layout.from_json(json.loads((self.path / "layout.json").read_text("utf-8")))
+
+    def discard(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+class Folder(Files):
     """A folder of one buffer's files. A process has one such object for it, however many copies use it.
 
     `with folder.processes` takes a POSIX lock, which is not inherited by a fork and ends with its holder.
@@ -83,7 +146,8 @@ class Folder:
     def __init__(self, folder: Path) -> None:
         import fcntl  # Windows has none, and needs it for nothing else.
 
-        self.path, self.threads, self._fcntl = folder, threading.RLock(), fcntl
+        super().__init__(folder, folder.parent)
+        self.threads, self._fcntl = threading.RLock(), fcntl
         self._door = self._open("lock")
         weakref.finalize(self, os.close, self._door).atexit = False
         self._known[folder] = self
@@ -144,60 +208,14 @@ class Folder:
             return False
         return True
 
-    def _open(self, name: str) -> int:
-        try:
-            return os.open(self.path / name, os.O_RDWR | os.O_CREAT, 0o600)
-        except FileNotFoundError:
-            raise FileNotFoundError(
-                f"the files in memmap_dir={self.path.parent} are gone; keep the buffer that made them open "
-                "while its copies are in use"
-            ) from None
-
-    def require(self, nbytes: int, what: str) -> None:
-        if nbytes > (free := shutil.disk_usage(self.path).free):
-            raise OSError(
-                errno.ENOSPC,
-                f"{what} need {_size(nbytes)}, but memmap_dir={self.path.parent} has {free / 1e9:,.1f} GB free; "
-                "lower capacity, use optimize_memory, or choose another disk",
-            )
-
-    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
-        """The disk's blocks are taken now: a write to a mapped page that has none would kill the process."""
-        nbytes, file = max(1, math.prod(shape) * np.dtype(dtype).itemsize), self._open(name)
-        had = os.fstat(file).st_size
-        try:
-            if had < nbytes and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file, had, nbytes - had)
-            elif had < nbytes:
-                os.ftruncate(file, nbytes)
-            return np.ndarray(shape, dtype, mmap.mmap(file, nbytes))
-        except OSError as error:
-            os.ftruncate(file, had)
-            raise OSError(
-                error.errno, f"memmap_dir={self.path.parent} cannot take a file of {_size(nbytes)}: {error.strerror}"
-            ) from error
-        finally:
-            os.close(file)
-
-    def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
-        return self.array(name, (rows, *array.shape[1:]), array.dtype)
-
-    def announce(self, layout: Layout) -> None:
-        """Tells other processes the layout, once all files are there."""
-        fields = [(path(key), str(field.dtype), field.shape) for key, field in layout.fields.items()]
-        (self.path / "layout.new").write_text(json.dumps(fields), "utf-8")
-        (self.path / "layout.new").replace(self.path / "layout.json")
-
-    def announced(self) -> Layout | None:
-        if not (self.path / "layout.json").exists():
-            return None
-        fields: dict[Key, Field] = {}
-        for key, dtype, shape in json.loads((self.path / "layout.json").read_text("utf-8")):
-            fields[tuple(key) if key[1:] else key[0]] = Field(getattr(torch, dtype.split(".")[1]), tuple(shape))
-        return Layout(fields)
+    def section(self, generation: int) -> Files:
+        """Where one ring's arrays live. A load builds the next beside it."""
+        with contextlib.suppress(FileNotFoundError):  # `_open` tells of that.
+            (self.path / str(generation)).mkdir(exist_ok=True)
+        return Files(self.path / str(generation), self._home)
 
 
-Arena = Ram | Folder
+Arena = Ram | Files
 
 
 def _remove(folder: Path, claim: int, owner: int) -> None:

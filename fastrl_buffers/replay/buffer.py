@@ -16,7 +16,7 @@ from .._layout import CPU, Key, Rows, as_arrays, pack, unpack
 from .._tables import held
 from . import indices
 from .arena import Arena, Folder, Ram
-from .ring import COPIES, COUNTERS, UNSETTLED, Ring, Settings
+from .ring import COPIES, COUNTERS, GENERATION, UNSETTLED, Ring, Settings
 from .samplers import Prioritized, Uniform
 from .transfer import deliver
 from .units import Unit
@@ -72,7 +72,7 @@ class ReplayBuffer:
         self._rng, self._freeze = generator(seed, 2), flag("freeze_when_full", freeze_when_full)
         self._ring: Ring | None = None
         self._closed, self._process = False, os.getpid()
-        self._arena: Arena = Ram()
+        self._arena: Ram | Folder = Ram()
         self._remove: weakref.finalize | None = None
         if memmap_dir is not None:
             self._arena, self._remove = Folder.claim(memmap_dir, self)
@@ -99,15 +99,19 @@ class ReplayBuffer:
 
     def _settled(self) -> Ring | None:
         """The ring, if there is one yet, fit for use. The caller holds both of the arena's locks."""
-        if self._ring is None:
+        if self._ring is None or self._ring.generation != self._counters.item(GENERATION):
             if self._closed:
                 raise RuntimeError("this ReplayBuffer is closed; build a new one")
-            if (layout := self._arena.announced()) is None:
+            self._ring = None
+            if (layout := self._section().announced()) is None:
                 return None
-            self._ring = Ring(layout, self._settings, self._counters, self._arena)
+            self._ring = Ring(layout, self._settings, self._counters, self._section())
         if self._counters.item(UNSETTLED):
             self._ring.repair()
         return self._ring
+
+    def _section(self) -> Arena:
+        return self._arena.section(self._counters.item(GENERATION))
 
     def add(self, steps: Mapping[Any, Any], error: Any = None) -> None:
         """Copies in a TensorDict or a mapping of arrays. `error`, one a row, sets the rows' priorities."""
@@ -118,7 +122,7 @@ class ReplayBuffer:
         with self._arena.threads, self._arena.processes:
             ring = self._settled()
             if ring is None:
-                ring = self._ring = Ring.create(leaves, count, self._settings, self._counters, self._arena)
+                ring = self._ring = Ring.create(leaves, count, self._settings, self._counters, self._section())
             rows = ring.layout.check(leaves, count)
             if self._freeze and (room := self._capacity - len(self)) < count:
                 if not room:

@@ -104,6 +104,13 @@ class Hindsight(Unit):
             return retime(leaves, (~over).sum(1), length) if over.any() else leaves
         return leaves
 
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "strategy": self._strategy,
+            "ratio": self._ratio,
+            "length": None if self._start is None else self._least,
+        }
+
     def __repr__(self) -> str:
         length = "" if self._start is None else f", length={self._least}"
         return f"Hindsight(strategy={self._strategy!r}, ratio={self._ratio}{length})"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._layout import Field, Key, Layout, Rows, path
-from .._tables import PackedTable, held
+from .._tables import PackedTable, held, runs
 from ..kernels import frames
 from ..kernels.frames import FREE, SIZE, USED
 from ..steps import next_key
@@ -64,12 +64,21 @@ class _Pool:
             parts = [leaf[start : start + step] for leaf in leaves]
             given = torch.stack([part.movedim(self._axis + 1, 1) if self._axis else part for part in parts], 1)
             rest = given.reshape(-1).view(torch.uint8).numpy().view(self._frames.dtype).reshape(-1, words)
-            left = numbers[start : start + step].reshape(-1)
-            while (done := frames.intern(self._frames, self._refs, self._recent, self._state, rest, left)) < len(rest):
-                rest, left = rest[done:], left[done:]
-                # At this rate a full table needs size / fullness. Early rows share least, so that is capped.
-                self._resize(int(len(self._frames) * 1.125 * min(8, 1 / max(fullness, 1e-9))) + 1)
+            self.number(rest, numbers[start : start + step].reshape(-1), fullness)
         return [torch.from_numpy(numbers[:, i].copy()) for i in range(len(leaves))]
+
+    def number(self, given: np.ndarray, numbers: np.ndarray, fullness: float) -> None:
+        """Fills in the `numbers` of frames that are `given` as rows of words."""
+        while (done := frames.intern(self._frames, self._refs, self._recent, self._state, given, numbers)) < len(given):
+            given, numbers = given[done:], numbers[done:]
+            # At this rate a full table needs size / fullness. Early rows share least, so that is capped.
+            self._resize(int(len(self._frames) * 1.125 * min(8, 1 / max(fullness, 1e-9))) + 1)
+
+    @property
+    def words(self) -> np.ndarray:
+        """The frames that have been in use."""
+        self.follow()
+        return self._frames[: self._state.item(USED)]
 
     def release(self, numbers: Tensor) -> None:
         frames.release(self._refs, self._state, numbers.numpy().reshape(-1))
@@ -119,12 +128,12 @@ class PooledTable:
         self._pools = {key: pool for keys, pool in self._groups for key in keys}
         numbers = {key: Field(torch.int32, (pool.per_row,)) for key, pool in self._pools.items()}
         inner = Layout(layout.fields | numbers)
-        self._table = PackedTable(inner, capacity, counters, arena.array("rows", (capacity, inner.width), np.uint8))
+        self.numbered = PackedTable(inner, capacity, counters, arena.array("rows", (capacity, inner.width), np.uint8))
         self._parts: dict[tuple[Key, ...], Layout] = {inner.keys: inner}
 
     def _inner(self, keys: tuple[Key, ...]) -> Layout:
         if keys not in self._parts:
-            self._parts[keys] = self._table.layout.select(keys)
+            self._parts[keys] = self.numbered.layout.select(keys)
         return self._parts[keys]
 
     def _numbered(self, rows: Rows) -> Rows:
@@ -140,7 +149,7 @@ class PooledTable:
         return Rows(self._inner(rows.layout.keys), rows.count, list(leaves.values()))
 
     def _numbers(self, serials: np.ndarray, keys: tuple[Key, ...]) -> dict[Key, Tensor]:
-        return self._table.read(serials, self._inner(tuple(key for key in keys if key in self._pools)))
+        return self.numbered.read(serials, self._inner(tuple(key for key in keys if key in self._pools)))
 
     def _release(self, replaced: dict[Key, Tensor]) -> None:
         for key, numbers in replaced.items():
@@ -150,21 +159,59 @@ class PooledTable:
         oldest, written = held(self.counters, self.capacity)
         leaving = np.arange(oldest, min(written, written + rows.count - self.capacity))
         replaced = self._numbers(leaving, rows.layout.keys) if len(leaving) else {}
-        self._table.append(self._numbered(rows))
+        self.numbered.append(self._numbered(rows))
         self._release(replaced)
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         replaced = self._numbers(serials, rows.layout.keys)
-        self._table.write(serials, self._numbered(rows))
+        self.numbered.write(serials, self._numbered(rows))
         self._release(replaced)
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
-        leaves = self._table.read(serials, self._inner((part or self.layout).keys))
+        leaves = self.numbered.read(serials, self._inner((part or self.layout).keys))
         for key, pool in self._pools.items():
             if key in leaves:
                 pool.follow()
                 leaves[key] = pool.read(leaves[key])
         return leaves
+
+    @property
+    def pooled_keys(self) -> list[list[Key]]:
+        return [keys for keys, _ in self._groups]
+
+    @property
+    def nbytes(self) -> int:
+        """About the bytes in use."""
+        oldest, written = held(self.counters, self.capacity)
+        most = sum(min(pool.words.nbytes, (written - oldest) * self.layout.width) for _, pool in self._groups)
+        return (written - oldest) * self.numbered.layout.width + most
+
+    def _frames_in(self, rows: np.ndarray, keys: list[Key]) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+        """Views of the numbers under `keys` in packed rows, the distinct numbers, and each one's place among these."""
+        layout = self.numbered.layout
+        columns = [rows[:, layout.offsets[key] :][:, : layout.fields[key].nbytes].view(np.int32) for key in keys]
+        return columns, *np.unique(columns, return_inverse=True)
+
+    def export(self, start: int, stop: int) -> list[np.ndarray]:
+        """Packed rows that stand alone, and then for each pool the frames that their numbers count."""
+        arrays = [np.concatenate(runs(self.numbered.data, start, stop))]
+        for keys, pool in self._groups:
+            columns, distinct, places = self._frames_in(arrays[0], keys)
+            for column, numbers in zip(columns, places):
+                column[:] = numbers
+            arrays.append(pool.words.take(distinct, axis=0))
+        return arrays
+
+    def absorb(self, rows: np.ndarray, pools: list[np.ndarray], fullness: float) -> None:
+        """Takes in the frames of an `export`, as bytes, and renumbers its `rows` to match. It needs a `repair`."""
+        for (keys, pool), data in zip(self._groups, pools, strict=True):
+            columns, distinct, places = self._frames_in(rows, keys)
+            given, new = data.view(pool.words.dtype).reshape(-1, pool.words.shape[1]), np.empty_like(distinct)
+            if not np.array_equal(distinct, np.arange(len(given))):
+                given = given[distinct]
+            pool.number(given, new, fullness)
+            for column, numbers in zip(columns, new[places]):
+                column[:] = numbers
 
     def repair(self) -> None:
         numbers = self._numbers(np.arange(*held(self.counters, self.capacity)), self.layout.keys)

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 
 from .._layout import CPU, Key, Layout, Rows, path
-from .._tables import PackedTable, TensorTable, held
+from .._tables import PackedTable, TensorTable, batches_of, held, runs
 from ..kernels import links
-from ..kernels.memory import OLDEST
+from ..kernels.memory import OLDEST, WRITTEN
 from ..steps import IDS, MARKS, StepReader, marks_of, refuse_keys
 from .arena import Arena, Tally
 from .pooled import PooledTable
 from .samplers import Prioritized, Uniform
 from .units import Unit
 
-UNSETTLED, COPIES, COUNTERS = 2, 3, 4  # A buffer's counters go on from its table's.
+UNSETTLED, COPIES, GENERATION, COUNTERS = 2, 3, 4, 5  # A buffer's counters go on from its table's.
+_BLOCKS = 4096  # Updates are counted for this many parts of the ring.
 
 
 class Settings(NamedTuple):
@@ -53,6 +54,7 @@ class Ring:
 
     def __init__(self, given: Layout, settings: Settings, counters: np.ndarray, arena: Arena | Tally) -> None:
         self.capacity, self.unit, self._counters = settings.capacity, settings.unit, counters
+        self.generation = counters.item(GENERATION)  # A load replaces the ring with one of another.
         self._missing = [name for name in IDS if self.unit and name not in given.fields]
         full = Layout(given.fields | {name: MARKS.fields[name] for name in self._missing}, settings.storage_device)
         self.layout = full.select(given.keys)
@@ -67,18 +69,26 @@ class Ring:
         remedy = "remove the StepMerger, and call first_last on samples of Sequences(n, pad=True)"
         self._reader = StepReader(type(self.unit).__name__, unmerged=remedy)
         self._cleared = False  # If so, rows without ids need not go on from the last ones.
+        self._block = -(-self.capacity // _BLOCKS)
+        self._updates = arena.array("updates", (-(-self.capacity // self._block),), np.int64)
+        self.saved: dict[str, Any] = {}  # By checkpoint folder, which of its files hold rows of this ring.
 
     @classmethod
     def create(
         cls, leaves: dict[Key, Any], count: int, settings: Settings, counters: np.ndarray, arena: Arena
     ) -> "Ring":
         """A ring for rows like these. Whatever is wrong with them is found before anything is allocated."""
-        given, tally = Layout.of(leaves, CPU), Tally()
+        given = Layout.of(leaves, CPU)
         refuse_keys("ReplayBuffer", given.keys, ("index", "weight"))
         Layout.of(leaves, settings.storage_device).check(leaves, count)
-        trial = cls(given, settings, counters, tally)
         if settings.unit:
-            trial._in_order(leaves, count)
+            cls(given, settings, counters, Tally())._in_order(leaves, count)
+        return cls.allocate(given, settings, counters, arena)
+
+    @classmethod
+    def allocate(cls, given: Layout, settings: Settings, counters: np.ndarray, arena: Arena) -> "Ring":
+        cls(given, settings, counters, tally := Tally())
+        if settings.unit:
             settings.unit._admit(given)
         what = f"capacity={settings.capacity:,} rows of {given.width:,} bytes"
         arena.require(tally.nbytes, what)
@@ -119,7 +129,7 @@ class Ring:
             rows = self._append_with_ids(rows)
         else:
             self.table.append(rows)
-        return self._link(marks_of(rows)[-self.capacity :])
+        return self._link(marks_of(rows)[-self.capacity :], self._counters.item(WRITTEN))
 
     def _append_with_ids(self, rows: Rows) -> Rows:
         """If the rows are refused, so are the ids that were counted for them."""
@@ -134,12 +144,12 @@ class Ring:
         self._cleared = False
         return rows
 
-    def _link(self, marks: np.ndarray) -> int | None:
-        """Links in the newest rows, whose marks these are. Returns a lane that seems to have two writers."""
+    def _link(self, marks: np.ndarray, stop: int) -> int | None:
+        """Links in the rows before `stop` whose marks these are. Returns a lane that seems to have two writers."""
         assert self.unit is not None
         oldest, written = held(self._counters, self.capacity)
-        backwards = links.extend(self.links, self._heads, oldest, written - len(marks), marks, self.unit._cross)
-        self.draws.recount(self.unit._mark(self, oldest, written - len(marks), written), oldest, written)
+        backwards = links.extend(self.links, self._heads, oldest, stop - len(marks), marks, self.unit._cross)
+        self.draws.recount(self.unit._mark(self, oldest, stop - len(marks), stop), oldest, written)
         return None if backwards < 0 else int(marks[backwards]["env_id"])
 
     def prioritize(self, serials: np.ndarray, priorities: np.ndarray) -> None:
@@ -162,8 +172,15 @@ class Ring:
         chosen = torch.from_numpy(len(serials) - 1 - places[kept]).to(self.layout.device)
         rows = Rows(rows.layout, len(chosen), [tensor.index_select(0, chosen) for tensor in rows.tensors])
         self._counters[UNSETTLED] = 1
+        self._updates[distinct[kept] % self.capacity // self._block] += 1
         self.table.write(distinct[kept], rows)
         self._counters[UNSETTLED] = 0
+
+    def revision(self, start: int, stop: int) -> int:
+        """A number that grows whenever one of these rows, or a neighbour, is updated."""
+        first, last = start % self.capacity, start % self.capacity + stop - start - 1
+        blocks = last // self.capacity * len(self._updates) + last % self.capacity // self._block + 1
+        return sum(int(run.sum()) for run in runs(self._updates, first // self._block, blocks))
 
     def read(self, oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
         return self.read_rows(starts) if self.unit is None else self.unit._read(self, oldest, starts, rng)
@@ -188,8 +205,26 @@ class Ring:
             self.table.repair()
         if self.unit is not None:
             order, self._heads[:] = self.table.layout.select(MARKS.keys), 0
-            if written > oldest:
-                rows = order.check(self.table.read(np.arange(oldest, written), order), written - oldest)
-                self._link(marks_of(rows))
+            for start, stop in batches_of(oldest, written):
+                self._link(marks_of(order.check(self.table.read(np.arange(start, stop), order), stop - start)), stop)
         self.draws.repair(oldest, written)
         self._counters[UNSETTLED] = 0
+
+    def get_state(self) -> dict[str, Any]:
+        """What is neither a row nor in `draws.by_slot`, and cannot be worked out from those."""
+        highest = self.draws.highest(*held(self._counters, self.capacity))
+        return {"reader": self._reader.get_state(), "cleared": self._cleared, "highest": highest}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Once the rows are in place. Where rows without ids show that the env restarted, that is a break."""
+        self._reader.reset(state["reader"])
+        self._cleared = state["cleared"] or bool(state["reader"]["next_obs"])
+        self.draws.restore(state["highest"], self._counters.item(WRITTEN))
+        if self.unit is not None or isinstance(self.table, PooledTable):
+            self.repair()
+
+    def adopt(self, counters: np.ndarray) -> None:
+        """Moves to a buffer's counters, which have been set to this ring's."""
+        self._counters = self.table.counters = counters
+        if isinstance(self.table, PooledTable):
+            self.table.numbered.counters = counters

@@ -5,11 +5,12 @@ serial numbers the buffer holds: `oldest` up to, but without, `written`. Under a
 which say by slot how many eligible starts each row stands for.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from .._checks import flag, real
+from .._tables import batches_of
 from ..kernels import sumtree
 from .arena import Arena, Tally
 
@@ -43,6 +44,17 @@ class Draws:
     def repair(self, oldest: int, written: int) -> None:
         """Works out the state anew from the priorities and counts of the rows that are held."""
 
+    def by_slot(self) -> dict[str, np.ndarray]:
+        """Those of the priorities and counts that are kept."""
+        return {}
+
+    def highest(self, oldest: int, written: int) -> float:
+        """The highest priority seen so far. It brings `by_slot` up to date."""
+        return 0.0
+
+    def restore(self, highest: float, written: int) -> None:
+        """Takes note that the caller will fill in `by_slot`, and then call `repair`."""
+
 
 def _distinct(rng: np.random.Generator, total: int, count: int) -> np.ndarray:
     """Fractions that lie in the middle of `count` distinct ones of `total` equal parts."""
@@ -59,6 +71,9 @@ class Uniform:
 
     def __repr__(self) -> str:
         return f"Uniform(replacement={self._replacement})"
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"replacement": self._replacement}
 
     def _rows_needed(self, batch_size: int) -> int:
         return 1 if self._replacement else batch_size
@@ -102,6 +117,9 @@ class Prioritized:
     def __repr__(self) -> str:
         return f"Prioritized(alpha={self.alpha}, beta={self.beta}, eps={self.eps}, normalize={self.normalize!r})"
 
+    def _arguments(self) -> dict[str, Any]:
+        return {"alpha": self._alpha, "eps": self._eps, "normalize": self._normalize}
+
     def _rows_needed(self, batch_size: int) -> int:
         return 1
 
@@ -133,7 +151,9 @@ class _TreeDraws(Draws):
 
     def _catch_up(self, oldest: int, written: int) -> None:
         if (known := self._known.item()) != written:
-            sumtree.fill(self._tree, max(known, oldest), written, max(1.0, self._highest.item()))
+            start, priority = max(known, oldest), max(1.0, self._highest.item())
+            while start < written:  # In batches, which need little memory.
+                sumtree.fill(self._tree, start, start := min(written, start + (1 << 16)), priority)
             self._known[0] = written
 
     def available(self, count: int, oldest: int, written: int) -> bool:
@@ -165,7 +185,21 @@ class _TreeDraws(Draws):
         _, _, priorities, counts, _, capacity = self._tree
         first = max(0, written - capacity)
         (counts if len(counts) else priorities)[np.arange(first, oldest) % capacity] = 0
-        sumtree.refresh(self._tree, np.arange(first, written))
+        for start, stop in batches_of(first, written):
+            sumtree.refresh(self._tree, np.arange(start, stop))
+
+    def by_slot(self) -> dict[str, np.ndarray]:
+        _, _, priorities, counts, _, capacity = self._tree
+        return {
+            name: array[:capacity] for name, array in (("priorities", priorities), ("counts", counts)) if len(array)
+        }
+
+    def highest(self, oldest: int, written: int) -> float:
+        self._catch_up(oldest, written)
+        return self._highest.item()
+
+    def restore(self, highest: float, written: int) -> None:
+        self._highest[0], self._known[0] = highest, written
 
 
 def _priorities(error: np.ndarray, alpha: float, eps: float) -> np.ndarray:

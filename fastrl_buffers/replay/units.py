@@ -3,7 +3,7 @@
 The protocol, the underscored members of `Unit`, is private.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,6 +23,10 @@ class Unit:
     _start: int | None = 0  # The place of the start in a sample's time dimension, if it has one.
     _least = 1  # The fewest rows in which a start can be eligible.
     _needs = "a row"  # What a start needs, for an error message.
+
+    def _arguments(self) -> dict[str, Any]:
+        """Those that it was built with, apart from functions."""
+        raise NotImplementedError
 
     def _admit(self, layout: Layout) -> None:
         """Raises if rows of this layout cannot be read as this unit."""
@@ -100,11 +104,14 @@ class Sequences(Unit):
     def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
         return read_steps(ring, oldest, starts, self._burn_in, self._length)
 
-    def __repr__(self) -> str:
+    def _arguments(self) -> dict[str, Any]:
         length, stride, pad, ends = self._rule
-        given = {"burn_in": self._burn_in, "stride": stride > 1 and stride, "cross_episodes": self._cross}
-        given |= {"pad": pad, "prioritize_ends": ends}
-        return f"Sequences({length}{''.join(f', {name}={value}' for name, value in given.items() if value)})"
+        given = {"length": length, "burn_in": self._burn_in, "stride": stride, "cross_episodes": self._cross}
+        return given | {"pad": pad, "prioritize_ends": ends}
+
+    def __repr__(self) -> str:
+        given = self._arguments() | {"length": None, "stride": self._rule[1] > 1 and self._rule[1]}
+        return f"Sequences({self._length}{''.join(f', {name}={value}' for name, value in given.items() if value)})"
 
 
 class Episodes(Unit):
@@ -123,6 +130,9 @@ class Episodes(Unit):
     def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
         ahead = links.walk_all(ring.links, oldest, starts, np.full(len(starts), len(ring.links)))[1]
         return read_steps(ring, oldest, starts, 0, int(ahead.max()) + 1)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"min_length": self._least}
 
     def __repr__(self) -> str:
         return f"Episodes(min_length={self._least})"
