@@ -24,6 +24,8 @@ def _open(name: str, args: argparse.Namespace) -> Dataset:
     where, keys = Path(name), args.keys and [tuple(key.split("/")) for key in args.keys]
     if (where / "meta").is_dir():
         return read_lerobot(where, args.episodes, keys=keys, follow_links=args.follow_links)
+    if where.is_file() and where.suffix in (".json", ".jsonl", ".hdf5", ".arrow", ".parquet", ".mp4"):
+        raise ValueError(f"{where} is only a part of a dataset; give the dataset's folder")
     if where.is_file() or where.suffix == ".demo" or (where.is_dir() and demo_files(where)):
         return read_demo(where, args.episodes, keys=keys)
     if where.is_dir() and not any((where / marker).exists() for marker in ("data/metadata.json", "metadata.json")):
@@ -116,3 +118,7 @@ def _as_flags(message: str) -> str:
     return re.sub(
         r"\b(overwrite|follow_links|video|keys)=(True)?", lambda match: f"--{match[1].replace('_', '-')}", message
     )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -103,7 +103,7 @@ class Pipe(BaseNode):
 
     def _halt(self) -> None:
         """Before a close: makes the graph refuse further items, so that a thread that is inside it soon leaves."""
-        for node in _upstream(self, lambda node: True):
+        for node in graph_of(self):
             if isinstance(node, Pipe):
                 node._halted, node._ready = True, False
 
@@ -115,7 +115,7 @@ class Pipe(BaseNode):
 
     def find(self, cls: type[T]) -> T | None:
         """The nearest stage of this class, from this one upstream, or None."""
-        return next((node for node in _upstream(self, lambda node: True) if isinstance(node, cls)), None)
+        return next((node for node in graph_of(self) if isinstance(node, cls)), None)
 
     def as_datapipe(self) -> IterDataPipe:
         """This pipe as a torch `IterDataPipe`. Like the pipe, it continues where it stopped."""
@@ -228,6 +228,11 @@ def _upstream(start: Pipe, passes: Callable[[Any], bool]) -> list[Any]:
             if not any(source is seen for seen in nodes):
                 nodes.append(source)
     return nodes
+
+
+def graph_of(pipe: Any) -> list[Any]:
+    """The pipe and all that can be seen upstream of it, nearest first."""
+    return _upstream(pipe, lambda node: True)
 
 
 def _stop_threads(node: Any) -> None:

@@ -94,3 +94,9 @@ def test_the_command_on_a_dataset_that_is_partly_here(tmp_path, capsys):
     assert "2 of the 100 listed" in capsys.readouterr().out
     assert main(["convert", path, str(tmp_path)]) == 1
     assert "--episodes 29 30" in capsys.readouterr().err
+
+
+def test_like_does_not_let_merged_rows_pass_for_steps():
+    live = next(fb.GymStepper("CartPole-v1"))
+    with pytest.raises(ValueError, match="are merged"):
+        fb.fill(fb.StepMerger(fb.GymStepper("CartPole-v1", max_steps=9)), fb.ReplayBuffer(9), like=live)

@@ -268,3 +268,52 @@ def test_a_done_inside_a_recording_ends_an_episode_and_other_features_ride_along
     assert rows["step_id"].tolist() == [0, 1, 2, 3, 0, *range(7)]
     for key in ("terminated", "next_success", "action.grip", ("obs", "state.raw"), "lerobot_step_id"):
         assert rows[key].tolist() == marks
+
+
+@pytest.fixture
+def ours(tmp_path):
+    return fb.write_lerobot(fb.GymStepper("Pendulum-v1", seed=0, max_steps=9), tmp_path / "set", fps=10, task="try")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda info: info.update(fps=30), r"info.json: its fps is 30, but the frames in .* are 0.1 s apart"),
+        (lambda info: info["features"]["action"].update(dtype="float16"), "action holds float32"),
+    ],
+)
+def test_an_fps_or_a_dtype_that_the_data_belies_is_refused(ours, change, message):
+    edit_json(ours / "meta/info.json", change)
+    with pytest.raises(ValueError, match=message):
+        list(fb.read_lerobot(ours))
+
+
+def test_features_that_were_added_to_a_dataset_of_ours_are_read(ours):
+    file = ours / "data/chunk-000/file-000.parquet"
+    pq.write_table(pq.read_table(file).append_column("next.success", pa.array(range(9))), file)
+    edit_json(
+        ours / "meta/info.json", lambda info: info["features"].update({"next.success": info["features"]["index"]})
+    )
+    assert next(fb.read_lerobot(ours))["next_success"].tolist() == list(range(9))
+
+
+def test_keys_may_name_a_successor_or_what_always_stays(ours):
+    assert "obs" in next(fb.read_lerobot(ours, keys=["next_obs", "step_id"]))
+
+
+@samples
+def test_the_video_of_a_longer_episode_is_refused(tmp_path):
+    videos = copy_of("lerobot/g1_v2.1", tmp_path) / "videos/chunk-000/observation.images.cam_high"
+    (videos / "episode_000030.mp4").replace(videos / "episode_000029.mp4")
+    with pytest.raises(ValueError, match=r"episode_000029.mp4: it has 277 frames, but episode 29 has 221"):
+        next(fb.read_lerobot(tmp_path / "copy", [29]))
+
+
+def test_a_frame_that_the_decoder_had_to_patch_up_is_refused(tmp_path):
+    steps, noise = to_item(episode([0] * 40, "truncated")), torch.randint(256, (41, 64, 64, 3), dtype=torch.uint8)
+    steps.update({"obs": noise[:-1], "next_obs": noise[1:]})
+    (file,) = fb.write_lerobot([steps], tmp_path / "set", fps=10, task="try", video=True).rglob("*.mp4")
+    whole = file.read_bytes()
+    file.write_bytes(whole[: len(whole) // 2] + bytes(512) + whole[len(whole) // 2 + 512 :])
+    with pytest.raises(ValueError, match=r"file-000.mp4: its frame at .* is damaged"):
+        list(fb.read_lerobot(tmp_path / "set"))

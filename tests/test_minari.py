@@ -10,12 +10,13 @@ import pytest
 import torch
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
+from torchdata.nodes import Mapper
 
 import fastrl_buffers as fb
 
 from .envs import Echo
 from .recordings import SAMPLES, copy_of, edit_json, samples, varied
-from .streams import column, to_rows
+from .streams import column, episode, to_item, to_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is (set to )?None")
 formats = pytest.mark.parametrize("kind", ["hdf5", "arrow"])
@@ -147,3 +148,34 @@ def test_a_fault_names_its_file_and_cause(kind, spoil, message, tmp_path):
     spoil((root := copy_of(f"minari/cartpole/{kind}-v0", tmp_path)) / "data")
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         list(fb.read_minari(root))
+
+
+def test_arrow_takes_the_longest_episode_that_minari_can_read_and_no_longer(tmp_path):
+    def steps(count):
+        return [to_item(episode([0] * count, "truncated"))]
+
+    assert len(next(fb.read_minari(fb.write_minari(steps(32_767), tmp_path / "a", data_format="arrow")))) == 32_767
+    with pytest.raises(ValueError, match=r"32,768 steps.*write it as hdf5"):
+        fb.write_minari(steps(32_768), tmp_path / "b", data_format="arrow")
+
+
+def test_minari_lists_a_dataset_in_a_namespace(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    fb.write_minari(fb.GymStepper("CartPole-v1", max_steps=5), tmp_path / "me/cart-v0")
+    assert list(minari.list_local_datasets()) == ["me/cart-v0"]
+
+
+def test_spaces_and_tasks_are_taken_only_where_the_sources_agree(tmp_path):
+    steppers = [fb.GymStepper(name, seed=0, max_steps=9) for name in ("FrozenLake-v1", "CliffWalking-v1")]
+    read = fb.read_minari(fb.write_minari(fb.Interleave(steppers), tmp_path / "a"))
+    assert (read.observation_space.contains(np.array(36)), read.action_space) == (True, steppers[0].action_space)
+
+    readers = [fb.read_lerobot(fb.write_lerobot([varied()], tmp_path / task, fps=5, task=task)) for task in "xy"]
+    with pytest.warns(UserWarning, match="number their tasks differently"):
+        assert fb.read_minari(fb.write_minari(fb.Interleave(readers), tmp_path / "b")).tasks == {}
+
+
+def test_values_outside_the_stored_space_bring_a_warning(tmp_path):
+    shifted = Mapper(fb.GymStepper("CartPole-v1", max_steps=5), lambda steps: steps.set("action", steps["action"] + 5))
+    with pytest.warns(UserWarning, match=r"'action' has values outside Discrete\(2\)"):
+        fb.write_minari(fb.NanGuard(shifted), tmp_path / "set")

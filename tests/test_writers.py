@@ -180,3 +180,19 @@ def test_a_missing_dependency_names_its_extra(monkeypatch, tmp_path):
         for call in (partial(WRITERS[kind][0], varied()), WRITERS[kind][1]):
             with pytest.raises(ImportError, match=rf"fastrl_buffers\[{extra}\]"):
                 call(tmp_path)
+
+
+@pytest.mark.parametrize("marker", ['{"my": "notes"}', None])
+def test_overwrite_spares_a_folder_with_more_than_a_dataset(marker, tmp_path):
+    fb.write_minari([varied()], folder := tmp_path / "set")
+    mine = folder / ("data/metadata.json" if marker else "train.py")
+    mine.write_text(marker or "pass")
+    with pytest.raises(FileExistsError, match="is no dataset" if marker else r"also holds \['train.py'\]"):
+        fb.write_minari([varied()], folder, overwrite=True)
+    assert mine.exists()
+
+
+@writers
+def test_an_endless_stepper_is_refused_behind_our_stages(write, read, tmp_path):
+    with pytest.raises(ValueError, match="this GymStepper does not"):
+        write(fb.EpisodeStats(fb.GymStepper("CartPole-v1")), tmp_path / "set")

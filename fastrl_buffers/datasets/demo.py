@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._files import BadFile, PathLike, as_path, reading, require_file
 from .._layout import Key
 from ..steps import next_key
 from .demo_records import Brain, Record
-from .files import BadFile, PathLike, as_path, reading, require_file
 from .protobuf import Message, framed
 from .source import Dataset, Episode, pair
 

@@ -101,6 +101,8 @@ def _plan(
     if fields is not None:
         if missing := [key for key in fields if key not in plan]:
             raise ValueError(f"like has the keys {missing}, but the source has {list(plan)}; use rename, or fewer keys")
+        if "span" in plan and "span" not in fields:
+            raise ValueError("the source's rows are merged (they have 'span'), but like's are not; merge both or none")
         return {key: plan[key] for key in fields}
     if kept is not None:
         if missing := [key for key in kept if not under(plan, key)]:

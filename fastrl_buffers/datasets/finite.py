@@ -8,7 +8,7 @@ from tqdm import tqdm
 from .._checks import flag
 from .._layout import Layout, unpack
 from ..envs.base import Stepper
-from ..pipe import Pipe
+from ..pipe import Pipe, graph_of
 from ..replay.buffer import ReplayBuffer
 from ..stages.replay import Batches
 from .source import Dataset
@@ -17,9 +17,23 @@ BATCH_BYTES = 4 << 20
 _QUIET_SECONDS = 2
 
 
-def upstream(source: Any) -> Dataset | Stepper | None:
-    """The reader or stepper that `source` draws from."""
-    return (source.find(Dataset) or source.find(Stepper)) if isinstance(source, Pipe) else None
+def told(source: Any, name: str) -> list[Any]:
+    """The distinct values of an attribute among the readers and steppers that `source` draws from."""
+    values: list[Any] = []
+    for node in graph_of(source) if isinstance(source, Pipe) else ():
+        if isinstance(node, Dataset | Stepper) and (value := getattr(node, name, None)) not in values:
+            values.append(value)
+    return values
+
+
+def _endless(source: Any) -> Any:
+    """A source that never ends, if only our own stages, which pass that on, come after it."""
+    nodes = graph_of(source) if isinstance(source, Pipe) else []
+    if all(type(node).__module__.startswith("fastrl_buffers.") for node in nodes):
+        for node in nodes:
+            if isinstance(node, Batches) or (isinstance(node, Stepper) and node.max_steps is None):
+                return node
+    return None
 
 
 def known_rows(source: Any) -> int | None:
@@ -33,8 +47,8 @@ def items(name: str, source: Any, label: str, progress: bool | None) -> Iterator
             f"{name} must be a pipe, an iterable of TensorDicts or a ReplayBuffer, not {type(source).__name__}; "
             "a path needs a reader, such as read_minari"
         )
-    if isinstance(source, Batches) or (isinstance(source, Stepper) and source.max_steps is None):
-        raise ValueError(f"{name} must end, but this {type(source).__name__} does not; give a stepper max_steps")
+    if (endless := _endless(source)) is not None:
+        raise ValueError(f"{name} must end, but this {type(endless).__name__} does not; give a stepper max_steps")
     delay = _QUIET_SECONDS if progress is None else 0
     options = {"desc": label, "delay": delay, "disable": progress is not None and not flag("progress", progress)}
     given = _slices(source) if isinstance(source, ReplayBuffer) else [source] if isinstance(source, Mapping) else source

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .files import BadFile, Folder, count, optional, read_json, reading, require_file
+from .._files import BadFile, Folder, count, optional, read_json, reading, require_file
 from .notes import Notes
 
 INFO, TASKS, NOTES = "meta/info.json", "meta/tasks.parquet", "meta/fastrl_buffers.json"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from .._checks import key_list
+from .._files import BadFile, PathLike, as_path, optional, reading, require_file
 from .._layout import Key, under
 from ..steps import next_key
-from .files import BadFile, PathLike, as_path, optional, reading, require_file
 from .images import open_image
 from .lerobot_meta import BOOKKEEPING, DONE, NOTES, REWARD, TRUNCATED, Entry, Meta
 from .parquet import Cursor, to_numpy
@@ -18,6 +18,7 @@ from .source import Dataset, Episode
 from .video import Decoder, channels_of
 
 PIECE_BYTES = 16 << 20  # Of frames. Arrays of this size reuse their memory, and larger ones take new pages.
+_SPARE_FRAMES = 2  # A camera may stop a moment after the rest.
 _OUTCOMES = {REWARD: "reward", DONE: "terminated", TRUNCATED: "truncated"}
 _PLACES = {"episode_index": "int64", "frame_index": "int64", "task_index": "int64", "timestamp": "float64"}
 _TAKEN = ("reward", "terminated", "truncated", "env_id", "episode_id", "step_id", "obs", "final_obs_missing")
@@ -68,7 +69,9 @@ class LeRobotDataset(Dataset):
         self._open: dict[str, Any] = {}  # The file that was last read, for each camera and kind of table.
         self._choose_episodes(episodes, {number: entry.length for number, entry in meta.entries.items()})
         self._columns = {column.key: column for column in meta.notes.columns} if meta.notes else {}
-        names = {key: str(column.name) for key, column in self._columns.items()} or _stream_keys(list(meta.features))
+        names = {key: str(column.name) for key, column in self._columns.items()}
+        added = _stream_keys([name for name in meta.features if name not in names.values()])
+        names |= {key: name for key, name in added.items() if not any(under([key], own) for own in names)}
         if missing := set(names.values()).difference(meta.features):
             raise BadFile(meta.folder / NOTES, f"it lists {sorted(missing)}, but info.json does not; remove this file")
         asked = None if keys is None else key_list("keys", keys)
@@ -138,6 +141,11 @@ class LeRobotDataset(Dataset):
                 )
             if unknown := set(np.unique(task).tolist()).difference(self.tasks):
                 raise BadFile(file, f"it has task_index {min(unknown)}, which is not in meta/tasks")
+            gaps = np.diff(to_numpy(file, table, "timestamp", "float64", ()))
+            if len(gaps) and (gap := np.median(gaps)) > 0 and not 0.75 < gap * meta.fps < 1.33:
+                raise BadFile(
+                    meta.file, f"its fps is {meta.fps:g}, but the frames in {entry.data} are {gap:.4g} s apart"
+                )
             self._loaded = number, table
         return self._loaded[1]
 
@@ -154,6 +162,8 @@ class LeRobotDataset(Dataset):
         for name in self._cameras:
             with reading(video := meta.folder / entry.videos[name][0]):
                 decoder = self._reader(f"video {name}", video, Decoder)
+                if meta.version == "v2.1" and decoder.count > entry.length + _SPARE_FRAMES:
+                    raise BadFile(video, f"it has {decoder.count} frames, but episode {number} has {entry.length}")
                 values[name] = decoder.read(entry.videos[name][1], times, meta.features[name].shape)
 
         finals = self._finals(number) if meta.notes and not goes_on else {}
@@ -170,7 +180,8 @@ class LeRobotDataset(Dataset):
         return Episode(_with_ends(leaves, np.arange(start, start + length) == entry.length - 1), 0, goes_on)
 
     def _finals(self, number: int) -> dict[str, np.ndarray]:
-        meta, entry, names = self._meta, self._meta.entries[number], [self._names[key] for key in self._chained]
+        meta, entry = self._meta, self._meta.entries[number]
+        names = [self._names[key] for key in self._chained if key in self._columns]
         with reading(file := meta.folder / str(entry.finals)):
             table = self._table(
                 "finals", file, ["episode_index", *names], meta.held[entry.data], meta.places[number], 1

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from .._checks import real
+from .._files import PathLike, as_path, new_folder, optional
 from .._layout import NUMPY_DTYPES, Key, as_tensor, pack, path
 from .._models import call
 from ..steps import next_key
 from .episodes import Sorter
-from .files import PathLike, as_path, new_folder, optional
 from .images import encode_png
 from .lerobot_meta import BOOKKEEPING, DONE, FINALS, INFO, NOTES, REWARD, TASKS, TRUNCATED
 from .lerobot_stats import ImageStats, NumberStats
@@ -64,6 +64,8 @@ def write_lerobot(
         raise TypeError(f"task must be a string, or a function of a step that returns one, not {task!r}")
     if video not in (False, True, "h264", "av1"):
         raise ValueError(f"video must be False, True, 'h264' or 'av1', not {video!r}")
+    if video == "av1" and rate > 240:
+        raise ValueError(f"video='av1' takes an fps of at most 240, not {fps}; pass video='h264'")
     if not isinstance(robot_type, str | None):
         raise TypeError(f"robot_type must be a string, not {robot_type!r}")
     codec = CODECS[video if isinstance(video, str) else "lossless"] if video else None

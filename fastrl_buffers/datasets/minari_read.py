@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from .._files import BadFile, Folder, PathLike, as_path, count, optional, read_json, reading, require_file
 from .._layout import Key, path
 from ..steps import FLAGS, next_key
-from .files import BadFile, Folder, PathLike, as_path, count, optional, read_json, reading, require_file
 from .notes import Notes
 from .source import Dataset, Episode, pair
 
 NOTES = "fastrl_buffers"  # Our entry in a dataset's metadata.
+MOST_ARROW_STEPS = 32_767  # Arrow cuts a longer episode into batches, of which minari reads the first.
 _MAX_RATIO = 1100  # Deflate cannot shrink data by more.
 
 
@@ -75,7 +76,7 @@ class MinariDataset(Dataset):
         meta = read_json(file)
         with reading(file):
             if meta["minari_version"] not in minari.supported_dataset_versions:
-                raise BadFile(file, f"its version {meta['minari_version']!r} is unknown; upgrade minari")
+                raise BadFile(file, f"its version {meta['minari_version']!r} is unknown to minari {minari.__version__}")
             if (kind := meta["data_format"]) not in ("hdf5", "arrow", "parquet"):
                 raise BadFile(file, f"its data_format {kind!r} is unknown; it must be hdf5, arrow or parquet")
             self.format, self._hdf5 = f"Minari {kind}", kind == "hdf5"
@@ -118,6 +119,9 @@ class MinariDataset(Dataset):
 
     def _leaves(self, number: int) -> dict[Key, Any]:
         file, length = self._checked(number), self._lengths[number]
+        if self.format == "Minari arrow" and length > MOST_ARROW_STEPS:
+            cause = f"it has {length:,} steps, but Minari reads only {MOST_ARROW_STEPS:,} of an episode from arrow"
+            raise BadFile(file, f"{cause}; leave it out with episodes=, or record it as hdf5")
 
         def column(key: Key, values: Any, shape: tuple[int, ...]) -> np.ndarray:
             if (array := np.array(values, copy=None)).shape != shape:

@@ -1,6 +1,8 @@
 """write_minari: steps as a Minari dataset, through the minari package."""
 
+import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from .._files import PathLike, as_path, new_folder, optional
 from .._layout import NUMPY_DTYPES, Field, Key, nest, path, under
 from ..steps import FLAGS, next_key
 from .episodes import Sorter
-from .files import PathLike, as_path, new_folder, optional
-from .finite import upstream
-from .minari_read import NOTES, space_leaves
+from .finite import told
+from .minari_read import MOST_ARROW_STEPS, NOTES, space_leaves
 from .notes import Column, Notes
 
 
@@ -50,17 +52,19 @@ def write_minari(
     if not isinstance(env, gym.Env | None):
         raise TypeError(f"env must be a gymnasium env or its id, not {type(env).__name__}")
     with new_folder(where, overwrite) as draft:
-        sorter, origin = Sorter("write_minari", steps, ["obs"], partial, progress), upstream(steps)
-        notes = Notes(_columns(sorter))
-        notes.tasks = getattr(origin, "tasks", {})
-        both = [
-            _space(top, sorter.layout.fields, getattr(env or origin, name, None), strict=env is not None)
-            for top, name in (("obs", "observation_space"), ("action", "action_space"))
-        ]
+        sorter = Sorter("write_minari", steps, ["obs"], partial, progress)
+        notes, tasks = Notes(_columns(sorter)), [each for each in told(steps, "tasks") if each]
+        notes.tasks = tasks[0] if len(tasks) == 1 else {}
+        if tasks[1:]:
+            warnings.warn("the sources number their tasks differently, so no task's text is stored", stacklevel=2)
+        both = []
+        for top, name in (("obs", "observation_space"), ("action", "action_space")):
+            given = told(steps, name) if env is None else [getattr(env, name)]
+            both.append(_space(top, sorter.layout.fields, given[0] if len(given) == 1 else None, env is not None))
         storage = optional("minari.dataset.minari_storage", "minari").MinariStorage.new(
             draft / "data", *both, env and env.spec, data_format, jpeg_encoding=False
         )
-        episodes = _episodes(sorter, notes, *both)
+        episodes = _episodes(sorter, notes, data_format, *both)
         for first in episodes:
             storage.update_episodes(_some(first, episodes, sorter.layout.width))
         # No reader takes a dataset that lacks these.
@@ -79,7 +83,10 @@ def _some(episode: Any, rest: Iterator[Any], width: int) -> Iterator[Any]:
 
 
 def _dataset_id(where: Path) -> str:
-    name = re.sub(r"[^-\w]", "_", where.resolve().name)
+    """Among Minari's own datasets, the folders above it are its namespace."""
+    where, home = where.resolve(), Path(os.getenv("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    parts = where.relative_to(home).parts if home in where.parents else [where.name]
+    name = "/".join(re.sub(r"[^-\w]", "_", part) for part in parts)
     return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
 
 
@@ -136,10 +143,27 @@ def _shaped(space: Any, tree: Any) -> Any:
     return {name: _shaped(inner, tree[name]) for name, inner in space.items()} if isinstance(tree, dict) else tree
 
 
-def _episodes(sorter: Sorter, notes: Notes, seen: spaces.Space[Any], done: spaces.Space[Any]) -> Iterator[Any]:
+def _lies_in(values: np.ndarray, space: Any) -> bool:
+    if isinstance(space, spaces.Discrete):
+        return bool(space.start <= values.min() and values.max() < space.start + space.n)
+    return not isinstance(space, spaces.Box) or not ((values.min(0) < space.low) | (values.max(0) > space.high)).any()
+
+
+def _episodes(sorter: Sorter, notes: Notes, kind: str, seen: Any, done: Any) -> Iterator[Any]:
     buffer = optional("minari.data_collector", "minari").EpisodeBuffer
+    bounds = {key: leaf for key, _, leaf in space_leaves("obs", seen)}
+    bounds |= {key: leaf for key, _, leaf in space_leaves("action", done) if leaf.dtype.kind != "f"}  # Never clipped.
     for number, episode in enumerate(sorter):
+        if kind == "arrow" and episode.length > MOST_ARROW_STEPS:
+            raise ValueError(
+                f"an episode has {episode.length:,} steps, but Minari reads only {MOST_ARROW_STEPS:,} back from arrow; "
+                "write it as hdf5"
+            )
         leaves = notes.take(number, episode)
+        for key in [key for key, space in bounds.items() if not _lies_in(leaves[key], space)]:
+            warnings.warn(
+                f"{key!r} has values outside {bounds.pop(key)}, the space that is stored; pass env=", stacklevel=3
+            )
         tree = nest(leaves | {key: np.concatenate([leaves[key], leaves[next_key(key)][-1:]]) for key in sorter.chained})
         infos = {}
         for key, name, field, _ in notes.columns:

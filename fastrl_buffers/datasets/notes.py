@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._files import BadFile, count, reading
 from .._layout import NUMPY_DTYPES, Field, Key, as_tensor, path
-from .files import BadFile, count, reading
 from .source import Episode
 
 VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .files import BadFile, optional
+from .._files import BadFile, optional
 
 
 class Cursor:
@@ -65,7 +65,8 @@ def to_numpy(file: Path, table: Any, name: str, dtype: str, shape: tuple[int, ..
     array = values.to_numpy(zero_copy_only=False).reshape(len(table), *shape)
     with np.errstate(invalid="ignore"):
         cast = array.astype(dtype)
-    if array.dtype.kind not in "biuf" or (cast.dtype.kind != "f" and (cast != array).any()):
+    rounded = dtype in ("float32", "float64")  # Many datasets declare float32 and hold float64.
+    if array.dtype.kind not in "biuf" or not (rounded or np.array_equal(cast, array, equal_nan=True)):
         raise BadFile(file, f"{name} holds {array.dtype}, but the metadata gives it {dtype}")
     return cast
 

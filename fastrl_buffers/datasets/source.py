@@ -9,10 +9,10 @@ import torch
 from tensordict import TensorDictBase
 
 from .._checks import key_list, whole
-from .._layout import Key, Layout, as_tensor, pack, path, under
+from .._files import BadFile, reading
+from .._layout import Key, Layout, as_tensor, pack, under
 from ..pipe import Pipe, State
-from ..steps import FLAGS, next_key
-from .files import BadFile, reading
+from ..steps import FLAGS, IDS, next_key
 
 _ALWAYS = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")
 
@@ -72,10 +72,12 @@ class Dataset(Pipe):
             return list(available)
         chosen = {key for top in _ALWAYS for key in under(available, top)}
         for wanted in key_list("keys", keys):
-            found = under(available, wanted) or [
-                key for key, name in available.items() if f"{name}.".startswith(f"{wanted}.")
+            found = [
+                key
+                for key, name in available.items()
+                if under([key, next_key(key)], wanted) or f"{name}.".startswith(f"{wanted}.")
             ]
-            if not found and path(wanted)[0] != "next_obs":
+            if not found and wanted not in (*_ALWAYS, *IDS):
                 raise ValueError(f"keys has {wanted!r}, but {self.path} has only {list(available)}")
             chosen.update(found)
         chosen.update([*map(next_key, chosen)])

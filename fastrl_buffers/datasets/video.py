@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .files import BadFile, optional
+from .._files import BadFile, optional
 from .images import MAX_PIXELS
 
 TOLERANCE = 1e-4  # The seconds by which a frame may miss its time.
@@ -24,6 +24,7 @@ class Decoder:
         self._converter = av.video.reformatter.VideoReformatter()
         self._frames: Iterator[Any] = self._container.decode(stream)
         self._frame: Any = None
+        self.count = stream.frames  # 0 if the file does not tell.
 
     def _at(self, time: float, tolerance: float) -> Any:
         now = 0.0 if self._frame is None else self._frame.time
@@ -33,6 +34,8 @@ class Decoder:
         while self._frame is None or self._frame.time < time - tolerance:
             if (frame := next(self._frames, None)) is None:
                 raise BadFile(self.path, f"it ends before the frame at {time:.4f} s, so it is cut off or another's")
+            if frame.is_corrupt:
+                raise BadFile(self.path, f"its frame at {frame.time:.4f} s is damaged; get it again")
             self._frame = frame
         if self._frame.time > time + tolerance:
             raise BadFile(self.path, f"it has no frame at {time:.4f} s; the next is at {self._frame.time:.4f} s")

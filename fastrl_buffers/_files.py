@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._checks import flag
+from ._checks import flag
 
 PathLike = str | os.PathLike[str]
 MAX_JSON = 256 << 20  # Bytes.
 _LFS = b"version https://git-lfs"
+_MARKERS = {"meta/info.json": b'"codebase_version"', "data/metadata.json": b'"minari_version"'}
 
 
 def optional(module: str, extra: str) -> Any:
@@ -109,8 +110,10 @@ def _require_free(path: Path, overwrite: bool) -> None:
         return
     if not overwrite:
         raise FileExistsError(f"{path} exists; choose another path, or pass overwrite=True to replace a dataset")
-    if not any((path / marker).is_file() for marker in ("meta/info.json", "data/metadata.json")):
+    if not any((path / name).is_file() and word in (path / name).read_bytes() for name, word in _MARKERS.items()):
         raise FileExistsError(f"{path} is no dataset, so overwrite=True does not replace it; choose another path")
+    if others := sorted({entry.name for entry in path.iterdir()} - {"data", "meta", "videos", "images", ".DS_Store"}):
+        raise FileExistsError(f"{path} also holds {others}, which overwrite=True would delete; choose another path")
 
 
 @contextmanager
