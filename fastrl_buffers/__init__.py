@@ -3,6 +3,8 @@
 The names in `__all__` are the public API. Modules, and whatever else they hold, are private.
 """
 
+from .checkpoint.api import load, open_buffer, save
+from .checkpoint.periodic import Checkpointer
 from .datasets.demo import read_demo
 from .datasets.fill import fill
 from .datasets.lerobot_read import read_lerobot
@@ -39,6 +41,7 @@ __all__ = [
     "AdvantageBuffer",
     "AsyncStepper",
     "Batches",
+    "Checkpointer",
     "EpisodeStats",
     "Episodes",
     "ExperienceReplay",
@@ -64,9 +67,12 @@ __all__ = [
     "fill",
     "first_last",
     "gae",
+    "load",
+    "open_buffer",
     "read_demo",
     "read_lerobot",
     "read_minari",
+    "save",
     "timed",
     "write_lerobot",
     "write_minari",

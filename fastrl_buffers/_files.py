@@ -40,13 +40,13 @@ class BadFile(ValueError):
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Whatever goes wrong inside is put down to this file. Parsers raise errors of many kinds, and name none."""
     try:
         yield
-    except (BadFile, ImportError, FileNotFoundError, PermissionError):
-        raise
     except Exception as error:
+        if isinstance(error, (BadFile, ImportError, FileNotFoundError, PermissionError, *passing)):
+            raise
         cause = f"{error} is missing" if type(error) is KeyError else str(error) or type(error).__name__
         raise BadFile(path, f"it is cut off, damaged or of another format ({cause}); get it again") from error
 

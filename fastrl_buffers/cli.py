@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from . import __version__
-from ._layout import path, unpack
+from ._layout import Layout, dtype_name, path, unpack
+from .checkpoint.describe import describe
+from .checkpoint.folder import is_checkpoint
 from .datasets.demo import demo_files, read_demo
 from .datasets.lerobot_meta import INFO, Meta
 from .datasets.lerobot_read import read_lerobot
@@ -22,6 +24,8 @@ _LEROBOT_ONLY = ("fps", "task", "video")
 
 def _open(name: str, args: argparse.Namespace) -> Dataset:
     where, keys = Path(name), args.keys and [tuple(key.split("/")) for key in args.keys]
+    if is_checkpoint(where):
+        raise ValueError(f"{where} is a checkpoint; give open_buffer's result to write_minari or write_lerobot")
     if (where / "meta").is_dir():
         return read_lerobot(where, args.episodes, keys=keys, follow_links=args.follow_links)
     if where.is_file() and where.suffix in (".json", ".jsonl", ".hdf5", ".arrow", ".parquet", ".mp4"):
@@ -34,6 +38,19 @@ def _open(name: str, args: argparse.Namespace) -> Dataset:
 
 
 def _info(args: argparse.Namespace) -> None:
+    lines = []
+    for name, fact in describe(Path(args.path)) if is_checkpoint(Path(args.path)) else _describe_dataset(args):
+        if isinstance(fact, Layout):
+            for key, (dtype, shape) in fact.fields.items():
+                lines.append((f"  {'/'.join(path(key))}", f"{dtype_name(dtype)} {list(shape)}"))
+        else:
+            lines.append((name, str(fact)))
+    width = max(len(name) for name, _ in lines)
+    for name, fact in lines:  # A file's text must not steer the terminal.
+        print("".join(c if c.isprintable() else repr(c)[1:-1] for c in f"{name:{width}}  {fact}".rstrip()))
+
+
+def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, Any]]:
     listed = None
     if args.episodes is None and (Path(args.path) / "meta").is_dir():  # Often only some episodes were downloaded.
         meta = Meta(Path(args.path), args.follow_links)
@@ -45,11 +62,8 @@ def _info(args: argparse.Namespace) -> None:
         facts |= {"rows": f"{source.rows:,}"} | ({"fps": source.fps} if source.fps else {})
         facts |= {f"task {index}": repr(text) for index, text in list(source.tasks.items())[:20]}
         facts |= {"tasks": f"{len(source.tasks):,} in all"} if len(source.tasks) > 20 else {}
-        for key, leaf in (unpack(next(source))[0] if source.episodes else {}).items():
-            name = repr("/".join(path(key)))[1:-1]  # A file's text must not steer the terminal.
-            facts[f"  {name}"] = f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape[1:])}"
-    width = max(map(len, facts))
-    print("\n".join(f"{name:{width}}  {value}".rstrip() for name, value in facts.items()))
+        facts |= {"": Layout.of(unpack(next(source))[0])} if source.episodes else {}
+    return list(facts.items())
 
 
 def _convert(args: argparse.Namespace) -> None:
@@ -75,12 +89,14 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("fastrl-buffers", description="Describes and converts datasets.")
+    parser = argparse.ArgumentParser(
+        "fastrl-buffers", description="Describes datasets and checkpoints, and converts datasets."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     sources = "a LeRobot folder, a Minari folder or id, or a .demo file or a folder of them"
-    info = commands.add_parser("info", help="describe a dataset and its keys")
-    info.add_argument("path", metavar="PATH", help=sources)
+    info = commands.add_parser("info", help="describe a dataset or a checkpoint")
+    info.add_argument("path", metavar="PATH", help=f"a checkpoint's folder, {sources}")
     info.set_defaults(run=_info)
     convert = commands.add_parser("convert", help="write a dataset as LeRobot v3.0 or as Minari")
     convert.add_argument("src", metavar="SRC", help=sources)

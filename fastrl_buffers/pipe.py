@@ -1,5 +1,6 @@
 """The base stage, and how it meets torchdata's nodes, torch's DataPipes and plain iterables."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from threading import Thread
@@ -31,6 +32,7 @@ class Pipe(BaseNode):
     """
 
     _shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
+    _fixed: ClassVar[tuple[str, ...] | None] = ()  # Those that a checkpoint must share. None hides the stage from it.
     _timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
     source: Any = None
     _ready = _starting = _halted = _closed = False
@@ -63,6 +65,11 @@ class Pipe(BaseNode):
 
     def _inputs(self) -> list[Any]:
         return [] if self.source is None else [self.source]
+
+    def _settings(self) -> dict[str, Any]:
+        """As JSON values."""
+        settings = {name.lstrip("_"): getattr(self, name) for name in self._fixed or ()}
+        return json.loads(json.dumps(settings))
 
     def _start(self) -> None:
         """torchdata's reset on first use, kept from reaching a source that may be running already."""
@@ -97,7 +104,7 @@ class Pipe(BaseNode):
         if not self._closed:
             self._closed, self._ready = True, False
             for node in _upstream(self, lambda node: not isinstance(node, Pipe))[1:]:
-                _stop_threads(node)
+                stop_threads(node)
                 if isinstance(node, _GRAPH_TYPES) and hasattr(node, "close"):
                     node.close()
 
@@ -148,7 +155,7 @@ class _DataPipe(IterDataPipe):
 class _IterableSource(Pipe):
     """Any iterable as a pipe. If it draws from nodes, as a DataPipe may, its position is theirs."""
 
-    _timed = False
+    _timed, _fixed = False, None
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         super().__init__()
@@ -220,7 +227,7 @@ def _inputs(node: Any) -> list[Any]:
     return found
 
 
-def _upstream(start: Pipe, passes: Callable[[Any], bool]) -> list[Any]:
+def _upstream(start: Any, passes: Callable[[Any], bool]) -> list[Any]:
     """`start` and what lies upstream of it, nearest first, looking beyond each node that `passes`."""
     nodes = [start]
     for node in nodes:
@@ -235,7 +242,7 @@ def graph_of(pipe: Any) -> list[Any]:
     return _upstream(pipe, lambda node: True)
 
 
-def _stop_threads(node: Any) -> None:
+def stop_threads(node: Any) -> None:
     """Ends the threads of torchdata's Prefetcher, PinMemory and ParallelMapper, which have no `close`."""
     while isinstance(node, BaseNode) and not isinstance(node, Pipe):
         node = getattr(node, "_it", None)

@@ -2,10 +2,14 @@
 
 import importlib
 import os
+import subprocess
 import sys
+import time
 
 import pytest
 import torch
+
+import fastrl_buffers as fb
 
 
 @pytest.fixture
@@ -56,7 +60,7 @@ def test_ppo_with_workers_is_the_same_run_in_other_processes(run):
     [
         (["--env", "Nowhere-v0"], "--env Nowhere-v0"),
         (["--env", "Pendulum-v1"], "this example needs Discrete"),
-        (["--steps", "0"], "--steps must be at least 1"),
+        (["--steps", "0"], "--steps and --save-every must be at least 1"),
         (["--plot", "no/such/folder/curve.png"], "a folder that exists"),
     ],
 )
@@ -64,3 +68,22 @@ def test_wrong_flags_are_refused_before_training(run, capsys, flags, message):
     with pytest.raises(SystemExit):
         run("dqn", *flags)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("example", "steps", "model"), [("ppo", 4000, "agent"), ("dqn", 2400, "agent"), ("sac", 800, "learner")]
+)
+def test_a_run_that_is_killed_and_resumed_ends_with_the_same_weights(run, tmp_path, example, steps, model):
+    flags = ["--steps", steps, "--save-every", steps // 8, "--checkpoint"]
+    command = [sys.executable, "-m", f"fastrl_buffers.examples.{example}", *map(str, flags), tmp_path / "killed"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not list(tmp_path.glob("killed/checkpoint-00000[2-9].json")):
+            time.sleep(0.005)
+        process.kill()
+    halfway = fb.load(None, tmp_path / "killed")[model]
+    assert run(example, *flags, tmp_path / "killed") == run(example, *flags, tmp_path / "whole")
+    found, wanted = (fb.load(None, tmp_path / name) for name in ("killed", "whole"))
+    torch.testing.assert_close(found[model], wanted[model], rtol=0, atol=0)
+    assert not all(map(torch.equal, halfway.values(), wanted[model].values()))
+    numbers = [next(tmp_path.glob(f"{name}/*.json")).name for name in ("killed", "whole")]
+    assert numbers[0] == numbers[1]  # It did not begin again.

@@ -1,5 +1,6 @@
 """What all readers are: a source that emits a dataset episode by episode."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,6 +121,10 @@ class Dataset(Pipe):
         after = (position, start + episode.length) if episode.goes_on else (position + 1, 0)
         self._place = (*after, int(episode_ids[-1]), int(step_ids[-1]))
         return item
+
+    def _settings(self) -> dict[str, Any]:
+        chosen = zlib.crc32(np.array(self.episodes, "<i8").tobytes())
+        return {"env_id": self._env_id, "rows": self.rows, "episodes": f"{len(self.episodes)} (checksum {chosen:08x})"}
 
     def get_state(self) -> State:
         return {"place": self._place}

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from .._checks import function
-from .._layout import Key, as_tensor, flatten, pack, path
+from .._layout import Key, as_tensor, dtype_name, flatten, pack, path
 from .._models import call, is_module
 from ..steps import next_key
 from .chance import RandomActions, RandomTensors
@@ -91,6 +91,15 @@ class Actor:
             current = torch.where(opening.view(-1, *[1] * initial.ndim), initial, self._hidden[key])
             hidden[key] = current if lanes is None else current[torch.from_numpy(lanes)]
         return hidden
+
+    def settings(self) -> dict[str, str]:
+        return {repr(key): f"{dtype_name(leaf.dtype)} {list(leaf.shape)}" for key, leaf in self._initial.items()}
+
+    def get_state(self) -> dict[Key, Tensor]:
+        return dict(self._hidden)
+
+    def reset(self, hidden: dict[Key, Tensor]) -> None:
+        self._hidden = {key: hidden[key].to(leaf.device) for key, leaf in self._initial.items()}
 
     def advance(self, extras: dict[Key, Tensor], lanes: Lanes) -> None:
         """Feeds `next_hidden` back, once the step is taken."""

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from .._checks import flag
-from .base import Stepper
+from .base import Stepper, replays
 from .ledger import Options
 from .limits import ActionLimits
 from .opening import entries, open_each, require_count
+from .resume import Restart, RunReplay
 from .teams import AgentLanes, JointLanes
 
 
@@ -48,10 +49,12 @@ class MultiAgentStepper(Stepper):
         limits: ActionLimits | None = None,
         render: bool = False,
         sync_reset: bool = False,
+        resume: Literal["restart", "replay"] = "restart",
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, None, action_mask, render, sync_reset).checked()
         super().__init__(policy, seed, max_steps, options.first_env_id, hidden, limits)
         kind = JointLanes if flag("joint", joint) else AgentLanes
+        way_back = RunReplay if replays(resume) else Restart
         recipes = entries(env, num_envs)
         if not recipes or any(isinstance(entry, str) for entry in recipes):
             raise TypeError(f"env must be a factory, such as simple_spread_v4.parallel_env, or envs, not {env!r}")
@@ -60,6 +63,7 @@ class MultiAgentStepper(Stepper):
             require_count(num_envs, len(envs))
             state = bool(joint and hasattr(envs[0], "state_space")) if state is None else flag("state", state)
             self._use(kind(envs, options, state))
+            self._resume = way_back(envs)
             made.pop_all()
 
     num_envs = property(lambda self: len(self._envs.envs), doc="The number of envs.")

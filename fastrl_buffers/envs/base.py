@@ -1,5 +1,6 @@
 """The loop that all steppers share: ask the policy, step the envs, record the rows."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
@@ -13,6 +14,7 @@ from ..pipe import Pipe, State
 from .actor import Actor
 from .ledger import Lanes, Ledger
 from .limits import ActionLimits
+from .resume import Restart
 
 
 class Envs(Protocol):
@@ -32,6 +34,12 @@ class Envs(Protocol):
     def record(self, action: list[Any], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase: ...
 
     def close(self) -> None: ...
+
+
+def replays(resume: Any) -> bool:
+    if resume not in ("restart", "replay"):
+        raise ValueError(f"resume must be 'restart' or 'replay', not {resume!r}")
+    return bool(resume == "replay")
 
 
 class Stepper(Pipe):
@@ -59,6 +67,8 @@ class Stepper(Pipe):
         self.steps = self._steps_at_reset = 0
         self._next_seed = self._reset_seed()
         self._lost = True  # The envs' state is not the ledger's, so they must start anew.
+        self._resume = Restart(())
+        self._due: State | None = None  # A state that the envs have yet to come back to.
 
     def _use(self, envs: Envs) -> None:
         ledger = envs.ledger
@@ -85,12 +95,14 @@ class Stepper(Pipe):
     def next(self) -> TensorDictBase:
         if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
             raise StopIteration
+        if self._due is not None:
+            self._come_back()
         count = 0
         try:
             while not count:
                 lost, self._lost = self._lost, True
                 if lost:
-                    self._restart()
+                    self._restart(self._envs.ledger.next_episode_ids(), self._next_seed)
                 rows = self._step(self._envs.ready())
                 self._lost, count = False, rows.batch_size[0]
         except StopIteration as error:
@@ -98,12 +110,39 @@ class Stepper(Pipe):
         self.steps += count
         return rows
 
-    def _restart(self) -> None:
+    def _restart(self, episode_ids: Any, seed: int | None) -> None:
         ledger = self._envs.ledger
-        ledger.abandon(ledger.next_episode_ids())
-        if (envs := self._envs.restart(self._next_seed)) is not None:
+        ledger.abandon(episode_ids)
+        if (envs := self._envs.restart(self._resume.restarting(ledger, seed, self._reset_seed))) is not None:
             self._use(envs)
         self._next_seed = None
+
+    def _come_back(self) -> None:
+        """Takes the envs to the state that `reset` was given: exactly, if they can be, or else behind a break."""
+        if (state := self._due) is None:
+            return
+        resume, envs, failed = self._resume, state["envs"], {}
+        replays = resume.records and "position" in envs
+        if replays:
+            failed = resume.replay(self, envs)
+            self._actor.reset(state["hidden"])
+        elif resume.records and self.steps and not state["replay"]:
+            failed = dict.fromkeys(range(self._envs.ledger.count), "it was saved without resume='replay'")
+        if restarts := not replays or len(failed) == self._envs.ledger.count:
+            resume.give(envs)
+            self._envs.ledger.abandon(state["episode_id"])
+        goes_on = resume.records and state["replay"] and not replays  # It was saved just before a restart.
+        self._next_seed = state["next_seed"] if goes_on else self._reset_seed() if restarts else None
+        self._lost, self._due = restarts, None
+        if failed:
+            lanes = ", ".join(
+                [*(str(self._first_env_id + lane) for lane in list(failed)[:8]), *["..."] * (len(failed) > 8)]
+            )
+            warnings.warn(
+                f"env_id {lanes} did not come back, and restarts behind a break: {next(iter(failed.values()))}. An env "
+                "whose state is more than its np_random needs state_dict() and load_state_dict(state)",
+                stacklevel=3,
+            )
 
     def _step(self, lanes: Lanes) -> TensorDictBase:
         envs, actions = self._envs, self._envs.ledger.actions
@@ -111,32 +150,49 @@ class Stepper(Pipe):
         given, extras = self._actor.act(lanes)
         action, for_env = actions.store(given), actions.for_env(given if self._clip is None else self._clip(given))
         self._lost = True
+        if records := self._resume.records:
+            self._resume.acted(for_env, lanes)
         if timers.running is None:
             result = envs.step(for_env, lanes)
         else:
             result = timers.within(self._step_scope, envs.step, for_env, lanes)
         self._actor.advance(extras, lanes)
-        return envs.record(action, result, extras, lanes)
+        rows = envs.record(action, result, extras, lanes)
+        if records:
+            self._resume.rewarded(rows, lanes)
+        return rows
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {"num_envs": self.num_envs} | self._envs.ledger.settings()
+        if settings["lanes"] == self.num_envs:
+            del settings["lanes"]
+        return settings | {"hidden": self._actor.settings(), "stateful wrappers": self._resume.kinds()}
 
     def get_state(self) -> State:
-        return {
-            "steps": (self.steps, self._steps_at_reset),
-            "episode_id": self._envs.ledger.next_episode_ids(),
-            "rng": self._rng.bit_generator.state,
+        state = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
+        if self._due is not None:
+            return self._due | state
+        ledger, replay = self._envs.ledger, self._resume.records
+        return state | {
+            "episode_id": ledger.next_episode_ids(),
+            "replay": replay,
+            "next_seed": self._next_seed,
+            "hidden": self._actor.get_state() if replay else {},
+            "envs": self._resume.get_state(ledger, self._lost),
         }
 
     def reset(self, initial_state: State | None = None) -> None:
-        """Starts new episodes behind a break: with a new allowance of `max_steps`, or with a state's."""
+        """Starts new episodes behind a break, with a new allowance of `max_steps`. Or it goes back to a state."""
         ledger = self._envs.ledger
         if initial_state is not None and (count := len(initial_state["episode_id"])) != ledger.count:
             raise ValueError(f"the state is of {count} lanes, but num_envs is {self.num_envs}, with {ledger.count}")
         super().reset(initial_state)
-        self._lost, self._steps_at_reset = True, self.steps
-        if initial_state is not None:
-            self.steps, self._steps_at_reset = initial_state["steps"]
+        if initial_state is None:
+            self._come_back()
+            self._lost, self._steps_at_reset = True, self.steps
+        else:
+            self._due, (self.steps, self._steps_at_reset) = initial_state, initial_state["steps"]
             self._rng.bit_generator.state = initial_state["rng"]
-            self._next_seed = self._reset_seed()
-            ledger.abandon(initial_state["episode_id"])
 
     def close(self) -> None:
         """Closes the envs, also those that were passed in."""

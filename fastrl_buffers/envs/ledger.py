@@ -121,6 +121,23 @@ class Ledger:
         """Leaves all episodes where they are, which is a break, and waits for new ones with these ids."""
         self._ids[1], self._ids[2], self.waiting[:] = as_array("episode_id", next_episode_ids), 0, True
 
+    def position(self) -> dict[str, Any]:
+        """Copies on the host of where each lane is."""
+        ids, waiting, *seen = (as_array("obs", array).copy() for array in (self._ids, self.waiting, *self.seen))
+        return {"ids": ids, "waiting": waiting, "seen": seen}
+
+    def move_to(self, position: dict[str, Any]) -> None:
+        self._ids[:], self.waiting[:] = position["ids"], position["waiting"]
+        self.seen = [leaf.copy() for leaf in position["seen"]]
+
+    def settings(self) -> dict[str, Any]:
+        """What decides the rows' keys and lanes."""
+        leaves = [(leaf.key, leaf.dtype, leaf.shape) for leaf in (*self.observations.leaves, *self.actions.leaves)]
+        leaves += [(key, default.dtype, default.shape) for key, default in self.info_defaults.items()]
+        keys = {repr(key): f"{dtype} {list(shape)}" for key, dtype, shape in leaves}
+        chosen = {name: getattr(self.options, name) for name in ("first_env_id", "sync_reset")}
+        return {"lanes": self.count, "key": keys | dict.fromkeys(map(repr, self.views), "recorded")} | chosen
+
     def playing(self) -> Lanes:
         """The lanes that are not waiting."""
         return (~self.waiting).nonzero()[0] if self.waiting.any() else None

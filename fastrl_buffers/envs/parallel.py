@@ -34,7 +34,8 @@ class AsyncStepper(Stepper):
             that is an error, until `reset()`. An env's exception is always raised.
         start_method: "fork", "spawn" or "forkserver". The default is that of multiprocessing.
 
-    The other arguments are GymStepper's. `restarts` counts the workers that `restart` has replaced.
+    The other arguments are GymStepper's, apart from `resume`: after a load, the envs always restart.
+    `restarts` counts the workers that `restart` has replaced.
     """
 
     _shown = ("num_envs", "num_workers", "steps")
@@ -84,11 +85,10 @@ class AsyncStepper(Stepper):
 
         # A spawned worker has not seen this process's calls to `gym.register`.
         recipes = [gym.registry.get(entry, entry) if isinstance(entry, str) else entry for entry in recipes]
-        crew = Crew(
-            recipes, self._num_workers, options, start_method, timeout, generator(seed, 7, options.first_env_id)
-        )
+        self._seeders = [generator(seed, stream, options.first_env_id) for stream in (6, 7)]
+        crew = Crew(recipes, self._num_workers, options, start_method, timeout, self._seeders[1])
         try:
-            seeds = None if seed is None else generator(seed, 6, options.first_env_id)
+            seeds = None if seed is None else self._seeders[0]
             self._workers = WorkerEnvs(crew, options, min_ready, restart, seeds)
             self._workers.owner = weakref.proxy(self)
             self._use(self._workers)
@@ -111,7 +111,12 @@ class AsyncStepper(Stepper):
         timers.within("wait", self._workers.wait, self._num_workers if draining else 1)
         return self._workers.collect()
 
+    def get_state(self) -> State:
+        return super().get_state() | {"seeders": [rng.bit_generator.state for rng in self._seeders]}
+
     def reset(self, initial_state: State | None = None) -> None:
         """Starts new episodes behind a break, and replaces the workers that were lost."""
         super().reset(initial_state)
         self._workers.fault = None
+        for rng, state in zip(self._seeders, initial_state["seeders"] if initial_state else ()):
+            rng.bit_generator.state = state

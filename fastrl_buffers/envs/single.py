@@ -1,6 +1,6 @@
 """Single envs, as lanes of one `Ledger`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -19,6 +19,8 @@ Spaces = tuple[gym.Space[Any], gym.Space[Any]]
 
 class SingleEnvs:
     """Envs stepped one after another in this process, each reset just before it is next needed."""
+
+    before_reset: Callable[[int, int | None], None] | None = None  # It is told the lane and its seed.
 
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], options: Options) -> None:
         self.envs = envs
@@ -41,11 +43,16 @@ class SingleEnvs:
     def reset(self, lanes: np.ndarray, seed: int | None = None) -> list[np.ndarray]:
         """Resets the envs, and returns what is seen."""
         with timers.timed("env.reset"):
-            results = [self.envs[i].reset(seed=None if seed is None else seed + i) for i in lanes.tolist()]
+            results = [self._reset(i, None if seed is None else seed + i) for i in lanes.tolist()]
         seen = self.ledger.observations.stack([result[0] for result in results])
         if self.ledger.views:
             seen += self._views(lanes, [result[1] for result in results], np.zeros(len(lanes), np.bool_))
         return seen
+
+    def _reset(self, lane: int, seed: int | None) -> Any:
+        if self.before_reset is not None:
+            self.before_reset(lane, seed)
+        return self.envs[lane].reset(seed=seed)
 
     def _chosen(self, lanes: Lanes) -> Sequence[gym.Env[Any, Any]]:
         return self.envs if lanes is None else [self.envs[i] for i in lanes.tolist()]

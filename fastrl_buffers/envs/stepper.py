@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import torch
 from gymnasium.vector import VectorEnv
 
-from .base import Stepper
+from .base import Stepper, replays
 from .ledger import Options
 from .limits import ActionLimits
 from .opening import entries, open_each, require_count
+from .resume import EpisodeReplay, Restart, RunReplay
 from .single import SingleEnvs
 from .vector import VectorEnvs
 
@@ -37,6 +38,8 @@ class GymStepper(Stepper):
         limits: An `ActionLimits`, which clips actions and masks joints on their way to the env.
         render: Records the envs' frames as `pixels` and `next_pixels`.
         sync_reset: Finished envs wait until all have finished, and then all are reset.
+        resume: After a load, "restart" begins new episodes behind a break. "replay" brings the envs back exactly,
+            by giving them their actions again, so it would move a real robot.
 
     `steps` counts the rows emitted so far. `policy` and `max_steps` may be set between items.
     """
@@ -59,9 +62,10 @@ class GymStepper(Stepper):
         limits: ActionLimits | None = None,
         render: bool = False,
         sync_reset: bool = False,
+        resume: Literal["restart", "replay"] = "restart",
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, action_from_info, action_mask, render, sync_reset)
-        options = options.checked()
+        options, replay = options.checked(), replays(resume)
         super().__init__(policy, seed, max_steps, options.first_env_id, hidden, limits)
         with ExitStack() as made:  # Closes the envs made here if an argument turns out to be wrong.
             envs = open_each(entries(env, num_envs), made, render, _check)
@@ -69,7 +73,11 @@ class GymStepper(Stepper):
             if not envs or (vector and len(envs) > 1):
                 raise ValueError("env must stand for one or more single envs, or for exactly one VectorEnv")
             require_count(num_envs, envs[0].num_envs if vector else len(envs))
-            self._use(VectorEnvs(envs[0], options) if vector else SingleEnvs(envs, options))
+            self._use(lanes := VectorEnvs(envs[0], options) if vector else SingleEnvs(envs, options))
+            if replay and isinstance(lanes, SingleEnvs):
+                self._resume = EpisodeReplay(lanes)
+            else:
+                self._resume = (RunReplay if replay else Restart)(envs)
             made.pop_all()
 
 

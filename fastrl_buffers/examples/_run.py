@@ -1,4 +1,4 @@
-"""What the examples share that is no algorithm: the command line, the progress bar and the report."""
+"""What the examples share that is no algorithm: the command line, checkpoints, the progress bar and the report."""
 
 import argparse
 import importlib.util
@@ -31,6 +31,8 @@ def parse(
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=steps, help="env steps to train for (default: %(default)s)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save the learning curve, as .png, .svg or .pdf")
+    parser.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="save the run there, and resume it if it is")
+    parser.add_argument("--save-every", type=int, default=5000, metavar="STEPS", help="default: %(default)s")
     if offline:
         parser.add_argument("--offline", type=int, default=0, metavar="ROWS", help="mix in this many fixed rows")
     if workers:
@@ -40,8 +42,10 @@ def parse(
         parser.error("--workers must be at least 0")
     if offline and args.offline < 0:
         parser.error("--offline must be at least 0")
-    if args.steps < 1 or args.seed < 0:
-        parser.error("--steps must be at least 1, and --seed at least 0")
+    if min(args.steps, args.save_every) < 1 or args.seed < 0:
+        parser.error("--steps and --save-every must be at least 1, and --seed at least 0")
+    if args.checkpoint and args.checkpoint.is_file():
+        parser.error(f"--checkpoint {args.checkpoint} is a file, but must be a folder")
     if args.plot and importlib.util.find_spec("matplotlib") is None:
         parser.error("--plot needs matplotlib: install the extra fastrl_buffers[plot]")
     if args.plot and not (args.plot.suffix.lower() in (".png", ".svg", ".pdf") and args.plot.parent.is_dir()):
@@ -78,6 +82,28 @@ class Progress:
     def _on_episode(self, episode: dict[str, Any]) -> None:
         self._curve.append((self._stepper.steps, episode["return"]))
         self._bar.set_postfix({"return": f"{self.pipe.mean_return:.1f}"}, refresh=False)
+
+    def resumable(self, batches: fb.Pipe, **parts: Any) -> fb.Pipe:
+        """With --checkpoint, the graph is saved with the `parts`, which have state dicts, and goes on from there."""
+        if self._args.checkpoint is None:
+            return batches
+
+        def extra() -> dict[str, Any]:
+            states = {name: part.state_dict() for name, part in parts.items()}
+            return states | {"torch": torch.get_rng_state(), "curve": np.array(self._curve)}
+
+        pipe = fb.Checkpointer(batches, self._args.checkpoint, every=self._args.save_every, extra=extra)
+        try:
+            saved = pipe.resume()
+        except (ValueError, OSError) as error:
+            raise SystemExit(f"--checkpoint {error}") from error
+        if saved is not None:
+            for name, part in parts.items():
+                part.load_state_dict(saved[name])
+            torch.set_rng_state(saved["torch"])
+            self._curve = saved["curve"].tolist()
+            self._bar.write(f"resumed at step {self._stepper.steps:,}")
+        return pipe
 
     def update(self) -> float:
         """Moves the bar, and returns the share of the run that is done."""

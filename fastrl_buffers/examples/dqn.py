@@ -30,7 +30,8 @@ FIRST_BETA = 0.4  # It rises to 1 over the run.
 class Agent(nn.Module):
     def __init__(self, obs_size: int, actions: int) -> None:
         super().__init__()
-        self.actions, self.epsilon = actions, 1.0
+        self.actions = actions
+        self.epsilon, self.updates = nn.Buffer(torch.tensor(1.0)), nn.Buffer(torch.tensor(0))  # They are saved with it.
         self.net = nn.Sequential(
             nn.Linear(obs_size, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, actions)
         )
@@ -67,15 +68,15 @@ def main() -> None:
 
     sampler = fb.Prioritized(beta=FIRST_BETA)
     buffer = fb.ReplayBuffer(CAPACITY, sampler=sampler, seed=args.seed)
-    stepper = fb.GymStepper(
-        lambda: make_env(args.env), agent.act, num_envs=NUM_ENVS, seed=args.seed, max_steps=args.steps
-    )
+    envs = [lambda: make_env(args.env)] * NUM_ENVS
+    stepper = fb.GymStepper(envs, agent.act, seed=args.seed, max_steps=args.steps, resume="replay")
     progress = Progress(stepper, args)
     steps = fb.StepMerger(progress.pipe, n=3, gamma=GAMMA)
-    with fb.ExperienceReplay(steps, buffer, BATCH_SIZE, warmup=WARMUP, steps_per_batch=STEPS_PER_BATCH) as batches:
-        for count, batch in enumerate(batches, 1):
+    replay = fb.ExperienceReplay(steps, buffer, BATCH_SIZE, warmup=WARMUP, steps_per_batch=STEPS_PER_BATCH)
+    with progress.resumable(replay, agent=agent, target=target, optimiser=optimiser) as batches:
+        for batch in batches:
             done = progress.update()
-            agent.epsilon = max(FINAL_EPSILON, 1 - (1 - FINAL_EPSILON) * done / EXPLORATION)
+            agent.epsilon.fill_(max(FINAL_EPSILON, 1 - (1 - FINAL_EPSILON) * done / EXPLORATION))
             sampler.beta = FIRST_BETA + (1 - FIRST_BETA) * done
             optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - done)
 
@@ -87,7 +88,7 @@ def main() -> None:
             optimiser.step()
 
             buffer.update_priority(batch["index"], error)
-            if count % BATCHES_PER_TARGET == 0:
+            if agent.updates.add_(1) % BATCHES_PER_TARGET == 0:
                 target.load_state_dict(agent.state_dict())
 
     progress.finish(agent.best_action)

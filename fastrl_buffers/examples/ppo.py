@@ -91,13 +91,14 @@ def main() -> None:
     stepper = (
         fb.AsyncStepper(envs, agent.act, num_workers=workers, min_ready=workers, **common)
         if workers
-        else fb.GymStepper(envs, agent.act, **common)
+        else fb.GymStepper(envs, agent.act, resume="replay", **common)
     )
     progress = Progress(stepper, args)
     rollouts = fb.AdvantageBuffer(
         progress.pipe, agent.value, size=settings.rollout, gamma=settings.gamma, lam=settings.lam, normalize=True
     )
-    with fb.Minibatcher(rollouts, settings.batch_size, epochs=settings.epochs, seed=args.seed) as batches:
+    epochs = fb.Minibatcher(rollouts, settings.batch_size, epochs=settings.epochs, seed=args.seed)
+    with progress.resumable(epochs, agent=agent, optimiser=optimiser) as batches:
         for batch in batches:
             left = 1 - progress.update()
             optimiser.param_groups[0]["lr"] = settings.learning_rate * left

@@ -64,11 +64,12 @@ class Critics(nn.Module):
         return torch.cat([net(inputs) for net in self.nets], 1)
 
 
-class Learner:
+class Learner(nn.Module):
     def __init__(self, actor: Actor, critics: Critics) -> None:
+        super().__init__()
         self.actor, self.critics, self.targets = actor, critics, copy.deepcopy(critics)
-        self.log_alpha = torch.zeros((), requires_grad=True)
-        self.acting = [*actor.parameters(), self.log_alpha]
+        self.log_alpha = nn.Parameter(torch.zeros(()))
+        self.acting: list[Tensor] = [*actor.parameters(), self.log_alpha]
         self.optimiser = torch.optim.Adam([*self.acting, *critics.parameters()], LEARNING_RATE, fused=True)
 
     def update(self, batch: TensorDictBase) -> None:
@@ -113,9 +114,10 @@ def main() -> None:
     online = fb.ReplayBuffer(CAPACITY, seed=args.seed)
     offline = offline_buffer(args.env, actions, args.offline, args.seed) if args.offline else None
     buffer = online if offline is None else fb.Mixer([online, offline], ratios=[1, 1])
-    stepper = fb.GymStepper(make_env(args.env), actor.act, seed=args.seed, max_steps=args.steps)
+    stepper = fb.GymStepper(make_env(args.env), actor.act, seed=args.seed, max_steps=args.steps, resume="replay")
     progress = Progress(stepper, args)
-    with fb.ExperienceReplay(progress.pipe, buffer, BATCH_SIZE, warmup=args.offline + WARMUP) as batches:
+    replay = fb.ExperienceReplay(progress.pipe, buffer, BATCH_SIZE, warmup=args.offline + WARMUP)
+    with progress.resumable(replay, learner=learner, optimiser=learner.optimiser) as batches:
         for batch in batches:
             progress.update()
             learner.update(batch)

@@ -146,6 +146,12 @@ class Mixer:
             lambda buffer, serials, at: buffer._value_update(serials, {key: leaf[at] for key, leaf in leaves.items()}),
         )
 
+    def _get_state(self) -> dict[str, Any]:
+        return {"ratios": self._ratios, "owed": self._owed}
+
+    def _reset(self, state: dict[str, Any]) -> None:
+        self.ratios, self._owed = state["ratios"], state["owed"]
+
     def __repr__(self) -> str:
         return f"Mixer({list(self._buffers)}, {list(self._ratios)})"
 

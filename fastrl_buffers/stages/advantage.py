@@ -87,6 +87,7 @@ class AdvantageBuffer(Pipe):
     """
 
     _shown = ("_size", "_gamma", "_lam")
+    _fixed = (*_shown, "_normalize", "_bootstrap_terminal")
 
     def __init__(
         self,
@@ -104,13 +105,13 @@ class AdvantageBuffer(Pipe):
         self.critic = function("critic", critic)
         self._size, self._normalize = whole("size", size), flag("normalize", normalize)
         self._gamma = None if gamma is None else gammas(gamma)
-        self._bootstrap = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
+        self._bootstrap_terminal = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
         self._lam = real("lam", lam, 0, 1)
         self._chunk = None if critic_batch_size is None else whole("critic_batch_size", critic_batch_size)
         self._merger = merger = self.find(StepMerger)
         if merger is not None and merger.n % merger.stride:
             raise _stride_error(merger.stride, merger.n)
-        for name, own in (("gamma", self._gamma), ("bootstrap_terminal", self._bootstrap)):
+        for name, own in (("gamma", self._gamma), ("bootstrap_terminal", self._bootstrap_terminal)):
             if merger is not None and own is not None and disagree(own, theirs := getattr(merger, name)):
                 raise ValueError(f"{name}={own} disagrees with the StepMerger's {theirs}; leave it out here")
         self._reader = StepReader(
@@ -162,7 +163,9 @@ class AdvantageBuffer(Pipe):
         self, leaves: dict[Key, Tensor], marks: np.ndarray, signals: tuple[int, ...]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's span, and its discounts `[rows, K]`."""
-        gamma, endless = spread(0.99 if self._gamma is None else self._gamma, self._bootstrap or False, signals)
+        gamma, endless = spread(
+            0.99 if self._gamma is None else self._gamma, self._bootstrap_terminal or False, signals
+        )
         terminated = marks["terminated"][:, None]
         if "span" not in leaves:
             return np.ones(len(marks), np.int64), np.where(terminated & ~endless, 0.0, gamma)
@@ -179,9 +182,13 @@ class AdvantageBuffer(Pipe):
                     f"gamma={self._gamma} disagrees with merged rows whose 'discount' is {discount[wrong][0]:g} "
                     f"over {span[wrong.any(1)][0]} steps; leave gamma out"
                 )
-        if self._bootstrap is not None and self._merger is None and (terminated & ((discount != 0) != endless)).any():
+        if (
+            self._bootstrap_terminal is not None
+            and self._merger is None
+            and (terminated & ((discount != 0) != endless)).any()
+        ):
             raise ValueError(
-                f"bootstrap_terminal={self._bootstrap} disagrees with the 'discount' of merged rows that are "
+                f"bootstrap_terminal={self._bootstrap_terminal} disagrees with the 'discount' of merged rows that are "
                 "terminated; give it to their StepMerger, and leave it out here"
             )
         if self._merger is None:

@@ -23,6 +23,7 @@ class RandomShift(Pipe):
     """
 
     _shown = ("_layout", "_pad")
+    _fixed = (*_shown, "_keys")
 
     def __init__(
         self,

@@ -24,6 +24,7 @@ class NanGuard(Pipe):
     """
 
     _shown = ("_on_error", "dropped")
+    _fixed = ("_on_error",)
 
     def __init__(self, source: Iterable[Any], on_error: str = "raise", *, ignore: Iterable[Key] | None = None) -> None:
         super().__init__(source)

@@ -58,7 +58,7 @@ class Interleave(Pipe):
 class _Lanes(Pipe):
     """One source, with its lanes renumbered."""
 
-    _timed = False
+    _timed, _fixed = False, None
 
     def __init__(self, source: Iterable[Any], place: int, places: int) -> None:
         super().__init__(source)

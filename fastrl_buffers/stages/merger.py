@@ -65,6 +65,7 @@ class StepMerger(Windows):
     """
 
     _shown = ("n", "gamma", "stride")
+    _fixed = (*_shown, "bootstrap_terminal")
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class Minibatcher(Pipe):
     at episode ends and breaks, and are right-padded under `mask` with their last step and reward 0.
     """
 
-    _shown = ("_batch_size", "_epochs", "_sequence_length")
+    _shown = _fixed = ("_batch_size", "_epochs", "_sequence_length")
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
 from typing import Any
 
@@ -23,7 +24,7 @@ class _Reader:
     def __init__(self, source: Iterator[Any], ready: deque[Any], depth: int) -> None:
         self.taken: SimpleQueue[None] = SimpleQueue()
         self.given: SimpleQueue[None] = SimpleQueue()
-        self.pulling, self.stopped = threading.Lock(), False
+        self.pulling, self.stopped = threading.RLock(), False
         self.thread = threading.Thread(target=self._run, args=(source, ready, depth), name="Prefetch", daemon=True)
 
     def _run(self, source: Iterator[Any], ready: deque[Any], depth: int) -> None:
@@ -95,9 +96,13 @@ class Prefetch(Pipe):
             _wake(self._reader.taken)
         return item
 
+    def _pause(self) -> AbstractContextManager[Any]:
+        """Waits for the pull that is under way, and holds off the next."""
+        return self._reader.pulling if self._reader else nullcontext()
+
     def get_state(self) -> State:
         """The source's state, and the items that were read ahead of it."""
-        with self._reader.pulling if self._reader else threading.Lock():
+        with self._pause():
             items = [item for item in self._ready_items if not isinstance(item, BaseException)]
             return super().get_state() | {"items": items}
 

@@ -31,6 +31,7 @@ class ExperienceReplay(Pipe):
     """
 
     _shown = ("buffer", "_batch_size")
+    _fixed = ("_batch_size", "_warmup", "_steps_per_batch")
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class ExperienceReplay(Pipe):
         # Whole numbers, so that a ratio such as 0.1 or 1/3 never drifts.
         ratio = Fraction(real("steps_per_batch", steps_per_batch, 1e-6)).limit_denominator(10**6)
         self._price, self._pay = ratio.numerator, ratio.denominator
+        self._steps_per_batch = str(ratio)
         self._credit = 0
         self._patience: float = max(buffer.capacity, 10_000)  # The rows that may come before the first batch is earned.
 
@@ -131,6 +133,7 @@ class Batches(Pipe):
     """An endless source of samples from `buffer`. While that cannot sample, asking for one raises."""
 
     _shown = ("buffer", "_batch_size")
+    _fixed = ("_batch_size",)
 
     def __init__(self, buffer: ReplayBuffer | Mixer, batch_size: int) -> None:
         super().__init__()

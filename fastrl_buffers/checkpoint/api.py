@@ -1,0 +1,132 @@
+"""save, load and open_buffer."""
+
+import os
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._checks import whole
+from .._files import PathLike, as_path, reading
+from ..replay.buffer import ReplayBuffer
+from ..replay.samplers import Prioritized, Uniform
+from ..replay.units import Episodes, Sequences, Unit
+from . import buffers, tree
+from .buffers import Contents
+from .folder import Checkpoint, drafting, opened
+from .graph import Graph, differences
+
+_PARTS = {kind.__name__: kind for kind in (Uniform, Prioritized, Sequences, Episodes)}
+
+
+def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 1) -> Path:
+    """Adds a checkpoint to the folder `path`, all at once or not at all, and returns its manifest's path.
+
+    Args:
+        pipe_or_buffer: The last stage of a graph, a ReplayBuffer, a Mixer, or a list of these.
+        path: Only what this folder does not hold yet is written.
+        extra: Whatever else is to be saved with it, such as state dicts: numbers, text, bytes, tensors and arrays,
+            in dicts, lists and tuples.
+        keep: How many checkpoints stay in the folder, with this one.
+    """
+    graph, folder, keep = Graph(pipe_or_buffer), as_path("path", path), whole("keep", keep)
+    with drafting(folder) as draft:
+        content: dict[str, Any] = {"saved": datetime.now(UTC).isoformat(timespec="seconds")}
+        content |= {"extra": tree.encode(extra, draft, "extra")}
+        with graph.paused():
+            state = tree.encode(graph.get_state(), draft, "the graph's state")
+            with graph.locked():
+                written = [buffers.write(buffer, draft) for buffer in graph.buffers]
+        described = {"pipes": len(graph.roots), "stages": graph.stages(), "mixers": graph.mixed()}
+        file = draft.commit(content | described | {"state": state, "buffers": [entry for entry, _ in written]}, keep)
+        for _, committed in written:
+            committed()
+    return file
+
+
+def load(pipe_or_buffer: Any, path: PathLike) -> Any:
+    """Takes a graph that the same code has built to where a checkpoint was saved, and returns its `extra`.
+
+    `path` is the folder, for its newest checkpoint, or one of its manifests. Buffers may be loaded without the
+    graph that they were saved in, and with None only `extra` is read. If it raises, nothing has changed.
+    """
+    graph = None if pipe_or_buffer is None else Graph(pipe_or_buffer)
+    with opened(as_path("path", path)) as checkpoint:
+        with reading(checkpoint.file):
+            extra = tree.decode(checkpoint.content["extra"], checkpoint)
+        if graph is None:
+            return extra
+        _load(graph, checkpoint)
+    for stepper in graph.steppers_within_reach():
+        stepper._come_back()
+    return extra
+
+
+def _load(graph: Graph, checkpoint: Checkpoint) -> None:
+    """Everything is read and checked first. After that, only a user's stage or Ctrl-C can make it fail."""
+    content, new = checkpoint.content, []
+    with graph.locked(), reading(checkpoint.file, passing=(RuntimeError,)):
+        found = list(graph.differences(content))
+    _refuse(checkpoint, found)
+    with ExitStack() as unused:
+        with reading(checkpoint.file, passing=(MemoryError, OSError)):
+            state = tree.decode(content["state"], checkpoint)
+            for buffer, saved in zip(graph.buffers, content["buffers"]):
+                new.append(Contents.read(buffer, saved, checkpoint))
+                unused.callback(new[-1].discard)
+        with graph.undone_on_error():
+            graph.install(new)
+            graph.reset(state)
+
+
+def _refuse(checkpoint: Checkpoint, found: list[str]) -> None:
+    if found:
+        raise ValueError(f"{checkpoint.file} is of another graph: {'; '.join(found)}. Build it as it was when saved")
+
+
+def open_buffer(
+    path: PathLike,
+    which: int | None = None,
+    *,
+    unit: Unit | None = None,
+    memmap_dir: str | os.PathLike[str] | None = None,
+    storage_device: torch.device | str = "cpu",
+    device: torch.device | str | None = None,
+) -> ReplayBuffer:
+    """A new buffer with the settings and contents of a saved one.
+
+    Args:
+        path: As for `load`.
+        which: Of several buffers, its number, as `fastrl-buffers info` lists them.
+        unit: A checkpoint holds no functions, so a Hindsight must be given again. Without it, samples are plain rows.
+
+    The other arguments are ReplayBuffer's.
+    """
+    with opened(as_path("path", path)) as checkpoint:
+        with reading(checkpoint.file):
+            count = len(checkpoint.content["buffers"])
+        if not count:
+            raise ValueError(f"{checkpoint.file} holds no buffer; load it into its graph")
+        if (which is None and count > 1) or (which := whole("which", which or 0, 0)) >= count:
+            raise ValueError(f"{checkpoint.file} holds {count} buffer(s); pass which=, from 0 to {count - 1}")
+        with reading(checkpoint.file):
+            saved = checkpoint.content["buffers"][which]
+            settings = saved["settings"] | {name: _built(saved["settings"][name]) for name in ("sampler", "unit")}
+            settings |= saved["storage"] if str(storage_device) == "cpu" else {}
+        places: dict[str, Any] = {"memmap_dir": memmap_dir, "storage_device": storage_device, "device": device}
+        with ExitStack() as made:
+            buffer = made.enter_context(ReplayBuffer(**settings | {"unit": unit or settings["unit"]}, **places))
+            if unit is not None:
+                _refuse(checkpoint, list(differences("the buffer", saved["settings"], buffers.settings_of(buffer))))
+            with reading(checkpoint.file, passing=(MemoryError, OSError)):
+                Contents.read(buffer, saved, checkpoint).install()
+            made.pop_all()
+    return buffer
+
+
+def _built(part: dict[str, Any] | None) -> Any:
+    if part is None or part["kind"] == "Hindsight":
+        return None
+    return _PARTS[part["kind"]](**{name: value for name, value in part.items() if name != "kind"})

@@ -1,0 +1,228 @@
+"""A checkpoint folder: numbered manifests, and the files of bytes that they share.
+
+A file is never changed. A save writes the files that are new, syncs them, and renames its manifest into place,
+which is the commit. Only then does it remove what no manifest that is kept refers to.
+"""
+
+import json
+import os
+import re
+import secrets
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._files import MAX_JSON, BadFile, read_json, reading
+
+FORMAT, VERSION = "fastrl_buffers checkpoint", 1
+_MANIFEST = re.compile(r"checkpoint-(\d{6,18})\.json")
+_FILE = re.compile(r"data/[0-9a-f]{24}\.bin")
+_DRAFT = "checkpoint.partial"
+_PIECE = 1 << 19  # Bytes that are still in the cache when they are summed.
+_OLDER = "load an older checkpoint, or a copy"
+
+
+def manifests(folder: Path) -> dict[int, Path]:
+    """By number, oldest first."""
+    names = filter(None, map(_MANIFEST.fullmatch, os.listdir(folder))) if folder.is_dir() else ()
+    return dict(sorted((int(name[1]), folder / name[0]) for name in names))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return bool(manifests(path) or (path.is_file() and _MANIFEST.fullmatch(path.name)))
+
+
+def _text(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    """A flat view, of an array that is contiguous."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def _pieces(arrays: Sequence[np.ndarray]) -> Iterator[Any]:
+    for data in map(_bytes, arrays):
+        for start in range(0, len(data), _PIECE):
+            yield data[start : start + _PIECE].data
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix" or path.is_file():  # Windows opens no folders, and syncs no file that is only read.
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _locked(folder: Path, writing: bool) -> Iterator[None]:
+    """Keeps a save apart from other saves and from loads, where the file system has locks."""
+    if os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A fork would hold it beyond the close.
+        os.close(descriptor)
+
+
+class NewerVersion(BadFile):
+    pass
+
+
+class Checkpoint:
+    """One manifest. `files` has the size and checksum of each file that `content` names."""
+
+    def __init__(self, file: Path) -> None:
+        self.file, self.folder, manifest = file, file.parent, read_json(file)
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise BadFile(file, f"it is no {FORMAT}; give the folder that `save` wrote")
+        with reading(file):
+            if (version := manifest["version"]) != VERSION:
+                raise NewerVersion(file, f"its format version is {version!r}, not {VERSION}; upgrade fastrl_buffers")
+            self.content: dict[str, Any] = manifest["content"]
+            if zlib.crc32(_text(self.content)) != manifest["crc32"]:
+                raise BadFile(file, f"its checksum is wrong, so it is damaged or was edited; {_OLDER}")
+            self.files: dict[str, tuple[int, int]] = {}
+            for name, (size, crc) in self.content["files"].items():
+                if not _FILE.fullmatch(name):
+                    raise BadFile(file, f"it names {name!r:.80}, which is none of a checkpoint's files")
+                self.files[name] = size, crc
+
+    def require_files(self) -> None:
+        for name, (size, _) in self.files.items():
+            if not (file := self.folder / name).is_file():
+                raise FileNotFoundError(f"{file}: this file of {self.file.name} is missing; copy the whole folder")
+            if (found := file.stat().st_size) != size:
+                raise BadFile(file, f"it has {found:,} bytes, but {self.file.name} gives it {size:,}; {_OLDER}")
+
+    def read_into(self, name: str, targets: Sequence[np.ndarray]) -> None:
+        """Fills contiguous arrays, one after another, with all of a file."""
+        (size, expected), file, crc = self.files[name], self.folder / name, 0
+        if sum(target.nbytes for target in targets) != size:
+            raise BadFile(self.file, f"what it says of {name} does not fit that file's {size:,} bytes; {_OLDER}")
+        with file.open("rb") as stream:
+            for piece in _pieces(targets):
+                crc = zlib.crc32(piece[: stream.readinto(piece)], crc)
+        if crc != expected:
+            raise BadFile(file, f"its checksum is wrong, so it is damaged; {_OLDER}")
+
+    def read(self, name: str) -> np.ndarray:
+        self.read_into(name, [data := np.empty(self.files[name][0], np.uint8)])
+        return data
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Checkpoint]:
+    """A folder's newest checkpoint, or the one whose manifest is `path`. No save removes it meanwhile."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist; give the folder that `save` wrote")
+    with _locked(path if path.is_dir() else path.parent, writing=False):
+        found = list(manifests(path).values()) if path.is_dir() else [path]
+        if not found:
+            raise FileNotFoundError(f"{path} holds no finished checkpoint; give the folder that `save` wrote")
+        checkpoint = Checkpoint(found[-1])
+        checkpoint.require_files()
+        yield checkpoint
+
+
+class Draft:
+    """A save that is under way."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._manifests = folder, manifests(folder)
+        self._uses: dict[Path, dict[str, tuple[int, int]]] = {}
+        for file in self._manifests.values():
+            try:
+                self._uses[file] = Checkpoint(file).files
+            except NewerVersion:
+                raise
+            except BadFile:  # It cannot be loaded, and must not keep a run from saving.
+                self._uses[file] = {}
+        self._old = {name: entry for files in self._uses.values() for name, entry in files.items()}
+        self._by_entry = {entry: name for name, entry in self._old.items()}
+        self._files: dict[str, tuple[int, int]] = {}
+
+    def reuse(self, names: Sequence[str]) -> bool:
+        """Takes over files of older checkpoints, if all are still there."""
+        with suppress(FileNotFoundError):
+            if all(name in self._old and (self.folder / name).stat().st_size == self._old[name][0] for name in names):
+                self._files |= {name: self._old[name] for name in names}
+                return True
+        return False
+
+    def put(self, *arrays: np.ndarray) -> str:
+        """The name of a file with the bytes of these contiguous arrays. It is new unless one has them already."""
+        crc = 0
+        for array in arrays:
+            crc = zlib.crc32(_bytes(array).data, crc)
+        entry = sum(array.nbytes for array in arrays), crc
+        if (name := self._by_entry.get(entry)) is None or not self._holds(name, arrays):
+            name = self._by_entry[entry] = f"data/{secrets.token_hex(12)}.bin"
+            with (self.folder / name).open("xb") as stream:
+                stream.writelines(_bytes(array).data for array in arrays)
+        self._files[name] = entry
+        return name
+
+    def _holds(self, name: str, arrays: Sequence[np.ndarray]) -> bool:
+        with suppress(FileNotFoundError), (self.folder / name).open("rb") as stream:
+            return all(stream.read(len(piece)) == piece.tobytes() for piece in _pieces(arrays)) and not stream.read(1)
+        return False
+
+    def commit(self, content: dict[str, Any], keep: int) -> Path:
+        content = content | {"files": self._files}
+        text = _text({"format": FORMAT, "version": VERSION, "crc32": zlib.crc32(_text(content)), "content": content})
+        if len(text) > MAX_JSON:
+            raise ValueError(f"the state and extra need over {MAX_JSON >> 20} MiB of JSON; keep long lists in arrays")
+        (self.folder / _DRAFT).write_bytes(text)
+        for name in (*(self._files.keys() - self._old.keys()), "data", _DRAFT):
+            _sync(self.folder / name)
+        file = self.folder / f"checkpoint-{max(self._manifests, default=0) + 1:06d}.json"
+        self._uses[file] = self._files  # Before the commit, so that no interrupt can have them swept.
+        (self.folder / _DRAFT).rename(file)
+        _sync(self.folder)
+        for old in list(self._uses)[:-keep]:
+            old.unlink(missing_ok=True)
+        return file
+
+    def sweep(self) -> None:
+        """Removes those of our files that no manifest refers to."""
+        used = {name for file, names in self._uses.items() if file.exists() for name in names}
+        for name in (_DRAFT, *(f"data/{name}" for name in os.listdir(self.folder / "data"))):
+            if name == _DRAFT or (_FILE.fullmatch(name) and name not in used):
+                (self.folder / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Draft]:
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, but a checkpoint is a folder; choose another path")
+    try:
+        if not (folder / "data").is_dir():
+            (folder / "data").mkdir(parents=True, exist_ok=True)
+            _sync(folder.resolve().parent)
+        with _locked(folder, writing=True):
+            draft = Draft(folder)
+            draft.sweep()  # What a killed save left may fill the disk.
+            try:
+                yield draft
+            finally:
+                draft.sweep()
+    except OSError as error:
+        if error.errno is None:
+            raise
+        cause = f"{folder} cannot take the checkpoint ({error.strerror}); those that were finished still load"
+        raise OSError(error.errno, cause) from error

@@ -1,0 +1,82 @@
+"""What an env carries from one episode into the next, as plain values."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers.utils import RunningMeanStd
+
+_SUMS = ("discounted_reward", "accumulated_reward")  # What NormalizeReward keeps beside its statistics.
+
+
+def _layers(env: Any) -> list[Any]:
+    """The wrappers and the env, and then those of a SyncVectorEnv's envs."""
+    layers = [env]
+    while layers[-1] is not env.unwrapped and "env" in vars(layers[-1]):
+        layers.append(layers[-1].env)
+    inner = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else ()
+    return layers + [layer for each in inner for layer in _layers(each)]
+
+
+def _has_hook(layer: Any) -> bool:
+    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
+
+
+def _statistics(layer: Any) -> dict[str, RunningMeanStd]:
+    return {name: value for name, value in vars(layer).items() if isinstance(value, RunningMeanStd)}
+
+
+def _is_atari(env: Any) -> bool:
+    return hasattr(env, "clone_state") and hasattr(env, "ale")
+
+
+class Carry:
+    """The state that an env's layers give through the hook, and the statistics of gymnasium's normalisers."""
+
+    def __init__(self, env: Any) -> None:
+        self._base = env.unwrapped
+        self._layers = [layer for layer in _layers(env) if _has_hook(layer) or _statistics(layer)]
+
+    def kinds(self) -> list[str]:
+        return [type(layer).__name__ for layer in self._layers]
+
+    def take(self, started: bool) -> list[Any]:
+        """An env that has not `started` may lack what its first reset sets."""
+        states: list[Any] = []
+        for layer in self._layers:
+            if not _has_hook(layer):
+                sums = {name: vars(layer)[name] for name in _SUMS if name in vars(layer)}
+                states.append({name: vars(each) for name, each in _statistics(layer).items()} | sums)
+                continue
+            try:
+                states.append(layer.state_dict())
+            except AttributeError:
+                if started:
+                    raise
+                states.append(None)
+        return copy.deepcopy(states) if states else states
+
+    def give(self, states: list[Any]) -> None:
+        for layer, state in zip(self._layers, copy.deepcopy(states), strict=True):
+            if not _has_hook(layer):
+                for name, each in _statistics(layer).items():
+                    each.mean, each.var, each.count = (state[name][part] for part in ("mean", "var", "count"))
+                vars(layer).update({name: state[name] for name in _SUMS if name in state})
+            elif state is not None:
+                layer.load_state_dict(state)
+
+    def take_chance(self) -> dict[str, Any]:
+        """The state of a single env's generator, and of Atari's emulator, which has one of its own."""
+        rng, base = self._base.np_random, self._base
+        return {
+            "rng": rng.bit_generator.state if isinstance(rng, np.random.Generator) else None,
+            "emulator": base.clone_state(include_rng=True).serialize() if _is_atari(base) else None,
+        }
+
+    def give_chance(self, state: dict[str, Any]) -> None:
+        base = self._base
+        if state["rng"] is not None:
+            base.np_random.bit_generator.state = state["rng"]
+        if state["emulator"] is not None:
+            base.restore_state(type(base.clone_state())(state["emulator"]))

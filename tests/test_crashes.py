@@ -1,0 +1,196 @@
+"""Checkpoints under kills, full disks and damage."""
+
+import json
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import threading
+import time
+import zlib
+
+import pytest
+import torch
+
+import fastrl_buffers as fb
+
+ROWS = 4000
+
+
+def rows(start, count):
+    return {"x": torch.arange(start, start + count)[:, None].expand(-1, 32)}
+
+
+def advance(buffer, count):
+    buffer.add(rows(count * 700, 700))
+    return {"count": count + 1, "weights": torch.full((2000,), count + 1)}
+
+
+def checked_count(folder):
+    """How many saves the checkpoint has seen, once all of it is known to agree on that."""
+    buffer = fb.ReplayBuffer(ROWS, sampler=fb.Prioritized())
+    extra = fb.load(buffer, folder)
+    stop = extra["count"] * 700
+    assert (extra["weights"] == extra["count"]).all()
+    assert torch.equal(buffer[:]["x"], rows(max(0, stop - ROWS), min(stop, ROWS))["x"])
+    return extra["count"]
+
+
+@pytest.fixture
+def buffer(tmp_path):
+    buffer = fb.ReplayBuffer(ROWS, sampler=fb.Prioritized())
+    fb.save(buffer, tmp_path, advance(buffer, 0))
+    return buffer
+
+
+def save_for_ever(folder, finished, ready):
+    buffer = fb.ReplayBuffer(ROWS, sampler=fb.Prioritized())
+    count = fb.load(buffer, folder)["count"]
+    while True:
+        extra = advance(buffer, count)
+        ready.send_bytes(b"")
+        fb.save(buffer, folder, extra, keep=1 + count % 2)
+        finished.value = count = count + 1
+
+
+def test_200_kills_at_random_moments_lose_no_finished_checkpoint(buffer, tmp_path):
+    finished, rng, torn = multiprocessing.RawValue("q", checked_count(tmp_path)), random.Random(0), 0
+    for _ in range(200):
+        ours, theirs = multiprocessing.Pipe()
+        process = multiprocessing.Process(target=save_for_ever, args=(tmp_path, finished, theirs))
+        process.start()
+        theirs.close()
+        ours.recv_bytes()
+        began = time.perf_counter()
+        ours.recv_bytes()
+        time.sleep(rng.random() * (time.perf_counter() - began))  # Somewhere in a save like the last.
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        count = checked_count(tmp_path)
+        assert count - finished.value in (0, 1)
+        finished.value, torn = count, torn + bool(strays(tmp_path))
+    assert torn > 20
+    fb.save(buffer, tmp_path)
+    assert not strays(tmp_path)
+
+
+def strays(folder):
+    used = {name for file in folder.glob("*.json") for name in json.loads(file.read_bytes())["content"]["files"]}
+    return {file.relative_to(folder).as_posix() for file in [*folder.glob("data/*"), *folder.glob("*.partial")]} - used
+
+
+def fail_at_each_size(buffer, folder):
+    extra = advance(buffer, 1) | {"text": "x" * 100_000}  # The manifest is the largest file.
+    for limit in (0, 10_000, 20_000, 90_000):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+        with pytest.raises(OSError, match=f"{folder} cannot take the checkpoint .* still load"):
+            fb.save(buffer, folder, extra)
+        assert (checked_count(folder), strays(folder)) == (1, set())
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    fb.save(buffer, folder, extra)
+
+
+def test_a_write_that_the_system_refuses_leaves_the_last_checkpoint(buffer, tmp_path):
+    checked_count(tmp_path)
+    process = multiprocessing.Process(target=fail_at_each_size, args=(buffer, tmp_path))
+    process.start()
+    process.join()
+    assert (process.exitcode, checked_count(tmp_path)) == (0, 2)
+
+
+def test_ctrl_c_at_any_moment_of_a_save_leaves_a_checkpoint_and_a_usable_buffer(buffer, tmp_path, ctrl_c_in):
+    rng, interrupted, before = random.Random(0), 0, 1
+    for count in range(1, 60):
+        extra = advance(buffer, count)
+        try:
+            ctrl_c_in(rng.uniform(1e-5, 0.005))
+            fb.save(buffer, tmp_path, extra)
+            ctrl_c_in(0)
+        except KeyboardInterrupt:
+            interrupted += 1
+        now = checked_count(tmp_path)
+        assert now in (before, count + 1)
+        before = now
+    assert interrupted
+
+
+def test_a_load_beside_saves_sees_whole_checkpoints(buffer, tmp_path):
+    thread = threading.Thread(target=lambda: [fb.save(buffer, tmp_path, advance(buffer, i)) for i in range(1, 30)])
+    thread.start()
+    while thread.is_alive():
+        checked_count(tmp_path)
+    assert checked_count(tmp_path) == 30
+
+
+def flipped(data):
+    return data[: len(data) // 2] + bytes([data[len(data) // 2] ^ 1]) + data[len(data) // 2 + 1 :]
+
+
+@pytest.mark.parametrize("damage", [flipped, lambda data: data[:-1], lambda data: b"", lambda data: data + b"0", None])
+def test_damage_to_any_file_is_found_and_named(buffer, tmp_path, damage):
+    for file in [*tmp_path.glob("data/*"), *tmp_path.glob("*.json")]:
+        whole = file.read_bytes()
+        file.unlink() if damage is None else file.write_bytes(damage(whole))
+        named = file.name if damage or file.suffix == ".bin" else "holds no finished checkpoint"
+        with pytest.raises((ValueError, FileNotFoundError), match=named):
+            checked_count(tmp_path)
+        file.write_bytes(whole)
+    assert checked_count(tmp_path) == 1
+
+
+def rewrite(folder, change):
+    """Edits the manifest as the manual describes it, with a checksum to match."""
+    (file,) = folder.glob("*.json")
+    manifest = json.loads(file.read_bytes())
+    change(manifest)
+    manifest["crc32"] = zlib.crc32(json.dumps(manifest["content"], separators=(",", ":")).encode())
+    file.write_text(json.dumps(manifest, indent=1), "utf-8-sig", newline="\r\n")
+
+
+def test_a_manifest_may_be_formatted_anew(buffer, tmp_path):
+    rewrite(tmp_path, lambda manifest: None)
+    assert checked_count(tmp_path) == 1
+
+
+def test_a_newer_version_is_neither_read_nor_written_over(buffer, tmp_path):
+    rewrite(tmp_path, lambda manifest: manifest.update(version=2))
+    for verb in (fb.load, fb.save):
+        with pytest.raises(ValueError, match=r"000001.json: its format version is 2, not 1; upgrade"):
+            verb(buffer, tmp_path)
+    assert not strays(tmp_path)
+
+
+def array(dtype, shape):
+    return {"$": "array", "dtype": dtype, "shape": shape, "base64": "AAAAAAAAAAA="}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content["files"].update({"../x": [1, 1]}), "none of a checkpoint's files"),
+        (lambda content: content.update(extra=array("|O", [1])), "an array of object"),
+        (lambda content: content.update(extra=array("<f8", [10**12])), "is given 8 bytes"),
+        (lambda content: content.update(extra={"$": "os.system"}), "unknown kind"),
+        (lambda content: content.update(extra={"$": "dtype", "text": "load"}), "no dtype of torch"),
+        (lambda content: content["buffers"][0].update(written=10**12), "do not fit a capacity"),
+        (lambda content: content["buffers"][0]["segments"].pop(), "its rows end at"),
+    ],
+)
+def test_a_manifest_is_not_trusted(buffer, tmp_path, change, message):
+    rewrite(tmp_path, lambda manifest: change(manifest["content"]))
+    with pytest.raises(ValueError, match=f"checkpoint-000001.json: .*{message}"):
+        checked_count(tmp_path)
+
+
+def test_other_files_in_the_folder_are_left_alone(buffer, tmp_path):
+    for name in (names := ("notes.json", "data/mine.bin")):
+        (tmp_path / name).write_text("mine")
+    (tmp_path / "checkpoint-000001.json").write_text("damaged")
+    fb.save(buffer, tmp_path, advance(buffer, 1))
+    assert (checked_count(tmp_path), [(tmp_path / name).read_text() for name in names]) == (2, ["mine"] * 2)
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        fb.save(buffer, tmp_path / "notes.json")
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        fb.load(buffer, os.path.join(tmp_path, "nowhere"))
