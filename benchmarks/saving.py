@@ -28,9 +28,10 @@ ROWS, ROUNDS, PART = 2 * 10**9 // WIDTH // 100 * 100, 5, 100
 
 
 def seconds(job: Callable[[], Any]) -> float:
-    """With nothing left to write back from the job before."""
+    """With nothing left to write back, and with free pages that a virtual machine has not yet handed to its host."""
     gc.collect()
     os.sync()
+    np.ones(3 * ROWS * WIDTH // 2, np.uint8)
     start = time.perf_counter()
     result = job()
     elapsed = time.perf_counter() - start

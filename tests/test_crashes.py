@@ -8,10 +8,10 @@ import resource
 import signal
 import threading
 import time
-import zlib
 
 import pytest
 import torch
+import xxhash
 
 import fastrl_buffers as fb
 
@@ -145,7 +145,7 @@ def rewrite(folder, change):
     (file,) = folder.glob("*.json")
     manifest = json.loads(file.read_bytes())
     change(manifest)
-    manifest["crc32"] = zlib.crc32(json.dumps(manifest["content"], separators=(",", ":")).encode())
+    manifest["xxh3"] = xxhash.xxh3_64_hexdigest(json.dumps(manifest["content"], separators=(",", ":")).encode())
     file.write_text(json.dumps(manifest, indent=1), "utf-8-sig", newline="\r\n")
 
 

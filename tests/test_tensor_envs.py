@@ -4,6 +4,7 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
+from types import MappingProxyType
 
 import gymnasium as gym
 import numpy as np
@@ -224,6 +225,8 @@ def test_final_observations_may_be_an_array_of_objects():
 
 def test_a_tensor_env_that_declares_no_autoreset_mode_is_warned_of():
     class Silent(CountingTensors):
+        metadata = MappingProxyType({})  # gymnasium's wrappers write into the dict that all classes share.
+
         def step(self, action):
             return self.obs, self.t, self.over, self.over, {}
 

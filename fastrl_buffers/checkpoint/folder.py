@@ -8,13 +8,13 @@ import json
 import os
 import re
 import secrets
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64
 
 from .._files import MAX_JSON, BadFile, read_json, reading
 
@@ -24,6 +24,7 @@ _FILE = re.compile(r"data/[0-9a-f]{24}\.bin")
 _DRAFT = "checkpoint.partial"
 _PIECE = 1 << 19  # Bytes that are still in the cache when they are summed.
 _OLDER = "load an older checkpoint, or a copy"
+Entry = tuple[int, str]  # A file's size and checksum.
 
 
 def manifests(folder: Path) -> dict[int, Path]:
@@ -94,13 +95,13 @@ class Checkpoint:
             if (version := manifest["version"]) != VERSION:
                 raise NewerVersion(file, f"its format version is {version!r}, not {VERSION}; upgrade fastrl_buffers")
             self.content: dict[str, Any] = manifest["content"]
-            if zlib.crc32(_text(self.content)) != manifest["crc32"]:
+            if xxh3_64(_text(self.content)).hexdigest() != manifest["xxh3"]:
                 raise BadFile(file, f"its checksum is wrong, so it is damaged or was edited; {_OLDER}")
-            self.files: dict[str, tuple[int, int]] = {}
-            for name, (size, crc) in self.content["files"].items():
+            self.files: dict[str, Entry] = {}
+            for name, (size, checksum) in self.content["files"].items():
                 if not _FILE.fullmatch(name):
                     raise BadFile(file, f"it names {name!r:.80}, which is none of a checkpoint's files")
-                self.files[name] = size, crc
+                self.files[name] = size, checksum
 
     def require_files(self) -> None:
         for name, (size, _) in self.files.items():
@@ -111,13 +112,13 @@ class Checkpoint:
 
     def read_into(self, name: str, targets: Sequence[np.ndarray]) -> None:
         """Fills contiguous arrays, one after another, with all of a file."""
-        (size, expected), file, crc = self.files[name], self.folder / name, 0
+        (size, expected), file, digest = self.files[name], self.folder / name, xxh3_64()
         if sum(target.nbytes for target in targets) != size:
             raise BadFile(self.file, f"what it says of {name} does not fit that file's {size:,} bytes; {_OLDER}")
         with file.open("rb") as stream:
             for piece in _pieces(targets):
-                crc = zlib.crc32(piece[: stream.readinto(piece)], crc)
-        if crc != expected:
+                digest.update(piece[: stream.readinto(piece)])
+        if digest.hexdigest() != expected:
             raise BadFile(file, f"its checksum is wrong, so it is damaged; {_OLDER}")
 
     def read(self, name: str) -> np.ndarray:
@@ -144,7 +145,7 @@ class Draft:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._manifests = folder, manifests(folder)
-        self._uses: dict[Path, dict[str, tuple[int, int]]] = {}
+        self._uses: dict[Path, dict[str, Entry]] = {}
         for file in self._manifests.values():
             try:
                 self._uses[file] = Checkpoint(file).files
@@ -154,7 +155,7 @@ class Draft:
                 self._uses[file] = {}
         self._old = {name: entry for files in self._uses.values() for name, entry in files.items()}
         self._by_entry = {entry: name for name, entry in self._old.items()}
-        self._files: dict[str, tuple[int, int]] = {}
+        self._files: dict[str, Entry] = {}
 
     def reuse(self, names: Sequence[str]) -> bool:
         """Takes over files of older checkpoints, if all are still there."""
@@ -166,14 +167,16 @@ class Draft:
 
     def put(self, *arrays: np.ndarray) -> str:
         """The name of a file with the bytes of these contiguous arrays. It is new unless one has them already."""
-        crc = 0
+        digest = xxh3_64()
         for array in arrays:
-            crc = zlib.crc32(_bytes(array).data, crc)
-        entry = sum(array.nbytes for array in arrays), crc
+            digest.update(_bytes(array).data)
+        entry = sum(array.nbytes for array in arrays), digest.hexdigest()
         if (name := self._by_entry.get(entry)) is None or not self._holds(name, arrays):
             name = self._by_entry[entry] = f"data/{secrets.token_hex(12)}.bin"
             with (self.folder / name).open("xb") as stream:
                 stream.writelines(_bytes(array).data for array in arrays)
+                if hasattr(os, "posix_fadvise"):  # On Linux it sets the disk to work, while the next file is made.
+                    os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._files[name] = entry
         return name
 
@@ -184,7 +187,8 @@ class Draft:
 
     def commit(self, content: dict[str, Any], keep: int) -> Path:
         content = content | {"files": self._files}
-        text = _text({"format": FORMAT, "version": VERSION, "crc32": zlib.crc32(_text(content)), "content": content})
+        checksum = xxh3_64(_text(content)).hexdigest()
+        text = _text({"format": FORMAT, "version": VERSION, "xxh3": checksum, "content": content})
         if len(text) > MAX_JSON:
             raise ValueError(f"the state and extra need over {MAX_JSON >> 20} MiB of JSON; keep long lists in arrays")
         (self.folder / _DRAFT).write_bytes(text)
