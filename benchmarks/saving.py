@@ -24,7 +24,7 @@ from .harness import Table
 from .peers import ACTION, OBS, make_rows
 
 WIDTH = sum(column.nbytes for column in make_rows(1).values())
-ROWS, ROUNDS, PART = 2 * 10**9 // WIDTH // 100 * 100, 5, 100
+ROWS, ROUNDS, PART = 2 * 10**9 // WIDTH // 100 * 100, 11, 100
 
 
 def seconds(job: Callable[[], Any]) -> float:

@@ -1,6 +1,8 @@
 """A ring's rows as segments: runs of serial numbers whose files stand alone, and never change."""
 
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -75,36 +77,48 @@ def _put(table: Any, start: int, stop: int, draft: Draft) -> list[str]:
 
 def read(ring: Ring, saved: dict[str, Any], checkpoint: Checkpoint, same_kind: bool) -> None:
     """Fills the table of a new ring, whose counters are at the oldest row. It may store rows in another way."""
-    oldest, written, pools = saved["oldest"], saved["written"], saved["pools"]
-    layout, at = Layout.from_json(saved["layout"]), oldest
+    oldest, written, at, parts = saved["oldest"], saved["written"], saved["oldest"], []
     for segment in saved["segments"]:
-        start, stop, files = segment["start"], segment["stop"], segment["files"]
+        start, stop = segment["start"], segment["stop"]
         if not (start <= at < stop <= written and stop - start <= ring.capacity):
             raise ValueError(f"its rows {start} to {stop} do not follow row {at}")
-        if same_kind:
-            _fill(ring.table, checkpoint, files, start, at, stop, (stop - oldest) / ring.capacity)
-        else:
-            table: Any = PackedTable(layout, stop - at)
-            if pools is not None:
-                table = PooledTable(layout, stop - at, table.counters, Ram(), pools["frame_axis"])
-                if table.pooled_keys != [[*map(key_of, keys)] for keys in pools["keys"]]:
-                    raise ValueError(f"it pools the keys {pools['keys']}")
-            _fill(table, checkpoint, files, start, at, stop, 1.0)
-            for first, last in batches_of(at, stop, 1 + _MOST_BYTES // max(1, layout.width)):
-                leaves = table.read(np.arange(first, last), table.layout.select(ring.table.layout.keys))
-                ring.table.append(ring.table.layout.check(leaves, last - first))
+        parts.append((segment, at))
         at = stop
     if at != written:
         raise ValueError(f"its rows end at {at}, not at {written}")
+    if not same_kind:
+        for segment, at in parts:
+            _convert(ring.table, saved, checkpoint, segment, at)
+    elif isinstance(ring.table, PooledTable):
+        for segment, at in parts:
+            _fill(ring.table, checkpoint, segment, at, (segment["stop"] - oldest) / ring.capacity)
+    else:
+        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
+            list(threads.map(lambda part: _fill(ring.table, checkpoint, *part), parts))
 
 
-def _fill(table: Any, checkpoint: Checkpoint, files: list[str], start: int, at: int, stop: int, full: float) -> None:
-    """Puts the rows `at:stop` of a segment that begins at `start` in their slots."""
+def _convert(target: Any, saved: dict[str, Any], checkpoint: Checkpoint, segment: Segment, at: int) -> None:
+    """Appends a segment's rows from `at` on, by way of a table of the kind that was saved."""
+    layout, pools, stop = Layout.from_json(saved["layout"]), saved["pools"], segment["stop"]
+    table: Any = PackedTable(layout, stop - at)
+    if pools is not None:
+        table = PooledTable(layout, stop - at, table.counters, Ram(), pools["frame_axis"])
+        if table.pooled_keys != [[*map(key_of, keys)] for keys in pools["keys"]]:
+            raise ValueError(f"it pools the keys {pools['keys']}")
+    _fill(table, checkpoint, segment, at)
+    for first, last in batches_of(at, stop, 1 + _MOST_BYTES // max(1, layout.width)):
+        leaves = table.read(np.arange(first, last), layout.select(target.layout.keys))
+        target.append(target.layout.check(leaves, last - first))
+
+
+def _fill(table: Any, checkpoint: Checkpoint, segment: Segment, at: int, fullness: float = 1.0) -> None:
+    """Puts a segment's rows from `at` on in their slots."""
+    start, stop, files = segment["start"], segment["stop"], segment["files"]
     if isinstance(table, PackedTable):
         left = np.empty((at - start, table.layout.width), np.uint8)
         checkpoint.read_into(files[0], [left, *runs(table.data, at, stop)])
         return
     rows = checkpoint.read(files[0]).reshape(stop - start, table.numbered.layout.width)[at - start :]
-    table.absorb(rows, [checkpoint.read(name) for name in files[1:]], full)
+    table.absorb(rows, [checkpoint.read(name) for name in files[1:]], fullness)
     before, after = runs(table.numbered.data, at, stop)
     before[:], after[:] = rows[: len(before)], rows[len(before) :]
