@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
 
-.PHONY: run test install notebook bench learn lerobot
+.PHONY: run test install notebook bench cluster learn lerobot
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -22,7 +22,10 @@ notebook: .venv/has-notebook  ## Open the quickstart in JupyterLab.
 bench: .venv/has-bench  ## Measure speed and memory beside the peers.
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks
 
-learn: .venv/has-core  ## Train the examples with three seeds each.
+cluster: .venv/has-ray  ## Run two Ray nodes on this machine, and kill one.
+	$(BIN)/python -m benchmarks.cluster
+
+learn: .venv/has-ray  ## Train the examples with three seeds each.
 	$(BIN)/python -m benchmarks.learn
 
 lerobot: .venv/has-bench $(LEROBOT)/ready  ## Check our datasets with LeRobot itself, and time both readers.

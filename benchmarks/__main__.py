@@ -11,6 +11,6 @@ from .harness import Table
 
 torch.set_num_threads(1)
 logging.getLogger("torchrl").setLevel(logging.ERROR)
-for part in sys.argv[1:] or ("footprint", "pixels", "peers", "replay", "collect", "streaming", "saving"):
+for part in sys.argv[1:] or ("footprint", "pixels", "peers", "replay", "collect", "streaming", "saving", "scaling"):
     importlib.import_module(f"{__package__}.{part}").main()
 sys.exit(Table.missed)

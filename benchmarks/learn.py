@@ -13,6 +13,7 @@ from .harness import Table
 RUNS = (
     ("ppo", "CartPole-v1", 100_000, 475),
     ("dqn", "CartPole-v1", 100_000, 475),
+    ("apex", "CartPole-v1", 150_000, 475),
     ("ppo", "Pendulum-v1", 200_000, -250),
     ("sac", "Pendulum-v1", 20_000, -200),
 )

@@ -11,6 +11,10 @@ from .datasets.lerobot_read import read_lerobot
 from .datasets.lerobot_write import write_lerobot
 from .datasets.minari_read import read_minari
 from .datasets.minari_write import write_minari
+from .distributed.limiter import RateLimiter
+from .distributed.replay import RayReplay
+from .distributed.sharded import ShardedBuffer
+from .distributed.stepper import RayStepper
 from .envs import debug as _debug
 from .envs.agents import MultiAgentStepper
 from .envs.limits import ActionLimits
@@ -23,8 +27,9 @@ from .replay.hindsight import Hindsight
 from .replay.mixer import Mixer
 from .replay.samplers import Prioritized, Uniform
 from .replay.units import Episodes, Sequences
-from .stages.advantage import AdvantageBuffer, gae
+from .stages.advantage import AdvantageBuffer
 from .stages.augment import RandomShift
+from .stages.estimators import gae, retrace, vtrace
 from .stages.guard import NanGuard
 from .stages.interleave import Interleave
 from .stages.merger import StepMerger, first_last
@@ -33,6 +38,7 @@ from .stages.prefetch import Prefetch
 from .stages.replay import Batches, ExperienceReplay, Store
 from .stages.skip import FrameSkip
 from .stages.stats import EpisodeStats
+from .stages.unroll import Unroller
 from .timers import Timers, timed
 
 __version__ = "0.1.0"
@@ -57,13 +63,18 @@ __all__ = [
     "Prefetch",
     "Prioritized",
     "RandomShift",
+    "RateLimiter",
+    "RayReplay",
+    "RayStepper",
     "Recorder",
     "ReplayBuffer",
     "Sequences",
+    "ShardedBuffer",
     "StepMerger",
     "Store",
     "Timers",
     "Uniform",
+    "Unroller",
     "fill",
     "first_last",
     "gae",
@@ -72,8 +83,10 @@ __all__ = [
     "read_demo",
     "read_lerobot",
     "read_minari",
+    "retrace",
     "save",
     "timed",
+    "vtrace",
     "write_lerobot",
     "write_minari",
 ]

@@ -34,6 +34,7 @@ class Pipe(BaseNode):
     _shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
     _fixed: ClassVar[tuple[str, ...] | None] = ()  # Those that a checkpoint must share. None hides the stage from it.
     _timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
+    _steps_envs: ClassVar[bool] = False  # If so, it counts their rows in `steps`.
     source: Any = None
     _ready = _starting = _halted = _closed = False
 
@@ -164,7 +165,7 @@ class _IterableSource(Pipe):
         found = _upstream(self, lambda node: not isinstance(node, BaseNode | Loader))
         self._nodes = [node for node in found[1:] if isinstance(node, BaseNode)]
         self._items: Iterator[Any] | None = None
-        self._count = 0
+        self._count = self._owed = 0  # The place, and the items to skip to get there.
         self._failed = False
 
     def _inputs(self) -> list[Any]:
@@ -177,6 +178,9 @@ class _IterableSource(Pipe):
             next(islice(items, skipped, skipped), None)
             self._items = items
         try:
+            while self._owed:
+                next(self._items)
+                self._owed -= 1
             item = next(self._items)
         except StopIteration:
             self._failed = False
@@ -198,11 +202,10 @@ class _IterableSource(Pipe):
             return
         if isinstance(self.iterable, Iterator):  # It cannot go back, only skip ahead.
             if initial_state is not None:
-                if initial_state["count"] < self._count:
+                if initial_state["count"] < self._count - self._owed:
                     raise ValueError("source is an iterator that has passed this state; pass a fresh one, or a list")
-                for _ in range(initial_state["count"] - self._count):
-                    self.next()
-                self._items = self.iterable
+                self._owed += initial_state["count"] - self._count
+                self._items, self._count = self.iterable, initial_state["count"]
             return
         for i, node in enumerate(self._nodes):
             node.reset(None if initial_state is None else initial_state["nodes"][i])
@@ -218,12 +221,15 @@ class _IterableSource(Pipe):
 
 def _inputs(node: Any) -> list[Any]:
     """What `node` pulls from. Foreign objects have no common name for that, so their attributes are searched."""
-    if isinstance(node, Pipe):
-        return node._inputs()
+    return node._inputs() if isinstance(node, Pipe) else among_attributes(node, _GRAPH_TYPES)
+
+
+def among_attributes(node: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """Its attributes of these kinds, and those in its lists, tuples and dicts."""
     found = []
     for value in getattr(node, "__dict__", {}).values():
         members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        found += [member for member in members if isinstance(member, _GRAPH_TYPES)]
+        found += [member for member in members if isinstance(member, kinds)]
     return found
 
 

@@ -14,6 +14,7 @@ from .kernels.returns import REWARD
 
 IDS = ("env_id", "episode_id", "step_id")
 FLAGS = ("terminated", "truncated")
+VERSION = "policy_version"
 MARKS = Layout(  # The columns of `lanes.MARK`, in its order.
     {**dict.fromkeys(IDS, Field(torch.int64, ())), **dict.fromkeys(FLAGS, Field(torch.bool, ()))}
 )
@@ -237,6 +238,14 @@ def read_windows(table: Any, rows: np.ndarray, real: np.ndarray, part: Layout | 
     if "reward" in leaves and np.count_nonzero(real) < real.size:
         leaves["reward"][~mask] = 0
     return leaves
+
+
+def of_one_length(samples: list[dict[Key, Tensor]]) -> list[dict[Key, Tensor]]:
+    """Samples of several buffers, whose sequences are padded to the longest."""
+    if len({sample["index"].shape[1:] for sample in samples}) == 1:
+        return samples
+    time = max(sample["index"].shape[1] for sample in samples)
+    return [retime(sample, sample["mask"].shape[1], time) for sample in samples]
 
 
 def retime(windows: dict[Key, Tensor], kept: Tensor | int, length: int) -> dict[Key, Tensor]:

@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import signal
+import sys
 from functools import partial
 
 import pytest
@@ -18,6 +19,14 @@ multiprocessing.set_start_method("fork", force=True)  # Importing TorchRL would 
 @pytest.fixture(autouse=True)
 def _seed_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stop_ray():
+    """Other modules fork, which a process that is connected to Ray must not."""
+    yield
+    if "ray" in sys.modules:
+        sys.modules["ray"].shutdown()
 
 
 @pytest.fixture

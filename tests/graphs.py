@@ -84,6 +84,8 @@ GRAPHS |= {f"{name}, no ids": without_ids(STAGES[name]) for name in ("graph", "g
 GRAPHS |= {
     "off-policy": off_policy,
     "on-policy": on_policy,
+    "unrolls": lambda: fb.Unroller(stepper(), 4),
+    "batches of unrolls": lambda: fb.Unroller(items(), 2, batch_size=1),
     "mixer": mixed,
     "batches": sampled,
     "unit": partial(sequences, ()),

@@ -2,10 +2,12 @@
 
 import shutil
 import threading
+import time
 from collections import Counter, OrderedDict, deque
 from itertools import islice
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,7 @@ from .envs import Counting
 from .graphs import GRAPHS, STORED, Learner, mixed, off_policy, on_policy, same, stepper
 from .streams import by_lane, column, to_rows
 from .test_devices import cuda
+from .test_pipe import Double, items
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 MOST = 40
@@ -47,7 +50,8 @@ def test_every_stage_resumes_bit_for_bit_at_every_point(build, tmp_path):
 def test_that_test_has_every_stage():
     exported = {each for each in vars(fb).values() if isinstance(each, type) and issubclass(each, fb.Pipe)}
     tested = {type(node) for build in GRAPHS.values() for node in graph_of(build())}
-    assert exported - tested == {fb.Pipe, fb.AsyncStepper, fb.Checkpointer}  # Those two have tests below.
+    apart = {fb.AsyncStepper, fb.Checkpointer, fb.RayStepper, fb.RayReplay}  # Below, and in test_ray.
+    assert exported - tested == {fb.Pipe, *apart}
 
 
 @pytest.mark.parametrize("kind", [fb.GymStepper, fb.AsyncStepper])
@@ -71,31 +75,129 @@ def test_by_default_envs_restart_behind_a_break_and_no_pending_row_is_lost(kind,
             ]
 
 
+class SlowToSave(fb.Pipe):
+    """It leaves a thread upstream the time to run on, between the graph's state and the buffer's rows."""
+
+    def next(self):
+        return next(self.source)
+
+    def get_state(self):
+        state = super().get_state()
+        time.sleep(0.02)
+        return state
+
+
 def test_a_buffer_behind_prefetch_gets_each_row_once(tmp_path):
     def build():
-        return fb.Prefetch(fb.Store(fb.Prefetch(stepper(max_steps=400)), fb.ReplayBuffer(400)), 5)
+        slow = nodes.Mapper(stepper(max_steps=400), lambda item: time.sleep(0.0005) or item)
+        return SlowToSave(fb.Prefetch(fb.Store(fb.Prefetch(slow), fb.ReplayBuffer(400)), 300))
 
-    for done in range(0, 60, 7):
+    for done in range(0, 60, 19):
         with build() as pipe, build() as fresh:
             first = list(islice(pipe, done))
             fb.save(pipe, tmp_path)
             fb.load(fresh, tmp_path)
-            assert to_rows([*first, *fresh]) == to_rows([fresh.source.buffer[:]]) == to_rows(stepper(max_steps=400))
+            assert (
+                to_rows([*first, *fresh])
+                == to_rows([fresh.find(fb.Store).buffer[:]])
+                == to_rows(stepper(max_steps=400))
+            )
 
 
-def test_a_loader_and_several_roots_can_be_saved(tmp_path):
+def test_several_roots_are_saved_in_any_order_and_a_loader_is_refused(tmp_path):
     def build():
-        buffer = fb.ReplayBuffer(99, seed=0)
-        return nodes.Loader(fb.Store(stepper(), buffer)), fb.Batches(buffer, 3)
+        steps = fb.Prefetch(fb.Store(stepper(), buffer := fb.ReplayBuffer(99)))
+        slow = nodes.Mapper(nodes.Mapper(steps, torch.clone), lambda item: time.sleep(0.02) or item)
+        return steps, fb.Prefetch(fb.StepMerger(fb.EpisodeStats(slow)), 99), buffer
 
-    loader, batches = roots = build()
-    steps = iter(loader)
-    list(islice(zip(steps, batches), 5))
+    roots, fresh = build(), build()
+    first = next(roots[1])
+    fb.save(roots[::-1], tmp_path / "back")
     fb.save(roots, tmp_path)
-    fb.load(fresh := build(), tmp_path)
-    same([item for pair in zip(*fresh) for item in pair], [item for pair in zip(steps, batches) for item in pair])
-    with pytest.raises(TypeError, match="a Loader inside a graph"):
-        fb.save(fb.StepMerger(loader), tmp_path)
+    fb.load(fresh, tmp_path)
+    assert len(first) + len(to_rows(fresh[1])) >= 66
+    with pytest.raises(TypeError, match=r"Loader .* use its root"):
+        fb.save(nodes.Loader(stepper()), tmp_path)
+
+
+class Holder(Double):
+    def __init__(self, source):
+        super().__init__(source)
+        self.listed = [*[None] * 99, fb.ReplayBuffer(9)]
+        self.named = {"demos": fb.ReplayBuffer(9)}
+
+
+def test_buffers_in_lists_and_dicts_are_saved_and_numbered_from_the_source_on(tmp_path):
+    pipe = Holder(fb.Store(items(), fb.ReplayBuffer(9)))
+    for i, buffer in enumerate((pipe.source.buffer, pipe.listed[-1], pipe.named["demos"])):
+        buffer.add({"x": [i]})
+    fb.save(pipe, tmp_path)
+    fb.load(fresh := [fb.ReplayBuffer(9) for _ in range(3)], tmp_path)
+    assert [buffer[0]["x"] for buffer in fresh] == [0, 1, 2]
+
+
+def test_a_damaged_manifest_costs_no_data_and_no_good_checkpoint(tmp_path):
+    buffer = fb.ReplayBuffer(1)
+    first, second = (buffer.add({"x": [i]}) or fb.save(buffer, tmp_path, keep=2) for i in range(2))
+    text = second.read_text()
+    second.write_text(text.replace("saved", "Saved"))
+    buffer.add({"x": [2]})
+    fb.save(buffer, tmp_path, keep=2)
+    second.write_text(text)
+    assert [fb.open_buffer(path)[0]["x"] for path in (first, second, tmp_path)] == [0, 1, 2]
+    second.write_text("")
+    fb.save(buffer, tmp_path, keep=2)
+    assert len(list(tmp_path.glob("*.json"))) + len(list(tmp_path.glob("data/*"))) == 2 + 1
+
+
+class Fussy(Double):
+    def reset(self, initial_state=None):
+        super().reset(initial_state)
+        if initial_state and initial_state["source"]["count"]:
+            raise KeyError("refused")
+
+
+def test_a_failed_load_takes_nothing_from_a_generator(tmp_path):
+    pipe, fresh = (Fussy(iter(items())) for _ in range(2))
+    next(pipe)
+    fb.save(pipe, tmp_path)
+    with pytest.raises(KeyError, match="refused"):
+        fb.load(fresh, tmp_path)
+    assert len(list(fresh)) == len(items())
+
+
+@pytest.mark.parametrize("resume", ["restart", "replay"])
+def test_an_env_that_cannot_take_its_state_restarts_and_a_modules_weights_are_no_state(resume, tmp_path):
+    class Faulty(gym.Wrapper):
+        state_dict, load_state_dict = lambda self: 1, lambda self, state: 1 / 0
+
+    class Encoder(gym.Wrapper, torch.nn.Module):
+        pass
+
+    def build():
+        return stepper(lambda: Encoder(Faulty(gym.make("CartPole-v1"))), resume=resume)
+
+    next(pipe := build())
+    fb.save(pipe, tmp_path)
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        fb.load(fresh := build(), tmp_path)
+    assert next(fresh)["episode_id"].tolist() == [1, 1]
+
+
+def test_other_choices_are_refused_and_a_run_that_was_not_resumed_is_warned_of(tmp_path):
+    list(fb.Checkpointer(stepper("FrozenLake-v1"), tmp_path, every=50))
+    with pytest.raises(ValueError, match=r"'obs' was Discrete\(16\), and is Discrete\(48\)"):
+        fb.load(stepper("CliffWalking-v1"), tmp_path)
+    with pytest.warns(UserWarning, match="resume"):
+        next(fb.Checkpointer(stepper("FrozenLake-v1"), tmp_path, every=50))
+
+
+def test_a_nested_tensordict_comes_back_whole(tmp_path):
+    inner = TensorDict({"x": torch.ones(2, 3)}, [2, 3])
+    extra = TensorDict({"inner": inner, "empty": {}}, [2], names=["rows"])
+    fb.save([], tmp_path, extra)
+    found = fb.load(None, tmp_path)
+    assert (repr(found), found.names) == (repr(extra), ["rows"])
 
 
 def replay(source=None, n=3, capacity=24, sampler=None, unit=None, batch_size=4):

@@ -41,6 +41,14 @@ def test_gae_on_the_gpu():
 
 
 @cuda
+@pytest.mark.parametrize("estimator", [fb.vtrace, fb.retrace])
+def test_traces_on_the_gpu(estimator):
+    inputs = *random_inputs((100, 7)), torch.randn(100, 7)
+    found = estimator(*(tensor.cuda() for tensor in inputs))
+    torch.testing.assert_close(found, estimator(*inputs), atol=1e-4, rtol=1e-4, check_device=False)
+
+
+@cuda
 def test_a_recurrent_policy_and_a_prioritized_buffer_on_the_gpu():
     policy = TensorDictModule(
         lambda obs, h: (obs[:, 0].long() % 3, h + obs), ["obs", "hidden"], ["action", "next_hidden"]

@@ -8,9 +8,14 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 import fastrl_buffers as fb
-from fastrl_buffers.kernels.returns import scanned_gae
+from fastrl_buffers.kernels.returns import scanned_trace
+from fastrl_buffers.stages.estimators import _deltas
 
 from .streams import fractions
+
+
+def scanned_gae(*arguments):
+    return scanned_trace(*_deltas(arguments[:5], *arguments[5:]))
 
 
 def random_inputs(shape, seed=0, dtype=torch.float32):

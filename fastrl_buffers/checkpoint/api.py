@@ -15,8 +15,10 @@ from ..replay.samplers import Prioritized, Uniform
 from ..replay.units import Episodes, Sequences, Unit
 from . import buffers, tree
 from .buffers import Contents
+from .differences import differences
 from .folder import Checkpoint, drafting, opened
-from .graph import Graph, differences
+from .graph import Graph
+from .keeper import every_buffer
 
 _PARTS = {kind.__name__: kind for kind in (Uniform, Prioritized, Sequences, Episodes)}
 
@@ -25,7 +27,7 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
     """Adds a checkpoint to the folder `path`, all at once or not at all, and returns its manifest's path.
 
     Args:
-        pipe_or_buffer: The last stage of a graph, a ReplayBuffer, a Mixer, or a list of these.
+        pipe_or_buffer: The last stage of a graph, a buffer, a Mixer, or a list of these.
         path: Only what this folder does not hold yet is written.
         extra: Whatever else is to be saved with it, such as state dicts: numbers, text, bytes, tensors and arrays,
             in dicts, lists and tuples.
@@ -37,12 +39,11 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
         content |= {"extra": tree.encode(extra, draft, "extra")}
         with graph.paused():
             state = tree.encode(graph.get_state(), draft, "the graph's state")
-            with graph.locked():
-                written = [buffers.write(buffer, draft) for buffer in graph.buffers]
+            entries = [keeper.write(draft) for keeper in graph.keepers]
         described = {"pipes": len(graph.roots), "stages": graph.stages(), "mixers": graph.mixed()}
-        file = draft.commit(content | described | {"state": state, "buffers": [entry for entry, _ in written]}, keep)
-        for _, committed in written:
-            committed()
+        file = draft.commit(content | described | {"state": state, "buffers": entries}, keep)
+        for keeper in graph.keepers:
+            keeper.committed(file)
     return file
 
 
@@ -66,18 +67,19 @@ def load(pipe_or_buffer: Any, path: PathLike) -> Any:
 
 def _load(graph: Graph, checkpoint: Checkpoint) -> None:
     """Everything is read and checked first. After that, only a user's stage or Ctrl-C can make it fail."""
-    content, new = checkpoint.content, []
-    with graph.locked(), reading(checkpoint.file, passing=(RuntimeError,)):
+    content = checkpoint.content
+    with reading(checkpoint.file, passing=(RuntimeError, TimeoutError)):
         found = list(graph.differences(content))
     _refuse(checkpoint, found)
     with ExitStack() as unused:
         with reading(checkpoint.file, passing=(MemoryError, OSError)):
             state = tree.decode(content["state"], checkpoint)
-            for buffer, saved in zip(graph.buffers, content["buffers"]):
-                new.append(Contents.read(buffer, saved, checkpoint))
-                unused.callback(new[-1].discard)
+            for keeper, saved in zip(graph.keepers, content["buffers"]):
+                unused.callback(keeper.finish)
+                keeper.prepare(saved, checkpoint)
         with graph.undone_on_error():
-            graph.install(new)
+            for keeper in graph.keepers:
+                keeper.install()
             graph.reset(state)
 
 
@@ -99,20 +101,20 @@ def open_buffer(
 
     Args:
         path: As for `load`.
-        which: Of several buffers, its number, as `fastrl-buffers info` lists them.
+        which: Of several buffers or shards, its number, as `fastrl-buffers info` lists them.
         unit: A checkpoint holds no functions, so a Hindsight must be given again. Without it, samples are plain rows.
 
     The other arguments are ReplayBuffer's.
     """
     with opened(as_path("path", path)) as checkpoint:
         with reading(checkpoint.file):
-            count = len(checkpoint.content["buffers"])
+            count = len(every_buffer(checkpoint.content))
         if not count:
             raise ValueError(f"{checkpoint.file} holds no buffer; load it into its graph")
         if (which is None and count > 1) or (which := whole("which", which or 0, 0)) >= count:
             raise ValueError(f"{checkpoint.file} holds {count} buffer(s); pass which=, from 0 to {count - 1}")
         with reading(checkpoint.file):
-            saved = checkpoint.content["buffers"][which]
+            saved = every_buffer(checkpoint.content)[which or 0]
             settings = saved["settings"] | {name: _built(saved["settings"][name]) for name in ("sampler", "unit")}
             settings |= saved["storage"] if str(storage_device) == "cpu" else {}
         places: dict[str, Any] = {"memmap_dir": memmap_dir, "storage_device": storage_device, "device": device}

@@ -7,6 +7,7 @@ from .._files import reading
 from .._layout import Layout
 from .buffers import given_layout
 from .folder import FORMAT, VERSION, manifests, opened
+from .keeper import every_buffer
 
 
 def _call(part: dict[str, Any]) -> str:
@@ -26,7 +27,7 @@ def describe(path: Path) -> list[tuple[str, Any]]:
             facts += [("stages", " -> ".join(stage["kind"] for stage in content["stages"]))]
         if (extra := content["extra"]) is not None:
             facts += [("extra", ", ".join(extra) if isinstance(extra, dict) and "$" not in extra else "one value")]
-        for i, saved in enumerate(content["buffers"]):
+        for i, saved in enumerate(every_buffer(content)):
             settings = saved["settings"]
             parts = ", ".join(_call(settings[name]) for name in ("sampler", "unit") if settings[name])
             facts += [

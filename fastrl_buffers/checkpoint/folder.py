@@ -10,13 +10,14 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64
 
-from .._files import MAX_JSON, BadFile, read_json, reading
+from .._files import MAX_JSON, BadFile, count, read_json, reading
 
 FORMAT, VERSION = "fastrl_buffers checkpoint", 1
 _MANIFEST = re.compile(r"checkpoint-(\d{6,18})\.json")
@@ -92,7 +93,7 @@ class Checkpoint:
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise BadFile(file, f"it is no {FORMAT}; give the folder that `save` wrote")
         with reading(file):
-            if (version := manifest["version"]) != VERSION:
+            if (version := count(file, "version", manifest["version"])) != VERSION:
                 raise NewerVersion(file, f"its format version is {version!r}, not {VERSION}; upgrade fastrl_buffers")
             self.content: dict[str, Any] = manifest["content"]
             if xxh3_64(_text(self.content)).hexdigest() != manifest["xxh3"]:
@@ -146,13 +147,14 @@ class Draft:
     def __init__(self, folder: Path) -> None:
         self.folder, self._manifests = folder, manifests(folder)
         self._uses: dict[Path, dict[str, Entry]] = {}
+        self._unreadable: list[Path] = []
         for file in self._manifests.values():
             try:
                 self._uses[file] = Checkpoint(file).files
             except NewerVersion:
                 raise
             except BadFile:  # It cannot be loaded, and must not keep a run from saving.
-                self._uses[file] = {}
+                self._unreadable.append(file)
         self._old = {name: entry for files in self._uses.values() for name, entry in files.items()}
         self._by_entry = {entry: name for name, entry in self._old.items()}
         self._files: dict[str, Entry] = {}
@@ -185,6 +187,19 @@ class Draft:
             return all(stream.read(len(piece)) == piece.tobytes() for piece in _pieces(arrays)) and not stream.read(1)
         return False
 
+    def synced(self) -> dict[str, Entry]:
+        """The files that have been put or reused, once they are on the disk."""
+        for name in (*(self._files.keys() - self._old.keys()), "data"):
+            _sync(self.folder / name)
+        return self._files
+
+    def adopt(self, files: dict[str, Entry]) -> None:
+        """Takes over what another process's draft of this folder has `synced`."""
+        for name in files:
+            if not (self.folder / name).is_file():
+                raise FileNotFoundError(f"{self.folder} is another folder on another node; use a shared file system")
+        self._files |= files
+
     def commit(self, content: dict[str, Any], keep: int) -> Path:
         content = content | {"files": self._files}
         checksum = xxh3_64(_text(content)).hexdigest()
@@ -192,18 +207,21 @@ class Draft:
         if len(text) > MAX_JSON:
             raise ValueError(f"the state and extra need over {MAX_JSON >> 20} MiB of JSON; keep long lists in arrays")
         (self.folder / _DRAFT).write_bytes(text)
-        for name in (*(self._files.keys() - self._old.keys()), "data", _DRAFT):
-            _sync(self.folder / name)
+        self.synced()
+        _sync(self.folder / _DRAFT)
         file = self.folder / f"checkpoint-{max(self._manifests, default=0) + 1:06d}.json"
         self._uses[file] = self._files  # Before the commit, so that no interrupt can have them swept.
         (self.folder / _DRAFT).rename(file)
         _sync(self.folder)
-        for old in list(self._uses)[:-keep]:
+        kept = list(self._uses)[-keep:]
+        for old in takewhile(lambda each: each not in kept, self._manifests.values()):
             old.unlink(missing_ok=True)
         return file
 
     def sweep(self) -> None:
-        """Removes those of our files that no manifest refers to."""
+        """Removes those of our files that no manifest refers to. One that is unreadable may refer to any."""
+        if any(file.exists() for file in self._unreadable):
+            return
         used = {name for file, names in self._uses.items() if file.exists() for name in names}
         for name in (_DRAFT, *(f"data/{name}" for name in os.listdir(self.folder / "data"))):
             if name == _DRAFT or (_FILE.fullmatch(name) and name not in used):

@@ -6,17 +6,14 @@ from typing import Any
 
 from torchdata.nodes import BaseNode, Loader
 
-from .._layout import Layout
 from ..envs.base import Stepper
-from ..pipe import Pipe, graph_of, stop_threads
+from ..pipe import Pipe, among_attributes, graph_of, stop_threads
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..stages.prefetch import Prefetch
 from ..stages.replay import Batches, ExperienceReplay, Store
-from . import buffers
-from .buffers import Contents
-
-_MISSING = "missing"
+from .differences import stage_differences
+from .keeper import Elsewhere, Keeper
 
 
 def _distinct(values: list[Any]) -> list[Any]:
@@ -27,7 +24,7 @@ class Graph:
     def __init__(self, target: Any) -> None:
         given = list(target) if isinstance(target, list | tuple) else [target]
         for each in given:
-            if not isinstance(each, BaseNode | Loader | ReplayBuffer | Mixer):
+            if not isinstance(each, BaseNode | Loader | ReplayBuffer | Mixer | Elsewhere):
                 raise TypeError(
                     f"pipe_or_buffer must be a pipe, a buffer, a Mixer or a list of these, not {type(each).__name__}; "
                     "the path comes second"
@@ -35,19 +32,20 @@ class Graph:
         self.roots = [each for each in given if isinstance(each, BaseNode | Loader)]
         self.nodes = _distinct([node for root in self.roots for node in graph_of(root)])
         for node in self.nodes:
-            if isinstance(node, Loader) and node not in self.roots:
-                raise TypeError("a Loader inside a graph hides the state of its source; give the next stage its root")
+            if isinstance(node, Loader):
+                raise TypeError("a Loader reads ahead of its state, and cannot be saved; use its root in its place")
             if isinstance(node, ExperienceReplay | Store | Batches) and not isinstance(
-                node.buffer, ReplayBuffer | Mixer
+                node.buffer, ReplayBuffer | Mixer | Elsewhere
             ):
                 raise TypeError(f"a {type(node.buffer).__name__} cannot be saved; use a ReplayBuffer or a Mixer")
             if isinstance(node, Pipe) and node._closed:
                 raise RuntimeError(f"this {type(node).__name__} is closed; save and load before the graph is closed")
-        held = [value for node in self.nodes for value in getattr(node, "__dict__", {}).values()] + given
-        held += [member for value in held if type(value) in (list, tuple) for member in value[:64]]
+        ordered = [node for root in self.roots for node in sorted(graph_of(root), key=_depth)]
+        held = [value for node in ordered for value in among_attributes(node, (ReplayBuffer, Mixer, Elsewhere))] + given
         self.mixers: list[Mixer] = _distinct([value for value in held if isinstance(value, Mixer)])
         held += [buffer for mixer in self.mixers for buffer in mixer.buffers]
-        self.buffers: list[ReplayBuffer] = _distinct([value for value in held if isinstance(value, ReplayBuffer)])
+        self.buffers = _distinct([value for value in held if isinstance(value, ReplayBuffer | Elsewhere)])
+        self.keepers = [each._keeper() if isinstance(each, Elsewhere) else Keeper(each) for each in self.buffers]
 
     def stages(self) -> list[dict[str, Any]]:
         """Each stage's kind and settings, sources first."""
@@ -64,18 +62,9 @@ class Graph:
     def paused(self) -> Iterator[None]:
         """No Prefetch pulls meanwhile. The outermost is stopped first, since it may be waiting for the others."""
         with ExitStack() as stack:
-            for node in self.nodes:
+            for node in sorted(self.nodes, key=_depth, reverse=True):
                 if isinstance(node, Prefetch):
                     stack.enter_context(node._pause())
-            yield
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """No thread or process uses a buffer meanwhile. All take the locks in one order."""
-        with ExitStack() as stack:
-            for buffer in sorted(self.buffers, key=lambda each: (str(getattr(each._arena, "path", "")), id(each))):
-                stack.enter_context(buffer._arena.threads)
-                stack.enter_context(buffer._arena.processes)
             yield
 
     def _stop(self) -> None:
@@ -92,30 +81,23 @@ class Graph:
         for mixer, own in zip(self.mixers, state["mixers"]):
             mixer._reset(own)
         for root, own in zip(self.roots, state["pipes"]):
-            (root.load_state_dict if isinstance(root, Loader) else root.reset)(own)
-
-    def install(self, contents: list[Contents]) -> None:
-        with self.locked():
-            for each in contents:
-                each.install()
+            root.reset(own)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        """For an `install` and a `reset`. A Loader only takes note of a state, and needs no undoing."""
-        pipes = [root for root in self.roots if not isinstance(root, Loader)]
-        for root in pipes:
+        """For the keepers' `install` and a `reset`."""
+        for root in self.roots:
             root.state_dict()  # It starts torchdata's threads, which `_stop` must find.
         self._stop()
-        states = [(root.reset, root.state_dict()) for root in pipes]
+        states = [(root.reset, root.state_dict()) for root in self.roots]
         states += [(mixer._reset, mixer._get_state()) for mixer in self.mixers]
         attributes = [(stepper, dict(vars(stepper))) for stepper in self.steppers()]
-        with self.locked():
-            old = [Contents.of(buffer) for buffer in self.buffers]
         try:
             yield
         except BaseException:
             self._stop()
-            self.install(old)
+            for keeper in reversed(self.keepers):  # Buffers may share a sampler.
+                keeper.undo()
             try:
                 for reset, state in states:
                     reset(state)
@@ -123,8 +105,6 @@ class Graph:
                 for stepper, own in attributes:  # A reset touches no env, so the episodes can go on.
                     stepper.__dict__.update(own)
             raise
-        for contents in old:
-            contents.discard()
 
     def steppers(self) -> list[Stepper]:
         return [node for node in self.nodes if isinstance(node, Stepper)]
@@ -138,7 +118,7 @@ class Graph:
     def differences(self, content: dict[str, Any]) -> Iterator[str]:
         """In words, how this differs from what was saved. Buffers may be taken from a graph without the rest."""
         if self.roots:
-            yield from _stage_differences(content["stages"], self.stages())
+            yield from stage_differences(content["stages"], self.stages())
             if content["pipes"] != len(self.roots):
                 yield f"it has {content['pipes']} pipe(s), and here are {len(self.roots)}"
         if len(content["buffers"]) != len(self.buffers):
@@ -146,47 +126,20 @@ class Graph:
             return
         if (self.roots or self.mixers) and content["mixers"] != self.mixed():
             yield f"its mixers hold the buffers {content['mixers']}, and those here {self.mixed()}"
-        for i, (buffer, saved) in enumerate(zip(self.buffers, content["buffers"])):
-            name = f"buffer {i}" if self.buffers[1:] else "the buffer"
-            yield from differences(name, saved["settings"], buffers.settings_of(buffer))
-            if (ring := buffer._settled()) is not None and saved["layout"] is not None:
-                keys = [
-                    {"key": buffers.keys_of(layout)}
-                    for layout in (buffers.given_layout(saved), Layout(ring.layout.fields))
-                ]
-                yield from differences(name, *keys)
+        for i, (keeper, saved) in enumerate(zip(self.keepers, content["buffers"])):
+            yield from keeper.differences(f"buffer {i}" if self.buffers[1:] else "the buffer", saved)
+
+
+def _depth(node: Any) -> int:
+    """Larger than that of all that is upstream."""
+    return len(graph_of(node))
 
 
 def _may_have_threads(node: Any) -> bool:
-    return isinstance(node, BaseNode | Loader) and not isinstance(node, Pipe) and getattr(node, "num_workers", 1) != 0
+    return isinstance(node, BaseNode) and not isinstance(node, Pipe) and getattr(node, "num_workers", 1) != 0
 
 
 def _is_foreign_stage(node: Any) -> bool:
     """torchdata's nodes make others inside them when they start."""
-    name = type(node).__name__
-    inner = type(node).__module__.startswith("torchdata.") and (name.startswith("_") or name == "LoaderIterator")
-    return isinstance(node, BaseNode | Loader) and not inner
-
-
-def _stage_differences(saved: list[dict[str, Any]], here: list[dict[str, Any]]) -> Iterator[str]:
-    kinds = [" -> ".join(stage["kind"] for stage in stages) or "none" for stages in (saved, here)]
-    if kinds[0] != kinds[1]:
-        yield "its stages are {}, and here they are {}".format(*kinds)
-    else:
-        for theirs, ours in zip(saved, here):
-            yield from differences(ours["kind"], theirs, ours)
-
-
-def differences(owner: str, saved: dict[str, Any], here: dict[str, Any]) -> Iterator[str]:
-    """A setting that the saved version did not have is not compared."""
-    for name, theirs in saved.items():
-        yield from _differences(f"{owner}'s {name}", theirs, here.get(name))
-
-
-def _differences(name: str, theirs: Any, ours: Any) -> Iterator[str]:
-    if isinstance(theirs, dict) and isinstance(ours, dict) and theirs.get("kind") == ours.get("kind"):
-        for key in theirs if "kind" in theirs else theirs | ours:
-            yield from _differences(f"{name} {key}", theirs.get(key, _MISSING), ours.get(key, _MISSING))
-    elif theirs != ours:
-        theirs, ours = (each.get("kind", each) if isinstance(each, dict) else each for each in (theirs, ours))
-        yield f"{name} was {theirs}, and is {ours} here"
+    inner = type(node).__module__.startswith("torchdata.") and type(node).__name__.startswith("_")
+    return isinstance(node, BaseNode) and not inner

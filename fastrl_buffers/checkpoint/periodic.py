@@ -1,5 +1,6 @@
 """Checkpointer: a save every so many steps."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -45,8 +46,8 @@ class Checkpointer(Pipe):
         if not isinstance(also, list | tuple):
             raise TypeError(f"also must be a list of pipes and buffers, not {type(also).__name__}")
         self._also = [*also]
-        self._steppers = Graph([self, *also]).steppers()
-        self._items, self._unsaved = 0, False
+        self._steppers = [node for node in Graph([self, *also]).nodes if getattr(node, "_steps_envs", False)]
+        self._items, self._unsaved, self._new = 0, False, True
         self._round: int | None = None  # How often `every` had been reached at the last save.
 
     def resume(self) -> Any:
@@ -62,7 +63,9 @@ class Checkpointer(Pipe):
 
     def next(self) -> TensorDictBase:
         if self._round is None:
-            self._round = self._rounds()
+            if self._new and not any(stepper.steps for stepper in self._steppers) and manifests(self._path):
+                warnings.warn(f"{self._path} holds a run that this one will replace; call resume() first", stacklevel=3)
+            self._round, self._new = self._rounds(), False
         if self._rounds() > self._round:
             self._save()
         if (item := next(self.source, None)) is None:
@@ -79,4 +82,4 @@ class Checkpointer(Pipe):
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(None if initial_state is None else {"source": initial_state})
         if not self._starting:
-            self._round, self._unsaved = None, False
+            self._round, self._unsaved, self._new = None, False, self._new and initial_state is None

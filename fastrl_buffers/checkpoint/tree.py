@@ -17,7 +17,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from .._checks import usable_device
-from .._layout import as_tensor, dtype_name, dtype_named, flatten, nest
+from .._layout import as_tensor, dtype_name, dtype_named
 from .folder import Checkpoint, Draft
 
 MAX_DEPTH = 200
@@ -49,7 +49,8 @@ def encode(value: Any, draft: Draft, name: str, depth: int = 0) -> Any:
         return items if kind is list else {"$": _KINDS[kind], "items": items}
     if isinstance(value, TensorDictBase):
         device = value.device and str(value.device)
-        return {"$": "tensordict", "size": [*value.batch_size], "device": device, "leaves": inner(flatten(value), ...)}
+        described: dict[str, Any] = {"size": [*value.batch_size], "device": device, "names": [*value.names]}
+        return {"$": "tensordict"} | described | {"leaves": inner(dict(value.items()), ...)}
     if isinstance(value, dict):
         pairs = [[inner(key, key), inner(part, key)] for key, part in value.items()]
         attributes = {"attributes": inner(vars(value), ...)} if kind is OrderedDict else {}  # A module's versions.
@@ -111,7 +112,8 @@ def decode(node: Any, checkpoint: Checkpoint) -> Any:
     if kind == "deque":
         return deque(node["items"], node["maxlen"])
     if kind == "tensordict":
-        return TensorDict(nest(node["leaves"]), node["size"], _device(node["device"]))
+        names = node["names"] if any(node["names"]) else None
+        return TensorDict(node["leaves"], node["size"], _device(node["device"]), names)
     if kind not in ("bytes", "tensor", "array", "scalar"):
         raise ValueError(f"it has a value of the unknown kind {kind!r}")
     if "file" in node:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from .. import timers
 from .._checks import function, generator, whole
 from .._layout import Key
 from ..pipe import Pipe, State
+from ..steps import VERSION
 from .actor import Actor
 from .ledger import Lanes, Ledger
 from .limits import ActionLimits
@@ -46,7 +48,8 @@ class Stepper(Pipe):
     """A subclass opens its envs once the arguments here have passed, and hands them to `_use`."""
 
     _shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
-    _step_scope = "env.step"
+    _step_scope, _steps_envs = "env.step", True
+    _version: int | None = None  # In a Ray actor, that of the policy's weights.
 
     def __init__(
         self,
@@ -123,23 +126,28 @@ class Stepper(Pipe):
             return
         resume, envs, failed = self._resume, state["envs"], {}
         replays = resume.records and "position" in envs
-        if replays:
-            failed = resume.replay(self, envs)
-            self._actor.reset(state["hidden"])
-        elif resume.records and self.steps and not state["replay"]:
-            failed = dict.fromkeys(range(self._envs.ledger.count), "it was saved without resume='replay'")
-        if restarts := not replays or len(failed) == self._envs.ledger.count:
-            resume.give(envs)
+        lanes = range(self._envs.ledger.count)
+        try:
+            if replays:
+                failed = resume.replay(self, envs)
+                self._actor.reset(state["hidden"])
+            elif resume.records and self.steps and not state["replay"]:
+                failed = dict.fromkeys(lanes, "it was saved without resume='replay'")
+            if not replays or len(failed) == len(lanes):
+                resume.give(envs)
+        except Exception as error:
+            failed = dict.fromkeys(lanes, f"taking its state raised {error!r}")
+        if restarts := not replays or len(failed) == len(lanes):
             self._envs.ledger.abandon(state["episode_id"])
         goes_on = resume.records and state["replay"] and not replays  # It was saved just before a restart.
         self._next_seed = state["next_seed"] if goes_on else self._reset_seed() if restarts else None
         self._lost, self._due = restarts, None
         if failed:
-            lanes = ", ".join(
+            named = ", ".join(
                 [*(str(self._first_env_id + lane) for lane in list(failed)[:8]), *["..."] * (len(failed) > 8)]
             )
             warnings.warn(
-                f"env_id {lanes} did not come back, and restarts behind a break: {next(iter(failed.values()))}. An env "
+                f"env_id {named} did not come back, and restarts behind a break: {next(iter(failed.values()))}. An env "
                 "whose state is more than its np_random needs state_dict() and load_state_dict(state)",
                 stacklevel=3,
             )
@@ -148,6 +156,8 @@ class Stepper(Pipe):
         envs, actions = self._envs, self._envs.ledger.actions
         self._lost = False  # A policy that fails loses nothing.
         given, extras = self._actor.act(lanes)
+        if self._version is not None:
+            extras = extras | envs.ledger.copy_extras({VERSION: np.full(len(given[0]), self._version)}, len(given[0]))
         action, for_env = actions.store(given), actions.for_env(given if self._clip is None else self._clip(given))
         self._lost = True
         if records := self._resume.records:

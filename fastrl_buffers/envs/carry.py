@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd
+from torch.nn import Module
 
 _SUMS = ("discounted_reward", "accumulated_reward")  # What NormalizeReward keeps beside its statistics.
 
@@ -20,7 +21,9 @@ def _layers(env: Any) -> list[Any]:
 
 
 def _has_hook(layer: Any) -> bool:
-    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
+    """The methods that a wrapper inherits as a module are none: its weights are the user's to save."""
+    own = getattr(type(layer), "state_dict", Module.state_dict) is not Module.state_dict
+    return own and hasattr(type(layer), "load_state_dict")
 
 
 def _statistics(layer: Any) -> dict[str, RunningMeanStd]:
@@ -51,6 +54,8 @@ class Carry:
                 continue
             try:
                 states.append(layer.state_dict())
+            except NotImplementedError:
+                states.append(None)
             except AttributeError:
                 if started:
                     raise

@@ -136,6 +136,8 @@ class Ledger:
         leaves += [(key, default.dtype, default.shape) for key, default in self.info_defaults.items()]
         keys = {repr(key): f"{dtype} {list(shape)}" for key, dtype, shape in leaves}
         chosen = {name: getattr(self.options, name) for name in ("first_env_id", "sync_reset")}
+        discrete = [leaf for leaf in (*self.observations.leaves, *self.actions.leaves) if hasattr(leaf.space, "start")]
+        chosen["space of"] = {repr(leaf.key): " ".join(str(leaf.space).split()) for leaf in discrete}
         return {"lanes": self.count, "key": keys | dict.fromkeys(map(repr, self.views), "recorded")} | chosen
 
     def playing(self) -> Lanes:

@@ -71,17 +71,20 @@ def make_env(env_id: str) -> gym.Env[Any, Any]:
 
 
 class Progress:
-    """A stepper's progress bar and learning curve. `pipe` passes the stepper's steps on."""
+    """A stepper's progress bar and learning curve. `pipe` passes the steps on, unless they are in Ray actors."""
 
-    def __init__(self, stepper: fb.GymStepper | fb.AsyncStepper, args: argparse.Namespace) -> None:
+    def __init__(self, stepper: fb.GymStepper | fb.AsyncStepper | fb.RayStepper, args: argparse.Namespace) -> None:
         self._stepper, self._args = stepper, args
         self._curve: list[tuple[int, float]] = []
         self._bar = tqdm(total=args.steps, desc=args.env, unit="step")
-        self.pipe = fb.EpisodeStats(stepper, self._on_episode, window=20)
+        if isinstance(stepper, fb.RayStepper):
+            stepper.on_episode = self._on_episode
+        else:
+            self.pipe = fb.EpisodeStats(stepper, self._on_episode)
 
     def _on_episode(self, episode: dict[str, Any]) -> None:
         self._curve.append((self._stepper.steps, episode["return"]))
-        self._bar.set_postfix({"return": f"{self.pipe.mean_return:.1f}"}, refresh=False)
+        self._bar.set_postfix({"return": f"{np.mean(self._curve[-20:], 0)[1]:.1f}"}, refresh=False)
 
     def resumable(self, batches: fb.Pipe, **parts: Any) -> fb.Pipe:
         """With --checkpoint, the graph is saved with the `parts`, which have state dicts, and goes on from there."""

@@ -161,6 +161,37 @@ def cut_sequences(marks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarra
 
 
 @kernel
+def cut_unrolls(marks: np.ndarray, length: int, most: int, flush: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `most` runs of `length` rows of one lane, as they fill up, and with `flush` then the shorter ones.
+
+    Returns rows `[unrolls, length]`, padded with the last real one, and their spans.
+    """
+    after = following(marks)
+    first, span = np.arange(len(marks)), np.ones(len(marks), np.int64)
+    for i in range(len(marks)):
+        if after[i] >= 0 and span[i] < length:
+            first[after[i]], span[after[i]] = first[i], span[i] + 1
+    short = (span < length) & (after < 0) & flush
+    lasts = np.concatenate((np.flatnonzero(span == length), np.flatnonzero(short)))[:most]
+    rows = np.empty((len(lasts), length), np.int64)
+    for u, last in enumerate(lasts):
+        row = first[last]
+        for k in range(length):
+            rows[u, k], row = row, row if row == last else after[row]
+    return rows, span[lasts]
+
+
+@kernel
+def breaks(marks: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Which of the `rows` `[unrolls, length]` have no flag, and are not continued by the one beside them."""
+    broken = np.zeros(rows.shape, np.bool_)
+    for u in range(len(rows)):
+        for k in range(rows.shape[1] - 1):
+            broken[u, k] = not ends(marks[rows[u, k]]) and not continues(marks[rows[u, k]], marks[rows[u, k + 1]])
+    return broken
+
+
+@kernel
 def successors(marks: np.ndarray, span: np.ndarray) -> np.ndarray:
     """For each unflagged row, the later one of its lane and episode at `step_id + span`, or -1.
 

@@ -1,4 +1,4 @@
-"""Discounted sums: n-step returns and generalised advantage estimation (Schulman et al., 2016).
+"""Discounted sums: n-step returns, generalised advantage estimation (Schulman et al., 2016) and other traces.
 
 What lies beyond an episode's end is left out by selection, never by multiplying with 0, so a NaN
 there stays there.
@@ -88,25 +88,27 @@ def dense_gae(
             target[t, i] = trace[i] + value[t, i]
 
 
-def scanned_gae(
-    reward: torch.Tensor,
-    value: torch.Tensor,
-    next_value: torch.Tensor,
-    terminated: torch.Tensor,
-    truncated: torch.Tensor,
-    gamma: float,
-    lam: float,
-) -> torch.Tensor:
-    """`dense_gae`'s advantages in torch, for any device, in log2(T) rounds.
+@kernel
+def dense_trace(delta: np.ndarray, decay: np.ndarray, trace: np.ndarray) -> None:
+    """Fills in `trace[t] = delta[t] + decay[t] * trace[t + 1]` on `[T, lanes]`. A decay of 0 cuts it."""
+    steps, lanes = delta.shape
+    later = np.zeros(lanes, np.float64)
+    for t in range(steps - 1, -1, -1):
+        for i in range(lanes):
+            later[i] = delta[t, i] + (0.0 if decay[t, i] == 0 or t == steps - 1 else decay[t, i] * later[i])
+            trace[t, i] = later[i]
 
-    Before the round with a given `reach`, each step holds the sum of that many deltas, and `linked`
-    says whether its episode goes on beyond them.
+
+def scanned_trace(delta: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
+    """`dense_trace` in torch, for any device, in log2(T) rounds.
+
+    Before the round with a given `reach`, each step holds the sum of that many deltas, and the product of their
+    decays.
     """
-    advantage = reward + torch.where(terminated | (gamma == 0), 0.0, gamma * next_value) - value
-    linked = ~(terminated | truncated)
-    reach = 1
-    while reach < len(reward) and gamma * lam != 0:
-        advantage[:-reach] += torch.where(linked[:-reach], (gamma * lam) ** reach * advantage[reach:], 0.0)
-        linked[:-reach] = linked[:-reach] & linked[reach:]
+    trace, decay, reach = delta.clone(), decay.clone(), 1
+    while reach < len(trace):
+        own, cut = decay[:-reach], decay[:-reach] == 0
+        trace[:-reach] += torch.where(cut, 0.0, own * trace[reach:])
+        decay[:-reach] = torch.where(cut | (decay[reach:] == 0), 0.0, own * decay[reach:])
         reach *= 2
-    return advantage
+    return trace

@@ -226,16 +226,10 @@ class ReplayBuffer:
 
     def __getitem__(self, position: int | slice) -> TensorDictBase:
         """A copy of the rows at these positions, as they were added. Position 0 is the oldest row."""
-        if not isinstance(position, slice) and not (hasattr(position, "__index__") and np.ndim(position) == 0):
-            raise TypeError(f"a buffer's position must be an integer or a slice, not {type(position).__name__}")
         with self._arena.threads, self._arena.processes:
             ring = self._settled()
-            try:
-                chosen = range(*held(self._counters, self._capacity))[position]
-            except IndexError:
-                raise IndexError(f"position {position} is outside a buffer of {len(self)} rows") from None
-            serials = np.arange(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else [chosen]
-            leaves = ring.table.read(np.asarray(serials), ring.layout) if ring else {}
+            serials = indices.positions(position, *held(self._counters, self._capacity))
+            leaves = ring.table.read(serials, ring.layout) if ring else {}
         rows = pack(deliver(leaves, self._device or CPU), (len(serials),), self._device)
         return rows if isinstance(position, slice) else rows[0]
 

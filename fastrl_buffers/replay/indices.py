@@ -27,6 +27,17 @@ def require_issued(serials: np.ndarray, written: int) -> None:
         raise IndexError(f"index {wrong} was never issued: this buffer has been given {written} rows; {remedy}")
 
 
+def positions(position: int | slice, oldest: int, written: int) -> np.ndarray:
+    """Those of the serial numbers `oldest:written` that `buffer[position]` stands for."""
+    if not isinstance(position, slice) and not (hasattr(position, "__index__") and np.ndim(position) == 0):
+        raise TypeError(f"a buffer's position must be an integer or a slice, not {type(position).__name__}")
+    try:
+        chosen = range(oldest, written)[position]
+    except IndexError:
+        raise IndexError(f"position {position} is outside a buffer of {written - oldest} rows") from None
+    return np.arange(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else np.array([chosen])
+
+
 def errors(error: Any, count: int) -> np.ndarray:
     """A float64 copy of one error for each of `count` rows or sequences."""
     given = as_array("error", error)

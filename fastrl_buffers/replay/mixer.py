@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._checks import key_list, real, whole
 from .._layout import CPU, Key, as_arrays, pack, under
-from ..steps import refuse_keys, retime
+from ..steps import of_one_length, refuse_keys
 from . import indices
 from .buffer import ReplayBuffer
 from .transfer import deliver
@@ -93,9 +93,7 @@ class Mixer:
                 f"({'. '.join(reasons)})"
             )
         parts = {i: self._part(i, count) for i, count in enumerate(shares[0]) if count}
-        if len({part["index"].shape[1:] for part in parts.values()}) > 1:
-            time = max(part["index"].shape[1] for part in parts.values())
-            parts = {i: retime(part, part["mask"].shape[1], time) for i, part in parts.items()}
+        parts = dict(zip(parts, of_one_length(list(parts.values()))))
         (first, model), *others = parts.items()
         for i, part in others:
             for key in (*model, *part):

@@ -32,6 +32,10 @@ class Draws:
         sumtree.draw_evenly(oldest, written, fractions, found, weight)
         return found, weight
 
+    def mass(self, oldest: int, written: int) -> tuple[float, float]:
+        """The sum of the priorities that can be drawn, and the lowest of them, or inf where that is not kept."""
+        return written - oldest, np.inf
+
     def update(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
         """Sets the priorities of those rows that are still held."""
 
@@ -53,7 +57,7 @@ class Draws:
         return 0.0
 
     def restore(self, highest: float, written: int) -> None:
-        """Takes note that the caller will fill in `by_slot`, and then call `repair`."""
+        """Sets the highest priority seen. The rows up to `written` have theirs, or get them through `by_slot`."""
 
 
 def _distinct(rng: np.random.Generator, total: int, count: int) -> np.ndarray:
@@ -166,6 +170,10 @@ class _TreeDraws(Draws):
         fractions = rng.random(count) if self._replacement else _distinct(rng, int(self._sums[-1]), count)
         sumtree.draw(self._tree, oldest, fractions, self._prioritized.beta if self._prioritized else 0.0, found, weight)
         return found, weight
+
+    def mass(self, oldest: int, written: int) -> tuple[float, float]:
+        self._catch_up(oldest, written)
+        return self._sums.item(-1), (self._tree[1].item(-1) if len(self._tree[1]) else 0) or np.inf
 
     def update(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
         if self._prioritized:

@@ -1,6 +1,5 @@
-"""Generalised advantage estimation, on a step stream and on dense tensors."""
+"""Generalised advantage estimation on a step stream."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,66 +9,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from .._checks import flag, function, real, whole
-from .._layout import CPU, Key, Rows, as_array, as_tensor, pack, path
+from .._layout import Key, Rows, as_array, pack, path
 from .._models import call, is_module
 from ..kernels import lanes
-from ..kernels.returns import dense_gae, linked_gae, scanned_gae
+from ..kernels.returns import linked_gae
 from ..pipe import Pipe, State
 from ..steps import StepLog, StepReader, is_next
 from .merger import StepMerger
 from .signals import Flags, Gamma, bootstraps, disagree, gammas, spread
-
-
-def gae(
-    reward: Tensor,
-    value: Tensor,
-    next_value: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    *,
-    gamma: float = 0.99,
-    lam: float = 0.95,
-) -> tuple[Tensor, Tensor]:
-    """Advantages and value targets, without gradients, for time-first tensors of one shape `[T, ...]`.
-
-        delta[t]        = reward[t] + gamma * next_value[t] - value[t]     (no next_value if terminated)
-        advantage[t]    = delta[t] + gamma * lam * advantage[t + 1]        (no last term at either flag)
-        value_target[t] = advantage[t] + value[t]
-
-    `next_value` is V of the true successor: at a truncation, of the final observation. The flags are
-    bool. The results are float64 if an input is, and otherwise float32.
-    """
-    gamma, lam = real("gamma", gamma, 0, 1), real("lam", lam, 0, 1)
-    names = ("reward", "value", "next_value", "terminated", "truncated")
-    inputs = [
-        given if type(given) is Tensor else as_tensor(name, given)
-        for name, given in zip(names, (reward, value, next_value, terminated, truncated), strict=True)
-    ]
-    shape, device, dtype = inputs[0].shape, inputs[0].device, torch.float32
-    if not shape:
-        raise ValueError("reward is a scalar, but needs a first dimension that is time")
-    for name, tensor in zip(names, inputs, strict=True):
-        if tensor.shape != shape or tensor.device != device:
-            raise ValueError(
-                f"{name} is {list(tensor.shape)} on {tensor.device}, but reward is {list(shape)} on {device}; "
-                "all five need one shape and device"
-            )
-        if (tensor.dtype is torch.bool) != (name in names[3:]) or tensor.dtype.is_complex:
-            raise TypeError(f"{name} must be {'bool' if name in names[3:] else 'real'}, not {tensor.dtype}; cast it")
-        dtype = torch.float64 if tensor.dtype is torch.float64 else dtype
-    inputs[:3] = [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in inputs[:3]]
-
-    if device != CPU:
-        with torch.no_grad():
-            advantage = scanned_gae(*inputs, gamma, lam)  # type: ignore[call-arg, arg-type]
-            return advantage, advantage + inputs[1]
-    arrays = [tensor.contiguous().numpy(force=True) for tensor in inputs]
-    results = [np.empty_like(arrays[0]), np.empty_like(arrays[0])]
-    views: list[Any] = [*arrays, *results]
-    if len(shape) != 2:
-        views = [array.reshape(shape[0], math.prod(shape[1:])) for array in views]
-    dense_gae(*views[:5], gamma, lam, *views[5:])  # type: ignore[call-arg]
-    return torch.from_numpy(results[0]), torch.from_numpy(results[1])
 
 
 class AdvantageBuffer(Pipe):

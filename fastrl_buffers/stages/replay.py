@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from fractions import Fraction
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -13,10 +13,24 @@ from .._layout import as_tensor, unpack
 from .._models import call
 from ..pipe import Pipe, State
 from ..replay.buffer import ReplayBuffer
-from ..replay.mixer import Mixer
 
 
-def _checked(buffer: Any) -> ReplayBuffer | Mixer:
+class Buffer(Protocol):
+    """A ReplayBuffer, a Mixer or a ShardedBuffer."""
+
+    @property
+    def capacity(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def add(self, steps: Any, error: Any = None) -> None: ...
+
+    def can_sample(self, batch_size: int) -> bool: ...
+
+    def sample(self, batch_size: int) -> TensorDictBase: ...
+
+
+def _checked(buffer: Buffer) -> Buffer:
     if not all(hasattr(buffer, name) for name in ("add", "sample", "can_sample", "capacity")):
         raise TypeError(f"buffer must be a ReplayBuffer or a Mixer, not {type(buffer).__name__}")
     return buffer
@@ -36,7 +50,7 @@ class ExperienceReplay(Pipe):
     def __init__(
         self,
         source: Iterable[Any],
-        buffer: ReplayBuffer | Mixer,
+        buffer: Buffer,
         batch_size: int,
         *,
         warmup: int = 0,
@@ -96,9 +110,7 @@ class Store(Pipe):
 
     _shown = ("buffer",)
 
-    def __init__(
-        self, source: Iterable[Any], buffer: ReplayBuffer | Mixer, where: Callable[[Any], Any] | None = None
-    ) -> None:
+    def __init__(self, source: Iterable[Any], buffer: Buffer, where: Callable[[Any], Any] | None = None) -> None:
         super().__init__(source)
         self.buffer, self.where = _checked(buffer), None if where is None else function("where", where)
         self._held: Any = None  # An item stays here until `where` has answered, in case that raises.
@@ -135,7 +147,7 @@ class Batches(Pipe):
     _shown = ("buffer", "_batch_size")
     _fixed = ("_batch_size",)
 
-    def __init__(self, buffer: ReplayBuffer | Mixer, batch_size: int) -> None:
+    def __init__(self, buffer: Buffer, batch_size: int) -> None:
         super().__init__()
         self.buffer, self._batch_size = _checked(buffer), whole("batch_size", batch_size)
 

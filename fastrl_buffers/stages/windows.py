@@ -1,4 +1,4 @@
-"""The base of the stages that turn each window of steps into one row."""
+"""The base of the stages that hold steps until a window of them is whole."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -23,6 +23,8 @@ def from_last(key: Key) -> bool:
 class Windows(Pipe):
     """Holds steps until their windows of `n`, one every `stride` steps, can grow no more."""
 
+    _more = False  # The last cut may have left windows that are due.
+
     def __init__(self, source: Iterable[Any], n: int, stride: int, reader: StepReader) -> None:
         super().__init__(source)
         self._n, self._stride, self._reader = n, stride, reader
@@ -32,6 +34,10 @@ class Windows(Pipe):
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase | None:
         """The item for the windows `rows` `[windows, n]` of the log."""
         raise NotImplementedError
+
+    def _cut(self, log: StepLog, ended: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows and spans of the windows that are due, and the rows that go on waiting."""
+        return cut_windows(log.marks, self._pending, self._seen, log.count, self._n, self._stride, ended)
 
     def _both_ends(self, log: StepLog, rows: np.ndarray) -> dict[Key, torch.Tensor]:
         """All but the reward: what is `from_last` from each window's last step, and the rest from its first."""
@@ -54,7 +60,7 @@ class Windows(Pipe):
     def next(self) -> TensorDictBase:
         while True:
             ended = False
-            if self._log is None or self._seen == self._log.count:
+            if self._log is None or (self._seen == self._log.count and not self._more):
                 try:
                     self._append(self._reader.pull(self.source)[1])
                 except StopIteration:
@@ -63,9 +69,7 @@ class Windows(Pipe):
                     ended = True
             log = self._log
             assert log is not None
-            rows, span, pending = cut_windows(
-                log.marks, self._pending, self._seen, log.count, self._n, self._stride, ended
-            )
+            rows, span, pending = self._cut(log, ended)
             merged = self._merged(log, rows, span) if len(span) else None
             self._pending, self._seen = pending, log.count  # Only now, so that a failed merge loses nothing.
             if merged is not None:

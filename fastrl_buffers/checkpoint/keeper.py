@@ -1,0 +1,81 @@
+"""A buffer's side of a save and of a load, which takes place where its rows are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .._layout import Layout
+from ..replay.buffer import ReplayBuffer
+from . import buffers
+from .buffers import Contents
+from .differences import differences
+from .folder import Checkpoint, Draft
+
+
+class Keeper:
+    """A load is `prepare`, `install` and perhaps `undo`. Wherever it stops, `finish` follows."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._buffer = buffer
+        self._new: Contents | None = None
+        self._old: Contents | None = None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._buffer._arena.threads, self._buffer._arena.processes:
+            yield
+
+    def write(self, draft: Draft) -> dict[str, Any]:
+        """The buffer's entry in the manifest."""
+        with self._locked():
+            entry, self._remember = buffers.write(self._buffer, draft)
+        return entry
+
+    def committed(self, file: Path) -> None:
+        """What was written is in this manifest."""
+        self._remember()
+
+    def differences(self, name: str, saved: dict[str, Any]) -> list[str]:
+        if "shards" in saved:
+            return [f"{name} was a ShardedBuffer, and is a ReplayBuffer here"]
+        found = list(differences(name, saved["settings"], buffers.settings_of(self._buffer)))
+        with self._locked():
+            ring = self._buffer._settled()
+        if ring is not None and saved["layout"] is not None:
+            layouts = buffers.given_layout(saved), Layout(ring.layout.fields)
+            found += differences(name, *({"key": buffers.keys_of(layout)} for layout in layouts))
+        return found
+
+    def prepare(self, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
+        self._new = Contents.read(self._buffer, saved, checkpoint)
+
+    def install(self) -> None:
+        if self._new is None:
+            raise RuntimeError("a shard was lost during the load; load again")
+        with self._locked():
+            self._old = Contents.of(self._buffer)
+            self._new.install()
+
+    def undo(self) -> None:
+        if self._old is not None:
+            with self._locked():
+                self._old.install()
+
+    def finish(self) -> None:
+        for contents in filter(None, (self._old, self._new)):
+            contents.discard()
+        self._old = self._new = None
+
+
+class Elsewhere:
+    """A buffer whose rows are in other processes."""
+
+    def _keeper(self) -> Any:
+        """What acts as its `Keeper`. Its entry has one of a ReplayBuffer for each of its `shards`."""
+        raise NotImplementedError
+
+
+def every_buffer(content: dict[str, Any]) -> list[dict[str, Any]]:
+    """The entries of a manifest's buffers, with each shard as one."""
+    return [part for saved in content["buffers"] for part in saved.get("shards", [saved])]

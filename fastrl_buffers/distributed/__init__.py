@@ -1,0 +1,1 @@
+"""Actors and sharded replay on Ray, which is imported on first use."""

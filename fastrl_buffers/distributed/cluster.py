@@ -1,0 +1,93 @@
+"""Reaching Ray, and what travels over it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from .._files import optional
+from .._layout import NUMPY_DTYPES, Key, as_tensor
+
+# A CPU each would leave the actors beyond a machine's cores waiting for ever.
+_PLACING = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+_CLUSTER = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+CLOSING = 10  # Seconds that an actor is given to close.
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """The Ray nodes that are started inside listen only on loopback, and call no other host.
+
+    The one use of Ray's private parts. It has no option for the first, since it takes 127.0.0.1 to mean the
+    machine's address. And even without a dashboard or usage stats, its API server asks for cloud metadata.
+    """
+    from unittest.mock import patch  # It is slow to import.
+
+    before, os.environ[_CLUSTER] = os.environ.get(_CLUSTER), "0"
+    try:
+        with (
+            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            patch("ray._private.node.Node.start_api_server"),
+        ):
+            yield
+    finally:
+        del os.environ[_CLUSTER]
+        os.environ.update({} if before is None else {_CLUSTER: before})
+
+
+def connected() -> Any:
+    """The module `ray`: on the cluster that `ray.init` or RAY_ADDRESS has chosen, or else on a new local one."""
+    ray = optional("ray", "ray")
+    if not ray.is_initialized():
+        if os.environ.get("RAY_ADDRESS"):
+            ray.init()
+        else:
+            with on_loopback():
+                ray.init("local", include_dashboard=False)
+    return ray
+
+
+def placing(ray_options: Any) -> dict[str, Any]:
+    if not isinstance(ray_options, Mapping | None):
+        raise TypeError(f"ray_options must be a dict such as {{'num_cpus': 1}}, not {ray_options!r}")
+    if taken := {"max_restarts", "max_task_retries", "max_concurrency", "name"} & set(ray_options or ()):
+        raise ValueError(f"ray_options cannot set {sorted(taken)}; leave them out")
+    return _PLACING | dict(ray_options or {})
+
+
+@cache
+def remote(cls: type) -> Any:
+    return optional("ray", "ray").remote(cls)
+
+
+def fetch(references: Any, timeout: float | None = None) -> Any:
+    """`ray.get`. What an actor raised comes as it was, with the remote traceback as its cause."""
+    ray = optional("ray", "ray")
+    try:
+        return ray.get(references, timeout=timeout)
+    except ray.exceptions.RayTaskError as error:
+        cause = error.cause
+        raise (RuntimeError("an actor raised StopIteration") if isinstance(cause, StopIteration) else cause) from error
+
+
+def dismiss(actors: list[Any]) -> None:
+    """Has the actors `close`, and ends them. After `ray.shutdown` there is nothing to do."""
+    ray = optional("ray", "ray")
+    if actors and ray.is_initialized():
+        with suppress(ray.exceptions.RayError, ValueError):  # They are of an earlier cluster.
+            ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=CLOSING)
+            for actor in actors:
+                ray.kill(actor)
+
+
+def to_wire(leaves: Mapping[Key, Tensor]) -> dict[Key, Any]:
+    """Ray moves numpy's arrays as they are, and pickles tensors slowly."""
+    return {key: leaf.numpy(force=True) if leaf.dtype in NUMPY_DTYPES else leaf.cpu() for key, leaf in leaves.items()}
+
+
+def from_wire(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
+    """What lies in Ray's store is read-only, and so is copied."""
+    return {key: as_tensor(key, leaf) for key, leaf in leaves.items()}

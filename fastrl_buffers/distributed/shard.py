@@ -1,0 +1,148 @@
+"""What runs in each of a ShardedBuffer's actors, and how rows are dealt to them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._files import optional, reading
+from .._layout import Key, unpack
+from .._tables import held
+from ..checkpoint.folder import Checkpoint, Draft
+from ..checkpoint.keeper import Keeper
+from ..replay.buffer import ReplayBuffer
+from ..replay.ring import Ring
+from ..replay.samplers import Prioritized
+from ..steps import VERSION
+from .cluster import to_wire
+
+LIVES = 1 << 14
+
+
+def chosen(leaves: Mapping[Key, Any], rows: np.ndarray) -> dict[Key, Any]:
+    """Of arrays and tensors, the rows where `rows` is True."""
+    return {key: leaf[rows if isinstance(leaf, np.ndarray) else torch.from_numpy(rows)] for key, leaf in leaves.items()}
+
+
+def deal(leaves: Mapping[Key, Any], lanes: np.ndarray, shards: int) -> dict[int, dict[Key, Any]]:
+    """By shard, its rows."""
+    homes = lanes % shards
+    used = np.unique(homes).tolist()
+    return {i: chosen(leaves, homes == i) if used[1:] else dict(leaves) for i in used}
+
+
+def fresh(leaves: Mapping[Key, Any], oldest_version: int) -> dict[Key, Any]:
+    kept = leaves[VERSION] >= oldest_version
+    return dict(leaves) if kept.all() else chosen(leaves, kept)
+
+
+class Status(NamedTuple):
+    """It comes with every answer."""
+
+    life: int = 0  # Another after each restart, so that no index of the rows that were lost finds a new one.
+    fate: str = ""  # What became of the rows at that restart.
+    rows: int = 0
+    written: int = 0
+    mass: float = 0.0
+    lowest: float = np.inf
+    highest: float = 0.0
+
+
+class Shard:
+    def __init__(self, number: int, options: dict[str, Any], coordinator: str) -> None:
+        ray, self._buffer = optional("ray", "ray"), ReplayBuffer(**options)
+        lives, checkpoint = ray.get(ray.get_actor(coordinator).born.remote(number))
+        self._keeper, self._life = Keeper(self._buffer), lives % LIVES
+        self._fate = self._restore(number, checkpoint) if lives else ""
+
+    def _restore(self, number: int, last: tuple[Path, str] | None) -> str:
+        if last is None:
+            return "is empty now, since the buffer was never saved"
+        try:  # Without the folder's lock, whose holder may be waiting for this shard.
+            checkpoint = Checkpoint(last[0])
+            found = [saved for saved in checkpoint.content["buffers"] if saved.get("id") == last[1]]
+            if not found:
+                raise ValueError(f"{checkpoint.file} is of another buffer")
+            self.prepare(found[0]["shards"][number], checkpoint.file)
+        except (ValueError, OSError) as error:
+            return f"is empty now, since it could not be restored ({error})"
+        self._keeper.install()
+        self._keeper.finish()
+        return f"is back at {checkpoint.file}, with {len(self._buffer):,} rows"
+
+    def call(self, name: str, *arguments: Any) -> tuple[Any, Status]:
+        """The result of a method, and the status after it. Its arguments may have been given as references."""
+        result = getattr(self, name)(*arguments)
+        ring, span = self._buffer._settled(), held(self._buffer._counters, self._buffer.capacity)
+        draws = (*ring.draws.mass(*span), ring.draws.highest(*span)) if ring else ()
+        return result, Status(self._life, self._fate, span[1] - span[0], span[1], *draws)
+
+    def survey(self) -> None:
+        pass
+
+    def add(self, leaves: dict[Key, Any], error: Any, highest: float) -> None:
+        """`highest` is the highest priority that any shard has seen."""
+        if (buffer := self._buffer)._settled() is None:
+            buffer._ring = Ring.create(*unpack(leaves), buffer._settings, buffer._counters, buffer._section())
+        self.expect(highest)
+        self._buffer.add(leaves, error)
+
+    def receive(self, leaves: dict[Key, Any], error: Key | None, oldest_version: int, highest: float) -> None:
+        """Adds an actor's rows, whose key `error` has their errors."""
+        leaves = fresh(leaves, oldest_version)
+        if len(leaves[VERSION]):
+            self.add(leaves, None if error is None else leaves[error], highest)
+
+    def expect(self, highest: float) -> None:
+        if (ring := self._buffer._settled()) is not None:
+            oldest, written = held(self._buffer._counters, self._buffer.capacity)
+            ring.draws.restore(max(highest, ring.draws.highest(oldest, written)), written)
+
+    def draw(self, count: int) -> dict[Key, Any] | None:
+        """A sample whose `weight` is each entry's bare priority. None if the rows have gone since the survey."""
+        buffer = self._buffer
+        if not buffer.can_sample(count):
+            return None
+        leaves, ring = to_wire(buffer._sample(count)), buffer._settled()
+        if ring is not None and isinstance(buffer.sampler, Prioritized):
+            starts = (
+                leaves["index"][:, ring.unit._start] if ring.unit and leaves["index"].ndim == 2 else leaves["index"]
+            )
+            leaves["weight"] = ring.draws.by_slot()["priorities"][starts % buffer.capacity]
+        return leaves
+
+    def update(self, life: int, method: str, index: np.ndarray, values: Any) -> None:
+        if life == self._life:
+            getattr(self._buffer, method)(index, values)
+
+    def clear(self) -> None:
+        self._buffer.clear()
+
+    def obstacle(self) -> str:
+        return self._buffer._obstacle()
+
+    def read(self, positions: np.ndarray) -> dict[Key, Any]:
+        ring, oldest = self._buffer._settled(), held(self._buffer._counters, self._buffer.capacity)[0]
+        if ring is None or positions.max() >= len(self._buffer):
+            raise IndexError("a shard lost its rows while they were read; try again")
+        return to_wire(ring.table.read(oldest + positions, ring.layout))
+
+    def write(self, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The shard's entry and files. The caller holds the folder's lock, and commits."""
+        if not (folder / "data").is_dir():
+            raise FileNotFoundError(f"{folder} does not exist on a shard's node; use a shared file system")
+        entry = self._keeper.write(draft := Draft(folder))
+        self._keeper.committed(folder)  # Files that no manifest names are never reused.
+        return entry, draft.synced()
+
+    def prepare(self, saved: dict[str, Any], file: Path) -> None:
+        with reading(file, passing=(MemoryError, OSError)):
+            self._keeper.prepare(saved, Checkpoint(file))
+
+    def keep(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._keeper, method)(*arguments)
+
+    def close(self) -> None:
+        self._buffer.close()

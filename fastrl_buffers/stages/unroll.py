@@ -1,0 +1,48 @@
+"""Unroller: runs of a fixed length from each lane."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from .._checks import whole
+from .._layout import pack
+from ..kernels.lanes import breaks, cut_unrolls
+from ..steps import StepLog, StepReader, read_windows, real_steps
+from .windows import MAX_WINDOW, Windows
+
+
+class Unroller(Windows):
+    """Deals every row into one unroll of `length` steps of its lane, and emits `[unrolls, length]`.
+
+    An unroll goes on across episodes, and `is_first` marks their steps 0. Inside one, the row before a break is
+    marked `truncated`, so that the flags alone cut traces. When the stream ends, what is left is padded under
+    `mask`. With `batch_size`, each item but the last has that many unrolls.
+    """
+
+    _shown = _fixed = ("length", "_batch_size")
+
+    def __init__(self, source: Iterable[Any], length: int, *, batch_size: int | None = None) -> None:
+        reader = StepReader("Unroller", needs=("reward",), writes=("mask", "is_first"), unmerged="drop the StepMerger")
+        super().__init__(source, length := whole("length", length), length, reader)
+        if length > MAX_WINDOW:
+            raise ValueError(f"length must be at most {MAX_WINDOW:,}, not {length}")
+        self._batch_size = None if batch_size is None else whole("batch_size", batch_size)
+
+    length = property(lambda self: self._n, doc="The steps in an unroll.")
+
+    def _cut(self, log: StepLog, ended: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        held = np.append(self._pending, np.arange(self._seen, log.count))
+        rows, span = cut_unrolls(log.marks[held], self._n, self._batch_size or len(held), ended)
+        self._more = len(span) == self._batch_size
+        if self._batch_size and not (self._more or ended):
+            rows, span = rows[:0], span[:0]
+        return held[rows], span, np.delete(held, rows.ravel())
+
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
+        leaves = read_windows(log.table, rows, real_steps(span, self._n))
+        leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
+        leaves["is_first"] = (leaves["step_id"] == 0) & leaves["mask"]
+        return pack(leaves, rows.shape, log.layout.target)
