@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -97,27 +98,27 @@ def cpu_ms(job: Callable[[], object], processes: list[psutil.Process]) -> list[f
     return [1e3 * (sum(each.cpu_times()[:2]) - then) / calls for each, then in zip(processes, before)]
 
 
+def sample_and_update(buffer: fb.ShardedBuffer) -> None:
+    buffer.update_priority(buffer.sample(ROWS)["index"], torch.ones(ROWS))
+
+
 def costs() -> None:
     table = Table("CPU milliseconds", ("job", "process", "a call", "a MB more"))
-    found: dict[tuple[str, str], list[float]] = {}
+    found: dict[tuple[str, str], list[float]] = defaultdict(list)
     for width in (8, WIDE):
         with fb.RayStepper(partial(ready_made, width), num_actors=1) as pipe:
-            found.setdefault(("a chunk to the learner", "learner"), []).extend(
-                cpu_ms(pipe.__next__, [psutil.Process()])
-            )
+            found["a chunk to the learner", "learner"] += cpu_ms(pipe.__next__, [psutil.Process()])
         buffer = fb.ShardedBuffer(4096, num_shards=1, sampler=fb.Prioritized())
         with buffer, fb.RayReplay(fb.RayStepper(partial(ready_made, width), num_actors=1), buffer, ROWS) as pipe:
             next(pipe)
             shard = next(each for each in psutil.Process().children(True) if "ray::Shard" in " ".join(each.cmdline()))
             jobs = {
                 "a chunk straight to a shard": partial(pipe._forward, needed=True),
-                "a sample and its update": lambda b=buffer: b.update_priority(
-                    b.sample(ROWS)["index"], torch.ones(ROWS)
-                ),
+                "a sample and its update": partial(sample_and_update, buffer),
             }
             for name, job in jobs.items():
                 for process, ms in zip(("learner", "shard"), cpu_ms(job, [psutil.Process(), shard])):
-                    found.setdefault((name, process), []).append(ms)
+                    found[name, process].append(ms)
     for (job, process), (narrow, wide) in found.items():
         table.row(job, process, f"{narrow:.2f}", f"{(wide - narrow) / (ROWS * WIDE / 1e6):.2f}")
 

@@ -33,6 +33,14 @@ def test_an_example_learns_and_draws_its_curve(run, tmp_path, example, steps):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.xdist_group("ray")
+def test_apex_runs_on_ray(run, tmp_path):
+    assert run("apex", "--steps", 5000, "--checkpoint", tmp_path) > 0
+    saved = fb.load(None, tmp_path)
+    assert saved["agent"]["updates"] > 150
+    assert saved["curve"][-50:, 1].mean() > 1.5 * saved["curve"][:50, 1].mean()  # The actors got its weights.
+
+
 def test_ppo_learns_continuous_actions(run):
     assert run("ppo", "--env", "fastrl/Walk-v0", "--steps", 20_000) > -1.6  # One full stride scores -1.
 

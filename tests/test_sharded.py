@@ -100,6 +100,13 @@ def test_updates_find_their_shard_and_new_rows_get_the_highest_priority_of_any(b
     assert buffer.sample_numpy(99)["weight"].min() >= 1 / 8
 
 
+def test_an_add_that_ray_repeats_is_made_once(buffer):
+    call = buffer._fleet._shards[0].call.remote
+    rows = {key: leaf.numpy() for key, leaf in numbered(2).items()}
+    ray.get([call(token, "add", rows, None, 0.0) for token in (1, 2, 1)])
+    assert len(buffer) == 4
+
+
 def test_a_ray_task_writes_to_the_shards_itself(buffer):
     @ray.remote(num_cpus=0)
     def write(copy):

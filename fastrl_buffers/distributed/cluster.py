@@ -11,8 +11,9 @@ from torch import Tensor
 from .._files import optional
 from .._layout import NUMPY_DTYPES, Key, as_tensor
 
-# A CPU each would leave the actors beyond a machine's cores waiting for ever.
-_PLACING = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+# A CPU each would leave the actors beyond a machine's cores waiting for ever, and with no resource at all Ray
+# places them at random.
+_PLACING = {"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": "SPREAD"}
 _CLUSTER = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 CLOSING = 10  # Seconds that an actor is given to close.
 

@@ -15,7 +15,6 @@ from .limiter import Coordinator, RateLimiter
 from .shard import Shard, Status
 
 Call = tuple[Any, ...]  # The name of a Shard's method, and its arguments.
-_RETRIES = 3
 
 
 class Fleet:
@@ -28,7 +27,8 @@ class Fleet:
         )
         name = f"fastrl_buffers-{secrets.token_hex(8)}"  # Ray warns of a handle among a restarting actor's arguments.
         self._coordinator = remote(Coordinator).options(name=name, num_cpus=0, scheduling_strategy=here).remote(limiter)
-        shard = remote(Shard).options(**placing, max_restarts=-1, max_task_retries=_RETRIES)
+        # Ray takes many seconds to find a node dead, and until then each retry fails. `timeout` bounds them.
+        shard = remote(Shard).options(**placing, max_restarts=-1, max_task_retries=-1)
         self._shards = [shard.remote(i, own, name) for i, own in enumerate(options)]
         self.statuses, self.losses = [Status()] * len(options), 0
         self.layout: list[Any] | None = None  # That which the coordinator has confirmed.
@@ -43,7 +43,7 @@ class Fleet:
 
     def send(self, calls: Mapping[int, Call]) -> dict[int, Any]:
         self._require_open()
-        return {i: self._shards[i].call.remote(*call) for i, call in calls.items()}
+        return {i: self._shards[i].call.remote(secrets.randbits(63), *call) for i, call in calls.items()}
 
     def receive(self, sent: Mapping[int, Any]) -> dict[int, Any]:
         """By shard, the results. A loss is reported, and a new highest priority passed on."""

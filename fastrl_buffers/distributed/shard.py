@@ -1,5 +1,6 @@
 """What runs in each of a ShardedBuffer's actors, and how rows are dealt to them."""
 
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,6 +56,7 @@ class Shard:
         ray, self._buffer = optional("ray", "ray"), ReplayBuffer(**options)
         lives, checkpoint = ray.get(ray.get_actor(coordinator).born.remote(number))
         self._keeper, self._life = Keeper(self._buffer), lives % LIVES
+        self._added: deque[int] = deque(maxlen=1024)
         self._fate = self._restore(number, checkpoint) if lives else ""
 
     def _restore(self, number: int, last: tuple[Path, str] | None) -> str:
@@ -72,9 +74,14 @@ class Shard:
         self._keeper.finish()
         return f"is back at {checkpoint.file}, with {len(self._buffer):,} rows"
 
-    def call(self, name: str, *arguments: Any) -> tuple[Any, Status]:
+    def call(self, token: int, name: str, *arguments: Any) -> tuple[Any, Status]:
         """The result of a method, and the status after it. Its arguments may have been given as references."""
-        result = getattr(self, name)(*arguments)
+        result = None
+        if name not in ("add", "receive"):
+            result = getattr(self, name)(*arguments)
+        elif token not in self._added:  # Ray repeats a call whose answer was lost.
+            getattr(self, name)(*arguments)
+            self._added.append(token)
         ring, span = self._buffer._settled(), held(self._buffer._counters, self._buffer.capacity)
         draws = (*ring.draws.mass(*span), ring.draws.highest(*span)) if ring else ()
         return result, Status(self._life, self._fate, span[1] - span[0], span[1], *draws)

@@ -36,7 +36,7 @@ class ShardedBuffer(Elsewhere):
     Args:
         limiter: A `RateLimiter`.
         timeout: After this many seconds of waiting for a shard, a call raises. None waits for ever.
-        ray_options: For each shard, such as `{"memory": 8e9}`. By default they reserve nothing, and are spread out.
+        ray_options: For each shard, such as `{"memory": 8e9}`. By default they are spread over the nodes.
 
     The other arguments are ReplayBuffer's. `memmap_dir` is a folder on each shard's node.
     """

@@ -50,7 +50,7 @@ class RayStepper(Pipe):
         on_weights: `on_weights(pipe, state_dict)` takes published weights in an actor. By default they are loaded
             into its policy, a module or a method of one.
         on_episode: It is called here with each episode of the actors' EpisodeStats.
-        ray_options: For each actor, such as `{"num_cpus": 1}`. By default they reserve nothing, and are spread out.
+        ray_options: For each actor, such as `{"num_cpus": 1}`. By default they are spread over the nodes.
 
     `steps` counts the rows emitted, `dropped` those that were too stale, and `restarts` the actors that died.
     """
