@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
 
-.PHONY: run test install notebook bench cluster learn lerobot
+.PHONY: run test install notebook bench cluster learn imitate lerobot
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -27,6 +27,9 @@ cluster: .venv/has-ray  ## Run two Ray nodes on this machine, and kill one.
 
 learn: .venv/has-ray  ## Train the examples with three seeds each.
 	$(BIN)/python -m benchmarks.learn
+
+imitate: .venv/has-minari  ## The same for GAIL, VAIL, curiosity and cloning.
+	$(BIN)/python -m benchmarks.imitation
 
 lerobot: .venv/has-bench $(LEROBOT)/ready  ## Check our datasets with LeRobot itself, and time both readers.
 	$(BIN)/python -m benchmarks.with_lerobot $(LEROBOT)/bin/python

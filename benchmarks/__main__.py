@@ -9,8 +9,20 @@ import torchrl  # noqa: F401 - It sets up its logger when it is imported.
 
 from .harness import Table
 
+PARTS = ("footprint", "pixels", "peers", "replay", "collect", "streaming", "saving", "scaling", "signals")
+
 torch.set_num_threads(1)
 logging.getLogger("torchrl").setLevel(logging.ERROR)
-for part in sys.argv[1:] or ("footprint", "pixels", "peers", "replay", "collect", "streaming", "saving", "scaling"):
+for part in sys.argv[1:] or (
+    "footprint",
+    "pixels",
+    "peers",
+    "replay",
+    "collect",
+    "streaming",
+    "saving",
+    "scaling",
+    "signals",
+):
     importlib.import_module(f"{__package__}.{part}").main()
 sys.exit(Table.missed)

@@ -27,6 +27,10 @@ from .replay.hindsight import Hindsight
 from .replay.mixer import Mixer
 from .replay.samplers import Prioritized, Uniform
 from .replay.units import Episodes, Sequences
+from .signals.cloning import Cloning
+from .signals.curiosity import Curiosity
+from .signals.gail import GAIL
+from .signals.stage import Extrinsic, RewardSignal, RewardSignals
 from .stages.advantage import AdvantageBuffer
 from .stages.augment import RandomShift
 from .stages.estimators import gae, retrace, vtrace
@@ -43,14 +47,18 @@ from .timers import Timers, timed
 
 __version__ = "0.1.0"
 __all__ = [
+    "GAIL",
     "ActionLimits",
     "AdvantageBuffer",
     "AsyncStepper",
     "Batches",
     "Checkpointer",
+    "Cloning",
+    "Curiosity",
     "EpisodeStats",
     "Episodes",
     "ExperienceReplay",
+    "Extrinsic",
     "FrameSkip",
     "GymStepper",
     "Hindsight",
@@ -68,6 +76,8 @@ __all__ = [
     "RayStepper",
     "Recorder",
     "ReplayBuffer",
+    "RewardSignal",
+    "RewardSignals",
     "Sequences",
     "ShardedBuffer",
     "StepMerger",

@@ -1,4 +1,4 @@
-"""Calls to the user's functions: policies, critics and merges."""
+"""Calls to the user's functions, such as policies and critics, and the base of what learns."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,21 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 
 from . import timers
+
+
+class Learner:
+    """Something that learns beside a graph. `save` and `load` find it as they find a buffer."""
+
+    def _parts(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if name[0] != "_" and hasattr(part, "state_dict")}
+
+    def state_dict(self) -> dict[str, Any]:
+        """That of each public attribute that has one. Extend it, and `load_state_dict`, for other state."""
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
 
 
 def is_module(model: Any) -> bool:

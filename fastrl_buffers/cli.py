@@ -11,11 +11,9 @@ from . import __version__
 from ._layout import Layout, dtype_name, path, unpack
 from .checkpoint.describe import describe
 from .checkpoint.folder import is_checkpoint
-from .datasets.demo import demo_files, read_demo
-from .datasets.lerobot_meta import INFO, Meta
-from .datasets.lerobot_read import read_lerobot
+from .datasets.detect import read_any
+from .datasets.lerobot_meta import Meta
 from .datasets.lerobot_write import write_lerobot
-from .datasets.minari_read import read_minari
 from .datasets.minari_write import write_minari
 from .datasets.source import Dataset
 
@@ -23,18 +21,9 @@ _LEROBOT_ONLY = ("fps", "task", "video")
 
 
 def _open(name: str, args: argparse.Namespace) -> Dataset:
-    where, keys = Path(name), args.keys and [tuple(key.split("/")) for key in args.keys]
-    if is_checkpoint(where):
-        raise ValueError(f"{where} is a checkpoint; give open_buffer's result to write_minari or write_lerobot")
-    if (where / "meta").is_dir():
-        return read_lerobot(where, args.episodes, keys=keys, follow_links=args.follow_links)
-    if where.is_file() and where.suffix in (".json", ".jsonl", ".hdf5", ".arrow", ".parquet", ".mp4"):
-        raise ValueError(f"{where} is only a part of a dataset; give the dataset's folder")
-    if where.is_file() or where.suffix == ".demo" or (where.is_dir() and demo_files(where)):
-        return read_demo(where, args.episodes, keys=keys)
-    if where.is_dir() and not any((where / marker).exists() for marker in ("data/metadata.json", "metadata.json")):
-        raise FileNotFoundError(f"{where} is no dataset: it has no {INFO}, no data/metadata.json and no .demo file")
-    return read_minari(name, args.episodes, keys=keys, follow_links=args.follow_links)
+    if is_checkpoint(Path(name)):
+        raise ValueError(f"{name} is a checkpoint; give open_buffer's result to write_minari or write_lerobot")
+    return read_any(name, args.episodes, args.keys and [tuple(key.split("/")) for key in args.keys], args.follow_links)
 
 
 def _info(args: argparse.Namespace) -> None:

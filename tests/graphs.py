@@ -50,6 +50,19 @@ class Learner(fb.Pipe):
         self.count = initial_state["count"] if initial_state else self.count
 
 
+class Trainer(fb.Pipe):
+    def next(self):
+        self.source.update(batch := next(self.source))
+        return batch
+
+
+def imitating():
+    steps = stepper(max_steps=16)
+    gail = fb.GAIL(steps, stepper(seed=5), vail=True, use_actions=True, hidden=4, seed=0)
+    signals = {"env": fb.Extrinsic(), "curiosity": fb.Curiosity(steps, hidden=4, seed=0), "gail": gail}
+    return fb.StepMerger(Trainer(fb.RewardSignals(steps, signals)))
+
+
 def mixed():
     fixed = fb.fill(stepper(seed=1), fb.ReplayBuffer(99, seed=1))
     return fb.ExperienceReplay(stepper(), fb.Mixer([fb.ReplayBuffer(9, seed=0), fixed], [1, 2]), 5, steps_per_batch=4)
@@ -86,6 +99,7 @@ GRAPHS |= {
     "on-policy": on_policy,
     "unrolls": lambda: fb.Unroller(stepper(), 4),
     "batches of unrolls": lambda: fb.Unroller(items(), 2, batch_size=1),
+    "signals": imitating,
     "mixer": mixed,
     "batches": sampled,
     "unit": partial(sequences, ()),

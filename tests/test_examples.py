@@ -38,7 +38,18 @@ def test_apex_runs_on_ray(run, tmp_path):
     assert run("apex", "--steps", 5000, "--checkpoint", tmp_path) > 0
     saved = fb.load(None, tmp_path)
     assert saved["agent"]["updates"] > 150
-    assert saved["curve"][-50:, 1].mean() > 1.5 * saved["curve"][:50, 1].mean()  # The actors got its weights.
+    rows = fb.open_buffer(tmp_path, 1)[:]
+    assert rows["policy_version"].max() > 100
+    assert rows["error"].abs().min() > 0
+    assert len(saved["curve"]) > 20
+
+
+def test_imitation_learns_from_a_dataset_alone_and_refuses_another_envs(run, tmp_path):
+    expert = fb.GymStepper("CartPole-v1", lambda obs: (obs[:, 2] + obs[:, 3] > 0).long(), seed=0, max_steps=1000)
+    fb.write_minari(expert, demos := tmp_path / "expert-v0")
+    assert run("imitation", "--demos", demos, "--steps", 8000, "--checkpoint", tmp_path / "run") > 45
+    with pytest.raises(SystemExit, match=r"\[4\], but the env has \[6\]"):
+        run("imitation", "--demos", demos, "--env", "Acrobot-v1", "--signals", "env", "curiosity", "--clone")
 
 
 def test_ppo_learns_continuous_actions(run):

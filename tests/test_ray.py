@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice, pairwise
 
+import gymnasium as gym
 import psutil
 import pytest
 import ray
@@ -174,6 +175,39 @@ def test_faults_in_an_actor_are_raised_here_and_lose_nothing(tmp_path):
             next(pipe)
 
 
+class Flaky(gym.Wrapper):
+    def step(self, action):
+        if self.np_random.random() < 0.02:
+            raise KeyError("by chance")
+        return super().step(action)
+
+
+def test_errors_by_chance_are_not_repeated_and_one_in_on_episode_loses_no_row(tmp_path):
+    def make_pipe(first_env_id):
+        return fb.EpisodeStats(fb.GymStepper(lambda: Flaky(gym.make("CartPole-v1")), seed=0, resume="replay"))
+
+    rows = errors = 0
+    with fb.RayStepper(make_pipe, num_actors=1, chunk_size=30, on_episode=lambda episode: episode["lacking"]) as pipe:
+        for _ in range(60):
+            try:
+                rows += len(next(pipe))
+            except KeyError as error:
+                errors += "by chance" in str(error)
+        assert errors > 3
+        assert rows == pipe.steps > 200
+        assert pipe.action_space == gym.spaces.Discrete(2)
+        with pytest.raises(ValueError, match="must end"):
+            fb.write_minari(pipe, tmp_path)
+
+
+def test_ray_outlives_the_thread_that_started_it():
+    ray.shutdown()
+    with fb.Prefetch(fb.RayStepper(partial(merged, max_steps=20), num_actors=1)) as pipe:
+        for _ in range(2):
+            assert len(to_rows(pipe)) == 20
+            pipe.reset()
+
+
 def test_an_actor_that_keeps_dying_is_given_up():
     pipe = fb.RayStepper(lambda first_env_id: os._exit(1), num_actors=1)
     with pipe, pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="actor 0 died 3 times"):
@@ -209,7 +243,7 @@ def test_actors_write_straight_to_shards_within_the_limiters_band(tmp_path):
                     os.kill(int(batch["pid"][0]), signal.SIGKILL)
         assert (stepper.steps - 100) * 2 - 8 * count < -64
         rows = to_rows([buffer[:]])
-        assert stepper.steps - 2 * 22 <= len(rows) <= stepper.steps
+        assert len(rows) == stepper.steps
         assert_in_order(rows)
         assert [row["env_id"] % 2 for row in rows] == [i for i, size in enumerate(buffer.sizes()) for _ in range(size)]
 
@@ -222,6 +256,20 @@ def test_actors_write_straight_to_shards_within_the_limiters_band(tmp_path):
         assert_in_order(to_rows([buffer[:]]))
         with pytest.raises(RuntimeError, match="RayReplay"):
             next(stepper)
+        assert to_rows([fb.fill(buffer)[:]]) == to_rows([buffer[:]])
+
+
+def test_a_learner_that_outruns_max_staleness_waits_for_fresh_rows():
+    def make_pipe(first_env_id):
+        return (time.sleep(0.02) or item for item in fb.GymStepper("CartPole-v1"))
+
+    options = {"chunk_size": 10, "max_staleness": 1, "max_steps": 60, "on_weights": lambda pipe, weights: None}
+    stepper = fb.RayStepper(make_pipe, num_actors=1, **options)
+    with fb.ShardedBuffer(99, num_shards=1) as buffer, fb.RayReplay(stepper, buffer, 4) as pipe:
+        for _ in islice(pipe, 2000):
+            stepper.publish({})
+        assert len(buffer) == stepper.steps == 60
+        assert stepper.dropped > 0
 
 
 @pytest.mark.parametrize(

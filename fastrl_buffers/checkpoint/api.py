@@ -27,7 +27,7 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
     """Adds a checkpoint to the folder `path`, all at once or not at all, and returns its manifest's path.
 
     Args:
-        pipe_or_buffer: The last stage of a graph, a buffer, a Mixer, or a list of these.
+        pipe_or_buffer: The last stage of a graph, a buffer, a Mixer, a Cloning, or a list of these.
         path: Only what this folder does not hold yet is written.
         extra: Whatever else is to be saved with it, such as state dicts: numbers, text, bytes, tensors and arrays,
             in dicts, lists and tuples.
@@ -41,6 +41,7 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
             state = tree.encode(graph.get_state(), draft, "the graph's state")
             entries = [keeper.write(draft) for keeper in graph.keepers]
         described = {"pipes": len(graph.roots), "stages": graph.stages(), "mixers": graph.mixed()}
+        described |= {"learners": graph.learning()}
         file = draft.commit(content | described | {"state": state, "buffers": entries}, keep)
         for keeper in graph.keepers:
             keeper.committed(file)

@@ -1,19 +1,23 @@
-"""What a checkpoint is taken of: pipes, and the buffers and mixers that they use."""
+"""What a checkpoint is taken of: pipes, and the buffers, mixers and learners that they use."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any
 
 from torchdata.nodes import BaseNode, Loader
 
+from .._models import Learner
 from ..envs.base import Stepper
 from ..pipe import Pipe, among_attributes, graph_of, stop_threads
-from ..replay.buffer import ReplayBuffer
+from ..replay.buffer import Elsewhere, ReplayBuffer
 from ..replay.mixer import Mixer
 from ..stages.prefetch import Prefetch
 from ..stages.replay import Batches, ExperienceReplay, Store
 from .differences import stage_differences
-from .keeper import Elsewhere, Keeper
+from .keeper import Keeper
+
+_HELD = (ReplayBuffer, Mixer, Elsewhere, Learner)
 
 
 def _distinct(values: list[Any]) -> list[Any]:
@@ -24,10 +28,10 @@ class Graph:
     def __init__(self, target: Any) -> None:
         given = list(target) if isinstance(target, list | tuple) else [target]
         for each in given:
-            if not isinstance(each, BaseNode | Loader | ReplayBuffer | Mixer | Elsewhere):
+            if not isinstance(each, (BaseNode, Loader, *_HELD)):
                 raise TypeError(
-                    f"pipe_or_buffer must be a pipe, a buffer, a Mixer or a list of these, not {type(each).__name__}; "
-                    "the path comes second"
+                    f"pipe_or_buffer must be a pipe, a buffer, a Mixer, a Cloning or a list of these, not "
+                    f"{type(each).__name__}; the path comes second"
                 )
         self.roots = [each for each in given if isinstance(each, BaseNode | Loader)]
         self.nodes = _distinct([node for root in self.roots for node in graph_of(root)])
@@ -41,7 +45,8 @@ class Graph:
             if isinstance(node, Pipe) and node._closed:
                 raise RuntimeError(f"this {type(node).__name__} is closed; save and load before the graph is closed")
         ordered = [node for root in self.roots for node in sorted(graph_of(root), key=_depth)]
-        held = [value for node in ordered for value in among_attributes(node, (ReplayBuffer, Mixer, Elsewhere))] + given
+        held = [value for node in ordered for value in among_attributes(node, _HELD)] + given
+        self.learners: list[Learner] = _distinct([value for value in held if isinstance(value, Learner)])
         self.mixers: list[Mixer] = _distinct([value for value in held if isinstance(value, Mixer)])
         held += [buffer for mixer in self.mixers for buffer in mixer.buffers]
         self.buffers = _distinct([value for value in held if isinstance(value, ReplayBuffer | Elsewhere)])
@@ -75,9 +80,15 @@ class Graph:
             stop_threads(node)
 
     def get_state(self) -> dict[str, Any]:
-        return {"pipes": [root.state_dict() for root in self.roots], "mixers": [m._get_state() for m in self.mixers]}
+        state = {"pipes": [root.state_dict() for root in self.roots], "mixers": [m._get_state() for m in self.mixers]}
+        return state | {"learners": [learner.state_dict() for learner in self.learners]}
+
+    def learning(self) -> list[str]:
+        return [type(learner).__name__ for learner in self.learners]
 
     def reset(self, state: dict[str, Any]) -> None:
+        for learner, own in zip(self.learners, state["learners"]):
+            learner.load_state_dict(own)
         for mixer, own in zip(self.mixers, state["mixers"]):
             mixer._reset(own)
         for root, own in zip(self.roots, state["pipes"]):
@@ -91,6 +102,7 @@ class Graph:
         self._stop()
         states = [(root.reset, root.state_dict()) for root in self.roots]
         states += [(mixer._reset, mixer._get_state()) for mixer in self.mixers]
+        states += [(learner.load_state_dict, deepcopy(learner.state_dict())) for learner in self.learners]
         attributes = [(stepper, dict(vars(stepper))) for stepper in self.steppers()]
         try:
             yield
@@ -121,6 +133,8 @@ class Graph:
             yield from stage_differences(content["stages"], self.stages())
             if content["pipes"] != len(self.roots):
                 yield f"it has {content['pipes']} pipe(s), and here are {len(self.roots)}"
+        if (self.roots or self.learners) and content["learners"] != self.learning():
+            yield f"it has the learners {content['learners']}, and here are {self.learning()}"
         if len(content["buffers"]) != len(self.buffers):
             yield f"it has {len(content['buffers'])} buffer(s), and here are {len(self.buffers)}"
             return

@@ -68,14 +68,6 @@ class Keeper:
         self._old = self._new = None
 
 
-class Elsewhere:
-    """A buffer whose rows are in other processes."""
-
-    def _keeper(self) -> Any:
-        """What acts as its `Keeper`. Its entry has one of a ReplayBuffer for each of its `shards`."""
-        raise NotImplementedError
-
-
 def every_buffer(content: dict[str, Any]) -> list[dict[str, Any]]:
     """The entries of a manifest's buffers, with each shard as one."""
     return [part for saved in content["buffers"] for part in saved.get("shards", [saved])]

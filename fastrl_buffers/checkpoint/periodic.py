@@ -24,7 +24,7 @@ class Checkpointer(Pipe):
         every: The rows of the steppers between saves. Without a stepper, it counts items.
         keep: How many checkpoints stay.
         extra: A function that returns what else is to be saved.
-        also: Further pipes and buffers to save, which are not upstream.
+        also: Further pipes, buffers and Clonings to save, which are not upstream.
     """
 
     _shown = ("_every", "_keep")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._checks import key_list
 from .._layout import Field, Key, Layout, as_tensor, path, under, unpack
-from ..replay.buffer import ReplayBuffer
+from ..replay.buffer import AnyBuffer, ReplayBuffer
 from ..steps import FLAGS, IDS, MERGED, next_key
 from .finite import items, known_rows
 
@@ -39,7 +39,7 @@ def fill(
     stream = items("source", source, "fill", progress)
     if (rows := known_rows(source)) is None and buffer is None:
         raise TypeError("buffer is needed, since only a reader's size is known; pass a ReplayBuffer")
-    if not isinstance(buffer, ReplayBuffer | None) or buffer is source:
+    if not isinstance(buffer, AnyBuffer | None) or buffer is source:
         raise TypeError(f"buffer must be a ReplayBuffer other than the source, not {buffer!r:.80}")
     if not isinstance(rename, Mapping | None):
         raise TypeError(f"rename must map old keys to new ones, such as {{('obs', 'state'): 'obs'}}, not {rename!r}")

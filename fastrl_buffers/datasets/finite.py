@@ -7,9 +7,8 @@ from tqdm import tqdm
 
 from .._checks import flag
 from .._layout import Layout, unpack
-from ..envs.base import Stepper
 from ..pipe import Pipe, graph_of
-from ..replay.buffer import ReplayBuffer
+from ..replay.buffer import AnyBuffer
 from ..stages.replay import Batches
 from .source import Dataset
 
@@ -17,41 +16,45 @@ BATCH_BYTES = 4 << 20
 _QUIET_SECONDS = 2
 
 
+def _steps_envs(node: Any) -> bool:
+    return isinstance(node, Pipe) and node._steps_envs
+
+
 def told(source: Any, name: str) -> list[Any]:
     """The distinct values of an attribute among the readers and steppers that `source` draws from."""
     values: list[Any] = []
     for node in graph_of(source) if isinstance(source, Pipe) else ():
-        if isinstance(node, Dataset | Stepper) and (value := getattr(node, name, None)) not in values:
+        if (isinstance(node, Dataset) or _steps_envs(node)) and (value := getattr(node, name, None)) not in values:
             values.append(value)
     return values
 
 
-def _endless(source: Any) -> Any:
+def endless_source(source: Any) -> Any:
     """A source that never ends, if only our own stages, which pass that on, come after it."""
     nodes = graph_of(source) if isinstance(source, Pipe) else []
     if all(type(node).__module__.startswith("fastrl_buffers.") for node in nodes):
         for node in nodes:
-            if isinstance(node, Batches) or (isinstance(node, Stepper) and node.max_steps is None):
+            if isinstance(node, Batches) or (_steps_envs(node) and node._endless()):
                 return node
     return None
 
 
 def known_rows(source: Any) -> int | None:
-    return len(source) if isinstance(source, ReplayBuffer) else source.rows if isinstance(source, Dataset) else None
+    return len(source) if isinstance(source, AnyBuffer) else source.rows if isinstance(source, Dataset) else None
 
 
 def items(name: str, source: Any, label: str, progress: bool | None) -> Iterator[Any]:
     """The bar shows at once, never, or with None once the work has taken a while."""
-    if isinstance(source, str | bytes) or not isinstance(source, Iterable | ReplayBuffer):
+    if isinstance(source, str | bytes) or not isinstance(source, Iterable | AnyBuffer):
         raise TypeError(
             f"{name} must be a pipe, an iterable of TensorDicts or a ReplayBuffer, not {type(source).__name__}; "
             "a path needs a reader, such as read_minari"
         )
-    if (endless := _endless(source)) is not None:
+    if (endless := endless_source(source)) is not None:
         raise ValueError(f"{name} must end, but this {type(endless).__name__} does not; give a stepper max_steps")
     delay = _QUIET_SECONDS if progress is None else 0
     options = {"desc": label, "delay": delay, "disable": progress is not None and not flag("progress", progress)}
-    given = _slices(source) if isinstance(source, ReplayBuffer) else [source] if isinstance(source, Mapping) else source
+    given = _slices(source) if isinstance(source, AnyBuffer) else [source] if isinstance(source, Mapping) else source
     return _with_bar(given, total=known_rows(source), **options)
 
 
@@ -62,7 +65,7 @@ def _with_bar(source: Iterable[Any], **options: Any) -> Iterator[Any]:
             bar.update(unpack(item)[1])
 
 
-def _slices(buffer: ReplayBuffer) -> Iterator[Any]:
+def _slices(buffer: Any) -> Iterator[Any]:
     if count := len(buffer):
         size = 1 + BATCH_BYTES // max(1, Layout.of(unpack(buffer[:1])[0]).width)
         for start in range(0, count, size):

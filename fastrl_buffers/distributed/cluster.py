@@ -1,7 +1,9 @@
 """Reaching Ray, and what travels over it."""
 
 import os
+import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -42,13 +44,34 @@ def on_loopback() -> Iterator[None]:
 def connected() -> Any:
     """The module `ray`: on the cluster that `ray.init` or RAY_ADDRESS has chosen, or else on a new local one."""
     ray = optional("ray", "ray")
-    if not ray.is_initialized():
-        if os.environ.get("RAY_ADDRESS"):
-            ray.init()
-        else:
-            with on_loopback():
-                ray.init("local", include_dashboard=False)
+    if ray.is_initialized():
+        return ray
+    if threading.current_thread() is threading.main_thread():
+        _connect(ray)
+    else:
+        done: Future[None] = Future()
+        threading.Thread(target=_connect_and_stay, args=(ray, done), name="Ray's parent", daemon=True).start()
+        done.result()
     return ray
+
+
+def _connect(ray: Any) -> None:
+    if os.environ.get("RAY_ADDRESS"):
+        ray.init(ignore_reinit_error=True)
+    else:
+        with on_loopback():
+            ray.init("local", include_dashboard=False, ignore_reinit_error=True)
+
+
+def _connect_and_stay(ray: Any, done: Future[None]) -> None:
+    """On Linux, Ray's processes are killed when the thread that started them ends."""
+    try:
+        _connect(ray)
+    except BaseException as error:
+        done.set_exception(error)
+    else:
+        done.set_result(None)
+        threading.Event().wait()
 
 
 def placing(ray_options: Any) -> dict[str, Any]:

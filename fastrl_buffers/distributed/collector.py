@@ -13,6 +13,8 @@ from .._files import optional
 from .._layout import Key, Layout, Rows
 from ..checkpoint.differences import stage_differences
 from ..checkpoint.graph import Graph
+from ..datasets.finite import endless_source, told
+from ..envs.resume import RunReplay
 from ..pipe import Pipe, State
 from ..stages.stats import EpisodeStats
 from ..steps import VERSION, StepReader
@@ -27,6 +29,7 @@ class Beginning(NamedTuple):
     state: bytes | None
     restart: bool  # Then it is reset.
     seed: int | None  # For torch.
+    failures: int  # How often it has failed from there.
 
 
 class Order(NamedTuple):
@@ -50,6 +53,7 @@ class Chunk(NamedTuple):
     timers: Tree | None
     state: bytes  # After these rows. It is seldom needed, and so left packed.
     ended: bool
+    about: dict[str, Any]  # After a beginning: the spaces, and whether the graph is known to be endless.
 
 
 class _Chunks(Pipe):
@@ -89,7 +93,8 @@ class Collector:
         state = beginning.state and pickle.loads(beginning.state)
         self._version, self._rows = 0, state["rows"] if state else 0
         if beginning.seed is not None:
-            torch.manual_seed(generator(beginning.seed, 8, self._first_env_id, self._rows).integers(2**62))
+            rng = generator(beginning.seed, 8, self._first_env_id, self._rows, beginning.failures)
+            torch.manual_seed(rng.integers(2**62))
         self._made = make_pipe(self._first_env_id)
         try:
             self._pipe = pipe = _Chunks(self._made)
@@ -97,6 +102,11 @@ class Collector:
             raise TypeError(f"make_pipe must return a stream of steps: {error}") from None
         graph = Graph(pipe)
         self._stages, self._steppers = graph.stages(), graph.steppers()
+        if any(isinstance(stepper._resume, RunReplay) for stepper in self._steppers):
+            raise ValueError(
+                "with resume='replay', a vector env or PettingZoo env would send all its actions with each chunk; "
+                "leave resume out, or give GymStepper an id, a factory or a list of envs"
+            )
         if state and (found := list(stage_differences(state["stages"], self._stages))):
             raise ValueError(f"make_pipe builds another graph than was saved: {'; '.join(found)}")
         self._episodes: list[dict[str, Any]] = []
@@ -107,6 +117,8 @@ class Collector:
             pipe.reset(state["pipe"])
         if beginning.restart:
             pipe.reset(None)
+        for stepper in self._steppers if beginning.failures else ():
+            stepper._try_again(beginning.failures)
 
     def _reporter(self, own: Callable[[dict[str, Any]], object] | None) -> Callable[[dict[str, Any]], object]:
         def report(episode: dict[str, Any]) -> object:
@@ -128,7 +140,22 @@ class Collector:
         for policy in policies:
             policy.load_state_dict(weights)
 
-    def collect(self, order: Order) -> Chunk:
+    def collect(self, order: Order) -> Chunk | None:
+        """After an error it does nothing until it is told where to begin."""
+        if self._pipe is None and order.beginning is None:
+            return None
+        try:
+            return self._collect(order)
+        except BaseException:
+            self.close()
+            raise
+
+    def _about(self) -> dict[str, Any]:
+        about = {name: told(self._pipe, name) for name in ("observation_space", "action_space")}
+        known = {name: values[0] if len(values) == 1 else None for name, values in about.items()}
+        return known | {"endless": endless_source(self._pipe) is not None}
+
+    def _collect(self, order: Order) -> Chunk:
         ray = optional("ray", "ray")
         if order.beginning is not None:
             self._begin(order.beginning)
@@ -156,6 +183,7 @@ class Collector:
             timers=timers.to_dict() if timers else None,
             state=state,
             ended=count < order.rows,
+            about=self._about() if order.beginning else {},
         )
 
     def _joined(self, items: list[Rows]) -> dict[Key, torch.Tensor]:

@@ -17,7 +17,8 @@ from .stepper import RayStepper
 class RayReplay(Pipe):
     """Yields samples of `buffer`, while the rows of a RayStepper go from its actors straight to the shards.
 
-    Only references pass through this process. Each side runs at its own pace, unless the buffer has a limiter.
+    Only references pass through this process. Each batch takes in up to a chunk an actor, without waiting for any
+    unless the buffer has a limiter.
     Samples begin once the buffer has held `warmup` rows. `error` names a key of the rows that sets their first
     priorities. It ends with its source, after the samples that a limiter still allows.
     """
@@ -55,25 +56,36 @@ class RayReplay(Pipe):
             self._layout = chunk.layout
 
     def _forward(self, needed: bool) -> int:
-        """Sends on the chunks that have come, as far as the limiter allows. If one is `needed`, it is not asked."""
-        source, fleet, rows = self.source, self.buffer._fleet, 0
-        sent: list[dict[int, object]] = []
+        """Sends on the chunks that have come, as far as the limiter allows. If one is `needed`, it is not asked.
+
+        After a chunk that is all too stale it waits for the next, or a quick learner would never get another row.
+        """
+        source, fleet, wait = self.source, self.buffer._fleet, needed
+        sent: list[tuple[dict[int, object], int]] = []
         try:
-            while len(sent) < source.num_actors and (chunk := source._peek(wait=needed)) is not None:
+            while (wait or len(sent) < source.num_actors) and (chunk := source._peek(wait)) is not None:
                 self._check(chunk)
                 if not self.buffer._admits(True, count := source._usable(chunk), None if needed else 0):
                     break
                 details = self._error, source._oldest_version(), fleet.highest
                 source._take(chunk)
-                sent.append(fleet.send({i: ("receive", part, *details) for i, part in chunk.parts.items()}))
-                needed, rows = False, rows + count
+                sent.append((fleet.send({i: ("receive", part, *details) for i, part in chunk.parts.items()}), count))
+                wait, needed = not count, needed and not count
         except StopIteration:
             if not sent:
                 raise
-        for calls in sent:
-            with suppress(optional("ray", "ray").exceptions.ObjectLostError):  # With their actor, which restarts.
-                fleet.receive(calls)
-        return rows
+        return sum(self._settle(*each) for each in sent)
+
+    def _settle(self, calls: dict[int, object], count: int) -> int:
+        """Of `count` rows, those that reached their shards. Others went with their actor, and are no longer counted."""
+        arrived = 0
+        for shard, call in calls.items():
+            with suppress(optional("ray", "ray").exceptions.ObjectLostError):
+                arrived += self.buffer._fleet.receive({shard: call})[shard]
+        if lost := count - arrived:
+            self.source.steps, self.source.dropped = self.source.steps - lost, self.source.dropped + lost
+            self.buffer._admits(True, -lost, None)
+        return arrived
 
     def next(self) -> TensorDictBase:
         buffer = self.buffer

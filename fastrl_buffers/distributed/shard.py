@@ -1,6 +1,5 @@
 """What runs in each of a ShardedBuffer's actors, and how rows are dealt to them."""
 
-from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,7 +55,7 @@ class Shard:
         ray, self._buffer = optional("ray", "ray"), ReplayBuffer(**options)
         lives, checkpoint = ray.get(ray.get_actor(coordinator).born.remote(number))
         self._keeper, self._life = Keeper(self._buffer), lives % LIVES
-        self._added: deque[int] = deque(maxlen=1024)
+        self._added: dict[int, Any] = {}
         self._fate = self._restore(number, checkpoint) if lives else ""
 
     def _restore(self, number: int, last: tuple[Path, str] | None) -> str:
@@ -76,12 +75,11 @@ class Shard:
 
     def call(self, token: int, name: str, *arguments: Any) -> tuple[Any, Status]:
         """The result of a method, and the status after it. Its arguments may have been given as references."""
-        result = None
-        if name not in ("add", "receive"):
-            result = getattr(self, name)(*arguments)
-        elif token not in self._added:  # Ray repeats a call whose answer was lost.
-            getattr(self, name)(*arguments)
-            self._added.append(token)
+        result = self._added[token] if token in self._added else getattr(self, name)(*arguments)
+        if name in ("add", "receive"):  # Ray repeats a call whose answer was lost.
+            self._added[token] = result
+            if len(self._added) > 1024:
+                del self._added[next(iter(self._added))]
         ring, span = self._buffer._settled(), held(self._buffer._counters, self._buffer.capacity)
         draws = (*ring.draws.mass(*span), ring.draws.highest(*span)) if ring else ()
         return result, Status(self._life, self._fate, span[1] - span[0], span[1], *draws)
@@ -96,11 +94,12 @@ class Shard:
         self.expect(highest)
         self._buffer.add(leaves, error)
 
-    def receive(self, leaves: dict[Key, Any], error: Key | None, oldest_version: int, highest: float) -> None:
-        """Adds an actor's rows, whose key `error` has their errors."""
+    def receive(self, leaves: dict[Key, Any], error: Key | None, oldest_version: int, highest: float) -> int:
+        """Adds an actor's rows, whose key `error` has their errors. Returns how many were fresh enough."""
         leaves = fresh(leaves, oldest_version)
         if len(leaves[VERSION]):
             self.add(leaves, None if error is None else leaves[error], highest)
+        return len(leaves[VERSION])
 
     def expect(self, highest: float) -> None:
         if (ring := self._buffer._settled()) is not None:

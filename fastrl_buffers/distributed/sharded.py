@@ -12,9 +12,8 @@ from torch import Tensor
 from .._checks import generator, real, usable_device, whole
 from .._files import as_path
 from .._layout import CPU, Key, Layout, as_arrays, pack, unpack
-from ..checkpoint.keeper import Elsewhere
 from ..replay import indices
-from ..replay.buffer import ReplayBuffer
+from ..replay.buffer import Elsewhere, ReplayBuffer
 from ..replay.samplers import Prioritized, Uniform
 from ..replay.transfer import deliver
 from ..replay.units import Unit

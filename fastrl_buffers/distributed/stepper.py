@@ -4,6 +4,7 @@ import pickle
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -26,7 +27,7 @@ class _Post:
     """One actor's place. It outlives the actor, and knows where the last chunk that was taken left its graph."""
 
     def __init__(self, number: int) -> None:
-        self.number, self.deaths = number, 0
+        self.number, self.deaths, self.failures = number, 0, 0
         self.actor: Any = None
         self.state: bytes | None = None
         self.restart = self.ended = False
@@ -39,7 +40,7 @@ class RayStepper(Pipe):
     Each row gets the int64 `policy_version` that acted: 0, and one more after each `publish`.
 
     Args:
-        make_pipe: Builds a stream of steps. It is copied now, with all that it refers to.
+        make_pipe: Builds a stream of steps. It is pickled now, and each actor imports what it takes from modules.
         lanes_per_actor: Actor i is given i times this as `first_env_id`. A prime spreads lanes over shards.
         chunk_size: An item has this many rows or more, of one actor.
         in_flight: How many chunks an actor may be ahead.
@@ -52,7 +53,7 @@ class RayStepper(Pipe):
         on_episode: It is called here with each episode of the actors' EpisodeStats.
         ray_options: For each actor, such as `{"num_cpus": 1}`. By default they are spread over the nodes.
 
-    `steps` counts the rows emitted, `dropped` those that were too stale, and `restarts` the actors that died.
+    `steps` counts the rows emitted, `dropped` those that were too stale or lost, and `restarts` the actors that died.
     """
 
     _shown, _fixed = ("num_actors", "steps", "version"), ("num_actors", "_lanes_per_actor")
@@ -93,11 +94,24 @@ class RayStepper(Pipe):
         self._published: tuple[int, dict[Any, Any]] = 0, {}
         self._stored: tuple[Any, Any] = None, None  # What was last put in Ray's store, and its reference.
         self._arrived: deque[_Post] = deque()
+        self._unreported: deque[dict[str, Any]] = deque()
+        self._about: dict[str, Any] = {}
         self._owners: dict[int, int] = {}  # By lane, its actor.
         self._shards = 0  # Those that a RayReplay has the rows dealt to.
 
     num_actors = property(lambda self: len(self._posts), doc="The number of actors.")
     version = property(lambda self: self._published[0], doc="How often weights have been published.")
+    observation_space = property(lambda self: self._told("observation_space"), doc="It waits for the first chunk.")
+    action_space = property(lambda self: self._told("action_space"), doc="The same.")
+
+    def _told(self, name: str) -> Any:
+        with suppress(StopIteration):
+            while not (self._about or self._closed):
+                self._peek(wait=True)
+        return self._about.get(name)
+
+    def _endless(self) -> bool:
+        return self.max_steps is None and bool(self._told("endless"))
 
     def publish(self, weights: Any) -> int:
         """Takes a copy of a module's weights, or of a state dict, for the chunks ordered from now on.
@@ -135,6 +149,8 @@ class RayStepper(Pipe):
     def _peek(self, wait: bool) -> Chunk | None:
         """The chunk that is next in turn, which stays there until `_take`. At the end it raises StopIteration."""
         ray = connected()
+        while self._unreported and self.on_episode:  # Here an error in it loses no rows.
+            self.on_episode(self._unreported.popleft())
         while self.max_steps is None or self.steps - self._steps_at_reset < self.max_steps:
             if not self._arrived and not self._gather(wait):
                 return None
@@ -142,10 +158,12 @@ class RayStepper(Pipe):
             try:
                 chunk: Chunk = fetch(post.asked[0])
                 self._require_own_lanes(post, chunk)
+                self._about |= chunk.about
                 return chunk
             except Exception as error:
                 self._arrived.popleft()
                 post.asked.clear()
+                post.failures += 1
                 if not isinstance(error, ray.exceptions.RayActorError | ray.exceptions.ObjectLostError):
                     raise
                 self._bury(post, error)
@@ -158,7 +176,7 @@ class RayStepper(Pipe):
             raise StopIteration
         for post in posts:
             while len(post.asked) < self._in_flight:
-                self._ask(post, None if post.asked else Beginning(post.state, post.restart, self._seed))
+                self._ask(post, None if post.asked else Beginning(post.state, post.restart, self._seed, post.failures))
         firsts = {post.asked[0]: post for post in posts}
         if wait and not ray.wait(list(firsts), timeout=self._timeout)[0]:
             raise TimeoutError(
@@ -196,12 +214,12 @@ class RayStepper(Pipe):
         if not chunk.ended:
             self._ask(post)
         post.asked.popleft()
-        post.state, post.restart, post.ended, post.deaths = chunk.state, False, chunk.ended, 0
+        post.state, post.restart, post.ended = chunk.state, False, chunk.ended
+        post.deaths = post.failures = 0
         self.steps, self.dropped = self.steps + count, self.dropped + sum(chunk.versions.values()) - count
         if timers.running is not None and chunk.timers is not None:
             timers.running._add_worker(chunk.timers)
-        for episode in chunk.episodes if self.on_episode else ():
-            self.on_episode(episode)  # type: ignore[misc]
+        self._unreported.extend(chunk.episodes if self.on_episode else ())
 
     def next(self) -> TensorDictBase:
         if self._shards:
@@ -217,6 +235,7 @@ class RayStepper(Pipe):
         return {
             "counts": (self.steps, self._steps_at_reset, self.dropped, self.restarts),
             "published": self._published,
+            "unreported": [*self._unreported],
             "actors": [(post.state and pickle.loads(post.state), post.restart, post.ended) for post in self._posts],
         }
 
@@ -239,6 +258,7 @@ class RayStepper(Pipe):
         else:
             self.steps, self._steps_at_reset, self.dropped, self.restarts = initial_state["counts"]
             self._published, self._owners = initial_state["published"], {}
+            self._unreported = deque(initial_state["unreported"])
 
     def close(self) -> None:
         """Closes the actors' graphs, and ends the actors. Ray itself goes on."""

@@ -49,6 +49,7 @@ class Stepper(Pipe):
 
     _shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
     _step_scope, _steps_envs = "env.step", True
+    _failures = 0
     _version: int | None = None  # In a Ray actor, that of the policy's weights.
 
     def __init__(
@@ -91,9 +92,20 @@ class Stepper(Pipe):
         """The first lane's seed. A resumed run gets another, or it would repeat its first episodes."""
         if self._seed is None:
             return None
-        if self.steps:
-            return int(generator(self._seed, 4, self._first_env_id, self.steps).integers(2**30))
+        if self.steps or self._failures:
+            stream = (4, self._first_env_id, self.steps, *[self._failures] * (self._failures > 0))
+            return int(generator(self._seed, *stream).integers(2**30))
         return self._seed + self._first_env_id
+
+    def _endless(self) -> bool:
+        return self.max_steps is None
+
+    def _try_again(self, failures: int) -> None:
+        """It has failed that often from where it is. So its envs get other seeds, and a replay is only tried once."""
+        self._failures = failures
+        self._come_back()
+        if self._lost or failures > 1:
+            self._lost, self._next_seed = True, self._reset_seed()
 
     def next(self) -> TensorDictBase:
         if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:

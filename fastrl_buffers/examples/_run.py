@@ -2,7 +2,7 @@
 
 import argparse
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ def parse(
     steps: int = 100_000,
     offline: bool = False,
     workers: bool = False,
+    more: Callable[[argparse.ArgumentParser], None] | None = None,
 ) -> argparse.Namespace:
     """Reads the command line, refuses at once what would fail later, and seeds torch."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
@@ -37,6 +38,8 @@ def parse(
         parser.add_argument("--offline", type=int, default=0, metavar="ROWS", help="mix in this many fixed rows")
     if workers:
         parser.add_argument("--workers", type=int, default=0, metavar="N", help="step the envs in up to N processes")
+    if more:
+        more(parser)
     args = parser.parse_args()
     if workers and args.workers < 0:
         parser.error("--workers must be at least 0")
@@ -86,7 +89,7 @@ class Progress:
         self._curve.append((self._stepper.steps, episode["return"]))
         self._bar.set_postfix({"return": f"{np.mean(self._curve[-20:], 0)[1]:.1f}"}, refresh=False)
 
-    def resumable(self, batches: fb.Pipe, **parts: Any) -> fb.Pipe:
+    def resumable(self, batches: fb.Pipe, also: Sequence[Any] = (), **parts: Any) -> fb.Pipe:
         """With --checkpoint, the graph is saved with the `parts`, which have state dicts, and goes on from there."""
         if self._args.checkpoint is None:
             return batches
@@ -95,7 +98,7 @@ class Progress:
             states = {name: part.state_dict() for name, part in parts.items()}
             return states | {"torch": torch.get_rng_state(), "curve": np.array(self._curve)}
 
-        pipe = fb.Checkpointer(batches, self._args.checkpoint, every=self._args.save_every, extra=extra)
+        pipe = fb.Checkpointer(batches, self._args.checkpoint, every=self._args.save_every, extra=extra, also=also)
         try:
             saved = pipe.resume()
         except (ValueError, OSError) as error:
@@ -121,20 +124,28 @@ class Progress:
         if self._args.plot:
             self._plot()
         env = gym.wrappers.TimeLimit(make_env(self._args.env), EVALUATION_STEP_LIMIT)
+        goal = getattr(env.unwrapped.spec, "reward_threshold", None)  # For the mean of 20 training episodes.
+        for (step, _), mean in list(zip(self._curve, self._means()))[19:]:
+            if goal is not None and mean >= goal:
+                print(f"solved at step {step:,.0f}")
+                break
         with fb.EpisodeStats(fb.GymStepper(env, policy, seed=self._args.seed + 10_000)) as stats:
             while stats.episodes < EVALUATION_EPISODES:
                 next(stats)
         print(f"evaluation return: {stats.mean_return:.1f}")
 
+    def _means(self) -> list[float]:
+        returns = np.array(self._curve).reshape(-1, 2)[:, 1]
+        return [returns[max(0, i - 19) : i + 1].mean() for i in range(len(returns))]
+
     def _plot(self) -> None:
         from matplotlib.figure import Figure
 
         steps, returns = np.array(self._curve).reshape(-1, 2).T
-        means = [returns[max(0, i - 19) : i + 1].mean() for i in range(len(returns))]
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         axes.plot(steps, returns, ".", color="C0", alpha=0.25, label="episode")
-        axes.plot(steps, means, color="C0", label="mean of the last 20")
+        axes.plot(steps, self._means(), color="C0", label="mean of the last 20")
         axes.set(title=self._args.env, xlabel="env steps", ylabel="return in training")
         axes.legend()
         figure.savefig(self._args.plot, dpi=120)

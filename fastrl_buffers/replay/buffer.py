@@ -259,3 +259,17 @@ class ReplayBuffer:
     def __repr__(self) -> str:
         unit = f", {self.unit}" if self.unit else ""
         return f"ReplayBuffer({len(self):,} of {self._capacity:,} rows, {self.sampler}{unit})"
+
+
+class Elsewhere:
+    """The base of a buffer with ReplayBuffer's methods, whose rows are in other processes."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def _keeper(self) -> Any:
+        """What acts as its checkpoint's `Keeper`. Its entry has one of a ReplayBuffer for each of its `shards`."""
+        raise NotImplementedError
+
+
+AnyBuffer = ReplayBuffer | Elsewhere

@@ -16,7 +16,7 @@ from ..kernels.returns import linked_gae
 from ..pipe import Pipe, State
 from ..steps import StepLog, StepReader, is_next
 from .merger import StepMerger
-from .signals import Flags, Gamma, bootstraps, disagree, gammas, spread
+from .signals import Flags, Gamma, SignalSource, bootstraps, followed, gammas, spread
 
 
 class AdvantageBuffer(Pipe):
@@ -30,7 +30,7 @@ class AdvantageBuffer(Pipe):
     `critic` is a callable of `obs`, or a TensorDictModule that writes `value`, and sees at most
     `critic_batch_size` rows a call. `normalize` standardises `advantage`, and leaves `value_target` alone.
     With `bootstrap_terminal`, a terminated row keeps its discount. With `[K]` rewards, the critic and the results
-    are `[K]` too, and `gamma` and `bootstrap_terminal` may be given per signal.
+    are `[K]` too, and `gamma` and `bootstrap_terminal` may be given per signal. After RewardSignals, they are its.
     """
 
     _shown = ("_size", "_gamma", "_lam")
@@ -58,9 +58,12 @@ class AdvantageBuffer(Pipe):
         self._merger = merger = self.find(StepMerger)
         if merger is not None and merger.n % merger.stride:
             raise _stride_error(merger.stride, merger.n)
-        for name, own in (("gamma", self._gamma), ("bootstrap_terminal", self._bootstrap_terminal)):
-            if merger is not None and own is not None and disagree(own, theirs := getattr(merger, name)):
-                raise ValueError(f"{name}={own} disagrees with the StepMerger's {theirs}; leave it out here")
+        followed(merger, gamma=self._gamma, bootstrap_terminal=self._bootstrap_terminal)
+        if (signals := self.find(SignalSource)) is not None:
+            own = {"gamma": self._gamma, "bootstrap_terminal": self._bootstrap_terminal}
+            self._gamma, self._bootstrap_terminal = followed(signals, **own)
+            if normalize and isinstance(signals.gamma, tuple):
+                raise ValueError("normalize=True would cancel the signals' strengths; give it to their combine instead")
         self._reader = StepReader(
             "AdvantageBuffer", needs=("obs", "next_obs", "reward"), writes=("advantage", "value_target")
         )

@@ -12,7 +12,7 @@ from .._layout import CPU, Layout, as_tensor, flatten, pack, unpack
 from .._models import call
 from ..kernels.returns import n_step
 from ..steps import IDS, MERGED, StepLog, StepReader, read_windows, real_steps, refuse_keys, require_fields
-from .signals import Flags, Gamma, bootstraps, gammas, spread
+from .signals import Flags, Gamma, SignalSource, bootstraps, followed, gammas, spread
 from .windows import MAX_WINDOW, Windows, from_last
 
 
@@ -61,7 +61,7 @@ class StepMerger(Windows):
     the stream's end. `merge(window, gamma)` is given `[windows, n]` steps with a `mask` on the real
     ones, and returns `[windows]` rows; `span`, `discount` and ids are added where it leaves them out.
     With `bootstrap_terminal`, a terminated row keeps its discount. With `[K]` rewards, it and `gamma`
-    may be given per signal.
+    may be given per signal. They default to those of RewardSignals upstream, or else to False and 0.99.
     """
 
     _shown = ("n", "gamma", "stride")
@@ -72,10 +72,10 @@ class StepMerger(Windows):
         source: Iterable[Any],
         n: int = 3,
         *,
-        gamma: Gamma = 0.99,
+        gamma: Gamma | None = None,
         merge: Callable[[TensorDictBase, Any], Mapping[Any, Any]] = first_last,
         stride: int = 1,
-        bootstrap_terminal: Flags = False,
+        bootstrap_terminal: Flags | None = None,
     ) -> None:
         reader = StepReader(
             "StepMerger",
@@ -88,8 +88,11 @@ class StepMerger(Windows):
             raise ValueError(
                 f"n must be at most {MAX_WINDOW:,}, not {n}; for whole episodes, pass their longest length"
             )
-        self._gamma, self._merge = gammas(gamma), function("merge", merge)
-        self._bootstrap = bootstraps(bootstrap_terminal)
+        given = None if gamma is None else gammas(gamma)
+        endless = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
+        gamma, endless = followed(self.find(SignalSource), gamma=given, bootstrap_terminal=endless)
+        self._gamma, self._bootstrap = gammas(0.99 if gamma is None else gamma), bootstraps(endless or False)
+        self._merge = function("merge", merge)
         self._spread: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
 
     n = property(lambda self: self._n, doc="The most steps in a window.")

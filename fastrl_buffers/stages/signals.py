@@ -7,10 +7,27 @@ import numpy as np
 from torch import Tensor
 
 from .._checks import flag, real
+from ..pipe import Pipe
 
 T = TypeVar("T")
 Gamma = float | Sequence[float]
 Flags = bool | Sequence[bool]
+ENV_REWARD = "env_reward"
+
+
+class SignalSource(Pipe):
+    """A stage that makes the rewards, and keeps the env's as `ENV_REWARD`. Those downstream follow its settings."""
+
+    gamma: Any
+    bootstrap_terminal: Any
+
+
+def followed(upstream: Any, **given: Any) -> list[Any]:
+    """The settings of a stage upstream, or without one those given. One that is given must agree."""
+    for name, own in given.items() if upstream is not None else ():
+        if own is not None and disagree(own, theirs := getattr(upstream, name)):
+            raise ValueError(f"{name}={own} disagrees with the {type(upstream).__name__}'s {theirs}; leave it out here")
+    return [own if upstream is None else getattr(upstream, name) for name, own in given.items()]
 
 
 def _one_or_each(name: str, value: Any, check: Callable[[str, Any], T]) -> T | tuple[T, ...]:

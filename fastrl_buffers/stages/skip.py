@@ -11,7 +11,7 @@ from .._checks import whole
 from .._layout import pack
 from ..kernels.returns import n_step
 from ..steps import StepLog, StepReader
-from .signals import spread
+from .signals import SignalSource, spread
 from .windows import MAX_WINDOW, Windows
 
 
@@ -29,6 +29,8 @@ class FrameSkip(Windows):
             raise ValueError(f"k must be at most {MAX_WINDOW:,}, not {k}")
         reader = StepReader("FrameSkip", needs=("obs", "next_obs", "reward"), unmerged="put it before the StepMerger")
         super().__init__(source, k, k, reader)
+        if self.find(SignalSource):
+            raise ValueError("FrameSkip would not sum 'env_reward'; put it before RewardSignals")
 
     k = property(lambda self: self._n, doc="The steps that make one.")
 

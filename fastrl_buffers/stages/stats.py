@@ -11,6 +11,7 @@ from .._checks import function, whole
 from ..kernels import lanes
 from ..pipe import Pipe, State
 from ..steps import StepReader, marks_of
+from .signals import ENV_REWARD, SignalSource
 
 
 class EpisodeStats(Pipe):
@@ -18,7 +19,8 @@ class EpisodeStats(Pipe):
 
     `episodes` counts all that ended. `on_episode` is called for each with a dict of `return`, `length`,
     `env_id`, `episode_id` and `terminated`. An episode with a break, or whose first step was not seen,
-    is left out, since its return is unknown. With `[K]` rewards, each return is an array of K.
+    is left out, since its return is unknown. With `[K]` rewards, each return is an array of K. After
+    RewardSignals, it counts the env's own reward.
     """
 
     _shown = ("episodes",)
@@ -31,7 +33,8 @@ class EpisodeStats(Pipe):
         self.returns: deque[Any] = deque(maxlen=whole("window", window))
         self.lengths: deque[int] = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
-        self._reader = StepReader("EpisodeStats", needs=("reward",), unmerged="put it before the StepMerger")
+        self._key = ENV_REWARD if self.find(SignalSource) else "reward"
+        self._reader = StepReader("EpisodeStats", needs=(self._key,), unmerged="put it before the StepMerger")
         self._running, self._sums = np.empty(0, lanes.MARK), np.empty((0, 1))
         self._held: Any = None  # An item stays here until its episodes are reported, in case that raises.
         self._unreported: deque[dict[str, Any]] = deque()
@@ -44,7 +47,7 @@ class EpisodeStats(Pipe):
     def next(self) -> TensorDictBase:
         if self._held is None:
             self._held, rows = self._reader.pull(self.source)
-            rewards = rows.tensors[rows.layout.keys.index("reward")].numpy(force=True).reshape(rows.count, -1)
+            rewards = rows.tensors[rows.layout.keys.index(self._key)].numpy(force=True).reshape(rows.count, -1)
             self._running, self._sums, ended, sums = lanes.tally(self._running, self._sums, marks_of(rows), rewards)
             if len(ended):
                 returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)

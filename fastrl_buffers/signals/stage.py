@@ -1,0 +1,159 @@
+"""RewardSignals, and the base of a signal."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from .. import timers
+from .._checks import flag, real
+from .._layout import as_tensor, flatten, pack
+from .._models import Learner, call
+from ..pipe import State
+from ..stages.signals import ENV_REWARD, SignalSource
+
+
+class RewardSignal(Learner):
+    """One reward. Subclass it and write `reward`, and `update` if it learns:
+
+        class Upright(fb.RewardSignal):
+            def reward(self, steps):
+                return steps["obs"][:, 2].cos()
+
+    Its reward is multiplied by `strength`, which may be set at any time, and discounted by `gamma`. With
+    `bootstrap_terminal`, a terminal row still bootstraps, so that the signal does not pay for staying alive.
+    Attributes that have a `state_dict`, such as modules and optimisers, are in checkpoints.
+    """
+
+    strength, gamma, bootstrap_terminal = 1.0, 0.99, False
+
+    def __init__(self, *, strength: float = 1.0, gamma: float = 0.99, bootstrap_terminal: bool = False) -> None:
+        self.strength, self.gamma = real("strength", strength), real("gamma", gamma, 0, 1)
+        self.bootstrap_terminal = flag("bootstrap_terminal", bootstrap_terminal)
+
+    def reward(self, steps: TensorDictBase) -> Any:
+        """One number for each of `[n]` steps, whose `reward` is the env's. It runs without gradients."""
+        raise NotImplementedError(f"{type(self).__name__} must define reward(steps)")
+
+    def update(self, steps: TensorDictBase) -> Mapping[str, float]:
+        """Learns from `[n]` steps, and returns its losses by name."""
+        return {}
+
+    def __repr__(self) -> str:
+        settings = f"strength={self.strength}, gamma={self.gamma}, bootstrap_terminal={self.bootstrap_terminal}"
+        return f"{type(self).__name__}({settings})"
+
+
+class Extrinsic(RewardSignal):
+    """The env's own reward."""
+
+    def reward(self, steps: TensorDictBase) -> Tensor:
+        return steps["reward"]
+
+
+class RewardSignals(SignalSource):
+    """Makes `reward` `[K]`: each of the named `signals`' own, times its strength. With one, it stays a scalar.
+
+    The env's reward is kept as `env_reward`. Items are steps, or replayed batches of rows or sequences, which are
+    scored afresh. A StepMerger or AdvantageBuffer downstream takes each signal's gamma and bootstrap_terminal.
+    """
+
+    _shown, _fixed = ("names",), ("names", "gamma", "bootstrap_terminal")
+
+    def __init__(self, source: Iterable[Any], signals: Mapping[str, RewardSignal]) -> None:
+        super().__init__(source)
+        if not isinstance(signals, Mapping) or not signals:
+            raise TypeError("signals must be a dict of one or more, such as {'env': fb.Extrinsic()}")
+        for name, signal in signals.items():
+            if not isinstance(name, str) or not isinstance(signal, RewardSignal):
+                raise TypeError(f"signals needs a name and a RewardSignal instance, not {name!r} and {signal!r}")
+        self.signals = dict(signals)
+        self._held: Any = None  # An item stays here until it is scored, in case that raises.
+
+    names = property(lambda self: tuple(self.signals), doc="In the order of the rewards.")
+
+    def _each(self, name: str) -> Any:
+        values = tuple(getattr(signal, name) for signal in self.signals.values())
+        return values if values[1:] else values[0]
+
+    gamma = property(lambda self: self._each("gamma"), doc="Each signal's, as `first_last` takes it.")
+    bootstrap_terminal = property(lambda self: self._each("bootstrap_terminal"), doc="The same.")
+
+    def next(self) -> TensorDictBase:
+        if self._held is None:
+            self._held = next(self.source)
+        scored = self.score(self._held)
+        self._held = None
+        return scored
+
+    def score(self, batch: TensorDictBase) -> TensorDictBase:
+        """What this stage would emit for these rows or sequences. No signal learns from them."""
+        steps, real_steps = _steps(batch)
+        if "span" in steps:
+            raise ValueError(
+                "RewardSignals got merged rows (they have 'span'); put it before the StepMerger, or for n-step replay "
+                "sample Sequences(n, pad=True) and call first_last on its result"
+            )
+        count, own, columns = len(steps), steps["reward"], []
+        for name, signal in self.signals.items():
+            reward = as_tensor(name, call(name, signal.reward, steps.clone(False))) if count else torch.empty(0)
+            if reward.shape not in ((count,), (count, 1)):
+                raise ValueError(f"the signal {name!r} must give the shape [{count}], not {list(reward.shape)}")
+            columns.append(reward.reshape(count).to(own.device, torch.float32) * signal.strength)
+        reward = torch.stack(columns, 1) if columns[1:] else columns[0]
+        if real_steps is not None:
+            reward = reward.new_zeros((*batch.shape, *reward.shape[1:])).index_put_((real_steps,), reward)
+        leaves = flatten(batch)
+        leaves.setdefault(ENV_REWARD, leaves["reward"])
+        return pack(leaves | {"reward": reward}, batch.shape, batch.device)
+
+    def update(self, batch: TensorDictBase) -> dict[str, float]:
+        """Has each signal learn from these rows or sequences. Returns their losses as `{"name/loss": value}`."""
+        steps = _steps(batch)[0]
+        losses: dict[str, float] = {}
+        for name, signal in self.signals.items() if len(steps) else ():
+            with timers.timed(f"{name}.update"), torch.enable_grad():
+                own = signal.update(steps.clone(False)) or {}
+            losses |= {f"{name}/{key}": float(as_tensor(key, value)) for key, value in own.items()}
+        return losses
+
+    def combine(self, advantage: Tensor, *, normalize: bool = False) -> Tensor:
+        """The policy's advantage: the sum of the signals' `[..., K]`, standardised if `normalize`."""
+        if (count := len(self.signals)) > 1:
+            if advantage.ndim < 2 or advantage.shape[-1] != count:
+                raise ValueError(f"advantage needs the shape [..., {count}], not {list(advantage.shape)}")
+            advantage = advantage.sum(-1)
+        if flag("normalize", normalize):
+            return (advantage - advantage.mean()) / (advantage.std(correction=min(1, advantage.numel() - 1)) + 1e-8)
+        return advantage
+
+    def discount(self, batch: TensorDictBase) -> Tensor:
+        """For unmerged rows, the factor of each signal's V(next_obs): its gamma, or 0 where it stops."""
+        terminated = batch["terminated"][..., None] if len(self.signals) > 1 else batch["terminated"]
+        gamma = torch.tensor(self.gamma, dtype=torch.float32, device=terminated.device)
+        return gamma * (~terminated | terminated.new_tensor(self.bootstrap_terminal))
+
+    def get_state(self) -> State:
+        return super().get_state() | {"held": self._held}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._held = initial_state["held"] if initial_state else None
+
+
+def _steps(batch: Any) -> tuple[TensorDictBase, Tensor | None]:
+    """The real steps in one dimension, with the env's `reward`. For sequences, also where those lie."""
+    if not isinstance(batch, TensorDictBase) or batch.ndim not in (1, 2):
+        raise TypeError("RewardSignals needs a TensorDict with the batch_size [rows] or [sequences, time]")
+    leaves = flatten(batch)
+    if ENV_REWARD in leaves:
+        leaves["reward"] = leaves.pop(ENV_REWARD)
+    if "reward" not in leaves:
+        raise ValueError(f"RewardSignals needs the key 'reward', but its items have only {list(leaves)}")
+    if batch.ndim == 1:
+        return pack(leaves, batch.shape), None
+    mask = leaves.get("mask", torch.ones(batch.shape, dtype=torch.bool, device=leaves["reward"].device))
+    leaves = {key: leaf[mask.to(leaf.device)] for key, leaf in leaves.items()}
+    return pack(leaves, leaves["reward"].shape[:1]), mask
