@@ -17,7 +17,7 @@ test: .venv/has-test  ## Lint, check types and test.
 install: .venv/has-all  ## Install every extra.
 
 notebook: .venv/has-notebook  ## Open the quickstart in JupyterLab.
-	$(BIN)/jupyter lab $(JUPYTER_FLAGS) nbs/quickstart.ipynb
+	$(BIN)/jupyter lab $(JUPYTER_FLAGS) nbs/1_quickstart.ipynb
 
 bench: .venv/has-bench  ## Measure speed and memory beside the peers.
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks

@@ -9,7 +9,7 @@ import torchrl  # noqa: F401 - It sets up its logger when it is imported.
 
 from .harness import Table
 
-PARTS = ("footprint", "pixels", "peers", "replay", "collect", "streaming", "saving", "scaling", "signals")
+PARTS = ("footprint", "pixels", "peers", "replay", "collect", "streaming", "saving", "scaling", "signals", "seeing")
 
 torch.set_num_threads(1)
 logging.getLogger("torchrl").setLevel(logging.ERROR)

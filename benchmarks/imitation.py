@@ -64,9 +64,9 @@ def main() -> None:
         table = Table("Evaluation return", ("env", "steps", "flags", "seeds 0, 1, 2", "median", "target", "solved at"))
         for (env, steps, flags, meets, target), own in zip(runs, jobs):
             scores, when = zip(*(job.result() for job in own))
-            median, solved[env, flags] = statistics.median(scores), statistics.median(when)
+            median, solved[env, flags] = statistics.median(scores), min(statistics.median(when), steps)
             each, verdict = ", ".join(f"{score:.0f}" for score in scores), Table.verdict(target, meets(median))
-            table.row(env, f"{steps:,}", flags, each, f"{median:.0f}", verdict, f"{solved[env, flags]:,.0f}")
+            table.row(env, f"{steps:,}", flags, each, f"{median:.0f}", verdict, f"{statistics.median(when):,.0f}")
     alone, cloned = (solved.get(("CartPole-v1", flags)) for flags in ("--signals env", "--signals env --clone"))
     if alone and cloned:
         print(f"\nWith cloning it takes {cloned / alone:.0%} of the steps:", Table.verdict("50%", cloned <= alone / 2))

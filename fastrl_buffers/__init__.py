@@ -1,8 +1,9 @@
 """The data layer of reinforcement learning in PyTorch.
 
-The names in `__all__` are the public API. Modules, and whatever else they hold, are private.
+The names in `__all__` are the public API, with `sb3.ReplayBuffer`. All else is private.
 """
 
+from ._torchrl import from_torchrl, to_torchrl
 from .checkpoint.api import load, open_buffer, save
 from .checkpoint.periodic import Checkpointer
 from .datasets.demo import read_demo
@@ -11,6 +12,9 @@ from .datasets.lerobot_read import read_lerobot
 from .datasets.lerobot_write import write_lerobot
 from .datasets.minari_read import read_minari
 from .datasets.minari_write import write_minari
+from .diagnostics import views as _views
+from .diagnostics.audit import audit
+from .diagnostics.plots import plot_returns, plot_values, view_episode, write_scalars
 from .distributed.limiter import RateLimiter
 from .distributed.replay import RayReplay
 from .distributed.sharded import ShardedBuffer
@@ -85,20 +89,28 @@ __all__ = [
     "Timers",
     "Uniform",
     "Unroller",
+    "audit",
     "fill",
     "first_last",
+    "from_torchrl",
     "gae",
     "load",
     "open_buffer",
+    "plot_returns",
+    "plot_values",
     "read_demo",
     "read_lerobot",
     "read_minari",
     "retrace",
     "save",
     "timed",
+    "to_torchrl",
+    "view_episode",
     "vtrace",
     "write_lerobot",
     "write_minari",
+    "write_scalars",
 ]
 
 _debug.register()
+_views.register()

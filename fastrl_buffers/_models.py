@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
 
 from . import timers
 
@@ -12,16 +13,42 @@ from . import timers
 class Learner:
     """Something that learns beside a graph. `save` and `load` find it as they find a buffer."""
 
+    strength = 1.0
+
     def _parts(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if name[0] != "_" and hasattr(part, "state_dict")}
+        public = {name: part for name, part in vars(self).items() if name[0] != "_"}
+        return {name: part for name, part in public.items() if hasattr(part, "load_state_dict")}
 
     def state_dict(self) -> dict[str, Any]:
         """That of each public attribute that has one. Extend it, and `load_state_dict`, for other state."""
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        own: dict[str, Any] = {"_module": nn.Module.state_dict(self)} if isinstance(self, nn.Module) else {}
+        own |= {"_strength": self.strength}
+        return own | {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.strength = state["_strength"]
+        if isinstance(self, nn.Module):
+            nn.Module.load_state_dict(self, state["_module"])
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+
+
+def descend(owner: str, optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
+    """One step. The gradients are left as they were, since the user may share the parameters."""
+    if not loss.isfinite():
+        raise ValueError(
+            f"{owner}'s loss is {loss.item()}, so nothing was learned; look for NaN, and for actions on the very "
+            "bounds of a squashed distribution"
+        )
+    parameters = optimiser.param_groups[0]["params"]
+    gradients = [parameter.grad for parameter in parameters]
+    try:
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    finally:
+        for parameter, gradient in zip(parameters, gradients):
+            parameter.grad = gradient
 
 
 def is_module(model: Any) -> bool:

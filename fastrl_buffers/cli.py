@@ -9,6 +9,7 @@ from typing import Any
 
 from . import __version__
 from ._layout import Layout, dtype_name, path, unpack
+from .checkpoint.api import open_buffer
 from .checkpoint.describe import describe
 from .checkpoint.folder import is_checkpoint
 from .datasets.detect import read_any
@@ -16,6 +17,7 @@ from .datasets.lerobot_meta import Meta
 from .datasets.lerobot_write import write_lerobot
 from .datasets.minari_write import write_minari
 from .datasets.source import Dataset
+from .diagnostics.audit import audit
 
 _LEROBOT_ONLY = ("fps", "task", "video")
 
@@ -35,8 +37,13 @@ def _info(args: argparse.Namespace) -> None:
         else:
             lines.append((name, str(fact)))
     width = max(len(name) for name, _ in lines)
-    for name, fact in lines:  # A file's text must not steer the terminal.
-        print("".join(c if c.isprintable() else repr(c)[1:-1] for c in f"{name:{width}}  {fact}".rstrip()))
+    for name, fact in lines:
+        print(_printable(f"{name:{width}}  {fact}".rstrip()))
+
+
+def _printable(line: str) -> str:
+    """A file's text must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
 
 
 def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, Any]]:
@@ -53,6 +60,13 @@ def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, Any]]:
         facts |= {"tasks": f"{len(source.tasks):,} in all"} if len(source.tasks) > 20 else {}
         facts |= {"": Layout.of(unpack(next(source))[0])} if source.episodes else {}
     return list(facts.items())
+
+
+def _audit(args: argparse.Namespace) -> bool:
+    with open_buffer(args.path, args.which) if is_checkpoint(Path(args.path)) else _open(args.path, args) as source:
+        report = audit(source, args.max_steps or None)
+    print("\n".join(map(_printable, repr(report).split("\n"))))
+    return bool(report.findings)
 
 
 def _convert(args: argparse.Namespace) -> None:
@@ -79,7 +93,7 @@ def _convert(args: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "fastrl-buffers", description="Describes datasets and checkpoints, and converts datasets."
+        "fastrl-buffers", description="Describes and audits datasets and checkpoints, and converts datasets."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -87,6 +101,11 @@ def _parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="describe a dataset or a checkpoint")
     info.add_argument("path", metavar="PATH", help=f"a checkpoint's folder, {sources}")
     info.set_defaults(run=_info)
+    check = commands.add_parser("audit", help="look for faults in steps; it exits with 3 if it finds one")
+    check.add_argument("path", metavar="PATH", help=f"a checkpoint's folder, {sources}")
+    check.add_argument("--max-steps", type=int, default=0, metavar="N", help="read only that many (default: all)")
+    check.add_argument("--which", type=int, metavar="N", help="of a checkpoint's several buffers, this one")
+    check.set_defaults(run=_audit)
     convert = commands.add_parser("convert", help="write a dataset as LeRobot v3.0 or as Minari")
     convert.add_argument("src", metavar="SRC", help=sources)
     convert.add_argument("dst", metavar="DST", help="the new folder")
@@ -98,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--video", nargs="?", const="lossless", choices=("lossless", "h264", "av1"), help="lerobot: in place of PNG")
     add("--data-format", choices=("hdf5", "arrow"), help="minari (default: hdf5)")
     add("--overwrite", action="store_true", help="replace a dataset at DST")
-    for command in (info, convert):
+    for command in (info, check, convert):
         command.add_argument("--episodes", type=int, nargs="+", metavar="N", help="read only these")
         command.add_argument("--keys", nargs="+", metavar="KEY", help="read only these, such as obs/state")
         command.add_argument("--follow-links", action="store_true", help="allow links to outside the dataset's folder")
@@ -108,20 +127,19 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        args.run(args)
+        return 3 if args.run(args) else 0
     except (ValueError, TypeError, OSError, ImportError) as error:
         print(f"fastrl-buffers: {_as_flags(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _as_flags(message: str) -> str:
     """The library's remedies name arguments."""
     message = re.sub(r"episodes=\[(.*?)\]", lambda match: f"--episodes {match[1].replace(',', '')}", message)
     return re.sub(
-        r"\b(overwrite|follow_links|video|keys)=(True)?", lambda match: f"--{match[1].replace('_', '-')}", message
+        r"\b(overwrite|follow_links|video|keys|which)=(True)?", lambda match: f"--{match[1].replace('_', '-')}", message
     )
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from threading import Thread
+from time import perf_counter
 from types import GeneratorType
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -35,6 +36,8 @@ class Pipe(BaseNode):
     _fixed: ClassVar[tuple[str, ...] | None] = ()  # Those that a checkpoint must share. None hides the stage from it.
     _timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
     _steps_envs: ClassVar[bool] = False  # If so, it counts their rows in `steps`.
+    _threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.
+    _emitted, _timed_items, _seconds = 0, 0, 0.0  # For its view. The last two count while timers run.
     source: Any = None
     _ready = _starting = _halted = _closed = False
 
@@ -61,8 +64,13 @@ class Pipe(BaseNode):
         if not self._ready:
             self._start()
         if timers.running is None or not self._timed:
-            return self.next()
-        return timers.within(type(self).__name__, self.next)
+            item = self.next()
+        else:
+            start = perf_counter()
+            item = timers.within(type(self).__name__, self.next)
+            self._seconds, self._timed_items = self._seconds + perf_counter() - start, self._timed_items + 1
+        self._emitted += 1
+        return item
 
     def _inputs(self) -> list[Any]:
         return [] if self.source is None else [self.source]
@@ -219,7 +227,7 @@ class _IterableSource(Pipe):
         return type(self.iterable).__name__
 
 
-def _inputs(node: Any) -> list[Any]:
+def inputs_of(node: Any) -> list[Any]:
     """What `node` pulls from. Foreign objects have no common name for that, so their attributes are searched."""
     return node._inputs() if isinstance(node, Pipe) else among_attributes(node, _GRAPH_TYPES)
 
@@ -237,7 +245,7 @@ def _upstream(start: Any, passes: Callable[[Any], bool]) -> list[Any]:
     """`start` and what lies upstream of it, nearest first, looking beyond each node that `passes`."""
     nodes = [start]
     for node in nodes:
-        for source in _inputs(node) if node is start or passes(node) else ():
+        for source in inputs_of(node) if node is start or passes(node) else ():
             if not any(source is seen for seen in nodes):
                 nodes.append(source)
     return nodes

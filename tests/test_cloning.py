@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict.nn import TensorDictModule
 from torch import nn
 
 import fastrl_buffers as fb
@@ -61,6 +62,18 @@ def test_a_distribution_is_fitted_by_its_likelihood():
     assert (losses[0], policy.values.item()) == pytest.approx((1.25 + math.log(2 * math.pi) / 2, 1.5), abs=1e-3)
     with pytest.raises(ValueError, match=r"distribution of shape \[256, 1\], not \[256\]"):
         fb.Cloning(CARTPOLE, points(0), policy.normal).update()
+
+
+def test_a_loss_that_is_not_finite_changes_nothing():
+    policy = Fixed(0.0, torch.inf)
+    with pytest.raises(ValueError, match="nothing was learned"):
+        fb.Cloning(CARTPOLE, points(0), policy).update()
+    assert policy.values[0] == 0
+
+
+def test_a_tensordict_module_writes_its_logits_as_the_action():
+    policy = TensorDictModule(nn.Linear(4, 2), ["obs"], ["action"])
+    assert fb.Cloning(CARTPOLE, points(1), policy, lr=0.1).pretrain(30)[-1] < 0.01
 
 
 def test_it_resumes_exactly(tmp_path):

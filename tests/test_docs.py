@@ -17,7 +17,14 @@ CODE = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name, blocks in CODE.items() if blocks])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.xdist_group("ray")] * (name == "cluster.md"))
+        for name in CODE
+        if CODE[name]
+    ],
+)
 def test_a_pages_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(CODE[name]), name, "exec"), {"__name__": "page"})
@@ -36,4 +43,5 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     notebook = NotebookClient(nbformat.read(path, 4), timeout=300).execute(cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
+    shown = [output.get("data", {}) for output in outputs]
+    assert any("image/png" in data or "<svg" in data.get("text/html", "") for data in shown)

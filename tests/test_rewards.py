@@ -2,7 +2,7 @@
 
 import copy
 import math
-from itertools import islice
+from itertools import islice, repeat
 
 import gymnasium as gym
 import numpy as np
@@ -261,6 +261,49 @@ def test_a_load_that_fails_leaves_what_was_learned(tmp_path):
     with pytest.raises(RuntimeError, match="size mismatch"):
         fb.load(other, tmp_path)
     close(column(islice(other, 1), "reward"), reward.tolist())
+
+
+def test_a_signal_that_is_a_module_keeps_its_settings_weights_and_buffer(tmp_path):
+    class Own(fb.RewardSignal, nn.Module):
+        gamma = 0.5
+
+        def __init__(self):
+            super().__init__()
+            self.net, self.seen, self.env = nn.Linear(4, 1), fb.ReplayBuffer(99), fb.GymStepper("CartPole-v1")
+
+    first, second = Own(), Own()
+    first.strength = 0.1
+    first.seen.add(rows_of())
+    fb.save(fb.RewardSignals([], {"own": first}), tmp_path)
+    fb.load(fb.RewardSignals([], {"own": second}), tmp_path)
+    assert (second.gamma, second.strength, len(second.seen)) == (0.5, 0.1, 64)
+    close(second.net.weight, first.net.weight)
+
+
+def test_a_shared_encoder_keeps_its_mode_and_gradients_and_another_thread_scores_between_updates():
+    encoder, rows = nn.BatchNorm1d(4), rows_of()
+    signals = fb.RewardSignals(repeat(rows), {"it": fb.Curiosity(CARTPOLE, encoder=encoder)})
+    with fb.Prefetch(signals, 10**4) as pipe:
+        next(pipe)
+        for _ in range(60):
+            signals.update(rows)
+    assert (encoder.training, encoder.weight.grad, encoder.num_batches_tracked) == (True, None, 60)
+
+
+def test_settings_that_cannot_be_followed_are_not_guessed():
+    steps = [fb.RewardSignals([rows_of()], {"env": fb.Extrinsic(gamma=gamma)}) for gamma in (0.5, 0.9)]
+    with pytest.raises(ValueError, match="upstream differ"):
+        fb.StepMerger(fb.Interleave(steps))
+    scored = list(steps[0])
+    for stage in (fb.StepMerger(scored), fb.AdvantageBuffer(scored, lambda obs: obs[:, 0])):
+        with pytest.warns(UserWarning, match="cannot see the RewardSignals"):
+            next(stage)
+    with pytest.raises(ValueError, match="before the AdvantageBuffer"):
+        next(fb.RewardSignals(fb.AdvantageBuffer([rows_of()], lambda obs: obs[:, 0]), two()))
+    mask = torch.tensor([[True, True, True, False]])
+    close(
+        steps[0].combine(torch.tensor([[1.0, 2, 3, 99]]), normalize=True, mask=mask)[mask], torch.tensor([-1.0, 0, 1])
+    )
 
 
 @cuda

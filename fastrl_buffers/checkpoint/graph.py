@@ -46,6 +46,7 @@ class Graph:
                 raise RuntimeError(f"this {type(node).__name__} is closed; save and load before the graph is closed")
         ordered = [node for root in self.roots for node in sorted(graph_of(root), key=_depth)]
         held = [value for node in ordered for value in among_attributes(node, _HELD)] + given
+        held += [each for value in held if isinstance(value, Learner) for each in among_attributes(value, _HELD)]
         self.learners: list[Learner] = _distinct([value for value in held if isinstance(value, Learner)])
         self.mixers: list[Mixer] = _distinct([value for value in held if isinstance(value, Mixer)])
         held += [buffer for mixer in self.mixers for buffer in mixer.buffers]

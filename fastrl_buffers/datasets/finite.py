@@ -43,14 +43,14 @@ def known_rows(source: Any) -> int | None:
     return len(source) if isinstance(source, AnyBuffer) else source.rows if isinstance(source, Dataset) else None
 
 
-def items(name: str, source: Any, label: str, progress: bool | None) -> Iterator[Any]:
-    """The bar shows at once, never, or with None once the work has taken a while."""
+def items(name: str, source: Any, label: str, progress: bool | None, ends: bool = True) -> Iterator[Any]:
+    """The bar shows at once, never, or with None once the work has taken a while. With `ends`, the source must."""
     if isinstance(source, str | bytes) or not isinstance(source, Iterable | AnyBuffer):
         raise TypeError(
             f"{name} must be a pipe, an iterable of TensorDicts or a ReplayBuffer, not {type(source).__name__}; "
             "a path needs a reader, such as read_minari"
         )
-    if (endless := endless_source(source)) is not None:
+    if ends and (endless := endless_source(source)) is not None:
         raise ValueError(f"{name} must end, but this {type(endless).__name__} does not; give a stepper max_steps")
     delay = _QUIET_SECONDS if progress is None else 0
     options = {"desc": label, "delay": delay, "disable": progress is not None and not flag("progress", progress)}

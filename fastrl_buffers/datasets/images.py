@@ -18,7 +18,7 @@ def open_image(data: bytes, extra: str) -> Any:
     return image
 
 
-def encode_png(frame: np.ndarray) -> bytes:
+def encode_png(frame: np.ndarray, extra: str = "lerobot") -> bytes:
     data = io.BytesIO()
-    optional("PIL.Image", "lerobot").fromarray(frame).save(data, "PNG", compress_level=1)
+    optional("PIL.Image", extra).fromarray(frame).save(data, "PNG", compress_level=1)
     return data.getvalue()

@@ -18,7 +18,7 @@ from fastrl_buffers.examples._run import Progress, make_env, parse
 
 NUM_ENVS, ROLLOUT, BATCH_SIZE, EPOCHS = 16, 1024, 256, 10
 LEARNING_RATE, CLIP, LAM = 1e-3, 0.2, 0.95  # The first falls to 0 over the run.
-GAMMA = 0.99
+GAMMA = 0.98  # Curiosity keeps its own, which looks further.
 PRETRAINING = 200  # Epochs.
 
 
@@ -39,7 +39,7 @@ def make_signal(name: str, stepper: fb.GymStepper, args: argparse.Namespace) -> 
     if name == "env":
         return fb.Extrinsic(gamma=GAMMA)
     if name == "curiosity":
-        return fb.Curiosity(stepper, strength=0.1, gamma=GAMMA, seed=args.seed)
+        return fb.Curiosity(stepper, strength=0.1, seed=args.seed)
     return fb.GAIL(stepper, read_any(args.demos), gamma=GAMMA, use_actions=True, vail=name == "vail", seed=args.seed)
 
 

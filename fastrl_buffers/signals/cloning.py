@@ -10,9 +10,9 @@ from torch.distributions import Distribution
 
 from .._checks import function, generator, real, whole
 from .._layout import flatten, pack
-from .._models import Learner
+from .._models import Learner, descend, is_module
 from .demos import Demos
-from .inputs import spaces_of, width
+from .inputs import choices, spaces_of, width
 
 
 class Cloning(Learner):
@@ -23,7 +23,8 @@ class Cloning(Learner):
         demos: A reader, a buffer, a TensorDict or any finite stream. It is read now, and held in memory.
         policy: A module, or a method of one. Given `obs`, it returns a Distribution over actions. Or it returns a
             tensor with the logits of each discrete branch and the continuous actions side by side, in the order
-            of the space, or a dict of such tensors that nests as the space does.
+            of the space, or a dict of such tensors that nests as the space does. A TensorDictModule writes
+            those as `action`.
         lr: The policy's learning rate, or its optimiser, whose rate is then followed.
         strength, steps: `update(step)` runs at lr * strength * max(0, 1 - step / steps). With 0 steps it stays.
     """
@@ -70,19 +71,13 @@ class Cloning(Learner):
         return losses
 
     def _descend(self, rows: np.ndarray, lr: float) -> float:
-        """The policy's gradients are left as they were, so that it may come anywhere in your own update."""
         group = self.optimiser.param_groups[0]
         observed, action = self._demos.read(rows, group["params"][0].device)
-        obs = pack({leaf.key: value for leaf, value in zip(self._observations.leaves, observed)}, rows.shape)["obs"]
-        group["lr"], gradients = lr, [parameter.grad for parameter in group["params"]]
-        try:
-            self.optimiser.zero_grad()
-            with torch.enable_grad():
-                (loss := self._loss(self._policy(obs), action)).backward()
-            self.optimiser.step()
-        finally:
-            for parameter, gradient in zip(group["params"], gradients):
-                parameter.grad = gradient
+        steps = pack({leaf.key: value for leaf, value in zip(self._observations.leaves, observed)}, rows.shape)
+        group["lr"] = lr
+        with torch.enable_grad():
+            output = self._policy(steps)["action"] if is_module(self._policy) else self._policy(steps["obs"])
+            descend("Cloning", self.optimiser, loss := self._loss(output, action))
         return loss.item()
 
     def _loss(self, output: Any, action: list[Tensor]) -> Tensor:
@@ -90,7 +85,7 @@ class Cloning(Learner):
         if isinstance(output, Distribution) and len(leaves) == 1:
             if (shape := output.batch_shape + output.event_shape) != action[0].shape:
                 raise ValueError(f"policy gave a distribution of shape {list(shape)}, not {list(action[0].shape)}")
-            return -output.log_prob(action[0]).sum() / count
+            return -output.log_prob(action[0] if choices(leaves[0]) else action[0].float()).sum() / count
         if isinstance(output, Mapping):
             parts = flatten({"action": output})
             if all(leaf.key in parts and parts[leaf.key].numel() == count * width(leaf) for leaf in leaves):

@@ -1,5 +1,6 @@
 """What the signals that learn share: an encoder of observations, an optimiser, and a generator of their own."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -12,9 +13,12 @@ from torch import Tensor, nn
 
 from .._checks import generator, real, usable_device, whole
 from .._layout import CPU, pack
+from .._models import descend
 from ..envs.spaces import Leaf
 from .inputs import Inputs, is_image, spaces_of, width
 from .stage import RewardSignal
+
+_TURN = threading.RLock()  # One for all signals, which may share an encoder, and can then be pickled.
 
 
 def mlp(*sizes: int) -> nn.Sequential:
@@ -107,22 +111,22 @@ class LearnedSignal(RewardSignal):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(self._rng.integers(2**62)))
             self._encode = self.networks["encoder"] = Encoder(self._observations, encoder, hidden)
-            self.networks.to(self._device).eval()
+            self.networks.to(self._device)
             blank = [
                 torch.tensor(getattr(leaf.space, "start", 0), device=self._device).expand(2, *leaf.shape)
                 for leaf in self._observations.leaves
             ]
-            with torch.no_grad():
+            with torch.no_grad(), self._mode(False):
                 features = self._encode(self._encode.prepare(blank)).shape[1]
             yield features
-        self.optimiser = torch.optim.Adam(self.networks.to(self._device).eval().parameters(), lr, fused=True)
+        self.optimiser = torch.optim.Adam(self.networks.to(self._device).parameters(), lr, fused=True)
 
     def _reward(self, steps: TensorDictBase) -> Tensor:
         raise NotImplementedError
 
     def reward(self, steps: TensorDictBase) -> Tensor:
         """0 until the first update."""
-        with torch.no_grad():
+        with torch.no_grad(), self._mode(False):
             reward = self._reward(steps)
         return reward if self.updates else torch.zeros_like(reward)
 
@@ -131,16 +135,25 @@ class LearnedSignal(RewardSignal):
         """Only inside do dropout and batch norm of a user's encoder act. A NaN would spoil the signal for good."""
         if not all(value.isfinite().all() for each in values for value in each if value.is_floating_point()):
             raise ValueError(f"{type(self).__name__} got NaN or inf in 'obs' or 'action'; find it with a NanGuard")
-        try:
-            self.networks.train()
+        with self._mode(True):
             yield
-        finally:
-            self.networks.eval()
+
+    @contextmanager
+    def _mode(self, training: bool) -> Iterator[None]:
+        """A user's encoder is left in the mode that it had. A Prefetch does not score during an update."""
+        own = self._encode.own
+        with _TURN:
+            modes = [(module, module.training) for module in (own.modules() if own is not None else ())]
+            try:
+                if own is not None:
+                    own.train(training)
+                yield
+            finally:
+                for module, mode in modes:
+                    module.training = mode
 
     def _descend(self, loss: Tensor) -> None:
-        self.optimiser.zero_grad()
-        loss.backward()
-        self.optimiser.step()
+        descend(type(self).__name__, self.optimiser, loss)
         self.updates += 1
 
     def state_dict(self) -> dict[str, Any]:

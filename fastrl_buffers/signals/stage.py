@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import timers
 from .._checks import flag, real
-from .._layout import as_tensor, flatten, pack
+from .._layout import Key, as_tensor, flatten, pack
 from .._models import Learner, call
 from ..pipe import State
 from ..stages.signals import ENV_REWARD, SignalSource
@@ -24,14 +24,20 @@ class RewardSignal(Learner):
 
     Its reward is multiplied by `strength`, which may be set at any time, and discounted by `gamma`. With
     `bootstrap_terminal`, a terminal row still bootstraps, so that the signal does not pay for staying alive.
-    Attributes that have a `state_dict`, such as modules and optimisers, are in checkpoints.
+    The three default to the class's own: 1, 0.99 and False. Attributes that have a `state_dict`,
+    such as modules and optimisers, are in checkpoints.
     """
 
-    strength, gamma, bootstrap_terminal = 1.0, 0.99, False
+    gamma, bootstrap_terminal = 0.99, False
 
-    def __init__(self, *, strength: float = 1.0, gamma: float = 0.99, bootstrap_terminal: bool = False) -> None:
-        self.strength, self.gamma = real("strength", strength), real("gamma", gamma, 0, 1)
-        self.bootstrap_terminal = flag("bootstrap_terminal", bootstrap_terminal)
+    def __init__(
+        self, *, strength: float | None = None, gamma: float | None = None, bootstrap_terminal: bool | None = None
+    ) -> None:
+        super().__init__()
+        self.strength = real("strength", self.strength if strength is None else strength)
+        self.gamma = real("gamma", self.gamma if gamma is None else gamma, 0, 1)
+        endless = self.bootstrap_terminal if bootstrap_terminal is None else bootstrap_terminal
+        self.bootstrap_terminal = flag("bootstrap_terminal", endless)
 
     def reward(self, steps: TensorDictBase) -> Any:
         """One number for each of `[n]` steps, whose `reward` is the env's. It runs without gradients."""
@@ -84,6 +90,8 @@ class RewardSignals(SignalSource):
     def next(self) -> TensorDictBase:
         if self._held is None:
             self._held = next(self.source)
+        if "advantage" in self._held:
+            raise ValueError("RewardSignals got rows that already have 'advantage'; put it before the AdvantageBuffer")
         scored = self.score(self._held)
         self._held = None
         return scored
@@ -96,9 +104,11 @@ class RewardSignals(SignalSource):
                 "RewardSignals got merged rows (they have 'span'); put it before the StepMerger, or for n-step replay "
                 "sample Sequences(n, pad=True) and call first_last on its result"
             )
-        count, own, columns = len(steps), steps["reward"], []
+        (count,), own, columns = steps["reward"].shape[:1], steps["reward"], []
         for name, signal in self.signals.items():
-            reward = as_tensor(name, call(name, signal.reward, steps.clone(False))) if count else torch.empty(0)
+            reward = (
+                as_tensor(name, call(name, signal.reward, pack(dict(steps), (count,)))) if count else torch.empty(0)
+            )
             if reward.shape not in ((count,), (count, 1)):
                 raise ValueError(f"the signal {name!r} must give the shape [{count}], not {list(reward.shape)}")
             columns.append(reward.reshape(count).to(own.device, torch.float32) * signal.strength)
@@ -113,21 +123,25 @@ class RewardSignals(SignalSource):
         """Has each signal learn from these rows or sequences. Returns their losses as `{"name/loss": value}`."""
         steps = _steps(batch)[0]
         losses: dict[str, float] = {}
-        for name, signal in self.signals.items() if len(steps) else ():
+        for name, signal in self.signals.items() if len(steps["reward"]) else ():
             with timers.timed(f"{name}.update"), torch.enable_grad():
-                own = signal.update(steps.clone(False)) or {}
+                own = signal.update(pack(dict(steps), steps["reward"].shape[:1])) or {}
             losses |= {f"{name}/{key}": float(as_tensor(key, value)) for key, value in own.items()}
         return losses
 
-    def combine(self, advantage: Tensor, *, normalize: bool = False) -> Tensor:
-        """The policy's advantage: the sum of the signals' `[..., K]`, standardised if `normalize`."""
+    def combine(self, advantage: Tensor, *, normalize: bool = False, mask: Tensor | None = None) -> Tensor:
+        """The policy's advantage: the sum of the signals' `[..., K]`.
+
+        `normalize` standardises it, over the real steps where sequences' `mask` is given.
+        """
         if (count := len(self.signals)) > 1:
             if advantage.ndim < 2 or advantage.shape[-1] != count:
                 raise ValueError(f"advantage needs the shape [..., {count}], not {list(advantage.shape)}")
             advantage = advantage.sum(-1)
-        if flag("normalize", normalize):
-            return (advantage - advantage.mean()) / (advantage.std(correction=min(1, advantage.numel() - 1)) + 1e-8)
-        return advantage
+        if not flag("normalize", normalize):
+            return advantage
+        counted = advantage if mask is None else advantage[mask]
+        return (advantage - counted.mean()) / (counted.std(correction=min(1, counted.numel() - 1)) + 1e-8)
 
     def discount(self, batch: TensorDictBase) -> Tensor:
         """For unmerged rows, the factor of each signal's V(next_obs): its gamma, or 0 where it stops."""
@@ -143,7 +157,7 @@ class RewardSignals(SignalSource):
         self._held = initial_state["held"] if initial_state else None
 
 
-def _steps(batch: Any) -> tuple[TensorDictBase, Tensor | None]:
+def _steps(batch: Any) -> tuple[dict[Key, Tensor], Tensor | None]:
     """The real steps in one dimension, with the env's `reward`. For sequences, also where those lie."""
     if not isinstance(batch, TensorDictBase) or batch.ndim not in (1, 2):
         raise TypeError("RewardSignals needs a TensorDict with the batch_size [rows] or [sequences, time]")
@@ -153,7 +167,6 @@ def _steps(batch: Any) -> tuple[TensorDictBase, Tensor | None]:
     if "reward" not in leaves:
         raise ValueError(f"RewardSignals needs the key 'reward', but its items have only {list(leaves)}")
     if batch.ndim == 1:
-        return pack(leaves, batch.shape), None
+        return leaves, None
     mask = leaves.get("mask", torch.ones(batch.shape, dtype=torch.bool, device=leaves["reward"].device))
-    leaves = {key: leaf[mask.to(leaf.device)] for key, leaf in leaves.items()}
-    return pack(leaves, leaves["reward"].shape[:1]), mask
+    return {key: leaf[mask.to(leaf.device)] for key, leaf in leaves.items()}, mask

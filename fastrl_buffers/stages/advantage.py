@@ -16,7 +16,7 @@ from ..kernels.returns import linked_gae
 from ..pipe import Pipe, State
 from ..steps import StepLog, StepReader, is_next
 from .merger import StepMerger
-from .signals import Flags, Gamma, SignalSource, bootstraps, followed, gammas, spread
+from .signals import Flags, Gamma, bootstraps, followed, gammas, signals_before, spread, warn_if_out_of_sight
 
 
 class AdvantageBuffer(Pipe):
@@ -59,7 +59,7 @@ class AdvantageBuffer(Pipe):
         if merger is not None and merger.n % merger.stride:
             raise _stride_error(merger.stride, merger.n)
         followed(merger, gamma=self._gamma, bootstrap_terminal=self._bootstrap_terminal)
-        if (signals := self.find(SignalSource)) is not None:
+        if (signals := signals_before(self)) is not None:
             own = {"gamma": self._gamma, "bootstrap_terminal": self._bootstrap_terminal}
             self._gamma, self._bootstrap_terminal = followed(signals, **own)
             if normalize and isinstance(signals.gamma, tuple):
@@ -94,6 +94,8 @@ class AdvantageBuffer(Pipe):
     def _rollout(self, log: StepLog) -> TensorDictBase:
         marks, device = log.marks[: log.count].copy(), log.layout.target
         leaves = {key: leaf for key, leaf in log.read().items() if path(key)[0] != "value"}
+        if self._gamma is None and "span" not in leaves:
+            warn_if_out_of_sight("AdvantageBuffer", log.layout)
         span, discount = self._spans(leaves, marks, log.signals)
         value = self._values(leaves, log.count, log.signals)
         ahead = {_without_next(key): leaf for key, leaf in leaves.items() if is_next(key)}

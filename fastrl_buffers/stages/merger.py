@@ -12,7 +12,7 @@ from .._layout import CPU, Layout, as_tensor, flatten, pack, unpack
 from .._models import call
 from ..kernels.returns import n_step
 from ..steps import IDS, MERGED, StepLog, StepReader, read_windows, real_steps, refuse_keys, require_fields
-from .signals import Flags, Gamma, SignalSource, bootstraps, followed, gammas, spread
+from .signals import Flags, Gamma, bootstraps, followed, gammas, signals_before, spread, warn_if_out_of_sight
 from .windows import MAX_WINDOW, Windows, from_last
 
 
@@ -90,9 +90,9 @@ class StepMerger(Windows):
             )
         given = None if gamma is None else gammas(gamma)
         endless = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
-        gamma, endless = followed(self.find(SignalSource), gamma=given, bootstrap_terminal=endless)
+        gamma, endless = followed(signals_before(self), gamma=given, bootstrap_terminal=endless)
         self._gamma, self._bootstrap = gammas(0.99 if gamma is None else gamma), bootstraps(endless or False)
-        self._merge = function("merge", merge)
+        self._merge, self._by_default = function("merge", merge), gamma is None
         self._spread: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
 
     n = property(lambda self: self._n, doc="The most steps in a window.")
@@ -103,6 +103,8 @@ class StepMerger(Windows):
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
         signals = log.signals
         if signals not in self._spread:
+            if self._by_default:
+                warn_if_out_of_sight("StepMerger", log.layout)
             self._spread[signals] = spread(self._gamma, self._bootstrap, signals)
         gamma, endless = self._spread[signals]
         reward, discount = n_step(log.marks, log.rewards, rows, span, gamma, endless)

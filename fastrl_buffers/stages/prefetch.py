@@ -60,7 +60,7 @@ class Prefetch(Pipe):
     A policy upstream acts, and a buffer is sampled, up to `depth` items before your updates.
     """
 
-    _shown = ("_depth",)
+    _shown, _threaded = ("_depth",), True
 
     def __init__(self, source: Iterable[Any], depth: int = 2) -> None:
         super().__init__(source)

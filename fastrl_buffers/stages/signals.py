@@ -1,5 +1,6 @@
 """Settings that are given once for all reward signals, or once for each."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -7,7 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from .._checks import flag, real
-from ..pipe import Pipe
+from .._layout import Layout
+from ..pipe import Pipe, graph_of, inputs_of
 
 T = TypeVar("T")
 Gamma = float | Sequence[float]
@@ -20,6 +22,26 @@ class SignalSource(Pipe):
 
     gamma: Any
     bootstrap_terminal: Any
+
+
+def signals_before(pipe: Any) -> SignalSource | None:
+    """The nearest upstream. Where streams are interleaved, theirs must be alike."""
+    nearest = [each if isinstance(each, SignalSource) else signals_before(each) for each in _sources(pipe)]
+    found = [each for each in nearest if each is not None]
+    if len(settings := {(each.gamma, each.bootstrap_terminal) for each in found}) > 1:
+        raise ValueError(f"the RewardSignals upstream differ, with {settings}; put one after the Interleave")
+    return found[0] if found else None
+
+
+def _sources(pipe: Any) -> list[Any]:
+    return [each for each in inputs_of(pipe) if any(isinstance(node, SignalSource) for node in graph_of(each))]
+
+
+def warn_if_out_of_sight(owner: str, layout: Layout) -> None:
+    """For a stage that has fallen back on its default gamma."""
+    if layout.has(ENV_REWARD):
+        message = f"{owner} cannot see the RewardSignals that wrote {ENV_REWARD!r}; give it their gamma and "
+        warnings.warn(f"{message}bootstrap_terminal", stacklevel=2)
 
 
 def followed(upstream: Any, **given: Any) -> list[Any]:

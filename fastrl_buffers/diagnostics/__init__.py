@@ -1,0 +1,1 @@
+"""Seeing what flows: the audit, and views for notebooks."""

@@ -1,0 +1,126 @@
+"""How pipes and buffers show in a notebook. Nothing here pulls an item or draws a random number."""
+
+from typing import Any
+
+import numpy as np
+from torchdata.nodes import BaseNode
+
+from .._layout import dtype_name, path
+from .._tables import batches_of, held, runs
+from ..pipe import Pipe, inputs_of
+from ..replay.buffer import ReplayBuffer
+from ..replay.mixer import Mixer
+from ..replay.pooled import PooledTable
+from ..replay.ring import Ring
+from ..steps import FLAGS
+from . import html
+
+
+def _size(count: float) -> str:
+    power = min(4, int(np.log10(max(count, 1)) // 3))
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _stages_before(node: Any) -> list[Any]:
+    """Its inputs, past those that only adapt a source."""
+    hidden = [(each, isinstance(each, Pipe) and not each._timed) for each in inputs_of(node)]
+    return [stage for each, skip in hidden for stage in (_stages_before(each) if skip else [each])]
+
+
+def _stage(node: Any) -> html.Markup:
+    name = type(node).__name__.lstrip("_")
+    if not isinstance(node, Pipe):
+        return html.card(name, html.facts({"items": f"{len(node):,}"} if isinstance(node, list | tuple) else {}))
+    facts: dict[str, Any] = {}
+    for key in node._shown:
+        if isinstance(value := getattr(node, key), ReplayBuffer | Mixer):
+            facts[key] = f"{len(value):,} of {value.capacity:,} rows"
+        elif value is not None:
+            facts[key.lstrip("_")] = f"{value:,}" if type(value) is int else f"{value!s:.200}"
+    facts["emitted"] = f"{node._emitted:,} items" + " (closed)" * node._closed
+    if node._timed_items:
+        facts["time"] = f"{1e6 * max(0, node._seconds - _seconds_before(node)) / node._timed_items:,.0f} µs an item"
+    return html.card(name, html.facts(facts), html.GREEN if not inputs_of(node) else html.BLUE)
+
+
+def _seconds_before(node: Any) -> float:
+    """The time of the stages that it has pulled from, on its own thread."""
+    if getattr(node, "_threaded", False):
+        return 0.0
+    return sum(each._seconds if isinstance(each, Pipe) else _seconds_before(each) for each in _stages_before(node))
+
+
+def _chain(node: Any, seen: set[int]) -> list[html.Markup]:
+    """Cards and arrows from the sources to this node. Several inputs lie one above the other."""
+    inputs = [
+        each
+        for each in _stages_before(node)
+        if id(each) not in seen and (isinstance(node, BaseNode) or isinstance(each, BaseNode))
+    ]
+    chains = [_chain(each, seen | {id(node)}) for each in inputs]
+    if not chains:
+        return [_stage(node)]
+    before = chains[0] if len(chains) == 1 else [html.page(*(html.row(*chain) for chain in chains))]
+    arrow = html.tag("div", "→", style="font-size:18px;opacity:.7")
+    return [*before, html.tag("div", arrow, _stage(node), style="display:flex;align-items:center;gap:8px")]
+
+
+def pipe_html(pipe: Pipe) -> str:
+    return str(html.page(html.row(*_chain(pipe, set()))))
+
+
+def _episodes(ring: Ring, oldest: int, written: int) -> dict[str, str]:
+    names = [name for name in (*FLAGS, "span") if name in ring.layout.fields and not ring.layout.fields[name].shape]
+    if not set(FLAGS) <= set(names):
+        return {}
+    terminated = truncated = 0
+    for start, stop in batches_of(oldest, written):
+        rows = ring.table.read(np.arange(start, stop), ring.layout.select(names))
+        last = rows["span"] == 1 if "span" in rows else True  # Several merged rows carry an episode's flag.
+        terminated += int((rows["terminated"].bool() & last).sum())
+        truncated += int((rows["truncated"].bool() & ~rows["terminated"].bool() & last).sum())
+    return {"episodes": f"{terminated:,} terminated, {truncated:,} truncated"}
+
+
+def _priorities(ring: Ring, oldest: int, written: int) -> list[html.Markup]:
+    ring.draws.highest(oldest, written)
+    if (by_slot := ring.draws.by_slot().get("priorities")) is None:
+        return []
+    priorities = np.concatenate(runs(by_slot, oldest, written))
+    if not len(priorities := priorities[priorities > 0]):
+        return []
+    counts, edges = np.histogram(np.log10(priorities), 30)
+    series = "bars", (edges[1:] + edges[:-1]) / 2, counts, html.ORANGE
+    return [html.chart("rows by priority", "log10 of the priority", [series], 150)]
+
+
+def buffer_html(buffer: ReplayBuffer) -> str:
+    facts = {"sampler": repr(buffer.sampler)} | ({"unit": repr(buffer.unit)} if buffer.unit else {})
+    keys, charts = [], []
+    with buffer._arena.threads, buffer._arena.processes:
+        oldest, written = held(buffer._counters, buffer.capacity)
+        count, ring = written - oldest, None if buffer._closed else buffer._settled()
+        if ring is not None:
+            pooled = f", stored in {_size(ring.table.nbytes)}" if isinstance(ring.table, PooledTable) and count else ""
+            width = sum(field.nbytes for field in ring.layout.fields.values())
+            facts |= {"bytes": f"{_size(width)} a row, {_size(width * count)} in all{pooled}"}
+            facts, charts = facts | _episodes(ring, oldest, written), _priorities(ring, oldest, written)
+            keys = [
+                ("/".join(path(key)), f"{dtype_name(field.dtype)} {list(field.shape)}", _size(field.nbytes * count))
+                for key, field in ring.layout.fields.items()
+            ]
+    title = f"ReplayBuffer: {count:,} of {buffer.capacity:,} rows" + " (closed)" * buffer._closed
+    state = html.card(title, html.tag("div", html.bar(count / buffer.capacity), html.facts(facts), *charts), html.BLUE)
+    return html.page(html.row(state, *[html.card("keys", html.grid(keys, 3))] * bool(keys), align="flex-start"))
+
+
+def mixer_html(mixer: Mixer) -> str:
+    shares = [ratio / sum(mixer.ratios) for ratio in mixer.ratios]
+    parts = [(f"source {i}: {shares[i]:.0%} of a batch", buffer_html(each)) for i, each in enumerate(mixer.buffers)]
+    return str(html.page(*(html.tag("div", *part) for part in parts)))
+
+
+def register() -> None:
+    """These classes lie below this module, and so cannot import it."""
+    for kind, view in ((Pipe, pipe_html), (ReplayBuffer, buffer_html), (Mixer, mixer_html)):
+        kind._repr_html_ = view  # type: ignore[union-attr]
