@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
 
-.PHONY: run test install notebook bench cluster learn imitate lerobot
+.PHONY: run test install notebook bench api cluster learn imitate lerobot
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -21,6 +21,9 @@ notebook: .venv/has-notebook  ## Open the quickstart in JupyterLab.
 
 bench: .venv/has-bench  ## Measure speed and memory beside the peers.
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks
+
+api: .venv/has-core  ## Generate docs/api.md.
+	$(BIN)/python docs/reference.py
 
 cluster: .venv/has-ray  ## Run two Ray nodes on this machine, and kill one.
 	$(BIN)/python -m benchmarks.cluster

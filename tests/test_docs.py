@@ -1,6 +1,7 @@
 """The code in the README, the docs and the notebooks runs. A page's blocks share one namespace."""
 
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -31,11 +32,15 @@ def test_a_pages_code_runs(name, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere_and_every_export_is_described():
-    texts = {page: page.read_text("utf-8") for page in PAGES.values()}
+    texts = {page: page.read_text("utf-8") for page in PAGES.values() if page.name != "api.md"}
     for page, text in texts.items():
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
             assert (page.parent / target).exists(), (page, target)
     assert [name for name in fb.__all__ if not any(f"`{name}" in text for text in texts.values())] == []
+
+
+def test_the_api_reference_is_current():
+    assert runpy.run_path(str(ROOT / "docs/reference.py"))["page"]() == PAGES["api.md"].read_text("utf-8"), "make api"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("nbs/*.ipynb")), ids=lambda path: path.name)

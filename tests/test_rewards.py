@@ -174,6 +174,28 @@ def test_curiosity_is_half_the_squared_error_and_fades_where_it_has_been():
     assert (signal.update(strange), signal.reward(strange).any()) == ({}, False)
 
 
+def test_an_encoder_is_given_floats_scaled_by_all_updates_so_far():
+    class Seeing(nn.Module):
+        def forward(self, obs):
+            self.obs = obs
+            return obs["state"]
+
+    space = spaces.Dict(camera=IMAGE, state=spaces.Box(-99, 99, (1,)), choice=spaces.Discrete(3, start=1))
+    signal = fb.Curiosity((space, spaces.Discrete(2)), encoder=(encoder := Seeing()))
+    for state in (2.0, 8.0):
+        obs = {"camera": torch.full((1, *IMAGE.shape), 51).byte(), "state": [[state]], "choice": [3]}
+        signal.update(TensorDict(obs=obs, next_obs=obs, action=[0], batch_size=[1]))
+    close((encoder.obs["state"][0], encoder.obs["choice"][0]), (torch.ones(1), torch.tensor([0.0, 0, 1])))
+    close(encoder.obs["camera"].unique(), torch.tensor([0.2]))
+
+
+@pytest.mark.parametrize("vail", [False, True])
+def test_only_vails_updates_are_noisy(vail):
+    rows = points(0)
+    signal = fb.GAIL(CARTPOLE, rows[:1], vail=vail, lr=0)
+    assert (signal.update(rows)["expert"] != pytest.approx(signal.update(rows)["expert"], abs=1e-5)) == vail
+
+
 def points(centre, action=0):
     return TensorDict(obs=centre + torch.randn(128, 4) / 4, action=torch.full((128,), action), batch_size=[128])
 

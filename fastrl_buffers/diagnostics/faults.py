@@ -59,23 +59,23 @@ def of_observations(seen: Evidence) -> Found | None:
     moved = rows[obs[seen.after[rows]] != obs[rows]]
     if len(moved) >= 3 and (still := next_obs[moved] == obs[moved]).mean() > 0.95:
         return "aliased_obs", moved[still], "next_obs equals obs, although the next row's obs differs"
-    lane_known = "env_id" in seen.columns
-    rows, after = (
-        (np.flatnonzero(seen.successor >= 0), seen.successor) if lane_known or seen.merged else (rows, seen.after)
-    )
-    jumps = rows[next_obs[rows] != obs[after[rows]]]
-    if len(jumps) < max(3, 0.2 * len(rows)):
-        return None
-    if not lane_known and np.isin(next_obs[jumps[:1000]], obs[: jumps[:1000][-1] + 100_000]).mean() > 0.5:
-        return "interleaved_envs", jumps, "an unflagged next_obs is not the next row's obs, but another's"
-    return "discontinuous_obs", jumps, "an unflagged next_obs is not the obs of the step that follows"
+    if "env_id" not in seen.columns:
+        jumps = rows[next_obs[rows] != obs[seen.after[rows]]]
+        jumps = jumps[seen.successor[jumps] < 0] if seen.merged else jumps
+        first = jumps[:1000]
+        many = len(jumps) >= max(3, 0.2 * len(rows)) and (not seen.merged or len(jumps) > 0.9 * len(rows))
+        if many and np.isin(next_obs[first], obs[: first[-1] + 100_000]).mean() > 0.5:
+            return "interleaved_envs", jumps, "an unflagged next_obs is not the next row's obs, but another's"
+    rows = np.flatnonzero(seen.successor >= 0)
+    if len(jumps := rows[next_obs[rows] != obs[seen.successor[rows]]]) >= max(3, 0.2 * len(rows)):
+        return "discontinuous_obs", jumps, "an unflagged next_obs is not the obs of the step that follows"
+    return None
 
 
 def of_episode_ends(seen: Evidence) -> Iterator[Found]:
     """Both faults make an episode begin with the last one's final next_obs. They differ in where the reset lies."""
     obs, next_obs, distance = (seen.columns[name] for name in ("obs", "next_obs", "distance"))
-    known = seen.last & (seen.after >= 0) & ~seen.columns.get("final_obs_missing", np.False_).astype(bool)
-    known &= (distance > 0) | (distance[seen.after] > 0)
+    known = seen.last & (seen.after >= 0) & ((distance > 0) | (distance[seen.after] > 0))
     by_chance = len(np.unique(obs[:2000])) < 0.9 * len(obs[:2000])  # Observations recur, so one match proves nothing.
     ends = []
     for flagged in (seen.terminated, ~seen.terminated):

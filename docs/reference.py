@@ -1,0 +1,53 @@
+"""`make api` writes api.md from the docstrings."""
+
+import inspect
+import re
+from pathlib import Path
+
+import fastrl_buffers as fb
+
+PAGE = Path(__file__).with_name("api.md")
+
+
+def signature(name: str, function: object) -> str:
+    """Without annotations, which are in the source."""
+    given = inspect.signature(function)
+    kept = [each.replace(annotation=each.empty) for each in given.parameters.values() if each.name != "self"]
+    text = str(given.replace(parameters=kept, return_annotation=given.empty))
+    return name + re.sub(r"<object .*?>", "...", re.sub(r"<function (\w+) at \w+>", r"\1", text))
+
+
+def prose(doc: str) -> str:
+    """Its `Args:` as a list."""
+    parts = re.split(r"^Args:\n((?:    .*\n?)+)", doc, flags=re.M)
+    parts[1::2] = [re.sub(r"^    (\w[\w, ]*):", r"- `\1`:", part, flags=re.M) for part in parts[1::2]]
+    return "".join(parts)
+
+
+def members(cls: type) -> list[str]:
+    """Each public method and property is listed under the class of ours that first describes it."""
+    lines = []
+    for name, member in inspect.getmembers(cls):
+        owners = [base for base in cls.__mro__ if name in vars(base)]
+        exported = any(base.__name__ in fb.__all__ for base in owners if base is not cls)
+        listed = name[0] != "_" and not exported and (inspect.isfunction(member) or isinstance(member, property))
+        if listed and owners[0].__module__.startswith(fb.__name__):
+            title = name if isinstance(member, property) else signature(name, member)
+            lines.append(f"- `.{title}` {' '.join((member.__doc__ or '').split())}".rstrip())
+    return lines
+
+
+def page() -> str:
+    parts = [
+        "# API reference",
+        "`make api` generates this page from the docstrings. All names are in `fastrl_buffers`.",
+    ]
+    for name in sorted(fb.__all__, key=str.lower):
+        value = getattr(fb, name)
+        parts += [f"## {name}", f"`{signature(name, value)}`", prose(inspect.getdoc(value))]
+        parts += ["\n".join(members(value))] if inspect.isclass(value) else []
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
