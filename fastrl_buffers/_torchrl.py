@@ -52,10 +52,10 @@ def to_torchrl(batch: TensorDictBase, *, gamma: float | None = None) -> TensorDi
     return pack(leaves, batch.shape, batch.device)
 
 
-def from_torchrl(batch: TensorDictBase, *, gamma: float | None = None, as_steps: bool = False) -> TensorDictBase:
+def from_torchrl(batch: TensorDictBase, *, as_steps: bool = False) -> TensorDictBase:
     """The inverse. With `as_steps`, a collector's `[envs, time]` becomes an item of steps, with `env_id`.
 
-    n-step rows without a `discount` need `gamma`. Where `truncated` is missing, it is `done` and not `terminated`.
+    Where `truncated` is missing, it is `done` and not `terminated`.
     """
     leaves = _leaves(batch)
     if ("next", "terminated") not in leaves or ("next", "done") not in leaves:
@@ -71,9 +71,10 @@ def from_torchrl(batch: TensorDictBase, *, gamma: float | None = None, as_steps:
         leaves[key] = leaf.squeeze(-1) if names[-1] in _COLUMNS and leaf.ndim > batch.ndim else leaf
     leaves = _renamed(leaves, names)
     if "span" in leaves and "discount" not in leaves:
-        if gamma is None:
-            raise ValueError("the batch has n-step rows ('steps_to_next_obs'), so their 'discount' needs gamma=")
-        leaves["discount"] = (real("gamma", gamma, 0, 1) ** leaves["span"] * ~leaves["terminated"]).float()
+        raise ValueError(
+            "the batch has TorchRL's own n-step rows, whose flags do not tell which end in a terminal state; convert "
+            "the steps without its MultiStep, and use a StepMerger"
+        )
     if not flag("as_steps", as_steps) or batch.ndim == 1:
         return pack(leaves, batch.shape, batch.device)
     lanes = torch.arange(batch.shape[:-1].numel(), device=leaves["terminated"].device)

@@ -11,6 +11,7 @@ from torch import Tensor, from_numpy
 from ._checks import flag, whole
 from ._files import optional
 from ._layout import Key, pack
+from .kernels.memory import WRITTEN
 from .pipe import Pipe
 from .replay import buffer
 from .stages.merger import StepMerger
@@ -132,6 +133,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
             named = {name: torch.as_tensor(scaled[name] if name else scaled) for name in named}
         named = {name: leaf.to(self.device) for name, leaf in named.items()}
         return named.get("", named)
+
+    # SB3 sets the first two when it builds a buffer, and the last row's `dones` before a second `learn`.
+    pos = property(lambda self: self.buffer._counters.item(WRITTEN) % self.buffer_size // self.n_envs, lambda *_: None)
+    full = property(lambda self: len(self.buffer) == self.buffer_size, lambda *_: None)
+    dones = property(lambda self: {})
 
     def size(self) -> int:
         """As in SB3, the rows of one env."""

@@ -14,6 +14,7 @@ from stable_baselines3.common.buffers import ReplayBuffer as TheirBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from tensordict.nn import InteractionType, NormalParamExtractor, TensorDictModule
 from torch import nn
+from torchrl.data import MultiStep
 from torchrl.envs import GymEnv, SerialEnv
 from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
 from torchrl.objectives import ClipPPOLoss, DQNLoss, SACLoss, SoftUpdate
@@ -43,9 +44,8 @@ def test_batches_come_back_from_torchrls_layout_as_they_were():
         theirs = fb.to_torchrl(batch)
         assert theirs["next", "done"].shape == theirs["next", "reward"].shape == (*batch.shape, 1)
         close(fb.from_torchrl(theirs).to_dict(), batch.to_dict())
-    close(fb.from_torchrl(fb.to_torchrl(rollout).exclude("discount"), gamma=0.99).to_dict(), rollout.to_dict())
     with pytest.raises(ValueError, match=r"gamma=0\.9 disagrees"):
-        fb.to_torchrl(rollout, gamma=0.9)
+        fb.to_torchrl(next(fb.StepMerger(fb.GymStepper(short))), gamma=0.9)
     with pytest.raises(ValueError, match="would become 'observation'"):
         fb.to_torchrl(sequences.set("observation", sequences["obs"]))
 
@@ -57,6 +57,8 @@ def test_torchrls_own_rollout_becomes_a_sound_stream():
     assert fb.audit(steps).findings == []
     assert sum(map(len, fb.StepMerger([steps]))) == 160
     close(steps[steps["env_id"] == 1]["next_obs"], theirs["next", "observation"][1])
+    with pytest.raises(ValueError, match="use a StepMerger"):
+        fb.from_torchrl(MultiStep(0.9, 3)(theirs))
 
 
 def test_torchrls_dqn_has_our_n_step_targets_and_learns():
@@ -158,6 +160,7 @@ def test_sb3s_dqn_runs_on_dicts_of_pooled_frames_through_a_second_learn_and_a_sa
     model.load_replay_buffer(tmp_path / "buffer")
     rows = model.learn(110).replay_buffer.buffer[:]
     assert model._n_updates > 0
+    assert (model.replay_buffer.pos, model.replay_buffer.full) == (len(rows), False)
     assert fb.audit(rows).findings == []
     assert ((rows["span"] < 3) & ~rows["terminated"] & ~rows["truncated"]).any()  # The break between the two.
     with pytest.raises(ValueError, match="gamma"):

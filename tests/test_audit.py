@@ -123,6 +123,8 @@ def test_envs_that_take_turns_or_share_a_lane():
     rows = torch.cat(recorded("CartPole-v1"))
     assert kinds(rows.exclude(*IDS)) == kinds(rows.exclude("env_id")) == ["interleaved_envs"]
     assert kinds(rows.clone().set("next_obs", 2 * rows["next_obs"])) == ["discontinuous_obs"]
+    assert kinds(rows.clone().set("env_id", 0 * rows["env_id"])) == ["discontinuous_obs"]
+    assert kinds(rows.clone().set("next_obs", rows["obs"].clone())[torch.randperm(1200)]) == ["aliased_obs"]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
@@ -154,6 +156,7 @@ def mistaken(mistake):
         "first observation": {2: value.roll(-1, 0)},
         "runs on": {2: value.roll(-1, 0), 3: never, 4: never},
         "leaks": {2: next_value * ~terminated, 3: never},
+        "terminal state": {3: never, 4: terminated | truncated},
         "any gamma": {0: reward + (torch.arange(1200).view(-1, 3) == 100)},
     }
     inputs = [changes.get(mistake, {}).get(i, each) for i, each in enumerate(inputs)]
@@ -175,6 +178,37 @@ def test_advantages_that_disagree_with_their_rewards_and_values(mistake):
         assert finding.kind == "wrong_advantage"
         assert mistake in finding.seen or "value_target" not in each
     assert mistake != "any gamma" or finding.rows == [100]
+
+
+def smooth(mistake, **settings):
+    rows = torch.cat(recorded("Pendulum-v1")).view(-1, 3)
+    value, next_value = (rows[key][..., 0] - 300 for key in ("obs", "next_obs"))
+    flags = [rows["terminated"], rows["truncated"]]
+    flags = {"truncation": flags[::-1], "leaks": flags[:1] * 2}.get(mistake, flags)
+    advantage, target = fb.gae(rows["reward"], value, next_value, *flags, **settings)
+    advantage = {"shifted": advantage.roll(1, 0), "zero": 0 * advantage, "targets": target}.get(mistake, advantage)
+    return rows.update({"value": value, "advantage": advantage, "value_target": target}).view(-1)
+
+
+@pytest.mark.parametrize("mistake", ["truncation", "leaks", "shifted", "zero", "targets"])
+def test_mistakes_show_with_a_critic_that_hardly_varies(mistake):
+    assert (kinds(smooth(mistake)), kinds(smooth(None))) == (["wrong_advantage"], [])
+
+
+def test_terminal_states_bootstrap_only_where_that_is_meant():
+    rollouts = fb.AdvantageBuffer(recorded("CartPole-v1"), critic, bootstrap_terminal=True)
+    assert kinds(rollouts) == []
+    assert "terminal state" in fb.audit(mistaken("terminal state")).findings[0].seen
+
+
+def test_a_cut_rollout_a_zero_critic_and_sequences_are_sound():
+    rollouts = list(fb.AdvantageBuffer(recorded("CartPole-v1"), critic, size=300, normalize=True))
+    for most in (100, 305, 700):
+        assert kinds([rollout.exclude("value_target") for rollout in rollouts], max_steps=most) == []
+    sparse = fb.GymStepper("FrozenLake-v1", num_envs=4, seed=0)
+    assert kinds(fb.AdvantageBuffer(sparse, torch.zeros_like), max_steps=6000) == []
+    report = fb.audit(fb.Minibatcher(rollouts, 8, sequence_length=16))
+    assert (report.findings, report.summary["rows"]) == ([], "1,200, in 3 lanes")
 
 
 def test_right_advantages_tell_their_gamma_also_from_rollouts_of_a_changing_critic():

@@ -1,6 +1,7 @@
 import base64
 import io
 import re
+from collections import deque
 from html.parser import HTMLParser
 
 import numpy as np
@@ -83,6 +84,8 @@ def test_the_viewer_has_each_step_of_one_episode_with_its_frame():
     ]
     assert "step_id|2|obs|2|action|2|reward|7|truncated|yes" in page.text
     assert "first 1 are shown" in repr(fb.view_episode(fb.fill(steps, fb.ReplayBuffer(9)), max_steps=1))
+    assert repr(fb.view_episode([steps[1:], steps])).startswith("lane 4, episode 1: 3 steps,")
+    assert "a part" in repr(fb.view_episode(steps, 0))
     for options, message in (({"env_id": 1}, "which have 0, 4"), ({"key": "obs"}, "whose images are")):
         with pytest.raises(ValueError, match=message):
             fb.view_episode(steps, **options)
@@ -92,6 +95,7 @@ def test_the_viewer_has_each_step_of_one_episode_with_its_frame():
 
 def test_plots_of_returns_and_of_values():
     assert repr(fb.plot_returns([1, {"return": 2.0}, 6], window=2)) == "3 episodes; the last 2 average 4"
+    assert repr(fb.plot_returns(deque([np.nan, 1, 3]), window=2)).endswith("average 2")
     assert repr(fb.plot_returns(fb.EpisodeStats([]))) == "0 episodes"
     steps = to_item(episode([2, 4, 8], "terminated") + episode([2, 2], "truncated", lane=1) + episode([1], lane=2))
     steps["value"], steps["value_target"] = torch.tensor([[6.0, 8, 8, 7, 10, 99], [0, 0, 0, 0, 10, 0]])

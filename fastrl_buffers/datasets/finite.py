@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tensordict import TensorDictBase
 from tqdm import tqdm
 
 from .._checks import flag
@@ -62,7 +63,7 @@ def _with_bar(source: Iterable[Any], **options: Any) -> Iterator[Any]:
     with tqdm(unit="row", **options) as bar:
         for item in source:
             yield item
-            bar.update(unpack(item)[1])
+            bar.update(item.numel() if isinstance(item, TensorDictBase) else unpack(item)[1])
 
 
 def _slices(buffer: Any) -> Iterator[Any]:

@@ -7,6 +7,8 @@ import numpy as np
 
 from .._checks import whole
 from ..datasets.finite import items
+from ..pipe import Pipe
+from ..stages.advantage import AdvantageBuffer
 from . import faults, html
 from .advantages import of_advantages
 from .evidence import Evidence
@@ -76,7 +78,9 @@ def audit(source: Any, max_steps: int | None = 10_000) -> Report:
     else:
         found += faults.of_episode_ends(seen) if "obs" in seen.columns and not disorder else ()
         fillers = any(kind == "autoreset_filler" for kind, *_ in found)
-        found += [*faults.of_time_limits(seen, fillers), *of_advantages(seen, summary)]
+        found += faults.of_time_limits(seen, fillers)
+        stage = source.find(AdvantageBuffer) if isinstance(source, Pipe) else None
+        found += filter(None, [of_advantages(seen, summary, bool(stage and stage._bootstrap_terminal))])
     return Report([Finding(kind, rows.tolist(), text, *faults.KINDS[kind]) for kind, rows, text in found], summary)
 
 

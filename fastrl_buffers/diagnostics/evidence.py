@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from tensordict import TensorDictBase
 
 from .._layout import Key, Layout, as_array, under, unpack
 from ..kernels import digests, lanes
@@ -21,11 +22,17 @@ class Evidence:
         parts: dict[str, list[np.ndarray]] = defaultdict(list)
         self.not_finite: dict[Key, list[np.ndarray]] = defaultdict(list)
         self.count, layout = 0, None
+        self.standardised: list[bool] = []  # By item, whether its advantages are.
+        self.shuffled = False
         for item in items:
+            if isinstance(item, TensorDictBase) and item.ndim == 2 and "mask" in item:
+                item, self.shuffled = item[item["mask"]], True
             leaves, count = unpack(item)
             if count:
                 layout = layout or _admitted(leaves)
                 arrays = {key: as_array(key, leaf) for key, leaf in layout.check(leaves, count).leaves().items()}
+                given = arrays.get("advantage", np.zeros(1))
+                self.standardised.append(bool(abs(given.mean()) < 1e-3 and abs(given.std() - 1) < 0.05))
                 count = count if most is None else min(count, most - self.count)
                 for name, column in self._read({key: leaf[:count] for key, leaf in arrays.items()}, count).items():
                     parts[name].append(column)
@@ -80,7 +87,7 @@ class Evidence:
         self.last = self.ended & ~goes_on  # Several merged rows carry an episode's flag.
         self.lengths = step + self.span
         follows = goes_on | self.ended | (self.after < 0)
-        self.shuffled = self.layout.has("index") or ("env_id" in columns and follows.mean() < 0.75)
+        self.shuffled |= self.layout.has("index") or ("env_id" in columns and follows.mean() < 0.75)
 
 
 def _same_memory(pair: tuple[np.ndarray, np.ndarray]) -> bool:

@@ -30,14 +30,15 @@ KINDS = {  # The likely cause, and the fix.
     ),
     "time_limit_as_terminal": (
         "A time limit was recorded as terminated, as `done` does, so values are not bootstrapped there.",
-        "Set truncated and not terminated. If the task itself ends then, put the time left in the observation.",
+        "Set truncated and not terminated. All is well if the task itself ends then, and obs shows the time.",
     ),
     "not_finite": (
         "An env, a policy or a normaliser has diverged or divided by zero.",
         "Put a NanGuard right after the stepper, which names the first such step.",
     ),
     "wrong_advantage": (
-        "The advantages were computed across envs or episode ends, from one `done` flag, or from other rewards.",
+        "They were computed across envs or episode ends, from one `done` flag, from other rewards, or by a critic "
+        "whose dropout or batch norm was in training mode.",
         "Compute them with AdvantageBuffer or gae, from both flags and V of the true next_obs.",
     ),
 }
@@ -53,9 +54,15 @@ def of_observations(seen: Evidence) -> Found | None:
     obs, next_obs = seen.columns["obs"], seen.columns["next_obs"]
     if seen.columns["shared"].any():
         return "aliased_obs", np.flatnonzero(seen.columns["shared"]), "obs and next_obs are the same memory"
-    if seen.shuffled:
-        return None
     rows = np.flatnonzero((seen.after >= 0) & ~seen.ended)
+    if seen.shuffled:
+        marks, after = seen.marks[["episode_id", "step_id"]], seen.after[rows]
+        twins = rows[(marks[rows] == marks[after]) & (obs[rows] != obs[after])]
+        if len(twins) >= max(3, 0.01 * len(rows)) and not seen.layout.has("index"):
+            return "discontinuous_obs", twins, "the next row has the same lane, episode and step, but another obs"
+        if len(rows) >= 20 and (obs == next_obs).all() and (obs != obs[0]).any():
+            return "aliased_obs", rows, "next_obs equals obs throughout"
+        return None
     moved = rows[obs[seen.after[rows]] != obs[rows]]
     if len(moved) >= 3 and (still := next_obs[moved] == obs[moved]).mean() > 0.95:
         return "aliased_obs", moved[still], "next_obs equals obs, although the next row's obs differs"

@@ -1,7 +1,7 @@
 """An episode to step through, plots of returns and values, and scalars for TensorBoard."""
 
 import base64
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,17 @@ def _at_rest(name: str, steps: Any) -> Iterator[Any]:
             f"{name} must be a TensorDict, a list of them or a buffer, not a {type(steps).__name__}, which showing "
             "would advance; take items from a pipe first"
         )
-    return items(name, steps, name, False)
+    for item in items(name, steps, name, False):
+        if isinstance(item, TensorDictBase) and "mask" in item and item.ndim > 1:
+            raise ValueError(
+                f"{name} are sequences, which cut episodes up; pass the rollout or buffer that they are of"
+            )
+        yield item
 
 
 def _frame(image: np.ndarray) -> html.Markup:
     """Of a stack of frames, the newest. Floats are taken to run from 0 to 1."""
+    image = image[-1] if image.ndim == 4 else image
     if image.ndim == 3:
         image = np.moveaxis(image, 0, 2) if image.shape[0] < image.shape[2] else image
         image = image if image.shape[2] == 3 else image[..., -1]
@@ -60,16 +66,19 @@ def _numbers(values: np.ndarray) -> str:
 
 
 def _episode(steps: Any, env_id: int | None, episode_id: int | None, most: int) -> tuple[dict[Key, np.ndarray], str]:
-    marks = Evidence(_at_rest("steps", steps), None).marks
+    marks = (seen := Evidence(_at_rest("steps", steps), None)).marks
     chosen = np.ones(len(marks), bool)
     for name, given in (("env_id", env_id), ("episode_id", episode_id)):
         present = marks[name][chosen]
-        wanted = present[0] if given is None else whole(name, given, -(2**63))
+        wanted = present[np.argmax(marks["step_id"][chosen] == 0)] if given is None else whole(name, given, -(2**63))
         if wanted not in present:
             raise ValueError(f"{name}={given} is not among these steps, which have {_numbers(np.unique(present))}")
         chosen &= marks[name] == wanted
     rows, parts, start = np.flatnonzero(chosen), [], 0
+    if (again := np.flatnonzero(marks["step_id"][rows] == marks["step_id"][rows[0]])[1:]).size and not seen.shuffled:
+        rows = rows[: again[0]]  # Another run has the same ids.
     title = f"lane {marks['env_id'][rows[0]]}, episode {marks['episode_id'][rows[0]]}: {len(rows):,} steps"
+    title += " (a part of it)" * bool(marks["step_id"][rows].min() > 0 or not seen.ended[rows].any())
     title += f", of which the first {most:,} are shown" * (len(rows) > most)
     rows = rows[:most][np.argsort(marks["step_id"][rows[:most]], kind="stable")]
     for item in _at_rest("steps", steps):
@@ -92,12 +101,12 @@ def view_episode(
     key: Key | None = None,
     max_steps: int = 500,
 ) -> View:
-    """A slider through one episode of a TensorDict, a list of them or a buffer: by default the first one there.
+    """A slider through one episode of a TensorDict, a list of them or a buffer: by default the first that begins there.
 
     It shows the frames under `key`, or else `pixels` or the first image of `obs`, with rewards, values and advantages.
     """
     rows, title = _episode(steps, env_id, episode_id, whole("max_steps", max_steps))
-    images = [each for each, leaf in rows.items() if leaf.ndim in (3, 4) and sorted(leaf.shape[1:])[-2] >= 8]
+    images = [each for each, leaf in rows.items() if 3 <= leaf.ndim <= 5 and sorted(leaf.shape[1:])[-2] >= 5]
     if key is not None and (key := key_list("key", [key])[0]) not in images:
         raise ValueError(f"key={key!r} is no image of these steps, whose images are {images}")
     shown = key or next(iter([*under(images, "pixels"), *under(images, "obs")]), None)
@@ -114,22 +123,33 @@ def view_episode(
         label = "step" * (name == curves[-1])
         charts.append(html.chart(name, label, lines, 118 if label else 90, cursor=True))
     slider = html.tag(
-        "input", type="range", min=0, max=count - 1, value=0, oninput=_SLIDE, style="width:100%;margin:6px 0"
+        "input",
+        type="range",
+        min=0,
+        max=count - 1,
+        value=0,
+        oninput=_SLIDE,
+        data_lm_suppress_shortcuts="true",
+        style="width:100%;margin:6px 0",
     )
     body = html.row(html.tag("div", *panels, style="width:300px"), html.tag("div", *charts), align="flex-start")
-    text = title + (f", with the rewards summing to {_numbers(rows['reward'].sum(0))}" if "reward" in rows else "")
+    text = title + (
+        f", with the rewards summing to {_numbers(rows['reward'].sum(0))}"
+        if "reward" in rows and "span" not in rows
+        else ""
+    )
     return View(text, html.page(html.tag("div", html.tag("b", title), slider, body)))
 
 
 def plot_returns(returns: EpisodeStats | Iterable[Any], window: int = 20) -> View:
     """Episodes' returns and their running mean: of an EpisodeStats, a list of numbers, or what `on_episode` got."""
-    if not isinstance(returns, EpisodeStats | list | tuple | np.ndarray | Tensor):
+    if not isinstance(returns, EpisodeStats | Sequence | np.ndarray | Tensor):
         raise TypeError(f"returns must be an EpisodeStats or a list, not {type(returns).__name__}")
     given = returns.returns if isinstance(returns, EpisodeStats) else returns
     values = np.array([np.sum(as_array("returns", x["return"] if isinstance(x, Mapping) else x)) for x in given], float)
     window, place = whole("window", window), np.arange(1, len(values) + 1)
-    sums = np.append(0, values.cumsum())
-    means = (sums[place] - sums[np.maximum(0, place - window)]) / np.minimum(place, window)
+    means = np.convolve(np.append(values, 0), np.ones(min(window, len(values) + 1)))[: len(values)]
+    means /= np.minimum(place, window)
     number = place + (returns.episodes - len(values) if isinstance(returns, EpisodeStats) else 0)
     series = [("dots", number, values, html.BLUE), ("line", number, means, html.ORANGE)]
     text = f"{len(values):,} episodes" + (
