@@ -1,5 +1,6 @@
 """Our buffer for Stable-Baselines3's off-policy algorithms. It is a module of its own, since it imports SB3."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ._files import optional
 from ._layout import Key, pack
 from .kernels.memory import WRITTEN
 from .pipe import Pipe
-from .replay import buffer
+from .replay.buffer import ReplayBuffer as Rows
 from .stages.merger import StepMerger
 from .steps import next_key
 
@@ -23,6 +24,7 @@ else:
     buffers = optional("stable_baselines3.common.buffers", "sb3")
 
 __all__ = ["ReplayBuffer"]
+_MOST_STAGED, _STAGED_SHARE = 32, 0.005  # Steps wait until there are that many, or that share of the rows held.
 
 
 class _Drained(Exception):
@@ -74,49 +76,72 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._merger = StepMerger(self._inbox, n_steps, gamma=gamma) if n_steps > 1 else None
         options = {"optimize_memory": optimize_memory_usage, "frame_axis": frame_axis, "memmap_dir": memmap_dir}
         seed = int(np.random.randint(2**31)) if seed is None else seed  # SB3 seeds that generator after it builds us.
-        self.buffer = buffer.ReplayBuffer(buffer_size, seed=seed, **options)
+        self._action_dtype = self._maybe_cast_dtype(action_space.dtype)
+        self._buffer = Rows(buffer_size, seed=seed, **options)
         shapes: Any = self.obs_shape
         parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {"": observation_space}
         self._fields = [
-            (name, ("obs", name) if name else "obs", (n_envs, *(shapes[name] if name else shapes)), space.dtype)
+            (name, ("obs", name) if name else "obs", shapes[name] if name else shapes, space.dtype)
             for name, space in parts.items()
         ]
-        self._lanes, self._ids = torch.arange(n_envs), np.zeros((2, n_envs), np.int64)
-        self._seen: list[np.ndarray] = []
+        self._staged: list[tuple[Any, ...]] = []  # The newest steps, which go in together.
+        self._episode, self._step = np.zeros((2, n_envs), np.int64)  # Of each env's next row, unless there is a break.
+        self._seen: list[np.ndarray] = []  # The newest `next_obs`.
+
+    @property
+    def buffer(self) -> Rows:
+        """The `fastrl_buffers.ReplayBuffer` with the rows."""
+        self._flush()
+        return self._buffer
+
+    def _flush(self) -> None:
+        if self._staged:
+            steps, self._staged = self._staged, []
+            self._store(*map(np.array, zip(*steps)))
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
-        done, leaves = np.array(done, bool), dict[Key, Tensor]()
-        timeout = [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos]
-        for name, key, shape, dtype in self._fields:
-            for each, given in ((key, obs), (next_key(key), next_obs)):
-                leaves[each] = from_numpy(np.ascontiguousarray(given[name] if name else given, dtype).reshape(shape))
-        action = np.ascontiguousarray(action, self._maybe_cast_dtype(self.action_space.dtype))
-        leaves["action"] = from_numpy(action.reshape(self.n_envs, self.action_dim))
-        leaves["reward"] = from_numpy(np.array(reward, np.float32))
-        leaves["truncated"] = from_numpy(truncated := done & timeout)
-        leaves["terminated"], leaves["env_id"] = from_numpy(done & ~truncated), self._lanes
-        if self._merger is None:
-            self.buffer.add(leaves)
-        elif (merged := self._merged(leaves, done)) is not None:
-            self.buffer.add(merged)
+        limited = [info.get("TimeLimit.truncated", False) for info in infos]
+        seen = [(each[name] if name else each).copy() for name, *_ in self._fields for each in (obs, next_obs)]
+        self._staged.append((action.copy(), reward.copy(), done.copy(), limited, *seen))
+        if len(self._staged) >= _MOST_STAGED:
+            self._flush()
 
-    def _merged(self, leaves: dict[Key, Tensor], done: np.ndarray) -> TensorDictBase | None:
+    def _store(self, action: Any, reward: Any, done: Any, limited: Any, *seen: np.ndarray) -> None:
+        """Each is `[steps, envs, ...]`."""
+        count, done = done.size, done.astype(bool)
+        truncated = done & limited & self.handle_timeout_termination
+        arrays: dict[Key, np.ndarray] = {"env_id": np.arange(count) % self.n_envs}
+        for (_, key, shape, dtype), *pair in zip(self._fields, seen[::2], seen[1::2]):
+            for each, given in zip((key, next_key(key)), pair):
+                arrays[each] = np.asarray(given, dtype).reshape(count, *shape)
+        arrays["action"] = np.asarray(action, self._action_dtype).reshape(count, self.action_dim)
+        columns = {"reward": np.asarray(reward, np.float32), "terminated": done ^ truncated, "truncated": truncated}
+        columns |= {} if self._merger is None else self._ids(done, seen)
+        arrays |= {name: column.reshape(count) for name, column in columns.items()}
+        leaves = {key: from_numpy(array) for key, array in arrays.items()}
+        if self._merger is None:
+            self._buffer.add(leaves)
+        else:
+            self._inbox.item = pack(leaves, (count,))
+            with suppress(_Drained):
+                self._buffer.add(next(self._merger))
+
+    def _ids(self, done: np.ndarray, seen: tuple[np.ndarray, ...]) -> dict[str, np.ndarray]:
         """A new `learn` resets the envs with no flag. That shows only in the observations, and is a break."""
-        episode, step = self._ids
-        for (_, key, _, _), seen in zip(self._fields, self._seen):
-            broken = (leaves[key].numpy() != seen).reshape(self.n_envs, -1).any(1) & (step > 0)
-            episode, step = episode + broken, step * ~broken
-        self._seen = [leaves[next_key(key)].numpy().copy() for _, key, _, _ in self._fields]
-        self._ids = np.array([episode + done, (step + 1) * ~done])
-        leaves |= {"episode_id": from_numpy(episode), "step_id": from_numpy(step)}
-        self._inbox.item = pack(leaves, (self.n_envs,))
-        try:
-            return next(self._merger)  # type: ignore[arg-type]
-        except _Drained:
-            return None
+        opens = np.concatenate([self._step[None] == 0, done[:-1]])
+        for obs, next_obs, last in zip(seen[::2], seen[1::2], self._seen or [each[:1] for each in seen[::2]]):
+            opens |= (obs != np.concatenate([last, next_obs[:-1]])).reshape(*done.shape, -1).any(2)
+        time = np.arange(len(done))[:, None]
+        step = time - np.maximum.accumulate(np.where(opens, time, -self._step))
+        episode = self._episode - (self._step == 0) + opens.cumsum(0)
+        self._episode, self._step = episode[-1] + done[-1], (step[-1] + 1) * ~done[-1]
+        self._seen = [each[-1:] for each in seen[1::2]]
+        return {"episode_id": episode, "step_id": step}
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        rows = self.buffer._sample(batch_size)
+        if len(self._staged) * self.n_envs > _STAGED_SHARE * len(self._buffer):
+            self._flush()
+        rows = self._buffer._sample(batch_size)
         keys = [key for _, key, _, _ in self._fields]
         obs, next_obs = (self._observed([rows[key] for key in each], env) for each in (keys, map(next_key, keys)))
         reward = rows["reward"] if env is None else from_numpy(self._normalize_reward(rows["reward"].numpy(), env))

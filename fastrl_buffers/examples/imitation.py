@@ -17,8 +17,8 @@ from fastrl_buffers.examples import ppo
 from fastrl_buffers.examples._run import Progress, make_env, parse
 
 NUM_ENVS, ROLLOUT, BATCH_SIZE, EPOCHS = 16, 1024, 256, 10
-LEARNING_RATE, CLIP, LAM, ENTROPY = 1e-3, 0.2, 0.9, 0.01  # The first falls to 0 over the run.
-GAMMA = 0.98  # Curiosity keeps its own, which looks further.
+LEARNING_RATE, CLIP, LAM = 1e-3, 0.2, 0.95  # The first falls to 0 over the run.
+GAIL_GAMMA = 0.98  # The other signals keep 0.99.
 PRETRAINING = 200  # Epochs.
 
 
@@ -37,19 +37,18 @@ def flags(parser: argparse.ArgumentParser) -> None:
 
 def make_signal(name: str, stepper: fb.GymStepper, args: argparse.Namespace) -> fb.RewardSignal:
     if name == "env":
-        return fb.Extrinsic(gamma=GAMMA)
+        return fb.Extrinsic()
     if name == "curiosity":
         return fb.Curiosity(stepper, strength=0.1, seed=args.seed)
-    return fb.GAIL(stepper, read_any(args.demos), gamma=GAMMA, use_actions=True, vail=name == "vail", seed=args.seed)
+    demos = read_any(args.demos)
+    return fb.GAIL(stepper, demos, gamma=GAIL_GAMMA, use_actions=True, vail=name == "vail", seed=args.seed)
 
 
 def loss(agent: Agent, batch: dict[str, Tensor], advantage: Tensor) -> Tensor:
     """The policy learns from the combined advantage, and each value head from its own target."""
-    distribution = agent.distribution(batch["obs"])
-    ratio = (distribution.log_prob(batch["action"]) - batch["log_prob"]).exp()
+    ratio = (agent.distribution(batch["obs"]).log_prob(batch["action"]) - batch["log_prob"]).exp()
     gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
-    error = agent.value(batch["obs"]) - batch["value_target"]
-    return 0.5 * error.square().mean() - (gain + ENTROPY * distribution.entropy()).mean()
+    return -gain.mean() + 0.5 * nn.functional.smooth_l1_loss(agent.value(batch["obs"]), batch["value_target"])
 
 
 def main() -> None:
@@ -80,8 +79,7 @@ def main() -> None:
             optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - progress.update())
             optimiser.zero_grad()
             loss(agent, batch, signals.combine(batch["advantage"], normalize=True)).backward()
-            for network in (agent.actor, agent.critic):
-                nn.utils.clip_grad_norm_(network.parameters(), 0.5, foreach=True)
+            nn.utils.clip_grad_norm_(agent.parameters(), 0.5, foreach=True)
             optimiser.step()
 
             signals.update(batch)
