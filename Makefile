@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
 
-.PHONY: run test install notebook bench api cluster learn imitate lerobot
+.PHONY: run test test-long install notebook bench api cluster learn imitate lerobot
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -12,7 +12,10 @@ test: .venv/has-test  ## Lint, check types and test.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m 'not long'
+
+test-long: .venv/has-test  ## The tests that train, kill processes or start many.
+	$(BIN)/pytest -n 2 -m long
 
 install: .venv/has-all  ## Install every extra.
 

@@ -58,8 +58,12 @@ def is_module(model: Any) -> bool:
 
 def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls it without gradients. A StopIteration from it must not pass for the end of the stream."""
+    enabled = torch.is_grad_enabled()
     try:
         with torch.set_grad_enabled(False):
             return function(*arguments) if timers.running is None else timers.within(name, function, *arguments)
     except StopIteration as error:
         raise RuntimeError(f"{name} raised StopIteration") from error
+    except BaseException:  # A Ctrl-C at either edge of the `with` would leave gradients off.
+        torch.set_grad_enabled(enabled)
+        raise

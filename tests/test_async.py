@@ -307,6 +307,7 @@ if sys.argv[2] == "killed":
 @pytest.mark.parametrize(
     ("method", "end"), [("fork", "exits"), ("fork", "killed"), ("spawn", "killed"), ("forkserver", "killed")]
 )
+@pytest.mark.long
 def test_a_cells_factories_work_and_nothing_outlives_the_parent(method, end):
     done = subprocess.run([sys.executable, "-c", SCRIPT, method, end], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0 if end == "exits" else -signal.SIGKILL, "")

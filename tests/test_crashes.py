@@ -54,6 +54,7 @@ def save_for_ever(folder, finished, ready):
         finished.value = count = count + 1
 
 
+@pytest.mark.long
 def test_200_kills_at_random_moments_lose_no_finished_checkpoint(buffer, tmp_path):
     finished, rng, torn = multiprocessing.RawValue("q", checked_count(tmp_path)), random.Random(0), 0
     for _ in range(200):

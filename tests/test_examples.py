@@ -28,12 +28,14 @@ def run(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("example", "steps"), [("ppo", 8000), ("dqn", 8000)])
+@pytest.mark.long
 def test_an_example_learns_and_draws_its_curve(run, tmp_path, example, steps):
     assert run(example, "--steps", steps, "--plot", tmp_path / "curve.png") > 80  # Random actions score 22.
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.xdist_group("ray")
+@pytest.mark.long
 def test_apex_runs_on_ray(run, tmp_path):
     assert run("apex", "--steps", 5000, "--checkpoint", tmp_path) > 0
     saved = fb.load(None, tmp_path)
@@ -52,11 +54,13 @@ def test_imitation_learns_from_a_dataset_alone_and_refuses_another_envs(run, tmp
         run("imitation", "--demos", demos, "--env", "Acrobot-v1", "--signals", "env", "curiosity", "--clone")
 
 
+@pytest.mark.long
 def test_ppo_learns_continuous_actions(run):
     assert run("ppo", "--env", "fastrl/Walk-v0", "--steps", 20_000) > -1.6  # One full stride scores -1.
 
 
 @pytest.mark.parametrize("offline", [0, 300])
+@pytest.mark.long
 def test_sac_learns_with_and_without_offline_rows(run, offline):
     assert run("sac", "--env", "fastrl/Walk-v0", "--steps", 1500, "--offline", offline) > -1.4
 
@@ -92,6 +96,7 @@ def test_wrong_flags_are_refused_before_training(run, capsys, flags, message):
 @pytest.mark.parametrize(
     ("example", "steps", "model"), [("ppo", 4000, "agent"), ("dqn", 2400, "agent"), ("sac", 800, "learner")]
 )
+@pytest.mark.long
 def test_a_run_that_is_killed_and_resumed_ends_with_the_same_weights(run, tmp_path, example, steps, model):
     flags = ["--steps", steps, "--save-every", steps // 8, "--checkpoint"]
     command = [sys.executable, "-m", f"fastrl_buffers.examples.{example}", *map(str, flags), tmp_path / "killed"]

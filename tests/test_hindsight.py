@@ -152,6 +152,7 @@ def success_after_training(unit):
     return np.mean([end["terminated"] for end in ends])
 
 
+@pytest.mark.long
 def test_an_agent_learns_to_flip_bits_with_hindsight_and_fails_without():
     assert success_after_training(fb.Hindsight(miss, compute_terminated=reached)) > 0.8
     assert success_after_training(None) < 0.1

@@ -50,6 +50,7 @@ def test_a_wheel_works_where_nothing_can_be_written(source, tmp_path):
             folder.chmod(0o755)
 
 
+@pytest.mark.long
 def test_a_git_url_works(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Test"]):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
+from fastrl_buffers._models import call
 
 from .envs import FORMS, Counting
 from .streams import to_rows
@@ -55,6 +56,7 @@ def merged(form):
 
 
 @pytest.mark.parametrize("form", ["list", "sync-NEXT_STEP", "sync-SAME_STEP", "sync-DISABLED"])
+@pytest.mark.long
 def test_the_off_policy_graph_goes_on_and_the_buffer_is_whole(form):
     for line in itertools.count():
         buffer = fb.ReplayBuffer(12, sampler=fb.Prioritized(), seed=0)
@@ -120,3 +122,12 @@ def test_links_frames_and_priorities_are_repaired(tmp_path, shared):
                 buffer.add(steps(0, start, 3))
             assert frames_used(buffer) == 9
     assert line > 150
+
+
+def test_ctrl_c_never_leaves_gradients_off(ctrl_c_in):
+    for i in range(300):
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            ctrl_c_in(1e-4 + i * 1e-6)
+            while True:
+                call("policy", int)
+        assert torch.is_grad_enabled()

@@ -61,7 +61,9 @@ FULL = {"sampler": fb.Prioritized(), "unit": fb.Sequences(3), "optimize_memory":
 options = pytest.mark.parametrize("options", [{}, FULL], ids=["plain", "full"])
 
 
-@pytest.mark.parametrize(("method", "options"), [("fork", {}), ("fork", FULL), ("spawn", FULL)])
+@pytest.mark.parametrize(
+    ("method", "options"), [("fork", {}), ("fork", FULL), pytest.param("spawn", FULL, marks=pytest.mark.long)]
+)
 def test_processes_add_and_sample_with_no_torn_row(tmp_path, method, options):
     context, buffer = multiprocessing.get_context(method), fb.ReplayBuffer(200, memmap_dir=tmp_path, **options)
     results = context.Queue()
@@ -238,6 +240,7 @@ def use_in_threads(buffers):
         list(pool.map(lambda buffer: [buffer.add(steps(0, 0, 50, 2000)) for _ in range(1500)], buffers))
 
 
+@pytest.mark.long
 def test_threads_of_two_processes_on_two_buffers_are_no_deadlock(tmp_path):
     buffers = [fb.ReplayBuffer(100, memmap_dir=tmp_path / name) for name in "ab"]
     worker = fork.Process(target=use_in_threads, args=(buffers,))

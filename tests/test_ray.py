@@ -135,6 +135,7 @@ class Told(fb.Pipe):
         return super().get_state()
 
 
+@pytest.mark.long
 def test_faults_in_an_actor_are_raised_here_and_lose_nothing(tmp_path):
     (file := tmp_path / "command").write_text("lane 0")
     (log := file.with_suffix(".log")).touch()
@@ -182,6 +183,7 @@ class Flaky(gym.Wrapper):
         return super().step(action)
 
 
+@pytest.mark.long
 def test_errors_by_chance_are_not_repeated_and_one_in_on_episode_loses_no_row(tmp_path):
     def make_pipe(first_env_id):
         return fb.EpisodeStats(fb.GymStepper(lambda: Flaky(gym.make("CartPole-v1")), seed=0, resume="replay"))
@@ -200,6 +202,7 @@ def test_errors_by_chance_are_not_repeated_and_one_in_on_episode_loses_no_row(tm
             fb.write_minari(pipe, tmp_path)
 
 
+@pytest.mark.long
 def test_ray_outlives_the_thread_that_started_it():
     ray.shutdown()
     with fb.Prefetch(fb.RayStepper(partial(merged, max_steps=20), num_actors=1)) as pipe:
@@ -208,6 +211,7 @@ def test_ray_outlives_the_thread_that_started_it():
             pipe.reset()
 
 
+@pytest.mark.long
 def test_an_actor_that_keeps_dying_is_given_up():
     pipe = fb.RayStepper(lambda first_env_id: os._exit(1), num_actors=1)
     with pipe, pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="actor 0 died 3 times"):
@@ -222,6 +226,7 @@ class WithError(fb.Pipe):
         return item.clone(False).set("error", (item["step_id"] == 3) * self.scale)
 
 
+@pytest.mark.long
 def test_actors_write_straight_to_shards_within_the_limiters_band(tmp_path):
     sampler, limiter = fb.Prioritized(eps=0), fb.RateLimiter(2, band=64, warmup=100)
     buffer = fb.ShardedBuffer(4000, num_shards=2, sampler=sampler, limiter=limiter)

@@ -160,6 +160,7 @@ def test_save_and_load_cover_it_and_a_lost_shard_is_restored_or_reported(buffer,
     assert (buffer.sizes(), buffer.losses) == ([0, 7, 8], 2)
 
 
+@pytest.mark.long
 def test_sequences_and_pooled_frames_work_since_a_lane_stays_on_one_shard(tmp_path):
     options = {"sampler": fb.Prioritized(1, 1, 0), "unit": fb.Sequences(3, burn_in=1), "optimize_memory": True}
     with fb.ShardedBuffer(200, num_shards=2, memmap_dir=tmp_path, **options) as buffer:
@@ -183,6 +184,7 @@ def test_sequences_and_pooled_frames_work_since_a_lane_stays_on_one_shard(tmp_pa
         buffer.sample(1)
 
 
+@pytest.mark.long
 def test_the_limiter_blocks_whichever_side_is_ahead_and_times_out():
     limiter = fb.RateLimiter(2, band=4, warmup=6, timeout=1)
     buffer = fb.ShardedBuffer(1000, num_shards=2, sampler=fb.Uniform(False), unit=fb.Episodes(), limiter=limiter)

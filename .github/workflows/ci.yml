@@ -18,6 +18,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: bash .ci/run
+      - run: make test-long
 
   image:
     runs-on: ubuntu-latest

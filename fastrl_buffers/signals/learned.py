@@ -135,7 +135,7 @@ class LearnedSignal(RewardSignal):
         """Only inside do dropout and batch norm of a user's encoder act. A NaN would spoil the signal for good."""
         if not all(value.isfinite().all() for each in values for value in each if value.is_floating_point()):
             raise ValueError(f"{type(self).__name__} got NaN or inf in 'obs' or 'action'; find it with a NanGuard")
-        with self._mode(True):
+        with self._mode(True), torch.enable_grad():
             yield
 
     @contextmanager
