@@ -65,10 +65,14 @@ def _running(pid):
         return False
 
 
-def sound(rows):
-    """Each row is a real step of a Counting env, under the ids that belong to it."""
+def sound(rows, gaps=False):
+    """Each row is a real step of a Counting env, under the ids that belong to it. With `gaps`, some may be missing."""
     real = all(row["next_obs"][0] == row["obs"][0] + 1 and row["obs"][0] % 10 == row["step_id"] % 10 for row in rows)
     starts = [(run[0]["env_id"], run[0]["episode_id"]) for run in reference.runs(rows)]
+    if gaps:
+        origins = {(row["env_id"], row["episode_id"], row["obs"][0] - row["step_id"]) for row in rows}
+        places = {(row["env_id"], row["episode_id"], row["step_id"]) for row in rows}
+        return real and len(origins) == len(set(starts)) and len(places) == len(rows)
     return real and len(starts) == len(set(starts))
 
 
@@ -245,7 +249,7 @@ def test_ctrl_c_at_any_moment_is_a_break(ctrl_c_in):
                     items.append(item)
                 ctrl_c_in(0)
             items.append(next(stepper))
-    assert sound(rows := to_rows(items))
+    assert sound(rows := to_rows(items), gaps=True)  # An interrupt may take a finished item on its way to us.
     assert sum(not reference.flagged(run[-1]) for run in reference.runs(rows)) > 50
 
 
