@@ -14,7 +14,7 @@ from tensordict import TensorDict
 import fastrl_buffers as fb
 
 from .harness import Table, race
-from .peers import BATCH, make_rows
+from .rows import BATCH, make_rows
 
 FIRST_BATCH = """
 import fastrl_buffers as fb

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 
 ROUNDS = 75
 ROUND_SECONDS = 0.03
+Jobs = dict[str, Callable[[], object]]
 
 
-def race(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
+def race(jobs: Jobs) -> dict[str, float]:
     """Each job's microseconds a call.
 
     The jobs take turns in short rounds, and each is timed against the first within a round, so that a slow
@@ -19,6 +20,12 @@ def race(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
     first = next(iter(jobs))
     unit = 1e6 * statistics.median(times[first] for times in rounds)
     return {name: unit * statistics.median(times[name] / times[first] for times in rounds) for name in jobs}
+
+
+def fastest(ways: list[Callable[[], object]]) -> Callable[[], object]:
+    """The fastest of a peer's ways to do one job."""
+    times = race({str(place): way for place, way in enumerate(ways)})
+    return ways[int(min(times, key=times.__getitem__))]
 
 
 def _warm_up(job: Callable[[], object]) -> float:

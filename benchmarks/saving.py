@@ -21,7 +21,8 @@ import fastrl_buffers as fb
 
 from .footprint import resident
 from .harness import Table
-from .peers import ACTION, OBS, make_rows
+from .peers.buffers import ACTION, OBS
+from .rows import make_rows
 
 WIDTH = sum(column.nbytes for column in make_rows(1).values())
 ROWS, ROUNDS, PART = 2 * 10**9 // WIDTH // 100 * 100, 11, 100
