@@ -9,20 +9,20 @@ import numpy as np
 import torch
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    """An integer of at least `least`. A float such as 1e6 counts as one."""
+def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
+    """An integer from `least` to `most`. A float such as 1e6 counts as one."""
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, Real) or not float(value).is_integer():
             raise TypeError(f"{name} must be an integer, not {value!r}")
         value = math.floor(value)
-    if not least <= value < 2**63:
-        raise ValueError(f"{name} must be {f'at least {least}' if value < least else 'below 2**63'}, not {value}")
-    return int(value)
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be {f'at least {least}' if value < least else f'at most {most:,}'}, not {value}")
+    return value
 
 
 def real(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     """A finite number from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, float | Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not (low <= float(value) <= high and math.isfinite(value)):
         bounds = f"finite and at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"

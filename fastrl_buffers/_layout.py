@@ -1,12 +1,14 @@
-"""TensorDicts at the edges, flat lists of checked tensors inside."""
+"""TensorDicts at the edges, flat lists of checked tensors or arrays inside."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, starmap
+from operator import attrgetter, itemgetter, mul
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy import empty
+from numpy import empty, ndarray
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor, from_numpy
 
@@ -16,13 +18,30 @@ NUMPY_DTYPES = {
     from_numpy(empty(0, code)).dtype: np.dtype(code)
     for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
 }
+_LEAVES, _ARRAY_DTYPES = frozenset((Tensor, ndarray)), frozenset(NUMPY_DTYPES.values())
+_HUGE = 16 << 20  # Bytes from which numpy allocates faster, since it asks for huge pages.
+_form = attrgetter("dtype", "shape", "flags.carray")
+
+
+class Arrays(NamedTuple):
+    """An item on its way between two of our stages, which saves them a tensor a key and a TensorDict."""
+
+    leaves: dict[Key, np.ndarray]
+    size: int
+
+
+def as_item(item: Any) -> TensorDictBase:
+    """An item as users get it."""
+    if type(item) is not Arrays:
+        return item
+    return pack(dict(zip(item.leaves, map(from_numpy, item.leaves.values()))), (item.size,))
 
 
 def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
     """The leaves of nested mappings, under a string at the top and a tuple of strings below it."""
     leaves: dict[Key, Any] = {}
     for key, value in tree.items():
-        if type(value) is Tensor or not isinstance(value, Mapping) or is_non_tensor(value):
+        if type(value) in _LEAVES or not isinstance(value, Mapping) or is_non_tensor(value):
             leaves[key] = value
         else:
             leaves.update({(*path(key), *path(inner)): leaf for inner, leaf in flatten(value).items()})
@@ -81,6 +100,8 @@ def as_tensor(name: Key, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         if value.layout is not torch.strided or value.is_nested or value.is_quantized:
             raise TypeError(f"{name!r} is a sparse, nested or quantized tensor; make it a plain dense one")
+        if type(value) is Tensor and not (value.requires_grad or value.is_conj() or value.is_neg()):
+            return value
         return value.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
     try:
         if is_non_tensor(value):
@@ -95,11 +116,12 @@ def as_tensor(name: Key, value: Any) -> Tensor:
 
 def as_array(name: Key, value: Any) -> np.ndarray:
     """An array on the host, which may share memory with `value`."""
-    if type(value) is not Tensor or value.dtype not in NUMPY_DTYPES:
-        value = as_tensor(name, value)
-        if value.dtype not in NUMPY_DTYPES:
-            value = value.float()
-    return value.numpy(force=True)
+    if type(value) is Tensor and value.dtype in NUMPY_DTYPES:
+        return value.numpy(force=True)
+    if type(value) is ndarray and value.dtype in _ARRAY_DTYPES and value.flags.carray:
+        return value
+    tensor = as_tensor(name, value)
+    return (tensor if tensor.dtype in NUMPY_DTYPES else tensor.float()).numpy(force=True)
 
 
 def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
@@ -107,16 +129,22 @@ def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
 
 
 def unpack(item: Any) -> tuple[dict[Key, Any], int]:
-    """The leaves and row count of a TensorDict with one batch dimension, or of a mapping of arrays."""
-    if type(item) is TensorDict or isinstance(item, TensorDictBase):  # The second test is slow.
+    """The leaves and row count of a TensorDict with one batch dimension, or of a mapping of arrays.
+
+    The one use of a TensorDict's private dict, which saves a tenth of an `add`.
+    """
+    if type(item) is Arrays:
+        return item
+    if type(item) is TensorDict or (type(item) is not dict and isinstance(item, TensorDictBase)):  # That is slow.
         size = item.batch_size
         if len(size) != 1:
             raise ValueError(
                 f"an item needs one batch dimension, but its batch_size is {list(size)}; "
                 "give it batch_size=[rows], or call .reshape(-1)"
             )
-        return flatten(item), size[0]
-    if not isinstance(item, Mapping):
+        leaves = item._tensordict.copy() if type(item) is TensorDict else dict(item.items())
+        return (leaves if _LEAVES.issuperset(map(type, leaves.values())) else flatten(leaves)), size[0]
+    if type(item) is not dict and not isinstance(item, Mapping):
         raise TypeError(f"an item must be a TensorDict or a mapping of arrays, not {type(item).__name__}")
     leaves = flatten(item)
     for key, leaf in leaves.items():
@@ -136,6 +164,22 @@ def recogniser(tensors: list[Tensor]) -> Callable[..., bool]:
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def allocator(forms: list[tuple[tuple[int, ...], torch.dtype]]) -> Callable[[], list[Tensor]]:
+    """Makes uninitialised, contiguous CPU tensors of these shapes and dtypes.
+
+    The one use of the private allocator of torch's compiled code, which takes a quarter of `torch.empty`'s time.
+    """
+    guards: Any = torch._C._dynamo.guards
+    plans = [(shape, (*accumulate(shape[:0:-1], mul, initial=1),)[::-1], dtype) for shape, dtype in forms]
+    return lambda: [*starmap(guards._empty_strided_cpu, plans)]
+
+
+def _array_recogniser(layout: "Layout", count: int) -> Callable[..., bool]:
+    """Tells if its arguments are contiguous numpy arrays that hold `count` rows of the layout."""
+    forms = [(dtype, (count, *shape), True) for shape, dtype in layout._array_forms]
+    return lambda *values: {*map(type, values)} == {ndarray} and [*map(_form, values)] == forms
+
+
 class Field(NamedTuple):
     """One key's dtype, and its shape per row."""
 
@@ -152,6 +196,7 @@ class Layout:
 
     def __init__(self, fields: dict[Key, Field], device: torch.device = CPU, *, within: "Layout | None" = None) -> None:
         self.fields, self.device = fields, device
+        self.target = None if device == CPU else device  # As `pack` takes it: on the CPU nothing needs moving.
         self.keys = tuple(fields)
         self.offsets: dict[Key, int] = within.offsets if within else {}
         self.width: int = within.width if within else 0
@@ -160,8 +205,11 @@ class Layout:
             self.width += field.nbytes
         places = [(self.offsets[key], field.nbytes) for key, field in fields.items()]
         self.columns = np.array(places, np.int64).reshape(-1, 2)
-        self._known: dict[int, Callable[..., bool]] = {}  # By row count, what tells tensors that passed `check`.
-        self._plans: tuple[tuple[int, ...], list[Any]] = ((-1,), [])  # For the last size given to `empty`.
+        self.plain = device == CPU and all(field.dtype in NUMPY_DTYPES for field in fields.values())  # Arrays hold it.
+        self._pick = itemgetter(*self.keys) if len(fields) > 1 else None
+        self._known: dict[int, Callable[..., bool]] = {}  # By row count, what tells values that passed `check`.
+        self._array_forms = [(shape, NUMPY_DTYPES.get(dtype)) for dtype, shape in fields.values()]
+        self._allocator: tuple[Any, Any] = None, None  # For the last size given to `empty`.
 
     @classmethod
     def of(cls, leaves: Mapping[Key, Any], device: torch.device | None = None) -> "Layout":
@@ -187,41 +235,44 @@ class Layout:
         """Some of the keys, each at the place that it has in this layout's rows."""
         return Layout({key: self.fields[key] for key in keys}, self.device, within=self)
 
-    @property
-    def target(self) -> torch.device | None:
-        """The device as `pack` takes it: None for the CPU, where nothing needs moving."""
-        return None if self.device == CPU else self.device
-
     def has(self, name: str) -> bool:
         """Whether `name` is a key, or the top of nested ones."""
         return any(path(key)[0] == name for key in self.keys)
 
     def check(self, leaves: Mapping[Key, Any], count: int) -> "Rows":
         """Checks that the leaves are `count` rows of this layout, and makes them safe to copy by address."""
-        tensors: list[Any] = [*map(leaves.get, self.keys)]
+        try:
+            values = self._pick(leaves) if self._pick else [leaves[key] for key in self.keys]
+        except KeyError:
+            raise self._other_keys(leaves) from None
+        if len(leaves) != len(values):
+            raise self._other_keys(leaves)
         known = self._known.get(count)
-        if known is None or len(leaves) != len(tensors) or not known(*tensors):
-            if leaves.keys() != self.fields.keys():
-                raise self._other_keys(leaves)
-            tensors = [self._conform(key, leaves[key], (count, *field.shape)) for key, field in self.fields.items()]
+        if known is None or not known(*values):
+            if not (self.plain and (known := _array_recogniser(self, count))(*values)):
+                values = [self._conform(key, leaves[key], (count, *field.shape)) for key, field in self.fields.items()]
+                known = recogniser(values)
             if len(self._known) > 256:
                 self._known.clear()
-            self._known[count] = recogniser(tensors)
-        return Rows(self, count, tensors)
+            self._known[count] = known  # type: ignore[assignment]
+        return Rows(self, count, values)
 
     def empty(self, size: tuple[int, ...]) -> list[Tensor]:
-        """Uninitialised CPU tensors for a batch of rows. numpy allocates them faster, where it has the dtype."""
-        cached, plans = self._plans
+        """Uninitialised CPU tensors for a batch of rows."""
+        cached, allocate = self._allocator
         if cached != size:
-            plans = [((*size, *shape), dtype, NUMPY_DTYPES.get(dtype)) for dtype, shape in self.fields.values()]
-            self._plans = size, plans
-        return [
-            torch.empty(shape, dtype=dtype, device=CPU) if twin is None else from_numpy(empty(shape, twin))
-            for shape, dtype, twin in plans
-        ]
+            if self.plain and math.prod(size) * self.width > _HUGE:
+                return [*map(from_numpy, self.empty_arrays(size))]
+            allocate = allocator([((*size, *shape), dtype) for dtype, shape in self.fields.values()])
+            self._allocator = size, allocate
+        return allocate()
+
+    def empty_arrays(self, size: tuple[int, ...]) -> list[np.ndarray]:
+        """The same in numpy, for a layout that is `plain`."""
+        return [empty(size + shape, dtype) for shape, dtype in self._array_forms]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_known": {}}
+        return vars(self) | {"_known": {}, "_allocator": (None, None)}
 
     def _conform(self, key: Key, leaf: Any, shape: tuple[int, ...]) -> Tensor:
         tensor, dtype = as_tensor(key, leaf), self.fields[key].dtype
@@ -244,12 +295,19 @@ class Layout:
 
 
 class Rows:
-    """`count` rows whose tensors are contiguous, and have the dtypes, shapes and device of `layout`."""
+    """`count` rows whose `values` are contiguous, and have the dtypes, shapes and device of `layout`.
 
-    __slots__ = ("count", "layout", "tensors")
+    They are all tensors, or all numpy arrays.
+    """
 
-    def __init__(self, layout: Layout, count: int, tensors: list[Tensor]) -> None:
-        self.layout, self.count, self.tensors = layout, count, tensors
+    __slots__ = ("count", "layout", "values")
+
+    def __init__(self, layout: Layout, count: int, values: Sequence[Any]) -> None:
+        self.layout, self.count, self.values = layout, count, values
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [from_numpy(value) if type(value) is ndarray else value for value in self.values]
 
     def leaves(self) -> dict[Key, Tensor]:
         return dict(zip(self.layout.keys, self.tensors))

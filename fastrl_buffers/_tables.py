@@ -42,11 +42,11 @@ class PackedTable:
         self.data = np.empty((capacity, layout.width), np.uint8) if data is None else data
 
     def append(self, rows: Rows) -> None:
-        memory.append(self.data, self.counters, rows.layout.columns, rows.tensors, rows.count)
+        memory.append(self.data, self.counters, rows.layout.columns, rows.values, rows.count)
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         """Overwrites the columns that `rows` has, at distinct serial numbers, one a row."""
-        memory.scatter(self.data, serials.reshape(rows.count), rows.layout.columns, rows.tensors)
+        memory.scatter(self.data, serials.reshape(rows.count), rows.layout.columns, rows.values)
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
         """New tensors of all columns, or of those in `part`, for int64 `serials` of any batch shape."""
@@ -54,6 +54,12 @@ class PackedTable:
         tensors = layout.empty(serials.shape)
         memory.gather(self.data, serials if serials.ndim == 1 else serials.reshape(-1), layout.columns, tensors)
         return dict(zip(layout.keys, tensors))
+
+    def read_arrays(self, serials: np.ndarray, part: Layout) -> list[np.ndarray]:
+        """The same for one dimension of `serials` and a `plain` part, as a list of arrays."""
+        arrays = part.empty_arrays(serials.shape)
+        memory.gather(self.data, serials, part.columns, arrays)
+        return arrays
 
 
 class TensorTable:

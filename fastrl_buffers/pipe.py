@@ -13,6 +13,7 @@ from torch.utils.data import IterDataPipe
 from torchdata.nodes import BaseNode, Loader
 
 from . import timers
+from ._layout import Arrays, as_item
 
 T = TypeVar("T")
 State = dict[str, Any]
@@ -61,13 +62,16 @@ class Pipe(BaseNode):
         return _Loop(self)
 
     def __next__(self) -> TensorDictBase:
+        return self._advance(self.next)
+
+    def _advance(self, make: Callable[[], T]) -> T:
         if not self._ready:
             self._start()
         if timers.running is None or not self._timed:
-            item = self.next()
+            item = make()
         else:
             start = perf_counter()
-            item = timers.within(type(self).__name__, self.next)
+            item = timers.within(type(self).__name__, make)
             self._seconds, self._timed_items = self._seconds + perf_counter() - start, self._timed_items + 1
         self._emitted += 1
         return item
@@ -141,6 +145,28 @@ class Pipe(BaseNode):
         settings = ", ".join(f"{name.lstrip('_')}={getattr(self, name)!r}" for name in self._shown)
         source = repr(self.source) if isinstance(self.source, Pipe) else type(self.source).__name__
         return f"{'' if self.source is None else f'{source} -> '}{type(self).__name__}({settings})"
+
+
+class ArrayPipe(Pipe):
+    """A stage that works on arrays. They become a TensorDict, unless the next stage takes them through `pull`."""
+
+    def _next(self) -> Arrays | TensorDictBase:
+        raise NotImplementedError
+
+    def next(self) -> TensorDictBase:
+        return as_item(self._next())
+
+
+def unchanged(method: Any, ours: Any) -> bool:
+    """Whether a bound method is this function of ours, and not a user's, which is owed TensorDicts."""
+    return getattr(method, "__func__", None) is ours
+
+
+def pull(source: Any) -> Any:
+    """`next(source)`, for a caller that takes `Arrays` too."""
+    if unchanged(getattr(source, "next", None), ArrayPipe.next) and type(source).__next__ is Pipe.__next__:
+        return source._advance(source._next)
+    return next(source)
 
 
 class _Loop(Iterator[TensorDictBase]):

@@ -11,6 +11,7 @@ from ._layout import CPU, Field, Key, Layout, Rows, path, unpack
 from ._tables import PackedTable, Table, new_table
 from .kernels import lanes, memory
 from .kernels.returns import REWARD
+from .pipe import pull
 
 IDS = ("env_id", "episode_id", "step_id")
 FLAGS = ("terminated", "truncated")
@@ -66,14 +67,14 @@ def _marks_first(layout: Layout) -> Layout:
 
 
 def _host_columns(rows: Rows, part: Layout) -> Rows:
-    columns = [rows.tensors[rows.layout.keys.index(key)] for key in part.keys]
-    return Rows(part, rows.count, columns if rows.layout.device == CPU else [column.cpu() for column in columns])
+    columns = [*map(rows.values.__getitem__, map(rows.layout.keys.index, part.keys))]
+    return Rows(part, rows.count, columns if rows.layout.target is None else [column.cpu() for column in columns])
 
 
 def marks_of(rows: Rows) -> np.ndarray:
     """Rows whose marks a `StepReader` has admitted, as `lanes.MARK` records."""
     data = np.empty((rows.count, MARKS.width), np.uint8)
-    memory.scatter(data, np.arange(rows.count), MARKS.columns, _host_columns(rows, MARKS).tensors)
+    memory.scatter(data, np.arange(rows.count), MARKS.columns, _host_columns(rows, MARKS).values)
     return np.frombuffer(data, lanes.MARK)
 
 
@@ -95,11 +96,11 @@ class StepReader:
         self._disturbed = False  # An exception passed through, so rows may have been lost.
 
     def pull(self, source: Iterator[Any]) -> tuple[Any, Rows]:
-        """The next item that has rows, and those rows with all three ids. A bad item changes nothing."""
+        """The next item that has rows, perhaps as `Arrays`, and those with all three ids. A bad one changes nothing."""
         disturbed, self._disturbed = self._disturbed, True
         count = 0
         while not count:
-            item = next(source)
+            item = pull(source)
             leaves, count = unpack(item)
         return item, self.read(leaves, count, disturbed)
 

@@ -81,14 +81,14 @@ def test_processes_add_and_sample_with_no_torn_row(tmp_path, method, options):
 @options
 def test_a_writer_that_is_killed_blocks_nobody_and_tears_nothing(tmp_path, options):
     buffer, unsettled = fb.ReplayBuffer(100, memmap_dir=tmp_path, **options), 0
-    buffer.add(steps(0, 0, 40, 5000))
+    buffer.add(steps(0, 0, 100, 5000))
     for attempt in range(200):
         writer = fork.Process(target=write_for_ever, args=(buffer, attempt % 9 + 1))
         writer.start()
         time.sleep(0.03 + attempt % 10 / 1000)
         writer.kill()
         writer.join()
-        unsettled += buffer._counters[2]
+        unsettled += bool(buffer._counters[2] or len(buffer) < 100)  # It was killed inside an add.
         assert_whole(buffer[:])
         assert_whole(buffer.sample(100))
         if unsettled == 10:

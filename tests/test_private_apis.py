@@ -3,11 +3,13 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 
-from fastrl_buffers._layout import flatten, pack, recogniser
+from fastrl_buffers._layout import allocator, flatten, pack, recogniser, unpack
+from fastrl_buffers.kernels import memory
 
 
 @pytest.mark.parametrize("device", [None, torch.device("meta")])
@@ -29,6 +31,30 @@ def test_torchs_guards_tell_every_difference_that_matters_to_a_raw_copy():
     kinds = [usual.view(torch.float64), usual.to("meta"), usual.to_sparse(), torch.nn.Parameter(usual, False)]
     for odd in (*views, *kinds, usual.numpy(), None):
         assert not is_usual(usual, odd)
+
+
+def test_a_tensordicts_private_dict_holds_its_items_and_is_not_handed_out():
+    item = TensorDict({"a": torch.ones(2), "b": torch.ones(2)}, [2]).rename_key_("a", "c").lock_()
+    leaves, count = unpack(item)
+    assert ([(key, id(leaf)) for key, leaf in leaves.items()], count) == ([(k, id(v)) for k, v in item.items()], 2)
+    leaves.clear()
+    assert set(item.keys()) == {"b", "c"}
+
+
+def test_torchs_private_allocator_makes_what_the_public_one_does():
+    forms = [((3,), torch.bool), ((2, 1, 5), torch.bfloat16), ((0, 3), torch.int64), ((4, 0, 2), torch.complex64)]
+    with torch.device("meta"):
+        made = allocator(forms)()
+    for tensor, (shape, dtype) in zip(made, forms, strict=True):
+        assert (type(tensor), tensor.shape, tensor.dtype, tensor.is_cpu) == (torch.Tensor, shape, dtype, True)
+        assert tensor.is_contiguous()
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def test_an_arrays_data_is_found_from_its_id():
+    table, source = np.zeros((2, 3), np.uint8), np.arange(9, dtype=np.uint8)[3:].reshape(2, 3)
+    memory.scatter(table, np.array([1, 0]), np.array([[0, 3]]), [source])
+    assert table.tolist() == [[6, 7, 8], [3, 4, 5]]
 
 
 FINALIZER = """

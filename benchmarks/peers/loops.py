@@ -11,6 +11,7 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common import buffers as sb3
 from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv
 from tensordict import TensorDict
 from tianshou.algorithm import Algorithm
@@ -108,24 +109,36 @@ def loop(num_envs: int) -> Jobs:
     }
 
 
+class LeanPolicy(ActorCriticPolicy):
+    """The networks of SB3's MlpPolicy, without the checks and distribution objects that take most of its time."""
+
+    def act(self, obs: torch.Tensor) -> dict[str, torch.Tensor]:
+        log_probs = self.action_net(self.mlp_extractor.policy_net(obs)).log_softmax(1)
+        action = log_probs.exp().multinomial(1)
+        return {"action": action[:, 0], "log_prob": log_probs.gather(1, action)[:, 0]}
+
+    def predict_values(self, obs: torch.Tensor) -> torch.Tensor:
+        return self.value_net(self.mlp_extractor.value_net(obs))
+
+    def forward(self, obs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        chosen = self.act(obs)
+        return chosen["action"], self.predict_values(obs), chosen["log_prob"]
+
+
 def on_policy(num_envs: int = 8, steps: int = 128, epochs: int = 4) -> Jobs:
-    """A rollout, its GAE and its minibatches, without the updates. Both sides call one MlpPolicy of SB3's.
+    """A rollout, its GAE and its minibatches, without the updates. Both sides call one LeanPolicy.
 
     SB3 asks for the values at every step, and AdvantageBuffer once a rollout.
     """
     env = DummyVecEnv([partial(gym.make, "CartPole-v1")] * num_envs)
-    model = PPO("MlpPolicy", env, n_steps=steps, gamma=GAMMA, gae_lambda=LAM, seed=0, device="cpu")
+    model = PPO(LeanPolicy, env, n_steps=steps, gamma=GAMMA, gae_lambda=LAM, seed=0, device="cpu")
     callback = model._setup_learn(steps * num_envs, ConvertCallback(None))[1]
 
     def theirs() -> list[Any]:
         model.collect_rollouts(env, callback, model.rollout_buffer, steps)
         return [batch for _ in range(epochs) for batch in model.rollout_buffer.get(BATCH)]
 
-    def policy(obs: torch.Tensor) -> dict[str, torch.Tensor]:
-        choices = model.policy.get_distribution(obs)
-        action = choices.sample()
-        return {"action": action, "log_prob": choices.log_prob(action)}
-
+    policy = model.policy.act
     pipe = fb.GymStepper("CartPole-v1", policy, num_envs=num_envs, seed=0)
     pipe = fb.AdvantageBuffer(pipe, model.policy.predict_values, size=steps * num_envs, gamma=GAMMA, lam=LAM)
     pipe = fb.Minibatcher(pipe, BATCH, epochs=epochs, seed=0)

@@ -5,16 +5,15 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from .. import timers
-from .._checks import function, generator, whole
-from .._layout import Key
-from ..pipe import Pipe, State
+from .._checks import generator, whole
+from .._layout import Arrays, Key
+from ..pipe import ArrayPipe, State
 from ..steps import VERSION
 from .actor import Actor
-from .ledger import Lanes, Ledger
+from .ledger import Item, Lanes, Ledger
 from .limits import ActionLimits
 from .resume import Restart
 
@@ -33,7 +32,7 @@ class Envs(Protocol):
 
     def step(self, action: list[Any], lanes: Lanes) -> Any: ...
 
-    def record(self, action: list[Any], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase: ...
+    def record(self, action: list[Any], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> Item: ...
 
     def close(self) -> None: ...
 
@@ -44,7 +43,7 @@ def replays(resume: Any) -> bool:
     return bool(resume == "replay")
 
 
-class Stepper(Pipe):
+class Stepper(ArrayPipe):
     """A subclass opens its envs once the arguments here have passed, and hands them to `_use`."""
 
     _shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
@@ -67,7 +66,7 @@ class Stepper(Pipe):
         if not isinstance(limits, ActionLimits | None):
             raise TypeError(f"limits must be an ActionLimits, such as fb.ActionLimits(), not {limits!r}")
         self._rng, self._limits = generator(seed, 3, first_env_id), limits
-        self._actor = Actor(None if policy is None else function("policy", policy), hidden, self._rng)
+        self._actor = Actor(policy, hidden, self._rng)
         self.steps = self._steps_at_reset = 0
         self._next_seed = self._reset_seed()
         self._lost = True  # The envs' state is not the ledger's, so they must start anew.
@@ -107,7 +106,7 @@ class Stepper(Pipe):
         if self._lost or failures > 1:
             self._lost, self._next_seed = True, self._reset_seed()
 
-    def next(self) -> TensorDictBase:
+    def _next(self) -> Item:
         if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
             raise StopIteration
         if self._due is not None:
@@ -119,7 +118,7 @@ class Stepper(Pipe):
                 if lost:
                     self._restart(self._envs.ledger.next_episode_ids(), self._next_seed)
                 rows = self._step(self._envs.ready())
-                self._lost, count = False, rows.batch_size[0]
+                self._lost, count = False, rows.size if type(rows) is Arrays else len(rows)
         except StopIteration as error:
             raise RuntimeError("an env raised StopIteration") from error
         self.steps += count
@@ -164,7 +163,7 @@ class Stepper(Pipe):
                 stacklevel=3,
             )
 
-    def _step(self, lanes: Lanes) -> TensorDictBase:
+    def _step(self, lanes: Lanes) -> Item:
         envs, actions = self._envs, self._envs.ledger.actions
         self._lost = False  # A policy that fails loses nothing.
         given, extras = self._actor.act(lanes)

@@ -1,7 +1,7 @@
 """The bookkeeping that turns the steps of a fixed set of lanes into rows of the step stream."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -11,13 +11,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from .._checks import flag, usable_device, whole
-from .._layout import NUMPY_DTYPES, Key, as_array, as_tensor, flatten, pack, path
+from .._layout import CPU, NUMPY_DTYPES, Arrays, Key, as_array, as_tensor, flatten, pack, path
 from ..kernels import counters
 from ..steps import FLAGS, IDS, next_key
 from .choices import Choices
 from .spaces import SpaceCodec, cast, numbers
 
 Lanes = np.ndarray | None  # Positions in rising order, or None for all.
+Item: TypeAlias = Arrays | TensorDictBase
 _REWARD, _FLAG = np.dtype(np.float32), np.dtype(np.bool_)
 
 
@@ -205,7 +206,7 @@ class Ledger:
                     f"the extra {key!r} has shape {list(tensor.shape)}, but needs a first dimension of "
                     f"{count}, one entry for each env"
                 )
-            copies[key] = tensor.to(self.device or "cpu", memory_format=torch.contiguous_format, copy=True)
+            copies[key] = tensor.to(self.device or CPU, memory_format=torch.contiguous_format, copy=True)
         return copies
 
     def executed(self, action: list[np.ndarray], entries: Sequence[Any]) -> None:
@@ -229,7 +230,7 @@ class Ledger:
         info: list[Any],
         extras: dict[Key, Tensor],
         lanes: Lanes = None,
-    ) -> TensorDictBase:
+    ) -> Item:
         """One step of the `lanes`, as rows for those that are not waiting, which may be none.
 
         `action`, `info` and `extras` must be copies in the stream's dtypes already.
@@ -245,13 +246,17 @@ class Ledger:
             for leaf, after in zip(self.seen, seen):
                 leaf[lanes] = after
         scalars = reward.astype(_REWARD, "C"), terminated, truncated, *numbered
-        leaves = self._tensors(self._keys, [*before, *action, *seen, *info, *scalars])
+        leaves = dict(zip(self._keys, (*before, *action, *seen, *info, *scalars)))
         if self.labels:
-            leaves.update({key: torch.from_numpy(column[lanes]) for key, column in self.labels.items()})
-        leaves.update(extras)
+            leaves.update({key: column[lanes] for key, column in self.labels.items()})
 
         count = counters.advance(ids, self.waiting, lanes, terminated, truncated, self._real)
         if count < len(lanes):
-            real = torch.from_numpy(self._real[:count])
-            leaves = {key: leaf.index_select(0, real.to(leaf.device)) for key, leaf in leaves.items()}
-        return pack(leaves, (count,), self.device)
+            real = self._real[:count]
+            leaves = {key: leaf[real] for key, leaf in leaves.items()}
+            extras = {key: leaf.index_select(0, torch.from_numpy(real).to(leaf.device)) for key, leaf in extras.items()}
+        if self.device or self._bfloat or (extras and any(leaf.dtype not in NUMPY_DTYPES for leaf in extras.values())):
+            return pack(self._tensors([*leaves], leaves.values()) | extras, (count,), self.device)
+        for key, leaf in extras.items():
+            leaves[key] = leaf.numpy()
+        return Arrays(leaves, count)

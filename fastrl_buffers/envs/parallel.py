@@ -8,14 +8,13 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from tensordict import TensorDictBase
 
 from .. import timers
 from .._checks import flag, generator, real, whole
 from ..pipe import State
 from .base import Stepper
 from .crew import Crew
-from .ledger import Lanes, Options
+from .ledger import Item, Lanes, Options
 from .limits import ActionLimits
 from .opening import entries, is_recipe, require_count
 from .workers import WorkerEnvs
@@ -104,7 +103,7 @@ class AsyncStepper(Stepper):
         self._draining |= policy is not self.policy
         super()._set_policy(policy)
 
-    def _step(self, lanes: Lanes) -> TensorDictBase:
+    def _step(self, lanes: Lanes) -> Item:
         draining, self._draining = self._draining and self._workers.busy, False
         if not draining and (lanes is None or len(lanes)):
             return super()._step(lanes)

@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDictBase
 
-from .._layout import as_tensor, flatten
+from .._layout import as_item, as_tensor, flatten
 from .ledger import Options
 from .single import SingleEnvs
 from .spaces import numbers
@@ -86,6 +86,6 @@ class Recorder:
             leaves = {key: as_tensor(key, leaf)[None] for key, leaf in leaves.items()}
         else:
             given = ledger.actions.split(action, ledger.count)
-        rows = envs.record(ledger.actions.store(given), result, ledger.copy_extras(leaves, ledger.count), None)
+        rows = as_item(envs.record(ledger.actions.store(given), result, ledger.copy_extras(leaves, ledger.count), None))
         self.steps += len(rows)
         return rows

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
-from .._layout import as_array
+from .._layout import as_array, unpack
 from .carry import Carry
-from .ledger import Lanes, Ledger
+from .ledger import Item, Lanes, Ledger
 from .single import SingleEnvs
 from .spaces import rewards
 
@@ -74,7 +73,7 @@ class Restart:
 
     def acted(self, action: Sequence[Any], lanes: Lanes) -> None: ...
 
-    def rewarded(self, rows: TensorDictBase, lanes: Lanes) -> None: ...
+    def rewarded(self, rows: Item, lanes: Lanes) -> None: ...
 
     def get_state(self, ledger: Ledger, lost: bool) -> dict[str, Any]:
         return {"carried": [carry.take(self._started) for carry in self._carries]}
@@ -109,8 +108,10 @@ class EpisodeReplay(Restart):
         for row, lane in enumerate(range(len(self._tapes)) if lanes is None else lanes.tolist()):
             self._tapes[lane].append([leaf[row : row + 1] for leaf in action])
 
-    def rewarded(self, rows: TensorDictBase, lanes: Lanes) -> None:
-        for lane, paid in zip(range(len(self._tapes)) if lanes is None else lanes, _paid(rows["reward"]).tolist()):
+    def rewarded(self, rows: Item, lanes: Lanes) -> None:
+        for lane, paid in zip(
+            range(len(self._tapes)) if lanes is None else lanes, _paid(unpack(rows)[0]["reward"]).tolist()
+        ):
             self._tapes[lane].reward += paid
 
     def get_state(self, ledger: Ledger, lost: bool) -> dict[str, Any]:
@@ -175,8 +176,8 @@ class RunReplay(Restart):
     def acted(self, action: Sequence[Any], lanes: Lanes) -> None:
         self._tape.append([as_array("action", leaf) for leaf in action])
 
-    def rewarded(self, rows: TensorDictBase, lanes: Lanes) -> None:
-        self._tape.reward += _paid(rows["reward"]).sum().item()
+    def rewarded(self, rows: Item, lanes: Lanes) -> None:
+        self._tape.reward += _paid(unpack(rows)[0]["reward"]).sum().item()
 
     def get_state(self, ledger: Ledger, lost: bool) -> dict[str, Any]:
         replay = {} if lost else {"run": self._tape.get_state(), "position": ledger.position()}

@@ -5,13 +5,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from .. import timers
 from .._layout import Key
 from .info import single_column
-from .ledger import Lanes, Ledger, Options
+from .ledger import Item, Lanes, Ledger, Options
 from .spaces import frames, rewards, stack
 
 Spaces = tuple[gym.Space[Any], gym.Space[Any]]
@@ -85,7 +84,7 @@ class SingleEnvs:
         executed = () if name is None else [entries.get(name) for entries in infos]
         return seen, rewards(reward, len(results)), terminated, truncated, info, executed
 
-    def record(self, action: list[Any], results: Any, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase:
+    def record(self, action: list[Any], results: Any, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
         seen, reward, terminated, truncated, info, executed = self.read(results, lanes)
         if executed:
             self.ledger.executed(action, executed)

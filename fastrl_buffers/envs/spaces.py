@@ -79,6 +79,9 @@ class SpaceCodec:
     def __init__(self, name: str, space: Space[Any], floats: np.dtype | None, team: tuple[int, ...] = ()) -> None:
         self.name, self.space = name, space
         self.leaves = [leaf._replace(shape=(*team, *leaf.shape)) for leaf in self._walk(space, (), floats)]
+        self._keys, self._dtypes, self._own_dtypes = zip(
+            *((leaf.key, leaf.dtype, leaf.space.dtype) for leaf in self.leaves)
+        )
 
     def _walk(self, space: Any, route: tuple[Any, ...], floats: np.dtype | None) -> Iterator[Leaf]:
         key = (self.name, *map(str, route)) if route else self.name
@@ -123,11 +126,11 @@ class SpaceCodec:
 
     def store(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Copies in the stream's dtypes."""
-        return [cast(leaf.key, array, leaf.dtype) for leaf, array in zip(self.leaves, arrays)]
+        return [*map(cast, self._keys, arrays, self._dtypes)]
 
     def for_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Copies in the space's dtypes."""
-        return [cast(leaf.key, array, leaf.space.dtype) for leaf, array in zip(self.leaves, arrays)]
+        return [*map(cast, self._keys, arrays, self._own_dtypes)]
 
     def nest(self, parts: Sequence[Any]) -> Any:
         """One part for each leaf, in the space's dicts and tuples."""

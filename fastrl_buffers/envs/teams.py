@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from .. import timers
 from .._layout import Key, as_array
 from .info import single_column
-from .ledger import Lanes, Ledger, Options
+from .ledger import Item, Lanes, Ledger, Options
 from .roster import Roster
 from .single import five_results, require_frames
 from .spaces import frames, rewards, stack
@@ -153,7 +152,7 @@ class AgentLanes(_Teams):
     def step(self, action: list[np.ndarray], lanes: Any) -> None:
         self._play(action, lanes)
 
-    def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Any) -> TensorDictBase:
+    def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Any) -> Item:
         ledger, seen = self.ledger, self._seen(lanes)
         missing = np.array([self._reports[seat].obs is None for seat in lanes])
         for leaf, before in zip(seen[: len(ledger.observations.leaves)], ledger.seen):
@@ -188,7 +187,7 @@ class JointLanes(_Teams):
     def step(self, action: list[np.ndarray], lanes: Any) -> None:
         self._play([leaf.reshape(len(leaf) * self._size, *leaf.shape[2:]) for leaf in action], self._seats(lanes))
 
-    def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase:
+    def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
         assert lanes is not None
         seats, seen = self._seats(lanes), self._seen(lanes)
         reward, terminated, truncated, info = self._outcome(seats)

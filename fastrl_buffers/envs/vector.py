@@ -8,13 +8,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from .. import timers
 from .._layout import Key
 from .info import VectorInfo, with_floats
-from .ledger import Lanes, Ledger, Options
+from .ledger import Item, Lanes, Ledger, Options
 from .single import five_results, require_frames
 from .spaces import frames, numbers, rewards
 from .tensor import TensorEnvs, place_of, takes_tensors
@@ -121,7 +120,7 @@ class VectorEnvs:
         before, self._game_start = self._game_start, info["frame_number"] - info["episode_frame_number"]
         return None if before is None else self._game_start != before
 
-    def record(self, action: list[Any], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase:
+    def record(self, action: list[Any], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
         ledger, each, options = self.ledger, (self.ledger.count,), self.ledger.options
         obs, reward, terminated, truncated, infos = five_results(result)
         reads_info = (

@@ -6,13 +6,12 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
 from torch import Tensor, from_numpy
 
 from .._layout import Key, pack
 from .block import Block, Plan, map_block, size_of
 from .crew import Crew, Worker
-from .ledger import Lanes, Ledger, Options
+from .ledger import Item, Lanes, Ledger, Options
 from .single import common_spaces
 from .spaces import rewards
 
@@ -135,7 +134,7 @@ class WorkerEnvs:
                 worker.tell("step", None if len(own) == stop - start else [lane - start for lane in own])
         self.wait(self._min_ready)
 
-    def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase:
+    def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
         if lanes is None and len(self._steps) == len(self.crew.workers):
             return self._rows(action, extras, None)
         lanes = np.arange(self.ledger.count) if lanes is None else lanes
@@ -151,7 +150,7 @@ class WorkerEnvs:
             self._extras[key] = self._extras[key].index_put((from_numpy(lanes),), extra)
         return self.collect()
 
-    def collect(self) -> TensorDictBase:
+    def collect(self) -> Item:
         """The rows of the steps that have been answered."""
         lanes = np.array([lane for number in sorted(self._steps) for lane in self._sent[number]], np.int64)
         if not len(lanes):
@@ -159,7 +158,7 @@ class WorkerEnvs:
         extras = {key: leaf[from_numpy(lanes)] for key, leaf in self._extras.items()}
         return self._rows([leaf[lanes] for leaf in self._action], extras, lanes)
 
-    def _rows(self, action: list[np.ndarray], extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase:
+    def _rows(self, action: list[np.ndarray], extras: dict[Key, Tensor], lanes: Lanes) -> Item:
         ledger, numbers = self.ledger, sorted(self._steps)
         *scalars, info, executed = zip(*map(self._steps.pop, numbers))
         for number in numbers:

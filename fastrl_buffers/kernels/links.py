@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .jit import inlined, kernel
+from .jit import inlined, kernel, prefetch
 
 LINK = np.dtype(
     [(name, np.int64) for name in ("env_id", "episode_id", "step_id", "next", "previous", "chain")]
@@ -63,12 +63,19 @@ def extend(links: np.ndarray, heads: np.ndarray, oldest: int, first: int, marks:
     return backwards
 
 
+@inlined
+def _near(links: np.ndarray, lap: int, serial: int) -> Any:
+    """`_at` for a row that is held, without its slow division. `lap` is the oldest row's serial minus its slot."""
+    slot = serial - lap
+    return links[np.uint64(slot - len(links) if slot >= len(links) else slot)]
+
+
 @kernel
 def walk(links: np.ndarray, oldest: int, serial: int, steps: int) -> tuple[int, int]:
     """Goes up to that many steps on, or back if negative. Returns where it got, and how many it took."""
-    taken = 0
+    taken, lap = 0, oldest - oldest % len(links)
     while taken < abs(steps):
-        ahead = _at(links, serial)["next"] if steps > 0 else _at(links, serial)["previous"]
+        ahead = _near(links, lap, serial)["next"] if steps > 0 else _near(links, lap, serial)["previous"]
         if ahead < oldest:
             break
         serial, taken = ahead, taken + 1
@@ -143,14 +150,18 @@ def windows(
 
     Where the links end, the nearest real row is repeated.
     """
-    length = rows.shape[1] - before
-    for k in range(before + length):  # Time is the outer loop, so that the cache misses of a batch overlap.
+    length, lap = rows.shape[1] - before, oldest - oldest % len(links)
+    for w in range(len(starts)):
+        rows[w, before], real[w, before] = starts[w], True
+        opening[w, before] = _near(links, lap, starts[w])["step_id"] == 0
+    for k in range(1, before + length):  # Time is the outer loop, so that the cache misses of a batch overlap.
         t, back = (before + k, False) if k < length else (before + length - 1 - k, True)
         for w in range(len(starts)):
-            serial, real[w, t] = starts[w], True
-            if k:
-                serial = rows[w, t + 1 if back else t - 1]
-                link = _at(links, serial)
-                ahead = link["previous"] if back else link["next"]
-                real[w, t], serial = ahead >= oldest, ahead if ahead >= oldest else serial
-            rows[w, t], opening[w, t] = serial, real[w, t] & (_at(links, serial)["step_id"] == 0)
+            serial = rows[w, t + 1 if back else t - 1]
+            ahead = _near(links, lap, serial)["previous"] if back else _near(links, lap, serial)["next"]
+            real[w, t] = opening[w, t] = ahead >= oldest
+            rows[w, t] = ahead if ahead >= oldest else serial
+            if ahead >= oldest:
+                opening[w, t] = _near(links, lap, ahead)["step_id"] == 0
+                guess = (ahead - lap + 4 * (ahead - serial)) * links.itemsize  # Lanes tend to take turns evenly.
+                prefetch(np.int64(links.ctypes.data) + guess - (ahead - lap >= len(links)) * links.nbytes)

@@ -1,12 +1,14 @@
-"""Copies between tensors and a table of packed rows. The only module that handles raw addresses.
+"""Copies between columns and a table of packed rows. The only module that handles raw addresses.
 
-`table` is uint8 `[capacity, width]`. `columns` gives each tensor's (offset, size) within a row. Serial
-numbers are taken modulo the capacity, so none can point outside the table. Callers vouch that each
-tensor is on the CPU, contiguous, and holds `size` bytes for every row: `_layout.Rows` is that proof.
+`table` is uint8 `[capacity, width]`. `values` are all tensors or all numpy arrays, and `columns` gives each one's
+(offset, size) within a row. Serial numbers are taken modulo the capacity, so none can point outside the table.
+Callers vouch that each value is on the CPU, contiguous, and holds `size` bytes for every row: `_layout.Rows` is
+that proof.
 """
 
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -16,27 +18,54 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .jit import inlined, kernel, prefetch
+from .threads import SHARE, share
 
 OLDEST, WRITTEN = 0, 1  # The places in a table's counters.
 _data_ptr = torch.Tensor.data_ptr
-_BLOCK = 32  # Rows copied column by column while they are in the first-level cache.
+_DATA = object.__basicsize__  # In numpy's C ABI, an array's data pointer follows the object's head.
+_BLOCK = 16  # Rows copied column by column while they are in the first-level cache.
 
 
-def append(
-    table: np.ndarray, counters: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor], count: int
-) -> None:
+def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, values: Sequence[Any], count: int) -> None:
     """Writes `count` rows from serial `counters[WRITTEN]` on, and moves the counters, in one call."""
-    _append(table, counters, columns, array("Q", [*map(_data_ptr, tensors)]), count)
+    _append(table, counters, columns, _handles(values), count)
 
 
-def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor]) -> None:
-    """Writes row i of the tensors to `serials[i]`."""
-    _copy(table, serials, columns, array("Q", [*map(_data_ptr, tensors)]), True)
+def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
+    """Writes row i of the values to `serials[i]`."""
+    _copy(table, serials, columns, _handles(values), True, 0)
 
 
-def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, tensors: Sequence[torch.Tensor]) -> None:
-    """Reads `serials[i]` into row i of the tensors."""
-    _copy(table, serials, columns, array("Q", [*map(_data_ptr, tensors)]), False)
+def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
+    """Reads `serials[i]` into row i of the values."""
+    if len(serials) * table.shape[1] < SHARE:
+        return _copy(table, serials, columns, _handles(values), False, 0)
+    nbytes = len(serials) * int(columns[:, 1].sum())
+    share(
+        lambda start, stop: _copy(table, serials[start:stop], columns, _handles(values), False, start),
+        len(serials),
+        nbytes,
+    )
+
+
+@cache
+def _int64s(count: int) -> Callable[..., bytes]:
+    return Struct(f"{count + 1}q").pack
+
+
+def _handles(values: Sequence[Any]) -> bytes:
+    """Each tensor's address and then 0, or each array's id and then 1. Python gives an array's address too slowly."""
+    if values and type(values[0]) is np.ndarray:
+        return _int64s(len(values))(*map(id, values), 1)
+    return _int64s(len(values))(*map(_data_ptr, values), 0)
+
+
+@intrinsic
+def _load(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], cgutils.intp_t.as_pointer()))
+
+    return types.int64(types.int64), emit
 
 
 @intrinsic
@@ -50,44 +79,60 @@ def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @inlined
-def _move(rows: np.ndarray, count: int, offset: int, first: int, step: int, size: int, store: Any) -> None:
-    """Copies `size` bytes between each row, at `offset`, and a column."""
+def _move(rows: Any, count: int, offset: int, first: int, step: int, size: int, store: Any) -> None:
+    """Copies `size` bytes between a column and each row, at `offset`. `rows` points to their addresses."""
     if store:
         for i in range(count):
-            _memcpy(rows[i] + offset, first + i * step, size)
+            _memcpy(_load(rows + 8 * i) + offset, first + i * step, size)
     else:
         for i in range(count):
-            _memcpy(first + i * step, rows[i] + offset, size)
+            _memcpy(first + i * step, _load(rows + 8 * i) + offset, size)
 
 
-@kernel
-def _check(width: int, columns: np.ndarray, addresses: Any, count: int) -> None:
-    if len(addresses) != len(columns):
+@inlined
+def _address(handles: np.ndarray, column: int) -> int:
+    return _load(handles[column] + _DATA) if handles[-1] else handles[column]
+
+
+@inlined
+def _check(width: int, columns: np.ndarray, handles: np.ndarray, count: int) -> None:
+    if len(handles) != len(columns) + 1:
         raise ValueError("each column needs one tensor")
     for c in range(len(columns)):
         if columns[c, 0] + columns[c, 1] > width:
             raise ValueError("a column lies outside the table")
-        if addresses[c] == 0 and columns[c, 1] * count > 0:
+        if _address(handles, c) == 0 and columns[c, 1] * count > 0:
             raise ValueError("a tensor's memory has been freed")
 
 
 @kernel
-def _copy(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, addresses: Any, store: bool | np.bool_) -> None:
-    capacity, width = table.shape
-    _check(width, columns, addresses, len(serials))
-    rows, upcoming, lap = np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.int64), 0
-    for start in range(-_BLOCK, len(serials), _BLOCK):  # Each block is on its way while the one before is copied.
-        rows, upcoming, count = upcoming, rows, min(_BLOCK, len(serials) - start) if start >= 0 else 0
-        for i in range(min(_BLOCK, len(serials) - start - _BLOCK)):
-            serial = serials[start + _BLOCK + i]
-            if np.uint64(serial - lap) >= np.uint64(capacity):  # Rows are often near each other, and division is slow.
-                lap = serial - serial % capacity
-            upcoming[i] = np.int64(table.ctypes.data) + (serial - lap) * width
-            for line in range(upcoming[i] & -64, upcoming[i] + min(width, 256), 64):
-                prefetch(line)
+def _copy(
+    table: np.ndarray,
+    serials: np.ndarray,
+    columns: np.ndarray,
+    packed: bytes,
+    store: bool | np.bool_,
+    skip: int | np.int64,
+) -> None:
+    """Row `skip + i` of the values goes with `serials[i]`."""
+    (capacity, width), handles = table.shape, np.frombuffer(packed, np.int64)
+    _check(width, columns, handles, len(serials))
+    places, lap, asked = np.empty(len(serials), np.int64), 0, 0
+    for i in range(len(serials)):
+        if np.uint64(serials[i] - lap) >= np.uint64(capacity):  # Rows are often near each other, and division is slow.
+            lap = serials[i] - serials[i] % capacity
+        places[i] = np.int64(table.ctypes.data) + (serials[i] - lap) * width
+    for start in range(0, len(serials), _BLOCK):
+        count = min(_BLOCK, len(serials) - start)
+        rows = np.int64(places.ctypes.data) + 8 * start
         for c in range(len(columns)):
             offset, size = columns[c, 0], columns[c, 1]
-            first = np.int64(addresses[c]) + start * size
+            due = min(len(serials), start + _BLOCK + (c + 1) * _BLOCK // len(columns))
+            while asked < due:  # The next block is on its way, bit by bit, while this one is copied.
+                for at in (0, 64, 128, 192):
+                    prefetch(places[asked] + min(at, width - 1))
+                asked += 1
+            first = _address(handles, c) + (skip + start) * size
             if size == 4:  # With a constant size, memcpy compiles to a plain load and store.
                 _move(rows, count, offset, first, 4, 4, store)
             elif size == 1:
@@ -106,11 +151,14 @@ def _copy(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, addresses
 
 
 @kernel
-def _append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, addresses: Any, count: int) -> None:
-    _check(table.shape[1], columns, addresses, count)
+def _append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, packed: bytes, count: int) -> None:
+    _check(table.shape[1], columns, np.frombuffer(packed, np.int64), count)
     written, serials = counters[WRITTEN], np.empty(count, np.int64)
     for i in range(count):
         serials[i] = written + i
     counters[OLDEST] = min(max(counters[OLDEST], written + count - len(table)), written)
-    _copy(table, serials, columns, addresses, np.bool_(True))
+    _copy(table, serials, columns, packed, np.bool_(True), np.int64(0))
     counters[WRITTEN] = written + count
+    coming = np.int64(table.ctypes.data) + (written + count) % len(table) * table.shape[1]
+    for line in range(coming, coming + min(count * table.shape[1], 4096), 64):
+        prefetch(line)

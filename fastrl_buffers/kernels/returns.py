@@ -4,12 +4,15 @@ What lies beyond an episode's end is left out by selection, never by multiplying
 there stays there.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 
-from .jit import kernel
+from .jit import inlined, kernel
 
 REWARD = np.dtype([("reward", np.float32)])  # As a record, it may lie at any byte of a packed row.
+_WIDE = 28  # From this many lanes on, it pays to work on them side by side.
 
 
 @kernel
@@ -62,30 +65,43 @@ def linked_gae(
     return advantage
 
 
+@inlined
+def _gae_step(step: tuple[Any, ...], later: float, gamma: float, decay: float) -> float:
+    reward, value, next_value, terminated, truncated = step
+    ahead, later = gamma * next_value, decay * later
+    ahead, later = 0.0 if terminated | (gamma == 0) else ahead, 0.0 if terminated | truncated | (decay == 0) else later
+    return reward + ahead - value + later
+
+
 @kernel
-def dense_gae(
-    reward: np.ndarray,
-    value: np.ndarray,
-    next_value: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    gamma: float,
-    lam: float,
-    advantage: np.ndarray,
-    target: np.ndarray,
-) -> None:
-    """Fills in the same recurrence on `[T, lanes]`, where the successor is the next step, and value targets."""
-    steps, lanes = reward.shape
-    trace = np.zeros(lanes, np.float64)
-    decay = gamma * lam
-    for t in range(steps - 1, -1, -1):
-        for i in range(lanes):
-            ahead, later = gamma * next_value[t, i], decay * trace[i]
-            ahead = 0.0 if terminated[t, i] | (gamma == 0) else ahead
-            later = 0.0 if terminated[t, i] | truncated[t, i] | (decay == 0) else later
-            trace[i] = reward[t, i] + ahead - value[t, i] + later
-            advantage[t, i] = trace[i]
-            target[t, i] = trace[i] + value[t, i]
+def _gae_row(row: tuple[Any, ...], trace: np.ndarray, gamma: float, decay: float) -> None:
+    """One step of many lanes. The compiler vectorises this loop only in a function of its own."""
+    reward, value, next_value, terminated, truncated, advantage, target = row
+    for i in range(len(trace)):
+        own = _gae_step((reward[i], value[i], next_value[i], terminated[i], truncated[i]), trace[i], gamma, decay)
+        trace[i], advantage[i], target[i] = own, own, own + value[i]
+
+
+@kernel
+def dense_gae(arrays: tuple[Any, ...], gamma: float, lam: float, start: int, stop: int) -> None:
+    """The same recurrence for the lanes `start:stop` of `[T, lanes]`, where the successor is the next step.
+
+    `arrays` are the rewards, values, next values and the two flags, and the advantages and value targets to fill in.
+    """
+    reward, value, next_value, terminated, truncated, advantage, target = arrays
+    if stop - start < _WIDE:  # Each lane in turn, with its trace in a register.
+        for i in range(start, stop):
+            own = 0.0
+            for t in range(len(reward) - 1, -1, -1):
+                at = np.uint64(t), np.uint64(i)
+                step = reward[at], value[at], next_value[at], terminated[at], truncated[at]
+                own = _gae_step(step, own, gamma, gamma * lam)
+                advantage[at], target[at] = own, own + value[at]
+        return
+    trace, part = np.zeros(stop - start, np.float64), slice(start, stop)
+    for t in range(len(reward) - 1, -1, -1):
+        given = reward[t, part], value[t, part], next_value[t, part], terminated[t, part], truncated[t, part]
+        _gae_row((*given, advantage[t, part], target[t, part]), trace, gamma, gamma * lam)
 
 
 @kernel

@@ -27,89 +27,106 @@ def level_starts(capacity: int) -> list[int]:
     return starts
 
 
+@inlined
+def _slot(serial: int, oldest: int, first: int, capacity: int) -> int:
+    """Without a division, for a row that is held: `first` is the slot of the oldest."""
+    slot = first + serial - oldest
+    return slot - capacity * (slot >= capacity)
+
+
+@inlined
+def _families(sums: np.ndarray) -> np.ndarray:
+    """All nodes but the root, `[parents, FAN]`."""
+    return sums[:-1].reshape(-1, FAN)
+
+
+@inlined
+def _sum4(families: np.ndarray, family: int, first: int) -> float:
+    at = np.uint64(family)
+    return (families[at, first] + families[at, first + 1]) + (families[at, first + 2] + families[at, first + 3])
+
+
 @kernel
-def refresh(tree: Tree, serials: np.ndarray) -> None:
-    """Recomputes these rows' leaves, and all their ancestors. It overwrites `serials`."""
-    sums, lows, priorities, counts, starts, capacity = tree
-    nodes, count = serials, len(serials)
-    for i in range(count):
-        slot = nodes[i] = serials[i] % capacity
+def _refresh(tree: Tree, nodes: np.ndarray) -> None:
+    """Recomputes the leaves of these slots, which it overwrites, and all their ancestors."""
+    sums, lows, priorities, counts, starts, _ = tree
+    families, count = _families(sums), len(nodes)
+    for slot in nodes:
         priority, times = priorities[slot] if len(priorities) else 1.0, counts[slot] if len(counts) else 1
         sums[slot] = priority * times
         if len(lows):
             lows[slot] = priority if times else 0.0
     for level in range(len(starts) - 1):
-        parents = 0
-        for i in range(count):
-            parent = nodes[i] // FAN
+        parents, width = 0, (starts[level + 1] - starts[level]) // FAN
+        whole = width <= count  # The level above has fewer nodes than there are changes.
+        for i in range(width if whole else count):
+            parent = i if whole else nodes[i] // FAN
             if parents and nodes[parents - 1] == parent:
                 continue
             nodes[parents] = parent
             parents += 1
-            first, node = starts[level] + parent * FAN, starts[level + 1] + parent
-            total = (_sum4(sums, first) + _sum4(sums, first + 4)) + (_sum4(sums, first + 8) + _sum4(sums, first + 12))
+            at, node = starts[level] // FAN + parent, np.uint64(starts[level + 1] + parent)
+            total = (_sum4(families, at, 0) + _sum4(families, at, 4)) + (
+                _sum4(families, at, 8) + _sum4(families, at, 12)
+            )
             sums[node] = total
             if len(lows):
                 low = np.inf
-                for child in range(first, first + FAN):
+                for child in range(at * FAN, at * FAN + FAN):
                     low = min(low, lows[child] if lows[child] > 0 else np.inf)
                 lows[node] = low if total > 0 else 0.0
         count = parents
 
 
 @kernel
-def fill(tree: Tree, start: int, stop: int, priority: float) -> None:
-    """Gives the rows with serial numbers `start:stop` one priority."""
-    priorities, capacity, serials = tree[2], tree[5], np.empty(stop - start, np.int64)
-    for i in range(len(serials)):
-        serials[i] = start + i
-        if len(priorities):
-            priorities[serials[i] % capacity] = priority
-    refresh(tree, serials)
+def fill(tree: Tree, start: int, stop: int, priority: float, changed: np.ndarray) -> None:
+    """Gives the rows with serial numbers `start:stop` one priority, and takes in their counts and those `changed`."""
+    priorities, capacity, slots = tree[2], tree[5], np.empty(stop - start + len(changed), np.int64)
+    for i in range(len(slots)):
+        slots[i] = (start + i if start + i < stop else changed[start + i - stop]) % capacity
+        if len(priorities) and start + i < stop:
+            priorities[slots[i]] = priority
+    _refresh(tree, slots)
 
 
 @kernel
 def assign(tree: Tree, oldest: int, serials: np.ndarray, given: np.ndarray, highest: np.ndarray) -> None:
-    """Sets the priorities of those `serials` that are not before `oldest`, and raises `highest[0]` to them."""
-    priorities, capacity, kept, count = tree[2], tree[5], np.empty(len(serials), np.int64), 0
+    """Sets the priorities of those `serials` that are held from `oldest` on, and raises `highest[0]` to them."""
+    priorities, capacity, slots, count = tree[2], tree[5], np.empty(len(serials), np.int64), 0
+    first, most = oldest % capacity, highest[0]
     for i in range(len(serials)):
-        if serials[i] >= oldest:
-            kept[count], priorities[serials[i] % capacity] = serials[i], given[i]
-            highest[0] = max(highest[0], given[i])
-            count += 1
-    refresh(tree, kept[:count])
+        if 0 <= serials[i] - oldest < capacity:
+            slots[count] = _slot(serials[i], oldest, first, capacity)
+            priorities[slots[count]], most, count = given[i], max(most, given[i]), count + 1
+    highest[0] = most
+    _refresh(tree, slots[:count])
 
 
 @kernel
-def to_priorities(error: np.ndarray, alpha: float, eps: float) -> tuple[np.ndarray, int]:
-    """(|error| + eps)**alpha, and the position of the first error that is too large or NaN, or -1."""
-    priorities = np.empty(len(error), np.float64)
+def to_priorities(error: np.ndarray, alpha: float, eps: float, priorities: np.ndarray) -> int:
+    """Fills in (|error| + eps)**alpha. Returns the position of the first error that is too large or NaN, or -1."""
     for i in range(len(error)):
         priorities[i] = (abs(np.float64(error[i])) + eps) ** alpha
         if not (np.isfinite(error[i]) and priorities[i] < LARGEST):
-            return priorities, i
-    return priorities, -1
+            return i
+    return -1
+
+
+@kernel
+def unissued(serials: np.ndarray, written: int) -> int:
+    """The flat position of the first serial number that is negative or not below `written`, or -1."""
+    for i, serial in enumerate(serials.flat):
+        if not 0 <= serial < written:
+            return i
+    return -1
 
 
 @inlined
-def _sum4(sums: np.ndarray, first: int) -> float:
-    at = np.uint64(first)
-    return (sums[at] + sums[at + np.uint64(1)]) + (sums[at + np.uint64(2)] + sums[at + np.uint64(3)])
-
-
-@inlined
-def _choose(a: float, b: float, c: float, d: float, rest: float) -> tuple[int, float]:
-    """Which of four shares `rest` lies in, and how far into it. Rounding never leads into a share of 0."""
-    late = (rest >= a + b) & (c + d > 0)
-    left, right, rest = (c if late else a), (d if late else b), (rest - (a + b) if late else rest)
-    second = (rest >= left) & (right > 0)
-    return 2 * late + second, rest - left if second else rest
-
-
-@inlined
-def _prefetch_children(sums: np.ndarray, first: int) -> None:
-    for offset in (0, 64, 8 * FAN - 1):
-        prefetch(np.int64(sums.ctypes.data) + 8 * first + offset)
+def _choose(a: float, b: float, c: float, before: np.ndarray, rest: float) -> tuple[int, float]:
+    """Which of four shares `rest` lies in, given the first three, and how far into it."""
+    chosen = (rest >= a) + (rest >= a + b) + (rest >= a + b + c)
+    before[1], before[2], before[3] = a, a + b, a + b + c  # To look one up is faster than to branch.
+    return chosen, rest - before[np.uint64(chosen)]
 
 
 @kernel
@@ -118,21 +135,26 @@ def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndar
 
     The whole batch descends one level at a time, so that its cache misses overlap.
     """
-    nodes = np.zeros(len(fractions), np.int64)
-    rest = np.empty(len(fractions), np.float64)
+    families, nodes, rest = _families(sums), np.zeros(len(fractions), np.int64), np.empty(len(fractions), np.float64)
+    before = np.zeros(4)
     for i in range(len(fractions)):
-        rest[i] = fractions[i] * sums[starts[-1]]
+        rest[i] = fractions[i] * sums[-1]
     for level in range(len(starts) - 2, -1, -1):
+        first, below = starts[level] // FAN, np.int64(sums.ctypes.data) + 8 * starts[level - 1]
         for i in range(len(nodes)):
-            at = starts[level] + nodes[i] * FAN
+            family = first + nodes[i]
             quarter, left = _choose(
-                _sum4(sums, at), _sum4(sums, at + 4), _sum4(sums, at + 8), _sum4(sums, at + 12), rest[i]
+                _sum4(families, family, 0), _sum4(families, family, 4), _sum4(families, family, 8), before, rest[i]
             )
-            at += 4 * quarter
-            child, rest[i] = _choose(sums[at], sums[at + 1], sums[at + 2], sums[at + 3], left)
-            nodes[i] = nodes[i] * FAN + 4 * quarter + child
-            if level:
-                _prefetch_children(sums, starts[level - 1] + nodes[i] * FAN)
+            at = np.uint64(family * FAN + 4 * quarter)
+            child, rest[i] = _choose(sums[at], sums[at + np.uint64(1)], sums[at + np.uint64(2)], before, left)
+            child += 4 * quarter
+            while child and sums[np.uint64(family * FAN + child)] == 0:  # Rounding has led past the last share.
+                child, rest[i] = child - 1, np.inf
+            nodes[i] = nodes[i] * FAN + child
+            for offset in (0, 64, 8 * FAN - 1):
+                if level:
+                    prefetch(below + 8 * FAN * nodes[i] + offset)
     return nodes
 
 
@@ -147,9 +169,11 @@ def draw(tree: Tree, oldest: int, fractions: np.ndarray, beta: float, found: np.
     slots, lowest = find(sums, starts, fractions), lows[starts[-1]] if len(lows) else np.inf
     for slot in slots:
         lowest = min(lowest, priorities[slot] if len(priorities) else 1.0)
+    first = oldest % capacity
     for i in range(len(slots)):
-        weight[i] = (lowest / priorities[slots[i]]) ** beta if len(priorities) else 1.0
-        found[i] = oldest + (slots[i] - oldest) % capacity
+        ratio = lowest / priorities[slots[i]] if len(priorities) else 1.0
+        weight[i] = np.float32(ratio) ** np.float32(beta) if ratio > 1e-30 else ratio**beta  # float32's is faster.
+        found[i] = oldest + slots[i] - first + capacity * (slots[i] < first)
 
 
 @kernel

@@ -141,7 +141,7 @@ class ReplayBuffer:
     def sample(self, batch_size: int) -> TensorDictBase:
         """Exactly `batch_size` entries, with each row's serial number as `index` and an importance `weight`."""
         leaves = self._sample(batch_size)
-        if self._device is not None or self._settings.storage_device is not CPU:
+        if self._device is not None or self._settings.storage_device != CPU:
             leaves = deliver(leaves, self._device or CPU)
         return pack(leaves, leaves["index"].shape, self._device)
 

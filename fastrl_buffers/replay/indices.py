@@ -7,6 +7,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from .._layout import Key, as_array, as_tensor, flatten
+from ..kernels.sumtree import unissued
 
 
 def integers(index: Any, dimensions: int) -> np.ndarray:
@@ -17,12 +18,12 @@ def integers(index: Any, dimensions: int) -> np.ndarray:
         raise ValueError(f"index must have {allowed}, like a sample's 'index', not the shape {list(given.shape)}")
     if given.dtype.kind not in "iu" and given.size:
         raise TypeError(f"index must hold integers, like a sample's 'index', not {given.dtype}")
-    return np.array(given, np.int64, order="C", ndmin=1)
+    return given.astype(np.int64, "C") if given.ndim else np.array([given], np.int64)
 
 
 def require_issued(serials: np.ndarray, written: int) -> None:
-    if serials.size and serials.view(np.uint64).max() >= written:  # Negative ones read as huge.
-        wrong = serials[(serials < 0) | (serials >= written)][0]
+    if (place := unissued(serials, written)) >= 0:
+        wrong = serials.flat[place]
         remedy = "pass a sample's 'index'" if wrong >= 0 else "a Mixer's indices go back to the Mixer"
         raise IndexError(f"index {wrong} was never issued: this buffer has been given {written} rows; {remedy}")
 
@@ -47,7 +48,7 @@ def errors(error: Any, count: int) -> np.ndarray:
         )
     if given.dtype.kind not in "fiu":
         raise TypeError(f"error must hold real numbers, not {given.dtype}")
-    return given.astype(np.float64).reshape(count)
+    return given.astype(np.float64).ravel()
 
 
 def without_padding(serials: np.ndarray, start: int) -> np.ndarray:

@@ -59,6 +59,7 @@ class Ring:
         full = Layout(given.fields | {name: MARKS.fields[name] for name in self._missing}, settings.storage_device)
         self.layout = full.select(given.keys)
         self.table: PackedTable | TensorTable | PooledTable = _new_table(full, settings, counters, arena)
+        self._rows_alone = not (self.unit or settings.optimize_memory)  # Nothing else changes with an append.
         linked = self.capacity if self.unit else 0
         self.links, self.counts = (
             arena.array("links", (linked,), links.LINK),
@@ -106,6 +107,8 @@ class Ring:
         return self._reader.read(order, count, self._cleared)
 
     def add(self, rows: Rows, priorities: np.ndarray | None) -> None:
+        if self._rows_alone and priorities is None:
+            return self.table.append(rows)
         counters = self._counters
         counters[UNSETTLED] = 1
         suspect = None

@@ -14,6 +14,8 @@ from .._tables import batches_of
 from ..kernels import sumtree
 from .arena import Arena, Tally
 
+_NONE = np.empty(0, np.int64)
+
 
 class Draws:
     """Even draws among all rows, which need no state. Subclasses keep some."""
@@ -153,11 +155,12 @@ class _TreeDraws(Draws):
         self._tree: sumtree.Tree = self._sums, lows, priorities, counts, np.array(starts), capacity
         self._highest, self._known = arena.array("highest", (1,), np.float64), arena.array("known", (1,), np.int64)
 
-    def _catch_up(self, oldest: int, written: int) -> None:
-        if (known := self._known.item()) != written:
+    def _catch_up(self, oldest: int, written: int, changed: np.ndarray = _NONE) -> None:
+        if (known := self._known.item()) != written or len(changed):
             start, priority = max(known, oldest), max(1.0, self._highest.item())
-            while start < written:  # In batches, which need little memory.
-                sumtree.fill(self._tree, start, start := min(written, start + (1 << 16)), priority)
+            while written - start > 1 << 16:  # In batches, which need little memory.
+                sumtree.fill(self._tree, start, start := start + (1 << 16), priority, _NONE)
+            sumtree.fill(self._tree, start, written, priority, changed)
             self._known[0] = written
 
     def available(self, count: int, oldest: int, written: int) -> bool:
@@ -181,9 +184,7 @@ class _TreeDraws(Draws):
             sumtree.assign(self._tree, oldest, serials, priorities, self._highest)
 
     def recount(self, serials: np.ndarray, oldest: int, written: int) -> None:
-        self._catch_up(oldest, written)
-        if len(serials):
-            sumtree.refresh(self._tree, serials)
+        self._catch_up(oldest, written, serials)
 
     def forget(self) -> None:
         self._highest[0] = 0
@@ -194,7 +195,7 @@ class _TreeDraws(Draws):
         first = max(0, written - capacity)
         (counts if len(counts) else priorities)[np.arange(first, oldest) % capacity] = 0
         for start, stop in batches_of(first, written):
-            sumtree.refresh(self._tree, np.arange(start, stop))
+            self._catch_up(oldest, written, np.arange(start, stop))
 
     def by_slot(self) -> dict[str, np.ndarray]:
         _, _, priorities, counts, _, capacity = self._tree
@@ -211,8 +212,8 @@ class _TreeDraws(Draws):
 
 
 def _priorities(error: np.ndarray, alpha: float, eps: float) -> np.ndarray:
-    priorities, bad = sumtree.to_priorities(error, alpha, eps)
-    if bad >= 0:
+    priorities = np.empty(len(error), np.float64)
+    if (bad := sumtree.to_priorities(error, alpha, eps, priorities)) >= 0:
         raise ValueError(
             f"error[{bad}] is {error[bad]}, which gives no finite priority, so nothing was changed; "
             "check the loss for NaN and inf"

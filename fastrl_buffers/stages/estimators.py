@@ -1,6 +1,8 @@
 """Return estimators on dense, time-first tensors: GAE, V-trace and Retrace."""
 
 import math
+from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,10 @@ from torch import Tensor
 from .._checks import real
 from .._layout import as_tensor
 from ..kernels.returns import dense_gae, dense_trace, scanned_trace
+from ..kernels.threads import share
 from ..steps import FLAGS
+
+_form = attrgetter("shape", "device", "dtype")
 
 
 def gae(
@@ -36,13 +41,14 @@ def gae(
     inputs = _checked(reward=reward, value=value, next_value=next_value, terminated=terminated, truncated=truncated)
     if not inputs[0].is_cpu:
         with torch.no_grad():
-            advantage = _trace(*_deltas(inputs, gamma, lam))
-            return advantage, advantage + inputs[1]
+            trace = _trace(*_deltas(inputs, gamma, lam))
+            return trace, trace + inputs[1]
     arrays = [tensor.contiguous().numpy(force=True) for tensor in inputs]
-    results = [np.empty_like(arrays[0]), np.empty_like(arrays[0])]
-    views = _as_lanes([*arrays, *results])
-    dense_gae(*views[:5], gamma, lam, *views[5:])  # type: ignore[call-arg]
-    return torch.from_numpy(results[0]), torch.from_numpy(results[1])
+    shape, dtype = arrays[0].shape, arrays[0].dtype
+    advantage, target = np.empty(shape, dtype), np.empty(shape, dtype)
+    lanes = tuple(_as_lanes([*arrays, advantage, target]))
+    share(partial(dense_gae, lanes, gamma, lam), lanes[0].shape[1], 5 * target.nbytes)
+    return torch.from_numpy(advantage), torch.from_numpy(target)
 
 
 def vtrace(
@@ -110,19 +116,27 @@ def retrace(
 def _checked(**given: Any) -> list[Tensor]:
     """Tensors like `reward` in shape and device: the flags bool, and the rest of one float dtype."""
     inputs = [value if type(value) is Tensor else as_tensor(name, value) for name, value in given.items()]
-    shape, device, dtype = inputs[0].shape, inputs[0].device, torch.float32
+    if dtype := _needed_cast(tuple(given), *map(_form, inputs)):
+        return [tensor if tensor.dtype is torch.bool else tensor.to(dtype) for tensor in inputs]
+    return inputs
+
+
+@lru_cache(64)
+def _needed_cast(names: tuple[str, ...], *forms: tuple[torch.Size, torch.device, torch.dtype]) -> torch.dtype | None:
+    """Checks the inputs' shapes, devices and dtypes. Returns the float dtype that they need, unless all have it."""
+    (shape, device, _), floats = forms[0], {dtype for _, _, dtype in forms} - {torch.bool}
     if not shape:
         raise ValueError("reward is a scalar, but needs a first dimension that is time")
-    for name, tensor in zip(given, inputs):
-        if tensor.shape != shape or tensor.device != device:
+    for name, (size, place, dtype) in zip(names, forms):
+        if size != shape or place != device:
             raise ValueError(
-                f"{name} is {list(tensor.shape)} on {tensor.device}, but reward is {list(shape)} on {device}; "
+                f"{name} is {list(size)} on {place}, but reward is {list(shape)} on {device}; "
                 "all need one shape and device"
             )
-        if (tensor.dtype is torch.bool) != (name in FLAGS) or tensor.dtype.is_complex:
-            raise TypeError(f"{name} must be {'bool' if name in FLAGS else 'real'}, not {tensor.dtype}; cast it")
-        dtype = torch.float64 if tensor.dtype is torch.float64 else dtype
-    return [tensor if tensor.dtype in (dtype, torch.bool) else tensor.to(dtype) for tensor in inputs]
+        if (dtype is torch.bool) != (name in FLAGS) or dtype.is_complex:
+            raise TypeError(f"{name} must be {'bool' if name in FLAGS else 'real'}, not {dtype}; cast it")
+    common = torch.float64 if torch.float64 in floats else torch.float32
+    return None if floats == {common} else common
 
 
 def _as_lanes(arrays: list[np.ndarray]) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from .._checks import function, whole
-from .._layout import CPU, Layout, as_tensor, flatten, pack, unpack
+from .._layout import Arrays, Layout, as_tensor, flatten, pack, unpack
 from .._models import call
 from ..kernels.returns import n_step
 from ..steps import IDS, MERGED, StepLog, StepReader, read_windows, real_steps, refuse_keys, require_fields
@@ -100,7 +100,7 @@ class StepMerger(Windows):
     stride = property(lambda self: self._stride, doc="The steps from the start of one window to the next.")
     bootstrap_terminal = property(lambda self: self._bootstrap, doc="Whether a terminated row keeps its discount.")
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase:
         signals = log.signals
         if signals not in self._spread:
             if self._by_default:
@@ -110,11 +110,8 @@ class StepMerger(Windows):
         reward, discount = n_step(log.marks, log.rewards, rows, span, gamma, endless)
         if signals:
             reward, discount = reward.reshape(-1, *signals), discount.reshape(-1, *signals)
-        if self._merge is first_last and log.layout.device == CPU:  # The same rows, without building windows.
-            leaves = self._both_ends(log, rows)
-            leaves["reward"], leaves["span"] = torch.from_numpy(reward), torch.from_numpy(span)
-            leaves["discount"] = torch.from_numpy(discount)
-            return pack(leaves, span.shape)
+        if self._merge is first_last and log.layout.target is None:  # The same rows, without building windows.
+            return self._both_ends(log, rows, {"reward": reward, "span": span, "discount": discount})
 
         device = log.layout.target
         windows = pack(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)

@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from .._checks import function, real, whole
 from .._layout import as_tensor, unpack
 from .._models import call
-from ..pipe import Pipe, State
+from ..pipe import Pipe, State, pull, unchanged
 from ..replay.buffer import ReplayBuffer
 
 
@@ -85,7 +85,7 @@ class ExperienceReplay(Pipe):
         buffer = self.buffer
         due = self._credit >= self._price and buffer.can_sample(self._batch_size)
         while not due:
-            item = next(self.source)
+            item = pull(self.source) if unchanged(buffer.add, ReplayBuffer.add) else next(self.source)
             buffer.add(item)
             count = item.batch_size[0] if type(item) is TensorDict else unpack(item)[1]
             if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDictBase
 
 from .._checks import whole
-from .._layout import pack
+from .._layout import Arrays, Key
 from ..kernels.returns import n_step
 from ..steps import StepLog, StepReader
 from .signals import SignalSource, spread
@@ -25,8 +24,7 @@ class FrameSkip(Windows):
     _shown = _fixed = ("k",)
 
     def __init__(self, source: Iterable[Any], k: int) -> None:
-        if (k := whole("k", k)) > MAX_WINDOW:
-            raise ValueError(f"k must be at most {MAX_WINDOW:,}, not {k}")
+        k = whole("k", k, most=MAX_WINDOW)
         reader = StepReader("FrameSkip", needs=("obs", "next_obs", "reward"), unmerged="put it before the StepMerger")
         super().__init__(source, k, k, reader)
         if self.find(SignalSource):
@@ -34,14 +32,15 @@ class FrameSkip(Windows):
 
     k = property(lambda self: self._n, doc="The steps that make one.")
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase | None:
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase | None:
         last = log.marks[rows[:, -1]]
         kept = (span == self._n) | last["terminated"] | last["truncated"]
         rows, span = rows[kept], span[kept]
         if not len(span):
             return None
         reward, _ = n_step(log.marks, log.rewards, rows, span, *spread(1.0, False, log.signals))
-        leaves = self._both_ends(log, rows)
-        leaves["reward"] = torch.from_numpy(reward.reshape(-1, *log.signals))
-        leaves["step_id"] //= self._n
-        return pack(leaves, span.shape, log.layout.target)
+        own: dict[Key, Any] = {
+            "step_id": log.marks["step_id"][rows[:, 0]] // self._n,
+            "reward": reward.reshape(-1, *log.signals),
+        }
+        return self._both_ends(log, rows, own)

@@ -8,13 +8,14 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from .._checks import function, whole
+from .._layout import Arrays, as_array, as_item
 from ..kernels import lanes
-from ..pipe import Pipe, State
+from ..pipe import ArrayPipe, State
 from ..steps import StepReader, marks_of
 from .signals import ENV_REWARD, SignalSource
 
 
-class EpisodeStats(Pipe):
+class EpisodeStats(ArrayPipe):
     """Passes steps on, and keeps the `returns` and `lengths` of the last `window` episodes, oldest first.
 
     `episodes` counts all that ended. `on_episode` is called for each with a dict of `return`, `length`,
@@ -44,10 +45,10 @@ class EpisodeStats(Pipe):
         """The mean of `returns`, or NaN before the first episode ends."""
         return sum(self.returns) / len(self.returns) if self.returns else float("nan")
 
-    def next(self) -> TensorDictBase:
+    def _next(self) -> Arrays | TensorDictBase:
         if self._held is None:
             self._held, rows = self._reader.pull(self.source)
-            rewards = rows.tensors[rows.layout.keys.index(self._key)].numpy(force=True).reshape(rows.count, -1)
+            rewards = as_array(self._key, rows.values[rows.layout.keys.index(self._key)]).reshape(rows.count, -1)
             self._running, self._sums, ended, sums = lanes.tally(self._running, self._sums, marks_of(rows), rewards)
             if len(ended):
                 returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)
@@ -69,7 +70,7 @@ class EpisodeStats(Pipe):
         return super().get_state() | {
             "reader": self._reader.get_state(),
             "running": (self._running, self._sums),
-            "held": (self._held, list(self._unreported)),
+            "held": (as_item(self._held), list(self._unreported)),
             "recent": (list(self.returns), list(self.lengths), self.episodes),
         }
 

@@ -26,9 +26,7 @@ class Unroller(Windows):
 
     def __init__(self, source: Iterable[Any], length: int, *, batch_size: int | None = None) -> None:
         reader = StepReader("Unroller", needs=("reward",), writes=("mask", "is_first"), unmerged="drop the StepMerger")
-        super().__init__(source, length := whole("length", length), length, reader)
-        if length > MAX_WINDOW:
-            raise ValueError(f"length must be at most {MAX_WINDOW:,}, not {length}")
+        super().__init__(source, length := whole("length", length, most=MAX_WINDOW), length, reader)
         self._batch_size = None if batch_size is None else whole("batch_size", batch_size)
 
     length = property(lambda self: self._n, doc="The steps in an unroll.")

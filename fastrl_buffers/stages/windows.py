@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from .._layout import Key, Layout, Rows
+from .._layout import Arrays, Key, Layout, Rows, pack
+from .._tables import PackedTable
 from ..kernels.lanes import cut_windows
-from ..pipe import Pipe, State
+from ..pipe import ArrayPipe, State
 from ..steps import FLAGS, StepLog, StepReader, is_next
 
 _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new log is rarely needed.
@@ -20,7 +21,7 @@ def from_last(key: Key) -> bool:
     return key in FLAGS or key == "final_obs_missing" or is_next(key)
 
 
-class Windows(Pipe):
+class Windows(ArrayPipe):
     """Holds steps until their windows of `n`, one every `stride` steps, can grow no more."""
 
     _more = False  # The last cut may have left windows that are due.
@@ -31,7 +32,7 @@ class Windows(Pipe):
         self._parts: tuple[Layout, Layout, Layout] | None = None
         self._hold(None)
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase | None:
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase | None:
         """The item for the windows `rows` `[windows, n]` of the log."""
         raise NotImplementedError
 
@@ -39,15 +40,20 @@ class Windows(Pipe):
         """The rows and spans of the windows that are due, and the rows that go on waiting."""
         return cut_windows(log.marks, self._pending, self._seen, log.count, self._n, self._stride, ended)
 
-    def _both_ends(self, log: StepLog, rows: np.ndarray) -> dict[Key, torch.Tensor]:
-        """All but the reward: what is `from_last` from each window's last step, and the rest from its first."""
+    def _both_ends(self, log: StepLog, rows: np.ndarray, own: dict[Key, np.ndarray]) -> Arrays | TensorDictBase:
+        """What is `from_last` from each window's last step, the rest from its first, and its `own` reward and more."""
+        table = log.table
         if self._parts is None or self._parts[0] is not log.layout:
             keys = log.layout.keys
             firsts = log.layout.select(key for key in keys if not from_last(key) and key != "reward")
             self._parts = log.layout, firsts, log.layout.select(filter(from_last, keys))
-        leaves = log.table.read(rows[:, 0], self._parts[1])
-        leaves.update(log.table.read(rows[:, -1], self._parts[2]))
-        return leaves
+        _, firsts, lasts = self._parts
+        if log.layout.plain and type(table) is PackedTable:
+            values = table.read_arrays(rows[:, 0], firsts) + table.read_arrays(rows[:, -1], lasts)
+            return Arrays(dict(zip(firsts.keys + lasts.keys, values)) | own, len(rows))
+        leaves = table.read(rows[:, 0], firsts) | table.read(rows[:, -1], lasts)
+        leaves.update({key: torch.from_numpy(column) for key, column in own.items()})
+        return pack(leaves, (len(rows),), log.layout.target)
 
     def _hold(self, log: StepLog | None) -> None:
         """Waiting for their windows are the rows `_pending`, and those of the log from `_seen` on."""
@@ -57,7 +63,7 @@ class Windows(Pipe):
         log = self._log
         return log.table.read(np.append(self._pending, np.arange(self._seen, log.count))) if log else {}
 
-    def next(self) -> TensorDictBase:
+    def _next(self) -> Arrays | TensorDictBase:
         while True:
             ended = False
             if self._log is None or (self._seen == self._log.count and not self._more):
