@@ -62,19 +62,7 @@ class Pipe(BaseNode):
         return _Loop(self)
 
     def __next__(self) -> TensorDictBase:
-        return self._advance(self.next)
-
-    def _advance(self, make: Callable[[], T]) -> T:
-        if not self._ready:
-            self._start()
-        if timers.running is None or not self._timed:
-            item = make()
-        else:
-            start = perf_counter()
-            item = timers.within(type(self).__name__, make)
-            self._seconds, self._timed_items = self._seconds + perf_counter() - start, self._timed_items + 1
-        self._emitted += 1
-        return item
+        return _advance(self, self.next)
 
     def _inputs(self) -> list[Any]:
         return [] if self.source is None else [self.source]
@@ -147,14 +135,28 @@ class Pipe(BaseNode):
         return f"{'' if self.source is None else f'{source} -> '}{type(self).__name__}({settings})"
 
 
+def _advance(pipe: Pipe, make: Callable[[], T]) -> T:
+    """The pipe's next item, from `make`, counted and timed."""
+    if not pipe._ready:
+        pipe._start()
+    if timers.running is None or not pipe._timed:
+        item = make()
+    else:
+        start = perf_counter()
+        item = timers.within(type(pipe).__name__, make)
+        pipe._seconds, pipe._timed_items = pipe._seconds + perf_counter() - start, pipe._timed_items + 1
+    pipe._emitted += 1
+    return item
+
+
 class ArrayPipe(Pipe):
     """A stage that works on arrays. They become a TensorDict, unless the next stage takes them through `pull`."""
 
-    def _next(self) -> Arrays | TensorDictBase:
+    def _next_arrays(self) -> Arrays | TensorDictBase:
         raise NotImplementedError
 
     def next(self) -> TensorDictBase:
-        return as_item(self._next())
+        return as_item(self._next_arrays())
 
 
 def unchanged(method: Any, ours: Any) -> bool:
@@ -165,7 +167,7 @@ def unchanged(method: Any, ours: Any) -> bool:
 def pull(source: Any) -> Any:
     """`next(source)`, for a caller that takes `Arrays` too."""
     if unchanged(getattr(source, "next", None), ArrayPipe.next) and type(source).__next__ is Pipe.__next__:
-        return source._advance(source._next)
+        return _advance(source, source._next_arrays)
     return next(source)
 
 

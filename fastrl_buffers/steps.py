@@ -7,11 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._layout import CPU, Field, Key, Layout, Rows, path, unpack
-from ._tables import PackedTable, Table, new_table
+from ._layout import Field, Key, Layout, Rows, key_of, path, unpack
 from .kernels import lanes, memory
-from .kernels.returns import REWARD
-from .pipe import pull
+from .pipe import Pipe, State, pull
 
 IDS = ("env_id", "episode_id", "step_id")
 FLAGS = ("terminated", "truncated")
@@ -61,12 +59,12 @@ def require_fields(
             )
 
 
-def _marks_first(layout: Layout) -> Layout:
+def marks_first(layout: Layout) -> Layout:
     """The layout of steps with all their ids, whose packed rows begin with a `lanes.MARK` record."""
     return Layout(layout.fields | MARKS.fields, layout.device, within=Layout(MARKS.fields | layout.fields))
 
 
-def _host_columns(rows: Rows, part: Layout) -> Rows:
+def host_columns(rows: Rows, part: Layout) -> Rows:
     columns = [*map(rows.values.__getitem__, map(rows.layout.keys.index, part.keys))]
     return Rows(part, rows.count, columns if rows.layout.target is None else [column.cpu() for column in columns])
 
@@ -74,7 +72,7 @@ def _host_columns(rows: Rows, part: Layout) -> Rows:
 def marks_of(rows: Rows) -> np.ndarray:
     """Rows whose marks a `StepReader` has admitted, as `lanes.MARK` records."""
     data = np.empty((rows.count, MARKS.width), np.uint8)
-    memory.scatter(data, np.arange(rows.count), MARKS.columns, _host_columns(rows, MARKS).values)
+    memory.scatter(data, np.arange(rows.count), MARKS.columns, host_columns(rows, MARKS).values)
     return np.frombuffer(data, lanes.MARK)
 
 
@@ -91,7 +89,7 @@ class StepReader:
         self._owner, self._needs, self._writes, self._unmerged = owner, needs, writes, unmerged
         self.given: Layout | None = None  # The items' own layout.
         self.supplied: tuple[str, ...] = ()  # The ids that they lack.
-        self._newest = np.empty(0, lanes.MARK)  # If ids are counted: the newest row of each lane.
+        self._newest = np.empty(0, lanes.MARK)  # The newest row of each lane whose ids are counted from it.
         self._next_obs: dict[Key, Tensor] = {}  # If there are no ids: that of the newest row.
         self._disturbed = False  # An exception passed through, so rows may have been lost.
 
@@ -124,7 +122,7 @@ class StepReader:
         reward: dict[Key, Field] = {"reward": FLOAT} if "reward" in self._needs else {}
         require_fields(owner, layout, MARKS.fields | reward | (MERGED if merged else {}))
         self.supplied = tuple(name for name in IDS if name not in layout.fields)
-        self._full = _marks_first(layout)
+        self._full = marks_first(layout)
         return layout if self.supplied else self._full
 
     def _number(self, rows: Rows, disturbed: bool) -> Rows:
@@ -141,7 +139,9 @@ class StepReader:
         episodes = "episode_id" in self.supplied and "span" not in leaves
         after = lanes.number(marks, known, episodes, "step_id" in self.supplied, gap)
         ids = [torch.from_numpy(marks[name][known:].copy()).to(rows.layout.device) for name in self.supplied]
-        self._newest, self._next_obs = marks[after < 0], next_obs
+        marks["step_id"][:known] += gap[:known]  # A lane that is not in this item may have lost rows too.
+        needed = (after < 0) & (episodes | ~(marks["terminated"] | marks["truncated"]))
+        self._newest, self._next_obs = marks[needed], next_obs
         return Rows(self._full, rows.count, rows.tensors + ids)
 
     def _find_gaps(self, leaves: dict[Key, Tensor], marks: np.ndarray, gap: np.ndarray) -> dict[Key, Tensor]:
@@ -150,7 +150,7 @@ class StepReader:
         newest = {}
         for key, next_obs in leaves.items():
             top, *rest = path(key)
-            obs = leaves.get(("obs", *rest) if rest else "obs")
+            obs = leaves.get(key_of(("obs", *rest)))
             if top == "next_obs" and obs is not None and obs.shape == next_obs.shape:
                 before = torch.cat([self._next_obs[key], next_obs[:-1]]) if self._next_obs else next_obs[:-1]
                 now = obs[len(obs) - len(before) :]
@@ -180,83 +180,14 @@ class StepReader:
             self._newest, self._next_obs, self._disturbed = (state["newest"], state["next_obs"], state["disturbed"])
 
 
-class StepLog:
-    """Copies of the steps that a stage is still working on, in arrival order, with their marks and rewards."""
+class OrderedPipe(Pipe):
+    """A stage that takes its source's rows through a `StepReader`, whose state is part of its own."""
 
-    def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
-        self.layout, self.count = layout, 0
-        self.table: Table = new_table(layout, capacity)
-        reward = layout.fields["reward"]
-        self.signals = reward.shape  # () or (K,)
-        if isinstance(self.table, PackedTable):
-            self._host = self.table
-        else:
-            self._host = PackedTable(Layout(MARKS.fields | {"reward": reward}), capacity)
-        # Views into the packed rows. The first `count` are real.
-        data, host = self._host.data, self._host.layout
-        self.marks = np.ndarray(capacity, lanes.MARK, data, strides=(host.width,))
-        self.rewards = np.ndarray((capacity, reward.nbytes // 4), REWARD, data, host.offsets["reward"], (host.width, 4))
-        if first:
-            self.append(layout.check(*unpack(first)))
+    _reader: StepReader
 
-    @classmethod
-    def of(cls, leaves: dict[Key, Tensor]) -> "StepLog | None":
-        """A full log of the rows that `read` returned, or None if there are none."""
-        count = unpack(leaves)[1]
-        return cls(_marks_first(Layout.of(leaves)), count, leaves) if count else None
+    def get_state(self) -> State:
+        return super().get_state() | {"reader": self._reader.get_state()}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A plain copy would part `marks` from the table that it is a view of."""
-        return StepLog, (self.layout, self.table.capacity, self.read() if self.count else None)
-
-    def fits(self, rows: Rows) -> bool:
-        """Whether `rows` can be appended. After an interrupted append, none can."""
-        table = self.table
-        return (
-            rows.layout is self.layout
-            and table.counters.item(memory.WRITTEN) == self.count <= table.capacity - rows.count
-        )
-
-    def append(self, rows: Rows) -> None:
-        self.table.append(rows)
-        if self._host is not self.table:
-            self._host.append(_host_columns(rows, self._host.layout))
-        self.count += rows.count
-
-    def read(self) -> dict[Key, Tensor]:
-        return self.table.read(np.arange(self.count))
-
-
-def real_steps(span: np.ndarray, length: int) -> np.ndarray:
-    """The mask `[windows, length]` of windows that are padded on the right."""
-    return np.arange(length) < span[:, None]
-
-
-def read_windows(table: Any, rows: np.ndarray, real: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
-    """A table's `rows` as leaves `[windows, n]`, with `real` as their `mask`. The padding has reward 0."""
-    leaves, mask = table.read(rows, part), torch.from_numpy(real)
-    leaves["mask"] = mask = mask if table.layout.device == CPU else mask.to(table.layout.device)
-    if "reward" in leaves and np.count_nonzero(real) < real.size:
-        leaves["reward"][~mask] = 0
-    return leaves
-
-
-def of_one_length(samples: list[dict[Key, Tensor]]) -> list[dict[Key, Tensor]]:
-    """Samples of several buffers, whose sequences are padded to the longest."""
-    if len({sample["index"].shape[1:] for sample in samples}) == 1:
-        return samples
-    time = max(sample["index"].shape[1] for sample in samples)
-    return [retime(sample, sample["mask"].shape[1], time) for sample in samples]
-
-
-def retime(windows: dict[Key, Tensor], kept: Tensor | int, length: int) -> dict[Key, Tensor]:
-    """Windows of another `length`: their first `kept` steps, and then padding."""
-    mask = windows["mask"]
-    each, time = (torch.arange(size, device=mask.device) for size in (len(mask), length))
-    last = torch.as_tensor(kept, device=mask.device).expand(len(mask))[:, None] - 1
-    leaves = {
-        key: leaf[each[:, None].to(leaf.device), time.minimum(last).to(leaf.device)] for key, leaf in windows.items()
-    }
-    for name in {"mask", "is_first", "reward"} & set(leaves):
-        leaves[name][(time > last).to(leaves[name].device)] = 0
-    return leaves
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._reader.reset(initial_state["reader"] if initial_state else None)

@@ -1,5 +1,8 @@
 """The rules of the step stream, for every stage that needs time order."""
 
+import itertools
+import pickle
+
 import pytest
 import torch
 
@@ -89,3 +92,41 @@ def test_a_source_may_reuse_its_tensors():
 
     assert column(fb.StepMerger(reusing(), gamma=0.5), "reward") == [3, 4, 4]
     assert column(fb.AdvantageBuffer(reusing(), torch.zeros_like, gamma=0.5, lam=1), "advantage") == [3, 4, 4]
+
+
+def test_nor_does_that_change_a_state():
+    item = to_item(episode([1, 2, 4]))
+    batches = fb.Minibatcher([item], 3, epochs=2)
+    next(batches)
+    state = batches.state_dict()
+    item["reward"].zero_()
+    batches.reset(state)
+    assert sorted(next(batches)["reward"].tolist()) == [1, 2, 4]
+
+
+def test_lost_rows_are_a_break_in_a_lane_that_the_next_item_lacks():
+    class Lossy(fb.Pipe):
+        def next(self):
+            item = next(self.source)
+            if item["obs"] == 1:
+                raise KeyboardInterrupt
+            return item
+
+    own, other = episode([1] * 3), episode([1], "terminated", lane=1, first_obs=9.0)
+    merger = fb.StepMerger(Lossy(to_items([*own[:2], *other, own[2]], without=IDS[1:])))
+    with pytest.raises(KeyboardInterrupt):
+        next(merger)
+    assert column(merger, "span") == [1, 1, 1]
+
+
+@pytest.mark.parametrize("without", [(), ("step_id",)])
+@pytest.mark.parametrize(
+    "stage", [fb.StepMerger, fb.EpisodeStats, lambda source: fb.Unroller(source, 3, cross_episodes=False)]
+)
+def test_lanes_that_have_ended_leave_nothing_in_a_stages_state(stage, without):
+    rows = [row for lane in range(600) for row in episode([1, 1], "truncated", lane=lane)]
+    pipe, sizes = stage(to_items(rows, (2,), without=without)), []
+    for _ in range(2):
+        assert len(list(itertools.islice(pipe, 280))) == 280
+        sizes.append(len(pickle.dumps(pipe.state_dict())))
+    assert sizes[1] < sizes[0] + 200

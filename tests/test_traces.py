@@ -106,6 +106,20 @@ def test_unrolls_are_each_lanes_rows_in_order_with_breaks_as_truncations(rows, s
         assert [[row if row["mask"] else row | {"truncated": None} for row in unroll] for unroll in own] == expected
 
 
+@given(ragged(), sizes, st.integers(1, 5), st.sampled_from([None, 1, 3]))
+def test_without_cross_episodes_a_flag_ends_its_unroll(rows, sizes, length, batch_size):
+    expected = []
+    for steps in by_lane(rows).values():
+        expected.append([])
+        for row in steps:
+            expected[-1].append(row["action"])
+            if len(expected[-1]) == length or row["terminated"] or row["truncated"]:
+                expected.append([])
+    found = fb.Unroller(to_items(rows, sizes), length, batch_size=batch_size, cross_episodes=False)
+    unrolls = [unroll["action"][unroll["mask"]].tolist() for item in found for unroll in item]
+    assert sorted(unrolls) == sorted(filter(None, expected))
+
+
 def test_an_unroller_reads_no_further_than_it_must():
     source = iter(to_items(episode(range(20)), (8,)))
     unrolls = fb.Unroller(source, 2, batch_size=2)

@@ -15,9 +15,8 @@ from ..checkpoint.differences import stage_differences
 from ..checkpoint.graph import Graph
 from ..datasets.finite import endless_source, told
 from ..envs.resume import RunReplay
-from ..pipe import Pipe, State
 from ..stages.stats import EpisodeStats
-from ..steps import VERSION, StepReader
+from ..steps import VERSION, OrderedPipe, StepReader
 from ..timers import Timers, Tree
 from .cluster import from_wire, to_wire
 from .shard import deal
@@ -56,30 +55,23 @@ class Chunk(NamedTuple):
     about: dict[str, Any]  # After a beginning: the spaces, and whether the graph is known to be endless.
 
 
-class _Chunks(Pipe):
+class _Chunks(OrderedPipe):
     """Checks the user's items, and gives them ids."""
 
     _timed, _fixed = False, None
 
     def __init__(self, source: Any) -> None:
         super().__init__(source)
-        self.reader = StepReader("RayStepper")
+        self._reader = StepReader("RayStepper")
 
     def take(self, count: int) -> Iterator[Rows]:
         while count > 0:
             try:
-                rows = self.reader.pull(self.source)[1]
+                rows = self._reader.pull(self.source)[1]
             except StopIteration:
                 return
             count -= rows.count
             yield rows
-
-    def get_state(self) -> State:
-        return super().get_state() | {"reader": self.reader.get_state()}
-
-    def reset(self, initial_state: State | None = None) -> None:
-        super().reset(initial_state)
-        self.reader.reset(initial_state["reader"] if initial_state else None)
 
 
 class Collector:
@@ -189,7 +181,7 @@ class Collector:
     def _joined(self, items: list[Rows]) -> dict[Key, torch.Tensor]:
         columns = zip(*(rows.tensors for rows in items))
         leaves = dict(zip(items[0].layout.keys, map(torch.cat, columns)))
-        if self._pipe is not None and "env_id" in self._pipe.reader.supplied:
+        if self._pipe is not None and "env_id" in self._pipe._reader.supplied:
             leaves["env_id"] += self._first_env_id
         leaves.setdefault(VERSION, torch.full_like(leaves["env_id"], self._version))
         return leaves

@@ -12,12 +12,13 @@ from torch import Tensor
 from .._checks import generator, real, usable_device, whole
 from .._files import as_path
 from .._layout import CPU, Key, Layout, as_arrays, pack, unpack
+from .._windows import of_one_length
 from ..replay import indices
 from ..replay.buffer import Elsewhere, ReplayBuffer
 from ..replay.samplers import Prioritized, Uniform
 from ..replay.transfer import deliver
 from ..replay.units import Unit
-from ..steps import MARKS, of_one_length, require_fields
+from ..steps import MARKS, require_fields
 from .cluster import from_wire, placing, to_wire
 from .fleet import Fleet, FleetKeeper
 from .limiter import RateLimiter

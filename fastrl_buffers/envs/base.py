@@ -106,7 +106,7 @@ class Stepper(ArrayPipe):
         if self._lost or failures > 1:
             self._lost, self._next_seed = True, self._reset_seed()
 
-    def _next(self) -> Item:
+    def _next_arrays(self) -> Item:
         if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
             raise StopIteration
         if self._due is not None:

@@ -39,7 +39,8 @@ class GymStepper(Stepper):
         render: Records the envs' frames as `pixels` and `next_pixels`.
         sync_reset: Finished envs wait until all have finished, and then all are reset.
         resume: After a load, "restart" begins new episodes behind a break. "replay" brings the envs back exactly,
-            by giving them their actions again, so it would move a real robot.
+            by giving them their actions again, so it would move a real robot. It keeps each env's actions since its
+            reset, or all those of a `VectorEnv`.
 
     `steps` counts the rows emitted so far. `policy` and `max_steps` may be set between items.
     """

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from .. import timers
 from .._layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, pack
+from ..steps import FLAGS
 from .info import lookup
 from .ledger import Lanes, Ledger
 from .single import five_results
@@ -209,10 +210,7 @@ class TensorEnvs:
         obs, reward, *flags, infos = five_results(result)
         reward = as_tensor("reward", reward)
         reward = _cast("reward", _shaped("reward", reward, reward_shape(reward.shape, count), self._place), _REWARD)
-        flags = [
-            _cast(name, _shaped(name, value, (count,), self._place), _FLAG)
-            for name, value in zip(("terminated", "truncated"), flags)
-        ]
+        flags = [_cast(name, _shaped(name, value, (count,), self._place), _FLAG) for name, value in zip(FLAGS, flags)]
         ended, renewed = flags[0] | flags[1], None
         after = seen = self._seen(obs, infos)
         final = infos.get("final_obs", infos.get("final_observation")) if isinstance(infos, Mapping) else None

@@ -1,8 +1,8 @@
 """Time order in a table of rows from interleaved lanes: who follows whom, windows and episodes.
 
-A table is an array of `MARK` records in arrival order. `following` is the one place that tells lanes
-apart, and `continues` the one that knows a break. Whatever must be remembered of a lane between items
-is a row put in front of the next table.
+A table is an array of `MARK` records in arrival order. For all stages, `following` tells lanes
+apart and `continues` knows a break; a buffer keeps what these come to in `links`. Whatever must be
+remembered of a lane between items is a row put in front of the next table.
 """
 
 from typing import Any
@@ -161,18 +161,20 @@ def cut_sequences(marks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarra
 
 
 @kernel
-def cut_unrolls(marks: np.ndarray, length: int, most: int, flush: bool) -> tuple[np.ndarray, np.ndarray]:
+def cut_unrolls(marks: np.ndarray, length: int, most: int, flush: bool, cross: bool) -> tuple[np.ndarray, np.ndarray]:
     """Up to `most` runs of `length` rows of one lane, as they fill up, and with `flush` then the shorter ones.
 
+    Without `cross`, a flag fills a run up.
     Returns rows `[unrolls, length]`, padded with the last real one, and their spans.
     """
     after = following(marks)
     first, span = np.arange(len(marks)), np.ones(len(marks), np.int64)
+    full = np.empty(len(marks), np.bool_)
     for i in range(len(marks)):
-        if after[i] >= 0 and span[i] < length:
+        full[i] = span[i] == length or (ends(marks[i]) and not cross)
+        if after[i] >= 0 and not full[i]:
             first[after[i]], span[after[i]] = first[i], span[i] + 1
-    short = (span < length) & (after < 0) & flush
-    lasts = np.concatenate((np.flatnonzero(span == length), np.flatnonzero(short)))[:most]
+    lasts = np.concatenate((np.flatnonzero(full), np.flatnonzero(~full & (after < 0) & flush)))[:most]
     rows = np.empty((len(lasts), length), np.int64)
     for u, last in enumerate(lasts):
         row = first[last]

@@ -45,6 +45,8 @@ def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: i
 def extend(links: np.ndarray, heads: np.ndarray, oldest: int, first: int, marks: np.ndarray, cross: bool) -> int:
     """Links in the rows from serial `first` on. With `cross`, an episode's end leads to the next one's step 0.
 
+    Otherwise a row is linked to the one that it `lanes.continues`.
+
     Returns the position of a mark that goes back into the middle of its lane's open episode, or -1.
     """
     backwards = -1

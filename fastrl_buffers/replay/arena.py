@@ -173,6 +173,9 @@ class Folder(Files):
                 f"memmap_dir={parent} is in use by another buffer; close that one, choose another folder, "
                 "or share that buffer by passing it to the other process"
             ) from None
+        if not os.fstat(claim).st_nlink:  # Its last owner removed it while we took it.
+            os.close(claim)
+            return cls.claim(memmap_dir, owner)
         for left in parent.glob(f"{_PREFIX}*/lock"):  # By an owner that was killed.
             shutil.rmtree(left.parent, ignore_errors=True)
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))

@@ -10,8 +10,9 @@ from torch import Tensor
 from .._checks import function, real, whole
 from .._layout import Key, Layout, as_tensor, pack, under
 from .._models import call
+from .._windows import retime
 from ..kernels import links
-from ..steps import FLOAT, require_fields, retime
+from ..steps import FLOAT, require_fields
 from .units import Unit, read_steps
 
 if TYPE_CHECKING:

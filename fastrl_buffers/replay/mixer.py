@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._checks import key_list, real, whole
 from .._layout import CPU, Key, as_arrays, pack, under
-from ..steps import of_one_length, refuse_keys
+from .._windows import of_one_length
+from ..steps import refuse_keys
 from . import indices
 from .buffer import ReplayBuffer
 from .transfer import deliver

@@ -10,7 +10,7 @@ from .._layout import Field, Key, Layout, Rows, path
 from .._tables import PackedTable, held, runs
 from ..kernels import frames
 from ..kernels.frames import FREE, SIZE, USED
-from ..steps import next_key
+from ..steps import is_next, next_key
 from .arena import Arena, Tally
 
 _SMALL = 16  # A leaf of no more bytes than this is cheaper to store twice than to refer to.
@@ -106,7 +106,7 @@ def _twins(layout: Layout) -> list[list[Key]]:
     groups = []
     for key, field in layout.fields.items():
         top, twin = path(key)[0], next_key(key)
-        if field.nbytes > _SMALL and not top.startswith("next_"):
+        if field.nbytes > _SMALL and not is_next(key):
             if layout.fields.get(twin) == field:
                 groups.append([key, twin])
             elif top == "obs" and len(field.shape) >= 3:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._checks import flag, whole
 from .._layout import Key, Layout
+from .._windows import read_windows
 from ..kernels import links
-from ..steps import read_windows, refuse_keys
+from ..steps import refuse_keys
 
 if TYPE_CHECKING:
     from .ring import Ring

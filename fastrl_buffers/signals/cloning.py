@@ -10,8 +10,9 @@ from torch.distributions import Distribution
 
 from .._checks import function, generator, real, whole
 from .._layout import flatten, pack
-from .._models import Learner, descend, is_module
+from .._models import Learner, is_module
 from .demos import Demos
+from .descent import descend
 from .inputs import choices, spaces_of, width
 
 

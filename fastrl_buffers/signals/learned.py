@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from .._checks import generator, real, usable_device, whole
 from .._layout import CPU, pack
-from .._models import descend
 from ..envs.spaces import Leaf
+from .descent import descend
 from .inputs import Inputs, is_image, spaces_of, width
 from .stage import RewardSignal
 

@@ -9,17 +9,18 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from .._checks import flag, function, real, whole
-from .._layout import Key, Rows, as_array, pack, path
+from .._layout import Key, Rows, as_array, key_of, pack, path
 from .._models import call, is_module
+from .._windows import StepLog
 from ..kernels import lanes
 from ..kernels.returns import linked_gae
-from ..pipe import Pipe, State
-from ..steps import StepLog, StepReader, is_next
+from ..pipe import State
+from ..steps import OrderedPipe, StepReader, is_next
 from .merger import StepMerger
 from .signals import Flags, Gamma, bootstraps, followed, gammas, signals_before, spread, warn_if_out_of_sight
 
 
-class AdvantageBuffer(Pipe):
+class AdvantageBuffer(OrderedPipe):
     """Gathers `size` rows or more, and emits them as one item with `value`, `advantage` and `value_target`.
 
         delta     = reward + discount * V(next_obs) - V(obs)
@@ -170,17 +171,16 @@ class AdvantageBuffer(Pipe):
 
     def get_state(self) -> State:
         rows = self._log.read() if self._log else {}
-        return super().get_state() | {"reader": self._reader.get_state(), "rows": rows}
+        return super().get_state() | {"rows": rows}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._reader.reset(initial_state["reader"] if initial_state else None)
         self._log = StepLog.of(initial_state["rows"]) if initial_state else None
 
 
 def _without_next(key: Key) -> Key:
     top, *rest = path(key)
-    return (top.removeprefix("next_"), *rest) if rest else top.removeprefix("next_")
+    return key_of((top.removeprefix("next_"), *rest))
 
 
 def _stride_error(stride: int, n: int) -> ValueError:

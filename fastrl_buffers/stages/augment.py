@@ -37,9 +37,7 @@ class RandomShift(Pipe):
         super().__init__(source)
         if layout not in ("CHW", "HWC"):
             raise ValueError(f"layout must be 'CHW' or 'HWC', not {layout!r}")
-        self._keys, self._layout, self._pad = key_list("keys", keys), layout, whole("pad", pad, 0)
-        if self._pad > 1_000_000:
-            raise ValueError(f"pad must be at most 1,000,000 pixels, not {pad}")
+        self._keys, self._layout, self._pad = key_list("keys", keys), layout, whole("pad", pad, 0, 1_000_000)
         self._rng = generator(seed, 5)
 
     def next(self) -> TensorDictBase:

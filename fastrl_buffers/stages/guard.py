@@ -11,11 +11,11 @@ from torch import Tensor
 
 from .._checks import key_list
 from .._layout import Key, as_tensor, pack, under, unpack
-from ..pipe import Pipe, State
-from ..steps import IDS, StepReader
+from ..pipe import State
+from ..steps import IDS, OrderedPipe, StepReader
 
 
-class NanGuard(Pipe):
+class NanGuard(OrderedPipe):
     """Passes items on, unless a float key holds NaN or inf. Then it names the key, lane, episode and step.
 
     With `on_error="raise"` that is a ValueError. With `"drop"` it is a warning, once for each key: the row is
@@ -76,9 +76,8 @@ class NanGuard(Pipe):
             warnings.warn(f"{key!r} holds {value} at {place}; NanGuard drops such rows", stacklevel=2)
 
     def get_state(self) -> State:
-        return super().get_state() | {"reader": self._reader.get_state(), "dropped": self.dropped}
+        return super().get_state() | {"dropped": self.dropped}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._reader.reset(initial_state["reader"] if initial_state else None)
         self.dropped = initial_state["dropped"] if initial_state else self.dropped

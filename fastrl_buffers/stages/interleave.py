@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 
 from .._layout import pack
 from ..pipe import Pipe, State
-from ..steps import StepReader
+from ..steps import OrderedPipe, StepReader
 
 
 class Interleave(Pipe):
@@ -26,7 +26,7 @@ class Interleave(Pipe):
             raise TypeError("sources must be a list of one or more pipes, or of iterables of TensorDicts")
         if len({id(source) for source in given}) < len(given):
             raise ValueError("sources must differ, but one is given twice; build a stream for each")
-        self._lanes = [_Lanes(source, i, len(given)) for i, source in enumerate(given)]
+        self._lanes = [_Renumbered(source, i, len(given)) for i, source in enumerate(given)]
         self._turn = 0
 
     def _inputs(self) -> list[Any]:
@@ -55,7 +55,7 @@ class Interleave(Pipe):
         return f"Interleave([{', '.join(repr(lanes.source) for lanes in self._lanes)}])"
 
 
-class _Lanes(Pipe):
+class _Renumbered(OrderedPipe):
     """One source, with its lanes renumbered."""
 
     _timed, _fixed = False, None
@@ -69,10 +69,3 @@ class _Lanes(Pipe):
         leaves = rows.leaves()
         leaves["env_id"] = leaves["env_id"] * self._places + self._place
         return pack(leaves, (rows.count,), rows.layout.target)
-
-    def get_state(self) -> State:
-        return super().get_state() | {"reader": self._reader.get_state()}
-
-    def reset(self, initial_state: State | None = None) -> None:
-        super().reset(initial_state)
-        self._reader.reset(initial_state["reader"] if initial_state else None)

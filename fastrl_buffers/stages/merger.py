@@ -10,8 +10,9 @@ from tensordict import TensorDictBase
 from .._checks import function, whole
 from .._layout import Arrays, Layout, as_tensor, flatten, pack, unpack
 from .._models import call
+from .._windows import StepLog, read_windows, real_steps
 from ..kernels.returns import n_step
-from ..steps import IDS, MERGED, StepLog, StepReader, read_windows, real_steps, refuse_keys, require_fields
+from ..steps import IDS, MERGED, StepReader, refuse_keys, require_fields
 from .signals import Flags, Gamma, bootstraps, followed, gammas, signals_before, spread, warn_if_out_of_sight
 from .windows import MAX_WINDOW, Windows, from_last
 

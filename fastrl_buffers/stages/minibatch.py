@@ -1,29 +1,36 @@
 """Minibatcher: shuffled epochs over each rollout."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 
 from .._checks import generator, whole
-from .._layout import Layout, Rows, pack, unpack
+from .._layout import Key, Layout, Rows, pack, unpack
 from .._tables import new_table
+from .._windows import read_windows, real_steps
 from ..kernels.lanes import cut_sequences
-from ..pipe import Pipe, State
-from ..steps import StepReader, marks_of, read_windows, real_steps
+from ..pipe import State
+from ..steps import OrderedPipe, StepReader, marks_of
 
 
 class _Item:
     """One item of the source, as the entries (rows, or sequences of `length`) that batches are made of."""
 
     def __init__(self, rows: Rows, length: int | None, hidden: tuple[str, ...]) -> None:
-        self.leaves, self.hidden = rows.leaves(), hidden
+        self.hidden = hidden
         self._table = new_table(rows.layout, rows.count)
         self._table.append(rows)
         self._part = rows.layout.select(key for key in rows.layout.keys if key not in hidden)
         self._sequences = None if length is None else cut_sequences(marks_of(rows), length)
         self.entries = rows.count if self._sequences is None else len(self._sequences[1])
+
+    @cached_property
+    def leaves(self) -> dict[Key, Any]:
+        """For a state. They are copies, since the source may use its tensors again."""
+        return self._table.read(np.arange(self._table.capacity))
 
     def batch(self, chosen: np.ndarray) -> TensorDictBase:
         device = self._part.target
@@ -33,7 +40,7 @@ class _Item:
         return pack(read_windows(self._table, rows, real_steps(span, rows.shape[1]), self._part), rows.shape, device)
 
 
-class Minibatcher(Pipe):
+class Minibatcher(OrderedPipe):
     """Gives every row of each item once per epoch, shuffled. An epoch's last batch may be short.
 
     With `sequence_length`, batches are `[batch_size, sequence_length]`. Sequences are cut per lane, stop
@@ -86,7 +93,6 @@ class Minibatcher(Pipe):
 
     def get_state(self) -> State:
         return super().get_state() | {
-            "reader": self._reader.get_state(),
             "rng": self._rng.bit_generator.state,
             "item": self._item and (self._item.leaves, self._item.hidden),
             "order": self._order,
@@ -95,7 +101,6 @@ class Minibatcher(Pipe):
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._reader.reset(initial_state["reader"] if initial_state else None)
         self._item, self._order = None, self._order[:0]
         if initial_state:
             self._rng.bit_generator.state = initial_state["rng"]

@@ -14,7 +14,7 @@ from .._checks import whole
 from ..pipe import Pipe, State
 
 
-class _Reader:
+class _Puller:
     """A thread that keeps `ready` filled with items, and ends after putting an exception there.
 
     Each side looks at `ready` itself, and the queues only wake it, so an interrupt loses no signal that
@@ -66,39 +66,39 @@ class Prefetch(Pipe):
         super().__init__(source)
         self._depth = whole("depth", depth)
         self._ready_items: deque[Any] = deque()
-        self._reader: _Reader | None = None
+        self._puller: _Puller | None = None
         self._finalizer: weakref.finalize | None = None
 
     def _stop(self) -> None:
-        if self._reader is not None:
-            self._reader.stop()
+        if self._puller is not None:
+            self._puller.stop()
         if self._finalizer is not None:
             self._finalizer.detach()
 
     def next(self) -> TensorDictBase:
         ready = self._ready_items
         while not ready:
-            reader = self._reader
+            puller = self._puller
             if self._halted:
                 raise RuntimeError("this Prefetch is closed; build a new one")
-            if reader is not None and not reader.stopped and reader.thread.is_alive():
-                _wake(reader.taken)
-                reader.given.get()
+            if puller is not None and not puller.stopped and puller.thread.is_alive():
+                _wake(puller.taken)
+                puller.given.get()
             elif not ready:
                 self._stop()
-                self._reader = reader = _Reader(self.source, ready, self._depth)
-                self._finalizer = weakref.finalize(self, reader.stop, 2.0)  # An exit waits no longer for it.
-                reader.thread.start()
+                self._puller = puller = _Puller(self.source, ready, self._depth)
+                self._finalizer = weakref.finalize(self, puller.stop, 2.0)  # An exit waits no longer for it.
+                puller.thread.start()
         item = ready.popleft()
         if isinstance(item, BaseException):
             raise item
-        if self._reader is not None:
-            _wake(self._reader.taken)
+        if self._puller is not None:
+            _wake(self._puller.taken)
         return item
 
     def _pause(self) -> AbstractContextManager[Any]:
         """Waits for the pull that is under way, and holds off the next."""
-        return self._reader.pulling if self._reader else nullcontext()
+        return self._puller.pulling if self._puller else nullcontext()
 
     def get_state(self) -> State:
         """The source's state, and the items that were read ahead of it."""

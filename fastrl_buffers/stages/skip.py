@@ -8,8 +8,9 @@ from tensordict import TensorDictBase
 
 from .._checks import whole
 from .._layout import Arrays, Key
+from .._windows import StepLog
 from ..kernels.returns import n_step
-from ..steps import StepLog, StepReader
+from ..steps import StepReader
 from .signals import SignalSource, spread
 from .windows import MAX_WINDOW, Windows
 

@@ -11,11 +11,11 @@ from .._checks import function, whole
 from .._layout import Arrays, as_array, as_item
 from ..kernels import lanes
 from ..pipe import ArrayPipe, State
-from ..steps import StepReader, marks_of
+from ..steps import OrderedPipe, StepReader, marks_of
 from .signals import ENV_REWARD, SignalSource
 
 
-class EpisodeStats(ArrayPipe):
+class EpisodeStats(OrderedPipe, ArrayPipe):
     """Passes steps on, and keeps the `returns` and `lengths` of the last `window` episodes, oldest first.
 
     `episodes` counts all that ended. `on_episode` is called for each with a dict of `return`, `length`,
@@ -45,7 +45,7 @@ class EpisodeStats(ArrayPipe):
         """The mean of `returns`, or NaN before the first episode ends."""
         return sum(self.returns) / len(self.returns) if self.returns else float("nan")
 
-    def _next(self) -> Arrays | TensorDictBase:
+    def _next_arrays(self) -> Arrays | TensorDictBase:
         if self._held is None:
             self._held, rows = self._reader.pull(self.source)
             rewards = as_array(self._key, rows.values[rows.layout.keys.index(self._key)]).reshape(rows.count, -1)
@@ -68,7 +68,6 @@ class EpisodeStats(ArrayPipe):
 
     def get_state(self) -> State:
         return super().get_state() | {
-            "reader": self._reader.get_state(),
             "running": (self._running, self._sums),
             "held": (as_item(self._held), list(self._unreported)),
             "recent": (list(self.returns), list(self.lengths), self.episodes),
@@ -76,7 +75,6 @@ class EpisodeStats(ArrayPipe):
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._reader.reset(initial_state["reader"] if initial_state else None)
         self._running, self._sums = initial_state["running"] if initial_state else (self._running[:0], self._sums[:0])
         self._held, unreported = initial_state["held"] if initial_state else (None, ())
         self._unreported = deque(unreported)

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from .._checks import whole
+from .._checks import flag, whole
 from .._layout import pack
+from .._windows import StepLog, read_windows, real_steps
 from ..kernels.lanes import breaks, cut_unrolls
-from ..steps import StepLog, StepReader, read_windows, real_steps
+from ..steps import StepReader
 from .windows import MAX_WINDOW, Windows
 
 
@@ -20,20 +21,30 @@ class Unroller(Windows):
     An unroll goes on across episodes, and `is_first` marks their steps 0. Inside one, the row before a break is
     marked `truncated`, so that the flags alone cut traces. When the stream ends, what is left is padded under
     `mask`. With `batch_size`, each item but the last has that many unrolls.
+
+    Without `cross_episodes`, an episode's end also ends its unroll, which is padded. Use that where lanes do not
+    come back, or their last rows wait for the stream's end.
     """
 
     _shown = _fixed = ("length", "_batch_size")
 
-    def __init__(self, source: Iterable[Any], length: int, *, batch_size: int | None = None) -> None:
+    def __init__(
+        self, source: Iterable[Any], length: int, *, batch_size: int | None = None, cross_episodes: bool = True
+    ) -> None:
         reader = StepReader("Unroller", needs=("reward",), writes=("mask", "is_first"), unmerged="drop the StepMerger")
         super().__init__(source, length := whole("length", length, most=MAX_WINDOW), length, reader)
         self._batch_size = None if batch_size is None else whole("batch_size", batch_size)
+        self._cross = flag("cross_episodes", cross_episodes)
 
     length = property(lambda self: self._n, doc="The steps in an unroll.")
 
+    def _settings(self) -> dict[str, Any]:
+        """A checkpoint that does not name `cross_episodes` has its default."""
+        return super()._settings() | ({} if self._cross else {"cross_episodes": False})
+
     def _cut(self, log: StepLog, ended: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         held = np.append(self._pending, np.arange(self._seen, log.count))
-        rows, span = cut_unrolls(log.marks[held], self._n, self._batch_size or len(held), ended)
+        rows, span = cut_unrolls(log.marks[held], self._n, self._batch_size or len(held), ended, self._cross)
         self._more = len(span) == self._batch_size
         if self._batch_size and not (self._more or ended):
             rows, span = rows[:0], span[:0]

@@ -9,9 +9,10 @@ from tensordict import TensorDictBase
 
 from .._layout import Arrays, Key, Layout, Rows, pack
 from .._tables import PackedTable
+from .._windows import StepLog
 from ..kernels.lanes import cut_windows
 from ..pipe import ArrayPipe, State
-from ..steps import FLAGS, StepLog, StepReader, is_next
+from ..steps import FLAGS, OrderedPipe, StepReader, is_next
 
 _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new log is rarely needed.
 MAX_WINDOW = 1_000_000
@@ -21,7 +22,7 @@ def from_last(key: Key) -> bool:
     return key in FLAGS or key == "final_obs_missing" or is_next(key)
 
 
-class Windows(ArrayPipe):
+class Windows(OrderedPipe, ArrayPipe):
     """Holds steps until their windows of `n`, one every `stride` steps, can grow no more."""
 
     _more = False  # The last cut may have left windows that are due.
@@ -63,7 +64,7 @@ class Windows(ArrayPipe):
         log = self._log
         return log.table.read(np.append(self._pending, np.arange(self._seen, log.count))) if log else {}
 
-    def _next(self) -> Arrays | TensorDictBase:
+    def _next_arrays(self) -> Arrays | TensorDictBase:
         while True:
             ended = False
             if self._log is None or (self._seen == self._log.count and not self._more):
@@ -91,9 +92,8 @@ class Windows(ArrayPipe):
             self._hold(log)
 
     def get_state(self) -> State:
-        return super().get_state() | {"reader": self._reader.get_state(), "waiting": self._waiting()}
+        return super().get_state() | {"waiting": self._waiting()}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._reader.reset(initial_state["reader"] if initial_state else None)
         self._hold(StepLog.of(initial_state["waiting"]) if initial_state else None)
