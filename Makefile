@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
 
-.PHONY: run test test-long install notebook bench api cluster learn imitate lerobot
+.PHONY: run test test-long test-lowest install notebook bench stress api cluster learn imitate lerobot
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -17,6 +17,13 @@ test: .venv/has-test  ## Lint, check types and test.
 test-long: .venv/has-test  ## The tests that train, kill processes or start many.
 	$(BIN)/pytest -n 2 -m long
 
+test-lowest:  ## Run `test`'s tests with each dependency at the lowest version that pyproject.toml allows.
+	$(PYTHON) -m venv .venv/lowest
+	sed -nE '/setuptools/d; s/\[[a-z0-9,]+\]//g; s/"([a-z0-9-]+)>=([0-9.]+)/\n@\1==\2\n/gp' pyproject.toml \
+		| sed -n 's/^@//p' > .venv/lowest/constraints.txt
+	.venv/lowest/bin/pip install --constraint .venv/lowest/constraints.txt --editable '.[test]'
+	.venv/lowest/bin/pytest -n 2 -m 'not long'
+
 install: .venv/has-all  ## Install every extra.
 
 notebook: .venv/has-notebook  ## Open the quickstart in JupyterLab.
@@ -24,6 +31,9 @@ notebook: .venv/has-notebook  ## Open the quickstart in JupyterLab.
 
 bench: .venv/has-bench  ## Measure speed and memory beside the peers.
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks
+
+stress: .venv/has-test  ## Ten million steps, ten times the usual sizes, and lanes that come and go.
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.stress
 
 api: .venv/has-core  ## Generate docs/api.md.
 	$(BIN)/python docs/reference.py
