@@ -13,16 +13,6 @@ PARTS = ("footprint", "pixels", "peers", "replay", "collect", "streaming", "savi
 
 torch.set_num_threads(1)
 logging.getLogger("torchrl").setLevel(logging.ERROR)
-for part in sys.argv[1:] or (
-    "footprint",
-    "pixels",
-    "peers",
-    "replay",
-    "collect",
-    "streaming",
-    "saving",
-    "scaling",
-    "signals",
-):
+for part in sys.argv[1:] or PARTS:
     importlib.import_module(f"{__package__}.{part}").main()
 sys.exit(Table.missed)

@@ -1,10 +1,11 @@
 """Us beside five peers, on one thread. Results are checked before they are timed."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from ..harness import Jobs, Table, race
 from ..rows import CAPACITY, make_rows
-from . import buffers, estimators, loops
+from . import buffers, chart, estimators, loops
 
 PEERS = ("cpprb", "SB3", "TorchRL", "Tianshou", "flashbax")
 
@@ -28,8 +29,9 @@ def jobs() -> Iterator[tuple[str, Jobs, tuple[str, ...], float]]:
 
 def main() -> None:
     table = Table("Microseconds a call", ("job", "limit", "us", *PEERS, "over the fastest", "over the named", "aim"))
+    results = {}
     for job, contestants, named, aim in jobs():
-        times = race(contestants)
+        times = results[job] = race(contestants)
         best, rival = (
             min((name for name in names if name in times), key=times.__getitem__) for names in (PEERS, named)
         )
@@ -40,3 +42,4 @@ def main() -> None:
         table.row(
             job, *cells, f"{lead:.2f}×", f"{ratio:.2f}× {rival}", Table.verdict(f"{aim}×", ratio >= aim and lead >= 1)
         )
+    chart.draw(results, PEERS, Path(__file__).parents[2] / "docs" / "peers.png")
