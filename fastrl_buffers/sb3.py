@@ -130,7 +130,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """A new `learn` resets the envs with no flag. That shows only in the observations, and is a break."""
         opens = np.concatenate([self._step[None] == 0, done[:-1]])
         for obs, next_obs, last in zip(seen[::2], seen[1::2], self._seen or [each[:1] for each in seen[::2]]):
-            opens |= (obs != np.concatenate([last, next_obs[:-1]])).reshape(*done.shape, -1).any(2)
+            before = np.concatenate([last, next_obs[:-1]])
+            opens |= ((obs != before) & ~(np.isnan(obs) & np.isnan(before))).reshape(*done.shape, -1).any(2)
         time = np.arange(len(done))[:, None]
         step = time - np.maximum.accumulate(np.where(opens, time, -self._step))
         episode = self._episode - (self._step == 0) + opens.cumsum(0)

@@ -167,6 +167,15 @@ def test_sb3s_dqn_runs_on_dicts_of_pooled_frames_through_a_second_learn_and_a_sa
         DQN("MlpPolicy", short(), replay_buffer_class=ReplayBuffer, replay_buffer_kwargs={"n_steps": 3})
 
 
+def test_a_nan_in_sb3s_observations_is_no_break():
+    space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    buffer = ReplayBuffer(99, space, gym.spaces.Discrete(2), n_steps=3, gamma=0.5)
+    for t in range(8):
+        obs, next_obs = np.float32([[[t, np.nan]], [[t + 1, np.nan]]])
+        buffer.add(obs, next_obs, np.zeros(1, int), np.ones(1), np.zeros(1, bool), [{}])
+    assert buffer.buffer[:]["span"].tolist() == [3] * 6
+
+
 def test_sb3s_sac_learns():
     given = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"n_steps": 2, "gamma": 0.99}}
     given |= {
