@@ -104,7 +104,9 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("audit", help="look for faults in steps; it exits with 3 if it finds one")
     check.add_argument("path", metavar="PATH", help=f"a checkpoint's folder, {sources}")
     check.add_argument("--max-steps", type=int, default=0, metavar="N", help="read only that many (default: all)")
-    check.add_argument("--which", type=int, metavar="N", help="of a checkpoint's several buffers, this one")
+    check.add_argument(
+        "--which", type=int, metavar="N", help="of a checkpoint's buffers, this one; a dataset ignores it"
+    )
     check.set_defaults(run=_audit)
     convert = commands.add_parser("convert", help="write a dataset as LeRobot v3.0 or as Minari")
     convert.add_argument("src", metavar="SRC", help=sources)
@@ -118,8 +120,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--data-format", choices=("hdf5", "arrow"), help="minari (default: hdf5)")
     add("--overwrite", action="store_true", help="replace a dataset at DST")
     for command in (info, check, convert):
-        command.add_argument("--episodes", type=int, nargs="+", metavar="N", help="read only these")
-        command.add_argument("--keys", nargs="+", metavar="KEY", help="read only these, such as obs/state")
+        ignored = "" if command is convert else "; a checkpoint ignores it"
+        command.add_argument("--episodes", type=int, nargs="+", metavar="N", help=f"read only these{ignored}")
+        command.add_argument("--keys", nargs="+", metavar="KEY", help=f"read only these, such as obs/state{ignored}")
         command.add_argument("--follow-links", action="store_true", help="allow links to outside the dataset's folder")
     return parser
 
@@ -138,6 +141,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _as_flags(message: str) -> str:
     """The library's remedies name arguments."""
     message = re.sub(r"episodes=\[(.*?)\]", lambda match: f"--episodes {match[1].replace(',', '')}", message)
+    message = re.sub(r"\bvideo='(\w+)'", r"--video \1", message)
     return re.sub(
         r"\b(overwrite|follow_links|video|keys|which)=(True)?", lambda match: f"--{match[1].replace('_', '-')}", message
     )
