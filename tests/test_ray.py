@@ -1,12 +1,14 @@
 """RayStepper and RayReplay, on a real local Ray. An actor takes seconds to start, so each test does a lot."""
 
 import os
+import pickle
 import signal
 import threading
 import time
 from contextlib import suppress
 from functools import partial
 from itertools import islice, pairwise
+from types import SimpleNamespace
 
 import gymnasium as gym
 import psutil
@@ -15,6 +17,7 @@ import ray
 import torch
 
 import fastrl_buffers as fb
+from fastrl_buffers.distributed.collector import Beginning, Collector, Order
 
 from .streams import IDS, by_lane, episode, to_items, to_rows
 
@@ -275,6 +278,39 @@ def test_a_learner_that_outruns_max_staleness_waits_for_fresh_rows():
             stepper.publish({})
         assert len(buffer) == stepper.steps == 60
         assert stepper.dropped > 0
+
+
+def reusing(first_env_id):
+    items = to_items(episode([1, 2, 3, 4]))
+    reused = items[0].clone()
+    return (reused.update_(item) for item in items)
+
+
+def test_an_actors_source_may_reuse_its_tensors():
+    order = Order(4, 0, None, False, 0, Beginning(None, False, None, 0))
+    assert Collector(pickle.dumps((reusing, None)), 0).collect(order).leaves["reward"].tolist() == [1, 2, 3, 4]
+
+
+def test_a_load_forgets_the_actors_failures():
+    pipe = fb.RayStepper(merged, num_actors=1)
+    state, (post,) = pipe.state_dict(), pipe._posts
+    post.failures = post.deaths = 2
+    pipe.reset(state)
+    assert (post.failures, post.deaths) == (0, 0)
+
+
+def test_ever_new_lanes_are_not_all_remembered_and_a_shared_one_is_still_found():
+    pipe = fb.RayStepper(merged, num_actors=2, lanes_per_actor=1 << 40)
+    first, second = pipe._posts
+    for start in range(0, 200_000, 1000):
+        pipe._require_own_lanes(first, SimpleNamespace(lanes=range(start, start + 1000)))
+        first.state = b"taken"
+    assert len(pipe._owners) < 100_000
+    with pytest.raises(ValueError, match="both give env_id 0"):
+        pipe._require_own_lanes(second, SimpleNamespace(lanes=[0]))
+    pipe._require_own_lanes(second, SimpleNamespace(lanes=[1 << 40]))
+    with pytest.raises(ValueError, match="at most lanes_per_actor"):
+        pipe._require_own_lanes(first, SimpleNamespace(lanes=[1 << 40]))
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Chunk(NamedTuple):
 
 
 class _Chunks(OrderedPipe):
-    """Checks the user's items, and gives them ids."""
+    """Checks the user's items, gives them ids, and copies them, since a source may reuse its tensors."""
 
     _timed, _fixed = False, None
 
@@ -71,7 +71,7 @@ class _Chunks(OrderedPipe):
             except StopIteration:
                 return
             count -= rows.count
-            yield rows
+            yield Rows(rows.layout, rows.count, [tensor.clone() for tensor in rows.tensors])
 
 
 class Collector:

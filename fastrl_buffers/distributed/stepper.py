@@ -21,6 +21,7 @@ from .collector import Beginning, Chunk, Collector, Order
 from .shard import fresh
 
 _TRIES = 3  # An actor that dies this often with no chunk between is given up.
+_LANES = 1 << 16  # Once the owners of this many are known, only those in an actor's first chunk are noted.
 
 
 class _Post:
@@ -187,8 +188,9 @@ class RayStepper(Pipe):
         return bool(self._arrived)
 
     def _require_own_lanes(self, post: _Post, chunk: Chunk) -> None:
+        owner_of = self._owners.setdefault if len(self._owners) < _LANES or post.state is None else self._owners.get
         for lane in chunk.lanes:
-            if (owner := self._owners.setdefault(lane, post.number)) != post.number:
+            if (owner := owner_of(lane, post.number)) != post.number:
                 raise ValueError(
                     f"actors {owner} and {post.number} both give env_id {lane}; make_pipe must pass first_env_id to "
                     f"its stepper, and have at most lanes_per_actor={self._lanes_per_actor} lanes"
@@ -252,7 +254,7 @@ class RayStepper(Pipe):
                 post.restart, post.ended = post.state is not None, False
             else:
                 state, post.restart, post.ended = initial_state["actors"][post.number]
-                post.state = state and pickle.dumps(state)
+                post.state, post.deaths, post.failures = state and pickle.dumps(state), 0, 0
         if initial_state is None:
             self._steps_at_reset = self.steps
         else:
