@@ -161,6 +161,17 @@ def test_save_and_load_cover_it_and_a_lost_shard_is_restored_or_reported(buffer,
 
 
 @pytest.mark.long
+def test_a_shard_that_is_lost_before_any_save_is_reported_and_takes_new_rows():
+    with fb.ShardedBuffer(20, num_shards=2) as buffer:
+        buffer.add(numbered(2, 3))
+        with pytest.warns(RuntimeWarning, match="shard 1 was lost, and is empty now, since the buffer was never saved"):
+            lose(buffer, 1)
+        assert (buffer.sizes(), buffer.losses) == ([2, 0], 1)
+        buffer.add(numbered(0, 1, first=9))
+        assert buffer[:]["x"].tolist() == [0, 1, 9]
+
+
+@pytest.mark.long
 def test_sequences_and_pooled_frames_work_since_a_lane_stays_on_one_shard(tmp_path):
     options = {"sampler": fb.Prioritized(1, 1, 0), "unit": fb.Sequences(3, burn_in=1), "optimize_memory": True}
     with fb.ShardedBuffer(200, num_shards=2, memmap_dir=tmp_path, **options) as buffer:
