@@ -101,9 +101,8 @@ class Graph:
         for root in self.roots:
             root.state_dict()  # It starts torchdata's threads, which `_stop` must find.
         self._stop()
-        states = [(root.reset, root.state_dict()) for root in self.roots]
-        states += [(mixer._reset, mixer._get_state()) for mixer in self.mixers]
-        states += [(learner.load_state_dict, deepcopy(learner.state_dict())) for learner in self.learners]
+        state = self.get_state()
+        state["learners"] = deepcopy(state["learners"])
         attributes = [(stepper, dict(vars(stepper))) for stepper in self.steppers()]
         try:
             yield
@@ -112,8 +111,7 @@ class Graph:
             for keeper in reversed(self.keepers):  # Buffers may share a sampler.
                 keeper.undo()
             try:
-                for reset, state in states:
-                    reset(state)
+                self.reset(state)
             finally:
                 for stepper, own in attributes:  # A reset touches no env, so the episodes can go on.
                     stepper.__dict__.update(own)
