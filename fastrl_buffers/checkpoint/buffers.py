@@ -1,7 +1,6 @@
 """A buffer into a checkpoint, and out of one. The caller holds its locks."""
 
 import secrets
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,15 +33,15 @@ def given_layout(saved: dict[str, Any]) -> Layout:
     return Layout.from_json(saved["layout"][: saved["given"]])
 
 
-def write(buffer: ReplayBuffer, draft: Draft) -> tuple[dict[str, Any], Callable[[], None]]:
-    """The buffer's entry in the manifest, and what to call once that is committed."""
+def write(buffer: ReplayBuffer, draft: Draft) -> dict[str, Any]:
+    """The buffer's entry in the manifest."""
     ring, (oldest, written) = buffer._settled(), held(buffer._counters, buffer.capacity)
     beta = buffer.sampler.beta if isinstance(buffer.sampler, Prioritized) else None
     saved: dict[str, Any] = {"settings": settings_of(buffer), "oldest": oldest, "written": written, "beta": beta}
     saved |= {"rng": buffer._rng.bit_generator.state, "layout": None}
     saved["storage"] = {"optimize_memory": buffer._settings.optimize_memory, "frame_axis": buffer._settings.frame_axis}
     if ring is None:
-        return saved, lambda: None
+        return saved
     saved |= {"layout": ring.table.layout.to_json(), "given": len(ring.layout.keys)}
     saved |= {"pools": rows.pools_of(ring, buffer._settings.frame_axis), "segments": rows.write(ring, draft)}
     saved["state"] = tree.encode(ring.get_state(), draft, "a buffer's state")
@@ -51,8 +50,8 @@ def write(buffer: ReplayBuffer, draft: Draft) -> tuple[dict[str, Any], Callable[
         name: [draft.put(*runs(array, start, stop)) for start, stop in batches_of(oldest, written, part)]
         for name, array in ring.draws.by_slot().items()
     }
-    stamped = rows.stamped(ring, saved["segments"])
-    return saved, lambda: rows.remember(ring, draft.folder, stamped)
+    rows.remember(ring, draft.folder, saved["segments"])
+    return saved
 
 
 class Contents:
@@ -109,5 +108,5 @@ def _read_ring(buffer: ReplayBuffer, saved: dict[str, Any], checkpoint: Checkpoi
             checkpoint.read_into(file, runs(array, start, stop))
     ring.draws.repair(oldest, written)
     if alike:
-        rows.remember(ring, checkpoint.folder, rows.stamped(ring, saved["segments"]))
+        rows.remember(ring, checkpoint.folder, saved["segments"])
     return ring

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._layout import Layout
 from ..replay.buffer import ReplayBuffer
 from . import buffers
 from .buffers import Contents
@@ -29,12 +28,10 @@ class Keeper:
     def write(self, draft: Draft) -> dict[str, Any]:
         """The buffer's entry in the manifest."""
         with self._locked():
-            entry, self._remember = buffers.write(self._buffer, draft)
-        return entry
+            return buffers.write(self._buffer, draft)
 
     def committed(self, file: Path) -> None:
-        """What was written is in this manifest."""
-        self._remember()
+        """What was written is in this manifest. Only a buffer whose shards restore themselves needs to know."""
 
     def differences(self, name: str, saved: dict[str, Any]) -> list[str]:
         if "shards" in saved:
@@ -43,7 +40,7 @@ class Keeper:
         with self._locked():
             ring = self._buffer._settled()
         if ring is not None and saved["layout"] is not None:
-            layouts = buffers.given_layout(saved), Layout(ring.layout.fields)
+            layouts = buffers.given_layout(saved), ring.layout
             found += differences(name, *({"key": buffers.keys_of(layout)} for layout in layouts))
         return found
 

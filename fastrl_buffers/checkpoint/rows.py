@@ -27,14 +27,11 @@ def pools_of(ring: Ring, frame_axis: int | None) -> dict[str, Any] | None:
     return {"frame_axis": frame_axis, "keys": [[[*path(key)] for key in keys] for keys in ring.table.pooled_keys]}
 
 
-def stamped(ring: Ring, segments: list[Segment]) -> list[tuple[Segment, int]]:
-    return [(segment, ring.revision(segment["start"], segment["stop"])) for segment in segments]
-
-
-def remember(ring: Ring, folder: Any, segments: list[tuple[Segment, int]]) -> None:
-    """Notes that these segments of a finished checkpoint hold the ring's rows, as they were at those revisions."""
+def remember(ring: Ring, folder: Any, segments: list[Segment]) -> None:
+    """Notes that these segments hold the ring's rows as they are now. Only files that a manifest names are reused."""
+    stamped = [(segment, ring.revision(segment["start"], segment["stop"])) for segment in segments]
     others = [entry for entry in ring.saved.items() if entry[0] != str(folder.resolve())]
-    ring.saved = dict([*others[1 - _FOLDERS :], (str(folder.resolve()), segments)])
+    ring.saved = dict([*others[1 - _FOLDERS :], (str(folder.resolve()), stamped)])
 
 
 def write(ring: Ring, draft: Draft) -> list[Segment]:

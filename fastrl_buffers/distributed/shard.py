@@ -140,7 +140,6 @@ class Shard:
         if not (folder / "data").is_dir():
             raise FileNotFoundError(f"{folder} does not exist on a shard's node; use a shared file system")
         entry = self._keeper.write(draft := Draft(folder))
-        self._keeper.committed(folder)  # Files that no manifest names are never reused.
         return entry, draft.synced()
 
     def prepare(self, saved: dict[str, Any], file: Path) -> None:
