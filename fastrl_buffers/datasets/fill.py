@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .._checks import key_list
-from .._layout import Field, Key, Layout, as_tensor, path, under, unpack
+from .._layout import Field, Key, Layout, as_tensor, key_of, path, under, unpack
 from ..replay.buffer import AnyBuffer, ReplayBuffer
 from ..steps import FLAGS, IDS, MERGED, next_key
 from .finite import items, known_rows
@@ -85,8 +85,7 @@ def _plan(
     moved: dict[Key, Key] = {}
     for old in sorted(moves, key=lambda key: len(path(key))):
         for key in under(given, old):
-            parts = (*path(moves[old]), *path(key)[len(path(old)) :])
-            moved[key] = parts if parts[1:] else parts[0]
+            moved[key] = key_of((*path(moves[old]), *path(key)[len(path(old)) :]))
     plan = {new: old for old, new in moved.items()}
     if len(plan) < len(moved):
         raise ValueError(f"rename gives two keys one name: {moved}")

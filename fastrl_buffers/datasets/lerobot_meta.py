@@ -14,7 +14,7 @@ from .notes import Notes
 INFO, TASKS, NOTES = "meta/info.json", "meta/tasks.parquet", "meta/fastrl_buffers.json"
 FINALS = "meta/fastrl_buffers/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-REWARD, DONE, TRUNCATED = "next.reward", "next.done", "next.truncated"
+OUTCOMES = {"next.reward": "reward", "next.done": "terminated", "next.truncated": "truncated"}
 _NUMBERS = {np.dtype(code).name for code in "?bhiqBHIQefd"}
 
 

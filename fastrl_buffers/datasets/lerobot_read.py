@@ -9,17 +9,16 @@ import numpy as np
 
 from .._checks import key_list
 from .._files import BadFile, PathLike, as_path, optional, reading, require_file
-from .._layout import Key, under
+from .._layout import Key, key_of, under
 from ..steps import next_key
 from .images import open_image
-from .lerobot_meta import BOOKKEEPING, DONE, NOTES, REWARD, TRUNCATED, Entry, Meta
+from .lerobot_meta import BOOKKEEPING, NOTES, OUTCOMES, Entry, Meta
 from .parquet import Cursor, to_numpy
 from .source import Dataset, Episode
 from .video import Decoder, channels_of
 
 PIECE_BYTES = 16 << 20  # Of frames. Arrays of this size reuse their memory, and larger ones take new pages.
 _SPARE_FRAMES = 2  # A camera may stop a moment after the rest.
-_OUTCOMES = {REWARD: "reward", DONE: "terminated", TRUNCATED: "truncated"}
 _PLACES = {"episode_index": "int64", "frame_index": "int64", "task_index": "int64", "timestamp": "float64"}
 _TAKEN = ("reward", "terminated", "truncated", "env_id", "episode_id", "step_id", "obs", "final_obs_missing")
 
@@ -58,7 +57,7 @@ def _stream_keys(names: list[str]) -> dict[Key, str]:
         if top == "next" and rest:
             top = f"next_{rest.pop(0)}"
         top = "obs" if top == "observation" else f"lerobot_{top}" if top in (*_TAKEN, "next_obs") else top
-        keys[_OUTCOMES.get(name) or ((top, *rest) if rest else top)] = name
+        keys[OUTCOMES.get(name) or key_of((top, *rest))] = name
     return keys
 
 

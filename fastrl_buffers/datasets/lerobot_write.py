@@ -19,7 +19,7 @@ from .._models import call
 from ..steps import next_key
 from .episodes import Sorter
 from .images import encode_png
-from .lerobot_meta import BOOKKEEPING, DONE, FINALS, INFO, NOTES, REWARD, TASKS, TRUNCATED
+from .lerobot_meta import BOOKKEEPING, FINALS, INFO, NOTES, OUTCOMES, TASKS
 from .lerobot_stats import ImageStats, NumberStats
 from .notes import Column, Notes
 from .parquet import Tables, from_numpy
@@ -30,7 +30,7 @@ DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 FILE_MB, FILE_EPISODES, CHUNK_FILES = 100, 1000, 1000  # When all files of an episode give way to new ones.
-_NAMES: dict[Key, str] = {"reward": REWARD, "terminated": DONE, "truncated": TRUNCATED}
+_NAMES: dict[Key, str] = {key: name for name, key in OUTCOMES.items()}
 
 
 def write_lerobot(

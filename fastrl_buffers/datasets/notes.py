@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from .._files import BadFile, count, reading
-from .._layout import NUMPY_DTYPES, Field, Key, as_tensor, path
+from .._layout import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, path
 from .source import Episode
 
 VERSION = 1
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*NUMPY_DTYPES, torch.bfloat16) if not dtype.is_complex}
+DTYPES = {dtype_name(dtype): dtype for dtype in (*NUMPY_DTYPES, torch.bfloat16) if not dtype.is_complex}
 
 
 class Column(NamedTuple):
@@ -53,9 +53,8 @@ class Notes:
         return Episode(leaves, self.first_steps.get(number, 0), goes_on)
 
     def to_json(self) -> dict[str, Any]:
-        names = {dtype: name for name, dtype in DTYPES.items()}
         columns = [
-            {"key": path(key), "name": path(name), "dtype": names[field.dtype], "shape": field.shape, "chw": chw}
+            {"key": path(key), "name": path(name), "dtype": dtype_name(field.dtype), "shape": field.shape, "chw": chw}
             for key, name, field, chw in self.columns
         ]
         ends = {"first_steps": self.first_steps, "unfinished": sorted(self.unfinished)}
@@ -76,6 +75,6 @@ class Notes:
 
 
 def _column(file: Path, entry: Mapping[str, Any]) -> Column:
-    key, name = (tuple(parts) if parts[1:] else parts[0] for parts in (entry["key"], entry["name"]))
+    key, name = key_of(entry["key"]), key_of(entry["name"])
     shape = tuple(count(file, "a shape's entry", size, 1) for size in entry["shape"])
     return Column(key, name, Field(DTYPES[entry["dtype"]], shape), bool(entry["chw"]))
