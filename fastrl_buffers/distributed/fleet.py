@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._layout import Layout
 from ..checkpoint.folder import Checkpoint, Draft
 from ..replay.samplers import Prioritized, Uniform
 from .cluster import connected, dismiss, fetch, remote
@@ -31,7 +32,7 @@ class Fleet:
         shard = remote(Shard).options(**placing, max_restarts=-1, max_task_retries=-1)
         self._shards = [shard.remote(i, own, name) for i, own in enumerate(options)]
         self.statuses, self.losses = [Status()] * len(options), 0
-        self.layout: list[Any] | None = None  # That which the coordinator has confirmed.
+        self.layout: Layout | None = None  # That which the coordinator has confirmed.
 
     @property
     def highest(self) -> float:

@@ -1,7 +1,6 @@
 """RayReplay: actors that write straight to shards, and a learner that samples beside them."""
 
 from contextlib import suppress
-from functools import partial
 
 from tensordict import TensorDictBase
 
@@ -52,7 +51,7 @@ class RayReplay(Pipe):
             layout = Layout.from_json(chunk.layout)
             if self._error is not None and self._error not in layout.fields:
                 raise ValueError(f"error={self._error!r} is no key of the rows, which have {list(layout.keys)}")
-            self.buffer._fixed(partial(Layout, layout.fields)).check(one_row(layout), 1)
+            self.buffer._fixed(lambda: layout).check(one_row(layout), 1)
             self._layout = chunk.layout
 
     def _forward(self, needed: bool) -> int:

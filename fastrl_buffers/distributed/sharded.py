@@ -25,6 +25,7 @@ from .limiter import RateLimiter
 from .shard import LIVES, chosen, deal
 
 _LIFE = 48  # An index is `life << _LIFE | serial * num_shards + shard`.
+_ERROR: Key = ()  # No row has this key, under which errors are dealt with their rows.
 
 
 class ShardedBuffer(Elsewhere):
@@ -73,7 +74,6 @@ class ShardedBuffer(Elsewhere):
             own["memmap_dir"] = as_path("memmap_dir", memmap_dir).absolute() / f"shard-{i}"
         timeout = None if timeout is None else real("timeout", timeout)
         self._fleet, self._owned, self._dealt = Fleet(each, limiter, placing(ray_options), timeout), True, 0
-        self._layout: Layout | None = None
 
     capacity = property(lambda self: self._capacity, doc="The most rows held, by all shards.")
     num_shards = property(lambda self: self._count, doc="The number of shards.")
@@ -90,13 +90,12 @@ class ShardedBuffer(Elsewhere):
 
     def _fixed(self, given: Callable[[], Layout]) -> Layout:
         """The layout of all shards. If there is none yet, it is the one given, once a buffer here has taken that."""
-        if self._fleet.layout is None or self._layout is None:
+        if self._fleet.layout is None:
             layout, unit = given(), self.unit
             require_fields("ShardedBuffer", layout, {"env_id": MARKS.fields["env_id"]})
             ReplayBuffer(unit._least if unit else 1, unit=unit).add(one_row(layout))
-            self._fleet.layout = self._fleet.coordinate("fix", layout.to_json())
-            self._layout = Layout.from_json(self._fleet.layout)
-        return self._layout
+            self._fleet.layout = Layout.from_json(self._fleet.coordinate("fix", layout.to_json()))
+        return self._fleet.layout
 
     def _admits(self, adding: bool, count: int, wait: float | None) -> bool:
         return self._limiter is None or bool(self._fleet.coordinate("count", adding, count, wait))
@@ -118,8 +117,8 @@ class ShardedBuffer(Elsewhere):
         if (lanes := wire.get("env_id")) is None:
             ordered = self.unit is not None or self._settings.optimize_memory
             lanes, self._dealt = (self._dealt + np.arange(count)) * (not ordered), self._dealt + count
-        homes, parts = lanes % self._count, deal(wire, lanes, self._count)
-        errors = {i: None if error is None else error[homes == i] for i in parts}
+        parts = deal(wire if error is None else wire | {_ERROR: error}, lanes, self._count)
+        errors = {i: part.pop(_ERROR, None) for i, part in parts.items()}
         self._fleet.ask({i: ("add", part, errors[i], self._fleet.highest) for i, part in parts.items()})
 
     def _shares(self, batch_size: int) -> np.ndarray | None:
@@ -190,18 +189,15 @@ class ShardedBuffer(Elsewhere):
         places = {i: owners == i for i in np.unique(owners).tolist() if i >= 0}
         self._fleet.ask({i: ("update", life[i], method, serials[at], values(at)) for i, at in places.items()})
 
-    def _integers(self, index: Any) -> np.ndarray:
-        return indices.integers(index, 1 if self.unit is None or self.unit._start is None else 2)
-
     def update_priority(self, index: Any, error: Any) -> None:
         """As a ReplayBuffer's."""
-        given = self._integers(index)
+        given = indices.for_unit(index, self.unit)
         self.sampler._priorities(errors := indices.errors(error, len(given)))
         self._route("update_priority", given, errors.__getitem__)
 
     def update(self, index: Any, values: Mapping[Any, Any]) -> None:
         """As a ReplayBuffer's."""
-        given = self._integers(index)
+        given = indices.for_unit(index, self.unit)
         wire = to_wire(indices.values_for(values, given.shape))
         self._route("update", given, lambda at: chosen(wire, at))
 

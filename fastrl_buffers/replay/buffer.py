@@ -178,7 +178,7 @@ class ReplayBuffer:
     def _serials(self, index: Any) -> tuple[np.ndarray, int]:
         """The checked serial numbers, and if they are `[batch, time]` the place of each sequence's start."""
         unit = self._settings.unit
-        serials = indices.integers(index, 1 if unit is None or unit._start is None else 2)
+        serials = indices.for_unit(index, unit)
         indices.require_issued(serials, held(self._counters, self._capacity)[1])
         if unit is None or serials.ndim == 1:
             return serials, 0

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 
 from .._layout import Key, as_array, as_tensor, flatten
 from ..kernels.sumtree import unissued
+from .units import Unit
 
 
 def integers(index: Any, dimensions: int) -> np.ndarray:
@@ -19,6 +20,11 @@ def integers(index: Any, dimensions: int) -> np.ndarray:
     if given.dtype.kind not in "iu" and given.size:
         raise TypeError(f"index must hold integers, like a sample's 'index', not {given.dtype}")
     return given.astype(np.int64, "C") if given.ndim else np.array([given], np.int64)
+
+
+def for_unit(index: Any, unit: Unit | None) -> np.ndarray:
+    """The same, which may be `[batch, time]` if the unit's samples are."""
+    return integers(index, 1 if unit is None or unit._start is None else 2)
 
 
 def require_issued(serials: np.ndarray, written: int) -> None:
