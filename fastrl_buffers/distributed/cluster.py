@@ -8,10 +8,13 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from .._files import optional
 from .._layout import NUMPY_DTYPES, Key, as_tensor
+from ..steps import VERSION
 
 # A CPU each would leave the actors beyond a machine's cores waiting for ever, and with no resource at all Ray
 # places them at random.
@@ -115,3 +118,20 @@ def to_wire(leaves: Mapping[Key, Tensor]) -> dict[Key, Any]:
 def from_wire(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
     """What lies in Ray's store is read-only, and so is copied."""
     return {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+
+
+def chosen(leaves: Mapping[Key, Any], rows: np.ndarray) -> dict[Key, Any]:
+    """Of arrays and tensors, the rows where `rows` is True."""
+    return {key: leaf[rows if isinstance(leaf, np.ndarray) else torch.from_numpy(rows)] for key, leaf in leaves.items()}
+
+
+def deal(leaves: Mapping[Key, Any], lanes: np.ndarray, shards: int) -> dict[int, dict[Key, Any]]:
+    """By shard, its rows."""
+    homes = lanes % shards
+    used = np.unique(homes).tolist()
+    return {i: chosen(leaves, homes == i) if used[1:] else dict(leaves) for i in used}
+
+
+def fresh(leaves: Mapping[Key, Any], oldest_version: int) -> dict[Key, Any]:
+    kept = leaves[VERSION] >= oldest_version
+    return dict(leaves) if kept.all() else chosen(leaves, kept)

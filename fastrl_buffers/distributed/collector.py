@@ -18,8 +18,7 @@ from ..envs.resume import RunReplay
 from ..stages.stats import EpisodeStats
 from ..steps import VERSION, OrderedPipe, StepReader
 from ..timers import Timers, Tree
-from .cluster import from_wire, to_wire
-from .shard import deal
+from .cluster import deal, from_wire, to_wire
 
 
 class Beginning(NamedTuple):

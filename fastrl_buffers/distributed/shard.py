@@ -1,11 +1,9 @@
-"""What runs in each of a ShardedBuffer's actors, and how rows are dealt to them."""
+"""What runs in each of a ShardedBuffer's actors."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from .._files import optional, reading
 from .._layout import Key, unpack
@@ -16,26 +14,9 @@ from ..replay.buffer import ReplayBuffer
 from ..replay.ring import Ring
 from ..replay.samplers import Prioritized
 from ..steps import VERSION
-from .cluster import to_wire
+from .cluster import fresh, to_wire
 
 LIVES = 1 << 14
-
-
-def chosen(leaves: Mapping[Key, Any], rows: np.ndarray) -> dict[Key, Any]:
-    """Of arrays and tensors, the rows where `rows` is True."""
-    return {key: leaf[rows if isinstance(leaf, np.ndarray) else torch.from_numpy(rows)] for key, leaf in leaves.items()}
-
-
-def deal(leaves: Mapping[Key, Any], lanes: np.ndarray, shards: int) -> dict[int, dict[Key, Any]]:
-    """By shard, its rows."""
-    homes = lanes % shards
-    used = np.unique(homes).tolist()
-    return {i: chosen(leaves, homes == i) if used[1:] else dict(leaves) for i in used}
-
-
-def fresh(leaves: Mapping[Key, Any], oldest_version: int) -> dict[Key, Any]:
-    kept = leaves[VERSION] >= oldest_version
-    return dict(leaves) if kept.all() else chosen(leaves, kept)
 
 
 class Status(NamedTuple):

@@ -19,10 +19,10 @@ from ..replay.samplers import Prioritized, Uniform
 from ..replay.transfer import deliver
 from ..replay.units import Unit
 from ..steps import MARKS, require_fields
-from .cluster import from_wire, placing, to_wire
+from .cluster import chosen, deal, from_wire, placing, to_wire
 from .fleet import Fleet, FleetKeeper
 from .limiter import RateLimiter
-from .shard import LIVES, chosen, deal
+from .shard import LIVES
 
 _LIFE = 48  # An index is `life << _LIFE | serial * num_shards + shard`.
 _ERROR: Key = ()  # No row has this key, under which errors are dealt with their rows.

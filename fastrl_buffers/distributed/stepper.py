@@ -16,9 +16,8 @@ from .._files import optional
 from .._layout import as_tensor, pack
 from ..pipe import Pipe, State
 from ..steps import VERSION
-from .cluster import connected, dismiss, fetch, from_wire, placing, remote, to_wire
+from .cluster import connected, dismiss, fetch, fresh, from_wire, placing, remote, to_wire
 from .collector import Beginning, Chunk, Collector, Order
-from .shard import fresh
 
 _TRIES = 3  # An actor that dies this often with no chunk between is given up.
 _LANES = 1 << 16  # Once the owners of this many are known, only those in an actor's first chunk are noted.
