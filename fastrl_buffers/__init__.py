@@ -14,7 +14,8 @@ from .datasets.minari_read import read_minari
 from .datasets.minari_write import write_minari
 from .diagnostics import views as _views
 from .diagnostics.audit import audit
-from .diagnostics.plots import plot_returns, plot_values, view_episode, write_scalars
+from .diagnostics.plots import plot_returns, plot_values, write_scalars
+from .diagnostics.viewer import view_episode
 from .distributed.limiter import RateLimiter
 from .distributed.replay import RayReplay
 from .distributed.sharded import ShardedBuffer

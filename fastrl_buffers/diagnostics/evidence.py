@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 
 from .._layout import Key, Layout, as_array, under, unpack
+from ..datasets.finite import items
 from ..kernels import digests, lanes
+from ..replay.buffer import AnyBuffer
 from ..steps import FLAGS, IDS, next_key
 
 _KEPT = (*IDS, *FLAGS, "reward", "span", "discount", "value", "advantage", "value_target", "final_obs_missing")
@@ -100,3 +102,17 @@ def _admitted(leaves: dict[Key, Any]) -> Layout:
         hint = "convert them with from_torchrl" if layout.has("next") else "a single 'done' must be split into both"
         raise ValueError(f"audit needs the keys {missing}, but the rows have only {list(layout.keys)}; {hint}")
     return layout
+
+
+def at_rest(name: str, steps: Any) -> Iterator[Any]:
+    if not isinstance(steps, TensorDictBase | Mapping | list | tuple | AnyBuffer):
+        raise TypeError(
+            f"{name} must be a TensorDict, a list of them or a buffer, not a {type(steps).__name__}, which showing "
+            "would advance; take items from a pipe first"
+        )
+    for item in items(name, steps, name, False):
+        if isinstance(item, TensorDictBase) and "mask" in item and item.ndim > 1:
+            raise ValueError(
+                f"{name} are sequences, which cut episodes up; pass the rollout or buffer that they are of"
+            )
+        yield item

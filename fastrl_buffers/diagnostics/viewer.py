@@ -1,0 +1,119 @@
+"""view_episode: an episode to step through."""
+
+import base64
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._checks import key_list, whole
+from .._layout import Key, as_array, as_tensor, path, under, unpack
+from ..datasets.images import encode_png
+from . import html
+from .evidence import Evidence, at_rest
+from .html import View
+
+_SIDE = 320  # The most pixels of a frame that are kept, each way.
+_SLIDE = (  # It is the same for every viewer, and holds nothing of the user's.
+    "const all=this.parentNode;"
+    "all.querySelectorAll('[data-step]').forEach(e=>e.style.display=e.dataset.step==this.value?'':'none');"
+    "all.querySelectorAll('[data-width]').forEach(e=>e.setAttribute("
+    "'transform','translate('+e.dataset.width*this.value/(+this.max||1)+')'))"
+)
+
+
+def _frame(image: np.ndarray) -> html.Markup:
+    """Of a stack of frames, the newest. Floats are taken to run from 0 to 1."""
+    image = image[-1] if image.ndim == 4 else image
+    if image.ndim == 3:
+        image = np.moveaxis(image, 0, 2) if image.shape[0] < image.shape[2] else image
+        image = image if image.shape[2] == 3 else image[..., -1]
+    if image.dtype != np.uint8:
+        image = (np.nan_to_num(image.astype(np.float32)).clip(0, 1) * 255).astype(np.uint8)
+    step = -(-max(image.shape[:2]) // _SIDE)
+    data = base64.b64encode(encode_png(np.ascontiguousarray(image[::step, ::step]), "plot")).decode()
+    style = "display:block;width:300px;max-height:300px;object-fit:contain;image-rendering:pixelated;margin-bottom:6px"
+    return html.tag("img", src=f"data:image/png;base64,{data}", style=style)
+
+
+def _numbers(values: np.ndarray) -> str:
+    flat = values.reshape(-1)
+    return ", ".join(f"{value:.3g}" if flat.dtype.kind == "f" else str(value) for value in flat[:8]) + ", …" * (
+        len(flat) > 8
+    )
+
+
+def _episode(steps: Any, env_id: int | None, episode_id: int | None, most: int) -> tuple[dict[Key, np.ndarray], str]:
+    marks = (seen := Evidence(at_rest("steps", steps), None)).marks
+    chosen = np.ones(len(marks), bool)
+    for name, given in (("env_id", env_id), ("episode_id", episode_id)):
+        present = marks[name][chosen]
+        wanted = present[np.argmax(marks["step_id"][chosen] == 0)] if given is None else whole(name, given, -(2**63))
+        if wanted not in present:
+            raise ValueError(f"{name}={given} is not among these steps, which have {_numbers(np.unique(present))}")
+        chosen &= marks[name] == wanted
+    rows, parts, start = np.flatnonzero(chosen), [], 0
+    if (again := np.flatnonzero(marks["step_id"][rows] == marks["step_id"][rows[0]])[1:]).size and not seen.shuffled:
+        rows = rows[: again[0]]  # Another run has the same ids.
+    title = f"lane {marks['env_id'][rows[0]]}, episode {marks['episode_id'][rows[0]]}: {len(rows):,} steps"
+    title += " (a part of it)" * bool(marks["step_id"][rows].min() > 0 or not seen.ended[rows].any())
+    title += f", of which the first {most:,} are shown" * (len(rows) > most)
+    rows = rows[:most][np.argsort(marks["step_id"][rows[:most]], kind="stable")]
+    for item in at_rest("steps", steps):
+        leaves, count = unpack(item)
+        if len(own := np.sort(rows[(start <= rows) & (rows < start + count)]) - start):
+            parts.append(
+                {key: as_array(key, as_tensor(key, leaf)[torch.from_numpy(own)]) for key, leaf in leaves.items()}
+            )
+        start += count
+    order = np.argsort(np.argsort(rows))
+    joined = {key: np.concatenate([part[key] for part in parts])[order] for key in parts[0]}
+    return joined | {"step_id": marks["step_id"][rows]}, title
+
+
+def view_episode(
+    steps: Any,
+    env_id: int | None = None,
+    episode_id: int | None = None,
+    *,
+    key: Key | None = None,
+    max_steps: int = 500,
+) -> View:
+    """A slider through one episode of a TensorDict, a list of them or a buffer: by default the first that begins there.
+
+    It shows the frames under `key`, or else `pixels` or the first image of `obs`, with rewards, values and advantages.
+    """
+    rows, title = _episode(steps, env_id, episode_id, whole("max_steps", max_steps))
+    images = [each for each, leaf in rows.items() if 3 <= leaf.ndim <= 5 and sorted(leaf.shape[1:])[-2] >= 5]
+    if key is not None and (key := key_list("key", [key])[0]) not in images:
+        raise ValueError(f"key={key!r} is no image of these steps, whose images are {images}")
+    shown = key or next(iter([*under(images, "pixels"), *under(images, "obs")]), None)
+    curves = [name for name in ("reward", "value", "advantage") if name in rows]
+    listed = ["step_id", *(each for each in under(rows, "obs") if each not in images), *under(rows, "action"), *curves]
+    count, panels, charts = len(rows["step_id"]), [], []
+    for t in range(count):
+        facts = {"/".join(path(each)): _numbers(rows[each][t]) for each in listed}
+        facts |= {name: "yes" for name in ("terminated", "truncated") if rows[name][t]}
+        frame = [_frame(rows[shown][t])] if shown else []
+        panels.append(html.tag("div", *frame, html.facts(facts), data_step=t, style="display:none" * (t > 0)))
+    for name, colour in zip(curves, (html.GREEN, html.BLUE, html.ORANGE)):
+        lines = [("line", np.arange(count), each, colour) for each in rows[name].reshape(count, -1).T]
+        label = "step" * (name == curves[-1])
+        charts.append(html.chart(name, label, lines, 118 if label else 90, cursor=True))
+    slider = html.tag(
+        "input",
+        type="range",
+        min=0,
+        max=count - 1,
+        value=0,
+        oninput=_SLIDE,
+        data_lm_suppress_shortcuts="true",
+        style="width:100%;margin:6px 0",
+    )
+    body = html.row(html.tag("div", *panels, style="width:300px"), html.tag("div", *charts), align="flex-start")
+    text = title + (
+        f", with the rewards summing to {_numbers(rows['reward'].sum(0))}"
+        if "reward" in rows and "span" not in rows
+        else ""
+    )
+    return View(text, html.page(html.tag("div", html.tag("b", title), slider, body)))
