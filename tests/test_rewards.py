@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 from itertools import islice, repeat
 
 import gymnasium as gym
@@ -143,6 +144,12 @@ def test_they_pay_nothing_until_updated_and_learn_nothing_from_scoring(build, sp
     close(signal.networks.state_dict(), state, rtol=0, atol=0)
     assert signal.bootstrap_terminal
     assert torch.equal(chance, torch.get_rng_state())
+
+
+def test_a_pickle_finds_the_networks_in_their_first_module():
+    signal = fb.Curiosity(Echo(SPACES[3]))
+    data = pickle.dumps(signal, 2).replace(b"signals.networks\n", b"signals.learned\n")
+    close(pickle.loads(data).networks.state_dict(), signal.networks.state_dict())
 
 
 @learned

@@ -6,7 +6,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from .learned import LearnedSignal, mlp
+from .learned import LearnedSignal
+from .networks import mlp
 
 
 class Curiosity(LearnedSignal):

@@ -10,7 +10,8 @@ from torch.nn.functional import softplus
 
 from .._checks import flag, real
 from .demos import Demos
-from .learned import LearnedSignal, mlp
+from .learned import LearnedSignal
+from .networks import mlp
 
 _CODE = 32  # The width of VAIL's bottleneck.
 _KL_TARGET, _BETA_RATE, _LEAST_BETA = 0.5, 5e-4, 1e-7
