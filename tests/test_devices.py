@@ -5,7 +5,7 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
-from fastrl_buffers import _tables, steps
+from fastrl_buffers import _tables, _windows
 from fastrl_buffers.stages import minibatch
 
 from .envs import Counting
@@ -19,7 +19,7 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA de
 @stages
 def test_the_table_for_other_devices_gives_the_same_rows(stage, monkeypatch):
     expected = to_rows(stage(items()))
-    for module in (steps, minibatch):
+    for module in (_windows, minibatch):
         monkeypatch.setattr(module, "new_table", _tables.TensorTable)
     assert to_rows(stage(items())) == expected
 
