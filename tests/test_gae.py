@@ -110,3 +110,20 @@ def test_wrong_inputs_are_named(position, change, message):
     inputs[position] = change(inputs[position])
     with pytest.raises((TypeError, ValueError), match=message):
         fb.gae(*inputs)
+
+
+@pytest.mark.parametrize("lanes", [1, 40])
+@pytest.mark.parametrize(("gamma", "lam", "expected"), [(0.5, 0, [2, 3]), (0, 0.5, [0, 1])])
+def test_without_a_trace_a_later_nan_is_not_read(lanes, gamma, lam, expected):
+    reward = torch.tensor([[1], [2], [torch.nan]]).repeat(1, lanes)
+    value, never = torch.ones_like(reward), torch.zeros_like(reward, dtype=torch.bool)
+    advantage, _ = fb.gae(reward, value, 4 * value, never, never, gamma=gamma, lam=lam)
+    assert advantage[:2].T.tolist() == [expected] * lanes
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_one_float64_input_keeps_its_precision(position):
+    numbers, never = list(torch.zeros(3, 1)), torch.tensor([False])
+    numbers[position] = torch.tensor([1 + 2**-40], dtype=torch.float64)
+    advantage, _ = fb.gae(*numbers, never, never, gamma=1)
+    assert abs(advantage.item()) == 1 + 2**-40

@@ -51,3 +51,12 @@ def test_after_it_raised_the_stream_goes_on_behind_a_break():
     with pytest.raises(ValueError, match="step_id 1"):
         next(pipe)
     assert column(pipe, "reward") == [1, 28, 24, 16]
+
+
+@pytest.mark.filterwarnings("ignore:.*NanGuard drops")
+def test_the_count_of_dropped_rows_is_part_of_the_state():
+    items = to_items(episode([torch.nan, torch.inf, 1, torch.nan, 2]))
+    guard, fresh = fb.NanGuard(items, "drop"), fb.NanGuard(items, "drop")
+    next(guard)
+    fresh.reset(guard.state_dict())
+    assert (fresh.dropped, column(fresh, "reward"), fresh.dropped) == (2, [2], 3)

@@ -150,3 +150,16 @@ def test_agrees_with_a_dict_of_priorities(capacity, script, alpha):
         lowest = min(filter(None, model.values()))
         found = weights(assert_shares(buffer, list(model.values()), draws=20_000))
         assert found == pytest.approx({serial: (lowest / model[serial]) ** 0.5 for serial in found}, rel=1e-6)
+
+
+def test_the_highest_priority_outlasts_later_and_lower_updates():
+    buffer = filled([1, 8], capacity=3)
+    buffer.update_priority([1], [2])
+    buffer.add({"x": torch.tensor([2])})
+    assert_shares(buffer, [1, 2, 8])
+
+
+@pytest.mark.parametrize("lowest", [1e-20, 1e-44, 1e-60])
+def test_weights_hold_where_the_ratio_of_priorities_is_below_float32s_range(lowest):
+    buffer = filled(np.array([lowest, 1]), beta=0.25, normalize="buffer")
+    assert weights(buffer.sample(4)) == {1: pytest.approx(lowest**0.25, rel=1e-5, abs=0)}

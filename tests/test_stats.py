@@ -7,6 +7,7 @@ from hypothesis import given
 import fastrl_buffers as fb
 
 from . import reference
+from .envs import Counting
 from .streams import episode, sizes, streams, to_item, to_items
 
 
@@ -44,3 +45,13 @@ def test_a_failing_callback_loses_neither_the_item_nor_other_episodes():
 def test_merged_rows_are_refused():
     with pytest.raises(ValueError, match="put it before the StepMerger"):
         next(fb.EpisodeStats(fb.StepMerger(to_items(episode([1] * 5)))))
+
+
+def test_a_steppers_item_that_a_failing_callback_holds_back_is_saved(tmp_path):
+    stats = fb.EpisodeStats(fb.GymStepper(Counting(1)), lambda found: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        next(stats)
+    fb.save(stats, tmp_path)
+    fb.load(fresh := fb.EpisodeStats(fb.GymStepper(Counting(1))), tmp_path)
+    item = next(fresh)
+    assert (item["obs"].tolist(), item["episode_id"].tolist(), fresh.episodes) == ([[10]], [0], 1)

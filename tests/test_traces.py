@@ -127,3 +127,15 @@ def test_an_unroller_reads_no_further_than_it_must():
     assert next(source)["step_id"][0] == 8
     with pytest.raises(ValueError, match="drop the StepMerger"):
         next(fb.Unroller(fb.StepMerger(to_items(episode(range(20)))), 2))
+
+
+def test_a_checkpoint_without_cross_episodes_is_refused_by_an_unroller_that_crosses(tmp_path):
+    def build(cross):
+        return fb.Unroller(to_items(episode(range(6))), 2, cross_episodes=cross)
+
+    next(pipe := build(False))
+    fb.save(pipe, tmp_path)
+    with pytest.raises(ValueError, match="cross_episodes"):
+        fb.load(build(True), tmp_path)
+    fb.load(same := build(False), tmp_path)
+    assert next(same)["step_id"].tolist() == [[2, 3]]
