@@ -272,7 +272,11 @@ class Layout:
         return [empty(size + shape, dtype) for shape, dtype in self._array_forms]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_known": {}, "_allocator": (None, None)}
+        return {name: vars(self)[name] for name in ("fields", "device", "offsets", "width")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Layout.__init__(self, self.fields, self.device, within=self)
 
     def _conform(self, key: Key, leaf: Any, shape: tuple[int, ...]) -> Tensor:
         tensor, dtype = as_tensor(key, leaf), self.fields[key].dtype

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import steps
 from ._layout import CPU, Key, Layout, Rows, unpack
 from ._tables import PackedTable, Table, new_table
 from .kernels import lanes, memory
@@ -58,6 +59,9 @@ class StepLog:
 
     def read(self) -> dict[Key, Tensor]:
         return self.table.read(np.arange(self.count))
+
+
+vars(steps)["StepLog"] = StepLog  # Where stored pickles look for it.
 
 
 def real_steps(span: np.ndarray, length: int) -> np.ndarray:

@@ -52,6 +52,8 @@ def _new_table(layout: Layout, settings: Settings, counters: np.ndarray, arena: 
 class Ring:
     """`layout` is the rows' as the user sees them. Under a unit, the table also keeps the ids that they lack."""
 
+    _rows_alone = False  # For pickles that lack it.
+
     def __init__(self, given: Layout, settings: Settings, counters: np.ndarray, arena: Arena | Tally) -> None:
         self.capacity, self.unit, self._counters = settings.capacity, settings.unit, counters
         self.generation = counters.item(GENERATION)  # A load replaces the ring with one of another.
