@@ -126,3 +126,8 @@ def test_settings_that_disagree_with_merged_rows(in_sight):
         next(fb.AdvantageBuffer(in_sight(fb.StepMerger(items, gamma=0.9)), identity, gamma=0.5))
     with pytest.raises(ValueError, match="stride=2 does not divide n=3"):
         next(fb.AdvantageBuffer(in_sight(fb.StepMerger(items, 3, stride=2)), identity))
+
+
+def test_lam_0_does_not_read_a_later_nan():
+    rollout = next(fb.AdvantageBuffer(to_items(episode([1, 2, math.nan])), identity, size=3, gamma=0.5, lam=0))
+    assert rollout["advantage"][:2].tolist() == [1.5, 2]

@@ -127,3 +127,10 @@ def test_one_float64_input_keeps_its_precision(position):
     numbers[position] = torch.tensor([1 + 2**-40], dtype=torch.float64)
     advantage, _ = fb.gae(*numbers, never, never, gamma=1)
     assert abs(advantage.item()) == 1 + 2**-40
+
+
+@pytest.mark.parametrize("lanes", [1, 40])
+def test_gamma_0_does_not_read_the_next_value(lanes):
+    reward, never = torch.full((2, lanes), 3.0), torch.zeros(2, lanes, dtype=torch.bool)
+    advantage, _ = fb.gae(reward, reward - 2, reward * torch.nan, never, never, gamma=0)
+    assert (advantage == 2).all()
