@@ -1,5 +1,7 @@
 """Large gathers and wide GAE are shared among threads."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -53,3 +55,12 @@ def test_wide_gae_follows_the_recurrence_and_reads_nothing_beyond_an_end(lanes):
         expected[t] = later = delta + 0.9 * 0.8 * (later * ~(terminated[t] | truncated[t]))
     found = fb.gae(reward, value, next_value, terminated, truncated, gamma=0.9, lam=0.8)
     torch.testing.assert_close(found, (expected, expected + value))
+
+
+def test_a_job_is_done_after_the_main_thread_has_ended():
+    script = (
+        "import atexit, torch; from fastrl_buffers.kernels.threads import SHARE, share; torch.set_num_threads(2); "
+        "atexit.register(share, print, 10, 2 * SHARE)"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert sorted(result.stdout.splitlines()) == ["0 5", "5 10"], result.stderr

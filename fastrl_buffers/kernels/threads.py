@@ -12,8 +12,14 @@ def share(work: Callable[[int, int], None], count: int, nbytes: int) -> None:
     """Calls `work(start, stop)` on parts of `range(count)`. It must release the GIL, as kernels do."""
     if nbytes < 2 * SHARE or (parts := min(nbytes // SHARE, count, torch.get_num_threads())) < 2:
         return work(0, count)
+    others = []
     with ThreadPoolExecutor(parts - 1, "fastrl-share") as pool:
-        others = [pool.submit(work, count * i // parts, count * (i + 1) // parts) for i in range(1, parts)]
+        for i in range(1, parts):
+            part = count * i // parts, count * (i + 1) // parts
+            try:
+                others.append(pool.submit(work, *part))
+            except RuntimeError:  # Python starts none once the main thread has ended.
+                work(*part)
         work(0, count // parts)
     for other in others:
         other.result()
