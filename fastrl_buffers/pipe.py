@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from threading import Thread
 from time import perf_counter
-from types import GeneratorType
+from types import GeneratorType, MethodType
 from typing import Any, ClassVar, Self, TypeVar
 
 from tensordict import TensorDictBase
@@ -159,14 +159,18 @@ class ArrayPipe(Pipe):
         return as_item(self._next_arrays())
 
 
-def unchanged(method: Any, ours: Any) -> bool:
-    """Whether a bound method is this function of ours, and not a user's, which is owed TensorDicts."""
-    return getattr(method, "__func__", None) is ours
+# As they are before anyone patches them: a user's method is owed TensorDicts.
+_NEXT, _ADVANCE = ArrayPipe.next, Pipe.__next__
+
+
+def unchanged(owner: Any, name: str, ours: Any) -> bool:
+    """Whether the owner's method of that name is this function of ours."""
+    return getattr(owner, name, None) == MethodType(ours, owner)
 
 
 def pull(source: Any) -> Any:
     """`next(source)`, for a caller that takes `Arrays` too."""
-    if unchanged(getattr(source, "next", None), ArrayPipe.next) and type(source).__next__ is Pipe.__next__:
+    if unchanged(source, "next", _NEXT) and type(source).__next__ is _ADVANCE:
         return _advance(source, source._next_arrays)
     return next(source)
 

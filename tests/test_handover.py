@@ -46,6 +46,22 @@ def test_a_users_own_next_and_add_are_called_with_tensordicts(how):
     assert seen == [("step", TensorDict), ("add", type(None), TensorDict)]
 
 
+@pytest.mark.parametrize(("kind", "name"), [(fb.Pipe, "__next__"), (fb.ReplayBuffer, "add")])
+def test_so_are_patches_on_our_classes(kind, name, monkeypatch):
+    ours, seen = getattr(kind, name), []
+    monkeypatch.setattr(kind, name, lambda *given: seen.append((*given, result := ours(*given))) or result)
+    stepper = fb.GymStepper("CartPole-v1")
+    next(fb.ExperienceReplay(stepper, buffer := fb.ReplayBuffer(10), 1))
+    assert seen[0][0] is (stepper if kind is fb.Pipe else buffer)
+    assert type(seen[0][1]) is TensorDict
+
+
+def test_a_pipe_may_borrow_its_sources_next():
+    pipe = Passing(fb.GymStepper("CartPole-v1"))
+    pipe.next = pipe.source.next
+    assert next(fb.StepMerger(pipe))["step_id"].tolist() == [0]
+
+
 def test_arrays_unlike_the_last_ones_are_converted_or_refused():
     buffer, usual = fb.ReplayBuffer(100), np.arange(9, dtype=np.float32).reshape(3, 3)
     frozen = usual.copy()

@@ -14,6 +14,8 @@ from .._models import call
 from ..pipe import Pipe, State, pull, unchanged
 from ..replay.buffer import ReplayBuffer
 
+_ADD = ReplayBuffer.add  # Before anyone patches it.
+
 
 class Buffer(Protocol):
     """A ReplayBuffer, a Mixer or a ShardedBuffer."""
@@ -85,7 +87,7 @@ class ExperienceReplay(Pipe):
         buffer = self.buffer
         due = self._credit >= self._price and buffer.can_sample(self._batch_size)
         while not due:
-            item = pull(self.source) if unchanged(buffer.add, ReplayBuffer.add) else next(self.source)
+            item = pull(self.source) if unchanged(buffer, "add", _ADD) else next(self.source)
             buffer.add(item)
             count = item.batch_size[0] if type(item) is TensorDict else unpack(item)[1]
             if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):
