@@ -1,6 +1,7 @@
 """Values of gymnasium spaces as flat lists of arrays, one for each leaf, with lanes first."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,9 +80,10 @@ class SpaceCodec:
     def __init__(self, name: str, space: Space[Any], floats: np.dtype | None, team: tuple[int, ...] = ()) -> None:
         self.name, self.space = name, space
         self.leaves = [leaf._replace(shape=(*team, *leaf.shape)) for leaf in self._walk(space, (), floats)]
-        self._keys, self._dtypes, self._own_dtypes = zip(
-            *((leaf.key, leaf.dtype, leaf.space.dtype) for leaf in self.leaves)
-        )
+
+    _keys = cached_property(lambda self: [leaf.key for leaf in self.leaves])
+    _dtypes = cached_property(lambda self: [leaf.dtype for leaf in self.leaves])
+    _own_dtypes = cached_property(lambda self: [leaf.space.dtype for leaf in self.leaves])
 
     def _walk(self, space: Any, route: tuple[Any, ...], floats: np.dtype | None) -> Iterator[Leaf]:
         key = (self.name, *map(str, route)) if route else self.name

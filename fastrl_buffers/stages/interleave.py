@@ -26,7 +26,7 @@ class Interleave(Pipe):
             raise TypeError("sources must be a list of one or more pipes, or of iterables of TensorDicts")
         if len({id(source) for source in given}) < len(given):
             raise ValueError("sources must differ, but one is given twice; build a stream for each")
-        self._lanes = [_Renumbered(source, i, len(given)) for i, source in enumerate(given)]
+        self._lanes = [_Lanes(source, i, len(given)) for i, source in enumerate(given)]
         self._turn = 0
 
     def _inputs(self) -> list[Any]:
@@ -55,7 +55,7 @@ class Interleave(Pipe):
         return f"Interleave([{', '.join(repr(lanes.source) for lanes in self._lanes)}])"
 
 
-class _Renumbered(OrderedPipe):
+class _Lanes(OrderedPipe):
     """One source, with its lanes renumbered."""
 
     _timed, _fixed = False, None

@@ -27,6 +27,7 @@ class Unroller(Windows):
     """
 
     _shown = _fixed = ("length", "_batch_size")
+    _cross = True  # For pickles that lack it.
 
     def __init__(
         self, source: Iterable[Any], length: int, *, batch_size: int | None = None, cross_episodes: bool = True
