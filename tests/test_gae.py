@@ -134,3 +134,24 @@ def test_gamma_0_does_not_read_the_next_value(lanes):
     reward, never = torch.full((2, lanes), 3.0), torch.zeros(2, lanes, dtype=torch.bool)
     advantage, _ = fb.gae(reward, reward - 2, reward * torch.nan, never, never, gamma=0)
     assert (advantage == 2).all()
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        lambda x: x.clone().requires_grad_(),
+        lambda x: x.T.contiguous().T,
+        lambda x: torch.complex(x, -x).conj().imag,
+        torch.nn.Parameter,
+        torch.Tensor.numpy,
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_an_input_unlike_the_last_is_converted_or_refused(odd, mode):
+    reward, value, *rest = random_inputs((6, 5))
+    given = odd(value)
+    with mode():
+        expected = fb.gae(reward, value, *rest)
+        torch.testing.assert_close(fb.gae(reward, given, *rest), expected)
+        with pytest.raises(ValueError, match="value"):
+            fb.gae(reward, value[:5], *rest)

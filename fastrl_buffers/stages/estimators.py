@@ -1,6 +1,7 @@
 """Return estimators on dense, time-first tensors: GAE, V-trace and Retrace."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor
 
 from .._checks import real
-from .._layout import as_tensor
+from .._layout import as_tensor, recogniser
 from ..kernels.returns import dense_gae, dense_trace, scanned_trace
 from ..kernels.threads import share
 from ..steps import FLAGS
 
 _form = attrgetter("shape", "device", "dtype")
+_known: dict[int, Callable[..., bool]] = {}  # By their number, what tells inputs like the last that were checked.
 
 
 def gae(
@@ -43,7 +45,7 @@ def gae(
         with torch.no_grad():
             trace = _trace(*_deltas(inputs, gamma, lam))
             return trace, trace + inputs[1]
-    arrays = [tensor.contiguous().numpy(force=True) for tensor in inputs]
+    arrays = [*map(Tensor.numpy, inputs)]
     shape, dtype = arrays[0].shape, arrays[0].dtype
     advantage, target = np.empty(shape, dtype), np.empty(shape, dtype)
     lanes = tuple(_as_lanes([*arrays, advantage, target]))
@@ -114,16 +116,19 @@ def retrace(
 
 
 def _checked(**given: Any) -> list[Tensor]:
-    """Tensors like `reward` in shape and device: the flags bool, and the rest of one float dtype."""
-    inputs = [value if type(value) is Tensor else as_tensor(name, value) for name, value in given.items()]
-    if dtype := _needed_cast(tuple(given), *map(_form, inputs)):
-        return [tensor if tensor.dtype is torch.bool else tensor.to(dtype) for tensor in inputs]
+    """Plain contiguous tensors like `reward` in shape and device: the flags bool, and the rest of one float dtype."""
+    inputs, known = [*given.values()], _known.get(len(given))
+    if known is None or not known(*inputs):
+        inputs = [*map(as_tensor, given, inputs)]
+        dtype = _common_dtype(tuple(given), *map(_form, inputs))
+        inputs = [(tensor if tensor.dtype is torch.bool else tensor.to(dtype)).contiguous() for tensor in inputs]
+        _known[len(given)] = recogniser(inputs)
     return inputs
 
 
 @lru_cache(64)
-def _needed_cast(names: tuple[str, ...], *forms: tuple[torch.Size, torch.device, torch.dtype]) -> torch.dtype | None:
-    """Checks the inputs' shapes, devices and dtypes. Returns the float dtype that they need, unless all have it."""
+def _common_dtype(names: tuple[str, ...], *forms: tuple[torch.Size, torch.device, torch.dtype]) -> torch.dtype:
+    """Checks the inputs' shapes, devices and dtypes. Returns the float dtype that they need."""
     (shape, device, _), floats = forms[0], {dtype for _, _, dtype in forms} - {torch.bool}
     if not shape:
         raise ValueError("reward is a scalar, but needs a first dimension that is time")
@@ -135,8 +140,7 @@ def _needed_cast(names: tuple[str, ...], *forms: tuple[torch.Size, torch.device,
             )
         if (dtype is torch.bool) != (name in FLAGS) or dtype.is_complex:
             raise TypeError(f"{name} must be {'bool' if name in FLAGS else 'real'}, not {dtype}; cast it")
-    common = torch.float64 if torch.float64 in floats else torch.float32
-    return None if floats == {common} else common
+    return torch.float64 if torch.float64 in floats else torch.float32
 
 
 def _as_lanes(arrays: list[np.ndarray]) -> list[Any]:
