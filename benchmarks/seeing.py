@@ -15,6 +15,7 @@ from .harness import Table, race
 
 
 def auditing() -> None:
+    torch.manual_seed(0)  # Some critics' values are too even to tell gamma from.
     envs = gym.make_vec("CartPole-v1", 1000, "vector_entry_point")
     stepper = fb.GymStepper(envs, seed=0, max_steps=1_000_000)
     rollouts = list(fb.AdvantageBuffer(stepper, torch.nn.Linear(4, 1), size=50_000, normalize=True))
