@@ -267,6 +267,7 @@ def test_actors_write_straight_to_shards_within_the_limiters_band(tmp_path):
         assert to_rows([fb.fill(buffer)[:]]) == to_rows([buffer[:]])
 
 
+@pytest.mark.long
 def test_a_learner_that_outruns_max_staleness_waits_for_fresh_rows():
     def make_pipe(first_env_id):
         return (time.sleep(0.02) or item for item in fb.GymStepper("CartPole-v1"))
