@@ -1,6 +1,6 @@
 """Ape-X (Horgan et al., 2018): DQN whose actors run on Ray, set first priorities and write to a sharded buffer.
 
-python -m fastrl_buffers.examples.apex                     # evaluation return: 475 to 500
+python -m fastrl_buffers.examples.apex                     # evaluation return: mostly 475 to 500
 RAY_ADDRESS=auto python -m fastrl_buffers.examples.apex    # on a cluster that is running
 """
 
