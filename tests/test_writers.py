@@ -35,6 +35,24 @@ def test_what_each_version_of_the_notes_stored_still_opens(name, read):
     assert_same(read(STORED / name), varied())
 
 
+FORK_AFTER_VIDEO = """
+import gc, multiprocessing, sys, torch
+import fastrl_buffers as fb
+gc.disable()
+frames, time = torch.randint(256, (9, 64, 64, 3), dtype=torch.uint8), torch.arange(8)
+steps = dict(obs=frames[:-1], next_obs=frames[1:], action=time, reward=time / 1, terminated=time == 7)
+next(fb.read_lerobot(fb.write_lerobot([steps | {"truncated": time < 0}], sys.argv[1], fps=10, task="t", video=True)))
+child = multiprocessing.get_context("fork").Process(target=gc.collect, daemon=True)
+child.start()
+child.join(20)
+sys.exit(child.exitcode != 0)
+"""
+
+
+def test_a_fork_can_collect_garbage_after_a_video_was_left_half_read(tmp_path):
+    subprocess.run([sys.executable, "-c", FORK_AFTER_VIDEO, tmp_path / "set"], check=True)
+
+
 def as_episodes(rows):
     """Each unbroken run, without the two ids that a dataset numbers anew."""
     keys = ("obs", "next_obs", "action", "reward", "terminated", "truncated", "step_id")

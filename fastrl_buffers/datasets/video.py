@@ -1,7 +1,10 @@
 """mp4 files through PyAV: decoded in order, and encoded an episode at a time."""
 
+import gc
+import os
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +17,21 @@ TOLERANCE = 1e-4  # The seconds by which a frame may miss its time.
 _SEEK = 2.0  # Beyond this many seconds, seeking is quicker than decoding on.
 
 
+@cache
+def _pyav() -> Any:
+    """Only the garbage collector frees a codec, which then joins its threads. A fork has none of them, and would hang.
+
+    So from here on, a fork does not collect what it inherits.
+    """
+    av = optional("av", "lerobot")
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
+    return av
+
+
 class Decoder:
     def __init__(self, path: Path) -> None:
-        av = optional("av", "lerobot")
+        av = _pyav()
         # Left to guess the format, FFmpeg would follow a playlist to other files and hosts.
         self.path, self._container = path, av.open(str(path.resolve()), format="mp4")
         self._stream = stream = self._container.streams.video[0]
@@ -81,7 +96,7 @@ CODECS = {  # As LeRobot's own, every second frame is a keyframe, since it reads
 
 class Encoder:
     def __init__(self, path: Path, codec: Codec, fps: Fraction, height: int, width: int) -> None:
-        self._av = av = optional("av", "lerobot")
+        self._av = av = _pyav()
         self._container, self.frames = av.open(str(path), "w", format="mp4"), 0
         self._stream = stream = self._container.add_stream(codec.encoder, fps, options=dict(codec.options))
         stream.height, stream.width, stream.pix_fmt = height, width, codec.pixels
