@@ -61,6 +61,8 @@ $(LEROBOT)/ready:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# pip would compile on one core. A file of torch's tests needs Python 3.12, and fails compileall below that.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.$(if $(filter core,$*),,[$*])'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.$(if $(filter core,$*),,[$*])'
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@

@@ -94,6 +94,7 @@ def test_actors_give_what_their_graphs_give_here_through_a_kill_a_save_and_a_loa
     assert not psutil.wait_procs(actors, 20)[1]
 
 
+@pytest.mark.long
 def test_rows_carry_the_version_that_acted_and_a_dead_actor_restarts_behind_a_break():
     policy, items = Policy(), []
     with fb.RayStepper(merged, num_actors=1, chunk_size=8, in_flight=3, max_staleness=4, max_steps=600) as pipe:
