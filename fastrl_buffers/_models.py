@@ -15,7 +15,7 @@ class Learner:
 
     strength = 1.0
 
-    def _parts(self) -> dict[str, Any]:
+    def _fb_parts(self) -> dict[str, Any]:
         public = {name: part for name, part in vars(self).items() if name[0] != "_"}
         return {name: part for name, part in public.items() if hasattr(part, "load_state_dict")}
 
@@ -23,13 +23,13 @@ class Learner:
         """That of each public attribute that has one. Extend it, and `load_state_dict`, for other state."""
         own: dict[str, Any] = {"_module": nn.Module.state_dict(self)} if isinstance(self, nn.Module) else {}
         own |= {"_strength": self.strength}
-        return own | {name: part.state_dict() for name, part in self._parts().items()}
+        return own | {name: part.state_dict() for name, part in self._fb_parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.strength = state["_strength"]
         if isinstance(self, nn.Module):
             nn.Module.load_state_dict(self, state["_module"])
-        for name, part in self._parts().items():
+        for name, part in self._fb_parts().items():
             part.load_state_dict(state[name])
 
 

@@ -19,6 +19,7 @@ T = TypeVar("T")
 State = dict[str, Any]
 _NO_SOURCE: Any = object()
 _GRAPH_TYPES = (BaseNode, Loader, IterDataPipe, GeneratorType)
+_RENAMED = ("_ready", "_starting", "_halted", "_closed", "_emitted", "_timed_items", "_seconds")
 
 
 class Pipe(BaseNode):
@@ -30,20 +31,22 @@ class Pipe(BaseNode):
                 return steps.clone(False).set("reward", steps["reward"].clamp(-1, 1))
 
     The source is another pipe, a torchdata node, or any iterable of TensorDicts. A stage with state of
-    its own extends `get_state` and `reset`, and one that holds a resource extends `close`.
+    its own extends `get_state` and `reset`, and one that holds a resource extends `close`. This class's
+    private names all begin with `_fb_`, so a subclass may use any other.
     """
 
-    _shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
-    _fixed: ClassVar[tuple[str, ...] | None] = ()  # Those that a checkpoint must share. None hides the stage from it.
-    _timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
-    _steps_envs: ClassVar[bool] = False  # If so, it counts their rows in `steps`.
-    _threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.
-    _emitted, _timed_items, _seconds = 0, 0, 0.0  # For its view. The last two count while timers run.
+    _fb_shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
+    _fb_fixed: ClassVar[tuple[str, ...] | None] = ()  # Those that a checkpoint must share. None hides the stage from it.
+    _fb_timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
+    _fb_steps_envs: ClassVar[bool] = False  # If so, it counts their rows in `steps`.
+    _fb_threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.
+    _fb_emitted, _fb_timed_items, _fb_seconds = 0, 0, 0.0  # For its view. The last two count while timers run.
     source: Any = None
-    _ready = _starting = _halted = _closed = False
+    _fb_ready = _fb_starting = _fb_halted = _fb_closed = False
 
     def __init__(self, source: Iterable[Any] = _NO_SOURCE) -> None:
         super().__init__()
+        self._fb_ready = False
         if source is _NO_SOURCE:
             return
         if isinstance(source, Mapping | str) or not isinstance(source, Iterable):
@@ -64,31 +67,31 @@ class Pipe(BaseNode):
     def __next__(self) -> TensorDictBase:
         return _advance(self, self.next)
 
-    def _inputs(self) -> list[Any]:
+    def _fb_inputs(self) -> list[Any]:
         return [] if self.source is None else [self.source]
 
-    def _settings(self) -> dict[str, Any]:
+    def _fb_settings(self) -> dict[str, Any]:
         """As JSON values."""
-        settings = {name.lstrip("_"): getattr(self, name) for name in self._fixed or ()}
+        settings = {name.lstrip("_"): getattr(self, name) for name in self._fb_fixed or ()}
         return json.loads(json.dumps(settings))
 
-    def _start(self) -> None:
+    def _fb_start(self) -> None:
         """torchdata's reset on first use, kept from reaching a source that may be running already."""
-        if self._closed or self._halted:
+        if self._fb_closed or self._fb_halted:
             raise RuntimeError(f"this {type(self).__name__} is closed; build a new one")
-        self._starting = True
+        self._fb_starting = True
         try:
             self.reset(None)
         finally:
-            self._starting = False
-        self._ready = True
+            self._fb_starting = False
+        self._fb_ready = True
 
     def reset(self, initial_state: State | None = None) -> None:
         """Restarts the graph, or takes it back to a `state_dict()`. RNGs and episode ids go on."""
         super().reset(initial_state)
-        if self.source is not None and not self._starting:
+        if self.source is not None and not self._fb_starting:
             self.source.reset(None if initial_state is None else initial_state["source"])
-        self._ready = not (self._closed or self._starting)
+        self._fb_ready = not (self._fb_closed or self._fb_starting)
 
     def get_state(self) -> State:
         """What `reset` needs to continue from here. Later steps do not change it."""
@@ -96,24 +99,29 @@ class Pipe(BaseNode):
 
     def state_dict(self) -> State:
         """`get_state()`, of a graph that is started first if need be."""
-        if not (self._ready or self._closed or self._halted):
-            self._start()
+        if not (self._fb_ready or self._fb_closed or self._fb_halted):
+            self._fb_start()
         return self.get_state()
 
     def close(self) -> None:
         """Releases everything upstream, through foreign nodes too. Buffers are left alone."""
-        if not self._closed:
-            self._closed, self._ready = True, False
+        if not self._fb_closed:
+            self._fb_closed, self._fb_ready = True, False
             for node in _upstream(self, lambda node: not isinstance(node, Pipe))[1:]:
                 stop_threads(node)
                 if isinstance(node, _GRAPH_TYPES) and hasattr(node, "close"):
                     node.close()
 
-    def _halt(self) -> None:
+    def _fb_halt(self) -> None:
         """Before a close: makes the graph refuse further items, so that a thread that is inside it soon leaves."""
         for node in graph_of(self):
             if isinstance(node, Pipe):
-                node._halted, node._ready = True, False
+                node._fb_halted, node._fb_ready = True, False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_fb_ready" not in state:  # An older pickle, in which these names have no prefix.
+            state = {f"_fb{name}" if name in _RENAMED else name: value for name, value in state.items()}
+        vars(self).update(state)
 
     def __enter__(self) -> Self:
         return self
@@ -130,22 +138,22 @@ class Pipe(BaseNode):
         return _DataPipe(self)
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name.lstrip('_')}={getattr(self, name)!r}" for name in self._shown)
+        settings = ", ".join(f"{name.lstrip('_')}={getattr(self, name)!r}" for name in self._fb_shown)
         source = repr(self.source) if isinstance(self.source, Pipe) else type(self.source).__name__
         return f"{'' if self.source is None else f'{source} -> '}{type(self).__name__}({settings})"
 
 
 def _advance(pipe: Pipe, make: Callable[[], T]) -> T:
     """The pipe's next item, from `make`, counted and timed."""
-    if not pipe._ready:
-        pipe._start()
-    if timers.running is None or not pipe._timed:
+    if not pipe._fb_ready:
+        pipe._fb_start()
+    if timers.running is None or not pipe._fb_timed:
         item = make()
     else:
         start = perf_counter()
         item = timers.within(type(pipe).__name__, make)
-        pipe._seconds, pipe._timed_items = pipe._seconds + perf_counter() - start, pipe._timed_items + 1
-    pipe._emitted += 1
+        pipe._fb_seconds, pipe._fb_timed_items = pipe._fb_seconds + perf_counter() - start, pipe._fb_timed_items + 1
+    pipe._fb_emitted += 1
     return item
 
 
@@ -196,7 +204,7 @@ class _DataPipe(IterDataPipe):
 class _IterableSource(Pipe):
     """Any iterable as a pipe. If it draws from nodes, as a DataPipe may, its position is theirs."""
 
-    _timed, _fixed = False, None
+    _fb_timed, _fb_fixed = False, None
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         super().__init__()
@@ -208,7 +216,7 @@ class _IterableSource(Pipe):
         self._count = self._owed = 0  # The place, and the items to skip to get there.
         self._failed = False
 
-    def _inputs(self) -> list[Any]:
+    def _fb_inputs(self) -> list[Any]:
         return [self.iterable]
 
     def next(self) -> TensorDictBase:
@@ -238,7 +246,7 @@ class _IterableSource(Pipe):
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        if self._starting:
+        if self._fb_starting:
             return
         if isinstance(self.iterable, Iterator):  # It cannot go back, only skip ahead.
             if initial_state is not None:
@@ -261,7 +269,7 @@ class _IterableSource(Pipe):
 
 def inputs_of(node: Any) -> list[Any]:
     """What `node` pulls from. Foreign objects have no common name for that, so their attributes are searched."""
-    return node._inputs() if isinstance(node, Pipe) else among_attributes(node, _GRAPH_TYPES)
+    return node._fb_inputs() if isinstance(node, Pipe) else among_attributes(node, _GRAPH_TYPES)
 
 
 def among_attributes(node: Any, kinds: tuple[type, ...]) -> list[Any]:

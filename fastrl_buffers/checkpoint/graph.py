@@ -42,7 +42,7 @@ class Graph:
                 node.buffer, ReplayBuffer | Mixer | Elsewhere
             ):
                 raise TypeError(f"a {type(node.buffer).__name__} cannot be saved; use a ReplayBuffer or a Mixer")
-            if isinstance(node, Pipe) and node._closed:
+            if isinstance(node, Pipe) and node._fb_closed:
                 raise RuntimeError(f"this {type(node).__name__} is closed; save and load before the graph is closed")
         ordered = [node for root in self.roots for node in sorted(graph_of(root), key=_depth)]
         held = [value for node in ordered for value in among_attributes(node, _HELD)] + given
@@ -56,9 +56,9 @@ class Graph:
     def stages(self) -> list[dict[str, Any]]:
         """Each stage's kind and settings, sources first."""
         return [
-            {"kind": type(node).__name__} | (node._settings() if isinstance(node, Pipe) else {})
+            {"kind": type(node).__name__} | (node._fb_settings() if isinstance(node, Pipe) else {})
             for node in reversed(self.nodes)
-            if (node._fixed is not None if isinstance(node, Pipe) else _is_foreign_stage(node))
+            if (node._fb_fixed is not None if isinstance(node, Pipe) else _is_foreign_stage(node))
         ]
 
     def mixed(self) -> list[list[int]]:

@@ -27,8 +27,8 @@ class Checkpointer(Pipe):
         also: Further pipes, buffers and Clonings to save, which are not upstream.
     """
 
-    _shown = ("_every", "_keep")
-    _fixed = None
+    _fb_shown = ("_every", "_keep")
+    _fb_fixed = None
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Checkpointer(Pipe):
         if not isinstance(also, list | tuple):
             raise TypeError(f"also must be a list of pipes and buffers, not {type(also).__name__}")
         self._also = [*also]
-        self._steppers = [node for node in Graph([self, *also]).nodes if getattr(node, "_steps_envs", False)]
+        self._steppers = [node for node in Graph([self, *also]).nodes if getattr(node, "_fb_steps_envs", False)]
         self._items, self._unsaved, self._new = 0, False, True
         self._round: int | None = None  # How often `every` had been reached at the last save.
 
@@ -81,5 +81,5 @@ class Checkpointer(Pipe):
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(None if initial_state is None else {"source": initial_state})
-        if not self._starting:
+        if not self._fb_starting:
             self._round, self._unsaved, self._new = None, False, self._new and initial_state is None

@@ -18,7 +18,7 @@ _QUIET_SECONDS = 2
 
 
 def _steps_envs(node: Any) -> bool:
-    return isinstance(node, Pipe) and node._steps_envs
+    return isinstance(node, Pipe) and node._fb_steps_envs
 
 
 def told(source: Any, name: str) -> list[Any]:

@@ -42,7 +42,7 @@ class Dataset(Pipe):
     text of each `task_index`. `fps` and the two spaces are None where the dataset does not tell them.
     """
 
-    _shown = ("_name", "rows")
+    _fb_shown = ("_name", "rows")
     format: str
     fps: float | None = None
     observation_space: Any = None
@@ -122,7 +122,7 @@ class Dataset(Pipe):
         self._place = (*after, int(episode_ids[-1]), int(step_ids[-1]))
         return item
 
-    def _settings(self) -> dict[str, Any]:
+    def _fb_settings(self) -> dict[str, Any]:
         chosen = zlib.crc32(np.array(self.episodes, "<i8").tobytes())
         return {"env_id": self._env_id, "rows": self.rows, "episodes": f"{len(self.episodes)} (checksum {chosen:08x})"}
 

@@ -23,7 +23,7 @@ def _size(count: float) -> str:
 
 def _stages_before(node: Any) -> list[Any]:
     """Its inputs, past those that only adapt a source."""
-    hidden = [(each, isinstance(each, Pipe) and not each._timed) for each in inputs_of(node)]
+    hidden = [(each, isinstance(each, Pipe) and not each._fb_timed) for each in inputs_of(node)]
     return [stage for each, skip in hidden for stage in (_stages_before(each) if skip else [each])]
 
 
@@ -32,22 +32,22 @@ def _stage(node: Any) -> html.Markup:
     if not isinstance(node, Pipe):
         return html.card(name, html.facts({"items": f"{len(node):,}"} if isinstance(node, list | tuple) else {}))
     facts: dict[str, Any] = {}
-    for key in node._shown:
+    for key in node._fb_shown:
         if isinstance(value := getattr(node, key), ReplayBuffer | Mixer):
             facts[key] = f"{len(value):,} of {value.capacity:,} rows"
         elif value is not None:
             facts[key.lstrip("_")] = f"{value:,}" if type(value) is int else f"{value!s:.200}"
-    facts["emitted"] = f"{node._emitted:,} items" + " (closed)" * node._closed
-    if node._timed_items:
-        facts["time"] = f"{1e6 * max(0, node._seconds - _seconds_before(node)) / node._timed_items:,.0f} µs an item"
+    facts["emitted"] = f"{node._fb_emitted:,} items" + " (closed)" * node._fb_closed
+    if node._fb_timed_items:
+        facts["time"] = f"{1e6 * max(0, node._fb_seconds - _seconds_before(node)) / node._fb_timed_items:,.0f} µs an item"
     return html.card(name, html.facts(facts), html.GREEN if not inputs_of(node) else html.BLUE)
 
 
 def _seconds_before(node: Any) -> float:
     """The time of the stages that it has pulled from, on its own thread."""
-    if getattr(node, "_threaded", False):
+    if getattr(node, "_fb_threaded", False):
         return 0.0
-    return sum(each._seconds if isinstance(each, Pipe) else _seconds_before(each) for each in _stages_before(node))
+    return sum(each._fb_seconds if isinstance(each, Pipe) else _seconds_before(each) for each in _stages_before(node))
 
 
 def _chain(node: Any, seen: set[int]) -> list[html.Markup]:

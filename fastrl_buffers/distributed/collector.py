@@ -57,7 +57,7 @@ class Chunk(NamedTuple):
 class _Chunks(OrderedPipe):
     """Checks the user's items, gives them ids, and copies them, since a source may reuse its tensors."""
 
-    _timed, _fixed = False, None
+    _fb_timed, _fb_fixed = False, None
 
     def __init__(self, source: Any) -> None:
         super().__init__(source)
@@ -103,7 +103,7 @@ class Collector:
         self._episodes: list[dict[str, Any]] = []
         if stats := pipe.find(EpisodeStats):
             stats.on_episode = self._reporter(stats.on_episode)
-        pipe._start()
+        pipe._fb_start()
         if state:
             pipe.reset(state["pipe"])
         if beginning.restart:

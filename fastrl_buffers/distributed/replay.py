@@ -22,7 +22,7 @@ class RayReplay(Pipe):
     priorities. It ends with its source, after the samples that a limiter still allows.
     """
 
-    _shown, _fixed = ("buffer", "_batch_size"), ("_batch_size", "_warmup")
+    _fb_shown, _fb_fixed = ("buffer", "_batch_size"), ("_batch_size", "_warmup")
 
     def __init__(
         self, source: RayStepper, buffer: ShardedBuffer, batch_size: int, *, warmup: int = 0, error: str | None = None

@@ -56,8 +56,8 @@ class RayStepper(Pipe):
     `steps` counts the rows emitted, `dropped` those that were too stale or lost, and `restarts` the actors that died.
     """
 
-    _shown, _fixed = ("num_actors", "steps", "version"), ("num_actors", "_lanes_per_actor")
-    _steps_envs = True
+    _fb_shown, _fb_fixed = ("num_actors", "steps", "version"), ("num_actors", "_lanes_per_actor")
+    _fb_steps_envs = True
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class RayStepper(Pipe):
 
     def _told(self, name: str) -> Any:
         with suppress(StopIteration):
-            while not (self._about or self._closed):
+            while not (self._about or self._fb_closed):
                 self._peek(wait=True)
         return self._about.get(name)
 
@@ -245,7 +245,7 @@ class RayStepper(Pipe):
         if initial_state is not None and (count := len(initial_state["actors"])) != self.num_actors:
             raise ValueError(f"the state is of {count} actors, but num_actors is {self.num_actors}")
         super().reset(initial_state)
-        if self._starting:
+        if self._fb_starting:
             return
         self._recall()
         for post in self._posts:
@@ -263,7 +263,7 @@ class RayStepper(Pipe):
 
     def close(self) -> None:
         """Closes the actors' graphs, and ends the actors. Ray itself goes on."""
-        if not self._closed:
+        if not self._fb_closed:
             super().close()
             dismiss([post.actor for post in self._posts if post.actor is not None])
             for post in self._posts:

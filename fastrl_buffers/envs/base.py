@@ -46,8 +46,8 @@ def replays(resume: Any) -> bool:
 class Stepper(ArrayPipe):
     """A subclass opens its envs once the arguments here have passed, and hands them to `_use`."""
 
-    _shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
-    _step_scope, _steps_envs = "env.step", True
+    _fb_shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
+    _step_scope, _fb_steps_envs = "env.step", True
     _failures = 0
     _version: int | None = None  # In a Ray actor, that of the policy's weights.
 
@@ -183,7 +183,7 @@ class Stepper(ArrayPipe):
             self._resume.rewarded(rows, lanes)
         return rows
 
-    def _settings(self) -> dict[str, Any]:
+    def _fb_settings(self) -> dict[str, Any]:
         settings = {"num_envs": self.num_envs} | self._envs.ledger.settings()
         if settings["lanes"] == self.num_envs:
             del settings["lanes"]
@@ -217,6 +217,6 @@ class Stepper(ArrayPipe):
 
     def close(self) -> None:
         """Closes the envs, also those that were passed in."""
-        if not self._closed:
+        if not self._fb_closed:
             super().close()
             self._envs.close()

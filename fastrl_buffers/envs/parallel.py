@@ -37,7 +37,7 @@ class AsyncStepper(Stepper):
     `restarts` counts the workers that `restart` has replaced.
     """
 
-    _shown = ("num_envs", "num_workers", "steps")
+    _fb_shown = ("num_envs", "num_workers", "steps")
     _step_scope = "wait"
 
     def __init__(

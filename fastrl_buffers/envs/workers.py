@@ -82,7 +82,7 @@ class WorkerEnvs:
     def wait(self, least: int) -> None:
         """Blocks until `least` workers have answered, or all that owe an answer."""
         while least > 0 and self.busy:
-            if self.owner is not None and self.owner._halted:
+            if self.owner is not None and self.owner._fb_halted:
                 raise RuntimeError("this AsyncStepper is being closed")
             for worker, kind, result in self.crew.hear():
                 least -= kind != "lost"

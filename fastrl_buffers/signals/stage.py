@@ -66,7 +66,7 @@ class RewardSignals(SignalSource):
     scored afresh. A StepMerger or AdvantageBuffer downstream takes each signal's gamma and bootstrap_terminal.
     """
 
-    _shown, _fixed = ("names",), ("names", "gamma", "bootstrap_terminal")
+    _fb_shown, _fb_fixed = ("names",), ("names", "gamma", "bootstrap_terminal")
 
     def __init__(self, source: Iterable[Any], signals: Mapping[str, RewardSignal]) -> None:
         super().__init__(source)

@@ -34,8 +34,8 @@ class AdvantageBuffer(OrderedPipe):
     are `[K]` too, and `gamma` and `bootstrap_terminal` may be given per signal. After RewardSignals, they are its.
     """
 
-    _shown = ("_size", "_gamma", "_lam")
-    _fixed = (*_shown, "_normalize", "_bootstrap_terminal")
+    _fb_shown = ("_size", "_gamma", "_lam")
+    _fb_fixed = (*_fb_shown, "_normalize", "_bootstrap_terminal")
 
     def __init__(
         self,

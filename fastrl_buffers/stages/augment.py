@@ -22,8 +22,8 @@ class RandomShift(Pipe):
     may be the top of nested ones. Dtypes and sizes are kept.
     """
 
-    _shown = ("_layout", "_pad")
-    _fixed = (*_shown, "_keys")
+    _fb_shown = ("_layout", "_pad")
+    _fb_fixed = (*_fb_shown, "_keys")
 
     def __init__(
         self,

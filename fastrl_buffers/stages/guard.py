@@ -23,8 +23,8 @@ class NanGuard(OrderedPipe):
     hold anything.
     """
 
-    _shown = ("_on_error", "dropped")
-    _fixed = ("_on_error",)
+    _fb_shown = ("_on_error", "dropped")
+    _fb_fixed = ("_on_error",)
 
     def __init__(self, source: Iterable[Any], on_error: str = "raise", *, ignore: Iterable[Key] | None = None) -> None:
         super().__init__(source)

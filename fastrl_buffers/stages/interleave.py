@@ -29,7 +29,7 @@ class Interleave(Pipe):
         self._lanes = [_Lanes(source, i, len(given)) for i, source in enumerate(given)]
         self._turn = 0
 
-    def _inputs(self) -> list[Any]:
+    def _fb_inputs(self) -> list[Any]:
         return list(self._lanes)
 
     def next(self) -> TensorDictBase:
@@ -46,7 +46,7 @@ class Interleave(Pipe):
         states = initial_state["sources"] if initial_state else [None] * len(self._lanes)
         if len(states) != len(self._lanes):
             raise ValueError(f"the state is of {len(states)} sources, but this Interleave has {len(self._lanes)}")
-        for source, state in () if self._starting else zip(self._lanes, states):
+        for source, state in () if self._fb_starting else zip(self._lanes, states):
             source.reset(state)
         self._turn = initial_state["turn"] if initial_state else 0
         super().reset(None)
@@ -58,7 +58,7 @@ class Interleave(Pipe):
 class _Lanes(OrderedPipe):
     """One source, with its lanes renumbered."""
 
-    _timed, _fixed = False, None
+    _fb_timed, _fb_fixed = False, None
 
     def __init__(self, source: Iterable[Any], place: int, places: int) -> None:
         super().__init__(source)

@@ -65,8 +65,8 @@ class StepMerger(Windows):
     may be given per signal. They default to those of RewardSignals upstream, or else to False and 0.99.
     """
 
-    _shown = ("n", "gamma", "stride")
-    _fixed = (*_shown, "bootstrap_terminal")
+    _fb_shown = ("n", "gamma", "stride")
+    _fb_fixed = (*_fb_shown, "bootstrap_terminal")
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ class Minibatcher(OrderedPipe):
     at episode ends and breaks, and are right-padded under `mask` with their last step and reward 0.
     """
 
-    _shown = _fixed = ("_batch_size", "_epochs", "_sequence_length")
+    _fb_shown = _fb_fixed = ("_batch_size", "_epochs", "_sequence_length")
 
     def __init__(
         self,

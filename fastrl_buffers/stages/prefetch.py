@@ -60,7 +60,7 @@ class Prefetch(Pipe):
     A policy upstream acts, and a buffer is sampled, up to `depth` items before your updates.
     """
 
-    _shown, _threaded = ("_depth",), True
+    _fb_shown, _fb_threaded = ("_depth",), True
 
     def __init__(self, source: Iterable[Any], depth: int = 2) -> None:
         super().__init__(source)
@@ -79,7 +79,7 @@ class Prefetch(Pipe):
         ready = self._ready_items
         while not ready:
             puller = self._puller
-            if self._halted:
+            if self._fb_halted:
                 raise RuntimeError("this Prefetch is closed; build a new one")
             if puller is not None and not puller.stopped and puller.thread.is_alive():
                 _wake(puller.taken)
@@ -113,7 +113,7 @@ class Prefetch(Pipe):
 
     def close(self) -> None:
         """Waits for the step that is under way, and then closes the source."""
-        self._halt()
+        self._fb_halt()
         self._stop()
         self._ready_items.clear()
         super().close()

@@ -46,8 +46,8 @@ class ExperienceReplay(Pipe):
     asked for, so it sees the priorities updated after the one before.
     """
 
-    _shown = ("buffer", "_batch_size")
-    _fixed = ("_batch_size", "_warmup", "_steps_per_batch")
+    _fb_shown = ("buffer", "_batch_size")
+    _fb_fixed = ("_batch_size", "_warmup", "_steps_per_batch")
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class ExperienceReplay(Pipe):
 class Store(Pipe):
     """Passes steps on, and adds them to `buffer`: all, or those for which `where(steps)` gives a True."""
 
-    _shown = ("buffer",)
+    _fb_shown = ("buffer",)
 
     def __init__(self, source: Iterable[Any], buffer: Buffer, where: Callable[[Any], Any] | None = None) -> None:
         super().__init__(source)
@@ -146,8 +146,8 @@ class Store(Pipe):
 class Batches(Pipe):
     """An endless source of samples from `buffer`. While that cannot sample, asking for one raises."""
 
-    _shown = ("buffer", "_batch_size")
-    _fixed = ("_batch_size",)
+    _fb_shown = ("buffer", "_batch_size")
+    _fb_fixed = ("_batch_size",)
 
     def __init__(self, buffer: Buffer, batch_size: int) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ class FrameSkip(Windows):
     shorter. One that a break or the stream's end cuts into is dropped, so the break remains.
     """
 
-    _shown = _fixed = ("k",)
+    _fb_shown = _fb_fixed = ("k",)
 
     def __init__(self, source: Iterable[Any], k: int) -> None:
         k = whole("k", k, most=MAX_WINDOW)

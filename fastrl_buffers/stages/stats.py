@@ -24,7 +24,7 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
     RewardSignals, it counts the env's own reward.
     """
 
-    _shown = ("episodes",)
+    _fb_shown = ("episodes",)
 
     def __init__(
         self, source: Iterable[Any], on_episode: Callable[[dict[str, Any]], object] | None = None, *, window: int = 100

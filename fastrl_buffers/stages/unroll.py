@@ -26,7 +26,7 @@ class Unroller(Windows):
     come back, or their last rows wait for the stream's end.
     """
 
-    _shown = _fixed = ("length", "_batch_size")
+    _fb_shown = _fb_fixed = ("length", "_batch_size")
     _cross = True  # For pickles that lack it.
 
     def __init__(
@@ -39,9 +39,9 @@ class Unroller(Windows):
 
     length = property(lambda self: self._n, doc="The steps in an unroll.")
 
-    def _settings(self) -> dict[str, Any]:
+    def _fb_settings(self) -> dict[str, Any]:
         """A checkpoint that does not name `cross_episodes` has its default."""
-        return super()._settings() | ({} if self._cross else {"cross_episodes": False})
+        return super()._fb_settings() | ({} if self._cross else {"cross_episodes": False})
 
     def _cut(self, log: StepLog, ended: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         held = np.append(self._pending, np.arange(self._seen, log.count))
