@@ -36,7 +36,9 @@ class Pipe(BaseNode):
     """
 
     _fb_shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
-    _fb_fixed: ClassVar[tuple[str, ...] | None] = ()  # Those that a checkpoint must share. None hides the stage from it.
+    _fb_fixed: ClassVar[
+        tuple[str, ...] | None
+    ] = ()  # Those that a checkpoint must share. None hides the stage from it.
     _fb_timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
     _fb_steps_envs: ClassVar[bool] = False  # If so, it counts their rows in `steps`.
     _fb_threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.

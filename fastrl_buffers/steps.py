@@ -83,6 +83,8 @@ class StepReader:
     `unmerged`, if given, is the remedy to offer when it meets merged rows, which it then refuses.
     """
 
+    clock = np.empty(0, lanes.CLOCK)  # What `ages` remembers of the lanes. It is replaced, and never written to.
+
     def __init__(
         self, owner: str, *, needs: tuple[str, ...] = (), writes: tuple[str, ...] = (), unmerged: str = ""
     ) -> None:
@@ -110,6 +112,12 @@ class StepReader:
             rows = self._number(rows, disturbed)
         self.given, self._disturbed = given, False
         return rows
+
+    def ages(self, marks: np.ndarray) -> np.ndarray:
+        """The steps since each row's episode began. Call it once for each item, in order."""
+        marks = marks.copy()
+        self.clock = lanes.count_ages(self.clock, marks, "episode_id" in self.supplied)
+        return marks["step_id"]
 
     def _admit(self, layout: Layout) -> Layout:
         owner, merged = self._owner, layout.has("span")
@@ -169,10 +177,11 @@ class StepReader:
         return newest
 
     def get_state(self) -> dict[str, Any]:
-        return {"newest": self._newest, "next_obs": self._next_obs, "disturbed": self._disturbed}
+        return {"newest": self._newest, "next_obs": self._next_obs, "disturbed": self._disturbed, "clock": self.clock}
 
     def reset(self, state: dict[str, Any] | None) -> None:
         """Goes back to `state`. Without one, each lane's next row opens a new episode."""
+        self.clock = (state or {}).get("clock", StepReader.clock)
         if state is None:
             self._newest = self._newest.copy()
             self._newest["truncated"] = True

@@ -102,8 +102,10 @@ def _read_ring(buffer: ReplayBuffer, saved: dict[str, Any], checkpoint: Checkpoi
     alike = (saved["layout"], saved["pools"]) == (ring.table.layout.to_json(), rows.pools_of(ring, settings.frame_axis))
     rows.read(ring, saved, checkpoint, alike and not isinstance(ring.table, TensorTable))
     counters[WRITTEN] = written
-    ring.restore(tree.decode(saved["state"], checkpoint))
+    ring.restore(state := tree.decode(saved["state"], checkpoint))
     for name, array in ring.draws.by_slot().items():
+        if name == "counts" and ring.ids_outrun_flags and "origins" not in state:
+            continue  # They were saved by a version that did not open an episode after each flag.
         for (start, stop), file in zip(batches_of(oldest, written, saved["part"]), saved["by_row"][name], strict=True):
             checkpoint.read_into(file, runs(array, start, stop))
     ring.draws.repair(oldest, written)

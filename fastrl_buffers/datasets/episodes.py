@@ -59,6 +59,7 @@ class Sorter:
         while rows is not None:
             parts.append({key: as_array(key, leaf).copy() for key, leaf in rows.leaves().items()})
             marks.append(marks_of(rows))
+            parts[-1]["step_id"] = self._reader.ages(marks[-1])
             size, rows = size + rows.count * rows.layout.width, None
             if size > BATCH_BYTES or len(parts) == BATCH_ITEMS:
                 yield _join(parts), np.concatenate(marks)

@@ -86,10 +86,20 @@ class Evidence:
         self.terminated, self.ended = marks["terminated"].copy(), marks["terminated"] | marks["truncated"]
         step, episode = marks["step_id"].copy(), marks["episode_id"].copy()
         goes_on = (self.after >= 0) & (episode[self.after] == episode) & (step[self.after] > step)
-        self.last = self.ended & ~goes_on  # Several merged rows carry an episode's flag.
-        self.lengths = step + self.span
+        # Several merged rows carry an episode's flag. The last of them is not overlapped by the next row.
+        self.last = self.ended & ~(goes_on & (step[self.after] < step + self.span))
+        self.lengths = step + self.span - self._origins(episodes)
         follows = goes_on | self.ended | (self.after < 0)
         self.shuffled |= self.layout.has("index") or ("env_id" in columns and follows.mean() < 0.75)
+
+    def _origins(self, counted: bool) -> np.ndarray:
+        """The `step_id` at which each row's episode began."""
+        marks = self.marks.copy()
+        marks["terminated"], marks["truncated"] = self.last, False
+        marks["step_id"] += (self.span - 1) * self.last
+        step = marks["step_id"].copy()
+        lanes.count_ages(np.empty(0, lanes.CLOCK), marks, counted)
+        return step - marks["step_id"]
 
 
 def _same_memory(pair: tuple[np.ndarray, np.ndarray]) -> bool:

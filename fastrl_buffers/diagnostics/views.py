@@ -39,7 +39,9 @@ def _stage(node: Any) -> html.Markup:
             facts[key.lstrip("_")] = f"{value:,}" if type(value) is int else f"{value!s:.200}"
     facts["emitted"] = f"{node._fb_emitted:,} items" + " (closed)" * node._fb_closed
     if node._fb_timed_items:
-        facts["time"] = f"{1e6 * max(0, node._fb_seconds - _seconds_before(node)) / node._fb_timed_items:,.0f} µs an item"
+        facts["time"] = (
+            f"{1e6 * max(0, node._fb_seconds - _seconds_before(node)) / node._fb_timed_items:,.0f} µs an item"
+        )
     return html.card(name, html.facts(facts), html.GREEN if not inputs_of(node) else html.BLUE)
 
 

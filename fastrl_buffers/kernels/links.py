@@ -4,7 +4,11 @@ Links are serial numbers. One below `oldest` leads nowhere, so nothing is done w
 successor is younger than it, and so never leaves first.
 
 Each lane's newest row is found through a hash table: `heads` holds a bucket's newest row plus 1, and
-`chain` leads on to the newest rows of its other lanes, ever older. A lane that ends costs nothing.
+`chain` leads on to the newest rows of its other lanes, ever older. A lane that ends costs nothing. The last
+entry of `heads` is no bucket: it says whether any origin is not 0.
+
+`origin` is the `step_id` at which a row's episode began, as in `lanes.count_ages`. `window` is how far back the window
+that ends at the row starts, in serial numbers, or if negative how many steps that window lacks.
 """
 
 from typing import Any
@@ -14,8 +18,8 @@ import numpy as np
 from .jit import inlined, kernel, prefetch
 
 LINK = np.dtype(
-    [(name, np.int64) for name in ("env_id", "episode_id", "step_id", "next", "previous", "chain")]
-    + [("ended", np.bool_)],
+    [(name, np.int64) for name in ("env_id", "episode_id", "step_id", "origin", "next", "previous", "chain")]
+    + [("window", np.int32), ("ended", np.bool_)],
     align=True,
 )
 
@@ -29,7 +33,7 @@ def _at(links: np.ndarray, serial: int) -> Any:
 def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: int) -> int:
     """Makes the row its lane's newest, and returns the one that was, or -1."""
     row = _at(links, serial)
-    bucket = np.int64(np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % len(heads)
+    bucket = np.int64(np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % (len(heads) - 1)
     row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
     younger = row
     while younger["chain"] >= oldest:
@@ -41,27 +45,56 @@ def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: i
     return -1
 
 
-@kernel
-def extend(links: np.ndarray, heads: np.ndarray, oldest: int, first: int, marks: np.ndarray, cross: bool) -> int:
-    """Links in the rows from serial `first` on. With `cross`, an episode's end leads to the next one's step 0.
+@inlined
+def _age(row: Any) -> int:
+    return row["step_id"] - row["origin"]
 
-    Otherwise a row is linked to the one that it `lanes.continues`.
+
+@inlined
+def _origin(before: Any, mark: Any, counted: bool) -> int:
+    """The rule of `lanes._origin`, for a link."""
+    step, same_id = mark["step_id"], mark["episode_id"] == before["episode_id"]
+    if step == 0:
+        return 0
+    if not before["ended"]:
+        return before["origin"] if same_id else 0
+    if same_id and step > before["step_id"]:
+        return before["step_id"] + 1
+    return step if step == before["step_id"] + 1 and (counted or step > 1) else 0
+
+
+@kernel
+def extend(
+    links: np.ndarray, heads: np.ndarray, oldest: int, first: int, marks: np.ndarray, rule: tuple[bool, bool, bool]
+) -> int:
+    """Links in the rows from serial `first` on, each to the one that it `lanes.continues`.
+
+    `oldest` is the oldest row that was held before them. The `rule` says whether an episode's end also leads to the
+    next one's first step, whether the episode ids were counted from the flags, and whether these rows have been
+    linked before: a lane's oldest row then keeps its origin, which no older row can tell.
 
     Returns the position of a mark that goes back into the middle of its lane's open episode, or -1.
     """
+    cross, counted, again = rule
     backwards = -1
     for i in range(len(marks)):
         mark, row = marks[i], _at(links, first + i)
+        same_lane = row["env_id"] == mark["env_id"]
+        if not (again and same_lane and row["episode_id"] == mark["episode_id"] and row["step_id"] == mark["step_id"]):
+            row["origin"] = 0
         row["env_id"], row["episode_id"], row["step_id"] = mark["env_id"], mark["episode_id"], mark["step_id"]
         row["ended"], row["next"], row["previous"] = mark["terminated"] or mark["truncated"], -1, -1
-        serial = _replace_newest(links, heads, oldest, first + i)
+        serial = _replace_newest(links, heads, max(oldest, first + i + 1 - len(links)), first + i)
         if serial >= 0:
             before = _at(links, serial)
+            row["origin"] = _origin(before, mark, counted)
             goes_on = row["episode_id"] == before["episode_id"] and row["step_id"] == before["step_id"] + 1
-            if (cross and row["step_id"] == 0) if before["ended"] else goes_on:
+            if (cross and _age(row) == 0) if before["ended"] else goes_on:
                 before["next"], row["previous"] = first + i, serial
             elif row["episode_id"] == before["episode_id"] and 0 < row["step_id"] <= before["step_id"]:
                 backwards = backwards if before["ended"] else i
+        if row["origin"]:
+            heads[-1] = 1
     return backwards
 
 
@@ -93,27 +126,47 @@ def walk_all(links: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndar
 
 
 @kernel
+def _window_start(links: np.ndarray, oldest: int, serial: int, length: int) -> int:
+    """The first of the `length` steps that end at this row, or -1. It follows from the row before, mostly."""
+    row, start = _at(links, serial), -1
+    if row["previous"] >= oldest:
+        window = _at(links, row["previous"])["window"]
+        if window < -1:
+            row["window"] = window + 1
+            return -1
+        if window >= 0 and row["previous"] - window >= oldest:
+            start = _at(links, row["previous"] - window)["next"]
+    if start < 0:
+        start, taken = walk(links, oldest, serial, 1 - length)
+        if taken < length - 1:
+            row["window"] = taken - (length - 1)
+            return -1
+    row["window"] = serial - start if serial - start < 2**31 else -1
+    return start
+
+
+@kernel
 def mark_windows(
     links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, rule: tuple[int, int, bool, bool]
 ) -> np.ndarray:
     """Counts the starts that the new rows `first:stop` make eligible. Returns the older rows whose count changed.
 
-    A start lies at a multiple of `stride`, and needs `length` steps or `pad`. With `ends`, the starts that
+    A start's age is a multiple of `stride`, and needs `length` steps or `pad`. With `ends`, the starts that
     are too late for a whole window in their episode count for its last whole window.
     """
     length, stride, pad, ends = rule
     changed = [first for _ in range(0)]
     for serial in range(first, stop):
-        counts[serial % len(links)] = pad and _at(links, serial)["step_id"] % stride == 0
+        counts[serial % len(links)] = pad and _age(_at(links, serial)) % stride == 0
         moves = ends and _at(links, serial)["ended"]
-        if pad and not moves:
+        if pad and not ends:
             continue
-        start, taken = walk(links, oldest, serial, 1 - length)
-        if taken == length - 1:
-            count, late = int(_at(links, start)["step_id"] % stride == 0), start
+        start = _window_start(links, oldest, serial, length)
+        if start >= 0 and (moves or not pad):
+            count, late = int(_age(_at(links, start)) % stride == 0), start
             while moves and late != serial:
                 late = _at(links, late)["next"]
-                count += _at(links, late)["step_id"] % stride == 0
+                count += _age(_at(links, late)) % stride == 0
                 counts[late % len(links)] = 0
                 if late < first:
                     changed.append(late)
@@ -125,13 +178,13 @@ def mark_windows(
 
 @kernel
 def mark_episodes(links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, least: int) -> np.ndarray:
-    """The same, where a start is step 0 of a whole episode of `least` steps or more."""
+    """The same, where a start is the first step of a whole episode of `least` steps or more."""
     changed = [first for _ in range(0)]
     for serial in range(first, stop):
         counts[serial % len(links)] = 0
         if _at(links, serial)["ended"]:
             start, taken = walk(links, oldest, serial, -len(links))
-            if taken + 1 >= least and _at(links, start)["step_id"] == 0:
+            if taken + 1 >= least and _age(_at(links, start)) == 0:
                 counts[start % len(links)] = 1
                 if start < first:
                     changed.append(start)
@@ -148,14 +201,14 @@ def windows(
     real: np.ndarray,
     opening: np.ndarray,
 ) -> None:
-    """Fills in the `rows` `[starts, time]` from `before` each start on, which are `real`, and which a step 0.
+    """Fills in the `rows` `[starts, time]` from `before` each start on, which are `real`, and which open an episode.
 
     Where the links end, the nearest real row is repeated.
     """
     length, lap = rows.shape[1] - before, oldest - oldest % len(links)
     for w in range(len(starts)):
         rows[w, before], real[w, before] = starts[w], True
-        opening[w, before] = _near(links, lap, starts[w])["step_id"] == 0
+        opening[w, before] = _age(_near(links, lap, starts[w])) == 0
     for k in range(1, before + length):  # Time is the outer loop, so that the cache misses of a batch overlap.
         t, back = (before + k, False) if k < length else (before + length - 1 - k, True)
         for w in range(len(starts)):
@@ -164,6 +217,6 @@ def windows(
             real[w, t] = opening[w, t] = ahead >= oldest
             rows[w, t] = ahead if ahead >= oldest else serial
             if ahead >= oldest:
-                opening[w, t] = _near(links, lap, ahead)["step_id"] == 0
+                opening[w, t] = _age(_near(links, lap, ahead)) == 0
                 guess = (ahead - lap + 4 * (ahead - serial)) * links.itemsize  # Lanes tend to take turns evenly.
                 prefetch(np.int64(links.ctypes.data) + guess - (ahead - lap >= len(links)) * links.nbytes)

@@ -67,7 +67,7 @@ class Ring:
             arena.array("links", (linked,), links.LINK),
             arena.array("counts", (linked,), np.int32),
         )
-        self._heads = arena.array("heads", (min(linked, 1 << 16),), np.int64)
+        self._heads = arena.array("heads", (min(linked, 1 << 16) + 1,), np.int64)
         self.draws = settings.sampler._attach(self.capacity, arena, self.counts if self.unit else None)
         remedy = "remove the StepMerger, and call first_last on samples of Sequences(n, pad=True)"
         self._reader = StepReader(type(self.unit).__name__, unmerged=remedy)
@@ -130,11 +130,12 @@ class Ring:
             )
 
     def _add_linked(self, rows: Rows) -> int | None:
+        oldest, first = held(self._counters, self.capacity)
         if self._missing:
             rows = self._append_with_ids(rows)
         else:
             self.table.append(rows)
-        return self._link(marks_of(rows)[-self.capacity :], self._counters.item(WRITTEN))
+        return self._link(marks_of(rows), first, oldest, again=False)
 
     def _append_with_ids(self, rows: Rows) -> Rows:
         """If the rows are refused, so are the ids that were counted for them."""
@@ -149,12 +150,13 @@ class Ring:
         self._cleared = False
         return rows
 
-    def _link(self, marks: np.ndarray, stop: int) -> int | None:
-        """Links in the rows before `stop` whose marks these are. Returns a lane that seems to have two writers."""
+    def _link(self, marks: np.ndarray, first: int, oldest_before: int, again: bool) -> int | None:
+        """Links in the rows from `first` on whose marks these are. Returns a lane that seems to have two writers."""
         assert self.unit is not None
+        rule = self.unit._cross, "episode_id" in self._missing, again
+        backwards = links.extend(self.links, self._heads, oldest_before, first, marks, rule)
         oldest, written = held(self._counters, self.capacity)
-        backwards = links.extend(self.links, self._heads, oldest, stop - len(marks), marks, self.unit._cross)
-        self.draws.recount(self.unit._mark(self, oldest, stop - len(marks), stop), oldest, written)
+        self.draws.recount(self.unit._mark(self, oldest, max(first, oldest), first + len(marks)), oldest, written)
         return None if backwards < 0 else int(marks[backwards]["env_id"])
 
     def prioritize(self, serials: np.ndarray, priorities: np.ndarray) -> None:
@@ -209,19 +211,40 @@ class Ring:
         if isinstance(self.table, PooledTable):
             self.table.repair()
         if self.unit is not None:
-            order, self._heads[:] = self.table.layout.select(MARKS.keys), 0
+            self._heads[:] = 0
             for start, stop in batches_of(oldest, written):
-                self._link(marks_of(order.check(self.table.read(np.arange(start, stop), order), stop - start)), stop)
+                self._link(self._marks(np.arange(start, stop)), start, oldest, again=True)
         self.draws.repair(oldest, written)
         self._counters[UNSETTLED] = 0
 
+    def _marks(self, serials: np.ndarray) -> np.ndarray:
+        order = self.table.layout.select(MARKS.keys)
+        return marks_of(order.check(self.table.read(serials, order), len(serials)))
+
+    @property
+    def ids_outrun_flags(self) -> bool:
+        """Whether an episode has begun at another `step_id` than 0."""
+        return bool(self._heads[-1])
+
     def get_state(self) -> dict[str, Any]:
         """What is neither a row nor in `draws.by_slot`, and cannot be worked out from those."""
-        highest = self.draws.highest(*held(self._counters, self.capacity))
-        return {"reader": self._reader.get_state(), "cleared": self._cleared, "highest": highest}
+        oldest, written = held(self._counters, self.capacity)
+        state = {"reader": self._reader.get_state(), "cleared": self._cleared}
+        state["highest"] = self.draws.highest(oldest, written)
+        if self.ids_outrun_flags:
+            own = np.concatenate(runs(self.links, oldest, written))
+            places = np.flatnonzero((own["origin"] != 0) & (own["previous"] < oldest))
+            state["origins"] = oldest + places, own["origin"][places]
+        return state
 
     def restore(self, state: dict[str, Any]) -> None:
         """Once the rows are in place. Where rows without ids show that the env restarted, that is a break."""
+        if "origins" in state:
+            serials, origins = state["origins"]
+            marks, slots = self._marks(serials), serials % self.capacity
+            for name in IDS:
+                self.links[name][slots] = marks[name]
+            self.links["origin"][slots] = origins
         self._reader.reset(state["reader"])
         self._cleared = state["cleared"] or bool(state["reader"]["next_obs"])
         self.draws.restore(state["highest"], self._counters.item(WRITTEN))
@@ -233,3 +256,9 @@ class Ring:
         self._counters = self.table.counters = counters
         if isinstance(self.table, PooledTable):
             self.table.numbered.counters = counters
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.links.dtype != links.LINK:  # An older pickle. The next call links its rows anew.
+            self.links, self._heads = np.zeros(len(self.links), links.LINK), np.zeros(len(self._heads) + 1, np.int64)
+            self._counters[UNSETTLED] |= self.unit is not None

@@ -61,7 +61,7 @@ class Sequences(Unit):
     Args:
         length: The steps from the start on. A start is eligible once it has that many.
         burn_in: The steps before the start. Missing history is padded on the left.
-        stride: Starts lie wherever `step_id % stride == 0`.
+        stride: A start lies at every `stride`-th step of an episode.
         cross_episodes: Go on from an episode's end into the lane's next one. A break is never crossed.
         pad: Make every start eligible at once, and pad what it lacks on the right.
         prioritize_ends: Let a start that is too late in its episode count for the last whole window.
@@ -118,7 +118,7 @@ class Sequences(Unit):
 class Episodes(Unit):
     """Samples whole episodes of `min_length` steps or more, right-padded under `mask` to the batch's longest.
 
-    An episode is whole from when its last step is added until its step 0 leaves the buffer.
+    An episode is whole from when its last step is added until its first step leaves the buffer.
     """
 
     def __init__(self, min_length: int = 1) -> None:

@@ -58,7 +58,7 @@ def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flag
 class StepMerger(Windows):
     """Turns each window of up to `n` steps into one row, by default an n-step transition.
 
-    A window starts wherever `step_id % stride == 0`, and is cut short by the episode's end, a break or
+    A window starts at every `stride`-th step of an episode, and is cut short by the episode's end, a break or
     the stream's end. `merge(window, gamma)` is given `[windows, n]` steps with a `mask` on the real
     ones, and returns `[windows]` rows; `span`, `discount` and ids are added where it leaves them out.
     With `bootstrap_terminal`, a terminated row keeps its discount. With `[K]` rewards, it and `gamma`
@@ -100,6 +100,9 @@ class StepMerger(Windows):
     gamma = property(lambda self: self._gamma, doc="The discount per step.")
     stride = property(lambda self: self._stride, doc="The steps from the start of one window to the next.")
     bootstrap_terminal = property(lambda self: self._bootstrap, doc="Whether a terminated row keeps its discount.")
+
+    def _needs_ages(self) -> bool:
+        return self._stride > 1  # Otherwise a window starts at every row.
 
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase:
         signals = log.signals

@@ -7,11 +7,12 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from .._checks import whole
-from .._layout import Arrays, Key
-from .._windows import StepLog
+from .._layout import Arrays, Key, as_array
+from .._windows import StepLog, real_steps
+from ..kernels.lanes import AGE
 from ..kernels.returns import n_step
 from ..steps import StepReader
-from .signals import SignalSource, spread
+from .signals import ENV_REWARD, SignalSource, spread
 from .windows import MAX_WINDOW, Windows
 
 
@@ -29,7 +30,7 @@ class FrameSkip(Windows):
         reader = StepReader("FrameSkip", needs=("obs", "next_obs", "reward"), unmerged="put it before the StepMerger")
         super().__init__(source, k, k, reader)
         if self.find(SignalSource):
-            raise ValueError("FrameSkip would not sum 'env_reward'; put it before RewardSignals")
+            raise ValueError("FrameSkip would join steps that were scored one by one; put it before RewardSignals")
 
     k = property(lambda self: self._n, doc="The steps that make one.")
 
@@ -41,7 +42,11 @@ class FrameSkip(Windows):
             return None
         reward, _ = n_step(log.marks, log.rewards, rows, span, *spread(1.0, False, log.signals))
         own: dict[Key, Any] = {
-            "step_id": log.marks["step_id"][rows[:, 0]] // self._n,
+            "step_id": self._order[rows[:, 0], AGE] // self._n,
             "reward": reward.reshape(-1, *log.signals),
         }
+        if ENV_REWARD in log.layout.fields:
+            each = as_array(ENV_REWARD, log.table.read(rows, log.layout.select([ENV_REWARD]))[ENV_REWARD])
+            each[~real_steps(span, self._n)] = 0
+            own[ENV_REWARD] = each.sum(1, each.dtype)
         return self._both_ends(log, rows, own)

@@ -12,7 +12,7 @@ from .._layout import Arrays, as_array, as_item
 from ..kernels import lanes
 from ..pipe import ArrayPipe, State
 from ..steps import OrderedPipe, StepReader, marks_of
-from .signals import ENV_REWARD, SignalSource
+from .signals import ENV_REWARD
 
 
 class EpisodeStats(OrderedPipe, ArrayPipe):
@@ -20,8 +20,8 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
 
     `episodes` counts all that ended. `on_episode` is called for each with a dict of `return`, `length`,
     `env_id`, `episode_id` and `terminated`. An episode with a break, or whose first step was not seen,
-    is left out, since its return is unknown. With `[K]` rewards, each return is an array of K. After
-    RewardSignals, it counts the env's own reward.
+    is left out, since its return is unknown. With `[K]` rewards, each return is an array of K. Where the
+    rows have an `env_reward`, as they do after RewardSignals, it counts that in place of `reward`.
     """
 
     _fb_shown = ("episodes",)
@@ -34,8 +34,7 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
         self.returns: deque[Any] = deque(maxlen=whole("window", window))
         self.lengths: deque[int] = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
-        self._key = ENV_REWARD if self.find(SignalSource) else "reward"
-        self._reader = StepReader("EpisodeStats", needs=(self._key,), unmerged="put it before the StepMerger")
+        self._reader = StepReader("EpisodeStats", needs=("reward",), unmerged="put it before the StepMerger")
         self._running, self._sums = np.empty(0, lanes.MARK), np.empty((0, 1))
         self._held: Any = None  # An item stays here until its episodes are reported, in case that raises.
         self._unreported: deque[dict[str, Any]] = deque()
@@ -47,9 +46,13 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
 
     def _next_arrays(self) -> Arrays | TensorDictBase:
         if self._held is None:
-            self._held, rows = self._reader.pull(self.source)
-            rewards = as_array(self._key, rows.values[rows.layout.keys.index(self._key)]).reshape(rows.count, -1)
-            self._running, self._sums, ended, sums = lanes.tally(self._running, self._sums, marks_of(rows), rewards)
+            reader = self._reader
+            self._held, rows = reader.pull(self.source)
+            key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
+            rewards = as_array(key, rows.values[rows.layout.keys.index(key)]).reshape(rows.count, -1)
+            self._running, self._sums, ended, sums, reader.clock = lanes.tally(
+                self._running, self._sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.supplied
+            )
             if len(ended):
                 returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)
                 self._unreported.extend(

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from .._checks import flag, whole
 from .._layout import pack
 from .._windows import StepLog, read_windows, real_steps
-from ..kernels.lanes import breaks, cut_unrolls
+from ..kernels.lanes import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks
 from ..steps import StepReader
 from .windows import MAX_WINDOW, Windows
 
@@ -18,7 +18,7 @@ from .windows import MAX_WINDOW, Windows
 class Unroller(Windows):
     """Deals every row into one unroll of `length` steps of its lane, and emits `[unrolls, length]`.
 
-    An unroll goes on across episodes, and `is_first` marks their steps 0. Inside one, the row before a break is
+    An unroll goes on across episodes, and `is_first` marks their first steps. Inside one, the row before a break is
     marked `truncated`, so that the flags alone cut traces. When the stream ends, what is left is padded under
     `mask`. With `batch_size`, each item but the last has that many unrolls.
 
@@ -37,22 +37,18 @@ class Unroller(Windows):
         self._batch_size = None if batch_size is None else whole("batch_size", batch_size)
         self._cross = flag("cross_episodes", cross_episodes)
 
+    @property
+    def _kind(self) -> int:  # type: ignore[override]
+        return ACROSS_EPISODES if self._cross else WITHIN_EPISODES
+
     length = property(lambda self: self._n, doc="The steps in an unroll.")
 
     def _fb_settings(self) -> dict[str, Any]:
         """A checkpoint that does not name `cross_episodes` has its default."""
         return super()._fb_settings() | ({} if self._cross else {"cross_episodes": False})
 
-    def _cut(self, log: StepLog, ended: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        held = np.append(self._pending, np.arange(self._seen, log.count))
-        rows, span = cut_unrolls(log.marks[held], self._n, self._batch_size or len(held), ended, self._cross)
-        self._more = len(span) == self._batch_size
-        if self._batch_size and not (self._more or ended):
-            rows, span = rows[:0], span[:0]
-        return held[rows], span, np.delete(held, rows.ravel())
-
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
         leaves = read_windows(log.table, rows, real_steps(span, self._n))
         leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
-        leaves["is_first"] = (leaves["step_id"] == 0) & leaves["mask"]
+        leaves["is_first"] = torch.from_numpy(self._order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]
         return pack(leaves, rows.shape, log.layout.target)

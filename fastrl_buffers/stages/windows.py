@@ -10,12 +10,14 @@ from tensordict import TensorDictBase
 from .._layout import Arrays, Key, Layout, Rows, pack
 from .._tables import PackedTable
 from .._windows import StepLog
-from ..kernels.lanes import cut_windows
+from ..kernels import lanes
+from ..kernels.lanes import AGE, FIRST, NEWEST, SPAN
 from ..pipe import ArrayPipe, State
-from ..steps import FLAGS, OrderedPipe, StepReader, is_next
+from ..steps import FLAGS, OrderedPipe, StepReader, is_next, marks_of
 
 _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new log is rarely needed.
 MAX_WINDOW = 1_000_000
+_NO_WINDOWS = np.empty((0, 2), np.int64)
 
 
 def from_last(key: Key) -> bool:
@@ -23,9 +25,14 @@ def from_last(key: Key) -> bool:
 
 
 class Windows(OrderedPipe, ArrayPipe):
-    """Holds steps until their windows of `n`, one every `stride` steps, can grow no more."""
+    """Holds steps until their windows of `n`, one every `stride` steps, can grow no more.
 
-    _more = False  # The last cut may have left windows that are due.
+    The log's rows from `_seen` on have not been cut into windows yet. Before them lie the windows that are
+    `_growing`, and those that are settled and `_due`. `kernels.lanes.cut_windows` describes the arrays.
+    """
+
+    _kind = lanes.SLIDING
+    _batch_size: int | None = None  # The windows in an item. With None, all that are due.
 
     def __init__(self, source: Iterable[Any], n: int, stride: int, reader: StepReader) -> None:
         super().__init__(source)
@@ -37,9 +44,8 @@ class Windows(OrderedPipe, ArrayPipe):
         """The item for the windows `rows` `[windows, n]` of the log."""
         raise NotImplementedError
 
-    def _cut(self, log: StepLog, ended: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows and spans of the windows that are due, and the rows that go on waiting."""
-        return cut_windows(log.marks, self._pending, self._seen, log.count, self._n, self._stride, ended)
+    def _needs_ages(self) -> bool:
+        return True
 
     def _both_ends(self, log: StepLog, rows: np.ndarray, own: dict[Key, np.ndarray]) -> Arrays | TensorDictBase:
         """What is `from_last` from each window's last step, the rest from its first, and its `own` reward and more."""
@@ -56,44 +62,76 @@ class Windows(OrderedPipe, ArrayPipe):
         leaves.update({key: torch.from_numpy(column) for key, column in own.items()})
         return pack(leaves, (len(rows),), log.layout.target)
 
-    def _hold(self, log: StepLog | None) -> None:
-        """Waiting for their windows are the rows `_pending`, and those of the log from `_seen` on."""
-        self._log, self._pending, self._seen = log, np.empty(0, np.int64), 0
+    def _hold(self, log: StepLog | None, ages: np.ndarray | None = None) -> None:
+        """Starts afresh on the rows of this log, whose `ages` are by default their step ids."""
+        order = np.zeros((log.table.capacity if log else 0, 2), np.int64)
+        if log is not None:
+            order[: log.count, AGE] = log.marks["step_id"][: log.count] if ages is None else ages
+        self._log, self._order, self._seen = log, order, 0
+        self._growing, self._due = np.empty((0, 3), np.int64), _NO_WINDOWS
 
-    def _waiting(self) -> dict[Key, torch.Tensor]:
-        log = self._log
-        return log.table.read(np.append(self._pending, np.arange(self._seen, log.count))) if log else {}
+    def _waiting(self) -> tuple[dict[Key, torch.Tensor], np.ndarray]:
+        """Copies of the rows that windows still need, in their order, and their ages."""
+        if self._log is None:
+            return {}, np.empty(0, np.int64)
+        windows = np.concatenate([self._due, self._growing[:, [FIRST, SPAN]]])
+        rows = np.append(np.unique(lanes.all_rows(self._order, windows)), np.arange(self._seen, self._log.count))
+        return self._log.table.read(rows), self._order[rows, AGE]
+
+    def _cut_again(self) -> None:
+        """After a change to the windows' length or stride."""
+        rows, ages = self._waiting()
+        self._hold(StepLog.of(rows), ages)
 
     def _next_arrays(self) -> Arrays | TensorDictBase:
         while True:
-            ended = False
-            if self._log is None or (self._seen == self._log.count and not self._more):
+            ended, log, least = False, self._log, self._batch_size or 1
+            if log is None or (self._seen == log.count and len(self._due) < least):
                 try:
-                    self._append(self._reader.pull(self.source)[1])
+                    log = self._append(self._reader.pull(self.source)[1])
                 except StopIteration:
-                    if not len(self._pending):
+                    if log is None or not (len(self._growing) or len(self._due)):
                         raise
                     ended = True
-            log = self._log
-            assert log is not None
-            rows, span, pending = self._cut(log, ended)
-            merged = self._merged(log, rows, span) if len(span) else None
-            self._pending, self._seen = pending, log.count  # Only now, so that a failed merge loses nothing.
+            due, growing = self._cut(log, ended)
+            ready = due[: self._batch_size] if ended or len(due) >= least else _NO_WINDOWS
+            merged = self._merged(log, *lanes.window_rows(self._order, ready, self._n)) if len(ready) else None
+            # Only now, so that a failed merge loses nothing.
+            self._due, self._growing, self._seen = due[len(ready) :], growing, log.count
             if merged is not None:
                 return merged
 
-    def _append(self, rows: Rows) -> None:
-        if self._log is not None and self._log.fits(rows):
-            self._log.append(rows)
-        else:
-            capacity = max(4 * (len(self._pending) + rows.count), _LOG_BYTES // rows.layout.width)
-            log = StepLog(rows.layout, capacity, self._waiting())
-            log.append(rows)
-            self._hold(log)
+    def _cut(self, log: StepLog, ended: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The windows that are due, and those still growing. Once the stream has `ended`, all are due."""
+        rule = self._n, self._stride, self._kind
+        settled, growing = lanes.cut_windows(log.marks, self._order, self._growing, self._seen, log.count, rule)
+        if ended:  # No row is new, so none has settled a window.
+            settled = lanes.cut_short(self._order, growing[growing[:, NEWEST].argsort()], self._stride)
+            settled, growing = settled[settled[:, 0].argsort()] if self._kind == lanes.SLIDING else settled, growing[:0]
+        return np.concatenate([self._due, settled]) if len(self._due) else settled, growing
+
+    def _append(self, rows: Rows) -> StepLog:
+        log = self._log
+        if log is None or not log.fits(rows):
+            waiting, ages = self._waiting()
+            capacity = max(4 * (len(ages) + rows.count), _LOG_BYTES // rows.layout.width)
+            self._hold(log := StepLog(rows.layout, capacity, waiting), ages)
+        if self._needs_ages():
+            self._order[log.count : log.count + rows.count, AGE] = self._reader.ages(marks_of(rows))
+        log.append(rows)
+        return log
 
     def get_state(self) -> State:
-        return super().get_state() | {"waiting": self._waiting()}
+        rows, ages = self._waiting()
+        return super().get_state() | {"waiting": rows, "ages": ages}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._hold(StepLog.of(initial_state["waiting"]) if initial_state else None)
+        state = initial_state or {"waiting": {}}
+        self._hold(StepLog.of(state["waiting"]), state.get("ages"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (pending := vars(self).pop("_pending", None)) is not None:  # An older pickle lists the rows that wait.
+            log = self._log
+            self._hold(log and StepLog.of(log.table.read(np.append(pending, np.arange(self._seen, log.count)))))
