@@ -8,9 +8,10 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from . import timers
+from ._settings import WatchesNames
 
 
-class Learner:
+class Learner(WatchesNames):
     """Something that learns beside a graph. `save` and `load` find it as they find a buffer."""
 
     strength = 1.0

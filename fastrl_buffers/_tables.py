@@ -5,6 +5,8 @@ An append moves the first before it overwrites anything and the second when it i
 stopped, the rows between them are whole.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -61,9 +63,21 @@ class PackedTable:
         memory.gather(self.data, serials, part.columns, arrays)
         return arrays
 
+    def repair(self) -> None:
+        """Finishes a write that was stopped. One call to a kernel cannot be."""
+
+    def copy_used(self, memo: dict[int, Any]) -> None:
+        """Gives `copy.deepcopy` copies of the large arrays, whose unused parts take no memory."""
+        span = held(self.counters, self.capacity)
+        memo[id(self.data)] = data = np.zeros(self.data.shape, np.uint8)
+        for target, source in zip(runs(data, *span), runs(self.data, *span)):
+            target[:] = source
+
 
 class TensorTable:
     """The same as one tensor a column, which keeps them on any device."""
+
+    _unfinished: tuple[Tensor, dict[Key, Tensor]] | None = None
 
     def __init__(self, layout: Layout, capacity: int, counters: np.ndarray | None = None) -> None:
         self.layout, self.capacity = layout, capacity
@@ -87,9 +101,19 @@ class TensorTable:
         self.counters[WRITTEN] = written + rows.count
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
-        slots = self._slots(serials)
-        for key, tensor in rows.leaves().items():
-            self._columns[key][slots] = tensor
+        self._unfinished = self._slots(serials), rows.leaves()
+        self.repair()
+
+    def repair(self) -> None:
+        """Finishes a write, which may have been stopped between two columns."""
+        if self._unfinished is not None:
+            slots, leaves = self._unfinished
+            for key, tensor in leaves.items():
+                self._columns[key][slots] = tensor
+            self._unfinished = None
+
+    def copy_used(self, memo: dict[int, Any]) -> None:
+        """A device gives no memory back for unused rows, so `copy.deepcopy` may copy them all."""
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
         slots = self._slots(serials)

@@ -1,19 +1,22 @@
 """The base stage, and how it meets torchdata's nodes, torch's DataPipes and plain iterables."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
+from pathlib import Path
 from threading import Thread
 from time import perf_counter
 from types import GeneratorType, MethodType
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from tensordict import TensorDictBase
-from torch.utils.data import IterDataPipe
+from torch.utils.data import IterDataPipe, get_worker_info
 from torchdata.nodes import BaseNode, Loader
 
-from . import timers
+from . import _processes, timers
 from ._layout import Arrays, as_item
+from ._settings import HasSettings, warn_if_stray
 
 T = TypeVar("T")
 State = dict[str, Any]
@@ -22,7 +25,33 @@ _GRAPH_TYPES = (BaseNode, Loader, IterDataPipe, GeneratorType)
 _RENAMED = ("_ready", "_starting", "_halted", "_closed", "_emitted", "_timed_items", "_seconds")
 
 
-class Pipe(BaseNode):
+class LoaderWorker(NamedTuple):
+    """One of the worker processes of a DataLoader, each of which has a copy of the graph."""
+
+    number: int
+    workers: int
+    seed: int  # Another for each worker and each epoch.
+    epoch_seed: int  # The same for all workers of an epoch.
+    shares_out: bool  # Whether it is for us to share out a fixed set of items: nothing else is known to.
+    filtered: bool  # Whether a `sharding_filter` does.
+
+    def refuse(self, processes: str) -> None:
+        if self.workers > 1:
+            raise RuntimeError(
+                f"the {self.workers} workers of a DataLoader cannot share {processes}; pass num_workers=0, and use a "
+                "Prefetch to read ahead"
+            )
+
+    def warn_of_repeats(self, source: str) -> None:
+        if self.workers > 1 and not self.filtered:
+            warnings.warn(
+                f"each of the DataLoader's {self.workers} workers reads all of {source}, so its rows repeat unless "
+                "your dataset shares them out; give the DataLoader pipe.as_datapipe(), with no other kind of source",
+                stacklevel=2,
+            )
+
+
+class Pipe(BaseNode, HasSettings):
     """A stage of a graph. Subclass it and write `next()`, pulling from `self.source`:
 
         class ClipReward(fb.Pipe):
@@ -43,12 +72,15 @@ class Pipe(BaseNode):
     _fb_steps_envs: ClassVar[bool] = False  # If so, it counts their rows in `steps`.
     _fb_threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.
     _fb_emitted, _fb_timed_items, _fb_seconds = 0, 0, 0.0  # For its view. The last two count while timers run.
+    _fb_process: _processes.Process | None = None  # Where it last ran.
+    _fb_names = 0  # How many attributes it had when their names were last looked at.
+    _fb_checkpoints: Mapping[Path, Path] = {}  # By folder, its newest checkpoint at this pipe's last save or load.
     source: Any = None
     _fb_ready = _fb_starting = _fb_halted = _fb_closed = False
 
     def __init__(self, source: Iterable[Any] = _NO_SOURCE) -> None:
         super().__init__()
-        self._fb_ready = False
+        self._fb_ready, self._fb_process = False, _processes.current
         if source is _NO_SOURCE:
             return
         if isinstance(source, Mapping | str) or not isinstance(source, Iterable):
@@ -57,6 +89,11 @@ class Pipe(BaseNode):
                 "put a single TensorDict in a list, and an env in a GymStepper"
             )
         source = source.pipe if isinstance(source, _Loop) else source
+        if isinstance(source, Pipe) and type(source).__iter__ is not Pipe.__iter__:
+            warnings.warn(
+                f"{type(source).__name__} overrides __iter__, but stages pull from it through next(); override that",
+                stacklevel=3,
+            )
         self.source = source if isinstance(source, BaseNode) else _IterableSource(source)
 
     def next(self) -> TensorDictBase:
@@ -76,6 +113,28 @@ class Pipe(BaseNode):
         """As JSON values."""
         settings = {name.lstrip("_"): getattr(self, name) for name in self._fb_fixed or ()}
         return json.loads(json.dumps(settings))
+
+    def _fb_changed(self) -> set[str]:
+        """The settings that may differ from those that it was built with. A checkpoint restores them."""
+        return set(self._fb_assigned)
+
+    def _fb_unsaved(self) -> str | None:
+        """What a checkpoint cannot carry of this stage, and the remedy."""
+        return None
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        """Before its first item in a DataLoader's worker. A source sees to it that no other repeats its items."""
+
+    def _fb_look_around(self) -> None:
+        """Before an item, if the pipe is in another process or has new attributes."""
+        if self._fb_process is not _processes.current:
+            if (worker := loader_worker()) is not None:
+                self._fb_enter_worker(worker)
+            self._fb_process = _processes.current
+        names, known = list(vars(self)), self._fb_names
+        self._fb_names = len(names) + ("_fb_names" not in names)
+        for name in names[known:]:
+            warn_if_stray(self, name)
 
     def _fb_start(self) -> None:
         """torchdata's reset on first use, kept from reaching a source that may be running already."""
@@ -123,7 +182,7 @@ class Pipe(BaseNode):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_fb_ready" not in state:  # An older pickle, in which these names have no prefix.
             state = {f"_fb{name}" if name in _RENAMED else name: value for name, value in state.items()}
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def __enter__(self) -> Self:
         return self
@@ -149,6 +208,8 @@ def _advance(pipe: Pipe, make: Callable[[], T]) -> T:
     """The pipe's next item, from `make`, counted and timed."""
     if not pipe._fb_ready:
         pipe._fb_start()
+    if pipe._fb_process is not _processes.current or pipe._fb_names != len(pipe.__dict__):
+        pipe._fb_look_around()
     if timers.running is None or not pipe._fb_timed:
         item = make()
     else:
@@ -200,7 +261,34 @@ class _DataPipe(IterDataPipe):
         self.pipe = pipe
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        yield from self.pipe
+        worker, nodes = loader_worker(), graph_of(self.pipe)
+        if worker is None or not worker.shares_out:
+            yield from self.pipe
+        elif all(isinstance(node, list | tuple) for node in nodes if not inputs_of(node)):
+            # To share out the lists' items would cut lanes apart, so each worker runs all of the graph.
+            for node in nodes:
+                if isinstance(node, _IterableSource):
+                    node._fb_process = _processes.current
+            yield from islice(self.pipe, worker.number, None, worker.workers)
+        else:
+            for node in nodes if worker.number else ():
+                if (
+                    isinstance(node, Pipe)
+                    and isinstance(node.source, BaseNode)
+                    and node._fb_process is not _processes.current
+                ):
+                    node._fb_start()  # The rows that it held when it was copied are left to worker 0.
+            yield from self.pipe
+
+
+def loader_worker() -> LoaderWorker | None:
+    """The DataLoader's worker that this process is, if it is one."""
+    if (info := get_worker_info()) is None:
+        return None
+    nodes = _upstream(info.dataset, lambda node: not isinstance(node, Pipe))
+    filtered = any(hasattr(node, "apply_sharding") for node in nodes)
+    ours = isinstance(info.dataset, IterDataPipe) and any(isinstance(node, _DataPipe) for node in nodes)
+    return LoaderWorker(info.id, info.num_workers, info.seed, info.seed - info.id, ours and not filtered, filtered)
 
 
 class _IterableSource(Pipe):
@@ -220,6 +308,21 @@ class _IterableSource(Pipe):
 
     def _fb_inputs(self) -> list[Any]:
         return [self.iterable]
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        if isinstance(self.iterable, list | tuple):
+            worker.warn_of_repeats(f"a {type(self.iterable).__name__}")
+
+    def _fb_unsaved(self) -> str | None:
+        if (frame := getattr(self.iterable, "gi_frame", None)) is None:
+            return None
+        inside = [value.pipe if isinstance(value, _Loop) else value for value in frame.f_locals.values()]
+        if hidden := [type(value).__name__ for value in inside if isinstance(value, Pipe)]:
+            return (
+                f"the {hidden[0]} inside the generator {frame.f_code.co_name}, which a load runs again from its start; "
+                "write the generator as a subclass of Pipe"
+            )
+        return None
 
     def next(self) -> TensorDictBase:
         failed, self._failed = self._failed, True

@@ -1,6 +1,8 @@
 """save, load and open_buffer."""
 
+import inspect
 import os
+import sys
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,17 +12,45 @@ import torch
 
 from .._checks import whole
 from .._files import PathLike, as_path, reading
+from ..pipe import Pipe
 from ..replay.buffer import ReplayBuffer
+from ..replay.locks import calls_to
 from ..replay.samplers import Prioritized, Uniform
 from ..replay.units import Episodes, Sequences, Unit
 from . import buffers, tree
 from .buffers import Contents
 from .differences import differences
-from .folder import Checkpoint, drafting, opened
+from .folder import Checkpoint, drafting, manifests, opened
 from .graph import Graph
 from .keeper import every_buffer
 
 _PARTS = {kind.__name__: kind for kind in (Uniform, Prioritized, Sequences, Episodes)}
+
+
+def _free_folder(path: Path, graph: Graph | None, verb: str) -> Path:
+    """The checkpoint's folder. A signal handler is refused if it would wait for the very call that it interrupted."""
+    folder = (path if path.is_dir() or verb == "save" else path.parent).resolve()
+    remedy = f"a signal handler should set a flag, and {verb} at the next item, as Checkpointer's save_on does"
+    in_buffer = graph is not None and graph.interrupts_a_buffer()
+    # Another thread's save may be waiting for the buffer that this one is inside.
+    for frame in sys._current_frames().values() if in_buffer else [inspect.currentframe()]:
+        for call in calls_to((save, load, open_buffer), frame):
+            if call.get("folder") == folder:
+                raise RuntimeError(f"cannot {verb} {folder} during a save or load of it; {remedy}")
+    if in_buffer and graph is not None and (verb == "load" or graph.reads_ahead()):
+        raise RuntimeError(f"cannot {verb} inside another call to the same buffer; {remedy}")
+    return folder
+
+
+def _note_newest(graph: Graph, file: Path) -> None:
+    for root in graph.roots:
+        if isinstance(root, Pipe):
+            root._fb_checkpoints = {**root._fb_checkpoints, file.parent: file}
+
+
+def newest_seen(node: Any, folder: Path) -> Path | None:
+    """The folder's newest checkpoint when this pipe was last saved there, or loaded from there."""
+    return node._fb_checkpoints.get(folder.resolve()) if isinstance(node, Pipe) else None
 
 
 def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 1) -> Path:
@@ -33,8 +63,10 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
             in dicts, lists and tuples.
         keep: How many checkpoints stay in the folder, with this one.
     """
-    graph, folder, keep = Graph(pipe_or_buffer), as_path("path", path), whole("keep", keep)
-    with drafting(folder) as draft:
+    graph, path, keep = Graph(pipe_or_buffer), as_path("path", path), whole("keep", keep)
+    folder = _free_folder(path, graph, "save")
+    graph.warn_of_unsaved()
+    with drafting(path) as draft:
         content: dict[str, Any] = {"saved": datetime.now(UTC).isoformat(timespec="seconds")}
         content |= {"extra": tree.encode(extra, draft, "extra")}
         with graph.paused():
@@ -45,6 +77,7 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
         file = draft.commit(content | described | {"state": state, "buffers": entries}, keep)
         for keeper in graph.keepers:
             keeper.committed(file)
+        _note_newest(graph, folder / file.name)
     return file
 
 
@@ -55,12 +88,14 @@ def load(pipe_or_buffer: Any, path: PathLike) -> Any:
     graph that they were saved in, and with None only `extra` is read. If it raises, nothing has changed.
     """
     graph = None if pipe_or_buffer is None else Graph(pipe_or_buffer)
-    with opened(as_path("path", path)) as checkpoint:
+    folder = _free_folder(path := as_path("path", path), graph, "load")
+    with opened(path) as checkpoint:
         with reading(checkpoint.file):
             extra = tree.decode(checkpoint.content["extra"], checkpoint)
         if graph is None:
             return extra
         _load(graph, checkpoint)
+        _note_newest(graph, [folder / checkpoint.file.name, *manifests(folder).values()][-1])
     for stepper in graph.steppers_within_reach():
         stepper._come_back()
     return extra
@@ -107,7 +142,8 @@ def open_buffer(
 
     The other arguments are ReplayBuffer's.
     """
-    with opened(as_path("path", path)) as checkpoint:
+    folder = _free_folder(path := as_path("path", path), None, "open")  # noqa: F841  A signal handler looks for it.
+    with opened(path) as checkpoint:
         with reading(checkpoint.file):
             count = len(every_buffer(checkpoint.content))
         if not count:

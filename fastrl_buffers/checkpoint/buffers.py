@@ -1,13 +1,15 @@
-"""A buffer into a checkpoint, and out of one. The caller holds its locks."""
+"""A buffer into a checkpoint, and out of one."""
 
 import secrets
 from typing import Any
 
 import numpy as np
 
+from .. import _processes
 from .._layout import Layout, dtype_name
 from .._tables import TensorTable, batches_of, held, runs
 from ..kernels.memory import OLDEST, WRITTEN
+from ..replay.arena import Ram
 from ..replay.buffer import ReplayBuffer
 from ..replay.ring import COPIES, COUNTERS, GENERATION, Ring
 from ..replay.samplers import Prioritized
@@ -33,9 +35,9 @@ def given_layout(saved: dict[str, Any]) -> Layout:
     return Layout.from_json(saved["layout"][: saved["given"]])
 
 
-def write(buffer: ReplayBuffer, draft: Draft) -> dict[str, Any]:
+def write(buffer: ReplayBuffer, ring: Ring | None, draft: Draft) -> dict[str, Any]:
     """The buffer's entry in the manifest."""
-    ring, (oldest, written) = buffer._settled(), held(buffer._counters, buffer.capacity)
+    oldest, written = held(buffer._counters, buffer.capacity)
     beta = buffer.sampler.beta if isinstance(buffer.sampler, Prioritized) else None
     saved: dict[str, Any] = {"settings": settings_of(buffer), "oldest": oldest, "written": written, "beta": beta}
     saved |= {"rng": buffer._rng.bit_generator.state, "layout": None}
@@ -58,11 +60,14 @@ class Contents:
     """All that a buffer holds. A load builds new ones beside the old, so that it can still be called off."""
 
     def __init__(self, buffer: ReplayBuffer, ring: Ring | None, counters: np.ndarray, rng: Any, beta: Any) -> None:
+        """The caller holds the buffer's locks."""
         self._buffer, self._ring, self._counters, self._rng, self._beta = buffer, ring, counters, rng, beta
+        self._section = buffer._arena.section(counters.item(GENERATION))
+        self._section.hold()
 
     @classmethod
-    def of(cls, buffer: ReplayBuffer) -> "Contents":
-        ring, beta = buffer._settled(), getattr(buffer.sampler, "beta", None)
+    def of(cls, buffer: ReplayBuffer, ring: Ring | None) -> "Contents":
+        beta = getattr(buffer.sampler, "beta", None)
         return cls(buffer, ring, buffer._counters.copy(), buffer._rng.bit_generator.state, beta)
 
     @classmethod
@@ -70,7 +75,12 @@ class Contents:
         counters = np.zeros(COUNTERS, np.int64)
         counters[[OLDEST, WRITTEN, GENERATION]] = saved["oldest"], saved["oldest"], secrets.randbits(62)
         counters[COPIES] = buffer._counters[COPIES]
-        contents = cls(buffer, None, counters, saved["rng"], saved["beta"])
+
+        def make_room(ring: Ring | None) -> Contents:
+            buffer._arena.sweep(buffer._counters.item(GENERATION))
+            return cls(buffer, None, counters, saved["rng"], saved["beta"])
+
+        contents = buffer._use(make_room)
         try:
             if saved["layout"] is not None:
                 contents._ring = _read_ring(buffer, saved, checkpoint, counters)
@@ -82,6 +92,8 @@ class Contents:
     def install(self) -> None:
         buffer = self._buffer
         buffer._rng.bit_generator.state = self._rng
+        if isinstance(buffer._arena, Ram):  # A fork that loads goes on with the draws of the run that it resumes.
+            buffer._process = _processes.current
         if isinstance(buffer.sampler, Prioritized):
             buffer.sampler.beta = self._beta
         if self._ring is not None:
@@ -90,8 +102,8 @@ class Contents:
 
     def discard(self) -> None:
         """Removes their memory-mapped files, unless they are installed."""
-        if (generation := self._counters.item(GENERATION)) != self._buffer._counters[GENERATION]:
-            self._buffer._arena.section(generation).discard()
+        if self._counters[GENERATION] != self._buffer._counters[GENERATION]:
+            self._section.discard()
 
 
 def _read_ring(buffer: ReplayBuffer, saved: dict[str, Any], checkpoint: Checkpoint, counters: np.ndarray) -> Ring:

@@ -1,13 +1,16 @@
 """What a checkpoint is taken of: pipes, and the buffers, mixers and learners that they use."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any
 
+from torch.nn import Module
 from torchdata.nodes import BaseNode, Loader
 
 from .._models import Learner
+from .._settings import settings_of
 from ..envs.base import Stepper
 from ..pipe import Pipe, among_attributes, graph_of, stop_threads
 from ..replay.buffer import Elsewhere, ReplayBuffer
@@ -53,13 +56,33 @@ class Graph:
         self.buffers = _distinct([value for value in held if isinstance(value, ReplayBuffer | Elsewhere)])
         self.keepers = [each._keeper() if isinstance(each, Elsewhere) else Keeper(each) for each in self.buffers]
 
-    def stages(self) -> list[dict[str, Any]]:
-        """Each stage's kind and settings, sources first."""
+    def _stage_nodes(self) -> list[Any]:
+        """Those that a checkpoint describes, sources first."""
         return [
-            {"kind": type(node).__name__} | (node._fb_settings() if isinstance(node, Pipe) else {})
+            node
             for node in reversed(self.nodes)
             if (node._fb_fixed is not None if isinstance(node, Pipe) else _is_foreign_stage(node))
         ]
+
+    def stages(self) -> list[dict[str, Any]]:
+        """Each stage's kind and the settings that a load must find. It restores those that were assigned."""
+        stages = []
+        for node in self._stage_nodes():
+            settings = node._fb_settings() if isinstance(node, Pipe) else {}
+            stages.append({"kind": type(node).__name__} | _without(settings, _changed(node)))
+        return stages
+
+    def warn_of_unsaved(self) -> None:
+        for node in (*self.nodes, *self.buffers, *self.mixers):
+            if (lost := _unsaved(node)) is not None:
+                warnings.warn(f"a checkpoint cannot carry {lost}", stacklevel=3)
+
+    def interrupts_a_buffer(self) -> bool:
+        """Whether this thread is inside a call to one of the buffers, as a signal handler may be."""
+        return any(isinstance(buffer, ReplayBuffer) and buffer._calls_under_way() for buffer in self.buffers)
+
+    def reads_ahead(self) -> bool:
+        return any(isinstance(node, Prefetch) for node in self.nodes)
 
     def mixed(self) -> list[list[int]]:
         return [[self.buffers.index(buffer) for buffer in mixer.buffers] for mixer in self.mixers]
@@ -81,13 +104,20 @@ class Graph:
             stop_threads(node)
 
     def get_state(self) -> dict[str, Any]:
-        state = {"pipes": [root.state_dict() for root in self.roots], "mixers": [m._get_state() for m in self.mixers]}
+        state: dict[str, list[Any]] = {
+            "pipes": [root.state_dict() for root in self.roots],
+            "mixers": [m._get_state() for m in self.mixers],
+        }
+        state["assigned"] = [_values(node, _changed(node)) for node in self._stage_nodes()]
         return state | {"learners": [learner.state_dict() for learner in self.learners]}
 
     def learning(self) -> list[str]:
         return [type(learner).__name__ for learner in self.learners]
 
     def reset(self, state: dict[str, Any]) -> None:
+        for node, settings in zip(self._stage_nodes(), state.get("assigned", ())):
+            for name, value in settings.items():
+                setattr(node, name, value)
         for learner, own in zip(self.learners, state["learners"]):
             learner.load_state_dict(own)
         for mixer, own in zip(self.mixers, state["mixers"]):
@@ -103,6 +133,7 @@ class Graph:
         self._stop()
         state = self.get_state()
         state["learners"] = deepcopy(state["learners"])
+        state["assigned"] = [_values(node, _assignable(node)) for node in self._stage_nodes()]
         attributes = [(stepper, dict(vars(stepper))) for stepper in self.steppers()]
         try:
             yield
@@ -129,7 +160,8 @@ class Graph:
     def differences(self, content: dict[str, Any]) -> Iterator[str]:
         """In words, how this differs from what was saved. Buffers may be taken from a graph without the rest."""
         if self.roots:
-            yield from stage_differences(content["stages"], self.stages())
+            changed = [*map(_changed, self._stage_nodes()), *[set[str]()] * len(content["stages"])]
+            yield from stage_differences([*map(_without, content["stages"], changed)], self.stages())
             if content["pipes"] != len(self.roots):
                 yield f"it has {content['pipes']} pipe(s), and here are {len(self.roots)}"
         if (self.roots or self.learners) and content["learners"] != self.learning():
@@ -141,6 +173,41 @@ class Graph:
             yield f"its mixers hold the buffers {content['mixers']}, and those here {self.mixed()}"
         for i, (keeper, saved) in enumerate(zip(self.keepers, content["buffers"])):
             yield from keeper.differences(f"buffer {i}" if self.buffers[1:] else "the buffer", saved)
+
+
+def _changed(node: Any) -> set[str]:
+    return node._fb_changed() if isinstance(node, Pipe) else set()
+
+
+def _assignable(node: Any) -> set[str]:
+    return {name for name, setting in settings_of(type(node)).items() if not setting.fixed}
+
+
+def _without(settings: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _values(node: Any, names: set[str]) -> dict[str, Any]:
+    """Those of these settings that are plain values. Functions and limits are the program's to set again."""
+    settings = settings_of(type(node))
+    values = {name: settings[name].in_effect(node) for name in sorted(names) if name in settings}
+    return {name: value for name, value in values.items() if isinstance(value, int | float | tuple | list | None)}
+
+
+def _unsaved(node: Any) -> str | None:
+    kind = type(node)
+    if not isinstance(node, Pipe):
+        if isinstance(node, ReplayBuffer | Mixer) and (hasattr(kind, "state_dict") or hasattr(kind, "get_state")):
+            return f"the state that {kind.__name__} adds to its base class; put that in extra"
+        return None
+    overrides = {name for name in ("get_state", "state_dict", "reset", "load_state_dict") if _is_users(kind, name)}
+    if overrides and "reset" not in overrides and not isinstance(node, Module):
+        return f"the state of {kind.__name__}, since a load gives it to reset(state) alone; extend that and get_state"
+    return node._fb_unsaved()
+
+
+def _is_users(kind: type, method: str) -> bool:
+    return hasattr(kind, method) and not getattr(kind, method).__module__.startswith("fastrl_buffers.")
 
 
 def _depth(node: Any) -> int:

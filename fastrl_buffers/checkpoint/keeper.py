@@ -1,11 +1,10 @@
 """A buffer's side of a save and of a load, which takes place where its rows are."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..replay.buffer import ReplayBuffer
+from ..replay.ring import Ring
 from . import buffers
 from .buffers import Contents
 from .differences import differences
@@ -20,15 +19,9 @@ class Keeper:
         self._new: Contents | None = None
         self._old: Contents | None = None
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self._buffer._arena.threads, self._buffer._arena.processes:
-            yield
-
     def write(self, draft: Draft) -> dict[str, Any]:
         """The buffer's entry in the manifest."""
-        with self._locked():
-            return buffers.write(self._buffer, draft)
+        return self._buffer._use(lambda ring: buffers.write(self._buffer, ring, draft))
 
     def committed(self, file: Path) -> None:
         """What was written is in this manifest. Only a buffer whose shards restore themselves needs to know."""
@@ -37,8 +30,7 @@ class Keeper:
         if "shards" in saved:
             return [f"{name} was a ShardedBuffer, and is a ReplayBuffer here"]
         found = list(differences(name, saved["settings"], buffers.settings_of(self._buffer)))
-        with self._locked():
-            ring = self._buffer._settled()
+        ring = self._buffer._use(lambda ring: ring)
         if ring is not None and saved["layout"] is not None:
             layouts = buffers.given_layout(saved), ring.layout
             found += differences(name, *({"key": buffers.keys_of(layout)} for layout in layouts))
@@ -48,16 +40,18 @@ class Keeper:
         self._new = Contents.read(self._buffer, saved, checkpoint)
 
     def install(self) -> None:
-        if self._new is None:
+        if (new := self._new) is None:
             raise RuntimeError("a shard was lost during the load; load again")
-        with self._locked():
-            self._old = Contents.of(self._buffer)
-            self._new.install()
+
+        def install(ring: Ring | None) -> None:
+            self._old = Contents.of(self._buffer, ring)
+            new.install()
+
+        self._buffer._use(install, True)
 
     def undo(self) -> None:
-        if self._old is not None:
-            with self._locked():
-                self._old.install()
+        if (old := self._old) is not None:
+            self._buffer._use(lambda ring: old.install(), True)
 
     def finish(self) -> None:
         for contents in filter(None, (self._old, self._new)):

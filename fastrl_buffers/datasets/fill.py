@@ -4,11 +4,13 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from .._checks import key_list
 from .._layout import Field, Key, Layout, as_tensor, key_of, path, under, unpack
 from ..replay.buffer import AnyBuffer, ReplayBuffer
+from ..replay.samplers import Prioritized
 from ..steps import FLAGS, IDS, MERGED, next_key
 from .finite import items, known_rows
 
@@ -28,7 +30,8 @@ def fill(
     """Adds all rows of a finite source to `buffer`, and returns it.
 
     Args:
-        source: A reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer.
+        source: A reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer. If both it and `buffer` are
+            Prioritized, the rows keep the errors that their priorities stand for.
         buffer: By default a new one, which just holds a reader's rows, and stores each image once.
         rename: `{old: new}`, for keys and what lies below them. `next_x` follows `x`.
         keys: The keys to keep, by their new names. `next_x` follows `x`, and the ids and flags stay.
@@ -58,7 +61,11 @@ def fill(
             chosen = {key: _fit(key, leaf, fields[key]) for key, leaf in chosen.items()} if fields else chosen
             if buffer is None:
                 buffer = ReplayBuffer(rows or 1, optimize_memory=Layout.of(chosen).width > _WIDE, frame_axis=None)
-            buffer.add(chosen)
+            errors = _errors(source, buffer, total, count)
+            if errors is None:
+                buffer.add(chosen)
+            else:
+                buffer.add(chosen, errors)
             total += count
     buffer = ReplayBuffer(rows or 1) if buffer is None else buffer
     if not total:
@@ -66,6 +73,16 @@ def fill(
     if total > buffer.capacity:
         warnings.warn(f"source gave {total:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=2)
     return buffer
+
+
+def _errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | None:
+    """For the rows of a prioritized buffer that go to another: the errors that would give them their priorities."""
+    if not (isinstance(source, AnyBuffer) and all(isinstance(each.sampler, Prioritized) for each in (source, buffer))):
+        return None
+    sampler: Any = source.sampler
+    if not sampler.alpha:  # All priorities are 1, whatever the errors were.
+        return None
+    return np.maximum(source._priorities_at(slice(start, start + count)) ** (1 / sampler.alpha) - sampler.eps, 0)
 
 
 def _fields(like: Any) -> dict[Key, Field]:

@@ -12,7 +12,8 @@ from tensordict import TensorDictBase
 from .._checks import key_list, whole
 from .._files import BadFile, reading
 from .._layout import Key, Layout, as_tensor, pack, under
-from ..pipe import Pipe, State
+from .._settings import Setting
+from ..pipe import LoaderWorker, Pipe, State
 from ..steps import FLAGS, IDS, next_key
 
 _ALWAYS = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")
@@ -44,6 +45,7 @@ class Dataset(Pipe):
 
     _fb_shown = ("_name", "rows")
     format: str
+    episodes: list[int]
     fps: float | None = None
     observation_space: Any = None
     action_space: Any = None
@@ -54,6 +56,19 @@ class Dataset(Pipe):
         self.tasks: dict[int, str] = {}
         self._place = (0, 0, 0, 0)  # Of the next row: in `episodes`, in that episode, and its two ids.
         self._layout: Layout | None = None
+
+    env_id = Setting("_env_id")
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        """Each worker reads its share of the episodes that are left, on a lane of its own."""
+        self._release()
+        if not worker.shares_out:
+            worker.warn_of_repeats(str(self.path))
+            return
+        position, start, episode_id, step_id = self._place
+        self.episodes = self.episodes[:position] + self.episodes[position + worker.number :: worker.workers]
+        self._place = position, 0 if worker.number else start, episode_id, step_id
+        self._env_id = self._env_id * worker.workers + worker.number
 
     def _choose_episodes(self, episodes: Iterable[int] | None, lengths: Mapping[int, int]) -> None:
         if isinstance(episodes, str) or not isinstance(episodes, Iterable | None):

@@ -144,7 +144,10 @@ class Collector:
     def _about(self) -> dict[str, Any]:
         about = {name: told(self._pipe, name) for name in ("observation_space", "action_space")}
         known = {name: values[0] if len(values) == 1 else None for name, values in about.items()}
-        return known | {"endless": endless_source(self._pipe) is not None}
+        graph = Graph(self._pipe)
+        learning = [each for each in graph.learners if each.state_dict().keys() != {"_strength"}]
+        unsaved = [type(each).__name__ for each in (*graph.buffers, *learning)]
+        return known | {"endless": endless_source(self._pipe) is not None, "unsaved": unsaved}
 
     def _collect(self, order: Order) -> Chunk:
         ray = optional("ray", "ray")

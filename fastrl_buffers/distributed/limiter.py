@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from .._checks import real, whole
+from .._settings import Setting, WatchesNames
 
 
-class RateLimiter:
+class RateLimiter(WatchesNames):
     """Keeps a ShardedBuffer's samples per insert within a band, by blocking whichever side is ahead.
 
         balance = (rows added - warmup) * samples_per_insert - entries sampled
@@ -21,6 +22,11 @@ class RateLimiter:
     def __init__(self, samples_per_insert: float, band: float, *, warmup: int = 0, timeout: float = 60) -> None:
         self._ratio, self._band = real("samples_per_insert", samples_per_insert, 1e-6), real("band", band)
         self._warmup, self._timeout = whole("warmup", warmup, 0), real("timeout", timeout)
+
+    samples_per_insert = Setting("_ratio")
+    band = Setting("_band")
+    warmup = Setting("_warmup")
+    timeout = Setting("_timeout", real)
 
     def _allows(self, adding: bool, added: int, sampled: int) -> bool:
         balance = (added - self._warmup) * self._ratio - sampled

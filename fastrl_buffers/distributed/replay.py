@@ -1,5 +1,6 @@
 """RayReplay: actors that write straight to shards, and a learner that samples beside them."""
 
+import warnings
 from contextlib import suppress
 
 from tensordict import TensorDictBase
@@ -7,7 +8,9 @@ from tensordict import TensorDictBase
 from .._checks import key_list, whole
 from .._files import optional
 from .._layout import Layout
-from ..pipe import Pipe
+from .._settings import Setting
+from ..pipe import Pipe, unchanged
+from ..stages.replay import check_warmup
 from .collector import Chunk
 from .sharded import ShardedBuffer, one_row
 from .stepper import RayStepper
@@ -32,19 +35,29 @@ class RayReplay(Pipe):
         if not isinstance(buffer, ShardedBuffer):
             raise TypeError(f"buffer must be a ShardedBuffer, not {type(buffer).__name__}; or use an ExperienceReplay")
         super().__init__(source)
-        self.buffer, self._batch_size, self._warmup = (
-            buffer,
-            whole("batch_size", batch_size),
-            whole("warmup", warmup, 0),
-        )
+        self.buffer, self._batch_size = buffer, whole("batch_size", batch_size)
+        self._warmup = check_warmup(warmup, buffer)
         self._error = None if error is None else key_list("error", [error])[0]
-        if self._warmup > buffer.capacity:
-            raise ValueError(f"warmup={warmup} is never reached with a capacity of {buffer.capacity}; lower it")
+        for owner, ours, method in (
+            (source, RayStepper, "next"),
+            (buffer, ShardedBuffer, "add"),
+            (buffer, ShardedBuffer, "sample"),
+        ):
+            if not unchanged(owner, method, getattr(ours, method)):
+                warnings.warn(
+                    f"RayReplay does not call {type(owner).__name__}.{method}, since rows go from the actors straight "
+                    "to the shards; use an ExperienceReplay, or do that work in a stage",
+                    stacklevel=2,
+                )
         if source._shards:
             raise ValueError("source already feeds a RayReplay; build a new RayStepper (was a cell run twice?)")
         source._deal_to(buffer.num_shards)
         self._layout: list[object] = []  # The last that was found to fit.
         self._warm, self._waited = False, 0
+
+    batch_size = Setting("_batch_size", whole)
+    warmup = Setting("_warmup")
+    error = Setting("_error")
 
     def _check(self, chunk: Chunk) -> None:
         if chunk.layout and chunk.layout != self._layout:

@@ -116,6 +116,9 @@ class Shard:
             raise IndexError("a shard lost its rows while they were read; try again")
         return to_wire(ring.table.read(oldest + positions, ring.layout))
 
+    def priorities(self, positions: np.ndarray) -> np.ndarray:
+        return self._buffer._priorities_at(slice(positions[0], positions[-1] + 1))
+
     def write(self, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         """The shard's entry and files. The caller holds the folder's lock, and commits."""
         if not (folder / "data").is_dir():

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._checks import generator, real, usable_device, whole
 from .._files import as_path
 from .._layout import CPU, Key, Layout, as_arrays, pack, unpack
+from .._settings import Setting
 from .._windows import of_one_length
 from ..replay import indices
 from ..replay.buffer import Elsewhere, ReplayBuffer
@@ -72,13 +73,24 @@ class ShardedBuffer(Elsewhere):
         ]
         for i, own in enumerate(each if memmap_dir is not None else ()):
             own["memmap_dir"] = as_path("memmap_dir", memmap_dir).absolute() / f"shard-{i}"
+        self._memmap_dir, self._seed, self._ray_options = memmap_dir, seed, ray_options
         timeout = None if timeout is None else real("timeout", timeout)
         self._fleet, self._owned, self._dealt = Fleet(each, limiter, placing(ray_options), timeout), True, 0
 
-    capacity = property(lambda self: self._capacity, doc="The most rows held, by all shards.")
-    num_shards = property(lambda self: self._count, doc="The number of shards.")
-    sampler = property(lambda self: self._settings.sampler, doc="What draws the rows.")
-    unit = property(lambda self: self._settings.unit, doc="What is read at each row that is drawn.")
+    capacity = Setting("_capacity", shared=True)
+    num_shards = Setting("_count", shared=True)
+    sampler = Setting("_settings.sampler", shared=True)
+    unit = Setting("_settings.unit", shared=True)
+    optimize_memory = Setting("_settings.optimize_memory")
+    frame_axis = Setting("_settings.frame_axis")
+    memmap_dir = Setting("_memmap_dir")
+    device = Setting(
+        lambda self: self._device or CPU, assign=lambda self, device: setattr(self, "_device", usable_device(device))
+    )
+    seed = Setting("_seed")
+    limiter = Setting("_limiter")
+    timeout = Setting("_fleet._timeout")
+    ray_options = Setting("_ray_options")
     losses = property(lambda self: self._fleet.losses, doc="How often a shard was found to have been lost.")
 
     def sizes(self) -> list[int]:
@@ -208,14 +220,22 @@ class ShardedBuffer(Elsewhere):
 
     def __getitem__(self, position: int | slice) -> TensorDictBase:
         """A copy of the rows at these positions. They go shard by shard, and in each oldest first."""
+        count, answers = self._at_positions("read", position)
+        parts = [*map(from_wire, answers)]
+        leaves = {key: torch.cat([part[key] for part in parts]) for key in (parts[0] if parts else ())}
+        rows = pack(deliver(leaves, self._device or CPU), (count,), self._device)
+        return rows if isinstance(position, slice) else rows[0]
+
+    def _priorities_at(self, position: slice) -> np.ndarray:
+        return np.concatenate(self._at_positions("priorities", position)[1])
+
+    def _at_positions(self, method: str, position: int | slice) -> tuple[int, list[Any]]:
+        """How many positions these are, and what that method of each shard gives for its own."""
         starts = np.cumsum([0, *self.sizes()])
         positions = indices.positions(position, 0, int(starts[-1]))
         homes = np.searchsorted(starts, positions, "right") - 1
-        calls = {i: ("read", positions[homes == i] - starts[i]) for i in dict.fromkeys(homes.tolist())}
-        parts = [*map(from_wire, self._fleet.ask(calls).values())]
-        leaves = {key: torch.cat([part[key] for part in parts]) for key in (parts[0] if parts else ())}
-        rows = pack(deliver(leaves, self._device or CPU), positions.shape, self._device)
-        return rows if isinstance(position, slice) else rows[0]
+        calls = {i: (method, positions[homes == i] - starts[i]) for i in dict.fromkeys(homes.tolist())}
+        return len(positions), list(self._fleet.ask(calls).values())
 
     def _keeper(self) -> FleetKeeper:
         return FleetKeeper(self._fleet, self.sampler, self._rng)

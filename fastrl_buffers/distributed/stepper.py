@@ -14,7 +14,8 @@ from .. import timers
 from .._checks import function, real, whole
 from .._files import optional
 from .._layout import as_tensor, pack
-from ..pipe import Pipe, State
+from .._settings import Setting, or_none
+from ..pipe import LoaderWorker, Pipe, State
 from ..steps import VERSION
 from .cluster import connected, dismiss, fetch, fresh, from_wire, placing, remote, to_wire
 from .collector import Beginning, Chunk, Collector, Order
@@ -84,7 +85,7 @@ class RayStepper(Pipe):
         self._seed = None if seed is None else whole("seed", seed, 0)
         self._timeout = None if timeout is None else real("timeout", timeout)
         self.on_episode = None if on_episode is None else function("on_episode", on_episode)
-        self._placing = placing(ray_options)
+        self._placing, self._ray_options, self._on_weights = placing(ray_options), ray_options, on_weights
         recipe = function("make_pipe", make_pipe), None if on_weights is None else function("on_weights", on_weights)
         try:
             self._recipe = optional("ray.cloudpickle", "ray").dumps(recipe)
@@ -99,7 +100,15 @@ class RayStepper(Pipe):
         self._owners: dict[int, int] = {}  # By lane, its actor.
         self._shards = 0  # Those that a RayReplay has the rows dealt to.
 
-    num_actors = property(lambda self: len(self._posts), doc="The number of actors.")
+    num_actors = Setting(lambda self: len(self._posts), shared=True)
+    lanes_per_actor = Setting("_lanes_per_actor")
+    chunk_size = Setting("_chunk_size", whole)
+    in_flight = Setting("_in_flight")
+    max_staleness = Setting("_staleness", or_none(lambda name, versions: whole(name, versions, 0)))
+    seed = Setting("_seed")
+    timeout = Setting("_timeout", or_none(real))
+    on_weights = Setting("_on_weights")
+    ray_options = Setting("_ray_options")
     version = property(lambda self: self._published[0], doc="How often weights have been published.")
     observation_space = property(lambda self: self._told("observation_space"), doc="It waits for the first chunk.")
     action_space = property(lambda self: self._told("action_space"), doc="The same.")
@@ -109,6 +118,14 @@ class RayStepper(Pipe):
             while not (self._about or self._fb_closed):
                 self._peek(wait=True)
         return self._about.get(name)
+
+    def _fb_unsaved(self) -> str | None:
+        if kinds := self._about.get("unsaved"):
+            return f"the {kinds[0]} in its actors' graphs; keep buffers and signals that learn outside make_pipe"
+        return None
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        worker.refuse("a RayStepper's actors")
 
     def _endless(self) -> bool:
         return self.max_steps is None and bool(self._told("endless"))

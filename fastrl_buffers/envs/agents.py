@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from .._checks import flag
+from .._settings import Setting
 from .base import Stepper, replays
 from .ledger import Options
 from .limits import ActionLimits
@@ -66,7 +67,9 @@ class MultiAgentStepper(Stepper):
             self._resume = way_back(envs)
             made.pop_all()
 
-    num_envs = property(lambda self: len(self._envs.envs), doc="The number of envs.")
+    num_envs = Setting(lambda self: len(self._envs.envs), shared=True)
+    joint = Setting(lambda self: isinstance(self._envs, JointLanes))
+    state = Setting(lambda self: "state" in self._envs.ledger.views)
     agents = property(lambda self: list(self._envs.roster.names), doc="The agents, by `agent_id` or along their axis.")
 
 

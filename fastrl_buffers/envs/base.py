@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import timers
 from .._checks import generator, whole
 from .._layout import Arrays, Key
+from .._settings import Setting
 from ..pipe import ArrayPipe, State
 from ..steps import VERSION
 from .actor import Actor
@@ -43,6 +44,17 @@ def replays(resume: Any) -> bool:
     return bool(resume == "replay")
 
 
+def _check_limits(limits: ActionLimits | None) -> ActionLimits | None:
+    if not isinstance(limits, ActionLimits | None):
+        raise TypeError(f"limits must be an ActionLimits, such as fb.ActionLimits(), not {limits!r}")
+    return limits
+
+
+def option(name: str) -> Setting:
+    """One of the `Options`, as a setting of what has a ledger in its `_envs`."""
+    return Setting(f"_envs.ledger.options.{name}")
+
+
 class Stepper(ArrayPipe):
     """A subclass opens its envs once the arguments here have passed, and hands them to `_use`."""
 
@@ -63,9 +75,7 @@ class Stepper(ArrayPipe):
         super().__init__()
         self.max_steps = None if max_steps is None else whole("max_steps", max_steps)
         self._first_env_id, self._seed = first_env_id, None if seed is None else whole("seed", seed, 0)
-        if not isinstance(limits, ActionLimits | None):
-            raise TypeError(f"limits must be an ActionLimits, such as fb.ActionLimits(), not {limits!r}")
-        self._rng, self._limits = generator(seed, 3, first_env_id), limits
+        self._rng, self._limits, self._hidden = generator(seed, 3, first_env_id), _check_limits(limits), hidden
         self._actor = Actor(policy, hidden, self._rng)
         self.steps = self._steps_at_reset = 0
         self._next_seed = self._reset_seed()
@@ -82,7 +92,20 @@ class Stepper(ArrayPipe):
     def _set_policy(self, policy: Callable[[Any], Any] | None) -> None:
         self._actor.use(policy)
 
-    num_envs = property(lambda self: self._envs.ledger.count, doc="The number of envs.")
+    def _set_limits(self, limits: ActionLimits | None) -> None:
+        ledger = self._envs.ledger
+        limits = _check_limits(limits)
+        self._clip = limits._clipper(ledger.actions, ledger.place) if limits else None
+        self._limits = limits
+
+    num_envs = Setting("_envs.ledger.count", shared=True)
+    seed = Setting("_seed")
+    hidden = Setting("_hidden")
+    limits = Setting("_limits", assign=_set_limits)
+    first_env_id, info, float_dtype, device = map(option, ("first_env_id", "info", "float_dtype", "device"))
+    action_from_info, action_mask = option("action_from_info"), option("action_mask")
+    render, sync_reset = option("render"), option("sync_reset")
+    resume = Setting(lambda self: "replay" if self._resume.records else "restart")
     observation_space = property(lambda self: self._envs.ledger.observations.space, doc="That of one env or agent.")
     action_space = property(lambda self: self._envs.ledger.actions.space, doc="That of one env or agent.")
     policy = property(lambda self: self._actor.policy, lambda self, policy: self._set_policy(policy))

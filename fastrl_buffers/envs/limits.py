@@ -8,10 +8,11 @@ import torch
 from gymnasium import spaces
 
 from .._layout import as_array, flatten
+from .._settings import Setting, WatchesNames
 from .spaces import Leaf, SpaceCodec
 
 
-class ActionLimits:
+class ActionLimits(WatchesNames):
     """Clips Box actions on their way to the env: to the space, and to `low` and `high` if they are given.
 
     Joints whose `mask` is False are held at `rest`. Each argument is a number or one for each joint, or for a nested
@@ -21,6 +22,11 @@ class ActionLimits:
     def __init__(self, low: Any = None, high: Any = None, *, mask: Any = None, rest: Any = 0.0) -> None:
         given = {"low": low, "high": high, "mask": mask, "rest": rest}
         self._given = {name: value for name, value in given.items() if value is not None}
+
+    low = Setting(lambda self: self._given.get("low"))
+    high = Setting(lambda self: self._given.get("high"))
+    mask = Setting(lambda self: self._given.get("mask"))
+    rest = Setting(lambda self: self._given.get("rest"))
 
     def __repr__(self) -> str:
         return f"ActionLimits({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"

@@ -13,7 +13,6 @@ import mmap
 import os
 import shutil
 import tempfile
-import threading
 import time
 import weakref
 from pathlib import Path
@@ -23,8 +22,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._layout import Layout
+from .locks import ThreadLock
 
 _PREFIX = "fastrl-buffer-"
+_claims: dict[Path, int] = {}  # For each folder that this process owns, the open file whose lock says so.
 
 
 class Tally:
@@ -37,17 +38,14 @@ class Tally:
         return np.zeros((0, *shape[1:]), dtype)
 
 
-class Ram:
+class Ram(ThreadLock):
     """Pages are only taken as they are filled, so without `require` a run would die hours after its start."""
 
-    def __init__(self) -> None:
-        self.threads, self.processes = threading.RLock(), threading.RLock()
-
-    def require(self, nbytes: int, what: str) -> None:
+    def require(self, nbytes: int, what: str, remedy: str) -> None:
         if nbytes > (limit := _memory_limit()):
             raise MemoryError(
                 f"{what} need {_size(nbytes)}, but this machine has {limit / 1e9:,.1f} GB of memory; "
-                "lower capacity, store smaller dtypes, or use optimize_memory or memmap_dir"
+                f"{remedy}, or use memmap_dir"
             )
 
     def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
@@ -56,7 +54,7 @@ class Ram:
         return np.zeros((2 * shape[0], *shape[1:]) if spare else shape, dtype)
 
     def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
-        self.require(rows * array[:1].nbytes, what)
+        self.require(rows * array[:1].nbytes, what, "lower capacity, choose a frame_axis along which rows share frames")
         grown = self.array(name, (rows, *array.shape[1:]), array.dtype)
         grown[: len(array)] = array
         return grown
@@ -70,7 +68,13 @@ class Ram:
     def section(self, generation: int) -> "Ram":
         return self
 
+    def hold(self) -> None:
+        pass
+
     def discard(self) -> None:
+        pass
+
+    def sweep(self, generation: int) -> None:
         pass
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,17 +91,20 @@ class Files:
         try:
             return os.open(self.path / name, os.O_RDWR | os.O_CREAT, 0o600)
         except FileNotFoundError:
-            raise FileNotFoundError(
-                f"the files in memmap_dir={self._home} are gone; keep the buffer that made them open "
-                "while its copies are in use"
-            ) from None
+            raise self._gone() from None
 
-    def require(self, nbytes: int, what: str) -> None:
+    def _gone(self) -> FileNotFoundError:
+        return FileNotFoundError(
+            f"the files in memmap_dir={self._home} are gone; keep the buffer that made them open "
+            "while its copies are in use, and after it was restarted, take a copy of the new one"
+        )
+
+    def require(self, nbytes: int, what: str, remedy: str) -> None:
         if nbytes > (free := shutil.disk_usage(self.path).free):
             raise OSError(
                 errno.ENOSPC,
                 f"{what} need {_size(nbytes)}, but memmap_dir={self._home} has {free / 1e9:,.1f} GB free; "
-                "lower capacity, use optimize_memory, or choose another disk",
+                f"{remedy}, or choose another disk",
             )
 
     def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
@@ -131,11 +138,19 @@ class Files:
             return None
         return Layout.from_json(json.loads((self.path / "layout.json").read_text("utf-8")))
 
+    def hold(self) -> None:
+        """Keeps `Folder.sweep` from these files, for as long as this object and its process live."""
+        import fcntl
+
+        descriptor = os.open(self.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
     def discard(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-class Folder(Files):
+class Folder(Files, ThreadLock):
     """A folder of one buffer's files. A process has one such object for it, however many copies use it.
 
     `with folder.processes` takes a POSIX lock, which is not inherited by a fork and ends with its holder.
@@ -146,8 +161,9 @@ class Folder(Files):
     def __init__(self, folder: Path) -> None:
         import fcntl  # Windows has none, and needs it for nothing else.
 
-        super().__init__(folder, folder.parent)
-        self.threads, self._fcntl = threading.RLock(), fcntl
+        Files.__init__(self, folder, folder.parent)
+        ThreadLock.__init__(self)
+        self._fcntl = fcntl
         self._door = self._open("lock")
         weakref.finalize(self, os.close, self._door).atexit = False
         self._known[folder] = self
@@ -179,7 +195,8 @@ class Folder(Files):
         for left in parent.glob(f"{_PREFIX}*/lock"):  # By an owner that was killed.
             shutil.rmtree(left.parent, ignore_errors=True)
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        remove = weakref.finalize(owner, _remove, folder, claim, os.getpid())
+        _claims[folder] = claim
+        remove = weakref.finalize(owner, _remove, folder)
         return cls(folder), remove
 
     @classmethod
@@ -194,22 +211,37 @@ class Folder(Files):
         """Takes the lock, for `with`. Closing the file releases it, in native code that Ctrl-C cannot cut short."""
         door = io.FileIO(os.dup(self._door), "r+")
         try:
-            while not self._lock(door):
-                time.sleep(0.001)
+            self.lock()
             return door
         except BaseException:
             door.close()
             raise
 
-    def _lock(self, door: io.FileIO) -> bool:
-        """The kernel takes a process's threads for one, and so sees deadlocks where two buffers are shared."""
-        try:
-            self._fcntl.lockf(door, self._fcntl.LOCK_EX)
-        except OSError as error:
-            if error.errno != errno.EDEADLK:
-                raise
-            return False
-        return True
+    def lock(self) -> None:
+        """Takes the lock, if this process does not have it yet, until the next `with processes` ends."""
+        while True:
+            try:
+                self._fcntl.lockf(self._door, self._fcntl.LOCK_EX)
+                return
+            except OSError as error:
+                # The kernel takes a process's threads for one, and so sees deadlocks where two buffers are shared.
+                if error.errno != errno.EDEADLK:
+                    raise
+            time.sleep(0.001)
+
+    def require_present(self) -> None:
+        """Files that have been removed stay mapped, but nobody who comes later finds what is written to them."""
+        if not os.fstat(self._door).st_nlink:
+            raise self._gone()
+
+    def sweep(self, generation: int) -> None:
+        """Removes the sections that killed loads have left: all but this one, and those that somebody holds."""
+        for section in self.path.iterdir():
+            if section.is_dir() and section.name != str(generation):
+                with contextlib.suppress(BlockingIOError, FileNotFoundError), contextlib.ExitStack() as opened:
+                    opened.callback(os.close, descriptor := os.open(section, os.O_RDONLY))
+                    self._fcntl.flock(descriptor, self._fcntl.LOCK_EX | self._fcntl.LOCK_NB)
+                    shutil.rmtree(section, ignore_errors=True)
 
     def section(self, generation: int) -> Files:
         """Where one ring's arrays live. A load builds the next beside it."""
@@ -221,16 +253,17 @@ class Folder(Files):
 Arena = Ram | Files
 
 
-def _remove(folder: Path, claim: int, owner: int) -> None:
-    if os.getpid() == owner:  # A fork inherits the finalizer, but not the files.
+def _remove(folder: Path) -> None:
+    if (claim := _claims.pop(folder, None)) is not None:  # A fork inherits the finalizer, but not the claim.
         shutil.rmtree(folder, ignore_errors=True)
         (folder.parent / f"{_PREFIX}owner.lock").unlink(missing_ok=True)
-    os.close(claim)
+        os.close(claim)
 
 
 def _after_fork() -> None:
-    for folder in Folder._known.values():
-        folder.threads = threading.RLock()  # The thread that held it, if any, is not in this process.
+    """A fork that kept its parent's claims would keep a restarted owner out of the folder."""
+    while _claims:
+        os.close(_claims.popitem()[1])
 
 
 if hasattr(os, "register_at_fork"):

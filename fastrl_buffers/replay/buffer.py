@@ -1,28 +1,35 @@
 """ReplayBuffer: the verbs on a ring of rows."""
 
+import copy
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from .. import _processes
 from .._checks import flag, generator, usable_device, whole
-from .._layout import CPU, Key, Rows, as_arrays, pack, unpack
+from .._layout import CPU, Key, Rows, as_arrays, as_tensor, pack, unpack
+from .._settings import Setting, WatchesNames
 from .._tables import held
 from . import indices
 from .arena import Arena, Folder, Ram
+from .locks import calls_to
 from .ring import COPIES, COUNTERS, GENERATION, UNSETTLED, Ring, Settings
 from .samplers import Prioritized, Uniform
 from .transfer import deliver
 from .units import Unit
 
+T = TypeVar("T")
 
-class ReplayBuffer:
+
+class ReplayBuffer(WatchesNames):
     """Holds the newest `capacity` rows. The first `add` fixes their keys, dtypes and shapes, whatever they are.
 
     Args:
@@ -71,43 +78,84 @@ class ReplayBuffer:
         self._device = storage if device is None else usable_device(device)
         self._rng, self._freeze = generator(seed, 2), flag("freeze_when_full", freeze_when_full)
         self._ring: Ring | None = None
-        self._closed, self._process = False, os.getpid()
+        self._seed, self._memmap_dir = seed, memmap_dir
+        self._closed = False
+        self._process: _processes.Process | None = _processes.current  # Where `_rng` is this buffer's own.
         self._arena: Ram | Folder = Ram()
         self._remove: weakref.finalize | None = None
         if memmap_dir is not None:
             self._arena, self._remove = Folder.claim(memmap_dir, self)
         self._counters = self._arena.array("counters", (COUNTERS,), np.int64)
 
-    @property
-    def capacity(self) -> int:
-        """The most rows held."""
-        return self._capacity
+    def _set_device(self, device: torch.device | str | None) -> None:
+        self._device = usable_device(self._settings.storage_device if device is None else device)
 
-    @property
-    def sampler(self) -> Uniform | Prioritized:
-        """What draws the rows."""
-        return self._settings.sampler
-
-    @property
-    def unit(self) -> Unit | None:
-        """What is read at each row that is drawn."""
-        return self._settings.unit
+    _seed: int | None = None  # Older pickles lack these two.
+    _memmap_dir: str | os.PathLike[str] | None = None
+    capacity = Setting("_capacity", shared=True)
+    sampler = Setting("_settings.sampler", shared=True)
+    unit = Setting("_settings.unit", shared=True)
+    optimize_memory = Setting("_settings.optimize_memory")
+    frame_axis = Setting("_settings.frame_axis")
+    memmap_dir = Setting("_memmap_dir")
+    storage_device = Setting("_settings.storage_device")
+    device = Setting(lambda self: self._device or CPU, assign=_set_device)
+    seed = Setting("_seed")
+    freeze_when_full = Setting("_freeze")
 
     def __len__(self) -> int:
         oldest, written = held(self._counters, self._capacity)
         return written - oldest
 
+    def _use(self, action: Callable[[Ring | None], T], changes: bool = False) -> T:
+        """Calls `action` under the buffer's locks, with the ring if there is one yet. Every call comes through here."""
+        arena = self._arena
+        with arena.threads:
+            if arena.busy and self._calls_under_way() > 1:
+                return self._interrupt(action, changes)
+            try:
+                arena.busy = True
+                if not isinstance(arena, Folder):
+                    return action(self._settled())
+                with arena.processes:
+                    return action(self._settled())
+            finally:
+                arena.busy = False
+                while arena.deferred:
+                    arena.deferred.popleft()()
+
+    def _calls_under_way(self) -> int:
+        """Those to `_use` in this thread, by this buffer or a copy. A Ctrl-C may leave `busy` set without any."""
+        return sum(call.get("arena") is self._arena for call in calls_to([ReplayBuffer._use], inspect.currentframe()))
+
+    def _interrupt(self, action: Callable[[Ring | None], Any], changes: bool) -> Any:
+        """For a call from a signal handler, while another is halfway. It reads at once, but its changes wait."""
+        arena = self._arena
+        if changes:
+            arena.deferred.append(partial(self._use, action, True))
+            return None
+        if isinstance(arena, Folder):
+            arena.deferred.append(lambda: arena.processes.close())  # The other call may have let go of the lock.
+            arena.lock()
+        ring = self._current_ring()
+        return action(ring.stand_in(self._settings) if ring is not None and self._counters[UNSETTLED] else ring)
+
     def _settled(self) -> Ring | None:
-        """The ring, if there is one yet, fit for use. The caller holds both of the arena's locks."""
+        """The ring, if there is one yet, fit for use. The caller holds the locks."""
+        ring = self._ring
+        if ring is None or ring.generation != self._counters.item(GENERATION):
+            ring = self._current_ring()
+        if self._counters.item(UNSETTLED) and ring is not None:
+            ring.repair()
+        return ring
+
+    def _current_ring(self) -> Ring | None:
+        """Follows another process that has made the first add, or a load."""
         if self._ring is None or self._ring.generation != self._counters.item(GENERATION):
             if self._closed:
                 raise RuntimeError("this ReplayBuffer is closed; build a new one")
-            self._ring = None
-            if (layout := self._section().announced()) is None:
-                return None
-            self._ring = Ring(layout, self._settings, self._counters, self._section())
-        if self._counters.item(UNSETTLED):
-            self._ring.repair()
+            layout = self._section().announced()
+            self._ring = None if layout is None else Ring(layout, self._settings, self._counters, self._section())
         return self._ring
 
     def _section(self) -> Arena:
@@ -119,24 +167,29 @@ class ReplayBuffer:
         priorities = None if error is None else self.sampler._priorities(indices.errors(error, count))
         if not count and not any(map(len, leaves.values())):
             return
-        with self._arena.threads, self._arena.processes:
-            ring = self._settled()
+        if self._arena.busy and self._calls_under_way():  # The rows go in after this call has returned.
+            leaves = {key: as_tensor(key, leaf).clone() for key, leaf in leaves.items()}
+
+        def add(ring: Ring | None) -> None:
+            if isinstance(self._arena, Folder):
+                self._arena.require_present()
             if ring is None:
                 ring = self._ring = Ring.create(leaves, count, self._settings, self._counters, self._section())
             rows = ring.layout.check(leaves, count)
-            if self._freeze and (room := self._capacity - len(self)) < count:
-                if not room:
-                    return
+            if not self._freeze or (room := self._capacity - len(self)) >= count:
+                ring.add(rows, priorities)
+            elif room:
                 rows = Rows(rows.layout, room, [tensor[:room] for tensor in rows.tensors])
-                priorities = None if priorities is None else priorities[:room]
-            ring.add(rows, priorities)
+                ring.add(rows, None if priorities is None else priorities[:room])
+
+        self._use(add, True)
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether `sample(batch_size)` would succeed."""
-        batch_size = whole("batch_size", batch_size)
-        with self._arena.threads, self._arena.processes:
-            ring = self._settled()
-            return ring is not None and ring.draws.available(batch_size, *held(self._counters, self._capacity))
+        count = whole("batch_size", batch_size)
+        return self._use(
+            lambda ring: ring is not None and ring.draws.available(count, *held(self._counters, self._capacity))
+        )
 
     def sample(self, batch_size: int) -> TensorDictBase:
         """Exactly `batch_size` entries, with each row's serial number as `index` and an importance `weight`."""
@@ -150,20 +203,33 @@ class ReplayBuffer:
         return as_arrays(self._sample(batch_size))
 
     def _sample(self, batch_size: int) -> dict[Key, Tensor]:
-        batch_size = whole("batch_size", batch_size)
-        with self._arena.threads, self._arena.processes:
-            ring, (oldest, written) = self._settled(), held(self._counters, self._capacity)
-            if ring is None or not ring.draws.available(batch_size, oldest, written):
-                raise ValueError(f"cannot sample batch_size={batch_size}: {self._obstacle()}")
-            if type(self._arena) is Folder and self._process != os.getpid():  # Each copy draws its own batches.
-                self._counters[COPIES] += 1
-                self._rng, self._process = generator(self._rng.integers(2**62), self._counters[COPIES]), os.getpid()
-            starts, weight = ring.draws.draw(self._rng, batch_size, oldest, written)
+        count = whole("batch_size", batch_size)
+
+        def sample(ring: Ring | None) -> dict[Key, Tensor]:
+            oldest, written = held(self._counters, self._capacity)
+            if ring is None or not ring.draws.available(count, oldest, written):
+                raise ValueError(f"cannot sample batch_size={count}: {self._obstacle()}")
+            if self._process is not _processes.current:
+                self._take_own_draws()
+            starts, weight = ring.draws.draw(self._rng, count, oldest, written)
             leaves = ring.read(oldest, starts, self._rng)
-        if ring.unit is not None and ring.unit._start is not None:
-            weight = weight[:, None].repeat(leaves["index"].shape[1], 1)
-        leaves["weight"] = torch.from_numpy(weight)
-        return leaves
+            if ring.unit is not None and ring.unit._start is not None:
+                weight = weight[:, None].repeat(leaves["index"].shape[1], 1)
+            leaves["weight"] = torch.from_numpy(weight)
+            return leaves
+
+        return self._use(sample)
+
+    def _take_own_draws(self) -> None:
+        """A copy would draw its original's batches. Only a snapshot is meant to, outside of a DataLoader's workers."""
+        if isinstance(self._arena, Folder):
+            self._counters[COPIES] += 1
+            _processes.branch(self._rng, self._counters.item(COPIES))
+        elif (seed := _processes.worker_seed()) is not None:
+            _processes.branch(self._rng, seed)
+        elif self._process is not None and self._process.lineage != _processes.current.lineage:
+            _processes.branch(self._rng, *_processes.current.lineage)
+        self._process = _processes.current
 
     def _obstacle(self) -> str:
         if self._ring is None or not len(self):
@@ -187,9 +253,7 @@ class ReplayBuffer:
         return serials, unit._start_in(serials.shape[1])
 
     def _change(self, change: Callable[[Ring], None]) -> None:
-        with self._arena.threads, self._arena.processes:
-            if (ring := self._settled()) is not None:
-                change(ring)
+        self._use(lambda ring: None if ring is None else change(ring), True)
 
     def _priority_update(self, index: Any, error: Any) -> Callable[[Ring], None]:
         serials, start = self._serials(index)
@@ -210,8 +274,7 @@ class ReplayBuffer:
         if serials.ndim == 2:
             serials = indices.without_padding(serials, start).reshape(-1)
             leaves = {key: leaf.flatten(0, 1) for key, leaf in leaves.items()}
-        with self._arena.threads, self._arena.processes:
-            ring = self._settled()
+        ring = self._use(lambda ring: ring)
         if ring is None or not leaves:
             return lambda ring: None
         return partial(Ring.update, serials=serials, rows=ring.checked_update(leaves, len(serials)))
@@ -226,12 +289,24 @@ class ReplayBuffer:
 
     def __getitem__(self, position: int | slice) -> TensorDictBase:
         """A copy of the rows at these positions, as they were added. Position 0 is the oldest row."""
-        with self._arena.threads, self._arena.processes:
-            ring = self._settled()
+
+        def read(ring: Ring | None) -> tuple[np.ndarray, dict[Key, Tensor]]:
             serials = indices.positions(position, *held(self._counters, self._capacity))
-            leaves = ring.table.read(serials, ring.layout) if ring else {}
+            return serials, ring.table.read(serials, ring.layout) if ring else {}
+
+        serials, leaves = self._use(read)
         rows = pack(deliver(leaves, self._device or CPU), (len(serials),), self._device)
         return rows if isinstance(position, slice) else rows[0]
+
+    def _priorities_at(self, position: slice) -> np.ndarray:
+        """Those of the rows `self[position]`, under Prioritized."""
+
+        def read(ring: Ring | None) -> np.ndarray:
+            assert ring is not None
+            ring.draws.highest(*(span := held(self._counters, self._capacity)))
+            return ring.draws.by_slot()["priorities"][indices.positions(position, *span) % self._capacity]
+
+        return self._use(read)
 
     def close(self) -> None:
         """Releases the storage. The buffer that made memory-mapped files removes them; a copy only lets go."""
@@ -247,24 +322,45 @@ class ReplayBuffer:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
+        """In RAM, a snapshot: pickle and copy read the state later, when another thread may be adding again."""
         if isinstance(self._arena, Folder):
-            return vars(self) | {"_ring": None, "_counters": None, "_remove": None, "_process": 0}
-        return vars(self)
+            return vars(self) | {"_ring": None, "_counters": None, "_remove": None, "_process": None}
+        with self._arena.threads:
+            state = vars(self) | {"_arena": Ram(), "_rng": copy.deepcopy(self._rng), "_counters": self._counters.copy()}
+            if self._ring is not None:
+                state["_ring"], state["_counters"] = self._ring.snapshot(self._settings)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if state["_counters"] is None:
             self._counters = self._arena.array("counters", (COUNTERS,), np.int64)
+        else:  # A snapshot. It draws what its original would, unless it turns out to be in a worker or a fork.
+            self._process = _processes.Process(_processes.current.lineage)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = twin = type(self).__new__(type(self))
+        state = self.__getstate__()
+        ring = state.get("_ring") if isinstance(state, dict) else None
+        if ring is not None:  # The snapshot's rows need no second copy.
+            memo |= {id(ring.table): ring.table, id(ring.table.counters): ring.table.counters}
+        twin.__setstate__(copy.deepcopy(state, memo))
+        return twin
 
     def __repr__(self) -> str:
         unit = f", {self.unit}" if self.unit else ""
         return f"ReplayBuffer({len(self):,} of {self._capacity:,} rows, {self.sampler}{unit})"
 
 
-class Elsewhere:
+class Elsewhere(WatchesNames):
     """The base of a buffer with ReplayBuffer's methods, whose rows are in other processes."""
 
+    sampler: Any
+
     def __len__(self) -> int:
+        raise NotImplementedError
+
+    def _priorities_at(self, position: slice) -> np.ndarray:
         raise NotImplementedError
 
     def _keeper(self) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._checks import function, real, whole
 from .._layout import Key, Layout, as_tensor, pack, under
 from .._models import call
+from .._settings import Setting
 from .._windows import retime
 from ..kernels import links
 from ..steps import FLOAT, require_fields
@@ -55,6 +56,12 @@ class Hindsight(Unit):
         self._strategy, self._ratio = strategy, real("ratio", ratio, 0, 1)
         self._least, self._start = (1, None) if length is None else (whole("length", length), 0)
         self._needs = f"{self._least} consecutive step(s) of one episode"
+
+    compute_reward = Setting(lambda self: self._functions["reward"])
+    compute_terminated = Setting(lambda self: self._functions.get("terminated"))
+    strategy = Setting("_strategy")
+    ratio = Setting("_ratio")
+    length = Setting(lambda self: self._arguments()["length"])
 
     def _admit(self, layout: Layout) -> None:
         if self._start is not None:

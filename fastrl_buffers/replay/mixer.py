@@ -1,6 +1,7 @@
 """Mixer: several buffers sampled as one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,19 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from .._checks import key_list, real, whole
-from .._layout import CPU, Key, as_arrays, pack, under
+from .._layout import CPU, Key, as_arrays, flatten, pack, under
+from .._settings import Setting, WatchesNames, or_none
 from .._windows import of_one_length
+from ..pipe import unchanged
 from ..steps import refuse_keys
 from . import indices
 from .buffer import ReplayBuffer
 from .transfer import deliver
 
+_METHODS = {name: getattr(ReplayBuffer, name) for name in ("sample", "update", "update_priority")}  # Before any patch.
 
-class Mixer:
+
+class Mixer(WatchesNames):
     """Acts as one buffer: adds go to the first, and each sample is shared out by `ratios`.
 
     A sample's int64 `source` says which buffer each entry came from, and they come in that order. The
@@ -36,7 +41,8 @@ class Mixer:
         self._buffers, self._keys = tuple(buffers), None if keys is None else key_list("keys", keys)
         self.ratios, self._owed = ratios, np.zeros(len(buffers))
 
-    buffers = property(lambda self: self._buffers, doc="In the order of `source`.")
+    buffers = Setting("_buffers", shared=True)
+    keys = Setting("_keys", or_none(key_list))
     capacity = property(lambda self: sum(buffer.capacity for buffer in self._buffers), doc="That of all buffers.")
 
     @property
@@ -108,7 +114,8 @@ class Mixer:
         return {key: torch.cat([part[key] for part in parts.values()]) for key in model}
 
     def _part(self, source: int, count: int) -> dict[Key, Tensor]:
-        leaves = self._buffers[source]._sample(count)
+        buffer = self._buffers[source]
+        leaves = buffer._sample(count) if _inherits(buffer, "sample") else flatten(buffer.sample(count))
         if self._keys is not None:
             for wanted in self._keys:
                 if wanted != "source" and not under(leaves, wanted):
@@ -120,30 +127,35 @@ class Mixer:
         leaves["index"] = ~(leaves["index"] * len(self._buffers) + source)  # Negative, so no plain buffer takes it.
         return deliver(leaves, self._buffers[0]._device or CPU)
 
-    def _route(self, index: np.ndarray, prepare: Callable[[ReplayBuffer, np.ndarray, np.ndarray], Any]) -> None:
+    def _route(self, method: str, index: np.ndarray, values: Callable[[np.ndarray], Any]) -> None:
         """Has each buffer check its part of an update, and only then make it."""
         if (index >= 0).any():
             raise IndexError(f"index {index[index >= 0][0]} was never issued by a Mixer; pass its sample's 'index'")
         serials, sources = np.divmod(~index, len(self._buffers))
         owners = sources if index.ndim == 1 else sources.max(1, initial=0)
-        places = [(buffer, np.flatnonzero(owners == i)) for i, buffer in enumerate(self._buffers)]
-        for buffer, change in [(buffer, prepare(buffer, serials[at], at)) for buffer, at in places if len(at)]:
-            buffer._change(change)
+        changes: list[Callable[[], None]] = []
+        for i, buffer in enumerate(self._buffers):
+            if len(at := np.flatnonzero(owners == i)):
+                part = serials[at], values(at)
+                change = buffer._priority_update(*part) if method == "update_priority" else buffer._value_update(*part)
+                if _inherits(buffer, method):
+                    changes.append(partial(buffer._change, change))
+                else:
+                    tensors = [torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in part]
+                    changes.append(partial(getattr(buffer, method), *tensors))
+        for make in changes:
+            make()
 
     def update_priority(self, index: Any, error: Any) -> None:
         """As a buffer's, for the `index` of this Mixer's samples."""
         given = indices.integers(index, 2)
-        errors = indices.errors(error, len(given))
-        self._route(given, lambda buffer, serials, at: buffer._priority_update(serials, errors[at]))
+        self._route("update_priority", given, indices.errors(error, len(given)).__getitem__)
 
     def update(self, index: Any, values: Mapping[Any, Any]) -> None:
         """As a buffer's, for the `index` of this Mixer's samples."""
         given = indices.integers(index, 2)
         leaves = indices.values_for(values, given.shape)
-        self._route(
-            given,
-            lambda buffer, serials, at: buffer._value_update(serials, {key: leaf[at] for key, leaf in leaves.items()}),
-        )
+        self._route("update", given, lambda at: {key: leaf[at] for key, leaf in leaves.items()})
 
     def _get_state(self) -> dict[str, Any]:
         return {"ratios": self._ratios, "owed": self._owed}
@@ -153,6 +165,10 @@ class Mixer:
 
     def __repr__(self) -> str:
         return f"Mixer({list(self._buffers)}, {list(self._ratios)})"
+
+
+def _inherits(buffer: ReplayBuffer, method: str) -> bool:
+    return unchanged(buffer, method, _METHODS[method])
 
 
 def _kind(leaf: Tensor | None) -> str:

@@ -1,6 +1,7 @@
 """optimize_memory: a table whose observations are numbers of frames in a pool."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from .._tables import PackedTable, held, runs
 from ..kernels import frames
 from ..kernels.frames import FREE, SIZE, USED
 from ..steps import is_next, next_key
-from .arena import Arena, Tally
+from .arena import Arena, Files, Tally
+from .journal import JournaledTable
 
 _SMALL = 16  # A leaf of no more bytes than this is cheaper to store twice than to refer to.
 _MOST_FRAMES = 2**31 - 1
@@ -42,12 +44,15 @@ class _Pool:
         """Also follows another process that has grown the files."""
         if size > len(self._frames):
             assert not isinstance(self._arena, Tally)
-            what = f"the {size:,} distinct frames that {self._key!r} is heading for (is frame_axis right?)"
+            what = f"the {size:,} distinct frames that {self._key!r} is heading for"
             if size > _MOST_FRAMES:
-                raise MemoryError(f"{what} are more than {_MOST_FRAMES:,}; pass frame_axis=None, or lower capacity")
-            self._refs = self._arena.grow(f"{self._name}-refs", self._refs[: len(self._frames)], size, what)
-            self._frames = self._arena.grow(f"{self._name}-frames", self._frames, size, what)
-            self._state[SIZE] = size
+                raise MemoryError(
+                    f"{what} are more than {_MOST_FRAMES:,}; check frame_axis, pass frame_axis=None, or lower capacity"
+                )
+            refs = self._arena.grow(f"{self._name}-refs", self._refs[: len(self._frames)], size, what)
+            grown = self._arena.grow(f"{self._name}-frames", self._frames, size, what)
+            self._state[SIZE] = size  # First, so that no process uses frames that the others do not know of.
+            self._refs, self._frames = refs, grown
 
     def follow(self) -> None:
         self._resize(self._state.item(SIZE))
@@ -80,6 +85,11 @@ class _Pool:
         self.follow()
         return self._frames[: self._state.item(USED)]
 
+    def copy_used(self, memo: dict[int, Any]) -> None:
+        used = self.words
+        memo[id(self._frames)] = copied = np.zeros(self._frames.shape, self._frames.dtype)
+        copied[: len(used)] = used
+
     def release(self, numbers: Tensor) -> None:
         frames.release(self._refs, self._state, numbers.numpy().reshape(-1))
 
@@ -101,7 +111,7 @@ class _Pool:
         frames.release(self._refs, self._state, np.arange(used, dtype=np.int32)[::-1].copy())
 
 
-def _twins(layout: Layout) -> list[list[Key]]:
+def twins(layout: Layout) -> list[list[Key]]:
     """The groups of keys that share a pool: each `x` with its `next_x`, and stacks in `obs` that have none."""
     groups = []
     for key, field in layout.fields.items():
@@ -123,12 +133,17 @@ class PooledTable:
         self.layout, self.capacity, self.counters = layout, capacity, counters
         self._groups = [
             (keys, _Pool(arena, f"pool{i}", keys[0], layout.fields[keys[0]], axis, capacity))
-            for i, keys in enumerate(_twins(layout))
+            for i, keys in enumerate(twins(layout))
         ]
         self._pools = {key: pool for keys, pool in self._groups for key in keys}
         numbers = {key: Field(torch.int32, (pool.per_row,)) for key, pool in self._pools.items()}
         inner = Layout(layout.fields | numbers)
-        self.numbered = PackedTable(inner, capacity, counters, arena.array("rows", (capacity, inner.width), np.uint8))
+        self.numbered: PackedTable
+        if isinstance(arena, Files):
+            self.numbered = JournaledTable(inner, capacity, counters, arena)
+        else:
+            data = arena.array("rows", (capacity, inner.width), np.uint8)
+            self.numbered = PackedTable(inner, capacity, counters, data)
         self._parts: dict[tuple[Key, ...], Layout] = {inner.keys: inner}
 
     def _inner(self, keys: tuple[Key, ...]) -> Layout:
@@ -213,7 +228,13 @@ class PooledTable:
             for column, numbers in zip(columns, new[places]):
                 column[:] = numbers
 
+    def copy_used(self, memo: dict[int, Any]) -> None:
+        self.numbered.copy_used(memo)
+        for _, pool in self._groups:
+            pool.copy_used(memo)
+
     def repair(self) -> None:
+        self.numbered.repair()
         numbers = self._numbers(np.arange(*held(self.counters, self.capacity)), self.layout.keys)
         for keys, pool in self._groups:
             pool.follow()

@@ -4,6 +4,7 @@ The rows are always whole (see `_tables`). All else can be worked out from them 
 change raises the flag `UNSETTLED` while it runs, and whoever finds that flag up calls `repair`.
 """
 
+import copy
 import warnings
 from typing import Any, NamedTuple
 
@@ -16,8 +17,9 @@ from .._tables import PackedTable, TensorTable, batches_of, held, runs
 from ..kernels import links
 from ..kernels.memory import OLDEST, WRITTEN
 from ..steps import IDS, MARKS, StepReader, marks_of, refuse_keys
-from .arena import Arena, Tally
-from .pooled import PooledTable
+from .arena import Arena, Files, Tally
+from .journal import JournaledTable
+from .pooled import PooledTable, twins
 from .samplers import Prioritized, Uniform
 from .units import Unit
 
@@ -38,6 +40,8 @@ def _new_table(layout: Layout, settings: Settings, counters: np.ndarray, arena: 
     capacity = settings.capacity
     if settings.optimize_memory:
         return PooledTable(layout, capacity, counters, arena, settings.frame_axis)
+    if isinstance(arena, Files):
+        return JournaledTable(layout, capacity, counters, arena)
     if layout.device == CPU:
         return PackedTable(layout, capacity, counters, arena.array("rows", (capacity, layout.width), np.uint8))
     try:
@@ -61,7 +65,8 @@ class Ring:
         full = Layout(given.fields | {name: MARKS.fields[name] for name in self._missing}, settings.storage_device)
         self.layout = full.select(given.keys)
         self.table: PackedTable | TensorTable | PooledTable = _new_table(full, settings, counters, arena)
-        self._rows_alone = not (self.unit or settings.optimize_memory)  # Nothing else changes with an append.
+        # Whether nothing else has to change with an append, even one that is stopped after it has dropped old rows.
+        self._rows_alone = not (self.unit or settings.optimize_memory) and isinstance(settings.sampler, Uniform)
         linked = self.capacity if self.unit else 0
         self.links, self.counts = (
             arena.array("links", (linked,), links.LINK),
@@ -94,7 +99,12 @@ class Ring:
         if settings.unit:
             settings.unit._admit(given)
         what = f"capacity={settings.capacity:,} rows of {given.width:,} bytes"
-        arena.require(tally.nbytes, what)
+        remedy = "lower capacity, store smaller dtypes"
+        if settings.optimize_memory:
+            what += ", with room for one new frame a row,"
+        elif twins(given):
+            remedy += ", use optimize_memory"
+        arena.require(tally.nbytes, what, remedy)
         try:
             ring = cls(given, settings, counters, arena)
         except MemoryError as error:
@@ -207,15 +217,30 @@ class Ring:
 
     def repair(self) -> None:
         """The only work in proportion to the rows held. It follows a clear, an interrupt or a killed writer."""
+        self.table.repair()
+        self._repair_draws()
+
+    def _repair_draws(self) -> None:
         oldest, written = held(self._counters, self.capacity)
-        if isinstance(self.table, PooledTable):
-            self.table.repair()
         if self.unit is not None:
             self._heads[:] = 0
             for start, stop in batches_of(oldest, written):
                 self._link(self._marks(np.arange(start, stop)), start, oldest, again=True)
         self.draws.repair(oldest, written)
         self._counters[UNSETTLED] = 0
+
+    def snapshot(self, settings: Settings) -> tuple["Ring", np.ndarray]:
+        """A copy with rows of its own, and its counters. It shares the sampler and the unit."""
+        memo: dict[int, Any] = {id(settings.sampler): settings.sampler, id(self.unit): self.unit}
+        self.table.copy_used(memo)
+        return copy.deepcopy((self, self._counters), memo)
+
+    def stand_in(self, settings: Settings) -> "Ring":
+        """A ring to read from while a change to this one is halfway. It shares the rows, which are always whole."""
+        shared = settings.sampler, self.unit, self.table
+        ring = copy.deepcopy(self, {id(part): part for part in shared})
+        ring._repair_draws()
+        return ring
 
     def _marks(self, serials: np.ndarray) -> np.ndarray:
         order = self.table.layout.select(MARKS.keys)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .._checks import flag, real
+from .._settings import Setting, WatchesNames
 from .._tables import batches_of
 from ..kernels import sumtree
 from .arena import Arena, Tally
@@ -67,13 +68,13 @@ def _distinct(rng: np.random.Generator, total: int, count: int) -> np.ndarray:
     return (rng.choice(total, count, replace=False) + 0.5) / total
 
 
-class Uniform:
+class Uniform(WatchesNames):
     """Every row is equally likely. Without `replacement`, the rows of one batch are distinct."""
 
     def __init__(self, replacement: bool = True) -> None:
         self._replacement = flag("replacement", replacement)
 
-    replacement = property(lambda self: self._replacement, doc="Whether a batch may hold a row twice.")
+    replacement = Setting("_replacement", shared=True)
 
     def __repr__(self) -> str:
         return f"Uniform(replacement={self._replacement})"
@@ -91,7 +92,7 @@ class Uniform:
         return Draws(self._replacement) if counts is None else _TreeDraws(self, capacity, arena, counts)
 
 
-class Prioritized:
+class Prioritized(WatchesNames):
     """Draws rows in proportion to (|error| + eps)**alpha (Schaul et al., 2016).
 
     A new row gets the highest priority seen so far, at first 1. A sample's `weight` is (N * P)**-beta,
@@ -107,9 +108,9 @@ class Prioritized:
         self._alpha, self._eps, self._normalize = real("alpha", alpha), real("eps", eps), normalize
         self.beta = beta
 
-    alpha = property(lambda self: self._alpha, doc="How much errors matter: 0 is uniform.")
-    eps = property(lambda self: self._eps, doc="What is added to each |error|.")
-    normalize = property(lambda self: self._normalize, doc="Whose largest weight is 1.")
+    alpha = Setting("_alpha", shared=True)
+    eps = Setting("_eps", shared=True)
+    normalize = Setting("_normalize", shared=True)
 
     @property
     def beta(self) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._checks import flag, whole
 from .._layout import Key, Layout
+from .._settings import Setting, WatchesNames
 from .._windows import read_windows
 from ..kernels import links
 from ..steps import refuse_keys
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from .ring import Ring
 
 
-class Unit:
+class Unit(WatchesNames):
     _cross = False  # Whether links lead from an episode's end into the next episode.
     _start: int | None = 0  # The place of the start in a sample's time dimension, if it has one.
     _least = 1  # The fewest rows in which a start can be eligible.
@@ -91,6 +92,13 @@ class Sequences(Unit):
         self._needs += f", from a multiple of stride={stride}" if stride > 1 else ""
         self._needs += "" if pad else " (or pad=True)"
 
+    length = Setting("_length")
+    burn_in = Setting("_burn_in")
+    stride = Setting(lambda self: self._rule[1])
+    cross_episodes = Setting(lambda self: self._arguments()["cross_episodes"])
+    pad = Setting(lambda self: self._rule[2])
+    prioritize_ends = Setting(lambda self: self._rule[3])
+
     def _start_in(self, time: int) -> int:
         if self._burn_in and time != self._length and time < self._burn_in + self._length:
             raise ValueError(
@@ -124,6 +132,8 @@ class Episodes(Unit):
     def __init__(self, min_length: int = 1) -> None:
         self._least = whole("min_length", min_length)
         self._needs = f"a whole episode, from step 0 to a flag, of at least {self._least} step(s)"
+
+    min_length = Setting("_least")
 
     def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
         return links.mark_episodes(ring.links, ring.counts, oldest, first, stop, self._least)

@@ -11,9 +11,14 @@ from torch.distributions import Distribution
 from .._checks import function, generator, real, whole
 from .._layout import flatten, pack
 from .._models import Learner, is_module
+from .._settings import Setting
 from .demos import Demos
 from .descent import descend
 from .inputs import choices, spaces_of, width
+
+
+def _check_lr(name: str, lr: Any) -> float | torch.optim.Optimizer:
+    return lr if isinstance(lr, torch.optim.Optimizer) else real(name, lr)
 
 
 class Cloning(Learner):
@@ -45,12 +50,18 @@ class Cloning(Learner):
         module = getattr(function("policy", policy), "__self__", policy)
         if not isinstance(module, nn.Module) or not (parameters := [*module.parameters()]):
             raise TypeError("policy must be an nn.Module with parameters, or a method of one")
-        self._lr = lr if isinstance(lr, torch.optim.Optimizer) else real("lr", lr)
+        self._lr, self._seed = _check_lr("lr", lr), seed
         self.strength, self._steps = real("strength", strength), whole("steps", steps, 0)
         self._policy, self._batch_size, self._rng = policy, whole("batch_size", batch_size), generator(seed, 11)
         self._observations, self._actions = spaces_of(env)
         self._demos = Demos(demos, self._observations.leaves, self._actions.leaves)
         self.optimiser = torch.optim.Adam(parameters)
+
+    policy = Setting("_policy")
+    lr = Setting("_lr", _check_lr)
+    steps = Setting("_steps", lambda name, steps: whole(name, steps, 0))
+    batch_size = Setting("_batch_size", whole)
+    seed = Setting("_seed")
 
     def _policy_lr(self) -> float:
         return self._lr if isinstance(self._lr, float) else float(self._lr.param_groups[0]["lr"])

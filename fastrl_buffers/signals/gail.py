@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from .._checks import flag, real
+from .._settings import Setting
 from .demos import Demos
 from .learned import LearnedSignal
 from .networks import mlp
@@ -57,6 +58,10 @@ class GAIL(LearnedSignal):
             self.networks["body"] = mlp(features, hidden, 2 * _CODE if vail else 1)
             if vail:
                 self.networks["head"] = nn.Linear(_CODE, 1)
+
+    use_actions = Setting("_with_actions")
+    vail = Setting("_vail")
+    gradient_penalty = Setting("_penalty", real)
 
     def _prepared(self, groups: list[list[Tensor]], learn: bool = False) -> list[Tensor]:
         return self._encode.prepare(groups[0], learn) + [self._actions.flat(action) for action in groups[1:]]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._checks import generator, real, usable_device, whole
 from .._layout import CPU
+from .._settings import Setting
 from .descent import descend
 from .inputs import spaces_of
 from .networks import Encoder, _Pixels, _Standardise  # noqa: F401  Pickled signals name them here.
@@ -26,7 +27,15 @@ class LearnedSignal(RewardSignal):
         super().__init__(**settings)
         self._observations, self._actions = spaces_of(env)
         self._rng, self._device = generator(seed, 10), usable_device(device) or CPU
-        self.networks, self.updates = nn.ModuleDict(), 0
+        self.networks, self.updates, self._seed = nn.ModuleDict(), 0, seed
+
+    def _set_lr(self, lr: float) -> None:
+        self.optimiser.param_groups[0]["lr"] = real("lr", lr)
+
+    lr = Setting(lambda self: self.optimiser.param_groups[0]["lr"], assign=_set_lr)
+    hidden = Setting("_hidden")
+    seed = Setting("_seed")
+    device = Setting("_device")
 
     @contextmanager
     def _building(self, encoder: nn.Module | None, hidden: int, lr: float) -> Iterator[int]:
@@ -34,6 +43,7 @@ class LearnedSignal(RewardSignal):
         if not isinstance(encoder, nn.Module | None):
             raise TypeError(f"encoder must be an nn.Module, not {type(encoder).__name__}")
         hidden, lr = whole("hidden", hidden), real("lr", lr)
+        self._hidden = hidden
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(self._rng.integers(2**62)))
             self._encode = self.networks["encoder"] = Encoder(self._observations, encoder, hidden)

@@ -11,8 +11,9 @@ from .. import timers
 from .._checks import flag, real
 from .._layout import Key, as_tensor, flatten, pack
 from .._models import Learner, call
+from .._settings import Setting
 from ..pipe import State
-from ..stages.signals import ENV_REWARD, SignalSource
+from ..stages.signals import ENV_REWARD, SignalSource, bootstraps, gammas, like
 
 
 class RewardSignal(Learner):
@@ -22,7 +23,7 @@ class RewardSignal(Learner):
             def reward(self, steps):
                 return steps["obs"][:, 2].cos()
 
-    Its reward is multiplied by `strength`, which may be set at any time, and discounted by `gamma`. With
+    Its reward is multiplied by `strength` and discounted by `gamma`, and both may be set at any time. With
     `bootstrap_terminal`, a terminal row still bootstraps, so that the signal does not pay for staying alive.
     The three default to the class's own: 1, 0.99 and False. Attributes that have a `state_dict`,
     such as modules and optimisers, are in checkpoints.
@@ -63,10 +64,12 @@ class RewardSignals(SignalSource):
     """Makes `reward` `[K]`: each of the named `signals`' own, times its strength. With one, it stays a scalar.
 
     The env's reward is kept as `env_reward`. Items are steps, or replayed batches of rows or sequences, which are
-    scored afresh. A StepMerger or AdvantageBuffer downstream takes each signal's gamma and bootstrap_terminal.
+    scored afresh. A StepMerger or AdvantageBuffer downstream follows the signals' `gamma` and
+    `bootstrap_terminal`, which this stage has as tuples, in the form that `first_last` takes.
     """
 
     _fb_shown, _fb_fixed = ("names",), ("names", "gamma", "bootstrap_terminal")
+    _built: Mapping[str, Any] = {}  # Older pickles lack it.
 
     def __init__(self, source: Iterable[Any], signals: Mapping[str, RewardSignal]) -> None:
         super().__init__(source)
@@ -76,6 +79,7 @@ class RewardSignals(SignalSource):
             if not isinstance(name, str) or not isinstance(signal, RewardSignal):
                 raise TypeError(f"signals needs a name and a RewardSignal instance, not {name!r} and {signal!r}")
         self.signals = dict(signals)
+        self._built = {name: self._each(name) for name in ("gamma", "bootstrap_terminal")}
         self._held: Any = None  # An item stays here until it is scored, in case that raises.
 
     names = property(lambda self: tuple(self.signals), doc="In the order of the rewards.")
@@ -84,8 +88,22 @@ class RewardSignals(SignalSource):
         values = tuple(getattr(signal, name) for signal in self.signals.values())
         return values if values[1:] else values[0]
 
-    gamma = property(lambda self: self._each("gamma"), doc="Each signal's, as `first_last` takes it.")
-    bootstrap_terminal = property(lambda self: self._each("bootstrap_terminal"), doc="The same.")
+    def _set_each(self, name: str, value: Any) -> None:
+        values = value if isinstance(like(self.names, value), tuple) else [value] * len(self.signals)
+        for signal, own in zip(self.signals.values(), values):
+            setattr(signal, name, own)
+
+    gamma = Setting(
+        lambda self: self._each("gamma"), assign=lambda self, value: self._set_each("gamma", gammas(value)), shared=True
+    )
+    bootstrap_terminal = Setting(
+        lambda self: self._each("bootstrap_terminal"),
+        assign=lambda self, value: self._set_each("bootstrap_terminal", bootstraps(value)),
+        shared=True,
+    )
+
+    def _fb_changed(self) -> set[str]:
+        return {name for name, built in self._built.items() if built != self._each(name)}
 
     def next(self) -> TensorDictBase:
         if self._held is None:

@@ -1,5 +1,6 @@
 """Generalised advantage estimation on a step stream."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,13 +12,30 @@ from torch import Tensor
 from .._checks import flag, function, real, whole
 from .._layout import Key, Rows, as_array, key_of, pack, path
 from .._models import call, is_module
+from .._settings import Setting, or_none
 from .._windows import StepLog
 from ..kernels import lanes
 from ..kernels.returns import linked_gae
 from ..pipe import State
 from ..steps import OrderedPipe, StepReader, is_next
 from .merger import StepMerger
-from .signals import Flags, Gamma, bootstraps, followed, gammas, signals_before, spread, warn_if_out_of_sight
+from .signals import (
+    ENV_REWARD,
+    Flags,
+    Gamma,
+    SignalSource,
+    bootstraps,
+    followed,
+    gammas,
+    in_force,
+    like,
+    signals_before,
+    spread,
+    warn_if_out_of_sight,
+)
+
+_DEFAULTS = {"gamma": 0.99, "bootstrap_terminal": False}
+_CANCELS = "normalize=True would cancel the signals' strengths; give it to their combine instead"
 
 
 class AdvantageBuffer(OrderedPipe):
@@ -31,11 +49,13 @@ class AdvantageBuffer(OrderedPipe):
     `critic` is a callable of `obs`, or a TensorDictModule that writes `value`, and sees at most
     `critic_batch_size` rows a call. `normalize` standardises `advantage`, and leaves `value_target` alone.
     With `bootstrap_terminal`, a terminated row keeps its discount. With `[K]` rewards, the critic and the results
-    are `[K]` too, and `gamma` and `bootstrap_terminal` may be given per signal. After RewardSignals, they are its.
+    are `[K]` too, and `gamma` and `bootstrap_terminal` may be given per signal. Both default to those of the
+    RewardSignals upstream.
     """
 
     _fb_shown = ("_size", "_gamma", "_lam")
     _fb_fixed = (*_fb_shown, "_normalize", "_bootstrap_terminal")
+    _signals: SignalSource | None = None  # Those upstream, whose settings it follows.
 
     def __init__(
         self,
@@ -51,7 +71,7 @@ class AdvantageBuffer(OrderedPipe):
     ) -> None:
         super().__init__(source)
         self.critic = function("critic", critic)
-        self._size, self._normalize = whole("size", size), flag("normalize", normalize)
+        self._size = whole("size", size)
         self._gamma = None if gamma is None else gammas(gamma)
         self._bootstrap_terminal = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
         self._lam = real("lam", lam, 0, 1)
@@ -60,15 +80,47 @@ class AdvantageBuffer(OrderedPipe):
         if merger is not None and merger.n % merger.stride:
             raise _stride_error(merger.stride, merger.n)
         followed(merger, gamma=self._gamma, bootstrap_terminal=self._bootstrap_terminal)
-        if (signals := signals_before(self)) is not None:
-            own = {"gamma": self._gamma, "bootstrap_terminal": self._bootstrap_terminal}
-            self._gamma, self._bootstrap_terminal = followed(signals, **own)
-            if normalize and isinstance(signals.gamma, tuple):
-                raise ValueError("normalize=True would cancel the signals' strengths; give it to their combine instead")
+        self._signals = signals_before(self)
+        own = {"gamma": self._gamma, "bootstrap_terminal": self._bootstrap_terminal}
+        self._gamma, self._bootstrap_terminal = followed(self._signals, **own)
+        self._set_normalize(normalize)
         self._reader = StepReader(
             "AdvantageBuffer", needs=("obs", "next_obs", "reward"), writes=("advantage", "value_target")
         )
         self._log: StepLog | None = None
+
+    def _set_normalize(self, normalize: bool) -> None:
+        if flag("normalize", normalize) and self._signals is not None and isinstance(self._signals.gamma, tuple):
+            raise ValueError(_CANCELS)
+        self._normalize = bool(normalize)
+
+    def _discounting(self, name: str) -> Any:
+        """`gamma` or `bootstrap_terminal`, as the next rollout gets it."""
+        return self._own(name) if self._merger is None else getattr(self._merger, name)
+
+    def _own(self, name: str) -> Any:
+        value = in_force(self, name, getattr(self, f"_{name}"))
+        return _DEFAULTS[name] if value is None else value
+
+    def _set_discounting(self, name: str, value: Any, check: Callable[[Any], Any]) -> None:
+        if value is None and getattr(self, f"_{name}") is None:
+            return
+        if self._merger is not None:
+            raise ValueError("merged rows bring their own discount; assign it to the StepMerger")
+        setattr(self, f"_{name}", like(self._discounting("gamma"), check(value)))
+
+    size = Setting("_size", whole)
+    gamma = Setting(
+        lambda self: self._discounting("gamma"),
+        assign=lambda self, value: self._set_discounting("gamma", value, gammas),
+    )
+    lam = Setting("_lam", lambda name, lam: real(name, lam, 0, 1))
+    normalize = Setting("_normalize", assign=_set_normalize)
+    critic_batch_size = Setting("_chunk", or_none(whole))
+    bootstrap_terminal = Setting(
+        lambda self: self._discounting("bootstrap_terminal"),
+        assign=lambda self, value: self._set_discounting("bootstrap_terminal", value, bootstraps),
+    )
 
     def next(self) -> TensorDictBase:
         while self._log is None or self._log.count < self._size:
@@ -105,6 +157,8 @@ class AdvantageBuffer(OrderedPipe):
         advantage = linked_gae(reward, value, next_value, discount, self._lam**span, successor)
         target = advantage + value
         if self._normalize:
+            if log.signals and ENV_REWARD in leaves:
+                warnings.warn(_CANCELS, stacklevel=2)
             advantage = (advantage - advantage.mean(0)) / (advantage.std(0, ddof=min(1, log.count - 1)) + 1e-8)
         for name, column in (("value", value), ("advantage", advantage), ("value_target", target)):
             leaves[name] = torch.from_numpy(column.astype(np.float32).reshape(-1, *log.signals))
@@ -116,9 +170,7 @@ class AdvantageBuffer(OrderedPipe):
         self, leaves: dict[Key, Tensor], marks: np.ndarray, signals: tuple[int, ...]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's span, and its discounts `[rows, K]`."""
-        gamma, endless = spread(
-            0.99 if self._gamma is None else self._gamma, self._bootstrap_terminal or False, signals
-        )
+        gamma, endless = spread(self._own("gamma"), self._own("bootstrap_terminal"), signals)
         terminated = marks["terminated"][:, None]
         if "span" not in leaves:
             return np.ones(len(marks), np.int64), np.where(terminated & ~endless, 0.0, gamma)
@@ -128,25 +180,33 @@ class AdvantageBuffer(OrderedPipe):
         if given.shape[1:] not in ((), signals):
             raise ValueError(f"'discount' has shape {list(given.shape)}, but needs one a row, or one for each reward")
         discount = given.reshape(len(span), -1) * np.ones(len(gamma))
-        if self._gamma is not None:
-            wrong = (discount != 0) & ~np.isclose(discount, gamma ** span[:, None], rtol=1e-5, atol=1e-30)
-            if wrong.any():
-                raise ValueError(
-                    f"gamma={self._gamma} disagrees with merged rows whose 'discount' is {discount[wrong][0]:g} "
-                    f"over {span[wrong.any(1)][0]} steps; leave gamma out"
-                )
-        if (
-            self._bootstrap_terminal is not None
-            and self._merger is None
-            and (terminated & ((discount != 0) != endless)).any()
-        ):
-            raise ValueError(
-                f"bootstrap_terminal={self._bootstrap_terminal} disagrees with the 'discount' of merged rows that are "
-                "terminated; give it to their StepMerger, and leave it out here"
-            )
+        self._check_discounts(marks, span, discount, gamma, endless)
         if self._merger is None:
             _check_stride(marks, span)
         return span, discount
+
+    def _check_discounts(
+        self, marks: np.ndarray, span: np.ndarray, discount: np.ndarray, gamma: np.ndarray, endless: np.ndarray
+    ) -> None:
+        """Merged rows must agree with the settings given here, unless they follow one that was assigned upstream."""
+        faults = {}
+        wrong = (discount != 0) & ~np.isclose(discount, gamma ** span[:, None], rtol=1e-5, atol=1e-30)
+        if self._gamma is not None and wrong.any():
+            faults["gamma"] = (
+                f"gamma={self._gamma} disagrees with merged rows whose 'discount' is {discount[wrong][0]:g} "
+                f"over {span[wrong.any(1)][0]} steps; leave gamma out"
+            )
+        wrong = marks["terminated"][:, None] & ((discount != 0) != endless)
+        if self._bootstrap_terminal is not None and self._merger is None and wrong.any():
+            faults["bootstrap_terminal"] = (
+                f"bootstrap_terminal={self._bootstrap_terminal} disagrees with the 'discount' of merged rows that are "
+                "terminated; give it to their StepMerger, and leave it out here"
+            )
+        for name, message in faults.items():
+            if name in self._fb_assigned:
+                warnings.warn(f"the rows' own discount is used, since {message}", stacklevel=2)
+            elif not any(stage is not None and name in stage._fb_changed() for stage in (self._merger, self._signals)):
+                raise ValueError(message)
 
     def _values(self, leaves: dict[Key, Tensor], count: int, signals: tuple[int, ...]) -> np.ndarray:
         """The critic's values `[rows, K]`. It is given copies, so that it cannot change the rollout."""

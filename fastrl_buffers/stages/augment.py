@@ -8,10 +8,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from .. import _processes
 from .._checks import generator, key_list, whole
 from .._layout import Key, as_tensor, flatten, under
+from .._settings import Setting
 from ..kernels.shift import gathered_shift, shift
-from ..pipe import Pipe, State
+from ..pipe import LoaderWorker, Pipe, State
 
 
 class RandomShift(Pipe):
@@ -38,7 +40,15 @@ class RandomShift(Pipe):
         if layout not in ("CHW", "HWC"):
             raise ValueError(f"layout must be 'CHW' or 'HWC', not {layout!r}")
         self._keys, self._layout, self._pad = key_list("keys", keys), layout, whole("pad", pad, 0, 1_000_000)
-        self._rng = generator(seed, 5)
+        self._rng, self._seed = generator(seed, 5), seed
+
+    keys = Setting("_keys", key_list)
+    layout = Setting("_layout")
+    pad = Setting("_pad", lambda name, pad: whole(name, pad, 0, 1_000_000))
+    seed = Setting("_seed")
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        _processes.branch(self._rng, worker.seed)
 
     def next(self) -> TensorDictBase:
         item = next(self.source)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._checks import key_list
 from .._layout import Key, as_tensor, pack, under, unpack
+from .._settings import Setting
 from ..pipe import State
 from ..steps import IDS, OrderedPipe, StepReader
 
@@ -25,6 +26,7 @@ class NanGuard(OrderedPipe):
 
     _fb_shown = ("_on_error", "dropped")
     _fb_fixed = ("_on_error",)
+    _looked_for: list[Key] | None = None  # The `ignore` whose keys have been looked for in an item.
 
     def __init__(self, source: Iterable[Any], on_error: str = "raise", *, ignore: Iterable[Key] | None = None) -> None:
         super().__init__(source)
@@ -35,9 +37,16 @@ class NanGuard(OrderedPipe):
         self._warned: set[Key] = set()
         self.dropped = 0
 
+    on_error = Setting("_on_error")
+    ignore = Setting("_ignore", lambda name, keys: key_list(name, keys) if keys else [])
+
     def next(self) -> TensorDictBase:
         while True:
             item, leaves, count = self._pull()
+            if self._looked_for is not self._ignore:
+                self._looked_for = self._ignore
+                if unknown := [top for top in self._ignore if not under(leaves, top)]:
+                    warnings.warn(f"NanGuard's ignore names {unknown}, but the keys are {list(leaves)}", stacklevel=2)
             for top in self._ignore:
                 for key in under(leaves, top):
                     del leaves[key]

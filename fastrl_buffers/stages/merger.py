@@ -10,10 +10,23 @@ from tensordict import TensorDictBase
 from .._checks import function, whole
 from .._layout import Arrays, Layout, as_tensor, flatten, pack, unpack
 from .._models import call
+from .._settings import Setting
 from .._windows import StepLog, read_windows, real_steps
 from ..kernels.returns import n_step
 from ..steps import IDS, MERGED, StepReader, refuse_keys, require_fields
-from .signals import Flags, Gamma, bootstraps, followed, gammas, signals_before, spread, warn_if_out_of_sight
+from .signals import (
+    Flags,
+    Gamma,
+    SignalSource,
+    bootstraps,
+    followed,
+    gammas,
+    in_force,
+    like,
+    signals_before,
+    spread,
+    warn_if_out_of_sight,
+)
 from .windows import MAX_WINDOW, Windows, from_last
 
 
@@ -55,6 +68,12 @@ def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flag
     return pack(rows, span.shape, window.device)
 
 
+def _check_n(n: int) -> int:
+    if whole("n", n) > MAX_WINDOW:
+        raise ValueError(f"n must be at most {MAX_WINDOW:,}, not {n}; for whole episodes, pass their longest length")
+    return whole("n", n)
+
+
 class StepMerger(Windows):
     """Turns each window of up to `n` steps into one row, by default an n-step transition.
 
@@ -66,7 +85,9 @@ class StepMerger(Windows):
     """
 
     _fb_shown = ("n", "gamma", "stride")
-    _fb_fixed = (*_fb_shown, "bootstrap_terminal")
+    _fb_fixed = ("_n", "_gamma", "_stride", "_bootstrap_terminal")
+    _spread_for: tuple[Any, ...] = ()  # The settings and reward shape that `_spread` was worked out for.
+    _signals: SignalSource | None = None  # Those upstream, whose settings it follows.
 
     def __init__(
         self,
@@ -85,32 +106,46 @@ class StepMerger(Windows):
             unmerged="use one StepMerger (was a notebook cell run twice?)",
         )
         super().__init__(source, whole("n", n), whole("stride", stride), reader)
-        if self._n > MAX_WINDOW:
-            raise ValueError(
-                f"n must be at most {MAX_WINDOW:,}, not {n}; for whole episodes, pass their longest length"
-            )
+        _check_n(n)
         given = None if gamma is None else gammas(gamma)
         endless = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
-        gamma, endless = followed(signals_before(self), gamma=given, bootstrap_terminal=endless)
+        gamma, endless = followed(signals := signals_before(self), gamma=given, bootstrap_terminal=endless)
         self._gamma, self._bootstrap = gammas(0.99 if gamma is None else gamma), bootstraps(endless or False)
-        self._merge, self._by_default = function("merge", merge), gamma is None
-        self._spread: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
+        self._merge, self._by_default, self._signals = function("merge", merge), gamma is None, signals
 
-    n = property(lambda self: self._n, doc="The most steps in a window.")
-    gamma = property(lambda self: self._gamma, doc="The discount per step.")
-    stride = property(lambda self: self._stride, doc="The steps from the start of one window to the next.")
-    bootstrap_terminal = property(lambda self: self._bootstrap, doc="Whether a terminated row keeps its discount.")
+    @property
+    def _bootstrap_terminal(self) -> Flags:
+        return self._bootstrap
+
+    def _set_n(self, n: int) -> None:
+        self._n = _check_n(n)
+        self._cut_again()
+
+    def _set_gamma(self, gamma: Gamma) -> None:
+        self._gamma, self._by_default = like(self.gamma, gammas(gamma)), False
+
+    def _set_bootstrap(self, endless: Flags) -> None:
+        self._bootstrap = like(self.gamma, bootstraps(endless))
+
+    n = Setting("_n", assign=_set_n, shared=True)
+    gamma = Setting(lambda self: in_force(self, "gamma", self._gamma), assign=_set_gamma, shared=True)
+    bootstrap_terminal = Setting(
+        lambda self: in_force(self, "bootstrap_terminal", self._bootstrap), assign=_set_bootstrap, shared=True
+    )
+    merge = Setting("_merge", function)
+    stride = Setting("_stride", shared=True)
 
     def _needs_ages(self) -> bool:
         return self._stride > 1  # Otherwise a window starts at every row.
 
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase:
         signals = log.signals
-        if signals not in self._spread:
+        settings = (self._gamma, self._bootstrap) if self._signals is None else (self.gamma, self.bootstrap_terminal)
+        if self._spread_for != (*settings, signals):
             if self._by_default:
                 warn_if_out_of_sight("StepMerger", log.layout)
-            self._spread[signals] = spread(self._gamma, self._bootstrap, signals)
-        gamma, endless = self._spread[signals]
+            self._spread, self._spread_for = spread(settings[0], settings[1], signals), (*settings, signals)
+        gamma, endless = self._spread
         reward, discount = n_step(log.marks, log.rewards, rows, span, gamma, endless)
         if signals:
             reward, discount = reward.reshape(-1, *signals), discount.reshape(-1, *signals)
@@ -119,7 +154,7 @@ class StepMerger(Windows):
 
         device = log.layout.target
         windows = pack(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
-        result = call("merge", self._merge, windows, self._gamma)
+        result = call("merge", self._merge, windows, settings[0])
         try:
             leaves, count = unpack(result)
             leaves = {key: as_tensor(key, leaf).contiguous() for key, leaf in leaves.items()}

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
+from .. import _processes
 from .._checks import generator, whole
 from .._layout import Key, Layout, Rows, pack, unpack
+from .._settings import Setting
 from .._tables import new_table
 from .._windows import read_windows, real_steps
 from ..kernels.lanes import cut_sequences
-from ..pipe import State
+from ..pipe import LoaderWorker, State
 from ..steps import OrderedPipe, StepReader, marks_of
 
 
@@ -40,6 +42,16 @@ class _Item:
         return pack(read_windows(self._table, rows, real_steps(span, rows.shape[1]), self._part), rows.shape, device)
 
 
+def _rows_only(item: Any) -> Any:
+    if isinstance(item, TensorDictBase) and item.ndim == 2 and "mask" in item:
+        raise ValueError(
+            f"Minibatcher takes items with one batch dimension, but got the sequences {list(item.shape)}. For batches "
+            "of unrolls, drop it and give the Unroller a batch_size. For epochs over sequences, drop the Unroller "
+            "and give the Minibatcher a sequence_length"
+        )
+    return item
+
+
 class Minibatcher(OrderedPipe):
     """Gives every row of each item once per epoch, shuffled. An epoch's last batch may be short.
 
@@ -61,7 +73,7 @@ class Minibatcher(OrderedPipe):
         super().__init__(source)
         self._batch_size, self._epochs = whole("batch_size", batch_size), whole("epochs", epochs)
         self._sequence_length = None if sequence_length is None else whole("sequence_length", sequence_length)
-        self._rng = generator(seed, 1)
+        self._rng, self._seed = generator(seed, 1), seed
         self._reader = StepReader(
             "Minibatcher with sequence_length",
             needs=("reward",),
@@ -71,6 +83,15 @@ class Minibatcher(OrderedPipe):
         self._item: _Item | None = None
         self._order = np.empty(0, np.int64)  # The entries that this epoch has still to give.
         self._epochs_left = 0
+
+    batch_size = Setting("_batch_size", whole)
+    epochs = Setting("_epochs", whole)
+    sequence_length = Setting("_sequence_length")
+    seed = Setting("_seed")
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        """Workers shuffle alike, so that they can share out the batches of one item."""
+        _processes.branch(self._rng, worker.epoch_seed)
 
     def next(self) -> TensorDictBase:
         if not len(self._order):
@@ -88,7 +109,7 @@ class Minibatcher(OrderedPipe):
             return _Item(self._reader.pull(self.source)[1], self._sequence_length, self._reader.supplied)
         count = 0
         while not count:
-            leaves, count = unpack(next(self.source))
+            leaves, count = unpack(_rows_only(next(self.source)))
         return _Item(Layout.of(leaves).check(leaves, count), None, ())
 
     def get_state(self) -> State:

@@ -11,6 +11,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from .._checks import whole
+from .._settings import Setting
 from ..pipe import Pipe, State
 
 
@@ -68,6 +69,8 @@ class Prefetch(Pipe):
         self._ready_items: deque[Any] = deque()
         self._puller: _Puller | None = None
         self._finalizer: weakref.finalize | None = None
+
+    depth = Setting("_depth")
 
     def _stop(self) -> None:
         if self._puller is not None:

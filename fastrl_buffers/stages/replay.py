@@ -11,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from .._checks import function, real, whole
 from .._layout import as_tensor, unpack
 from .._models import call
+from .._settings import Setting
 from ..pipe import Pipe, State, pull, unchanged
 from ..replay.buffer import ReplayBuffer
 
@@ -38,6 +39,12 @@ def _checked(buffer: Buffer) -> Buffer:
     return buffer
 
 
+def check_warmup(warmup: int, buffer: Buffer) -> int:
+    if whole("warmup", warmup, 0) > buffer.capacity:
+        raise ValueError(f"warmup={warmup} is never reached with a capacity of {buffer.capacity}; lower it")
+    return whole("warmup", warmup, 0)
+
+
 class ExperienceReplay(Pipe):
     """Adds each item to `buffer`, and yields one sample of `batch_size` per `steps_per_batch` rows added.
 
@@ -60,19 +67,32 @@ class ExperienceReplay(Pipe):
     ) -> None:
         super().__init__(source)
         self.buffer = _checked(buffer)
-        self._batch_size, self._warmup = whole("batch_size", batch_size), whole("warmup", warmup, 0)
-        if self._warmup > buffer.capacity:
-            raise ValueError(f"warmup={warmup} is never reached with a capacity of {buffer.capacity}; lower it")
-        if isinstance(buffer, ReplayBuffer) and buffer.sampler._rows_needed(self._batch_size) > buffer.capacity:
+        self._credit, self._pay = 0, 1
+        self._set_batch_size(batch_size)
+        self._set_warmup(warmup)
+        self._set_steps_per_batch(steps_per_batch)
+        self._patience: float = max(buffer.capacity, 10_000)  # The rows that may come before the first batch is earned.
+
+    def _set_batch_size(self, batch_size: int) -> None:
+        batch_size, buffer = whole("batch_size", batch_size), self.buffer
+        if isinstance(buffer, ReplayBuffer) and buffer.sampler._rows_needed(batch_size) > buffer.capacity:
             raise ValueError(
                 f"batch_size={batch_size} distinct rows never fit a capacity of {buffer.capacity}; lower it"
             )
-        # Whole numbers, so that a ratio such as 0.1 or 1/3 never drifts.
+        self._batch_size = batch_size
+
+    def _set_warmup(self, warmup: int) -> None:
+        self._warmup = check_warmup(warmup, self.buffer)
+
+    def _set_steps_per_batch(self, steps_per_batch: float) -> None:
+        """A row earns `_pay` and a batch costs `_price`: whole numbers, so that a ratio such as 1/3 never drifts."""
         ratio = Fraction(real("steps_per_batch", steps_per_batch, 1e-6)).limit_denominator(10**6)
-        self._price, self._pay = ratio.numerator, ratio.denominator
-        self._steps_per_batch = str(ratio)
-        self._credit = 0
-        self._patience: float = max(buffer.capacity, 10_000)  # The rows that may come before the first batch is earned.
+        self._credit = self._credit * ratio.denominator // self._pay
+        self._price, self._pay, self._steps_per_batch = ratio.numerator, ratio.denominator, str(ratio)
+
+    batch_size = Setting("_batch_size", assign=_set_batch_size)
+    warmup = Setting("_warmup", assign=_set_warmup)
+    steps_per_batch = Setting(lambda self: self._price / self._pay, assign=_set_steps_per_batch)
 
     def _wait(self, count: int) -> None:
         """Raises, rather than step for ever, if a whole buffer of rows has brought no first batch."""
@@ -152,6 +172,8 @@ class Batches(Pipe):
     def __init__(self, buffer: Buffer, batch_size: int) -> None:
         super().__init__()
         self.buffer, self._batch_size = _checked(buffer), whole("batch_size", batch_size)
+
+    batch_size = Setting("_batch_size", whole)
 
     def next(self) -> TensorDictBase:
         return self.buffer.sample(self._batch_size)

@@ -52,6 +52,18 @@ def followed(upstream: Any, **given: Any) -> list[Any]:
     return [own if upstream is None else getattr(upstream, name) for name, own in given.items()]
 
 
+def in_force(stage: Any, name: str, own: Any) -> Any:
+    """A stage's setting: that of its `_signals` as it is now, unless it has none or was assigned its `own`."""
+    return own if stage._signals is None or name in stage._fb_assigned else getattr(stage._signals, name)
+
+
+def like(current: Any, value: T) -> T:
+    """A new value for a setting, which must be for as many signals as a `current` one that is given for each."""
+    if isinstance(current, tuple) and isinstance(value, tuple) and len(current) != len(value):
+        raise ValueError(f"{value} is for {len(value)} signals, but there are {len(current)}")
+    return value
+
+
 def _one_or_each(name: str, value: Any, check: Callable[[str, Any], T]) -> T | tuple[T, ...]:
     if isinstance(value, np.ndarray | Tensor) and value.ndim:
         value = value.tolist()

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 
 from .._checks import whole
 from .._layout import Arrays, Key, as_array
+from .._settings import Setting
 from .._windows import StepLog, real_steps
 from ..kernels.lanes import AGE
 from ..kernels.returns import n_step
@@ -32,7 +33,7 @@ class FrameSkip(Windows):
         if self.find(SignalSource):
             raise ValueError("FrameSkip would join steps that were scored one by one; put it before RewardSignals")
 
-    k = property(lambda self: self._n, doc="The steps that make one.")
+    k = Setting("_n", shared=True)
 
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase | None:
         last = log.marks[rows[:, -1]]

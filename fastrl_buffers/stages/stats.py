@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 
 from .._checks import function, whole
 from .._layout import Arrays, as_array, as_item
+from .._settings import Setting
 from ..kernels import lanes
 from ..pipe import ArrayPipe, State
 from ..steps import OrderedPipe, StepReader, marks_of
@@ -38,6 +39,12 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
         self._running, self._sums = np.empty(0, lanes.MARK), np.empty((0, 1))
         self._held: Any = None  # An item stays here until its episodes are reported, in case that raises.
         self._unreported: deque[dict[str, Any]] = deque()
+
+    def _set_window(self, window: int) -> None:
+        most = whole("window", window)
+        self.returns, self.lengths = deque(self.returns, most), deque(self.lengths, most)
+
+    window = Setting("returns.maxlen", assign=_set_window)
 
     @property
     def mean_return(self) -> Any:

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 
 from .._checks import flag, whole
 from .._layout import pack
+from .._settings import Setting, or_none
 from .._windows import StepLog, read_windows, real_steps
 from ..kernels.lanes import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks
 from ..steps import StepReader
@@ -41,7 +42,13 @@ class Unroller(Windows):
     def _kind(self) -> int:  # type: ignore[override]
         return ACROSS_EPISODES if self._cross else WITHIN_EPISODES
 
-    length = property(lambda self: self._n, doc="The steps in an unroll.")
+    def _set_length(self, length: int) -> None:
+        self._n = self._stride = whole("length", length, most=MAX_WINDOW)
+        self._cut_again()
+
+    length = Setting("_n", assign=_set_length, shared=True)
+    batch_size = Setting("_batch_size", or_none(whole))
+    cross_episodes = Setting("_cross")
 
     def _fb_settings(self) -> dict[str, Any]:
         """A checkpoint that does not name `cross_episodes` has its default."""

@@ -132,6 +132,6 @@ class Windows(OrderedPipe, ArrayPipe):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if (pending := vars(self).pop("_pending", None)) is not None:  # An older pickle lists the rows that wait.
+        if (pending := self.__dict__.pop("_pending", None)) is not None:  # An older pickle lists the rows that wait.
             log = self._log
             self._hold(log and StepLog.of(log.table.read(np.append(pending, np.arange(self._seen, log.count)))))

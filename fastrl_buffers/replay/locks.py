@@ -1,0 +1,65 @@
+"""How the users of a buffer in one process take turns: its threads, its signal handlers and its forks."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+_FORK_PATIENCE = 60.0  # Seconds. A fork that has waited this long finds the buffer as a killed writer leaves it.
+
+
+class ThreadLock:
+    """`threads` is held during each call to a buffer.
+
+    A signal handler runs in the thread that it interrupts, and so gets past that lock. It can tell by `busy`, and
+    leaves its changes in `deferred`, for the interrupted call to make when that is done.
+    """
+
+    def __init__(self) -> None:
+        self.threads, self.busy = threading.RLock(), False
+        self.deferred: deque[Callable[[], object]] = deque()
+        _ALL[id(self)] = self
+
+
+def calls_to(functions: Sequence[Callable[..., Any]], frame: FrameType | None) -> Iterator[dict[str, Any]]:
+    """The local variables of each call to these functions, from this frame outwards.
+
+    The stack tells for certain what a signal handler has interrupted. A Ctrl-C could leave a flag set.
+    """
+    codes = [function.__code__ for function in functions]
+    while frame is not None:
+        if any(frame.f_code is code for code in codes):
+            yield frame.f_locals
+        frame = frame.f_back
+
+
+_ALL: "weakref.WeakValueDictionary[int, ThreadLock]" = weakref.WeakValueDictionary()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """Waits for the calls that are under way, whose threads the child will not have."""
+    _forking.locks = [lock for reference in _ALL.valuerefs() if (lock := reference()) is not None]
+    _forking.taken = []
+    for lock in _forking.locks:
+        if lock.threads.acquire(timeout=_FORK_PATIENCE):
+            _forking.taken.append(lock.threads)
+
+
+def _in_parent() -> None:
+    for threads in _forking.taken:
+        threads.release()
+    _forking.locks = _forking.taken = []
+
+
+def _in_child() -> None:
+    for lock in _ALL.values():
+        lock.threads = threading.RLock()
+    _forking.locks = _forking.taken = []
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
