@@ -1,10 +1,13 @@
 import base64
 import io
 import re
+import shutil
 from collections import deque
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -14,6 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 import fastrl_buffers as fb
 
 from .graphs import GRAPHS, mixed, same
+from .recordings import SAMPLES, samples, varied, writers
 from .streams import episode, to_item
 
 HOSTILE = "<script>alert(1)</script>\"'><img src=x onerror=alert(1)>"
@@ -31,6 +35,26 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
+
+    def images(self, media_type):
+        sources = [each["src"].split(",") for tag, each in self.tags if tag == "img"]
+        return [base64.b64decode(data) for header, data in sources if header == f"data:{media_type};base64"]
+
+    def drawn(self, series=0):
+        """The points of a series in the first chart, in pixels, with y upwards."""
+        paths = ElementTree.fromstring(self.images("image/svg+xml")[0])
+        outline = [path.get("d") for path in paths if "H" not in path.get("d")][series]  # The others are the grid.
+        return np.array(re.findall(r"[ML]([\d.]+) ([\d.]+)", outline), float) * [1, -1]
+
+
+def one_of_each_view(folder):
+    steps = to_item(episode([1, 2, 3, 4], "terminated"))
+    steps["value"], steps["pixels"] = steps["reward"], torch.zeros(4, 8, 9, 3, dtype=torch.uint8)
+    buffer = fb.fill(steps, fb.ReplayBuffer(9, sampler=fb.Prioritized()))
+    path = fb.write_lerobot(steps, folder / "dataset", fps=10, task="From $5 to $10, " + "long" * 40)
+    graph = fb.Minibatcher(fb.Interleave([fb.EpisodeStats([steps]), fb.read_lerobot(path)]), 2)
+    plots = [fb.view_episode(steps), fb.plot_returns([1, 2, 3]), fb.plot_values(steps)]
+    return [*plots, fb.read_lerobot(path), graph, buffer, fb.Mixer([buffer], [1]), fb.audit(steps)]
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -78,7 +102,7 @@ def test_the_viewer_has_each_step_of_one_episode_with_its_frame():
     view = fb.view_episode(list(steps.flip(0).split(2)), 4, 1)
     assert repr(view) == "lane 4, episode 1: 3 steps, with the rewards summing to 18"
     page = Page(view)
-    frames = [base64.b64decode(each["src"].split(",")[1]) for tag, each in page.tags if tag == "img"]
+    frames = page.images("image/png")
     assert [np.asarray(Image.open(io.BytesIO(frame)))[7, 8].tolist() for frame in frames] == [
         [v] * 3 for v in (50, 60, 70)
     ]
@@ -103,14 +127,114 @@ def test_plots_of_returns_and_of_values():
     assert "100%" not in repr(fb.plot_values(steps, 0.9))
 
 
-def test_users_text_stays_text():
+def rescaled(values):
+    values = np.asarray(values, float)
+    return (values - values.min(0)) / np.ptp(values, axis=0)
+
+
+def assert_spikes_are_drawn(drawn, values):
+    """`values` are zero but for a few spikes."""
+    assert len(drawn) < 1000
+    points = rescaled(np.stack([np.arange(len(values)), values], 1))
+    for spike in points[np.flatnonzero(values)]:
+        assert np.abs(rescaled(drawn) - spike).max(1).min() < 0.01
+
+
+def test_a_thinned_chart_keeps_every_spike():
+    values = np.zeros(5000)
+    values[[1001, 2500, 4001]] = 5, -3, 9
+    page = Page(fb.plot_returns(values, window=1))
+    assert_spikes_are_drawn(page.drawn(0), values)
+    assert_spikes_are_drawn(page.drawn(1), values)
+    steps = to_item(episode(values.tolist(), "terminated"))
+    assert_spikes_are_drawn(Page(fb.view_episode(steps, max_steps=5000)).drawn(), values)
+
+
+def test_thinned_dots_keep_a_stray_point_between_two_dense_bands():
+    steps = to_item(episode(list(range(6000)), "terminated"))
+    steps["value"] = 6000 * (torch.arange(6000.0) % 2)
+    steps["value"][3001] = 3000
+    drawn = rescaled(Page(fb.plot_values(steps, gamma=0)).drawn())
+    assert len(drawn) < 1000
+    assert (np.abs(drawn - 0.5).max(1) < 0.01).sum() == 1
+
+
+def test_one_row_of_a_rare_priority_has_a_bar_that_shows():
+    buffer = fb.ReplayBuffer(10_000, sampler=fb.Prioritized())
+    buffer.add({"obs": torch.zeros(10_000)}, [1] * 9999 + [1000])
+    bars = re.findall(r" ([\d.]+)V([\d.]+)", Page(buffer).images("image/svg+xml")[0].decode())
+    assert len(bars) == 2
+    assert all(float(bottom) - float(top) > 1 for top, bottom in bars)
+
+
+def test_the_numbers_of_an_axis_differ_where_the_values_are_large_and_close():
+    assert "|1000000|1000001|1000002|1000003|" in Page(fb.plot_returns([1e6, 1e6 + 3.5])).text
+
+
+def test_views_are_made_of_what_jupyterlabs_sanitiser_keeps(tmp_path):
+    """test_jupyterlab.py checks the same, and each CSS value too, against JupyterLab itself."""
+    kept = {"div": set(), "b": set(), "img": {"src", "alt"}, "input": {"type", "min", "max", "value"}}
+    for_the_slider = {"oninput", "onkeydown", "data-step", "data-cursor", "data-fastrl-hint"}
+    viewer, *others = map(Page, one_of_each_view(tmp_path))
+    for page in (viewer, *others):
+        for tag, attributes in page.tags:
+            if page is viewer and tag == "style":
+                continue
+            removed = set(attributes) - kept[tag] - {"class", "hidden", "style", "title"}
+            assert removed <= (for_the_slider if page is viewer else set())
+    assert "trust this notebook" in viewer.text
+    assert ["hidden" in each for _, each in viewer.tags if "data-step" in each] == [False, True, True, True]
+
+
+@writers
+def test_a_reader_shows_its_dataset_and_stays_where_it_is(write, read, tmp_path):
+    path = write(varied(), tmp_path / "robot-v0", partial=True)
+    with read(path) as reader, fb.Timers() as timers:
+        text = Page(reader).text
+        assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
+        assert not timers.to_dict()["children"]
+        items = [next(reader)]
+        assert Page(reader).text.split("|keys|")[1] == text.split("|keys|")[1]
+        items += list(reader)
+    same([item.apply(torch.nan_to_num) for item in items], [item.apply(torch.nan_to_num) for item in read(path)])
+    for part in ("robot-v0|", "|episodes|3|rows|7|", "|emitted|0 items|", "|obs/camera|uint8 [6, 9, 3]|"):
+        assert part in text
+    assert len(text.split("|keys|")[1].split("|")) == 2 * len([*items[0].keys(True, True)])
+    if reader.fps:
+        assert f"|fps|{reader.fps:g}|task 0|try|" in text
+
+
+@samples
+def test_a_reader_of_demonstrations_shows_its_keys():
+    reader = fb.read_demo(min((SAMPLES / "mlagents").rglob("*.demo")))
+    assert "|reward|float32 []|" in Page(reader).text
+
+
+def test_a_reader_shows_when_it_is_finished_closed_empty_or_unreadable(tmp_path):
+    steps = to_item(episode(list(range(30)), "terminated"))
+    path = fb.write_lerobot(steps, tmp_path / "dataset", fps=10, task=lambda step: f"count to {step['step_id']}")
+    finished, resumed, closed, unreadable = (fb.read_lerobot(path) for _ in range(4))
+    list(finished)
+    resumed.reset(finished.state_dict())
+    closed.close()
+    for reader in (finished, resumed, closed):
+        assert re.search(r"task 9\|count to 9\|tasks\|30 in all.*\|reward\|float32", Page(reader).text)
+    assert list(resumed) == []
+    assert "|episodes|0|" in Page(fb.read_lerobot(path, [])).text
+    shutil.rmtree(path / "data")
+    assert re.search(r"\|rows\|30\|.*cannot be read: .*parquet", Page(unreadable).text)
+
+
+def test_users_text_stays_text(tmp_path):
     steps = to_item(episode([1, 2], "terminated"))
     steps["obs"] = {HOSTILE: torch.full((2,), torch.nan)}
     stage = type(HOSTILE, (fb.Pipe,), {})(fb.RewardSignals([steps], {HOSTILE: fb.Extrinsic()}))
-    for shown in (stage, fb.fill(steps, fb.ReplayBuffer(9)), fb.view_episode(steps), fb.audit(steps)):
+    path = fb.write_lerobot(to_item(episode([1], "terminated")), tmp_path / "dataset", fps=10, task=HOSTILE)
+    reader = fb.read_lerobot(path)
+    for shown in (stage, reader, fb.fill(steps, fb.ReplayBuffer(9)), fb.view_episode(steps), fb.audit(steps)):
         page = Page(shown)
         assert "<script>alert(1)</script>" in page.text
-        assert not [tag for tag, attributes in page.tags if tag in ("script", "img") or "onerror" in attributes]
+        assert not [tag for tag, attributes in page.tags if tag == "script" or "onerror" in attributes]
 
 
 def test_statistics_and_timers_reach_tensorboard(tmp_path):

@@ -12,6 +12,7 @@ from ..kernels.returns import linked_gae
 from ..stages.stats import EpisodeStats
 from ..timers import Timers, Tree
 from . import html
+from .charts import Series, chart
 from .evidence import Evidence, at_rest
 from .html import View
 
@@ -26,11 +27,11 @@ def plot_returns(returns: EpisodeStats | Iterable[Any], window: int = 20) -> Vie
     means = np.convolve(np.append(values, 0), np.ones(min(window, len(values) + 1)))[: len(values)]
     means /= np.minimum(place, window)
     number = place + (returns.episodes - len(values) if isinstance(returns, EpisodeStats) else 0)
-    series = [("dots", number, values, html.BLUE), ("line", number, means, html.ORANGE)]
+    series = [Series("dots", number, values, html.BLUE), Series("line", number, means, html.ORANGE)]
     text = f"{len(values):,} episodes" + (
         f"; the last {min(window, len(values))} average {means[-1]:.4g}" if len(values) else ""
     )
-    return View(text, html.page(html.chart(f"return, and its mean over {window} episodes", "episode", series)))
+    return View(text, html.page(chart(f"return, and its mean over {window} episodes", "episode", series)))
 
 
 def plot_values(steps: Any, gamma: float = 0.99, *, signal: int = 0) -> View:
@@ -57,8 +58,8 @@ def plot_values(steps: Any, gamma: float = 0.99, *, signal: int = 0) -> View:
         raise ValueError("no episode ends among these steps, so no return is known; pass more of them")
     explained = 1 - (returns - value).var() / returns.var() if returns.var() else np.nan
     title, ends = f"value against return: {explained:.0%} of the variance explained", [returns.min(), returns.max()]
-    series = [("dots", returns, value, html.BLUE), ("line", ends, ends, html.GREY)]
-    return View(f"{title}, in {len(value):,} rows", html.page(html.chart(title, "discounted return", series, 280)))
+    series = [Series("dots", returns, value, html.BLUE), Series("line", ends, ends, html.GREY)]
+    return View(f"{title}, in {len(value):,} rows", html.page(chart(title, "discounted return", series, 224)))
 
 
 def write_scalars(writer: Any, step: int, *sources: EpisodeStats | Timers | Mapping[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """view_episode: an episode to step through."""
 
-import base64
 from typing import Any
 
 import numpy as np
@@ -10,16 +9,21 @@ from .._checks import key_list, whole
 from .._layout import Key, as_array, as_tensor, path, under, unpack
 from ..datasets.images import encode_png
 from . import html
+from .charts import Series, chart
 from .evidence import Evidence, at_rest
 from .html import View
 
 _SIDE = 320  # The most pixels of a frame that are kept, each way.
-_SLIDE = (  # It is the same for every viewer, and holds nothing of the user's.
-    "const all=this.parentNode;"
-    "all.querySelectorAll('[data-step]').forEach(e=>e.style.display=e.dataset.step==this.value?'':'none');"
-    "all.querySelectorAll('[data-width]').forEach(e=>e.setAttribute("
-    "'transform','translate('+e.dataset.width*this.value/(+this.max||1)+')'))"
+_PANEL = 300  # The width of a step's frame and numbers, where the pane has room.
+
+# The scripts are the same for every viewer, and hold nothing of the user's.
+_SLIDE = (
+    "const viewer=this.parentNode;"
+    "viewer.querySelectorAll('[data-step]').forEach(panel=>panel.hidden=panel.dataset.step!=this.value);"
+    "viewer.querySelectorAll('[data-cursor]').forEach(line=>line.style.left=100*this.value/(+this.max||1)+'%')"
 )
+# JupyterLab would take the arrow keys to change cells. All other keys, such as Ctrl+S, must still reach it.
+_KEEP_ARROWS = "if(/^(Arrow|Page|Home|End)/.test(event.key))event.stopPropagation()"
 
 
 def _frame(image: np.ndarray) -> html.Markup:
@@ -31,9 +35,24 @@ def _frame(image: np.ndarray) -> html.Markup:
     if image.dtype != np.uint8:
         image = (np.nan_to_num(image.astype(np.float32)).clip(0, 1) * 255).astype(np.uint8)
     step = -(-max(image.shape[:2]) // _SIDE)
-    data = base64.b64encode(encode_png(np.ascontiguousarray(image[::step, ::step]), "plot")).decode()
-    style = "display:block;width:300px;max-height:300px;object-fit:contain;image-rendering:pixelated;margin-bottom:6px"
-    return html.tag("img", src=f"data:image/png;base64,{data}", style=style)
+    data = encode_png(np.ascontiguousarray(image[::step, ::step]), "plot")
+    width = _PANEL * image.shape[1] / max(image.shape[:2])
+    style = f"display:block;width:{width:.0f}px;max-width:100%;image-rendering:pixelated;margin:0 0 6px"
+    return html.image(data, "image/png", "The step's frame", style)
+
+
+def _slider(count: int) -> list[html.Markup]:
+    """The slider, and a hint that shows only where it is dead.
+
+    The sanitiser that disables the slider also removes the style sheet that hides the hint. It removes the hint's data
+    attribute too, so the style sheet of a trusted notebook in the same window does not hide it.
+    """
+    handlers = {"oninput": _SLIDE, "onkeydown": _KEEP_ARROWS}
+    style = "display:block;width:100%;margin:6px 0"
+    slider = html.tag("input", type="range", min=0, max=count - 1, value=0, title="step", style=style, **handlers)
+    advice = "To use the slider, trust this notebook or run the cell again."
+    hint = html.tag("div", advice, data_fastrl_hint="", style="font-style:italic;margin-bottom:6px")
+    return [slider, hint, html.tag("style", "[data-fastrl-hint]{display:none}")]
 
 
 def _numbers(values: np.ndarray) -> str:
@@ -95,25 +114,17 @@ def view_episode(
         facts = {"/".join(path(each)): _numbers(rows[each][t]) for each in listed}
         facts |= {name: "yes" for name in ("terminated", "truncated") if rows[name][t]}
         frame = [_frame(rows[shown][t])] if shown else []
-        panels.append(html.tag("div", *frame, html.facts(facts), data_step=t, style="display:none" * (t > 0)))
+        hidden = {"hidden": "hidden"} if t else {}
+        panels.append(html.tag("div", *frame, html.facts(facts), data_step=t, **hidden))
     for name, colour in zip(curves, (html.GREEN, html.BLUE, html.ORANGE)):
-        lines = [("line", np.arange(count), each, colour) for each in rows[name].reshape(count, -1).T]
+        lines = [Series("line", np.arange(count), each, colour) for each in rows[name].reshape(count, -1).T]
         label = "step" * (name == curves[-1])
-        charts.append(html.chart(name, label, lines, 118 if label else 90, cursor=True))
-    slider = html.tag(
-        "input",
-        type="range",
-        min=0,
-        max=count - 1,
-        value=0,
-        oninput=_SLIDE,
-        data_lm_suppress_shortcuts="true",
-        style="width:100%;margin:6px 0",
-    )
-    body = html.row(html.tag("div", *panels, style="width:300px"), html.tag("div", *charts), align="flex-start")
+        charts.append(chart(name, label, lines, 62, cursor=True))
+    left = html.tag("div", *panels, style=f"width:{_PANEL}px;min-width:0")
+    body = html.row(left, html.tag("div", *charts, style="flex:1 1 260px;min-width:0"), align="flex-start")
     text = title + (
         f", with the rewards summing to {_numbers(rows['reward'].sum(0))}"
         if "reward" in rows and "span" not in rows
         else ""
     )
-    return View(text, html.page(html.tag("div", html.tag("b", title), slider, body)))
+    return View(text, html.page(html.tag("div", html.tag("b", title), *_slider(count), body, style="max-width:820px")))

@@ -1,19 +1,25 @@
-"""How pipes and buffers show in a notebook. Nothing here pulls an item or draws a random number."""
+"""How pipes, readers and buffers show in a notebook. Nothing here advances a pipe or draws a random number."""
 
+import copy
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from torchdata.nodes import BaseNode
 
-from .._layout import dtype_name, path
+from .._layout import Layout, dtype_name, path
 from .._tables import batches_of, held, runs
+from ..datasets.source import Dataset
 from ..pipe import Pipe, inputs_of
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..replay.pooled import PooledTable
 from ..replay.ring import Ring
-from ..steps import FLAGS
+from ..steps import FLAGS, IDS
 from . import html
+from .charts import Series, chart
+
+_MOST_TASKS = 10
 
 
 def _size(count: float) -> str:
@@ -37,12 +43,15 @@ def _stage(node: Any) -> html.Markup:
             facts[key] = f"{len(value):,} of {value.capacity:,} rows"
         elif value is not None:
             facts[key.lstrip("_")] = f"{value:,}" if type(value) is int else f"{value!s:.200}"
-    facts["emitted"] = f"{node._fb_emitted:,} items" + " (closed)" * node._fb_closed
+    return html.card(name, html.facts(facts | _progress(node)), html.GREEN if not inputs_of(node) else html.BLUE)
+
+
+def _progress(node: Pipe) -> dict[str, str]:
+    facts = {"emitted": f"{node._fb_emitted:,} items" + " (closed)" * node._fb_closed}
     if node._fb_timed_items:
-        facts["time"] = (
-            f"{1e6 * max(0, node._fb_seconds - _seconds_before(node)) / node._fb_timed_items:,.0f} µs an item"
-        )
-    return html.card(name, html.facts(facts), html.GREEN if not inputs_of(node) else html.BLUE)
+        own_seconds = max(0, node._fb_seconds - _seconds_before(node))
+        facts["time"] = f"{1e6 * own_seconds / node._fb_timed_items:,.0f} µs an item"
+    return facts
 
 
 def _seconds_before(node: Any) -> float:
@@ -64,11 +73,44 @@ def _chain(node: Any, seen: set[int]) -> list[html.Markup]:
         return [_stage(node)]
     before = chains[0] if len(chains) == 1 else [html.page(*(html.row(*chain) for chain in chains))]
     arrow = html.tag("div", "→", style="font-size:18px;opacity:.7")
-    return [*before, html.tag("div", arrow, _stage(node), style="display:flex;align-items:center;gap:8px")]
+    return [*before, html.tag("div", arrow, _stage(node), style="display:flex;align-items:center;gap:8px;min-width:0")]
 
 
 def pipe_html(pipe: Pipe) -> str:
     return str(html.page(html.row(*_chain(pipe, set()))))
+
+
+def _reader_layout(reader: Dataset) -> Layout | None:
+    """A reader knows its layout once it has read an item. Until then it has no open file, so a copy can read one."""
+    if reader._layout is not None or not reader.episodes:
+        return reader._layout
+    with copy.deepcopy(reader) as twin:
+        twin.reset()
+        twin.next()
+        return twin._layout
+
+
+def _reader_keys(reader: Dataset) -> list[html.Markup]:
+    try:
+        layout = _reader_layout(reader)
+    except Exception as error:  # The rest of the view still helps with a dataset that cannot be read.
+        return [html.card("keys", f"The first episode cannot be read: {error}", html.RED)]
+    if layout is None:
+        return []
+    keys = {"/".join(path(key)): f"{dtype_name(dtype)} {list(shape)}" for key, (dtype, shape) in layout.fields.items()}
+    return [html.card("keys", html.facts(keys | dict.fromkeys(IDS, "int64 []")))]
+
+
+def reader_html(reader: Dataset) -> str:
+    facts = {"format": reader.format, "episodes": f"{len(reader.episodes):,}", "rows": f"{reader.rows:,}"}
+    if reader.fps:
+        facts["fps"] = f"{reader.fps:g}"
+    for index, text in islice(reader.tasks.items(), _MOST_TASKS):
+        facts[f"task {index}"] = f"{text!s:.200}"
+    if len(reader.tasks) > _MOST_TASKS:
+        facts["tasks"] = f"{len(reader.tasks):,} in all"
+    summary = html.card(reader._name, html.facts(facts | _progress(reader)), html.GREEN)
+    return str(html.page(html.row(summary, *_reader_keys(reader), align="flex-start")))
 
 
 def _episodes(ring: Ring, oldest: int, written: int) -> dict[str, str]:
@@ -92,8 +134,8 @@ def _priorities(ring: Ring, oldest: int, written: int) -> list[html.Markup]:
     if not len(priorities := priorities[priorities > 0]):
         return []
     counts, edges = np.histogram(np.log10(priorities), 30)
-    series = "bars", (edges[1:] + edges[:-1]) / 2, counts, html.ORANGE
-    return [html.chart("rows by priority", "log10 of the priority", [series], 150)]
+    series = Series("bars", (edges[1:] + edges[:-1]) / 2, counts, html.ORANGE)
+    return [chart("rows by priority", "log10 of the priority", [series], 94)]
 
 
 def buffer_html(buffer: ReplayBuffer) -> str:
@@ -124,5 +166,5 @@ def mixer_html(mixer: Mixer) -> str:
 
 def register() -> None:
     """These classes lie below this module, and so cannot import it."""
-    for kind, view in ((Pipe, pipe_html), (ReplayBuffer, buffer_html), (Mixer, mixer_html)):
+    for kind, view in ((Pipe, pipe_html), (Dataset, reader_html), (ReplayBuffer, buffer_html), (Mixer, mixer_html)):
         kind._repr_html_ = view  # type: ignore[union-attr]
