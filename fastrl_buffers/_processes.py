@@ -1,6 +1,8 @@
 """Which process an object is used in, so that its copies in other processes draw numbers of their own."""
 
 import os
+import warnings
+from typing import NamedTuple
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -40,3 +42,29 @@ def worker_seed() -> int | None:
     """In a DataLoader's worker, its seed: another for each worker and epoch, drawn from torch's generator."""
     worker = get_worker_info()
     return None if worker is None else worker.seed
+
+
+class LoaderWorker(NamedTuple):
+    """One of the worker processes of a DataLoader, each of which has a copy of the graph."""
+
+    number: int
+    workers: int
+    seed: int  # Another for each worker and each epoch.
+    epoch_seed: int  # The same for all workers of an epoch.
+    shares_out: bool  # Whether it is for us to share out a fixed set of items: nothing else is known to.
+    filtered: bool  # Whether a `sharding_filter` does.
+
+    def refuse(self, processes: str) -> None:
+        if self.workers > 1:
+            raise RuntimeError(
+                f"the {self.workers} workers of a DataLoader cannot share {processes}; pass num_workers=0, and use a "
+                "Prefetch to read ahead"
+            )
+
+    def warn_of_repeats(self, source: str) -> None:
+        if self.workers > 1 and not self.filtered:
+            warnings.warn(
+                f"each of the DataLoader's {self.workers} workers reads all of {source}, so its rows repeat unless "
+                "your dataset shares them out; give the DataLoader pipe.as_datapipe(), with no other kind of source",
+                stacklevel=2,
+            )

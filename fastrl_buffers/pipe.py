@@ -8,7 +8,7 @@ from pathlib import Path
 from threading import Thread
 from time import perf_counter
 from types import GeneratorType, MethodType
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from tensordict import TensorDictBase
 from torch.utils.data import IterDataPipe, get_worker_info
@@ -16,6 +16,7 @@ from torchdata.nodes import BaseNode, Loader
 
 from . import _processes, timers
 from ._layout import Arrays, as_item
+from ._processes import LoaderWorker
 from ._settings import HasSettings, warn_if_stray
 
 T = TypeVar("T")
@@ -23,32 +24,6 @@ State = dict[str, Any]
 _NO_SOURCE: Any = object()
 _GRAPH_TYPES = (BaseNode, Loader, IterDataPipe, GeneratorType)
 _RENAMED = ("_ready", "_starting", "_halted", "_closed", "_emitted", "_timed_items", "_seconds")
-
-
-class LoaderWorker(NamedTuple):
-    """One of the worker processes of a DataLoader, each of which has a copy of the graph."""
-
-    number: int
-    workers: int
-    seed: int  # Another for each worker and each epoch.
-    epoch_seed: int  # The same for all workers of an epoch.
-    shares_out: bool  # Whether it is for us to share out a fixed set of items: nothing else is known to.
-    filtered: bool  # Whether a `sharding_filter` does.
-
-    def refuse(self, processes: str) -> None:
-        if self.workers > 1:
-            raise RuntimeError(
-                f"the {self.workers} workers of a DataLoader cannot share {processes}; pass num_workers=0, and use a "
-                "Prefetch to read ahead"
-            )
-
-    def warn_of_repeats(self, source: str) -> None:
-        if self.workers > 1 and not self.filtered:
-            warnings.warn(
-                f"each of the DataLoader's {self.workers} workers reads all of {source}, so its rows repeat unless "
-                "your dataset shares them out; give the DataLoader pipe.as_datapipe(), with no other kind of source",
-                stacklevel=2,
-            )
 
 
 class Pipe(BaseNode, HasSettings):

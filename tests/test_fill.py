@@ -106,3 +106,12 @@ def test_like_does_not_let_merged_rows_pass_for_steps():
     live = next(fb.GymStepper("CartPole-v1"))
     with pytest.raises(ValueError, match="are merged"):
         fb.fill(fb.StepMerger(fb.GymStepper("CartPole-v1", max_steps=9)), fb.ReplayBuffer(9), like=live)
+
+
+@pytest.mark.parametrize(("alpha", "share"), [(1, 0.99), (0.5, 99**0.5 / (1 + 99**0.5))])
+def test_rows_keep_their_errors_from_one_prioritized_buffer_to_another(tmp_path, alpha, share):
+    small = fb.ReplayBuffer(2, sampler=fb.Prioritized(alpha=1, eps=0))
+    small.add({"x": [7, 0, 1]}, error=[5, 1, 99])
+    larger = fb.ReplayBuffer(10, sampler=fb.Prioritized(alpha=alpha, eps=0), seed=0)
+    fb.fill(fb.open_buffer(fb.save(small, tmp_path)), larger)
+    assert larger.sample(100_000)["x"].float().mean() == pytest.approx(share, abs=0.004)

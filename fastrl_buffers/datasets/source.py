@@ -12,8 +12,9 @@ from tensordict import TensorDictBase
 from .._checks import key_list, whole
 from .._files import BadFile, reading
 from .._layout import Key, Layout, as_tensor, pack, under
+from .._processes import LoaderWorker
 from .._settings import Setting
-from ..pipe import LoaderWorker, Pipe, State
+from ..pipe import Pipe, State
 from ..steps import FLAGS, IDS, next_key
 
 _ALWAYS = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")

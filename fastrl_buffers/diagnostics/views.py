@@ -139,20 +139,23 @@ def _priorities(ring: Ring, oldest: int, written: int) -> list[html.Markup]:
 
 
 def buffer_html(buffer: ReplayBuffer) -> str:
+    return _buffer_page(buffer, None) if buffer._closed else buffer._use(lambda ring: _buffer_page(buffer, ring))
+
+
+def _buffer_page(buffer: ReplayBuffer, ring: Ring | None) -> str:
     facts = {"sampler": repr(buffer.sampler)} | ({"unit": repr(buffer.unit)} if buffer.unit else {})
     keys, charts = [], []
-    with buffer._arena.threads, buffer._arena.processes:
-        oldest, written = held(buffer._counters, buffer.capacity)
-        count, ring = written - oldest, None if buffer._closed else buffer._settled()
-        if ring is not None:
-            pooled = f", stored in {_size(ring.table.nbytes)}" if isinstance(ring.table, PooledTable) and count else ""
-            width = sum(field.nbytes for field in ring.layout.fields.values())
-            facts |= {"bytes": f"{_size(width)} a row, {_size(width * count)} in all{pooled}"}
-            facts, charts = facts | _episodes(ring, oldest, written), _priorities(ring, oldest, written)
-            keys = [
-                ("/".join(path(key)), f"{dtype_name(field.dtype)} {list(field.shape)}", _size(field.nbytes * count))
-                for key, field in ring.layout.fields.items()
-            ]
+    oldest, written = held(buffer._counters, buffer.capacity)
+    count = written - oldest
+    if ring is not None:
+        pooled = f", stored in {_size(ring.table.nbytes)}" if isinstance(ring.table, PooledTable) and count else ""
+        width = sum(field.nbytes for field in ring.layout.fields.values())
+        facts |= {"bytes": f"{_size(width)} a row, {_size(width * count)} in all{pooled}"}
+        facts, charts = facts | _episodes(ring, oldest, written), _priorities(ring, oldest, written)
+        keys = [
+            ("/".join(path(key)), f"{dtype_name(field.dtype)} {list(field.shape)}", _size(field.nbytes * count))
+            for key, field in ring.layout.fields.items()
+        ]
     title = f"ReplayBuffer: {count:,} of {buffer.capacity:,} rows" + " (closed)" * buffer._closed
     state = html.card(title, html.tag("div", html.bar(count / buffer.capacity), html.facts(facts), *charts), html.BLUE)
     return html.page(html.row(state, *[html.card("keys", html.grid(keys, 3))] * bool(keys), align="flex-start"))

@@ -14,8 +14,9 @@ from .. import timers
 from .._checks import function, real, whole
 from .._files import optional
 from .._layout import as_tensor, pack
+from .._processes import LoaderWorker
 from .._settings import Setting, or_none
-from ..pipe import LoaderWorker, Pipe, State
+from ..pipe import Pipe, State
 from ..steps import VERSION
 from .cluster import connected, dismiss, fetch, fresh, from_wire, placing, remote, to_wire
 from .collector import Beginning, Chunk, Collector, Order

@@ -11,9 +11,10 @@ from torch import Tensor
 from .. import _processes
 from .._checks import generator, key_list, whole
 from .._layout import Key, as_tensor, flatten, under
+from .._processes import LoaderWorker
 from .._settings import Setting
 from ..kernels.shift import gathered_shift, shift
-from ..pipe import LoaderWorker, Pipe, State
+from ..pipe import Pipe, State
 
 
 class RandomShift(Pipe):

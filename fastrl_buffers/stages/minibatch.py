@@ -10,11 +10,12 @@ from tensordict import TensorDictBase
 from .. import _processes
 from .._checks import generator, whole
 from .._layout import Key, Layout, Rows, pack, unpack
+from .._processes import LoaderWorker
 from .._settings import Setting
 from .._tables import new_table
 from .._windows import read_windows, real_steps
 from ..kernels.lanes import cut_sequences
-from ..pipe import LoaderWorker, State
+from ..pipe import State
 from ..steps import OrderedPipe, StepReader, marks_of
 
 

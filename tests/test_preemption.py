@@ -1,0 +1,91 @@
+"""A Checkpointer beside what it cannot control: a scheduler's signal, and another run in its folder."""
+
+import multiprocessing
+import os
+import signal
+from itertools import count, islice
+
+import pytest
+
+import fastrl_buffers as fb
+
+fork = multiprocessing.get_context("fork")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def run(folder, name="run", every=10**9, **options):
+    steps = fb.GymStepper("CartPole-v1", seed=0, resume="replay")
+    pipe = fb.ExperienceReplay(steps, fb.ReplayBuffer(1000, optimize_memory=True, seed=0), 4)
+    return fb.Checkpointer(pipe, folder, every=every, **{"extra": lambda: name} | options)
+
+
+def train_for_ever(folder, started):
+    with run(folder, extra=lambda: updates, save_on=[signal.SIGTERM]) as pipe:
+        for updates, _ in enumerate(pipe, 1):
+            if updates == 20:
+                started.set()
+
+
+def test_after_sigterm_the_run_is_saved_at_the_next_item_and_ends(tmp_path):
+    (job := fork.Process(target=train_for_ever, args=(tmp_path, started := fork.Event()))).start()
+    assert started.wait(120)
+    job.terminate()
+    job.join(120)
+    assert job.exitcode == 128 + signal.SIGTERM
+    resumed, reference = run(tmp_path), run(tmp_path / "other")
+    updates = resumed.resume()
+    assert updates >= 20
+    assert (next(resumed) == next(islice(reference, updates, None))).all()
+
+
+def test_the_signal_then_goes_to_its_own_handler_which_gets_it_back(tmp_path):
+    def handler(number, frame):
+        found.append(len(fb.open_buffer(tmp_path)))
+
+    found, previous = [], signal.signal(signal.SIGUSR1, handler)
+    try:
+        with run(tmp_path, save_on=[signal.SIGUSR1]) as pipe:
+            for items in (3, 2):  # The second signal is answered by the close.
+                list(islice(pipe, items))
+                signal.raise_signal(signal.SIGUSR1)
+            assert found == [3]
+        assert (found, signal.getsignal(signal.SIGUSR1)) == ([3, 5], handler)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_second_signal_does_not_wait_and_neither_does_a_forks(tmp_path):
+    with run(tmp_path, save_on=[signal.SIGINT, signal.SIGTERM]) as pipe:
+        next(pipe)
+        (child := fork.Process(target=lambda: (os.kill(os.getpid(), signal.SIGTERM), signal.pause()))).start()
+        child.join(60)
+        assert child.exitcode == 128 + signal.SIGTERM
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(("save_on", "error"), [(["TERM"], TypeError), ([signal.SIGKILL], ValueError)])
+def test_what_is_no_signal_to_catch_is_refused(tmp_path, save_on, error):
+    with pytest.raises(error, match="save_on"):
+        run(tmp_path, save_on=save_on)
+
+
+def test_two_runs_in_one_folder_are_warned(tmp_path):
+    first, second = run(tmp_path, "first", 5), run(tmp_path, "second", 5)
+    assert first.resume() is second.resume() is None
+    next(second)
+    list(islice(first, 8))
+    for pipe in (second, first):
+        with pytest.warns(UserWarning, match="another run has saved"):
+            list(islice(pipe, 7))
+
+
+def test_a_runs_own_saves_and_loads_are_not_taken_for_anothers(tmp_path):
+    pipe, turns = run(tmp_path, every=5, keep=9), count()
+    for action in (lambda: fb.save(pipe.source, tmp_path, keep=9), lambda: fb.save(pipe, tmp_path / "best")):
+        list(islice(pipe, 7))
+        action()
+    fb.load(pipe, tmp_path / "checkpoint-000001.json")
+    assert [next(turns) for _ in islice(pipe, 12)] == list(range(12))
+    assert len(fb.open_buffer(tmp_path)) == 15
