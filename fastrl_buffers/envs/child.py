@@ -20,6 +20,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from .. import timers
 from .block import Block, map_block
+from .info_watch import names_in
 from .ledger import Options
 from .opening import open_each
 from .single import SingleEnvs, spaces_of
@@ -56,9 +57,7 @@ def serve(connection: Connection, recipes: Any, options: Options, own: slice, se
                 kind, argument, timing = pickle.loads(connection.recv_bytes())
             clock = timers.Timers().start() if timing else None
             try:
-                result = (
-                    _step(envs, block, argument) if kind == "step" else envs.reset(np.arange(len(envs.envs)), argument)
-                )
+                result = _step(envs, block, *argument) if kind == "step" else _reset(envs, argument)
                 answer = pickle.dumps((kind, result, clock and clock.to_dict()))
             except Exception as error:
                 answer = _failure(error)
@@ -66,13 +65,18 @@ def serve(connection: Connection, recipes: Any, options: Options, own: slice, se
                 clock.stop()
 
 
-def _step(envs: SingleEnvs, block: Block, chosen: list[int] | None) -> tuple[Any, ...]:
+def _reset(envs: SingleEnvs, seed: int | None) -> Any:
+    return envs.reset(np.arange(len(envs.envs)), seed)
+
+
+def _step(envs: SingleEnvs, block: Block, chosen: list[int] | None, tell_names: bool) -> tuple[Any, ...]:
     """Steps the chosen envs or all, and resets those that end, which saves the parent a round."""
     lanes = None if chosen is None else np.array(chosen)
     rows = slice(None) if lanes is None else lanes
     with timers.timed("env.step"):
         results = envs.step([leaf[rows].copy() for leaf in block.action], lanes)
-    seen, reward, terminated, truncated, info, executed = envs.read(results, lanes)
+    seen, reward, terminated, truncated, info, executed, infos = envs.read(results, lanes)
+    names = names_in(infos) if tell_names else ()
     for shared, leaf in zip(block.after, envs.ledger.store(seen)):
         shared[rows] = leaf
     terminated, truncated = terminated.tolist(), truncated.tolist()
@@ -80,7 +84,7 @@ def _step(envs: SingleEnvs, block: Block, chosen: list[int] | None) -> tuple[Any
         ended = np.arange(len(envs.envs))[rows][np.logical_or(terminated, truncated)]
         for shared, leaf in zip(block.first, envs.ledger.store(envs.reset(ended))):
             shared[ended] = leaf
-    return reward.tolist(), terminated, truncated, info, executed
+    return reward.tolist(), terminated, truncated, info, executed, names
 
 
 def _check(env: Any) -> None:

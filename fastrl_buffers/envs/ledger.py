@@ -15,6 +15,7 @@ from .._layout import CPU, NUMPY_DTYPES, Arrays, Key, as_array, as_tensor, flatt
 from ..kernels import counters
 from ..steps import FLAGS, IDS, next_key
 from .choices import Choices
+from .info_watch import InfoWatch
 from .spaces import SpaceCodec, cast, numbers
 
 Lanes = np.ndarray | None  # Positions in rising order, or None for all.
@@ -65,6 +66,7 @@ class Ledger:
     """
 
     place: torch.device | None = None  # Where the leaves lie, if they are tensors.
+    info_watch = InfoWatch(())  # An older pickle has none of its own.
 
     def __init__(
         self,
@@ -85,6 +87,7 @@ class Ledger:
         for key, default in flatten({"info": options.info or {}}).items():
             array = as_array(key, default)
             self.info_defaults[key] = array.astype(self._stream_dtype(array))
+        self.info_watch = InfoWatch(self.info_keys())
 
         self.views = list(options.views if views is None else views)
         self._obs_keys = [leaf.key for leaf in self.observations.leaves]
@@ -108,6 +111,13 @@ class Ledger:
 
     def _stream_dtype(self, array: np.ndarray) -> np.dtype:
         return self._floats if array.dtype.kind == "f" and self._floats else array.dtype
+
+    def info_keys(self) -> list[Key]:
+        """The entries of a step's info that `info` and `action_from_info` name."""
+        keys = list(self.info_defaults)
+        if self.options.action_from_info is not None:
+            keys.append(("info", self.options.action_from_info))
+        return keys
 
     @property
     def opening(self) -> Any:

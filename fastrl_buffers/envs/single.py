@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import timers
 from .._layout import Key
 from .info import single_column
+from .info_watch import names_in
 from .ledger import Item, Lanes, Ledger, Options
 from .spaces import frames, rewards, stack
 
@@ -73,7 +74,7 @@ class SingleEnvs:
         return [env.step(each[i]) for i, env in enumerate(envs)]
 
     def read(self, results: list[Any], lanes: Lanes) -> tuple[Any, ...]:
-        """What is seen, the rewards, the two flags, the info's columns, and the entries of `action_from_info`."""
+        """What is seen, the rewards, the two flags, the info's columns, what `action_from_info` names, the infos."""
         ledger, name = self.ledger, self.ledger.options.action_from_info
         obs, reward, terminated, truncated, infos = five_results(tuple(zip(*results, strict=True)))
         info = [single_column(key, default, infos) for key, default in ledger.info_defaults.items()]
@@ -82,10 +83,12 @@ class SingleEnvs:
         if ledger.views:
             seen += self._views(lanes, infos, np.logical_or(terminated, truncated))
         executed = () if name is None else [entries.get(name) for entries in infos]
-        return seen, rewards(reward, len(results)), terminated, truncated, info, executed
+        return seen, rewards(reward, len(results)), terminated, truncated, info, executed, infos
 
     def record(self, action: list[Any], results: Any, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
-        seen, reward, terminated, truncated, info, executed = self.read(results, lanes)
+        seen, reward, terminated, truncated, info, executed, infos = self.read(results, lanes)
+        if self.ledger.info_watch.missing:
+            self.ledger.info_watch.see(names_in(infos), len(infos), bool(terminated.any() or truncated.any()))
         if executed:
             self.ledger.executed(action, executed)
         return self.ledger.record(action, seen, reward, terminated, truncated, info, extras, lanes)
@@ -93,6 +96,7 @@ class SingleEnvs:
     def close(self) -> None:
         for env in self.envs:
             env.close()
+        self.ledger.info_watch.finish()
 
 
 def spaces_of(env: gym.Env[Any, Any]) -> Spaces:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import timers
 from .._layout import Key, as_array
 from .info import single_column
+from .info_watch import names_in
 from .ledger import Item, Lanes, Ledger, Options
 from .roster import Roster
 from .single import five_results, require_frames
@@ -111,9 +112,11 @@ class _Teams:
             views.append(stack("state", states, states[0].shape))
         return [view[places] for view in views]
 
-    def _outcome(self, seats: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
-        """Each agent's reward, its two flags and its info."""
+    def _outcome(self, seats: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
+        """Each agent's reward, its two flags and its info, in a step that gives so many rows."""
         _, reward, terminated, truncated, infos, _ = zip(*(self._reports[seat] for seat in seats))
+        if self.ledger.info_watch.missing:
+            self.ledger.info_watch.see(names_in(infos), rows, any(terminated) or any(truncated))
         nothing = np.zeros_like(next((each for each in reward if each is not None), 0.0))
         return (
             rewards([nothing if each is None else each for each in reward], len(seats)),
@@ -125,6 +128,7 @@ class _Teams:
     def close(self) -> None:
         for env in self.envs:
             env.close()
+        self.ledger.info_watch.finish()
 
 
 class AgentLanes(_Teams):
@@ -158,7 +162,7 @@ class AgentLanes(_Teams):
         for leaf, before in zip(seen[: len(ledger.observations.leaves)], ledger.seen):
             leaf[missing] = before[lanes[missing]]
         extras = extras | {"final_obs_missing": torch.from_numpy(missing)}
-        return ledger.record(action, seen, *self._outcome(lanes), extras, lanes)
+        return ledger.record(action, seen, *self._outcome(lanes, len(lanes)), extras, lanes)
 
 
 class JointLanes(_Teams):
@@ -190,7 +194,7 @@ class JointLanes(_Teams):
     def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
         assert lanes is not None
         seats, seen = self._seats(lanes), self._seen(lanes)
-        reward, terminated, truncated, info = self._outcome(seats)
+        reward, terminated, truncated, info = self._outcome(seats, len(lanes))
         if reward.ndim > 1:
             raise ValueError("joint=True needs one 'reward' an agent; for several signals each, use a lane per agent")
         observed = np.array([self._reports[seat].obs is not None for seat in seats])

@@ -24,7 +24,8 @@ from torch import Tensor
 from .. import timers
 from .._layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, pack
 from ..steps import FLAGS
-from .info import lookup
+from .info import VectorInfo, lookup
+from .info_watch import names_in_vector
 from .ledger import Lanes, Ledger
 from .single import five_results
 from .spaces import SpaceCodec, cast, frames, reward_shape, wrong_shape
@@ -72,6 +73,26 @@ def _cast(name: Key, tensor: Tensor, dtype: np.dtype) -> Tensor:
 
 def _choose(mask: Tensor, chosen: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
     return [torch.where(mask.view(-1, *[1] * (one.ndim - 1)), one, other) for one, other in zip(chosen, others)]
+
+
+class _Latch:
+    """Tells the host whether a mask on the device has ever held a True. It never waits, so the news may come late."""
+
+    def __init__(self, place: torch.device) -> None:
+        self._on_device = torch.zeros((), dtype=torch.bool, device=place)
+        with torch.inference_mode(False):  # Or it could not be written outside it.
+            self._on_host = torch.zeros((), dtype=torch.bool, device=CPU, pin_memory=place.type == "cuda")
+        self._news = self._on_host.numpy()
+
+    def update(self, mask: Tensor) -> bool:
+        if not self._news:
+            self._on_device = self._on_device | mask.any()
+            self._on_host.copy_(self._on_device, non_blocking=True)
+        return bool(self._news)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts anew, since its array would not share its tensor's memory."""
+        return _Latch, (self._on_device.device,)
 
 
 class _TensorCodec(SpaceCodec):
@@ -141,10 +162,27 @@ class TensorEnvs:
                 stacklevel=2,
             )
         self._defaults = {key: torch.tensor(value, device=place) for key, value in host.info_defaults.items()}
+        self._watch_info()
         self._all = torch.ones(host.count, dtype=torch.bool, device=place)
         if mode is AutoresetMode.SAME_STEP:
             self.ledger.reserved = host.reserved | {"final_obs_missing"}
         self.ledger.begin(self._all, self._seen(obs, infos))
+
+    def _watch_info(self) -> None:
+        keys = [*self._defaults, *self._action_keys()]
+        self._info, self._ended = VectorInfo(self.env), _Latch(self._place)
+        self._losses = {key: _Latch(self._place) for key in keys}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_info" not in state:  # An older pickle.
+            self._watch_info()
+
+    def _action_keys(self) -> list[Key]:
+        """Where `action_from_info` finds each leaf of an action."""
+        if (name := self.ledger.options.action_from_info) is None:
+            return []
+        return [("info", name, *leaf.route) for leaf in self.ledger.actions.leaves]
 
     def _seen(self, obs: Any, infos: Any) -> list[Tensor]:
         ledger, options = self.ledger, self.ledger.options
@@ -166,15 +204,21 @@ class TensorEnvs:
 
     def _entry(self, key: Key, infos: Any, renewed: Tensor | None, default: Tensor) -> Tensor:
         """The step's own entry of the info, or else the `default`, which has a row for each lane."""
-        sources = [(infos, self._all)] if renewed is None else [(infos, ~renewed), (infos.get("final_info"), renewed)]
+        if renewed is not None and self._info.may_lose(key, infos):
+            lost = self._among(renewed, key, lookup(infos, key)[1])
+            if self._losses[key].update(lost):
+                self._info.report_loss(key)
         column = default.clone(memory_format=torch.contiguous_format)
-        for source, wanted in sources:
+        for source, wanted in self._info.sources(key, infos, renewed, self._all):
             value, present = lookup(source, key)
             if value is not None:
                 value = _cast(key, _shaped(key, value, column.shape, self._place), NUMPY_DTYPES[column.dtype])
-                wanted = wanted if present is True else wanted & _shaped(key, present, wanted.shape, self._place)
-                (column,) = _choose(wanted, [value], [column])
+                (column,) = _choose(self._among(wanted, key, present), [value], [column])
         return column
+
+    def _among(self, lanes: Tensor, key: Key, present: Any) -> Tensor:
+        """Those of the lanes that have the entry, by its mask."""
+        return lanes if present is True else lanes & _shaped(key, present, lanes.shape, self._place)
 
     def _reset(self, lanes: Tensor, **arguments: Any) -> None:
         with timers.timed("env.reset"):
@@ -225,9 +269,11 @@ class TensorEnvs:
                 f"{self.mode.name}; set env.unwrapped.autoreset_mode = AutoresetMode.SAME_STEP"
             )
         info = [self._entry(key, infos, renewed, one.expand(count, *one.shape)) for key, one in self._defaults.items()]
-        if (name := options.action_from_info) is not None:
-            keys = [("info", name, *leaf.route) for leaf in ledger.actions.leaves]
-            action = [self._entry(key, infos, renewed, leaf) for key, leaf in zip(keys, action)]
+        if options.action_from_info is not None:
+            action = [self._entry(key, infos, renewed, leaf) for key, leaf in zip(self._action_keys(), action)]
+        if ledger.info_watch.missing:
+            names = names_in_vector(infos) | names_in_vector(lookup(infos, ("info", "final_info"))[0])
+            ledger.info_watch.see(names, count, self._ended.update(ended))
 
         opens = ledger.waiting if self.mode is AutoresetMode.NEXT_STEP else renewed
         all_real = self.mode is not AutoresetMode.NEXT_STEP and not options.sync_reset
@@ -238,3 +284,4 @@ class TensorEnvs:
 
     def close(self) -> None:
         self.env.close()
+        self.ledger.info_watch.finish()

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -11,8 +11,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torch import Tensor
 
 from .. import timers
-from .._layout import Key
-from .info import VectorInfo, with_floats
+from .._layout import Key, path
+from .info import VectorInfo, widened, without_none
 from .ledger import Item, Lanes, Ledger, Options
 from .single import five_results, require_frames
 from .spaces import frames, numbers, rewards
@@ -38,16 +38,28 @@ class VectorEnvs:
         self._stepping = False  # It stays set if a step does not return.
         self._final_obs_checked = self._is_ale
         self._info, self._guards = VectorInfo(env), []
-        floats = [key for key, default in self.ledger.info_defaults.items() if default.dtype.kind == "f"]
-        if name := options.action_from_info:
-            floats += [("info", name, *leaf.route) for leaf in self.ledger.actions.leaves if leaf.dtype.kind == "f"]
-        if isinstance(env.unwrapped, SyncVectorEnv) and (floats or self.mode is AutoresetMode.SAME_STEP):
-            self._guards = [_Guard(single, floats) for single in env.unwrapped.envs]
+        if isinstance(env.unwrapped, SyncVectorEnv) and (
+            self.ledger.info_keys() or self.mode is AutoresetMode.SAME_STEP
+        ):
+            self._guards = [_Guard(single, self.ledger) for single in env.unwrapped.envs]
+
+    def _guarded(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Calls the env's `step` or `reset`, with any guards in the place of its envs."""
+        if not self._guards:
+            return method(*arguments, **options)
+        inner: Any = self.env.unwrapped
+        envs = inner.envs
+        self._final_obs_checked = self._info.guarded = True
+        try:
+            inner.envs = self._guards
+            return method(*arguments, **options)
+        finally:
+            inner.envs = envs
 
     def restart(self, seed: int | None) -> TensorEnvs | None:
         try:
             with timers.timed("env.reset"):
-                obs, info = self.env.reset(seed=seed)
+                obs, info = self._guarded(self.env.reset, seed=seed)
         except gym.error.AlreadyPendingCallError as error:
             raise RuntimeError(
                 "env is an AsyncVectorEnv that was interrupted in mid-step and cannot go on; close this "
@@ -95,21 +107,12 @@ class VectorEnvs:
             self.restart(None)
         elif self.mode is AutoresetMode.DISABLED and waiting.any():
             with timers.timed("env.reset"):
-                obs, infos = self.env.reset(options={"reset_mask": waiting.copy()})
+                obs, infos = self._guarded(self.env.reset, options={"reset_mask": waiting.copy()})
             self._begin(waiting, obs, infos)
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> Any:
-        inner: Any = self.env.unwrapped
         self._stepping = True
-        if self._guards:
-            envs, self._final_obs_checked = inner.envs, True
-            try:
-                inner.envs = self._guards
-                result = self.env.step(self.ledger.actions.nest(action))
-            finally:
-                inner.envs = envs
-        else:
-            result = self.env.step(self.ledger.actions.nest(action))
+        result = self._guarded(self.env.step, self.ledger.actions.nest(action))
         self._stepping = False
         return result
 
@@ -138,6 +141,9 @@ class VectorEnvs:
         info = [self._info.column(key, default, infos, renewed) for key, default in ledger.info_defaults.items()]
         if options.action_from_info is not None:
             ledger.executed(action, self._info.entries(options.action_from_info, infos, renewed, ledger.waiting))
+        if ledger.info_watch.missing:
+            names = self._info.names(infos, renewed, ledger.waiting)
+            ledger.info_watch.see(names, int((~ledger.waiting).sum()), bool(ended.any()))
         if ledger.views:
             next_obs += self._views(infos, ended | ledger.waiting, renewed)
 
@@ -198,24 +204,44 @@ class VectorEnvs:
                 process.join()
             inner.closed = True
         self.env.close()
+        self.ledger.info_watch.finish()
 
 
 class _Guard(gym.Wrapper[Any, Any, Any, Any]):
-    """Stands in for an env of a SyncVectorEnv during a step, and saves what that would lose.
+    """Stands in for an env of a SyncVectorEnv during a step or a reset, and saves what that would lose.
 
     It keeps no copy of a final observation, which the env's reset may overwrite. And it stores an info in
-    the dtype of the first env to report it, so that an int there cuts the others' floats down.
+    the dtype of the first env to report it, so that an int there cuts the others' floats down, a bool their
+    ints, and a None becomes nan or an error.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], floats: list[Key]) -> None:
+    _ints: Sequence[Key] = ()
+    _routes: Sequence[tuple[str, ...]] = ()
+
+    def __init__(self, env: gym.Env[Any, Any], ledger: Ledger) -> None:
         super().__init__(env)
-        self._floats = floats
+        self._floats = [key for key, default in ledger.info_defaults.items() if default.dtype.kind == "f"]
+        self._ints = [key for key, default in ledger.info_defaults.items() if default.dtype.kind in "iu"]
+        if name := ledger.options.action_from_info:
+            self._floats += [("info", name, *leaf.route) for leaf in ledger.actions.leaves if leaf.dtype.kind == "f"]
+        self._routes, self._watch = [path(key)[1:] for key in ledger.info_keys()], ledger.info_watch
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)
-        return obs, with_floats(info, self._floats)
+        return obs, self._mended(info)
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs = copy.deepcopy(obs) if terminated or truncated else obs
-        return obs, reward, terminated, truncated, with_floats(info, self._floats)
+        return obs, reward, terminated, truncated, self._mended(info)
+
+    def _mended(self, info: Any) -> Any:
+        for route in self._routes:
+            if (rest := without_none(info, route)) is not info:
+                self._watch.appeared.add(route)  # The env knows the name, so it is not misspelt.
+                info = rest
+        if self._floats:
+            info = widened(info, self._floats, float)
+        if self._ints:
+            info = widened(info, self._ints, int)
+        return info

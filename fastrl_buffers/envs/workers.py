@@ -131,7 +131,8 @@ class WorkerEnvs:
             start, stop = worker.lanes.start, worker.lanes.stop
             if own := [lane for lane in range(start, stop) if lane in chosen]:
                 self._sent[worker.number] = own
-                worker.tell("step", None if len(own) == stop - start else [lane - start for lane in own])
+                among_own = None if len(own) == stop - start else [lane - start for lane in own]
+                worker.tell("step", (among_own, bool(self.ledger.info_watch.missing)))
         self.wait(self._min_ready)
 
     def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
@@ -160,10 +161,12 @@ class WorkerEnvs:
 
     def _rows(self, action: list[np.ndarray], extras: dict[Key, Tensor], lanes: Lanes) -> Item:
         ledger, numbers = self.ledger, sorted(self._steps)
-        *scalars, info, executed = zip(*map(self._steps.pop, numbers))
+        *scalars, info, executed, names = zip(*map(self._steps.pop, numbers))
         for number in numbers:
             del self._sent[number]
         reward, terminated, truncated = ([*chain(*lists)] for lists in scalars)
+        if ledger.info_watch.missing:
+            ledger.info_watch.see(set(chain(*names)), len(reward), any(terminated) or any(truncated))
         ledger.executed(action, [*chain(*executed)])
         chosen = slice(None) if lanes is None else lanes
         seen, flags = [leaf[chosen] for leaf in self._block.after], (np.array(terminated), np.array(truncated))
@@ -175,6 +178,7 @@ class WorkerEnvs:
     def close(self) -> None:
         self._block = Block([], [], [])
         self.crew.close()
+        self.ledger.info_watch.finish()
 
 
 def _fields(extras: dict[Key, Tensor]) -> dict[Key, Any]:
