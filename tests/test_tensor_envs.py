@@ -1,7 +1,7 @@
 """Vector envs that return tensors give the rows that the same envs give on the host, and stay on their device."""
 
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from types import MappingProxyType
@@ -234,3 +234,35 @@ def test_a_tensor_env_that_declares_no_autoreset_mode_is_warned_of():
     del env.autoreset_mode
     with pytest.warns(UserWarning, match="declares no autoreset mode"):
         next(fb.GymStepper(env))
+
+
+IN_ANY_MODE = {
+    mode.name: lambda mode=mode, **options: fb.GymStepper(CountingTensors(mode=mode), **options)
+    for mode in AutoresetMode
+}
+IN_ANY_MODE["replay"] = lambda **options: fb.GymStepper(CountingTensors(), resume="replay", **options)
+IN_ANY_MODE["list"] = partial(fb.GymStepper, [partial(Counting, length) for length in LENGTHS], resume="replay")
+IN_ANY_MODE["workers"] = partial(
+    fb.AsyncStepper, [partial(Counting, length) for length in LENGTHS], min_ready=3, sync_reset=True
+)
+
+
+@pytest.mark.parametrize("make", IN_ANY_MODE.values(), ids=IN_ANY_MODE)
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.filterwarnings("ignore:env_id", "ignore:no step's info")
+def test_steps_resets_and_loads_may_go_in_and_out_of_inference_mode(make, first, tmp_path):
+    def run(mode):
+        items = []
+        with make(policy=recurrent, hidden=torch.ones(1), info={"t": 0, "absent": 0}, seed=0) as stepper:
+            events = [None, None, stepper.reset, None, None, stepper.reset]
+            events += [partial(fb.save, stepper, tmp_path), *[partial(fb.load, stepper, tmp_path)] * 2, None]
+            for i, event in enumerate(events):
+                inside = i % 2 != first
+                with mode() if inside else nullcontext():
+                    if event is not None:
+                        event()
+                    items.append(next(stepper))
+                assert inside or not any(leaf.is_inference() for leaf in items[-1].values(True, True))
+        return to_rows(items)
+
+    assert run(torch.inference_mode) == run(nullcontext)

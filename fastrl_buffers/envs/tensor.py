@@ -117,13 +117,14 @@ class _TensorLedger(Ledger):
         self.place, self.device = place, place if host.options.device is None else host.device or CPU
         self.device = None if self.device == place == CPU else self.device
         self.observations, self.actions = _TensorCodec(host.observations, place), _TensorCodec(host.actions, place)
-        self._ids, self.waiting = (torch.tensor(array, device=place) for array in (host._ids, host.waiting))
+        with torch.inference_mode(False):  # Or the ids could not be written outside it.
+            self._ids, self.waiting = (torch.tensor(array, device=place) for array in (host._ids, host.waiting))
         self.seen = []
 
     def abandon(self, next_episode_ids: Any) -> None:
         self._ids[1] = torch.as_tensor(next_episode_ids)
         self._ids[2].zero_()
-        self.waiting.fill_(True)
+        self.waiting = torch.ones_like(self.waiting)
 
     def begin(self, lanes: Tensor, seen: Sequence[Tensor]) -> None:
         self.seen = _choose(lanes, seen, self.seen or seen)
@@ -133,6 +134,8 @@ class _TensorLedger(Ledger):
 
     def rows(self, leaves: list[Tensor], seen: list[Tensor], ended: Tensor, extras: Any, all_real: bool) -> Any:
         """`record`, with the `leaves` between what was seen before and the ids in the order of the keys."""
+        if self.seen[0].is_inference() and not torch.is_inference_mode_enabled():
+            self.seen = list(map(Tensor.clone, self.seen))  # Or autograd would refuse these rows.
         columns = self._tensors(self._keys, [*self.seen, *leaves, *map(Tensor.clone, self._ids)]) | extras
         real, self.seen = ~self.waiting, list(map(Tensor.clone, seen))
         self._ids[2] += real
