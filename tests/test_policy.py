@@ -73,6 +73,26 @@ def test_hidden_may_nest_as_an_lstms_does():
     )
 
 
+REMEDY = r"\{'h': h, 'c': c\}, and have the policy read \('hidden', 'h'\).* write \('next_hidden', 'h'\)"
+keep_hidden = TensorDictModule(lambda hidden: (zeros(hidden), hidden), ["hidden"], ["action", "next_hidden"])
+
+
+@pytest.mark.parametrize("c", [torch.ones(4), torch.ones(3, requires_grad=True), torch.ones(3).bfloat16()])
+def test_a_tuple_for_hidden_that_cannot_be_stacked_is_refused_with_the_remedy(c):
+    with pytest.raises(TypeError, match="'hidden' is a tuple of tensors.*" + REMEDY):
+        fb.GymStepper(Counting, keep_hidden, hidden=(torch.zeros(3), c))
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+@pytest.mark.filterwarnings("error")
+def test_tensors_for_hidden_are_stacked_with_a_warning_and_numbers_without(kind):
+    with pytest.warns(UserWarning, match=r"stacked.*the shape \[2, 1\].*" + REMEDY) as caught:
+        stepper = fb.GymStepper(Counting, keep_hidden, hidden=kind([torch.zeros(1), torch.ones(1)]))
+    assert [each.filename for each in caught] == [__file__]
+    assert next(stepper)["hidden"].tolist() == [[[0], [1]]]
+    assert next(fb.GymStepper(Counting, keep_hidden, hidden=kind([0.0, 1.0])))["hidden"].tolist() == [[0, 1]]
+
+
 def test_hidden_needs_a_module_that_writes_next_hidden():
     with pytest.raises(TypeError, match="hidden needs a policy that is a TensorDictModule"):
         fb.GymStepper(Counting, zeros, hidden=torch.zeros(1))

@@ -1,5 +1,6 @@
 """Asks a policy for one action a lane, and carries its hidden state from step to step."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,10 +19,41 @@ from .ledger import Lanes, Ledger
 _ARRAYS = (Tensor, np.ndarray)  # Quicker to rule out than a Mapping.
 
 
+def _holds_arrays(value: Any) -> bool:
+    """Whether it is a tuple or list of tensors, such as an LSTM's `(h, c)`, and not one of numbers."""
+    return isinstance(value, tuple | list) and any(isinstance(part, _ARRAYS) or _holds_arrays(part) for part in value)
+
+
+def _initial_state(hidden: Any) -> dict[Key, Tensor]:
+    """The leaves of the argument `hidden`."""
+    leaves: dict[Key, Tensor] = {}
+    if hidden is None:
+        return leaves
+    for key, leaf in flatten({"hidden": hidden}).items():
+        if not _holds_arrays(leaf):
+            leaves[key] = as_tensor(key, leaf)
+            continue
+        cause = f"{key!r} is a {type(leaf).__name__} of tensors"
+        h, c = (*path(key), "h"), (*path(key), "c")
+        remedy = (
+            f"give a mapping such as {{'h': h, 'c': c}}, and have the policy read {h} and {c} and write "
+            f"{next_key(h)} and {next_key(c)}"
+        )
+        try:
+            leaves[key] = as_tensor(key, leaf)
+        except TypeError as error:
+            raise TypeError(f"{cause}, but rows hold tensors by name; {remedy}") from error
+        warnings.warn(
+            f"{cause}, which are stacked: the policy gets one tensor with lanes first, in which a lane has the shape "
+            f"{list(leaves[key].shape)}. To keep them apart, {remedy}. If one tensor is meant, use torch.stack",
+            stacklevel=5,
+        )
+    return leaves
+
+
 class Actor:
     def __init__(self, policy: Callable[[Any], Any] | None, hidden: Any, rng: np.random.Generator) -> None:
-        initial = {} if hidden is None else flatten({"hidden": hidden})
-        self._initial, self._rng = {key: as_tensor(key, leaf) for key, leaf in initial.items()}, rng
+        self._initial, self._rng = _initial_state(hidden), rng
         self.use(policy)
 
     def bind(self, ledger: Ledger) -> None:
