@@ -26,6 +26,7 @@ def pairs(rows):
 
 @forms
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
+@pytest.mark.filterwarnings("ignore:no step's info has had 'only_at_reset' in")
 def test_only_real_transitions_are_emitted(form, end):
     lengths, info = (2, 1, 3), {"t": 0, "only_at_reset": 0, "score": {"final": -1.0}}
     env = form([partial(Counting, length, end) for length in lengths])
@@ -95,6 +96,7 @@ def test_the_native_cartpole_vector_env():
 
 
 @pytest.mark.parametrize("life_loss_info", [False, True])
+@pytest.mark.filterwarnings("ignore:.*'episode_frame_number'. is lost")
 def test_ales_autoreset_modes_agree(life_loss_info):
     """Under SAME_STEP its `final_obs` is dense, and with `life_loss_info` it ends episodes without a reset."""
     gym.register_envs(ale_py)

@@ -184,6 +184,7 @@ def test_gymnasiums_cartpole_as_tensors_feeds_the_other_stages(device):
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, NumpyToTorch])
+@pytest.mark.filterwarnings("ignore:no step's info has had 'x'")
 def test_4096_native_envs_take_no_more_lines_of_python_than_64(wrap):
     def lines(count):
         stepper = fb.GymStepper(wrap(gym.make_vec("CartPole-v1", count, "vector_entry_point")), seed=0, info={"x": 0})

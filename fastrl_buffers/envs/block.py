@@ -13,11 +13,19 @@ Plan = list[list[tuple[tuple[int, ...], np.dtype]]]  # The shapes and dtypes of 
 
 
 class Block(NamedTuple):
-    """Each array has a row for each lane, which belongs to the lane's worker from a command until its answer."""
+    """Each array has a row for each lane, which belongs to the lane's worker from a command until its answer.
 
+    The statistics of the envs' normalisers come first, so that they can be shared before the rest has a shape.
+    """
+
+    statistics: list[np.ndarray]  # Those after the step, and those to reset from, which only the parent writes.
     action: list[np.ndarray]
     after: list[np.ndarray]  # What is seen after the step.
     first: list[np.ndarray]  # Where that ended an episode, what is seen after the reset.
+
+
+def empty_block() -> Block:
+    return Block([], [], [], [])
 
 
 def open_memory() -> IO[bytes]:
@@ -34,7 +42,7 @@ def size_of(plan: Plan) -> int:
 
 def map_block(descriptor: int, plan: Plan, lanes: slice = slice(None)) -> Block:
     memory, offset = mmap.mmap(descriptor, size_of(plan)), 0
-    block = Block([], [], [])
+    block = empty_block()
     for arrays, group in zip(block, plan):
         for shape, dtype in group:
             arrays.append(np.ndarray(shape, dtype, memory, offset)[lanes])

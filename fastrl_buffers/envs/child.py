@@ -19,7 +19,8 @@ import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from .. import timers
-from .block import Block, map_block
+from .block import Block, empty_block, map_block
+from .carry import Normalisers
 from .info_watch import names_in
 from .ledger import Options
 from .opening import open_each
@@ -43,21 +44,26 @@ def serve(connection: Connection, recipes: Any, options: Options, own: slice, se
         memory = recv_handle(connection)
         try:
             envs = SingleEnvs(open_each(recipes.fn, made, options.render, _check), options)
-            answer = pickle.dumps(("spaces", _by_value([spaces_of(env) for env in envs.envs])))
+            normalisers = [Normalisers(env) for env in envs.envs]
+            reports = [each.report() for each in normalisers]
+            answer = pickle.dumps(("spaces", (_by_value([spaces_of(env) for env in envs.envs]), reports)))
         except Exception as error:
             connection.send_bytes(_failure(error))
             return
         made.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)  # Nothing is to cut the closing short.
-        block = Block([], [], [])
+        block = empty_block()
         while True:
             connection.send_bytes(answer)
             kind, argument, timing = pickle.loads(connection.recv_bytes())
-            if kind == "map":
+            while kind == "map":
                 block = map_block(memory, argument, own)
                 kind, argument, timing = pickle.loads(connection.recv_bytes())
             clock = timers.Timers().start() if timing else None
             try:
-                result = _step(envs, block, *argument) if kind == "step" else _reset(envs, argument)
+                if kind == "step":
+                    result = _step(envs, normalisers, block, *argument)
+                else:
+                    result = _reset(envs, normalisers, block, argument)
                 answer = pickle.dumps((kind, result, clock and clock.to_dict()))
             except Exception as error:
                 answer = _failure(error)
@@ -65,11 +71,15 @@ def serve(connection: Connection, recipes: Any, options: Options, own: slice, se
                 clock.stop()
 
 
-def _reset(envs: SingleEnvs, seed: int | None) -> Any:
+def _reset(envs: SingleEnvs, normalisers: list[Normalisers], block: Block, seed: int | None) -> Any:
+    for each, row in zip(normalisers, block.statistics[1]):
+        each.read(row)
     return envs.reset(np.arange(len(envs.envs)), seed)
 
 
-def _step(envs: SingleEnvs, block: Block, chosen: list[int] | None, tell_names: bool) -> tuple[Any, ...]:
+def _step(
+    envs: SingleEnvs, normalisers: list[Normalisers], block: Block, chosen: list[int] | None, tell_names: bool
+) -> tuple[Any, ...]:
     """Steps the chosen envs or all, and resets those that end, which saves the parent a round."""
     lanes = None if chosen is None else np.array(chosen)
     rows = slice(None) if lanes is None else lanes
@@ -84,6 +94,9 @@ def _step(envs: SingleEnvs, block: Block, chosen: list[int] | None, tell_names: 
         ended = np.arange(len(envs.envs))[rows][np.logical_or(terminated, truncated)]
         for shared, leaf in zip(block.first, envs.ledger.store(envs.reset(ended))):
             shared[ended] = leaf
+    if block.statistics[0].size:
+        for each, row in zip(normalisers, block.statistics[0]):
+            each.write(row)
     return reward.tolist(), terminated, truncated, info, executed, names
 
 

@@ -17,6 +17,7 @@ from .crew import Crew
 from .ledger import Item, Lanes, Options
 from .limits import ActionLimits
 from .opening import entries, is_recipe, require_count
+from .resume import WorkerRestart
 from .workers import WorkerEnvs
 
 
@@ -33,7 +34,8 @@ class AsyncStepper(Stepper):
             that is an error, until `reset()`. An env's exception is always raised.
         start_method: "fork", "spawn" or "forkserver". The default is that of multiprocessing.
 
-    The other arguments are GymStepper's, apart from `resume`: after a load, the envs always restart.
+    The other arguments are GymStepper's, apart from `resume`: after a load, the envs always restart, with the
+    statistics of their NormalizeObservation and NormalizeReward.
     `restarts` counts the workers that `restart` has replaced.
     """
 
@@ -91,6 +93,7 @@ class AsyncStepper(Stepper):
             self._workers = WorkerEnvs(crew, options, min_ready, restart, seeds)
             self._workers.owner = weakref.proxy(self)
             self._use(self._workers)
+            self._resume = WorkerRestart(self._workers)
         except BaseException:
             crew.close()
             raise

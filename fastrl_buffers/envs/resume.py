@@ -1,6 +1,7 @@
 """How a stepper's envs come back from a state: in new episodes, or by replaying the actions that they were given."""
 
 import secrets
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 
 from .._layout import as_array, unpack
-from .carry import Carry
+from .carry import Carry, state_out_of_reach
 from .ledger import Item, Lanes, Ledger
 from .single import SingleEnvs
 from .spaces import rewards
+from .workers import WorkerEnvs
 
 _CHUNK_BYTES = 1 << 20
 _ELSEWHERE = "a replay of its actions did not lead to the saved observation and rewards"
@@ -59,9 +61,12 @@ class Restart:
     """`resume="restart"`. The envs begin new episodes, with what they carry from one to the next."""
 
     records = False
+    _left_out: Sequence[str] = ()  # What has state in other processes, until a warning has named it.
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self._carries, self._started = [Carry(env) for env in envs], False
+        if not self.records:  # A replay works that state out again, or warns.
+            self._left_out = [kind for env in envs for kind in state_out_of_reach(env)]
 
     def kinds(self) -> list[str]:
         return sorted({kind for carry in self._carries for kind in carry.kinds()})
@@ -76,6 +81,14 @@ class Restart:
     def rewarded(self, rows: Item, lanes: Lanes) -> None: ...
 
     def get_state(self, ledger: Ledger, lost: bool) -> dict[str, Any]:
+        if self._left_out and self._started:
+            kinds, self._left_out = ", ".join(self._left_out), ()
+            warnings.warn(
+                f"the state of {kinds} lies in worker processes and is not saved, so it starts anew after a load. "
+                "To keep it, give GymStepper a list of envs or a SyncVectorEnv. AsyncStepper keeps that of "
+                "gymnasium's own NormalizeObservation and NormalizeReward",
+                stacklevel=2,
+            )
         return {"carried": [carry.take(self._started) for carry in self._carries]}
 
     def give(self, state: dict[str, Any]) -> None:
@@ -86,6 +99,36 @@ class Restart:
     def replay(self, stepper: Any, state: dict[str, Any]) -> dict[int, str]:
         """Brings the envs and the ledger back. Returns, by lane, why those that must restart did not come back."""
         raise NotImplementedError
+
+
+class WorkerRestart(Restart):
+    """For envs in an AsyncStepper's workers, which share the statistics of their normalisers at every step.
+
+    So a state never waits for a worker, and can be taken when one is stuck or dead.
+    """
+
+    def __init__(self, workers: WorkerEnvs) -> None:
+        super().__init__(())
+        self._workers, self._kinds = workers, [report.kinds for report in workers.normalisers]
+        self._left_out = sorted({kind for report in workers.normalisers for kind in report.left_out})
+
+    def get_state(self, ledger: Ledger, lost: bool) -> dict[str, Any]:
+        state = super().get_state(ledger, lost)
+        if any(self._kinds):
+            state |= {"normalisers": self._kinds, "statistics": self._workers.statistics.copy()}
+        return state
+
+    def give(self, state: dict[str, Any]) -> None:
+        saved, statistics = state.get("normalisers", []), self._workers.statistics
+        if saved == self._kinds and state["statistics"].shape == statistics.shape:
+            statistics[:] = state["statistics"]
+        elif saved or any(self._kinds):
+            theirs, ours = (sorted({kind for lane in each for kind in lane}) for each in (saved, self._kinds))
+            warnings.warn(
+                f"the statistics of the envs' normalisers are not restored: the state has those of {theirs}, and the "
+                f"envs here need those of {ours}. It was saved with other wrappers, or by an older version",
+                stacklevel=2,
+            )
 
 
 class EpisodeReplay(Restart):

@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor, from_numpy
 
 from .._layout import Key, pack
-from .block import Block, Plan, map_block, size_of
+from .block import Plan, empty_block, map_block, size_of
+from .carry import NormaliserReport
 from .crew import Crew, Worker
 from .ledger import Item, Lanes, Ledger, Options
 from .single import common_spaces
@@ -32,8 +33,9 @@ class WorkerEnvs:
         self._steps: dict[int, Any] = {}  # The answers to steps that are not yet recorded, by worker.
         self._sent: dict[int, list[int]] = {}  # The lanes of each worker's newest step.
         self._spaces: dict[int, Any] = {}
+        self._reports: dict[int, list[NormaliserReport]] = {}
         self._plan: Plan = []
-        self._block = Block([], [], [])
+        self._block = empty_block()
         self.wait(len(crew.workers))
         each = [pair for i in sorted(self._spaces) for pair in self._spaces[i]]
         self.ledger = ledger = Ledger(len(each), common_spaces(each), options)
@@ -41,6 +43,16 @@ class WorkerEnvs:
         self._fresh = np.zeros(ledger.count, np.bool_)  # Waiting lanes whose next episode is in the block.
         self._action = [np.zeros((ledger.count, *leaf.shape), leaf.dtype) for leaf in ledger.actions.leaves]
         self._extras: dict[Key, Tensor] = {}  # With `_action`, that of the steps under way.
+        self.normalisers = [report for i in sorted(self._reports) for report in self._reports[i]]
+        width = max(len(report.statistics) for report in self.normalisers)
+        self._share([[((ledger.count, width), np.dtype(np.float64))] * 2])
+        for row, report in zip(self.statistics, self.normalisers):
+            row[: len(report.statistics)] = report.statistics
+
+    @property
+    def statistics(self) -> np.ndarray:
+        """Those of each lane's normalisers, as of its newest row. Its env is given them whenever all are reset."""
+        return self._block.statistics[1]
 
     @property
     def busy(self) -> bool:
@@ -58,13 +70,13 @@ class WorkerEnvs:
             else:
                 worker.tell("reset", None if seed is None else seed + worker.lanes.start)
         self.wait(len(self.crew.workers))
-        if not self._plan:
-            self._share()
+        if len(self._plan) == 1:  # Only a reset shows the shapes of the views.
+            ledger = self.ledger
+            action = [((ledger.count, *leaf.shape), leaf.space.dtype) for leaf in ledger.actions.leaves]
+            seen = [(leaf.shape, leaf.dtype) for leaf in ledger.seen]
+            self._share([*self._plan, action, seen, seen])
 
-    def _share(self) -> None:
-        ledger = self.ledger
-        seen = [(leaf.shape, leaf.dtype) for leaf in ledger.seen]
-        plan: Plan = [[((ledger.count, *leaf.shape), leaf.space.dtype) for leaf in ledger.actions.leaves], seen, seen]
+    def _share(self, plan: Plan) -> None:
         os.ftruncate(self.crew.memory.fileno(), size_of(plan))
         self._block = map_block(self.crew.memory.fileno(), plan)
         for worker in self.crew.workers:
@@ -73,8 +85,7 @@ class WorkerEnvs:
 
     def _replace(self, worker: Worker, seed: int | None = None) -> None:
         worker = self.crew.replace(worker)
-        if self._plan:
-            worker.tell("map", self._plan)
+        worker.tell("map", self._plan)
         if seed is None and self._seeds is not None:
             seed = int(self._seeds.integers(2**30))
         worker.tell("reset", None if seed is None else seed + worker.lanes.start)
@@ -91,7 +102,7 @@ class WorkerEnvs:
                 elif kind == "reset":
                     self.ledger.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
                 elif kind == "spaces":
-                    self._spaces[worker.number] = result.fn
+                    self._spaces[worker.number], self._reports[worker.number] = result[0].fn, result[1]
                 else:
                     self._lost(worker, result)
 
@@ -164,6 +175,10 @@ class WorkerEnvs:
         *scalars, info, executed, names = zip(*map(self._steps.pop, numbers))
         for number in numbers:
             del self._sent[number]
+        if self.statistics.size:
+            for number in numbers:
+                own = self.crew.workers[number].lanes
+                self.statistics[own] = self._block.statistics[0][own]
         reward, terminated, truncated = ([*chain(*lists)] for lists in scalars)
         if ledger.info_watch.missing:
             ledger.info_watch.see(set(chain(*names)), len(reward), any(terminated) or any(truncated))
@@ -176,7 +191,7 @@ class WorkerEnvs:
         return rows
 
     def close(self) -> None:
-        self._block = Block([], [], [])
+        self._block = empty_block()._replace(statistics=[array.copy() for array in self._block.statistics])
         self.crew.close()
         self.ledger.info_watch.finish()
 
