@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import fastrl_buffers as fb
+from fastrl_buffers._settings import Setting, settings_of
 
 PAGE = Path(__file__).with_name("api.md")
 
@@ -31,21 +32,28 @@ def members(cls: type) -> list[str]:
         owners = [base for base in cls.__mro__ if name in vars(base)]
         exported = any(base.__name__ in fb.__all__ for base in owners if base is not cls)
         listed = name[0] != "_" and not exported and (inspect.isfunction(member) or isinstance(member, property))
-        if listed and owners[0].__module__.startswith(fb.__name__):
+        if listed and not isinstance(member, Setting) and owners[0].__module__.startswith(fb.__name__):
             title = name if isinstance(member, property) else signature(name, member)
             lines.append(f"- `.{title}` {' '.join((member.__doc__ or '').split())}".rstrip())
     return lines
 
 
+def fixed_settings(cls: type) -> str:
+    settings = settings_of(cls)
+    names = [f"`{name}`" for name in inspect.signature(cls).parameters if name in settings and settings[name].fixed]
+    return f"Fixed once it is built: {', '.join(names)}." if names else ""
+
+
 def page() -> str:
     parts = [
         "# API reference",
-        "`make api` generates this page from the docstrings. All names are in `fastrl_buffers`.",
+        "`make api` generates this page from the docstrings. All names are in `fastrl_buffers`. A class's arguments "
+        "[read back, and can be assigned](pipes.md#settings) unless they are listed as fixed.",
     ]
     for name in sorted(fb.__all__, key=str.lower):
         value = getattr(fb, name)
         parts += [f"## {name}", f"`{signature(name, value)}`", prose(inspect.getdoc(value))]
-        parts += ["\n".join(members(value))] if inspect.isclass(value) else []
+        parts += [fixed_settings(value), "\n".join(members(value))] if inspect.isclass(value) else []
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -198,9 +198,9 @@ steppers = pytest.mark.parametrize("make", STEPPERS.values(), ids=STEPPERS)
 @steppers
 def test_names_that_never_appear_get_one_warning_with_those_that_did(make):
     info = {"t": 0, "tt": 0, "only_at_reset": 0, "score": {"final": 0.0, "last": 0.0}}
-    with make([partial(Counting, 50)] * 2, info=info, action_from_info="taken", max_steps=1990) as stepper:
-        list(stepper)
-        stepper.max_steps = 2200
+    with make([partial(Counting, 50)] * 2, info=info, action_from_info="taken", max_steps=2200) as stepper:
+        while stepper.steps < 1990:
+            next(stepper)
         missing = r"had 'only_at_reset', 'taken', 'tt', \('score', 'last'\) in 2,000 steps"
         with one_warning(missing + r".*did appear: 'score', 't', \('score', 'final'\)\. "):
             list(stepper)

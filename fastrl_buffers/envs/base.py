@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv
 from torch import Tensor
 
-from .. import timers
+from .. import _processes, timers
 from .._checks import generator, whole
 from .._layout import Arrays, Key
+from .._processes import LoaderWorker
 from .._settings import Setting
 from ..pipe import ArrayPipe, State
 from ..steps import VERSION
@@ -119,6 +121,16 @@ class Stepper(ArrayPipe):
             return int(generator(self._seed, *stream).integers(2**30))
         return self._seed + self._first_env_id
 
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        """Its envs begin new episodes from seeds of this worker's, on lanes that no other worker has."""
+        if isinstance(getattr(getattr(self._envs, "env", None), "unwrapped", None), AsyncVectorEnv):
+            worker.refuse("an AsyncVectorEnv's processes")
+        self._come_back()
+        _processes.branch(self._rng, worker.seed)
+        self._seed = int(self._rng.integers(2**30))
+        self._lost, self._next_seed = True, self._reset_seed()
+        self._envs.ledger.interleave_lanes(worker.number, worker.workers)
+
     def _endless(self) -> bool:
         return self.max_steps is None
 
@@ -131,6 +143,7 @@ class Stepper(ArrayPipe):
 
     def _next_arrays(self) -> Item:
         if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
+            self._envs.ledger.info_watch.finish()
             raise StopIteration
         if self._due is not None:
             self._come_back()

@@ -132,6 +132,10 @@ class Ledger:
         """Leaves all episodes where they are, which is a break, and waits for new ones with these ids."""
         self._ids[1], self._ids[2], self.waiting[:] = as_array("episode_id", next_episode_ids), 0, True
 
+    def interleave_lanes(self, place: int, places: int) -> None:
+        """Renumbers the lanes as Interleave does those of its source `place`."""
+        self._ids[0] = self._ids[0] * places + place
+
     def position(self) -> dict[str, Any]:
         """Copies on the host of where each lane is."""
         ids, waiting, *seen = (as_array("obs", array).copy() for array in (self._ids, self.waiting, *self.seen))

@@ -11,6 +11,8 @@ import torch
 
 from .. import timers
 from .._checks import flag, generator, real, whole
+from .._processes import LoaderWorker
+from .._settings import Setting
 from ..pipe import State
 from .base import Stepper
 from .crew import Crew
@@ -83,6 +85,8 @@ class AsyncStepper(Stepper):
         timeout, restart = None if timeout is None else real("timeout", timeout, 1e-3), flag("restart", restart)
         if start_method not in (None, *(methods := multiprocessing.get_all_start_methods())):
             raise ValueError(f"start_method must be one of {methods}, not {start_method!r}")
+        self._min_ready, self._timeout, self._restarts_workers = min_ready, timeout, restart
+        self._start_method = start_method
 
         # A spawned worker has not seen this process's calls to `gym.register`.
         recipes = [gym.registry.get(entry, entry) if isinstance(entry, str) else entry for entry in recipes]
@@ -99,8 +103,15 @@ class AsyncStepper(Stepper):
             raise
         self._draining = False  # Steps of an earlier policy may be under way, whose extras can differ.
 
-    num_workers = property(lambda self: self._num_workers, doc="The number of processes.")
+    num_workers = Setting("_num_workers", shared=True)
+    min_ready = Setting("_min_ready")
+    timeout = Setting("_timeout")
+    restart = Setting("_restarts_workers")
+    start_method = Setting("_start_method")
     restarts = property(lambda self: self._workers.restarts, doc="How many workers `restart` has replaced.")
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        worker.refuse("an AsyncStepper's processes")
 
     def _set_policy(self, policy: Callable[[Any], Any] | None) -> None:
         self._draining |= policy is not self.policy

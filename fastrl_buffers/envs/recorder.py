@@ -10,13 +10,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDictBase
 
 from .._layout import as_item, as_tensor, flatten
+from .._settings import WatchesNames
+from .base import option
 from .ledger import Options
 from .single import SingleEnvs
 from .spaces import numbers
 from .vector import VectorEnvs
 
 
-class Recorder:
+class Recorder(WatchesNames):
     """Turns what your own calls to `env` return into rows of the step stream. It never calls the env.
 
         recorder = fb.Recorder(env)
@@ -44,6 +46,9 @@ class Recorder:
         self._envs = VectorEnvs(env, options) if isinstance(env, VectorEnv) else SingleEnvs([env], options)
         self._started = False
         self.steps = 0
+
+    first_env_id, info, float_dtype, device = map(option, ("first_env_id", "info", "float_dtype", "device"))
+    action_from_info = option("action_from_info")
 
     def reset(self, obs: Any, mask: Any = None) -> None:
         """Call it after each `env.reset`, with its observation and, for a vector env, any `reset_mask`."""
