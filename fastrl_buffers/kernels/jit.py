@@ -1,13 +1,19 @@
 """The one way in which kernels are compiled."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
 import numba
 import numpy as np
+import torch
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
+
+from .._interrupts import signals_deferred
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,11 +23,56 @@ def kernel(function: F) -> F:
 
     numba's cache does not notice changes to other files, so a kernel calls only kernels of its own.
     """
-    try:
-        compiled = numba.njit(cache=True, nogil=True, error_model="numpy")(function)
-    except RuntimeError:  # Neither the package's folder nor the user's cache folder is writable.
-        compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    if compiled is not function:  # NUMBA_DISABLE_JIT leaves it as it is.
+        _guard_compilation(compiled)
     return _interruptible(compiled) if np.ndarray in get_args(function.__annotations__["return"]) else compiled
+
+
+def _guard_compilation(dispatcher: Any) -> None:
+    """The one use of the private parts of numba's dispatcher. A call that is already compiled meets none of them.
+
+    Signals wait for a compilation to end, and `torch.compile` does not trace it.
+    """
+    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder is writable.
+        dispatcher._cache = _OptionalCache(dispatcher.py_func)
+    dispatcher._compile_for_args = torch.compiler.disable(signals_deferred()(dispatcher._compile_for_args))
+    dispatcher.typeof_pyval = torch.compiler.disable(dispatcher.typeof_pyval)
+
+
+class _OptionalCache(FunctionCache):
+    """numba's cache of one kernel, which does without its files if they are damaged or the disk is full."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # Unpickling raises errors of many kinds.
+            self._discard()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except Exception:
+            self._discard()
+
+    def _discard(self) -> None:
+        """numba writes its index first, so that may now point to the code of an older version of the kernel."""
+        with suppress(OSError):
+            os.remove(self._cache_file._index_path)
+
+
+def _hide_from_torch_compile() -> None:
+    """Has `torch.compile` run this package as it is. It would trace our numpy calls as torch's, which has no records.
+
+    The one use of dynamo's private list of folders to skip. `torch.compiler.disable` would slow down every call.
+    """
+    from torch._dynamo import trace_rules  # tensordict imports it anyway.
+
+    trace_rules.add(__name__.partition(".")[0])
+
+
+_hide_from_torch_compile()
 
 
 def _interruptible(compiled: Any) -> Any:

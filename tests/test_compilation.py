@@ -1,0 +1,95 @@
+"""Kernels compile whatever state their cache is in, and also inside `torch.compile`."""
+
+import importlib.util
+import resource
+import subprocess
+import sys
+
+import numba
+import pytest
+
+
+@pytest.fixture
+def new_kernel(tmp_path, monkeypatch):
+    """Imports a kernel that adds `step`, as a new process would, with its cache under `tmp_path`."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    file = tmp_path / "adding.py"
+
+    def new_kernel(step=1):
+        text = f"from fastrl_buffers.kernels.jit import kernel\n@kernel\ndef add(x: int) -> int: return x + {step}\n"
+        if not file.exists() or file.read_text() != text:
+            file.write_text(text)
+        spec = importlib.util.spec_from_file_location("adding", file)
+        monkeypatch.setitem(sys.modules, "adding", module := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(module)
+        return module.add
+
+    return new_kernel
+
+
+def call_with_files_limited_to(size, add):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        return add(0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def is_cached(add):
+    return add(0) == 1 and bool(add.stats.cache_hits)
+
+
+def test_a_cache_that_cannot_grow(new_kernel):
+    assert call_with_files_limited_to(0, new_kernel()) == 1
+    assert [is_cached(new_kernel()) for _ in range(2)] == [False, True]
+
+
+def test_a_half_written_cache_does_not_bring_back_an_older_kernel(new_kernel, tmp_path):
+    assert new_kernel(1)(0) == 1
+    (index,) = tmp_path.rglob("*.nbi")
+    assert call_with_files_limited_to(index.stat().st_size + 100, new_kernel(20)) == 20  # The code does not fit.
+    assert new_kernel(20)(0) == 20
+
+
+@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
+@pytest.mark.parametrize("size", [0, 100])
+def test_a_damaged_cache_is_made_again(new_kernel, tmp_path, pattern, size):
+    new_kernel()(0)
+    (file,) = tmp_path.rglob(pattern)
+    file.write_bytes(file.read_bytes()[:size])
+    assert [is_cached(new_kernel()) for _ in range(2)] == [False, True]
+
+
+FIRST_CALLS = """
+import torch
+from tensordict import TensorDict
+import fastrl_buffers as fb
+
+def replay(reward, *_):
+    buffer = fb.ReplayBuffer(50, sampler=fb.Prioritized(), seed=0)
+    buffer.add({"x": reward})
+    return buffer.sample(4)["x"]
+
+def first_last(reward, value, next_value, terminated, truncated):
+    window = TensorDict({"reward": reward, "terminated": terminated, "mask": torch.ones_like(terminated)}, reward.shape)
+    return fb.first_last(window, 0.9)["reward"]
+
+def shift(reward, *_):
+    return next(fb.RandomShift([TensorDict({"x": reward[None, None]}, [1])], ["x"], layout="CHW", seed=0))["x"]
+
+def traces(*inputs):
+    return fb.vtrace(*inputs, inputs[0] / 2)[0] + fb.retrace(*inputs, inputs[0] / 2)
+
+for function in (fb.gae, lambda *inputs: 2 * fb.gae(*inputs)[0], traces, first_last, shift, replay):
+    compiled = torch.compile(function, backend="eager")
+    for steps in (5, 7):
+        inputs = *torch.randn(3, steps, 3), *(torch.rand(2, steps, 3) < 0.2)
+        torch.testing.assert_close(compiled(*inputs), function(*inputs))
+"""
+
+
+def test_a_first_call_inside_torch_compile_gives_the_eager_result():
+    done = subprocess.run([sys.executable, "-c", FIRST_CALLS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
