@@ -1,9 +1,11 @@
 """Reading files that cannot be trusted, and writing a folder all at once."""
 
+import errno
 import importlib
 import json
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,16 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from ._checks import flag
+from ._escaping import errors_escaped, escaped
+from ._interrupts import signals_deferred
 
 PathLike = str | os.PathLike[str]
 MAX_JSON = 256 << 20  # Bytes.
 _LFS = b"version https://git-lfs"
-_MARKERS = {"meta/info.json": b'"codebase_version"', "data/metadata.json": b'"minari_version"'}
+MARKERS = {"meta/info.json": b'"codebase_version"', "data/metadata.json": b'"minari_version"'}
+DATASET_FOLDERS = ("data", "meta", "videos", "images")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def optional(module: str, extra: str) -> Any:
     try:
-        return importlib.import_module(module)
+        if module in sys.modules:
+            return importlib.import_module(module)
+        with signals_deferred():  # An extension that is interrupted while it loads may be broken for good.
+            return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"this needs {module} ({error}); install the extra fastrl_buffers[{extra}]") from error
 
@@ -33,7 +42,7 @@ def as_path(name: str, value: Any) -> Path:
 
 class BadFile(ValueError):
     def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"{path}: {cause}")
+        super().__init__(escaped(f"{path}: {cause}"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ValueError, self.args
@@ -42,18 +51,19 @@ class BadFile(ValueError):
 @contextmanager
 def reading(path: Path, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Whatever goes wrong inside is put down to this file. Parsers raise errors of many kinds, and name none."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, (BadFile, ImportError, FileNotFoundError, PermissionError, *passing)):
-            raise
-        cause = f"{error} is missing" if type(error) is KeyError else str(error) or type(error).__name__
-        raise BadFile(path, f"it is cut off, damaged or of another format ({cause}); get it again") from error
+    with errors_escaped():
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, (BadFile, ImportError, FileNotFoundError, PermissionError, *passing)):
+                raise
+            cause = f"{error} is missing" if type(error) is KeyError else str(error) or type(error).__name__
+            raise BadFile(path, f"it is cut off, damaged or of another format ({cause}); get it again") from error
 
 
 def require_file(path: Path, remedy: str = "download the whole dataset") -> Path:
     if not path.is_file():
-        raise FileNotFoundError(f"{path}: this file is missing; {remedy}")
+        raise FileNotFoundError(escaped(f"{path}: this file is missing; {remedy}"))
     with path.open("rb") as file:
         if file.read(len(_LFS)) == _LFS:
             raise BadFile(path, "it is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
@@ -105,14 +115,15 @@ class Folder:
         return path
 
 
+@errors_escaped()
 def _require_free(path: Path, overwrite: bool) -> None:
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
     if not overwrite:
         raise FileExistsError(f"{path} exists; choose another path, or pass overwrite=True to replace a dataset")
-    if not any((path / name).is_file() and word in (path / name).read_bytes() for name, word in _MARKERS.items()):
+    if not any((path / name).is_file() and word in (path / name).read_bytes() for name, word in MARKERS.items()):
         raise FileExistsError(f"{path} is no dataset, so overwrite=True does not replace it; choose another path")
-    if others := sorted({entry.name for entry in path.iterdir()} - {"data", "meta", "videos", "images", ".DS_Store"}):
+    if others := sorted({entry.name for entry in path.iterdir()} - {*DATASET_FOLDERS, ".DS_Store"}):
         raise FileExistsError(f"{path} also holds {others}, which overwrite=True would delete; choose another path")
 
 
@@ -121,8 +132,8 @@ def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
     """A hidden folder beside `path`, which takes its place once the block has run to its end."""
     _require_free(path := path.resolve(), flag("overwrite", overwrite))
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    draft.mkdir(parents=True)
     try:
+        draft.mkdir(parents=True)
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
             with file.open("rb+") as written:
@@ -137,5 +148,11 @@ def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
             if old.exists() and not path.exists():
                 old.rename(path)
             shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        cause = f"{path} was not written ({os.strerror(error.errno)}); make room, or choose another disk"
+        raise OSError(error.errno, escaped(cause)) from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        with signals_deferred():  # A second Ctrl-C would leave the draft behind.
+            shutil.rmtree(draft, ignore_errors=True)

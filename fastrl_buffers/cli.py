@@ -5,9 +5,10 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from . import __version__
+from ._escaping import escaped, escaped_lines
 from ._layout import Layout, dtype_name, path, unpack
 from .checkpoint.api import open_buffer
 from .checkpoint.describe import describe
@@ -38,12 +39,7 @@ def _info(args: argparse.Namespace) -> None:
             lines.append((name, str(fact)))
     width = max(len(name) for name, _ in lines)
     for name, fact in lines:
-        print(_printable(f"{name:{width}}  {fact}".rstrip()))
-
-
-def _printable(line: str) -> str:
-    """A file's text must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+        print(escaped(f"{name:{width}}  {fact}".rstrip()))
 
 
 def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, Any]]:
@@ -65,7 +61,7 @@ def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, Any]]:
 def _audit(args: argparse.Namespace) -> bool:
     with open_buffer(args.path, args.which) if is_checkpoint(Path(args.path)) else _open(args.path, args) as source:
         report = audit(source, args.max_steps or None)
-    print("\n".join(map(_printable, repr(report).split("\n"))))
+    print(escaped_lines(repr(report)))
     return bool(report.findings)
 
 
@@ -88,11 +84,16 @@ def _convert(args: argparse.Namespace) -> None:
                 task = lambda step: source.tasks[int(step["task_index"])]  # noqa: E731
             video = args.video == "lossless" or args.video or False
             write_lerobot(source, args.dst, fps=fps, task=task, video=video, **common)
-    print(f"wrote {source.rows:,} rows to {args.dst}")
+    print(escaped(f"wrote {source.rows:,} rows to {args.dst}"))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))  # It may quote the names that a shell's * has found.
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "fastrl-buffers", description="Describes and audits datasets and checkpoints, and converts datasets."
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -132,7 +133,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return 3 if args.run(args) else 0
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"fastrl-buffers: {_as_flags(str(error))}", file=sys.stderr)
+        print(f"fastrl-buffers: {escaped(_as_flags(str(error)))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,4 +1,8 @@
-"""What we rely on of dependencies' private APIs. torchdata's `_shutdown` is tested by closing, in test_pipe."""
+"""What we rely on of dependencies' private APIs.
+
+torchdata's `_shutdown` is tested by closing, in test_pipe. numba's dispatcher and dynamo's list of folders are tested
+in test_compilation, and the path of minari's storage in test_full_disk.
+"""
 
 import subprocess
 import sys

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._escaping import errors_escaped
 from .._files import BadFile, PathLike, as_path, reading, require_file
 from .._layout import Key
 from ..steps import next_key
 from .demo_records import Brain, Record
+from .foreign import foreign_file
 from .protobuf import Message, framed
 from .source import Dataset, Episode, pair
 
@@ -29,7 +31,23 @@ def read_demo(
         keys: The observations and masks to keep. By default all.
         env_id: The lane.
     """
-    return DemoDataset(as_path("path", path), episodes, keys, env_id)
+    where = as_path("path", path)
+    with errors_escaped():
+        if where.is_file() and where.suffix.lower() != ".demo" and not _begins_as_demo(require_file(where)):
+            raise foreign_file(where)
+        return DemoDataset(where, episodes, keys, env_id)
+
+
+def _begins_as_demo(file: Path) -> bool:
+    """The format has no signature, but its header is followed by the settings of the actions."""
+    try:
+        with _mapped(file) as data:
+            Message(framed(data, 0)[0])
+            settings, at = framed(data, _BRAIN_OFFSET)
+            Brain.of(Message(settings), Message(framed(data, at)[0]))
+    except BadFile:
+        return False
+    return True
 
 
 def demo_files(where: Path) -> list[Path]:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from .demo import demo_files, read_demo
+from .foreign import OWN_ARRAYS
 from .lerobot_meta import INFO
 from .lerobot_read import read_lerobot
 from .minari_read import read_minari
@@ -14,10 +15,11 @@ def read_any(name: str, episodes: Any = None, keys: Any = None, follow_links: bo
     where = Path(name)
     if (where / "meta").is_dir():
         return read_lerobot(where, episodes, keys=keys, follow_links=follow_links)
-    if where.is_file() and where.suffix in (".json", ".jsonl", ".hdf5", ".arrow", ".parquet", ".mp4"):
-        raise ValueError(f"{where} is only a part of a dataset; give the dataset's folder")
     if where.is_file() or where.suffix == ".demo" or (where.is_dir() and demo_files(where)):
         return read_demo(where, episodes, keys=keys)
     if where.is_dir() and not any((where / marker).exists() for marker in ("data/metadata.json", "metadata.json")):
-        raise FileNotFoundError(f"{where} is no dataset: it has no {INFO}, no data/metadata.json and no .demo file")
+        raise FileNotFoundError(
+            f"{where} is no dataset: it has no {INFO}, no data/metadata.json and no .demo file; give the folder that "
+            f"has one, or for data of another format, {OWN_ARRAYS}"
+        )
     return read_minari(name, episodes, keys=keys, follow_links=follow_links)

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from .._checks import key_list
+from .._escaping import errors_escaped
 from .._files import BadFile, PathLike, as_path, optional, reading, require_file
 from .._layout import Key, key_of, under
 from ..steps import next_key
+from .foreign import foreign_file
 from .images import open_image
 from .lerobot_meta import BOOKKEEPING, NOTES, OUTCOMES, Entry, Meta
 from .parquet import Cursor, to_numpy
@@ -42,7 +44,10 @@ def read_lerobot(
         follow_links: Allows symbolic links to outside the dataset's folder.
     """
     optional("pyarrow.parquet", "lerobot")
-    return LeRobotDataset(Meta(as_path("path", path), follow_links), episodes, keys, env_id)
+    if (where := as_path("path", path)).is_file():
+        raise foreign_file(where)
+    with errors_escaped():
+        return LeRobotDataset(Meta(where, follow_links), episodes, keys, env_id)
 
 
 def _stream_keys(names: list[str]) -> dict[Key, str]:

@@ -9,14 +9,18 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from .._escaping import errors_escaped
 from .._files import BadFile, Folder, PathLike, as_path, count, optional, read_json, reading, require_file
+from .._interrupts import signals_deferred
 from .._layout import Key, path
 from ..steps import FLAGS, next_key
+from .foreign import foreign_file
 from .notes import Notes
 from .source import Dataset, Episode, pair
 
 NOTES = "fastrl_buffers"  # Our entry in a dataset's metadata.
 MOST_ARROW_STEPS = 32_767  # Arrow cuts a longer episode into batches, of which minari reads the first.
+_LENGTHS_AT_ONCE = 500  # A Ctrl-C waits for that many to be read.
 _MAX_RATIO = 1100  # Deflate cannot shrink data by more.
 
 
@@ -40,13 +44,16 @@ def read_minari(
         follow_links: Allows symbolic links to outside the dataset's folder.
     """
     where = as_path("path_or_id", path_or_id)
-    if not where.exists():
-        where = optional("minari.storage", "minari").get_dataset_path(str(path_or_id))
-    if not where.exists():
-        raise FileNotFoundError(
-            f"{path_or_id} is no folder, and not at {where}; for an id, run `minari download` first"
-        )
-    return MinariDataset(where, episodes, keys, env_id, env, follow_links)
+    with errors_escaped():
+        if not where.exists():
+            where = optional("minari.storage", "minari").get_dataset_path(str(path_or_id))
+        if not where.exists():
+            raise FileNotFoundError(
+                f"{path_or_id} is no folder, and not at {where}; for an id, run `minari download` first"
+            )
+        if where.is_file():
+            raise foreign_file(where)
+        return MinariDataset(where, episodes, keys, env_id, env, follow_links)
 
 
 def space_leaves(top: str, space: spaces.Space[Any], *route: Any) -> Iterator[tuple[Key, tuple[Any, ...], Any]]:
@@ -86,7 +93,9 @@ class MinariDataset(Dataset):
             self._notes = Notes.from_json(file, meta[NOTES]) if NOTES in meta else None
         self._main = require_file(self._folder / f"{data}/main_data.hdf5") if self._hdf5 else file.parent
         self._storage = _open_storage(kind, file.parent, self, bool(meta.get("jpeg_encoding", True)))
-        self._lengths = {number: self._length(number) for number in range(total)}
+        self._lengths: dict[int, int] = {}
+        for start in range(0, total, _LENGTHS_AT_ONCE):
+            self._lengths |= self._lengths_of(range(start, min(total, start + _LENGTHS_AT_ONCE)))
         if sum(self._lengths.values()) != steps:
             raise BadFile(file, f"it counts {steps} steps, but its {total} episodes have {sum(self._lengths.values())}")
         self._choose_episodes(episodes, self._lengths)
@@ -94,13 +103,19 @@ class MinariDataset(Dataset):
         first = self._leaves(self.episodes[0]) if self.episodes else {}
         self._keys = set(self._choose_keys(keys if first else None, {key: key for key in first}))
 
-    def _length(self, number: int) -> int:
-        file = self._main if self._hdf5 else self._folder / f"{self._data}/{number}/metadata.json"
-        with reading(file):
-            if not self._hdf5:
-                return count(file, "total_steps", read_json(file)["total_steps"])
-            with optional("h5py", "minari").File(file) as root:
-                return count(file, "total_steps", int(_member(file, root, f"episode_{number}").attrs["total_steps"]))
+    @signals_deferred()
+    def _lengths_of(self, numbers: range) -> dict[int, int]:
+        lengths = {}
+        if self._hdf5:
+            with reading(file := self._main), optional("h5py", "minari").File(file) as root:
+                for number in numbers:
+                    steps = _member(file, root, f"episode_{number}").attrs["total_steps"]
+                    lengths[number] = count(file, "total_steps", int(steps))
+        else:
+            for number in numbers:
+                with reading(file := self._folder / f"{self._data}/{number}/metadata.json"):
+                    lengths[number] = count(file, "total_steps", read_json(file)["total_steps"])
+        return lengths
 
     def _checked(self, number: int) -> Path:
         """The episode's file, once it is known to hold what it declares, and to point at no other."""
@@ -117,6 +132,7 @@ class MinariDataset(Dataset):
         leaves = {key: leaf for key, leaf in self._leaves(number).items() if key in self._keys}
         return self._notes.give(number, leaves) if self._notes else Episode(leaves)
 
+    @signals_deferred()
     def _leaves(self, number: int) -> dict[Key, Any]:
         file, length = self._checked(number), self._lengths[number]
         if self.format == "Minari arrow" and length > MOST_ARROW_STEPS:

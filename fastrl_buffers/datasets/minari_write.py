@@ -12,12 +12,16 @@ import numpy as np
 from gymnasium import spaces
 
 from .._files import PathLike, as_path, new_folder, optional
+from .._interrupts import signals_deferred
 from .._layout import NUMPY_DTYPES, Field, Key, nest, path, under
 from ..steps import FLAGS, next_key
 from .episodes import Sorter
 from .finite import told
+from .guarded_file import GuardedFile
 from .minari_read import MOST_ARROW_STEPS, NOTES, space_leaves
 from .notes import Column, Notes
+
+_BATCH_BYTES = 16 << 20
 
 
 def write_minari(
@@ -64,22 +68,37 @@ def write_minari(
         storage = optional("minari.dataset.minari_storage", "minari").MinariStorage.new(
             draft / "data", *both, env and env.spec, data_format, jpeg_encoding=False
         )
-        episodes = _episodes(sorter, notes, data_format, *both)
-        for first in episodes:
-            storage.update_episodes(_some(first, episodes, sorter.layout.width))
+        for batch in _batches(_episodes(sorter, notes, data_format, *both), sorter.layout.width):
+            _store(storage, batch)
         # No reader takes a dataset that lacks these.
         names = {"dataset_id": _dataset_id(where), "minari_version": minari.__version__}
         storage.update_metadata(names | {NOTES: notes.to_json()})
     return where
 
 
-def _some(episode: Any, rest: Iterator[Any], width: int) -> Iterator[Any]:
+def _batches(episodes: Iterator[Any], width: int) -> Iterator[list[Any]]:
     """HDF5's memory grows for as long as its file is open, and Minari rewrites its metadata each time it closes it."""
-    size = 0
-    while episode is not None:
-        yield episode
+    batch, size = [], 0
+    for episode in episodes:
+        batch.append(episode)
         size += width * len(episode) + (1 << 16)
-        episode = next(rest, None) if size < 32 << 20 else None
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch.clear()  # The caller still has the list, and must not hold two batches.
+            size = 0
+    if batch:
+        yield batch
+
+
+def _store(storage: Any, episodes: list[Any]) -> None:
+    """The one use of the private path of minari's HDF5 storage, which it hands to h5py. A file can take its place."""
+    if storage.FORMAT != "hdf5":
+        storage.update_episodes(episodes)
+        return
+    file = storage._file_path
+    with signals_deferred(), GuardedFile(file) as storage._file_path:
+        storage.update_episodes(episodes)
+    storage._file_path = file
 
 
 def _dataset_id(where: Path) -> str:

@@ -100,13 +100,17 @@ class Encoder:
         self._container, self.frames = av.open(str(path), "w", format="mp4"), 0
         self._stream = stream = self._container.add_stream(codec.encoder, fps, options=dict(codec.options))
         stream.height, stream.width, stream.pix_fmt = height, width, codec.pixels
+        self._failed = False
 
     def write(self, frames: np.ndarray) -> None:
         for pixels in frames:
             frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts, self.frames = self.frames, self.frames + 1
+            self._failed = True  # Unless the next line returns.
             self._container.mux(self._stream.encode(frame))
+            self._failed = False
 
     def close(self) -> None:
         with self._container:
-            self._container.mux(self._stream.encode())
+            if not self._failed:  # FFmpeg crashes if it is given a packet after it failed to write the header.
+                self._container.mux(self._stream.encode())

@@ -1,0 +1,73 @@
+"""A file for HDF5 to write, which hides a full disk from it. After a failed write, HDF5 crashes the process."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+
+class GuardedFile:
+    """The part of a binary file that h5py uses. The error of a failed write is raised when the `with` block ends.
+
+    Until then the file goes on in memory, since HDF5 reads back what it has written.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("r+b", buffering=0)
+        self._size, self._position = path.stat().st_size, 0
+        self._error: OSError | None = None
+        self._unwritten: list[tuple[int, bytes]] = []  # The position and bytes of each write since the error.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+        if self._error is not None:
+            raise self._error
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        """Bytes that were never written are zeros."""
+        start, stop = self._position, self._position + size
+        self._file.seek(start)
+        data = bytearray(self._file.read(size).ljust(size, b"\0"))
+        for position, written in self._unwritten:
+            low, high = max(start, position), min(stop, position + len(written))
+            if low < high:
+                data[low - start : high - start] = written[low - position : high - position]
+        self._position = stop
+        return bytes(data)
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        if self._error is None:
+            try:
+                self._file.seek(self._position)
+                done = 0
+                while done < len(view):
+                    done += self._file.write(view[done:])
+            except OSError as error:
+                self._error = error.with_traceback(None)  # The frame holds a view of HDF5's memory.
+        if self._error is not None:
+            self._unwritten.append((self._position, view.tobytes()))
+        self._position += len(view)
+        self._size = max(self._size, self._position)
+        return len(view)
+
+    def truncate(self, size: int) -> int:
+        if self._error is None:
+            try:
+                self._file.truncate(size)
+            except OSError as error:
+                self._error = error
+        self._size = size
+        return size
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
