@@ -6,36 +6,32 @@ which is the commit. Only then does it remove what no manifest that is kept refe
 
 import json
 import os
-import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64
 
+from .._escaping import errors_escaped, escaped
 from .._files import MAX_JSON, BadFile, count, read_json, reading
+from .inventory import DRAFT, FILE, MANIFEST, Entry, Inventory, inventory_of
 
 FORMAT, VERSION = "fastrl_buffers checkpoint", 1
-_MANIFEST = re.compile(r"checkpoint-(\d{6,18})\.json")
-_FILE = re.compile(r"data/[0-9a-f]{24}\.bin")
-_DRAFT = "checkpoint.partial"
 _PIECE = 1 << 19  # Bytes that are still in the cache when they are summed.
 _OLDER = "load an older checkpoint, or a copy"
-Entry = tuple[int, str]  # A file's size and checksum.
 
 
 def manifests(folder: Path) -> dict[int, Path]:
     """By number, oldest first."""
-    names = filter(None, map(_MANIFEST.fullmatch, os.listdir(folder))) if folder.is_dir() else ()
+    names = filter(None, map(MANIFEST.fullmatch, os.listdir(folder))) if folder.is_dir() else ()
     return dict(sorted((int(name[1]), folder / name[0]) for name in names))
 
 
 def is_checkpoint(path: Path) -> bool:
-    return bool(manifests(path) or (path.is_file() and _MANIFEST.fullmatch(path.name)))
+    return bool(manifests(path) or (path.is_file() and MANIFEST.fullmatch(path.name)))
 
 
 def _text(value: Any) -> bytes:
@@ -89,7 +85,13 @@ class Checkpoint:
     """One manifest. `files` has the size and checksum of each file that `content` names."""
 
     def __init__(self, file: Path) -> None:
-        self.file, self.folder, manifest = file, file.parent, read_json(file)
+        self.file, self.folder = file, file.parent
+        try:
+            manifest = read_json(file)
+        except BadFile:
+            if file.suffix == ".json":
+                raise
+            manifest = None  # It is another kind of file, not a damaged manifest.
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise BadFile(file, f"it is no {FORMAT}; give the folder that `save` wrote")
         with reading(file):
@@ -100,7 +102,7 @@ class Checkpoint:
                 raise BadFile(file, f"its checksum is wrong, so it is damaged or was edited; {_OLDER}")
             self.files: dict[str, Entry] = {}
             for name, (size, checksum) in self.content["files"].items():
-                if not _FILE.fullmatch(name):
+                if not FILE.fullmatch(name):
                     raise BadFile(file, f"it names {name!r:.80}, which is none of a checkpoint's files")
                 self.files[name] = size, checksum
 
@@ -131,8 +133,8 @@ class Checkpoint:
 def opened(path: Path) -> Iterator[Checkpoint]:
     """A folder's newest checkpoint, or the one whose manifest is `path`. No save removes it meanwhile."""
     if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist; give the folder that `save` wrote")
-    with _locked(path if path.is_dir() else path.parent, writing=False):
+        raise FileNotFoundError(escaped(f"{path} does not exist; give the folder that `save` wrote"))
+    with errors_escaped(), _locked(path if path.is_dir() else path.parent, writing=False):
         found = list(manifests(path).values()) if path.is_dir() else [path]
         if not found:
             raise FileNotFoundError(f"{path} holds no finished checkpoint; give the folder that `save` wrote")
@@ -141,22 +143,24 @@ def opened(path: Path) -> Iterator[Checkpoint]:
         yield checkpoint
 
 
-class Draft:
-    """A save that is under way."""
+def _files_of(manifest: Path) -> dict[str, Entry] | None:
+    try:
+        return Checkpoint(manifest).files
+    except NewerVersion:
+        raise
+    except BadFile:  # It cannot be loaded, and must not keep a run from saving.
+        return None
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._manifests = folder, manifests(folder)
-        self._uses: dict[Path, dict[str, Entry]] = {}
-        self._unreadable: list[Path] = []
-        for file in self._manifests.values():
-            try:
-                self._uses[file] = Checkpoint(file).files
-            except NewerVersion:
-                raise
-            except BadFile:  # It cannot be loaded, and must not keep a run from saving.
-                self._unreadable.append(file)
-        self._old = {name: entry for files in self._uses.values() for name, entry in files.items()}
-        self._by_entry = {entry: name for name, entry in self._old.items()}
+
+class Draft:
+    """A save that is under way. One that is given no inventory only writes files, for another process to commit."""
+
+    def __init__(self, folder: Path, inventory: Inventory | None = None) -> None:
+        if inventory is None:
+            with inventory_of(folder, _files_of) as inventory:
+                pass
+        self.folder, self._inventory, self._old = folder, inventory, inventory.entries
+        self._written: dict[Entry, str] = {}
         self._files: dict[str, Entry] = {}
 
     def reuse(self, names: Sequence[str]) -> bool:
@@ -173,8 +177,9 @@ class Draft:
         for array in arrays:
             digest.update(_bytes(array).data)
         entry = sum(array.nbytes for array in arrays), digest.hexdigest()
-        if (name := self._by_entry.get(entry)) is None or not self._holds(name, arrays):
-            name = self._by_entry[entry] = f"data/{secrets.token_hex(12)}.bin"
+        name = self._written.get(entry) or self._inventory.by_entry.get(entry)
+        if name is None or not self._holds(name, arrays):
+            name = self._written[entry] = f"data/{secrets.token_hex(12)}.bin"
             with (self.folder / name).open("xb") as stream:
                 stream.writelines(_bytes(array).data for array in arrays)
                 if hasattr(os, "posix_fadvise"):  # On Linux it sets the disk to work, while the next file is made.
@@ -189,7 +194,7 @@ class Draft:
 
     def synced(self) -> dict[str, Entry]:
         """The files that have been put or reused, once they are on the disk."""
-        for name in (*(self._files.keys() - self._old.keys()), "data"):
+        for name in (*(name for name in self._files if name not in self._old), "data"):
             _sync(self.folder / name)
         return self._files
 
@@ -199,6 +204,7 @@ class Draft:
             if not (self.folder / name).is_file():
                 raise FileNotFoundError(f"{self.folder} is another folder on another node; use a shared file system")
         self._files |= files
+        self._inventory.expect_strays()  # That process may have been restarted in the middle of a file.
 
     def commit(self, content: dict[str, Any], keep: int) -> Path:
         content = content | {"files": self._files}
@@ -206,45 +212,41 @@ class Draft:
         text = _text({"format": FORMAT, "version": VERSION, "xxh3": checksum, "content": content})
         if len(text) > MAX_JSON:
             raise ValueError(f"the state and extra need over {MAX_JSON >> 20} MiB of JSON; keep long lists in arrays")
-        (self.folder / _DRAFT).write_bytes(text)
+        (self.folder / DRAFT).write_bytes(text)
         self.synced()
-        _sync(self.folder / _DRAFT)
-        file = self.folder / f"checkpoint-{max(self._manifests, default=0) + 1:06d}.json"
-        self._uses[file] = self._files  # Before the commit, so that no interrupt can have them swept.
-        (self.folder / _DRAFT).rename(file)
+        _sync(self.folder / DRAFT)
+        newest = max((manifest.number for manifest in self._inventory.manifests.values()), default=0)
+        file = self.folder / f"checkpoint-{newest + 1:06d}.json"
+        (self.folder / DRAFT).rename(file)
         _sync(self.folder)
-        kept = list(self._uses)[-keep:]
-        for old in takewhile(lambda each: each not in kept, self._manifests.values()):
-            old.unlink(missing_ok=True)
+        self._inventory.add(file.name, self._files)
+        self._inventory.keep_newest(keep)
         return file
-
-    def sweep(self) -> None:
-        """Removes those of our files that no manifest refers to. One that is unreadable may refer to any."""
-        if any(file.exists() for file in self._unreadable):
-            return
-        used = {name for file, names in self._uses.items() if file.exists() for name in names}
-        for name in (_DRAFT, *(f"data/{name}" for name in os.listdir(self.folder / "data"))):
-            if name == _DRAFT or (_FILE.fullmatch(name) and name not in used):
-                (self.folder / name).unlink(missing_ok=True)
 
 
 @contextmanager
 def drafting(folder: Path) -> Iterator[Draft]:
     if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file, but a checkpoint is a folder; choose another path")
+        raise NotADirectoryError(escaped(f"{folder} is a file, but a checkpoint is a folder; choose another path"))
     try:
         if not (folder / "data").is_dir():
             (folder / "data").mkdir(parents=True, exist_ok=True)
             _sync(folder.resolve().parent)
         with _locked(folder, writing=True):
-            draft = Draft(folder)
-            draft.sweep()  # What a killed save left may fill the disk.
             try:
-                yield draft
-            finally:
-                draft.sweep()
+                with inventory_of(folder, _files_of) as inventory:
+                    inventory.sweep()  # What a killed save left may fill the disk.
+                    yield Draft(folder, inventory)
+                    inventory.sweep()
+            except NewerVersion:
+                raise
+            except BaseException:
+                with inventory_of(folder, _files_of) as inventory:  # A new one, which goes by the folder alone.
+                    inventory.expect_strays()
+                    inventory.sweep()
+                raise
     except OSError as error:
         if error.errno is None:
             raise
         cause = f"{folder} cannot take the checkpoint ({error.strerror}); those that were finished still load"
-        raise OSError(error.errno, cause) from error
+        raise OSError(error.errno, escaped(cause)) from error
