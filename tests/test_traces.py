@@ -21,6 +21,29 @@ def off_policy(shape, seed=0):
     return *random_inputs(shape, seed, torch.float64), random_inputs(shape, seed + 1, torch.float64)[0]
 
 
+def gae_in_torch(reward, value, next_value, terminated, truncated, gamma=0.99, lam=0.95):
+    delta = reward + gamma * next_value * ~terminated - value
+    later, advantages = 0, []
+    for t in reversed(range(len(delta))):
+        later = delta[t] + gamma * lam * later * ~(terminated[t] | truncated[t])
+        advantages.append(later)
+    return torch.stack(advantages[::-1])
+
+
+def test_the_results_are_detached_and_the_docstrings_remedies_give_gradients():
+    reward, value, next_value, terminated, truncated, log_ratio = off_policy((6, 2))
+    inputs = reward.requires_grad_(), value.requires_grad_(), next_value.requires_grad_(), terminated, truncated
+    advantage, target = fb.gae(*inputs)
+    weighted, corrected = fb.vtrace(*inputs, log_ratio.requires_grad_())
+    for each in (target, corrected, fb.retrace(*inputs, log_ratio)):
+        assert not each.requires_grad
+        close(torch.autograd.grad((value - each).square().sum() / 2, value)[0], value - each)
+    assert not advantage.requires_grad
+    close(torch.autograd.grad((weighted * log_ratio).sum(), log_ratio)[0], weighted)
+    close(gae_in_torch(*inputs), advantage)
+    assert torch.autograd.gradcheck(gae_in_torch, inputs)
+
+
 def test_worked_table():
     """The ratios are 2, 1/2 and 1/4, and the deltas 1, 2 and -12."""
     inputs = *torch.tensor([[1.0, 2, 3], [2, 4, 20], [4, 8, 10]]), *torch.zeros(2, 3, dtype=torch.bool)

@@ -38,6 +38,9 @@ def gae(
 
     `next_value` is V of the true successor: at a truncation, of the final observation. The flags are
     bool. The results are float64 if an input is, and otherwise float32.
+
+    The results are detached, even if an input needs gradients. To train a critic, compare the value target with
+    your own `value`. For gradients through the returns themselves, write the recurrence above as a loop in torch.
     """
     gamma, lam = real("gamma", gamma, 0, 1), real("lam", lam, 0, 1)
     inputs = _checked(reward=reward, value=value, next_value=next_value, terminated=terminated, truncated=truncated)
@@ -74,6 +77,9 @@ def vtrace(
         error[t]        = rho[t] * delta[t] + gamma * lam * c[t] * error[t + 1]    (no last term at either flag)
         advantage[t]    = rho[t] * (delta[t] + gamma * lam * error[t + 1])         (the same)
         value_target[t] = value[t] + error[t]
+
+    The results are detached, even if an input needs gradients. Compare the value target with your own `value`, and
+    multiply the advantage by your own log-probabilities.
     """
     gamma, lam = real("gamma", gamma, 0, 1), real("lam", lam, 0, 1)
     rho_max, c_max = real("rho_max", rho_max), real("c_max", c_max)
@@ -105,6 +111,8 @@ def retrace(
         delta[t]  = reward[t] + gamma * next_value[t] - q[t]                        (no next_value if terminated)
         error[t]  = delta[t] + gamma * lam * min(ratio[t + 1], 1) * error[t + 1]    (no last term at either flag)
         target[t] = q[t] + error[t]
+
+    The result is detached, even if an input needs gradients. To train a critic, compare it with your own `q`.
     """
     gamma, lam = real("gamma", gamma, 0, 1), real("lam", lam, 0, 1)
     steps = {"next_value": next_value, "terminated": terminated, "truncated": truncated, "log_ratio": log_ratio}
