@@ -127,6 +127,19 @@ def _require_free(path: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{path} also holds {others}, which overwrite=True would delete; choose another path")
 
 
+@signals_deferred()
+def _replace(path: Path, draft: Path) -> None:
+    old = draft.with_suffix(".replaced")
+    try:
+        if path.exists():
+            path.rename(old)
+        draft.rename(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+
+
 @contextmanager
 def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
     """A hidden folder beside `path`, which takes its place once the block has run to its end."""
@@ -139,15 +152,7 @@ def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
         _require_free(path, overwrite)
-        old = draft.with_suffix(".replaced")
-        try:
-            if path.exists():
-                path.rename(old)
-            draft.rename(path)
-        finally:
-            if old.exists() and not path.exists():
-                old.rename(path)
-            shutil.rmtree(old, ignore_errors=True)
+        _replace(path, draft)
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise

@@ -56,6 +56,13 @@ def test_during_an_hdf5_write(tmp_path):
         assert [folder.name for folder in tmp_path.iterdir()] == ["first"]
 
 
+def test_while_a_replaced_dataset_is_deleted(tmp_path):
+    folder = fb.write_minari([varied()], tmp_path / "set")
+    with pytest.raises(KeyboardInterrupt), ctrl_c_at("rmtree"):
+        fb.write_minari([varied()], folder, overwrite=True)
+    assert list(tmp_path.iterdir()) == [folder]
+
+
 def test_during_an_hdf5_read(tmp_path):
     fb.write_minari([varied()], tmp_path)
     with ctrl_c_at(H5PY_FINALIZER, skipped=10**9) as calls:

@@ -1,6 +1,5 @@
 """What errors and the command say of files of other formats, and of text that would steer a terminal."""
 
-import json
 import pickle
 import shutil
 import traceback
@@ -84,10 +83,10 @@ def test_an_error_escapes_the_text_of_a_dataset(change, tmp_path, capsys):
 
 
 def test_a_librarys_error_is_escaped_where_it_is_the_cause(tmp_path):
-    space = {"type": "Box", "dtype": f"{ESCAPE},", "shape": [1], "low": [0], "high": [1]}
-    file = fb.write_minari(varied(), tmp_path) / "data/metadata.json"
-    edit_json(file, lambda meta: meta.update(action_space=json.dumps(space)))
-    assert "direct cause" in shown(fb.read_minari, tmp_path)
+    fb.write_minari(varied(), tmp_path, data_format="arrow")
+    (tmp_path / f"data/0/{ESCAPE}.arrow").write_text("damaged")
+    cause, _ = shown(fb.read_minari, tmp_path).split("direct cause")
+    assert r"\x1b[2J" in cause
 
 
 def test_the_name_of_a_file_is_escaped(tmp_path, capsys):
