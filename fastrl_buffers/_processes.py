@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from ._escaping import escaped
+
 
 class Process:
     """Stands for a process. An object that refers to another than `current` was pickled, or inherited by a fork."""
@@ -64,7 +66,8 @@ class LoaderWorker(NamedTuple):
     def warn_of_repeats(self, source: str) -> None:
         if self.workers > 1 and not self.filtered:
             warnings.warn(
-                f"each of the DataLoader's {self.workers} workers reads all of {source}, so its rows repeat unless "
-                "your dataset shares them out; give the DataLoader pipe.as_datapipe(), with no other kind of source",
+                f"each of the DataLoader's {self.workers} workers reads all of {escaped(source)}, so its rows "
+                "repeat unless your dataset shares them out; give the DataLoader pipe.as_datapipe(), with no other "
+                "kind of source",
                 stacklevel=2,
             )

@@ -7,6 +7,10 @@ import sys
 
 import numba
 import pytest
+import torch
+from tensordict import TensorDict
+
+import fastrl_buffers as fb
 
 
 @pytest.fixture
@@ -93,3 +97,14 @@ for function in (fb.gae, lambda *inputs: 2 * fb.gae(*inputs)[0], traces, first_l
 def test_a_first_call_inside_torch_compile_gives_the_eager_result():
     done = subprocess.run([sys.executable, "-c", FIRST_CALLS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_what_a_loss_calls_compiles_into_one_graph():
+    signals = fb.RewardSignals([], {"a": fb.Extrinsic(gamma=0.5), "b": fb.Extrinsic()})
+    flags = torch.tensor([True, False])
+    batch = TensorDict(obs=torch.randn(2, 2), terminated=flags, truncated=flags, batch_size=[2])
+
+    def loss(batch):
+        return signals.combine(fb.to_torchrl(batch)["observation"] * signals.discount(batch), normalize=True)
+
+    torch.testing.assert_close(torch.compile(loss, fullgraph=True, backend="eager")(batch), loss(batch))

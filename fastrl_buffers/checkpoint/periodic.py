@@ -9,6 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from .._checks import function, whole
+from .._escaping import escaped
 from .._files import PathLike, as_path
 from .._settings import Setting, or_none
 from ..pipe import Pipe, State, graph_of
@@ -88,8 +89,8 @@ class Checkpointer(Pipe):
         known = [self._newest, None, *(newest_seen(node, self._path) for node in graph_of(self))]
         if (newest := self._folders_newest()) not in known:
             warnings.warn(
-                f"another run has saved {newest}, and each will resume from the other's checkpoints; give each "
-                "Checkpointer a folder of its own",
+                f"another run has saved {escaped(str(newest))}, and each will resume from the other's checkpoints; "
+                "give each Checkpointer a folder of its own",
                 stacklevel=2,
             )
         save([self, *self._also], self._path, self._extra and self._extra(), keep=self._keep)
@@ -107,7 +108,8 @@ class Checkpointer(Pipe):
         if self._round is None:
             self._newest = self._folders_newest()
             if self._new and not any(stepper.steps for stepper in self._steppers) and self._newest:
-                warnings.warn(f"{self._path} holds a run that this one will replace; call resume() first", stacklevel=3)
+                folder = escaped(str(self._path))
+                warnings.warn(f"{folder} holds a run that this one will replace; call resume() first", stacklevel=3)
             self._round, self._new = self._rounds(), False
             self._signals.listen()
         self._answer_signal()

@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 from .._interrupts import signals_deferred
 
 F = TypeVar("F", bound=Callable[..., Any])
+_CALL_KERNELS = ("kernels", "_tables", "_windows", "steps", "envs", "replay", "stages", "datasets", "diagnostics")
 
 
 def kernel(function: F) -> F:
@@ -63,13 +64,16 @@ class _OptionalCache(FunctionCache):
 
 
 def _hide_from_torch_compile() -> None:
-    """Has `torch.compile` run this package as it is. It would trace our numpy calls as torch's, which has no records.
+    """Has `torch.compile` run the parts that call kernels as they are. It would trace their numpy calls as torch's.
 
-    The one use of dynamo's private list of folders to skip. `torch.compiler.disable` would slow down every call.
+    The one use of dynamo's private list of files to skip. `torch.compiler.disable` would slow down every call.
+    The other parts stay traceable, since a loss may call `combine` or `to_torchrl` under `fullgraph=True`.
     """
     from torch._dynamo import trace_rules  # tensordict imports it anyway.
 
-    trace_rules.add(__name__.partition(".")[0])
+    package = __name__.partition(".")[0]
+    for part in _CALL_KERNELS:
+        trace_rules.add(f"{package}.{part}")
 
 
 _hide_from_torch_compile()

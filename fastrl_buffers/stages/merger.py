@@ -40,6 +40,8 @@ def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flag
         discount = gamma**k, or 0 if terminated and not `bootstrap_terminal`
 
     With `[K]` rewards, `discount` is `[K]` too, and both settings may be given per signal.
+
+    Every real step counts, also those of a burn-in. For a sample of `Sequences(n, burn_in=b)`, pass `batch[:, b:]`.
     """
     gamma, bootstrap_terminal = gammas(gamma), bootstraps(bootstrap_terminal)
     if not isinstance(window, TensorDictBase) or window.ndim != 2:
