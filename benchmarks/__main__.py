@@ -10,7 +10,8 @@ import torchrl  # noqa: F401 - It sets up its logger when it is imported.
 from .harness import Table
 
 # The last two start JAX's threads, after which a fork is unsafe.
-PARTS = ("footprint", "pixels", "collect", "streaming", "saving", "scaling", "signals", "seeing", "peers", "replay")
+PARTS = ("footprint", "pixels", "collect", "streaming", "saving", "growth", "scaling", "signals", "seeing")
+PARTS += ("peers", "replay")
 
 torch.set_num_threads(1)
 logging.getLogger("torchrl").setLevel(logging.ERROR)

@@ -40,9 +40,8 @@ class Pipe(BaseNode, HasSettings):
     """
 
     _fb_shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
-    _fb_fixed: ClassVar[
-        tuple[str, ...] | None
-    ] = ()  # Those that a checkpoint must share. None hides the stage from it.
+    # Those that a checkpoint must share. None hides the stage from it.
+    _fb_fixed: ClassVar[tuple[str, ...] | None] = ()
     _fb_timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
     _fb_steps_envs: ClassVar[bool] = False  # If so, it counts their rows in `steps`.
     _fb_threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.
@@ -236,34 +235,40 @@ class _DataPipe(IterDataPipe):
         self.pipe = pipe
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        worker, nodes = loader_worker(), graph_of(self.pipe)
-        if worker is None or not worker.shares_out:
+        worker = loader_worker()
+        if worker is None or not worker.shares_out or self not in _loaders_datapipes():
             yield from self.pipe
-        elif all(isinstance(node, list | tuple) for node in nodes if not inputs_of(node)):
+            return
+        nodes = graph_of(self.pipe)
+        copied = [node for node in nodes if isinstance(node, Pipe) and node._fb_process is not _processes.current]
+        if all(isinstance(node, list | tuple) for node in nodes if not inputs_of(node)):
             # To share out the lists' items would cut lanes apart, so each worker runs all of the graph.
-            for node in nodes:
+            for node in copied:
                 if isinstance(node, _IterableSource):
                     node._fb_process = _processes.current
             yield from islice(self.pipe, worker.number, None, worker.workers)
-        else:
-            for node in nodes if worker.number else ():
-                if (
-                    isinstance(node, Pipe)
-                    and isinstance(node.source, BaseNode)
-                    and node._fb_process is not _processes.current
-                ):
+            return
+        if worker.number:
+            for node in copied:
+                if node.source is not None:
                     node._fb_start()  # The rows that it held when it was copied are left to worker 0.
-            yield from self.pipe
+        yield from self.pipe
+
+
+def _loaders_datapipes() -> list["_DataPipe"]:
+    """In a DataLoader's worker, those of ours that feed its dataset with no other pipe between."""
+    dataset = getattr(get_worker_info(), "dataset", None)
+    nodes = _upstream(dataset, lambda node: not isinstance(node, Pipe)) if isinstance(dataset, IterDataPipe) else []
+    return [node for node in nodes if isinstance(node, _DataPipe)]
 
 
 def loader_worker() -> LoaderWorker | None:
     """The DataLoader's worker that this process is, if it is one."""
     if (info := get_worker_info()) is None:
         return None
-    nodes = _upstream(info.dataset, lambda node: not isinstance(node, Pipe))
-    filtered = any(hasattr(node, "apply_sharding") for node in nodes)
-    ours = isinstance(info.dataset, IterDataPipe) and any(isinstance(node, _DataPipe) for node in nodes)
-    return LoaderWorker(info.id, info.num_workers, info.seed, info.seed - info.id, ours and not filtered, filtered)
+    filtered = any(hasattr(node, "apply_sharding") for node in graph_of(info.dataset))
+    shares_out = bool(_loaders_datapipes()) and not filtered
+    return LoaderWorker(info.id, info.num_workers, info.seed, info.seed - info.id, shares_out, filtered)
 
 
 class _IterableSource(Pipe):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -157,3 +158,9 @@ def test_stages_find_the_envs_own_reward_in_the_rows():
     stats = fb.EpisodeStats(fb.FrameSkip(scored_out_of_sight(), 4))
     assert column(list(stats), "reward") == [40] * 7 + [30]
     assert list(stats.returns) == [16, 15]
+
+
+def test_a_released_checkpoint_of_lives_gives_them_all():
+    """`stored/checkpoint_v1_lives` was saved when only a game's first life counted as an episode."""
+    buffer = fb.open_buffer(Path(__file__).parent / "stored/checkpoint_v1_lives")
+    assert buffer.sample(2000)["index"].unique().tolist() == list(range(120))

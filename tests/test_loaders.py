@@ -123,6 +123,12 @@ def test_a_sharding_filter_is_left_to_do_the_sharing(reader):
     assert sorted(column(loaded(pipe), "obs")) == EVERY_OBS
 
 
+def test_rows_are_shared_out_once_however_often_the_graph_passes_through_a_datapipe(reader):
+    for source in (fb.Prefetch(list(reader)).as_datapipe(), reader.as_datapipe().sharding_filter()):
+        reader.reset()
+        assert sorted(column(loaded(fb.Minibatcher(source, 2)), "obs")) == EVERY_OBS
+
+
 def test_a_graph_over_a_list_gives_each_row_once_and_keeps_its_windows():
     rows = torch.cat(loaded(fb.StepMerger(to_items(episode([1] * 9, "terminated")), 3, gamma=1)))
     assert rows["reward"][rows["step_id"].argsort()].tolist() == [3] * 7 + [2, 1]
