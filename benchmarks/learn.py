@@ -1,6 +1,7 @@
 """`make learn`: trains the examples with three seeds each. It exits with 1 if a median misses its target.
 
-`python -m benchmarks.learn sac` runs one example.
+`python -m benchmarks.learn sac` runs one example. Ape-X's runs do not repeat, so it gets five seeds, alone and beside a
+busy process, and four of each five must reach the target.
 """
 
 import statistics
@@ -13,7 +14,6 @@ from .harness import Table
 RUNS = (
     ("ppo", "CartPole-v1", 100_000, 475),
     ("dqn", "CartPole-v1", 100_000, 475),
-    ("apex", "CartPole-v1", 150_000, 475),
     ("ppo", "Pendulum-v1", 200_000, -250),
     ("sac", "Pendulum-v1", 20_000, -200),
 )
@@ -28,6 +28,20 @@ def train(example: str, env: str, steps: int, seed: int) -> float:
     return float(run.stdout.split()[-1])
 
 
+def apex() -> None:
+    table = Table("Ape-X on CartPole-v1, 150,000 steps", ("machine", "seeds 0 to 4", "target", "seconds a run"))
+    for machine, work in (("quiet", "pass"), ("beside a busy process", "while True: pass")):
+        start, other = time.perf_counter(), subprocess.Popen([sys.executable, "-c", work])
+        try:
+            returns = [train("apex", "CartPole-v1", 150_000, seed) for seed in range(5)]
+        finally:
+            other.kill()
+            other.wait()
+        verdict = Table.verdict("475 on 4 of 5", sum(score >= 475 for score in returns) >= 4)
+        each = ", ".join(f"{score:.0f}" for score in returns)
+        table.row(machine, each, verdict, f"{(time.perf_counter() - start) / 5:.0f}")
+
+
 def main() -> None:
     table = Table(
         "Evaluation return", ("example", "env", "steps", "seeds 0, 1, 2", "median", "target", "seconds a run")
@@ -39,6 +53,8 @@ def main() -> None:
         each = ", ".join(f"{score:.0f}" for score in returns)
         verdict = Table.verdict(str(target), median >= target)
         table.row(example, env, f"{steps:,}", each, f"{median:.0f}", verdict, f"{seconds:.0f}")
+    if "apex" in sys.argv or not sys.argv[1:]:
+        apex()
     sys.exit(Table.missed)
 
 
