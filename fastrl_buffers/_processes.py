@@ -67,7 +67,6 @@ class LoaderWorker(NamedTuple):
         if self.workers > 1 and not self.filtered:
             warnings.warn(
                 f"each of the DataLoader's {self.workers} workers reads all of {escaped(source)}, so its rows "
-                "repeat unless your dataset shares them out; give the DataLoader pipe.as_datapipe(), with no other "
-                "kind of source",
+                "repeat unless your own code shares them out; give the DataLoader pipe.as_datapipe().sharding_filter()",
                 stacklevel=2,
             )

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from operator import attrgetter
@@ -25,8 +26,8 @@ class Setting(property):
     With `check(name, value)`, an assignment stores what that returns. With `assign(owner, value)`, that does the work.
     Either refuses a value by raising TypeError or ValueError, which becomes a warning. With neither, it is fixed.
 
-    A subclass may use the name for an attribute of its own, and then reads back what it stored. That does not hold
-    for a `shared` setting, which other parts of the library read under its public name.
+    What a user's subclass stores under the name in its own methods is its own attribute, and changes nothing else.
+    That does not hold for a `shared` setting, which other parts of the library read under its public name.
     """
 
     def __init__(
@@ -53,7 +54,17 @@ class Setting(property):
             vars(owner)[self.name] = value  # A subclass has set it before it called our constructor.
             return
         current = self.in_effect(owner)
-        if not _same(current, value):
+        if _same(current, value):
+            pass
+        elif not (self.shared or _is_ours(type(owner))) and _is_self_in_caller(owner):
+            if self.name not in owner._fb_shadowed:
+                owner._fb_shadowed = {*owner._fb_shadowed, self.name}
+                warnings.warn(
+                    f"{type(owner).__name__} sets self.{self.name}, which its base class does not follow. To change "
+                    "that setting, pass it to super().__init__, or assign it from outside the class",
+                    stacklevel=2,
+                )
+        else:
             try:
                 self._change(owner, value)
             except (TypeError, ValueError) as error:
@@ -75,8 +86,13 @@ class Setting(property):
         elif self.check is not None:
             setattr(owner, str(self.where), self.check(self.name, value))
         else:
-            raise ValueError(f"it is fixed once the object is built; build a new one with {self.name}={value!r:.80}")
+            raise ValueError(f"it is fixed once the object is built; build a new one with the other {self.name}")
         owner._fb_assigned = {*owner._fb_assigned, self.name}
+
+
+def _is_self_in_caller(owner: Any) -> bool:
+    """Whether the code that assigns a setting is one of the owner's own methods."""
+    return sys._getframe(2).f_locals.get("self") is owner
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -119,6 +135,7 @@ class HasSettings:
     """The base of the classes that have a `Setting`."""
 
     _fb_assigned: frozenset[str] | set[str] = frozenset()  # The settings that were changed after it was built.
+    _fb_shadowed: frozenset[str] | set[str] = frozenset()  # Those that a subclass has been warned of.
     _fb_consumed = ("env", "sources", "demos", "make_pipe", "encoder")  # Arguments that it does not keep.
     _fb_own_names = ("steps", "episodes", "restarts")  # Its attributes that resemble an argument.
 

@@ -262,12 +262,19 @@ def _loaders_datapipes() -> list["_DataPipe"]:
     return [node for node in nodes if isinstance(node, _DataPipe)]
 
 
+def _may_pick_rows(node: Any) -> bool:
+    """Whether it runs a user's code that may keep just one worker's rows. Sharing out twice would lose some."""
+    library = type(node).__module__.partition(".")[0] in ("fastrl_buffers", "torch", "torchdata", "builtins")
+    return not library or "Filter" in type(node).__name__
+
+
 def loader_worker() -> LoaderWorker | None:
     """The DataLoader's worker that this process is, if it is one."""
     if (info := get_worker_info()) is None:
         return None
-    filtered = any(hasattr(node, "apply_sharding") for node in graph_of(info.dataset))
-    shares_out = bool(_loaders_datapipes()) and not filtered
+    nodes = graph_of(info.dataset)
+    filtered = any(hasattr(node, "apply_sharding") for node in nodes)
+    shares_out = bool(_loaders_datapipes()) and not filtered and not any(map(_may_pick_rows, nodes))
     return LoaderWorker(info.id, info.num_workers, info.seed, info.seed - info.id, shares_out, filtered)
 
 

@@ -141,3 +141,25 @@ def test_a_graph_over_a_list_gives_each_row_once_and_keeps_its_windows():
 def test_a_reader_in_a_dataset_of_the_users_warns_that_it_repeats(reader):
     with pytest.raises(UserWarning, match=r"workers reads all of .*five"):
         loaded(Wrapped(reader), worker_init_fn=lambda number: warnings.simplefilter("error", UserWarning))
+
+
+class OwnShare(fb.Pipe):
+    def next(self):
+        worker = torch.utils.data.get_worker_info()
+        return next(item for item in self.source if item["episode_id"][0] % worker.num_workers == worker.id)
+
+
+@pytest.mark.filterwarnings("ignore:each of the DataLoader")
+def test_rows_that_the_user_shares_out_are_not_shared_out_again(reader):
+    def choose_episodes(number):
+        reader.episodes = reader.episodes[number::2]
+
+    assert sorted(column(loaded(reader, worker_init_fn=choose_episodes), "obs")) == EVERY_OBS
+    assert sorted(column(loaded(OwnShare(reader)), "obs")) == EVERY_OBS
+    assert sorted(column(loaded(OwnShare(list(reader))), "obs")) == EVERY_OBS
+
+
+def test_under_a_sharding_filter_the_workers_make_one_stream():
+    rows = torch.cat(loaded(fb.GymStepper("CartPole-v1", seed=0, max_steps=8).as_datapipe().sharding_filter()))
+    assert (rows["step_id"].tolist(), rows["env_id"].unique().tolist()) == (list(range(8)), [0])
+    assert torch.equal(rows["obs"][1:], rows["next_obs"][:-1])

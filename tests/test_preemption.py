@@ -89,3 +89,18 @@ def test_a_runs_own_saves_and_loads_are_not_taken_for_anothers(tmp_path):
     fb.load(pipe, tmp_path / "checkpoint-000001.json")
     assert [next(turns) for _ in islice(pipe, 12)] == list(range(12))
     assert len(fb.open_buffer(tmp_path)) == 15
+
+
+@pytest.mark.parametrize("closed", [0, 1, 2])
+def test_no_signal_is_lost_to_an_earlier_checkpointer(tmp_path, closed):
+    previous = signal.getsignal(signal.SIGTERM)
+    pipes = [run(tmp_path / name, save_on=[signal.SIGTERM]) for name in "ab"]
+    try:
+        next(pipes[1])
+        for pipe in pipes[:closed]:
+            pipe.close()
+        with pytest.raises(SystemExit):  # noqa: PT012
+            signal.raise_signal(signal.SIGTERM)
+            next(pipes[1])
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -110,6 +110,11 @@ def test_batches_follow_their_settings():
     batches.batch_size, batches.epochs = 4, 2
     assert [len(batch) for batch in batches] == [4, 2, 4, 2]
 
+    batches = fb.Minibatcher([to_item(episode([1] * 6))], 3, epochs=5)
+    next(batches)
+    batches.epochs = 1
+    assert len(list(batches)) == 1
+
     buffer = fb.ReplayBuffer(100)
     replay = fb.ExperienceReplay(stream(30), buffer, 1, steps_per_batch=4)
     next(replay)
@@ -143,7 +148,7 @@ def test_stages_follow_a_signals_gamma_as_it_changes(merged):
 def test_what_cannot_take_effect_warns_and_stays():
     unit, rollouts = fb.Sequences(4), fb.AdvantageBuffer(fb.StepMerger([], gamma=0.5), zero)
     for owner, name, value, words in [
-        (unit, "length", 8, "Sequences.length stays 4: .*build a new one with length=8"),
+        (unit, "length", 8, "Sequences.length stays 4: .*build a new one with the other length"),
         (rollouts, "lam", 7, "lam must be from 0 to 1"),
         (rollouts, "gamma", 0.9, "assign it to the StepMerger"),
     ]:
@@ -200,6 +205,53 @@ def test_a_subclass_keeps_the_attributes_that_it_sets():
 
     rollouts = Rollouts(stream())
     assert (len(next(rollouts)), rollouts.lam, rollouts.gamma) == (4, "mine", None)
+
+
+def test_a_subclass_that_counts_under_a_settings_name_runs_as_it_did():
+    class Counted(fb.AdvantageBuffer):
+        def next(self):
+            rollout = super().next()
+            self.size += len(rollout)
+            return rollout
+
+    rollouts = Counted(stream(), zero, size=4)
+    with pytest.warns(UserWarning, match="Counted sets self.size") as caught:
+        assert [len(rollout) for rollout in rollouts] == [4, 4, 4]
+    assert (len(caught), rollouts.size) == (1, 16)
+
+
+def test_a_bad_gamma_of_a_signal_is_not_followed():
+    signals = [fb.Extrinsic(gamma=0.5), fb.Extrinsic(gamma=0.5)]
+    merger = fb.StepMerger(fb.Interleave([fb.RewardSignals(stream(), {"env": each}) for each in signals]), 1)
+    for gammas, words in (((9.9, 9.9), "from 0 to 1"), ((0.5, 0.25), "assign them alike")):
+        signals[0].gamma, signals[1].gamma = gammas
+        with pytest.warns(UserWarning, match=words):
+            assert next(merger)["discount"] == 0.5
+    signals[0].gamma = torch.tensor(0.25)
+    assert next(merger)["discount"] == 0.25
+
+
+def test_a_new_n_must_still_fit_the_stride_of_an_advantage_buffer():
+    rollouts = fb.AdvantageBuffer(merger := fb.StepMerger(stream(), 2, stride=2), zero)
+    merger.n = 3
+    with pytest.raises(ValueError, match="stride=2 does not divide n=3"):
+        next(rollouts)
+
+
+def test_overrides_that_do_not_fit_are_skipped_with_a_warning():
+    class Own(fb.ReplayBuffer):
+        def add(self, steps):
+            super().add(steps)
+
+        def sample(self, batch_size):
+            return super().sample(batch_size)["x"], None
+
+    source = fb.ReplayBuffer(5, sampler=fb.Prioritized())
+    source.add({"x": [1]})
+    with pytest.warns(UserWarning, match="lose their priorities"):
+        own = fb.fill(source, Own(5, sampler=fb.Prioritized()))
+    with pytest.warns(UserWarning, match="own `sample`"):
+        assert fb.Mixer([own, source], [1, 1]).sample(2)["x"].tolist() == [1, 1]
 
 
 def test_a_stage_may_use_any_private_name():

@@ -34,7 +34,7 @@ def _free_folder(path: Path, graph: Graph | None, verb: str) -> Path:
     in_buffer = graph is not None and graph.interrupts_a_buffer()
     # Another thread's save may be waiting for the buffer that this one is inside.
     for frame in sys._current_frames().values() if in_buffer else [inspect.currentframe()]:
-        for call in calls_to((save, load, open_buffer), frame):
+        for call in calls_to((save, load, open_buffer) if verb == "save" else (save,), frame):
             if call.get("folder") == folder:
                 raise RuntimeError(f"cannot {verb} {folder} during a save or load of it; {remedy}")
     if in_buffer and graph is not None and (verb == "load" or graph.reads_ahead()):

@@ -58,17 +58,17 @@ class Checkpointer(Pipe):
         self._items, self._unsaved, self._new = 0, False, True
         self._round: int | None = None  # How often `every` had been reached at the last save.
         self._newest: Path | None = None  # The folder's newest checkpoint when this one began.
-        self._signals = HeldSignals(save_on)
-        self._signals.listen()
-        if self._signals.numbers:
-            weakref.finalize(self, self._signals.stop)
+        self._fb_signals = HeldSignals(save_on)
+        self._fb_signals.listen()
+        if self._fb_signals.numbers:
+            weakref.finalize(self, self._fb_signals.stop)
 
     path = Setting("_path")
     every = Setting("_every", assign=lambda self, every: self._set_every(every))
     keep = Setting("_keep", whole)
     extra = Setting("_extra", or_none(function))
     also = Setting("_also")
-    save_on = Setting("_signals.numbers")
+    save_on = Setting("_fb_signals.numbers")
 
     def _set_every(self, every: int) -> None:
         before, self._every = self._every, whole("every", every)
@@ -97,12 +97,12 @@ class Checkpointer(Pipe):
         self._round, self._unsaved = self._rounds(), False
 
     def _answer_signal(self) -> None:
-        if self._signals.pending is not None:
+        if self._fb_signals.pending is not None:
             try:
                 if self._unsaved:
                     self._save()
             finally:
-                self._signals.pass_on()
+                self._fb_signals.pass_on()
 
     def next(self) -> TensorDictBase:
         if self._round is None:
@@ -111,7 +111,7 @@ class Checkpointer(Pipe):
                 folder = escaped(str(self._path))
                 warnings.warn(f"{folder} holds a run that this one will replace; call resume() first", stacklevel=3)
             self._round, self._new = self._rounds(), False
-            self._signals.listen()
+            self._fb_signals.listen()
         self._answer_signal()
         if self._rounds() > self._round:
             self._save()
@@ -132,13 +132,16 @@ class Checkpointer(Pipe):
         try:
             self._answer_signal()
         finally:
-            self._signals.stop()
+            self._fb_signals.stop()
 
     def close(self) -> None:
         try:
             self._stop_listening()
         finally:
             super().close()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_fb_signals": HeldSignals(()), "_newest": None} | state)  # Older pickles lack them.
 
     def get_state(self) -> State:
         """Its source's, so that a graph without it takes the same checkpoints."""

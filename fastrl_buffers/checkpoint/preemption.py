@@ -22,23 +22,25 @@ class HeldSignals:
             raise ValueError("save_on needs the Checkpointer to be built in the main thread, which alone gets signals")
         self.pending: int | None = None
         self._previous: dict[int, Any] = {}
-        self._pid = os.getpid()
+        self._pid, self._listening = os.getpid(), False
 
     def listen(self) -> None:
         if _in_main_thread():
+            self._listening = True
             for number in self.numbers:
                 if number not in self._previous:
                     self._previous[number] = signal.signal(number, self._note) or signal.SIG_DFL
 
     def stop(self) -> None:
-        """Gives the signals back to their handlers, unless somebody has taken them over since."""
-        while self._previous and _in_main_thread():
-            number, handler = self._previous.popitem()
+        """Gives the signals back. One that somebody has taken over since, and hands on to us, passes through."""
+        self._listening = False
+        for number in list(self._previous) if _in_main_thread() else []:
             if signal.getsignal(number) == self._note:
-                signal.signal(number, handler)
+                signal.signal(number, self._previous.pop(number))
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        waits = self.pending is None and os.getpid() == self._pid  # A fork inherits the handler, and saves nothing.
+        # A fork inherits the handler, and saves nothing.
+        waits = self._listening and self.pending is None and os.getpid() == self._pid
         self.pending = number
         if not waits:
             self.pass_on()
@@ -48,7 +50,10 @@ class HeldSignals:
         number, self.pending = self.pending, None
         if number is not None:
             handler = self._previous.get(number, signal.SIG_DFL)
-            if callable(handler):
+            if isinstance(older := getattr(handler, "__self__", None), HeldSignals):
+                older.pending = number  # Its run may never ask for another item, so the signal does not wait again.
+                older.pass_on()
+            elif callable(handler):
                 handler(number, None)
             elif handler == signal.SIG_DFL:
                 raise SystemExit(128 + number)

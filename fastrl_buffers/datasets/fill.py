@@ -1,5 +1,6 @@
 """fill: a finite source into a buffer, under the keys that a live env has."""
 
+import inspect
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -78,6 +79,11 @@ def fill(
 def _errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | None:
     """For the rows of a prioritized buffer that go to another: the errors that would give them their priorities."""
     if not (isinstance(source, AnyBuffer) and all(isinstance(each.sampler, Prioritized) for each in (source, buffer))):
+        return None
+    try:
+        inspect.signature(buffer.add).bind("steps", "error")
+    except TypeError:
+        warnings.warn(f"{type(buffer).__name__}.add takes no `error`, so the rows lose their priorities", stacklevel=3)
         return None
     sampler: Any = source.sampler
     if not sampler.alpha:  # All priorities are 1, whatever the errors were.

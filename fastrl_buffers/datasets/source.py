@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from .._checks import key_list, whole
 from .._files import BadFile, reading
 from .._layout import Key, Layout, as_tensor, pack, under
-from .._processes import LoaderWorker
+from .._processes import LoaderWorker, worker_seed
 from .._settings import Setting
 from ..pipe import Pipe, State
 from ..steps import FLAGS, IDS, next_key
@@ -46,7 +46,7 @@ class Dataset(Pipe):
 
     _fb_shown = ("_name", "rows")
     format: str
-    episodes: list[int]
+    _chosen_in_worker = False
     fps: float | None = None
     observation_space: Any = None
     action_space: Any = None
@@ -60,9 +60,20 @@ class Dataset(Pipe):
 
     env_id = Setting("_env_id")
 
+    @property
+    def episodes(self) -> list[int]:
+        return self.__dict__["episodes"]
+
+    @episodes.setter
+    def episodes(self, episodes: list[int]) -> None:
+        """A `worker_init_fn` may share them out itself."""
+        self.__dict__["episodes"], self._chosen_in_worker = episodes, worker_seed() is not None
+
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         """Each worker reads its share of the episodes that are left, on a lane of its own."""
         self._release()
+        if self._chosen_in_worker:
+            return
         if not worker.shares_out:
             worker.warn_of_repeats(str(self.path))
             return

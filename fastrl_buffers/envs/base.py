@@ -122,14 +122,18 @@ class Stepper(ArrayPipe):
         return self._seed + self._first_env_id
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
-        """Its envs begin new episodes from seeds of this worker's, on lanes that no other worker has."""
+        """Its envs begin new episodes from seeds of this worker's, on lanes that no other worker has.
+
+        A `sharding_filter` takes items from the workers in turn, so there they all make the same stream.
+        """
         if isinstance(getattr(getattr(self._envs, "env", None), "unwrapped", None), AsyncVectorEnv):
             worker.refuse("an AsyncVectorEnv's processes")
         self._come_back()
-        _processes.branch(self._rng, worker.seed)
+        _processes.branch(self._rng, worker.epoch_seed if worker.filtered else worker.seed)
         self._seed = int(self._rng.integers(2**30))
         self._lost, self._next_seed = True, self._reset_seed()
-        self._envs.ledger.interleave_lanes(worker.number, worker.workers)
+        if not worker.filtered:
+            self._envs.ledger.interleave_lanes(worker.number, worker.workers)
 
     def _endless(self) -> bool:
         return self.max_steps is None

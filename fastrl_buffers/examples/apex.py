@@ -25,7 +25,7 @@ LEARNING_RATE = 2e-3  # It falls to 0 over the run.
 
 
 def make_agent(obs_size: int, actions: int) -> Agent:
-    """DQN's agent, with each hidden layer normalised. Without that, its values drift, and good policies are lost."""
+    """DQN's agent, with each hidden layer normalised. Without that, it needs twice the samples per insert."""
     agent = Agent(obs_size, actions)
     for place, layer in enumerate(agent.net):
         if isinstance(layer, nn.ReLU):

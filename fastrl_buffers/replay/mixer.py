@@ -1,5 +1,6 @@
 """Mixer: several buffers sampled as one."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -99,7 +100,19 @@ class Mixer(WatchesNames):
                 f"cannot sample batch_size={batch_size}: no buffer with a ratio above 0 can give its share "
                 f"({'. '.join(reasons)})"
             )
-        parts = {i: self._part(i, count) for i, count in enumerate(shares[0]) if count}
+        overridden = not all(_inherits(buffer, "sample") for buffer in self._buffers)
+        try:
+            leaves = self._joined(shares[0], overridden)
+        except (ValueError, TypeError, AttributeError, KeyError) as error:
+            if not overridden:
+                raise
+            leaves = self._joined(shares[0], False)
+            warnings.warn(f"Mixer cannot use what its buffers' own `sample` gives, and skips it: {error}", stacklevel=3)
+        self._owed = shares[1]
+        return leaves
+
+    def _joined(self, counts: list[int], through_overrides: bool) -> dict[Key, Tensor]:
+        parts = {i: self._part(i, count, through_overrides) for i, count in enumerate(counts) if count}
         parts = dict(zip(parts, of_one_length(list(parts.values()))))
         (first, model), *others = parts.items()
         for i, part in others:
@@ -110,12 +123,11 @@ class Mixer(WatchesNames):
                         f"{key!r} is {kinds[0]} in buffer {first} but {kinds[1]} in buffer {i}; store it alike, "
                         "or give the Mixer the keys to sample"
                     )
-        self._owed = shares[1]
         return {key: torch.cat([part[key] for part in parts.values()]) for key in model}
 
-    def _part(self, source: int, count: int) -> dict[Key, Tensor]:
+    def _part(self, source: int, count: int, through_overrides: bool) -> dict[Key, Tensor]:
         buffer = self._buffers[source]
-        leaves = buffer._sample(count) if _inherits(buffer, "sample") else flatten(buffer.sample(count))
+        leaves = flatten(buffer.sample(count)) if through_overrides else buffer._sample(count)
         if self._keys is not None:
             for wanted in self._keys:
                 if wanted != "source" and not under(leaves, wanted):

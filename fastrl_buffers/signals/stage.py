@@ -86,6 +86,7 @@ class RewardSignals(SignalSource):
 
     def _each(self, name: str) -> Any:
         values = tuple(getattr(signal, name) for signal in self.signals.values())
+        values = tuple(value.item() if hasattr(value, "item") else value for value in values)  # A schedule's numbers.
         return values if values[1:] else values[0]
 
     def _set_each(self, name: str, value: Any) -> None:

@@ -24,6 +24,7 @@ from .signals import (
     Flags,
     Gamma,
     SignalSource,
+    all_signals_before,
     bootstraps,
     followed,
     gammas,
@@ -55,7 +56,7 @@ class AdvantageBuffer(OrderedPipe):
 
     _fb_shown = ("_size", "_gamma", "_lam")
     _fb_fixed = (*_fb_shown, "_normalize", "_bootstrap_terminal")
-    _signals: SignalSource | None = None  # Those upstream, whose settings it follows.
+    _fb_signals: SignalSource | None = None  # Those upstream, whose settings it follows.
 
     def __init__(
         self,
@@ -77,12 +78,11 @@ class AdvantageBuffer(OrderedPipe):
         self._lam = real("lam", lam, 0, 1)
         self._chunk = None if critic_batch_size is None else whole("critic_batch_size", critic_batch_size)
         self._merger = merger = self.find(StepMerger)
-        if merger is not None and merger.n % merger.stride:
-            raise _stride_error(merger.stride, merger.n)
+        self._check_merger()
         followed(merger, gamma=self._gamma, bootstrap_terminal=self._bootstrap_terminal)
-        self._signals = signals_before(self)
+        self._fb_signals, self._fb_all_signals = signals_before(self), all_signals_before(self)
         own = {"gamma": self._gamma, "bootstrap_terminal": self._bootstrap_terminal}
-        self._gamma, self._bootstrap_terminal = followed(self._signals, **own)
+        self._gamma, self._bootstrap_terminal = followed(self._fb_signals, **own)
         self._set_normalize(normalize)
         self._reader = StepReader(
             "AdvantageBuffer", needs=("obs", "next_obs", "reward"), writes=("advantage", "value_target")
@@ -90,7 +90,7 @@ class AdvantageBuffer(OrderedPipe):
         self._log: StepLog | None = None
 
     def _set_normalize(self, normalize: bool) -> None:
-        if flag("normalize", normalize) and self._signals is not None and isinstance(self._signals.gamma, tuple):
+        if flag("normalize", normalize) and self._fb_signals is not None and isinstance(self._fb_signals.gamma, tuple):
             raise ValueError(_CANCELS)
         self._normalize = bool(normalize)
 
@@ -122,7 +122,12 @@ class AdvantageBuffer(OrderedPipe):
         assign=lambda self, value: self._set_discounting("bootstrap_terminal", value, bootstraps),
     )
 
+    def _check_merger(self) -> None:
+        if (merger := self._merger) is not None and merger.n % merger.stride:
+            raise _stride_error(merger.stride, merger.n)
+
     def next(self) -> TensorDictBase:
+        self._check_merger()  # Its `n` may have been assigned.
         while self._log is None or self._log.count < self._size:
             try:
                 self._append(self._reader.pull(self.source)[1])
@@ -205,7 +210,9 @@ class AdvantageBuffer(OrderedPipe):
         for name, message in faults.items():
             if name in self._fb_assigned:
                 warnings.warn(f"the rows' own discount is used, since {message}", stacklevel=2)
-            elif not any(stage is not None and name in stage._fb_changed() for stage in (self._merger, self._signals)):
+            elif not any(
+                stage is not None and name in stage._fb_changed() for stage in (self._merger, self._fb_signals)
+            ):
                 raise ValueError(message)
 
     def _values(self, leaves: dict[Key, Tensor], count: int, signals: tuple[int, ...]) -> np.ndarray:

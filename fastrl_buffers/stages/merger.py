@@ -18,6 +18,7 @@ from .signals import (
     Flags,
     Gamma,
     SignalSource,
+    all_signals_before,
     bootstraps,
     followed,
     gammas,
@@ -89,7 +90,7 @@ class StepMerger(Windows):
     _fb_shown = ("n", "gamma", "stride")
     _fb_fixed = ("_n", "_gamma", "_stride", "_bootstrap_terminal")
     _spread_for: tuple[Any, ...] = ()  # The settings and reward shape that `_spread` was worked out for.
-    _signals: SignalSource | None = None  # Those upstream, whose settings it follows.
+    _fb_signals: SignalSource | None = None  # Those upstream, whose settings it follows.
 
     def __init__(
         self,
@@ -113,7 +114,8 @@ class StepMerger(Windows):
         endless = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
         gamma, endless = followed(signals := signals_before(self), gamma=given, bootstrap_terminal=endless)
         self._gamma, self._bootstrap = gammas(0.99 if gamma is None else gamma), bootstraps(endless or False)
-        self._merge, self._by_default, self._signals = function("merge", merge), gamma is None, signals
+        self._merge, self._by_default, self._fb_signals = function("merge", merge), gamma is None, signals
+        self._fb_all_signals = all_signals_before(self)
 
     @property
     def _bootstrap_terminal(self) -> Flags:
@@ -142,7 +144,7 @@ class StepMerger(Windows):
 
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase:
         signals = log.signals
-        settings = (self._gamma, self._bootstrap) if self._signals is None else (self.gamma, self.bootstrap_terminal)
+        settings = (self._gamma, self._bootstrap) if self._fb_signals is None else (self.gamma, self.bootstrap_terminal)
         if self._spread_for != (*settings, signals):
             if self._by_default:
                 warn_if_out_of_sight("StepMerger", log.layout)

@@ -85,8 +85,12 @@ class Minibatcher(OrderedPipe):
         self._order = np.empty(0, np.int64)  # The entries that this epoch has still to give.
         self._epochs_left = 0
 
+    def _set_epochs(self, epochs: int) -> None:
+        before, self._epochs = self._epochs, whole("epochs", epochs)
+        self._epochs_left = min(self._epochs_left, max(0, self._epochs_left + self._epochs - before))
+
     batch_size = Setting("_batch_size", whole)
-    epochs = Setting("_epochs", whole)
+    epochs = Setting("_epochs", assign=_set_epochs)
     sequence_length = Setting("_sequence_length")
     seed = Setting("_seed")
 

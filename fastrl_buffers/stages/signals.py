@@ -26,8 +26,7 @@ class SignalSource(Pipe):
 
 def signals_before(pipe: Any) -> SignalSource | None:
     """The nearest upstream. Where streams are interleaved, theirs must be alike."""
-    nearest = [each if isinstance(each, SignalSource) else signals_before(each) for each in _sources(pipe)]
-    found = [each for each in nearest if each is not None]
+    found = all_signals_before(pipe)
     if len(settings := {(each.gamma, each.bootstrap_terminal) for each in found}) > 1:
         raise ValueError(f"the RewardSignals upstream differ, with {settings}; put one after the Interleave")
     return found[0] if found else None
@@ -53,8 +52,29 @@ def followed(upstream: Any, **given: Any) -> list[Any]:
 
 
 def in_force(stage: Any, name: str, own: Any) -> Any:
-    """A stage's setting: that of its `_signals` as it is now, unless it has none or was assigned its `own`."""
-    return own if stage._signals is None or name in stage._fb_assigned else getattr(stage._signals, name)
+    """A stage's setting: that of its `_fb_signals` as it is now, unless it has none or was assigned its `own`."""
+    if stage._fb_signals is None or name in stage._fb_assigned:
+        return own
+    try:
+        check = gammas if name == "gamma" else bootstraps
+        values = {check(getattr(signals, name)) for signals in stage._fb_all_signals}
+        if len(values) > 1:
+            raise ValueError(f"the RewardSignals upstream differ, with {values}; assign them alike")
+    except (TypeError, ValueError) as error:
+        warnings.warn(
+            f"{type(stage).__name__} does not follow its signals, and uses {name}={own}: {error}", stacklevel=2
+        )
+        return own
+    return values.pop()
+
+
+def all_signals_before(pipe: Any) -> list[SignalSource]:
+    """The nearest upstream, in each of the streams that are interleaved."""
+    return [
+        signals
+        for source in _sources(pipe)
+        for signals in ([source] if isinstance(source, SignalSource) else all_signals_before(source))
+    ]
 
 
 def like(current: Any, value: T) -> T:

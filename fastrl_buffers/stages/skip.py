@@ -43,7 +43,7 @@ class FrameSkip(Windows):
             return None
         reward, _ = n_step(log.marks, log.rewards, rows, span, *spread(1.0, False, log.signals))
         own: dict[Key, Any] = {
-            "step_id": self._order[rows[:, 0], AGE] // self._n,
+            "step_id": self._log_order[rows[:, 0], AGE] // self._n,
             "reward": reward.reshape(-1, *log.signals),
         }
         if ENV_REWARD in log.layout.fields:

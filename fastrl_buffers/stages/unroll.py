@@ -39,8 +39,11 @@ class Unroller(Windows):
         self._cross = flag("cross_episodes", cross_episodes)
 
     @property
-    def _kind(self) -> int:  # type: ignore[override]
+    def _window_kind(self) -> int:  # type: ignore[override]
         return ACROSS_EPISODES if self._cross else WITHIN_EPISODES
+
+    def _windows_per_item(self) -> int | None:
+        return self._batch_size
 
     def _set_length(self, length: int) -> None:
         self._n = self._stride = whole("length", length, most=MAX_WINDOW)
@@ -57,5 +60,5 @@ class Unroller(Windows):
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
         leaves = read_windows(log.table, rows, real_steps(span, self._n))
         leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
-        leaves["is_first"] = torch.from_numpy(self._order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]
+        leaves["is_first"] = torch.from_numpy(self._log_order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]
         return pack(leaves, rows.shape, log.layout.target)

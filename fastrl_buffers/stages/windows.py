@@ -28,11 +28,10 @@ class Windows(OrderedPipe, ArrayPipe):
     """Holds steps until their windows of `n`, one every `stride` steps, can grow no more.
 
     The log's rows from `_seen` on have not been cut into windows yet. Before them lie the windows that are
-    `_growing`, and those that are settled and `_due`. `kernels.lanes.cut_windows` describes the arrays.
+    `_growing`, and those that are settled and `_due_windows`. `kernels.lanes.cut_windows` describes the arrays.
     """
 
-    _kind = lanes.SLIDING
-    _batch_size: int | None = None  # The windows in an item. With None, all that are due.
+    _window_kind = lanes.SLIDING
 
     def __init__(self, source: Iterable[Any], n: int, stride: int, reader: StepReader) -> None:
         super().__init__(source)
@@ -43,6 +42,10 @@ class Windows(OrderedPipe, ArrayPipe):
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase | None:
         """The item for the windows `rows` `[windows, n]` of the log."""
         raise NotImplementedError
+
+    def _windows_per_item(self) -> int | None:
+        """With None, an item has all that are due."""
+        return None
 
     def _needs_ages(self) -> bool:
         return True
@@ -67,16 +70,16 @@ class Windows(OrderedPipe, ArrayPipe):
         order = np.zeros((log.table.capacity if log else 0, 2), np.int64)
         if log is not None:
             order[: log.count, AGE] = log.marks["step_id"][: log.count] if ages is None else ages
-        self._log, self._order, self._seen = log, order, 0
-        self._growing, self._due = np.empty((0, 3), np.int64), _NO_WINDOWS
+        self._log, self._log_order, self._seen = log, order, 0
+        self._growing, self._due_windows = np.empty((0, 3), np.int64), _NO_WINDOWS
 
     def _waiting(self) -> tuple[dict[Key, torch.Tensor], np.ndarray]:
         """Copies of the rows that windows still need, in their order, and their ages."""
         if self._log is None:
             return {}, np.empty(0, np.int64)
-        windows = np.concatenate([self._due, self._growing[:, [FIRST, SPAN]]])
-        rows = np.append(np.unique(lanes.all_rows(self._order, windows)), np.arange(self._seen, self._log.count))
-        return self._log.table.read(rows), self._order[rows, AGE]
+        windows = np.concatenate([self._due_windows, self._growing[:, [FIRST, SPAN]]])
+        rows = np.append(np.unique(lanes.all_rows(self._log_order, windows)), np.arange(self._seen, self._log.count))
+        return self._log.table.read(rows), self._log_order[rows, AGE]
 
     def _cut_again(self) -> None:
         """After a change to the windows' length or stride."""
@@ -84,31 +87,35 @@ class Windows(OrderedPipe, ArrayPipe):
         self._hold(StepLog.of(rows), ages)
 
     def _next_arrays(self) -> Arrays | TensorDictBase:
+        most = self._windows_per_item()
         while True:
-            ended, log, least = False, self._log, self._batch_size or 1
-            if log is None or (self._seen == log.count and len(self._due) < least):
+            ended, log, least = False, self._log, most or 1
+            if log is None or (self._seen == log.count and len(self._due_windows) < least):
                 try:
                     log = self._append(self._reader.pull(self.source)[1])
                 except StopIteration:
-                    if log is None or not (len(self._growing) or len(self._due)):
+                    if log is None or not (len(self._growing) or len(self._due_windows)):
                         raise
                     ended = True
             due, growing = self._cut(log, ended)
-            ready = due[: self._batch_size] if ended or len(due) >= least else _NO_WINDOWS
-            merged = self._merged(log, *lanes.window_rows(self._order, ready, self._n)) if len(ready) else None
+            ready = due[:most] if ended or len(due) >= least else _NO_WINDOWS
+            merged = self._merged(log, *lanes.window_rows(self._log_order, ready, self._n)) if len(ready) else None
             # Only now, so that a failed merge loses nothing.
-            self._due, self._growing, self._seen = due[len(ready) :], growing, log.count
+            self._due_windows, self._growing, self._seen = due[len(ready) :], growing, log.count
             if merged is not None:
                 return merged
 
     def _cut(self, log: StepLog, ended: bool) -> tuple[np.ndarray, np.ndarray]:
         """The windows that are due, and those still growing. Once the stream has `ended`, all are due."""
-        rule = self._n, self._stride, self._kind
-        settled, growing = lanes.cut_windows(log.marks, self._order, self._growing, self._seen, log.count, rule)
+        rule = self._n, self._stride, self._window_kind
+        settled, growing = lanes.cut_windows(log.marks, self._log_order, self._growing, self._seen, log.count, rule)
         if ended:  # No row is new, so none has settled a window.
-            settled = lanes.cut_short(self._order, growing[growing[:, NEWEST].argsort()], self._stride)
-            settled, growing = settled[settled[:, 0].argsort()] if self._kind == lanes.SLIDING else settled, growing[:0]
-        return np.concatenate([self._due, settled]) if len(self._due) else settled, growing
+            settled = lanes.cut_short(self._log_order, growing[growing[:, NEWEST].argsort()], self._stride)
+            settled, growing = (
+                settled[settled[:, 0].argsort()] if self._window_kind == lanes.SLIDING else settled,
+                growing[:0],
+            )
+        return np.concatenate([self._due_windows, settled]) if len(self._due_windows) else settled, growing
 
     def _append(self, rows: Rows) -> StepLog:
         log = self._log
@@ -117,7 +124,7 @@ class Windows(OrderedPipe, ArrayPipe):
             capacity = max(4 * (len(ages) + rows.count), _LOG_BYTES // rows.layout.width)
             self._hold(log := StepLog(rows.layout, capacity, waiting), ages)
         if self._needs_ages():
-            self._order[log.count : log.count + rows.count, AGE] = self._reader.ages(marks_of(rows))
+            self._log_order[log.count : log.count + rows.count, AGE] = self._reader.ages(marks_of(rows))
         log.append(rows)
         return log
 
