@@ -15,8 +15,8 @@ import gymnasium as gym
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets import lerobot_write
-from tests.recordings import SAMPLES, varied
+from fastrl_buffers.datasets.lerobot import writer as lerobot_write
+from tests.support.datasets import SAMPLES, varied
 
 from .harness import Table
 

@@ -3,52 +3,52 @@
 The names in `__all__` are the public API, with `sb3.ReplayBuffer`. All else is private.
 """
 
-from ._torchrl import from_torchrl, to_torchrl
+from .adapters.torchrl import from_torchrl, to_torchrl
 from .checkpoint.api import load, open_buffer, save
-from .checkpoint.periodic import Checkpointer
-from .datasets.demo import read_demo
+from .checkpoint.checkpointer import Checkpointer
+from .core.pipe import Pipe
+from .core.timers import Timers, timed
 from .datasets.fill import fill
-from .datasets.lerobot_read import read_lerobot
-from .datasets.lerobot_write import write_lerobot
-from .datasets.minari_read import read_minari
-from .datasets.minari_write import write_minari
+from .datasets.lerobot.reader import read_lerobot
+from .datasets.lerobot.writer import write_lerobot
+from .datasets.minari.reader import read_minari
+from .datasets.minari.writer import write_minari
+from .datasets.mlagents.reader import read_demo
 from .diagnostics import views as _views
 from .diagnostics.audit import audit
 from .diagnostics.plots import plot_returns, plot_values, write_scalars
 from .diagnostics.viewer import view_episode
-from .distributed.limiter import RateLimiter
-from .distributed.replay import RayReplay
-from .distributed.sharded import ShardedBuffer
-from .distributed.stepper import RayStepper
+from .distributed.rate_limiter import RateLimiter
+from .distributed.ray_replay import RayReplay
+from .distributed.ray_stepper import RayStepper
+from .distributed.sharded_buffer import ShardedBuffer
 from .envs import debug as _debug
-from .envs.agents import MultiAgentStepper
-from .envs.limits import ActionLimits
-from .envs.parallel import AsyncStepper
+from .envs.action_limits import ActionLimits
+from .envs.gym_stepper import GymStepper
+from .envs.multiagent.stepper import MultiAgentStepper
 from .envs.recorder import Recorder
-from .envs.stepper import GymStepper
-from .pipe import Pipe
+from .envs.subprocess.stepper import AsyncStepper
 from .replay.buffer import ReplayBuffer
 from .replay.hindsight import Hindsight
 from .replay.mixer import Mixer
 from .replay.samplers import Prioritized, Uniform
 from .replay.units import Episodes, Sequences
+from .returns import gae, retrace, vtrace
 from .signals.cloning import Cloning
 from .signals.curiosity import Curiosity
 from .signals.gail import GAIL
-from .signals.stage import Extrinsic, RewardSignal, RewardSignals
-from .stages.advantage import AdvantageBuffer
-from .stages.augment import RandomShift
-from .stages.estimators import gae, retrace, vtrace
-from .stages.guard import NanGuard
+from .signals.reward_signals import Extrinsic, RewardSignal, RewardSignals
+from .stages.advantage_buffer import AdvantageBuffer
+from .stages.episode_stats import EpisodeStats
+from .stages.experience_replay import Batches, ExperienceReplay, Store
+from .stages.frame_skip import FrameSkip
 from .stages.interleave import Interleave
-from .stages.merger import StepMerger, first_last
-from .stages.minibatch import Minibatcher
+from .stages.minibatcher import Minibatcher
+from .stages.nan_guard import NanGuard
 from .stages.prefetch import Prefetch
-from .stages.replay import Batches, ExperienceReplay, Store
-from .stages.skip import FrameSkip
-from .stages.stats import EpisodeStats
-from .stages.unroll import Unroller
-from .timers import Timers, timed
+from .stages.random_shift import RandomShift
+from .stages.step_merger import StepMerger, first_last
+from .stages.unroller import Unroller
 
 __version__ = "0.1.0"
 __all__ = [

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import __version__
-from ._escaping import escaped, escaped_lines
-from ._layout import Layout, dtype_name, path, unpack
 from .checkpoint.api import open_buffer
 from .checkpoint.describe import describe
 from .checkpoint.folder import is_checkpoint
+from .core.layout import Layout, dtype_name, path, unpack
 from .datasets.detect import read_any
-from .datasets.lerobot_meta import Meta
-from .datasets.lerobot_write import write_lerobot
-from .datasets.minari_write import write_minari
-from .datasets.source import Dataset
+from .datasets.lerobot.metadata import Meta
+from .datasets.lerobot.writer import write_lerobot
+from .datasets.minari.writer import write_minari
+from .datasets.reader import Dataset
 from .diagnostics.audit import audit
+from .system.escaping import escaped, escaped_lines
 
 _LEROBOT_ONLY = ("fps", "task", "video")
 

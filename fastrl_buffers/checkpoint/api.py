@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 
-from .._checks import whole
-from .._files import PathLike, as_path, reading
-from ..pipe import Pipe
+from ..core.checks import whole
+from ..core.files import PathLike, as_path, reading
+from ..core.pipe import Pipe
 from ..replay.buffer import ReplayBuffer
-from ..replay.locks import calls_to
 from ..replay.samplers import Prioritized, Uniform
 from ..replay.units import Episodes, Sequences, Unit
-from . import buffers, tree
-from .buffers import Contents
+from ..storage.locks import calls_to
+from . import buffer_entry as buffers
+from . import encoding as tree
+from .buffer_entry import Contents
+from .buffer_saver import every_buffer
 from .differences import differences
 from .folder import Checkpoint, drafting, manifests, opened
 from .graph import Graph
-from .keeper import every_buffer
 
 _PARTS = {kind.__name__: kind for kind in (Uniform, Prioritized, Sequences, Episodes)}
 

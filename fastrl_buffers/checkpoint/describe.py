@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from .._files import reading
-from .._layout import Layout
-from .buffers import given_layout
+from ..core.files import reading
+from ..core.layout import Layout
+from .buffer_entry import given_layout
+from .buffer_saver import every_buffer
 from .folder import FORMAT, VERSION, manifests, opened
-from .keeper import every_buffer
 
 
 def _call(part: dict[str, Any]) -> str:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64
 
-from .._escaping import errors_escaped, escaped
-from .._files import MAX_JSON, BadFile, count, read_json, reading
+from ..core.files import MAX_JSON, BadFile, count, read_json, reading
+from ..system.escaping import errors_escaped, escaped
 from .inventory import DRAFT, FILE, MANIFEST, Entry, Inventory, inventory_of
 
 FORMAT, VERSION = "fastrl_buffers checkpoint", 1

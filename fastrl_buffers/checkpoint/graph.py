@@ -9,16 +9,16 @@ from typing import Any
 from torch.nn import Module
 from torchdata.nodes import BaseNode, Loader
 
-from .._models import Learner
-from .._settings import settings_of
-from ..envs.base import Stepper
-from ..pipe import Pipe, among_attributes, graph_of, stop_threads
+from ..core.models import Learner
+from ..core.pipe import Pipe, among_attributes, graph_of, stop_threads
+from ..core.settings import settings_of
+from ..envs.loop import Stepper
 from ..replay.buffer import Elsewhere, ReplayBuffer
 from ..replay.mixer import Mixer
+from ..stages.experience_replay import Batches, ExperienceReplay, Store
 from ..stages.prefetch import Prefetch
-from ..stages.replay import Batches, ExperienceReplay, Store
+from .buffer_saver import Keeper
 from .differences import stage_differences
-from .keeper import Keeper
 
 _HELD = (ReplayBuffer, Mixer, Elsewhere, Learner)
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from .demo import demo_files, read_demo
-from .foreign import OWN_ARRAYS
-from .lerobot_meta import INFO
-from .lerobot_read import read_lerobot
-from .minari_read import read_minari
-from .source import Dataset
+from .lerobot.metadata import INFO
+from .lerobot.reader import read_lerobot
+from .minari.reader import read_minari
+from .mlagents.reader import demo_files, read_demo
+from .reader import Dataset
+from .wrong_format import OWN_ARRAYS
 
 
 def read_any(name: str, episodes: Any = None, keys: Any = None, follow_links: bool = False) -> Dataset:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._checks import key_list
-from .._layout import Field, Key, Layout, as_tensor, key_of, path, under, unpack
+from ..core.checks import key_list
+from ..core.layout import Field, Key, Layout, as_tensor, key_of, path, under, unpack
+from ..core.steps import FLAGS, IDS, MERGED, next_key
 from ..replay.buffer import AnyBuffer, ReplayBuffer
 from ..replay.samplers import Prioritized
-from ..steps import FLAGS, IDS, MERGED, next_key
-from .finite import items, known_rows
+from .single_pass import items, known_rows
 
 _WIDE = 4096  # The bytes of a row from which it pays to store each observation once.
 _ALWAYS = (*IDS, *FLAGS, *MERGED)  # Without these, rows would be put together wrongly.

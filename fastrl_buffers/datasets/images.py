@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._files import optional
+from ..core.files import optional
 
 MAX_PIXELS = 1 << 26  # In one image or frame: twice 8K.
 

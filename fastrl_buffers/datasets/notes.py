@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._files import BadFile, count, reading
-from .._layout import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, path
-from .source import Episode
+from ..core.files import BadFile, count, reading
+from ..core.layout import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, path
+from .reader import Episode
 
 VERSION = 1
 DTYPES = {dtype_name(dtype): dtype for dtype in (*NUMPY_DTYPES, torch.bfloat16) if not dtype.is_complex}

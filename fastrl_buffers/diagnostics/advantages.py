@@ -6,7 +6,7 @@ Both factors are fitted. At an episode's end V(next_obs) is unknown, so there th
 
 import numpy as np
 
-from ..stages.signals import ENV_REWARD
+from ..stages.per_signal_settings import ENV_REWARD
 from .evidence import Evidence
 from .faults import Found
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import whole
-from ..datasets.finite import items
-from ..pipe import Pipe
-from ..stages.advantage import AdvantageBuffer
+from ..core.checks import whole
+from ..core.pipe import Pipe
+from ..datasets.single_pass import items
+from ..stages.advantage_buffer import AdvantageBuffer
 from . import faults, html
 from .advantages import of_advantages
 from .evidence import Evidence

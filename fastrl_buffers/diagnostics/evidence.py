@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from .._layout import Key, Layout, as_array, under, unpack
-from ..datasets.finite import items
+from ..core.layout import Key, Layout, as_array, under, unpack
+from ..core.steps import FLAGS, IDS, next_key
+from ..datasets.single_pass import items
 from ..kernels import digests, lanes
 from ..replay.buffer import AnyBuffer
-from ..steps import FLAGS, IDS, next_key
 
 _KEPT = (*IDS, *FLAGS, "reward", "span", "discount", "value", "advantage", "value_target", "final_obs_missing")
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._checks import real, whole
-from .._layout import as_array
+from ..core.checks import real, whole
+from ..core.layout import as_array
+from ..core.timers import Timers, Tree
 from ..kernels.returns import linked_gae
-from ..stages.stats import EpisodeStats
-from ..timers import Timers, Tree
+from ..stages.episode_stats import EpisodeStats
 from . import html
 from .charts import Series, chart
 from .evidence import Evidence, at_rest

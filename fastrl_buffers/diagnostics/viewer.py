@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._checks import key_list, whole
-from .._layout import Key, as_array, as_tensor, path, under, unpack
+from ..core.checks import key_list, whole
+from ..core.layout import Key, as_array, as_tensor, path, under, unpack
 from ..datasets.images import encode_png
 from . import html
 from .charts import Series, chart

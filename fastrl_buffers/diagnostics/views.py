@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from torchdata.nodes import BaseNode
 
-from .._layout import Layout, dtype_name, path
-from .._tables import batches_of, held, runs
-from ..datasets.source import Dataset
-from ..pipe import Pipe, inputs_of
+from ..core.layout import Layout, dtype_name, path
+from ..core.pipe import Pipe, inputs_of
+from ..core.steps import FLAGS, IDS
+from ..datasets.reader import Dataset
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
-from ..replay.pooled import PooledTable
 from ..replay.ring import Ring
-from ..steps import FLAGS, IDS
+from ..storage.deduplicated import PooledTable
+from ..storage.table import batches_of, held, runs
 from . import html
 from .charts import Series, chart
 

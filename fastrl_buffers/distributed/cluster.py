@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._files import optional
-from .._layout import NUMPY_DTYPES, Key, as_tensor
-from ..steps import VERSION
+from ..core.files import optional
+from ..core.layout import NUMPY_DTYPES, Key, as_tensor
+from ..core.steps import VERSION
 
 # A CPU each would leave the actors beyond a machine's cores waiting for ever, and with no resource at all Ray
 # places them at random.

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._checks import generator
-from .._files import optional
-from .._layout import Key, Layout, Rows
 from ..checkpoint.differences import stage_differences
 from ..checkpoint.graph import Graph
-from ..datasets.finite import endless_source, told
-from ..envs.resume import RunReplay
-from ..stages.stats import EpisodeStats
-from ..steps import VERSION, OrderedPipe, StepReader
-from ..timers import Timers, Tree
+from ..core.checks import generator
+from ..core.files import optional
+from ..core.layout import Key, Layout, Rows
+from ..core.steps import VERSION, OrderedPipe, StepReader
+from ..core.timers import Timers, Tree
+from ..datasets.single_pass import endless_source, told
+from ..envs.resume.action_replay import RunReplay
+from ..stages.episode_stats import EpisodeStats
 from .cluster import deal, from_wire, to_wire
 
 

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._files import optional, reading
-from .._layout import Key, unpack
-from .._tables import held
+from ..checkpoint.buffer_saver import Keeper
 from ..checkpoint.folder import Checkpoint, Draft
-from ..checkpoint.keeper import Keeper
+from ..core.files import optional, reading
+from ..core.layout import Key, unpack
+from ..core.steps import VERSION
 from ..replay.buffer import ReplayBuffer
 from ..replay.ring import Ring
 from ..replay.samplers import Prioritized
-from ..steps import VERSION
+from ..storage.table import held
 from .cluster import fresh, to_wire
 
 LIVES = 1 << 14

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from .._checks import real, whole
+from ..core.checks import real, whole
 
 
 class _Corridor(gym.Env[np.int64, np.int64]):

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from .._layout import Key, path
-from .info_watch import Name, names_in_vector
+from ..core.layout import Key, path
+from .info_warnings import Name, names_in_vector
 from .spaces import cast, numbers, stack
 
 

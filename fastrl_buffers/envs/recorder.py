@@ -9,13 +9,13 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDictBase
 
-from .._layout import as_item, as_tensor, flatten
-from .._settings import WatchesNames
-from .base import option
-from .ledger import Options
-from .single import SingleEnvs
+from ..core.layout import as_item, as_tensor, flatten
+from ..core.settings import WatchesNames
+from .backends.single import SingleEnvs
+from .backends.vector import VectorEnvs
+from .loop import option
+from .row_builder import Options
 from .spaces import numbers
-from .vector import VectorEnvs
 
 
 class Recorder(WatchesNames):

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from tensordict import TensorDictBase
 
-from .._layout import Key, as_array
+from ..core.layout import Key, as_array
 
 
 def numbers(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:

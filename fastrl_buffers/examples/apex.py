@@ -12,8 +12,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples._run import Progress, make_env, parse
-from fastrl_buffers.examples.dqn import Agent, td_error
+
+from ._run import Progress, make_env, parse
+from .dqn import Agent, td_error
 
 ACTORS, ENVS_PER_ACTOR, SHARDS = 2, 8, 2
 CAPACITY = 100_000

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples._run import Progress, make_env, parse
+
+from ._run import Progress, make_env, parse
 
 
 class Settings(NamedTuple):

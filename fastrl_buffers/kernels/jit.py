@@ -13,10 +13,10 @@ from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
-from .._interrupts import signals_deferred
+from ..system.interrupts import signals_deferred
 
 F = TypeVar("F", bound=Callable[..., Any])
-_CALL_KERNELS = ("kernels", "_tables", "_windows", "steps", "envs", "replay", "stages", "datasets", "diagnostics")
+_CALL_KERNELS = ("kernels", "core.steps", "storage", "envs", "replay", "returns", "stages", "datasets", "diagnostics")
 
 
 def kernel(function: F) -> F:

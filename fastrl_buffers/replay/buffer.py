@@ -13,17 +13,17 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from .. import _processes
-from .._checks import flag, generator, usable_device, whole
-from .._layout import CPU, Key, Rows, as_arrays, as_tensor, pack, unpack
-from .._settings import Setting, WatchesNames
-from .._tables import held
+from ..core.checks import flag, generator, usable_device, whole
+from ..core.layout import CPU, Key, Rows, as_arrays, as_tensor, pack, unpack
+from ..core.settings import Setting, WatchesNames
+from ..storage.allocators import Arena, Folder, Ram
+from ..storage.locks import calls_to
+from ..storage.table import held
+from ..system import processes as _processes
 from . import indices
-from .arena import Arena, Folder, Ram
-from .locks import calls_to
+from .device_transfer import deliver
 from .ring import COPIES, COUNTERS, GENERATION, UNSETTLED, Ring, Settings
 from .samplers import Prioritized, Uniform
-from .transfer import deliver
 from .units import Unit
 
 T = TypeVar("T")

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import function, real, whole
-from .._layout import Key, Layout, as_tensor, pack, under
-from .._models import call
-from .._settings import Setting
-from .._windows import retime
+from ..core.checks import function, real, whole
+from ..core.layout import Key, Layout, as_tensor, pack, under
+from ..core.models import call
+from ..core.settings import Setting
+from ..core.steps import FLOAT, require_fields
 from ..kernels import links
-from ..steps import FLOAT, require_fields
+from ..storage.step_log import retime
 from .units import Unit, read_steps
 
 if TYPE_CHECKING:

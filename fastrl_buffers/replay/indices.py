@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from .._layout import Key, as_array, as_tensor, flatten
+from ..core.layout import Key, as_array, as_tensor, flatten
 from ..kernels.sumtree import unissued
 from .units import Unit
 

@@ -10,15 +10,15 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from .._checks import key_list, real, whole
-from .._layout import CPU, Key, as_arrays, flatten, pack, under
-from .._settings import Setting, WatchesNames, or_none
-from .._windows import of_one_length
-from ..pipe import unchanged
-from ..steps import refuse_keys
+from ..core.checks import key_list, real, whole
+from ..core.layout import CPU, Key, as_arrays, flatten, pack, under
+from ..core.pipe import unchanged
+from ..core.settings import Setting, WatchesNames, or_none
+from ..core.steps import refuse_keys
+from ..storage.step_log import of_one_length
 from . import indices
 from .buffer import ReplayBuffer
-from .transfer import deliver
+from .device_transfer import deliver
 
 _METHODS = {name: getattr(ReplayBuffer, name) for name in ("sample", "update", "update_priority")}  # Before any patch.
 

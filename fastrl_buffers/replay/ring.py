@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._layout import CPU, Key, Layout, Rows, path
-from .._tables import PackedTable, TensorTable, batches_of, held, runs
+from ..core.layout import CPU, Key, Layout, Rows, path
+from ..core.steps import IDS, MARKS, StepReader, marks_of, refuse_keys
 from ..kernels import links
 from ..kernels.memory import OLDEST, WRITTEN
-from ..steps import IDS, MARKS, StepReader, marks_of, refuse_keys
-from .arena import Arena, Files, Tally
-from .journal import JournaledTable
-from .pooled import PooledTable, twins
+from ..storage.allocators import Arena, Files, Tally
+from ..storage.deduplicated import PooledTable, twins
+from ..storage.journaled import JournaledTable
+from ..storage.table import PackedTable, TensorTable, batches_of, held, runs
 from .samplers import Prioritized, Uniform
 from .units import Unit
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._checks import flag, real
-from .._settings import Setting, WatchesNames
-from .._tables import batches_of
+from ..core.checks import flag, real
+from ..core.settings import Setting, WatchesNames
 from ..kernels import sumtree
-from .arena import Arena, Tally
+from ..storage.allocators import Arena, Tally
+from ..storage.table import batches_of
 
 _NONE = np.empty(0, np.int64)
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import flag, whole
-from .._layout import Key, Layout
-from .._settings import Setting, WatchesNames
-from .._windows import read_windows
+from ..core.checks import flag, whole
+from ..core.layout import Key, Layout
+from ..core.settings import Setting, WatchesNames
+from ..core.steps import refuse_keys
 from ..kernels import links
-from ..steps import refuse_keys
+from ..storage.step_log import read_windows
 
 if TYPE_CHECKING:
     from .ring import Ring

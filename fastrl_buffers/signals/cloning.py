@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from .._checks import function, generator, real, whole
-from .._layout import flatten, pack
-from .._models import Learner, is_module
-from .._settings import Setting
+from ..core.checks import function, generator, real, whole
+from ..core.layout import flatten, pack
+from ..core.models import Learner, is_module
+from ..core.settings import Setting
 from .demos import Demos
-from .descent import descend
+from .gradient_step import descend
 from .inputs import choices, spaces_of, width
 
 

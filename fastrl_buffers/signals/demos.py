@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._layout import Key, as_tensor, path, under, unpack
-from ..datasets.finite import items
+from ..core.layout import Key, as_tensor, path, under, unpack
+from ..datasets.single_pass import items
 from ..envs.spaces import Leaf
 from .inputs import choices, counted, is_image
 

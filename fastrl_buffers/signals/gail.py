@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from .._checks import flag, real
-from .._settings import Setting
+from ..core.checks import flag, real
+from ..core.settings import Setting
 from .demos import Demos
 from .learned import LearnedSignal
 from .networks import mlp

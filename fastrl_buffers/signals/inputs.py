@@ -10,10 +10,10 @@ from gymnasium import Space, spaces
 from torch import Tensor
 from torch.nn import functional
 
-from .._layout import Key
+from ..core.layout import Key
+from ..core.pipe import Pipe, graph_of
+from ..core.steps import next_key
 from ..envs.spaces import Leaf, SpaceCodec
-from ..pipe import Pipe, graph_of
-from ..steps import next_key
 
 
 def spaces_of(env: Any) -> tuple["Inputs", "Inputs"]:

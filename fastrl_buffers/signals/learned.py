@@ -9,13 +9,13 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from .._checks import generator, real, usable_device, whole
-from .._layout import CPU
-from .._settings import Setting
-from .descent import descend
+from ..core.checks import generator, real, usable_device, whole
+from ..core.layout import CPU
+from ..core.settings import Setting
+from .gradient_step import descend
 from .inputs import spaces_of
 from .networks import Encoder, _Pixels, _Standardise  # noqa: F401  Pickled signals name them here.
-from .stage import RewardSignal
+from .reward_signals import RewardSignal
 
 _TURN = threading.RLock()  # One for all signals, which may share an encoder, and can then be pickled.
 

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from .._layout import pack
+from ..core.layout import pack
 from ..envs.spaces import Leaf
 from .inputs import Inputs, is_image, width
 

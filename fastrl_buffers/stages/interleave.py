@@ -5,9 +5,9 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from .._layout import pack
-from ..pipe import Pipe, State
-from ..steps import OrderedPipe, StepReader
+from ..core.layout import pack
+from ..core.pipe import Pipe, State
+from ..core.steps import OrderedPipe, StepReader
 
 
 class Interleave(Pipe):

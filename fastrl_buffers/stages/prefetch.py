@@ -10,9 +10,9 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from .._checks import whole
-from .._settings import Setting
-from ..pipe import Pipe, State
+from ..core.checks import whole
+from ..core.pipe import Pipe, State
+from ..core.settings import Setting
 
 
 class _Puller:

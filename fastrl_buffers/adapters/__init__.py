@@ -1,0 +1,1 @@
+"""Bridges to TorchRL and Stable-Baselines3."""

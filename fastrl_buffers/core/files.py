@@ -1,0 +1,163 @@
+"""Reading files that cannot be trusted, and writing a folder all at once."""
+
+import errno
+import importlib
+import json
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..system.escaping import errors_escaped, escaped
+from ..system.interrupts import signals_deferred
+from .checks import flag
+
+PathLike = str | os.PathLike[str]
+MAX_JSON = 256 << 20  # Bytes.
+_LFS = b"version https://git-lfs"
+MARKERS = {"meta/info.json": b'"codebase_version"', "data/metadata.json": b'"minari_version"'}
+DATASET_FOLDERS = ("data", "meta", "videos", "images")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def optional(module: str, extra: str) -> Any:
+    try:
+        if module in sys.modules:
+            return importlib.import_module(module)
+        with signals_deferred():  # An extension that is interrupted while it loads may be broken for good.
+            return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"this needs {module} ({error}); install the extra fastrl_buffers[{extra}]") from error
+
+
+def as_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a Path, not {type(value).__name__}")
+    return Path(value).expanduser()
+
+
+class BadFile(ValueError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(escaped(f"{path}: {cause}"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ValueError, self.args
+
+
+@contextmanager
+def reading(path: Path, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Whatever goes wrong inside is put down to this file. Parsers raise errors of many kinds, and name none."""
+    with errors_escaped():
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, (BadFile, ImportError, FileNotFoundError, PermissionError, *passing)):
+                raise
+            cause = f"{error} is missing" if type(error) is KeyError else str(error) or type(error).__name__
+            raise BadFile(path, f"it is cut off, damaged or of another format ({cause}); get it again") from error
+
+
+def require_file(path: Path, remedy: str = "download the whole dataset") -> Path:
+    if not path.is_file():
+        raise FileNotFoundError(escaped(f"{path}: this file is missing; {remedy}"))
+    with path.open("rb") as file:
+        if file.read(len(_LFS)) == _LFS:
+            raise BadFile(path, "it is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
+    return path
+
+
+def read_json(path: Path) -> Any:
+    """A JSON file's value, or the list of a JSON Lines file's."""
+    if require_file(path).stat().st_size > MAX_JSON:
+        raise BadFile(path, f"it is larger than the {MAX_JSON >> 20} MiB that metadata may have")
+    number = 0
+    with reading(path):
+        try:
+            if path.suffix != ".jsonl":
+                return json.loads(path.read_bytes())
+            values = []
+            for line in path.read_text("utf-8-sig").split("\n"):
+                values += [json.loads(line)] if line.strip() else []
+                number += 1
+            return values
+        except json.JSONDecodeError as error:
+            place = f"line {number + error.lineno}, column {error.colno}"
+            raise BadFile(path, f"it is cut off or no valid JSON ({error.msg} at {place}); mend it") from None
+        except UnicodeDecodeError as error:
+            raise BadFile(path, f"it is not UTF-8 ({error}); save it as that") from None
+
+
+def count(path: Path, name: str, value: Any, least: int = 0) -> int:
+    """A whole number from the metadata in `path`."""
+    if type(value) not in (int, float) or not least <= value < 2**62 or value % 1:
+        raise BadFile(path, f"{name} must be a whole number of at least {least}, not {value!r:.80}")
+    return int(value)
+
+
+class Folder:
+    """A dataset's folder, which no path may leave. In a Hugging Face cache, all files are links into `blobs`."""
+
+    def __init__(self, root: Path, marker: str, follow_links: bool) -> None:
+        self.root, self._follow_links = root, flag("follow_links", follow_links)
+        home = Path(os.path.realpath(root / marker)).parent
+        self._homes = [root.resolve(), *[home] * (home.name == "blobs")]
+
+    def __truediv__(self, relative: str) -> Path:
+        if "\0" in relative or Path(relative).anchor or ".." in Path(relative).parts:
+            raise BadFile(self.root, f"its metadata names the path {relative!r}, which is outside the dataset's folder")
+        path = self.root / relative
+        if not self._follow_links and not any(map(Path(os.path.realpath(path)).is_relative_to, self._homes)):
+            raise BadFile(path, "it is a link to outside the dataset's folder; if it is yours, pass follow_links=True")
+        return path
+
+
+@errors_escaped()
+def _require_free(path: Path, overwrite: bool) -> None:
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return
+    if not overwrite:
+        raise FileExistsError(f"{path} exists; choose another path, or pass overwrite=True to replace a dataset")
+    if not any((path / name).is_file() and word in (path / name).read_bytes() for name, word in MARKERS.items()):
+        raise FileExistsError(f"{path} is no dataset, so overwrite=True does not replace it; choose another path")
+    if others := sorted({entry.name for entry in path.iterdir()} - {*DATASET_FOLDERS, ".DS_Store"}):
+        raise FileExistsError(f"{path} also holds {others}, which overwrite=True would delete; choose another path")
+
+
+@signals_deferred()
+def _replace(path: Path, draft: Path) -> None:
+    old = draft.with_suffix(".replaced")
+    try:
+        if path.exists():
+            path.rename(old)
+        draft.rename(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
+    """A hidden folder beside `path`, which takes its place once the block has run to its end."""
+    _require_free(path := path.resolve(), flag("overwrite", overwrite))
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+        _require_free(path, overwrite)
+        _replace(path, draft)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        cause = f"{path} was not written ({os.strerror(error.errno)}); make room, or choose another disk"
+        raise OSError(error.errno, escaped(cause)) from error
+    finally:
+        with signals_deferred():  # A second Ctrl-C would leave the draft behind.
+            shutil.rmtree(draft, ignore_errors=True)

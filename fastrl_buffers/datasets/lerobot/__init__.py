@@ -1,0 +1,1 @@
+"""The LeRobot format: parquet tables, with videos or images."""

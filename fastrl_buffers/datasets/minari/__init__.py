@@ -1,0 +1,1 @@
+"""The Minari format, through the minari package."""

@@ -1,0 +1,1 @@
+"""The demonstration files of Unity ML-Agents."""

@@ -1,0 +1,1 @@
+"""MultiAgentStepper, which steps PettingZoo envs."""

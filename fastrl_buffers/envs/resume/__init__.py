@@ -1,0 +1,1 @@
+"""Bringing envs back to the point at which a checkpoint was saved."""

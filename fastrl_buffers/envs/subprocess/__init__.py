@@ -1,0 +1,1 @@
+"""AsyncStepper, which steps envs in worker processes."""

@@ -1,0 +1,93 @@
+"""EpisodeStats: the returns and lengths of episodes as they end."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from ..core.checks import function, whole
+from ..core.layout import Arrays, as_array, as_item
+from ..core.pipe import ArrayPipe, State
+from ..core.settings import Setting
+from ..core.steps import OrderedPipe, StepReader, marks_of
+from ..kernels import lanes
+from .per_signal_settings import ENV_REWARD
+
+
+class EpisodeStats(OrderedPipe, ArrayPipe):
+    """Passes steps on, and keeps the `returns` and `lengths` of the last `window` episodes, oldest first.
+
+    `episodes` counts all that ended. `on_episode` is called for each with a dict of `return`, `length`,
+    `env_id`, `episode_id` and `terminated`. An episode with a break, or whose first step was not seen,
+    is left out, since its return is unknown. With `[K]` rewards, each return is an array of K. Where the
+    rows have an `env_reward`, as they do after RewardSignals, it counts that in place of `reward`.
+    """
+
+    _fb_shown = ("episodes",)
+
+    def __init__(
+        self, source: Iterable[Any], on_episode: Callable[[dict[str, Any]], object] | None = None, *, window: int = 100
+    ) -> None:
+        super().__init__(source)
+        self.on_episode = None if on_episode is None else function("on_episode", on_episode)
+        self.returns: deque[Any] = deque(maxlen=whole("window", window))
+        self.lengths: deque[int] = deque(maxlen=self.returns.maxlen)
+        self.episodes = 0
+        self._reader = StepReader("EpisodeStats", needs=("reward",), unmerged="put it before the StepMerger")
+        self._running, self._sums = np.empty(0, lanes.MARK), np.empty((0, 1))
+        self._held: Any = None  # An item stays here until its episodes are reported, in case that raises.
+        self._unreported: deque[dict[str, Any]] = deque()
+
+    def _set_window(self, window: int) -> None:
+        most = whole("window", window)
+        self.returns, self.lengths = deque(self.returns, most), deque(self.lengths, most)
+
+    window = Setting("returns.maxlen", assign=_set_window)
+
+    @property
+    def mean_return(self) -> Any:
+        """The mean of `returns`, or NaN before the first episode ends."""
+        return sum(self.returns) / len(self.returns) if self.returns else float("nan")
+
+    def _next_arrays(self) -> Arrays | TensorDictBase:
+        if self._held is None:
+            reader = self._reader
+            self._held, rows = reader.pull(self.source)
+            key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
+            rewards = as_array(key, rows.values[rows.layout.keys.index(key)]).reshape(rows.count, -1)
+            self._running, self._sums, ended, sums, reader.clock = lanes.tally(
+                self._running, self._sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.supplied
+            )
+            if len(ended):
+                returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)
+                self._unreported.extend(
+                    {"return": total, "length": step + 1, "env_id": lane, "episode_id": episode, "terminated": end}
+                    for (lane, episode, step, end, _), total in zip(ended.tolist(), returns, strict=True)
+                )
+        while self._unreported:
+            episode = self._unreported.popleft()
+            self.returns.append(episode["return"])
+            self.lengths.append(episode["length"])
+            self.episodes += 1
+            if self.on_episode is not None:
+                self.on_episode(episode)
+        item, self._held = self._held, None
+        return item
+
+    def get_state(self) -> State:
+        return super().get_state() | {
+            "running": (self._running, self._sums),
+            "held": (as_item(self._held), list(self._unreported)),
+            "recent": (list(self.returns), list(self.lengths), self.episodes),
+        }
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._running, self._sums = initial_state["running"] if initial_state else (self._running[:0], self._sums[:0])
+        self._held, unreported = initial_state["held"] if initial_state else (None, ())
+        self._unreported = deque(unreported)
+        if initial_state:
+            returns, lengths, self.episodes = initial_state["recent"]
+            self.returns, self.lengths = (deque(returns, self.returns.maxlen), deque(lengths, self.lengths.maxlen))

@@ -1,0 +1,91 @@
+"""RandomShift: the image augmentation of DrQ (Kostrikov et al., 2021)."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from ..core.checks import generator, key_list, whole
+from ..core.layout import Key, as_tensor, flatten, under
+from ..core.pipe import Pipe, State
+from ..core.settings import Setting
+from ..kernels.shift import gathered_shift, shift
+from ..system import processes as _processes
+from ..system.processes import LoaderWorker
+
+
+class RandomShift(Pipe):
+    """Pads the images under `keys` by repeating their edges, and crops them back at a random place.
+
+    Each sample and key gets its own shift of up to `pad` whole pixels each way, which holds for all its
+    time steps, stacked frames and channels. `layout` names the last dimensions, "CHW" or "HWC". A key
+    may be the top of nested ones. Dtypes and sizes are kept.
+    """
+
+    _fb_shown = ("_layout", "_pad")
+    _fb_fixed = (*_fb_shown, "_keys")
+
+    def __init__(
+        self,
+        source: Iterable[Any],
+        keys: Iterable[Key],
+        *,
+        layout: Literal["CHW", "HWC"],
+        pad: int = 4,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(source)
+        if layout not in ("CHW", "HWC"):
+            raise ValueError(f"layout must be 'CHW' or 'HWC', not {layout!r}")
+        self._keys, self._layout, self._pad = key_list("keys", keys), layout, whole("pad", pad, 0, 1_000_000)
+        self._rng, self._seed = generator(seed, 5), seed
+
+    keys = Setting("_keys", key_list)
+    layout = Setting("_layout")
+    pad = Setting("_pad", lambda name, pad: whole(name, pad, 0, 1_000_000))
+    seed = Setting("_seed")
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        _processes.branch(self._rng, worker.seed)
+
+    def next(self) -> TensorDictBase:
+        item = next(self.source)
+        if not isinstance(item, TensorDictBase) or not item.ndim:
+            raise TypeError("RandomShift needs TensorDicts whose first batch dimension counts the samples")
+        leaves, shifted = flatten(item), item.clone(False)
+        for top in self._keys:
+            if not under(leaves, top):
+                raise ValueError(f"RandomShift's keys names {top!r}, but the items have only {list(leaves)}")
+            for key in under(leaves, top):
+                shifted.set(key, self._shift(key, as_tensor(key, leaves[key]), item.ndim))
+        return shifted
+
+    def _shift(self, key: Key, images: Tensor, batch_dims: int) -> Tensor:
+        first = images.ndim - (2 if self._layout == "CHW" else 3)  # The place of the height.
+        if first < batch_dims:
+            raise ValueError(
+                f"{key!r} has the shape {list(images.shape[batch_dims:])} for each step, which is no "
+                f"{self._layout} image; give RandomShift only the keys of images"
+            )
+        offsets = self._rng.integers(-self._pad, self._pad + 1, (len(images), 2))
+        if not images.numel():
+            return images.clone()
+        height, width = images.shape[first : first + 2]
+        planes = images.contiguous().view(len(images), images.shape[1:first].numel(), height, width, -1)
+        if not images.is_cpu:
+            return gathered_shift(planes, torch.from_numpy(offsets).to(images.device)).view(images.shape)
+        source = planes.view(-1).view(torch.uint8).numpy().reshape(*planes.shape[:3], -1)
+        result = np.empty_like(source)
+        shift(source, offsets, source.shape[3] // width, result)
+        return torch.from_numpy(result.reshape(-1)).view(images.dtype).view(images.shape)
+
+    def get_state(self) -> State:
+        return super().get_state() | {"rng": self._rng.bit_generator.state}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        if initial_state:
+            self._rng.bit_generator.state = initial_state["rng"]

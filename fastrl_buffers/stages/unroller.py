@@ -1,0 +1,64 @@
+"""Unroller: runs of a fixed length from each lane."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from ..core.checks import flag, whole
+from ..core.layout import pack
+from ..core.settings import Setting, or_none
+from ..core.steps import StepReader
+from ..kernels.lanes import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks
+from ..storage.step_log import StepLog, read_windows, real_steps
+from .window_stage import MAX_WINDOW, Windows
+
+
+class Unroller(Windows):
+    """Deals every row into one unroll of `length` steps of its lane, and emits `[unrolls, length]`.
+
+    An unroll goes on across episodes, and `is_first` marks their first steps. Inside one, the row before a break is
+    marked `truncated`, so that the flags alone cut traces. When the stream ends, what is left is padded under
+    `mask`. With `batch_size`, each item but the last has that many unrolls.
+
+    Without `cross_episodes`, an episode's end also ends its unroll, which is padded. Use that where lanes do not
+    come back, or their last rows wait for the stream's end.
+    """
+
+    _fb_shown = _fb_fixed = ("length", "_batch_size")
+    _cross = True  # For pickles that lack it.
+
+    def __init__(
+        self, source: Iterable[Any], length: int, *, batch_size: int | None = None, cross_episodes: bool = True
+    ) -> None:
+        reader = StepReader("Unroller", needs=("reward",), writes=("mask", "is_first"), unmerged="drop the StepMerger")
+        super().__init__(source, length := whole("length", length, most=MAX_WINDOW), length, reader)
+        self._batch_size = None if batch_size is None else whole("batch_size", batch_size)
+        self._cross = flag("cross_episodes", cross_episodes)
+
+    @property
+    def _window_kind(self) -> int:  # type: ignore[override]
+        return ACROSS_EPISODES if self._cross else WITHIN_EPISODES
+
+    def _windows_per_item(self) -> int | None:
+        return self._batch_size
+
+    def _set_length(self, length: int) -> None:
+        self._n = self._stride = whole("length", length, most=MAX_WINDOW)
+        self._cut_again()
+
+    length = Setting("_n", assign=_set_length, shared=True)
+    batch_size = Setting("_batch_size", or_none(whole))
+    cross_episodes = Setting("_cross")
+
+    def _fb_settings(self) -> dict[str, Any]:
+        """A checkpoint that does not name `cross_episodes` has its default."""
+        return super()._fb_settings() | ({} if self._cross else {"cross_episodes": False})
+
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
+        leaves = read_windows(log.table, rows, real_steps(span, self._n))
+        leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
+        leaves["is_first"] = torch.from_numpy(self._log_order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]
+        return pack(leaves, rows.shape, log.layout.target)

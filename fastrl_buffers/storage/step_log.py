@@ -1,0 +1,99 @@
+"""Steps held in time order, and the padded windows `[windows, time]` that are read from them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import steps
+from ..core.layout import CPU, Key, Layout, Rows, unpack
+from ..core.steps import MARKS, host_columns, marks_first
+from ..kernels import lanes, memory
+from ..kernels.returns import REWARD
+from .table import PackedTable, Table, new_table
+
+
+class StepLog:
+    """Copies of the steps that a stage is still working on, in arrival order, with their marks and rewards."""
+
+    def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
+        self.layout, self.count = layout, 0
+        self.table: Table = new_table(layout, capacity)
+        reward = layout.fields["reward"]
+        self.signals = reward.shape  # () or (K,)
+        if isinstance(self.table, PackedTable):
+            self._host = self.table
+        else:
+            self._host = PackedTable(Layout(MARKS.fields | {"reward": reward}), capacity)
+        # Views into the packed rows. The first `count` are real.
+        data, host = self._host.data, self._host.layout
+        self.marks = np.ndarray(capacity, lanes.MARK, data, strides=(host.width,))
+        self.rewards = np.ndarray((capacity, reward.nbytes // 4), REWARD, data, host.offsets["reward"], (host.width, 4))
+        if first:
+            self.append(layout.check(*unpack(first)))
+
+    @classmethod
+    def of(cls, leaves: dict[Key, Tensor]) -> "StepLog | None":
+        """A full log of the rows that `read` returned, or None if there are none."""
+        count = unpack(leaves)[1]
+        return cls(marks_first(Layout.of(leaves)), count, leaves) if count else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A plain copy would part `marks` from the table that it is a view of."""
+        return StepLog, (self.layout, self.table.capacity, self.read() if self.count else None)
+
+    def fits(self, rows: Rows) -> bool:
+        """Whether `rows` can be appended. After an interrupted append, none can."""
+        table = self.table
+        return (
+            rows.layout is self.layout
+            and table.counters.item(memory.WRITTEN) == self.count <= table.capacity - rows.count
+        )
+
+    def append(self, rows: Rows) -> None:
+        self.table.append(rows)
+        if self._host is not self.table:
+            self._host.append(host_columns(rows, self._host.layout))
+        self.count += rows.count
+
+    def read(self) -> dict[Key, Tensor]:
+        return self.table.read(np.arange(self.count))
+
+
+vars(steps)["StepLog"] = StepLog  # Where stored pickles look for it.
+
+
+def real_steps(span: np.ndarray, length: int) -> np.ndarray:
+    """The mask `[windows, length]` of windows that are padded on the right."""
+    return np.arange(length) < span[:, None]
+
+
+def read_windows(table: Any, rows: np.ndarray, real: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
+    """A table's `rows` as leaves `[windows, n]`, with `real` as their `mask`. The padding has reward 0."""
+    leaves, mask = table.read(rows, part), torch.from_numpy(real)
+    leaves["mask"] = mask = mask if table.layout.device == CPU else mask.to(table.layout.device)
+    if "reward" in leaves and np.count_nonzero(real) < real.size:
+        leaves["reward"][~mask] = 0
+    return leaves
+
+
+def of_one_length(samples: list[dict[Key, Tensor]]) -> list[dict[Key, Tensor]]:
+    """Samples of several buffers, whose sequences are padded to the longest."""
+    if len({sample["index"].shape[1:] for sample in samples}) == 1:
+        return samples
+    time = max(sample["index"].shape[1] for sample in samples)
+    return [retime(sample, sample["mask"].shape[1], time) for sample in samples]
+
+
+def retime(windows: dict[Key, Tensor], kept: Tensor | int, length: int) -> dict[Key, Tensor]:
+    """Windows of another `length`: their first `kept` steps, and then padding."""
+    mask = windows["mask"]
+    each, time = (torch.arange(size, device=mask.device) for size in (len(mask), length))
+    last = torch.as_tensor(kept, device=mask.device).expand(len(mask))[:, None] - 1
+    leaves = {
+        key: leaf[each[:, None].to(leaf.device), time.minimum(last).to(leaf.device)] for key, leaf in windows.items()
+    }
+    for name in {"mask", "is_first", "reward"} & set(leaves):
+        leaves[name][(time > last).to(leaves[name].device)] = 0
+    return leaves

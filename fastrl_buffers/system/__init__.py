@@ -1,0 +1,1 @@
+"""What the operating system does to a run: signals, forks and the terminal."""

@@ -1,0 +1,393 @@
+"""Whole graphs through save and load."""
+
+import shutil
+import threading
+import time
+from collections import Counter, OrderedDict, deque
+from itertools import islice
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from torchdata import nodes
+
+import fastrl_buffers as fb
+from fastrl_buffers.cli import main
+from fastrl_buffers.core.pipe import graph_of
+from tests.core.test_pipe import Double, items
+from tests.stages.test_devices import cuda
+from tests.support.envs import Counting
+from tests.support.graphs import GRAPHS, STORED, Learner, mixed, off_policy, on_policy, same, stepper
+from tests.support.streams import by_lane, column, to_rows
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+MOST = 40
+
+
+@pytest.mark.parametrize("build", GRAPHS.values(), ids=GRAPHS)
+def test_every_stage_resumes_bit_for_bit_at_every_point(build, tmp_path):
+    pipe, untouched = build(), build()
+    outputs, files = [], [fb.save(pipe, tmp_path, 0, keep=99)]
+    for output in islice(pipe, MOST):
+        outputs.append(output)
+        files.append(fb.save(pipe, tmp_path, len(outputs), keep=99))
+    assert len(outputs) > 2
+    same(outputs, islice(untouched, MOST))
+    for done, file in enumerate(files):
+        fresh = build()
+        for graph in (fresh, pipe) if done % 3 == 1 else (fresh,):  # One that has run goes back too.
+            assert fb.load(graph, file) == done
+            same(islice(graph, MOST - done), outputs[done:])
+        fb.Pipe(fresh).close()
+    fb.Pipe(pipe).close()
+    fb.Pipe(untouched).close()
+
+
+def test_that_test_has_every_stage():
+    exported = {each for each in vars(fb).values() if isinstance(each, type) and issubclass(each, fb.Pipe)}
+    tested = {type(node) for build in GRAPHS.values() for node in graph_of(build())}
+    apart = {fb.AsyncStepper, fb.Checkpointer, fb.RayStepper, fb.RayReplay}  # Below, and in test_ray.
+    assert exported - tested == {fb.Pipe, *apart}
+
+
+@pytest.mark.parametrize("kind", [fb.GymStepper, fb.AsyncStepper])
+def test_by_default_envs_restart_behind_a_break_and_no_pending_row_is_lost(kind, tmp_path):
+    def build():
+        return fb.StepMerger(kind(lambda: Counting(99), num_envs=2, seed=0, max_steps=24))
+
+    with build() as pipe, build() as fresh:
+        rows = list(islice(pipe, 3))
+        fb.save(pipe, tmp_path)
+        taken = pipe.source.steps
+        fb.load(fresh, tmp_path)
+        rows += fresh
+        assert len(to_rows(rows)) == fresh.source.steps
+    assert column(rows, "episode_id").count(0) == taken
+    for lane in by_lane(to_rows(rows)).values():
+        for number in (0, 1):
+            own = [row for row in lane if row["episode_id"] == number]
+            assert [(row["step_id"], row["span"]) for row in own] == [
+                (t, min(3, len(own) - t)) for t in range(len(own))
+            ]
+
+
+class SlowToSave(fb.Pipe):
+    """It leaves a thread upstream the time to run on, between the graph's state and the buffer's rows."""
+
+    def next(self):
+        return next(self.source)
+
+    def get_state(self):
+        state = super().get_state()
+        time.sleep(0.02)
+        return state
+
+
+def test_a_buffer_behind_prefetch_gets_each_row_once(tmp_path):
+    def build():
+        slow = nodes.Mapper(stepper(max_steps=400), lambda item: time.sleep(0.0005) or item)
+        return SlowToSave(fb.Prefetch(fb.Store(fb.Prefetch(slow), fb.ReplayBuffer(400)), 300))
+
+    for done in range(0, 60, 19):
+        with build() as pipe, build() as fresh:
+            first = list(islice(pipe, done))
+            fb.save(pipe, tmp_path)
+            fb.load(fresh, tmp_path)
+            assert (
+                to_rows([*first, *fresh])
+                == to_rows([fresh.find(fb.Store).buffer[:]])
+                == to_rows(stepper(max_steps=400))
+            )
+
+
+def test_several_roots_are_saved_in_any_order_and_a_loader_is_refused(tmp_path):
+    def build():
+        steps = fb.Prefetch(fb.Store(stepper(), buffer := fb.ReplayBuffer(99)))
+        slow = nodes.Mapper(nodes.Mapper(steps, torch.clone), lambda item: time.sleep(0.02) or item)
+        return steps, fb.Prefetch(fb.StepMerger(fb.EpisodeStats(slow)), 99), buffer
+
+    roots, fresh = build(), build()
+    first = next(roots[1])
+    fb.save(roots[::-1], tmp_path / "back")
+    fb.save(roots, tmp_path)
+    fb.load(fresh, tmp_path)
+    assert len(first) + len(to_rows(fresh[1])) >= 66
+    with pytest.raises(TypeError, match=r"Loader .* use its root"):
+        fb.save(nodes.Loader(stepper()), tmp_path)
+
+
+class Holder(Double):
+    def __init__(self, source):
+        super().__init__(source)
+        self.listed = [*[None] * 99, fb.ReplayBuffer(9)]
+        self.named = {"demos": fb.ReplayBuffer(9)}
+
+
+def test_buffers_in_lists_and_dicts_are_saved_and_numbered_from_the_source_on(tmp_path):
+    pipe = Holder(fb.Store(items(), fb.ReplayBuffer(9)))
+    for i, buffer in enumerate((pipe.source.buffer, pipe.listed[-1], pipe.named["demos"])):
+        buffer.add({"x": [i]})
+    fb.save(pipe, tmp_path)
+    fb.load(fresh := [fb.ReplayBuffer(9) for _ in range(3)], tmp_path)
+    assert [buffer[0]["x"] for buffer in fresh] == [0, 1, 2]
+
+
+def test_a_damaged_manifest_costs_no_data_and_no_good_checkpoint(tmp_path):
+    buffer = fb.ReplayBuffer(1)
+    first, second = (buffer.add({"x": [i]}) or fb.save(buffer, tmp_path, keep=2) for i in range(2))
+    text = second.read_text()
+    second.write_text(text.replace("saved", "Saved"))
+    buffer.add({"x": [2]})
+    fb.save(buffer, tmp_path, keep=2)
+    second.write_text(text)
+    assert [fb.open_buffer(path)[0]["x"] for path in (first, second, tmp_path)] == [0, 1, 2]
+    second.write_text("")
+    fb.save(buffer, tmp_path, keep=2)
+    assert len(list(tmp_path.glob("*.json"))) + len(list(tmp_path.glob("data/*"))) == 2 + 1
+
+
+class Fussy(Double):
+    def reset(self, initial_state=None):
+        super().reset(initial_state)
+        if initial_state and initial_state["source"]["count"]:
+            raise KeyError("refused")
+
+
+def test_a_failed_load_takes_nothing_from_a_generator(tmp_path):
+    pipe, fresh = (Fussy(iter(items())) for _ in range(2))
+    next(pipe)
+    fb.save(pipe, tmp_path)
+    with pytest.raises(KeyError, match="refused"):
+        fb.load(fresh, tmp_path)
+    assert len(list(fresh)) == len(items())
+
+
+@pytest.mark.parametrize("resume", ["restart", "replay"])
+def test_an_env_that_cannot_take_its_state_restarts_and_a_modules_weights_are_no_state(resume, tmp_path):
+    class Faulty(gym.Wrapper):
+        state_dict, load_state_dict = lambda self: 1, lambda self, state: 1 / 0
+
+    class Encoder(gym.Wrapper, torch.nn.Module):
+        pass
+
+    def build():
+        return stepper(lambda: Encoder(Faulty(gym.make("CartPole-v1"))), resume=resume)
+
+    next(pipe := build())
+    fb.save(pipe, tmp_path)
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        fb.load(fresh := build(), tmp_path)
+    assert next(fresh)["episode_id"].tolist() == [1, 1]
+
+
+def test_other_choices_are_refused_and_a_run_that_was_not_resumed_is_warned_of(tmp_path):
+    list(fb.Checkpointer(stepper("FrozenLake-v1"), tmp_path, every=50))
+    with pytest.raises(ValueError, match=r"'obs' was Discrete\(16\), and is Discrete\(48\)"):
+        fb.load(stepper("CliffWalking-v1"), tmp_path)
+    with pytest.warns(UserWarning, match="resume"):
+        next(fb.Checkpointer(stepper("FrozenLake-v1"), tmp_path, every=50))
+
+
+def test_a_nested_tensordict_comes_back_whole(tmp_path):
+    inner = TensorDict({"x": torch.ones(2, 3)}, [2, 3])
+    extra = TensorDict({"inner": inner, "empty": {}}, [2], names=["rows"])
+    fb.save([], tmp_path, extra)
+    found = fb.load(None, tmp_path)
+    assert (repr(found), found.names) == (repr(extra), ["rows"])
+
+
+def replay(source=None, n=3, capacity=24, sampler=None, unit=None, batch_size=4):
+    buffer = fb.ReplayBuffer(capacity, sampler=sampler or fb.Prioritized(), unit=unit)
+    return Learner(
+        fb.ExperienceReplay(
+            fb.StepMerger(fb.EpisodeStats(source or stepper()), n), buffer, batch_size, steps_per_batch=3
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: replay(n=5), "StepMerger's n was 3, and is 5 here"),
+        (lambda: replay(capacity=9), "the buffer's capacity was 24, and is 9 here"),
+        (lambda: replay(batch_size=2), "ExperienceReplay's batch_size was 4, and is 2"),
+        (lambda: replay(sampler=fb.Uniform()), "sampler was Prioritized, and is Uniform"),
+        (lambda: replay(sampler=fb.Prioritized(alpha=1)), "sampler alpha was 0.6, and is 1.0"),
+        (lambda: replay(unit=fb.Episodes()), "unit was None, and is Episodes"),
+        (lambda: replay(stepper(num_envs=3)), "GymStepper's num_envs was 2, and is 3"),
+        (lambda: replay(stepper("Acrobot-v1")), r"key 'obs' was float32 \[4\], and is float32 \[6\]"),
+        (lambda: replay(stepper(info={"x": 0})), r"key \('info', 'x'\) was missing"),
+        (lambda: replay(fb.NanGuard(stepper())), "GymStepper -> EpisodeStats .* here they are GymStepper -> NanGuard"),
+        (lambda: [fb.ReplayBuffer(1), fb.ReplayBuffer(1)], r"it has 1 buffer\(s\), and here are 2"),
+    ],
+)
+def test_a_graph_that_differs_is_told_how(build, message, tmp_path):
+    next(pipe := replay())
+    fb.save(pipe, tmp_path)
+    with pytest.raises(ValueError, match=f"checkpoint-000001.json is of another graph: .*{message}"):
+        fb.load(build(), tmp_path)
+
+
+class Refusing(fb.Pipe):
+    error = None
+
+    def next(self):
+        return next(self.source)
+
+    def reset(self, initial_state=None):
+        super().reset(initial_state)
+        if error := initial_state and self.error:
+            self.error = None
+            raise error
+
+
+@pytest.mark.parametrize("resume", ["restart", "replay"])
+@pytest.mark.parametrize("memmap", [False, True])
+@pytest.mark.parametrize("cause", ["damage", KeyboardInterrupt, KeyError])
+def test_a_failed_load_leaves_the_graph_as_it_was(cause, memmap, resume, tmp_path):
+    def build(folder):
+        buffer = fb.ReplayBuffer(24, sampler=fb.Prioritized(), seed=0, memmap_dir=tmp_path / folder if memmap else None)
+        return Refusing(Learner(fb.ExperienceReplay(fb.StepMerger(stepper(resume=resume)), buffer, 4)))
+
+    pipe, twin = build("a"), build("b")
+    same(islice(pipe, 5), islice(twin, 5))
+    fb.save(pipe, tmp_path / "saved")
+    same(islice(pipe, 9), islice(twin, 9))
+    if cause == "damage":
+        file = max((tmp_path / "saved/data").iterdir(), key=lambda file: file.stat().st_size)
+        file.write_bytes(file.read_bytes()[::-1])
+    else:
+        pipe.error = cause
+    with pytest.raises(ValueError if cause == "damage" else cause):
+        fb.load(pipe, tmp_path / "saved")
+    same(pipe, twin)
+    assert len(list(tmp_path.glob("a/*/*/rows"))) == memmap
+
+
+def test_extra_comes_back_as_it_was(tmp_path):
+    arrays = [np.arange(6.0).reshape(2, 3).T, np.zeros((0, 2)), np.array(3), np.arange(3000, dtype=">u2")[::2]]
+    arrays += [np.ones(2, [("a", "i1"), ("b", "f8", 2)]), np.array(["é", "bc"])]
+    tensors = [torch.randn(70, 70).bfloat16().T, torch.tensor(True), torch.empty(0, 3), torch.ones(1).expand(4)]
+    tensors += [torch.arange(9)[3::9], torch.nn.Parameter(torch.ones(2, dtype=torch.complex64))]
+    plain = [None, True, 2**200, -0.0, float("inf"), 1j, "\ud800é", b"\0" * 5000, (1, [2]), {3}, frozenset("a")]
+    plain += [{"$": 1}, {(1, "a"): {0: 1}}, Counter("aab"), OrderedDict(b=1, a=2), deque([1], 3), Path("a/b")]
+    plain += [np.float32(0.1), np.bool_(True), torch.Size([2]), torch.int8, torch.device("cuda:3"), float("nan")]
+    steps = TensorDict({"a": {"b": torch.ones(2, 3)}}, [2])
+    fb.save([], tmp_path, {"arrays": arrays, "tensors": tensors, "plain": plain, "steps": steps})
+    extra = fb.load(None, tmp_path)
+    assert repr(extra["plain"]) == repr(plain)
+    for found, wanted in zip(extra["arrays"], arrays, strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+    torch.testing.assert_close(extra["tensors"], tensors, rtol=0, atol=0)
+    assert repr(extra["steps"]) == repr(steps)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+def test_a_model_its_optimiser_and_torchs_generator_go_on_exactly(device, tmp_path):
+    def build():
+        model = torch.nn.Sequential(torch.nn.Linear(40, 40), torch.nn.BatchNorm1d(40)).to(device)
+        torch.nn.utils.spectral_norm(model[0])  # It needs the versions that a state dict carries.
+        optimiser = torch.optim.Adam(model.parameters())
+        return model, optimiser, torch.optim.lr_scheduler.MultiStepLR(optimiser, [4])
+
+    def train(model, optimiser, schedule):
+        for _ in range(3):
+            optimiser.zero_grad()
+            model(torch.randn(5, 40).to(device)).sin().sum().backward()
+            optimiser.step()
+            schedule.step()
+        return model.state_dict()
+
+    train(*(parts := build()))
+    fb.save([], tmp_path, ([part.state_dict() for part in parts], torch.get_rng_state()))
+    wanted, fresh = train(*parts), build()
+    states, rng = fb.load(None, tmp_path)
+    assert states[0]["1.weight"].device.type == device
+    for part, state in zip(fresh, states):
+        part.load_state_dict(state)
+    torch.set_rng_state(rng)
+    torch.testing.assert_close(train(*fresh), wanted, rtol=0, atol=0)
+
+
+LOOP = []
+LOOP.append(LOOP)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (torch.nn.Linear(1, 1), r"extra\['x'\]\[0\] is a Linear.*pass its state_dict\(\)"),
+        (np.random.default_rng(), "pass its bit_generator.state"),
+        (np.array([print]), "is a ndarray"),
+        (threading.Lock(), "is a lock"),
+        (LOOP, "more than 200 deep"),
+    ],
+)
+def test_what_would_need_pickle_is_refused_and_the_folder_stays(value, message, tmp_path):
+    fb.save([], tmp_path, "before")
+    with pytest.raises((TypeError, ValueError), match=message):
+        fb.save([], tmp_path, {"large": torch.randn(9999), "x": [value]})
+    assert fb.load(None, tmp_path) == "before"
+    assert not list(tmp_path.glob("data/*"))
+
+
+def test_a_checkpointer_saves_every_so_many_steps_and_keeps_the_last(tmp_path):
+    def build():
+        return fb.Checkpointer(
+            graph := off_policy(), tmp_path, every=20, keep=3, extra=lambda: [graph.count, len(outputs)]
+        )
+
+    pipe, outputs = build(), []
+    assert pipe.resume() is None
+    for output in pipe:
+        outputs.append(output)
+    files = sorted(tmp_path.glob("*.json"))
+    assert [file.name for file in files] == [f"checkpoint-00000{i}.json" for i in (2, 3, 4)]
+    for file, least in zip(files, (40, 60, 70)):
+        count, done = fb.load(graph := off_policy(), file)
+        assert count == done
+        assert least <= graph.find(fb.GymStepper).steps <= least + 2
+        same(graph, outputs[done:])
+    files[2].unlink()
+    pipe = build()
+    done = pipe.resume()[0]
+    same([next(pipe)], [outputs[done]])
+    assert len(list(tmp_path.glob("*.json"))) == 2
+
+
+def test_without_a_stepper_a_checkpointer_counts_items_and_saves_what_else_it_is_given(tmp_path):
+    other = fb.ReplayBuffer(99)
+    for i, _ in enumerate(islice(fb.Checkpointer(GRAPHS["batches"](), tmp_path, every=4, also=[other]), 11)):
+        other.add({"i": [i]})
+    assert fb.open_buffer(tmp_path, 1)[:]["i"].tolist() == list(range(8))
+
+
+def test_info_describes_a_checkpoint(tmp_path, capsys):
+    list(islice(pipe := mixed(), 3))
+    for _ in range(2):
+        fb.save(pipe, tmp_path, {"model\x1b": 1}, keep=2)
+    assert main(["info", str(tmp_path)]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    wanted = ["manifest checkpoint-000002.json", "also kept checkpoint-000001.json", r"extra model\x1b"]
+    wanted += ["stages GymStepper -> ExperienceReplay", "buffer 1 70 of 99 rows, Uniform(replacement=True)"]
+    assert {*wanted, "obs float32 [4]"} <= set(lines)
+
+
+def stored_graphs():
+    """The graphs of `tests/stored/checkpoint_v1`, which was saved after 5 items of each. They must not change."""
+    pooled = fb.ReplayBuffer(12, unit=fb.Sequences(2), optimize_memory=True, seed=0)
+    pooled = fb.ExperienceReplay(stepper("Acrobot-v1"), pooled, 2, steps_per_batch=4)
+    names = ("guard, no ids", "interleave", "skip", "store", "prefetch", "shift", "agents", "minari")
+    return [off_policy(), on_policy(), mixed(), pooled, *(GRAPHS[name]() for name in names)]
+
+
+def test_a_checkpoint_of_format_1_still_loads(tmp_path):
+    graphs = stored_graphs()
+    extra = fb.load(graphs, shutil.copytree(STORED / "checkpoint_v1", tmp_path / "copy"))
+    assert (extra["note"], extra["weights"].tolist()) == (("é", 1), list(range(600)))
+    for graph, untouched in zip(graphs, stored_graphs()):
+        found, wanted = ([item.to_dict() for item in each] for each in (graph, islice(untouched, 5, None)))
+        torch.testing.assert_close(found, wanted, equal_nan=True)

@@ -1,0 +1,263 @@
+"""An entry of info is the step's own value, on every kind of env, or a warning says why it cannot be."""
+
+import copy
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import RecordEpisodeStatistics
+from gymnasium.wrappers import vector as vector_wrappers
+
+import fastrl_buffers as fb
+from tests.envs.test_multiagent import Party
+from tests.envs.test_tensor_envs import CountingTensors, devices, no_waiting
+from tests.support.envs import VECTORS, Counting
+from tests.support.streams import by_lane, column, to_rows
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastrl_buffers")
+SAME_STEP = AutoresetMode.SAME_STEP
+
+
+@contextmanager
+def one_warning(text):
+    with pytest.warns(UserWarning, match=text) as caught:
+        yield
+    assert len([each for each in caught if "fastrl_buffers" in each.filename]) == 1
+
+
+class Reporting(Counting):
+    """Gives the same info at each step and reset."""
+
+    def __init__(self, info, length=2):
+        super().__init__(length)
+        self.info = info
+
+    def reset(self, **options):
+        return super().reset(**options)[0].copy(), self.info
+
+    def step(self, action):
+        obs, *results, _ = super().step(action)
+        return obs.copy(), *results, self.info
+
+
+def recorded(env, steps, **options):
+    recorder, items = fb.Recorder(env, **options), []
+    recorder.reset(env.reset(seed=0)[0])
+    while recorder.steps < steps:
+        action = env.action_space.sample()
+        items.append(recorder.step(action, *env.step(action)))
+        if isinstance(env, gym.Env) and items[-1]["truncated"]:
+            recorder.reset(env.reset()[0])
+    return items
+
+
+def test_ale_loses_the_last_lives_under_same_step_autoreset_and_next_step_keeps_them():
+    gym.register_envs(ale_py)
+
+    def last_lives(mode):
+        env = gym.make_vec("ALE/Breakout-v5", 1, autoreset_mode=mode, img_height=16, img_width=16)
+        with fb.GymStepper(env, lambda obs: [1], seed=0, max_steps=300, info={"lives": -1}) as stepper:
+            return [int(item["info", "lives"]) for item in stepper if item["terminated"]]
+
+    with one_warning("'lives'.* is lost on each episode's last row.*Use NEXT_STEP"):
+        assert last_lives(SAME_STEP) == [-1, -1]
+    assert last_lives(AutoresetMode.NEXT_STEP) == [0, 0]
+
+
+@pytest.mark.parametrize("options", [{"info": {"bonus": 0}}, {"action_from_info": "bonus"}])
+@pytest.mark.parametrize(
+    "run", [lambda env, steps, **more: list(fb.GymStepper(env, max_steps=steps, **more)), recorded]
+)
+def test_an_entry_that_a_vector_wrapper_adds_is_reported_as_lost(run, options):
+    class Bonus(VectorWrapper):
+        def step(self, action):
+            *results, info = self.env.step(action)
+            return *results, info | {"bonus": np.array([1]), "_bonus": np.array([True])}
+
+    with one_warning("'bonus'.* is lost"):
+        run(Bonus(SyncVectorEnv([partial(Reporting, {})], autoreset_mode=SAME_STEP)), 6, **options)
+
+
+@devices
+@pytest.mark.parametrize("final_info", [{}, {"final_info": {}}])
+def test_a_tensor_env_whose_final_info_lacks_an_entry_is_reported_without_a_wait(device, final_info):
+    class Forgetful(CountingTensors):
+        def step(self, action):
+            *results, info = super().step(action)
+            return *results, {"t": info["t"], "final_obs": info["final_obs"]} | final_info
+
+    env = Forgetful(device)
+    env.lengths += 3
+    stepper = fb.GymStepper(env, info={"t": -1})
+    list(islice(stepper, 3))  # No episode has ended, so nothing is lost yet.
+    stepper = copy.deepcopy(stepper) if device == "cpu" and final_info else stepper
+    with one_warning("'t'.* is lost"), no_waiting(device):
+        list(islice(stepper, 100))
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("values", "default", "wanted"),
+    [
+        ((2.5, None), 0.0, [2.5, 0]),
+        ((2, None), -1, [2, -1]),
+        ((True, None), False, [True, False]),
+        ((True, 3), 0, [1, 3]),
+        ((np.ones(2), None), [0.0, 0.0], [[1, 1], [0, 0]]),
+        (({"y": 2.5}, None), {"y": 0.0}, [2.5, 0]),
+        (({"y": 2.5}, {"y": None}), {"y": 0.0}, [2.5, 0]),
+    ],
+)
+def test_a_sync_vector_env_gives_what_a_list_of_envs_gives(mode, order, values, default, wanted):
+    factories = [partial(Reporting, {"x": value}) for value in values[::order]]
+    key = ("info", "x", "y") if isinstance(default, dict) else ("info", "x")
+    for env in (factories, SyncVectorEnv(factories, autoreset_mode=mode)):
+        assert column(list(fb.GymStepper(env, info={"x": default}, max_steps=8)), key) == wanted[::order] * 4
+
+
+def test_a_none_in_a_sync_vector_env_leaves_the_policys_action():
+    env = SyncVectorEnv([partial(Reporting, {"taken": value}) for value in (2, None)])
+    assert next(fb.GymStepper(env, lambda obs: [1, 1], action_from_info="taken"))["action"].tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_a_none_that_gymnasium_has_merged_gives_the_default_or_a_warning(kind):
+    def run(*values, default=0.0):
+        env = kind([partial(Reporting, {"x": value}) for value in values])
+        if kind is SyncVectorEnv:
+            return column(recorded(env, 4, info={"x": default}), ("info", "x"))
+        with fb.GymStepper(env, info={"x": default}, max_steps=4) as stepper:
+            return column(list(stepper), ("info", "x"))
+
+    assert run(None, 2.5) == [0, 2.5] * 2
+    with one_warning("'x'.* holds nan.*leave the entry out"):
+        np.testing.assert_equal(run(2.5, None), [2.5, np.nan] * 2)
+    np.testing.assert_equal(run(2.5, None, default=np.nan), [2.5, np.nan] * 2)
+
+
+def test_a_real_nan_in_a_sync_vector_env_is_kept():
+    env = SyncVectorEnv([partial(Reporting, {"x": value}) for value in (2.5, np.nan)])
+    np.testing.assert_equal(next(fb.GymStepper(env, info={"x": 0.0}))["info", "x"].tolist(), [2.5, np.nan])
+
+
+class LikeManiSkill(CountingTensors):
+    """Gives its info as ManiSkillVectorEnv does. Only a step reports `paid`, and no entry has a true mask."""
+
+    def __init__(self, device="cpu", arrays=False):
+        super().__init__(device)
+        self.lengths, self.arrays = torch.tensor([3, 9, 9], device=device), arrays
+
+    def given(self, value):
+        if isinstance(value, dict):
+            return {name: self.given(entry) for name, entry in value.items()}
+        return value.numpy().copy() if self.arrays else value
+
+    def reset(self, **options):
+        return self.given(super().reset(**options)[0]), {}
+
+    def step(self, action):
+        *results, given = super().step(action)
+        info = {"elapsed_steps": given["final_info"]["t"], "paid": given["final_info"]["t"] % 2}
+        if self.over.any():
+            masks = dict.fromkeys(["_final_info", "_final_obs", "_elapsed_steps"], self.over)
+            info = {"elapsed_steps": given["t"], "final_obs": given["final_obs"], "final_info": info} | masks
+        return *map(self.given, results), self.given(info)
+
+
+@pytest.mark.parametrize("arrays", [False, True])
+def test_maniskills_final_info_speaks_for_every_lane(arrays):
+    options = {"info": {"elapsed_steps": 0, "paid": -1}, "action_from_info": "paid"}
+    items = list(fb.GymStepper(LikeManiSkill(arrays=arrays), lambda obs: [2, 2, 2], max_steps=12, **options))
+    assert [item["info", "elapsed_steps"].tolist() for item in items[1:]] == [[2, 2, 2], [3, 3, 3], [1, 4, 4]]
+    assert items[2]["info", "paid"].tolist() == items[2]["action"].tolist() == [1, 1, 1]
+
+
+def test_gymnasiums_own_mask_for_elapsed_steps_is_obeyed():
+    factories = [partial(Reporting, {"elapsed_steps": 7}, 1), partial(Reporting, {}, 1), partial(Reporting, {}, 9)]
+    stepper = fb.GymStepper(SyncVectorEnv(factories, autoreset_mode=SAME_STEP), info={"elapsed_steps": -1})
+    assert next(stepper)["info", "elapsed_steps"].tolist() == [7, -1, -1]
+
+
+def of_vector(form):
+    return lambda factories, **options: fb.GymStepper(VECTORS[form](factories), **options)
+
+
+STEPPERS = {"list": fb.GymStepper, "workers": partial(fb.AsyncStepper, min_ready=2)}
+STEPPERS |= {form: of_vector(form) for form in ("sync-NEXT_STEP", "sync-SAME_STEP", "sync-DISABLED", "async-SAME_STEP")}
+steppers = pytest.mark.parametrize("make", STEPPERS.values(), ids=STEPPERS)
+
+
+@steppers
+def test_names_that_never_appear_get_one_warning_with_those_that_did(make):
+    info = {"t": 0, "tt": 0, "only_at_reset": 0, "score": {"final": 0.0, "last": 0.0}}
+    with make([partial(Counting, 50)] * 2, info=info, action_from_info="taken", max_steps=2200) as stepper:
+        while stepper.steps < 1990:
+            next(stepper)
+        missing = r"had 'only_at_reset', 'taken', 'tt', \('score', 'last'\) in 2,000 steps"
+        with one_warning(missing + r".*did appear: 'score', 't', \('score', 'final'\)\. "):
+            list(stepper)
+
+
+@steppers
+def test_a_name_that_one_lane_reports_or_that_is_none_has_appeared(make):
+    factories = [partial(Reporting, {"taken": None}), partial(Reporting, {"x": 1})]
+    with make(factories, info={"x": 0}, action_from_info="taken", max_steps=8) as stepper:
+        assert column(list(stepper), ("info", "x")) == [0, 1] * 4
+
+
+@pytest.mark.parametrize("make", [STEPPERS[name] for name in ("list", "workers", "sync-SAME_STEP")])
+def test_a_name_that_comes_at_the_end_of_a_long_episode_is_waited_for(make):
+    factories = [lambda: RecordEpisodeStatistics(Counting(1100))] * 2
+    with make(factories, info={"episode": {"l": 0}}, max_steps=2200) as stepper:
+        assert column(list(stepper), ("info", "episode", "l"))[-3:] == [0, 1100, 1100]
+
+
+@pytest.mark.long
+def test_an_episode_that_never_ends_is_not_waited_for_for_ever():
+    with one_warning("had 'tt' in 30,000 steps"):
+        assert sum(1 for _ in fb.GymStepper(Counting(10**9), info={"tt": 0}, max_steps=30_100)) == 30_100
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(partial(STEPPERS[name], [partial(Counting, 3)] * 2) for name in ("list", "workers", "sync-NEXT_STEP")),
+        lambda **options: fb.GymStepper(LikeManiSkill(), **options),
+        partial(fb.MultiAgentStepper, Party),
+        partial(fb.MultiAgentStepper, Party, joint=True),
+    ],
+)
+def test_a_short_stream_warns_when_it_is_closed_if_an_episode_has_ended(make):
+    with make(info={"tt": 0}) as stepper:
+        next(stepper)
+    stepper = make(info={"tt": 0})
+    list(islice(stepper, 4))
+    with one_warning("had 'tt' in .*did appear: '(t|score|elapsed_steps)'"):
+        stepper.close()
+
+
+@pytest.mark.parametrize("make", [Counting, lambda: SyncVectorEnv([Counting] * 8)])
+def test_a_recorder_warns_of_a_name_that_never_appears(make):
+    with one_warning("had 'tt' in 2,000 steps"):
+        recorded(make(), 2100, info={"t": 0, "tt": 0})
+
+
+@devices
+def test_a_tensor_env_warns_of_a_name_without_a_wait(device):
+    stepper = fb.GymStepper(CountingTensors(device), info={"t": 0, "tt": 0}, max_steps=2100)
+    next(stepper)
+    with one_warning(r"had 'tt' in 2,001 steps.*did appear: 'legal', 't'\. "), no_waiting(device):
+        list(stepper)
+
+
+def test_the_statistics_of_a_vector_wrapper_are_not_lost():
+    env = vector_wrappers.RecordEpisodeStatistics(SyncVectorEnv([Counting] * 2, autoreset_mode=SAME_STEP))
+    with fb.GymStepper(env, info={"t": 0, "episode": {"l": 0}}, max_steps=8) as stepper:
+        assert [row["info", "episode", "l"] for row in by_lane(to_rows(stepper))[0]] == [0, 2, 0, 2]

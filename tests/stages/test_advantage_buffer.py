@@ -1,0 +1,132 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict.nn import TensorDictModule
+
+import fastrl_buffers as fb
+from tests.support import reference
+from tests.support.streams import column, episode, fractions, ragged, sizes, streams, to_item, to_items, to_rows
+
+
+def identity(obs):
+    return obs
+
+
+def worked_table(flag):
+    """Rewards [1,2,3], V(obs) [2,4,20] and V(next_obs) [4,8,10] for a critic that returns obs."""
+    rows = episode([1, 2], flag) + episode([3], number=1)
+    for row, obs, next_obs in zip(rows, (2.0, 4.0, 20.0), (4.0, 8.0, 10.0), strict=True):
+        row.update(obs=obs, next_obs=next_obs)
+    return rows
+
+
+def rollout(rows, critic=identity, **options):
+    (item,) = fb.AdvantageBuffer(to_items(rows), critic, **{"gamma": 0.5, "lam": 0.5} | options)
+    return item
+
+
+def test_truncation_bootstraps_from_the_final_obs_and_cuts_the_trace():
+    item = rollout(worked_table("truncated"))
+    assert item["advantage"].tolist() == [1.5, 2, -12]
+    assert item["value_target"].tolist() == [3.5, 6, 8]
+    assert item["value"].tolist() == [2, 4, 20]
+
+
+def test_termination_does_not_bootstrap():
+    assert rollout(worked_table("terminated"))["advantage"].tolist() == [0.5, -2, -12]
+    assert rollout(episode([1, 1], "terminated", first_obs=1.0))["advantage"].tolist() == [0.75, -1]
+
+
+def test_the_value_of_a_terminal_obs_is_not_read():
+    item = rollout(worked_table("terminated"), lambda obs: obs.masked_fill(obs == 8, torch.nan))
+    assert item["advantage"].tolist() == [0.5, -2, -12]
+
+
+@given(st.lists(st.lists(st.integers(-5, 5), min_size=1, max_size=9), min_size=1, max_size=4), st.integers(1, 6))
+def test_with_lam_1_the_target_is_the_discounted_return(episodes, n):
+    rows = [row for i, rewards in enumerate(episodes) for row in episode(rewards, "terminated", number=i)]
+    (item,) = fb.AdvantageBuffer(fb.StepMerger(to_items(rows), n, gamma=0.9), torch.sin, lam=1)
+    tails = [rewards[t:] for rewards in episodes for t in range(len(rewards))]
+    returns = [sum(0.9**i * reward for i, reward in enumerate(tail)) for tail in tails]
+    assert item["value_target"].tolist() == pytest.approx(returns, abs=1e-4)
+
+
+def check_against_reference(rollouts, rows, gamma, lam):
+    assert column(rollouts, "action") == [row["action"] for row in rows]
+    for item in rollouts:
+        own, rows = rows[: len(item)], rows[len(item) :]
+        expected = [reference.advantage(own, i, math.sin, gamma, lam) for i in range(len(own))]
+        assert item["advantage"].tolist() == pytest.approx(expected, abs=1e-4)
+        torch.testing.assert_close(item["value_target"], item["advantage"] + item["obs"].sin())
+
+
+@given(streams(), sizes, st.integers(1, 50), fractions, fractions, st.booleans())
+def test_agrees_with_the_reference(stream, cut, size, gamma, lam, strided):
+    rows, without = stream
+    items = to_items(rows, cut, without=without, strided=strided)
+    rollouts = list(fb.AdvantageBuffer(items, torch.sin, size=size, gamma=gamma, lam=lam))
+    assert all(size <= len(item) < size + max(cut) for item in rollouts[:-1])
+    assert set(rollouts[0].keys()) == {*items[0].keys(), "value", "advantage", "value_target"}
+    check_against_reference(rollouts, rows, gamma, lam)
+
+
+@given(ragged(), sizes, st.integers(1, 50), st.sampled_from([(1, 1), (3, 1), (4, 2), (3, 3)]), fractions, fractions)
+def test_agrees_with_the_reference_on_merged_rows(rows, cut, size, window, gamma, lam):
+    merged = list(fb.StepMerger(to_items(rows, cut), window[0], stride=window[1], gamma=gamma))
+    rollouts = list(fb.AdvantageBuffer(merged, torch.sin, size=size, gamma=gamma, lam=lam))
+    check_against_reference(rollouts, to_rows(merged), None, lam)
+
+
+def test_normalize_leaves_the_target_alone():
+    item, raw = rollout(worked_table("truncated"), normalize=True), torch.tensor([1.5, 2, -12])
+    torch.testing.assert_close(item["advantage"], (raw - raw.mean()) / raw.std())
+    assert item["value_target"].tolist() == [3.5, 6, 8]
+    assert rollout(episode([1]), normalize=True)["advantage"].tolist() == [0]
+
+
+def test_a_module_sees_every_next_key_in_place_of_its_own():
+    rows = [row | {"hidden": 0.0, "next_hidden": 10.0, "value": 99.0} for row in episode([0], "truncated")]
+    critic = TensorDictModule(lambda obs, hidden: (obs + hidden)[:, None], ["obs", "hidden"], ["value"])
+    item = rollout(rows, critic)
+    assert (item["value"].tolist(), item["advantage"].tolist(), item["hidden"].tolist()) == ([0], [5.5], [0])
+
+
+def test_the_critic_runs_in_chunks_without_gradients_on_copies():
+    calls = []
+
+    def critic(obs):
+        calls.append((len(obs), torch.is_grad_enabled()))
+        return obs.mul_(2) / 2
+
+    item = rollout(worked_table("truncated"), critic, critic_batch_size=2)
+    assert calls == [(2, False), (1, False)] * 2
+    assert (item["obs"].tolist(), item["advantage"].tolist()) == ([2, 4, 20], [1.5, 2, -12])
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [torch.sum, torch.diag, lambda obs: obs[None], lambda obs: None, TensorDictModule(identity, ["obs"], ["v"])],
+)
+def test_a_wrong_critic_is_named_and_loses_nothing(wrong):
+    pipe = fb.AdvantageBuffer(to_items(worked_table("truncated")), wrong, gamma=0.5, lam=0.5)
+    with pytest.raises((TypeError, ValueError), match="critic"):
+        next(pipe)
+    pipe.critic = identity
+    assert next(pipe)["advantage"].tolist() == [1.5, 2, -12]
+
+
+@pytest.mark.parametrize("in_sight", [identity, list])
+def test_settings_that_disagree_with_merged_rows(in_sight):
+    items = [to_item(episode([1] * 12))]
+    with pytest.raises(ValueError, match=r"gamma=0\.5 disagrees"):
+        next(fb.AdvantageBuffer(in_sight(fb.StepMerger(items, gamma=0.9)), identity, gamma=0.5))
+    with pytest.raises(ValueError, match="stride=2 does not divide n=3"):
+        next(fb.AdvantageBuffer(in_sight(fb.StepMerger(items, 3, stride=2)), identity))
+
+
+def test_lam_0_does_not_read_a_later_nan():
+    rollout = next(fb.AdvantageBuffer(to_items(episode([1, 2, math.nan])), identity, size=3, gamma=0.5, lam=0))
+    assert rollout["advantage"][:2].tolist() == [1.5, 2]

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict import TensorDict
+
+import fastrl_buffers as fb
+from tests.support import reference
+from tests.support.streams import column, episode, streams, to_item
+
+
+def numbered(count):
+    return TensorDict({"x": torch.arange(count), "twice": {"x": 2 * torch.arange(count)}}, [count])
+
+
+def test_each_epoch_gives_every_row_once_in_a_new_order():
+    batches = list(fb.Minibatcher([numbered(10), numbered(3)], 4, epochs=2, seed=0))
+    assert [len(batch) for batch in batches] == [4, 4, 2, 4, 4, 2, 3, 3]
+    first, second = column(batches[:3], "x"), column(batches[3:6], "x")
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second
+    assert all((batch["twice", "x"] == 2 * batch["x"]).all() for batch in batches)
+
+
+def test_the_seed_decides_the_order():
+    orders = [column(fb.Minibatcher([numbered(20)], 8, seed=seed), "x") for seed in (1, 1, 2)]
+    assert orders[0] == orders[1] != orders[2]
+
+
+def test_writing_into_a_batch_or_the_input_leaves_later_epochs_alone():
+    item = numbered(5)
+    batches = fb.Minibatcher([item], 5, epochs=2)
+    next(batches)["x"].zero_()
+    item["x"].zero_()
+    assert sorted(next(batches)["x"].tolist()) == [0, 1, 2, 3, 4]
+
+
+@given(streams(), st.integers(1, 6), st.integers(1, 5), st.booleans())
+def test_sequences_agree_with_the_reference(stream, length, batch_size, strided):
+    rows, without = stream
+    item = to_item(rows, without, strided)
+    batches = list(fb.Minibatcher([item], batch_size, sequence_length=length, seed=0))
+    assert all(batch.shape == (batch_size, length) for batch in batches[:-1])
+    assert set(batches[0].keys()) == {*item.keys(), "mask"}
+    expected = []
+    for run in reference.runs(rows):
+        for start in range(0, len(run), length):
+            steps = run[start : start + length]
+            padding = length - len(steps)
+            expected.append(
+                (
+                    [row["action"] for row in steps + steps[-1:] * padding],
+                    [row["reward"] for row in steps] + [0] * padding,
+                    [True] * len(steps) + [False] * padding,
+                )
+            )
+    assert sorted(zip(*(column(batches, key) for key in ("action", "reward", "mask")), strict=True)) == sorted(expected)
+
+
+def test_sequences_refuse_merged_rows():
+    with pytest.raises(ValueError, match="already merged"):
+        next(fb.Minibatcher(fb.StepMerger([to_item(episode([1] * 5))]), 2, sequence_length=2))

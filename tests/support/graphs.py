@@ -1,0 +1,121 @@
+"""Graphs that between them hold every stage, for the test that resumes each at many points."""
+
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import torch
+from mpe2 import simple_spread_v4
+from tensordict.nn import TensorDictModule
+from torchdata import nodes
+
+import fastrl_buffers as fb
+from tests.core.test_pipe import STAGES, items
+from tests.support.streams import IDS
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def stepper(env="CartPole-v1", policy=None, **options):
+    return fb.GymStepper(env, policy, **{"num_envs": 2, "seed": 0, "max_steps": 70, "resume": "replay"} | options)
+
+
+def recurrent(obs, hidden):
+    after = torch.sin(hidden + obs[:, :2])
+    return (after[:, 0] > after[:, 1]).long(), after
+
+
+def off_policy(**options):
+    buffer = fb.ReplayBuffer(24, sampler=fb.Prioritized(), seed=0, **options)
+    return Learner(fb.ExperienceReplay(fb.StepMerger(fb.EpisodeStats(stepper())), buffer, 4, steps_per_batch=3))
+
+
+class Learner(fb.Pipe):
+    """A stage of a user's, with state of its own. It updates priorities and anneals beta."""
+
+    count = 0
+
+    def next(self):
+        batch, buffer = next(self.source), self.source.buffer
+        buffer.update_priority(batch["index"], batch["obs"][:, 0] * self.count)
+        self.count, buffer.sampler.beta = self.count + 1, buffer.sampler.beta * 1.01
+        return batch
+
+    def get_state(self):
+        return super().get_state() | {"count": self.count}
+
+    def reset(self, initial_state=None):
+        super().reset(initial_state)
+        self.count = initial_state["count"] if initial_state else self.count
+
+
+class Trainer(fb.Pipe):
+    def next(self):
+        self.source.update(batch := next(self.source))
+        return batch
+
+
+def imitating():
+    steps = stepper(max_steps=16)
+    gail = fb.GAIL(steps, stepper(seed=5), vail=True, use_actions=True, hidden=4, seed=0)
+    signals = {"env": fb.Extrinsic(), "curiosity": fb.Curiosity(steps, hidden=4, seed=0), "gail": gail}
+    return fb.StepMerger(Trainer(fb.RewardSignals(steps, signals)))
+
+
+def mixed():
+    fixed = fb.fill(stepper(seed=1), fb.ReplayBuffer(99, seed=1))
+    return fb.ExperienceReplay(stepper(), fb.Mixer([fb.ReplayBuffer(9, seed=0), fixed], [1, 2]), 5, steps_per_batch=4)
+
+
+def sampled():
+    batches = fb.Batches(fb.fill(stepper(), fb.ReplayBuffer(70, unit=fb.Sequences(3), seed=0)), 2)
+    return nodes.Mapper(batches, torch.clone)
+
+
+def sequences(without):
+    buffer = fb.ReplayBuffer(7, unit=fb.Sequences(2, pad=True, prioritize_ends=True), seed=0)
+    return fb.ExperienceReplay(items(without), buffer, 3)
+
+
+def short_cartpole():
+    return gym.make("CartPole-v1", max_episode_steps=9)
+
+
+def on_policy(between=lambda source: source):
+    policy = TensorDictModule(recurrent, ["obs", "hidden"], ["action", "next_hidden"])
+    steps = between(stepper(short_cartpole, policy, hidden=torch.ones(2)))
+    return fb.Minibatcher(fb.AdvantageBuffer(steps, lambda obs: obs[:, 0], size=24), 8, epochs=2, seed=0)
+
+
+def without_ids(stage):
+    return lambda: stage(items(IDS))
+
+
+GRAPHS = {name: partial(lambda stage: stage(items()), stage) for name, stage in STAGES.items()}
+GRAPHS |= {f"{name}, no ids": without_ids(STAGES[name]) for name in ("graph", "guard", "interleave", "sequences")}
+GRAPHS |= {
+    "off-policy": off_policy,
+    "on-policy": on_policy,
+    "unrolls": lambda: fb.Unroller(stepper(), 4),
+    "batches of unrolls": lambda: fb.Unroller(items(), 2, batch_size=1),
+    "signals": imitating,
+    "mixer": mixed,
+    "batches": sampled,
+    "unit": partial(sequences, ()),
+    "unit, no ids": partial(sequences, IDS),
+    "Prefetch": partial(on_policy, fb.Prefetch),
+    "Mapper": partial(on_policy, lambda source: nodes.Mapper(source, torch.clone)),
+    "Prefetcher": partial(on_policy, lambda source: nodes.Prefetcher(source, 3)),
+    "DataPipe": partial(on_policy, lambda source: source.as_datapipe().map(torch.clone)),
+    "interleaved steppers": lambda: fb.Interleave([stepper(max_steps=20), stepper(seed=5, max_steps=30)]),
+    "agents": lambda: fb.MultiAgentStepper(
+        partial(simple_spread_v4.parallel_env, max_cycles=4), seed=0, max_steps=33, resume="replay"
+    ),
+    "lerobot": lambda: fb.read_lerobot(STORED / "lerobot_v1"),
+    "minari": lambda: fb.read_minari(STORED / "minari_v1"),
+}
+
+
+def same(found, wanted):
+    found, wanted = ([item.to_dict() for item in each] for each in (found, wanted))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
