@@ -39,8 +39,9 @@ from .signals.curiosity import Curiosity
 from .signals.gail import GAIL
 from .signals.reward_signals import Extrinsic, RewardSignal, RewardSignals
 from .stages.advantage_buffer import AdvantageBuffer
+from .stages.batches import Batches
 from .stages.episode_stats import EpisodeStats
-from .stages.experience_replay import Batches, ExperienceReplay, Store
+from .stages.experience_replay import ExperienceReplay
 from .stages.frame_skip import FrameSkip
 from .stages.interleave import Interleave
 from .stages.minibatcher import Minibatcher
@@ -48,6 +49,7 @@ from .stages.nan_guard import NanGuard
 from .stages.prefetch import Prefetch
 from .stages.random_shift import RandomShift
 from .stages.step_merger import StepMerger, first_last
+from .stages.store import Store
 from .stages.unroller import Unroller
 
 __version__ = "0.1.0"

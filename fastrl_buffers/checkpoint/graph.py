@@ -15,8 +15,10 @@ from ..core.settings import settings_of
 from ..envs.loop import Stepper
 from ..replay.buffer import Elsewhere, ReplayBuffer
 from ..replay.mixer import Mixer
-from ..stages.experience_replay import Batches, ExperienceReplay, Store
+from ..stages.batches import Batches
+from ..stages.experience_replay import ExperienceReplay
 from ..stages.prefetch import Prefetch
+from ..stages.store import Store
 from .buffer_saver import Keeper
 from .differences import stage_differences
 

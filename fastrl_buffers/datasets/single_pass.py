@@ -10,7 +10,7 @@ from ..core.checks import flag
 from ..core.layout import Layout, unpack
 from ..core.pipe import Pipe, graph_of
 from ..replay.buffer import AnyBuffer
-from ..stages.experience_replay import Batches
+from ..stages.batches import Batches
 from .reader import Dataset
 
 BATCH_BYTES = 4 << 20

@@ -10,7 +10,7 @@ from ..core.files import optional
 from ..core.layout import Layout
 from ..core.pipe import Pipe, unchanged
 from ..core.settings import Setting
-from ..stages.experience_replay import check_warmup
+from ..replay.protocol import check_warmup
 from .collector import Chunk
 from .ray_stepper import RayStepper
 from .sharded_buffer import ShardedBuffer, one_row

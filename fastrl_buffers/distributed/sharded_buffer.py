@@ -19,7 +19,7 @@ from ..replay.buffer import Elsewhere, ReplayBuffer
 from ..replay.device_transfer import deliver
 from ..replay.samplers import Prioritized, Uniform
 from ..replay.units import Unit
-from ..storage.step_log import of_one_length
+from ..storage.windows import of_one_length
 from .cluster import chosen, deal, from_wire, placing, to_wire
 from .rate_limiter import RateLimiter
 from .shard import LIVES

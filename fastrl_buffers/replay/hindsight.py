@@ -13,7 +13,7 @@ from ..core.models import call
 from ..core.settings import Setting
 from ..core.steps import FLOAT, require_fields
 from ..kernels import links
-from ..storage.step_log import retime
+from ..storage.windows import retime
 from .units import Unit, read_steps
 
 if TYPE_CHECKING:

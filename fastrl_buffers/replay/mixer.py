@@ -15,7 +15,7 @@ from ..core.layout import CPU, Key, as_arrays, flatten, pack, under
 from ..core.pipe import unchanged
 from ..core.settings import Setting, WatchesNames, or_none
 from ..core.steps import refuse_keys
-from ..storage.step_log import of_one_length
+from ..storage.windows import of_one_length
 from . import indices
 from .buffer import ReplayBuffer
 from .device_transfer import deliver

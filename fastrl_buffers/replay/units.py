@@ -14,7 +14,7 @@ from ..core.layout import Key, Layout
 from ..core.settings import Setting, WatchesNames
 from ..core.steps import refuse_keys
 from ..kernels import links
-from ..storage.step_log import read_windows
+from ..storage.windows import read_windows
 
 if TYPE_CHECKING:
     from .ring import Ring

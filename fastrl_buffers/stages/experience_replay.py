@@ -1,48 +1,20 @@
 """The stages that meet a buffer: steps in, sampled batches out, or both at a fixed ratio."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 
-from ..core.checks import function, real, whole
-from ..core.layout import as_tensor, unpack
-from ..core.models import call
+from ..core.checks import real, whole
+from ..core.layout import unpack
 from ..core.pipe import Pipe, State, pull, unchanged
 from ..core.settings import Setting
 from ..replay.buffer import ReplayBuffer
+from ..replay.protocol import Buffer, _checked, check_warmup
 
 _ADD = ReplayBuffer.add  # Before anyone patches it.
-
-
-class Buffer(Protocol):
-    """A ReplayBuffer, a Mixer or a ShardedBuffer."""
-
-    @property
-    def capacity(self) -> int: ...
-
-    def __len__(self) -> int: ...
-
-    def add(self, steps: Any, error: Any = None) -> None: ...
-
-    def can_sample(self, batch_size: int) -> bool: ...
-
-    def sample(self, batch_size: int) -> TensorDictBase: ...
-
-
-def _checked(buffer: Buffer) -> Buffer:
-    if not all(hasattr(buffer, name) for name in ("add", "sample", "can_sample", "capacity")):
-        raise TypeError(f"buffer must be a ReplayBuffer or a Mixer, not {type(buffer).__name__}")
-    return buffer
-
-
-def check_warmup(warmup: int, buffer: Buffer) -> int:
-    if whole("warmup", warmup, 0) > buffer.capacity:
-        raise ValueError(f"warmup={warmup} is never reached with a capacity of {buffer.capacity}; lower it")
-    return whole("warmup", warmup, 0)
 
 
 class ExperienceReplay(Pipe):
@@ -125,55 +97,3 @@ class ExperienceReplay(Pipe):
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
         self._credit = initial_state["credit"] if initial_state else 0
-
-
-class Store(Pipe):
-    """Passes steps on, and adds them to `buffer`: all, or those for which `where(steps)` gives a True."""
-
-    _fb_shown = ("buffer",)
-
-    def __init__(self, source: Iterable[Any], buffer: Buffer, where: Callable[[Any], Any] | None = None) -> None:
-        super().__init__(source)
-        self.buffer, self.where = _checked(buffer), None if where is None else function("where", where)
-        self._held: Any = None  # An item stays here until `where` has answered, in case that raises.
-
-    def next(self) -> TensorDictBase:
-        item = next(self.source) if self._held is None else self._held
-        kept = item
-        if self.where is not None:
-            leaves, count = unpack(item)
-            self._held = item
-            chosen = as_tensor("the result of where", call("where", self.where, item))
-            if chosen.dtype is not torch.bool or chosen.shape != (count,):
-                raise ValueError(
-                    f"where must return one bool for each of {count} rows, not {chosen.dtype} of shape "
-                    f"{list(chosen.shape)}"
-                )
-            tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
-            kept = {key: leaf[chosen.to(leaf.device)] for key, leaf in tensors.items()} if chosen.any() else {}
-        self._held = None
-        self.buffer.add(kept)
-        return item
-
-    def get_state(self) -> State:
-        return super().get_state() | {"held": self._held}
-
-    def reset(self, initial_state: State | None = None) -> None:
-        super().reset(initial_state)
-        self._held = initial_state["held"] if initial_state else None
-
-
-class Batches(Pipe):
-    """An endless source of samples from `buffer`. While that cannot sample, asking for one raises."""
-
-    _fb_shown = ("buffer", "_batch_size")
-    _fb_fixed = ("_batch_size",)
-
-    def __init__(self, buffer: Buffer, batch_size: int) -> None:
-        super().__init__()
-        self.buffer, self._batch_size = _checked(buffer), whole("batch_size", batch_size)
-
-    batch_size = Setting("_batch_size", whole)
-
-    def next(self) -> TensorDictBase:
-        return self.buffer.sample(self._batch_size)

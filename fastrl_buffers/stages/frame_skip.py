@@ -12,7 +12,8 @@ from ..core.settings import Setting
 from ..core.steps import StepReader
 from ..kernels.lanes import AGE
 from ..kernels.returns import n_step
-from ..storage.step_log import StepLog, real_steps
+from ..storage.step_log import StepLog
+from ..storage.windows import real_steps
 from .per_signal_settings import ENV_REWARD, SignalSource, spread
 from .window_stage import MAX_WINDOW, Windows
 

@@ -13,8 +13,8 @@ from ..core.pipe import State
 from ..core.settings import Setting
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels.lanes import cut_sequences
-from ..storage.step_log import read_windows, real_steps
 from ..storage.table import new_table
+from ..storage.windows import read_windows, real_steps
 from ..system import processes as _processes
 from ..system.processes import LoaderWorker
 

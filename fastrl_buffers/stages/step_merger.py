@@ -13,7 +13,8 @@ from ..core.models import call
 from ..core.settings import Setting
 from ..core.steps import IDS, MERGED, StepReader, refuse_keys, require_fields
 from ..kernels.returns import n_step
-from ..storage.step_log import StepLog, read_windows, real_steps
+from ..storage.step_log import StepLog
+from ..storage.windows import read_windows, real_steps
 from .per_signal_settings import (
     Flags,
     Gamma,

@@ -12,7 +12,8 @@ from ..core.layout import pack
 from ..core.settings import Setting, or_none
 from ..core.steps import StepReader
 from ..kernels.lanes import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks
-from ..storage.step_log import StepLog, read_windows, real_steps
+from ..storage.step_log import StepLog
+from ..storage.windows import read_windows, real_steps
 from .window_stage import MAX_WINDOW, Windows
 
 

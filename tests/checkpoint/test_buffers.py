@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import fastrl_buffers as fb
 from fastrl_buffers.checkpoint import segments
-from tests.replay.test_grid import SAMPLERS, STORAGES, UNITS, fill, new_buffer
 from tests.support.graphs import mixed, same
+from tests.support.grid import SAMPLERS, STORAGES, UNITS, fill, new_buffer
 from tests.support.streams import episode, sizes, streams, to_item
 
 pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")

@@ -14,6 +14,7 @@ import torch
 import xxhash
 
 import fastrl_buffers as fb
+from tests.support.checkpoints import strays
 
 ROWS = 4000
 
@@ -75,11 +76,6 @@ def test_200_kills_at_random_moments_lose_no_finished_checkpoint(buffer, tmp_pat
     assert torn > 20
     fb.save(buffer, tmp_path)
     assert not strays(tmp_path)
-
-
-def strays(folder):
-    used = {name for file in folder.glob("*.json") for name in json.loads(file.read_bytes())["content"]["files"]}
-    return {file.relative_to(folder).as_posix() for file in [*folder.glob("data/*"), *folder.glob("*.partial")]} - used
 
 
 def fail_at_each_size(buffer, folder):

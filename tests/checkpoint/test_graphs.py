@@ -17,10 +17,10 @@ from torchdata import nodes
 import fastrl_buffers as fb
 from fastrl_buffers.cli import main
 from fastrl_buffers.core.pipe import graph_of
-from tests.core.test_pipe import Double, items
-from tests.stages.test_devices import cuda
+from tests.support.devices import cuda
 from tests.support.envs import Counting
 from tests.support.graphs import GRAPHS, STORED, Learner, mixed, off_policy, on_policy, same, stepper
+from tests.support.stages import Double, items
 from tests.support.streams import by_lane, column, to_rows
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

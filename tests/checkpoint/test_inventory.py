@@ -12,7 +12,7 @@ import torch
 import fastrl_buffers as fb
 from fastrl_buffers.checkpoint import folder as folder_module
 from fastrl_buffers.checkpoint.folder import Draft, manifests
-from tests.checkpoint.test_crashes import strays
+from tests.support.checkpoints import strays
 
 
 def save(folder, value, keep=100):

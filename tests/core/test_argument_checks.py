@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import fastrl_buffers as fb
-from tests.envs.test_multiagent import Party
-from tests.support.envs import Counting
+from tests.support.envs import Counting, Party
 
 COUNTS = (0, -1, 1.5, "3", True, float("inf"), 2**63)
 SHARES = (-0.1, 1.1, float("nan"), "0.5", [0.5])

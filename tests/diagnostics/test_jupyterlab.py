@@ -15,7 +15,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from tests.diagnostics.test_views import one_of_each_view
+from tests.support.views import one_of_each_view
 
 pytestmark = [
     pytest.mark.long,

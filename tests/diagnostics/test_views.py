@@ -18,6 +18,7 @@ import fastrl_buffers as fb
 from tests.support.datasets import SAMPLES, samples, varied, writers
 from tests.support.graphs import GRAPHS, mixed, same
 from tests.support.streams import episode, to_item
+from tests.support.views import one_of_each_view
 
 HOSTILE = "<script>alert(1)</script>\"'><img src=x onerror=alert(1)>"
 
@@ -44,16 +45,6 @@ class Page(HTMLParser):
         paths = ElementTree.fromstring(self.images("image/svg+xml")[0])
         outline = [path.get("d") for path in paths if "H" not in path.get("d")][series]  # The others are the grid.
         return np.array(re.findall(r"[ML]([\d.]+) ([\d.]+)", outline), float) * [1, -1]
-
-
-def one_of_each_view(folder):
-    steps = to_item(episode([1, 2, 3, 4], "terminated"))
-    steps["value"], steps["pixels"] = steps["reward"], torch.zeros(4, 8, 9, 3, dtype=torch.uint8)
-    buffer = fb.fill(steps, fb.ReplayBuffer(9, sampler=fb.Prioritized()))
-    path = fb.write_lerobot(steps, folder / "dataset", fps=10, task="From $5 to $10, " + "long" * 40)
-    graph = fb.Minibatcher(fb.Interleave([fb.EpisodeStats([steps]), fb.read_lerobot(path)]), 2)
-    plots = [fb.view_episode(steps), fb.plot_returns([1, 2, 3]), fb.plot_values(steps)]
-    return [*plots, fb.read_lerobot(path), graph, buffer, fb.Mixer([buffer], [1]), fb.audit(steps)]
 
 
 @pytest.mark.parametrize("name", GRAPHS)

@@ -21,31 +21,9 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
-from tests.envs.test_gym_stepper import plain_loop
 from tests.support import reference
-from tests.support.envs import Counting, Echo
+from tests.support.envs import Counting, Echo, Troubled, plain_loop
 from tests.support.streams import by_lane, column, to_rows
-
-
-class Troubled(Counting):
-    """Tells its process id, sleeps `delay` a step, and calls `trouble` at step `at` of its life."""
-
-    def __init__(self, length=50, delay=0.0, at=None, trouble=None, farewell=None):
-        super().__init__(length)
-        self.delay, self.at, self.trouble, self.farewell = delay, at, trouble, farewell
-
-    def step(self, action):
-        with fb.timed("physics"):
-            time.sleep(self.delay)
-        if self.calls + 1 == self.at:
-            self.at = None
-            self.trouble()
-        *results, info = super().step(action)
-        return *results, info | {"pid": os.getpid()}
-
-    def close(self):
-        if self.farewell:
-            Path(self.farewell, str(os.getpid())).touch()
 
 
 def gone(pids, seconds=0):

@@ -13,7 +13,7 @@ from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics, T
 
 import fastrl_buffers as fb
 from tests.support import reference
-from tests.support.envs import FORMS, VECTORS, Counting
+from tests.support.envs import FORMS, VECTORS, Counting, plain_loop
 from tests.support.streams import by_lane, column, to_rows
 
 forms = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
@@ -58,16 +58,6 @@ def test_an_int_reward_does_not_fix_the_dtype(form):
         items = list(stepper)
     assert column(items, "reward") == [0, 0.75, 0, 0.75]
     assert all(item.shape == item["reward"].shape == (1,) and item["reward"].dtype is torch.float32 for item in items)
-
-
-def plain_loop(seed, count):
-    env, rows = gym.make("CartPole-v1", max_episode_steps=25), []
-    obs, _ = env.reset(seed=seed)
-    while len(rows) < count:
-        next_obs, _, terminated, truncated, _ = env.step(int(obs[0] * 1e4) % 2)
-        rows.append((obs.tolist(), next_obs.tolist(), terminated, truncated))
-        obs = env.reset()[0] if terminated or truncated else next_obs
-    return rows
 
 
 @forms

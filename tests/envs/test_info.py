@@ -15,9 +15,8 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 from gymnasium.wrappers import vector as vector_wrappers
 
 import fastrl_buffers as fb
-from tests.envs.test_multiagent import Party
-from tests.envs.test_tensor_envs import CountingTensors, devices, no_waiting
-from tests.support.envs import VECTORS, Counting
+from tests.support.devices import devices, no_waiting
+from tests.support.envs import VECTORS, Counting, CountingTensors, Party
 from tests.support.streams import by_lane, column, to_rows
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastrl_buffers")

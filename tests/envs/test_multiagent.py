@@ -8,53 +8,12 @@ import pytest
 import torch
 from gymnasium import spaces
 from mpe2 import simple_adversary_v3, simple_speaker_listener_v4, simple_spread_v4
-from pettingzoo import ParallelEnv
 from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
 from tests.support import reference
+from tests.support.envs import Party
 from tests.support.streams import by_lane, column, to_rows
-
-
-class Party(ParallelEnv):
-    """Each agent follows a text, a character for each moment from the reset on.
-
-    "+" is present, "x" just terminated, "t" just truncated, and " " absent. obs = 10 * agent + t + 1, and an agent's
-    reward is its number + 1.
-    """
-
-    def __init__(self, *texts):
-        self.texts = dict(zip("abc", texts or ("++x", "+++t"), strict=False))
-        self.possible_agents, self.state_space = list(self.texts), spaces.Box(0, 99, (1,))
-
-    def observation_space(self, agent):
-        return spaces.Box(0, 99, ())
-
-    def action_space(self, agent):
-        return spaces.Discrete(2)
-
-    def state(self):
-        return np.array([self.t], np.float64)
-
-    def results(self):
-        now = {name: mark for name, text in self.texts.items() if (mark := text[self.t : self.t + 1].strip())}
-        self.agents, number = [name for name, mark in now.items() if mark == "+"], "abc".index
-        return (
-            {name: np.float32(10 * number(name) + self.t + 1) for name in now},
-            {name: number(name) + 1 for name in now},
-            {name: mark == "x" for name, mark in now.items()},
-            {name: mark == "t" for name, mark in now.items()},
-            {name: {"t": self.t} for name in now},
-        )
-
-    def reset(self, seed=None, options=None):
-        self.t = 0
-        return self.results()[::4]
-
-    def step(self, actions):
-        assert list(actions) == self.agents
-        self.t += 1
-        return self.results()
 
 
 def table(rows, *keys):

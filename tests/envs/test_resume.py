@@ -1,6 +1,5 @@
 """Envs come back from a checkpoint: exactly with resume="replay", or else behind a break."""
 
-import random
 import subprocess
 import sys
 from functools import partial
@@ -17,8 +16,7 @@ from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, Norm
 from gymnasium.wrappers import vector as vector_wrappers
 
 import fastrl_buffers as fb
-from tests.envs.test_tensor_envs import CountingTensors
-from tests.support.envs import VECTORS, Counting
+from tests.support.envs import VECTORS, Counting, CountingTensors, Hooked, Weather
 from tests.support.graphs import same, short_cartpole
 from tests.support.streams import by_lane, column, to_rows
 
@@ -99,32 +97,6 @@ def test_each_kind_of_env_comes_back(name, tmp_path):
         return fb.GymStepper(env, resume="replay", **{"seed": 0} | options)
 
     resumes_exactly(build, tmp_path, (9,) if "Atari" in name else (1, 9, 10, 43))
-
-
-class Weather(gym.Env):
-    """It has a generator of its own, which its first reset makes. With `hidden`, only the reward tells of it."""
-
-    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
-
-    def __init__(self, hidden=False):
-        self.hidden = hidden
-
-    def reset(self, *, seed=None, options=None):
-        self.own, self.t = getattr(self, "own", None) or random.Random(seed), 0
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        self.t, value = self.t + 1, self.own.random()
-        return np.full(1, 0 if self.hidden else value, np.float32), value * self.hidden, self.t == 4, False, {}
-
-
-class Hooked(Weather):
-    def state_dict(self):
-        return self.own.getstate()
-
-    def load_state_dict(self, state):
-        self.own = random.Random()
-        self.own.setstate(state)
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, partial(gym.wrappers.TimeLimit, max_episode_steps=3)])

@@ -7,11 +7,8 @@ from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
 
 import fastrl_buffers as fb
-from tests.support.envs import FORMS, Counting, Echo
+from tests.support.envs import FORMS, NESTED, Counting, Echo
 
-NESTED = spaces.Dict(
-    a=spaces.Dict(b=spaces.Box(0, 3, (2,))), t=spaces.Tuple((spaces.Discrete(4), spaces.MultiBinary(2)))
-)
 SPACES = [
     (spaces.Box(-1, 1, (2, 3), np.float64), {(): ((2, 3), torch.float32)}),
     (spaces.Box(0, 255, (2,), np.uint8), {(): ((2,), torch.uint8)}),

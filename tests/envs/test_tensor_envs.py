@@ -1,7 +1,7 @@
 """Vector envs that return tensors give the rows that the same envs give on the host, and stay on their device."""
 
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from types import MappingProxyType
@@ -11,81 +11,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import NumpyToTorch
 from tensordict.nn import TensorDictModule
-from torch.overrides import TorchFunctionMode
 
 import fastrl_buffers as fb
-from tests.stages.test_devices import cuda
-from tests.support.envs import Counting
+from tests.support.devices import devices, no_waiting
+from tests.support.envs import LENGTHS, Counting, CountingTensors
 from tests.support.streams import column, to_rows
-
-LENGTHS = (2, 1, 3)
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
-
-
-class CountingTensors(VectorEnv):
-    """Three `Counting` envs as a simulator has them: in tensors that it overwrites, and with no branch on them."""
-
-    num_envs, single_observation_space, single_action_space = 3, Counting.observation_space, Counting.action_space
-
-    def __init__(self, device="cpu", mode=AutoresetMode.SAME_STEP, final="final_obs", actions=None):
-        self.autoreset_mode, self.final, self.single_action_space = mode, final, actions or self.single_action_space
-        self.lengths = torch.tensor(LENGTHS, device=device)
-        self.t, self.episode, self.over = (torch.zeros_like(self.lengths) for _ in range(3))
-        self.obs, self.choices = torch.zeros(3, 1, device=device), torch.arange(3, device=device)
-
-    def renew(self, mask):
-        self.episode += mask
-        self.t *= ~mask
-        return self.obs.copy_((10 * self.episode + self.t)[:, None])
-
-    def info(self):
-        return {"t": self.t.clone(), "legal": self.t[:, None] % 3 == self.choices}
-
-    def reset(self, *, seed=None, options=None):
-        self.over = self.t < 0
-        return self.renew((options or {}).get("reset_mask", ~self.over)), self.info()
-
-    def step(self, action):
-        self.action = action
-        self.t += 1
-        self.renew(self.over & (self.autoreset_mode is AutoresetMode.NEXT_STEP))
-        self.over, info = self.t == self.lengths, self.info()
-        if self.autoreset_mode is AutoresetMode.SAME_STEP:
-            final = {self.final: self.obs + 99 * ~self.over[:, None], "final_info": info}
-            self.renew(self.over)
-            info = self.info() | final
-        return self.obs, torch.ones_like(self.obs[:, 0]).double(), self.t < 0, self.over, info
-
-
-class NoHost(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        assert function.__name__ not in (
-            "numpy",
-            "__array__",
-            "item",
-            "tolist",
-            "cpu",
-            "nonzero",
-            "__bool__",
-            "__int__",
-        )
-        return function(*args, **(kwargs or {}))
-
-
-@contextmanager
-def no_waiting(device):
-    if device == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        with NoHost():
-            yield
-    finally:
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-
 
 recurrent = TensorDictModule(
     lambda obs, h, step: ((obs[:, 0].long() + step) % 3, h + obs),

@@ -13,9 +13,7 @@ from gymnasium.vector import AsyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 import fastrl_buffers as fb
-from tests.envs.test_async_stepper import Troubled
-from tests.envs.test_resume import Hooked, Weather
-from tests.support.envs import Counting
+from tests.support.envs import Counting, Hooked, Troubled, Weather
 from tests.support.graphs import same
 from tests.support.streams import by_lane, column, to_rows
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastrl_buffers as fb
-from tests.replay.test_grid import SAMPLERS, UNITS, check, fill, sequences
 from tests.support import reference
+from tests.support.grid import SAMPLERS, UNITS, check, fill, sequences
 from tests.support.streams import by_lane, column, episode, ragged, sizes, to_item, to_items, to_rows
 
 

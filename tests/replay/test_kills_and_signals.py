@@ -18,9 +18,9 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from tests.replay.test_grid import SAMPLERS, UNITS, new_buffer
+from tests.support.grid import SAMPLERS, UNITS, new_buffer
+from tests.support.interrupts import interrupted
 from tests.support.streams import to_rows
-from tests.system.test_ctrl_c import interrupted
 
 fork = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")

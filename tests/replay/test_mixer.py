@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastrl_buffers as fb
-from tests.envs.test_spaces import NESTED
-from tests.support.envs import FORMS, Counting, Echo
+from tests.support.envs import FORMS, NESTED, Counting, Echo
 from tests.support.streams import column, episode, to_item, to_items, to_rows
 
 

@@ -10,17 +10,12 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 import fastrl_buffers as fb
 from fastrl_buffers.kernels.returns import scanned_trace
 from fastrl_buffers.returns import _deltas
+from tests.support.returns import random_inputs
 from tests.support.streams import fractions
 
 
 def scanned_gae(*arguments):
     return scanned_trace(*_deltas(arguments[:5], *arguments[5:]))
-
-
-def random_inputs(shape, seed=0, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(seed)
-    numbers = torch.randn(3, *shape, generator=generator, dtype=dtype)
-    return *numbers, *(torch.rand(2, *shape, generator=generator) < 0.15)
 
 
 @pytest.mark.parametrize(("flag", "expected"), [("truncated", [1.5, 2, -12]), ("terminated", [0.5, -2, -12])])

@@ -9,7 +9,7 @@ from torchrl.objectives.value.functional import vtrace_advantage_estimate
 import fastrl_buffers as fb
 from fastrl_buffers import returns as estimators
 from fastrl_buffers.kernels.returns import scanned_trace
-from tests.returns.test_gae import random_inputs
+from tests.support.returns import random_inputs
 from tests.support.streams import by_lane, episode, fractions, ragged, sizes, to_items, to_rows
 
 close = torch.testing.assert_close

@@ -7,8 +7,8 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 import fastrl_buffers as fb
-from tests.signals.test_reward_signals import CARTPOLE, points
 from tests.support.datasets import SAMPLES, samples
+from tests.support.signals import CARTPOLE, points
 
 OBS = spaces.Box(-9, 9, (4,))
 

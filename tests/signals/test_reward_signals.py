@@ -5,7 +5,6 @@ import math
 import pickle
 from itertools import islice, repeat
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -15,12 +14,12 @@ from tensordict import TensorDict
 from torch import nn
 
 import fastrl_buffers as fb
-from tests.stages.test_devices import cuda
+from tests.support.devices import cuda
 from tests.support.envs import Echo
+from tests.support.signals import CARTPOLE, points
 from tests.support.streams import column, episode, ragged, sizes, to_item, to_items
 
 close = torch.testing.assert_close
-CARTPOLE = gym.make("CartPole-v1")
 
 
 class Scaled(fb.RewardSignal):
@@ -200,10 +199,6 @@ def test_only_vails_updates_are_noisy(vail):
     rows = points(0)
     signal = fb.GAIL(CARTPOLE, rows[:1], vail=vail, lr=0)
     assert (signal.update(rows)["expert"] != pytest.approx(signal.update(rows)["expert"], abs=1e-5)) == vail
-
-
-def points(centre, action=0):
-    return TensorDict(obs=centre + torch.randn(128, 4) / 4, action=torch.full((128,), action), batch_size=[128])
 
 
 @pytest.mark.parametrize("vail", [False, True])

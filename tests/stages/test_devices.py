@@ -8,12 +8,11 @@ import fastrl_buffers as fb
 from fastrl_buffers.stages import minibatcher as minibatch
 from fastrl_buffers.storage import step_log as _windows
 from fastrl_buffers.storage import table as _tables
-from tests.core.test_pipe import items, stages
-from tests.returns.test_gae import random_inputs
+from tests.support.devices import cuda
 from tests.support.envs import Counting
+from tests.support.returns import random_inputs
+from tests.support.stages import items, stages
 from tests.support.streams import to_rows
-
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @stages

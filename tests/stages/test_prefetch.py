@@ -7,7 +7,7 @@ import time
 import pytest
 
 import fastrl_buffers as fb
-from tests.storage.test_memmap import assert_whole, steps
+from tests.support.buffers import assert_whole, steps
 from tests.support.envs import Counting
 from tests.support.streams import column
 

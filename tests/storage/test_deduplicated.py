@@ -10,10 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastrl_buffers as fb
-
-
-def frames_used(buffer):
-    return sum(int((pool._refs > 0).sum()) for _, pool in buffer._ring.table._groups)
+from tests.support.buffers import frames_used
 
 
 def images(numbers):

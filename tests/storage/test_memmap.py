@@ -17,26 +17,9 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
+from tests.support.buffers import assert_whole, steps
 
 fork = multiprocessing.get_context("fork")
-
-
-def steps(lane, start, count, width=8):
-    k = torch.arange(start, start + count)
-    frames = (k * 10 + lane).float()[:, None].repeat(1, width)
-    flags = torch.zeros(count, dtype=torch.bool)
-    return {"obs": frames, "next_obs": frames + 10, "terminated": flags, "truncated": flags} | {
-        "step_id": k,
-        "env_id": k * 0 + lane,
-    }
-
-
-def assert_whole(batch):
-    expected = (batch["step_id"] * 10 + batch["env_id"])[..., None]
-    assert (batch["obs"] == expected).all()
-    assert (batch["next_obs"] == expected + 10).all()
-    if batch.ndim == 2:
-        assert (batch["obs"].diff(dim=1) == 10).all()
 
 
 def write_and_read(buffer, lane, results):

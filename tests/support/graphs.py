@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictModule
 from torchdata import nodes
 
 import fastrl_buffers as fb
-from tests.core.test_pipe import STAGES, items
+from tests.support.stages import STAGES, items
 from tests.support.streams import IDS
 
 STORED = Path(__file__).parents[1] / "stored"

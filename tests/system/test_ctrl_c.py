@@ -1,42 +1,17 @@
 """Ctrl-C at any moment. A trace function raises it before each line of the package in turn."""
 
 import itertools
-import sys
-from collections import Counter
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
 import fastrl_buffers as fb
 from fastrl_buffers.core.models import call
-from tests.storage.test_deduplicated import frames_used
-from tests.storage.test_memmap import assert_whole, steps
+from tests.support.buffers import assert_whole, frames_used, steps
 from tests.support.envs import FORMS, Counting
+from tests.support.interrupts import interrupted
 from tests.support.streams import to_rows
-
-PACKAGE = str(Path(fb.__file__).parent)
-
-
-def interrupted(function, line):
-    """Calls it, with a KeyboardInterrupt before that line, counting each at most twice. Says if it got so far."""
-    lines, visits = itertools.count(), Counter()
-
-    def trace(frame, event, argument):
-        visits[place := (frame.f_code, frame.f_lineno, event)] += 1
-        if event == "line" and visits[place] <= 2 and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
-
-    sys.settrace(trace)
-    try:
-        function()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
 
 
 def assert_sound(rows):

@@ -1,0 +1,24 @@
+"""Batches: an endless source of samples from a buffer."""
+
+from tensordict import TensorDictBase
+
+from ..core.checks import whole
+from ..core.pipe import Pipe
+from ..core.settings import Setting
+from ..replay.protocol import Buffer, _checked
+
+
+class Batches(Pipe):
+    """An endless source of samples from `buffer`. While that cannot sample, asking for one raises."""
+
+    _fb_shown = ("buffer", "_batch_size")
+    _fb_fixed = ("_batch_size",)
+
+    def __init__(self, buffer: Buffer, batch_size: int) -> None:
+        super().__init__()
+        self.buffer, self._batch_size = _checked(buffer), whole("batch_size", batch_size)
+
+    batch_size = Setting("_batch_size", whole)
+
+    def next(self) -> TensorDictBase:
+        return self.buffer.sample(self._batch_size)

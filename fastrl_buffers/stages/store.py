@@ -1,0 +1,49 @@
+"""Store: adds steps to a buffer as they pass."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from ..core.checks import function
+from ..core.layout import as_tensor, unpack
+from ..core.models import call
+from ..core.pipe import Pipe, State
+from ..replay.protocol import Buffer, _checked
+
+
+class Store(Pipe):
+    """Passes steps on, and adds them to `buffer`: all, or those for which `where(steps)` gives a True."""
+
+    _fb_shown = ("buffer",)
+
+    def __init__(self, source: Iterable[Any], buffer: Buffer, where: Callable[[Any], Any] | None = None) -> None:
+        super().__init__(source)
+        self.buffer, self.where = _checked(buffer), None if where is None else function("where", where)
+        self._held: Any = None  # An item stays here until `where` has answered, in case that raises.
+
+    def next(self) -> TensorDictBase:
+        item = next(self.source) if self._held is None else self._held
+        kept = item
+        if self.where is not None:
+            leaves, count = unpack(item)
+            self._held = item
+            chosen = as_tensor("the result of where", call("where", self.where, item))
+            if chosen.dtype is not torch.bool or chosen.shape != (count,):
+                raise ValueError(
+                    f"where must return one bool for each of {count} rows, not {chosen.dtype} of shape "
+                    f"{list(chosen.shape)}"
+                )
+            tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+            kept = {key: leaf[chosen.to(leaf.device)] for key, leaf in tensors.items()} if chosen.any() else {}
+        self._held = None
+        self.buffer.add(kept)
+        return item
+
+    def get_state(self) -> State:
+        return super().get_state() | {"held": self._held}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._held = initial_state["held"] if initial_state else None
