@@ -11,7 +11,7 @@ from . import __version__
 from .checkpoint.api import open_buffer
 from .checkpoint.describe import describe
 from .checkpoint.folder import is_checkpoint
-from .core.layout import Layout, dtype_name, path, unpack
+from .core.layout import Layout, dtype_name, key_path, leaves_and_count
 from .datasets.detect import read_any
 from .datasets.lerobot.metadata import Meta
 from .datasets.lerobot.writer import write_lerobot
@@ -34,7 +34,7 @@ def _info(args: argparse.Namespace) -> None:
     for name, fact in describe(Path(args.path)) if is_checkpoint(Path(args.path)) else _describe_dataset(args):
         if isinstance(fact, Layout):
             for key, (dtype, shape) in fact.fields.items():
-                lines.append((f"  {'/'.join(path(key))}", f"{dtype_name(dtype)} {list(shape)}"))
+                lines.append((f"  {'/'.join(key_path(key))}", f"{dtype_name(dtype)} {list(shape)}"))
         else:
             lines.append((name, str(fact)))
     width = max(len(name) for name, _ in lines)
@@ -54,7 +54,7 @@ def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, Any]]:
         facts |= {"rows": f"{source.rows:,}"} | ({"fps": source.fps} if source.fps else {})
         facts |= {f"task {index}": repr(text) for index, text in list(source.tasks.items())[:20]}
         facts |= {"tasks": f"{len(source.tasks):,} in all"} if len(source.tasks) > 20 else {}
-        facts |= {"": Layout.of(unpack(next(source))[0])} if source.episodes else {}
+        facts |= {"": Layout.of(leaves_and_count(next(source))[0])} if source.episodes else {}
     return list(facts.items())
 
 

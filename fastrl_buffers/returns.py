@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .core.checks import real
+from .core.checks import check_float
 from .core.layout import as_tensor, recogniser
 from .core.steps import FLAGS
 from .kernels.returns import dense_gae, dense_trace, scanned_trace
@@ -42,7 +42,7 @@ def gae(
     The results are detached, even if an input needs gradients. To train a critic, compare the value target with
     your own `value`. For gradients through the returns themselves, write the recurrence above as a loop in torch.
     """
-    gamma, lam = real("gamma", gamma, 0, 1), real("lam", lam, 0, 1)
+    gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
     inputs = _checked(reward=reward, value=value, next_value=next_value, terminated=terminated, truncated=truncated)
     if not inputs[0].is_cpu:
         with torch.no_grad():
@@ -81,8 +81,8 @@ def vtrace(
     The results are detached, even if an input needs gradients. Compare the value target with your own `value`, and
     multiply the advantage by your own log-probabilities.
     """
-    gamma, lam = real("gamma", gamma, 0, 1), real("lam", lam, 0, 1)
-    rho_max, c_max = real("rho_max", rho_max), real("c_max", c_max)
+    gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
+    rho_max, c_max = check_float("rho_max", rho_max), check_float("c_max", c_max)
     steps = {"next_value": next_value, "terminated": terminated, "truncated": truncated, "log_ratio": log_ratio}
     *inputs, log_ratio = _checked(reward=reward, value=value, **steps)
     with torch.no_grad():
@@ -114,7 +114,7 @@ def retrace(
 
     The result is detached, even if an input needs gradients. To train a critic, compare it with your own `q`.
     """
-    gamma, lam = real("gamma", gamma, 0, 1), real("lam", lam, 0, 1)
+    gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
     steps = {"next_value": next_value, "terminated": terminated, "truncated": truncated, "log_ratio": log_ratio}
     *inputs, log_ratio = _checked(reward=reward, q=q, **steps)
     with torch.no_grad():

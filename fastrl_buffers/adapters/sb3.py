@@ -9,9 +9,9 @@ from gymnasium import spaces
 from tensordict import TensorDictBase
 from torch import Tensor, from_numpy
 
-from ..core.checks import flag, whole
-from ..core.files import optional
-from ..core.layout import Key, pack
+from ..core.checks import check_bool, check_int
+from ..core.files import import_optional
+from ..core.layout import Key, to_tensordict
 from ..core.pipe import Pipe
 from ..core.steps import next_key
 from ..kernels.memory import WRITTEN
@@ -21,7 +21,7 @@ from ..stages.step_merger import StepMerger
 if TYPE_CHECKING:
     from stable_baselines3.common import buffers
 else:
-    buffers = optional("stable_baselines3.common.buffers", "sb3")
+    buffers = import_optional("stable_baselines3.common.buffers", "sb3")
 
 _MOST_STAGED, _STAGED_SHARE = 32, 0.005  # Steps wait until there are that many, or that share of the rows held.
 
@@ -66,8 +66,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         buffers.BaseBuffer.__init__(self, buffer_size, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = optimize_memory_usage
-        self.handle_timeout_termination = flag("handle_timeout_termination", handle_timeout_termination)
-        if whole("n_steps", n_steps) > 1 and gamma is None:
+        self.handle_timeout_termination = check_bool("handle_timeout_termination", handle_timeout_termination)
+        if check_int("n_steps", n_steps) > 1 and gamma is None:
             raise ValueError(
                 "n_steps needs the model's gamma too, which SB3 does not pass; put both in replay_buffer_kwargs"
             )
@@ -121,7 +121,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if self._merger is None:
             self._buffer.add(leaves)
         else:
-            self._inbox.item = pack(leaves, (count,))
+            self._inbox.item = to_tensordict(leaves, (count,))
             with suppress(_Drained):
                 self._buffer.add(next(self._merger))
 

@@ -6,8 +6,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import flag, real
-from ..core.layout import Key, flatten, key_of, pack, path
+from ..core.checks import check_bool, check_float
+from ..core.layout import Key, flatten, key_of, key_path, to_tensordict
 
 _NAMES: dict[Key, Key] = {"log_prob": "action_log_prob", "weight": "priority_weight", "mask": ("collector", "mask")}
 _COLUMNS: dict[Key, Key] = {  # In TorchRL these have a last dimension of 1.
@@ -39,17 +39,19 @@ def to_torchrl(batch: TensorDictBase, *, gamma: float | None = None) -> TensorDi
         discount, terminated = leaves["discount"], leaves["terminated"]
         if discount.shape != terminated.shape or discount[terminated].any():
             raise ValueError("TorchRL's losses take one 'discount' a row, and no bootstrap_terminal; merge without")
-        if gamma is not None and not discount.allclose(real("gamma", gamma, 0, 1) ** leaves["span"] * ~terminated):
+        if gamma is not None and not discount.allclose(
+            check_float("gamma", gamma, 0, 1) ** leaves["span"] * ~terminated
+        ):
             raise ValueError(f"gamma={gamma} disagrees with the rows' 'discount'; give the StepMerger the same one")
     for key, leaf in leaves.items():
-        top, *rest = path(key)
+        top, *rest = key_path(key)
         stem = {"obs": "observation"}.get(top.removeprefix("next_"), top.removeprefix("next_"))
         names.append(_COLUMNS.get(key) or _NAMES.get(key) or key_of([*["next"] * top.startswith("next_"), stem, *rest]))
         leaves[key] = leaf[..., None] if key in _COLUMNS and leaf.ndim == batch.ndim else leaf
     leaves = _renamed(leaves, names)
     if ("next", "terminated") in leaves and ("next", "truncated") in leaves:
         leaves["next", "done"] = leaves["next", "terminated"] | leaves["next", "truncated"]
-    return pack(leaves, batch.shape, batch.device)
+    return to_tensordict(leaves, batch.shape, batch.device)
 
 
 def from_torchrl(batch: TensorDictBase, *, as_steps: bool = False) -> TensorDictBase:
@@ -65,8 +67,8 @@ def from_torchrl(batch: TensorDictBase, *, as_steps: bool = False) -> TensorDict
         leaves.pop(spare, None)  # Those of the step before, and what follows from the rest.
     ours, names = {theirs: own for own, theirs in (_NAMES | _COLUMNS).items()}, []
     for key, leaf in leaves.items():
-        later = path(key)[0] == "next"
-        top, *rest = path(key)[later:]
+        later = key_path(key)[0] == "next"
+        top, *rest = key_path(key)[later:]
         names.append(ours.get(key) or key_of([f"{'next_' * later}{'obs' if top == 'observation' else top}", *rest]))
         leaves[key] = leaf.squeeze(-1) if names[-1] in _COLUMNS and leaf.ndim > batch.ndim else leaf
     leaves = _renamed(leaves, names)
@@ -75,10 +77,10 @@ def from_torchrl(batch: TensorDictBase, *, as_steps: bool = False) -> TensorDict
             "the batch has TorchRL's own n-step rows, whose flags do not tell which end in a terminal state; convert "
             "the steps without its MultiStep, and use a StepMerger"
         )
-    if not flag("as_steps", as_steps) or batch.ndim == 1:
-        return pack(leaves, batch.shape, batch.device)
+    if not check_bool("as_steps", as_steps) or batch.ndim == 1:
+        return to_tensordict(leaves, batch.shape, batch.device)
     lanes = torch.arange(batch.shape[:-1].numel(), device=leaves["terminated"].device)
     leaves = {key: leaf.flatten(0, batch.ndim - 1) for key, leaf in leaves.items()}
     leaves.setdefault("env_id", lanes.repeat_interleave(batch.shape[-1]))
-    steps = pack(leaves, (batch.numel(),), batch.device)
+    steps = to_tensordict(leaves, (batch.numel(),), batch.device)
     return steps[leaves["mask"]].exclude("mask") if "mask" in leaves else steps

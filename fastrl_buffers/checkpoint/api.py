@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..core.checks import whole
+from ..core.checks import check_int
 from ..core.files import PathLike, as_path, reading
 from ..core.pipe import Pipe
 from ..replay.buffer import ReplayBuffer
@@ -64,7 +64,7 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
             in dicts, lists and tuples.
         keep: How many checkpoints stay in the folder, with this one.
     """
-    graph, path, keep = Graph(pipe_or_buffer), as_path("path", path), whole("keep", keep)
+    graph, path, keep = Graph(pipe_or_buffer), as_path("path", path), check_int("keep", keep)
     folder = _free_folder(path, graph, "save")
     graph.warn_of_unsaved()
     with drafting(path) as draft:
@@ -149,7 +149,7 @@ def open_buffer(
             count = len(every_buffer(checkpoint.content))
         if not count:
             raise ValueError(f"{checkpoint.file} holds no buffer; load it into its graph")
-        if (which is None and count > 1) or (which := whole("which", which or 0, 0)) >= count:
+        if (which is None and count > 1) or (which := check_int("which", which or 0, 0)) >= count:
             raise ValueError(f"{checkpoint.file} holds {count} buffer(s); pass which=, from 0 to {count - 1}")
         with reading(checkpoint.file):
             saved = every_buffer(checkpoint.content)[which or 0]

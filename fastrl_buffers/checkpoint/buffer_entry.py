@@ -11,8 +11,8 @@ from ..replay.buffer import ReplayBuffer
 from ..replay.ring import COPIES, COUNTERS, GENERATION, Ring
 from ..replay.samplers import Prioritized
 from ..storage.allocators import Ram
-from ..storage.table import TensorTable, batches_of, held, runs
-from ..system import processes as _processes
+from ..storage.table import TensorTable, batches_of, runs, serial_range
+from ..system import processes
 from . import encoding as tree
 from . import segments as rows
 from .folder import Checkpoint, Draft
@@ -38,7 +38,7 @@ def given_layout(saved: dict[str, Any]) -> Layout:
 
 def write(buffer: ReplayBuffer, ring: Ring | None, draft: Draft) -> dict[str, Any]:
     """The buffer's entry in the manifest."""
-    oldest, written = held(buffer._counters, buffer.capacity)
+    oldest, written = serial_range(buffer._counters, buffer.capacity)
     beta = buffer.sampler.beta if isinstance(buffer.sampler, Prioritized) else None
     saved: dict[str, Any] = {"settings": settings_of(buffer), "oldest": oldest, "written": written, "beta": beta}
     saved |= {"rng": buffer._rng.bit_generator.state, "layout": None}
@@ -94,7 +94,7 @@ class Contents:
         buffer = self._buffer
         buffer._rng.bit_generator.state = self._rng
         if isinstance(buffer._arena, Ram):  # A fork that loads goes on with the draws of the run that it resumes.
-            buffer._process = _processes.current
+            buffer._process = processes.current
         if isinstance(buffer.sampler, Prioritized):
             buffer.sampler.beta = self._beta
         if self._ring is not None:

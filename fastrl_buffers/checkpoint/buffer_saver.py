@@ -11,7 +11,7 @@ from .differences import differences
 from .folder import Checkpoint, Draft
 
 
-class Keeper:
+class BufferSaver:
     """A load is `prepare`, `install` and perhaps `undo`. Wherever it stops, `finish` follows."""
 
     def __init__(self, buffer: ReplayBuffer) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from ..core.checks import function, whole
+from ..core.checks import check_callable, check_int
 from ..core.files import PathLike, as_path
 from ..core.pipe import Pipe, State, graph_of
 from ..core.settings import Setting, or_none
@@ -49,8 +49,8 @@ class Checkpointer(Pipe):
         save_on: Iterable[int] = (),
     ) -> None:
         super().__init__(source)
-        self._path, self._every, self._keep = as_path("path", path), whole("every", every), whole("keep", keep)
-        self._extra = None if extra is None else function("extra", extra)
+        self._path, self._every, self._keep = as_path("path", path), check_int("every", every), check_int("keep", keep)
+        self._extra = None if extra is None else check_callable("extra", extra)
         if not isinstance(also, list | tuple):
             raise TypeError(f"also must be a list of pipes and buffers, not {type(also).__name__}")
         self._also = [*also]
@@ -65,13 +65,13 @@ class Checkpointer(Pipe):
 
     path = Setting("_path")
     every = Setting("_every", assign=lambda self, every: self._set_every(every))
-    keep = Setting("_keep", whole)
-    extra = Setting("_extra", or_none(function))
+    keep = Setting("_keep", check_int)
+    extra = Setting("_extra", or_none(check_callable))
     also = Setting("_also")
     save_on = Setting("_fb_signals.numbers")
 
     def _set_every(self, every: int) -> None:
-        before, self._every = self._every, whole("every", every)
+        before, self._every = self._every, check_int("every", every)
         if self._round is not None:
             self._round = self._round * before // self._every
 

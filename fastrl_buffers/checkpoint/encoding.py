@@ -16,7 +16,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from ..core.checks import usable_device
+from ..core.checks import check_device
 from ..core.layout import as_tensor, dtype_name, dtype_named
 from .folder import Checkpoint, Draft
 
@@ -87,7 +87,7 @@ def _stored(data: np.ndarray, draft: Draft) -> dict[str, str]:
 def _device(name: str | None) -> torch.device | None:
     """What was on a device that is not here stays on the host."""
     try:
-        return name and (usable_device(name) or torch.device("cpu"))  # type: ignore[return-value]
+        return name and (check_device(name) or torch.device("cpu"))  # type: ignore[return-value]
     except ValueError:
         return torch.device("cpu")
 

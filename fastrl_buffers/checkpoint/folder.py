@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64
 
-from ..core.files import MAX_JSON, BadFile, count, read_json, reading
+from ..core.files import MAX_JSON, BadFile, check_count, read_json, reading
 from ..system.escaping import errors_escaped, escaped
 from .inventory import DRAFT, FILE, MANIFEST, Entry, Inventory, inventory_of
 
@@ -95,7 +95,7 @@ class Checkpoint:
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise BadFile(file, f"it is no {FORMAT}; give the folder that `save` wrote")
         with reading(file):
-            if (version := count(file, "version", manifest["version"])) != VERSION:
+            if (version := check_count(file, "version", manifest["version"])) != VERSION:
                 raise NewerVersion(file, f"its format version is {version!r}, not {VERSION}; upgrade fastrl_buffers")
             self.content: dict[str, Any] = manifest["content"]
             if xxh3_64(_text(self.content)).hexdigest() != manifest["xxh3"]:

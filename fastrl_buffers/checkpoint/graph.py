@@ -13,16 +13,16 @@ from ..core.models import Learner
 from ..core.pipe import Pipe, among_attributes, graph_of, stop_threads
 from ..core.settings import settings_of
 from ..envs.loop import Stepper
-from ..replay.buffer import Elsewhere, ReplayBuffer
+from ..replay.buffer import RemoteBuffer, ReplayBuffer
 from ..replay.mixer import Mixer
 from ..stages.batches import Batches
 from ..stages.experience_replay import ExperienceReplay
 from ..stages.prefetch import Prefetch
 from ..stages.store import Store
-from .buffer_saver import Keeper
+from .buffer_saver import BufferSaver
 from .differences import stage_differences
 
-_HELD = (ReplayBuffer, Mixer, Elsewhere, Learner)
+_HELD = (ReplayBuffer, Mixer, RemoteBuffer, Learner)
 
 
 def _distinct(values: list[Any]) -> list[Any]:
@@ -44,7 +44,7 @@ class Graph:
             if isinstance(node, Loader):
                 raise TypeError("a Loader reads ahead of its state, and cannot be saved; use its root in its place")
             if isinstance(node, ExperienceReplay | Store | Batches) and not isinstance(
-                node.buffer, ReplayBuffer | Mixer | Elsewhere
+                node.buffer, ReplayBuffer | Mixer | RemoteBuffer
             ):
                 raise TypeError(f"a {type(node.buffer).__name__} cannot be saved; use a ReplayBuffer or a Mixer")
             if isinstance(node, Pipe) and node._fb_closed:
@@ -55,8 +55,10 @@ class Graph:
         self.learners: list[Learner] = _distinct([value for value in held if isinstance(value, Learner)])
         self.mixers: list[Mixer] = _distinct([value for value in held if isinstance(value, Mixer)])
         held += [buffer for mixer in self.mixers for buffer in mixer.buffers]
-        self.buffers = _distinct([value for value in held if isinstance(value, ReplayBuffer | Elsewhere)])
-        self.keepers = [each._keeper() if isinstance(each, Elsewhere) else Keeper(each) for each in self.buffers]
+        self.buffers = _distinct([value for value in held if isinstance(value, ReplayBuffer | RemoteBuffer)])
+        self.keepers = [
+            each._keeper() if isinstance(each, RemoteBuffer) else BufferSaver(each) for each in self.buffers
+        ]
 
     def _stage_nodes(self) -> list[Any]:
         """Those that a checkpoint describes, sources first."""

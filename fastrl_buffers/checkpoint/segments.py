@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.layout import Layout, key_of, path
+from ..core.layout import Layout, key_of, key_path
 from ..replay.ring import Ring
 from ..storage.allocators import Ram
-from ..storage.deduplicated import PooledTable
-from ..storage.table import PackedTable, batches_of, held, runs
+from ..storage.deduplicated import DeduplicatedTable
+from ..storage.table import PackedTable, batches_of, runs, serial_range
 from .folder import Checkpoint, Draft
 
 _LEAST_BYTES, _MOST_BYTES = 1 << 16, 1 << 24  # Of a whole segment. Between them, it is a share of the rows held.
@@ -22,9 +22,9 @@ Segment = dict[str, Any]  # `start`, `stop`, and `files`: the rows, and then the
 
 def pools_of(ring: Ring, frame_axis: int | None) -> dict[str, Any] | None:
     """Which keys are stored as numbers of frames."""
-    if not isinstance(ring.table, PooledTable):
+    if not isinstance(ring.table, DeduplicatedTable):
         return None
-    return {"frame_axis": frame_axis, "keys": [[[*path(key)] for key in keys] for keys in ring.table.pooled_keys]}
+    return {"frame_axis": frame_axis, "keys": [[[*key_path(key)] for key in keys] for keys in ring.table.pooled_keys]}
 
 
 def remember(ring: Ring, folder: Any, segments: list[Segment]) -> None:
@@ -37,10 +37,10 @@ def remember(ring: Ring, folder: Any, segments: list[Segment]) -> None:
 def write(ring: Ring, draft: Draft) -> list[Segment]:
     """Segments for the rows held. The first may begin with some that have left."""
     table = ring.table
-    at, written = held(table.counters, ring.capacity)
+    at, written = serial_range(table.counters, ring.capacity)
     if at == written:
         return []
-    width = max(1, table.nbytes / (written - at) if isinstance(table, PooledTable) else table.layout.width)
+    width = max(1, table.nbytes / (written - at) if isinstance(table, DeduplicatedTable) else table.layout.width)
     size = math.ceil(min(max(width * (written - at) / _SHARES, _LEAST_BYTES), _MOST_BYTES) / width)
     known = ring.saved.get(str(draft.folder.resolve()), [])
     if known and known[-1][0]["stop"] < written and known[-1][0]["stop"] - known[-1][0]["start"] < size / 8:
@@ -63,7 +63,7 @@ def write(ring: Ring, draft: Draft) -> list[Segment]:
 
 
 def _put(table: Any, start: int, stop: int, draft: Draft) -> list[str]:
-    if isinstance(table, PooledTable):
+    if isinstance(table, DeduplicatedTable):
         return [draft.put(array) for array in table.export(start, stop)]
     if isinstance(table, PackedTable):
         return [draft.put(*runs(table.data, start, stop))]
@@ -86,7 +86,7 @@ def read(ring: Ring, saved: dict[str, Any], checkpoint: Checkpoint, same_kind: b
     if not same_kind:
         for segment, at in parts:
             _convert(ring.table, saved, checkpoint, segment, at)
-    elif isinstance(ring.table, PooledTable):
+    elif isinstance(ring.table, DeduplicatedTable):
         for segment, at in parts:
             _fill(ring.table, checkpoint, segment, at, (segment["stop"] - oldest) / ring.capacity)
     else:
@@ -99,7 +99,7 @@ def _convert(target: Any, saved: dict[str, Any], checkpoint: Checkpoint, segment
     layout, pools, stop = Layout.from_json(saved["layout"]), saved["pools"], segment["stop"]
     table: Any = PackedTable(layout, stop - at)
     if pools is not None:
-        table = PooledTable(layout, stop - at, table.counters, Ram(), pools["frame_axis"])
+        table = DeduplicatedTable(layout, stop - at, table.counters, Ram(), pools["frame_axis"])
         if table.pooled_keys != [[*map(key_of, keys)] for keys in pools["keys"]]:
             raise ValueError(f"it pools the keys {pools['keys']}")
     _fill(table, checkpoint, segment, at)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 
-def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
+def check_int(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
     """An integer from `least` to `most`. A float such as 1e6 counts as one."""
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, Real) or not float(value).is_integer():
@@ -20,7 +20,7 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
     return value
 
 
-def real(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+def check_float(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     """A finite number from `low` to `high`."""
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
@@ -30,19 +30,19 @@ def real(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> flo
     return float(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def check_bool(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
-def function(name: str, value: Any) -> Any:
+def check_callable(name: str, value: Any) -> Any:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
     return value
 
 
-def key_list(name: str, value: Any) -> list[str | tuple[str, ...]]:
+def check_keys(name: str, value: Any) -> list[str | tuple[str, ...]]:
     """One string, or several keys of a TensorDict."""
     keys = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
     paths = [key if isinstance(key, tuple) else (key,) for key in keys]
@@ -51,13 +51,13 @@ def key_list(name: str, value: Any) -> list[str | tuple[str, ...]]:
     return [path if path[1:] else path[0] for path in paths]
 
 
-def generator(seed: Any, *stream: int) -> np.random.Generator:
+def seeded_generator(seed: Any, *stream: int) -> np.random.Generator:
     """A random generator of our own. `stream` tells apart those that are given one seed."""
-    entropy = None if seed is None else whole("seed", seed, 0)
+    entropy = None if seed is None else check_int("seed", seed, 0)
     return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=stream))
 
 
-def usable_device(value: Any, name: str = "device") -> torch.device | None:
+def check_device(value: Any, name: str = "device") -> torch.device | None:
     """The device with its index filled in, or None for the CPU."""
     if value is None:
         return None

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..system.escaping import errors_escaped, escaped
 from ..system.interrupts import signals_deferred
-from .checks import flag
+from .checks import check_bool
 
 PathLike = str | os.PathLike[str]
 MAX_JSON = 256 << 20  # Bytes.
@@ -24,7 +24,7 @@ DATASET_FOLDERS = ("data", "meta", "videos", "images")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def optional(module: str, extra: str) -> Any:
+def import_optional(module: str, extra: str) -> Any:
     try:
         if module in sys.modules:
             return importlib.import_module(module)
@@ -91,7 +91,7 @@ def read_json(path: Path) -> Any:
             raise BadFile(path, f"it is not UTF-8 ({error}); save it as that") from None
 
 
-def count(path: Path, name: str, value: Any, least: int = 0) -> int:
+def check_count(path: Path, name: str, value: Any, least: int = 0) -> int:
     """A whole number from the metadata in `path`."""
     if type(value) not in (int, float) or not least <= value < 2**62 or value % 1:
         raise BadFile(path, f"{name} must be a whole number of at least {least}, not {value!r:.80}")
@@ -102,7 +102,7 @@ class Folder:
     """A dataset's folder, which no path may leave. In a Hugging Face cache, all files are links into `blobs`."""
 
     def __init__(self, root: Path, marker: str, follow_links: bool) -> None:
-        self.root, self._follow_links = root, flag("follow_links", follow_links)
+        self.root, self._follow_links = root, check_bool("follow_links", follow_links)
         home = Path(os.path.realpath(root / marker)).parent
         self._homes = [root.resolve(), *[home] * (home.name == "blobs")]
 
@@ -143,7 +143,7 @@ def _replace(path: Path, draft: Path) -> None:
 @contextmanager
 def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
     """A hidden folder beside `path`, which takes its place once the block has run to its end."""
-    _require_free(path := path.resolve(), flag("overwrite", overwrite))
+    _require_free(path := path.resolve(), check_bool("overwrite", overwrite))
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         draft.mkdir(parents=True)

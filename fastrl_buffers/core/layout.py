@@ -34,7 +34,7 @@ def as_item(item: Any) -> TensorDictBase:
     """An item as users get it."""
     if type(item) is not Arrays:
         return item
-    return pack(dict(zip(item.leaves, map(from_numpy, item.leaves.values()))), (item.size,))
+    return to_tensordict(dict(zip(item.leaves, map(from_numpy, item.leaves.values()))), (item.size,))
 
 
 def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
@@ -44,11 +44,11 @@ def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
         if type(value) in _LEAVES or not isinstance(value, Mapping) or is_non_tensor(value):
             leaves[key] = value
         else:
-            leaves.update({(*path(key), *path(inner)): leaf for inner, leaf in flatten(value).items()})
+            leaves.update({(*key_path(key), *key_path(inner)): leaf for inner, leaf in flatten(value).items()})
     return leaves
 
 
-def path(key: Key) -> tuple[str, ...]:
+def key_path(key: Key) -> tuple[str, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
@@ -67,12 +67,14 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def under(keys: Iterable[Key], top: Key) -> list[Key]:
+def keys_under(keys: Iterable[Key], top: Key) -> list[Key]:
     """Those of the keys that are `top`, or lie below it."""
-    return [key for key in keys if path(key)[: len(path(top))] == path(top)]
+    return [key for key in keys if key_path(key)[: len(key_path(top))] == key_path(top)]
 
 
-def pack(leaves: dict[Key, Tensor], batch_size: tuple[int, ...], device: torch.device | None = None) -> TensorDict:
+def to_tensordict(
+    leaves: dict[Key, Tensor], batch_size: tuple[int, ...], device: torch.device | None = None
+) -> TensorDict:
     """A TensorDict of leaves that are known to fit `batch_size`, moved to `device`.
 
     The one use of tensordict's private constructor, which skips checks that cost ten times its time.
@@ -87,7 +89,7 @@ def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
     """The inverse of `flatten`, in plain dicts."""
     tree: dict[str, Any] = {}
     for key, leaf in leaves.items():
-        *parents, name = path(key)
+        *parents, name = key_path(key)
         branch = tree
         for parent in parents:
             branch = branch.setdefault(parent, {})
@@ -128,7 +130,7 @@ def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
     return nest({key: as_array(key, leaf) for key, leaf in leaves.items()})
 
 
-def unpack(item: Any) -> tuple[dict[Key, Any], int]:
+def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
     """The leaves and row count of a TensorDict with one batch dimension, or of a mapping of arrays.
 
     The one use of a TensorDict's private dict, which saves a tenth of an `add`.
@@ -216,16 +218,20 @@ class Layout:
         """The layout of these leaves, on `device`, or else on the first one that they use besides the CPU."""
         if not leaves:
             raise ValueError("an item has no keys; it needs at least one tensor")
-        parents = {path(key)[:depth] for key in leaves for depth in range(1, len(path(key)))}
+        parents = {key_path(key)[:depth] for key in leaves for depth in range(1, len(key_path(key)))}
         for key in leaves:
-            if key == path(key)[:1] or path(key) in parents or not all(type(part) is str for part in path(key)):
+            if (
+                key == key_path(key)[:1]
+                or key_path(key) in parents
+                or not all(type(part) is str for part in key_path(key))
+            ):
                 raise TypeError(f"{key!r} cannot be a key: use a string, or a tuple of them for a nested leaf")
         tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
         device = device or next((leaf.device for leaf in tensors.values() if not leaf.is_cpu), CPU)
         return cls({key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in tensors.items()}, device)
 
     def to_json(self) -> list[Any]:
-        return [[[*path(key)], dtype_name(dtype), [*shape]] for key, (dtype, shape) in self.fields.items()]
+        return [[[*key_path(key)], dtype_name(dtype), [*shape]] for key, (dtype, shape) in self.fields.items()]
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Layout":
@@ -237,7 +243,7 @@ class Layout:
 
     def has(self, name: str) -> bool:
         """Whether `name` is a key, or the top of nested ones."""
-        return any(path(key)[0] == name for key in self.keys)
+        return any(key_path(key)[0] == name for key in self.keys)
 
     def check(self, leaves: Mapping[Key, Any], count: int) -> "Rows":
         """Checks that the leaves are `count` rows of this layout, and makes them safe to copy by address."""

@@ -39,7 +39,7 @@ def is_module(model: Any) -> bool:
     return isinstance(model, TensorDictModuleBase) or (hasattr(model, "in_keys") and hasattr(model, "out_keys"))
 
 
-def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+def call_without_grad(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls it without gradients. A StopIteration from it must not pass for the end of the stream."""
     enabled = torch.is_grad_enabled()
     try:

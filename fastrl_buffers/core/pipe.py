@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from torch.utils.data import IterDataPipe, get_worker_info
 from torchdata.nodes import BaseNode, Loader
 
-from ..system import processes as _processes
+from ..system import processes
 from ..system.processes import LoaderWorker
 from . import timers
 from .layout import Arrays, as_item
@@ -47,7 +47,7 @@ class Pipe(BaseNode, HasSettings):
     _fb_steps_envs: ClassVar[bool] = False  # If so, it counts their rows in `steps`.
     _fb_threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.
     _fb_emitted, _fb_timed_items, _fb_seconds = 0, 0, 0.0  # For its view. The last two count while timers run.
-    _fb_process: _processes.Process | None = None  # Where it last ran.
+    _fb_process: processes.Process | None = None  # Where it last ran.
     _fb_names = 0  # How many attributes it had when their names were last looked at.
     _fb_checkpoints: Mapping[Path, Path] = {}  # By folder, its newest checkpoint at this pipe's last save or load.
     source: Any = None
@@ -55,7 +55,7 @@ class Pipe(BaseNode, HasSettings):
 
     def __init__(self, source: Iterable[Any] = _NO_SOURCE) -> None:
         super().__init__()
-        self._fb_ready, self._fb_process = False, _processes.current
+        self._fb_ready, self._fb_process = False, processes.current
         if source is _NO_SOURCE:
             return
         if isinstance(source, Mapping | str) or not isinstance(source, Iterable):
@@ -102,10 +102,10 @@ class Pipe(BaseNode, HasSettings):
 
     def _fb_look_around(self) -> None:
         """Before an item, if the pipe is in another process or has new attributes."""
-        if self._fb_process is not _processes.current:
+        if self._fb_process is not processes.current:
             if (worker := loader_worker()) is not None:
                 self._fb_enter_worker(worker)
-            self._fb_process = _processes.current
+            self._fb_process = processes.current
         names, known = list(vars(self)), self._fb_names
         self._fb_names = len(names) + ("_fb_names" not in names)
         for name in names[known:]:
@@ -183,7 +183,7 @@ def _advance(pipe: Pipe, make: Callable[[], T]) -> T:
     """The pipe's next item, from `make`, counted and timed."""
     if not pipe._fb_ready:
         pipe._fb_start()
-    if pipe._fb_process is not _processes.current or pipe._fb_names != len(pipe.__dict__):
+    if pipe._fb_process is not processes.current or pipe._fb_names != len(pipe.__dict__):
         pipe._fb_look_around()
     if timers.running is None or not pipe._fb_timed:
         item = make()
@@ -209,14 +209,14 @@ class ArrayPipe(Pipe):
 _NEXT, _ADVANCE = ArrayPipe.next, Pipe.__next__
 
 
-def unchanged(owner: Any, name: str, ours: Any) -> bool:
+def is_not_overridden(owner: Any, name: str, ours: Any) -> bool:
     """Whether the owner's method of that name is this function of ours."""
     return getattr(owner, name, None) == MethodType(ours, owner)
 
 
 def pull(source: Any) -> Any:
     """`next(source)`, for a caller that takes `Arrays` too."""
-    if unchanged(source, "next", _NEXT) and type(source).__next__ is _ADVANCE:
+    if is_not_overridden(source, "next", _NEXT) and type(source).__next__ is _ADVANCE:
         return _advance(source, source._next_arrays)
     return next(source)
 
@@ -241,12 +241,12 @@ class _DataPipe(IterDataPipe):
             yield from self.pipe
             return
         nodes = graph_of(self.pipe)
-        copied = [node for node in nodes if isinstance(node, Pipe) and node._fb_process is not _processes.current]
+        copied = [node for node in nodes if isinstance(node, Pipe) and node._fb_process is not processes.current]
         if all(isinstance(node, list | tuple) for node in nodes if not inputs_of(node)):
             # To share out the lists' items would cut lanes apart, so each worker runs all of the graph.
             for node in copied:
                 if isinstance(node, _IterableSource):
-                    node._fb_process = _processes.current
+                    node._fb_process = processes.current
             yield from islice(self.pipe, worker.number, None, worker.workers)
             return
         if worker.number:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import lanes, memory
-from .layout import Field, Key, Layout, Rows, key_of, path, unpack
+from .layout import Field, Key, Layout, Rows, key_of, key_path, leaves_and_count
 from .pipe import Pipe, State, pull
 
 IDS = ("env_id", "episode_id", "step_id")
@@ -23,7 +23,7 @@ MERGED: dict[Key, Field] = {"span": Field(torch.int64, ()), "discount": FLOAT}
 
 def is_next(key: Key) -> bool:
     """Whether the key describes the state after a step, as `next_obs` and `next_hidden` do."""
-    return path(key)[0].startswith("next_")
+    return key_path(key)[0].startswith("next_")
 
 
 def next_key(key: Key) -> Key:
@@ -33,7 +33,7 @@ def next_key(key: Key) -> Key:
 
 def refuse_keys(owner: str, keys: Iterable[Key], names: Iterable[Key]) -> None:
     """Raises if any of `keys` is, or lies under, one of the `names` that `owner` writes."""
-    tops = {path(key)[0] for key in keys}
+    tops = {key_path(key)[0] for key in keys}
     for name in names:
         if name in tops:
             raise ValueError(
@@ -48,7 +48,7 @@ def require_fields(
     """Raises if the layout has one of these keys in another dtype, or not as a scalar or else `per_signal`."""
     for key, field in fields.items():
         found = layout.fields.get(key)
-        if found is None and layout.has(path(key)[0]):
+        if found is None and layout.has(key_path(key)[0]):
             raise TypeError(f"{owner} needs {key!r} to be one tensor, not nested keys")
         if found and found.dtype is not field.dtype:
             raise TypeError(f"{owner} needs {key!r} as {field.dtype}, not {found.dtype}; cast it")
@@ -101,7 +101,7 @@ class StepReader:
         count = 0
         while not count:
             item = pull(source)
-            leaves, count = unpack(item)
+            leaves, count = leaves_and_count(item)
         return item, self.read(leaves, count, disturbed)
 
     def read(self, leaves: dict[Key, Any], count: int, disturbed: bool = False) -> Rows:
@@ -157,7 +157,7 @@ class StepReader:
         jumps = np.zeros(len(marks) - 1, np.bool_)  # Between each row and the next.
         newest = {}
         for key, next_obs in leaves.items():
-            top, *rest = path(key)
+            top, *rest = key_path(key)
             obs = leaves.get(key_of(("obs", *rest)))
             if top == "next_obs" and obs is not None and obs.shape == next_obs.shape:
                 before = torch.cat([self._next_obs[key], next_obs[:-1]]) if self._next_obs else next_obs[:-1]

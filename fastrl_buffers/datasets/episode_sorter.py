@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.checks import flag
-from ..core.layout import Key, Layout, Rows, as_array, path, under
+from ..core.checks import check_bool
+from ..core.layout import Key, Layout, Rows, as_array, key_path, keys_under
 from ..core.steps import IDS, StepReader, marks_of, next_key
 from ..kernels import lanes
 from .notes import DTYPES
@@ -27,7 +27,7 @@ class Sorter:
     """
 
     def __init__(self, owner: str, steps: Any, tops: Sequence[str], partial: bool, progress: bool | None) -> None:
-        self._owner, self._partial, self._warned = owner, flag("partial", partial), False
+        self._owner, self._partial, self._warned = owner, check_bool("partial", partial), False
         self._reader = StepReader(
             owner, needs=("obs", "next_obs", "action", "reward"), unmerged="write the steps before the StepMerger"
         )
@@ -39,11 +39,13 @@ class Sorter:
         self._first: Rows | None = first
         fields = {key: field for key, field in first.layout.fields.items() if key not in IDS}
         self.layout = Layout(fields)
-        self.chained = [key for top in tops for key in under(fields, top) if fields.get(next_key(key)) == fields[key]]
+        self.chained = [
+            key for top in tops for key in keys_under(fields, top) if fields.get(next_key(key)) == fields[key]
+        ]
         for key, field in fields.items():
             if field.dtype not in DTYPES.values() or not field.nbytes:
                 raise TypeError(f"{owner} cannot store {key!r}, which is {field.dtype} {list(field.shape)}; exclude it")
-            if path(key)[0] == "obs" and key not in self.chained:
+            if key_path(key)[0] == "obs" and key not in self.chained:
                 raise ValueError(f"{owner} needs {next_key(key)!r}, with the dtype and shape of {key!r}")
 
     def _pull(self) -> Rows | None:

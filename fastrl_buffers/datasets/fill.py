@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core.checks import key_list
-from ..core.layout import Field, Key, Layout, as_tensor, key_of, path, under, unpack
+from ..core.checks import check_keys
+from ..core.layout import Field, Key, Layout, as_tensor, key_of, key_path, keys_under, leaves_and_count
 from ..core.steps import FLAGS, IDS, MERGED, next_key
 from ..replay.buffer import AnyBuffer, ReplayBuffer
 from ..replay.samplers import Prioritized
@@ -49,12 +49,12 @@ def fill(
         raise TypeError(f"rename must map old keys to new ones, such as {{('obs', 'state'): 'obs'}}, not {rename!r}")
     if keys is not None and like is not None:
         raise ValueError("keys and like both choose the keys; give one of them")
-    moves = dict(zip(key_list("rename", rename), key_list("rename", rename.values()))) if rename else {}
-    kept, fields = None if keys is None else key_list("keys", keys), None if like is None else _fields(like)
+    moves = dict(zip(check_keys("rename", rename), check_keys("rename", rename.values()))) if rename else {}
+    kept, fields = None if keys is None else check_keys("keys", keys), None if like is None else _fields(like)
 
     total, seen, plan = 0, None, {}
     for item in stream:
-        leaves, count = unpack(item)
+        leaves, count = leaves_and_count(item)
         if count:
             if leaves.keys() != seen:
                 seen, plan = set(leaves), _plan(list(leaves), moves, kept, fields)
@@ -94,7 +94,7 @@ def _errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | No
 def _fields(like: Any) -> dict[Key, Field]:
     if not isinstance(like, ReplayBuffer | Mapping) or not len(like):
         raise ValueError("like must be a TensorDict of steps, or a ReplayBuffer that already has rows")
-    return Layout.of(unpack(like[:1] if isinstance(like, ReplayBuffer) else like)[0]).fields
+    return Layout.of(leaves_and_count(like[:1] if isinstance(like, ReplayBuffer) else like)[0]).fields
 
 
 def _plan(
@@ -102,13 +102,13 @@ def _plan(
 ) -> dict[Key, Key]:
     """The old key of each new one."""
     for old in moves:
-        if not under(given, old):
+        if not keys_under(given, old):
             raise ValueError(f"rename has {old!r}, but the source has only {given}")
     moves = {next_key(old): next_key(new) for old, new in moves.items()} | moves
     moved: dict[Key, Key] = {}
-    for old in sorted(moves, key=lambda key: len(path(key))):
-        for key in under(given, old):
-            moved[key] = key_of((*path(moves[old]), *path(key)[len(path(old)) :]))
+    for old in sorted(moves, key=lambda key: len(key_path(key))):
+        for key in keys_under(given, old):
+            moved[key] = key_of((*key_path(moves[old]), *key_path(key)[len(key_path(old)) :]))
     plan = {new: old for old, new in moved.items()}
     if len(plan) < len(moved):
         raise ValueError(f"rename gives two keys one name: {moved}")
@@ -116,7 +116,7 @@ def _plan(
     for key in given:
         if key not in moved:
             # What stays where a renamed key goes gives way, if the user is choosing keys anyway.
-            if not any(under([key], new) or under([new], key) for new in moved.values()):
+            if not any(keys_under([key], new) or keys_under([new], key) for new in moved.values()):
                 plan[key] = key
             elif not chooses:
                 raise ValueError(f"rename leaves no place for {key!r}; rename it too, or choose with keys= or like=")
@@ -127,9 +127,9 @@ def _plan(
             raise ValueError("the source's rows are merged (they have 'span'), but like's are not; merge both or none")
         return {key: plan[key] for key in fields}
     if kept is not None:
-        if missing := [key for key in kept if not under(plan, key)]:
+        if missing := [key for key in kept if not keys_under(plan, key)]:
             raise ValueError(f"keys has {missing}, but after renaming the source has only {list(plan)}")
-        wanted = {key for top in (*kept, *map(next_key, kept), *_ALWAYS) for key in under(plan, top)}
+        wanted = {key for top in (*kept, *map(next_key, kept), *_ALWAYS) for key in keys_under(plan, top)}
         return {new: old for new, old in plan.items() if new in wanted}
     return plan
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..core.files import BadFile, count, reading
-from ..core.layout import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, path
+from ..core.files import BadFile, check_count, reading
+from ..core.layout import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, key_path
 from .reader import Episode
 
 VERSION = 1
@@ -54,7 +54,13 @@ class Notes:
 
     def to_json(self) -> dict[str, Any]:
         columns = [
-            {"key": path(key), "name": path(name), "dtype": dtype_name(field.dtype), "shape": field.shape, "chw": chw}
+            {
+                "key": key_path(key),
+                "name": key_path(name),
+                "dtype": dtype_name(field.dtype),
+                "shape": field.shape,
+                "chw": chw,
+            }
             for key, name, field, chw in self.columns
         ]
         ends = {"first_steps": self.first_steps, "unfinished": sorted(self.unfinished)}
@@ -67,14 +73,14 @@ class Notes:
                 raise BadFile(file, f"its version {data['version']!r} is unknown; upgrade fastrl_buffers")
             notes = cls([_column(file, entry) for entry in data["columns"]])
             notes.first_steps = {
-                int(key): count(file, "first_steps", step) for key, step in data["first_steps"].items()
+                int(key): check_count(file, "first_steps", step) for key, step in data["first_steps"].items()
             }
-            notes.unfinished = {count(file, "unfinished", number) for number in data["unfinished"]}
+            notes.unfinished = {check_count(file, "unfinished", number) for number in data["unfinished"]}
             notes.tasks = {int(index): str(text) for index, text in data["tasks"].items()}
         return notes
 
 
 def _column(file: Path, entry: Mapping[str, Any]) -> Column:
     key, name = key_of(entry["key"]), key_of(entry["name"])
-    shape = tuple(count(file, "a shape's entry", size, 1) for size in entry["shape"])
+    shape = tuple(check_count(file, "a shape's entry", size, 1) for size in entry["shape"])
     return Column(key, name, Field(DTYPES[entry["dtype"]], shape), bool(entry["chw"]))

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from ..core.checks import key_list, whole
+from ..core.checks import check_int, check_keys
 from ..core.files import BadFile, reading
-from ..core.layout import Key, Layout, as_tensor, pack, under
+from ..core.layout import Key, Layout, as_tensor, keys_under, to_tensordict
 from ..core.pipe import Pipe, State
 from ..core.settings import Setting
 from ..core.steps import FLAGS, IDS, next_key
@@ -53,7 +53,7 @@ class Dataset(Pipe):
 
     def __init__(self, where: Path, env_id: int) -> None:
         super().__init__()
-        self.path, self._name, self._env_id = where, where.resolve().name, whole("env_id", env_id, -(2**63))
+        self.path, self._name, self._env_id = where, where.resolve().name, check_int("env_id", env_id, -(2**63))
         self.tasks: dict[int, str] = {}
         self._place = (0, 0, 0, 0)  # Of the next row: in `episodes`, in that episode, and its two ids.
         self._layout: Layout | None = None
@@ -87,7 +87,7 @@ class Dataset(Pipe):
             raise TypeError(f"episodes must be a list of numbers, such as [0, 1], not {episodes!r}")
         self.episodes = []
         for given in lengths if episodes is None else episodes:
-            number = whole("episodes", given.item() if isinstance(given, torch.Tensor) else given, 0)
+            number = check_int("episodes", given.item() if isinstance(given, torch.Tensor) else given, 0)
             if number not in lengths:
                 known = f"run from {min(lengths)} to {max(lengths)}" if lengths else "are none"
                 raise ValueError(f"episodes has {number}, which is not in {self.path}, whose episodes {known}")
@@ -98,12 +98,12 @@ class Dataset(Pipe):
         """Of the stream's keys, each with its name in the dataset, those that `keys` names in either way."""
         if keys is None:
             return list(available)
-        chosen = {key for top in _ALWAYS for key in under(available, top)}
-        for wanted in key_list("keys", keys):
+        chosen = {key for top in _ALWAYS for key in keys_under(available, top)}
+        for wanted in check_keys("keys", keys):
             found = [
                 key
                 for key, name in available.items()
-                if under([key, next_key(key)], wanted) or f"{name}.".startswith(f"{wanted}.")
+                if keys_under([key, next_key(key)], wanted) or f"{name}.".startswith(f"{wanted}.")
             ]
             if not found and wanted not in (*_ALWAYS, *IDS):
                 raise ValueError(f"keys has {wanted!r}, but {self.path} has only {list(available)}")
@@ -144,7 +144,7 @@ class Dataset(Pipe):
         episode_ids = episode_id + part
         step_ids = time - time[opens][part] + (step_id if start else episode.first_step) * (part == 0)
         leaves["env_id"] = torch.full((episode.length,), self._env_id)
-        item = pack(leaves | {"episode_id": episode_ids[:-1], "step_id": step_ids[:-1]}, (episode.length,))
+        item = to_tensordict(leaves | {"episode_id": episode_ids[:-1], "step_id": step_ids[:-1]}, (episode.length,))
         after = (position, start + episode.length) if episode.goes_on else (position + 1, 0)
         self._place = (*after, int(episode_ids[-1]), int(step_ids[-1]))
         return item

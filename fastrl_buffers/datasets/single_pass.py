@@ -6,8 +6,8 @@ from typing import Any
 from tensordict import TensorDictBase
 from tqdm import tqdm
 
-from ..core.checks import flag
-from ..core.layout import Layout, unpack
+from ..core.checks import check_bool
+from ..core.layout import Layout, leaves_and_count
 from ..core.pipe import Pipe, graph_of
 from ..replay.buffer import AnyBuffer
 from ..stages.batches import Batches
@@ -54,7 +54,7 @@ def items(name: str, source: Any, label: str, progress: bool | None, ends: bool 
     if ends and (endless := endless_source(source)) is not None:
         raise ValueError(f"{name} must end, but this {type(endless).__name__} does not; give a stepper max_steps")
     delay = _QUIET_SECONDS if progress is None else 0
-    options = {"desc": label, "delay": delay, "disable": progress is not None and not flag("progress", progress)}
+    options = {"desc": label, "delay": delay, "disable": progress is not None and not check_bool("progress", progress)}
     given = _slices(source) if isinstance(source, AnyBuffer) else [source] if isinstance(source, Mapping) else source
     return _with_bar(given, total=known_rows(source), **options)
 
@@ -63,11 +63,11 @@ def _with_bar(source: Iterable[Any], **options: Any) -> Iterator[Any]:
     with tqdm(unit="row", **options) as bar:
         for item in source:
             yield item
-            bar.update(item.numel() if isinstance(item, TensorDictBase) else unpack(item)[1])
+            bar.update(item.numel() if isinstance(item, TensorDictBase) else leaves_and_count(item)[1])
 
 
 def _slices(buffer: Any) -> Iterator[Any]:
     if count := len(buffer):
-        size = 1 + BATCH_BYTES // max(1, Layout.of(unpack(buffer[:1])[0]).width)
+        size = 1 + BATCH_BYTES // max(1, Layout.of(leaves_and_count(buffer[:1])[0]).width)
         for start in range(0, count, size):
             yield buffer[start : start + size]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.checks import whole
+from ..core.checks import check_int
 from ..core.pipe import Pipe
 from ..datasets.single_pass import items
 from ..stages.advantage_buffer import AdvantageBuffer
@@ -67,7 +67,7 @@ def audit(source: Any, max_steps: int | None = 10_000) -> Report:
 
     `source` is a stream of steps, which is advanced, a TensorDict, a buffer or a dataset's reader.
     """
-    most = None if max_steps is None else whole("max_steps", max_steps)
+    most = None if max_steps is None else check_int("max_steps", max_steps)
     seen = Evidence(items("source", source, "audit", None, ends=most is None), most)
     summary, found = _summary(seen), list(faults.of_values(seen))
     disorder = faults.of_observations(seen) if "obs" in seen.columns else None

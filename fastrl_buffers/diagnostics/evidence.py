@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from ..core.layout import Key, Layout, as_array, under, unpack
+from ..core.layout import Key, Layout, as_array, keys_under, leaves_and_count
 from ..core.steps import FLAGS, IDS, next_key
 from ..datasets.single_pass import items
 from ..kernels import digests, lanes
@@ -29,7 +29,7 @@ class Evidence:
         for item in items:
             if isinstance(item, TensorDictBase) and item.ndim == 2 and "mask" in item:
                 item, self.shuffled = item[item["mask"]], True
-            leaves, count = unpack(item)
+            leaves, count = leaves_and_count(item)
             if count:
                 layout = layout or _admitted(leaves)
                 arrays = {key: as_array(key, leaf) for key, leaf in layout.check(leaves, count).leaves().items()}
@@ -58,7 +58,7 @@ class Evidence:
             name: rows[name].squeeze(1) if rows[name].shape[1] == 1 else rows[name] for name in _KEPT if name in rows
         }
         columns = {name: column.copy() for name, column in columns.items()}
-        pairs = [(rows[key], rows[next_key(key)]) for key in under(rows, "obs") if next_key(key) in rows]
+        pairs = [(rows[key], rows[next_key(key)]) for key in keys_under(rows, "obs") if next_key(key) in rows]
         if pairs := [pair for pair in pairs if pair[0].shape == pair[1].shape and pair[0].size]:
             columns |= {name: np.zeros(count, np.uint64) for name in ("obs", "next_obs")}
             columns |= {"distance": np.zeros(count), "shared": np.full(count, any(map(_same_memory, pairs)))}

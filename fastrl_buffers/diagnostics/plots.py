@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core.checks import real, whole
+from ..core.checks import check_float, check_int
 from ..core.layout import as_array
 from ..core.timers import Timers, Tree
 from ..kernels.returns import linked_gae
@@ -23,7 +23,7 @@ def plot_returns(returns: EpisodeStats | Iterable[Any], window: int = 20) -> Vie
         raise TypeError(f"returns must be an EpisodeStats or a list, not {type(returns).__name__}")
     given = returns.returns if isinstance(returns, EpisodeStats) else returns
     values = np.array([np.sum(as_array("returns", x["return"] if isinstance(x, Mapping) else x)) for x in given], float)
-    window, place = whole("window", window), np.arange(1, len(values) + 1)
+    window, place = check_int("window", window), np.arange(1, len(values) + 1)
     means = np.convolve(np.append(values, 0), np.ones(min(window, len(values) + 1)))[: len(values)]
     means /= np.minimum(place, window)
     number = place + (returns.episodes - len(values) if isinstance(returns, EpisodeStats) else 0)
@@ -39,10 +39,10 @@ def plot_values(steps: Any, gamma: float = 0.99, *, signal: int = 0) -> View:
 
     After a truncation, the last row's `value_target` stands for the rest. Merged rows bring their own discount.
     """
-    seen, gamma = Evidence(at_rest("steps", steps), None), real("gamma", gamma, 0, 1)
+    seen, gamma = Evidence(at_rest("steps", steps), None), check_float("gamma", gamma, 0, 1)
     if not {"value", "reward"} <= set(seen.columns) or seen.shuffled:
         raise ValueError("steps must be in time order, with 'reward' and 'value', as an AdvantageBuffer emits them")
-    if whole("signal", signal, 0) >= seen.columns["reward"][0].size:
+    if check_int("signal", signal, 0) >= seen.columns["reward"][0].size:
         raise ValueError(f"signal={signal} is not among the {seen.columns['reward'][0].size} rewards of a row")
 
     def column(name: str, default: float) -> np.ndarray:
@@ -78,7 +78,7 @@ def write_scalars(writer: Any, step: int, *sources: EpisodeStats | Timers | Mapp
         else:
             raise TypeError(f"sources must be EpisodeStats, Timers or dicts of numbers, not {type(source).__name__}")
     for name, value in scalars.items():
-        writer.add_scalar(name, value, whole("step", step, 0))
+        writer.add_scalar(name, value, check_int("step", step, 0))
 
 
 def _own_seconds(prefix: str, tree: Tree) -> Iterator[tuple[str, float]]:

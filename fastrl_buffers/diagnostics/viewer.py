@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.checks import key_list, whole
-from ..core.layout import Key, as_array, as_tensor, path, under, unpack
+from ..core.checks import check_int, check_keys
+from ..core.layout import Key, as_array, as_tensor, key_path, keys_under, leaves_and_count
 from ..datasets.images import encode_png
 from . import html
 from .charts import Series, chart
@@ -67,7 +67,9 @@ def _episode(steps: Any, env_id: int | None, episode_id: int | None, most: int) 
     chosen = np.ones(len(marks), bool)
     for name, given in (("env_id", env_id), ("episode_id", episode_id)):
         present = marks[name][chosen]
-        wanted = present[np.argmax(marks["step_id"][chosen] == 0)] if given is None else whole(name, given, -(2**63))
+        wanted = (
+            present[np.argmax(marks["step_id"][chosen] == 0)] if given is None else check_int(name, given, -(2**63))
+        )
         if wanted not in present:
             raise ValueError(f"{name}={given} is not among these steps, which have {_numbers(np.unique(present))}")
         chosen &= marks[name] == wanted
@@ -79,7 +81,7 @@ def _episode(steps: Any, env_id: int | None, episode_id: int | None, most: int) 
     title += f", of which the first {most:,} are shown" * (len(rows) > most)
     rows = rows[:most][np.argsort(marks["step_id"][rows[:most]], kind="stable")]
     for item in at_rest("steps", steps):
-        leaves, count = unpack(item)
+        leaves, count = leaves_and_count(item)
         if len(own := np.sort(rows[(start <= rows) & (rows < start + count)]) - start):
             parts.append(
                 {key: as_array(key, as_tensor(key, leaf)[torch.from_numpy(own)]) for key, leaf in leaves.items()}
@@ -102,16 +104,21 @@ def view_episode(
 
     It shows the frames under `key`, or else `pixels` or the first image of `obs`, with rewards, values and advantages.
     """
-    rows, title = _episode(steps, env_id, episode_id, whole("max_steps", max_steps))
+    rows, title = _episode(steps, env_id, episode_id, check_int("max_steps", max_steps))
     images = [each for each, leaf in rows.items() if 3 <= leaf.ndim <= 5 and sorted(leaf.shape[1:])[-2] >= 5]
-    if key is not None and (key := key_list("key", [key])[0]) not in images:
+    if key is not None and (key := check_keys("key", [key])[0]) not in images:
         raise ValueError(f"key={key!r} is no image of these steps, whose images are {images}")
-    shown = key or next(iter([*under(images, "pixels"), *under(images, "obs")]), None)
+    shown = key or next(iter([*keys_under(images, "pixels"), *keys_under(images, "obs")]), None)
     curves = [name for name in ("reward", "value", "advantage") if name in rows]
-    listed = ["step_id", *(each for each in under(rows, "obs") if each not in images), *under(rows, "action"), *curves]
+    listed = [
+        "step_id",
+        *(each for each in keys_under(rows, "obs") if each not in images),
+        *keys_under(rows, "action"),
+        *curves,
+    ]
     count, panels, charts = len(rows["step_id"]), [], []
     for t in range(count):
-        facts = {"/".join(path(each)): _numbers(rows[each][t]) for each in listed}
+        facts = {"/".join(key_path(each)): _numbers(rows[each][t]) for each in listed}
         facts |= {name: "yes" for name in ("terminated", "truncated") if rows[name][t]}
         frame = [_frame(rows[shown][t])] if shown else []
         hidden = {"hidden": "hidden"} if t else {}

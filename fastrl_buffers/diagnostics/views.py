@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from torchdata.nodes import BaseNode
 
-from ..core.layout import Layout, dtype_name, path
+from ..core.layout import Layout, dtype_name, key_path
 from ..core.pipe import Pipe, inputs_of
 from ..core.steps import FLAGS, IDS
 from ..datasets.reader import Dataset
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..replay.ring import Ring
-from ..storage.deduplicated import PooledTable
-from ..storage.table import batches_of, held, runs
+from ..storage.deduplicated import DeduplicatedTable
+from ..storage.table import batches_of, runs, serial_range
 from . import html
 from .charts import Series, chart
 
@@ -97,7 +97,9 @@ def _reader_keys(reader: Dataset) -> list[html.Markup]:
         return [html.card("keys", f"The first episode cannot be read: {error}", html.RED)]
     if layout is None:
         return []
-    keys = {"/".join(path(key)): f"{dtype_name(dtype)} {list(shape)}" for key, (dtype, shape) in layout.fields.items()}
+    keys = {
+        "/".join(key_path(key)): f"{dtype_name(dtype)} {list(shape)}" for key, (dtype, shape) in layout.fields.items()
+    }
     return [html.card("keys", html.facts(keys | dict.fromkeys(IDS, "int64 []")))]
 
 
@@ -145,15 +147,17 @@ def buffer_html(buffer: ReplayBuffer) -> str:
 def _buffer_page(buffer: ReplayBuffer, ring: Ring | None) -> str:
     facts = {"sampler": repr(buffer.sampler)} | ({"unit": repr(buffer.unit)} if buffer.unit else {})
     keys, charts = [], []
-    oldest, written = held(buffer._counters, buffer.capacity)
+    oldest, written = serial_range(buffer._counters, buffer.capacity)
     count = written - oldest
     if ring is not None:
-        pooled = f", stored in {_size(ring.table.nbytes)}" if isinstance(ring.table, PooledTable) and count else ""
+        pooled = (
+            f", stored in {_size(ring.table.nbytes)}" if isinstance(ring.table, DeduplicatedTable) and count else ""
+        )
         width = sum(field.nbytes for field in ring.layout.fields.values())
         facts |= {"bytes": f"{_size(width)} a row, {_size(width * count)} in all{pooled}"}
         facts, charts = facts | _episodes(ring, oldest, written), _priorities(ring, oldest, written)
         keys = [
-            ("/".join(path(key)), f"{dtype_name(field.dtype)} {list(field.shape)}", _size(field.nbytes * count))
+            ("/".join(key_path(key)), f"{dtype_name(field.dtype)} {list(field.shape)}", _size(field.nbytes * count))
             for key, field in ring.layout.fields.items()
         ]
     title = f"ReplayBuffer: {count:,} of {buffer.capacity:,} rows" + " (closed)" * buffer._closed

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.files import optional
+from ..core.files import import_optional
 from ..core.layout import NUMPY_DTYPES, Key, as_tensor
 from ..core.steps import VERSION
 
@@ -46,7 +46,7 @@ def on_loopback() -> Iterator[None]:
 
 def connected() -> Any:
     """The module `ray`: on the cluster that `ray.init` or RAY_ADDRESS has chosen, or else on a new local one."""
-    ray = optional("ray", "ray")
+    ray = import_optional("ray", "ray")
     if ray.is_initialized():
         return ray
     if threading.current_thread() is threading.main_thread():
@@ -87,12 +87,12 @@ def placing(ray_options: Any) -> dict[str, Any]:
 
 @cache
 def remote(cls: type) -> Any:
-    return optional("ray", "ray").remote(cls)
+    return import_optional("ray", "ray").remote(cls)
 
 
 def fetch(references: Any, timeout: float | None = None) -> Any:
     """`ray.get`. What an actor raised comes as it was, with the remote traceback as its cause."""
-    ray = optional("ray", "ray")
+    ray = import_optional("ray", "ray")
     try:
         return ray.get(references, timeout=timeout)
     except ray.exceptions.RayTaskError as error:
@@ -102,7 +102,7 @@ def fetch(references: Any, timeout: float | None = None) -> Any:
 
 def dismiss(actors: list[Any]) -> None:
     """Has the actors `close`, and ends them. After `ray.shutdown` there is nothing to do."""
-    ray = optional("ray", "ray")
+    ray = import_optional("ray", "ray")
     if actors and ray.is_initialized():
         with suppress(ray.exceptions.RayError, ValueError):  # They are of an earlier cluster.
             ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=CLOSING)

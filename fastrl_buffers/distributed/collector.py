@@ -10,8 +10,8 @@ import torch
 
 from ..checkpoint.differences import stage_differences
 from ..checkpoint.graph import Graph
-from ..core.checks import generator
-from ..core.files import optional
+from ..core.checks import seeded_generator
+from ..core.files import import_optional
 from ..core.layout import Key, Layout, Rows
 from ..core.steps import VERSION, OrderedPipe, StepReader
 from ..core.timers import Timers, Tree
@@ -84,7 +84,7 @@ class Collector:
         state = beginning.state and pickle.loads(beginning.state)
         self._version, self._rows = 0, state["rows"] if state else 0
         if beginning.seed is not None:
-            rng = generator(beginning.seed, 8, self._first_env_id, self._rows, beginning.failures)
+            rng = seeded_generator(beginning.seed, 8, self._first_env_id, self._rows, beginning.failures)
             torch.manual_seed(rng.integers(2**62))
         self._made = make_pipe(self._first_env_id)
         try:
@@ -150,7 +150,7 @@ class Collector:
         return known | {"endless": endless_source(self._pipe) is not None, "unsaved": unsaved}
 
     def _collect(self, order: Order) -> Chunk:
-        ray = optional("ray", "ray")
+        ray = import_optional("ray", "ray")
         if order.beginning is not None:
             self._begin(order.beginning)
         assert self._pipe is not None

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from ..core.checks import real, whole
+from ..core.checks import check_float, check_int
 from ..core.settings import Setting, WatchesNames
 
 
@@ -20,13 +20,13 @@ class RateLimiter(WatchesNames):
     """
 
     def __init__(self, samples_per_insert: float, band: float, *, warmup: int = 0, timeout: float = 60) -> None:
-        self._ratio, self._band = real("samples_per_insert", samples_per_insert, 1e-6), real("band", band)
-        self._warmup, self._timeout = whole("warmup", warmup, 0), real("timeout", timeout)
+        self._ratio, self._band = check_float("samples_per_insert", samples_per_insert, 1e-6), check_float("band", band)
+        self._warmup, self._timeout = check_int("warmup", warmup, 0), check_float("timeout", timeout)
 
     samples_per_insert = Setting("_ratio")
     band = Setting("_band")
     warmup = Setting("_warmup")
-    timeout = Setting("_timeout", real)
+    timeout = Setting("_timeout", check_float)
 
     def _allows(self, adding: bool, added: int, sampled: int) -> bool:
         balance = (added - self._warmup) * self._ratio - sampled

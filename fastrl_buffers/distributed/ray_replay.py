@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from tensordict import TensorDictBase
 
-from ..core.checks import key_list, whole
-from ..core.files import optional
+from ..core.checks import check_int, check_keys
+from ..core.files import import_optional
 from ..core.layout import Layout
-from ..core.pipe import Pipe, unchanged
+from ..core.pipe import Pipe, is_not_overridden
 from ..core.settings import Setting
 from ..replay.protocol import check_warmup
 from .collector import Chunk
@@ -35,15 +35,15 @@ class RayReplay(Pipe):
         if not isinstance(buffer, ShardedBuffer):
             raise TypeError(f"buffer must be a ShardedBuffer, not {type(buffer).__name__}; or use an ExperienceReplay")
         super().__init__(source)
-        self.buffer, self._batch_size = buffer, whole("batch_size", batch_size)
+        self.buffer, self._batch_size = buffer, check_int("batch_size", batch_size)
         self._warmup = check_warmup(warmup, buffer)
-        self._error = None if error is None else key_list("error", [error])[0]
+        self._error = None if error is None else check_keys("error", [error])[0]
         for owner, ours, method in (
             (source, RayStepper, "next"),
             (buffer, ShardedBuffer, "add"),
             (buffer, ShardedBuffer, "sample"),
         ):
-            if not unchanged(owner, method, getattr(ours, method)):
+            if not is_not_overridden(owner, method, getattr(ours, method)):
                 warnings.warn(
                     f"RayReplay does not call {type(owner).__name__}.{method}, since rows go from the actors straight "
                     "to the shards; use an ExperienceReplay, or do that work in a stage",
@@ -55,7 +55,7 @@ class RayReplay(Pipe):
         self._layout: list[object] = []  # The last that was found to fit.
         self._warm, self._waited = False, 0
 
-    batch_size = Setting("_batch_size", whole)
+    batch_size = Setting("_batch_size", check_int)
     warmup = Setting("_warmup")
     error = Setting("_error")
 
@@ -92,7 +92,7 @@ class RayReplay(Pipe):
         """Of `count` rows, those that reached their shards. Others went with their actor, and are no longer counted."""
         arrived = 0
         for shard, call in calls.items():
-            with suppress(optional("ray", "ray").exceptions.ObjectLostError):
+            with suppress(import_optional("ray", "ray").exceptions.ObjectLostError):
                 arrived += self.buffer._fleet.receive({shard: call})[shard]
         if lost := count - arrived:
             self.source.steps, self.source.dropped = self.source.steps - lost, self.source.dropped + lost

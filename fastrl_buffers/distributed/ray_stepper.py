@@ -11,9 +11,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core import timers
-from ..core.checks import function, real, whole
-from ..core.files import optional
-from ..core.layout import as_tensor, pack
+from ..core.checks import check_callable, check_float, check_int
+from ..core.files import import_optional
+from ..core.layout import as_tensor, to_tensordict
 from ..core.pipe import Pipe, State
 from ..core.settings import Setting, or_none
 from ..core.steps import VERSION
@@ -78,18 +78,21 @@ class RayStepper(Pipe):
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._posts = [_Post(i) for i in range(whole("num_actors", num_actors))]
-        self._lanes_per_actor = whole("lanes_per_actor", lanes_per_actor)
-        self._chunk_size, self._in_flight = whole("chunk_size", chunk_size), whole("in_flight", in_flight)
-        self.max_steps = None if max_steps is None else whole("max_steps", max_steps)
-        self._staleness = None if max_staleness is None else whole("max_staleness", max_staleness, 0)
-        self._seed = None if seed is None else whole("seed", seed, 0)
-        self._timeout = None if timeout is None else real("timeout", timeout)
-        self.on_episode = None if on_episode is None else function("on_episode", on_episode)
+        self._posts = [_Post(i) for i in range(check_int("num_actors", num_actors))]
+        self._lanes_per_actor = check_int("lanes_per_actor", lanes_per_actor)
+        self._chunk_size, self._in_flight = check_int("chunk_size", chunk_size), check_int("in_flight", in_flight)
+        self.max_steps = None if max_steps is None else check_int("max_steps", max_steps)
+        self._staleness = None if max_staleness is None else check_int("max_staleness", max_staleness, 0)
+        self._seed = None if seed is None else check_int("seed", seed, 0)
+        self._timeout = None if timeout is None else check_float("timeout", timeout)
+        self.on_episode = None if on_episode is None else check_callable("on_episode", on_episode)
         self._placing, self._ray_options, self._on_weights = placing(ray_options), ray_options, on_weights
-        recipe = function("make_pipe", make_pipe), None if on_weights is None else function("on_weights", on_weights)
+        recipe = (
+            check_callable("make_pipe", make_pipe),
+            None if on_weights is None else check_callable("on_weights", on_weights),
+        )
         try:
-            self._recipe = optional("ray.cloudpickle", "ray").dumps(recipe)
+            self._recipe = import_optional("ray.cloudpickle", "ray").dumps(recipe)
         except (TypeError, RuntimeError, pickle.PicklingError) as error:
             raise TypeError(f"make_pipe cannot be sent to an actor ({error}); build such things inside it") from error
         self.steps = self._steps_at_reset = self.dropped = self.restarts = 0
@@ -103,11 +106,11 @@ class RayStepper(Pipe):
 
     num_actors = Setting(lambda self: len(self._posts), shared=True)
     lanes_per_actor = Setting("_lanes_per_actor")
-    chunk_size = Setting("_chunk_size", whole)
+    chunk_size = Setting("_chunk_size", check_int)
     in_flight = Setting("_in_flight")
-    max_staleness = Setting("_staleness", or_none(lambda name, versions: whole(name, versions, 0)))
+    max_staleness = Setting("_staleness", or_none(lambda name, versions: check_int(name, versions, 0)))
     seed = Setting("_seed")
-    timeout = Setting("_timeout", or_none(real))
+    timeout = Setting("_timeout", or_none(check_float))
     on_weights = Setting("_on_weights")
     ray_options = Setting("_ray_options")
     version = property(lambda self: self._published[0], doc="How often weights have been published.")
@@ -248,7 +251,7 @@ class RayStepper(Pipe):
                 leaves = fresh(chunk.leaves, self._oldest_version()) if self._usable(chunk) else {}
                 self._take(chunk)
                 if leaves:
-                    return pack(from_wire(leaves), leaves[VERSION].shape)
+                    return to_tensordict(from_wire(leaves), leaves[VERSION].shape)
 
     def get_state(self) -> State:
         return {

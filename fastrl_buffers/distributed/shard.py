@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checkpoint.buffer_saver import Keeper
+from ..checkpoint.buffer_saver import BufferSaver
 from ..checkpoint.folder import Checkpoint, Draft
-from ..core.files import optional, reading
-from ..core.layout import Key, unpack
+from ..core.files import import_optional, reading
+from ..core.layout import Key, leaves_and_count
 from ..core.steps import VERSION
 from ..replay.buffer import ReplayBuffer
 from ..replay.ring import Ring
 from ..replay.samplers import Prioritized
-from ..storage.table import held
+from ..storage.table import serial_range
 from .cluster import fresh, to_wire
 
 LIVES = 1 << 14
@@ -33,9 +33,9 @@ class Status(NamedTuple):
 
 class Shard:
     def __init__(self, number: int, options: dict[str, Any], coordinator: str) -> None:
-        ray, self._buffer = optional("ray", "ray"), ReplayBuffer(**options)
+        ray, self._buffer = import_optional("ray", "ray"), ReplayBuffer(**options)
         lives, checkpoint = ray.get(ray.get_actor(coordinator).born.remote(number))
-        self._keeper, self._life = Keeper(self._buffer), lives % LIVES
+        self._keeper, self._life = BufferSaver(self._buffer), lives % LIVES
         self._added: dict[int, Any] = {}
         self._fate = self._restore(number, checkpoint) if lives else ""
 
@@ -61,7 +61,7 @@ class Shard:
             self._added[token] = result
             if len(self._added) > 1024:
                 del self._added[next(iter(self._added))]
-        ring, span = self._buffer._settled(), held(self._buffer._counters, self._buffer.capacity)
+        ring, span = self._buffer._settled(), serial_range(self._buffer._counters, self._buffer.capacity)
         draws = (*ring.draws.mass(*span), ring.draws.highest(*span)) if ring else ()
         return result, Status(self._life, self._fate, span[1] - span[0], span[1], *draws)
 
@@ -71,7 +71,7 @@ class Shard:
     def add(self, leaves: dict[Key, Any], error: Any, highest: float) -> None:
         """`highest` is the highest priority that any shard has seen."""
         if (buffer := self._buffer)._settled() is None:
-            buffer._ring = Ring.create(*unpack(leaves), buffer._settings, buffer._counters, buffer._section())
+            buffer._ring = Ring.create(*leaves_and_count(leaves), buffer._settings, buffer._counters, buffer._section())
         self.expect(highest)
         self._buffer.add(leaves, error)
 
@@ -84,7 +84,7 @@ class Shard:
 
     def expect(self, highest: float) -> None:
         if (ring := self._buffer._settled()) is not None:
-            oldest, written = held(self._buffer._counters, self._buffer.capacity)
+            oldest, written = serial_range(self._buffer._counters, self._buffer.capacity)
             ring.draws.restore(max(highest, ring.draws.highest(oldest, written)), written)
 
     def draw(self, count: int) -> dict[Key, Any] | None:
@@ -111,7 +111,7 @@ class Shard:
         return self._buffer._obstacle()
 
     def read(self, positions: np.ndarray) -> dict[Key, Any]:
-        ring, oldest = self._buffer._settled(), held(self._buffer._counters, self._buffer.capacity)[0]
+        ring, oldest = self._buffer._settled(), serial_range(self._buffer._counters, self._buffer.capacity)[0]
         if ring is None or positions.max() >= len(self._buffer):
             raise IndexError("a shard lost its rows while they were read; try again")
         return to_wire(ring.table.read(oldest + positions, ring.layout))

@@ -18,7 +18,7 @@ from .shard import Shard, Status
 Call = tuple[Any, ...]  # The name of a Shard's method, and its arguments.
 
 
-class Fleet:
+class ShardPool:
     def __init__(
         self, options: list[dict[str, Any]], limiter: RateLimiter | None, placing: dict[str, Any], timeout: float | None
     ) -> None:
@@ -85,10 +85,10 @@ class Fleet:
         dismiss(shards if owned else [])
 
 
-class FleetKeeper:
+class ShardedBufferSaver:
     """A `Keeper` whose shards write and read their own files, side by side."""
 
-    def __init__(self, fleet: Fleet, sampler: Uniform | Prioritized, rng: np.random.Generator) -> None:
+    def __init__(self, fleet: ShardPool, sampler: Uniform | Prioritized, rng: np.random.Generator) -> None:
         self._fleet, self._sampler, self._rng = fleet, sampler, rng
         self._old: tuple[dict[str, Any], dict[str, Any]] | None = None
 

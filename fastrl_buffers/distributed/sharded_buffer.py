@@ -9,13 +9,13 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import generator, real, usable_device, whole
+from ..core.checks import check_device, check_float, check_int, seeded_generator
 from ..core.files import as_path
-from ..core.layout import CPU, Key, Layout, as_arrays, pack, unpack
+from ..core.layout import CPU, Key, Layout, as_arrays, leaves_and_count, to_tensordict
 from ..core.settings import Setting
 from ..core.steps import MARKS, require_fields
 from ..replay import indices
-from ..replay.buffer import Elsewhere, ReplayBuffer
+from ..replay.buffer import RemoteBuffer, ReplayBuffer
 from ..replay.device_transfer import deliver
 from ..replay.samplers import Prioritized, Uniform
 from ..replay.units import Unit
@@ -23,13 +23,13 @@ from ..storage.windows import of_one_length
 from .cluster import chosen, deal, from_wire, placing, to_wire
 from .rate_limiter import RateLimiter
 from .shard import LIVES
-from .shard_pool import Fleet, FleetKeeper
+from .shard_pool import ShardedBufferSaver, ShardPool
 
 _LIFE = 48  # An index is `life << _LIFE | serial * num_shards + shard`.
 _ERROR: Key = ()  # No row has this key, under which errors are dealt with their rows.
 
 
-class ShardedBuffer(Elsewhere):
+class ShardedBuffer(RemoteBuffer):
     """A ReplayBuffer whose rows lie in `num_shards` Ray actors. Lane `e` is on shard `e % num_shards`.
 
     Each shard holds an even part of `capacity`. Draws and weights are those of one buffer with all their rows.
@@ -59,11 +59,11 @@ class ShardedBuffer(Elsewhere):
         timeout: float | None = 600,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._count = count = whole("num_shards", num_shards)
-        self._capacity = whole("capacity", capacity, count * (unit._least if isinstance(unit, Unit) else 1))
+        self._count = count = check_int("num_shards", num_shards)
+        self._capacity = check_int("capacity", capacity, count * (unit._least if isinstance(unit, Unit) else 1))
         if not isinstance(limiter, RateLimiter | None):
             raise TypeError(f"limiter must be a RateLimiter, not {limiter!r}")
-        self._limiter, self._device, self._rng = limiter, usable_device(device), generator(seed, 9)
+        self._limiter, self._device, self._rng = limiter, check_device(device), seeded_generator(seed, 9)
         options: dict[str, Any] = {"sampler": sampler, "unit": unit, "frame_axis": frame_axis}
         options["optimize_memory"] = optimize_memory
         self._settings = ReplayBuffer(self._capacity, **options)._settings
@@ -74,8 +74,8 @@ class ShardedBuffer(Elsewhere):
         for i, own in enumerate(each if memmap_dir is not None else ()):
             own["memmap_dir"] = as_path("memmap_dir", memmap_dir).absolute() / f"shard-{i}"
         self._memmap_dir, self._seed, self._ray_options = memmap_dir, seed, ray_options
-        timeout = None if timeout is None else real("timeout", timeout)
-        self._fleet, self._owned, self._dealt = Fleet(each, limiter, placing(ray_options), timeout), True, 0
+        timeout = None if timeout is None else check_float("timeout", timeout)
+        self._fleet, self._owned, self._dealt = ShardPool(each, limiter, placing(ray_options), timeout), True, 0
 
     capacity = Setting("_capacity", shared=True)
     num_shards = Setting("_count", shared=True)
@@ -85,7 +85,7 @@ class ShardedBuffer(Elsewhere):
     frame_axis = Setting("_settings.frame_axis")
     memmap_dir = Setting("_memmap_dir")
     device = Setting(
-        lambda self: self._device or CPU, assign=lambda self, device: setattr(self, "_device", usable_device(device))
+        lambda self: self._device or CPU, assign=lambda self, device: setattr(self, "_device", check_device(device))
     )
     seed = Setting("_seed")
     limiter = Setting("_limiter")
@@ -118,7 +118,7 @@ class ShardedBuffer(Elsewhere):
 
     def add(self, steps: Mapping[Any, Any], error: Any = None) -> None:
         """As a ReplayBuffer's. Rows without `env_id` are dealt out evenly, unless their order is needed."""
-        leaves, count = unpack(steps)
+        leaves, count = leaves_and_count(steps)
         if error is not None:
             self.sampler._priorities(error := indices.errors(error, count))
         if not count and not any(map(len, leaves.values())):
@@ -140,7 +140,7 @@ class ShardedBuffer(Elsewhere):
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether the rows allow `sample(batch_size)`. The limiter may still make it wait."""
-        return self._shares(whole("batch_size", batch_size)) is not None
+        return self._shares(check_int("batch_size", batch_size)) is not None
 
     def sample(self, batch_size: int) -> TensorDictBase:
         """As a ReplayBuffer's, with an `index` that finds its shard."""
@@ -151,10 +151,10 @@ class ShardedBuffer(Elsewhere):
         return as_arrays(self._sample(batch_size))
 
     def _delivered(self, leaves: dict[Key, Tensor]) -> TensorDictBase:
-        return pack(deliver(leaves, self._device or CPU), leaves["index"].shape, self._device)
+        return to_tensordict(deliver(leaves, self._device or CPU), leaves["index"].shape, self._device)
 
     def _sample(self, batch_size: int) -> dict[Key, Tensor]:
-        self._await(False, batch_size := whole("batch_size", batch_size))
+        self._await(False, batch_size := check_int("batch_size", batch_size))
         if (leaves := self._draw(batch_size)) is None:
             fullest = int(np.argmax([status.rows for status in self._fleet.statuses]))
             reason = self._fleet.ask({fullest: ("obstacle",)})[fullest]
@@ -223,7 +223,7 @@ class ShardedBuffer(Elsewhere):
         count, answers = self._at_positions("read", position)
         parts = [*map(from_wire, answers)]
         leaves = {key: torch.cat([part[key] for part in parts]) for key in (parts[0] if parts else ())}
-        rows = pack(deliver(leaves, self._device or CPU), (count,), self._device)
+        rows = to_tensordict(deliver(leaves, self._device or CPU), (count,), self._device)
         return rows if isinstance(position, slice) else rows[0]
 
     def _priorities_at(self, position: slice) -> np.ndarray:
@@ -237,8 +237,8 @@ class ShardedBuffer(Elsewhere):
         calls = {i: (method, positions[homes == i] - starts[i]) for i in dict.fromkeys(homes.tolist())}
         return len(positions), list(self._fleet.ask(calls).values())
 
-    def _keeper(self) -> FleetKeeper:
-        return FleetKeeper(self._fleet, self.sampler, self._rng)
+    def _keeper(self) -> ShardedBufferSaver:
+        return ShardedBufferSaver(self._fleet, self.sampler, self._rng)
 
     def close(self) -> None:
         """The buffer that started the shards ends them; a copy only lets go."""
@@ -251,7 +251,7 @@ class ShardedBuffer(Elsewhere):
         self.close()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _owned=False, _rng=generator(None))
+        vars(self).update(state, _owned=False, _rng=seeded_generator(None))
 
     def __repr__(self) -> str:
         unit, rows = f", {self.unit}" if self.unit else "", sum(status.rows for status in self._fleet.statuses)

@@ -11,14 +11,14 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from ..core.checks import real, whole
+from ..core.checks import check_float, check_int
 
 
 class _Corridor(gym.Env[np.int64, np.int64]):
     """From a random cell, stay (0) or advance (1). Reaching cell `length` pays 1 and ends the episode."""
 
     def __init__(self, length: int = 5) -> None:
-        self._length = whole("length", length)
+        self._length = check_int("length", length)
         self.observation_space, self.action_space = spaces.Discrete(self._length + 1), spaces.Discrete(2)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -33,7 +33,7 @@ class _Corridor(gym.Env[np.int64, np.int64]):
 
     def true_value(self, obs: ArrayLike, gamma: float) -> np.ndarray:
         """d cells from the end, V = q * (gamma * q)**(d - 1) with q = 1 / (2 - gamma); at the end, 0."""
-        distance, q = self._length - np.asarray(obs), 1 / (2 - real("gamma", gamma, 0, 1))
+        distance, q = self._length - np.asarray(obs), 1 / (2 - check_float("gamma", gamma, 0, 1))
         return np.where(distance > 0, q * (gamma * q) ** np.maximum(distance - 1, 0), 0.0)
 
     def true_advantage(self, obs: ArrayLike, action: ArrayLike, gamma: float) -> np.ndarray:
@@ -59,7 +59,7 @@ class _Walk(gym.Env[np.ndarray, np.ndarray]):
     def true_value(self, obs: ArrayLike, gamma: float) -> np.ndarray:
         """At distance d > 0, V(d) = -1 + gamma * (the integral of V from 0 to d), so V = -exp(gamma * d)."""
         distance = 1 - np.asarray(obs).astype(np.float64)[..., 0]
-        return np.where(distance > 0, -np.exp(real("gamma", gamma, 0, 1) * distance), 0.0)
+        return np.where(distance > 0, -np.exp(check_float("gamma", gamma, 0, 1) * distance), 0.0)
 
     def true_advantage(self, obs: ArrayLike, action: ArrayLike, gamma: float) -> np.ndarray:
         return -1 + gamma * self.true_value(_walk(obs, action), gamma) - self.true_value(obs, gamma)
@@ -84,7 +84,7 @@ class _Endless(gym.Env[np.ndarray, np.int64]):
 
     def true_value(self, obs: ArrayLike, gamma: float) -> np.ndarray:
         """1 / (1 - gamma). A learner that takes the time limit for a terminal state falls short of it."""
-        if real("gamma", gamma, 0, 1) == 1:
+        if check_float("gamma", gamma, 0, 1) == 1:
             raise ValueError("gamma must be below 1, or an endless reward has no finite value")
         return np.full(np.shape(obs)[:-1], 1 / (1 - gamma))
 

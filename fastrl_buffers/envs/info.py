@@ -8,14 +8,14 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from ..core.layout import Key, path
+from ..core.layout import Key, key_path
 from .info_warnings import Name, names_in_vector
 from .spaces import cast, numbers, stack
 
 
 def lookup(infos: Any, key: Key, present: Any = True) -> tuple[Any, Any]:
     """The entry or None, and the lanes that have it: a vector env keeps a mask beside each level."""
-    for name in path(key)[1:]:
+    for name in key_path(key)[1:]:
         if not isinstance(infos, Mapping):
             return None, present
         infos, present = infos.get(name), present & infos.get(f"_{name}", True)
@@ -34,7 +34,7 @@ def widened(info: Any, keys: Sequence[Key], kind: type) -> Any:
     for key in keys:
         value = lookup(info, key)[0]
         if isinstance(value, int | np.integer | np.bool_ | np.ndarray) and np.asarray(value).dtype.kind in narrower:
-            info = _replaced(info, path(key)[1:], value * kind(1))
+            info = _replaced(info, key_path(key)[1:], value * kind(1))
     return info
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.layout import Key, path
+from ..core.layout import Key, key_path
 
 Name = tuple[Any, ...]  # The subscripts that lead to an entry of an info.
 
@@ -57,7 +57,7 @@ class InfoWatch:
     """
 
     def __init__(self, keys: Iterable[Key]) -> None:
-        self.missing: list[Name] = [path(key)[1:] for key in keys]
+        self.missing: list[Name] = [key_path(key)[1:] for key in keys]
         self.appeared: set[Name] = set()
         self._rows = self._steps = 0
         self._ended = False

@@ -9,24 +9,24 @@ from gymnasium.vector import AsyncVectorEnv
 from torch import Tensor
 
 from ..core import timers
-from ..core.checks import generator, whole
+from ..core.checks import check_int, seeded_generator
 from ..core.layout import Arrays, Key
 from ..core.pipe import ArrayPipe, State
 from ..core.settings import Setting
 from ..core.steps import VERSION
-from ..system import processes as _processes
+from ..system import processes
 from ..system.processes import LoaderWorker
 from .action_limits import ActionLimits
-from .policy_runner import Actor
+from .policy_runner import PolicyRunner
 from .resume.action_replay import Restart
-from .row_builder import Item, Lanes, Ledger
+from .row_builder import Item, Lanes, RowBuilder
 
 
 class Envs(Protocol):
     """Some kind of envs, as the lanes of a ledger."""
 
     @property
-    def ledger(self) -> Ledger: ...
+    def ledger(self) -> RowBuilder: ...
 
     def restart(self, seed: int | None) -> "Envs | None":
         """Resets all envs. If that shows them to be of another kind, it returns what takes its place."""
@@ -76,10 +76,10 @@ class Stepper(ArrayPipe):
         limits: ActionLimits | None,
     ) -> None:
         super().__init__()
-        self.max_steps = None if max_steps is None else whole("max_steps", max_steps)
-        self._first_env_id, self._seed = first_env_id, None if seed is None else whole("seed", seed, 0)
-        self._rng, self._limits, self._hidden = generator(seed, 3, first_env_id), _check_limits(limits), hidden
-        self._actor = Actor(policy, hidden, self._rng)
+        self.max_steps = None if max_steps is None else check_int("max_steps", max_steps)
+        self._first_env_id, self._seed = first_env_id, None if seed is None else check_int("seed", seed, 0)
+        self._rng, self._limits, self._hidden = seeded_generator(seed, 3, first_env_id), _check_limits(limits), hidden
+        self._actor = PolicyRunner(policy, hidden, self._rng)
         self.steps = self._steps_at_reset = 0
         self._next_seed = self._reset_seed()
         self._lost = True  # The envs' state is not the ledger's, so they must start anew.
@@ -119,7 +119,7 @@ class Stepper(ArrayPipe):
             return None
         if self.steps or self._failures:
             stream = (4, self._first_env_id, self.steps, *[self._failures] * (self._failures > 0))
-            return int(generator(self._seed, *stream).integers(2**30))
+            return int(seeded_generator(self._seed, *stream).integers(2**30))
         return self._seed + self._first_env_id
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
@@ -130,7 +130,7 @@ class Stepper(ArrayPipe):
         if isinstance(getattr(getattr(self._envs, "env", None), "unwrapped", None), AsyncVectorEnv):
             worker.refuse("an AsyncVectorEnv's processes")
         self._come_back()
-        _processes.branch(self._rng, worker.epoch_seed if worker.filtered else worker.seed)
+        processes.branch(self._rng, worker.epoch_seed if worker.filtered else worker.seed)
         self._seed = int(self._rng.integers(2**30))
         self._lost, self._next_seed = True, self._reset_seed()
         if not worker.filtered:

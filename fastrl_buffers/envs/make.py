@@ -8,7 +8,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from ..core.checks import whole
+from ..core.checks import check_int
 
 
 def is_recipe(entry: Any) -> bool:
@@ -17,7 +17,7 @@ def is_recipe(entry: Any) -> bool:
 
 
 def entries(env: Any, num_envs: int | None) -> list[Any]:
-    wanted = 1 if num_envs is None else whole("num_envs", num_envs)
+    wanted = 1 if num_envs is None else check_int("num_envs", num_envs)
     return list(env) if isinstance(env, list | tuple) else [env] * (wanted if is_recipe(env) else 1)
 
 

@@ -9,12 +9,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ..core.checks import function
-from ..core.layout import Key, as_tensor, dtype_name, flatten, pack, path
-from ..core.models import call, is_module
+from ..core.checks import check_callable
+from ..core.layout import Key, as_tensor, dtype_name, flatten, key_path, to_tensordict
+from ..core.models import call_without_grad, is_module
 from ..core.steps import next_key
 from .random_policy import RandomActions, RandomTensors
-from .row_builder import Lanes, Ledger
+from .row_builder import Lanes, RowBuilder
 
 _ARRAYS = (Tensor, np.ndarray)  # Quicker to rule out than a Mapping.
 
@@ -34,7 +34,7 @@ def _initial_state(hidden: Any) -> dict[Key, Tensor]:
             leaves[key] = as_tensor(key, leaf)
             continue
         cause = f"{key!r} is a {type(leaf).__name__} of tensors"
-        h, c = (*path(key), "h"), (*path(key), "c")
+        h, c = (*key_path(key), "h"), (*key_path(key), "c")
         remedy = (
             f"give a mapping such as {{'h': h, 'c': c}}, and have the policy read {h} and {c} and write "
             f"{next_key(h)} and {next_key(c)}"
@@ -51,12 +51,12 @@ def _initial_state(hidden: Any) -> dict[Key, Tensor]:
     return leaves
 
 
-class Actor:
+class PolicyRunner:
     def __init__(self, policy: Callable[[Any], Any] | None, hidden: Any, rng: np.random.Generator) -> None:
         self._initial, self._rng = _initial_state(hidden), rng
         self.use(policy)
 
-    def bind(self, ledger: Ledger) -> None:
+    def bind(self, ledger: RowBuilder) -> None:
         self._ledger = ledger
         self._initial = {key: leaf.to(ledger.device or "cpu") for key, leaf in self._initial.items()}
         self._hidden = {key: leaf.new_zeros((ledger.count, *leaf.shape)) for key, leaf in self._initial.items()}
@@ -65,7 +65,7 @@ class Actor:
     def use(self, policy: Callable[[Any], Any] | None) -> None:
         if self._initial and not is_module(policy):
             raise TypeError("hidden needs a policy that is a TensorDictModule, reads 'hidden' and writes 'next_hidden'")
-        self.policy = None if policy is None else function("policy", policy)
+        self.policy = None if policy is None else check_callable("policy", policy)
         self._module = is_module(policy)
 
     def act(self, lanes: Lanes) -> tuple[list[Any], dict[Key, Tensor]]:
@@ -76,11 +76,11 @@ class Actor:
         given, count = ledger.observed(self._module, lanes), ledger.count if lanes is None else len(lanes)
         if self._module:
             given.update({key: leaf.clone() for key, leaf in hidden.items()})
-            result = call("policy", self.policy, pack(dict(given), (count,), ledger.device))
+            result = call_without_grad("policy", self.policy, to_tensordict(dict(given), (count,), ledger.device))
         elif "obs" in given and ledger.device is None:
-            result = call("policy", self.policy, given["obs"])
+            result = call_without_grad("policy", self.policy, given["obs"])
         else:
-            result = call("policy", self.policy, pack(given, (count,), ledger.device)["obs"])
+            result = call_without_grad("policy", self.policy, to_tensordict(given, (count,), ledger.device)["obs"])
 
         extras: dict[Key, Any] = {}
         if (
@@ -91,7 +91,7 @@ class Actor:
             if "action" not in result:
                 raise ValueError(f"policy must give the key 'action', but gave {list(result.keys())}")
             # A module hands back its input too, perhaps changed; the row keeps the original.
-            inputs = {"action", *(path(key)[0] for key in given)} if self._module else {"action"}
+            inputs = {"action", *(key_path(key)[0] for key in given)} if self._module else {"action"}
             extras = flatten({key: leaf for key, leaf in result.items() if key not in inputs})
             result = result["action"]
         try:

@@ -9,12 +9,12 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from .row_builder import Lanes, Ledger
+from .row_builder import Lanes, RowBuilder
 from .spaces import Leaf
 
 
 class RandomActions:
-    def __init__(self, ledger: Ledger, rng: np.random.Generator) -> None:
+    def __init__(self, ledger: RowBuilder, rng: np.random.Generator) -> None:
         self._ledger, self._rng = ledger, rng
         self._samplers = [self._sampler(leaf, (ledger.count, *leaf.shape)) for leaf in ledger.actions.leaves]
 
@@ -47,7 +47,7 @@ class RandomActions:
 class RandomTensors(RandomActions):
     """The same on a tensor env's device. Each step is seeded from the generator, which so holds all state."""
 
-    def __init__(self, ledger: Ledger, rng: np.random.Generator) -> None:
+    def __init__(self, ledger: RowBuilder, rng: np.random.Generator) -> None:
         self._draw: dict[str, Any] = {"device": ledger.place, "generator": torch.Generator(ledger.place)}
         super().__init__(ledger, rng)
 

@@ -10,8 +10,8 @@ from gymnasium.spaces import Box
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import flag, usable_device, whole
-from ..core.layout import CPU, NUMPY_DTYPES, Arrays, Key, as_array, as_tensor, flatten, pack, path
+from ..core.checks import check_bool, check_device, check_int
+from ..core.layout import CPU, NUMPY_DTYPES, Arrays, Key, as_array, as_tensor, flatten, key_path, to_tensordict
 from ..core.steps import FLAGS, IDS, next_key
 from ..kernels import counters
 from .action_masks import Choices
@@ -43,10 +43,10 @@ class Options(NamedTuple):
         for name in ("action_from_info", "action_mask"):
             if not isinstance(getattr(self, name), str | None):
                 raise TypeError(f"{name} must be the name of an entry of info, not {getattr(self, name)!r}")
-        usable_device(self.device)
-        flag("render", self.render)
-        flag("sync_reset", self.sync_reset)
-        return self._replace(first_env_id=whole("first_env_id", self.first_env_id, 0))
+        check_device(self.device)
+        check_bool("render", self.render)
+        check_bool("sync_reset", self.sync_reset)
+        return self._replace(first_env_id=check_int("first_env_id", self.first_env_id, 0))
 
     @property
     def views(self) -> list[str]:
@@ -58,7 +58,7 @@ def _is_binary(space: Any) -> bool:
     return not isinstance(space, Box) or bool((space.low >= 0).all())
 
 
-class Ledger:
+class RowBuilder:
     """What each lane has seen last, its episode and its step. It is `waiting` from an episode's end until `begin`.
 
     What is seen is a list of arrays: the observation's leaves, then the `views`, such as `pixels`. Each becomes
@@ -76,7 +76,7 @@ class Ledger:
         views: Sequence[str] | None = None,
         team: tuple[int, ...] = (),
     ) -> None:
-        self.count, self.options, self.device = count, options, usable_device(options.device)
+        self.count, self.options, self.device = count, options, check_device(options.device)
         dtype = options.float_dtype
         self._floats = floats = None if dtype is None else NUMPY_DTYPES.get(dtype, np.dtype(np.float32))
         self._bfloat = dtype is torch.bfloat16  # numpy has none, so it is cast last.
@@ -95,7 +95,7 @@ class Ledger:
         after = map(next_key, seen)
         self._keys = [*seen, *(leaf.key for leaf in self.actions.leaves), *after, *self.info_defaults]
         self._keys += ["reward", *FLAGS, *IDS]
-        self.reserved = {path(key)[0] for key in self._keys} - {"info"}
+        self.reserved = {key_path(key)[0] for key in self._keys} - {"info"}
         self.labels: dict[Key, np.ndarray] = {}  # A constant of each lane, which goes with the ids.
         shapes = {leaf.key: leaf.shape for leaf in self.observations.leaves if _is_binary(leaf.space)}
         fits = self.choices.size and shapes.get(("obs", "action_mask")) == (*team, self.choices.size)
@@ -213,7 +213,7 @@ class Ledger:
         copies = {}
         for key, leaf in extras.items():
             tensor = as_tensor(key, leaf)
-            if path(key)[0] in self.reserved or key in self.info_defaults or (key == "info" and self.info_defaults):
+            if key_path(key)[0] in self.reserved or key in self.info_defaults or (key == "info" and self.info_defaults):
                 raise ValueError(f"the extra {key!r} would replace a key of the step itself; rename it")
             if tensor.shape[:1] != (count,):
                 raise ValueError(
@@ -270,7 +270,7 @@ class Ledger:
             leaves = {key: leaf[real] for key, leaf in leaves.items()}
             extras = {key: leaf.index_select(0, torch.from_numpy(real).to(leaf.device)) for key, leaf in extras.items()}
         if self.device or self._bfloat or (extras and any(leaf.dtype not in NUMPY_DTYPES for leaf in extras.values())):
-            return pack(self._tensors([*leaves], leaves.values()) | extras, (count,), self.device)
+            return to_tensordict(self._tensors([*leaves], leaves.values()) | extras, (count,), self.device)
         for key, leaf in extras.items():
             leaves[key] = leaf.numpy()
         return Arrays(leaves, count)

@@ -13,16 +13,16 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import flag, generator, usable_device, whole
-from ..core.layout import CPU, Key, Rows, as_arrays, as_tensor, pack, unpack
+from ..core.checks import check_bool, check_device, check_int, seeded_generator
+from ..core.layout import CPU, Key, Rows, as_arrays, as_tensor, leaves_and_count, to_tensordict
 from ..core.settings import Setting, WatchesNames
-from ..storage.allocators import Arena, Folder, Ram
+from ..storage.allocators import Allocator, Folder, Ram
 from ..storage.locks import calls_to
-from ..storage.table import held
-from ..system import processes as _processes
+from ..storage.table import serial_range
+from ..system import processes
 from . import indices
 from .device_transfer import deliver
-from .ring import COPIES, COUNTERS, GENERATION, UNSETTLED, Ring, Settings
+from .ring import COPIES, COUNTERS, DIRTY, GENERATION, Ring, Settings
 from .samplers import Prioritized, Uniform
 from .units import Unit
 
@@ -67,20 +67,23 @@ class ReplayBuffer(WatchesNames):
             raise TypeError(f"sampler must be an instance such as Uniform() or Prioritized(), not {sampler!r}")
         if not isinstance(unit, Unit | None):
             raise TypeError(f"unit must be an instance such as Sequences(16) or Episodes(), not {unit!r}")
-        self._capacity, storage = whole("capacity", capacity), usable_device(storage_device, "storage_device")
+        self._capacity, storage = check_int("capacity", capacity), check_device(storage_device, "storage_device")
         if unit and unit._least > self._capacity:
             raise ValueError(f"capacity={capacity} is too small for {unit}, which needs {unit._needs}")
-        for name, chosen in (("optimize_memory", flag("optimize_memory", optimize_memory)), ("memmap_dir", memmap_dir)):
+        for name, chosen in (
+            ("optimize_memory", check_bool("optimize_memory", optimize_memory)),
+            ("memmap_dir", memmap_dir),
+        ):
             if storage and chosen:
                 raise ValueError(f"{name} needs storage_device='cpu'; pass device='{storage}' to sample onto it")
-        axis = None if frame_axis is None else whole("frame_axis", frame_axis, -64)
+        axis = None if frame_axis is None else check_int("frame_axis", frame_axis, -64)
         self._settings = Settings(self._capacity, sampler or Uniform(), unit, optimize_memory, axis, storage or CPU)
-        self._device = storage if device is None else usable_device(device)
-        self._rng, self._freeze = generator(seed, 2), flag("freeze_when_full", freeze_when_full)
+        self._device = storage if device is None else check_device(device)
+        self._rng, self._freeze = seeded_generator(seed, 2), check_bool("freeze_when_full", freeze_when_full)
         self._ring: Ring | None = None
         self._seed, self._memmap_dir = seed, memmap_dir
         self._closed = False
-        self._process: _processes.Process | None = _processes.current  # Where `_rng` is this buffer's own.
+        self._process: processes.Process | None = processes.current  # Where `_rng` is this buffer's own.
         self._arena: Ram | Folder = Ram()
         self._remove: weakref.finalize | None = None
         if memmap_dir is not None:
@@ -88,7 +91,7 @@ class ReplayBuffer(WatchesNames):
         self._counters = self._arena.array("counters", (COUNTERS,), np.int64)
 
     def _set_device(self, device: torch.device | str | None) -> None:
-        self._device = usable_device(self._settings.storage_device if device is None else device)
+        self._device = check_device(self._settings.storage_device if device is None else device)
 
     _seed: int | None = None  # Older pickles lack these two.
     _memmap_dir: str | os.PathLike[str] | None = None
@@ -104,7 +107,7 @@ class ReplayBuffer(WatchesNames):
     freeze_when_full = Setting("_freeze")
 
     def __len__(self) -> int:
-        oldest, written = held(self._counters, self._capacity)
+        oldest, written = serial_range(self._counters, self._capacity)
         return written - oldest
 
     def _use(self, action: Callable[[Ring | None], T], changes: bool = False) -> T:
@@ -138,14 +141,14 @@ class ReplayBuffer(WatchesNames):
             arena.deferred.append(lambda: arena.processes.close())  # The other call may have let go of the lock.
             arena.lock()
         ring = self._current_ring()
-        return action(ring.stand_in(self._settings) if ring is not None and self._counters[UNSETTLED] else ring)
+        return action(ring.stand_in(self._settings) if ring is not None and self._counters[DIRTY] else ring)
 
     def _settled(self) -> Ring | None:
         """The ring, if there is one yet, fit for use. The caller holds the locks."""
         ring = self._ring
         if ring is None or ring.generation != self._counters.item(GENERATION):
             ring = self._current_ring()
-        if self._counters.item(UNSETTLED) and ring is not None:
+        if self._counters.item(DIRTY) and ring is not None:
             ring.repair()
         return ring
 
@@ -158,12 +161,12 @@ class ReplayBuffer(WatchesNames):
             self._ring = None if layout is None else Ring(layout, self._settings, self._counters, self._section())
         return self._ring
 
-    def _section(self) -> Arena:
+    def _section(self) -> Allocator:
         return self._arena.section(self._counters.item(GENERATION))
 
     def add(self, steps: Mapping[Any, Any], error: Any = None) -> None:
         """Copies in a TensorDict or a mapping of arrays. `error`, one a row, sets the rows' priorities."""
-        leaves, count = unpack(steps)
+        leaves, count = leaves_and_count(steps)
         priorities = None if error is None else self.sampler._priorities(indices.errors(error, count))
         if not count and not any(map(len, leaves.values())):
             return
@@ -186,9 +189,9 @@ class ReplayBuffer(WatchesNames):
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether `sample(batch_size)` would succeed."""
-        count = whole("batch_size", batch_size)
+        count = check_int("batch_size", batch_size)
         return self._use(
-            lambda ring: ring is not None and ring.draws.available(count, *held(self._counters, self._capacity))
+            lambda ring: ring is not None and ring.draws.available(count, *serial_range(self._counters, self._capacity))
         )
 
     def sample(self, batch_size: int) -> TensorDictBase:
@@ -196,20 +199,20 @@ class ReplayBuffer(WatchesNames):
         leaves = self._sample(batch_size)
         if self._device is not None or self._settings.storage_device != CPU:
             leaves = deliver(leaves, self._device or CPU)
-        return pack(leaves, leaves["index"].shape, self._device)
+        return to_tensordict(leaves, leaves["index"].shape, self._device)
 
     def sample_numpy(self, batch_size: int) -> dict[str, Any]:
         """A sample as plain nested dicts of numpy arrays. Floats that numpy lacks become float32."""
         return as_arrays(self._sample(batch_size))
 
     def _sample(self, batch_size: int) -> dict[Key, Tensor]:
-        count = whole("batch_size", batch_size)
+        count = check_int("batch_size", batch_size)
 
         def sample(ring: Ring | None) -> dict[Key, Tensor]:
-            oldest, written = held(self._counters, self._capacity)
+            oldest, written = serial_range(self._counters, self._capacity)
             if ring is None or not ring.draws.available(count, oldest, written):
                 raise ValueError(f"cannot sample batch_size={count}: {self._obstacle()}")
-            if self._process is not _processes.current:
+            if self._process is not processes.current:
                 self._take_own_draws()
             starts, weight = ring.draws.draw(self._rng, count, oldest, written)
             leaves = ring.read(oldest, starts, self._rng)
@@ -224,12 +227,12 @@ class ReplayBuffer(WatchesNames):
         """A copy would draw its original's batches. Only a snapshot is meant to, outside of a DataLoader's workers."""
         if isinstance(self._arena, Folder):
             self._counters[COPIES] += 1
-            _processes.branch(self._rng, self._counters.item(COPIES))
-        elif (seed := _processes.worker_seed()) is not None:
-            _processes.branch(self._rng, seed)
-        elif self._process is not None and self._process.lineage != _processes.current.lineage:
-            _processes.branch(self._rng, *_processes.current.lineage)
-        self._process = _processes.current
+            processes.branch(self._rng, self._counters.item(COPIES))
+        elif (seed := processes.worker_seed()) is not None:
+            processes.branch(self._rng, seed)
+        elif self._process is not None and self._process.lineage != processes.current.lineage:
+            processes.branch(self._rng, *processes.current.lineage)
+        self._process = processes.current
 
     def _obstacle(self) -> str:
         if self._ring is None or not len(self):
@@ -245,7 +248,7 @@ class ReplayBuffer(WatchesNames):
         """The checked serial numbers, and if they are `[batch, time]` the place of each sequence's start."""
         unit = self._settings.unit
         serials = indices.for_unit(index, unit)
-        indices.require_issued(serials, held(self._counters, self._capacity)[1])
+        indices.require_issued(serials, serial_range(self._counters, self._capacity)[1])
         if unit is None or serials.ndim == 1:
             return serials, 0
         if not serials.shape[1]:
@@ -291,11 +294,11 @@ class ReplayBuffer(WatchesNames):
         """A copy of the rows at these positions, as they were added. Position 0 is the oldest row."""
 
         def read(ring: Ring | None) -> tuple[np.ndarray, dict[Key, Tensor]]:
-            serials = indices.positions(position, *held(self._counters, self._capacity))
+            serials = indices.positions(position, *serial_range(self._counters, self._capacity))
             return serials, ring.table.read(serials, ring.layout) if ring else {}
 
         serials, leaves = self._use(read)
-        rows = pack(deliver(leaves, self._device or CPU), (len(serials),), self._device)
+        rows = to_tensordict(deliver(leaves, self._device or CPU), (len(serials),), self._device)
         return rows if isinstance(position, slice) else rows[0]
 
     def _priorities_at(self, position: slice) -> np.ndarray:
@@ -303,7 +306,7 @@ class ReplayBuffer(WatchesNames):
 
         def read(ring: Ring | None) -> np.ndarray:
             assert ring is not None
-            ring.draws.highest(*(span := held(self._counters, self._capacity)))
+            ring.draws.highest(*(span := serial_range(self._counters, self._capacity)))
             return ring.draws.by_slot()["priorities"][indices.positions(position, *span) % self._capacity]
 
         return self._use(read)
@@ -336,7 +339,7 @@ class ReplayBuffer(WatchesNames):
         if state["_counters"] is None:
             self._counters = self._arena.array("counters", (COUNTERS,), np.int64)
         else:  # A snapshot. It draws what its original would, unless it turns out to be in a worker or a fork.
-            self._process = _processes.Process(_processes.current.lineage)
+            self._process = processes.Process(processes.current.lineage)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self)] = twin = type(self).__new__(type(self))
@@ -352,7 +355,7 @@ class ReplayBuffer(WatchesNames):
         return f"ReplayBuffer({len(self):,} of {self._capacity:,} rows, {self.sampler}{unit})"
 
 
-class Elsewhere(WatchesNames):
+class RemoteBuffer(WatchesNames):
     """The base of a buffer with ReplayBuffer's methods, whose rows are in other processes."""
 
     sampler: Any
@@ -368,4 +371,4 @@ class Elsewhere(WatchesNames):
         raise NotImplementedError
 
 
-AnyBuffer = ReplayBuffer | Elsewhere
+AnyBuffer = ReplayBuffer | RemoteBuffer

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.checks import function, real, whole
-from ..core.layout import Key, Layout, as_tensor, pack, under
-from ..core.models import call
+from ..core.checks import check_callable, check_float, check_int
+from ..core.layout import Key, Layout, as_tensor, keys_under, to_tensordict
+from ..core.models import call_without_grad
 from ..core.settings import Setting
 from ..core.steps import FLOAT, require_fields
 from ..kernels import links
@@ -50,11 +50,11 @@ class Hindsight(Unit):
     ) -> None:
         if strategy not in ("future", "final", "episode"):
             raise ValueError(f"strategy must be 'future', 'final' or 'episode', not {strategy!r}")
-        self._functions = {"reward": function("compute_reward", compute_reward)}
+        self._functions = {"reward": check_callable("compute_reward", compute_reward)}
         if compute_terminated is not None:
-            self._functions["terminated"] = function("compute_terminated", compute_terminated)
-        self._strategy, self._ratio = strategy, real("ratio", ratio, 0, 1)
-        self._least, self._start = (1, None) if length is None else (whole("length", length), 0)
+            self._functions["terminated"] = check_callable("compute_terminated", compute_terminated)
+        self._strategy, self._ratio = strategy, check_float("ratio", ratio, 0, 1)
+        self._least, self._start = (1, None) if length is None else (check_int("length", length), 0)
         self._needs = f"{self._least} consecutive step(s) of one episode"
 
     compute_reward = Setting(lambda self: self._functions["reward"])
@@ -66,7 +66,9 @@ class Hindsight(Unit):
     def _admit(self, layout: Layout) -> None:
         if self._start is not None:
             super()._admit(layout)
-        goals = [{key[2:]: layout.fields[key] for key in under(layout.keys, top)} for top in (_ACHIEVED, *_DESIRED)]
+        goals = [
+            {key[2:]: layout.fields[key] for key in keys_under(layout.keys, top)} for top in (_ACHIEVED, *_DESIRED)
+        ]
         for top, fields in zip((_ACHIEVED, *_DESIRED), goals):
             if not fields:
                 raise ValueError(f"Hindsight needs the key {top!r}, but the rows have only {list(layout.keys)}")
@@ -97,13 +99,16 @@ class Hindsight(Unit):
             leaves = read_steps(ring, oldest, starts, 0, length)
         picked = np.flatnonzero(rng.random(len(starts)) < self._ratio)
         if len(picked):
-            chosen, achieved = torch.from_numpy(picked).to(layout.device), layout.select(under(layout.keys, _ACHIEVED))
+            chosen, achieved = (
+                torch.from_numpy(picked).to(layout.device),
+                layout.select(keys_under(layout.keys, _ACHIEVED)),
+            )
             for key, goal in ring.table.read(self._goal_rows(ring, oldest, starts[picked], rng), achieved).items():
                 for top in _DESIRED:
                     leaves[(*top, *key[2:])][chosen] = goal[:, None]
-            seen = [*achieved.keys, *under(layout.keys, _DESIRED[1]), *under(layout.keys, "info")]
+            seen = [*achieved.keys, *keys_under(layout.keys, _DESIRED[1]), *keys_under(layout.keys, "info")]
             for name, compute in self._functions.items():
-                steps = pack({key: leaves[key][chosen].flatten(0, 1) for key in seen}, (len(picked) * length,))
+                steps = to_tensordict({key: leaves[key][chosen].flatten(0, 1) for key in seen}, (len(picked) * length,))
                 leaves[name][chosen] = _compute(name, compute, steps).to(leaves[name]).view(-1, length)
         if self._start is None:
             return rows
@@ -125,8 +130,10 @@ class Hindsight(Unit):
 
 
 def _compute(name: str, compute: Callable[..., Any], steps: Any) -> Tensor:
-    info = steps["info"] if "info" in steps else pack({}, steps.shape)
-    result = as_tensor(f"compute_{name}", call(f"compute_{name}", compute, steps[_ACHIEVED], steps[_DESIRED[1]], info))
+    info = steps["info"] if "info" in steps else to_tensordict({}, steps.shape)
+    result = as_tensor(
+        f"compute_{name}", call_without_grad(f"compute_{name}", compute, steps[_ACHIEVED], steps[_DESIRED[1]], info)
+    )
     if result.shape not in ((len(steps),), (len(steps), 1)):
         raise ValueError(
             f"compute_{name} is given {len(steps)} goals at once and must return the shape [{len(steps)}], "

@@ -10,9 +10,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import key_list, real, whole
-from ..core.layout import CPU, Key, as_arrays, flatten, pack, under
-from ..core.pipe import unchanged
+from ..core.checks import check_float, check_int, check_keys
+from ..core.layout import CPU, Key, as_arrays, flatten, keys_under, to_tensordict
+from ..core.pipe import is_not_overridden
 from ..core.settings import Setting, WatchesNames, or_none
 from ..core.steps import refuse_keys
 from ..storage.windows import of_one_length
@@ -39,11 +39,11 @@ class Mixer(WatchesNames):
             raise TypeError("buffers must be a list of one or more ReplayBuffers")
         if len({buffer.unit and buffer.unit._start for buffer in buffers}) > 1:
             raise ValueError("buffers must all give rows, or all sequences with one burn_in; give them alike units")
-        self._buffers, self._keys = tuple(buffers), None if keys is None else key_list("keys", keys)
+        self._buffers, self._keys = tuple(buffers), None if keys is None else check_keys("keys", keys)
         self.ratios, self._owed = ratios, np.zeros(len(buffers))
 
     buffers = Setting("_buffers", shared=True)
-    keys = Setting("_keys", or_none(key_list))
+    keys = Setting("_keys", or_none(check_keys))
     capacity = property(lambda self: sum(buffer.capacity for buffer in self._buffers), doc="That of all buffers.")
 
     @property
@@ -53,7 +53,7 @@ class Mixer(WatchesNames):
 
     @ratios.setter
     def ratios(self, ratios: Sequence[float]) -> None:
-        given = tuple(real("ratios", ratio) for ratio in ratios) if isinstance(ratios, Iterable) else ()
+        given = tuple(check_float("ratios", ratio) for ratio in ratios) if isinstance(ratios, Iterable) else ()
         if len(given) != len(self._buffers) or not any(given):
             raise ValueError(f"ratios must be {len(self._buffers)} numbers, one for each buffer and not all 0")
         self._ratios = given
@@ -81,19 +81,19 @@ class Mixer(WatchesNames):
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether `sample(batch_size)` would succeed."""
-        return self._shares(whole("batch_size", batch_size)) is not None
+        return self._shares(check_int("batch_size", batch_size)) is not None
 
     def sample(self, batch_size: int) -> TensorDictBase:
         """Exactly `batch_size` entries. Each buffer's `weight` is normalised by itself."""
         leaves = self._sample(batch_size)
-        return pack(leaves, leaves["index"].shape, self._buffers[0]._device)
+        return to_tensordict(leaves, leaves["index"].shape, self._buffers[0]._device)
 
     def sample_numpy(self, batch_size: int) -> dict[str, Any]:
         """A sample as plain nested dicts of numpy arrays."""
         return as_arrays(self._sample(batch_size))
 
     def _sample(self, batch_size: int) -> dict[Key, Tensor]:
-        shares = self._shares(whole("batch_size", batch_size))
+        shares = self._shares(check_int("batch_size", batch_size))
         if shares is None:
             reasons = [f"buffer {i}: {self._buffers[i]._obstacle()}" for i, ratio in enumerate(self._ratios) if ratio]
             raise ValueError(
@@ -130,10 +130,10 @@ class Mixer(WatchesNames):
         leaves = flatten(buffer.sample(count)) if through_overrides else buffer._sample(count)
         if self._keys is not None:
             for wanted in self._keys:
-                if wanted != "source" and not under(leaves, wanted):
+                if wanted != "source" and not keys_under(leaves, wanted):
                     raise ValueError(f"keys names {wanted!r}, but buffer {source} has only {list(leaves)}")
             added = ("index", "weight", *(("mask", "is_first") if leaves["index"].ndim == 2 else ()))
-            leaves = {key: leaves[key] for top in (*self._keys, *added) for key in under(leaves, top)}
+            leaves = {key: leaves[key] for top in (*self._keys, *added) for key in keys_under(leaves, top)}
         refuse_keys("Mixer", leaves, ("source",))
         leaves["source"] = torch.full_like(leaves["index"], source)
         leaves["index"] = ~(leaves["index"] * len(self._buffers) + source)  # Negative, so no plain buffer takes it.
@@ -180,7 +180,7 @@ class Mixer(WatchesNames):
 
 
 def _inherits(buffer: ReplayBuffer, method: str) -> bool:
-    return unchanged(buffer, method, _METHODS[method])
+    return is_not_overridden(buffer, method, _METHODS[method])
 
 
 def _kind(leaf: Tensor | None) -> str:

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from tensordict import TensorDictBase
 
-from ..core.checks import whole
+from ..core.checks import check_int
 
 
 class Buffer(Protocol):
@@ -22,13 +22,13 @@ class Buffer(Protocol):
     def sample(self, batch_size: int) -> TensorDictBase: ...
 
 
-def _checked(buffer: Buffer) -> Buffer:
+def check_buffer(buffer: Buffer) -> Buffer:
     if not all(hasattr(buffer, name) for name in ("add", "sample", "can_sample", "capacity")):
         raise TypeError(f"buffer must be a ReplayBuffer or a Mixer, not {type(buffer).__name__}")
     return buffer
 
 
 def check_warmup(warmup: int, buffer: Buffer) -> int:
-    if whole("warmup", warmup, 0) > buffer.capacity:
+    if check_int("warmup", warmup, 0) > buffer.capacity:
         raise ValueError(f"warmup={warmup} is never reached with a capacity of {buffer.capacity}; lower it")
-    return whole("warmup", warmup, 0)
+    return check_int("warmup", warmup, 0)

@@ -1,7 +1,7 @@
 """What a buffer holds once its keys are known: the rows, and the links and priorities that go with them.
 
 The rows are always whole (see `_tables`). All else can be worked out from them and the priorities, so a
-change raises the flag `UNSETTLED` while it runs, and whoever finds that flag up calls `repair`.
+change raises the flag `DIRTY` while it runs, and whoever finds that flag up calls `repair`.
 """
 
 import copy
@@ -12,18 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import CPU, Key, Layout, Rows, path
+from ..core.layout import CPU, Key, Layout, Rows, key_path
 from ..core.steps import IDS, MARKS, StepReader, marks_of, refuse_keys
 from ..kernels import links
 from ..kernels.memory import OLDEST, WRITTEN
-from ..storage.allocators import Arena, Files, Tally
-from ..storage.deduplicated import PooledTable, twins
+from ..storage.allocators import Allocator, Files, SizeCounter
+from ..storage.deduplicated import DeduplicatedTable, twins
 from ..storage.journaled import JournaledTable
-from ..storage.table import PackedTable, TensorTable, batches_of, held, runs
+from ..storage.table import PackedTable, TensorTable, batches_of, runs, serial_range
 from .samplers import Prioritized, Uniform
 from .units import Unit
 
-UNSETTLED, COPIES, GENERATION, COUNTERS = 2, 3, 4, 5  # A buffer's counters go on from its table's.
+DIRTY, COPIES, GENERATION, COUNTERS = 2, 3, 4, 5  # A buffer's counters go on from its table's.
 _BLOCKS = 4096  # Updates are counted for this many parts of the ring.
 
 
@@ -36,16 +36,16 @@ class Settings(NamedTuple):
     storage_device: torch.device
 
 
-def _new_table(layout: Layout, settings: Settings, counters: np.ndarray, arena: Arena | Tally) -> Any:
+def _new_table(layout: Layout, settings: Settings, counters: np.ndarray, arena: Allocator | SizeCounter) -> Any:
     capacity = settings.capacity
     if settings.optimize_memory:
-        return PooledTable(layout, capacity, counters, arena, settings.frame_axis)
+        return DeduplicatedTable(layout, capacity, counters, arena, settings.frame_axis)
     if isinstance(arena, Files):
         return JournaledTable(layout, capacity, counters, arena)
     if layout.device == CPU:
         return PackedTable(layout, capacity, counters, arena.array("rows", (capacity, layout.width), np.uint8))
     try:
-        return None if isinstance(arena, Tally) else TensorTable(layout, capacity, counters)
+        return None if isinstance(arena, SizeCounter) else TensorTable(layout, capacity, counters)
     except torch.OutOfMemoryError as error:
         raise MemoryError(
             f"capacity={capacity:,} rows of {layout.width:,} bytes need {capacity * layout.width / 1e9:,.1f} GB, "
@@ -58,13 +58,13 @@ class Ring:
 
     _rows_alone = False  # For pickles that lack it.
 
-    def __init__(self, given: Layout, settings: Settings, counters: np.ndarray, arena: Arena | Tally) -> None:
+    def __init__(self, given: Layout, settings: Settings, counters: np.ndarray, arena: Allocator | SizeCounter) -> None:
         self.capacity, self.unit, self._counters = settings.capacity, settings.unit, counters
         self.generation = counters.item(GENERATION)  # A load replaces the ring with one of another.
         self._missing = [name for name in IDS if self.unit and name not in given.fields]
         full = Layout(given.fields | {name: MARKS.fields[name] for name in self._missing}, settings.storage_device)
         self.layout = full.select(given.keys)
-        self.table: PackedTable | TensorTable | PooledTable = _new_table(full, settings, counters, arena)
+        self.table: PackedTable | TensorTable | DeduplicatedTable = _new_table(full, settings, counters, arena)
         # Whether nothing else has to change with an append, even one that is stopped after it has dropped old rows.
         self._rows_alone = not (self.unit or settings.optimize_memory) and isinstance(settings.sampler, Uniform)
         linked = self.capacity if self.unit else 0
@@ -83,19 +83,19 @@ class Ring:
 
     @classmethod
     def create(
-        cls, leaves: dict[Key, Any], count: int, settings: Settings, counters: np.ndarray, arena: Arena
+        cls, leaves: dict[Key, Any], count: int, settings: Settings, counters: np.ndarray, arena: Allocator
     ) -> "Ring":
         """A ring for rows like these. Whatever is wrong with them is found before anything is allocated."""
         given = Layout.of(leaves, CPU)
         refuse_keys("ReplayBuffer", given.keys, ("index", "weight"))
         Layout.of(leaves, settings.storage_device).check(leaves, count)
         if settings.unit:
-            cls(given, settings, counters, Tally())._in_order(leaves, count)
+            cls(given, settings, counters, SizeCounter())._in_order(leaves, count)
         return cls.allocate(given, settings, counters, arena)
 
     @classmethod
-    def allocate(cls, given: Layout, settings: Settings, counters: np.ndarray, arena: Arena) -> "Ring":
-        cls(given, settings, counters, tally := Tally())
+    def allocate(cls, given: Layout, settings: Settings, counters: np.ndarray, arena: Allocator) -> "Ring":
+        cls(given, settings, counters, tally := SizeCounter())
         if settings.unit:
             settings.unit._admit(given)
         what = f"capacity={settings.capacity:,} rows of {given.width:,} bytes"
@@ -115,23 +115,23 @@ class Ring:
     def _in_order(self, leaves: dict[Key, Any], count: int) -> Rows:
         """What tells the rows' time order, with all ids."""
         tops = (*MARKS.keys, "span", *(("obs", "next_obs") if len(self._missing) == len(IDS) else ()))
-        order = {key: leaf for key, leaf in leaves.items() if path(key)[0] in tops}
+        order = {key: leaf for key, leaf in leaves.items() if key_path(key)[0] in tops}
         return self._reader.read(order, count, self._cleared)
 
     def add(self, rows: Rows, priorities: np.ndarray | None) -> None:
         if self._rows_alone and priorities is None:
             return self.table.append(rows)
         counters = self._counters
-        counters[UNSETTLED] = 1
+        counters[DIRTY] = 1
         suspect = None
         if self.unit is None:
             self.table.append(rows)
         else:
             suspect = self._add_linked(rows)
         if priorities is not None:
-            oldest, written = held(counters, self.capacity)
+            oldest, written = serial_range(counters, self.capacity)
             self.draws.update(np.arange(written - rows.count, written), priorities, oldest, written)
-        counters[UNSETTLED] = 0
+        counters[DIRTY] = 0
         if suspect is not None:
             warnings.warn(
                 f"the steps of env_id {suspect} go back in time. If several steppers add to this buffer, give each "
@@ -140,7 +140,7 @@ class Ring:
             )
 
     def _add_linked(self, rows: Rows) -> int | None:
-        oldest, first = held(self._counters, self.capacity)
+        oldest, first = serial_range(self._counters, self.capacity)
         if self._missing:
             rows = self._append_with_ids(rows)
         else:
@@ -149,13 +149,13 @@ class Ring:
 
     def _append_with_ids(self, rows: Rows) -> Rows:
         """If the rows are refused, so are the ids that were counted for them."""
-        state, written = self._reader.get_state(), held(self._counters, self.capacity)[1]
+        state, written = self._reader.get_state(), serial_range(self._counters, self.capacity)[1]
         try:
             ids = self._in_order(rows.leaves(), rows.count).leaves()
             tensors = rows.tensors + [ids[name].to(self.layout.device) for name in self._missing]
             self.table.append(rows := Rows(self.table.layout, rows.count, tensors))
         finally:
-            if written == held(self._counters, self.capacity)[1]:
+            if written == serial_range(self._counters, self.capacity)[1]:
                 self._reader.reset(state)
         self._cleared = False
         return rows
@@ -165,14 +165,14 @@ class Ring:
         assert self.unit is not None
         rule = self.unit._cross, "episode_id" in self._missing, again
         backwards = links.extend(self.links, self._heads, oldest_before, first, marks, rule)
-        oldest, written = held(self._counters, self.capacity)
+        oldest, written = serial_range(self._counters, self.capacity)
         self.draws.recount(self.unit._mark(self, oldest, max(first, oldest), first + len(marks)), oldest, written)
         return None if backwards < 0 else int(marks[backwards]["env_id"])
 
     def prioritize(self, serials: np.ndarray, priorities: np.ndarray) -> None:
-        self._counters[UNSETTLED] = 1
-        self.draws.update(serials, priorities, *held(self._counters, self.capacity))
-        self._counters[UNSETTLED] = 0
+        self._counters[DIRTY] = 1
+        self.draws.update(serials, priorities, *serial_range(self._counters, self.capacity))
+        self._counters[DIRTY] = 0
 
     def checked_update(self, leaves: dict[Key, Any], count: int) -> Rows:
         for key in leaves:
@@ -185,13 +185,13 @@ class Ring:
     def update(self, serials: np.ndarray, rows: Rows) -> None:
         """Overwrites those of the rows that are held, which no negative one is. Of duplicates the last wins."""
         distinct, places = np.unique(serials[::-1], return_index=True)
-        kept = distinct >= held(self._counters, self.capacity)[0]
+        kept = distinct >= serial_range(self._counters, self.capacity)[0]
         chosen = torch.from_numpy(len(serials) - 1 - places[kept]).to(self.layout.device)
         rows = Rows(rows.layout, len(chosen), [tensor.index_select(0, chosen) for tensor in rows.tensors])
-        self._counters[UNSETTLED] = 1
+        self._counters[DIRTY] = 1
         self._updates[distinct[kept] % self.capacity // self._block] += 1
         self.table.write(distinct[kept], rows)
-        self._counters[UNSETTLED] = 0
+        self._counters[DIRTY] = 0
 
     def revision(self, start: int, stop: int) -> int:
         """A number that grows whenever one of these rows, or a neighbour, is updated."""
@@ -209,8 +209,8 @@ class Ring:
         return leaves
 
     def clear(self) -> None:
-        self._counters[UNSETTLED] = 1
-        self._counters[OLDEST] = held(self._counters, self.capacity)[1]
+        self._counters[DIRTY] = 1
+        self._counters[OLDEST] = serial_range(self._counters, self.capacity)[1]
         self._cleared = True
         self.draws.forget()
         self.repair()
@@ -221,13 +221,13 @@ class Ring:
         self._repair_draws()
 
     def _repair_draws(self) -> None:
-        oldest, written = held(self._counters, self.capacity)
+        oldest, written = serial_range(self._counters, self.capacity)
         if self.unit is not None:
             self._heads[:] = 0
             for start, stop in batches_of(oldest, written):
                 self._link(self._marks(np.arange(start, stop)), start, oldest, again=True)
         self.draws.repair(oldest, written)
-        self._counters[UNSETTLED] = 0
+        self._counters[DIRTY] = 0
 
     def snapshot(self, settings: Settings) -> tuple["Ring", np.ndarray]:
         """A copy with rows of its own, and its counters. It shares the sampler and the unit."""
@@ -253,7 +253,7 @@ class Ring:
 
     def get_state(self) -> dict[str, Any]:
         """What is neither a row nor in `draws.by_slot`, and cannot be worked out from those."""
-        oldest, written = held(self._counters, self.capacity)
+        oldest, written = serial_range(self._counters, self.capacity)
         state = {"reader": self._reader.get_state(), "cleared": self._cleared}
         state["highest"] = self.draws.highest(oldest, written)
         if self.ids_outrun_flags:
@@ -273,17 +273,17 @@ class Ring:
         self._reader.reset(state["reader"])
         self._cleared = state["cleared"] or bool(state["reader"]["next_obs"])
         self.draws.restore(state["highest"], self._counters.item(WRITTEN))
-        if self.unit is not None or isinstance(self.table, PooledTable):
+        if self.unit is not None or isinstance(self.table, DeduplicatedTable):
             self.repair()
 
     def adopt(self, counters: np.ndarray) -> None:
         """Moves to a buffer's counters, which have been set to this ring's."""
         self._counters = self.table.counters = counters
-        if isinstance(self.table, PooledTable):
+        if isinstance(self.table, DeduplicatedTable):
             self.table.numbered.counters = counters
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self.links.dtype != links.LINK:  # An older pickle. The next call links its rows anew.
             self.links, self._heads = np.zeros(len(self.links), links.LINK), np.zeros(len(self._heads) + 1, np.int64)
-            self._counters[UNSETTLED] |= self.unit is not None
+            self._counters[DIRTY] |= self.unit is not None

@@ -1,6 +1,6 @@
 """Samplers say which rows are drawn. They hold only settings, so one may serve several buffers.
 
-The protocol is private. `_attach` makes the state for one buffer, a `Draws`, whose methods are told which
+The protocol is private. `_attach` makes the state for one buffer, a `SamplerState`, whose methods are told which
 serial numbers the buffer holds: `oldest` up to, but without, `written`. Under a unit it is given `counts`,
 which say by slot how many eligible starts each row stands for.
 """
@@ -9,16 +9,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..core.checks import flag, real
+from ..core.checks import check_bool, check_float
 from ..core.settings import Setting, WatchesNames
 from ..kernels import sumtree
-from ..storage.allocators import Arena, Tally
+from ..storage.allocators import Allocator, SizeCounter
 from ..storage.table import batches_of
 
 _NONE = np.empty(0, np.int64)
 
 
-class Draws:
+class SamplerState:
     """Even draws among all rows, which need no state. Subclasses keep some."""
 
     def __init__(self, replacement: bool) -> None:
@@ -72,7 +72,7 @@ class Uniform(WatchesNames):
     """Every row is equally likely. Without `replacement`, the rows of one batch are distinct."""
 
     def __init__(self, replacement: bool = True) -> None:
-        self._replacement = flag("replacement", replacement)
+        self._replacement = check_bool("replacement", replacement)
 
     replacement = Setting("_replacement", shared=True)
 
@@ -88,8 +88,8 @@ class Uniform(WatchesNames):
     def _priorities(self, error: np.ndarray) -> np.ndarray:
         return _priorities(error, 1.0, 0.0)
 
-    def _attach(self, capacity: int, arena: Arena | Tally, counts: np.ndarray | None) -> Draws:
-        return Draws(self._replacement) if counts is None else _TreeDraws(self, capacity, arena, counts)
+    def _attach(self, capacity: int, arena: Allocator | SizeCounter, counts: np.ndarray | None) -> SamplerState:
+        return SamplerState(self._replacement) if counts is None else _TreeState(self, capacity, arena, counts)
 
 
 class Prioritized(WatchesNames):
@@ -105,7 +105,7 @@ class Prioritized(WatchesNames):
     ) -> None:
         if normalize not in ("batch", "buffer"):
             raise ValueError(f"normalize must be 'batch' or 'buffer', not {normalize!r}")
-        self._alpha, self._eps, self._normalize = real("alpha", alpha), real("eps", eps), normalize
+        self._alpha, self._eps, self._normalize = check_float("alpha", alpha), check_float("eps", eps), normalize
         self.beta = beta
 
     alpha = Setting("_alpha", shared=True)
@@ -119,7 +119,7 @@ class Prioritized(WatchesNames):
 
     @beta.setter
     def beta(self, beta: float) -> None:
-        self._beta = real("beta", beta)
+        self._beta = check_float("beta", beta)
 
     def __repr__(self) -> str:
         return f"Prioritized(alpha={self.alpha}, beta={self.beta}, eps={self.eps}, normalize={self.normalize!r})"
@@ -133,15 +133,15 @@ class Prioritized(WatchesNames):
     def _priorities(self, error: np.ndarray) -> np.ndarray:
         return _priorities(error, self._alpha, self._eps)
 
-    def _attach(self, capacity: int, arena: Arena | Tally, counts: np.ndarray | None) -> Draws:
-        return _TreeDraws(self, capacity, arena, counts)
+    def _attach(self, capacity: int, arena: Allocator | SizeCounter, counts: np.ndarray | None) -> SamplerState:
+        return _TreeState(self, capacity, arena, counts)
 
 
-class _TreeDraws(Draws):
+class _TreeState(SamplerState):
     """Draws by priority, by count or by both. New rows get their priority when the tree is next used."""
 
     def __init__(
-        self, sampler: Uniform | Prioritized, capacity: int, arena: Arena | Tally, counts: np.ndarray | None
+        self, sampler: Uniform | Prioritized, capacity: int, arena: Allocator | SizeCounter, counts: np.ndarray | None
     ) -> None:
         super().__init__(not isinstance(sampler, Uniform) or sampler.replacement)
         self._prioritized = sampler if isinstance(sampler, Prioritized) else None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.checks import flag, whole
+from ..core.checks import check_bool, check_int
 from ..core.layout import Key, Layout
 from ..core.settings import Setting, WatchesNames
 from ..core.steps import refuse_keys
@@ -80,9 +80,14 @@ class Sequences(Unit):
         pad: bool = False,
         prioritize_ends: bool = False,
     ) -> None:
-        self._length, self._burn_in = whole("length", length), whole("burn_in", burn_in, 0)
-        self._cross, self._start = flag("cross_episodes", cross_episodes), self._burn_in
-        self._rule = self._length, whole("stride", stride), flag("pad", pad), flag("prioritize_ends", prioritize_ends)
+        self._length, self._burn_in = check_int("length", length), check_int("burn_in", burn_in, 0)
+        self._cross, self._start = check_bool("cross_episodes", cross_episodes), self._burn_in
+        self._rule = (
+            self._length,
+            check_int("stride", stride),
+            check_bool("pad", pad),
+            check_bool("prioritize_ends", prioritize_ends),
+        )
         if self._length + self._burn_in > 1_000_000:
             raise ValueError(f"length and burn_in must be at most 1,000,000 together, not {length} and {burn_in}")
         if cross_episodes and prioritize_ends:
@@ -130,7 +135,7 @@ class Episodes(Unit):
     """
 
     def __init__(self, min_length: int = 1) -> None:
-        self._least = whole("min_length", min_length)
+        self._least = check_int("min_length", min_length)
         self._needs = f"a whole episode, from step 0 to a flag, of at least {self._least} step(s)"
 
     min_length = Setting("_least")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..core.checks import function, generator, real, whole
-from ..core.layout import flatten, pack
+from ..core.checks import check_callable, check_float, check_int, seeded_generator
+from ..core.layout import flatten, to_tensordict
 from ..core.models import Learner, is_module
 from ..core.settings import Setting
 from .demos import Demos
@@ -18,7 +18,7 @@ from .inputs import choices, spaces_of, width
 
 
 def _check_lr(name: str, lr: Any) -> float | torch.optim.Optimizer:
-    return lr if isinstance(lr, torch.optim.Optimizer) else real(name, lr)
+    return lr if isinstance(lr, torch.optim.Optimizer) else check_float(name, lr)
 
 
 class Cloning(Learner):
@@ -47,20 +47,24 @@ class Cloning(Learner):
         batch_size: int = 256,
         seed: int | None = None,
     ) -> None:
-        module = getattr(function("policy", policy), "__self__", policy)
+        module = getattr(check_callable("policy", policy), "__self__", policy)
         if not isinstance(module, nn.Module) or not (parameters := [*module.parameters()]):
             raise TypeError("policy must be an nn.Module with parameters, or a method of one")
         self._lr, self._seed = _check_lr("lr", lr), seed
-        self.strength, self._steps = real("strength", strength), whole("steps", steps, 0)
-        self._policy, self._batch_size, self._rng = policy, whole("batch_size", batch_size), generator(seed, 11)
+        self.strength, self._steps = check_float("strength", strength), check_int("steps", steps, 0)
+        self._policy, self._batch_size, self._rng = (
+            policy,
+            check_int("batch_size", batch_size),
+            seeded_generator(seed, 11),
+        )
         self._observations, self._actions = spaces_of(env)
         self._demos = Demos(demos, self._observations.leaves, self._actions.leaves)
         self.optimiser = torch.optim.Adam(parameters)
 
     policy = Setting("_policy")
     lr = Setting("_lr", _check_lr)
-    steps = Setting("_steps", lambda name, steps: whole(name, steps, 0))
-    batch_size = Setting("_batch_size", whole)
+    steps = Setting("_steps", lambda name, steps: check_int(name, steps, 0))
+    batch_size = Setting("_batch_size", check_int)
     seed = Setting("_seed")
 
     def _policy_lr(self) -> float:
@@ -68,7 +72,7 @@ class Cloning(Learner):
 
     def update(self, step: int = 0) -> dict[str, float]:
         """One batch, at the rate for this `step` of the run. Returns `lr`, and unless that is 0 the `loss`."""
-        step = whole("step", step, 0)
+        step = check_int("step", step, 0)
         lr = self._policy_lr() * self.strength * (max(0.0, 1 - step / self._steps) if self._steps else 1.0)
         if not lr:
             return {"lr": 0.0}
@@ -77,7 +81,7 @@ class Cloning(Learner):
     def pretrain(self, epochs: int) -> list[float]:
         """Goes through all demos that often, at the policy's whole rate. Returns each epoch's mean loss."""
         count, size, losses = self._demos.count, self._batch_size, []
-        for _ in range(whole("epochs", epochs, 0)):
+        for _ in range(check_int("epochs", epochs, 0)):
             batches = np.array_split(self._rng.permutation(count), -(-count // size))
             losses.append(sum(self._descend(rows, self._policy_lr()) * len(rows) for rows in batches) / count)
         return losses
@@ -85,7 +89,7 @@ class Cloning(Learner):
     def _descend(self, rows: np.ndarray, lr: float) -> float:
         group = self.optimiser.param_groups[0]
         observed, action = self._demos.read(rows, group["params"][0].device)
-        steps = pack({leaf.key: value for leaf, value in zip(self._observations.leaves, observed)}, rows.shape)
+        steps = to_tensordict({leaf.key: value for leaf, value in zip(self._observations.leaves, observed)}, rows.shape)
         group["lr"] = lr
         with torch.enable_grad():
             output = self._policy(steps)["action"] if is_module(self._policy) else self._policy(steps["obs"])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Key, as_tensor, path, under, unpack
+from ..core.layout import Key, as_tensor, key_path, keys_under, leaves_and_count
 from ..datasets.single_pass import items
 from ..envs.spaces import Leaf
 from .inputs import choices, counted, is_image
@@ -18,7 +18,7 @@ class Demos:
     def __init__(self, demos: Any, *groups: list[Leaf]) -> None:
         parts = []
         for item in items("demos", demos, "demos", None):
-            given, count = unpack(item)
+            given, count = leaves_and_count(item)
             if count:
                 parts.append([[_fitted(leaf, given, alone=len(group) == 1) for leaf in group] for group in groups])
         if not parts:
@@ -32,7 +32,7 @@ class Demos:
 
 def _fitted(leaf: Leaf, given: dict[Key, Any], alone: bool) -> Tensor:
     """Where both sides have just one leaf, its name may differ. So may dimensions of 1."""
-    key, near = leaf.key, under(given, path(leaf.key)[0])
+    key, near = leaf.key, keys_under(given, key_path(leaf.key)[0])
     if key not in given and not (alone and len(near) == 1):
         shapes = {each: [*given[each].shape[1:]] for each in near or given}
         raise ValueError(

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from ..core.checks import flag, real
+from ..core.checks import check_bool, check_float
 from ..core.settings import Setting
 from .demos import Demos
 from .learned import LearnedSignal
@@ -49,8 +49,8 @@ class GAIL(LearnedSignal):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(env, seed, device, strength=strength, gamma=gamma, bootstrap_terminal=bootstrap_terminal)
-        self._with_actions, self._vail = flag("use_actions", use_actions), flag("vail", vail)
-        self._penalty, self.beta = real("gradient_penalty", gradient_penalty), 0.0
+        self._with_actions, self._vail = check_bool("use_actions", use_actions), check_bool("vail", vail)
+        self._penalty, self.beta = check_float("gradient_penalty", gradient_penalty), 0.0
         self._seen = [self._observations, self._actions] if use_actions else [self._observations]
         self._demos = Demos(demos, *(inputs.leaves for inputs in self._seen))
         with self._building(encoder, hidden, lr) as features:
@@ -61,7 +61,7 @@ class GAIL(LearnedSignal):
 
     use_actions = Setting("_with_actions")
     vail = Setting("_vail")
-    gradient_penalty = Setting("_penalty", real)
+    gradient_penalty = Setting("_penalty", check_float)
 
     def _prepared(self, groups: list[list[Tensor]], learn: bool = False) -> list[Tensor]:
         return self._encode.prepare(groups[0], learn) + [self._actions.flat(action) for action in groups[1:]]

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from ..core.checks import generator, real, usable_device, whole
+from ..core.checks import check_device, check_float, check_int, seeded_generator
 from ..core.layout import CPU
 from ..core.settings import Setting
 from .gradient_step import descend
@@ -26,11 +26,11 @@ class LearnedSignal(RewardSignal):
     def __init__(self, env: Any, seed: int | None, device: torch.device | str | None, **settings: Any) -> None:
         super().__init__(**settings)
         self._observations, self._actions = spaces_of(env)
-        self._rng, self._device = generator(seed, 10), usable_device(device) or CPU
+        self._rng, self._device = seeded_generator(seed, 10), check_device(device) or CPU
         self.networks, self.updates, self._seed = nn.ModuleDict(), 0, seed
 
     def _set_lr(self, lr: float) -> None:
-        self.optimiser.param_groups[0]["lr"] = real("lr", lr)
+        self.optimiser.param_groups[0]["lr"] = check_float("lr", lr)
 
     lr = Setting(lambda self: self.optimiser.param_groups[0]["lr"], assign=_set_lr)
     hidden = Setting("_hidden")
@@ -42,7 +42,7 @@ class LearnedSignal(RewardSignal):
         """Gives the number of features. Torch's global generator is left as it was."""
         if not isinstance(encoder, nn.Module | None):
             raise TypeError(f"encoder must be an nn.Module, not {type(encoder).__name__}")
-        hidden, lr = whole("hidden", hidden), real("lr", lr)
+        hidden, lr = check_int("hidden", hidden), check_float("lr", lr)
         self._hidden = hidden
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(self._rng.integers(2**62)))

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from ..core.layout import pack
+from ..core.layout import to_tensordict
 from ..envs.spaces import Leaf
 from .inputs import Inputs, is_image, width
 
@@ -77,7 +77,9 @@ class Encoder(nn.Module):
         count = len(prepared[0])
         if self.own is None:
             return self.joint(torch.cat([part(x).reshape(count, -1) for part, x in zip(self.parts, prepared)], 1))
-        features = self.own(pack({leaf.key: x for leaf, x in zip(self._inputs.leaves, prepared)}, (count,))["obs"])
+        features = self.own(
+            to_tensordict({leaf.key: x for leaf, x in zip(self._inputs.leaves, prepared)}, (count,))["obs"]
+        )
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != count:
             raise ValueError(f"encoder must return a tensor [{count}, features] for {count} observations")
         return features

@@ -8,9 +8,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core import timers
-from ..core.checks import flag, real
-from ..core.layout import Key, as_tensor, flatten, pack
-from ..core.models import Learner, call
+from ..core.checks import check_bool, check_float
+from ..core.layout import Key, as_tensor, flatten, to_tensordict
+from ..core.models import Learner, call_without_grad
 from ..core.pipe import State
 from ..core.settings import Setting
 from ..stages.per_signal_settings import ENV_REWARD, SignalSource, bootstraps, gammas, like
@@ -35,10 +35,10 @@ class RewardSignal(Learner):
         self, *, strength: float | None = None, gamma: float | None = None, bootstrap_terminal: bool | None = None
     ) -> None:
         super().__init__()
-        self.strength = real("strength", self.strength if strength is None else strength)
-        self.gamma = real("gamma", self.gamma if gamma is None else gamma, 0, 1)
+        self.strength = check_float("strength", self.strength if strength is None else strength)
+        self.gamma = check_float("gamma", self.gamma if gamma is None else gamma, 0, 1)
         endless = self.bootstrap_terminal if bootstrap_terminal is None else bootstrap_terminal
-        self.bootstrap_terminal = flag("bootstrap_terminal", endless)
+        self.bootstrap_terminal = check_bool("bootstrap_terminal", endless)
 
     def reward(self, steps: TensorDictBase) -> Any:
         """One number for each of `[n]` steps, whose `reward` is the env's. It runs without gradients."""
@@ -126,7 +126,9 @@ class RewardSignals(SignalSource):
         (count,), own, columns = steps["reward"].shape[:1], steps["reward"], []
         for name, signal in self.signals.items():
             reward = (
-                as_tensor(name, call(name, signal.reward, pack(dict(steps), (count,)))) if count else torch.empty(0)
+                as_tensor(name, call_without_grad(name, signal.reward, to_tensordict(dict(steps), (count,))))
+                if count
+                else torch.empty(0)
             )
             if reward.shape not in ((count,), (count, 1)):
                 raise ValueError(f"the signal {name!r} must give the shape [{count}], not {list(reward.shape)}")
@@ -136,7 +138,7 @@ class RewardSignals(SignalSource):
             reward = reward.new_zeros((*batch.shape, *reward.shape[1:])).index_put_((real_steps,), reward)
         leaves = flatten(batch)
         leaves.setdefault(ENV_REWARD, leaves["reward"])
-        return pack(leaves | {"reward": reward}, batch.shape, batch.device)
+        return to_tensordict(leaves | {"reward": reward}, batch.shape, batch.device)
 
     def update(self, batch: TensorDictBase) -> dict[str, float]:
         """Has each signal learn from these rows or sequences. Returns their losses as `{"name/loss": value}`."""
@@ -144,7 +146,7 @@ class RewardSignals(SignalSource):
         losses: dict[str, float] = {}
         for name, signal in self.signals.items() if len(steps["reward"]) else ():
             with timers.timed(f"{name}.update"), torch.enable_grad():
-                own = signal.update(pack(dict(steps), steps["reward"].shape[:1])) or {}
+                own = signal.update(to_tensordict(dict(steps), steps["reward"].shape[:1])) or {}
             losses |= {f"{name}/{key}": float(as_tensor(key, value)) for key, value in own.items()}
         return losses
 
@@ -157,7 +159,7 @@ class RewardSignals(SignalSource):
             if advantage.ndim < 2 or advantage.shape[-1] != count:
                 raise ValueError(f"advantage needs the shape [..., {count}], not {list(advantage.shape)}")
             advantage = advantage.sum(-1)
-        if not flag("normalize", normalize):
+        if not check_bool("normalize", normalize):
             return advantage
         counted = advantage if mask is None else advantage[mask]
         return (advantage - counted.mean()) / (counted.std(correction=min(1, counted.numel() - 1)) + 1e-8)

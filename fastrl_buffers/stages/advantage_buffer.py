@@ -9,9 +9,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import flag, function, real, whole
-from ..core.layout import Key, Rows, as_array, key_of, pack, path
-from ..core.models import call, is_module
+from ..core.checks import check_bool, check_callable, check_float, check_int
+from ..core.layout import Key, Rows, as_array, key_of, key_path, to_tensordict
+from ..core.models import call_without_grad, is_module
 from ..core.pipe import State
 from ..core.settings import Setting, or_none
 from ..core.steps import OrderedPipe, StepReader, is_next
@@ -71,12 +71,12 @@ class AdvantageBuffer(OrderedPipe):
         bootstrap_terminal: Flags | None = None,
     ) -> None:
         super().__init__(source)
-        self.critic = function("critic", critic)
-        self._size = whole("size", size)
+        self.critic = check_callable("critic", critic)
+        self._size = check_int("size", size)
         self._gamma = None if gamma is None else gammas(gamma)
         self._bootstrap_terminal = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
-        self._lam = real("lam", lam, 0, 1)
-        self._chunk = None if critic_batch_size is None else whole("critic_batch_size", critic_batch_size)
+        self._lam = check_float("lam", lam, 0, 1)
+        self._chunk = None if critic_batch_size is None else check_int("critic_batch_size", critic_batch_size)
         self._merger = merger = self.find(StepMerger)
         self._check_merger()
         followed(merger, gamma=self._gamma, bootstrap_terminal=self._bootstrap_terminal)
@@ -90,7 +90,11 @@ class AdvantageBuffer(OrderedPipe):
         self._log: StepLog | None = None
 
     def _set_normalize(self, normalize: bool) -> None:
-        if flag("normalize", normalize) and self._fb_signals is not None and isinstance(self._fb_signals.gamma, tuple):
+        if (
+            check_bool("normalize", normalize)
+            and self._fb_signals is not None
+            and isinstance(self._fb_signals.gamma, tuple)
+        ):
             raise ValueError(_CANCELS)
         self._normalize = bool(normalize)
 
@@ -109,14 +113,14 @@ class AdvantageBuffer(OrderedPipe):
             raise ValueError("merged rows bring their own discount; assign it to the StepMerger")
         setattr(self, f"_{name}", like(self._discounting("gamma"), check(value)))
 
-    size = Setting("_size", whole)
+    size = Setting("_size", check_int)
     gamma = Setting(
         lambda self: self._discounting("gamma"),
         assign=lambda self, value: self._set_discounting("gamma", value, gammas),
     )
-    lam = Setting("_lam", lambda name, lam: real(name, lam, 0, 1))
+    lam = Setting("_lam", lambda name, lam: check_float(name, lam, 0, 1))
     normalize = Setting("_normalize", assign=_set_normalize)
-    critic_batch_size = Setting("_chunk", or_none(whole))
+    critic_batch_size = Setting("_chunk", or_none(check_int))
     bootstrap_terminal = Setting(
         lambda self: self._discounting("bootstrap_terminal"),
         assign=lambda self, value: self._set_discounting("bootstrap_terminal", value, bootstraps),
@@ -151,7 +155,7 @@ class AdvantageBuffer(OrderedPipe):
 
     def _rollout(self, log: StepLog) -> TensorDictBase:
         marks, device = log.marks[: log.count].copy(), log.layout.target
-        leaves = {key: leaf for key, leaf in log.read().items() if path(key)[0] != "value"}
+        leaves = {key: leaf for key, leaf in log.read().items() if key_path(key)[0] != "value"}
         if self._gamma is None and "span" not in leaves:
             warn_if_out_of_sight("AdvantageBuffer", log.layout)
         span, discount = self._spans(leaves, marks, log.signals)
@@ -169,7 +173,7 @@ class AdvantageBuffer(OrderedPipe):
             leaves[name] = torch.from_numpy(column.astype(np.float32).reshape(-1, *log.signals))
         for name in self._reader.supplied:
             del leaves[name]
-        return pack(leaves, (log.count,), device)
+        return to_tensordict(leaves, (log.count,), device)
 
     def _spans(
         self, leaves: dict[Key, Tensor], marks: np.ndarray, signals: tuple[int, ...]
@@ -219,12 +223,12 @@ class AdvantageBuffer(OrderedPipe):
         """The critic's values `[rows, K]`. It is given copies, so that it cannot change the rollout."""
         module, chunk = is_module(self.critic), self._chunk or count
         if not module:
-            leaves = {key: leaf for key, leaf in leaves.items() if path(key)[0] == "obs"}
+            leaves = {key: leaf for key, leaf in leaves.items() if key_path(key)[0] == "obs"}
         values = np.empty((count, *(signals or (1,))), np.float64)
         for start in range(0, count, chunk):
             n = min(chunk, count - start)
-            steps = pack({key: leaf[start : start + n].clone() for key, leaf in leaves.items()}, (n,))
-            result = call("critic", self.critic, steps if module else steps["obs"])
+            steps = to_tensordict({key: leaf[start : start + n].clone() for key, leaf in leaves.items()}, (n,))
+            result = call_without_grad("critic", self.critic, steps if module else steps["obs"])
             if isinstance(result, Mapping):
                 if "value" not in result:
                     raise ValueError("critic must write the key 'value'; give the module out_keys=['value']")
@@ -246,7 +250,7 @@ class AdvantageBuffer(OrderedPipe):
 
 
 def _without_next(key: Key) -> Key:
-    top, *rest = path(key)
+    top, *rest = key_path(key)
     return key_of((top.removeprefix("next_"), *rest))
 
 

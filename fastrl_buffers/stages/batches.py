@@ -2,10 +2,10 @@
 
 from tensordict import TensorDictBase
 
-from ..core.checks import whole
+from ..core.checks import check_int
 from ..core.pipe import Pipe
 from ..core.settings import Setting
-from ..replay.protocol import Buffer, _checked
+from ..replay.protocol import Buffer, check_buffer
 
 
 class Batches(Pipe):
@@ -16,9 +16,9 @@ class Batches(Pipe):
 
     def __init__(self, buffer: Buffer, batch_size: int) -> None:
         super().__init__()
-        self.buffer, self._batch_size = _checked(buffer), whole("batch_size", batch_size)
+        self.buffer, self._batch_size = check_buffer(buffer), check_int("batch_size", batch_size)
 
-    batch_size = Setting("_batch_size", whole)
+    batch_size = Setting("_batch_size", check_int)
 
     def next(self) -> TensorDictBase:
         return self.buffer.sample(self._batch_size)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from ..core.checks import function, whole
+from ..core.checks import check_callable, check_int
 from ..core.layout import Arrays, as_array, as_item
 from ..core.pipe import ArrayPipe, State
 from ..core.settings import Setting
@@ -31,8 +31,8 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
         self, source: Iterable[Any], on_episode: Callable[[dict[str, Any]], object] | None = None, *, window: int = 100
     ) -> None:
         super().__init__(source)
-        self.on_episode = None if on_episode is None else function("on_episode", on_episode)
-        self.returns: deque[Any] = deque(maxlen=whole("window", window))
+        self.on_episode = None if on_episode is None else check_callable("on_episode", on_episode)
+        self.returns: deque[Any] = deque(maxlen=check_int("window", window))
         self.lengths: deque[int] = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
         self._reader = StepReader("EpisodeStats", needs=("reward",), unmerged="put it before the StepMerger")
@@ -41,7 +41,7 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
         self._unreported: deque[dict[str, Any]] = deque()
 
     def _set_window(self, window: int) -> None:
-        most = whole("window", window)
+        most = check_int("window", window)
         self.returns, self.lengths = deque(self.returns, most), deque(self.lengths, most)
 
     window = Setting("returns.maxlen", assign=_set_window)

@@ -7,12 +7,12 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
-from ..core.checks import real, whole
-from ..core.layout import unpack
-from ..core.pipe import Pipe, State, pull, unchanged
+from ..core.checks import check_float, check_int
+from ..core.layout import leaves_and_count
+from ..core.pipe import Pipe, State, is_not_overridden, pull
 from ..core.settings import Setting
 from ..replay.buffer import ReplayBuffer
-from ..replay.protocol import Buffer, _checked, check_warmup
+from ..replay.protocol import Buffer, check_buffer, check_warmup
 
 _ADD = ReplayBuffer.add  # Before anyone patches it.
 
@@ -38,7 +38,7 @@ class ExperienceReplay(Pipe):
         steps_per_batch: float = 1,
     ) -> None:
         super().__init__(source)
-        self.buffer = _checked(buffer)
+        self.buffer = check_buffer(buffer)
         self._credit, self._pay = 0, 1
         self._set_batch_size(batch_size)
         self._set_warmup(warmup)
@@ -46,7 +46,7 @@ class ExperienceReplay(Pipe):
         self._patience: float = max(buffer.capacity, 10_000)  # The rows that may come before the first batch is earned.
 
     def _set_batch_size(self, batch_size: int) -> None:
-        batch_size, buffer = whole("batch_size", batch_size), self.buffer
+        batch_size, buffer = check_int("batch_size", batch_size), self.buffer
         if isinstance(buffer, ReplayBuffer) and buffer.sampler._rows_needed(batch_size) > buffer.capacity:
             raise ValueError(
                 f"batch_size={batch_size} distinct rows never fit a capacity of {buffer.capacity}; lower it"
@@ -58,7 +58,7 @@ class ExperienceReplay(Pipe):
 
     def _set_steps_per_batch(self, steps_per_batch: float) -> None:
         """A row earns `_pay` and a batch costs `_price`: whole numbers, so that a ratio such as 1/3 never drifts."""
-        ratio = Fraction(real("steps_per_batch", steps_per_batch, 1e-6)).limit_denominator(10**6)
+        ratio = Fraction(check_float("steps_per_batch", steps_per_batch, 1e-6)).limit_denominator(10**6)
         self._credit = self._credit * ratio.denominator // self._pay
         self._price, self._pay, self._steps_per_batch = ratio.numerator, ratio.denominator, str(ratio)
 
@@ -79,9 +79,9 @@ class ExperienceReplay(Pipe):
         buffer = self.buffer
         due = self._credit >= self._price and buffer.can_sample(self._batch_size)
         while not due:
-            item = pull(self.source) if unchanged(buffer, "add", _ADD) else next(self.source)
+            item = pull(self.source) if is_not_overridden(buffer, "add", _ADD) else next(self.source)
             buffer.add(item)
-            count = item.batch_size[0] if type(item) is TensorDict else unpack(item)[1]
+            count = item.batch_size[0] if type(item) is TensorDict else leaves_and_count(item)[1]
             if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):
                 self._credit, self._patience = self._credit + self._pay * count, math.inf
                 due = self._credit >= self._price

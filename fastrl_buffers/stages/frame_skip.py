@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from ..core.checks import whole
+from ..core.checks import check_int
 from ..core.layout import Arrays, Key, as_array
 from ..core.settings import Setting
 from ..core.steps import StepReader
@@ -28,7 +28,7 @@ class FrameSkip(Windows):
     _fb_shown = _fb_fixed = ("k",)
 
     def __init__(self, source: Iterable[Any], k: int) -> None:
-        k = whole("k", k, most=MAX_WINDOW)
+        k = check_int("k", k, most=MAX_WINDOW)
         reader = StepReader("FrameSkip", needs=("obs", "next_obs", "reward"), unmerged="put it before the StepMerger")
         super().__init__(source, k, k, reader)
         if self.find(SignalSource):

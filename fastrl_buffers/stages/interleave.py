@@ -5,7 +5,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from ..core.layout import pack
+from ..core.layout import to_tensordict
 from ..core.pipe import Pipe, State
 from ..core.steps import OrderedPipe, StepReader
 
@@ -68,4 +68,4 @@ class _Lanes(OrderedPipe):
         rows = self._reader.pull(self.source)[1]
         leaves = rows.leaves()
         leaves["env_id"] = leaves["env_id"] * self._places + self._place
-        return pack(leaves, (rows.count,), rows.layout.target)
+        return to_tensordict(leaves, (rows.count,), rows.layout.target)

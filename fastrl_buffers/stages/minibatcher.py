@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from ..core.checks import generator, whole
-from ..core.layout import Key, Layout, Rows, pack, unpack
+from ..core.checks import check_int, seeded_generator
+from ..core.layout import Key, Layout, Rows, leaves_and_count, to_tensordict
 from ..core.pipe import State
 from ..core.settings import Setting
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels.lanes import cut_sequences
 from ..storage.table import new_table
 from ..storage.windows import read_windows, real_steps
-from ..system import processes as _processes
+from ..system import processes
 from ..system.processes import LoaderWorker
 
 
@@ -38,9 +38,11 @@ class _Item:
     def batch(self, chosen: np.ndarray) -> TensorDictBase:
         device = self._part.target
         if self._sequences is None:
-            return pack(self._table.read(chosen, self._part), chosen.shape, device)
+            return to_tensordict(self._table.read(chosen, self._part), chosen.shape, device)
         rows, span = (column[chosen] for column in self._sequences)
-        return pack(read_windows(self._table, rows, real_steps(span, rows.shape[1]), self._part), rows.shape, device)
+        return to_tensordict(
+            read_windows(self._table, rows, real_steps(span, rows.shape[1]), self._part), rows.shape, device
+        )
 
 
 def _rows_only(item: Any) -> Any:
@@ -72,9 +74,9 @@ class Minibatcher(OrderedPipe):
         seed: int | None = None,
     ) -> None:
         super().__init__(source)
-        self._batch_size, self._epochs = whole("batch_size", batch_size), whole("epochs", epochs)
-        self._sequence_length = None if sequence_length is None else whole("sequence_length", sequence_length)
-        self._rng, self._seed = generator(seed, 1), seed
+        self._batch_size, self._epochs = check_int("batch_size", batch_size), check_int("epochs", epochs)
+        self._sequence_length = None if sequence_length is None else check_int("sequence_length", sequence_length)
+        self._rng, self._seed = seeded_generator(seed, 1), seed
         self._reader = StepReader(
             "Minibatcher with sequence_length",
             needs=("reward",),
@@ -86,17 +88,17 @@ class Minibatcher(OrderedPipe):
         self._epochs_left = 0
 
     def _set_epochs(self, epochs: int) -> None:
-        before, self._epochs = self._epochs, whole("epochs", epochs)
+        before, self._epochs = self._epochs, check_int("epochs", epochs)
         self._epochs_left = min(self._epochs_left, max(0, self._epochs_left + self._epochs - before))
 
-    batch_size = Setting("_batch_size", whole)
+    batch_size = Setting("_batch_size", check_int)
     epochs = Setting("_epochs", assign=_set_epochs)
     sequence_length = Setting("_sequence_length")
     seed = Setting("_seed")
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         """Workers shuffle alike, so that they can share out the batches of one item."""
-        _processes.branch(self._rng, worker.epoch_seed)
+        processes.branch(self._rng, worker.epoch_seed)
 
     def next(self) -> TensorDictBase:
         if not len(self._order):
@@ -114,7 +116,7 @@ class Minibatcher(OrderedPipe):
             return _Item(self._reader.pull(self.source)[1], self._sequence_length, self._reader.supplied)
         count = 0
         while not count:
-            leaves, count = unpack(_rows_only(next(self.source)))
+            leaves, count = leaves_and_count(_rows_only(next(self.source)))
         return _Item(Layout.of(leaves).check(leaves, count), None, ())
 
     def get_state(self) -> State:
@@ -132,5 +134,5 @@ class Minibatcher(OrderedPipe):
             self._rng.bit_generator.state = initial_state["rng"]
             if initial_state["item"]:
                 leaves, hidden = initial_state["item"]
-                self._item = _Item(Layout.of(leaves).check(*unpack(leaves)), self._sequence_length, hidden)
+                self._item = _Item(Layout.of(leaves).check(*leaves_and_count(leaves)), self._sequence_length, hidden)
             self._order, self._epochs_left = initial_state["order"], initial_state["epochs_left"]

@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import key_list
-from ..core.layout import Key, as_tensor, pack, under, unpack
+from ..core.checks import check_keys
+from ..core.layout import Key, as_tensor, keys_under, leaves_and_count, to_tensordict
 from ..core.pipe import State
 from ..core.settings import Setting
 from ..core.steps import IDS, OrderedPipe, StepReader
@@ -32,23 +32,23 @@ class NanGuard(OrderedPipe):
         super().__init__(source)
         if on_error not in ("raise", "drop"):
             raise ValueError(f"on_error must be 'raise' or 'drop', not {on_error!r}")
-        self._on_error, self._ignore = on_error, [] if ignore is None else key_list("ignore", ignore)
+        self._on_error, self._ignore = on_error, [] if ignore is None else check_keys("ignore", ignore)
         self._reader = StepReader("NanGuard")
         self._warned: set[Key] = set()
         self.dropped = 0
 
     on_error = Setting("_on_error")
-    ignore = Setting("_ignore", lambda name, keys: key_list(name, keys) if keys else [])
+    ignore = Setting("_ignore", lambda name, keys: check_keys(name, keys) if keys else [])
 
     def next(self) -> TensorDictBase:
         while True:
             item, leaves, count = self._pull()
             if self._looked_for is not self._ignore:
                 self._looked_for = self._ignore
-                if unknown := [top for top in self._ignore if not under(leaves, top)]:
+                if unknown := [top for top in self._ignore if not keys_under(leaves, top)]:
                     warnings.warn(f"NanGuard's ignore names {unknown}, but the keys are {list(leaves)}", stacklevel=2)
             for top in self._ignore:
-                for key in under(leaves, top):
+                for key in keys_under(leaves, top):
                     del leaves[key]
             floats = {key: leaf for key, leaf in leaves.items() if leaf.is_floating_point()}
             if math.isfinite(sum(map(Tensor.sum, floats.values()))):  # One wait for a GPU. An overflow is no error.
@@ -64,16 +64,16 @@ class NanGuard(OrderedPipe):
             kept = (~torch.stack([*bad.values()]).any(0)).nonzero()[:, 0]
             self.dropped += count - len(kept)
             if len(kept):
-                leaves = {key: leaf[kept] for key, leaf in unpack(item)[0].items()}
-                return pack(leaves, kept.shape, item.device)
+                leaves = {key: leaf[kept] for key, leaf in leaves_and_count(item)[0].items()}
+                return to_tensordict(leaves, kept.shape, item.device)
 
     def _pull(self) -> tuple[Any, dict[Key, Tensor], int]:
         if self._on_error == "raise":
-            leaves, count = unpack(item := next(self.source))
+            leaves, count = leaves_and_count(item := next(self.source))
             tensors = {key: leaf if type(leaf) is Tensor else as_tensor(key, leaf) for key, leaf in leaves.items()}
             return item, tensors, count
         rows = self._reader.pull(self.source)[1]  # Only ids can tell of a dropped row.
-        return pack(rows.leaves(), (rows.count,), rows.layout.target), rows.leaves(), rows.count
+        return to_tensordict(rows.leaves(), (rows.count,), rows.layout.target), rows.leaves(), rows.count
 
     def _report(self, item: Any, key: Key, leaf: Tensor, row: int) -> None:
         value = leaf[row][~leaf[row].isfinite()][0].item()

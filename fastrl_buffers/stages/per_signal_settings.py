@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from ..core.checks import flag, real
+from ..core.checks import check_bool, check_float
 from ..core.layout import Layout
 from ..core.pipe import Pipe, graph_of, inputs_of
 
@@ -93,11 +93,11 @@ def _one_or_each(name: str, value: Any, check: Callable[[str, Any], T]) -> T | t
 
 
 def gammas(value: Any) -> float | tuple[float, ...]:
-    return _one_or_each("gamma", value, lambda name, entry: real(name, entry, 0, 1))
+    return _one_or_each("gamma", value, lambda name, entry: check_float(name, entry, 0, 1))
 
 
 def bootstraps(value: Any) -> bool | tuple[bool, ...]:
-    return _one_or_each("bootstrap_terminal", value, flag)
+    return _one_or_each("bootstrap_terminal", value, check_bool)
 
 
 def spread(gamma: Gamma, bootstrap_terminal: Flags, signals: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

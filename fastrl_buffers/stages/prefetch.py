@@ -10,7 +10,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from ..core.checks import whole
+from ..core.checks import check_int
 from ..core.pipe import Pipe, State
 from ..core.settings import Setting
 
@@ -65,7 +65,7 @@ class Prefetch(Pipe):
 
     def __init__(self, source: Iterable[Any], depth: int = 2) -> None:
         super().__init__(source)
-        self._depth = whole("depth", depth)
+        self._depth = check_int("depth", depth)
         self._ready_items: deque[Any] = deque()
         self._puller: _Puller | None = None
         self._finalizer: weakref.finalize | None = None

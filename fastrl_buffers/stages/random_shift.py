@@ -8,12 +8,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import generator, key_list, whole
-from ..core.layout import Key, as_tensor, flatten, under
+from ..core.checks import check_int, check_keys, seeded_generator
+from ..core.layout import Key, as_tensor, flatten, keys_under
 from ..core.pipe import Pipe, State
 from ..core.settings import Setting
 from ..kernels.shift import gathered_shift, shift
-from ..system import processes as _processes
+from ..system import processes
 from ..system.processes import LoaderWorker
 
 
@@ -40,16 +40,16 @@ class RandomShift(Pipe):
         super().__init__(source)
         if layout not in ("CHW", "HWC"):
             raise ValueError(f"layout must be 'CHW' or 'HWC', not {layout!r}")
-        self._keys, self._layout, self._pad = key_list("keys", keys), layout, whole("pad", pad, 0, 1_000_000)
-        self._rng, self._seed = generator(seed, 5), seed
+        self._keys, self._layout, self._pad = check_keys("keys", keys), layout, check_int("pad", pad, 0, 1_000_000)
+        self._rng, self._seed = seeded_generator(seed, 5), seed
 
-    keys = Setting("_keys", key_list)
+    keys = Setting("_keys", check_keys)
     layout = Setting("_layout")
-    pad = Setting("_pad", lambda name, pad: whole(name, pad, 0, 1_000_000))
+    pad = Setting("_pad", lambda name, pad: check_int(name, pad, 0, 1_000_000))
     seed = Setting("_seed")
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
-        _processes.branch(self._rng, worker.seed)
+        processes.branch(self._rng, worker.seed)
 
     def next(self) -> TensorDictBase:
         item = next(self.source)
@@ -57,9 +57,9 @@ class RandomShift(Pipe):
             raise TypeError("RandomShift needs TensorDicts whose first batch dimension counts the samples")
         leaves, shifted = flatten(item), item.clone(False)
         for top in self._keys:
-            if not under(leaves, top):
+            if not keys_under(leaves, top):
                 raise ValueError(f"RandomShift's keys names {top!r}, but the items have only {list(leaves)}")
-            for key in under(leaves, top):
+            for key in keys_under(leaves, top):
                 shifted.set(key, self._shift(key, as_tensor(key, leaves[key]), item.ndim))
         return shifted
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from ..core.checks import function, whole
-from ..core.layout import Arrays, Layout, as_tensor, flatten, pack, unpack
-from ..core.models import call
+from ..core.checks import check_callable, check_int
+from ..core.layout import Arrays, Layout, as_tensor, flatten, leaves_and_count, to_tensordict
+from ..core.models import call_without_grad
 from ..core.settings import Setting
 from ..core.steps import IDS, MERGED, StepReader, refuse_keys, require_fields
 from ..kernels.returns import n_step
@@ -69,13 +69,13 @@ def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flag
     stops = rows["terminated"][:, None] & mask.new_tensor(~endless)
     rows["reward"] = torch.where(mask[..., None], reward * powers[seen - 1], 0.0).sum(1).view(len(mask), *signals)
     rows["span"], rows["discount"] = span, powers[span].masked_fill(stops, 0).view(len(mask), *signals)
-    return pack(rows, span.shape, window.device)
+    return to_tensordict(rows, span.shape, window.device)
 
 
 def _check_n(n: int) -> int:
-    if whole("n", n) > MAX_WINDOW:
+    if check_int("n", n) > MAX_WINDOW:
         raise ValueError(f"n must be at most {MAX_WINDOW:,}, not {n}; for whole episodes, pass their longest length")
-    return whole("n", n)
+    return check_int("n", n)
 
 
 class StepMerger(Windows):
@@ -109,13 +109,13 @@ class StepMerger(Windows):
             writes=("discount", "mask", "is_first"),
             unmerged="use one StepMerger (was a notebook cell run twice?)",
         )
-        super().__init__(source, whole("n", n), whole("stride", stride), reader)
+        super().__init__(source, check_int("n", n), check_int("stride", stride), reader)
         _check_n(n)
         given = None if gamma is None else gammas(gamma)
         endless = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
         gamma, endless = followed(signals := signals_before(self), gamma=given, bootstrap_terminal=endless)
         self._gamma, self._bootstrap = gammas(0.99 if gamma is None else gamma), bootstraps(endless or False)
-        self._merge, self._by_default, self._fb_signals = function("merge", merge), gamma is None, signals
+        self._merge, self._by_default, self._fb_signals = check_callable("merge", merge), gamma is None, signals
         self._fb_all_signals = all_signals_before(self)
 
     @property
@@ -137,7 +137,7 @@ class StepMerger(Windows):
     bootstrap_terminal = Setting(
         lambda self: in_force(self, "bootstrap_terminal", self._bootstrap), assign=_set_bootstrap, shared=True
     )
-    merge = Setting("_merge", function)
+    merge = Setting("_merge", check_callable)
     stride = Setting("_stride", shared=True)
 
     def _needs_ages(self) -> bool:
@@ -158,10 +158,10 @@ class StepMerger(Windows):
             return self._both_ends(log, rows, {"reward": reward, "span": span, "discount": discount})
 
         device = log.layout.target
-        windows = pack(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
-        result = call("merge", self._merge, windows, settings[0])
+        windows = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
+        result = call_without_grad("merge", self._merge, windows, settings[0])
         try:
-            leaves, count = unpack(result)
+            leaves, count = leaves_and_count(result)
             leaves = {key: as_tensor(key, leaf).contiguous() for key, leaf in leaves.items()}
             Layout.of(leaves).check(leaves, count)
         except (TypeError, ValueError) as error:
@@ -180,4 +180,4 @@ class StepMerger(Windows):
                 raise ValueError(f"bootstrap_terminal needs merge to give 'discount' the shape {list(discount.shape)}")
             kept = (log.marks["terminated"][rows[:, -1], None] & endless).reshape(discount.shape)
             leaves["discount"] = torch.where(torch.from_numpy(kept).to(given.device), given.new_tensor(discount), given)
-        return pack(leaves, span.shape, device)
+        return to_tensordict(leaves, span.shape, device)

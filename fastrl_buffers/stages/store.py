@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from ..core.checks import function
-from ..core.layout import as_tensor, unpack
-from ..core.models import call
+from ..core.checks import check_callable
+from ..core.layout import as_tensor, leaves_and_count
+from ..core.models import call_without_grad
 from ..core.pipe import Pipe, State
-from ..replay.protocol import Buffer, _checked
+from ..replay.protocol import Buffer, check_buffer
 
 
 class Store(Pipe):
@@ -20,16 +20,16 @@ class Store(Pipe):
 
     def __init__(self, source: Iterable[Any], buffer: Buffer, where: Callable[[Any], Any] | None = None) -> None:
         super().__init__(source)
-        self.buffer, self.where = _checked(buffer), None if where is None else function("where", where)
+        self.buffer, self.where = check_buffer(buffer), None if where is None else check_callable("where", where)
         self._held: Any = None  # An item stays here until `where` has answered, in case that raises.
 
     def next(self) -> TensorDictBase:
         item = next(self.source) if self._held is None else self._held
         kept = item
         if self.where is not None:
-            leaves, count = unpack(item)
+            leaves, count = leaves_and_count(item)
             self._held = item
-            chosen = as_tensor("the result of where", call("where", self.where, item))
+            chosen = as_tensor("the result of where", call_without_grad("where", self.where, item))
             if chosen.dtype is not torch.bool or chosen.shape != (count,):
                 raise ValueError(
                     f"where must return one bool for each of {count} rows, not {chosen.dtype} of shape "

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from ..core.checks import flag, whole
-from ..core.layout import pack
+from ..core.checks import check_bool, check_int
+from ..core.layout import to_tensordict
 from ..core.settings import Setting, or_none
 from ..core.steps import StepReader
 from ..kernels.lanes import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks
@@ -35,9 +35,9 @@ class Unroller(Windows):
         self, source: Iterable[Any], length: int, *, batch_size: int | None = None, cross_episodes: bool = True
     ) -> None:
         reader = StepReader("Unroller", needs=("reward",), writes=("mask", "is_first"), unmerged="drop the StepMerger")
-        super().__init__(source, length := whole("length", length, most=MAX_WINDOW), length, reader)
-        self._batch_size = None if batch_size is None else whole("batch_size", batch_size)
-        self._cross = flag("cross_episodes", cross_episodes)
+        super().__init__(source, length := check_int("length", length, most=MAX_WINDOW), length, reader)
+        self._batch_size = None if batch_size is None else check_int("batch_size", batch_size)
+        self._cross = check_bool("cross_episodes", cross_episodes)
 
     @property
     def _window_kind(self) -> int:  # type: ignore[override]
@@ -47,11 +47,11 @@ class Unroller(Windows):
         return self._batch_size
 
     def _set_length(self, length: int) -> None:
-        self._n = self._stride = whole("length", length, most=MAX_WINDOW)
+        self._n = self._stride = check_int("length", length, most=MAX_WINDOW)
         self._cut_again()
 
     length = Setting("_n", assign=_set_length, shared=True)
-    batch_size = Setting("_batch_size", or_none(whole))
+    batch_size = Setting("_batch_size", or_none(check_int))
     cross_episodes = Setting("_cross")
 
     def _fb_settings(self) -> dict[str, Any]:
@@ -62,4 +62,4 @@ class Unroller(Windows):
         leaves = read_windows(log.table, rows, real_steps(span, self._n))
         leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
         leaves["is_first"] = torch.from_numpy(self._log_order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]
-        return pack(leaves, rows.shape, log.layout.target)
+        return to_tensordict(leaves, rows.shape, log.layout.target)

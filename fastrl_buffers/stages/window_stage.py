@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from ..core.layout import Arrays, Key, Layout, Rows, pack
+from ..core.layout import Arrays, Key, Layout, Rows, to_tensordict
 from ..core.pipe import ArrayPipe, State
 from ..core.steps import FLAGS, OrderedPipe, StepReader, is_next, marks_of
 from ..kernels import lanes
@@ -63,7 +63,7 @@ class Windows(OrderedPipe, ArrayPipe):
             return Arrays(dict(zip(firsts.keys + lasts.keys, values)) | own, len(rows))
         leaves = table.read(rows[:, 0], firsts) | table.read(rows[:, -1], lasts)
         leaves.update({key: torch.from_numpy(column) for key, column in own.items()})
-        return pack(leaves, (len(rows),), log.layout.target)
+        return to_tensordict(leaves, (len(rows),), log.layout.target)
 
     def _hold(self, log: StepLog | None, ages: np.ndarray | None = None) -> None:
         """Starts afresh on the rows of this log, whose `ages` are by default their step ids."""

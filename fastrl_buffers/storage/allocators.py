@@ -28,7 +28,7 @@ _PREFIX = "fastrl-buffer-"
 _claims: dict[Path, int] = {}  # For each folder that this process owns, the open file whose lock says so.
 
 
-class Tally:
+class SizeCounter:
     """Only adds up the bytes that are asked for."""
 
     nbytes = 0
@@ -250,7 +250,7 @@ class Folder(Files, ThreadLock):
         return Files(self.path / str(generation), self._home)
 
 
-Arena = Ram | Files
+Allocator = Ram | Files
 
 
 def _remove(folder: Path) -> None:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Field, Key, Layout, Rows, path
+from ..core.layout import Field, Key, Layout, Rows, key_path
 from ..core.steps import is_next, next_key
 from ..kernels import frames
 from ..kernels.frames import FREE, SIZE, USED
-from .allocators import Arena, Files, Tally
+from .allocators import Allocator, Files, SizeCounter
 from .journaled import JournaledTable
-from .table import PackedTable, held, runs
+from .table import PackedTable, runs, serial_range
 
 _SMALL = 16  # A leaf of no more bytes than this is cheaper to store twice than to refer to.
 _MOST_FRAMES = 2**31 - 1
@@ -22,7 +22,9 @@ _MOST_FRAMES = 2**31 - 1
 class _Pool:
     """The frames of one leaf and its `next_` twin. A leaf of three or more dimensions is split along `axis`."""
 
-    def __init__(self, arena: Arena | Tally, name: str, key: Key, field: Field, axis: int | None, rows: int) -> None:
+    def __init__(
+        self, arena: Allocator | SizeCounter, name: str, key: Key, field: Field, axis: int | None, rows: int
+    ) -> None:
         self._arena, self._name, self._key, self._dtype = arena, name, key, field.dtype
         shape = list(field.shape)
         if axis is None or len(shape) < 3:
@@ -43,7 +45,7 @@ class _Pool:
     def _resize(self, size: int) -> None:
         """Also follows another process that has grown the files."""
         if size > len(self._frames):
-            assert not isinstance(self._arena, Tally)
+            assert not isinstance(self._arena, SizeCounter)
             what = f"the {size:,} distinct frames that {self._key!r} is heading for"
             if size > _MOST_FRAMES:
                 raise MemoryError(
@@ -115,7 +117,7 @@ def twins(layout: Layout) -> list[list[Key]]:
     """The groups of keys that share a pool: each `x` with its `next_x`, and stacks in `obs` that have none."""
     groups = []
     for key, field in layout.fields.items():
-        top, twin = path(key)[0], next_key(key)
+        top, twin = key_path(key)[0], next_key(key)
         if field.nbytes > _SMALL and not is_next(key):
             if layout.fields.get(twin) == field:
                 groups.append([key, twin])
@@ -124,11 +126,11 @@ def twins(layout: Layout) -> list[list[Key]]:
     return groups
 
 
-class PooledTable:
+class DeduplicatedTable:
     """Reads and writes as a `PackedTable` does. After a write that was stopped, it needs `repair`."""
 
     def __init__(
-        self, layout: Layout, capacity: int, counters: np.ndarray, arena: Arena | Tally, axis: int | None
+        self, layout: Layout, capacity: int, counters: np.ndarray, arena: Allocator | SizeCounter, axis: int | None
     ) -> None:
         self.layout, self.capacity, self.counters = layout, capacity, counters
         self._groups = [
@@ -154,7 +156,7 @@ class PooledTable:
     def _numbered(self, rows: Rows) -> Rows:
         """The rows with numbers for frames. Those that the same append will overwrite get no frames."""
         leaves, skipped = rows.leaves(), max(0, rows.count - self.capacity)
-        oldest, written = held(self.counters, self.capacity)
+        oldest, written = serial_range(self.counters, self.capacity)
         fullness = min(1, (written - oldest + rows.count) / self.capacity)
         for keys, pool in self._groups:
             pool.follow()
@@ -171,7 +173,7 @@ class PooledTable:
             self._pools[key].release(numbers)
 
     def append(self, rows: Rows) -> None:
-        oldest, written = held(self.counters, self.capacity)
+        oldest, written = serial_range(self.counters, self.capacity)
         leaving = np.arange(oldest, min(written, written + rows.count - self.capacity))
         replaced = self._numbers(leaving, rows.layout.keys) if len(leaving) else {}
         self.numbered.append(self._numbered(rows))
@@ -197,7 +199,7 @@ class PooledTable:
     @property
     def nbytes(self) -> int:
         """About the bytes in use."""
-        oldest, written = held(self.counters, self.capacity)
+        oldest, written = serial_range(self.counters, self.capacity)
         most = sum(min(pool.words.nbytes, (written - oldest) * self.layout.width) for _, pool in self._groups)
         return (written - oldest) * self.numbered.layout.width + most
 
@@ -235,7 +237,7 @@ class PooledTable:
 
     def repair(self) -> None:
         self.numbered.repair()
-        numbers = self._numbers(np.arange(*held(self.counters, self.capacity)), self.layout.keys)
+        numbers = self._numbers(np.arange(*serial_range(self.counters, self.capacity)), self.layout.keys)
         for keys, pool in self._groups:
             pool.follow()
             pool.recount([numbers[key] for key in keys])

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core import steps
-from ..core.layout import Key, Layout, Rows, unpack
+from ..core.layout import Key, Layout, Rows, leaves_and_count
 from ..core.steps import MARKS, host_columns, marks_first
 from ..kernels import lanes, memory
 from ..kernels.returns import REWARD
@@ -30,12 +30,12 @@ class StepLog:
         self.marks = np.ndarray(capacity, lanes.MARK, data, strides=(host.width,))
         self.rewards = np.ndarray((capacity, reward.nbytes // 4), REWARD, data, host.offsets["reward"], (host.width, 4))
         if first:
-            self.append(layout.check(*unpack(first)))
+            self.append(layout.check(*leaves_and_count(first)))
 
     @classmethod
     def of(cls, leaves: dict[Key, Tensor]) -> "StepLog | None":
         """A full log of the rows that `read` returned, or None if there are none."""
-        count = unpack(leaves)[1]
+        count = leaves_and_count(leaves)[1]
         return cls(marks_first(Layout.of(leaves)), count, leaves) if count else None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from ..kernels import memory
 from ..kernels.memory import OLDEST, WRITTEN
 
 
-def held(counters: np.ndarray, capacity: int) -> tuple[int, int]:
+def serial_range(counters: np.ndarray, capacity: int) -> tuple[int, int]:
     """The serial numbers of the oldest row, and of the next one to be added."""
     oldest, written = counters.item(OLDEST), counters.item(WRITTEN)
     return (oldest if oldest > written - capacity else written - capacity), written
@@ -68,7 +68,7 @@ class PackedTable:
 
     def copy_used(self, memo: dict[int, Any]) -> None:
         """Gives `copy.deepcopy` copies of the large arrays, whose unused parts take no memory."""
-        span = held(self.counters, self.capacity)
+        span = serial_range(self.counters, self.capacity)
         memo[id(self.data)] = data = np.zeros(self.data.shape, np.uint8)
         for target, source in zip(runs(data, *span), runs(self.data, *span)):
             target[:] = source
@@ -89,7 +89,7 @@ class TensorTable:
             }
 
     def append(self, rows: Rows) -> None:
-        oldest, written = held(self.counters, self.capacity)
+        oldest, written = serial_range(self.counters, self.capacity)
         self.counters[OLDEST] = min(max(oldest, written + rows.count - self.capacity), written)
         start = max(0, rows.count - self.capacity)
         while start < rows.count:

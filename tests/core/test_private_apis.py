@@ -12,14 +12,14 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from fastrl_buffers.core.layout import allocator, flatten, pack, recogniser, unpack
+from fastrl_buffers.core.layout import allocator, flatten, leaves_and_count, recogniser, to_tensordict
 from fastrl_buffers.kernels import memory
 
 
 @pytest.mark.parametrize("device", [None, torch.device("meta")])
 def test_tensordicts_private_constructor_builds_what_the_public_one_does(device):
     leaves = {"a": torch.ones(2), ("b", "c"): torch.ones(2, 3), ("b", "d", "e"): torch.ones(2)}
-    ours, theirs = pack(dict(leaves), (2,), device), TensorDict(leaves, [2], device=device)
+    ours, theirs = to_tensordict(dict(leaves), (2,), device), TensorDict(leaves, [2], device=device)
     assert repr(ours) == repr(theirs)
     assert list(flatten(ours)) == list(leaves)
     assert repr(torch.stack([ours, ours])[0, :1].lock_()) == repr(theirs[:1])
@@ -39,7 +39,7 @@ def test_torchs_guards_tell_every_difference_that_matters_to_a_raw_copy():
 
 def test_a_tensordicts_private_dict_holds_its_items_and_is_not_handed_out():
     item = TensorDict({"a": torch.ones(2), "b": torch.ones(2)}, [2]).rename_key_("a", "c").lock_()
-    leaves, count = unpack(item)
+    leaves, count = leaves_and_count(item)
     assert ([(key, id(leaf)) for key, leaf in leaves.items()], count) == ([(k, id(v)) for k, v in item.items()], 2)
     leaves.clear()
     assert set(item.keys()) == {"b", "c"}

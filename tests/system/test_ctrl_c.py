@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.core.models import call
+from fastrl_buffers.core.models import call_without_grad
 from tests.support.buffers import assert_whole, frames_used, steps
 from tests.support.envs import FORMS, Counting
 from tests.support.interrupts import interrupted
@@ -103,5 +103,5 @@ def test_ctrl_c_never_leaves_gradients_off(ctrl_c_in):
         with pytest.raises(KeyboardInterrupt):  # noqa: PT012
             ctrl_c_in(1e-4 + i * 1e-6)
             while True:
-                call("policy", int)
+                call_without_grad("policy", int)
         assert torch.is_grad_enabled()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.files import BadFile, Folder, count, optional, read_json, reading, require_file
+from ...core.files import BadFile, Folder, check_count, import_optional, read_json, reading, require_file
 from ..notes import Notes
 
 INFO, TASKS, NOTES = "meta/info.json", "meta/tasks.parquet", "meta/fastrl_buffers.json"
@@ -50,7 +50,7 @@ class Meta:
             self.fps = fps
             self.features = {name: self._feature(name, entry) for name, entry in info["features"].items()}
             self._cameras = [name for name, entry in info["features"].items() if entry["dtype"] == "video"]
-            totals = [count(file, name, info[name]) for name in ("total_episodes", "total_frames")]
+            totals = [check_count(file, name, info[name]) for name in ("total_episodes", "total_frames")]
         notes = self.folder / NOTES
         self.notes = Notes.from_json(notes, read_json(notes)) if notes.exists() else None
         self.tasks = self._tasks()
@@ -70,7 +70,10 @@ class Meta:
             self.held[entry.data] += 1
 
     def _feature(self, name: str, entry: Mapping[str, Any]) -> Feature:
-        dtype, shape = entry["dtype"], tuple(count(self.file, f"the shape of {name}", size) for size in entry["shape"])
+        dtype, shape = (
+            entry["dtype"],
+            tuple(check_count(self.file, f"the shape of {name}", size) for size in entry["shape"]),
+        )
         if dtype not in ("image", "video"):
             if dtype not in (*_NUMBERS, "string", "language"):
                 raise BadFile(self.file, f"{name} has the unknown dtype {dtype!r}")
@@ -88,7 +91,7 @@ class Meta:
             tasks: dict[int, str] = {}
             for row in rows:
                 index, text = (
-                    count(file, "task_index", row["task_index"]),
+                    check_count(file, "task_index", row["task_index"]),
                     row.get("__index_level_0__", row.get("task")),
                 )
                 if not isinstance(text, str) or tasks.setdefault(index, text) != text:
@@ -106,21 +109,21 @@ class Meta:
         for file in files:
             with reading(file):
                 for row in read_json(file) if self.version == "v2.1" else _table(file, _is_place):
-                    if (number := count(file, "episode_index", row["episode_index"])) in entries:
+                    if (number := check_count(file, "episode_index", row["episode_index"])) in entries:
                         raise BadFile(file, f"it lists episode {number} twice")
                     entries[number] = self._entry(file, number, row)
         return dict(sorted(entries.items()))
 
     def _entry(self, file: Path, number: int, row: Mapping[str, Any]) -> Entry:
-        length = count(file, "length", row["length"])
+        length = check_count(file, "length", row["length"])
         if self.version == "v2.1":
-            chunk = number // count(self.file, "chunks_size", self._info.get("chunks_size"), 1)
+            chunk = number // check_count(self.file, "chunks_size", self._info.get("chunks_size"), 1)
             place = {"episode_chunk": chunk, "episode_index": number}
             videos = {name: (self._path("video_path", video_key=name, **place), 0.0) for name in self._cameras}
             return Entry(length, self._path("data_path", **place), videos, None)
 
         def indices(prefix: str) -> dict[str, int]:
-            return {name: count(file, name, row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
+            return {name: check_count(file, name, row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
 
         if (spanned := row["dataset_to_index"] - row["dataset_from_index"]) != length:
             raise BadFile(file, f"episode {number} has the length {length}, but its indices span {spanned} frames")
@@ -153,6 +156,6 @@ def _is_place(name: str) -> bool:
 
 
 def _table(file: Path, wanted: Any) -> Iterator[dict[str, Any]]:
-    with optional("pyarrow.parquet", "lerobot").ParquetFile(require_file(file)) as table:
+    with import_optional("pyarrow.parquet", "lerobot").ParquetFile(require_file(file)) as table:
         for batch in table.iter_batches(1024, columns=list(filter(wanted, table.schema_arrow.names))):
             yield from batch.to_pylist()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.files import BadFile, optional
+from ...core.files import BadFile, import_optional
 
 
 class Cursor:
@@ -15,7 +15,9 @@ class Cursor:
 
     def __init__(self, path: Path, names: list[str], rows: int, batch_size: int) -> None:
         self.path, self._names, self._batch_size = path, names, batch_size
-        self._file = optional("pyarrow.parquet", "lerobot").ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        self._file = import_optional("pyarrow.parquet", "lerobot").ParquetFile(
+            path, buffer_size=1 << 20, pre_buffer=False
+        )
         meta = self._file.metadata
         self._groups = np.cumsum([0, *(meta.row_group(i).num_rows for i in range(meta.num_row_groups))])
         if self._groups[-1] != rows:
@@ -39,7 +41,7 @@ class Cursor:
                 raise BadFile(self.path, f"it ends after {self._at} of the {self._groups[-1]} rows that it declares")
             parts += [self._held[:size]] * (self._at >= start)
             self._held, self._at = self._held[size:], self._at + size
-        return optional("pyarrow", "lerobot").Table.from_batches(parts)
+        return import_optional("pyarrow", "lerobot").Table.from_batches(parts)
 
     def _from(self, first: int) -> Iterator[Any]:
         for group in range(first, len(self._groups) - 1):
@@ -52,7 +54,7 @@ class Cursor:
 
 def to_numpy(file: Path, table: Any, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     """A copy of a column of numbers, or of lists of them."""
-    pa, values = optional("pyarrow", "lerobot"), table[name].combine_chunks()
+    pa, values = import_optional("pyarrow", "lerobot"), table[name].combine_chunks()
     found: list[Any] = []
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
     while not values.null_count and hasattr(values, "value_lengths"):
@@ -73,7 +75,7 @@ def to_numpy(file: Path, table: Any, name: str, dtype: str, shape: tuple[int, ..
 
 def from_numpy(array: np.ndarray) -> Any:
     """Nested lists. LeRobot's vectors are of fixed size, and its matrices are not."""
-    pa = optional("pyarrow", "lerobot")
+    pa = import_optional("pyarrow", "lerobot")
     values = pa.array(array.reshape(-1))
     if array.ndim == 2:
         return pa.FixedSizeListArray.from_arrays(values, array.shape[1])
@@ -86,7 +88,7 @@ class Tables:
     """A parquet file that grows. Small parts are gathered into row groups of a few megabytes."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._pa = path, optional("pyarrow", "lerobot")
+        self._path, self._pa = path, import_optional("pyarrow", "lerobot")
         self._writer: Any = None
         self._parts: list[Any] = []
         self._bytes = 0
@@ -101,7 +103,7 @@ class Tables:
         parts, self._parts, self._bytes = self._parts, [], 0
         if parts:
             if self._writer is None:
-                self._writer = optional("pyarrow.parquet", "lerobot").ParquetWriter(self._path, parts[0].schema)
+                self._writer = import_optional("pyarrow.parquet", "lerobot").ParquetWriter(self._path, parts[0].schema)
             self._writer.write_table(self._pa.concat_tables(parts))
 
     def close(self) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.checks import key_list
-from ...core.files import BadFile, PathLike, as_path, optional, reading, require_file
-from ...core.layout import Key, key_of, under
+from ...core.checks import check_keys
+from ...core.files import BadFile, PathLike, as_path, import_optional, reading, require_file
+from ...core.layout import Key, key_of, keys_under
 from ...core.steps import next_key
 from ...system.escaping import errors_escaped
 from ..images import open_image
@@ -43,7 +43,7 @@ def read_lerobot(
         env_id: The lane.
         follow_links: Allows symbolic links to outside the dataset's folder.
     """
-    optional("pyarrow.parquet", "lerobot")
+    import_optional("pyarrow.parquet", "lerobot")
     if (where := as_path("path", path)).is_file():
         raise foreign_file(where)
     with errors_escaped():
@@ -75,10 +75,10 @@ class LeRobotDataset(Dataset):
         self._columns = {column.key: column for column in meta.notes.columns} if meta.notes else {}
         names = {key: str(column.name) for key, column in self._columns.items()}
         added = _stream_keys([name for name in meta.features if name not in names.values()])
-        names |= {key: name for key, name in added.items() if not any(under([key], own) for own in names)}
+        names |= {key: name for key, name in added.items() if not any(keys_under([key], own) for own in names)}
         if missing := set(names.values()).difference(meta.features):
             raise BadFile(meta.folder / NOTES, f"it lists {sorted(missing)}, but info.json does not; remove this file")
-        asked = None if keys is None else key_list("keys", keys)
+        asked = None if keys is None else check_keys("keys", keys)
         for name in BOOKKEEPING:
             if name == "task_index" or (name in (asked or ()) and name != "index"):
                 names.setdefault(name, name)
@@ -86,9 +86,9 @@ class LeRobotDataset(Dataset):
                 del names[name]
         readable = {key: name for key, name in names.items() if name in _PLACES or meta.features[name].dtype}
         self._names = {key: names[key] for key in self._choose_keys(asked, readable)}
-        self._chained = [*under(self._names, "obs")]
+        self._chained = [*keys_under(self._names, "obs")]
         if meta.notes:
-            self._chained += [key for key in under(self._names, "pixels") if names[key].startswith("observation.")]
+            self._chained += [key for key in keys_under(self._names, "pixels") if names[key].startswith("observation.")]
         self._cameras = [name for name in self._names.values() if self._kind(name) == "video"]
         images = [meta.features[name] for name in self._names.values() if self._kind(name) in ("image", "video")]
         self._piece = 1 + PIECE_BYTES // (1 + sum(math.prod(image.shape) for image in images)) if images else math.inf

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.files import optional
+from ...core.files import import_optional
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLE_VALUES = 1 << 20
@@ -51,7 +51,7 @@ class ImageStats:
         self._counts, self._frames = np.zeros((3, 256), np.int64), 0
 
     def add(self, frames: np.ndarray) -> Stats:
-        image: Any = optional("PIL.Image", "lerobot")
+        image: Any = import_optional("PIL.Image", "lerobot")
         counts = np.sum([image.fromarray(frame).histogram() for frame in frames], 0).reshape(3, 256)
         self._counts, self._frames = self._counts + counts, self._frames + len(frames)
         return _of_counts(counts, len(frames))

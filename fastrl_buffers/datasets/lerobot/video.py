@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.files import BadFile, optional
+from ...core.files import BadFile, import_optional
 from ..images import MAX_PIXELS
 
 TOLERANCE = 1e-4  # The seconds by which a frame may miss its time.
@@ -23,7 +23,7 @@ def _pyav() -> Any:
 
     So from here on, a fork does not collect what it inherits.
     """
-    av = optional("av", "lerobot")
+    av = import_optional("av", "lerobot")
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=gc.freeze)
     return av

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.checks import real
-from ...core.files import PathLike, as_path, new_folder, optional
-from ...core.layout import NUMPY_DTYPES, Key, as_tensor, pack, path
-from ...core.models import call
+from ...core.checks import check_float
+from ...core.files import PathLike, as_path, import_optional, new_folder
+from ...core.layout import NUMPY_DTYPES, Key, as_tensor, key_path, to_tensordict
+from ...core.models import call_without_grad
 from ...core.steps import next_key
 from ..episode_sorter import Sorter
 from ..images import encode_png
@@ -58,8 +58,8 @@ def write_lerobot(
         overwrite: Replaces a dataset that is at `path`, once the new one is complete.
         progress: Whether to show a bar. By default it shows once the work has taken 2 s.
     """
-    optional("pyarrow.parquet", "lerobot")
-    where, rate = as_path("path", path), Fraction(real("fps", fps, 1e-3, 1e4)).limit_denominator(1001)
+    import_optional("pyarrow.parquet", "lerobot")
+    where, rate = as_path("path", path), Fraction(check_float("fps", fps, 1e-3, 1e4)).limit_denominator(1001)
     if not (isinstance(task, str) or callable(task)):
         raise TypeError(f"task must be a string, or a function of a step that returns one, not {task!r}")
     if video not in (False, True, "h264", "av1"):
@@ -91,7 +91,7 @@ def _columns(sorter: Sorter) -> list[Column]:
         if key == "task_index" or key in map(next_key, sorter.chained):
             continue
         chw = field.dtype is torch.uint8 and len(field.shape) == 3 and field.shape[0] == 3 != field.shape[2]
-        column, parts = Column(key, key, field, chw), list(path(key))
+        column, parts = Column(key, key, field, chw), list(key_path(key))
         if key in sorter.chained:
             parts = parts[parts[0] == "obs" :] or ["image" if _is_image(column) else "state"]
             named = parts[0] == "images" or (parts == ["image"] and key != "obs")
@@ -169,15 +169,15 @@ class _Writer:
     def _column(self, name: str, values: np.ndarray) -> Any:
         if name not in self._images:
             return from_numpy(values)
-        pa = optional("pyarrow", "lerobot")
+        pa = import_optional("pyarrow", "lerobot")
         cell = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
         return pa.array([{"bytes": encode_png(frame), "path": None} for frame in values], cell)
 
     def _texts(self, episode: Episode, task: str | Callable[[Any], str]) -> list[str]:
         if isinstance(task, str):
             return [task] * episode.length
-        rows = pack({key: as_tensor(key, leaf) for key, leaf in episode.leaves.items()}, (episode.length,))
-        texts = [call("task", task, row) for row in rows.unbind(0)]
+        rows = to_tensordict({key: as_tensor(key, leaf) for key, leaf in episode.leaves.items()}, (episode.length,))
+        texts = [call_without_grad("task", task, row) for row in rows.unbind(0)]
         for text in texts:
             if not isinstance(text, str):
                 raise TypeError(f"task must return a string, not {text!r}")
@@ -218,7 +218,7 @@ class _Writer:
 
     def finish(self, robot_type: str | None) -> None:
         """Writes info.json last, since that makes a folder a dataset."""
-        pa, root = optional("pyarrow", "lerobot"), self._root
+        pa, root = import_optional("pyarrow", "lerobot"), self._root
         # LeRobot reads the texts as a pandas index. Without this it silently takes the row numbers for them.
         kinds = {"task_index": ("int64", "int64"), "task": ("unicode", "object")}
         columns = [
@@ -227,7 +227,7 @@ class _Writer:
         ]
         pandas = json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": columns})
         tasks = pa.table({"task_index": list(self._tasks.values()), "task": list(self._tasks)})
-        optional("pyarrow.parquet", "lerobot").write_table(
+        import_optional("pyarrow.parquet", "lerobot").write_table(
             tasks.replace_schema_metadata({"pandas": pandas}), root / TASKS
         )
         with np.errstate(all="ignore"):

@@ -9,8 +9,18 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from ...core.files import BadFile, Folder, PathLike, as_path, count, optional, read_json, reading, require_file
-from ...core.layout import Key, path
+from ...core.files import (
+    BadFile,
+    Folder,
+    PathLike,
+    as_path,
+    check_count,
+    import_optional,
+    read_json,
+    reading,
+    require_file,
+)
+from ...core.layout import Key, key_path
 from ...core.steps import FLAGS, next_key
 from ...system.escaping import errors_escaped
 from ...system.interrupts import signals_deferred
@@ -46,7 +56,7 @@ def read_minari(
     where = as_path("path_or_id", path_or_id)
     with errors_escaped():
         if not where.exists():
-            where = optional("minari.storage", "minari").get_dataset_path(str(path_or_id))
+            where = import_optional("minari.storage", "minari").get_dataset_path(str(path_or_id))
         if not where.exists():
             raise FileNotFoundError(
                 f"{path_or_id} is no folder, and not at {where}; for an id, run `minari download` first"
@@ -76,7 +86,7 @@ class MinariDataset(Dataset):
         follow_links: bool,
     ) -> None:
         super().__init__(where, env_id)
-        minari = optional("minari", "minari")
+        minari = import_optional("minari", "minari")
         data = "." if (where / "metadata.json").is_file() else "data"
         self._folder, self._data = Folder(where, f"{data}/metadata.json", follow_links), data
         file = self._folder / f"{data}/metadata.json"
@@ -89,7 +99,7 @@ class MinariDataset(Dataset):
             self.format, self._hdf5 = f"Minari {kind}", kind == "hdf5"
             self.observation_space = _space(file, meta, "observation_space", env)
             self.action_space = _space(file, meta, "action_space", env)
-            total, steps = (count(file, name, meta[name]) for name in ("total_episodes", "total_steps"))
+            total, steps = (check_count(file, name, meta[name]) for name in ("total_episodes", "total_steps"))
             self._notes = Notes.from_json(file, meta[NOTES]) if NOTES in meta else None
         self._main = require_file(self._folder / f"{data}/main_data.hdf5") if self._hdf5 else file.parent
         self._storage = _open_storage(kind, file.parent, self, bool(meta.get("jpeg_encoding", True)))
@@ -107,20 +117,20 @@ class MinariDataset(Dataset):
     def _lengths_of(self, numbers: range) -> dict[int, int]:
         lengths = {}
         if self._hdf5:
-            with reading(file := self._main), optional("h5py", "minari").File(file) as root:
+            with reading(file := self._main), import_optional("h5py", "minari").File(file) as root:
                 for number in numbers:
                     steps = _member(file, root, f"episode_{number}").attrs["total_steps"]
-                    lengths[number] = count(file, "total_steps", int(steps))
+                    lengths[number] = check_count(file, "total_steps", int(steps))
         else:
             for number in numbers:
                 with reading(file := self._folder / f"{self._data}/{number}/metadata.json"):
-                    lengths[number] = count(file, "total_steps", read_json(file)["total_steps"])
+                    lengths[number] = check_count(file, "total_steps", read_json(file)["total_steps"])
         return lengths
 
     def _checked(self, number: int) -> Path:
         """The episode's file, once it is known to hold what it declares, and to point at no other."""
         if self._hdf5:
-            with reading(self._main), optional("h5py", "minari").File(self._main) as root:
+            with reading(self._main), import_optional("h5py", "minari").File(self._main) as root:
                 _check_hdf5(self._main, root, f"episode_{number}")
             return self._main
         folder = self._folder / f"{self._data}/{number}"
@@ -170,14 +180,14 @@ class MinariDataset(Dataset):
         leaves = {}
         for column in notes.columns:
             leaves[column.key] = column.restore(stored[column.name])
-            if path(column.name)[0] == "obs":
+            if key_path(column.name)[0] == "obs":
                 leaves[next_key(column.key)] = column.restore(stored[next_key(column.name)])
         return leaves
 
 
 def _open_storage(kind: str, folder: Path, dataset: Dataset, jpeg: bool) -> Any:
     """The one use of minari's private storage classes. Its public loader calls `gym.make` on what a file names."""
-    storage = optional("minari.dataset._storages", "minari").get_minari_storage(kind)
+    storage = import_optional("minari.dataset._storages", "minari").get_minari_storage(kind)
     return storage(folder, dataset.observation_space, dataset.action_space, jpeg_encoding=jpeg)
 
 
@@ -192,12 +202,14 @@ def _space(file: Path, meta: Mapping[str, Any], name: str, env: Any) -> spaces.S
             raise BadFile(file, f"its {name} declares the shape {entry['shape']}, but its bounds have another")
         return entry
 
-    return optional("minari.serialization", "minari").deserialize_space(json.loads(meta[name], object_hook=checked))
+    return import_optional("minari.serialization", "minari").deserialize_space(
+        json.loads(meta[name], object_hook=checked)
+    )
 
 
 def _member(file: Path, group: Any, name: str) -> Any:
     link = group.get(name, getlink=True)
-    if not isinstance(link, optional("h5py", "minari").HardLink):
+    if not isinstance(link, import_optional("h5py", "minari").HardLink):
         cause = "is missing, though the metadata counts it" if link is None else "is a link, which may leave the file"
         raise BadFile(file, f"its {name} {cause}")
     return group[name]

@@ -11,8 +11,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from ...core.files import PathLike, as_path, new_folder, optional
-from ...core.layout import NUMPY_DTYPES, Field, Key, nest, path, under
+from ...core.files import PathLike, as_path, import_optional, new_folder
+from ...core.layout import NUMPY_DTYPES, Field, Key, key_path, keys_under, nest
 from ...core.steps import FLAGS, next_key
 from ...system.interrupts import signals_deferred
 from ..episode_sorter import Sorter
@@ -46,10 +46,10 @@ def write_minari(
         overwrite: Replaces a dataset that is at `path`, once the new one is complete.
         progress: Whether to show a bar. By default it shows once the work has taken 2 s.
     """
-    minari, where = optional("minari", "minari"), as_path("path", path)
+    minari, where = import_optional("minari", "minari"), as_path("path", path)
     if data_format not in ("hdf5", "arrow"):
         raise ValueError(f"data_format must be 'hdf5' or 'arrow', not {data_format!r}")
-    optional("h5py" if data_format == "hdf5" else "pyarrow", "minari")
+    import_optional("h5py" if data_format == "hdf5" else "pyarrow", "minari")
     if isinstance(env, str):
         with gym.make(env) as env:
             pass
@@ -65,7 +65,7 @@ def write_minari(
         for top, name in (("obs", "observation_space"), ("action", "action_space")):
             given = told(steps, name) if env is None else [getattr(env, name)]
             both.append(_space(top, sorter.layout.fields, given[0] if len(given) == 1 else None, env is not None))
-        storage = optional("minari.dataset.minari_storage", "minari").MinariStorage.new(
+        storage = import_optional("minari.dataset.minari_storage", "minari").MinariStorage.new(
             draft / "data", *both, env and env.spec, data_format, jpeg_encoding=False
         )
         for batch in _batches(_episodes(sorter, notes, data_format, *both), sorter.layout.width):
@@ -116,12 +116,12 @@ def _columns(sorter: Sorter) -> list[Column]:
         name = key
         if key in map(next_key, sorter.chained):
             continue
-        if path(key)[0] not in ("obs", "action", *FLAGS) and (key != "reward" or field.shape):
-            flat = re.sub(r"[^\w.-]", "_", ".".join(key[1:] if path(key)[0] == "info" != key else path(key)))
+        if key_path(key)[0] not in ("obs", "action", *FLAGS) and (key != "reward" or field.shape):
+            flat = re.sub(r"[^\w.-]", "_", ".".join(key[1:] if key_path(key)[0] == "info" != key else key_path(key)))
             while flat in ("", ".") or ("info", flat) in [column.name for column in columns]:
                 flat += "_"
             name = ("info", flat)
-        elif any("/" in part or part in ("", ".") for part in path(key)):
+        elif any("/" in part or part in ("", ".") for part in key_path(key)):
             raise ValueError(f"write_minari cannot store {key!r}, since HDF5 would take it for a path; rename it")
         columns.append(Column(key, name, field))
     return columns
@@ -130,7 +130,7 @@ def _columns(sorter: Sorter) -> list[Column]:
 def _space(top: str, fields: Mapping[Key, Field], given: Any, strict: bool) -> spaces.Space[Any]:
     known = {} if given is None else {key: leaf for key, _, leaf in space_leaves(top, given)}
     leaves = {}
-    for key in under(fields, top):
+    for key in keys_under(fields, top):
         dtype, shape, leaf = NUMPY_DTYPES.get(fields[key].dtype, np.dtype("f4")), fields[key].shape, known.get(key)
         if isinstance(leaf, spaces.Discrete) and (dtype, shape) == (np.int64, ()):
             leaf = spaces.Discrete(int(leaf.n), start=int(leaf.start))
@@ -169,7 +169,7 @@ def _lies_in(values: np.ndarray, space: Any) -> bool:
 
 
 def _episodes(sorter: Sorter, notes: Notes, kind: str, seen: Any, done: Any) -> Iterator[Any]:
-    buffer = optional("minari.data_collector", "minari").EpisodeBuffer
+    buffer = import_optional("minari.data_collector", "minari").EpisodeBuffer
     bounds = {key: leaf for key, _, leaf in space_leaves("obs", seen)}
     bounds |= {key: leaf for key, _, leaf in space_leaves("action", done) if leaf.dtype.kind != "f"}  # Never clipped.
     for number, episode in enumerate(sorter):
@@ -186,7 +186,7 @@ def _episodes(sorter: Sorter, notes: Notes, kind: str, seen: Any, done: Any) -> 
         tree = nest(leaves | {key: np.concatenate([leaves[key], leaves[next_key(key)][-1:]]) for key in sorter.chained})
         infos = {}
         for key, name, field, _ in notes.columns:
-            if path(name)[0] == "info":
+            if key_path(name)[0] == "info":
                 values = np.concatenate([np.zeros_like(leaves[key][:1]), leaves[key]])  # The first is the reset's.
                 infos[name[1]] = values if field.shape else list(values)  # Arrow cannot read a flat array back.
         yield buffer(

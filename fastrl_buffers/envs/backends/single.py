@@ -1,4 +1,4 @@
-"""Single envs, as lanes of one `Ledger`."""
+"""Single envs, as lanes of one `RowBuilder`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from ...core import timers
 from ...core.layout import Key
 from ..info import single_column
 from ..info_warnings import names_in
-from ..row_builder import Item, Lanes, Ledger, Options
+from ..row_builder import Item, Lanes, Options, RowBuilder
 from ..spaces import frames, rewards, stack
 
 Spaces = tuple[gym.Space[Any], gym.Space[Any]]
@@ -24,7 +24,7 @@ class SingleEnvs:
 
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], options: Options) -> None:
         self.envs = envs
-        self.ledger = Ledger(len(envs), common_spaces([spaces_of(env) for env in envs]), options)
+        self.ledger = RowBuilder(len(envs), common_spaces([spaces_of(env) for env in envs]), options)
         require_frames(envs, options)
 
     def restart(self, seed: int | None) -> None:

@@ -22,11 +22,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ...core import timers
-from ...core.layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, pack
+from ...core.layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, to_tensordict
 from ...core.steps import FLAGS
 from ..info import VectorInfo, lookup
 from ..info_warnings import names_in_vector
-from ..row_builder import Lanes, Ledger
+from ..row_builder import Lanes, RowBuilder
 from ..spaces import SpaceCodec, cast, frames, reward_shape, wrong_shape
 from .single import five_results
 
@@ -109,10 +109,10 @@ class _TensorCodec(SpaceCodec):
         return [_cast(leaf.key, tensor, leaf.space.dtype) for leaf, tensor in zip(self.leaves, arrays)]
 
 
-class _TensorLedger(Ledger):
+class _TensorRowBuilder(RowBuilder):
     """Takes over from a ledger on the host. It is given what is seen as copies, for all lanes."""
 
-    def __init__(self, host: Ledger, place: torch.device) -> None:
+    def __init__(self, host: RowBuilder, place: torch.device) -> None:
         vars(self).update(vars(host))
         self.place, self.device = place, place if host.options.device is None else host.device or CPU
         self.device = None if self.device == place == CPU else self.device
@@ -142,7 +142,7 @@ class _TensorLedger(Ledger):
         self.waiting = self.waiting | ended
         if not all_real and len(kept := real.nonzero()[:, 0]) < self.count:
             columns = {key: leaf.index_select(0, kept.to(leaf.device)) for key, leaf in columns.items()}
-        return pack(columns, columns["reward"].shape[:1], self.device)
+        return to_tensordict(columns, columns["reward"].shape[:1], self.device)
 
 
 class TensorEnvs:
@@ -152,12 +152,12 @@ class TensorEnvs:
         self,
         env: VectorEnv[Any, Any, Any],
         mode: AutoresetMode,
-        host: Ledger,
+        host: RowBuilder,
         place: torch.device,
         obs: Any,
         infos: Any,
     ) -> None:
-        self.env, self.mode, self.ledger, self._place = env, mode, _TensorLedger(host, place), place
+        self.env, self.mode, self.ledger, self._place = env, mode, _TensorRowBuilder(host, place), place
         if "autoreset_mode" not in env.metadata and not hasattr(env.unwrapped, "autoreset_mode"):
             warnings.warn(
                 "env declares no autoreset mode, so it counts as NEXT_STEP. If it resets within the step, as most "

@@ -1,4 +1,4 @@
-"""Vector envs in each autoreset mode, as lanes of one `Ledger`."""
+"""Vector envs in each autoreset mode, as lanes of one `RowBuilder`."""
 
 import copy
 import warnings
@@ -11,9 +11,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torch import Tensor
 
 from ...core import timers
-from ...core.layout import Key, path
+from ...core.layout import Key, key_path
 from ..info import VectorInfo, widened, without_none
-from ..row_builder import Item, Lanes, Ledger, Options
+from ..row_builder import Item, Lanes, Options, RowBuilder
 from ..spaces import frames, numbers, rewards
 from .single import five_results, require_frames
 from .tensor import TensorEnvs, place_of, takes_tensors
@@ -24,7 +24,7 @@ class VectorEnvs:
 
     def __init__(self, env: VectorEnv[Any, Any, Any], options: Options) -> None:
         self.env = env
-        self.ledger = Ledger(env.num_envs, (env.single_observation_space, env.single_action_space), options)
+        self.ledger = RowBuilder(env.num_envs, (env.single_observation_space, env.single_action_space), options)
         # `metadata` can be one dict that all classes share, so the attribute is the better witness.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
@@ -218,13 +218,13 @@ class _Guard(gym.Wrapper[Any, Any, Any, Any]):
     _ints: Sequence[Key] = ()
     _routes: Sequence[tuple[str, ...]] = ()
 
-    def __init__(self, env: gym.Env[Any, Any], ledger: Ledger) -> None:
+    def __init__(self, env: gym.Env[Any, Any], ledger: RowBuilder) -> None:
         super().__init__(env)
         self._floats = [key for key, default in ledger.info_defaults.items() if default.dtype.kind == "f"]
         self._ints = [key for key, default in ledger.info_defaults.items() if default.dtype.kind in "iu"]
         if name := ledger.options.action_from_info:
             self._floats += [("info", name, *leaf.route) for leaf in ledger.actions.leaves if leaf.dtype.kind == "f"]
-        self._routes, self._watch = [path(key)[1:] for key in ledger.info_keys()], ledger.info_watch
+        self._routes, self._watch = [key_path(key)[1:] for key in ledger.info_keys()], ledger.info_watch
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)

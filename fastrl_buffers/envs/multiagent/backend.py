@@ -1,4 +1,4 @@
-"""Envs of PettingZoo's parallel API in a `Ledger`: a lane for each agent, or for each env."""
+"""Envs of PettingZoo's parallel API in a `RowBuilder`: a lane for each agent, or for each env."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from ...core.layout import Key, as_array
 from ..backends.single import five_results, require_frames
 from ..info import single_column
 from ..info_warnings import names_in
-from ..row_builder import Item, Lanes, Ledger, Options
+from ..row_builder import Item, Lanes, Options, RowBuilder
 from ..spaces import frames, rewards, stack
-from .padding import Roster
+from .padding import PaddedSpaces
 
 
 class _Report(NamedTuple):
@@ -31,12 +31,12 @@ class _Report(NamedTuple):
 class _Teams:
     """Agent `a` of env `i` has the seat `i * size + a`."""
 
-    ledger: Ledger
+    ledger: RowBuilder
 
     def __init__(self, envs: Sequence[Any], options: Options, state: bool) -> None:
-        self.envs, self.roster = envs, Roster(envs[0], options.action_mask)
+        self.envs, self.roster = envs, PaddedSpaces(envs[0], options.action_mask)
         for i, env in enumerate(envs):
-            if list(env.possible_agents) != self.roster.names or Roster(env, None).spaces != self.roster.spaces:
+            if list(env.possible_agents) != self.roster.names or PaddedSpaces(env, None).spaces != self.roster.spaces:
                 raise ValueError(f"env {i} has other agents or spaces than env 0; make all envs alike")
         require_frames(envs, options)
         self._size, self._options, self._state = len(self.roster.names), options, state
@@ -136,7 +136,7 @@ class AgentLanes(_Teams):
 
     def __init__(self, envs: Sequence[Any], options: Options, state: bool) -> None:
         super().__init__(envs, options, state)
-        self.ledger = Ledger(len(self._reports), self.roster.spaces, options, self._views)
+        self.ledger = RowBuilder(len(self._reports), self.roster.spaces, options, self._views)
         self.ledger.labels["agent_id"] = np.arange(self.ledger.count) % self._size
         self.ledger.reserved |= {"agent_id", "final_obs_missing"}
 
@@ -170,7 +170,7 @@ class JointLanes(_Teams):
 
     def __init__(self, envs: Sequence[Any], options: Options, state: bool) -> None:
         super().__init__(envs, options, state)
-        self.ledger = Ledger(len(envs), self.roster.spaces, options, [*self._views, "alive"], (self._size,))
+        self.ledger = RowBuilder(len(envs), self.roster.spaces, options, [*self._views, "alive"], (self._size,))
         self.ledger.reserved |= {"final_obs_missing"}
 
     def _by_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

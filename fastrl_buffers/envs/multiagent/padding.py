@@ -46,7 +46,7 @@ def _lies_in(part: spaces.Box, box: spaces.Box) -> bool:
     return np.array_equal(part.low, box.low[corner]) and np.array_equal(part.high, box.high[corner])
 
 
-class Roster:
+class PaddedSpaces:
     def __init__(self, env: Any, action_mask: str | None) -> None:
         self.names = list(env.possible_agents)
         self._obs = [SpaceCodec("obs", env.observation_space(name), None) for name in self.names]

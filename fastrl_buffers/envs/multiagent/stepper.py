@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from ...core.checks import flag
+from ...core.checks import check_bool
 from ...core.settings import Setting
 from ..action_limits import ActionLimits
 from ..loop import Stepper, replays
@@ -54,7 +54,7 @@ class MultiAgentStepper(Stepper):
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, None, action_mask, render, sync_reset).checked()
         super().__init__(policy, seed, max_steps, options.first_env_id, hidden, limits)
-        kind = JointLanes if flag("joint", joint) else AgentLanes
+        kind = JointLanes if check_bool("joint", joint) else AgentLanes
         way_back = RunReplay if replays(resume) else Restart
         recipes = entries(env, num_envs)
         if not recipes or any(isinstance(entry, str) for entry in recipes):
@@ -62,7 +62,7 @@ class MultiAgentStepper(Stepper):
         with ExitStack() as made:
             envs = open_each(recipes, made, False, _check)
             require_count(num_envs, len(envs))
-            state = bool(joint and hasattr(envs[0], "state_space")) if state is None else flag("state", state)
+            state = bool(joint and hasattr(envs[0], "state_space")) if state is None else check_bool("state", state)
             self._use(kind(envs, options, state))
             self._resume = way_back(envs)
             made.pop_all()

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.layout import as_array, unpack
+from ...core.layout import as_array, leaves_and_count
 from ..backends.single import SingleEnvs
-from ..row_builder import Item, Lanes, Ledger
+from ..row_builder import Item, Lanes, RowBuilder
 from ..spaces import rewards
 from ..subprocess.backend import WorkerEnvs
-from .env_state import Carry, state_out_of_reach
+from .env_state import EnvState, state_out_of_reach
 
 _CHUNK_BYTES = 1 << 20
 _ELSEWHERE = "a replay of its actions did not lead to the saved observation and rewards"
 
 
-class Tape:
+class ActionLog:
     """Actions, one lane's a row, in arrays of which no row is written twice. So a state only refers to them."""
 
-    def __init__(self, ledger: Ledger, start: Any) -> None:
+    def __init__(self, ledger: RowBuilder, start: Any) -> None:
         fields = [(str(i), leaf.space.dtype, leaf.shape) for i, leaf in enumerate(ledger.actions.leaves)]
         self.start, self.reward = start, 0.0  # What the env began from, and all that it has paid since.
         self._full: tuple[np.ndarray, ...] = ()
@@ -64,14 +64,14 @@ class Restart:
     _left_out: Sequence[str] = ()  # What has state in other processes, until a warning has named it.
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        self._carries, self._started = [Carry(env) for env in envs], False
+        self._carries, self._started = [EnvState(env) for env in envs], False
         if not self.records:  # A replay works that state out again, or warns.
             self._left_out = [kind for env in envs for kind in state_out_of_reach(env)]
 
     def kinds(self) -> list[str]:
         return sorted({kind for carry in self._carries for kind in carry.kinds()})
 
-    def restarting(self, ledger: Ledger, seed: int | None, fresh: Callable[[], int | None]) -> int | None:
+    def restarting(self, ledger: RowBuilder, seed: int | None, fresh: Callable[[], int | None]) -> int | None:
         """Called before all envs are reset. It returns the seed to use; `fresh` gives one that was never used."""
         self._started = True
         return seed
@@ -80,7 +80,7 @@ class Restart:
 
     def rewarded(self, rows: Item, lanes: Lanes) -> None: ...
 
-    def get_state(self, ledger: Ledger, lost: bool) -> dict[str, Any]:
+    def get_state(self, ledger: RowBuilder, lost: bool) -> dict[str, Any]:
         if self._left_out and self._started:
             kinds, self._left_out = ", ".join(self._left_out), ()
             warnings.warn(
@@ -112,7 +112,7 @@ class WorkerRestart(Restart):
         self._workers, self._kinds = workers, [report.kinds for report in workers.normalisers]
         self._left_out = sorted({kind for report in workers.normalisers for kind in report.left_out})
 
-    def get_state(self, ledger: Ledger, lost: bool) -> dict[str, Any]:
+    def get_state(self, ledger: RowBuilder, lost: bool) -> dict[str, Any]:
         state = super().get_state(ledger, lost)
         if any(self._kinds):
             state |= {"normalisers": self._kinds, "statistics": self._workers.statistics.copy()}
@@ -138,14 +138,14 @@ class EpisodeReplay(Restart):
 
     def __init__(self, envs: SingleEnvs) -> None:
         super().__init__(envs.envs)
-        self._ledger, self._tapes = envs.ledger, [Tape(envs.ledger, None) for _ in envs.envs]
+        self._ledger, self._tapes = envs.ledger, [ActionLog(envs.ledger, None) for _ in envs.envs]
         self._begun = [False] * len(envs.envs)
         envs.before_reset = self._begin
 
     def _begin(self, lane: int, seed: int | None) -> None:
         carry = self._carries[lane]
         start = {"seed": seed, "carried": carry.take(self._begun[lane]), "chance": carry.take_chance()}
-        self._tapes[lane], self._begun[lane] = Tape(self._ledger, start), True
+        self._tapes[lane], self._begun[lane] = ActionLog(self._ledger, start), True
 
     def acted(self, action: Sequence[Any], lanes: Lanes) -> None:
         for row, lane in enumerate(range(len(self._tapes)) if lanes is None else lanes.tolist()):
@@ -153,11 +153,11 @@ class EpisodeReplay(Restart):
 
     def rewarded(self, rows: Item, lanes: Lanes) -> None:
         for lane, paid in zip(
-            range(len(self._tapes)) if lanes is None else lanes, _paid(unpack(rows)[0]["reward"]).tolist()
+            range(len(self._tapes)) if lanes is None else lanes, _paid(leaves_and_count(rows)[0]["reward"]).tolist()
         ):
             self._tapes[lane].reward += paid
 
-    def get_state(self, ledger: Ledger, lost: bool) -> dict[str, Any]:
+    def get_state(self, ledger: RowBuilder, lost: bool) -> dict[str, Any]:
         if lost:
             return super().get_state(ledger, lost) | {"chance": [carry.take_chance() for carry in self._carries]}
         tapes = [tape.get_state() for tape in self._tapes]
@@ -207,12 +207,12 @@ class RunReplay(Restart):
     """For envs whose lanes cannot be told apart: all from the last reset of all, which is always seeded."""
 
     records = True
-    _tape: Tape
+    _tape: ActionLog
 
-    def restarting(self, ledger: Ledger, seed: int | None, fresh: Callable[[], int | None]) -> int:
+    def restarting(self, ledger: RowBuilder, seed: int | None, fresh: Callable[[], int | None]) -> int:
         seed = next(each for each in (seed, fresh(), secrets.randbits(30)) if each is not None)
         ids = as_array("episode_id", ledger.next_episode_ids())
-        self._tape = Tape(ledger, {"seed": seed, "episode_id": ids} | super().get_state(ledger, True))
+        self._tape = ActionLog(ledger, {"seed": seed, "episode_id": ids} | super().get_state(ledger, True))
         self._started = True
         return seed
 
@@ -220,9 +220,9 @@ class RunReplay(Restart):
         self._tape.append([as_array("action", leaf) for leaf in action])
 
     def rewarded(self, rows: Item, lanes: Lanes) -> None:
-        self._tape.reward += _paid(unpack(rows)[0]["reward"]).sum().item()
+        self._tape.reward += _paid(leaves_and_count(rows)[0]["reward"]).sum().item()
 
-    def get_state(self, ledger: Ledger, lost: bool) -> dict[str, Any]:
+    def get_state(self, ledger: RowBuilder, lost: bool) -> dict[str, Any]:
         replay = {} if lost else {"run": self._tape.get_state(), "position": ledger.position()}
         return super().get_state(ledger, lost) | replay
 

@@ -49,7 +49,7 @@ def _is_atari(env: Any) -> bool:
 
 
 def state_out_of_reach(env: Any) -> list[str]:
-    """What has state in the workers of an AsyncVectorEnv. Any other env has none that `Carry` cannot see."""
+    """What has state in the workers of an AsyncVectorEnv. Any other env has none that `EnvState` cannot see."""
     inner = env.unwrapped
     if isinstance(inner, AsyncVectorEnv):
         with suppress(AlreadyPendingCallError, ClosedEnvironmentError):  # Its first reset says so.
@@ -57,7 +57,7 @@ def state_out_of_reach(env: Any) -> list[str]:
     return []
 
 
-class Carry:
+class EnvState:
     """The state that an env's layers give through the hook, and the statistics of gymnasium's normalisers."""
 
     def __init__(self, env: Any) -> None:

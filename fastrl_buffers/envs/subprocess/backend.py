@@ -1,4 +1,4 @@
-"""Envs in worker processes, as lanes of one `Ledger`. A step's rows are those of the workers that have answered."""
+"""Envs in worker processes, as lanes of one `RowBuilder`. A step's rows are those of the workers that have answered."""
 
 import os
 import warnings
@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor, from_numpy
 
-from ...core.layout import Key, pack
+from ...core.layout import Key, to_tensordict
 from ..backends.single import common_spaces
 from ..resume.env_state import NormaliserReport
-from ..row_builder import Item, Lanes, Ledger, Options
+from ..row_builder import Item, Lanes, Options, RowBuilder
 from ..spaces import rewards
-from .pool import Crew, Worker
+from .pool import Worker, WorkerPool
 from .shared_memory import Plan, empty_block, map_block, size_of
 
 _MOST_FAILURES = 3  # A worker is restarted this often without a step between.
@@ -25,7 +25,7 @@ class WorkerEnvs:
     owner: Any = None  # The stepper, which another thread may halt.
 
     def __init__(
-        self, crew: Crew, options: Options, min_ready: int, revive: bool, seeds: np.random.Generator | None
+        self, crew: WorkerPool, options: Options, min_ready: int, revive: bool, seeds: np.random.Generator | None
     ) -> None:
         self.crew, self._min_ready, self._seeds, self._revive = crew, min_ready, seeds, False
         self.fault: Exception | None = None
@@ -38,7 +38,7 @@ class WorkerEnvs:
         self._block = empty_block()
         self.wait(len(crew.workers))
         each = [pair for i in sorted(self._spaces) for pair in self._spaces[i]]
-        self.ledger = ledger = Ledger(len(each), common_spaces(each), options)
+        self.ledger = ledger = RowBuilder(len(each), common_spaces(each), options)
         self._revive = revive
         self._fresh = np.zeros(ledger.count, np.bool_)  # Waiting lanes whose next episode is in the block.
         self._action = [np.zeros((ledger.count, *leaf.shape), leaf.dtype) for leaf in ledger.actions.leaves]
@@ -166,7 +166,7 @@ class WorkerEnvs:
         """The rows of the steps that have been answered."""
         lanes = np.array([lane for number in sorted(self._steps) for lane in self._sent[number]], np.int64)
         if not len(lanes):
-            return pack({}, (0,))
+            return to_tensordict({}, (0,))
         extras = {key: leaf[from_numpy(lanes)] for key, leaf in self._extras.items()}
         return self._rows([leaf[lanes] for leaf in self._action], extras, lanes)
 

@@ -43,7 +43,7 @@ class Worker:
         self.torn = kind == "map" and not self.started  # A new worker is whole once it has been told to reset.
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
         recipes: Sequence[Any],

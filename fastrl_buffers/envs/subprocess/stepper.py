@@ -10,7 +10,7 @@ import gymnasium as gym
 import torch
 
 from ...core import timers
-from ...core.checks import flag, generator, real, whole
+from ...core.checks import check_bool, check_float, check_int, seeded_generator
 from ...core.pipe import State
 from ...core.settings import Setting
 from ...system.processes import LoaderWorker
@@ -20,7 +20,7 @@ from ..make import entries, is_recipe, require_count
 from ..resume.action_replay import WorkerRestart
 from ..row_builder import Item, Lanes, Options
 from .backend import WorkerEnvs
-from .pool import Crew
+from .pool import WorkerPool
 
 
 class AsyncStepper(Stepper):
@@ -77,12 +77,15 @@ class AsyncStepper(Stepper):
         if not recipes or not all(map(is_recipe, recipes)):
             raise TypeError("env must be an id, a factory or a list of these, since each worker makes its own envs")
         require_count(num_envs, len(recipes))
-        self._num_workers = len(recipes) if num_workers is None else whole("num_workers", num_workers)
+        self._num_workers = len(recipes) if num_workers is None else check_int("num_workers", num_workers)
         if self._num_workers > len(recipes):
             raise ValueError(f"num_workers must be at most the {len(recipes)} envs, not {num_workers}; raise num_envs")
-        if (min_ready := whole("min_ready", min_ready)) > self._num_workers:
+        if (min_ready := check_int("min_ready", min_ready)) > self._num_workers:
             raise ValueError(f"min_ready must be at most the {self._num_workers} workers, not {min_ready}")
-        timeout, restart = None if timeout is None else real("timeout", timeout, 1e-3), flag("restart", restart)
+        timeout, restart = (
+            None if timeout is None else check_float("timeout", timeout, 1e-3),
+            check_bool("restart", restart),
+        )
         if start_method not in (None, *(methods := multiprocessing.get_all_start_methods())):
             raise ValueError(f"start_method must be one of {methods}, not {start_method!r}")
         self._min_ready, self._timeout, self._restarts_workers = min_ready, timeout, restart
@@ -90,8 +93,8 @@ class AsyncStepper(Stepper):
 
         # A spawned worker has not seen this process's calls to `gym.register`.
         recipes = [gym.registry.get(entry, entry) if isinstance(entry, str) else entry for entry in recipes]
-        self._seeders = [generator(seed, stream, options.first_env_id) for stream in (6, 7)]
-        crew = Crew(recipes, self._num_workers, options, start_method, timeout, self._seeders[1])
+        self._seeders = [seeded_generator(seed, stream, options.first_env_id) for stream in (6, 7)]
+        crew = WorkerPool(recipes, self._num_workers, options, start_method, timeout, self._seeders[1])
         try:
             seeds = None if seed is None else self._seeders[0]
             self._workers = WorkerEnvs(crew, options, min_ready, restart, seeds)
