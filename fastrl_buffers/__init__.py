@@ -3,6 +3,7 @@
 The names in `__all__` are the public API, with `sb3.ReplayBuffer`. All else is private.
 """
 
+from . import _compat  # noqa: F401 - It makes old pickles load.
 from .adapters.torchrl import from_torchrl, to_torchrl
 from .checkpoint.api import load, open_buffer, save
 from .checkpoint.checkpointer import Checkpointer

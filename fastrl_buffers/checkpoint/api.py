@@ -98,7 +98,7 @@ def load(pipe_or_buffer: Any, path: PathLike) -> Any:
         _load(graph, checkpoint)
         _note_newest(graph, [folder / checkpoint.file.name, *manifests(folder).values()][-1])
     for stepper in graph.steppers_within_reach():
-        stepper._come_back()
+        stepper._fb_restore_envs()
     return extra
 
 

@@ -35,7 +35,7 @@ class Checkpointer(Pipe):
     """
 
     _fb_shown = ("_every", "_keep")
-    _fb_fixed = None
+    _fb_in_checkpoint = False
 
     def __init__(
         self,
@@ -139,9 +139,6 @@ class Checkpointer(Pipe):
             self._stop_listening()
         finally:
             super().close()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_fb_signals": HeldSignals(()), "_newest": None} | state)  # Older pickles lack them.
 
     def get_state(self) -> State:
         """Its source's, so that a graph without it takes the same checkpoints."""

@@ -1,5 +1,6 @@
 """What a checkpoint is taken of: pipes, and the buffers, mixers and learners that they use."""
 
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -65,14 +66,14 @@ class Graph:
         return [
             node
             for node in reversed(self.nodes)
-            if (node._fb_fixed is not None if isinstance(node, Pipe) else _is_foreign_stage(node))
+            if (node._fb_in_checkpoint if isinstance(node, Pipe) else _is_foreign_stage(node))
         ]
 
     def stages(self) -> list[dict[str, Any]]:
         """Each stage's kind and the settings that a load must find. It restores those that were assigned."""
         stages = []
         for node in self._stage_nodes():
-            settings = node._fb_settings() if isinstance(node, Pipe) else {}
+            settings = json.loads(json.dumps(node._fb_settings())) if isinstance(node, Pipe) else {}
             stages.append({"kind": type(node).__name__} | _without(settings, _changed(node)))
         return stages
 
@@ -97,14 +98,14 @@ class Graph:
         with ExitStack() as stack:
             for node in sorted(self.nodes, key=_depth, reverse=True):
                 if isinstance(node, Prefetch):
-                    stack.enter_context(node._pause())
+                    stack.enter_context(node._fb_pause())
             yield
 
     def _stop(self) -> None:
         """Ends the threads that read ahead, before a `reset`."""
         for node in self.nodes:
             if isinstance(node, Prefetch):
-                node._stop()
+                node._fb_stop_thread()
             stop_threads(node)
 
     def get_state(self) -> dict[str, Any]:

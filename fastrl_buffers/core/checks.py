@@ -51,12 +51,6 @@ def check_keys(name: str, value: Any) -> list[str | tuple[str, ...]]:
     return [path if path[1:] else path[0] for path in paths]
 
 
-def seeded_generator(seed: Any, *stream: int) -> np.random.Generator:
-    """A random generator of our own. `stream` tells apart those that are given one seed."""
-    entropy = None if seed is None else check_int("seed", seed, 0)
-    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=stream))
-
-
 def check_device(value: Any, name: str = "device") -> torch.device | None:
     """The device with its index filled in, or None for the CPU."""
     if value is None:

@@ -1,6 +1,5 @@
 """The base stage, and how it meets torchdata's nodes, torch's DataPipes and plain iterables."""
 
-import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -24,7 +23,6 @@ T = TypeVar("T")
 State = dict[str, Any]
 _NO_SOURCE: Any = object()
 _GRAPH_TYPES = (BaseNode, Loader, IterDataPipe, GeneratorType)
-_RENAMED = ("_ready", "_starting", "_halted", "_closed", "_emitted", "_timed_items", "_seconds")
 
 
 class Pipe(BaseNode, HasSettings):
@@ -41,8 +39,7 @@ class Pipe(BaseNode, HasSettings):
     """
 
     _fb_shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
-    # Those that a checkpoint must share. None hides the stage from it.
-    _fb_fixed: ClassVar[tuple[str, ...] | None] = ()
+    _fb_in_checkpoint: ClassVar[bool] = True  # Whether a checkpoint lists it among the graph's stages.
     _fb_timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
     _fb_steps_envs: ClassVar[bool] = False  # If so, it counts their rows in `steps`.
     _fb_threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.
@@ -85,9 +82,8 @@ class Pipe(BaseNode, HasSettings):
         return [] if self.source is None else [self.source]
 
     def _fb_settings(self) -> dict[str, Any]:
-        """As JSON values."""
-        settings = {name.lstrip("_"): getattr(self, name) for name in self._fb_fixed or ()}
-        return json.loads(json.dumps(settings))
+        """The settings that a graph must share with the saved one. Their keys are part of the checkpoint format."""
+        return {}
 
     def _fb_changed(self) -> set[str]:
         """The settings that may differ from those that it was built with. A checkpoint restores them."""
@@ -154,11 +150,6 @@ class Pipe(BaseNode, HasSettings):
             if isinstance(node, Pipe):
                 node._fb_halted, node._fb_ready = True, False
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_fb_ready" not in state:  # An older pickle, in which these names have no prefix.
-            state = {f"_fb{name}" if name in _RENAMED else name: value for name, value in state.items()}
-        self.__dict__.update(state)
-
     def __enter__(self) -> Self:
         return self
 
@@ -198,11 +189,11 @@ def _advance(pipe: Pipe, make: Callable[[], T]) -> T:
 class ArrayPipe(Pipe):
     """A stage that works on arrays. They become a TensorDict, unless the next stage takes them through `pull`."""
 
-    def _next_arrays(self) -> Arrays | TensorDictBase:
+    def _fb_next_arrays(self) -> Arrays | TensorDictBase:
         raise NotImplementedError
 
     def next(self) -> TensorDictBase:
-        return as_item(self._next_arrays())
+        return as_item(self._fb_next_arrays())
 
 
 # As they are before anyone patches them: a user's method is owed TensorDicts.
@@ -217,7 +208,7 @@ def is_not_overridden(owner: Any, name: str, ours: Any) -> bool:
 def pull(source: Any) -> Any:
     """`next(source)`, for a caller that takes `Arrays` too."""
     if is_not_overridden(source, "next", _NEXT) and type(source).__next__ is _ADVANCE:
-        return _advance(source, source._next_arrays)
+        return _advance(source, source._fb_next_arrays)
     return next(source)
 
 
@@ -282,7 +273,7 @@ def loader_worker() -> LoaderWorker | None:
 class _IterableSource(Pipe):
     """Any iterable as a pipe. If it draws from nodes, as a DataPipe may, its position is theirs."""
 
-    _fb_timed, _fb_fixed = False, None
+    _fb_timed = _fb_in_checkpoint = False
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         super().__init__()

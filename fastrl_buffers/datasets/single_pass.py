@@ -35,7 +35,7 @@ def endless_source(source: Any) -> Any:
     nodes = graph_of(source) if isinstance(source, Pipe) else []
     if all(type(node).__module__.startswith("fastrl_buffers.") for node in nodes):
         for node in nodes:
-            if isinstance(node, Batches) or (_steps_envs(node) and node._endless()):
+            if isinstance(node, Batches) or (_steps_envs(node) and node._fb_is_endless()):
                 return node
     return None
 

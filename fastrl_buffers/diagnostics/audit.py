@@ -80,7 +80,7 @@ def audit(source: Any, max_steps: int | None = 10_000) -> Report:
         fillers = any(kind == "autoreset_filler" for kind, *_ in found)
         found += faults.of_time_limits(seen, fillers)
         stage = source.find(AdvantageBuffer) if isinstance(source, Pipe) else None
-        found += filter(None, [of_advantages(seen, summary, bool(stage and stage._bootstrap_terminal))])
+        found += filter(None, [of_advantages(seen, summary, bool(stage and stage.bootstrap_terminal))])
     return Report([Finding(kind, rows.tolist(), text, *faults.KINDS[kind]) for kind, rows, text in found], summary)
 
 

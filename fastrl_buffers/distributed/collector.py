@@ -10,13 +10,12 @@ import torch
 
 from ..checkpoint.differences import stage_differences
 from ..checkpoint.graph import Graph
-from ..core.checks import seeded_generator
 from ..core.files import import_optional
 from ..core.layout import Key, Layout, Rows
+from ..core.seeding import Stream, seeded_generator
 from ..core.steps import VERSION, OrderedPipe, StepReader
 from ..core.timers import Timers, Tree
 from ..datasets.single_pass import endless_source, told
-from ..envs.resume.action_replay import RunReplay
 from ..stages.episode_stats import EpisodeStats
 from .cluster import deal, from_wire, to_wire
 
@@ -57,7 +56,7 @@ class Chunk(NamedTuple):
 class _Chunks(OrderedPipe):
     """Checks the user's items, gives them ids, and copies them, since a source may reuse its tensors."""
 
-    _fb_timed, _fb_fixed = False, None
+    _fb_timed = _fb_in_checkpoint = False
 
     def __init__(self, source: Any) -> None:
         super().__init__(source)
@@ -84,7 +83,9 @@ class Collector:
         state = beginning.state and pickle.loads(beginning.state)
         self._version, self._rows = 0, state["rows"] if state else 0
         if beginning.seed is not None:
-            rng = seeded_generator(beginning.seed, 8, self._first_env_id, self._rows, beginning.failures)
+            rng = seeded_generator(
+                beginning.seed, Stream.RAY_ACTORS, self._first_env_id, self._rows, beginning.failures
+            )
             torch.manual_seed(rng.integers(2**62))
         self._made = make_pipe(self._first_env_id)
         try:
@@ -93,7 +94,7 @@ class Collector:
             raise TypeError(f"make_pipe must return a stream of steps: {error}") from None
         graph = Graph(pipe)
         self._stages, self._steppers = graph.stages(), graph.steppers()
-        if any(isinstance(stepper._resume, RunReplay) for stepper in self._steppers):
+        if any(stepper._fb_replays_whole_run() for stepper in self._steppers):
             raise ValueError(
                 "with resume='replay', a vector env or PettingZoo env would send all its actions with each chunk; "
                 "leave resume out, or give GymStepper an id, a factory or a list of envs"
@@ -109,7 +110,7 @@ class Collector:
         if beginning.restart:
             pipe.reset(None)
         for stepper in self._steppers if beginning.failures else ():
-            stepper._try_again(beginning.failures)
+            stepper._fb_reseed(beginning.failures)
 
     def _reporter(self, own: Callable[[dict[str, Any]], object] | None) -> Callable[[dict[str, Any]], object]:
         def report(episode: dict[str, Any]) -> object:
@@ -158,7 +159,7 @@ class Collector:
             self._load(from_wire(ray.get(order.weights)))
             self._version = order.version
         for stepper in self._steppers:
-            stepper._version = self._version
+            stepper._fb_policy_version = self._version
         with Timers() if order.timed else nullcontext() as timers:
             items = list(self._pipe.take(order.rows))
         count, leaves = sum(rows.count for rows in items), self._joined(items) if items else {}

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import suppress
+from typing import Any
 
 from tensordict import TensorDictBase
 
@@ -25,7 +26,7 @@ class RayReplay(Pipe):
     priorities. It ends with its source, after the samples that a limiter still allows.
     """
 
-    _fb_shown, _fb_fixed = ("buffer", "_batch_size"), ("_batch_size", "_warmup")
+    _fb_shown = ("buffer", "_batch_size")
 
     def __init__(
         self, source: RayStepper, buffer: ShardedBuffer, batch_size: int, *, warmup: int = 0, error: str | None = None
@@ -58,6 +59,9 @@ class RayReplay(Pipe):
     batch_size = Setting("_batch_size", check_int)
     warmup = Setting("_warmup")
     error = Setting("_error")
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"batch_size": self._batch_size, "warmup": self._warmup}
 
     def _check(self, chunk: Chunk) -> None:
         if chunk.layout and chunk.layout != self._layout:

@@ -58,7 +58,7 @@ class RayStepper(Pipe):
     `steps` counts the rows emitted, `dropped` those that were too stale or lost, and `restarts` the actors that died.
     """
 
-    _fb_shown, _fb_fixed = ("num_actors", "steps", "version"), ("num_actors", "_lanes_per_actor")
+    _fb_shown = ("num_actors", "steps", "version")
     _fb_steps_envs = True
 
     def __init__(
@@ -117,6 +117,9 @@ class RayStepper(Pipe):
     observation_space = property(lambda self: self._told("observation_space"), doc="It waits for the first chunk.")
     action_space = property(lambda self: self._told("action_space"), doc="The same.")
 
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"num_actors": self.num_actors, "lanes_per_actor": self._lanes_per_actor}
+
     def _told(self, name: str) -> Any:
         with suppress(StopIteration):
             while not (self._about or self._fb_closed):
@@ -131,7 +134,7 @@ class RayStepper(Pipe):
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         worker.refuse("a RayStepper's actors")
 
-    def _endless(self) -> bool:
+    def _fb_is_endless(self) -> bool:
         return self.max_steps is None and bool(self._told("endless"))
 
     def publish(self, weights: Any) -> int:

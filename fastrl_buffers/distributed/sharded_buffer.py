@@ -9,9 +9,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import check_device, check_float, check_int, seeded_generator
+from ..core.checks import check_device, check_float, check_int
 from ..core.files import as_path
 from ..core.layout import CPU, Key, Layout, as_arrays, leaves_and_count, to_tensordict
+from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from ..core.steps import MARKS, require_fields
 from ..replay import indices
@@ -63,7 +64,7 @@ class ShardedBuffer(RemoteBuffer):
         self._capacity = check_int("capacity", capacity, count * (unit._least if isinstance(unit, Unit) else 1))
         if not isinstance(limiter, RateLimiter | None):
             raise TypeError(f"limiter must be a RateLimiter, not {limiter!r}")
-        self._limiter, self._device, self._rng = limiter, check_device(device), seeded_generator(seed, 9)
+        self._limiter, self._device, self._rng = limiter, check_device(device), seeded_generator(seed, Stream.SHARDS)
         options: dict[str, Any] = {"sampler": sampler, "unit": unit, "frame_axis": frame_axis}
         options["optimize_memory"] = optimize_memory
         self._settings = ReplayBuffer(self._capacity, **options)._settings
@@ -251,7 +252,7 @@ class ShardedBuffer(RemoteBuffer):
         self.close()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _owned=False, _rng=seeded_generator(None))
+        vars(self).update(state, _owned=False, _rng=seeded_generator(None, Stream.SHARDS))
 
     def __repr__(self) -> str:
         unit, rows = f", {self.unit}" if self.unit else "", sum(status.rows for status in self._fleet.statuses)

@@ -9,16 +9,17 @@ from gymnasium.vector import AsyncVectorEnv
 from torch import Tensor
 
 from ..core import timers
-from ..core.checks import check_int, seeded_generator
+from ..core.checks import check_int
 from ..core.layout import Arrays, Key
 from ..core.pipe import ArrayPipe, State
+from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from ..core.steps import VERSION
 from ..system import processes
 from ..system.processes import LoaderWorker
 from .action_limits import ActionLimits
 from .policy_runner import PolicyRunner
-from .resume.action_replay import Restart
+from .resume.action_replay import Restart, RunReplay
 from .row_builder import Item, Lanes, RowBuilder
 
 
@@ -64,7 +65,7 @@ class Stepper(ArrayPipe):
     _fb_shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
     _step_scope, _fb_steps_envs = "env.step", True
     _failures = 0
-    _version: int | None = None  # In a Ray actor, that of the policy's weights.
+    _fb_policy_version: int | None = None  # In a Ray actor, that of the policy's weights.
 
     def __init__(
         self,
@@ -78,7 +79,11 @@ class Stepper(ArrayPipe):
         super().__init__()
         self.max_steps = None if max_steps is None else check_int("max_steps", max_steps)
         self._first_env_id, self._seed = first_env_id, None if seed is None else check_int("seed", seed, 0)
-        self._rng, self._limits, self._hidden = seeded_generator(seed, 3, first_env_id), _check_limits(limits), hidden
+        self._rng, self._limits, self._hidden = (
+            seeded_generator(seed, Stream.RANDOM_ACTIONS, first_env_id),
+            _check_limits(limits),
+            hidden,
+        )
         self._actor = PolicyRunner(policy, hidden, self._rng)
         self.steps = self._steps_at_reset = 0
         self._next_seed = self._reset_seed()
@@ -118,8 +123,8 @@ class Stepper(ArrayPipe):
         if self._seed is None:
             return None
         if self.steps or self._failures:
-            stream = (4, self._first_env_id, self.steps, *[self._failures] * (self._failures > 0))
-            return int(seeded_generator(self._seed, *stream).integers(2**30))
+            stream = (self._first_env_id, self.steps, *[self._failures] * (self._failures > 0))
+            return int(seeded_generator(self._seed, Stream.ENV_RESTARTS, *stream).integers(2**30))
         return self._seed + self._first_env_id
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
@@ -129,29 +134,33 @@ class Stepper(ArrayPipe):
         """
         if isinstance(getattr(getattr(self._envs, "env", None), "unwrapped", None), AsyncVectorEnv):
             worker.refuse("an AsyncVectorEnv's processes")
-        self._come_back()
+        self._fb_restore_envs()
         processes.branch(self._rng, worker.epoch_seed if worker.filtered else worker.seed)
         self._seed = int(self._rng.integers(2**30))
         self._lost, self._next_seed = True, self._reset_seed()
         if not worker.filtered:
             self._envs.ledger.interleave_lanes(worker.number, worker.workers)
 
-    def _endless(self) -> bool:
+    def _fb_is_endless(self) -> bool:
         return self.max_steps is None
 
-    def _try_again(self, failures: int) -> None:
+    def _fb_replays_whole_run(self) -> bool:
+        """Whether a state holds every action since the start, and so grows without bound."""
+        return isinstance(self._resume, RunReplay)
+
+    def _fb_reseed(self, failures: int) -> None:
         """It has failed that often from where it is. So its envs get other seeds, and a replay is only tried once."""
         self._failures = failures
-        self._come_back()
+        self._fb_restore_envs()
         if self._lost or failures > 1:
             self._lost, self._next_seed = True, self._reset_seed()
 
-    def _next_arrays(self) -> Item:
+    def _fb_next_arrays(self) -> Item:
         if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
             self._envs.ledger.info_watch.finish()
             raise StopIteration
         if self._due is not None:
-            self._come_back()
+            self._fb_restore_envs()
         count = 0
         try:
             while not count:
@@ -172,7 +181,7 @@ class Stepper(ArrayPipe):
             self._use(envs)
         self._next_seed = None
 
-    def _come_back(self) -> None:
+    def _fb_restore_envs(self) -> None:
         """Takes the envs to the state that `reset` was given: exactly, if they can be, or else behind a break."""
         if (state := self._due) is None:
             return
@@ -208,8 +217,10 @@ class Stepper(ArrayPipe):
         envs, actions = self._envs, self._envs.ledger.actions
         self._lost = False  # A policy that fails loses nothing.
         given, extras = self._actor.act(lanes)
-        if self._version is not None:
-            extras = extras | envs.ledger.copy_extras({VERSION: np.full(len(given[0]), self._version)}, len(given[0]))
+        if self._fb_policy_version is not None:
+            extras = extras | envs.ledger.copy_extras(
+                {VERSION: np.full(len(given[0]), self._fb_policy_version)}, len(given[0])
+            )
         action, for_env = actions.store(given), actions.for_env(given if self._clip is None else self._clip(given))
         self._lost = True
         if records := self._resume.records:
@@ -250,7 +261,7 @@ class Stepper(ArrayPipe):
             raise ValueError(f"the state is of {count} lanes, but num_envs is {self.num_envs}, with {ledger.count}")
         super().reset(initial_state)
         if initial_state is None:
-            self._come_back()
+            self._fb_restore_envs()
             self._lost, self._steps_at_reset = True, self.steps
         else:
             self._due, (self.steps, self._steps_at_reset) = initial_state, initial_state["steps"]

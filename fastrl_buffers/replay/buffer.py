@@ -13,8 +13,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import check_bool, check_device, check_int, seeded_generator
+from ..core.checks import check_bool, check_device, check_int
 from ..core.layout import CPU, Key, Rows, as_arrays, as_tensor, leaves_and_count, to_tensordict
+from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting, WatchesNames
 from ..storage.allocators import Allocator, Folder, Ram
 from ..storage.locks import calls_to
@@ -79,7 +80,10 @@ class ReplayBuffer(WatchesNames):
         axis = None if frame_axis is None else check_int("frame_axis", frame_axis, -64)
         self._settings = Settings(self._capacity, sampler or Uniform(), unit, optimize_memory, axis, storage or CPU)
         self._device = storage if device is None else check_device(device)
-        self._rng, self._freeze = seeded_generator(seed, 2), check_bool("freeze_when_full", freeze_when_full)
+        self._rng, self._freeze = (
+            seeded_generator(seed, Stream.SAMPLES),
+            check_bool("freeze_when_full", freeze_when_full),
+        )
         self._ring: Ring | None = None
         self._seed, self._memmap_dir = seed, memmap_dir
         self._closed = False

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..core.checks import check_callable, check_float, check_int, seeded_generator
+from ..core.checks import check_callable, check_float, check_int
 from ..core.layout import flatten, to_tensordict
 from ..core.models import Learner, is_module
+from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from .demos import Demos
 from .gradient_step import descend
@@ -55,7 +56,7 @@ class Cloning(Learner):
         self._policy, self._batch_size, self._rng = (
             policy,
             check_int("batch_size", batch_size),
-            seeded_generator(seed, 11),
+            seeded_generator(seed, Stream.CLONING),
         )
         self._observations, self._actions = spaces_of(env)
         self._demos = Demos(demos, self._observations.leaves, self._actions.leaves)

@@ -9,8 +9,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from ..core.checks import check_device, check_float, check_int, seeded_generator
+from ..core.checks import check_device, check_float, check_int
 from ..core.layout import CPU
+from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from .gradient_step import descend
 from .inputs import spaces_of
@@ -26,7 +27,7 @@ class LearnedSignal(RewardSignal):
     def __init__(self, env: Any, seed: int | None, device: torch.device | str | None, **settings: Any) -> None:
         super().__init__(**settings)
         self._observations, self._actions = spaces_of(env)
-        self._rng, self._device = seeded_generator(seed, 10), check_device(device) or CPU
+        self._rng, self._device = seeded_generator(seed, Stream.LEARNED_SIGNALS), check_device(device) or CPU
         self.networks, self.updates, self._seed = nn.ModuleDict(), 0, seed
 
     def _set_lr(self, lr: float) -> None:

@@ -68,7 +68,7 @@ class RewardSignals(SignalSource):
     `bootstrap_terminal`, which this stage has as tuples, in the form that `first_last` takes.
     """
 
-    _fb_shown, _fb_fixed = ("names",), ("names", "gamma", "bootstrap_terminal")
+    _fb_shown = ("names",)
     _built: Mapping[str, Any] = {}  # Older pickles lack it.
 
     def __init__(self, source: Iterable[Any], signals: Mapping[str, RewardSignal]) -> None:
@@ -83,6 +83,9 @@ class RewardSignals(SignalSource):
         self._held: Any = None  # An item stays here until it is scored, in case that raises.
 
     names = property(lambda self: tuple(self.signals), doc="In the order of the rewards.")
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"names": self.names, "gamma": self.gamma, "bootstrap_terminal": self.bootstrap_terminal}
 
     def _each(self, name: str) -> Any:
         values = tuple(getattr(signal, name) for signal in self.signals.values())

@@ -55,7 +55,6 @@ class AdvantageBuffer(OrderedPipe):
     """
 
     _fb_shown = ("_size", "_gamma", "_lam")
-    _fb_fixed = (*_fb_shown, "_normalize", "_bootstrap_terminal")
     _fb_signals: SignalSource | None = None  # Those upstream, whose settings it follows.
 
     def __init__(
@@ -97,6 +96,15 @@ class AdvantageBuffer(OrderedPipe):
         ):
             raise ValueError(_CANCELS)
         self._normalize = bool(normalize)
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {
+            "size": self._size,
+            "gamma": self._gamma,
+            "lam": self._lam,
+            "normalize": self._normalize,
+            "bootstrap_terminal": self._bootstrap_terminal,
+        }
 
     def _discounting(self, name: str) -> Any:
         """`gamma` or `bootstrap_terminal`, as the next rollout gets it."""

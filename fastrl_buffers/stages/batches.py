@@ -1,5 +1,7 @@
 """Batches: an endless source of samples from a buffer."""
 
+from typing import Any
+
 from tensordict import TensorDictBase
 
 from ..core.checks import check_int
@@ -12,13 +14,15 @@ class Batches(Pipe):
     """An endless source of samples from `buffer`. While that cannot sample, asking for one raises."""
 
     _fb_shown = ("buffer", "_batch_size")
-    _fb_fixed = ("_batch_size",)
 
     def __init__(self, buffer: Buffer, batch_size: int) -> None:
         super().__init__()
         self.buffer, self._batch_size = check_buffer(buffer), check_int("batch_size", batch_size)
 
     batch_size = Setting("_batch_size", check_int)
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"batch_size": self._batch_size}
 
     def next(self) -> TensorDictBase:
         return self.buffer.sample(self._batch_size)

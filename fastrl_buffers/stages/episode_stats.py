@@ -51,7 +51,7 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
         """The mean of `returns`, or NaN before the first episode ends."""
         return sum(self.returns) / len(self.returns) if self.returns else float("nan")
 
-    def _next_arrays(self) -> Arrays | TensorDictBase:
+    def _fb_next_arrays(self) -> Arrays | TensorDictBase:
         if self._held is None:
             reader = self._reader
             self._held, rows = reader.pull(self.source)

@@ -26,7 +26,6 @@ class ExperienceReplay(Pipe):
     """
 
     _fb_shown = ("buffer", "_batch_size")
-    _fb_fixed = ("_batch_size", "_warmup", "_steps_per_batch")
 
     def __init__(
         self,
@@ -65,6 +64,9 @@ class ExperienceReplay(Pipe):
     batch_size = Setting("_batch_size", assign=_set_batch_size)
     warmup = Setting("_warmup", assign=_set_warmup)
     steps_per_batch = Setting(lambda self: self._price / self._pay, assign=_set_steps_per_batch)
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"batch_size": self._batch_size, "warmup": self._warmup, "steps_per_batch": self._steps_per_batch}
 
     def _wait(self, count: int) -> None:
         """Raises, rather than step for ever, if a whole buffer of rows has brought no first batch."""

@@ -25,7 +25,7 @@ class FrameSkip(Windows):
     shorter. One that a break or the stream's end cuts into is dropped, so the break remains.
     """
 
-    _fb_shown = _fb_fixed = ("k",)
+    _fb_shown = ("k",)
 
     def __init__(self, source: Iterable[Any], k: int) -> None:
         k = check_int("k", k, most=MAX_WINDOW)
@@ -35,6 +35,9 @@ class FrameSkip(Windows):
             raise ValueError("FrameSkip would join steps that were scored one by one; put it before RewardSignals")
 
     k = Setting("_n", shared=True)
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"k": self.k}
 
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase | None:
         last = log.marks[rows[:, -1]]

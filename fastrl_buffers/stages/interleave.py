@@ -58,7 +58,7 @@ class Interleave(Pipe):
 class _Lanes(OrderedPipe):
     """One source, with its lanes renumbered."""
 
-    _fb_timed, _fb_fixed = False, None
+    _fb_timed = _fb_in_checkpoint = False
 
     def __init__(self, source: Iterable[Any], place: int, places: int) -> None:
         super().__init__(source)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from ..core.checks import check_int, seeded_generator
+from ..core.checks import check_int
 from ..core.layout import Key, Layout, Rows, leaves_and_count, to_tensordict
 from ..core.pipe import State
+from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels.lanes import cut_sequences
@@ -62,7 +63,7 @@ class Minibatcher(OrderedPipe):
     at episode ends and breaks, and are right-padded under `mask` with their last step and reward 0.
     """
 
-    _fb_shown = _fb_fixed = ("_batch_size", "_epochs", "_sequence_length")
+    _fb_shown = ("_batch_size", "_epochs", "_sequence_length")
 
     def __init__(
         self,
@@ -76,7 +77,7 @@ class Minibatcher(OrderedPipe):
         super().__init__(source)
         self._batch_size, self._epochs = check_int("batch_size", batch_size), check_int("epochs", epochs)
         self._sequence_length = None if sequence_length is None else check_int("sequence_length", sequence_length)
-        self._rng, self._seed = seeded_generator(seed, 1), seed
+        self._rng, self._seed = seeded_generator(seed, Stream.MINIBATCHES), seed
         self._reader = StepReader(
             "Minibatcher with sequence_length",
             needs=("reward",),
@@ -95,6 +96,9 @@ class Minibatcher(OrderedPipe):
     epochs = Setting("_epochs", assign=_set_epochs)
     sequence_length = Setting("_sequence_length")
     seed = Setting("_seed")
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"batch_size": self._batch_size, "epochs": self._epochs, "sequence_length": self._sequence_length}
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         """Workers shuffle alike, so that they can share out the batches of one item."""

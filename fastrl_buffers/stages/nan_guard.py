@@ -25,7 +25,6 @@ class NanGuard(OrderedPipe):
     """
 
     _fb_shown = ("_on_error", "dropped")
-    _fb_fixed = ("_on_error",)
     _looked_for: list[Key] | None = None  # The `ignore` whose keys have been looked for in an item.
 
     def __init__(self, source: Iterable[Any], on_error: str = "raise", *, ignore: Iterable[Key] | None = None) -> None:
@@ -39,6 +38,9 @@ class NanGuard(OrderedPipe):
 
     on_error = Setting("_on_error")
     ignore = Setting("_ignore", lambda name, keys: check_keys(name, keys) if keys else [])
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"on_error": self._on_error}
 
     def next(self) -> TensorDictBase:
         while True:

@@ -72,7 +72,7 @@ class Prefetch(Pipe):
 
     depth = Setting("_depth")
 
-    def _stop(self) -> None:
+    def _fb_stop_thread(self) -> None:
         if self._puller is not None:
             self._puller.stop()
         if self._finalizer is not None:
@@ -88,7 +88,7 @@ class Prefetch(Pipe):
                 _wake(puller.taken)
                 puller.given.get()
             elif not ready:
-                self._stop()
+                self._fb_stop_thread()
                 self._puller = puller = _Puller(self.source, ready, self._depth)
                 self._finalizer = weakref.finalize(self, puller.stop, 2.0)  # An exit waits no longer for it.
                 puller.thread.start()
@@ -99,24 +99,24 @@ class Prefetch(Pipe):
             _wake(self._puller.taken)
         return item
 
-    def _pause(self) -> AbstractContextManager[Any]:
+    def _fb_pause(self) -> AbstractContextManager[Any]:
         """Waits for the pull that is under way, and holds off the next."""
         return self._puller.pulling if self._puller else nullcontext()
 
     def get_state(self) -> State:
         """The source's state, and the items that were read ahead of it."""
-        with self._pause():
+        with self._fb_pause():
             items = [item for item in self._ready_items if not isinstance(item, BaseException)]
             return super().get_state() | {"items": items}
 
     def reset(self, initial_state: State | None = None) -> None:
-        self._stop()
+        self._fb_stop_thread()
         super().reset(initial_state)
         self._ready_items = deque(initial_state["items"] if initial_state else ())
 
     def close(self) -> None:
         """Waits for the step that is under way, and then closes the source."""
         self._fb_halt()
-        self._stop()
+        self._fb_stop_thread()
         self._ready_items.clear()
         super().close()

@@ -8,9 +8,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import check_int, check_keys, seeded_generator
+from ..core.checks import check_int, check_keys
 from ..core.layout import Key, as_tensor, flatten, keys_under
 from ..core.pipe import Pipe, State
+from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from ..kernels.shift import gathered_shift, shift
 from ..system import processes
@@ -26,7 +27,6 @@ class RandomShift(Pipe):
     """
 
     _fb_shown = ("_layout", "_pad")
-    _fb_fixed = (*_fb_shown, "_keys")
 
     def __init__(
         self,
@@ -41,12 +41,15 @@ class RandomShift(Pipe):
         if layout not in ("CHW", "HWC"):
             raise ValueError(f"layout must be 'CHW' or 'HWC', not {layout!r}")
         self._keys, self._layout, self._pad = check_keys("keys", keys), layout, check_int("pad", pad, 0, 1_000_000)
-        self._rng, self._seed = seeded_generator(seed, 5), seed
+        self._rng, self._seed = seeded_generator(seed, Stream.IMAGE_SHIFTS), seed
 
     keys = Setting("_keys", check_keys)
     layout = Setting("_layout")
     pad = Setting("_pad", lambda name, pad: check_int(name, pad, 0, 1_000_000))
     seed = Setting("_seed")
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"layout": self._layout, "pad": self._pad, "keys": self._keys}
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         processes.branch(self._rng, worker.seed)

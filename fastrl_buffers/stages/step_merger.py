@@ -89,7 +89,6 @@ class StepMerger(Windows):
     """
 
     _fb_shown = ("n", "gamma", "stride")
-    _fb_fixed = ("_n", "_gamma", "_stride", "_bootstrap_terminal")
     _spread_for: tuple[Any, ...] = ()  # The settings and reward shape that `_spread` was worked out for.
     _fb_signals: SignalSource | None = None  # Those upstream, whose settings it follows.
 
@@ -117,6 +116,14 @@ class StepMerger(Windows):
         self._gamma, self._bootstrap = gammas(0.99 if gamma is None else gamma), bootstraps(endless or False)
         self._merge, self._by_default, self._fb_signals = check_callable("merge", merge), gamma is None, signals
         self._fb_all_signals = all_signals_before(self)
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {
+            "n": self._n,
+            "gamma": self._gamma,
+            "stride": self._stride,
+            "bootstrap_terminal": self._bootstrap_terminal,
+        }
 
     @property
     def _bootstrap_terminal(self) -> Flags:

@@ -28,7 +28,7 @@ class Unroller(Windows):
     come back, or their last rows wait for the stream's end.
     """
 
-    _fb_shown = _fb_fixed = ("length", "_batch_size")
+    _fb_shown = ("length", "_batch_size")
     _cross = True  # For pickles that lack it.
 
     def __init__(
@@ -56,7 +56,8 @@ class Unroller(Windows):
 
     def _fb_settings(self) -> dict[str, Any]:
         """A checkpoint that does not name `cross_episodes` has its default."""
-        return super()._fb_settings() | ({} if self._cross else {"cross_episodes": False})
+        settings = {"length": self.length, "batch_size": self._batch_size}
+        return settings if self._cross else settings | {"cross_episodes": False}
 
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
         leaves = read_windows(log.table, rows, real_steps(span, self._n))

@@ -86,7 +86,7 @@ class Windows(OrderedPipe, ArrayPipe):
         rows, ages = self._waiting()
         self._hold(StepLog.of(rows), ages)
 
-    def _next_arrays(self) -> Arrays | TensorDictBase:
+    def _fb_next_arrays(self) -> Arrays | TensorDictBase:
         most = self._windows_per_item()
         while True:
             ended, log, least = False, self._log, most or 1

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core import steps
 from ..core.layout import Key, Layout, Rows, leaves_and_count
 from ..core.steps import MARKS, host_columns, marks_first
 from ..kernels import lanes, memory
@@ -58,6 +57,3 @@ class StepLog:
 
     def read(self) -> dict[Key, Tensor]:
         return self.table.read(np.arange(self.count))
-
-
-vars(steps)["StepLog"] = StepLog  # Where stored pickles look for it.

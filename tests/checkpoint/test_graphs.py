@@ -1,6 +1,7 @@
 """Whole graphs through save and load."""
 
 import shutil
+import tarfile
 import threading
 import time
 from collections import Counter, OrderedDict, deque
@@ -46,7 +47,26 @@ def test_every_stage_resumes_bit_for_bit_at_every_point(build, tmp_path):
     fb.Pipe(untouched).close()
 
 
-def test_that_test_has_every_stage():
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """A folder with a checkpoint of each graph after two items, in version 1 of the format."""
+    with tarfile.open(STORED / "checkpoints_of_graphs_v1.tar.xz") as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    return folder
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_every_stage_goes_on_from_a_released_checkpoint(name, released):
+    loaded, untouched = GRAPHS[name](), GRAPHS[name]()
+    fb.load(loaded, released / name)
+    found, wanted = list(islice(loaded, 10)), list(islice(untouched, 2, 12))
+    assert wanted
+    torch.testing.assert_close([item.to_dict() for item in found], [item.to_dict() for item in wanted])
+    fb.Pipe(loaded).close()
+    fb.Pipe(untouched).close()
+
+
+def test_the_graphs_hold_every_exported_stage():
     exported = {each for each in vars(fb).values() if isinstance(each, type) and issubclass(each, fb.Pipe)}
     tested = {type(node) for build in GRAPHS.values() for node in graph_of(build())}
     apart = {fb.AsyncStepper, fb.Checkpointer, fb.RayStepper, fb.RayReplay}  # Below, and in test_ray.

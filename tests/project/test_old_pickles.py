@@ -1,11 +1,12 @@
 """SB3 keeps a buffer as a pickle, so those that a release made must go on loading.
 
 `stored/pickles_v1.xz` holds `filled(name)` and `STAGES[name]()` for each name, from the release with version 1 of the
-checkpoint format.
+checkpoint format. `stored/pickled_graphs_v1.xz` holds the pickle of each `pickled.in_mid_run(name)`, from the same.
 """
 
 import lzma
 import pickle
+from itertools import islice
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,6 +17,8 @@ from gymnasium import spaces
 
 import fastrl_buffers as fb
 from fastrl_buffers import sb3
+from tests.support import pickled
+from tests.support.graphs import same
 from tests.support.streams import episode, to_items, to_rows
 
 SPACES = spaces.Box(0, 99, (2, 5)), spaces.Discrete(99), "cpu", 2
@@ -32,8 +35,8 @@ STAGES = {
 }
 
 
-def stored(name):
-    return pickle.loads(lzma.decompress((Path(__file__).parents[1] / "stored/pickles_v1.xz").read_bytes()))[name]
+def stored(name, file="pickles_v1.xz"):
+    return pickle.loads(lzma.decompress((Path(__file__).parents[1] / "stored" / file).read_bytes()))[name]
 
 
 def feed(buffer, times):
@@ -61,7 +64,7 @@ def test_a_released_pickle_goes_on_like_a_new_buffer(name):
 
 
 @pytest.mark.parametrize("name", STAGES)
-def test_so_does_a_stage(name):
+def test_a_released_pickle_of_a_stage_gives_a_new_stages_rows(name):
     def rows(stage):
         if name != "recorder":
             return [item.apply(torch.Tensor.flatten, batch_size=[item.numel()]) for item in stage]
@@ -69,3 +72,13 @@ def test_so_does_a_stage(name):
         return [stage.step(1, np.zeros(4, np.float32), 2.0, True, False, {})]
 
     assert to_rows(rows(stored(name))) == to_rows(rows(STAGES[name]())) != []
+
+
+@pytest.mark.parametrize("name", pickled.GRAPHS)
+def test_a_released_pickle_of_a_graph_goes_on_from_where_it_was(name):
+    old = pickle.loads(stored(name, "pickled_graphs_v1.xz"))
+    copied_again = pickle.loads(pickle.dumps(old))
+    wanted = list(islice(pickled.in_mid_run(name), 20))
+    assert len(wanted) > 3
+    same(islice(old, 20), wanted)
+    same(islice(copied_again, 20), wanted)

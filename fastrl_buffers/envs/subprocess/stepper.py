@@ -10,8 +10,9 @@ import gymnasium as gym
 import torch
 
 from ...core import timers
-from ...core.checks import check_bool, check_float, check_int, seeded_generator
+from ...core.checks import check_bool, check_float, check_int
 from ...core.pipe import State
+from ...core.seeding import Stream, seeded_generator
 from ...core.settings import Setting
 from ...system.processes import LoaderWorker
 from ..action_limits import ActionLimits
@@ -93,7 +94,10 @@ class AsyncStepper(Stepper):
 
         # A spawned worker has not seen this process's calls to `gym.register`.
         recipes = [gym.registry.get(entry, entry) if isinstance(entry, str) else entry for entry in recipes]
-        self._seeders = [seeded_generator(seed, stream, options.first_env_id) for stream in (6, 7)]
+        self._seeders = [
+            seeded_generator(seed, stream, options.first_env_id)
+            for stream in (Stream.WORKER_ENVS, Stream.WORKER_PROCESSES)
+        ]
         crew = WorkerPool(recipes, self._num_workers, options, start_method, timeout, self._seeders[1])
         try:
             seeds = None if seed is None else self._seeders[0]

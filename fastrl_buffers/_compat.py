@@ -1,0 +1,139 @@
+"""All that exists only so that old pickles load. Nothing else in the package depends on it.
+
+A pickle names each class by its module, and holds each object's attributes. This module makes the old names lead to
+today's classes, and has those classes upgrade the old attributes.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.preemption import HeldSignals
+from .core.pipe import Pipe
+
+State = dict[str, Any]
+Upgrade = Callable[[Any, State], State]
+
+_MOVED_MODULES = {
+    "_files": "core.files",
+    "_layout": "core.layout",
+    "_tables": "storage.table",
+    "_torchrl": "adapters.torchrl",
+    "_windows": "storage.step_log",
+    "checkpoint.periodic": "checkpoint.checkpointer",
+    "datasets.demo": "datasets.mlagents.reader",
+    "datasets.demo_records": "datasets.mlagents.records",
+    "datasets.lerobot_meta": "datasets.lerobot.metadata",
+    "datasets.lerobot_read": "datasets.lerobot.reader",
+    "datasets.lerobot_write": "datasets.lerobot.writer",
+    "datasets.minari_read": "datasets.minari.reader",
+    "datasets.minari_write": "datasets.minari.writer",
+    "datasets.source": "datasets.reader",
+    "distributed.fleet": "distributed.shard_pool",
+    "distributed.limiter": "distributed.rate_limiter",
+    "distributed.replay": "distributed.ray_replay",
+    "distributed.sharded": "distributed.sharded_buffer",
+    "distributed.stepper": "distributed.ray_stepper",
+    "envs.actor": "envs.policy_runner",
+    "envs.agents": "envs.multiagent.stepper",
+    "envs.carry": "envs.resume.env_state",
+    "envs.chance": "envs.random_policy",
+    "envs.choices": "envs.action_masks",
+    "envs.ledger": "envs.row_builder",
+    "envs.limits": "envs.action_limits",
+    "envs.parallel": "envs.subprocess.stepper",
+    "envs.resume": "envs.resume.action_replay",
+    "envs.roster": "envs.multiagent.padding",
+    "envs.single": "envs.backends.single",
+    "envs.stepper": "envs.gym_stepper",
+    "envs.teams": "envs.multiagent.backend",
+    "envs.tensor": "envs.backends.tensor",
+    "envs.vector": "envs.backends.vector",
+    "pipe": "core.pipe",
+    "replay.arena": "storage.allocators",
+    "replay.pooled": "storage.deduplicated",
+    "signals.stage": "signals.reward_signals",
+    "stages.advantage": "stages.advantage_buffer",
+    "stages.augment": "stages.random_shift",
+    "stages.estimators": "returns",
+    "stages.guard": "stages.nan_guard",
+    "stages.merger": "stages.step_merger",
+    "stages.minibatch": "stages.minibatcher",
+    "stages.replay": "stages.experience_replay",
+    "stages.skip": "stages.frame_skip",
+    "stages.stats": "stages.episode_stats",
+    "stages.unroll": "stages.unroller",
+    "steps": "core.steps",
+    "timers": "core.timers",
+}
+_MOVED_NAMES = {  # Those that were renamed, or that left their module.
+    "_tables.PackedTable": "storage.table.PackedTable",
+    "envs.actor.Actor": "envs.policy_runner.PolicyRunner",
+    "envs.carry.Carry": "envs.resume.env_state.EnvState",
+    "envs.ledger.Ledger": "envs.row_builder.RowBuilder",
+    "envs.resume.Tape": "envs.resume.action_replay.ActionLog",
+    "envs.roster.Roster": "envs.multiagent.padding.PaddedSpaces",
+    "envs.tensor._TensorLedger": "envs.backends.tensor._TensorRowBuilder",
+    "replay.pooled.PooledTable": "storage.deduplicated.DeduplicatedTable",
+    "replay.samplers.Draws": "replay.samplers.SamplerState",
+    "replay.samplers._TreeDraws": "replay.samplers._TreeState",
+    "stages.replay.Batches": "stages.batches.Batches",
+    "stages.replay.Store": "stages.store.Store",
+    "steps.StepLog": "storage.step_log.StepLog",
+}
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def _restore_old_names() -> None:
+    for old, new in _MOVED_MODULES.items():
+        module = sys.modules.setdefault(f"{__package__}.{old}", ModuleType(f"{__package__}.{old}"))
+        vars(module).update({name: value for name, value in vars(_module(new)).items() if not name.startswith("__")})
+    for old, new in _MOVED_NAMES.items():
+        (old_module, old_name), (new_module, new_name) = old.rsplit(".", 1), new.rsplit(".", 1)
+        setattr(_module(old_module), old_name, getattr(_module(new_module), new_name))
+
+
+def _upgrades(kind: Any) -> Callable[[Upgrade], Upgrade]:
+    """Has a class pass each state that it unpickles through this function, which returns a current one as it is."""
+
+    def install(upgrade: Upgrade) -> Upgrade:
+        restore = getattr(kind, "__setstate__", lambda self, state: vars(self).update(state))
+        kind.__setstate__ = lambda self, state: restore(self, upgrade(self, state))
+        return upgrade
+
+    return install
+
+
+def _renamed(state: State, names: dict[str, str]) -> State:
+    return {names.get(name, name): value for name, value in state.items()}
+
+
+# Stages
+
+
+@_upgrades(Pipe)
+def _upgrade_pipe(pipe: Pipe, state: State) -> State:
+    if "_fb_ready" in state:
+        return state
+    unprefixed = ("_ready", "_starting", "_halted", "_closed", "_emitted", "_timed_items", "_seconds")
+    return _renamed(state, {name: f"_fb{name}" for name in unprefixed})
+
+
+@_upgrades(Checkpointer)
+def _upgrade_checkpointer(checkpointer: Checkpointer, state: State) -> State:
+    return {"_fb_signals": HeldSignals(()), "_newest": None} | state
+
+
+# Envs
+
+
+# Buffers
+
+
+_restore_old_names()
