@@ -1,64 +1,132 @@
-"""A buffer's side of a save and of a load, which takes place where its rows are."""
+"""BufferSaver: saves and loads one ReplayBuffer, in the process where its rows are."""
 
+import secrets
 from pathlib import Path
 from typing import Any
 
 from ..replay.buffer import ReplayBuffer
+from ..replay.internals import BufferInternals
 from ..replay.ring import Ring
-from . import buffer_entry as buffers
-from .buffer_entry import Contents
+from ..storage.serials import Counters
+from ..system import processes
+from .buffer_entry import BufferEntry, describe_keys, read_ring, settings_of, user_layout, write_entry
 from .differences import differences
 from .folder import Checkpoint, Draft
 
 
 class BufferSaver:
-    """A load is `prepare`, `install` and perhaps `undo`. Wherever it stops, `finish` follows."""
+    """A save is `write`, and then `committed`. A load is `prepare`, `install` and perhaps `undo`, and always `finish`.
+
+    A load builds the new contents beside the old ones, so that it can be called off until the end.
+    """
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self._buffer = buffer
-        self._new: Contents | None = None
-        self._old: Contents | None = None
+        self._internals = buffer._fb_internals
+        self._new: _Contents | None = None
+        self._old: _Contents | None = None
 
-    def write(self, draft: Draft) -> dict[str, Any]:
-        """The buffer's entry in the manifest."""
-        return self._buffer._use(lambda ring: buffers.write(self._buffer, ring, draft))
+    def write(self, draft: Draft) -> BufferEntry:
+        """Puts the buffer's files into the draft, and returns its entry for the manifest."""
+        return self._internals.use(lambda ring: write_entry(self._buffer, ring, draft))
 
     def committed(self, file: Path) -> None:
-        """What was written is in this manifest. Only a buffer whose shards restore themselves needs to know."""
+        """Says which manifest has the entry. Only a buffer whose shards restore themselves needs to know."""
 
-    def differences(self, name: str, saved: dict[str, Any]) -> list[str]:
-        if "shards" in saved:
+    def differences(self, name: str, entry: BufferEntry) -> list[str]:
+        """A sentence for each way in which the buffer differs from the saved one, so that it cannot be loaded."""
+        if "shards" in entry:
             return [f"{name} was a ShardedBuffer, and is a ReplayBuffer here"]
-        found = list(differences(name, saved["settings"], buffers.settings_of(self._buffer)))
-        ring = self._buffer._use(lambda ring: ring)
-        if ring is not None and saved["layout"] is not None:
-            layouts = buffers.given_layout(saved), ring.layout
-            found += differences(name, *({"key": buffers.keys_of(layout)} for layout in layouts))
-        return found
+        sentences = list(differences(name, entry["settings"], settings_of(self._buffer)))
+        ring = self._internals.use(lambda ring: ring)
+        if ring is not None and entry["layout"] is not None:
+            saved_keys, own_keys = describe_keys(user_layout(entry)), describe_keys(ring.layout)
+            sentences += differences(name, {"key": saved_keys}, {"key": own_keys})
+        return sentences
 
-    def prepare(self, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
-        self._new = Contents.read(self._buffer, saved, checkpoint)
+    def prepare(self, entry: BufferEntry, checkpoint: Checkpoint) -> None:
+        """Reads the saved contents. The buffer does not change yet."""
+        internals = self._internals
+        counters = Counters.new()
+        counters.oldest = counters.written = entry["oldest"]
+        counters.copies = internals.counters.copies
+        counters.generation = secrets.randbits(62)
+
+        def make_room(ring: Ring | None) -> _Contents:
+            if internals.folder is not None:
+                internals.folder.remove_stale_generations(internals.counters.generation)
+            return _Contents(internals, None, counters, entry["rng"], entry)
+
+        contents = internals.use(make_room)
+        try:
+            if entry["layout"] is not None:
+                contents.ring = read_ring(entry, checkpoint, internals.settings, counters, contents.allocator)
+        except BaseException:
+            contents.discard()
+            raise
+        self._new = contents
 
     def install(self) -> None:
-        if (new := self._new) is None:
+        """Replaces the buffer's contents by those that were prepared."""
+        new, internals = self._new, self._internals
+        if new is None:
             raise RuntimeError("a shard was lost during the load; load again")
 
         def install(ring: Ring | None) -> None:
-            self._old = Contents.of(self._buffer, ring)
+            counters = Counters.new(internals.counters.array.copy())
+            sampler_state = internals.settings.sampler._fb_get_state()
+            self._old = _Contents(internals, ring, counters, internals.rng.bit_generator.state, sampler_state)
             new.install()
 
-        self._buffer._use(install, True)
+        internals.use(install, True)
 
     def undo(self) -> None:
-        if (old := self._old) is not None:
-            self._buffer._use(lambda ring: old.install(), True)
+        """Puts back the contents that `install` has replaced, if it has."""
+        old = self._old
+        if old is not None:
+            self._internals.use(lambda ring: old.install(), True)
 
     def finish(self) -> None:
-        for contents in filter(None, (self._old, self._new)):
-            contents.discard()
+        """Lets go of the contents that are not in use."""
+        for contents in (self._old, self._new):
+            if contents is not None:
+                contents.discard()
         self._old = self._new = None
 
 
-def every_buffer(content: dict[str, Any]) -> list[dict[str, Any]]:
-    """The entries of a manifest's buffers, with each shard as one."""
-    return [part for saved in content["buffers"] for part in saved.get("shards", [saved])]
+class _Contents:
+    """All of a buffer that a load replaces. It is built and installed inside `BufferInternals.use`."""
+
+    def __init__(
+        self,
+        internals: BufferInternals,
+        ring: Ring | None,
+        counters: Counters,
+        rng_state: Any,
+        sampler_state: dict[str, Any],
+    ) -> None:
+        self.ring = ring
+        self._internals = internals
+        self._counters = counters
+        self._rng_state = rng_state
+        self._sampler_state = sampler_state
+        self.allocator = internals.allocator(counters.generation)
+        self.allocator.protect_files()
+
+    def install(self) -> None:
+        internals = self._internals
+        internals.rng.bit_generator.state = self._rng_state
+        if internals.folder is None:  # A fork that loads goes on with the draws of the run that it resumes.
+            internals.rng_process = processes.current
+        internals.settings.sampler._fb_set_state(self._sampler_state)
+        internals.install(self.ring, self._counters.array)
+
+    def discard(self) -> None:
+        """Removes their memory-mapped files, unless these contents are the installed ones."""
+        if self._counters.generation != self._internals.counters.generation:
+            self.allocator.remove_files()
+
+
+def every_buffer(content: dict[str, Any]) -> list[BufferEntry]:
+    """The entries of a manifest's buffers, where each shard of a ShardedBuffer counts as one."""
+    return [part for entry in content["buffers"] for part in entry.get("shards", [entry])]

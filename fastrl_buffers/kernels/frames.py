@@ -33,11 +33,11 @@ def _equal(a: np.ndarray, b: np.ndarray) -> bool:
 
 @kernel
 def intern(
-    frames: np.ndarray, refs: np.ndarray, recent: np.ndarray, state: np.ndarray, given: np.ndarray, numbers: np.ndarray
+    frames: np.ndarray, refs: np.ndarray, recent: np.ndarray, state: np.ndarray, incoming: np.ndarray, numbers: np.ndarray
 ) -> int:
-    """Fills in the `numbers` of the frames `given`, and counts the references. Returns how many found room."""
-    for i in range(len(given)):
-        frame = given[i]
+    """Stores the `incoming` frames that are new, and fills in the `numbers` of all. It returns how many found room."""
+    for i in range(len(incoming)):
+        frame = incoming[i]
         bucket = np.int64(_hash(frame)) & (len(recent) - 1)
         number = np.int64(recent[bucket])
         if refs[number] <= 0 or not _equal(frames[number], frame):
@@ -55,7 +55,7 @@ def intern(
             refs[number], recent[bucket] = 0, number
         refs[number] += 1
         numbers[i] = number
-    return len(given)
+    return len(incoming)
 
 
 @kernel

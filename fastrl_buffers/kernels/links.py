@@ -1,17 +1,18 @@
-"""Time order in a ring: links between the rows of a lane, and how often each row counts as a start.
+"""Time order in a ring: links between the rows of a lane, and how many eligible starts each row stands for.
 
-Links are serial numbers. One below `oldest` leads nowhere, so nothing is done when a row leaves. A row's
-successor is younger than it, and so never leaves first.
+Each row has a `LINK` record. A link is a serial number, and one below `oldest` leads nowhere, so nothing has to be done
+when a row leaves. A row's `next` is younger than it, and so never leaves first.
 
-Each lane's newest row is found through a hash table: `heads` holds a bucket's newest row plus 1, and
-`chain` leads on to the newest rows of its other lanes, ever older. A lane that ends costs nothing. The last
-entry of `heads` is no bucket: it says whether any origin is not 0.
+Each lane's newest row is found through a hash table. `heads` holds the serial number of a bucket's newest row plus 1,
+and `chain` leads on to the newest rows of the bucket's other lanes, ever older. So a lane that ends costs nothing. The
+last entry of `heads` is no bucket: it says whether any row's origin is not 0.
 
-`origin` is the `step_id` at which a row's episode began, as in `lanes.count_ages`. `window` is how far back the window
-that ends at the row starts, in serial numbers, or if negative how many steps that window lacks.
+`origin` is the `step_id` at which a row's episode began, as in `lanes.count_ages`. A row's age is its `step_id` minus
+that. `window` is how far back the sequence that ends at the row starts, in serial numbers. If it is negative, it is
+how many steps that sequence lacks.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,15 @@ LINK = np.dtype(
 )
 
 
+class StartRule(NamedTuple):
+    """Which rows are eligible as the start of a sequence. These are the last arguments of `count_sequence_starts`."""
+
+    length: int
+    stride: int = 1
+    pad: bool = False
+    prioritize_ends: bool = False
+
+
 @inlined
 def _at(links: np.ndarray, serial: int) -> Any:
     return links[np.uint64(serial) % np.uint64(len(links))]
@@ -31,7 +41,7 @@ def _at(links: np.ndarray, serial: int) -> Any:
 
 @kernel
 def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: int) -> int:
-    """Makes the row its lane's newest, and returns the one that was, or -1."""
+    """Makes this row its lane's newest. It returns the row that was the newest before, or -1."""
     row = _at(links, serial)
     bucket = np.int64(np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % (len(heads) - 1)
     row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
@@ -52,7 +62,7 @@ def _age(row: Any) -> int:
 
 @inlined
 def _origin(before: Any, mark: Any, counted: bool) -> int:
-    """The rule of `lanes._origin`, for a link."""
+    """The origin of a new row, from the link of its lane's row `before`. It is the rule of `lanes._origin`."""
     step, same_id = mark["step_id"], mark["episode_id"] == before["episode_id"]
     if step == 0:
         return 0
@@ -107,7 +117,7 @@ def _near(links: np.ndarray, lap: int, serial: int) -> Any:
 
 @kernel
 def walk(links: np.ndarray, oldest: int, serial: int, steps: int) -> tuple[int, int]:
-    """Goes up to that many steps on, or back if negative. Returns where it got, and how many it took."""
+    """Follows up to `steps` links, backwards if negative. It returns the row that it reached, and the steps taken."""
     taken, lap = 0, oldest - oldest % len(links)
     while taken < abs(steps):
         ahead = _near(links, lap, serial)["next"] if steps > 0 else _near(links, lap, serial)["previous"]
@@ -119,6 +129,7 @@ def walk(links: np.ndarray, oldest: int, serial: int, steps: int) -> tuple[int, 
 
 @kernel
 def walk_all(links: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`walk` for each of several rows."""
     reached, taken = np.empty(len(serials), np.int64), np.empty(len(serials), np.int64)
     for i in range(len(serials)):
         reached[i], taken[i] = walk(links, oldest, serials[i], steps[i])
@@ -127,7 +138,7 @@ def walk_all(links: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndar
 
 @kernel
 def _window_start(links: np.ndarray, oldest: int, serial: int, length: int) -> int:
-    """The first of the `length` steps that end at this row, or -1. It follows from the row before, mostly."""
+    """The first of the `length` steps that end at this row, or -1. Mostly the row before tells it without a walk."""
     row, start = _at(links, serial), -1
     if row["previous"] >= oldest:
         window = _at(links, row["previous"])["window"]
@@ -146,16 +157,15 @@ def _window_start(links: np.ndarray, oldest: int, serial: int, length: int) -> i
 
 
 @kernel
-def mark_windows(
-    links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, rule: tuple[int, int, bool, bool]
+def count_sequence_starts(
+    links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, length: int, stride: int, pad: bool, ends: bool
 ) -> np.ndarray:
     """Counts the starts that the new rows `first:stop` make eligible. Returns the older rows whose count changed.
 
     A start's age is a multiple of `stride`, and needs `length` steps or `pad`. With `ends`, the starts that
     are too late for a whole window in their episode count for its last whole window.
     """
-    length, stride, pad, ends = rule
-    changed = [first for _ in range(0)]
+    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
     for serial in range(first, stop):
         counts[serial % len(links)] = pad and _age(_at(links, serial)) % stride == 0
         moves = ends and _at(links, serial)["ended"]
@@ -177,14 +187,14 @@ def mark_windows(
 
 
 @kernel
-def mark_episodes(links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, least: int) -> np.ndarray:
-    """The same, where a start is the first step of a whole episode of `least` steps or more."""
-    changed = [first for _ in range(0)]
+def count_episode_starts(links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, min_length: int) -> np.ndarray:
+    """As `count_sequence_starts`, where a start is the first step of a whole episode of `min_length` steps or more."""
+    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
     for serial in range(first, stop):
         counts[serial % len(links)] = 0
         if _at(links, serial)["ended"]:
             start, taken = walk(links, oldest, serial, -len(links))
-            if taken + 1 >= least and _age(_at(links, start)) == 0:
+            if taken + 1 >= min_length and _age(_at(links, start)) == 0:
                 counts[start % len(links)] = 1
                 if start < first:
                     changed.append(start)
@@ -201,9 +211,9 @@ def windows(
     real: np.ndarray,
     opening: np.ndarray,
 ) -> None:
-    """Fills in the `rows` `[starts, time]` from `before` each start on, which are `real`, and which open an episode.
+    """Fills in the serial numbers `rows`, `[starts, time]`, from `before` steps ahead of each start on.
 
-    Where the links end, the nearest real row is repeated.
+    Where the links end, the nearest row is repeated, and `real` is False. `opening` marks the first steps of episodes.
     """
     length, lap = rows.shape[1] - before, oldest - oldest % len(links)
     for w in range(len(starts)):

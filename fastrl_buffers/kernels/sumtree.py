@@ -1,13 +1,10 @@
-"""A 16-way tree of float64 priorities, for drawing in proportion to them (Schaul et al., 2016).
+"""A sum tree of float64 priorities, for drawing rows in proportion to them (Schaul et al., 2016).
 
-All levels share one array: `starts[0]` is where the leaves begin, and the last level is the root.
-A parent is always recomputed from its children, so rounding errors never build up. A leaf is its row's
-priority times its count: how many starts the row stands for. Three arrays of a `Tree` may be empty:
-
-    lows        has the form of `sums`, and holds the lowest priority that can be drawn below each node, or 0
-    priorities  by slot; if empty, all are 1. Where nothing is counted, it is the leaves themselves
-    counts      by slot; if empty, all are 1
+Each node has 16 children, and holds their sum. A parent is always recomputed from its children, so rounding errors
+never build up. A leaf is its row's priority times its count, which is how many eligible starts the row stands for.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +12,20 @@ from .jit import inlined, kernel, prefetch
 
 FAN = 16
 LARGEST = 1e280  # Any number of priorities below this have a finite sum.
-Tree = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]  # Those four, `starts`, the capacity.
+
+
+class Tree(NamedTuple):
+    """The arrays of a tree. `lows`, `priorities` and `counts` may each be empty."""
+
+    sums: np.ndarray  # All nodes, level by level, from the leaves to the root.
+    lows: np.ndarray  # For each node, the lowest priority that can be drawn below it, or 0 if there is none.
+    priorities: np.ndarray  # By slot. If it is empty, all are 1. Without counts, it is `sums` itself.
+    counts: np.ndarray  # By slot. If it is empty, all are 1.
+    level_starts: np.ndarray  # Where each level begins in `sums`.
+    capacity: int
+
+
+PlainTree = tuple[Any, ...]  # A `Tree` as a plain tuple, which the kernels take.
 
 
 def level_starts(capacity: int) -> list[int]:
@@ -29,14 +39,14 @@ def level_starts(capacity: int) -> list[int]:
 
 @inlined
 def _slot(serial: int, oldest: int, first: int, capacity: int) -> int:
-    """Without a division, for a row that is held: `first` is the slot of the oldest."""
+    """The slot of a row that is held, found without a slow division. `first` is the slot of the oldest row."""
     slot = first + serial - oldest
     return slot - capacity * (slot >= capacity)
 
 
 @inlined
 def _families(sums: np.ndarray) -> np.ndarray:
-    """All nodes but the root, `[parents, FAN]`."""
+    """All nodes but the root, as `[parents, FAN]`: a family is the children of one parent."""
     return sums[:-1].reshape(-1, FAN)
 
 
@@ -47,8 +57,8 @@ def _sum4(families: np.ndarray, family: int, first: int) -> float:
 
 
 @kernel
-def _refresh(tree: Tree, nodes: np.ndarray) -> None:
-    """Recomputes the leaves of these slots, which it overwrites, and all their ancestors."""
+def _refresh(tree: PlainTree, nodes: np.ndarray) -> None:
+    """Recomputes the leaves of the slots `nodes`, and all their ancestors. It uses `nodes` as scratch space."""
     sums, lows, priorities, counts, starts, _ = tree
     families, count = _families(sums), len(nodes)
     for slot in nodes:
@@ -79,9 +89,10 @@ def _refresh(tree: Tree, nodes: np.ndarray) -> None:
 
 
 @kernel
-def fill(tree: Tree, start: int, stop: int, priority: float, changed: np.ndarray) -> None:
-    """Gives the rows with serial numbers `start:stop` one priority, and takes in their counts and those `changed`."""
-    priorities, capacity, slots = tree[2], tree[5], np.empty(stop - start + len(changed), np.int64)
+def fill(tree: PlainTree, start: int, stop: int, priority: float, changed: np.ndarray) -> None:
+    """Gives the rows `start:stop` one priority. It takes in their counts, and those of the older rows `changed`."""
+    _, _, priorities, _, _, capacity = tree
+    slots = np.empty(stop - start + len(changed), np.int64)
     for i in range(len(slots)):
         slots[i] = (start + i if start + i < stop else changed[start + i - stop]) % capacity
         if len(priorities) and start + i < stop:
@@ -90,14 +101,17 @@ def fill(tree: Tree, start: int, stop: int, priority: float, changed: np.ndarray
 
 
 @kernel
-def assign(tree: Tree, oldest: int, serials: np.ndarray, given: np.ndarray, highest: np.ndarray) -> None:
-    """Sets the priorities of those `serials` that are held from `oldest` on, and raises `highest[0]` to them."""
-    priorities, capacity, slots, count = tree[2], tree[5], np.empty(len(serials), np.int64), 0
+def assign(tree: PlainTree, oldest: int, serials: np.ndarray, new: np.ndarray, highest: np.ndarray) -> None:
+    """Sets `new` priorities for those `serials` that are still held, and raises `highest[0]` to the highest."""
+    _, _, priorities, _, _, capacity = tree
+    slots, count = np.empty(len(serials), np.int64), 0
     first, most = oldest % capacity, highest[0]
     for i in range(len(serials)):
         if 0 <= serials[i] - oldest < capacity:
             slots[count] = _slot(serials[i], oldest, first, capacity)
-            priorities[slots[count]], most, count = given[i], max(most, given[i]), count + 1
+            priorities[slots[count]] = new[i]
+            most = max(most, new[i])
+            count += 1
     highest[0] = most
     _refresh(tree, slots[:count])
 
@@ -123,7 +137,7 @@ def unissued(serials: np.ndarray, written: int) -> int:
 
 @inlined
 def _choose(a: float, b: float, c: float, before: np.ndarray, rest: float) -> tuple[int, float]:
-    """Which of four shares `rest` lies in, given the first three, and how far into it."""
+    """Of four consecutive shares that begin with `a`, `b` and `c`: which one `rest` lies in, and how far into it."""
     chosen = (rest >= a) + (rest >= a + b) + (rest >= a + b + c)
     before[1], before[2], before[3] = a, a + b, a + b + c  # To look one up is faster than to branch.
     return chosen, rest - before[np.uint64(chosen)]
@@ -159,7 +173,7 @@ def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndar
 
 
 @kernel
-def draw(tree: Tree, oldest: int, fractions: np.ndarray, beta: float, found: np.ndarray, weight: np.ndarray) -> None:
+def draw(tree: PlainTree, oldest: int, fractions: np.ndarray, beta: float, serials: np.ndarray, weight: np.ndarray) -> None:
     """Fills in the serial number at each fraction of the total, and its importance weight.
 
     (N * P)**-beta over its largest value is (lowest priority / priority)**beta, where the lowest is the
@@ -173,11 +187,11 @@ def draw(tree: Tree, oldest: int, fractions: np.ndarray, beta: float, found: np.
     for i in range(len(slots)):
         ratio = lowest / priorities[slots[i]] if len(priorities) else 1.0
         weight[i] = np.float32(ratio) ** np.float32(beta) if ratio > 1e-30 else ratio**beta  # float32's is faster.
-        found[i] = oldest + slots[i] - first + capacity * (slots[i] < first)
+        serials[i] = oldest + slots[i] - first + capacity * (slots[i] < first)
 
 
 @kernel
-def draw_evenly(oldest: int, written: int, fractions: np.ndarray, found: np.ndarray, weight: np.ndarray) -> None:
-    """Fills in what `draw` comes to when the rows `oldest:written` have one priority, which needs no tree."""
+def draw_evenly(oldest: int, written: int, fractions: np.ndarray, serials: np.ndarray, weight: np.ndarray) -> None:
+    """As `draw`, where the rows `oldest:written` all have the same priority, so that no tree is needed."""
     for i in range(len(fractions)):
-        found[i], weight[i] = min(oldest + int(fractions[i] * (written - oldest)), written - 1), 1.0
+        serials[i], weight[i] = min(oldest + int(fractions[i] * (written - oldest)), written - 1), 1.0

@@ -1,1 +1,1 @@
-"""The replay buffer and its samplers."""
+"""ReplayBuffer, with its samplers and units, and Mixer."""

@@ -13,7 +13,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def deliver(leaves: dict[Key, Tensor], device: torch.device) -> dict[Key, Tensor]:
+def to_device(leaves: dict[Key, Tensor], device: torch.device) -> dict[Key, Tensor]:
     """The leaves on `device`. Their sources may be overwritten as soon as this returns.
 
     To CUDA they go through pinned copies on a side stream, so that the host does not wait for the work that

@@ -1,42 +1,43 @@
-"""Hindsight experience replay (Andrychowicz et al., 2017), at sample time."""
+"""Hindsight: the unit for hindsight experience replay (Andrychowicz et al., 2017). It relabels at sample time."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_callable, check_float, check_int
-from ..core.layout import Key, Layout, as_tensor, keys_under, to_tensordict
+from ..core.layout import Field, Key, Layout, as_tensor, keys_under, to_tensordict
 from ..core.models import call_without_grad
 from ..core.settings import Setting
 from ..core.steps import FLOAT, require_fields
 from ..kernels import links
-from ..storage.windows import retime
-from .units import Unit, read_steps
-
-if TYPE_CHECKING:
-    from .ring import Ring
+from ..storage.windows import repad
+from .linked_rows import LinkedRows
+from .units import Unit
 
 _ACHIEVED = ("next_obs", "achieved_goal")
-_DESIRED = (("obs", "desired_goal"), ("next_obs", "desired_goal"))
+_DESIRED = ("obs", "desired_goal")
+_NEXT_DESIRED = ("next_obs", "desired_goal")
+GoalFunction = Callable[[Any, Any, Any], Any]
 
 
 class Hindsight(Unit):
     """Samples rows, and gives a share `ratio` of them a goal that their episode really achieved.
 
-    The observations need the keys `achieved_goal` and `desired_goal`. Goals come from `next_obs`, of the
-    steps that the buffer holds so far.
+    The observations need the keys `achieved_goal` and `desired_goal`. The new goals come from `next_obs`, of those
+    steps of the episode that the buffer holds so far.
 
     Args:
-        compute_reward: `(achieved, desired, info)` to rewards `[n]`, on batches of tensors.
-        compute_terminated: The same for `terminated`. Without it, that flag stays as it was stored.
-        strategy: The goal of a random step from this one on ("future"), of the last step ("final"), or of
+        compute_reward: A function `(achieved, desired, info)` of batches of tensors, which returns rewards `[n]`.
+        compute_terminated: Such a function for `terminated`. Without it, that flag stays as it was stored.
+        strategy: Take the goal of a random step from this one on ("future"), of the last step ("final"), or of
             any step ("episode").
-        ratio: The chance of each row to be relabelled.
-        length: Sample `[batch, length]` whole windows as Sequences does, each with one goal. "future" is
-            then from the window's last step on, and a step that becomes terminal ends the window's `mask`.
+        ratio: The probability that a row is relabelled.
+        length: Sample whole sequences `[batch, length]` as Sequences does, each with one goal. "future" then means
+            from the sequence's last step on, and a step that becomes terminal ends the sequence's `mask`.
     """
 
     def __init__(
@@ -50,93 +51,110 @@ class Hindsight(Unit):
     ) -> None:
         if strategy not in ("future", "final", "episode"):
             raise ValueError(f"strategy must be 'future', 'final' or 'episode', not {strategy!r}")
-        self._functions = {"reward": check_callable("compute_reward", compute_reward)}
+        self._functions = {"reward": check_callable("compute_reward", compute_reward)}  # By the key that they give.
         if compute_terminated is not None:
             self._functions["terminated"] = check_callable("compute_terminated", compute_terminated)
-        self._strategy, self._ratio = strategy, check_float("ratio", ratio, 0, 1)
-        self._least, self._start = (1, None) if length is None else (check_int("length", length), 0)
-        self._needs = f"{self._least} consecutive step(s) of one episode"
+        self._strategy = strategy
+        self._ratio = check_float("ratio", ratio, 0, 1)
+        self._sequence_length = None if length is None else check_int("length", length)
 
     compute_reward = Setting(lambda self: self._functions["reward"])
     compute_terminated = Setting(lambda self: self._functions.get("terminated"))
     strategy = Setting("_strategy")
     ratio = Setting("_ratio")
-    length = Setting(lambda self: self._arguments()["length"])
+    length = Setting("_sequence_length")
 
-    def _admit(self, layout: Layout) -> None:
-        if self._start is not None:
-            super()._admit(layout)
-        goals = [
-            {key[2:]: layout.fields[key] for key in keys_under(layout.keys, top)} for top in (_ACHIEVED, *_DESIRED)
-        ]
-        for top, fields in zip((_ACHIEVED, *_DESIRED), goals):
-            if not fields:
-                raise ValueError(f"Hindsight needs the key {top!r}, but the rows have only {list(layout.keys)}")
-            if fields != goals[0]:
-                raise ValueError(f"Hindsight needs {top!r} in the dtype and shape of {_ACHIEVED!r}; make them alike")
+    @property
+    def _fb_min_rows(self) -> int:
+        return self._sequence_length or 1
+
+    @property
+    def _fb_start_step(self) -> int | None:
+        return None if self._sequence_length is None else 0
+
+    def _fb_arguments(self) -> dict[str, Any]:
+        return {"strategy": self._strategy, "ratio": self._ratio, "length": self._sequence_length}
+
+    def _fb_requirement(self) -> str:
+        return f"{self._fb_min_rows} consecutive step(s) of one episode"
+
+    def _fb_check_layout(self, layout: Layout) -> None:
+        if self._sequence_length is not None:
+            super()._fb_check_layout(layout)
+        for goal in (_ACHIEVED, _DESIRED, _NEXT_DESIRED):
+            if not _goal_fields(layout, goal):
+                raise ValueError(f"Hindsight needs the key {goal!r}, but the rows have only {list(layout.keys)}")
+            if _goal_fields(layout, goal) != _goal_fields(layout, _ACHIEVED):
+                raise ValueError(f"Hindsight needs {goal!r} in the dtype and shape of {_ACHIEVED!r}; make them alike")
         if not layout.has("reward"):
             raise ValueError(f"Hindsight needs the key 'reward', but the rows have only {list(layout.keys)}")
         require_fields("Hindsight", layout, {"reward": FLOAT}, per_signal=())
 
-    def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
-        return links.mark_windows(ring.links, ring.counts, oldest, first, stop, (self._least, 1, False, False))
+    def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
+        rule = links.StartRule(self._fb_min_rows)
+        return links.count_sequence_starts(rows.links, rows.counts, oldest, first, stop, *rule)
 
-    def _goal_rows(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        def walk(serials: np.ndarray, steps: Any) -> tuple[np.ndarray, np.ndarray]:
-            return links.walk_all(ring.links, oldest, serials, np.zeros(len(serials), np.int64) + steps)
-
-        if self._strategy == "final":
-            return walk(starts, len(ring.links))[0]
-        earliest = walk(starts, -len(ring.links) if self._strategy == "episode" else self._least - 1)[0]
-        return walk(earliest, rng.integers(walk(earliest, len(ring.links))[1] + 1))[0]
-
-    def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
-        layout, length = ring.layout, self._least
-        if self._start is None:
-            rows = ring.read_rows(starts)
-            leaves = {key: leaf[:, None] for key, leaf in rows.items()}  # Views, through which `rows` changes.
-        else:
-            leaves = read_steps(ring, oldest, starts, 0, length)
-        picked = np.flatnonzero(rng.random(len(starts)) < self._ratio)
-        if len(picked):
-            chosen, achieved = (
-                torch.from_numpy(picked).to(layout.device),
-                layout.select(keys_under(layout.keys, _ACHIEVED)),
-            )
-            for key, goal in ring.table.read(self._goal_rows(ring, oldest, starts[picked], rng), achieved).items():
-                for top in _DESIRED:
-                    leaves[(*top, *key[2:])][chosen] = goal[:, None]
-            seen = [*achieved.keys, *keys_under(layout.keys, _DESIRED[1]), *keys_under(layout.keys, "info")]
-            for name, compute in self._functions.items():
-                steps = to_tensordict({key: leaves[key][chosen].flatten(0, 1) for key in seen}, (len(picked) * length,))
-                leaves[name][chosen] = _compute(name, compute, steps).to(leaves[name]).view(-1, length)
-        if self._start is None:
-            return rows
+    def _fb_read(
+        self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+    ) -> dict[Key, Tensor]:
+        if self._sequence_length is None:
+            leaves = rows.table.read(starts, rows.layout) | {"index": torch.from_numpy(starts)}
+            self._relabel({key: leaf[:, None] for key, leaf in leaves.items()}, rows, oldest, starts, rng)
+            return leaves
+        leaves = rows.read_sequences(oldest, starts, 0, self._sequence_length)
+        self._relabel(leaves, rows, oldest, starts, rng)
         if "terminated" in self._functions:
-            over = leaves["terminated"].cumsum(1) > leaves["terminated"]
-            return retime(leaves, (~over).sum(1), length) if over.any() else leaves
+            after_end = leaves["terminated"].cumsum(1) > leaves["terminated"]
+            if after_end.any():
+                return repad(leaves, (~after_end).sum(1), self._sequence_length)
         return leaves
 
-    def _arguments(self) -> dict[str, Any]:
-        return {
-            "strategy": self._strategy,
-            "ratio": self._ratio,
-            "length": None if self._start is None else self._least,
-        }
+    def _relabel(
+        self, leaves: dict[Key, Tensor], rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """Gives some of the sequences `[batch, time]` a new goal, in place, and computes what follows from it."""
+        layout, length = rows.layout, self._fb_min_rows
+        picked = np.flatnonzero(rng.random(len(starts)) < self._ratio)
+        if not len(picked):
+            return
+        entries = torch.from_numpy(picked).to(layout.device)
+        achieved = layout.select(keys_under(layout.keys, _ACHIEVED))
+        goals = rows.table.read(self._goal_rows(rows, oldest, starts[picked], rng), achieved)
+        for key, goal in goals.items():
+            for desired in (_DESIRED, _NEXT_DESIRED):
+                leaves[(*desired, *key[2:])][entries] = goal[:, None]
+        inputs = [*achieved.keys, *keys_under(layout.keys, _NEXT_DESIRED), *keys_under(layout.keys, "info")]
+        for name, function in self._functions.items():
+            steps = to_tensordict({key: leaves[key][entries].flatten(0, 1) for key in inputs}, (len(picked) * length,))
+            leaves[name][entries] = _compute(name, function, steps).to(leaves[name]).view(-1, length)
+
+    def _goal_rows(self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """For each start, the row whose achieved goal becomes its desired goal."""
+        all_the_way = rows.table.capacity
+        if self._strategy == "final":
+            return rows.walk(oldest, starts, all_the_way)[0]
+        earliest, _ = rows.walk(oldest, starts, -all_the_way if self._strategy == "episode" else self._fb_min_rows - 1)
+        _, steps_to_end = rows.walk(oldest, earliest, all_the_way)
+        return rows.walk(oldest, earliest, rng.integers(steps_to_end + 1))[0]
 
     def __repr__(self) -> str:
-        length = "" if self._start is None else f", length={self._least}"
+        length = "" if self._sequence_length is None else f", length={self._sequence_length}"
         return f"Hindsight(strategy={self._strategy!r}, ratio={self._ratio}{length})"
 
 
-def _compute(name: str, compute: Callable[..., Any], steps: Any) -> Tensor:
+def _goal_fields(layout: Layout, goal: tuple[str, str]) -> dict[Key, Field]:
+    """The fields of a goal, which may be nested, by their path below it."""
+    return {key[2:]: layout.fields[key] for key in keys_under(layout.keys, goal)}
+
+
+def _compute(name: str, function: GoalFunction, steps: TensorDictBase) -> Tensor:
+    """Calls the user's `compute_<name>` on the steps, and checks its result."""
+    argument = f"compute_{name}"
     info = steps["info"] if "info" in steps else to_tensordict({}, steps.shape)
-    result = as_tensor(
-        f"compute_{name}", call_without_grad(f"compute_{name}", compute, steps[_ACHIEVED], steps[_DESIRED[1]], info)
-    )
+    result = as_tensor(argument, call_without_grad(argument, function, steps[_ACHIEVED], steps[_NEXT_DESIRED], info))
     if result.shape not in ((len(steps),), (len(steps), 1)):
         raise ValueError(
-            f"compute_{name} is given {len(steps)} goals at once and must return the shape [{len(steps)}], "
+            f"{argument} is given {len(steps)} goals at once and must return the shape [{len(steps)}], "
             f"not {list(result.shape)}"
         )
     return result.contiguous()

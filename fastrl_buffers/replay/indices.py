@@ -1,4 +1,4 @@
-"""Checks of the `index` and `error` that callers hand back to a buffer."""
+"""Checks of the `index`, `error` and `values` that users hand to a buffer."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,31 +11,33 @@ from ..kernels.sumtree import unissued
 from .units import Unit
 
 
-def integers(index: Any, dimensions: int) -> np.ndarray:
-    """A private int64 copy of `index`, which has one dimension or up to `dimensions`."""
-    given = as_array("index", index)
-    if given.ndim > dimensions:
+def check_index(index: Any, dimensions: int) -> np.ndarray:
+    """An int64 copy of `index`, with at least one dimension and at most `dimensions`."""
+    array = as_array("index", index)
+    if array.ndim > dimensions:
         allowed = "one dimension" if dimensions == 1 else "one or two dimensions"
-        raise ValueError(f"index must have {allowed}, like a sample's 'index', not the shape {list(given.shape)}")
-    if given.dtype.kind not in "iu" and given.size:
-        raise TypeError(f"index must hold integers, like a sample's 'index', not {given.dtype}")
-    return given.astype(np.int64, "C") if given.ndim else np.array([given], np.int64)
+        raise ValueError(f"index must have {allowed}, like a sample's 'index', not the shape {list(array.shape)}")
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"index must hold integers, like a sample's 'index', not {array.dtype}")
+    return array.astype(np.int64, "C") if array.ndim else np.array([array], np.int64)
 
 
-def for_unit(index: Any, unit: Unit | None) -> np.ndarray:
-    """The same, which may be `[batch, time]` if the unit's samples are."""
-    return integers(index, 1 if unit is None or unit._start is None else 2)
+def dimensions_under(unit: Unit | None) -> int:
+    """How many dimensions a sample's `index` has under this unit: `[batch]`, or `[batch, time]`."""
+    return 1 if unit is None or unit._fb_start_step is None else 2
 
 
 def require_issued(serials: np.ndarray, written: int) -> None:
-    if (place := unissued(serials, written)) >= 0:
+    """Raises unless each serial number is that of a row that was once added."""
+    place = unissued(serials, written)
+    if place >= 0:
         wrong = serials.flat[place]
         remedy = "pass a sample's 'index'" if wrong >= 0 else "a Mixer's indices go back to the Mixer"
         raise IndexError(f"index {wrong} was never issued: this buffer has been given {written} rows; {remedy}")
 
 
-def positions(position: int | slice, oldest: int, written: int) -> np.ndarray:
-    """Those of the serial numbers `oldest:written` that `buffer[position]` stands for."""
+def serials_at(position: int | slice, oldest: int, written: int) -> np.ndarray:
+    """The serial numbers that `buffer[position]` stands for, in a buffer that holds the rows `oldest:written`."""
     if not isinstance(position, slice) and not (hasattr(position, "__index__") and np.ndim(position) == 0):
         raise TypeError(f"a buffer's position must be an integer or a slice, not {type(position).__name__}")
     try:
@@ -45,25 +47,25 @@ def positions(position: int | slice, oldest: int, written: int) -> np.ndarray:
     return np.arange(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else np.array([chosen])
 
 
-def errors(error: Any, count: int) -> np.ndarray:
+def check_errors(error: Any, count: int) -> np.ndarray:
     """A float64 copy of one error for each of `count` rows or sequences."""
-    given = as_array("error", error)
-    if given.shape not in ((count,), (count, 1)) and (given.ndim or count != 1):
+    array = as_array("error", error)
+    if array.shape not in ((count,), (count, 1)) and (array.ndim or count != 1):
         raise ValueError(
-            f"error needs one number for each of {count} rows or sequences, but has shape {list(given.shape)}"
+            f"error needs one number for each of {count} rows or sequences, but has shape {list(array.shape)}"
         )
-    if given.dtype.kind not in "fiu":
-        raise TypeError(f"error must hold real numbers, not {given.dtype}")
-    return given.astype(np.float64).ravel()
+    if array.dtype.kind not in "fiu":
+        raise TypeError(f"error must hold real numbers, not {array.dtype}")
+    return array.astype(np.float64).ravel()
 
 
 def without_padding(serials: np.ndarray, start: int) -> np.ndarray:
-    """`[batch, time]` serial numbers with -1 for the padding, which repeats its neighbour nearer the start."""
+    """Serial numbers `[batch, time]`, with -1 in place of the padding, which repeats its neighbour nearer the start."""
     repeats = serials[:, 1:] == serials[:, :-1]
     return np.where(np.insert(repeats, start, False, axis=1), -1, serials)
 
 
-def values_for(values: Mapping[Any, Any], shape: tuple[int, ...]) -> dict[Key, Any]:
+def check_values(values: Mapping[Any, Any], shape: tuple[int, ...]) -> dict[Key, Any]:
     """The leaves of `values`, each of which must start with the index's `shape`."""
     if not isinstance(values, Mapping | TensorDictBase):
         raise TypeError(f"values must be a TensorDict or a mapping of arrays, not {type(values).__name__}")

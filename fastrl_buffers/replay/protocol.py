@@ -1,14 +1,17 @@
-"""What the stages need of a buffer."""
+"""What the rest of the package needs of anything that acts as a buffer."""
 
 from typing import Any, Protocol
 
+import numpy as np
 from tensordict import TensorDictBase
 
 from ..core.checks import check_int
+from ..core.settings import WatchesNames
+from .buffer import ReplayBuffer
 
 
 class Buffer(Protocol):
-    """A ReplayBuffer, a Mixer or a ShardedBuffer."""
+    """What the stages need: a ReplayBuffer, a Mixer, a ShardedBuffer, or a user's class with these members."""
 
     @property
     def capacity(self) -> int: ...
@@ -22,6 +25,26 @@ class Buffer(Protocol):
     def sample(self, batch_size: int) -> TensorDictBase: ...
 
 
+class RemoteBuffer(WatchesNames):
+    """The base of a buffer that has ReplayBuffer's methods, but keeps its rows in other processes."""
+
+    sampler: Any
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def _fb_priorities_at(self, position: slice) -> np.ndarray:
+        """The priorities of the rows `self[position]`."""
+        raise NotImplementedError
+
+    def _fb_saver(self) -> Any:
+        """An object with BufferSaver's methods. Its checkpoint entry lists a ReplayBuffer's entry for each shard."""
+        raise NotImplementedError
+
+
+AnyBuffer = ReplayBuffer | RemoteBuffer
+
+
 def check_buffer(buffer: Buffer) -> Buffer:
     if not all(hasattr(buffer, name) for name in ("add", "sample", "can_sample", "capacity")):
         raise TypeError(f"buffer must be a ReplayBuffer or a Mixer, not {type(buffer).__name__}")
@@ -29,6 +52,7 @@ def check_buffer(buffer: Buffer) -> Buffer:
 
 
 def check_warmup(warmup: int, buffer: Buffer) -> int:
-    if check_int("warmup", warmup, 0) > buffer.capacity:
+    rows = check_int("warmup", warmup, 0)
+    if rows > buffer.capacity:
         raise ValueError(f"warmup={warmup} is never reached with a capacity of {buffer.capacity}; lower it")
-    return check_int("warmup", warmup, 0)
+    return rows

@@ -1,7 +1,7 @@
-"""What a buffer holds once its keys are known: the rows, and the links and priorities that go with them.
+"""Ring: a buffer's rows, with the links and priorities that go with them. It exists once the keys are known.
 
-The rows are always whole (see `_tables`). All else can be worked out from them and the priorities, so a
-change raises the flag `DIRTY` while it runs, and whoever finds that flag up calls `repair`.
+The table's rows are always whole. Everything else can be worked out from the rows and their priorities. So a change
+sets `counters.dirty` while it runs, and the next caller who finds it still set calls `repair`.
 """
 
 import copy
@@ -12,169 +12,154 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import CPU, Key, Layout, Rows, key_path
-from ..core.steps import IDS, MARKS, StepReader, marks_of, refuse_keys
-from ..kernels import links
-from ..kernels.memory import OLDEST, WRITTEN
-from ..storage.allocators import Allocator, Files, SizeCounter
-from ..storage.deduplicated import DeduplicatedTable, twins
-from ..storage.journaled import JournaledTable
-from ..storage.table import PackedTable, TensorTable, batches_of, runs, serial_range
-from .samplers import Prioritized, Uniform
+from ..core.layout import CPU, Key, Layout, Rows
+from ..core.steps import IDS, MARKS, refuse_keys
+from ..storage.allocators import Allocator, SizeCounter
+from ..storage.factory import gains_from_optimize_memory, new_buffer_table
+from ..storage.serials import Counters, batches_of, slot_views
+from .linked_rows import LinkedRows
+from .samplers import SamplerBase
 from .units import Unit
 
-DIRTY, COPIES, GENERATION, COUNTERS = 2, 3, 4, 5  # A buffer's counters go on from its table's.
-_BLOCKS = 4096  # Updates are counted for this many parts of the ring.
+_BLOCKS = 4096  # Updates are counted for this many parts of the ring, so that a save can skip the unchanged ones.
 
 
-class Settings(NamedTuple):
+class RingSettings(NamedTuple):
+    """Those of ReplayBuffer's arguments that shape its ring."""
+
     capacity: int
-    sampler: Uniform | Prioritized
+    sampler: SamplerBase
     unit: Unit | None
     optimize_memory: bool
     frame_axis: int | None
     storage_device: torch.device
 
 
-def _new_table(layout: Layout, settings: Settings, counters: np.ndarray, arena: Allocator | SizeCounter) -> Any:
-    capacity = settings.capacity
-    if settings.optimize_memory:
-        return DeduplicatedTable(layout, capacity, counters, arena, settings.frame_axis)
-    if isinstance(arena, Files):
-        return JournaledTable(layout, capacity, counters, arena)
-    if layout.device == CPU:
-        return PackedTable(layout, capacity, counters, arena.array("rows", (capacity, layout.width), np.uint8))
-    try:
-        return None if isinstance(arena, SizeCounter) else TensorTable(layout, capacity, counters)
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(
-            f"capacity={capacity:,} rows of {layout.width:,} bytes need {capacity * layout.width / 1e9:,.1f} GB, "
-            f"more than is free on {layout.device}; lower capacity, or leave storage_device out"
-        ) from error
-
-
 class Ring:
-    """`layout` is the rows' as the user sees them. Under a unit, the table also keeps the ids that they lack."""
+    """`layout` has the keys that the user adds. Under a unit, `table.layout` also has the ids that those lack."""
 
-    _rows_alone = False  # For pickles that lack it.
+    linked: LinkedRows  # Only under a unit.
 
-    def __init__(self, given: Layout, settings: Settings, counters: np.ndarray, arena: Allocator | SizeCounter) -> None:
-        self.capacity, self.unit, self._counters = settings.capacity, settings.unit, counters
-        self.generation = counters.item(GENERATION)  # A load replaces the ring with one of another.
-        self._missing = [name for name in IDS if self.unit and name not in given.fields]
-        full = Layout(given.fields | {name: MARKS.fields[name] for name in self._missing}, settings.storage_device)
-        self.layout = full.select(given.keys)
-        self.table: PackedTable | TensorTable | DeduplicatedTable = _new_table(full, settings, counters, arena)
-        # Whether nothing else has to change with an append, even one that is stopped after it has dropped old rows.
-        self._rows_alone = not (self.unit or settings.optimize_memory) and isinstance(settings.sampler, Uniform)
-        linked = self.capacity if self.unit else 0
-        self.links, self.counts = (
-            arena.array("links", (linked,), links.LINK),
-            arena.array("counts", (linked,), np.int32),
+    def __init__(self, layout: Layout, settings: RingSettings, counters: Counters, allocator: Allocator) -> None:
+        self.capacity, self.sampler, self.unit = settings.capacity, settings.sampler, settings.unit
+        self.counters = counters
+        self.generation = counters.generation  # If the counters move on from it, a load has replaced this ring.
+
+        ids = {name: MARKS.fields[name] for name in IDS if self.unit and name not in layout.fields}
+        stored = Layout(layout.fields | ids, settings.storage_device)
+        self.layout = stored.select(layout.keys)
+        self.table = new_buffer_table(
+            stored,
+            self.capacity,
+            counters,
+            allocator,
+            optimize_memory=settings.optimize_memory,
+            frame_axis=settings.frame_axis,
         )
-        self._heads = arena.array("heads", (min(linked, 1 << 16) + 1,), np.int64)
-        self.draws = settings.sampler._attach(self.capacity, arena, self.counts if self.unit else None)
-        remedy = "remove the StepMerger, and call first_last on samples of Sequences(n, pad=True)"
-        self._reader = StepReader(type(self.unit).__name__, unmerged=remedy)
-        self._cleared = False  # If so, rows without ids need not go on from the last ones.
-        self._block = -(-self.capacity // _BLOCKS)
-        self._updates = arena.array("updates", (-(-self.capacity // self._block),), np.int64)
-        self.saved: dict[str, Any] = {}  # By checkpoint folder, which of its files hold rows of this ring.
+        if self.unit:
+            name, cross = type(self.unit).__name__, self.unit._fb_crosses_episodes
+            self.linked = LinkedRows(self.table, self.layout, allocator, unit_name=name, cross_episodes=cross)
+        counts = self.linked.counts if self.unit else None
+        self.sampler_state = self.sampler._fb_new_state(self.capacity, allocator, counts)
+        self._add_is_atomic = self.table.appends_atomically and not (self.unit or self.sampler._fb_keeps_priorities)
+
+        self._block_rows = -(-self.capacity // _BLOCKS)
+        self._updates_by_block = allocator.array("updates", (-(-self.capacity // self._block_rows),), np.int64)
+        self.saved_segments: dict[str, Any] = {}  # By checkpoint folder, the files there that hold rows of this ring.
 
     @classmethod
-    def create(
-        cls, leaves: dict[Key, Any], count: int, settings: Settings, counters: np.ndarray, arena: Allocator
+    def for_rows(
+        cls, leaves: dict[Key, Any], count: int, settings: RingSettings, counters: Counters, allocator: Allocator
     ) -> "Ring":
-        """A ring for rows like these. Whatever is wrong with them is found before anything is allocated."""
-        given = Layout.of(leaves, CPU)
-        refuse_keys("ReplayBuffer", given.keys, ("index", "weight"))
+        """An empty ring for rows like these. Whatever is wrong with them is found before anything is allocated."""
+        layout = Layout.of(leaves, CPU)
+        refuse_keys("ReplayBuffer", layout.keys, ("index", "weight"))
         Layout.of(leaves, settings.storage_device).check(leaves, count)
         if settings.unit:
-            cls(given, settings, counters, SizeCounter())._in_order(leaves, count)
-        return cls.allocate(given, settings, counters, arena)
+            cls(layout, settings, counters, SizeCounter()).linked.with_all_ids(leaves, count)
+        return cls.allocate(layout, settings, counters, allocator)
 
     @classmethod
-    def allocate(cls, given: Layout, settings: Settings, counters: np.ndarray, arena: Allocator) -> "Ring":
-        cls(given, settings, counters, tally := SizeCounter())
+    def allocate(cls, layout: Layout, settings: RingSettings, counters: Counters, allocator: Allocator) -> "Ring":
+        """An empty ring for this layout, if there is room for it when it is full."""
+        size = SizeCounter()
+        cls(layout, settings, counters, size)
         if settings.unit:
-            settings.unit._admit(given)
-        what = f"capacity={settings.capacity:,} rows of {given.width:,} bytes"
+            settings.unit._fb_check_layout(layout)
+        what = f"capacity={settings.capacity:,} rows of {layout.width:,} bytes"
         remedy = "lower capacity, store smaller dtypes"
         if settings.optimize_memory:
             what += ", with room for one new frame a row,"
-        elif twins(given):
+        elif gains_from_optimize_memory(layout):
             remedy += ", use optimize_memory"
-        arena.require(tally.nbytes, what, remedy)
+        allocator.require_room(size.nbytes, what, remedy)
         try:
-            ring = cls(given, settings, counters, arena)
+            ring = cls(layout, settings, counters, allocator)
         except MemoryError as error:
             raise MemoryError(f"{what} cannot be allocated ({error}); lower capacity") from error
-        arena.announce(given)
+        allocator.publish_layout(layout)
         return ring
 
-    def _in_order(self, leaves: dict[Key, Any], count: int) -> Rows:
-        """What tells the rows' time order, with all ids."""
-        tops = (*MARKS.keys, "span", *(("obs", "next_obs") if len(self._missing) == len(IDS) else ()))
-        order = {key: leaf for key, leaf in leaves.items() if key_path(key)[0] in tops}
-        return self._reader.read(order, count, self._cleared)
+    def serial_range(self) -> tuple[int, int]:
+        """The serial numbers of the oldest row that is held, and of the next row to be added."""
+        return self.counters.serial_range(self.capacity)
 
     def add(self, rows: Rows, priorities: np.ndarray | None) -> None:
-        if self._rows_alone and priorities is None:
-            return self.table.append(rows)
-        counters = self._counters
-        counters[DIRTY] = 1
-        suspect = None
+        if self._add_is_atomic:
+            self.table.append(rows)
+            return
+        counters, spliced_lane = self.counters, None
+        counters.dirty = 1
         if self.unit is None:
             self.table.append(rows)
         else:
-            suspect = self._add_linked(rows)
+            oldest, first = counters.serial_range(self.capacity)
+            spliced_lane = self._link(self.unit, self.linked.append(rows), first, oldest, again=False)
         if priorities is not None:
-            oldest, written = serial_range(counters, self.capacity)
-            self.draws.update(np.arange(written - rows.count, written), priorities, oldest, written)
-        counters[DIRTY] = 0
-        if suspect is not None:
+            oldest, written = counters.serial_range(self.capacity)
+            self.sampler_state.set_priorities(np.arange(written - rows.count, written), priorities, oldest, written)
+        counters.dirty = 0
+        if spliced_lane is not None:
             warnings.warn(
-                f"the steps of env_id {suspect} go back in time. If several steppers add to this buffer, give each "
-                "its own first_env_id, or their sequences will be spliced",
-                stacklevel=3,
+                f"the steps of env_id {spliced_lane} go back in time. If several steppers add to this buffer, give "
+                "each its own first_env_id, or their sequences will be spliced",
+                stacklevel=6,
             )
 
-    def _add_linked(self, rows: Rows) -> int | None:
-        oldest, first = serial_range(self._counters, self.capacity)
-        if self._missing:
-            rows = self._append_with_ids(rows)
+    def _link(self, unit: Unit, marks: np.ndarray, first: int, oldest_before: int, again: bool) -> int | None:
+        """As `LinkedRows.link`. Then the unit counts the starts that have become eligible, and the sampler is told."""
+        spliced_lane = self.linked.link(marks, first, oldest_before, again)
+        oldest, written = self.counters.serial_range(self.capacity)
+        changed = unit._fb_count_starts(self.linked, oldest, max(first, oldest), first + len(marks))
+        self.sampler_state.take_in_counts(changed, oldest, written)
+        return spliced_lane
+
+    def sample(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> dict[Key, Tensor]:
+        """The leaves of a batch, with its `index` and `weight`. The sampler must have said that it can draw one."""
+        starts, weights = self.sampler_state.draw(rng, count, oldest, written)
+        if self.unit is None:
+            leaves = self.table.read(starts, self.layout)
+            leaves["index"] = torch.from_numpy(starts)
         else:
-            self.table.append(rows)
-        return self._link(marks_of(rows), first, oldest, again=False)
+            leaves = self.unit._fb_read(self.linked, oldest, starts, rng)
+            if self.unit._fb_start_step is not None:
+                weights = weights[:, None].repeat(leaves["index"].shape[1], 1)
+        leaves["weight"] = torch.from_numpy(weights)
+        return leaves
 
-    def _append_with_ids(self, rows: Rows) -> Rows:
-        """If the rows are refused, so are the ids that were counted for them."""
-        state, written = self._reader.get_state(), serial_range(self._counters, self.capacity)[1]
-        try:
-            ids = self._in_order(rows.leaves(), rows.count).leaves()
-            tensors = rows.tensors + [ids[name].to(self.layout.device) for name in self._missing]
-            self.table.append(rows := Rows(self.table.layout, rows.count, tensors))
-        finally:
-            if written == serial_range(self._counters, self.capacity)[1]:
-                self._reader.reset(state)
-        self._cleared = False
-        return rows
+    def priorities(self, serials: np.ndarray) -> np.ndarray:
+        """The priorities of rows that are held. They are all 1 under a sampler that keeps none."""
+        by_slot = self.sampler_state.by_slot(*self.serial_range()).get("priorities")
+        return np.ones(len(serials)) if by_slot is None else by_slot[serials % self.capacity]
 
-    def _link(self, marks: np.ndarray, first: int, oldest_before: int, again: bool) -> int | None:
-        """Links in the rows from `first` on whose marks these are. Returns a lane that seems to have two writers."""
-        assert self.unit is not None
-        rule = self.unit._cross, "episode_id" in self._missing, again
-        backwards = links.extend(self.links, self._heads, oldest_before, first, marks, rule)
-        oldest, written = serial_range(self._counters, self.capacity)
-        self.draws.recount(self.unit._mark(self, oldest, max(first, oldest), first + len(marks)), oldest, written)
-        return None if backwards < 0 else int(marks[backwards]["env_id"])
+    def set_priorities(self, serials: np.ndarray, priorities: np.ndarray) -> None:
+        counters = self.counters
+        counters.dirty = 1
+        self.sampler_state.set_priorities(serials, priorities, *counters.serial_range(self.capacity))
+        counters.dirty = 0
 
-    def prioritize(self, serials: np.ndarray, priorities: np.ndarray) -> None:
-        self._counters[DIRTY] = 1
-        self.draws.update(serials, priorities, *serial_range(self._counters, self.capacity))
-        self._counters[DIRTY] = 0
-
-    def checked_update(self, leaves: dict[Key, Any], count: int) -> Rows:
+    def check_update(self, leaves: dict[Key, Any], count: int) -> Rows:
+        """The new values as `update` takes them. It raises unless they fit keys that may be overwritten."""
         for key in leaves:
             if key not in self.layout.fields:
                 raise ValueError(f"values has the key {key!r}, but the buffer stores only {list(self.layout.keys)}")
@@ -183,107 +168,50 @@ class Ring:
         return self.layout.select(leaves).check(leaves, count)
 
     def update(self, serials: np.ndarray, rows: Rows) -> None:
-        """Overwrites those of the rows that are held, which no negative one is. Of duplicates the last wins."""
-        distinct, places = np.unique(serials[::-1], return_index=True)
-        kept = distinct >= serial_range(self._counters, self.capacity)[0]
-        chosen = torch.from_numpy(len(serials) - 1 - places[kept]).to(self.layout.device)
-        rows = Rows(rows.layout, len(chosen), [tensor.index_select(0, chosen) for tensor in rows.tensors])
-        self._counters[DIRTY] = 1
-        self._updates[distinct[kept] % self.capacity // self._block] += 1
-        self.table.write(distinct[kept], rows)
-        self._counters[DIRTY] = 0
+        """Overwrites some keys. Rows that have left and negative numbers are skipped; of duplicates the last wins."""
+        distinct, places_from_end = np.unique(serials[::-1], return_index=True)
+        is_held = distinct >= self.serial_range()[0]
+        places = torch.from_numpy(len(serials) - 1 - places_from_end[is_held]).to(self.layout.device)
+        rows = Rows(rows.layout, len(places), [tensor.index_select(0, places) for tensor in rows.tensors])
+        self.counters.dirty = 1
+        self._updates_by_block[distinct[is_held] % self.capacity // self._block_rows] += 1
+        self.table.write(distinct[is_held], rows)
+        self.counters.dirty = 0
 
     def revision(self, start: int, stop: int) -> int:
-        """A number that grows whenever one of these rows, or a neighbour, is updated."""
-        first, last = start % self.capacity, start % self.capacity + stop - start - 1
-        blocks = last // self.capacity * len(self._updates) + last % self.capacity // self._block + 1
-        return sum(int(run.sum()) for run in runs(self._updates, first // self._block, blocks))
-
-    def read(self, oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
-        return self.read_rows(starts) if self.unit is None else self.unit._read(self, oldest, starts, rng)
-
-    def read_rows(self, serials: np.ndarray) -> dict[Key, Tensor]:
-        """The rows as they were added, with their `index`."""
-        leaves = self.table.read(serials, self.layout)
-        leaves["index"] = torch.from_numpy(serials)
-        return leaves
+        """A number that grows whenever one of these rows, or another row of their blocks, is updated."""
+        first_slot = start % self.capacity
+        laps, last_slot = divmod(first_slot + stop - start - 1, self.capacity)
+        stop_block = laps * len(self._updates_by_block) + last_slot // self._block_rows + 1
+        views = slot_views(self._updates_by_block, first_slot // self._block_rows, stop_block)
+        return sum(int(view.sum()) for view in views)
 
     def clear(self) -> None:
-        self._counters[DIRTY] = 1
-        self._counters[OLDEST] = serial_range(self._counters, self.capacity)[1]
-        self._cleared = True
-        self.draws.forget()
+        self.counters.dirty = 1
+        self.counters.oldest = self.counters.written
+        if self.unit:
+            self.linked.note_break()
+        self.sampler_state.set_highest_priority(0.0, self.counters.written)
         self.repair()
 
     def repair(self) -> None:
-        """The only work in proportion to the rows held. It follows a clear, an interrupt or a killed writer."""
+        """Follows a clear, a Ctrl-C or a killed writer. It is the only work that grows with the rows held."""
         self.table.repair()
-        self._repair_draws()
+        self.relink()
+        self.sampler_state.repair(*self.serial_range())
+        self.counters.dirty = 0
 
-    def _repair_draws(self) -> None:
-        oldest, written = serial_range(self._counters, self.capacity)
-        if self.unit is not None:
-            self._heads[:] = 0
+    def relink(self) -> None:
+        """Works out the links and the eligible starts anew from the rows."""
+        if self.unit:
+            oldest, written = self.serial_range()
+            self.linked.forget_lanes()
             for start, stop in batches_of(oldest, written):
-                self._link(self._marks(np.arange(start, stop)), start, oldest, again=True)
-        self.draws.repair(oldest, written)
-        self._counters[DIRTY] = 0
+                self._link(self.unit, self.linked.marks(np.arange(start, stop)), start, oldest, again=True)
 
-    def snapshot(self, settings: Settings) -> tuple["Ring", np.ndarray]:
-        """A copy with rows of its own, and its counters. It shares the sampler and the unit."""
-        memo: dict[int, Any] = {id(settings.sampler): settings.sampler, id(self.unit): self.unit}
-        self.table.copy_used(memo)
-        return copy.deepcopy((self, self._counters), memo)
-
-    def stand_in(self, settings: Settings) -> "Ring":
-        """A ring to read from while a change to this one is halfway. It shares the rows, which are always whole."""
-        shared = settings.sampler, self.unit, self.table
-        ring = copy.deepcopy(self, {id(part): part for part in shared})
-        ring._repair_draws()
+    def readable_copy(self) -> "Ring":
+        """A ring to read from while a change to this one is halfway. It shares the table, whose rows are whole."""
+        ring = copy.deepcopy(self, {id(shared): shared for shared in (self.sampler, self.unit, self.table)})
+        ring.relink()
+        ring.sampler_state.repair(*ring.serial_range())
         return ring
-
-    def _marks(self, serials: np.ndarray) -> np.ndarray:
-        order = self.table.layout.select(MARKS.keys)
-        return marks_of(order.check(self.table.read(serials, order), len(serials)))
-
-    @property
-    def ids_outrun_flags(self) -> bool:
-        """Whether an episode has begun at another `step_id` than 0."""
-        return bool(self._heads[-1])
-
-    def get_state(self) -> dict[str, Any]:
-        """What is neither a row nor in `draws.by_slot`, and cannot be worked out from those."""
-        oldest, written = serial_range(self._counters, self.capacity)
-        state = {"reader": self._reader.get_state(), "cleared": self._cleared}
-        state["highest"] = self.draws.highest(oldest, written)
-        if self.ids_outrun_flags:
-            own = np.concatenate(runs(self.links, oldest, written))
-            places = np.flatnonzero((own["origin"] != 0) & (own["previous"] < oldest))
-            state["origins"] = oldest + places, own["origin"][places]
-        return state
-
-    def restore(self, state: dict[str, Any]) -> None:
-        """Once the rows are in place. Where rows without ids show that the env restarted, that is a break."""
-        if "origins" in state:
-            serials, origins = state["origins"]
-            marks, slots = self._marks(serials), serials % self.capacity
-            for name in IDS:
-                self.links[name][slots] = marks[name]
-            self.links["origin"][slots] = origins
-        self._reader.reset(state["reader"])
-        self._cleared = state["cleared"] or bool(state["reader"]["next_obs"])
-        self.draws.restore(state["highest"], self._counters.item(WRITTEN))
-        if self.unit is not None or isinstance(self.table, DeduplicatedTable):
-            self.repair()
-
-    def adopt(self, counters: np.ndarray) -> None:
-        """Moves to a buffer's counters, which have been set to this ring's."""
-        self._counters = self.table.counters = counters
-        if isinstance(self.table, DeduplicatedTable):
-            self.table.numbered.counters = counters
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self.links.dtype != links.LINK:  # An older pickle. The next call links its rows anew.
-            self.links, self._heads = np.zeros(len(self.links), links.LINK), np.zeros(len(self._heads) + 1, np.int64)
-            self._counters[DIRTY] |= self.unit is not None

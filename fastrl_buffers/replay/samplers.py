@@ -1,8 +1,7 @@
-"""Samplers say which rows are drawn. They hold only settings, so one may serve several buffers.
+"""Samplers say which rows are drawn. A new sampler subclasses `SamplerBase`.
 
-The protocol is private. `_attach` makes the state for one buffer, a `SamplerState`, whose methods are told which
-serial numbers the buffer holds: `oldest` up to, but without, `written`. Under a unit it is given `counts`,
-which say by slot how many eligible starts each row stands for.
+A sampler holds only settings, so one may serve several buffers. What it must remember about a buffer is in a
+`SamplerState`, which that buffer owns.
 """
 
 from typing import Any, Literal
@@ -12,64 +11,57 @@ import numpy as np
 from ..core.checks import check_bool, check_float
 from ..core.settings import Setting, WatchesNames
 from ..kernels import sumtree
-from ..storage.allocators import Allocator, SizeCounter
-from ..storage.table import batches_of
-
-_NONE = np.empty(0, np.int64)
+from ..storage.allocators import Allocator
+from .sampler_state import SamplerState, TreeState
 
 
-class SamplerState:
-    """Even draws among all rows, which need no state. Subclasses keep some."""
+class SamplerBase(WatchesNames):
+    """What the rest of the package may ask of a sampler."""
 
-    def __init__(self, replacement: bool) -> None:
-        self._replacement = replacement
+    _fb_keeps_priorities = False
 
-    def available(self, count: int, oldest: int, written: int) -> bool:
-        """Whether `count` can be drawn from these rows."""
-        return written - oldest >= (1 if self._replacement else count)
+    def _fb_arguments(self) -> dict[str, Any]:
+        """The arguments that must be the same for a checkpoint to load."""
+        raise NotImplementedError
 
-    def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
-        """`count` serial numbers, and their weights."""
-        found, weight = np.empty(count, np.int64), np.empty(count, np.float32)
-        fractions = rng.random(count) if self._replacement else _distinct(rng, written - oldest, count)
-        sumtree.draw_evenly(oldest, written, fractions, found, weight)
-        return found, weight
+    def _fb_new_state(self, capacity: int, allocator: Allocator, counts: np.ndarray | None) -> SamplerState:
+        """The state for one buffer. Under a unit, `counts` says by slot how many eligible starts each row stands for."""
+        raise NotImplementedError
 
-    def mass(self, oldest: int, written: int) -> tuple[float, float]:
-        """The sum of the priorities that can be drawn, and the lowest of them, or inf where that is not kept."""
-        return written - oldest, np.inf
+    def _fb_rows_needed(self, batch_size: int) -> int:
+        """The fewest rows, or eligible starts, from which such a batch can be drawn."""
+        return 1
 
-    def update(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
-        """Sets the priorities of those rows that are still held."""
+    def _fb_why_not_draw(self, starts: int) -> str:
+        """For an error: why a batch cannot be drawn, although the buffer has that many eligible starts."""
+        raise NotImplementedError
 
-    def recount(self, serials: np.ndarray, oldest: int, written: int) -> None:
-        """Takes note of the counts of new rows, and of these older ones."""
+    def _fb_priorities(self, errors: np.ndarray) -> np.ndarray:
+        """The priorities for these errors. It raises unless all are finite, even if it keeps no priorities."""
+        return _checked_priorities(errors, 1.0, 0.0)
 
-    def forget(self) -> None:
-        """Forgets the priorities seen so far."""
+    def _fb_errors(self, priorities: np.ndarray) -> np.ndarray | None:
+        """The errors that would give these priorities, or None if priorities do not depend on errors."""
+        return None
 
-    def repair(self, oldest: int, written: int) -> None:
-        """Works out the state anew from the priorities and counts of the rows that are held."""
+    def _fb_weights(self, priorities: np.ndarray, lowest: float) -> np.ndarray:
+        """The float32 importance weights for these priorities, where the priority `lowest` has the weight 1."""
+        return np.ones(len(priorities), np.float32)
 
-    def by_slot(self) -> dict[str, np.ndarray]:
-        """Those of the priorities and counts that are kept."""
-        return {}
+    def _fb_share_out(self, rng: np.random.Generator, batch_size: int, totals: np.ndarray) -> np.ndarray:
+        """How many entries of a batch come from each of several buffers, whose priorities sum to `totals`."""
+        return np.bincount(rng.choice(len(totals), batch_size, p=totals / totals.sum()))
 
-    def highest(self, oldest: int, written: int) -> float:
-        """The highest priority seen so far. It brings `by_slot` up to date."""
-        return 0.0
+    def _fb_get_state(self) -> dict[str, Any]:
+        """The settings that users anneal. A checkpoint restores them, and has `beta` for every sampler."""
+        return {"beta": None}
 
-    def restore(self, highest: float, written: int) -> None:
-        """Sets the highest priority seen. The rows up to `written` have theirs, or get them through `by_slot`."""
-
-
-def _distinct(rng: np.random.Generator, total: int, count: int) -> np.ndarray:
-    """Fractions that lie in the middle of `count` distinct ones of `total` equal parts."""
-    return (rng.choice(total, count, replace=False) + 0.5) / total
+    def _fb_set_state(self, state: dict[str, Any]) -> None:
+        """Takes back the settings of `_fb_get_state`."""
 
 
-class Uniform(WatchesNames):
-    """Every row is equally likely. Without `replacement`, the rows of one batch are distinct."""
+class Uniform(SamplerBase):
+    """Draws every row with the same probability. Without `replacement`, the rows of one batch are distinct."""
 
     def __init__(self, replacement: bool = True) -> None:
         self._replacement = check_bool("replacement", replacement)
@@ -79,33 +71,45 @@ class Uniform(WatchesNames):
     def __repr__(self) -> str:
         return f"Uniform(replacement={self._replacement})"
 
-    def _arguments(self) -> dict[str, Any]:
+    def _fb_arguments(self) -> dict[str, Any]:
         return {"replacement": self._replacement}
 
-    def _rows_needed(self, batch_size: int) -> int:
+    def _fb_new_state(self, capacity: int, allocator: Allocator, counts: np.ndarray | None) -> SamplerState:
+        if counts is None:
+            return SamplerState(self._replacement)
+        return TreeState(capacity, allocator, counts, replacement=self._replacement)
+
+    def _fb_rows_needed(self, batch_size: int) -> int:
         return 1 if self._replacement else batch_size
 
-    def _priorities(self, error: np.ndarray) -> np.ndarray:
-        return _priorities(error, 1.0, 0.0)
+    def _fb_why_not_draw(self, starts: int) -> str:
+        return f"without replacement the buffer needs that many to draw from, and it has {starts}; ask can_sample"
 
-    def _attach(self, capacity: int, arena: Allocator | SizeCounter, counts: np.ndarray | None) -> SamplerState:
-        return SamplerState(self._replacement) if counts is None else _TreeState(self, capacity, arena, counts)
+    def _fb_share_out(self, rng: np.random.Generator, batch_size: int, totals: np.ndarray) -> np.ndarray:
+        if self._replacement:
+            return super()._fb_share_out(rng, batch_size, totals)
+        return rng.multivariate_hypergeometric(totals.astype(np.int64), batch_size)
 
 
-class Prioritized(WatchesNames):
-    """Draws rows in proportion to (|error| + eps)**alpha (Schaul et al., 2016).
+class Prioritized(SamplerBase):
+    """Prioritized replay (Schaul et al., 2016): draws rows in proportion to their priority, (|error| + eps)**alpha.
 
-    A new row gets the highest priority seen so far, at first 1. A sample's `weight` is (N * P)**-beta,
-    divided by the largest in the batch, or with `normalize="buffer"` among the buffer's non-zero
-    priorities. `beta` can be set at any time, to anneal it.
+    A new row gets the highest priority seen so far, which starts at 1. A sample's `weight` is (N * P)**-beta, where P
+    is the row's probability among N rows. It is divided by the largest weight in the batch, or with
+    `normalize="buffer"` by the largest that any row of the buffer could have. `beta` can be set at any time, to
+    anneal it.
     """
+
+    _fb_keeps_priorities = True
 
     def __init__(
         self, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6, normalize: Literal["batch", "buffer"] = "batch"
     ) -> None:
         if normalize not in ("batch", "buffer"):
             raise ValueError(f"normalize must be 'batch' or 'buffer', not {normalize!r}")
-        self._alpha, self._eps, self._normalize = check_float("alpha", alpha), check_float("eps", eps), normalize
+        self._alpha = check_float("alpha", alpha)
+        self._eps = check_float("eps", eps)
+        self._normalize = normalize
         self.beta = beta
 
     alpha = Setting("_alpha", shared=True)
@@ -114,7 +118,7 @@ class Prioritized(WatchesNames):
 
     @property
     def beta(self) -> float:
-        """How much of the bias `weight` corrects: 1 is all of it."""
+        """How much of the sampling bias `weight` corrects, from 0 for none to 1 for all."""
         return self._beta
 
     @beta.setter
@@ -124,99 +128,37 @@ class Prioritized(WatchesNames):
     def __repr__(self) -> str:
         return f"Prioritized(alpha={self.alpha}, beta={self.beta}, eps={self.eps}, normalize={self.normalize!r})"
 
-    def _arguments(self) -> dict[str, Any]:
+    def _fb_arguments(self) -> dict[str, Any]:
         return {"alpha": self._alpha, "eps": self._eps, "normalize": self._normalize}
 
-    def _rows_needed(self, batch_size: int) -> int:
-        return 1
+    def _fb_new_state(self, capacity: int, allocator: Allocator, counts: np.ndarray | None) -> SamplerState:
+        return TreeState(capacity, allocator, counts, prioritized=self, tracks_lowest=self.normalize == "buffer")
 
-    def _priorities(self, error: np.ndarray) -> np.ndarray:
-        return _priorities(error, self._alpha, self._eps)
+    def _fb_why_not_draw(self, starts: int) -> str:
+        return "every priority in the buffer is 0; give Prioritized an eps above 0"
 
-    def _attach(self, capacity: int, arena: Allocator | SizeCounter, counts: np.ndarray | None) -> SamplerState:
-        return _TreeState(self, capacity, arena, counts)
+    def _fb_priorities(self, errors: np.ndarray) -> np.ndarray:
+        return _checked_priorities(errors, self._alpha, self._eps)
 
+    def _fb_errors(self, priorities: np.ndarray) -> np.ndarray | None:
+        return np.maximum(priorities ** (1 / self._alpha) - self._eps, 0) if self._alpha else None
 
-class _TreeState(SamplerState):
-    """Draws by priority, by count or by both. New rows get their priority when the tree is next used."""
+    def _fb_weights(self, priorities: np.ndarray, lowest: float) -> np.ndarray:
+        return ((lowest / priorities) ** self.beta).astype(np.float32)
 
-    def __init__(
-        self, sampler: Uniform | Prioritized, capacity: int, arena: Allocator | SizeCounter, counts: np.ndarray | None
-    ) -> None:
-        super().__init__(not isinstance(sampler, Uniform) or sampler.replacement)
-        self._prioritized = sampler if isinstance(sampler, Prioritized) else None
-        starts = sumtree.level_starts(capacity)
-        self._sums = priorities = arena.array("sums", (starts[-1] + 1,), np.float64)
-        by_buffer = self._prioritized is not None and self._prioritized.normalize == "buffer"
-        lows = arena.array("lows", (starts[-1] + 1 if by_buffer else 0,), np.float64)
-        if counts is None:
-            counts = np.zeros(0, np.int32)
-        else:
-            priorities = arena.array("priorities", (capacity if self._prioritized else 0,), np.float64)
-        self._tree: sumtree.Tree = self._sums, lows, priorities, counts, np.array(starts), capacity
-        self._highest, self._known = arena.array("highest", (1,), np.float64), arena.array("known", (1,), np.int64)
+    def _fb_get_state(self) -> dict[str, Any]:
+        return {"beta": self.beta}
 
-    def _catch_up(self, oldest: int, written: int, changed: np.ndarray = _NONE) -> None:
-        if (known := self._known.item()) != written or len(changed):
-            start, priority = max(known, oldest), max(1.0, self._highest.item())
-            while written - start > 1 << 16:  # In batches, which need little memory.
-                sumtree.fill(self._tree, start, start := start + (1 << 16), priority, _NONE)
-            sumtree.fill(self._tree, start, written, priority, changed)
-            self._known[0] = written
-
-    def available(self, count: int, oldest: int, written: int) -> bool:
-        self._catch_up(oldest, written)
-        return self._sums.item(-1) > (0 if self._replacement else count - 1)
-
-    def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
-        self._catch_up(oldest, written)
-        found, weight = np.empty(count, np.int64), np.empty(count, np.float32)
-        fractions = rng.random(count) if self._replacement else _distinct(rng, int(self._sums[-1]), count)
-        sumtree.draw(self._tree, oldest, fractions, self._prioritized.beta if self._prioritized else 0.0, found, weight)
-        return found, weight
-
-    def mass(self, oldest: int, written: int) -> tuple[float, float]:
-        self._catch_up(oldest, written)
-        return self._sums.item(-1), (self._tree[1].item(-1) if len(self._tree[1]) else 0) or np.inf
-
-    def update(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
-        if self._prioritized:
-            self._catch_up(oldest, written)
-            sumtree.assign(self._tree, oldest, serials, priorities, self._highest)
-
-    def recount(self, serials: np.ndarray, oldest: int, written: int) -> None:
-        self._catch_up(oldest, written, serials)
-
-    def forget(self) -> None:
-        self._highest[0] = 0
-
-    def repair(self, oldest: int, written: int) -> None:
-        self._catch_up(oldest, written)
-        _, _, priorities, counts, _, capacity = self._tree
-        first = max(0, written - capacity)
-        (counts if len(counts) else priorities)[np.arange(first, oldest) % capacity] = 0
-        for start, stop in batches_of(first, written):
-            self._catch_up(oldest, written, np.arange(start, stop))
-
-    def by_slot(self) -> dict[str, np.ndarray]:
-        _, _, priorities, counts, _, capacity = self._tree
-        return {
-            name: array[:capacity] for name, array in (("priorities", priorities), ("counts", counts)) if len(array)
-        }
-
-    def highest(self, oldest: int, written: int) -> float:
-        self._catch_up(oldest, written)
-        return self._highest.item()
-
-    def restore(self, highest: float, written: int) -> None:
-        self._highest[0], self._known[0] = highest, written
+    def _fb_set_state(self, state: dict[str, Any]) -> None:
+        self.beta = state["beta"]
 
 
-def _priorities(error: np.ndarray, alpha: float, eps: float) -> np.ndarray:
-    priorities = np.empty(len(error), np.float64)
-    if (bad := sumtree.to_priorities(error, alpha, eps, priorities)) >= 0:
+def _checked_priorities(errors: np.ndarray, alpha: float, eps: float) -> np.ndarray:
+    priorities = np.empty(len(errors), np.float64)
+    bad = sumtree.to_priorities(errors, alpha, eps, priorities)
+    if bad >= 0:
         raise ValueError(
-            f"error[{bad}] is {error[bad]}, which gives no finite priority, so nothing was changed; "
+            f"error[{bad}] is {errors[bad]}, which gives no finite priority, so nothing was changed; "
             "check the loss for NaN and inf"
         )
     return priorities

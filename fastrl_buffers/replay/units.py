@@ -1,12 +1,12 @@
-"""Units say which rows may be drawn as starts, and what is read at each. They hold only settings.
+"""Units say what one entry of a sample is, such as a sequence or an episode. A new unit subclasses `Unit`.
 
-The protocol, the underscored members of `Unit`, is private.
+A sampler draws a row as the entry's start. The unit says which rows are eligible as starts, and reads the entry at
+each. It holds only settings, so one may serve several buffers.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..core.checks import check_bool, check_int
@@ -14,58 +14,67 @@ from ..core.layout import Key, Layout
 from ..core.settings import Setting, WatchesNames
 from ..core.steps import refuse_keys
 from ..kernels import links
-from ..storage.windows import read_windows
+from .linked_rows import LinkedRows
 
-if TYPE_CHECKING:
-    from .ring import Ring
+_MOST_STEPS = 1_000_000
 
 
 class Unit(WatchesNames):
-    _cross = False  # Whether links lead from an episode's end into the next episode.
-    _start: int | None = 0  # The place of the start in a sample's time dimension, if it has one.
-    _least = 1  # The fewest rows in which a start can be eligible.
-    _needs = "a row"  # What a start needs, for an error message.
+    """What the rest of the package may ask of a unit."""
 
-    def _arguments(self) -> dict[str, Any]:
-        """Those that it was built with, apart from functions."""
+    @property
+    def _fb_min_rows(self) -> int:
+        """The fewest rows in which a start can be eligible."""
         raise NotImplementedError
 
-    def _admit(self, layout: Layout) -> None:
+    @property
+    def _fb_start_step(self) -> int | None:
+        """The place of the start in a sample's time dimension, or None if samples have no such dimension."""
+        return 0
+
+    @property
+    def _fb_crosses_episodes(self) -> bool:
+        """Whether an entry may go on from an episode's end into the lane's next episode."""
+        return False
+
+    def _fb_arguments(self) -> dict[str, Any]:
+        """The arguments that must be the same for a checkpoint to load. Functions are left out."""
+        raise NotImplementedError
+
+    def _fb_requirement(self) -> str:
+        """For an error: what the buffer must hold for a start to be eligible."""
+        raise NotImplementedError
+
+    def _fb_check_layout(self, layout: Layout) -> None:
         """Raises if rows of this layout cannot be read as this unit."""
         refuse_keys(type(self).__name__, layout.keys, ("mask", "is_first"))
 
-    def _start_in(self, time: int) -> int:
-        """The place of the start in an index of that many steps, which the caller may have sliced."""
+    def _fb_find_start(self, steps: int) -> int:
+        """The place of the start in an `index` of that many steps, which the user may have sliced."""
         return 0
 
-    def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
-        """Sets `ring.counts` for the new rows `first:stop`. Returns the older rows whose count changed."""
+    def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
+        """Sets `rows.counts` for the new rows `first:stop`. It returns the older rows whose count has changed too."""
         raise NotImplementedError
 
-    def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
-        """The leaves of a sample, with its `index`."""
+    def _fb_read(
+        self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+    ) -> dict[Key, Tensor]:
+        """The leaves of the sample with these starts, with its `index`."""
         raise NotImplementedError
-
-
-def read_steps(ring: "Ring", oldest: int, starts: np.ndarray, before: int, length: int) -> dict[Key, Tensor]:
-    shape = len(starts), before + length
-    rows, real, opening = np.empty(shape, np.int64), np.empty(shape, np.bool_), np.empty(shape, np.bool_)
-    links.windows(ring.links, oldest, starts, before, rows, real, opening)
-    leaves = read_windows(ring.table, rows, real, ring.layout)
-    leaves["is_first"], leaves["index"] = torch.from_numpy(opening), torch.from_numpy(rows)
-    return leaves
 
 
 class Sequences(Unit):
     """Samples `[batch, burn_in + length]` consecutive steps of one lane, with `mask` and `is_first`.
 
     Args:
-        length: The steps from the start on. A start is eligible once it has that many.
-        burn_in: The steps before the start. Missing history is padded on the left.
-        stride: A start lies at every `stride`-th step of an episode.
-        cross_episodes: Go on from an episode's end into the lane's next one. A break is never crossed.
-        pad: Make every start eligible at once, and pad what it lacks on the right.
-        prioritize_ends: Let a start that is too late in its episode count for the last whole window.
+        length: How many steps are read from the start on. A start is eligible once the buffer holds that many.
+        burn_in: How many steps are read before the start. Missing history is padded on the left.
+        stride: Only every `stride`-th step of an episode is a start.
+        cross_episodes: Go on from an episode's end into the lane's next episode. A break is never crossed.
+        pad: Make every start eligible at once, and pad on the right where steps are missing.
+        prioritize_ends: Draw an episode's last whole sequence more often: once more for each start that is too late
+            for a whole sequence.
 
     Padding repeats the nearest real step, with reward 0.
     """
@@ -80,75 +89,109 @@ class Sequences(Unit):
         pad: bool = False,
         prioritize_ends: bool = False,
     ) -> None:
-        self._length, self._burn_in = check_int("length", length), check_int("burn_in", burn_in, 0)
-        self._cross, self._start = check_bool("cross_episodes", cross_episodes), self._burn_in
-        self._rule = (
+        self._length = check_int("length", length)
+        self._burn_in = check_int("burn_in", burn_in, 0)
+        self._cross_episodes = check_bool("cross_episodes", cross_episodes)
+        self._start_rule = links.StartRule(
             self._length,
             check_int("stride", stride),
             check_bool("pad", pad),
             check_bool("prioritize_ends", prioritize_ends),
         )
-        if self._length + self._burn_in > 1_000_000:
-            raise ValueError(f"length and burn_in must be at most 1,000,000 together, not {length} and {burn_in}")
+        if self._length + self._burn_in > _MOST_STEPS:
+            raise ValueError(f"length and burn_in must be at most {_MOST_STEPS:,} together, not {length} and {burn_in}")
         if cross_episodes and prioritize_ends:
             raise ValueError("prioritize_ends moves late starts, but with cross_episodes none is late; drop one")
-        self._least = 1 if pad else self._length
-        self._needs = f"{self._least} consecutive step(s) of one {'lane' if cross_episodes else 'episode'}"
-        self._needs += f", from a multiple of stride={stride}" if stride > 1 else ""
-        self._needs += "" if pad else " (or pad=True)"
 
     length = Setting("_length")
     burn_in = Setting("_burn_in")
-    stride = Setting(lambda self: self._rule[1])
-    cross_episodes = Setting(lambda self: self._arguments()["cross_episodes"])
-    pad = Setting(lambda self: self._rule[2])
-    prioritize_ends = Setting(lambda self: self._rule[3])
+    stride = Setting("_start_rule.stride")
+    cross_episodes = Setting("_cross_episodes")
+    pad = Setting("_start_rule.pad")
+    prioritize_ends = Setting("_start_rule.prioritize_ends")
 
-    def _start_in(self, time: int) -> int:
-        if self._burn_in and time != self._length and time < self._burn_in + self._length:
+    @property
+    def _fb_min_rows(self) -> int:
+        return 1 if self._start_rule.pad else self._length
+
+    @property
+    def _fb_start_step(self) -> int:
+        return self._burn_in
+
+    @property
+    def _fb_crosses_episodes(self) -> bool:
+        return self._cross_episodes
+
+    def _fb_arguments(self) -> dict[str, Any]:
+        return {
+            "length": self._length,
+            "burn_in": self._burn_in,
+            "stride": self._start_rule.stride,
+            "cross_episodes": self._cross_episodes,
+            "pad": self._start_rule.pad,
+            "prioritize_ends": self._start_rule.prioritize_ends,
+        }
+
+    def _fb_requirement(self) -> str:
+        text = f"{self._fb_min_rows} consecutive step(s) of one {'lane' if self._cross_episodes else 'episode'}"
+        if self._start_rule.stride > 1:
+            text += f", from a multiple of stride={self._start_rule.stride}"
+        return text if self._start_rule.pad else f"{text} (or pad=True)"
+
+    def _fb_find_start(self, steps: int) -> int:
+        if steps == self._length:
+            return 0
+        if self._burn_in and steps < self._burn_in + self._length:
             raise ValueError(
-                f"index has {time} steps, so its starts cannot be told; pass a sample's 'index' whole, "
+                f"index has {steps} steps, so its starts cannot be told; pass a sample's 'index' whole, "
                 f"or with just its burn_in={self._burn_in} steps cut off"
             )
-        return 0 if time == self._length else self._burn_in
+        return self._burn_in
 
-    def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
-        return links.mark_windows(ring.links, ring.counts, oldest, first, stop, self._rule)
+    def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
+        return links.count_sequence_starts(rows.links, rows.counts, oldest, first, stop, *self._start_rule)
 
-    def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
-        return read_steps(ring, oldest, starts, self._burn_in, self._length)
-
-    def _arguments(self) -> dict[str, Any]:
-        length, stride, pad, ends = self._rule
-        given = {"length": length, "burn_in": self._burn_in, "stride": stride, "cross_episodes": self._cross}
-        return given | {"pad": pad, "prioritize_ends": ends}
+    def _fb_read(
+        self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+    ) -> dict[Key, Tensor]:
+        return rows.read_sequences(oldest, starts, self._burn_in, self._length)
 
     def __repr__(self) -> str:
-        given = self._arguments() | {"length": None, "stride": self._rule[1] > 1 and self._rule[1]}
-        return f"Sequences({self._length}{''.join(f', {name}={value}' for name, value in given.items() if value)})"
+        defaults = Sequences(self._length)._fb_arguments()
+        changed = [f", {name}={value}" for name, value in self._fb_arguments().items() if value != defaults[name]]
+        return f"Sequences({self._length}{''.join(changed)})"
 
 
 class Episodes(Unit):
-    """Samples whole episodes of `min_length` steps or more, right-padded under `mask` to the batch's longest.
+    """Samples whole episodes of `min_length` steps or more. They are padded on the right to the batch's longest.
 
-    An episode is whole from when its last step is added until its first step leaves the buffer.
+    An episode is whole from when its last step is added until its first step leaves the buffer. `mask` marks the
+    real steps.
     """
 
     def __init__(self, min_length: int = 1) -> None:
-        self._least = check_int("min_length", min_length)
-        self._needs = f"a whole episode, from step 0 to a flag, of at least {self._least} step(s)"
+        self._min_length = check_int("min_length", min_length)
 
-    min_length = Setting("_least")
+    min_length = Setting("_min_length")
 
-    def _mark(self, ring: "Ring", oldest: int, first: int, stop: int) -> np.ndarray:
-        return links.mark_episodes(ring.links, ring.counts, oldest, first, stop, self._least)
+    @property
+    def _fb_min_rows(self) -> int:
+        return self._min_length
 
-    def _read(self, ring: "Ring", oldest: int, starts: np.ndarray, rng: np.random.Generator) -> dict[Key, Tensor]:
-        ahead = links.walk_all(ring.links, oldest, starts, np.full(len(starts), len(ring.links)))[1]
-        return read_steps(ring, oldest, starts, 0, int(ahead.max()) + 1)
+    def _fb_arguments(self) -> dict[str, Any]:
+        return {"min_length": self._min_length}
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"min_length": self._least}
+    def _fb_requirement(self) -> str:
+        return f"a whole episode, from step 0 to a flag, of at least {self._min_length} step(s)"
+
+    def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
+        return links.count_episode_starts(rows.links, rows.counts, oldest, first, stop, self._min_length)
+
+    def _fb_read(
+        self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+    ) -> dict[Key, Tensor]:
+        _, steps_to_end = rows.walk(oldest, starts, rows.table.capacity)
+        return rows.read_sequences(oldest, starts, 0, int(steps_to_end.max()) + 1)
 
     def __repr__(self) -> str:
-        return f"Episodes(min_length={self._least})"
+        return f"Episodes(min_length={self._min_length})"

@@ -1,1 +1,1 @@
-"""Tables that hold rows, and the memory or files that they live in."""
+"""Tables that hold rows, and the RAM or files that tables live in."""

@@ -1,29 +1,33 @@
-"""A table whose rows stay whole when a process is killed while it overwrites some."""
+"""JournaledTable: the table for files that processes share. Its rows stay whole when a writer is killed."""
 
 import numpy as np
 
 from ..core.layout import Layout, Rows
 from ..kernels import memory
-from .allocators import Files
-from .table import PackedTable
+from .allocators import Allocator
+from .packed import PackedTable
+from .serials import Counters
 
 _JOURNAL_BYTES = 1 << 18
 
 
 class JournaledTable(PackedTable):
-    """A write goes to a journal first, some rows at a time. `repair` finishes the part that was under way."""
+    """A write goes to a journal first, some rows at a time. `repair` finishes the rows that were under way."""
 
-    def __init__(self, layout: Layout, capacity: int, counters: np.ndarray, arena: Files) -> None:
-        super().__init__(layout, capacity, counters, arena.array("rows", (capacity, layout.width), np.uint8))
+    def __init__(self, layout: Layout, capacity: int, counters: Counters, allocator: Allocator) -> None:
+        super().__init__(layout, capacity, counters, allocator.array("rows", (capacity, layout.width), np.uint8))
         size = min(capacity, 1 + _JOURNAL_BYTES // max(8, layout.width))
-        self._journal = arena.array("journal", (size, layout.width), np.uint8)
-        self._serials = arena.array("journal-serials", (size,), np.int64)
-        self._columns = arena.array("journal-columns", (len(layout.keys), 2), np.int64)  # Offsets and sizes.
-        self._pending = arena.array("journal-pending", (1,), np.int64)  # The rows that the table may lack.
+        self._journal = allocator.array("journal", (size, layout.width), np.uint8)
+        self._serials = allocator.array("journal-serials", (size,), np.int64)
+        # The offset and size of each key that is being written.
+        self._columns = allocator.array("journal-columns", (len(layout.keys), 2), np.int64)
+        # How many of the journal's rows may not have reached the table.
+        self._pending = allocator.array("journal-pending", (1,), np.int64)
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         columns, size = rows.layout.columns, len(self._journal)
-        self._columns[: len(columns)], self._columns[len(columns) :] = columns, 0
+        self._columns[: len(columns)] = columns
+        self._columns[len(columns) :] = 0
         for start in range(0, rows.count, size):
             part = serials[start : start + size]
             values = rows.values if rows.count <= size else [value[start : start + size] for value in rows.values]
@@ -39,3 +43,10 @@ class JournaledTable(PackedTable):
         for offset, size in self._columns.tolist():
             self.data[slots, offset : offset + size] = self._journal[:count, offset : offset + size]
         self._pending[0] = 0
+
+
+def new_packed_table(layout: Layout, capacity: int, counters: Counters, allocator: Allocator) -> PackedTable:
+    """Packed rows in the allocator's memory, with a journal if other processes share that memory."""
+    if allocator.is_shared:
+        return JournaledTable(layout, capacity, counters, allocator)
+    return PackedTable(layout, capacity, counters, allocator.array("rows", (capacity, layout.width), np.uint8))

@@ -12,14 +12,15 @@ _FORK_PATIENCE = 60.0  # Seconds. A fork that has waited this long finds the buf
 
 
 class ThreadLock:
-    """`threads` is held during each call to a buffer.
+    """`mutex` is held during each call to a buffer.
 
-    A signal handler runs in the thread that it interrupts, and so gets past that lock. It can tell by `busy`, and
-    leaves its changes in `deferred`, for the interrupted call to make when that is done.
+    A signal handler runs in the thread that it interrupts, and so gets past the mutex. It sees from `busy` that it
+    has interrupted a call, and leaves its own changes in `deferred`, which that call makes when it is done.
     """
 
     def __init__(self) -> None:
-        self.threads, self.busy = threading.RLock(), False
+        self.mutex = threading.RLock()
+        self.busy = False
         self.deferred: deque[Callable[[], object]] = deque()
         _ALL[id(self)] = self
 
@@ -27,7 +28,7 @@ class ThreadLock:
 def calls_to(functions: Sequence[Callable[..., Any]], frame: FrameType | None) -> Iterator[dict[str, Any]]:
     """The local variables of each call to these functions, from this frame outwards.
 
-    The stack tells for certain what a signal handler has interrupted. A Ctrl-C could leave a flag set.
+    The stack tells for certain which call a signal handler has interrupted, whereas a Ctrl-C could leave a flag set.
     """
     codes = [function.__code__ for function in functions]
     while frame is not None:
@@ -45,19 +46,19 @@ def _before_fork() -> None:
     _forking.locks = [lock for reference in _ALL.valuerefs() if (lock := reference()) is not None]
     _forking.taken = []
     for lock in _forking.locks:
-        if lock.threads.acquire(timeout=_FORK_PATIENCE):
-            _forking.taken.append(lock.threads)
+        if lock.mutex.acquire(timeout=_FORK_PATIENCE):
+            _forking.taken.append(lock.mutex)
 
 
 def _in_parent() -> None:
-    for threads in _forking.taken:
-        threads.release()
+    for mutex in _forking.taken:
+        mutex.release()
     _forking.locks = _forking.taken = []
 
 
 def _in_child() -> None:
     for lock in _ALL.values():
-        lock.threads = threading.RLock()
+        lock.mutex = threading.RLock()
     _forking.locks = _forking.taken = []
 
 

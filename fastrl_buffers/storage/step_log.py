@@ -1,4 +1,4 @@
-"""Steps held in time order, and the padded windows `[windows, time]` that are read from them."""
+"""StepLog: where a stage keeps the steps that it is still working on."""
 
 from typing import Any
 
@@ -7,24 +7,28 @@ from torch import Tensor
 
 from ..core.layout import Key, Layout, Rows, leaves_and_count
 from ..core.steps import MARKS, host_columns, marks_first
-from ..kernels import lanes, memory
+from ..kernels import lanes
 from ..kernels.returns import REWARD
-from .table import PackedTable, Table, new_table
+from .factory import new_table
+from .packed import PackedTable
 
 
 class StepLog:
-    """Copies of the steps that a stage is still working on, in arrival order, with their marks and rewards."""
+    """Copies of up to `capacity` steps, in the order of their arrival. It does not wrap around.
+
+    `marks` (each step's ids and flags) and `rewards` are numpy views on the host, whatever device the table is on.
+    Their first `count` entries are real.
+    """
 
     def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
         self.layout, self.count = layout, 0
-        self.table: Table = new_table(layout, capacity)
+        self.table = new_table(layout, capacity)
         reward = layout.fields["reward"]
         self.signals = reward.shape  # () or (K,)
         if isinstance(self.table, PackedTable):
             self._host = self.table
         else:
             self._host = PackedTable(Layout(MARKS.fields | {"reward": reward}), capacity)
-        # Views into the packed rows. The first `count` are real.
         data, host = self._host.data, self._host.layout
         self.marks = np.ndarray(capacity, lanes.MARK, data, strides=(host.width,))
         self.rewards = np.ndarray((capacity, reward.nbytes // 4), REWARD, data, host.offsets["reward"], (host.width, 4))
@@ -38,16 +42,13 @@ class StepLog:
         return cls(marks_first(Layout.of(leaves)), count, leaves) if count else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A plain copy would part `marks` from the table that it is a view of."""
+        """A plain copy would separate `marks` from the table that it is a view of."""
         return StepLog, (self.layout, self.table.capacity, self.read() if self.count else None)
 
     def fits(self, rows: Rows) -> bool:
         """Whether `rows` can be appended. After an interrupted append, none can."""
         table = self.table
-        return (
-            rows.layout is self.layout
-            and table.counters.item(memory.WRITTEN) == self.count <= table.capacity - rows.count
-        )
+        return rows.layout is self.layout and table.counters.written == self.count <= table.capacity - rows.count
 
     def append(self, rows: Rows) -> None:
         self.table.append(rows)
@@ -56,4 +57,5 @@ class StepLog:
         self.count += rows.count
 
     def read(self) -> dict[Key, Tensor]:
+        """Copies of all its steps."""
         return self.table.read(np.arange(self.count))

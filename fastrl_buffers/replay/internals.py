@@ -1,0 +1,268 @@
+"""BufferInternals: the one door to a ReplayBuffer's insides, for the buffer itself and for the rest of the package.
+
+Checkpoints, pickles, shards, Mixer, the views and the SB3 adapter all reach a buffer as `buffer._fb_internals`. They
+touch its ring only inside `use`, which takes the locks and repairs what a stopped change has left.
+"""
+
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.layout import Key, Rows, as_tensor
+from ..core.seeding import Stream, seeded_generator
+from ..storage.allocators import Allocator, Ram
+from ..storage.locks import ThreadLock, calls_to
+from ..storage.memmap import SharedFolder
+from ..storage.serials import Counters
+from ..system import processes
+from . import indices
+from .ring import Ring, RingSettings
+
+T = TypeVar("T")
+Change = Callable[[Ring], None]
+
+
+class BufferInternals:
+    """A buffer's ring, locks and random generator. The arguments have been checked by ReplayBuffer."""
+
+    def __init__(
+        self, settings: RingSettings, *, device: torch.device | None, seed: int | None, freeze_when_full: bool
+    ) -> None:
+        self.settings = settings
+        self.device = device  # Where samples go. None stands for the CPU.
+        self.seed = seed
+        self.freeze_when_full = freeze_when_full
+        self.rng = seeded_generator(seed, Stream.SAMPLES)
+        self.rng_process: processes.Process | None = processes.current  # Where `rng` is known to be this buffer's own.
+        self.is_closed = False
+
+        self.counters = Counters.new()
+        self.memmap_dir: str | os.PathLike[str] | None = None
+        self.folder: SharedFolder | None = None
+        self._ring: Ring | None = None  # The first `add` makes it.
+        self._lock = ThreadLock()
+        self._remove_folder: weakref.finalize | None = None
+
+    # Where the arrays live
+
+    def claim_folder(self, memmap_dir: str | os.PathLike[str]) -> None:
+        """Has a new buffer keep its arrays in files of its own."""
+        folder, self._remove_folder = SharedFolder.claim(memmap_dir, self)
+        self.share_folder(folder, memmap_dir)
+
+    def share_folder(self, folder: SharedFolder, memmap_dir: str | os.PathLike[str] | None) -> None:
+        """Has a new buffer use the arrays in this folder, which other buffers may use too."""
+        self.folder, self.memmap_dir, self._lock = folder, memmap_dir, folder.thread_lock
+        self.counters = Counters.new(folder.files.array("counters", Counters.SHAPE, np.int64))
+
+    def allocator(self, generation: int) -> Allocator:
+        return Ram() if self.folder is None else self.folder.allocator(generation)
+
+    def close(self) -> None:
+        with self._lock.mutex:
+            self.is_closed, self._ring, self.counters = True, None, Counters.new()
+            if self._remove_folder is not None:
+                self._remove_folder()
+
+    # Taking turns
+
+    def use(self, action: Callable[[Ring | None], T], changes: bool = False) -> T:
+        """Calls `action` under the locks, with the ring, or with None before the first `add`.
+
+        If it `changes` the buffer and comes from a signal handler that has interrupted another call, it is put off
+        until that call is done, and None is returned.
+        """
+        lock = self._lock
+        with lock.mutex:
+            if lock.busy and self.calls_under_way() > 1:
+                return self._use_from_signal_handler(action, changes)
+            try:
+                lock.busy = True
+                if self.folder is None:
+                    return action(self._repaired_ring())
+                with self.folder.locked():
+                    return action(self._repaired_ring())
+            finally:
+                lock.busy = False
+                while lock.deferred:
+                    lock.deferred.popleft()()
+
+    def change(self, change: Change) -> None:
+        """Makes a change to the ring under the locks. Before the first `add`, there is nothing to change."""
+        self.use(lambda ring: None if ring is None else change(ring), True)
+
+    def calls_under_way(self) -> int:
+        """How many calls to `use` this thread is inside, of this buffer or of a copy that shares its files."""
+        calls = calls_to([BufferInternals.use], inspect.currentframe())
+        return sum(variables.get("lock") is self._lock for variables in calls)
+
+    def _use_from_signal_handler(self, action: Callable[[Ring | None], Any], changes: bool) -> Any:
+        if changes:
+            self._lock.deferred.append(partial(self.use, action, True))
+            return None
+        folder = self.folder
+        if folder is not None:  # The interrupted call may not have that lock yet, or may have let go of it.
+            self._lock.deferred.append(lambda: folder.locked().close())
+            folder.lock()
+        ring = self._current_ring()
+        return action(ring.readable_copy() if ring is not None and self.counters.dirty else ring)
+
+    def _repaired_ring(self) -> Ring | None:
+        ring = self._ring
+        if ring is None or ring.generation != self.counters.generation:
+            ring = self._current_ring()
+        if self.counters.dirty and ring is not None:
+            ring.repair()
+        return ring
+
+    def _current_ring(self) -> Ring | None:
+        """The ring, also if another process has just made it, by the first `add` or by a load."""
+        if self._ring is None or self._ring.generation != self.counters.generation:
+            if self.is_closed:
+                raise RuntimeError("this ReplayBuffer is closed; build a new one")
+            allocator = self.allocator(self.counters.generation)
+            layout = allocator.published_layout()
+            self._ring = None if layout is None else Ring(layout, self.settings, self.counters, allocator)
+        return self._ring
+
+    def install(self, ring: Ring | None, counters: np.ndarray) -> None:
+        """Replaces the contents by a ring that was built elsewhere, and its counters' values. Call it inside `use`."""
+        if ring is not None:
+            ring.counters = ring.table.counters = self.counters
+        self.counters.array[:], self._ring = counters, ring
+
+    # Adding
+
+    def serial_range(self) -> tuple[int, int]:
+        """The serial numbers of the oldest row that is held, and of the next row to be added."""
+        return self.counters.serial_range(self.settings.capacity)
+
+    def create_ring(self, leaves: dict[Key, Any], count: int) -> Ring:
+        """Fixes the buffer's keys as those of these rows. Call it inside `use`, if that finds no ring."""
+        allocator = self.allocator(self.counters.generation)
+        self._ring = Ring.for_rows(leaves, count, self.settings, self.counters, allocator)
+        return self._ring
+
+    def add(self, leaves: dict[Key, Any], count: int, priorities: np.ndarray | None) -> None:
+        if self._lock.busy and self.calls_under_way():  # The add will be put off, and the caller may reuse its arrays.
+            leaves = {key: as_tensor(key, leaf).clone() for key, leaf in leaves.items()}
+
+        def add(ring: Ring | None) -> None:
+            if self.folder is not None:
+                self.folder.require_present()
+            if ring is None:
+                ring = self.create_ring(leaves, count)
+            rows = ring.layout.check(leaves, count)
+            if self.freeze_when_full:
+                _add_while_there_is_room(ring, rows, priorities)
+            else:
+                ring.add(rows, priorities)
+
+        self.use(add, True)
+
+    # Reading
+
+    def can_sample(self, count: int) -> bool:
+        return self.use(lambda ring: ring is not None and ring.sampler_state.can_draw(count, *ring.serial_range()))
+
+    def sample(self, count: int) -> dict[Key, Tensor]:
+        """The leaves of a batch, on the storage device."""
+
+        def sample(ring: Ring | None) -> dict[Key, Tensor]:
+            oldest, written = self.counters.serial_range(self.settings.capacity)
+            if ring is None or not ring.sampler_state.can_draw(count, oldest, written):
+                raise ValueError(f"cannot sample batch_size={count}: {self.why_not_sample()}")
+            if self.rng_process is not processes.current:
+                self._branch_rng()
+            return ring.sample(self.rng, count, oldest, written)
+
+        return self.use(sample)
+
+    def _branch_rng(self) -> None:
+        """Gives a copy a random stream of its own, or it would draw the same batches as its original.
+
+        Only a snapshot is meant to do that, and only outside of forks and a DataLoader's workers.
+        """
+        if self.folder is not None:
+            self.counters.copies += 1
+            processes.branch(self.rng, self.counters.copies)
+        elif (seed := processes.worker_seed()) is not None:
+            processes.branch(self.rng, seed)
+        elif self.rng_process is not None and self.rng_process.lineage != processes.current.lineage:
+            processes.branch(self.rng, *processes.current.lineage)
+        self.rng_process = processes.current
+
+    def why_not_sample(self) -> str:
+        """For an error: why the batch that was just asked for cannot be drawn, and what to do."""
+        oldest, written = self.serial_range()
+        count, unit = written - oldest, self.settings.unit
+        if self._ring is None or not count:
+            return "the buffer is empty; add rows first, or ask can_sample"
+        starts = int(self._ring.linked.counts.sum()) if unit else count
+        if unit and not starts:
+            return f"{unit} needs {unit._fb_requirement()}, and the buffer's {count} rows hold none; ask can_sample"
+        return self.settings.sampler._fb_why_not_draw(starts)
+
+    def rows_at(self, position: int | slice) -> tuple[dict[Key, Tensor], int]:
+        """The leaves of the rows at these positions, of which 0 is the oldest, and how many rows they are."""
+
+        def read(ring: Ring | None) -> tuple[dict[Key, Tensor], int]:
+            serials = indices.serials_at(position, *self.serial_range())
+            return ({} if ring is None else ring.table.read(serials, ring.layout)), len(serials)
+
+        return self.use(read)
+
+    def priorities_at(self, position: slice) -> np.ndarray:
+        """The priorities of the rows at these positions."""
+
+        def read(ring: Ring | None) -> np.ndarray:
+            return np.empty(0) if ring is None else ring.priorities(indices.serials_at(position, *ring.serial_range()))
+
+        return self.use(read)
+
+    # Updates are checked first and made later, so that a Mixer can check all its buffers' parts before it makes any.
+
+    def check_priority_update(self, index: Any, error: Any) -> Change:
+        serials, start = self._check_index(index)
+        priorities = self.settings.sampler._fb_priorities(indices.check_errors(error, len(serials)))
+        starts = serials if serials.ndim == 1 else serials[:, start].copy()
+        return lambda ring: ring.set_priorities(starts, priorities)
+
+    def check_value_update(self, index: Any, values: Mapping[Any, Any]) -> Change:
+        serials, start = self._check_index(index)
+        leaves = indices.check_values(values, serials.shape)
+        if serials.ndim == 2:
+            serials = indices.without_padding(serials, start).reshape(-1)
+            leaves = {key: leaf.flatten(0, 1) for key, leaf in leaves.items()}
+        ring = self.use(lambda ring: ring)
+        if ring is None or not leaves:
+            return lambda ring: None
+        return partial(Ring.update, serials=serials, rows=ring.check_update(leaves, len(serials)))
+
+    def _check_index(self, index: Any) -> tuple[np.ndarray, int]:
+        """The index as serial numbers. If they are `[batch, time]`, also the place in time of each sequence's start."""
+        unit = self.settings.unit
+        serials = indices.check_index(index, indices.dimensions_under(unit))
+        indices.require_issued(serials, self.counters.written)
+        if unit is None or serials.ndim == 1:
+            return serials, 0
+        if not serials.shape[1]:
+            raise ValueError(f"index has the shape {list(serials.shape)}, but each sequence needs a step")
+        return serials, unit._fb_find_start(serials.shape[1])
+
+
+def _add_while_there_is_room(ring: Ring, rows: Rows, priorities: np.ndarray | None) -> None:
+    oldest, written = ring.serial_range()
+    room = ring.capacity - (written - oldest)
+    if rows.count <= room:
+        ring.add(rows, priorities)
+    elif room:
+        first_rows = Rows(rows.layout, room, [tensor[:room] for tensor in rows.tensors])
+        ring.add(first_rows, None if priorities is None else priorities[:room])

@@ -1,0 +1,135 @@
+"""LinkedRows: time order inside a buffer. Units read their sequences through it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.layout import Key, Layout, Rows, key_path
+from ..core.steps import IDS, MARKS, StepReader, marks_of
+from ..kernels import links
+from ..storage.allocators import Allocator
+from ..storage.serials import slot_views
+from ..storage.table import Table
+from ..storage.windows import read_windows
+
+_MOST_BUCKETS = 1 << 16  # Of the hash table that finds each lane's newest row.
+_IF_MERGED = "remove the StepMerger, and call first_last on samples of Sequences(n, pad=True)"
+
+
+class LinkedRows:
+    """A table whose rows are linked to the step before and the step after in their lane (see `kernels/links.py`).
+
+    `layout` has the keys that the user adds. The table also has those of the three ids that the user's rows lack,
+    which are counted here. `counts` says by slot how many eligible starts each row stands for; the unit sets it.
+    """
+
+    def __init__(
+        self, table: Table, layout: Layout, allocator: Allocator, *, unit_name: str, cross_episodes: bool
+    ) -> None:
+        self.table = table
+        self.layout = layout
+        self.links = allocator.array("links", (table.capacity,), links.LINK)
+        self.counts = allocator.array("counts", (table.capacity,), np.int32)
+        self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + 1,), np.int64)
+        self._cross_episodes = cross_episodes
+        self._counted_ids = [name for name in IDS if name not in layout.fields]
+        self._reader = StepReader(unit_name, unmerged=_IF_MERGED)
+        self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
+
+    def with_all_ids(self, leaves: dict[Key, Any], count: int) -> Rows:
+        """The keys that tell these rows' time order, with all three ids. It raises if they tell none."""
+        names = [*MARKS.keys, "span"]
+        if len(self._counted_ids) == len(IDS):
+            names += ["obs", "next_obs"]
+        telling = {key: leaf for key, leaf in leaves.items() if key_path(key)[0] in names}
+        return self._reader.read(telling, count, self._after_break)
+
+    def append(self, rows: Rows) -> np.ndarray:
+        """Appends the rows to the table, and returns their marks, which `link` needs next."""
+        if not self._counted_ids:
+            self.table.append(rows)
+            return marks_of(rows)
+        reader_state, written = self._reader.get_state(), self.table.counters.written
+        try:
+            ids = self.with_all_ids(rows.leaves(), rows.count).leaves()
+            tensors = rows.tensors + [ids[name].to(self.layout.device) for name in self._counted_ids]
+            rows = Rows(self.table.layout, rows.count, tensors)
+            self.table.append(rows)
+        finally:
+            if self.table.counters.written == written:  # The rows did not go in, so their ids are taken back.
+                self._reader.reset(reader_state)
+        self._after_break = False
+        return marks_of(rows)
+
+    def link(self, marks: np.ndarray, first: int, oldest: int, again: bool) -> int | None:
+        """Links in the rows that have these marks, from the serial number `first` on.
+
+        `oldest` is the oldest row that was held before they came, and `again` says that they were linked before.
+        It returns the `env_id` of a lane whose steps go back in time, if there is one.
+        """
+        rule = self._cross_episodes, "episode_id" in self._counted_ids, again
+        backwards = links.extend(self.links, self._heads, oldest, first, marks, rule)
+        return None if backwards < 0 else int(marks[backwards]["env_id"])
+
+    def forget_lanes(self) -> None:
+        """Prepares for all rows to be linked again."""
+        self._heads[:] = 0
+
+    def note_break(self) -> None:
+        """Lets the next rows without ids start afresh."""
+        self._after_break = True
+
+    def marks(self, serials: np.ndarray) -> np.ndarray:
+        """The ids and flags of rows that are held, as `lanes.MARK` records."""
+        part = self.table.layout.select(MARKS.keys)
+        return marks_of(part.check(self.table.read(serials, part), len(serials)))
+
+    def walk(self, oldest: int, serials: np.ndarray, steps: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+        """Follows the links from each row for up to `steps` steps, backwards if negative.
+
+        It returns the rows that it reached, and how many steps it took to each.
+        """
+        return links.walk_all(self.links, oldest, serials, np.zeros(len(serials), np.int64) + steps)
+
+    def read_sequences(self, oldest: int, starts: np.ndarray, before: int, length: int) -> dict[Key, Tensor]:
+        """Leaves `[starts, before + length, ...]` of the steps around each start, with `mask`, `is_first`, `index`."""
+        shape = len(starts), before + length
+        serials, is_real, is_first = np.empty(shape, np.int64), np.empty(shape, np.bool_), np.empty(shape, np.bool_)
+        links.windows(self.links, oldest, starts, before, serials, is_real, is_first)
+        leaves = read_windows(self.table, serials, is_real, self.layout)
+        leaves["is_first"] = torch.from_numpy(is_first)
+        leaves["index"] = torch.from_numpy(serials)
+        return leaves
+
+    @property
+    def has_late_origins(self) -> bool:
+        """Whether some episode has begun at another `step_id` than 0, as one does after a lost life."""
+        return bool(self._heads[-1])
+
+    def get_state(self, oldest: int, written: int) -> dict[str, Any]:
+        """What cannot be worked out from the rows that are held."""
+        state = {"reader": self._reader.get_state(), "cleared": self._after_break}
+        if self.has_late_origins:  # A lane's oldest row has no row before it that would tell its origin.
+            held = np.concatenate(slot_views(self.links, oldest, written))
+            places = np.flatnonzero((held["origin"] != 0) & (held["previous"] < oldest))
+            state["origins"] = oldest + places, held["origin"][places]
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Call it once the rows are in the table, and before they are linked."""
+        if "origins" in state:
+            serials, origins = state["origins"]
+            marks, slots = self.marks(serials), serials % self.table.capacity
+            for name in IDS:
+                self.links[name][slots] = marks[name]
+            self.links["origin"][slots] = origins
+        self._reader.reset(state["reader"])
+        # If the next rows show that the env has restarted since, that is a break and no error.
+        self._after_break = state["cleared"] or bool(state["reader"]["next_obs"])
+
+
+def state_without_links() -> dict[str, Any]:
+    """What a saved buffer without a unit has in place of `LinkedRows.get_state`."""
+    return {"reader": StepReader("ReplayBuffer").get_state(), "cleared": False}

@@ -1,0 +1,149 @@
+"""A buffer's state for pickle and copy: plain data with a version, which names no private class.
+
+Apart from the sampler and the unit, it holds only builtin values, arrays, tensors and devices. A buffer in RAM is
+stored with its contents, in the form that a checkpoint uses. One with `memmap_dir` is stored as the path of its files.
+"""
+
+import copyreg
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.layout import Layout
+from ..storage.allocators import Ram
+from ..storage.memmap import SharedFolder
+from ..storage.serials import Counters, batches_of, slot_views
+from ..storage.table import Segment
+from ..system import processes
+from .internals import BufferInternals
+from .ring import Ring, RingSettings
+from .saved_ring import SavedRing, rebuild_ring, ring_state
+
+VERSION = 2  # `_compat.py` upgrades the pickles of version 1, which held a buffer's attributes.
+_SEGMENT_BYTES = 1 << 24
+State = dict[str, Any]
+
+
+def state_of(internals: BufferInternals) -> State:
+    """A snapshot, which shares no array with the buffer: pickle reads it later, when another thread may be adding."""
+    settings = internals.settings
+    state = {
+        "version": VERSION,
+        "capacity": settings.capacity,
+        "sampler": settings.sampler,
+        "unit": settings.unit,
+        "optimize_memory": settings.optimize_memory,
+        "frame_axis": settings.frame_axis,
+        "storage_device": settings.storage_device,
+        "device": internals.device,
+        "seed": internals.seed,
+        "freeze_when_full": internals.freeze_when_full,
+        "memmap_dir": internals.memmap_dir,
+        "folder": None if internals.folder is None else str(internals.folder.path),
+        "closed": internals.is_closed,
+    }
+
+    def changing_parts(ring: Ring | None) -> State:
+        return {"rng": internals.rng.bit_generator.state, "contents": None if ring is None else _contents_of(ring)}
+
+    if internals.is_closed or internals.folder is not None:
+        return state | changing_parts(None)
+    return state | internals.use(changing_parts)
+
+
+def _contents_of(ring: Ring) -> State:
+    oldest, written = ring.serial_range()
+    table = ring.table
+    segments = [
+        {"start": start, "stop": stop, "blobs": [np.concatenate(arrays) for arrays in table.export(start, stop)]}
+        for start, stop in batches_of(oldest, written, 1 + _SEGMENT_BYTES // max(1, table.layout.width))
+    ]
+    by_slot = ring.sampler_state.by_slot(oldest, written)
+    return {
+        "oldest": oldest,
+        "written": written,
+        "layout": table.layout.to_json(),
+        "user_keys": len(ring.layout.keys),
+        "encoding": table.encoding,
+        "segments": segments,
+        "by_row": {name: np.concatenate(slot_views(array, oldest, written)) for name, array in by_slot.items()},
+        "state": ring_state(ring),
+    }
+
+
+def is_complete(state: State) -> bool:
+    """Whether the sampler and the unit have their attributes yet. One that refers to its buffer may get them later."""
+    return all(part is None or vars(part) for part in (state["sampler"], state["unit"]))
+
+
+def require_known_version(state: State, version: int, owner: str) -> None:
+    if state["version"] != version:
+        raise ValueError(
+            f"this {owner} was pickled in format version {state['version']!r}, not {version}; upgrade fastrl_buffers"
+        )
+
+
+def internals_from(state: State) -> BufferInternals:
+    require_known_version(state, VERSION, "ReplayBuffer")
+    settings = RingSettings(
+        capacity=state["capacity"],
+        sampler=state["sampler"],
+        unit=state["unit"],
+        optimize_memory=state["optimize_memory"],
+        frame_axis=state["frame_axis"],
+        storage_device=state["storage_device"],
+    )
+    internals = BufferInternals(
+        settings, device=state["device"], seed=state["seed"], freeze_when_full=state["freeze_when_full"]
+    )
+    internals.rng.bit_generator.state = state["rng"]
+    internals.is_closed = state["closed"]
+    if state["folder"] is not None:
+        internals.share_folder(SharedFolder.attach(Path(state["folder"])), state["memmap_dir"])
+        internals.rng_process = None
+        return internals
+    # A snapshot draws what its original would, unless it turns out to be in a fork or in a DataLoader's worker.
+    internals.rng_process = processes.Process(processes.current.lineage)
+    if state["contents"] is not None:
+        ring = rebuild_ring(_saved_ring(state["contents"]), settings, Counters.new(), Ram())
+        internals.install(ring, ring.counters.array)
+    return internals
+
+
+class _ArrayBlob(NamedTuple):
+    array: np.ndarray
+
+    def read(self) -> np.ndarray:
+        return self._bytes().copy()
+
+    def read_into(self, targets: Sequence[np.ndarray]) -> None:
+        rest = self._bytes()
+        for target in targets:
+            target.reshape(-1).view(np.uint8)[:] = rest[: target.nbytes]
+            rest = rest[target.nbytes :]
+
+    def _bytes(self) -> np.ndarray:
+        return self.array.reshape(-1).view(np.uint8)
+
+
+def _saved_ring(contents: State) -> SavedRing:
+    def segment(start: int, stop: int, arrays: list[np.ndarray]) -> Segment:
+        return Segment(start, start, stop, [_ArrayBlob(array) for array in arrays])
+
+    oldest, written = contents["oldest"], contents["written"]
+    return SavedRing(
+        oldest=oldest,
+        written=written,
+        table_layout=Layout.from_json(contents["layout"]),
+        user_keys=contents["user_keys"],
+        encoding=contents["encoding"],
+        rows=[segment(saved["start"], saved["stop"], saved["blobs"]) for saved in contents["segments"]],
+        by_row={name: [segment(oldest, written, [array])] for name, array in contents["by_row"].items()},
+        state=contents["state"],
+    )
+
+
+# For a subclass of ReplayBuffer whose own `__getstate__` returns its `__dict__`.
+copyreg.pickle(BufferInternals, lambda internals: (internals_from, (state_of(internals),)))

@@ -1,0 +1,165 @@
+"""What a sampler remembers about one buffer, and how it draws from that buffer.
+
+The methods are told which rows the buffer holds: the serial numbers from `oldest` up to, but without, `written`.
+"""
+
+from typing import Protocol
+
+import numpy as np
+
+from ..kernels import sumtree
+from ..storage.allocators import Allocator
+from ..storage.serials import batches_of
+
+_NO_ROWS = np.empty(0, np.int64)
+_FILL_BATCH = 1 << 16  # New rows get their priorities in batches of this many, which need little memory.
+
+
+class SamplerState:
+    """Draws evenly among all rows, which needs no memory. A sampler that needs some has a subclass."""
+
+    def __init__(self, replacement: bool) -> None:
+        self._replacement = replacement
+
+    def can_draw(self, count: int, oldest: int, written: int) -> bool:
+        return written - oldest >= (1 if self._replacement else count)
+
+    def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
+        """`count` serial numbers, and their importance weights."""
+        serials, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        fractions = rng.random(count) if self._replacement else _distinct_fractions(rng, written - oldest, count)
+        sumtree.draw_evenly(oldest, written, fractions, serials, weights)
+        return serials, weights
+
+    def set_priorities(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
+        """Sets the priorities of those of these rows that are still held."""
+
+    def take_in_counts(self, changed: np.ndarray, oldest: int, written: int) -> None:
+        """Takes in the counts of eligible starts of the new rows, and of the older rows `changed`."""
+
+    def repair(self, oldest: int, written: int) -> None:
+        """Works out the state anew from the priorities and counts of the rows that are held."""
+
+    def by_slot(self, oldest: int, written: int) -> dict[str, np.ndarray]:
+        """The arrays "priorities" and "counts", indexed by slot, as far as they are kept. All else follows from them."""
+        return {}
+
+    def total_priority(self, oldest: int, written: int) -> float:
+        """The sum of the priorities of all that can be drawn."""
+        return written - oldest
+
+    def lowest_priority(self, oldest: int, written: int) -> float:
+        """The lowest priority that can be drawn, or inf if that is not tracked."""
+        return np.inf
+
+    def highest_priority(self, oldest: int, written: int) -> float:
+        """The highest priority that has been set so far, which new rows get if it is above 1."""
+        return 0.0
+
+    def set_highest_priority(self, priority: float, written: int) -> None:
+        """Sets what the rows from `written` on get. Earlier rows keep the priorities that are in `by_slot`."""
+
+
+class HasBeta(Protocol):
+    @property
+    def beta(self) -> float: ...
+
+
+class TreeState(SamplerState):
+    """Draws through a sum tree: by priority if there is a `prioritized` sampler, by `counts` if given, or by both.
+
+    An `add` does not touch the tree. New rows get their priority when the tree is next used.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        allocator: Allocator,
+        counts: np.ndarray | None,
+        *,
+        replacement: bool = True,
+        prioritized: HasBeta | None = None,
+        tracks_lowest: bool = False,
+    ) -> None:
+        super().__init__(replacement)
+        self._prioritized = prioritized
+        level_starts = np.array(sumtree.level_starts(capacity))
+        nodes = int(level_starts[-1]) + 1
+        sums = allocator.array("sums", (nodes,), np.float64)
+        lows = allocator.array("lows", (nodes if tracks_lowest else 0,), np.float64)
+        if counts is None:
+            priorities, counts = sums, np.zeros(0, np.int32)
+        else:
+            priorities = allocator.array("priorities", (capacity if prioritized else 0,), np.float64)
+        self._tree = sumtree.Tree(sums, lows, priorities, counts, level_starts, capacity)
+        self._kernel_tree = tuple(self._tree)  # numba takes a plain tuple faster than a named one.
+        self._highest = allocator.array("highest", (1,), np.float64)
+        self._filled = allocator.array("filled", (1,), np.int64)  # The rows below this serial number are in the tree.
+
+    def _catch_up(self, oldest: int, written: int, changed: np.ndarray = _NO_ROWS) -> None:
+        """Puts the new rows into the tree, and takes in the counts of the rows `changed`."""
+        filled = self._filled.item()
+        if filled == written and not len(changed):
+            return
+        start, priority = max(filled, oldest), max(1.0, self._highest.item())
+        while written - start > _FILL_BATCH:
+            sumtree.fill(self._kernel_tree, start, start + _FILL_BATCH, priority, _NO_ROWS)
+            start += _FILL_BATCH
+        sumtree.fill(self._kernel_tree, start, written, priority, changed)
+        self._filled[0] = written
+
+    def can_draw(self, count: int, oldest: int, written: int) -> bool:
+        self._catch_up(oldest, written)
+        return self._tree.sums.item(-1) > (0 if self._replacement else count - 1)
+
+    def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
+        self._catch_up(oldest, written)
+        serials, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        fractions = rng.random(count) if self._replacement else _distinct_fractions(rng, int(self._tree.sums[-1]), count)
+        beta = self._prioritized.beta if self._prioritized else 0.0
+        sumtree.draw(self._kernel_tree, oldest, fractions, beta, serials, weights)
+        return serials, weights
+
+    def set_priorities(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
+        if self._prioritized:
+            self._catch_up(oldest, written)
+            sumtree.assign(self._kernel_tree, oldest, serials, priorities, self._highest)
+
+    def take_in_counts(self, changed: np.ndarray, oldest: int, written: int) -> None:
+        self._catch_up(oldest, written, changed)
+
+    def repair(self, oldest: int, written: int) -> None:
+        self._catch_up(oldest, written)
+        tree = self._tree
+        first = max(0, written - tree.capacity)
+        dropped_slots = np.arange(first, oldest) % tree.capacity  # Their rows have left, and none has replaced them.
+        (tree.counts if len(tree.counts) else tree.priorities)[dropped_slots] = 0
+        for start, stop in batches_of(first, written):
+            self._catch_up(oldest, written, np.arange(start, stop))
+
+    def by_slot(self, oldest: int, written: int) -> dict[str, np.ndarray]:
+        self._catch_up(oldest, written)
+        arrays = {"priorities": self._tree.priorities, "counts": self._tree.counts}
+        return {name: array[: self._tree.capacity] for name, array in arrays.items() if len(array)}
+
+    def total_priority(self, oldest: int, written: int) -> float:
+        self._catch_up(oldest, written)
+        return self._tree.sums.item(-1)
+
+    def lowest_priority(self, oldest: int, written: int) -> float:
+        self._catch_up(oldest, written)
+        lows = self._tree.lows
+        return lows.item(-1) if len(lows) and lows[-1] else np.inf
+
+    def highest_priority(self, oldest: int, written: int) -> float:
+        self._catch_up(oldest, written)
+        return self._highest.item()
+
+    def set_highest_priority(self, priority: float, written: int) -> None:
+        self._highest[0] = priority
+        self._filled[0] = written
+
+
+def _distinct_fractions(rng: np.random.Generator, total: int, count: int) -> np.ndarray:
+    """Cuts the range from 0 to 1 into `total` equal parts, and returns the middles of `count` distinct ones."""
+    return (rng.choice(total, count, replace=False) + 0.5) / total

@@ -1,0 +1,83 @@
+"""Chooses the kind of table. No other module needs to know which kinds there are."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..core.layout import CPU, Layout
+from .allocators import Allocator, Ram, SizeCounter
+from .deduplicated import DeduplicatedTable, keys_to_pool
+from .journaled import new_packed_table
+from .packed import PackedTable
+from .serials import Counters, batches_of
+from .table import Encoding, Segment, Table
+from .tensors import TensorTable
+
+_BATCH_BYTES = 1 << 24  # Of the rows that are converted at once.
+
+
+def new_table(layout: Layout, capacity: int) -> Table:
+    """A table for a stage's own use, on the layout's device."""
+    return (PackedTable if layout.device == CPU else TensorTable)(layout, capacity)
+
+
+def new_buffer_table(
+    layout: Layout,
+    capacity: int,
+    counters: Counters,
+    allocator: Allocator,
+    *,
+    optimize_memory: bool,
+    frame_axis: int | None,
+) -> Table:
+    """The table for a ReplayBuffer with these settings."""
+    if optimize_memory:
+        return DeduplicatedTable(layout, capacity, counters, allocator, frame_axis)
+    if layout.device == CPU:
+        return new_packed_table(layout, capacity, counters, allocator)
+    if isinstance(allocator, SizeCounter):  # It counts the host's memory, and must take none of the device's.
+        return TensorTable(layout, 0, counters)
+    try:
+        return TensorTable(layout, capacity, counters)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(
+            f"capacity={capacity:,} rows of {layout.width:,} bytes need {capacity * layout.width / 1e9:,.1f} GB, "
+            f"more than is free on {layout.device}; lower capacity, or leave storage_device out"
+        ) from error
+
+
+def gains_from_optimize_memory(layout: Layout) -> bool:
+    return bool(keys_to_pool(layout))
+
+
+def can_absorb(table: Table, layout: Layout, encoding: Encoding) -> bool:
+    """Whether the table exports its rows just as one of that layout and encoding does."""
+    return table.encoding == encoding and table.layout.to_json() == layout.to_json()
+
+
+def absorb_any(table: Table, layout: Layout, encoding: Encoding, segments: Sequence[Segment]) -> None:
+    """As `table.absorb`, for segments from a table of any encoding, whose layout may have further keys."""
+    if can_absorb(table, layout, encoding):
+        table.absorb(segments)
+        return
+    wanted = layout.select(table.layout.keys)
+    for segment in segments:
+        source = _table_of(segment, layout, encoding)
+        for start, stop in batches_of(segment.first, segment.stop, 1 + _BATCH_BYTES // max(1, layout.width)):
+            table.append(table.layout.check(source.read(np.arange(start, stop), wanted), stop - start))
+
+
+def _table_of(segment: Segment, layout: Layout, encoding: Encoding) -> Table:
+    """A table of the kind that exported the segment, with just the segment's rows."""
+    counters, capacity = Counters.new(), segment.stop - segment.first
+    counters.oldest = counters.written = segment.first
+    table: Table
+    if encoding is None:
+        table = PackedTable(layout, capacity, counters)
+    else:
+        table = DeduplicatedTable(layout, capacity, counters, Ram(), encoding["frame_axis"])
+        if table.encoding != encoding:
+            raise ValueError(f"it pools the keys {encoding['keys']}")
+    table.absorb([segment])
+    return table

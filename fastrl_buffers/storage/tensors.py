@@ -1,0 +1,71 @@
+"""TensorTable: the table for rows on a GPU or another device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.layout import Key, Layout, Rows
+from .packed import PackedTable
+from .serials import Counters
+from .table import Segment, Table
+
+
+class TensorTable(Table):
+    """Keeps one tensor `[capacity, ...]` for each key, on the layout's device. It exports packed rows."""
+
+    _unfinished: tuple[Tensor, dict[Key, Tensor]] | None = None  # The slots and values of a write that is under way.
+
+    def __init__(self, layout: Layout, capacity: int, counters: Counters | None = None) -> None:
+        self.layout = layout
+        self.capacity = capacity
+        self.counters = Counters.new() if counters is None else counters
+        with torch.inference_mode(False):  # Tensors made in inference mode could not be written outside it.
+            self._columns = {
+                key: torch.empty((capacity, *field.shape), dtype=field.dtype, device=layout.device)
+                for key, field in layout.fields.items()
+            }
+
+    def append(self, rows: Rows) -> None:
+        oldest, written = self.counters.serial_range(self.capacity)
+        self.counters.oldest = min(max(oldest, written + rows.count - self.capacity), written)
+        start = max(0, rows.count - self.capacity)
+        while start < rows.count:
+            slot = (written + start) % self.capacity
+            count = min(rows.count - start, self.capacity - slot)
+            for key, tensor in rows.leaves().items():
+                self._columns[key][slot : slot + count] = tensor[start : start + count]
+            start += count
+        self.counters.written = written + rows.count
+
+    def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
+        slots = self._slots(serials)
+        return {key: self._columns[key][slots] for key in (part or self.layout).keys}
+
+    def write(self, serials: np.ndarray, rows: Rows) -> None:
+        self._unfinished = self._slots(serials), rows.leaves()
+        self.repair()
+
+    def repair(self) -> None:
+        """Finishes a write, which may have been stopped between two keys."""
+        if self._unfinished is not None:
+            slots, leaves = self._unfinished
+            for key, tensor in leaves.items():
+                self._columns[key][slots] = tensor
+            self._unfinished = None
+
+    def export(self, start: int, stop: int) -> list[list[np.ndarray]]:
+        host = PackedTable(Layout(self.layout.fields), stop - start)
+        host.append(host.layout.check(self.read(np.arange(start, stop)), stop - start))
+        return [[host.data]]
+
+    def absorb(self, segments: Sequence[Segment]) -> None:
+        for segment in segments:
+            host = PackedTable(Layout(self.layout.fields), segment.stop - segment.start)
+            segment.blobs[0].read_into([host.data])
+            places = np.arange(segment.first, segment.stop) - segment.start
+            self.append(self.layout.check(host.read(places), len(places)))
+
+    def _slots(self, serials: np.ndarray) -> Tensor:
+        return torch.from_numpy(serials % self.capacity).to(self.layout.device)
