@@ -10,7 +10,8 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_callable, check_int
 from ..core.files import PathLike, as_path
-from ..core.pipe import Pipe, State, graph_of
+from ..core.graph import graph_of
+from ..core.pipe import Pipe, State
 from ..core.settings import Setting, or_none
 from ..system.escaping import escaped
 from .api import load, newest_seen, save

@@ -10,8 +10,10 @@ from typing import Any
 from torch.nn import Module
 from torchdata.nodes import BaseNode, Loader
 
+from ..core.graph import among_attributes, graph_of
 from ..core.models import Learner
-from ..core.pipe import Pipe, among_attributes, graph_of, stop_threads
+from ..core.pipe import Pipe
+from ..core.private_apis import stop_threads
 from ..core.settings import settings_of
 from ..envs.loop import Stepper
 from ..replay.buffer import RemoteBuffer, ReplayBuffer

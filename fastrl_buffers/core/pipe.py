@@ -1,31 +1,31 @@
-"""The base stage, and how it meets torchdata's nodes, torch's DataPipes and plain iterables."""
+"""`Pipe`, the base class of every stage."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
 from pathlib import Path
-from threading import Thread
 from time import perf_counter
-from types import GeneratorType, MethodType
+from types import MethodType
 from typing import Any, ClassVar, Self, TypeVar
 
 from tensordict import TensorDictBase
-from torch.utils.data import IterDataPipe, get_worker_info
-from torchdata.nodes import BaseNode, Loader
+from torch.utils.data import IterDataPipe
+from torchdata.nodes import BaseNode
 
 from ..system import processes
 from ..system.processes import LoaderWorker
 from . import timers
+from .dataloader import PipeAsDataPipe, loader_worker
+from .graph import GRAPH_TYPES, GraphNode, graph_of, upstream
 from .layout import Arrays, as_item
+from .private_apis import stop_threads
 from .settings import HasSettings, warn_if_stray
 
 T = TypeVar("T")
 State = dict[str, Any]
 _NO_SOURCE: Any = object()
-_GRAPH_TYPES = (BaseNode, Loader, IterDataPipe, GeneratorType)
 
 
-class Pipe(BaseNode, HasSettings):
+class Pipe(GraphNode, HasSettings):
     """A stage of a graph. Subclass it and write `next()`, pulling from `self.source`:
 
         class ClipReward(fb.Pipe):
@@ -60,12 +60,14 @@ class Pipe(BaseNode, HasSettings):
                 f"source must be a pipe or an iterable of TensorDicts, not {type(source).__name__}; "
                 "put a single TensorDict in a list, and an env in a GymStepper"
             )
-        source = source.pipe if isinstance(source, _Loop) else source
+        source = source.pipe if isinstance(source, PipeIterator) else source
         if isinstance(source, Pipe) and type(source).__iter__ is not Pipe.__iter__:
             warnings.warn(
                 f"{type(source).__name__} overrides __iter__, but stages pull from it through next(); override that",
                 stacklevel=3,
             )
+        from .iterable_source import _IterableSource  # It is a Pipe too, so its module imports this one.
+
         self.source = source if isinstance(source, BaseNode) else _IterableSource(source)
 
     def next(self) -> TensorDictBase:
@@ -73,7 +75,7 @@ class Pipe(BaseNode, HasSettings):
         raise NotImplementedError(f"{type(self).__name__} must define next(), which pulls from self.source")
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        return _Loop(self)
+        return PipeIterator(self)
 
     def __next__(self) -> TensorDictBase:
         return _advance(self, self.next)
@@ -139,9 +141,9 @@ class Pipe(BaseNode, HasSettings):
         """Releases everything upstream, through foreign nodes too. Buffers are left alone."""
         if not self._fb_closed:
             self._fb_closed, self._fb_ready = True, False
-            for node in _upstream(self, lambda node: not isinstance(node, Pipe))[1:]:
+            for node in upstream(self, lambda node: not isinstance(node, Pipe))[1:]:
                 stop_threads(node)
-                if isinstance(node, _GRAPH_TYPES) and hasattr(node, "close"):
+                if isinstance(node, GRAPH_TYPES) and hasattr(node, "close"):
                     node.close()
 
     def _fb_halt(self) -> None:
@@ -162,7 +164,7 @@ class Pipe(BaseNode, HasSettings):
 
     def as_datapipe(self) -> IterDataPipe:
         """This pipe as a torch `IterDataPipe`. Like the pipe, it continues where it stopped."""
-        return _DataPipe(self)
+        return PipeAsDataPipe(self)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name.lstrip('_')}={getattr(self, name)!r}" for name in self._fb_shown)
@@ -212,7 +214,7 @@ def pull(source: Any) -> Any:
     return next(source)
 
 
-class _Loop(Iterator[TensorDictBase]):
+class PipeIterator(Iterator[TensorDictBase]):
     """A pipe's iterator has no `close`, which `yield from` would call when a loop breaks."""
 
     def __init__(self, pipe: Pipe) -> None:
@@ -220,172 +222,3 @@ class _Loop(Iterator[TensorDictBase]):
 
     def __next__(self) -> TensorDictBase:
         return next(self.pipe)
-
-
-class _DataPipe(IterDataPipe):
-    def __init__(self, pipe: Pipe) -> None:
-        self.pipe = pipe
-
-    def __iter__(self) -> Iterator[TensorDictBase]:
-        worker = loader_worker()
-        if worker is None or not worker.shares_out or self not in _loaders_datapipes():
-            yield from self.pipe
-            return
-        nodes = graph_of(self.pipe)
-        copied = [node for node in nodes if isinstance(node, Pipe) and node._fb_process is not processes.current]
-        if all(isinstance(node, list | tuple) for node in nodes if not inputs_of(node)):
-            # To share out the lists' items would cut lanes apart, so each worker runs all of the graph.
-            for node in copied:
-                if isinstance(node, _IterableSource):
-                    node._fb_process = processes.current
-            yield from islice(self.pipe, worker.number, None, worker.workers)
-            return
-        if worker.number:
-            for node in copied:
-                if node.source is not None:
-                    node._fb_start()  # The rows that it held when it was copied are left to worker 0.
-        yield from self.pipe
-
-
-def _loaders_datapipes() -> list["_DataPipe"]:
-    """In a DataLoader's worker, those of ours that feed its dataset with no other pipe between."""
-    dataset = getattr(get_worker_info(), "dataset", None)
-    nodes = _upstream(dataset, lambda node: not isinstance(node, Pipe)) if isinstance(dataset, IterDataPipe) else []
-    return [node for node in nodes if isinstance(node, _DataPipe)]
-
-
-def _may_pick_rows(node: Any) -> bool:
-    """Whether it runs a user's code that may keep just one worker's rows. Sharing out twice would lose some."""
-    library = type(node).__module__.partition(".")[0] in ("fastrl_buffers", "torch", "torchdata", "builtins")
-    return not library or "Filter" in type(node).__name__
-
-
-def loader_worker() -> LoaderWorker | None:
-    """The DataLoader's worker that this process is, if it is one."""
-    if (info := get_worker_info()) is None:
-        return None
-    nodes = graph_of(info.dataset)
-    filtered = any(hasattr(node, "apply_sharding") for node in nodes)
-    shares_out = bool(_loaders_datapipes()) and not filtered and not any(map(_may_pick_rows, nodes))
-    return LoaderWorker(info.id, info.num_workers, info.seed, info.seed - info.id, shares_out, filtered)
-
-
-class _IterableSource(Pipe):
-    """Any iterable as a pipe. If it draws from nodes, as a DataPipe may, its position is theirs."""
-
-    _fb_timed = _fb_in_checkpoint = False
-
-    def __init__(self, iterable: Iterable[Any]) -> None:
-        super().__init__()
-        self.iterable = iterable
-        # A Loader resets its own graph each time it is iterated.
-        found = _upstream(self, lambda node: not isinstance(node, BaseNode | Loader))
-        self._nodes = [node for node in found[1:] if isinstance(node, BaseNode)]
-        self._items: Iterator[Any] | None = None
-        self._count = self._owed = 0  # The place, and the items to skip to get there.
-        self._failed = False
-
-    def _fb_inputs(self) -> list[Any]:
-        return [self.iterable]
-
-    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
-        if isinstance(self.iterable, list | tuple):
-            worker.warn_of_repeats(f"a {type(self.iterable).__name__}")
-
-    def _fb_unsaved(self) -> str | None:
-        if (frame := getattr(self.iterable, "gi_frame", None)) is None:
-            return None
-        inside = [value.pipe if isinstance(value, _Loop) else value for value in frame.f_locals.values()]
-        if hidden := [type(value).__name__ for value in inside if isinstance(value, Pipe)]:
-            return (
-                f"the {hidden[0]} inside the generator {frame.f_code.co_name}, which a load runs again from its start; "
-                "write the generator as a subclass of Pipe"
-            )
-        return None
-
-    def next(self) -> TensorDictBase:
-        failed, self._failed = self._failed, True
-        if self._items is None:
-            items, skipped = iter(self.iterable), 0 if self._nodes else self._count
-            next(islice(items, skipped, skipped), None)
-            self._items = items
-        try:
-            while self._owed:
-                next(self._items)
-                self._owed -= 1
-            item = next(self._items)
-        except StopIteration:
-            self._failed = False
-            if not (failed and isinstance(self._items, GeneratorType)) or self._items is self.iterable:
-                raise
-            if not self._nodes:
-                raise RuntimeError(
-                    f"the source, a {type(self.iterable).__name__}, cannot go on after an exception ended its "
-                    "generator; call reset() to start it again"
-                ) from None
-            self._items = None
-            return self.next()
-        self._count, self._failed = self._count + 1, False
-        return item
-
-    def reset(self, initial_state: State | None = None) -> None:
-        super().reset(initial_state)
-        if self._fb_starting:
-            return
-        if isinstance(self.iterable, Iterator):  # It cannot go back, only skip ahead.
-            if initial_state is not None:
-                if initial_state["count"] < self._count - self._owed:
-                    raise ValueError("source is an iterator that has passed this state; pass a fresh one, or a list")
-                self._owed += initial_state["count"] - self._count
-                self._items, self._count = self.iterable, initial_state["count"]
-            return
-        for i, node in enumerate(self._nodes):
-            node.reset(None if initial_state is None else initial_state["nodes"][i])
-        self._items, self._failed = None, False
-        self._count = 0 if initial_state is None else initial_state["count"]
-
-    def get_state(self) -> State:
-        return {"count": self._count, "nodes": [node.state_dict() for node in self._nodes]}
-
-    def __repr__(self) -> str:
-        return type(self.iterable).__name__
-
-
-def inputs_of(node: Any) -> list[Any]:
-    """What `node` pulls from. Foreign objects have no common name for that, so their attributes are searched."""
-    return node._fb_inputs() if isinstance(node, Pipe) else among_attributes(node, _GRAPH_TYPES)
-
-
-def among_attributes(node: Any, kinds: tuple[type, ...]) -> list[Any]:
-    """Its attributes of these kinds, and those in its lists, tuples and dicts."""
-    found = []
-    for value in getattr(node, "__dict__", {}).values():
-        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        found += [member for member in members if isinstance(member, kinds)]
-    return found
-
-
-def _upstream(start: Any, passes: Callable[[Any], bool]) -> list[Any]:
-    """`start` and what lies upstream of it, nearest first, looking beyond each node that `passes`."""
-    nodes = [start]
-    for node in nodes:
-        for source in inputs_of(node) if node is start or passes(node) else ():
-            if not any(source is seen for seen in nodes):
-                nodes.append(source)
-    return nodes
-
-
-def graph_of(pipe: Any) -> list[Any]:
-    """The pipe and all that can be seen upstream of it, nearest first."""
-    return _upstream(pipe, lambda node: True)
-
-
-def stop_threads(node: Any) -> None:
-    """Ends the threads of torchdata's Prefetcher, PinMemory and ParallelMapper, which have no `close`."""
-    while isinstance(node, BaseNode) and not isinstance(node, Pipe):
-        node = getattr(node, "_it", None)
-        if hasattr(node, "_shutdown"):
-            node._shutdown()  # It waits only half a second for a step that is under way.
-            for thread in vars(node).values():
-                if isinstance(thread, Thread) and thread.is_alive():
-                    thread.join()

@@ -7,8 +7,9 @@ from tensordict import TensorDictBase
 from tqdm import tqdm
 
 from ..core.checks import check_bool
+from ..core.graph import graph_of
 from ..core.layout import Layout, leaves_and_count
-from ..core.pipe import Pipe, graph_of
+from ..core.pipe import Pipe
 from ..replay.buffer import AnyBuffer
 from ..stages.batches import Batches
 from .reader import Dataset

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from torchdata.nodes import BaseNode
 
+from ..core.graph import inputs_of
 from ..core.layout import Layout, dtype_name, key_path
-from ..core.pipe import Pipe, inputs_of
+from ..core.pipe import Pipe
 from ..core.steps import FLAGS, IDS
 from ..datasets.reader import Dataset
 from ..replay.buffer import ReplayBuffer

@@ -10,8 +10,9 @@ from gymnasium import Space, spaces
 from torch import Tensor
 from torch.nn import functional
 
+from ..core.graph import graph_of
 from ..core.layout import Key
-from ..core.pipe import Pipe, graph_of
+from ..core.pipe import Pipe
 from ..core.steps import next_key
 from ..envs.spaces import Leaf, SpaceCodec
 

@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from ..core.checks import check_bool, check_float
+from ..core.graph import graph_of, inputs_of
 from ..core.layout import Layout
-from ..core.pipe import Pipe, graph_of, inputs_of
+from ..core.pipe import Pipe
 
 T = TypeVar("T")
 Gamma = float | Sequence[float]

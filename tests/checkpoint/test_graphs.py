@@ -17,7 +17,7 @@ from torchdata import nodes
 
 import fastrl_buffers as fb
 from fastrl_buffers.cli import main
-from fastrl_buffers.core.pipe import graph_of
+from fastrl_buffers.core.graph import graph_of
 from tests.support.devices import cuda
 from tests.support.envs import Counting
 from tests.support.graphs import GRAPHS, STORED, Learner, mixed, off_policy, on_policy, same, stepper
