@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from .core.checks import check_float
-from .core.layout import as_tensor, recogniser
+from .core.layout import as_tensor
+from .core.private_apis import tensor_matcher
 from .core.steps import FLAGS
 from .kernels.returns import dense_gae, dense_trace, scanned_trace
 from .kernels.threads import share
 
 _form = attrgetter("shape", "device", "dtype")
-_known: dict[int, Callable[..., bool]] = {}  # By their number, what tells inputs like the last that were checked.
+_matchers: dict[int, Callable[..., bool]] = {}  # By their number, what tells inputs like the last that were checked.
 
 
 def gae(
@@ -125,12 +126,12 @@ def retrace(
 
 def _checked(**given: Any) -> list[Tensor]:
     """Plain contiguous tensors like `reward` in shape and device: the flags bool, and the rest of one float dtype."""
-    inputs, known = [*given.values()], _known.get(len(given))
+    inputs, known = [*given.values()], _matchers.get(len(given))
     if known is None or not known(*inputs):
         inputs = [*map(as_tensor, given, inputs)]
         dtype = _common_dtype(tuple(given), *map(_form, inputs))
         inputs = [(tensor if tensor.dtype is torch.bool else tensor.to(dtype)).contiguous() for tensor in inputs]
-        _known[len(given)] = recogniser(inputs)
+        _matchers[len(given)] = tensor_matcher(inputs)
     return inputs
 
 

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate, starmap
-from operator import attrgetter, itemgetter, mul
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,8 @@ import torch
 from numpy import empty, ndarray
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor, from_numpy
+
+from .private_apis import cpu_allocator, inner_dict, tensor_matcher, unchecked_tensordict
 
 Key = str | tuple[str, ...]
 CPU = torch.device("cpu")
@@ -82,7 +83,7 @@ def to_tensordict(
     if device is not None:
         leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
     nested = tuple in map(type, leaves)
-    return TensorDict._new_unsafe(nest(leaves) if nested else leaves, torch.Size(batch_size), device, nested=nested)
+    return unchecked_tensordict(nest(leaves) if nested else leaves, torch.Size(batch_size), device, nested=nested)
 
 
 def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
@@ -144,7 +145,7 @@ def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
                 f"an item needs one batch dimension, but its batch_size is {list(size)}; "
                 "give it batch_size=[rows], or call .reshape(-1)"
             )
-        leaves = item._tensordict.copy() if type(item) is TensorDict else dict(item.items())
+        leaves = inner_dict(item).copy() if type(item) is TensorDict else dict(item.items())
         return (leaves if _LEAVES.issuperset(map(type, leaves.values())) else flatten(leaves)), size[0]
     if type(item) is not dict and not isinstance(item, Mapping):
         raise TypeError(f"an item must be a TensorDict or a mapping of arrays, not {type(item).__name__}")
@@ -155,25 +156,6 @@ def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
             raise ValueError(f"{key!r} is a scalar, but every key needs a first dimension that counts rows")
         return leaves, shape[0]
     return leaves, 0
-
-
-def recogniser(tensors: list[Tensor]) -> Callable[..., bool]:
-    """Tells if its arguments are like `tensors` in class, dtype, device, shape, strides and lazy flags.
-
-    The one use of torch's private guards, which are seven times faster than asking each tensor from Python.
-    """
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def allocator(forms: list[tuple[tuple[int, ...], torch.dtype]]) -> Callable[[], list[Tensor]]:
-    """Makes uninitialised, contiguous CPU tensors of these shapes and dtypes.
-
-    The one use of the private allocator of torch's compiled code, which takes a quarter of `torch.empty`'s time.
-    """
-    guards: Any = torch._C._dynamo.guards
-    plans = [(shape, (*accumulate(shape[:0:-1], mul, initial=1),)[::-1], dtype) for shape, dtype in forms]
-    return lambda: [*starmap(guards._empty_strided_cpu, plans)]
 
 
 def _array_recogniser(layout: "Layout", count: int) -> Callable[..., bool]:
@@ -257,7 +239,7 @@ class Layout:
         if known is None or not known(*values):
             if not (self.plain and (known := _array_recogniser(self, count))(*values)):
                 values = [self._conform(key, leaves[key], (count, *field.shape)) for key, field in self.fields.items()]
-                known = recogniser(values)
+                known = tensor_matcher(values)
             if len(self._known) > 256:
                 self._known.clear()
             self._known[count] = known  # type: ignore[assignment]
@@ -269,7 +251,7 @@ class Layout:
         if cached != size:
             if self.plain and math.prod(size) * self.width > _HUGE:
                 return [*map(from_numpy, self.empty_arrays(size))]
-            allocate = allocator([((*size, *shape), dtype) for dtype, shape in self.fields.values()])
+            allocate = cpu_allocator([((*size, *shape), dtype) for dtype, shape in self.fields.values()])
             self._allocator = size, allocate
         return allocate()
 

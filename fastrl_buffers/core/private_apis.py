@@ -1,19 +1,188 @@
-"""Every call into a private API of torch, tensordict or torchdata."""
+"""Every use of a private API of torch, tensordict or torchdata.
 
+torch's guards and allocator decide which tensors the kernels copy by address, so a change in them could corrupt
+memory, and our version range admits versions of torch that do not exist yet. Each is therefore probed once, at first
+use. If it is missing or fails the probe, slower public calls take its place.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from itertools import accumulate, starmap
+from operator import attrgetter, mul
 from threading import Thread
 from typing import Any
 
+import torch
+from tensordict import TensorDict
+from torch import Tensor
 from torchdata.nodes import BaseNode
 
 from .graph import GraphNode
 
+Matcher = Callable[..., bool]
+Allocator = Callable[[], list[Tensor]]
+TensorSpec = tuple[tuple[int, ...], torch.dtype]  # A shape and a dtype.
 
-def stop_threads(node: Any) -> None:
-    """Ends the threads of torchdata's Prefetcher, PinMemory and ParallelMapper, which have no `close`."""
+
+# tensordict. These two are aliases, not wrappers, since they run at every step.
+
+# Builds a TensorDict without the public constructor's checks, which take ten times as long.
+unchecked_tensordict = TensorDict._new_unsafe  # noqa: SLF001
+# Returns the dict in which a TensorDict keeps its entries. Compared with `items()`, it saves a tenth of an `add`.
+inner_dict = attrgetter("_tensordict")
+
+
+# torch's tensor guards
+
+
+def tensor_matcher(examples: list[Tensor]) -> Matcher:
+    """Returns a function that says whether its arguments match `examples`, which are plain dense tensors.
+
+    A tensor matches if it has the same class, dtype, device, shape, strides, `requires_grad`, and conjugate and
+    negative flags. torch's guards check that seven times faster than Python does.
+    """
+    return _private_matcher(examples) if _guards_work() else _public_matcher(examples)
+
+
+def _guards_module() -> Any:
+    return torch._C._dynamo.guards  # noqa: SLF001
+
+
+def _private_matcher(examples: list[Tensor]) -> Matcher:
+    return _guards_module().TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def _public_matcher(examples: list[Tensor]) -> Matcher:
+    expected = [*map(_properties, examples)]
+    return lambda *values: [*map(_properties, values)] == expected
+
+
+def _properties(value: object) -> tuple[object, ...] | None:
+    """Returns all that a matcher compares, or None for anything but a plain dense tensor."""
+    if type(value) is not Tensor or value.layout is not torch.strided or value.is_nested:
+        return None
+    return value.dtype, value.device, value.shape, value.stride(), value.requires_grad, value.is_conj(), value.is_neg()
+
+
+class _TensorSubclass(Tensor):
+    """A subclass for the probe, which the guards must tell from a plain tensor."""
+
+
+@cache
+def _guards_work() -> bool:
+    """Probes whether the guards accept an equal tensor, and reject one that differs in any single property."""
+
+    def new(rows: int = 3, **options: Any) -> Tensor:
+        return torch.empty(rows, 3, **{"dtype": torch.complex64, "device": "cpu"} | options)
+
+    try:
+        matches = _private_matcher([new(), new().imag])
+        mismatches = [
+            (new(dtype=torch.float64), new().imag),
+            (new(rows=2), new().imag),
+            (new().T, new().imag),
+            (new(device="meta"), new().imag),
+            (new().as_subclass(_TensorSubclass), new().imag),
+            (new(requires_grad=True), new().imag),
+            (new().conj(), new().imag),
+            (new(), new().conj().imag),  # The imaginary part of a conjugate has the negative flag.
+            (new(), None),
+        ]
+        return bool(matches(new(), new().imag)) and not any(starmap(matches, mismatches))
+    except Exception:  # The API is gone, or takes other arguments.
+        return False
+
+
+# torch's allocator for compiled code
+
+
+def cpu_allocator(specs: list[TensorSpec]) -> Allocator:
+    """Returns a function that makes an uninitialised, contiguous CPU tensor for each shape and dtype in `specs`.
+
+    The allocator of torch's compiled code takes a quarter of the time of `torch.empty`.
+    """
+    return _private_allocator(specs) if _allocator_works() else _public_allocator(specs)
+
+
+def _private_allocator(specs: list[TensorSpec]) -> Allocator:
+    empty_strided = _guards_module()._empty_strided_cpu  # noqa: SLF001
+    arguments = [(shape, _contiguous_strides(shape), dtype) for shape, dtype in specs]
+    return lambda: [*starmap(empty_strided, arguments)]
+
+
+def _public_allocator(specs: list[TensorSpec]) -> Allocator:
+    return lambda: [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in specs]
+
+
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns for each dimension the product of the sizes after it."""
+    return (*accumulate(shape[:0:-1], mul, initial=1),)[::-1]
+
+
+@cache
+def _allocator_works() -> bool:
+    """Probes whether the allocator returns the tensors that were asked for, each in memory of its own."""
+    specs: list[TensorSpec] = [((5,), torch.bool), ((2, 3, 4), torch.float32), ((3, 2), torch.int64)]
+    try:
+        allocate = _private_allocator(specs)
+        tensors = allocate() + allocate()
+        return (
+            _public_matcher(_public_allocator(specs * 2)())(*tensors)
+            and all(tensor.storage_offset() == 0 for tensor in tensors)
+            and all(tensor.untyped_storage().nbytes() >= tensor.nbytes for tensor in tensors)
+            and len({tensor.data_ptr() for tensor in tensors}) == len(tensors)
+        )
+    except Exception:  # The API is gone, or takes other arguments.
+        return False
+
+
+# dynamo's list of files to skip
+
+# The other parts stay traceable, since a loss may call `combine` or `to_torchrl` under `fullgraph=True`.
+_UNTRACED_PARTS = (
+    "kernels",
+    "core.private_apis",
+    "core.steps",
+    "storage",
+    "envs",
+    "replay",
+    "returns",
+    "stages",
+    "datasets",
+    "diagnostics",
+)
+
+
+def _hide_from_torch_compile() -> None:
+    """Makes `torch.compile` run the probes, and the parts of the package that call kernels, without tracing them.
+
+    It would trace their numpy calls as torch's. The public `torch.compiler.disable` would slow down every call.
+    """
+    package = __name__.partition(".")[0]
+    with suppress(ImportError, AttributeError):  # Without the list, only calls inside `torch.compile` are at risk.
+        from torch._dynamo import trace_rules  # tensordict imports it anyway.
+
+        for part in _UNTRACED_PARTS:
+            trace_rules.add(f"{package}.{part}")
+
+
+_hide_from_torch_compile()
+
+
+# torchdata's threads
+
+
+def stop_threads(node: object) -> None:
+    """Ends the threads of torchdata's Prefetcher, PinMemory or ParallelMapper, which have no `close`.
+
+    Any other node is left alone.
+    """
     while isinstance(node, BaseNode) and not isinstance(node, GraphNode):
         node = getattr(node, "_it", None)
         if hasattr(node, "_shutdown"):
-            node._shutdown()  # It waits only half a second for a step that is under way.
+            node._shutdown()  # noqa: SLF001
+            # The shutdown waits only half a second for a step that is under way.
             for thread in vars(node).values():
                 if isinstance(thread, Thread) and thread.is_alive():
                     thread.join()

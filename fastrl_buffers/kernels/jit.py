@@ -16,7 +16,6 @@ from numba.extending import intrinsic
 from ..system.interrupts import signals_deferred
 
 F = TypeVar("F", bound=Callable[..., Any])
-_CALL_KERNELS = ("kernels", "core.steps", "storage", "envs", "replay", "returns", "stages", "datasets", "diagnostics")
 
 
 def kernel(function: F) -> F:
@@ -61,22 +60,6 @@ class _OptionalCache(FunctionCache):
         """numba writes its index first, so that may now point to the code of an older version of the kernel."""
         with suppress(OSError):
             os.remove(self._cache_file._index_path)
-
-
-def _hide_from_torch_compile() -> None:
-    """Has `torch.compile` run the parts that call kernels as they are. It would trace their numpy calls as torch's.
-
-    The one use of dynamo's private list of files to skip. `torch.compiler.disable` would slow down every call.
-    The other parts stay traceable, since a loss may call `combine` or `to_torchrl` under `fullgraph=True`.
-    """
-    from torch._dynamo import trace_rules  # tensordict imports it anyway.
-
-    package = __name__.partition(".")[0]
-    for part in _CALL_KERNELS:
-        trace_rules.add(f"{package}.{part}")
-
-
-_hide_from_torch_compile()
 
 
 def _interruptible(compiled: Any) -> Any:

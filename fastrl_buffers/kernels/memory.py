@@ -1,13 +1,18 @@
-"""Copies between columns and a table of packed rows. The only module that handles raw addresses.
+"""Copies between columns and a table of packed rows. This is the only module that copies by raw address.
 
-`table` is uint8 `[capacity, width]`. `values` are all tensors or all numpy arrays, and `columns` gives each one's
-(offset, size) within a row. Serial numbers are taken modulo the capacity, so none can point outside the table.
-Callers vouch that each value is on the CPU, contiguous, and holds `size` bytes for every row: `_layout.Rows` is
-that proof.
+    table     uint8 `[capacity, width]`. The row with serial number s lies in slot `s % capacity`, so no serial number
+              can point outside the table.
+    values    One tensor or numpy array `[rows, ...]` for each column: all tensors, or all arrays.
+    columns   int64 `[columns, 2]`: each column's offset within a row, and its size, in bytes.
+
+The caller guarantees that each value is on the CPU, is contiguous, and holds its column's size in bytes for every row.
+The values of a `core.layout.Rows` have been checked for that.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from struct import Struct
 from typing import Any
 
@@ -20,27 +25,28 @@ from numba.extending import intrinsic
 from .jit import inlined, kernel, prefetch
 from .threads import SHARE, share
 
-OLDEST, WRITTEN = 0, 1  # The places in a table's counters.
+OLDEST, WRITTEN = 0, 1  # A table's counters: the serial numbers of its oldest row, and of the next row to be written.
+_OFFSET, _SIZE = 0, 1  # The two entries of each column in `columns`.
+_BLOCK = 16  # This many rows are copied column by column while they are in the first-level cache.
+_POINTER_OFFSET = object.__basicsize__  # In numpy's C ABI, an array's data pointer follows the object's header.
 _data_ptr = torch.Tensor.data_ptr
-_DATA = object.__basicsize__  # In numpy's C ABI, an array's data pointer follows the object's head.
-_BLOCK = 16  # Rows copied column by column while they are in the first-level cache.
 
 
 def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, values: Sequence[Any], count: int) -> None:
-    """Writes `count` rows from serial `counters[WRITTEN]` on, and moves the counters, in one call."""
+    """Writes `count` rows from serial number `counters[WRITTEN]` on, and advances the counters, in one kernel call."""
     _append(table, counters, columns, _handles(values), count)
 
 
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
-    """Writes row i of the values to `serials[i]`."""
+    """Writes row i of the values to the table's row `serials[i]`."""
     _copy(table, serials, columns, _handles(values), True, 0)
 
 
 def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
-    """Reads `serials[i]` into row i of the values."""
+    """Reads the table's row `serials[i]` into row i of the values. A large read uses several threads."""
     if len(serials) * table.shape[1] < SHARE:
         return _copy(table, serials, columns, _handles(values), False, 0)
-    nbytes = len(serials) * int(columns[:, 1].sum())
+    nbytes = len(serials) * int(columns[:, _SIZE].sum())
     share(
         lambda start, stop: _copy(table, serials[start:stop], columns, _handles(values), False, start),
         len(serials),
@@ -48,20 +54,48 @@ def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: 
     )
 
 
+def _handles(values: Sequence[Any]) -> bytes:
+    """Tells a kernel where the values' data lies, as int64s: one handle for each value, and then a pointer offset.
+
+    If that offset is 0, each handle is the address of the data. Otherwise each handle is the address of an array
+    object, which holds the address of its data at that offset. Python is slow to give the address of an array's data.
+    """
+    if values and type(values[0]) is np.ndarray:
+        pack, handle_of, pointer_offset = _array_packer(len(values))
+        return pack(*map(handle_of, values), pointer_offset)
+    return _packer(len(values))(*map(_data_ptr, values), 0)
+
+
 @cache
-def _int64s(count: int) -> Callable[..., bytes]:
+def _packer(count: int) -> Callable[..., bytes]:
+    """Returns a function that packs `count` handles and a pointer offset."""
     return Struct(f"{count + 1}q").pack
 
 
-def _handles(values: Sequence[Any]) -> bytes:
-    """Each tensor's address and then 0, or each array's id and then 1. Python gives an array's address too slowly."""
-    if values and type(values[0]) is np.ndarray:
-        return _int64s(len(values))(*map(id, values), 1)
-    return _int64s(len(values))(*map(_data_ptr, values), 0)
+@cache
+def _array_packer(count: int) -> tuple[Callable[..., bytes], Callable[[np.ndarray], int], int]:
+    """Returns the packer for `count` arrays, the function that gives an array's handle, and the pointer offset."""
+    if _pointer_offset_works():
+        return _packer(count), id, _POINTER_OFFSET
+    return _packer(count), attrgetter("ctypes.data"), 0
+
+
+@cache
+def _pointer_offset_works() -> bool:
+    """Probes whether an array, and a view of one, hold the address of their data at `_POINTER_OFFSET`."""
+    if not 0 < _POINTER_OFFSET <= np.ndarray.__basicsize__ - ctypes.sizeof(ctypes.c_void_p):
+        return False  # The probe itself would read outside the array object.
+    owner = np.zeros(4, np.uint8)
+    return all(
+        ctypes.c_void_p.from_address(id(array) + _POINTER_OFFSET).value == array.ctypes.data
+        for array in (owner, owner[1:])
+    )
 
 
 @intrinsic
 def _load(typing: Any, address: Any) -> Any:
+    """`_load(address)` reads the pointer that is stored at an address."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], cgutils.intp_t.as_pointer()))
 
@@ -70,6 +104,8 @@ def _load(typing: Any, address: Any) -> Any:
 
 @intrinsic
 def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """`_memcpy(target, source, size)` copies bytes from one address to another."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
         cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
@@ -80,7 +116,11 @@ def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
 
 @inlined
 def _move(rows: Any, count: int, offset: int, first: int, step: int, size: int, store: Any) -> None:
-    """Copies `size` bytes between a column and each row, at `offset`. `rows` points to their addresses."""
+    """Copies `size` bytes for each of `count` rows: into the table if `store`, and otherwise out of it.
+
+    `rows` points to the addresses of the table's rows, in which the bytes lie at `offset`. In the column, they lie at
+    the address `first + i * step`.
+    """
     if store:
         for i in range(count):
             _memcpy(_load(rows + 8 * i) + offset, first + i * step, size)
@@ -91,7 +131,9 @@ def _move(rows: Any, count: int, offset: int, first: int, step: int, size: int, 
 
 @inlined
 def _address(handles: np.ndarray, column: int) -> int:
-    return _load(handles[column] + _DATA) if handles[-1] else handles[column]
+    """Returns the address of a column's data. `_handles` describes the handles."""
+    pointer_offset = handles[-1]
+    return _load(handles[column] + pointer_offset) if pointer_offset else handles[column]
 
 
 @inlined
@@ -99,9 +141,9 @@ def _check(width: int, columns: np.ndarray, handles: np.ndarray, count: int) -> 
     if len(handles) != len(columns) + 1:
         raise ValueError("each column needs one tensor")
     for c in range(len(columns)):
-        if columns[c, 0] + columns[c, 1] > width:
+        if columns[c, _OFFSET] + columns[c, _SIZE] > width:
             raise ValueError("a column lies outside the table")
-        if _address(handles, c) == 0 and columns[c, 1] * count > 0:
+        if _address(handles, c) == 0 and columns[c, _SIZE] * count > 0:
             raise ValueError("a tensor's memory has been freed")
 
 
@@ -114,24 +156,30 @@ def _copy(
     store: bool | np.bool_,
     skip: int | np.int64,
 ) -> None:
-    """Row `skip + i` of the values goes with `serials[i]`."""
-    (capacity, width), handles = table.shape, np.frombuffer(packed, np.int64)
+    """Copies row `skip + i` of the values to the table's row `serials[i]` if `store`, and otherwise the other way."""
+    capacity, width = table.shape
+    handles = np.frombuffer(packed, np.int64)
     _check(width, columns, handles, len(serials))
-    places, lap, asked = np.empty(len(serials), np.int64), 0, 0
+
+    row_addresses = np.empty(len(serials), np.int64)
+    lap_start = 0  # The serial number in slot 0, on the last row's lap of the ring.
     for i in range(len(serials)):
-        if np.uint64(serials[i] - lap) >= np.uint64(capacity):  # Rows are often near each other, and division is slow.
-            lap = serials[i] - serials[i] % capacity
-        places[i] = np.int64(table.ctypes.data) + (serials[i] - lap) * width
+        if np.uint64(serials[i] - lap_start) >= np.uint64(capacity):  # Rows often share a lap, and division is slow.
+            lap_start = serials[i] - serials[i] % capacity
+        row_addresses[i] = np.int64(table.ctypes.data) + (serials[i] - lap_start) * width
+
+    prefetched = 0
     for start in range(0, len(serials), _BLOCK):
         count = min(_BLOCK, len(serials) - start)
-        rows = np.int64(places.ctypes.data) + 8 * start
+        rows = np.int64(row_addresses.ctypes.data) + 8 * start
         for c in range(len(columns)):
-            offset, size = columns[c, 0], columns[c, 1]
-            due = min(len(serials), start + _BLOCK + (c + 1) * _BLOCK // len(columns))
-            while asked < due:  # The next block is on its way, bit by bit, while this one is copied.
+            offset, size = columns[c, _OFFSET], columns[c, _SIZE]
+            # With each column of this block, a part of the next block is prefetched.
+            prefetch_until = min(len(serials), start + _BLOCK + (c + 1) * _BLOCK // len(columns))
+            while prefetched < prefetch_until:
                 for at in (0, 64, 128, 192):
-                    prefetch(places[asked] + min(at, width - 1))
-                asked += 1
+                    prefetch(row_addresses[prefetched] + min(at, width - 1))
+                prefetched += 1
             first = _address(handles, c) + (skip + start) * size
             if size == 4:  # With a constant size, memcpy compiles to a plain load and store.
                 _move(rows, count, offset, first, 4, 4, store)
@@ -152,13 +200,17 @@ def _copy(
 
 @kernel
 def _append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, packed: bytes, count: int) -> None:
-    _check(table.shape[1], columns, np.frombuffer(packed, np.int64), count)
-    written, serials = counters[WRITTEN], np.empty(count, np.int64)
+    """Does the work of `append`. `OLDEST` moves before the copy and `WRITTEN` after, so the rows between are whole."""
+    capacity, width = table.shape
+    _check(width, columns, np.frombuffer(packed, np.int64), count)
+    written = counters[WRITTEN]
+    serials = np.empty(count, np.int64)
     for i in range(count):
         serials[i] = written + i
-    counters[OLDEST] = min(max(counters[OLDEST], written + count - len(table)), written)
+    counters[OLDEST] = min(max(counters[OLDEST], written + count - capacity), written)
     _copy(table, serials, columns, packed, np.bool_(True), np.int64(0))
     counters[WRITTEN] = written + count
-    coming = np.int64(table.ctypes.data) + (written + count) % len(table) * table.shape[1]
-    for line in range(coming, coming + min(count * table.shape[1], 4096), 64):
-        prefetch(line)
+
+    next_row = np.int64(table.ctypes.data) + (written + count) % capacity * width
+    for cache_line in range(next_row, next_row + min(count * width, 4096), 64):  # For the next append.
+        prefetch(cache_line)
