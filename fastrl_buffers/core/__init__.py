@@ -1,1 +1,1 @@
-"""What every other part builds on: the base stage, the stream's keys, row layouts and argument checks."""
+"""The foundations of the package: the base stage, the stream's keys, row layouts, settings and argument checks."""

@@ -1,4 +1,4 @@
-"""Checks of arguments. Each returns the value in its plain Python type, or raises and names it."""
+"""Argument checks. Each returns the value in its plain Python type, or raises an error that names the argument."""
 
 import math
 from collections.abc import Iterable
@@ -10,18 +10,20 @@ import torch
 
 
 def check_int(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
-    """An integer from `least` to `most`. A float such as 1e6 counts as one."""
+    """Checks for an integer from `least` to `most`. A whole float such as 1e6 is accepted."""
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, Real) or not float(value).is_integer():
             raise TypeError(f"{name} must be an integer, not {value!r}")
         value = math.floor(value)
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be {f'at least {least}' if value < least else f'at most {most:,}'}, not {value}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    if value > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {value}")
     return value
 
 
 def check_float(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
-    """A finite number from `low` to `high`."""
+    """Checks for a finite number from `low` to `high`."""
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not (low <= float(value) <= high and math.isfinite(value)):
@@ -30,7 +32,7 @@ def check_float(name: str, value: Any, low: float = 0.0, high: float = math.inf)
     return float(value)
 
 
-def check_bool(name: str, value: Any) -> bool:
+def check_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
@@ -43,16 +45,16 @@ def check_callable(name: str, value: Any) -> Any:
 
 
 def check_keys(name: str, value: Any) -> list[str | tuple[str, ...]]:
-    """One string, or several keys of a TensorDict."""
+    """Checks for one string, or a collection of TensorDict keys, and returns a list of keys."""
     keys = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
     paths = [key if isinstance(key, tuple) else (key,) for key in keys]
     if not paths or not all(path and all(isinstance(part, str) for part in path) for path in paths):
         raise TypeError(f"{name} must be a list of keys, such as ['obs', ('next_obs', 'camera')], not {value!r}")
-    return [path if path[1:] else path[0] for path in paths]
+    return [path if len(path) > 1 else path[0] for path in paths]
 
 
 def check_device(value: Any, name: str = "device") -> torch.device | None:
-    """The device with its index filled in, or None for the CPU."""
+    """Checks for a usable device. Returns it with its index filled in, or None for the CPU."""
     if value is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""Reading files that cannot be trusted, and writing a folder all at once."""
+"""Reading untrusted files, and writing a dataset's folder atomically."""
 
 import errno
 import importlib
@@ -18,13 +18,15 @@ from .checks import check_bool
 
 PathLike = str | os.PathLike[str]
 MAX_JSON = 256 << 20  # Bytes.
-_LFS = b"version https://git-lfs"
+# The file that marks a folder as a LeRobot or a Minari dataset, and the text that this file must contain.
 MARKERS = {"meta/info.json": b'"codebase_version"', "data/metadata.json": b'"minari_version"'}
-DATASET_FOLDERS = ("data", "meta", "videos", "images")
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DATASET_FOLDERS = ("data", "meta", "videos", "images")  # All that a dataset's folder holds.
+_LFS_POINTER = b"version https://git-lfs"
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def import_optional(module: str, extra: str) -> Any:
+    """Imports an optional dependency. If it is missing, the error names the `extra` that installs it."""
     try:
         if module in sys.modules:
             return importlib.import_module(module)
@@ -34,13 +36,16 @@ def import_optional(module: str, extra: str) -> Any:
         raise ImportError(f"this needs {module} ({error}); install the extra fastrl_buffers[{extra}]") from error
 
 
-def as_path(name: str, value: Any) -> Path:
+def as_path(name: str, value: object) -> Path:
+    """Checks that the argument `name` is a path, and expands a leading `~`."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a string or a Path, not {type(value).__name__}")
     return Path(value).expanduser()
 
 
 class BadFile(ValueError):
+    """The error for a file whose content cannot be used. It is pickled as a plain ValueError."""
+
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(escaped(f"{path}: {cause}"))
 
@@ -50,7 +55,10 @@ class BadFile(ValueError):
 
 @contextmanager
 def reading(path: Path, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """Whatever goes wrong inside is put down to this file. Parsers raise errors of many kinds, and name none."""
+    """Turns an error inside the block into a `BadFile`, since parsers raise many types of error and name no file.
+
+    The error types in `passing` are raised as they are.
+    """
     with errors_escaped():
         try:
             yield
@@ -62,49 +70,58 @@ def reading(path: Path, passing: tuple[type[Exception], ...] = ()) -> Iterator[N
 
 
 def require_file(path: Path, remedy: str = "download the whole dataset") -> Path:
+    """Returns `path` if that is a file, and not a Git LFS pointer to one."""
     if not path.is_file():
         raise FileNotFoundError(escaped(f"{path}: this file is missing; {remedy}"))
     with path.open("rb") as file:
-        if file.read(len(_LFS)) == _LFS:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise BadFile(path, "it is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
     return path
 
 
 def read_json(path: Path) -> Any:
-    """A JSON file's value, or the list of a JSON Lines file's."""
+    """Returns the value in a JSON file, or the list of values in a JSON Lines file."""
     if require_file(path).stat().st_size > MAX_JSON:
         raise BadFile(path, f"it is larger than the {MAX_JSON >> 20} MiB that metadata may have")
-    number = 0
+    lines_read = 0
     with reading(path):
         try:
             if path.suffix != ".jsonl":
                 return json.loads(path.read_bytes())
             values = []
             for line in path.read_text("utf-8-sig").split("\n"):
-                values += [json.loads(line)] if line.strip() else []
-                number += 1
+                if line.strip():
+                    values.append(json.loads(line))
+                lines_read += 1
             return values
         except json.JSONDecodeError as error:
-            place = f"line {number + error.lineno}, column {error.colno}"
+            place = f"line {lines_read + error.lineno}, column {error.colno}"
             raise BadFile(path, f"it is cut off or no valid JSON ({error.msg} at {place}); mend it") from None
         except UnicodeDecodeError as error:
             raise BadFile(path, f"it is not UTF-8 ({error}); save it as that") from None
 
 
 def check_count(path: Path, name: str, value: Any, least: int = 0) -> int:
-    """A whole number from the metadata in `path`."""
+    """Checks that the entry `name` of the metadata file `path` is a whole number of at least `least`."""
     if type(value) not in (int, float) or not least <= value < 2**62 or value % 1:
         raise BadFile(path, f"{name} must be a whole number of at least {least}, not {value!r:.80}")
     return int(value)
 
 
 class Folder:
-    """A dataset's folder, which no path may leave. In a Hugging Face cache, all files are links into `blobs`."""
+    """A dataset's folder. `folder / relative` gives a path inside it, and refuses a path that leads outside.
+
+    In a Hugging Face cache every file is a link into a `blobs` folder. If the file `marker` is such a link, links into
+    that folder are allowed. With `follow_links`, all links are.
+    """
 
     def __init__(self, root: Path, marker: str, follow_links: bool) -> None:
-        self.root, self._follow_links = root, check_bool("follow_links", follow_links)
-        home = Path(os.path.realpath(root / marker)).parent
-        self._homes = [root.resolve(), *[home] * (home.name == "blobs")]
+        self.root = root
+        self._follow_links = check_bool("follow_links", follow_links)
+        self._homes = [root.resolve()]  # The folders in which its files may really lie.
+        marker_folder = Path(os.path.realpath(root / marker)).parent
+        if marker_folder.name == "blobs":
+            self._homes.append(marker_folder)
 
     def __truediv__(self, relative: str) -> Path:
         if "\0" in relative or Path(relative).anchor or ".." in Path(relative).parts:
@@ -117,11 +134,12 @@ class Folder:
 
 @errors_escaped()
 def _require_free(path: Path, overwrite: bool) -> None:
+    """Raises unless `path` is unused or empty, or holds just a dataset and `overwrite` is set."""
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
     if not overwrite:
         raise FileExistsError(f"{path} exists; choose another path, or pass overwrite=True to replace a dataset")
-    if not any((path / name).is_file() and word in (path / name).read_bytes() for name, word in MARKERS.items()):
+    if not any((path / name).is_file() and text in (path / name).read_bytes() for name, text in MARKERS.items()):
         raise FileExistsError(f"{path} is no dataset, so overwrite=True does not replace it; choose another path")
     if others := sorted({entry.name for entry in path.iterdir()} - {*DATASET_FOLDERS, ".DS_Store"}):
         raise FileExistsError(f"{path} also holds {others}, which overwrite=True would delete; choose another path")
@@ -129,6 +147,7 @@ def _require_free(path: Path, overwrite: bool) -> None:
 
 @signals_deferred()
 def _replace(path: Path, draft: Path) -> None:
+    """Moves the folder `draft` to `path`. If that fails, the folder that was at `path` is put back."""
     old = draft.with_suffix(".replaced")
     try:
         if path.exists():
@@ -142,8 +161,9 @@ def _replace(path: Path, draft: Path) -> None:
 
 @contextmanager
 def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder beside `path`, which takes its place once the block has run to its end."""
-    _require_free(path := path.resolve(), check_bool("overwrite", overwrite))
+    """Yields a hidden folder beside `path` to write into. It becomes `path` if the block ends without an error."""
+    path = path.resolve()
+    _require_free(path, check_bool("overwrite", overwrite))
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         draft.mkdir(parents=True)
@@ -154,7 +174,7 @@ def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
         _require_free(path, overwrite)
         _replace(path, draft)
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in _DISK_FULL:
             raise
         cause = f"{path} was not written ({os.strerror(error.errno)}); make room, or choose another disk"
         raise OSError(error.errno, escaped(cause)) from error

@@ -1,4 +1,7 @@
-"""Walking a graph of stages, from its last stage up to its sources."""
+"""Walking a graph of stages, from its last stage up to its sources.
+
+A graph may hold foreign nodes between our pipes: torchdata's nodes, torch's DataPipes, generators or a user's objects.
+"""
 
 from collections.abc import Callable
 from types import GeneratorType
@@ -7,40 +10,50 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 from torchdata.nodes import BaseNode, Loader
 
-GRAPH_TYPES = (BaseNode, Loader, IterDataPipe, GeneratorType)
+GRAPH_TYPES = (BaseNode, Loader, IterDataPipe, GeneratorType)  # An attribute of these types is a foreign node's input.
 
 
 class GraphNode(BaseNode):
-    """A node that lists its own inputs. Every `Pipe` is one, and no foreign node is."""
+    """The base of `Pipe`, by which the modules that `pipe.py` imports tell a pipe from a foreign node."""
 
     def _fb_inputs(self) -> list[Any]:
+        """Returns the nodes or iterables that this node pulls from."""
         raise NotImplementedError
 
 
-def inputs_of(node: Any) -> list[Any]:
-    """What `node` pulls from. Foreign objects have no common name for that, so their attributes are searched."""
+def is_foreign(node: object) -> bool:
+    return not isinstance(node, GraphNode)
+
+
+def inputs_of(node: object) -> list[Any]:
+    """Returns what `node` pulls from. Foreign nodes have no common name for that, so their attributes are searched."""
     return node._fb_inputs() if isinstance(node, GraphNode) else among_attributes(node, GRAPH_TYPES)
 
 
-def among_attributes(node: Any, kinds: tuple[type, ...]) -> list[Any]:
-    """Its attributes of these kinds, and those in its lists, tuples and dicts."""
-    found = []
-    for value in getattr(node, "__dict__", {}).values():
-        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        found += [member for member in members if isinstance(member, kinds)]
-    return found
+def among_attributes(owner: object, types: tuple[type, ...]) -> list[Any]:
+    """Returns the objects of these types that `owner` holds, as attributes or in its lists, tuples and dicts."""
+    candidates: list[Any] = []
+    for value in getattr(owner, "__dict__", {}).values():
+        if type(value) is dict:
+            candidates += value.values()
+        elif type(value) in (list, tuple):
+            candidates += value
+        else:
+            candidates.append(value)
+    return [candidate for candidate in candidates if isinstance(candidate, types)]
 
 
-def upstream(start: Any, passes: Callable[[Any], bool]) -> list[Any]:
-    """`start` and what lies upstream of it, nearest first, looking beyond each node that `passes`."""
+def upstream(start: object, through: Callable[[Any], bool]) -> list[Any]:
+    """Returns `start` and the nodes upstream of it, nearest first. The walk goes past a node if `through(node)`."""
     nodes = [start]
-    for node in nodes:
-        for source in inputs_of(node) if node is start or passes(node) else ():
-            if not any(source is seen for seen in nodes):
-                nodes.append(source)
+    for node in nodes:  # The list grows as the loop runs.
+        if node is start or through(node):
+            for source in inputs_of(node):
+                if not any(source is visited for visited in nodes):
+                    nodes.append(source)
     return nodes
 
 
-def graph_of(pipe: Any) -> list[Any]:
-    """The pipe and all that can be seen upstream of it, nearest first."""
-    return upstream(pipe, lambda node: True)
+def graph_of(pipe: object) -> list[Any]:
+    """Returns the pipe and every node that can be found upstream of it, nearest first."""
+    return upstream(pipe, through=lambda node: True)

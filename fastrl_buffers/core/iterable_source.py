@@ -14,19 +14,25 @@ from .pipe import Pipe, PipeIterator, State
 
 
 class _IterableSource(Pipe):
-    """Any iterable as a pipe. If it draws from nodes, as a DataPipe may, its position is theirs."""
+    """Wraps an iterable as a pipe, whose position can be saved and restored.
 
-    _fb_timed = _fb_in_checkpoint = False
+    The position is the number of items taken. If the iterable itself pulls from nodes, as a DataPipe may, the position
+    is the state of those nodes.
+    """
+
+    _fb_timed = False
+    _fb_in_checkpoint = False
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         super().__init__()
         self.iterable = iterable
-        # A Loader resets its own graph each time it is iterated.
-        found = upstream(self, lambda node: not isinstance(node, BaseNode | Loader))
-        self._nodes = [node for node in found[1:] if isinstance(node, BaseNode)]
+        # The search stops at a Loader, since that resets its own graph each time it is iterated.
+        nearest = upstream(self, through=lambda node: not isinstance(node, BaseNode | Loader))[1:]
+        self._nodes = [node for node in nearest if isinstance(node, BaseNode)]
         self._items: Iterator[Any] | None = None
-        self._count = self._owed = 0  # The place, and the items to skip to get there.
-        self._failed = False
+        self._count = 0  # The position.
+        self._to_skip = 0  # The items that an iterator must still skip to reach a restored position.
+        self._failed = False  # Whether the last call to `next` raised an exception.
 
     def _fb_inputs(self) -> list[Any]:
         return [self.iterable]
@@ -36,30 +42,33 @@ class _IterableSource(Pipe):
             worker.warn_of_repeats(f"a {type(self.iterable).__name__}")
 
     def _fb_unsaved(self) -> str | None:
-        if (frame := getattr(self.iterable, "gi_frame", None)) is None:
+        frame = getattr(self.iterable, "gi_frame", None)
+        if frame is None:
             return None
-        inside = [value.pipe if isinstance(value, PipeIterator) else value for value in frame.f_locals.values()]
-        if hidden := [type(value).__name__ for value in inside if isinstance(value, Pipe)]:
-            return (
-                f"the {hidden[0]} inside the generator {frame.f_code.co_name}, which a load runs again from its start; "
-                "write the generator as a subclass of Pipe"
-            )
+        for value in frame.f_locals.values():
+            pipe = value.pipe if isinstance(value, PipeIterator) else value
+            if isinstance(pipe, Pipe):
+                return (
+                    f"the {type(pipe).__name__} inside the generator {frame.f_code.co_name}, which a load runs again "
+                    "from its start; write the generator as a subclass of Pipe"
+                )
         return None
 
     def next(self) -> TensorDictBase:
-        failed, self._failed = self._failed, True
+        failed_before = self._failed
+        self._failed = True  # Until this call succeeds.
         if self._items is None:
-            items, skipped = iter(self.iterable), 0 if self._nodes else self._count
-            next(islice(items, skipped, skipped), None)
-            self._items = items
+            self._items = self._iterate_from_position()
         try:
-            while self._owed:
+            while self._to_skip:
                 next(self._items)
-                self._owed -= 1
+                self._to_skip -= 1
             item = next(self._items)
         except StopIteration:
             self._failed = False
-            if not (failed and isinstance(self._items, GeneratorType)) or self._items is self.iterable:
+            # An exception ends a generator. If the iterable made that generator, its items may not have run out.
+            ended_early = failed_before and isinstance(self._items, GeneratorType) and self._items is not self.iterable
+            if not ended_early:
                 raise
             if not self._nodes:
                 raise RuntimeError(
@@ -68,27 +77,41 @@ class _IterableSource(Pipe):
                 ) from None
             self._items = None
             return self.next()
-        self._count, self._failed = self._count + 1, False
+        self._count += 1
+        self._failed = False
         return item
+
+    def _iterate_from_position(self) -> Iterator[Any]:
+        items = iter(self.iterable)
+        if not self._nodes:  # Nodes keep their own position.
+            next(islice(items, self._count, self._count), None)  # It skips that many items.
+        return items
+
+    def get_state(self) -> State:
+        return {"count": self._count, "nodes": [node.state_dict() for node in self._nodes]}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
         if self._fb_starting:
             return
-        if isinstance(self.iterable, Iterator):  # It cannot go back, only skip ahead.
+        if isinstance(self.iterable, Iterator):
             if initial_state is not None:
-                if initial_state["count"] < self._count - self._owed:
-                    raise ValueError("source is an iterator that has passed this state; pass a fresh one, or a list")
-                self._owed += initial_state["count"] - self._count
-                self._items, self._count = self.iterable, initial_state["count"]
+                self._skip_to(self.iterable, initial_state["count"])
             return
         for i, node in enumerate(self._nodes):
             node.reset(None if initial_state is None else initial_state["nodes"][i])
-        self._items, self._failed = None, False
+        self._items = None
+        self._failed = False
         self._count = 0 if initial_state is None else initial_state["count"]
 
-    def get_state(self) -> State:
-        return {"count": self._count, "nodes": [node.state_dict() for node in self._nodes]}
+    def _skip_to(self, iterator: Iterator[Any], position: int) -> None:
+        """Restores the position of an iterator, which can skip ahead but cannot go back."""
+        taken = self._count - self._to_skip
+        if position < taken:
+            raise ValueError("source is an iterator that has passed this state; pass a fresh one, or a list")
+        self._items = iterator
+        self._count = position
+        self._to_skip = position - taken
 
     def __repr__(self) -> str:
         return type(self.iterable).__name__

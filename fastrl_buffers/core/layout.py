@@ -1,7 +1,16 @@
-"""TensorDicts at the edges, flat lists of checked tensors or arrays inside."""
+"""How items are represented inside the library, and the checks that make their rows safe to copy by address.
+
+Users give and get TensorDicts. Inside, an item takes these cheaper forms:
+
+    leaves   A flat dict from each key to its tensor or array `[rows, ...]`. A nested key is a tuple of strings.
+    Arrays   Leaves that are numpy arrays, with their row count, on their way from one of our stages to the next.
+    Rows     A list of values that have been checked against a `Layout`, in the order of its keys.
+
+A stream's `Layout` (its keys, dtypes and shapes) is worked out once, from the first item.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -11,83 +20,53 @@ from numpy import empty, ndarray
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor, from_numpy
 
-from .private_apis import cpu_allocator, inner_dict, tensor_matcher, unchecked_tensordict
+from .private_apis import Allocator, Matcher, cpu_allocator, inner_dict, tensor_matcher, unchecked_tensordict
 
 Key = str | tuple[str, ...]
 CPU = torch.device("cpu")
-NUMPY_DTYPES = {
+NUMPY_DTYPES = {  # numpy's dtype for each of torch's that has one.
     from_numpy(empty(0, code)).dtype: np.dtype(code)
     for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
 }
-_LEAVES, _ARRAY_DTYPES = frozenset((Tensor, ndarray)), frozenset(NUMPY_DTYPES.values())
-_HUGE = 16 << 20  # Bytes from which numpy allocates faster, since it asks for huge pages.
-_form = attrgetter("dtype", "shape", "flags.carray")
+_ARRAY_DTYPES = frozenset(NUMPY_DTYPES.values())
+_LEAF_TYPES = frozenset((Tensor, ndarray))
+_HUGE_BYTES = 16 << 20  # Above this size numpy allocates faster than torch, since it asks for huge pages.
+_MAX_MATCHERS = 256
+_array_properties = attrgetter("dtype", "shape", "flags.carray")
 
 
-class Arrays(NamedTuple):
-    """An item on its way between two of our stages, which saves them a tensor a key and a TensorDict."""
-
-    leaves: dict[Key, np.ndarray]
-    size: int
+# Keys
 
 
-def as_item(item: Any) -> TensorDictBase:
-    """An item as users get it."""
-    if type(item) is not Arrays:
-        return item
-    return to_tensordict(dict(zip(item.leaves, map(from_numpy, item.leaves.values()))), (item.size,))
+def key_path(key: Key) -> tuple[str, ...]:
+    """Returns the key as a tuple: "obs" gives ("obs",)."""
+    return key if isinstance(key, tuple) else (key,)
+
+
+def key_of(parts: Sequence[str]) -> Key:
+    """Returns the key with these parts. It is the inverse of `key_path`."""
+    return tuple(parts) if parts[1:] else parts[0]
+
+
+def keys_under(keys: Iterable[Key], top: Key) -> list[Key]:
+    """Returns the keys that are `top` or are nested below it."""
+    prefix = key_path(top)
+    return [key for key in keys if key_path(key)[: len(prefix)] == prefix]
 
 
 def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
-    """The leaves of nested mappings, under a string at the top and a tuple of strings below it."""
+    """Returns the leaves of nested mappings. A top-level leaf keeps its string key, and a nested one gets a tuple."""
     leaves: dict[Key, Any] = {}
     for key, value in tree.items():
-        if type(value) in _LEAVES or not isinstance(value, Mapping) or is_non_tensor(value):
+        if type(value) in _LEAF_TYPES or not isinstance(value, Mapping) or is_non_tensor(value):
             leaves[key] = value
         else:
             leaves.update({(*key_path(key), *key_path(inner)): leaf for inner, leaf in flatten(value).items()})
     return leaves
 
 
-def key_path(key: Key) -> tuple[str, ...]:
-    return key if isinstance(key, tuple) else (key,)
-
-
-def key_of(parts: Sequence[str]) -> Key:
-    """The inverse of `path`."""
-    return tuple(parts) if parts[1:] else parts[0]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def dtype_named(name: str) -> torch.dtype:
-    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
-        raise ValueError(f"{name!r} is no dtype of torch")
-    return dtype
-
-
-def keys_under(keys: Iterable[Key], top: Key) -> list[Key]:
-    """Those of the keys that are `top`, or lie below it."""
-    return [key for key in keys if key_path(key)[: len(key_path(top))] == key_path(top)]
-
-
-def to_tensordict(
-    leaves: dict[Key, Tensor], batch_size: tuple[int, ...], device: torch.device | None = None
-) -> TensorDict:
-    """A TensorDict of leaves that are known to fit `batch_size`, moved to `device`.
-
-    The one use of tensordict's private constructor, which skips checks that cost ten times its time.
-    """
-    if device is not None:
-        leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
-    nested = tuple in map(type, leaves)
-    return unchecked_tensordict(nest(leaves) if nested else leaves, torch.Size(batch_size), device, nested=nested)
-
-
 def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`, in plain dicts."""
+    """Returns the leaves as nested plain dicts. It is the inverse of `flatten`."""
     tree: dict[str, Any] = {}
     for key, leaf in leaves.items():
         *parents, name = key_path(key)
@@ -98,8 +77,24 @@ def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
     return tree
 
 
+# Single values
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Returns the name under which files store a dtype, such as "float32"."""
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    """Returns the dtype that has this `dtype_name`."""
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype of torch")
+    return dtype
+
+
 def as_tensor(name: Key, value: Any) -> Tensor:
-    """A plain dense tensor without gradients, which may share memory with `value`."""
+    """Converts `value` to a plain dense tensor without gradients, which may share its memory. Errors cite `name`."""
     if isinstance(value, Tensor):
         if value.layout is not torch.strided or value.is_nested or value.is_quantized:
             raise TypeError(f"{name!r} is a sparse, nested or quantized tensor; make it a plain dense one")
@@ -118,39 +113,71 @@ def as_tensor(name: Key, value: Any) -> Tensor:
 
 
 def as_array(name: Key, value: Any) -> np.ndarray:
-    """An array on the host, which may share memory with `value`."""
+    """Converts `value` to a numpy array, which may share its memory. A dtype that numpy lacks becomes float32."""
     if type(value) is Tensor and value.dtype in NUMPY_DTYPES:
         return value.numpy(force=True)
     if type(value) is ndarray and value.dtype in _ARRAY_DTYPES and value.flags.carray:
         return value
     tensor = as_tensor(name, value)
-    return (tensor if tensor.dtype in NUMPY_DTYPES else tensor.float()).numpy(force=True)
+    if tensor.dtype not in NUMPY_DTYPES:
+        tensor = tensor.float()
+    return tensor.numpy(force=True)
+
+
+# Items
+
+
+class Arrays(NamedTuple):
+    """An item as numpy arrays. Our stages pass it to each other, to save building tensors and a TensorDict."""
+
+    leaves: dict[Key, np.ndarray]
+    size: int  # The number of rows.
+
+
+def as_item(item: Arrays | TensorDictBase) -> TensorDictBase:
+    """Converts `Arrays` to the TensorDict that users get. Anything else is returned as it is."""
+    if type(item) is not Arrays:
+        return item
+    return to_tensordict(dict(zip(item.leaves, map(from_numpy, item.leaves.values()))), (item.size,))
 
 
 def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
+    """Converts leaves to nested plain dicts of numpy arrays."""
     return nest({key: as_array(key, leaf) for key, leaf in leaves.items()})
 
 
-def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
-    """The leaves and row count of a TensorDict with one batch dimension, or of a mapping of arrays.
+def to_tensordict(
+    leaves: dict[Key, Tensor], batch_size: tuple[int, ...], device: torch.device | None = None
+) -> TensorDict:
+    """Builds a TensorDict of the leaves, moved to `device`. It does not check that they fit `batch_size`."""
+    if device is not None:
+        leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
+    nested = tuple in map(type, leaves)
+    return unchecked_tensordict(nest(leaves) if nested else leaves, torch.Size(batch_size), device, nested=nested)
 
-    The one use of a TensorDict's private dict, which saves a tenth of an `add`.
-    """
-    if type(item) is Arrays:
+
+def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
+    """Returns the leaves and row count of `Arrays`, a TensorDict with one batch dimension, or a mapping of arrays."""
+    item_type = type(item)  # Exact types are tested first, since `isinstance` with an abstract class is slow.
+    if item_type is Arrays:
         return item
-    if type(item) is TensorDict or (type(item) is not dict and isinstance(item, TensorDictBase)):  # That is slow.
+
+    if item_type is TensorDict or (item_type is not dict and isinstance(item, TensorDictBase)):
         size = item.batch_size
         if len(size) != 1:
             raise ValueError(
                 f"an item needs one batch dimension, but its batch_size is {list(size)}; "
                 "give it batch_size=[rows], or call .reshape(-1)"
             )
-        leaves = inner_dict(item).copy() if type(item) is TensorDict else dict(item.items())
-        return (leaves if _LEAVES.issuperset(map(type, leaves.values())) else flatten(leaves)), size[0]
-    if type(item) is not dict and not isinstance(item, Mapping):
-        raise TypeError(f"an item must be a TensorDict or a mapping of arrays, not {type(item).__name__}")
+        leaves = inner_dict(item).copy() if item_type is TensorDict else dict(item.items())
+        if not _LEAF_TYPES.issuperset(map(type, leaves.values())):
+            leaves = flatten(leaves)
+        return leaves, size[0]
+
+    if item_type is not dict and not isinstance(item, Mapping):
+        raise TypeError(f"an item must be a TensorDict or a mapping of arrays, not {item_type.__name__}")
     leaves = flatten(item)
-    for key, leaf in leaves.items():
+    for key, leaf in leaves.items():  # The first leaf gives the count. `Layout.check` holds the others to it.
         shape = leaf.shape if isinstance(leaf, np.ndarray) else as_tensor(key, leaf).shape
         if not shape:
             raise ValueError(f"{key!r} is a scalar, but every key needs a first dimension that counts rows")
@@ -158,10 +185,7 @@ def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
     return leaves, 0
 
 
-def _array_recogniser(layout: "Layout", count: int) -> Callable[..., bool]:
-    """Tells if its arguments are contiguous numpy arrays that hold `count` rows of the layout."""
-    forms = [(dtype, (count, *shape), True) for shape, dtype in layout._array_forms]
-    return lambda *values: {*map(type, values)} == {ndarray} and [*map(_form, values)] == forms
+# Layouts
 
 
 class Field(NamedTuple):
@@ -176,43 +200,53 @@ class Field(NamedTuple):
 
 
 class Layout:
-    """The keys, dtypes and shapes of a stream's rows, and their places in a packed row of `width` bytes."""
+    """The keys, dtypes and shapes of a stream's rows, and where each key lies in a row that is packed into bytes.
+
+    The keys are packed side by side, in order. With `within`, they keep the offsets that they have in that layout.
+
+    Attributes:
+        fields: Each key's dtype and shape.
+        device: The device of the rows.
+        target: The `device` to give `to_tensordict`: None for the CPU, where nothing needs moving.
+        offsets: Each key's first byte in a packed row.
+        width: The bytes in a packed row.
+        columns: Each key's offset and size in bytes, as the int64 `[keys, 2]` that `kernels.memory` takes.
+        plain: Whether numpy arrays can hold the rows: they are on the CPU, and numpy has all their dtypes.
+    """
 
     def __init__(self, fields: dict[Key, Field], device: torch.device = CPU, *, within: "Layout | None" = None) -> None:
-        self.fields, self.device = fields, device
-        self.target = None if device == CPU else device  # As `pack` takes it: on the CPU nothing needs moving.
+        self.fields = fields
         self.keys = tuple(fields)
-        self.offsets: dict[Key, int] = within.offsets if within else {}
-        self.width: int = within.width if within else 0
-        for key, field in () if within else fields.items():
-            self.offsets[key] = self.width
-            self.width += field.nbytes
-        places = [(self.offsets[key], field.nbytes) for key, field in fields.items()]
-        self.columns = np.array(places, np.int64).reshape(-1, 2)
-        self.plain = device == CPU and all(field.dtype in NUMPY_DTYPES for field in fields.values())  # Arrays hold it.
-        self._pick = itemgetter(*self.keys) if len(fields) > 1 else None
-        self._known: dict[int, Callable[..., bool]] = {}  # By row count, what tells values that passed `check`.
-        self._array_forms = [(shape, NUMPY_DTYPES.get(dtype)) for dtype, shape in fields.values()]
-        self._allocator: tuple[Any, Any] = None, None  # For the last size given to `empty`.
+        self.device = device
+        self.target = None if device == CPU else device
+        self.plain = device == CPU and all(field.dtype in NUMPY_DTYPES for field in fields.values())
+
+        self.offsets: dict[Key, int] = {} if within is None else within.offsets
+        self.width: int = 0 if within is None else within.width
+        if within is None:
+            for key, field in fields.items():
+                self.offsets[key] = self.width
+                self.width += field.nbytes
+        columns = [(self.offsets[key], field.nbytes) for key, field in fields.items()]
+        self.columns = np.array(columns, np.int64).reshape(-1, 2)
+
+        self._get_values = itemgetter(*self.keys) if len(fields) > 1 else None  # With one key it returns no tuple.
+        self._array_specs = [(field.shape, NUMPY_DTYPES.get(field.dtype)) for field in fields.values()]
+        self._matchers: dict[int, Matcher] = {}  # By row count, a fast test for values like the last that passed.
+        self._last_allocator: tuple[tuple[int, ...], Allocator] | tuple[None, None] = None, None  # With its size.
 
     @classmethod
     def of(cls, leaves: Mapping[Key, Any], device: torch.device | None = None) -> "Layout":
-        """The layout of these leaves, on `device`, or else on the first one that they use besides the CPU."""
+        """Returns the layout of these leaves. By default its device is that of the first leaf that is off the CPU."""
         if not leaves:
             raise ValueError("an item has no keys; it needs at least one tensor")
-        parents = {key_path(key)[:depth] for key in leaves for depth in range(1, len(key_path(key)))}
-        for key in leaves:
-            if (
-                key == key_path(key)[:1]
-                or key_path(key) in parents
-                or not all(type(part) is str for part in key_path(key))
-            ):
-                raise TypeError(f"{key!r} cannot be a key: use a string, or a tuple of them for a nested leaf")
+        _check_keys(leaves)
         tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
         device = device or next((leaf.device for leaf in tensors.values() if not leaf.is_cpu), CPU)
         return cls({key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in tensors.items()}, device)
 
     def to_json(self) -> list[Any]:
+        """Returns `[key path, dtype name, shape]` for each key."""
         return [[[*key_path(key)], dtype_name(dtype), [*shape]] for key, (dtype, shape) in self.fields.items()]
 
     @classmethod
@@ -220,54 +254,65 @@ class Layout:
         return cls({key_of(key): Field(dtype_named(dtype), tuple(shape)) for key, dtype, shape in fields})
 
     def select(self, keys: Iterable[Key]) -> "Layout":
-        """Some of the keys, each at the place that it has in this layout's rows."""
+        """Returns the layout of some of the keys, each at the offset that it has in this layout's rows."""
         return Layout({key: self.fields[key] for key in keys}, self.device, within=self)
 
     def has(self, name: str) -> bool:
-        """Whether `name` is a key, or the top of nested ones."""
+        """Whether `name` is a key, or has keys nested below it."""
         return any(key_path(key)[0] == name for key in self.keys)
 
     def check(self, leaves: Mapping[Key, Any], count: int) -> "Rows":
         """Checks that the leaves are `count` rows of this layout, and makes them safe to copy by address."""
         try:
-            values = self._pick(leaves) if self._pick else [leaves[key] for key in self.keys]
+            values = self._get_values(leaves) if self._get_values else [leaves[key] for key in self.keys]
         except KeyError:
-            raise self._other_keys(leaves) from None
+            raise self._wrong_keys_error(leaves) from None
         if len(leaves) != len(values):
-            raise self._other_keys(leaves)
-        known = self._known.get(count)
-        if known is None or not known(*values):
-            if not (self.plain and (known := _array_recogniser(self, count))(*values)):
-                values = [self._conform(key, leaves[key], (count, *field.shape)) for key, field in self.fields.items()]
-                known = tensor_matcher(values)
-            if len(self._known) > 256:
-                self._known.clear()
-            self._known[count] = known  # type: ignore[assignment]
+            raise self._wrong_keys_error(leaves)
+
+        matches = self._matchers.get(count)
+        if matches is not None and matches(*values):  # The usual case: the values are just like the last ones.
+            return Rows(self, count, values)
+
+        matches = self._array_matcher(count) if self.plain else None
+        if matches is None or not matches(*values):
+            values = [self._conform(key, leaves[key], (count, *field.shape)) for key, field in self.fields.items()]
+            matches = tensor_matcher(values)
+        if len(self._matchers) > _MAX_MATCHERS:
+            self._matchers.clear()
+        self._matchers[count] = matches
         return Rows(self, count, values)
 
     def empty(self, size: tuple[int, ...]) -> list[Tensor]:
-        """Uninitialised CPU tensors for a batch of rows."""
-        cached, allocate = self._allocator
-        if cached != size:
-            if self.plain and math.prod(size) * self.width > _HUGE:
+        """Returns an uninitialised CPU tensor `[*size, ...]` for each key."""
+        last_size, allocate = self._last_allocator
+        if allocate is None or size != last_size:
+            if self.plain and math.prod(size) * self.width > _HUGE_BYTES:
                 return [*map(from_numpy, self.empty_arrays(size))]
             allocate = cpu_allocator([((*size, *shape), dtype) for dtype, shape in self.fields.values()])
-            self._allocator = size, allocate
+            self._last_allocator = size, allocate  # One attribute, so that no thread sees a mismatched pair.
         return allocate()
 
     def empty_arrays(self, size: tuple[int, ...]) -> list[np.ndarray]:
-        """The same in numpy, for a layout that is `plain`."""
-        return [empty(size + shape, dtype) for shape, dtype in self._array_forms]
+        """Returns an uninitialised numpy array `[*size, ...]` for each key. The layout must be `plain`."""
+        return [empty(size + shape, dtype) for shape, dtype in self._array_specs]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("fields", "device", "offsets", "width")}
+        return {"fields": self.fields, "device": self.device, "offsets": self.offsets, "width": self.width}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        Layout.__init__(self, self.fields, self.device, within=self)
+        Layout.__init__(self, self.fields, self.device, within=self)  # It keeps the offsets, and works out the rest.
+
+    def _array_matcher(self, count: int) -> Matcher:
+        """Returns a function that says whether its arguments are contiguous numpy arrays of `count` of these rows."""
+        expected = [(dtype, (count, *shape), True) for shape, dtype in self._array_specs]
+        return lambda *values: {*map(type, values)} == {ndarray} and [*map(_array_properties, values)] == expected
 
     def _conform(self, key: Key, leaf: Any, shape: tuple[int, ...]) -> Tensor:
-        tensor, dtype = as_tensor(key, leaf), self.fields[key].dtype
+        """Converts a leaf to a contiguous tensor on this layout's device. A wrong dtype or shape raises."""
+        tensor = as_tensor(key, leaf)
+        dtype = self.fields[key].dtype
         if tensor.dtype is not dtype:
             raise TypeError(f"{key!r} has dtype {tensor.dtype}, but these rows store it as {dtype}; cast it")
         if tensor.shape != shape:
@@ -275,27 +320,43 @@ class Layout:
                 f"{key!r} has shape {list(tensor.shape)}, but {shape[0]} rows of it need {list(shape)}: "
                 "all keys share the first dimension, and the first item fixed the rest"
             )
-        if tensor.is_meta and self.device != tensor.device:
-            raise ValueError(f"{key!r} is on the meta device and has no data; pass a real tensor")
-        return (tensor if tensor.device == self.device else tensor.to(self.device)).contiguous()
+        if tensor.device != self.device:
+            if tensor.is_meta:
+                raise ValueError(f"{key!r} is on the meta device and has no data; pass a real tensor")
+            tensor = tensor.to(self.device)
+        return tensor.contiguous()
 
-    def _other_keys(self, leaves: Mapping[Key, Any]) -> ValueError:
-        missing = [key for key in self.keys if key not in leaves]
-        extra = [key for key in leaves if key not in self.fields]
-        faults = [f"{words} {keys}" for words, keys in (("lacks", missing), ("has the new keys", extra)) if keys]
+    def _wrong_keys_error(self, leaves: Mapping[Key, Any]) -> ValueError:
+        faults = []
+        if missing := [key for key in self.keys if key not in leaves]:
+            faults.append(f"lacks {missing}")
+        if extra := [key for key in leaves if key not in self.fields]:
+            faults.append(f"has the new keys {extra}")
         return ValueError(f"this item {' and '.join(faults)}; every item needs the same keys as the first")
+
+
+def _check_keys(leaves: Mapping[Key, Any]) -> None:
+    """Raises unless each key is a string or a tuple of several, and no key is both a leaf and the parent of others."""
+    parents = {key_path(key)[:depth] for key in leaves for depth in range(1, len(key_path(key)))}
+    for key in leaves:
+        path = key_path(key)
+        is_short_tuple = isinstance(key, tuple) and len(key) < 2
+        if is_short_tuple or path in parents or not all(type(part) is str for part in path):
+            raise TypeError(f"{key!r} cannot be a key: use a string, or a tuple of them for a nested leaf")
 
 
 class Rows:
     """`count` rows whose `values` are contiguous, and have the dtypes, shapes and device of `layout`.
 
-    They are all tensors, or all numpy arrays.
+    There is one value for each of the layout's keys, in order. The values are all tensors, or all numpy arrays.
     """
 
     __slots__ = ("count", "layout", "values")
 
     def __init__(self, layout: Layout, count: int, values: Sequence[Any]) -> None:
-        self.layout, self.count, self.values = layout, count, values
+        self.layout = layout
+        self.count = count
+        self.values = values
 
     @property
     def tensors(self) -> list[Tensor]:

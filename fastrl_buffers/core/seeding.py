@@ -1,7 +1,6 @@
-"""The library's random generators. It never draws from numpy's or torch's global ones."""
+"""The library's random generators. The library never draws from numpy's or torch's global ones."""
 
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +8,10 @@ from .checks import check_int
 
 
 class Stream(IntEnum):
-    """Tells apart the generators of objects that are given the same seed. Seeded results depend on these numbers."""
+    """The purpose of a generator, which keeps objects with the same seed from drawing the same numbers.
+
+    Seeded results depend on these values, so they must not change.
+    """
 
     MINIBATCHES = 1
     SAMPLES = 2
@@ -24,7 +26,10 @@ class Stream(IntEnum):
     CLONING = 11
 
 
-def seeded_generator(seed: Any, stream: Stream, *branch: int) -> np.random.Generator:
-    """A generator for one purpose. `branch` tells apart several with that purpose, and None seeds it from the OS."""
+def seeded_generator(seed: int | None, stream: Stream, *branch: int) -> np.random.Generator:
+    """Returns a generator for the purpose `stream`. With `seed=None`, it is seeded from the operating system.
+
+    `branch` tells apart several generators with the same purpose.
+    """
     entropy = None if seed is None else check_int("seed", seed, 0)
     return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(int(stream), *branch)))

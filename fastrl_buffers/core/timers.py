@@ -1,4 +1,4 @@
-"""Hierarchical timers. Each thread grows a tree of its own, so a scope takes no lock."""
+"""Hierarchical timers. Each thread records its own tree of scopes, so entering a scope takes no lock."""
 
 import functools
 import json
@@ -10,79 +10,99 @@ from time import perf_counter
 from typing import Any, Self, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
-Tree = dict[str, Any]
+Tree = dict[str, Any]  # The form that `Timers.to_dict` describes.
 
-running: "Timers | None" = None  # Hot paths test this themselves, which is all that they pay while it is None.
+# The timers that are running, if any. Code that runs every step tests this itself, so idle timers cost only that test.
+running: "Timers | None" = None
 
 
-class _Node:
-    __slots__ = ("beside", "children", "count", "name", "opened", "parent", "total")
+class _Scope:
+    """A node in a tree of timings: the total time and count of one scope name under one parent."""
 
-    def __init__(self, name: str, parent: "_Node | None" = None) -> None:
-        self.name, self.parent = name, parent
-        self.beside = False  # It ran in parallel with its parent, so its time is no part of the parent's.
-        self.children: dict[str, _Node] = {}
-        self.total, self.count = 0.0, 0
-        self.opened = 0.0  # When the scope was entered, if it has not been left.
+    __slots__ = ("children", "count", "is_parallel", "name", "opened", "parent", "total")
 
-    def child(self, name: str) -> "_Node":
-        return self.children.get(name) or self.children.setdefault(name, _Node(name, self))
+    def __init__(self, name: str, parent: "_Scope | None" = None) -> None:
+        self.name = name
+        self.parent = parent
+        self.children: dict[str, _Scope] = {}
+        self.is_parallel = False  # Whether it ran in parallel with its parent, whose time then excludes it.
+        self.total = 0.0
+        self.count = 0
+        self.opened = 0.0  # The time at which it was entered, or 0 while it is not open.
 
-    def absorb(self, tree: Tree) -> None:
-        """Adds the children of another thread's or process's tree to this node's own."""
+    def child(self, name: str) -> "_Scope":
+        return self.children.get(name) or self.children.setdefault(name, _Scope(name, self))
+
+    def merge(self, tree: Tree) -> None:
+        """Adds the children of another thread's or process's tree to this scope's children."""
         for name, branch in tree["children"].items():
-            node = self.child(name)
-            node.total, node.count = node.total + branch["total"], node.count + branch["count"]
-            node.beside = branch["is_parallel"] and not tree["is_parallel"]
-            node.absorb(branch)
+            scope = self.child(name)
+            scope.total += branch["total"]
+            scope.count += branch["count"]
+            scope.is_parallel = branch["is_parallel"] and not tree["is_parallel"]
+            scope.merge(branch)
 
-    def tree(self, now: float, parallel: bool = False) -> Tree:
-        nodes, parallel = self.children.copy(), parallel or self.beside
-        children = {name: node.tree(now, parallel) for name, node in nodes.items()}
-        inner = sum(children[name]["total"] for name, node in nodes.items() if not node.beside)
-        opened = self.opened
-        total = max(self.total + (now - opened if opened else 0.0), inner)
-        counts = {"name": self.name, "total": total, "count": self.count, "self": total - inner}
-        return counts | {"is_parallel": parallel, "children": children}
+    def to_tree(self, now: float, parallel: bool = False) -> Tree:
+        """Returns this scope and all below it as dicts. Open scopes count up to `now`."""
+        scopes = self.children.copy()  # Another thread may add to them.
+        parallel = parallel or self.is_parallel
+        children = {name: scope.to_tree(now, parallel) for name, scope in scopes.items()}
+        in_children = sum(children[name]["total"] for name, scope in scopes.items() if not scope.is_parallel)
+        opened = self.opened  # It is read once, since another thread may leave the scope.
+        total = max(self.total + (now - opened if opened else 0.0), in_children)
+        return {
+            "name": self.name,
+            "total": total,
+            "count": self.count,
+            "self": total - in_children,
+            "is_parallel": parallel,
+            "children": children,
+        }
 
 
-class _Place(threading.local):
-    node: _Node | None = None  # The thread's innermost open scope.
+class _ThreadState(threading.local):
+    scope: _Scope | None = None  # The thread's innermost open scope.
 
 
 class Timers:
-    """While it runs, it times every stage, env, policy and critic of this process, and each `timed` scope.
+    """Times every stage, env, policy and critic of this process, and each `timed` scope, while it is running.
 
         with fb.Timers() as timers:
             for batch in pipe: ...
         print(timers)
 
-    One runs at a time: starting one stops the other. Started again, it adds to what it holds.
+    Only one Timers runs at a time, so starting one stops any other. If it is started again, it adds to its totals.
     """
 
     def __init__(self) -> None:
-        self._root, self._place = _Node("root"), _Place()
-        self._threads: list[_Node] = []  # The roots of threads other than the one that started it.
+        self._root = _Scope("root")
+        self._threads: list[_Scope] = []  # The root scopes of all threads but the one that started the timers.
+        self._fb_thread = _ThreadState()
 
     def start(self) -> Self:
+        """Starts timing, and returns these timers."""
         global running
         if running is not None:
             running.stop()
-        self._place = _Place()
-        self._place.node = root = self._root
-        root.opened, root.count = perf_counter(), root.count + 1
+        self._fb_thread = _ThreadState()
+        self._fb_thread.scope = self._root
+        self._root.count += 1
+        self._root.opened = perf_counter()
         running = self
         return self
 
     def stop(self) -> None:
-        """Scopes that are still open count up to now."""
+        """Stops timing. Scopes that are still open count up to this moment."""
         global running
-        if running is self:
-            running, now, nodes = None, perf_counter(), [self._root, *self._threads]
-            for node in nodes:
-                if node.opened:
-                    node.total, node.opened = node.total + now - node.opened, 0.0
-                nodes += node.children.copy().values()
+        if running is not self:
+            return
+        running = None
+        now = perf_counter()
+        scopes = [self._root, *self._threads]
+        for scope in scopes:  # The list grows as the loop runs.
+            if scope.opened:
+                scope.total, scope.opened = scope.total + now - scope.opened, 0.0
+            scopes += scope.children.copy().values()
 
     def __enter__(self) -> Self:
         return self.start()
@@ -90,31 +110,39 @@ class Timers:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def _join(self) -> _Node:
-        self._place.node = root = _Node("root")
+    def _fb_add_thread(self) -> _Scope:
+        """Gives the calling thread a root scope of its own, and returns that scope."""
+        root = _Scope("root")
+        self._fb_thread.scope = root
         self._threads.append(root)
         return root
 
-    def _add_worker(self, tree: Tree) -> None:
-        """Merges a worker's tree below this thread's open scope."""
-        node = (self._place.node or self._join()).child("workers")
-        node.count, node.beside = node.count + 1, True
-        node.absorb(tree)
+    def _fb_add_worker(self, tree: Tree) -> None:
+        """Merges a worker process's tree below the calling thread's open scope."""
+        workers = (self._fb_thread.scope or self._fb_add_thread()).child("workers")
+        workers.count += 1
+        workers.is_parallel = True
+        workers.merge(tree)
+
+    _add_worker = _fb_add_worker
 
     def to_dict(self) -> Tree:
-        """The tree so far: `name`, `total`, `count`, `self`, `is_parallel`, and `children` by name. In seconds."""
+        """Returns the timings so far as a tree of dicts, in seconds.
+
+        Each scope has `name`, `total`, `count`, `self`, `is_parallel`, and its `children` by name.
+        """
         now = perf_counter()
-        tree = self._root.tree(now)
+        tree = self._root.to_tree(now)
         if self._threads:
-            threads = _Node("other threads")
+            threads = _Scope("other threads")
             for root in self._threads.copy():
                 threads.count += 1
-                threads.absorb(root.tree(now))
-            tree["children"][threads.name] = threads.tree(now, True)
+                threads.merge(root.to_tree(now))
+            tree["children"][threads.name] = threads.to_tree(now, parallel=True)
         return tree
 
     def write_json(self, path: str | os.PathLike[str]) -> None:
-        """Writes `to_dict()`, which has the shape of ML-Agents' timers.json."""
+        """Writes `to_dict()` to a JSON file, which has the format of ML-Agents' timers.json."""
         Path(path).write_text(json.dumps(self.to_dict(), indent=2), "utf-8")
 
     def __repr__(self) -> str:
@@ -125,16 +153,24 @@ class Timers:
         return "\n".join(label.ljust(width) + figures for label, figures in [("", head), *lines])
 
 
-def _lines(tree: Tree, depth: int, whole: float, parallel: bool = False) -> Iterator[tuple[str, str]]:
-    label = "  " * depth + tree["name"] + (" (parallel)" if tree["is_parallel"] and not parallel else "")
+def _lines(tree: Tree, depth: int, run_seconds: float, parent_is_parallel: bool = False) -> Iterator[tuple[str, str]]:
+    """Yields the label and the figures of each line of the printed table, slowest scopes first."""
+    label = "  " * depth + tree["name"]
+    if tree["is_parallel"] and not parent_is_parallel:
+        label += " (parallel)"
     total, own, count = tree["total"], tree["self"], tree["count"]
-    yield label, f"{count:>11,}{total:>11.3f}{own:>11.3f}{100 * own / whole:>8.1f}{1e6 * total / (count or 1):>13,.1f}"
+    percent = 100 * own / run_seconds
+    microseconds_each = 1e6 * total / (count or 1)
+    yield label, f"{count:>11,}{total:>11.3f}{own:>11.3f}{percent:>8.1f}{microseconds_each:>13,.1f}"
     for branch in sorted(tree["children"].values(), key=lambda branch: -branch["total"]):
-        yield from _lines(branch, depth + 1, whole, tree["is_parallel"])
+        yield from _lines(branch, depth + 1, run_seconds, tree["is_parallel"])
 
 
 class timed:
-    """A scope of the running `Timers`, as `with timed("update"):` or as `@timed("update")`. Without one, a no-op."""
+    """Times a block or a function as a named scope: `with timed("update"):` or `@timed("update")`.
+
+    It does nothing unless a `Timers` is running.
+    """
 
     __slots__ = ("_name",)
 
@@ -144,24 +180,32 @@ class timed:
         self._name = name
 
     def __enter__(self) -> None:
-        if (timers := running) is not None:
-            place = timers._place
-            outer = place.node or timers._join()
-            place.node = node = outer.children.get(self._name) or outer.child(self._name)
-            node.count += 1
-            node.opened = perf_counter()
+        timers = running
+        if timers is None:
+            return
+        thread = timers._fb_thread
+        outer = thread.scope or timers._fb_add_thread()
+        scope = outer.children.get(self._name) or outer.child(self._name)
+        thread.scope = scope
+        scope.count += 1
+        scope.opened = perf_counter()
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if (timers := running) is not None:
-            now, place = perf_counter(), timers._place
-            own = node = place.node
-            while own is not None and own.name != self._name:  # An interrupt or a generator left inner ones open.
-                own = own.parent
-            if own is not None and own.parent is not None:  # Or it was entered before the timers started.
-                place.node = own.parent
-                while node is not None and node is not own.parent:
-                    node.total += now - (node.opened or now)
-                    node.opened, node = 0.0, node.parent
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        timers = running
+        if timers is None:
+            return
+        now = perf_counter()
+        thread = timers._fb_thread
+        scope = own = thread.scope
+        while own is not None and own.name != self._name:  # An interrupt or a generator left inner scopes open.
+            own = own.parent
+        if own is None or own.parent is None:  # This scope was entered before the timers started.
+            return
+        thread.scope = own.parent
+        while scope is not None and scope is not own.parent:
+            scope.total += now - (scope.opened or now)
+            scope.opened = 0.0
+            scope = scope.parent
 
     def __call__(self, function: F) -> F:
         @functools.wraps(function)
@@ -173,6 +217,6 @@ class timed:
 
 
 def within(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)` in a scope."""
+    """Calls `function(*arguments)` inside the timed scope `name`."""
     with timed(name):
         return function(*arguments)

@@ -1,1 +1,1 @@
-"""What the operating system does to a run: signals, forks and the terminal."""
+"""Dealing with the operating system: signals, forks and the terminal."""

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and other signals while a library runs that would lose their exceptions."""
+"""Deferring Ctrl-C and other signals during calls into libraries that would lose the handlers' exceptions."""
 
 import os
 import signal
@@ -12,22 +12,24 @@ _SIGNALS = tuple(map(int, signal.valid_signals()))
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Python's signal handlers run after the block instead of inside it. It also decorates a function.
+    """Delays Python's signal handlers until the block ends. It also works as a decorator.
 
-    A handler raises wherever Python happens to be. In a finalizer or in a callback from C, of which numba and h5py
-    have many, the exception is dropped or becomes another. The block must end soon, so it runs no code of the user's.
+    A handler raises its exception wherever Python happens to be. Inside a finalizer or a callback from C, of which
+    numba and h5py have many, that exception is dropped or turned into another. The block must end soon, so it must not
+    run a user's code.
     """
     if threading.current_thread() is not threading.main_thread():  # Handlers run only in the main thread.
         yield
         return
     handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
     arrived: dict[int, FrameType | None] = {}
-    deferring, process = True, os.getpid()
+    deferring = True
+    pid = os.getpid()
 
     def defer(number: int, frame: FrameType | None) -> None:
-        if deferring and os.getpid() == process:
+        if deferring and os.getpid() == pid:
             arrived[number] = frame
-        else:  # The handler was not put back: another thread has forked, or another signal's handler has raised.
+        else:  # The real handler was not restored: another thread has forked, or another signal's handler has raised.
             handlers[number](number, frame)
 
     try:
@@ -36,8 +38,8 @@ def signals_deferred() -> Iterator[None]:
         yield
     finally:
         deferring = False
-        with ExitStack() as steps:  # They run last to first, and each runs even if another raises.
+        with ExitStack() as stack:  # Its callbacks run last to first, and each runs even if another raises.
             for number, frame in reversed(arrived.items()):
-                steps.callback(handlers[number], number, frame)
+                stack.callback(handlers[number], number, frame)
             for number, handler in handlers.items():
-                steps.callback(signal.signal, number, handler)
+                stack.callback(signal.signal, number, handler)
