@@ -10,9 +10,21 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.preemption import HeldSignals
+from .core.iterable_source import _IterableSource
 from .core.pipe import Pipe
+from .stages.advantage_buffer import AdvantageBuffer
+from .stages.experience_replay import ExperienceReplay
+from .stages.interleave import _Lanes
+from .stages.minibatcher import _Rollout
+from .stages.nan_guard import NanGuard
+from .stages.step_merger import StepMerger
+from .stages.unroller import Unroller
+from .stages.window_stage import Windows
+from .storage.step_log import StepLog
 
 State = dict[str, Any]
 Upgrade = Callable[[Any, State], State]
@@ -83,6 +95,7 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "replay.pooled.PooledTable": "storage.deduplicated.DeduplicatedTable",
     "replay.samplers.Draws": "replay.samplers.SamplerState",
     "replay.samplers._TreeDraws": "replay.samplers._TreeState",
+    "stages.minibatch._Item": "stages.minibatcher._Rollout",
     "stages.replay.Batches": "stages.batches.Batches",
     "stages.replay.Store": "stages.store.Store",
     "steps.StepLog": "storage.step_log.StepLog",
@@ -126,6 +139,70 @@ def _upgrade_pipe(pipe: Pipe, state: State) -> State:
         return state
     unprefixed = ("_ready", "_starting", "_halted", "_closed", "_emitted", "_timed_items", "_seconds")
     return _renamed(state, {name: f"_fb{name}" for name in unprefixed})
+
+
+@_upgrades(_IterableSource)
+def _upgrade_iterable_source(source: _IterableSource, state: State) -> State:
+    return _renamed(state, {"_owed": "_to_skip"})
+
+
+@_upgrades(Windows)
+def _upgrade_windows(stage: Windows, state: State) -> State:
+    """An old state lists the rows of its log that wait in windows. They are cut into windows afresh."""
+    if "_first_uncut" in state:
+        return state
+    log = state["_log"]
+    if log is not None:
+        waiting = np.append(state["_pending"], np.arange(state["_seen"], log.count))
+        log = StepLog.of(log.table.read(waiting))
+    stage._fb_use_log(log)
+    replaced = ("_log", "_pending", "_seen", "_parts")
+    return {"_split_layout": None} | {name: value for name, value in state.items() if name not in replaced}
+
+
+@_upgrades(StepMerger)
+def _upgrade_step_merger(merger: StepMerger, state: State) -> State:
+    if "_gamma_is_default" in state:
+        return state
+    added: State = {"_fb_signals": None, "_fb_all_signals": [], "_per_signal_key": ()}
+    return added | _renamed(state, {"_by_default": "_gamma_is_default"})
+
+
+@_upgrades(Unroller)
+def _upgrade_unroller(unroller: Unroller, state: State) -> State:
+    if "_cross_episodes" in state:
+        return state
+    return {"_cross_episodes": True} | _renamed(state, {"_cross": "_cross_episodes"})
+
+
+@_upgrades(AdvantageBuffer)
+def _upgrade_advantage_buffer(rollouts: AdvantageBuffer, state: State) -> State:
+    if "_critic_chunk_size" in state:
+        return state
+    added: State = {"_fb_signals": None, "_fb_all_signals": []}
+    return added | _renamed(state, {"_chunk": "_critic_chunk_size"})
+
+
+@_upgrades(ExperienceReplay)
+def _upgrade_experience_replay(replay: ExperienceReplay, state: State) -> State:
+    if "_credit_per_row" in state:
+        return state
+    return _renamed(state, {"_pay": "_credit_per_row", "_price": "_credit_per_batch", "_patience": "_warmup_rows_left"})
+
+
+@_upgrades(NanGuard)
+def _upgrade_nan_guard(guard: NanGuard, state: State) -> State:
+    return {"_checked_ignore": None} | state
+
+
+@_upgrades(_Lanes)
+def _upgrade_interleaved_lanes(lanes: _Lanes, state: State) -> State:
+    return _renamed(state, {"_place": "_source_index", "_places": "_source_count"})
+
+
+@_upgrades(_Rollout)
+def _upgrade_minibatched_rollout(rollout: _Rollout, state: State) -> State:
+    return _renamed(state, {"hidden": "added_ids", "_part": "_batch_layout"})
 
 
 @_upgrades(Checkpointer)

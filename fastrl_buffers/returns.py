@@ -1,10 +1,8 @@
 """Return estimators on dense, time-first tensors: GAE, V-trace and Retrace."""
 
 import math
-from collections.abc import Callable
 from functools import lru_cache, partial
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +10,13 @@ from torch import Tensor
 
 from .core.checks import check_float
 from .core.layout import as_tensor
-from .core.private_apis import tensor_matcher
+from .core.private_apis import Matcher, tensor_matcher
 from .core.steps import FLAGS
 from .kernels.returns import dense_gae, dense_trace, scanned_trace
 from .kernels.threads import share
 
-_form = attrgetter("shape", "device", "dtype")
-_matchers: dict[int, Callable[..., bool]] = {}  # By their number, what tells inputs like the last that were checked.
+_properties = attrgetter("shape", "device", "dtype")
+_matchers: dict[int, Matcher] = {}  # By the number of inputs, a fast test for inputs like the last that were checked.
 
 
 def gae(
@@ -31,7 +29,9 @@ def gae(
     gamma: float = 0.99,
     lam: float = 0.95,
 ) -> tuple[Tensor, Tensor]:
-    """Advantages and value targets, without gradients, for time-first tensors of one shape `[T, ...]`.
+    """Computes advantages and value targets by generalised advantage estimation (Schulman et al., 2016).
+
+    The inputs and both results are time-first tensors of one shape `[T, ...]`.
 
         delta[t]        = reward[t] + gamma * next_value[t] - value[t]     (no next_value if terminated)
         advantage[t]    = delta[t] + gamma * lam * advantage[t + 1]        (no last term at either flag)
@@ -45,15 +45,18 @@ def gae(
     """
     gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
     inputs = _checked(reward=reward, value=value, next_value=next_value, terminated=terminated, truncated=truncated)
-    if not inputs[0].is_cpu:
+    reward, value, _, _, _ = inputs
+    if not reward.is_cpu:
         with torch.no_grad():
             trace = _trace(*_deltas(inputs, gamma, lam))
-            return trace, trace + inputs[1]
+            return trace, trace + value
     arrays = [*map(Tensor.numpy, inputs)]
     shape, dtype = arrays[0].shape, arrays[0].dtype
-    advantage, target = np.empty(shape, dtype), np.empty(shape, dtype)
-    lanes = tuple(_as_lanes([*arrays, advantage, target]))
-    share(partial(dense_gae, lanes, gamma, lam), lanes[0].shape[1], 5 * target.nbytes)
+    advantage = np.empty(shape, dtype)
+    target = np.empty(shape, dtype)
+    by_lane = tuple(_as_lanes([*arrays, advantage, target]))
+    lane_count = by_lane[0].shape[1]
+    share(partial(dense_gae, by_lane, gamma, lam), lane_count, 5 * target.nbytes)  # Five of the arrays hold floats.
     return torch.from_numpy(advantage), torch.from_numpy(target)
 
 
@@ -70,13 +73,14 @@ def vtrace(
     rho_max: float = 1.0,
     c_max: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """`gae` for actions of an older policy: V-trace (Espeholt et al., 2018).
+    """Computes advantages and value targets for actions that an older policy took, by V-trace (Espeholt et al., 2018).
 
-    `log_ratio` is the log-probability of each action now, minus that when it was taken. With `gae`'s delta,
+    The inputs and results are time-first, as for `gae`. `log_ratio` is the log-probability of each action under the
+    current policy, minus its log-probability when it was taken. With `gae`'s delta, ratio = exp(log_ratio),
     rho = min(ratio, rho_max) and c = min(ratio, c_max):
 
         error[t]        = rho[t] * delta[t] + gamma * lam * c[t] * error[t + 1]    (no last term at either flag)
-        advantage[t]    = rho[t] * (delta[t] + gamma * lam * error[t + 1])         (the same)
+        advantage[t]    = rho[t] * (delta[t] + gamma * lam * error[t + 1])         (no last term at either flag)
         value_target[t] = value[t] + error[t]
 
     The results are detached, even if an input needs gradients. Compare the value target with your own `value`, and
@@ -84,14 +88,23 @@ def vtrace(
     """
     gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
     rho_max, c_max = check_float("rho_max", rho_max), check_float("c_max", c_max)
-    steps = {"next_value": next_value, "terminated": terminated, "truncated": truncated, "log_ratio": log_ratio}
-    *inputs, log_ratio = _checked(reward=reward, value=value, **steps)
+    *inputs, log_ratio = _checked(
+        reward=reward,
+        value=value,
+        next_value=next_value,
+        terminated=terminated,
+        truncated=truncated,
+        log_ratio=log_ratio,
+    )
+    _, value, _, _, _ = inputs
     with torch.no_grad():
-        (delta, decay), ratio = _deltas(inputs, gamma, lam), log_ratio.exp()
+        delta, decay = _deltas(inputs, gamma, lam)
+        ratio = log_ratio.exp()
         rho = ratio.clamp(max=rho_max)
-        error = _trace(rho * delta, _scaled(decay, ratio.clamp(max=c_max)))
+        c = ratio.clamp(max=c_max)
+        error = _trace(rho * delta, _scaled(decay, c))
         delta[:-1] += _scaled(decay[:-1], error[1:])
-        return rho * delta, inputs[1] + error
+        return rho * delta, value + error
 
 
 def retrace(
@@ -105,9 +118,9 @@ def retrace(
     gamma: float = 0.99,
     lam: float = 1.0,
 ) -> Tensor:
-    """Targets for `q`, the value of each action that an older policy took: Retrace (Munos et al., 2016).
+    """Computes targets for `q`, the value of each action that an older policy took, by Retrace (Munos et al., 2016).
 
-    `next_value` is the mean of Q(next_obs, a) under the policy of now. The rest is as for `vtrace`.
+    `next_value` is the mean of Q(next_obs, a) under the current policy. The other inputs are as for `vtrace`.
 
         delta[t]  = reward[t] + gamma * next_value[t] - q[t]                        (no next_value if terminated)
         error[t]  = delta[t] + gamma * lam * min(ratio[t + 1], 1) * error[t + 1]    (no last term at either flag)
@@ -116,63 +129,71 @@ def retrace(
     The result is detached, even if an input needs gradients. To train a critic, compare it with your own `q`.
     """
     gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
-    steps = {"next_value": next_value, "terminated": terminated, "truncated": truncated, "log_ratio": log_ratio}
-    *inputs, log_ratio = _checked(reward=reward, q=q, **steps)
+    *inputs, log_ratio = _checked(
+        reward=reward, q=q, next_value=next_value, terminated=terminated, truncated=truncated, log_ratio=log_ratio
+    )
+    _, q, _, _, _ = inputs
     with torch.no_grad():
         delta, decay = _deltas(inputs, gamma, lam)
         decay[:-1] = _scaled(decay[:-1], log_ratio[1:].clamp(max=0).exp())
-        return inputs[1] + _trace(delta, decay)
+        return q + _trace(delta, decay)
 
 
-def _checked(**given: Any) -> list[Tensor]:
-    """Plain contiguous tensors like `reward` in shape and device: the flags bool, and the rest of one float dtype."""
-    inputs, known = [*given.values()], _matchers.get(len(given))
-    if known is None or not known(*inputs):
-        inputs = [*map(as_tensor, given, inputs)]
-        dtype = _common_dtype(tuple(given), *map(_form, inputs))
+def _checked(**named: Tensor) -> list[Tensor]:
+    """Checks the inputs, of which `reward` is the first, and returns them as plain contiguous tensors.
+
+    All have the shape and device of `reward`. The flags are bool, and the others have one float dtype.
+    """
+    inputs = [*named.values()]
+    matches = _matchers.get(len(inputs))
+    if matches is None or not matches(*inputs):
+        inputs = [*map(as_tensor, named, inputs)]
+        dtype = _common_dtype(tuple(named), *map(_properties, inputs))
         inputs = [(tensor if tensor.dtype is torch.bool else tensor.to(dtype)).contiguous() for tensor in inputs]
-        _matchers[len(given)] = tensor_matcher(inputs)
+        _matchers[len(inputs)] = tensor_matcher(inputs)
     return inputs
 
 
 @lru_cache(64)
-def _common_dtype(names: tuple[str, ...], *forms: tuple[torch.Size, torch.device, torch.dtype]) -> torch.dtype:
-    """Checks the inputs' shapes, devices and dtypes. Returns the float dtype that they need."""
-    (shape, device, _), floats = forms[0], {dtype for _, _, dtype in forms} - {torch.bool}
+def _common_dtype(names: tuple[str, ...], *properties: tuple[torch.Size, torch.device, torch.dtype]) -> torch.dtype:
+    """Checks the inputs' shapes, devices and dtypes. Returns the float dtype to compute in."""
+    shape, device, _ = properties[0]
     if not shape:
         raise ValueError("reward is a scalar, but needs a first dimension that is time")
-    for name, (size, place, dtype) in zip(names, forms):
-        if size != shape or place != device:
+    for name, (own_shape, own_device, dtype) in zip(names, properties):
+        if own_shape != shape or own_device != device:
             raise ValueError(
-                f"{name} is {list(size)} on {place}, but reward is {list(shape)} on {device}; "
+                f"{name} is {list(own_shape)} on {own_device}, but reward is {list(shape)} on {device}; "
                 "all need one shape and device"
             )
         if (dtype is torch.bool) != (name in FLAGS) or dtype.is_complex:
             raise TypeError(f"{name} must be {'bool' if name in FLAGS else 'real'}, not {dtype}; cast it")
-    return torch.float64 if torch.float64 in floats else torch.float32
+    return torch.float64 if any(dtype is torch.float64 for _, _, dtype in properties) else torch.float32
 
 
-def _as_lanes(arrays: list[np.ndarray]) -> list[Any]:
-    """Views `[T, lanes]`."""
+def _as_lanes(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Returns views `[T, lanes]` of arrays `[T, ...]`."""
     shape = arrays[0].shape
     return arrays if len(shape) == 2 else [array.reshape(shape[0], math.prod(shape[1:])) for array in arrays]
 
 
 def _deltas(inputs: list[Tensor], gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    """Each step's TD error, and the share of the next step's trace that reaches it."""
+    """Returns each step's TD error, and its decay: gamma * lam, or 0 where an episode ends."""
     reward, value, next_value, terminated, truncated = inputs
     delta = reward + torch.where(terminated | (gamma == 0), 0.0, gamma * next_value) - value
     return delta, torch.full_like(delta, gamma * lam).masked_fill_(terminated | truncated, 0)
 
 
 def _scaled(decay: Tensor, later: Tensor) -> Tensor:
-    """Their product, which is 0 where the trace is cut, whatever lies beyond."""
+    """Returns `decay * later`, but 0 wherever `decay` is 0, even if `later` is NaN."""
     return torch.where(decay == 0, 0.0, decay * later)
 
 
 def _trace(delta: Tensor, decay: Tensor) -> Tensor:
+    """Returns `trace[t] = delta[t] + decay[t] * trace[t + 1]`, on any device."""
     if not delta.is_cpu:
         return scanned_trace(delta, decay)
     arrays = [tensor.contiguous().numpy() for tensor in (delta, decay)]
-    dense_trace(*_as_lanes([*arrays, trace := np.empty_like(arrays[0])]))
+    trace = np.empty_like(arrays[0])
+    dense_trace(*_as_lanes([*arrays, trace]))
     return torch.from_numpy(trace)

@@ -1,1 +1,1 @@
-"""Compiled array maths. Private: it knows arrays and addresses, never TensorDicts."""
+"""Array maths, compiled by numba. Kernels work on arrays and addresses, never on TensorDicts."""

@@ -1,4 +1,4 @@
-"""One number for each row, which stands in for an observation of any size."""
+"""Hashes and distances that reduce each row's observation, of any size, to one number."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from .jit import kernel
 
 @kernel
 def mix(digests: np.ndarray, words: np.ndarray) -> None:
-    """Mixes each row of unsigned `words` `[rows, n]` into its uint64 digest."""
+    """Hashes each row of the unsigned `words` `[rows, n]` into its entry of the uint64 `digests` `[rows]`, in place."""
     for i in range(len(words)):
         digest = digests[i]
         for k in range(words.shape[1]):
@@ -18,7 +18,10 @@ def mix(digests: np.ndarray, words: np.ndarray) -> None:
 
 @kernel
 def add_distances(distances: np.ndarray, before: np.ndarray, after: np.ndarray) -> None:
-    """Adds each row's sum of absolute differences."""
+    """Adds the L1 distance between each row of `before` and of `after`, both `[rows, n]`, to `distances` `[rows]`.
+
+    distances[i] += sum over k of |before[i, k] - after[i, k]|
+    """
     for i in range(len(before)):
         total = 0.0
         for k in range(before.shape[1]):

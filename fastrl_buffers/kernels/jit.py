@@ -1,4 +1,4 @@
-"""The one way in which kernels are compiled."""
+"""The decorators that compile kernels with numba. Every use of numba's private API is here."""
 
 import os
 from collections.abc import Callable
@@ -21,27 +21,29 @@ F = TypeVar("F", bound=Callable[..., Any])
 def kernel(function: F) -> F:
     """Compiles `function` on its first call. It releases the GIL, and Ctrl-C cannot stop it halfway.
 
-    numba's cache does not notice changes to other files, so a kernel calls only kernels of its own.
+    numba's cache does not notice changes to other files, so a kernel may call only kernels in its own file.
     """
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
     if compiled is not function:  # NUMBA_DISABLE_JIT leaves it as it is.
         _guard_compilation(compiled)
-    return _interruptible(compiled) if np.ndarray in get_args(function.__annotations__["return"]) else compiled
+    returns_tuple_of_arrays = np.ndarray in get_args(function.__annotations__["return"])
+    return _interruptible(compiled) if returns_tuple_of_arrays else compiled
 
 
 def _guard_compilation(dispatcher: Any) -> None:
-    """The one use of the private parts of numba's dispatcher. A call that is already compiled meets none of them.
+    """Caches a kernel's code on disk, defers signals while it compiles, and hides its compilation from `torch.compile`.
 
-    Signals wait for a compilation to end, and `torch.compile` does not trace it.
+    It patches private parts of numba's dispatcher. A call to code that is already compiled passes through none of them.
     """
     with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder is writable.
-        dispatcher._cache = _OptionalCache(dispatcher.py_func)
-    dispatcher._compile_for_args = torch.compiler.disable(signals_deferred()(dispatcher._compile_for_args))
+        dispatcher._cache = _OptionalCache(dispatcher.py_func)  # noqa: SLF001
+    compile_for_args = signals_deferred()(dispatcher._compile_for_args)  # noqa: SLF001
+    dispatcher._compile_for_args = torch.compiler.disable(compile_for_args)  # noqa: SLF001
     dispatcher.typeof_pyval = torch.compiler.disable(dispatcher.typeof_pyval)
 
 
 class _OptionalCache(FunctionCache):
-    """numba's cache of one kernel, which does without its files if they are damaged or the disk is full."""
+    """numba's disk cache for one kernel, changed so that a damaged file or a full disk costs only a compilation."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
@@ -57,13 +59,16 @@ class _OptionalCache(FunctionCache):
             self._discard()
 
     def _discard(self) -> None:
-        """numba writes its index first, so that may now point to the code of an older version of the kernel."""
+        """Deletes the cache's index. numba writes it before the code, so it may point to an older version's code."""
         with suppress(OSError):
-            os.remove(self._cache_file._index_path)
+            os.remove(self._cache_file._index_path)  # noqa: SLF001
 
 
-def _interruptible(compiled: Any) -> Any:
-    """numba reports a Ctrl-C that comes while it builds a tuple of arrays as a SystemError. This undoes that."""
+def _interruptible(compiled: Callable[..., Any]) -> Any:
+    """Wraps a kernel so that a Ctrl-C is raised as itself.
+
+    If one comes while numba builds a tuple of arrays to return, numba reports it as a SystemError.
+    """
 
     def call(*arguments: Any) -> Any:
         try:
@@ -78,7 +83,7 @@ def _interruptible(compiled: Any) -> Any:
 
 
 def inlined(function: F) -> F:
-    """A part of a kernel, which is compiled into each place that calls it."""
+    """Compiles a helper of kernels into each place that calls it."""
     return numba.njit(forceinline=True, error_model="numpy")(function)
 
 
@@ -88,9 +93,12 @@ def prefetch(typing: Any, address: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, *[cgutils.int32_t] * 3])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-        builder.call(function, [pointer, *map(cgutils.int32_t, (0, 3, 1))])
+        function_type = ir.FunctionType(
+            ir.VoidType(), [pointer.type, cgutils.int32_t, cgutils.int32_t, cgutils.int32_t]
+        )
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], function_type)
+        for_reading, keep_in_all_caches, is_data = map(cgutils.int32_t, (0, 3, 1))
+        builder.call(function, [pointer, for_reading, keep_in_all_caches, is_data])
         return context.get_dummy_value()
 
     return numba.void(numba.int64), emit

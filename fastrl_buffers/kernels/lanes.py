@@ -1,11 +1,13 @@
-"""Time order in a table of rows from interleaved lanes: who follows whom, windows and episodes.
+"""Time order among rows from interleaved lanes: which row follows which, and how rows form windows and episodes.
 
-A table is an array of `MARK` records in arrival order. For all stages, `following` tells lanes
-apart and `continues` knows a break; a buffer keeps what these come to in `links`. Whatever must be
-remembered of a lane between items is a row put in front of the next table.
+A lane is the sequence of rows with one `env_id`. `marks` is an array `[rows]` of `MARK` records, each row's ids and
+flags, in order of arrival. Every stage tells lanes apart with `following`, and finds breaks with `continues`. A buffer
+stores the same two facts in `links`. To remember a lane between items, a stage puts that lane's last row in front of
+the next item's marks.
 
-A flag ends an episode, whatever the ids say. So a row's age, the steps since its episode began, is not always its
-`step_id`: a stage that flags each lost life may let the ids run on. `count_ages` works it out.
+A flag (terminated or truncated) ends an episode, whatever the ids say. So a row's age, the number of steps since its
+episode began, is not always its `step_id`: a stage that flags each lost life may let the ids run on. `count_ages`
+works out the ages.
 """
 
 from typing import Any
@@ -23,21 +25,27 @@ MARK = np.dtype(
         ("truncated", np.bool_),
     ]
 )
-CLOCK = np.dtype([("origin", np.int64), *MARK.descr])  # A lane's newest row, and the `step_id` that began its episode.
+# What `count_ages` remembers of a lane: its newest row, and as `origin` the `step_id` at which that episode began.
+CLOCK = np.dtype([("origin", np.int64), *MARK.descr])
 _ENDED_LANES = 256  # A clock remembers this many lanes whose newest row has a flag, or as many as one item had rows.
-AGE, NEXT = 0, 1  # The columns of `order` in `cut_windows`.
-FIRST, SPAN, NEWEST = 0, 1, 2  # Those of `growing`.
-# The kinds of window. A sliding one starts at each age that is a multiple of the stride, and ends at a flag or a break.
-# The others start where the last one ended and go on across breaks, and the last kind also across flags.
-SLIDING, WITHIN_EPISODES, ACROSS_EPISODES = 0, 1, 2
+
+# The columns of the int64 arrays that describe windows. `cut_windows` explains them.
+AGE, NEXT = 0, 1  # Of `order`.
+FIRST, SPAN, NEWEST = 0, 1, 2  # Of `growing`. A list of windows has only the first two.
+
+# The kinds of window. They are plain ints, since numba is slow to take an enum as an argument.
+SLIDING = 0  # One starts at each age that is a multiple of the stride, and ends at a flag or a break.
+WITHIN_EPISODES = 1  # One starts where the last ended, goes on across breaks, and ends at a flag.
+ACROSS_EPISODES = 2  # One starts where the last ended, and goes on across breaks and flags.
 
 
 @kernel
 def following(marks: np.ndarray) -> np.ndarray:
-    """For each row, the next row of its lane, or -1. Lane ids may be any int64, so they are hashed."""
+    """Returns for each row the index of the next row of its lane, or -1."""
     bits = 1
     while 1 << bits < 2 * len(marks):
         bits += 1
+    # Each lane's newest row so far. Lane ids may be any int64, so this is a hash table, with linear probing.
     newest = np.empty(1 << bits, np.int64)
     for bucket in range(len(newest)):
         newest[bucket] = -1
@@ -56,20 +64,22 @@ def following(marks: np.ndarray) -> np.ndarray:
 
 @kernel
 def ends(row: Any) -> bool:
+    """Whether the row is the last of its episode."""
     return row["terminated"] or row["truncated"]
 
 
 @kernel
 def continues(before: Any, row: Any) -> bool:
-    """Whether `row` is the very next step after `before`, the row before it in its lane."""
+    """Whether `row` is the very next step after `before`, the previous row of its lane: no flag or break between."""
     return not ends(before) and row["episode_id"] == before["episode_id"] and row["step_id"] == before["step_id"] + 1
 
 
 @kernel
 def number(marks: np.ndarray, known: int, episodes: bool, steps: bool, gap: np.ndarray) -> np.ndarray:
-    """Counts `episodes`, `steps` or both in place, from row `known` on. Returns `following(marks)`.
+    """Fills in the ids that a stream lacks, in place, from row `known` on. Returns `following(marks)`.
 
-    The ids to count start as 0. A step number is skipped after each row where `gap` is set.
+    With `episodes` it counts `episode_id` from the flags, and with `steps` it counts `step_id`. Those ids must come in
+    as 0. After each row where `gap` `[rows]` is set, one `step_id` is skipped, which leaves a break.
     """
     after = following(marks)
     for i in range(len(marks)):
@@ -84,11 +94,12 @@ def number(marks: np.ndarray, known: int, episodes: bool, steps: bool, gap: np.n
 
 @kernel
 def _origin(before: Any, row: Any, counted: bool) -> int:
-    """The `step_id` at which the episode of `row` began, given the `CLOCK` record of the row before it in its lane.
+    """Returns the `step_id` at which the episode of `row` began. `before` is the `CLOCK` of its lane's previous row.
 
-    If the episode ids were `counted` from the flags, they tell nothing of the source's own episodes.
+    If the episode ids were `counted` from the flags, they tell nothing about the source's own episodes.
     """
-    step, same_id = row["step_id"], row["episode_id"] == before["episode_id"]
+    step = row["step_id"]
+    same_id = row["episode_id"] == before["episode_id"]
     if step == 0:
         return 0
     if not ends(before):
@@ -101,25 +112,38 @@ def _origin(before: Any, row: Any, counted: bool) -> int:
 
 @kernel
 def count_ages(clock: np.ndarray, marks: np.ndarray, counted: bool) -> np.ndarray:
-    """Replaces each `step_id` in `marks` by the row's age. Returns the `clock` for the next rows.
+    """Replaces each `step_id` in `marks` by the row's age, in place. Returns the `clock` to pass with the next rows.
 
-    A clock has only the lanes that need one: those that have just ended, and those whose origin is not 0.
+        age = step_id - origin, where origin is the `step_id` at which the row's episode began
+
+    `clock` is an array of `CLOCK` records. It has one only for the lanes that need one: those whose episode has just
+    ended, and those whose origin is not 0. `counted` says whether the episode ids were counted from the flags.
     """
-    flags = ended_before = 0
+    flags = 0
     for i in range(len(marks)):
         flags += ends(marks[i])
     if not flags and not len(clock):
         return clock
+
+    # The clock's rows, and then the new ones.
     known = len(clock)
     rows = np.empty(known + len(marks), clock.dtype)
+    ended_before = 0
     for i in range(known):
         rows[i] = clock[i]
         ended_before += ends(clock[i])
     for i in range(len(marks)):
         row, mark = rows[known + i], marks[i]
-        row["env_id"], row["episode_id"], row["step_id"] = mark["env_id"], mark["episode_id"], mark["step_id"]
-        row["terminated"], row["truncated"], row["origin"] = mark["terminated"], mark["truncated"], 0
-    after, ended = following(rows), 0
+        row["env_id"] = mark["env_id"]
+        row["episode_id"] = mark["episode_id"]
+        row["step_id"] = mark["step_id"]
+        row["terminated"] = mark["terminated"]
+        row["truncated"] = mark["truncated"]
+        row["origin"] = 0
+
+    # Each row passes its origin on to the next of its lane.
+    after = following(rows)
+    ended = 0
     for i in range(len(rows)):
         if after[i] >= 0:
             rows[after[i]]["origin"] = _origin(rows[i], rows[after[i]], counted)
@@ -127,7 +151,10 @@ def count_ages(clock: np.ndarray, marks: np.ndarray, counted: bool) -> np.ndarra
             ended += ends(rows[i])
         if i >= known:
             marks[i - known]["step_id"] -= rows[i]["origin"]
-    to_forget, kept = ended - max(_ENDED_LANES, len(marks), ended_before), 0
+
+    # The new clock keeps the newest row of each lane that needs one, except for the lanes that ended longest ago.
+    to_forget = ended - max(_ENDED_LANES, len(marks), ended_before)
+    kept = 0
     for i in range(len(rows)):
         if after[i] < 0 and ends(rows[i]) and to_forget > 0:
             to_forget -= 1
@@ -138,80 +165,83 @@ def count_ages(clock: np.ndarray, marks: np.ndarray, counted: bool) -> np.ndarra
 
 
 @kernel
-def _window(marks: np.ndarray, after: np.ndarray, start: int, rows: np.ndarray) -> tuple[int, int]:
-    """Fills `rows` with the steps from `start` on, repeating the last real one. Returns it and their count."""
-    last, span = start, 1
-    rows[0] = start
-    for k in range(1, len(rows)):
-        if after[last] >= 0 and continues(marks[last], marks[after[last]]):
-            last, span = after[last], span + 1
-        rows[k] = last
-    return last, span
-
-
-@kernel
 def cut_windows(
     log: np.ndarray, order: np.ndarray, growing: np.ndarray, start: int, stop: int, rule: tuple[int, int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Takes the rows `start:stop` of `log` into windows. `rule` is their length, their stride and their kind.
+    """Adds the rows `start:stop` of a log to their lanes' windows, and returns the windows that can grow no more.
 
-    `order` holds, beside each row of the log, its `AGE` and the `NEXT` row of its window, which is filled in here.
-    `growing` has a line for each lane with a window that can still grow: the `FIRST` row of its oldest window,
-    the lane's `NEWEST` row, and the `SPAN` between them.
+    A window is given by the log index of its `FIRST` row, and by its `SPAN`, the number of its rows.
 
-    Returns the first row and span of each window that can grow no more, and `growing` for the next call. Windows come
-    in the order of the rows that settled them, so the result does not depend on how the stream was cut into items.
+    Args:
+        log: The `MARK` records of all rows in the log, `[capacity]`.
+        order: `[capacity, 2]`. Each row's `AGE`, and the `NEXT` row of its window, which is filled in here.
+        growing: `[lanes, 3]`, with an entry for each lane that has a window that can still grow: the `FIRST` row and
+            the `SPAN` of its oldest such window, and the lane's `NEWEST` row.
+        rule: The windows' length, stride and kind.
+
+    Returns:
+        The finished windows `[windows, 2]`, and `growing` for the next call. The windows are in the order of the rows
+        that finished them, so the result does not depend on how the stream was cut into items.
     """
     length, stride, kind = rule
-    known, count = len(growing), len(growing) + stop - start
-    marks, lines = np.empty(count, log.dtype), np.zeros((count, 3), np.int64)
-    most = stop - start
+
+    # `states` has an entry like those of `growing` for each lane that is known, and then for each new row.
+    known = len(growing)
+    count = known + stop - start
+    marks = np.empty(count, log.dtype)
+    states = np.zeros((count, 3), np.int64)
+    most_windows = stop - start
     for i in range(count):
         if i < known:
-            lines[i, FIRST], lines[i, SPAN] = growing[i, FIRST], growing[i, SPAN]
-            most += growing[i, SPAN] // stride + 1
-        lines[i, NEWEST] = growing[i, NEWEST] if i < known else start + i - known
-        marks[i] = log[lines[i, NEWEST]]
-    after, before = following(marks), np.full(count, -1)
+            states[i, FIRST], states[i, SPAN] = growing[i, FIRST], growing[i, SPAN]
+            most_windows += growing[i, SPAN] // stride + 1
+        states[i, NEWEST] = growing[i, NEWEST] if i < known else start + i - known
+        marks[i] = log[states[i, NEWEST]]
+    after = following(marks)
+    before = np.full(count, -1)
     for i in range(count):
         if after[i] >= 0:
             before[after[i]] = i
 
-    settled, done = np.empty((most, 2), np.int64), 0
+    finished = np.empty((most_windows, 2), np.int64)
+    done = 0
     for i in range(known, count):
-        row, first, span = lines[i, NEWEST], lines[i, NEWEST], 0
-        b = before[i]
-        if b >= 0 and lines[b, SPAN]:
-            if kind != SLIDING or continues(marks[b], marks[i]):
-                order[lines[b, NEWEST], NEXT] = row
-                first, span = lines[b, FIRST], lines[b, SPAN] + 1
-            else:
-                _, _, done = _settle(order, lines[b, FIRST], lines[b, SPAN], stride, 0, settled, done)
-        if not span and (kind != SLIDING or order[row, AGE] % stride == 0):
+        row = states[i, NEWEST]
+        first, span = row, 0
+        previous = before[i]
+        if previous >= 0 and states[previous, SPAN]:
+            if kind != SLIDING or continues(marks[previous], marks[i]):  # The row extends its lane's windows.
+                order[states[previous, NEWEST], NEXT] = row
+                first, span = states[previous, FIRST], states[previous, SPAN] + 1
+            else:  # A break finishes them all.
+                _, _, done = _finish(order, states[previous, FIRST], states[previous, SPAN], stride, 0, finished, done)
+        if not span and (kind != SLIDING or order[row, AGE] % stride == 0):  # The row starts a window.
             span = 1
         longest_left = 0 if ends(marks[i]) and kind != ACROSS_EPISODES else length - 1
-        lines[i, FIRST], lines[i, SPAN], done = _settle(order, first, span, stride, longest_left, settled, done)
+        states[i, FIRST], states[i, SPAN], done = _finish(order, first, span, stride, longest_left, finished, done)
 
+    # Each lane's last state is its new entry in `growing`.
     kept = 0
     for i in range(count):
-        if after[i] < 0 and lines[i, SPAN]:
+        if after[i] < 0 and states[i, SPAN]:
             for column in range(3):
-                lines[kept, column] = lines[i, column]
+                states[kept, column] = states[i, column]
             kept += 1
-    return settled[:done], lines[:kept]
+    return finished[:done], states[:kept]
 
 
 @kernel
-def _settle(
-    order: np.ndarray, first: int, span: int, stride: int, longest_left: int, settled: np.ndarray, done: int
+def _finish(
+    order: np.ndarray, first: int, span: int, stride: int, longest_left: int, finished: np.ndarray, done: int
 ) -> tuple[int, int, int]:
-    """Lists a lane's windows that are longer than `longest_left` in `settled`, from the place `done` on.
+    """Writes a lane's windows that are longer than `longest_left` into `finished`, from index `done` on.
 
-    Returns the first row and span of the oldest window that is left, and the next free place.
+    `first` and `span` give the lane's oldest window. Returns them for the oldest that is left, and the next free index.
     """
     while span > longest_left:
-        settled[done, 0], settled[done, 1] = first, span
-        span, done = max(0, span - stride), done + 1
+        finished[done, FIRST], finished[done, SPAN] = first, span
+        done += 1
+        span = max(0, span - stride)
         if span:
             for _ in range(stride):
                 first = order[first, NEXT]
@@ -220,19 +250,25 @@ def _settle(
 
 @kernel
 def cut_short(order: np.ndarray, growing: np.ndarray, stride: int) -> np.ndarray:
-    """The first row and span of each window that is still `growing`, lane by lane."""
-    settled, done = np.empty((growing[:, SPAN].sum(), 2), np.int64), 0
+    """Finishes every window that is still `growing`, lane by lane. Returns them as `[windows, 2]`."""
+    finished = np.empty((growing[:, SPAN].sum(), 2), np.int64)
+    done = 0
     for i in range(len(growing)):
-        _, _, done = _settle(order, growing[i, FIRST], growing[i, SPAN], stride, 0, settled, done)
-    return settled[:done]
+        _, _, done = _finish(order, growing[i, FIRST], growing[i, SPAN], stride, 0, finished, done)
+    return finished[:done]
 
 
 @kernel
 def window_rows(order: np.ndarray, windows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows `[windows, length]` of windows that were cut, padded with the last real one, and their spans."""
-    rows, spans = np.empty((len(windows), length), np.int64), np.empty(len(windows), np.int64)
+    """Returns the log indices `[windows, length]` of the windows' rows, and their spans `[windows]`.
+
+    A short window is padded with its last real row.
+    """
+    rows = np.empty((len(windows), length), np.int64)
+    spans = np.empty(len(windows), np.int64)
     for w in range(len(windows)):
-        row, spans[w] = windows[w, 0], windows[w, 1]
+        row = windows[w, FIRST]
+        spans[w] = windows[w, SPAN]
         for k in range(length):
             rows[w, k] = row
             if k + 1 < spans[w]:
@@ -242,20 +278,39 @@ def window_rows(order: np.ndarray, windows: np.ndarray, length: int) -> tuple[np
 
 @kernel
 def all_rows(order: np.ndarray, windows: np.ndarray) -> np.ndarray:
-    """The real rows of these windows, one window after another."""
-    rows, count = np.empty(windows[:, 1].sum(), np.int64), 0
+    """Returns the log indices of the windows' real rows as one flat array, window after window."""
+    rows = np.empty(windows[:, SPAN].sum(), np.int64)
+    count = 0
     for w in range(len(windows)):
-        row = windows[w, 0]
-        for _ in range(windows[w, 1]):
-            rows[count], row, count = row, order[row, NEXT], count + 1
+        row = windows[w, FIRST]
+        for _ in range(windows[w, SPAN]):
+            rows[count] = row
+            count += 1
+            row = order[row, NEXT]
     return rows
 
 
 @kernel
+def _fill_sequence(marks: np.ndarray, after: np.ndarray, start: int, rows: np.ndarray) -> int:
+    """Fills `rows` with the consecutive steps from `start` on, repeating the last. Returns how many are real."""
+    last, span = start, 1
+    rows[0] = start
+    for k in range(1, len(rows)):
+        if after[last] >= 0 and continues(marks[last], marks[after[last]]):
+            last = after[last]
+            span += 1
+        rows[k] = last
+    return span
+
+
+@kernel
 def cut_sequences(marks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Deals every row into one sequence of up to `length` steps. Returns rows `[sequences, length]`, spans."""
+    """Cuts the rows into sequences of up to `length` consecutive steps, so that each row is in exactly one.
+
+    Returns the row indices `[sequences, length]`, padded with the last real row, and the spans `[sequences]`.
+    """
     after = following(marks)
-    position = np.zeros(len(marks), np.int64)
+    position = np.zeros(len(marks), np.int64)  # Each row's index within its sequence.
     count = 0
     for i in range(len(marks)):
         count += position[i] == 0
@@ -266,14 +321,17 @@ def cut_sequences(marks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarra
     s = 0
     for i in range(len(marks)):
         if position[i] == 0:
-            spans[s] = _window(marks, after, i, rows[s])[1]
+            spans[s] = _fill_sequence(marks, after, i, rows[s])
             s += 1
     return rows, spans
 
 
 @kernel
 def breaks(marks: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Which of the `rows` `[unrolls, length]` have no flag, and are not continued by the one beside them."""
+    """Returns a mask of the `rows` `[unrolls, length]` that a break follows.
+
+    Such a row has no flag, and the next row of its unroll does not continue it.
+    """
     broken = np.zeros(rows.shape, np.bool_)
     for u in range(len(rows)):
         for k in range(rows.shape[1] - 1):
@@ -283,8 +341,9 @@ def breaks(marks: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 @kernel
 def successors(marks: np.ndarray, span: np.ndarray) -> np.ndarray:
-    """For each unflagged row, the later one of its lane and episode at `step_id + span`, or -1.
+    """Returns for each row the index of the row that starts where it ends, or -1.
 
+    That is the later row of its lane and episode at `step_id + span`, with `span` `[rows]`. A flagged row has none.
     The search stops at a restart: another episode, or a `step_id` that does not rise.
     """
     after = following(marks)
@@ -304,30 +363,41 @@ def successors(marks: np.ndarray, span: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def tally(
+def sum_episodes(
     running: np.ndarray, sums: np.ndarray, fresh: np.ndarray, rewards: np.ndarray, clock: np.ndarray, counted: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Adds `fresh` rows and their `rewards` `[rows, K]` to episodes in progress: their newest rows and returns.
+    """Adds new rows' rewards to the undiscounted returns of their episodes.
 
-    Returns the same pair for the episodes still in progress, then for those that ended, and the `clock` of
-    `count_ages`. Each `step_id` becomes an age. An episode is followed only from its first step, and up to a break.
+    An episode is followed only if its first step is seen, and is dropped at a break.
+
+    Args:
+        running: The newest `MARK` of each episode in progress, `[episodes]`.
+        sums: Those episodes' returns so far, `[episodes, K]`.
+        fresh: The new rows' marks `[rows]`. Each `step_id` is replaced by the row's age.
+        rewards: The new rows' rewards, `[rows, K]`.
+        clock, counted: As for `count_ages`.
+
+    Returns:
+        The new `running` and `sums`, the last marks and the returns of the episodes that ended, and the new `clock`.
     """
     clock = count_ages(clock, fresh, counted)
-    count, signals = len(running) + len(fresh), rewards.shape[1]
+    count = len(running) + len(fresh)
+    signals = rewards.shape[1]
     marks = np.empty(count, fresh.dtype)
     totals = np.empty((count, signals), np.float64)
-    whole = np.empty(count, np.bool_)
+    followed = np.empty(count, np.bool_)  # Whether the row's episode has been seen from its first step to this row.
     for i in range(count):
         old = i < len(running)
         marks[i] = running[i] if old else fresh[i - len(running)]
         for k in range(signals):
             totals[i, k] = sums[i, k] if old else rewards[i - len(running), k]
-        whole[i] = old or marks[i]["step_id"] == 0
+        followed[i] = old or marks[i]["step_id"] == 0
     after = following(marks)
-    ended, returns = np.empty(count, fresh.dtype), np.empty((count, signals), np.float64)
-    going = done = 0
+    ended = np.empty(count, fresh.dtype)
+    returns = np.empty((count, signals), np.float64)
+    in_progress = done = 0
     for i in range(count):
-        if not whole[i]:
+        if not followed[i]:
             continue
         if ends(marks[i]):
             ended[done] = marks[i]
@@ -335,12 +405,12 @@ def tally(
                 returns[done, k] = totals[i, k]
             done += 1
         elif after[i] < 0:
-            marks[going] = marks[i]
+            marks[in_progress] = marks[i]
             for k in range(signals):
-                totals[going, k] = totals[i, k]
-            going += 1
+                totals[in_progress, k] = totals[i, k]
+            in_progress += 1
         elif continues(marks[i], marks[after[i]]):
-            whole[after[i]] = True
+            followed[after[i]] = True
             for k in range(signals):
                 totals[after[i], k] += totals[i, k]
-    return marks[:going], totals[:going], ended[:done], returns[:done], clock
+    return marks[:in_progress], totals[:in_progress], ended[:done], returns[:done], clock

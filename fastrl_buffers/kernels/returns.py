@@ -1,7 +1,7 @@
 """Discounted sums: n-step returns, generalised advantage estimation (Schulman et al., 2016) and other traces.
 
-What lies beyond an episode's end is left out by selection, never by multiplying with 0, so a NaN
-there stays there.
+Terms beyond an episode's end are left out by a branch, never by multiplying with 0, so a NaN in one episode
+cannot reach another. K is the number of reward signals.
 """
 
 from typing import Any
@@ -19,12 +19,23 @@ _WIDE = 28  # From this many lanes on, it pays to work on them side by side.
 def n_step(
     marks: np.ndarray, rewards: np.ndarray, rows: np.ndarray, span: np.ndarray, gamma: np.ndarray, endless: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For windows `rows` `[windows, n]` into `marks` and `rewards` `[rows, K]`, with k = `span` real steps each:
+    """Computes the n-step reward and discount of each window of steps.
 
-    reward   = sum over i < k of gamma**i * r[i]
-    discount = gamma**k, or 0 if step k - 1 is terminated and the signal is not `endless`
+    For a window with k real steps, and for each signal:
 
-    Both results are flat, with the K signals of a window side by side.
+        reward   = sum over i < k of gamma**i * r[i]
+        discount = gamma**k, or 0 if step k - 1 is terminated and the signal is not `endless`
+
+    Args:
+        marks: The steps' `lanes.MARK` records `[steps]`.
+        rewards: The steps' `REWARD` records `[steps, K]`.
+        rows: Each window's indices into the steps, `[windows, n]`, padded with its last real step.
+        span: Each window's k, `[windows]`.
+        gamma: The discount per step, `[K]`.
+        endless: Whether a signal bootstraps from a terminal state, `[K]`.
+
+    Returns:
+        The rewards and the discounts, each flat `[windows * K]`, with a window's K signals side by side.
     """
     signals = len(gamma)
     reward = np.empty(len(rows) * signals, np.float32)
@@ -49,9 +60,13 @@ def linked_gae(
     decay: np.ndarray,
     successor: np.ndarray,
 ) -> np.ndarray:
-    """Advantages `[rows, K]`, in any order in which each row's successor (-1 for none) comes later:
+    """Computes GAE advantages `[rows, K]` for rows that are linked to their successors.
 
-    advantage = reward + discount * next_value - value + discount * decay * advantage[successor]
+        delta[i]     = reward[i] + discount[i] * next_value[i] - value[i]
+        advantage[i] = delta[i] + discount[i] * decay[i] * advantage[successor[i]]
+
+    `reward`, `value`, `next_value` and `discount` are `[rows, K]`. `decay` `[rows]` is lambda to the power of each
+    row's span. `successor` `[rows]` is the index of a later row, or -1 for none.
     """
     advantage = np.empty(reward.shape, np.float64)
     for i in range(len(reward) - 1, -1, -1):
@@ -67,15 +82,21 @@ def linked_gae(
 
 @inlined
 def _gae_step(step: tuple[Any, ...], later: float, gamma: float, decay: float) -> float:
+    """Returns the advantage of one step, inputs the advantage `later` of the next. `decay` is gamma * lambda."""
     reward, value, next_value, terminated, truncated = step
-    ahead, later = gamma * next_value, decay * later
-    ahead, later = 0.0 if terminated | (gamma == 0) else ahead, 0.0 if terminated | truncated | (decay == 0) else later
-    return reward + ahead - value + later
+    bootstrap = gamma * next_value
+    trace = decay * later
+    bootstrap = 0.0 if terminated | (gamma == 0) else bootstrap
+    trace = 0.0 if terminated | truncated | (decay == 0) else trace
+    return reward + bootstrap - value + trace
 
 
 @kernel
 def _gae_row(row: tuple[Any, ...], trace: np.ndarray, gamma: float, decay: float) -> None:
-    """One step of many lanes. The compiler vectorises this loop only in a function of its own."""
+    """Computes one time step of many lanes. `trace` holds the next step's advantages, and is inputs this step's.
+
+    The compiler vectorises this loop only if it is in a function of its own.
+    """
     reward, value, next_value, terminated, truncated, advantage, target = row
     for i in range(len(trace)):
         own = _gae_step((reward[i], value[i], next_value[i], terminated[i], truncated[i]), trace[i], gamma, decay)
@@ -84,29 +105,38 @@ def _gae_row(row: tuple[Any, ...], trace: np.ndarray, gamma: float, decay: float
 
 @kernel
 def dense_gae(arrays: tuple[Any, ...], gamma: float, lam: float, start: int, stop: int) -> None:
-    """The same recurrence for the lanes `start:stop` of `[T, lanes]`, where the successor is the next step.
+    """Computes GAE for the lanes `start:stop` of time-first arrays `[T, lanes]`.
 
-    `arrays` are the rewards, values, next values and the two flags, and the advantages and value targets to fill in.
+        delta[t]     = reward[t] + gamma * next_value[t] - value[t]     (no next_value if terminated)
+        advantage[t] = delta[t] + gamma * lam * advantage[t + 1]        (no last term if terminated or truncated)
+        target[t]    = advantage[t] + value[t]
+
+    `arrays` are `reward`, `value`, `next_value`, `terminated` and `truncated`, and then the two outputs to fill in:
+    `advantage` and `target`.
     """
     reward, value, next_value, terminated, truncated, advantage, target = arrays
     if stop - start < _WIDE:  # Each lane in turn, with its trace in a register.
         for i in range(start, stop):
             own = 0.0
             for t in range(len(reward) - 1, -1, -1):
-                at = np.uint64(t), np.uint64(i)
+                at = np.uint64(t), np.uint64(i)  # Unsigned indices need no test for negative ones.
                 step = reward[at], value[at], next_value[at], terminated[at], truncated[at]
                 own = _gae_step(step, own, gamma, gamma * lam)
                 advantage[at], target[at] = own, own + value[at]
         return
-    trace, part = np.zeros(stop - start, np.float64), slice(start, stop)
+    trace = np.zeros(stop - start, np.float64)
+    part = slice(start, stop)
     for t in range(len(reward) - 1, -1, -1):
-        given = reward[t, part], value[t, part], next_value[t, part], terminated[t, part], truncated[t, part]
-        _gae_row((*given, advantage[t, part], target[t, part]), trace, gamma, gamma * lam)
+        inputs = reward[t, part], value[t, part], next_value[t, part], terminated[t, part], truncated[t, part]
+        _gae_row((*inputs, advantage[t, part], target[t, part]), trace, gamma, gamma * lam)
 
 
 @kernel
 def dense_trace(delta: np.ndarray, decay: np.ndarray, trace: np.ndarray) -> None:
-    """Fills in `trace[t] = delta[t] + decay[t] * trace[t + 1]` on `[T, lanes]`. A decay of 0 cuts it."""
+    """Fills in `trace`, the discounted sum of later deltas. All arrays are `[T, lanes]`.
+
+    trace[t] = delta[t] + decay[t] * trace[t + 1]     (no last term if decay[t] is 0, or at the last step)
+    """
     steps, lanes = delta.shape
     later = np.zeros(lanes, np.float64)
     for t in range(steps - 1, -1, -1):
@@ -116,14 +146,17 @@ def dense_trace(delta: np.ndarray, decay: np.ndarray, trace: np.ndarray) -> None
 
 
 def scanned_trace(delta: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
-    """`dense_trace` in torch, for any device, in log2(T) rounds.
+    """Computes `dense_trace` in torch, on any device, as a parallel scan of log2(T) rounds.
 
-    Before the round with a given `reach`, each step holds the sum of that many deltas, and the product of their
+    Before the round with a inputs `reach`, each step holds the sum of that many deltas, and the product of their
     decays.
     """
-    trace, decay, reach = delta.clone(), decay.clone(), 1
+    trace = delta.clone()
+    decay = decay.clone()
+    reach = 1
     while reach < len(trace):
-        own, cut = decay[:-reach], decay[:-reach] == 0
+        own = decay[:-reach]
+        cut = own == 0
         trace[:-reach] += torch.where(cut, 0.0, own * trace[reach:])
         decay[:-reach] = torch.where(cut | (decay[reach:] == 0), 0.0, own * decay[reach:])
         reach *= 2

@@ -1,4 +1,4 @@
-"""Shifting images by whole pixels with their edges repeated: a crop of a replicate-padded image."""
+"""Shifts images by whole pixels, repeating their edges. That equals a crop of a replicate-padded image."""
 
 import numpy as np
 import torch
@@ -8,17 +8,20 @@ from .jit import kernel
 
 @kernel
 def shift(images: np.ndarray, offsets: np.ndarray, pixel: int, result: np.ndarray) -> None:
-    """result[n, p, y, x] = images[n, p, y + offsets[n, 0], x + offsets[n, 1]], clamped to the image.
+    """Writes each sample's images into `result`, shifted by the sample's `offsets` `[samples, 2]`.
 
-    Both are bytes `[samples, planes, height, width * pixel]`.
+        result[n, p, y, x] = images[n, p, y + offsets[n, 0], x + offsets[n, 1]], with both indices clamped to the image
+
+    `images` and `result` are bytes `[samples, planes, height, width * pixel]`, where a pixel has `pixel` bytes.
     """
     samples, planes, height, line = images.shape
     for n in range(samples):
         moved = max(pixel - line, min(line - pixel, offsets[n, 1] * pixel))
-        left, right = max(0, -moved), max(0, moved)
+        left, right = max(0, -moved), max(0, moved)  # The bytes at either end of a line that repeat the edge.
         for p in range(planes):
             for y in range(height):
-                source, target = images[n, p, max(0, min(height - 1, y + offsets[n, 0]))], result[n, p, y]
+                source = images[n, p, max(0, min(height - 1, y + offsets[n, 0]))]
+                target = result[n, p, y]
                 inner, kept = target[left : line - right], source[right : line - left]
                 for i in range(len(inner)):
                     inner[i] = kept[i]
@@ -29,9 +32,10 @@ def shift(images: np.ndarray, offsets: np.ndarray, pixel: int, result: np.ndarra
 
 
 def gathered_shift(images: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """`shift` in torch, for any device, on `[samples, planes, height, width, channels]`."""
+    """Computes `shift` in torch, on any device, for `images` `[samples, planes, height, width, channels]`."""
     for axis in (2, 3):
-        size, shape = images.shape[axis], [len(images), 1, 1, 1, 1]
+        size = images.shape[axis]
+        shape = [len(images), 1, 1, 1, 1]
         shape[axis] = size
         index = (torch.arange(size, device=images.device) + offsets[:, axis - 2, None]).clamp(0, size - 1)
         images = images.gather(axis, index.view(shape).expand(images.shape))

@@ -1,1 +1,1 @@
-"""Pipes that transform a stream."""
+"""The stages that transform a stream, one to a file."""

@@ -11,13 +11,14 @@ from ..replay.protocol import Buffer, check_buffer
 
 
 class Batches(Pipe):
-    """An endless source of samples from `buffer`. While that cannot sample, asking for one raises."""
+    """An endless source of samples from `buffer`. Asking for a batch raises an error while the buffer cannot sample."""
 
     _fb_shown = ("buffer", "_batch_size")
 
     def __init__(self, buffer: Buffer, batch_size: int) -> None:
         super().__init__()
-        self.buffer, self._batch_size = check_buffer(buffer), check_int("batch_size", batch_size)
+        self.buffer = check_buffer(buffer)
+        self._batch_size = check_int("batch_size", batch_size)
 
     batch_size = Setting("_batch_size", check_int)
 

@@ -19,10 +19,12 @@ from .per_signal_settings import ENV_REWARD
 class EpisodeStats(OrderedPipe, ArrayPipe):
     """Passes steps on, and keeps the `returns` and `lengths` of the last `window` episodes, oldest first.
 
-    `episodes` counts all that ended. `on_episode` is called for each with a dict of `return`, `length`,
-    `env_id`, `episode_id` and `terminated`. An episode with a break, or whose first step was not seen,
-    is left out, since its return is unknown. With `[K]` rewards, each return is an array of K. Where the
-    rows have an `env_reward`, as they do after RewardSignals, it counts that in place of `reward`.
+    `episodes` counts all the episodes that have ended. For each one, `on_episode` is called with a dict of `return`,
+    `length`, `env_id`, `episode_id` and `terminated`. An episode is left out if it has a break or its first step was
+    not seen, since its return is then unknown.
+
+    With `[K]` rewards, each return is an array of K. If the rows have an `env_reward`, as they do after RewardSignals,
+    the returns sum that in place of `reward`.
     """
 
     _fb_shown = ("episodes",)
@@ -36,13 +38,15 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
         self.lengths: deque[int] = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
         self._reader = StepReader("EpisodeStats", needs=("reward",), unmerged="put it before the StepMerger")
-        self._running, self._sums = np.empty(0, lanes.MARK), np.empty((0, 1))
-        self._held: Any = None  # An item stays here until its episodes are reported, in case that raises.
+        self._running = np.empty(0, lanes.MARK)  # The newest row of each episode in progress.
+        self._sums = np.empty((0, 1))  # Those episodes' returns so far.
+        self._held: Any = None  # An item stays here until its episodes are reported, in case `on_episode` raises.
         self._unreported: deque[dict[str, Any]] = deque()
 
     def _set_window(self, window: int) -> None:
-        most = check_int("window", window)
-        self.returns, self.lengths = deque(self.returns, most), deque(self.lengths, most)
+        window = check_int("window", window)
+        self.returns = deque(self.returns, maxlen=window)
+        self.lengths = deque(self.lengths, maxlen=window)
 
     window = Setting("returns.maxlen", assign=_set_window)
 
@@ -57,14 +61,20 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
             self._held, rows = reader.pull(self.source)
             key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
             rewards = as_array(key, rows.values[rows.layout.keys.index(key)]).reshape(rows.count, -1)
-            self._running, self._sums, ended, sums, reader.clock = lanes.tally(
+            self._running, self._sums, ended, sums, reader.clock = lanes.sum_episodes(
                 self._running, self._sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.supplied
             )
             if len(ended):
                 returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)
                 self._unreported.extend(
-                    {"return": total, "length": step + 1, "env_id": lane, "episode_id": episode, "terminated": end}
-                    for (lane, episode, step, end, _), total in zip(ended.tolist(), returns, strict=True)
+                    {
+                        "return": total,
+                        "length": age + 1,
+                        "env_id": env_id,
+                        "episode_id": episode_id,
+                        "terminated": terminated,
+                    }
+                    for (env_id, episode_id, age, terminated, _), total in zip(ended.tolist(), returns, strict=True)
                 )
         while self._unreported:
             episode = self._unreported.popleft()
@@ -85,9 +95,14 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._running, self._sums = initial_state["running"] if initial_state else (self._running[:0], self._sums[:0])
-        self._held, unreported = initial_state["held"] if initial_state else (None, ())
-        self._unreported = deque(unreported)
         if initial_state:
+            self._running, self._sums = initial_state["running"]
+            self._held, unreported = initial_state["held"]
+            self._unreported = deque(unreported)
             returns, lengths, self.episodes = initial_state["recent"]
-            self.returns, self.lengths = (deque(returns, self.returns.maxlen), deque(lengths, self.lengths.maxlen))
+            self.returns = deque(returns, self.returns.maxlen)
+            self.lengths = deque(lengths, self.lengths.maxlen)
+        else:  # A restart drops the episodes in progress, and keeps those that ended.
+            self._running, self._sums = self._running[:0], self._sums[:0]
+            self._held = None
+            self._unreported = deque()

@@ -1,4 +1,4 @@
-"""The stages that meet a buffer: steps in, sampled batches out, or both at a fixed ratio."""
+"""ExperienceReplay: adds steps to a buffer and samples batches from it, at a fixed ratio."""
 
 import math
 from collections.abc import Iterable
@@ -14,15 +14,20 @@ from ..core.settings import Setting
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import Buffer, check_buffer, check_warmup
 
-_ADD = ReplayBuffer.add  # Before anyone patches it.
+_ORIGINAL_ADD = ReplayBuffer.add  # It accepts `Arrays`. A user's override or patch must be given TensorDicts.
+_MIN_WARMUP_ROWS_ALLOWED = 10_000
 
 
 class ExperienceReplay(Pipe):
-    """Adds each item to `buffer`, and yields one sample of `batch_size` per `steps_per_batch` rows added.
+    """Adds each item to `buffer`, and yields one sampled batch for every `steps_per_batch` rows added.
 
-    The ratio holds whatever the items' sizes, and 0.25 means four batches a row. Items earn batches from
-    the one that brings the buffer to `warmup` rows and lets it sample. Each batch is drawn when it is
-    asked for, so it sees the priorities updated after the one before.
+    Each batch is sampled when it is asked for, so it sees the priorities that were updated after the batch before.
+
+    Args:
+        batch_size: The size of each sample.
+        warmup: The rows that the buffer must hold before the first batch. Rows count towards batches from the item
+            that brings the buffer to this size and lets it sample.
+        steps_per_batch: The rows to add for each batch, whatever the sizes of the items. 0.25 means four batches a row.
     """
 
     _fb_shown = ("buffer", "_batch_size")
@@ -38,11 +43,53 @@ class ExperienceReplay(Pipe):
     ) -> None:
         super().__init__(source)
         self.buffer = check_buffer(buffer)
-        self._credit, self._pay = 0, 1
+        # Each row earns credit and each batch spends it, in whole numbers, so that a ratio such as 1/3 never drifts.
+        self._credit = 0
+        self._credit_per_row = 1
+        self._credit_per_batch = 1
         self._set_batch_size(batch_size)
         self._set_warmup(warmup)
         self._set_steps_per_batch(steps_per_batch)
-        self._patience: float = max(buffer.capacity, 10_000)  # The rows that may come before the first batch is earned.
+        self._warmup_rows_left: float = self._warmup_rows_allowed()
+
+    def next(self) -> TensorDictBase:
+        buffer = self.buffer
+        batch_is_due = self._credit >= self._credit_per_batch and buffer.can_sample(self._batch_size)
+        while not batch_is_due:
+            item = pull(self.source) if is_not_overridden(buffer, "add", _ORIGINAL_ADD) else next(self.source)
+            buffer.add(item)
+            count = item.batch_size[0] if type(item) is TensorDict else leaves_and_count(item)[1]
+            if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):
+                self._warmup_rows_left = math.inf
+                self._credit += self._credit_per_row * count
+                batch_is_due = self._credit >= self._credit_per_batch
+            else:
+                self._count_warmup_rows(count)
+        batch = buffer.sample(self._batch_size)
+        self._credit -= self._credit_per_batch
+        return batch
+
+    def _warmup_rows_allowed(self) -> int:
+        """Returns how many rows may be added before the buffer must be able to give its first batch."""
+        return max(self.buffer.capacity, _MIN_WARMUP_ROWS_ALLOWED)
+
+    def _count_warmup_rows(self, count: int) -> None:
+        """Counts rows that were added before the first batch. It raises if that batch will never come."""
+        self._warmup_rows_left -= count
+        if self._warmup_rows_left < 0:
+            self._warmup_rows_left = self._warmup_rows_allowed()
+            if len(self.buffer) < self._warmup:
+                raise ValueError(f"warmup={self._warmup} is never reached: the buffer stays at {len(self.buffer)} rows")
+            self.buffer.sample(self._batch_size)  # It raises an error that says what the buffer needs.
+
+    def get_state(self) -> State:
+        return super().get_state() | {"credit": self._credit}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._credit = initial_state["credit"] if initial_state else 0
+
+    # Settings
 
     def _set_batch_size(self, batch_size: int) -> None:
         batch_size, buffer = check_int("batch_size", batch_size), self.buffer
@@ -56,46 +103,15 @@ class ExperienceReplay(Pipe):
         self._warmup = check_warmup(warmup, self.buffer)
 
     def _set_steps_per_batch(self, steps_per_batch: float) -> None:
-        """A row earns `_pay` and a batch costs `_price`: whole numbers, so that a ratio such as 1/3 never drifts."""
         ratio = Fraction(check_float("steps_per_batch", steps_per_batch, 1e-6)).limit_denominator(10**6)
-        self._credit = self._credit * ratio.denominator // self._pay
-        self._price, self._pay, self._steps_per_batch = ratio.numerator, ratio.denominator, str(ratio)
+        self._credit = self._credit * ratio.denominator // self._credit_per_row  # It stays worth as many rows.
+        self._credit_per_row = ratio.denominator
+        self._credit_per_batch = ratio.numerator
 
     batch_size = Setting("_batch_size", assign=_set_batch_size)
     warmup = Setting("_warmup", assign=_set_warmup)
-    steps_per_batch = Setting(lambda self: self._price / self._pay, assign=_set_steps_per_batch)
+    steps_per_batch = Setting(lambda self: self._credit_per_batch / self._credit_per_row, assign=_set_steps_per_batch)
 
     def _fb_settings(self) -> dict[str, Any]:
-        return {"batch_size": self._batch_size, "warmup": self._warmup, "steps_per_batch": self._steps_per_batch}
-
-    def _wait(self, count: int) -> None:
-        """Raises, rather than step for ever, if a whole buffer of rows has brought no first batch."""
-        self._patience -= count
-        if self._patience < 0:
-            self._patience = max(self.buffer.capacity, 10_000)
-            if len(self.buffer) < self._warmup:
-                raise ValueError(f"warmup={self._warmup} is never reached: the buffer stays at {len(self.buffer)} rows")
-            self.buffer.sample(self._batch_size)  # Its error says what is needed.
-
-    def next(self) -> TensorDictBase:
-        buffer = self.buffer
-        due = self._credit >= self._price and buffer.can_sample(self._batch_size)
-        while not due:
-            item = pull(self.source) if is_not_overridden(buffer, "add", _ADD) else next(self.source)
-            buffer.add(item)
-            count = item.batch_size[0] if type(item) is TensorDict else leaves_and_count(item)[1]
-            if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):
-                self._credit, self._patience = self._credit + self._pay * count, math.inf
-                due = self._credit >= self._price
-            else:
-                self._wait(count)
-        batch = buffer.sample(self._batch_size)
-        self._credit -= self._price
-        return batch
-
-    def get_state(self) -> State:
-        return super().get_state() | {"credit": self._credit}
-
-    def reset(self, initial_state: State | None = None) -> None:
-        super().reset(initial_state)
-        self._credit = initial_state["credit"] if initial_state else 0
+        steps_per_batch = str(Fraction(self._credit_per_batch, self._credit_per_row))
+        return {"batch_size": self._batch_size, "warmup": self._warmup, "steps_per_batch": steps_per_batch}

@@ -1,4 +1,4 @@
-"""FrameSkip: a step stream at a lower rate."""
+"""FrameSkip: lowers the rate of a step stream."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,15 +14,16 @@ from ..kernels.lanes import AGE
 from ..kernels.returns import n_step
 from ..storage.step_log import StepLog
 from ..storage.windows import real_steps
-from .per_signal_settings import ENV_REWARD, SignalSource, spread
+from .per_signal_settings import ENV_REWARD, SignalSource, per_signal
 from .window_stage import MAX_WINDOW, Windows
 
 
 class FrameSkip(Windows):
-    """Makes one step of each `k`: from the first `obs` and `action` to the last `next_obs`, with the rewards summed.
+    """Joins every `k` consecutive steps into one.
 
-    `step_id` counts the new steps, which any stage takes as it takes an env's. An episode's last step may be
-    shorter. One that a break or the stream's end cuts into is dropped, so the break remains.
+    The new step has the first `obs` and `action`, the last `next_obs`, and the sum of the rewards. `step_id` counts
+    the new steps, so any stage can take them as it takes an env's. An episode's last step may join fewer than `k`. A
+    step that is cut short by a break or by the stream's end is dropped, so the break remains.
     """
 
     _fb_shown = ("k",)
@@ -41,17 +42,18 @@ class FrameSkip(Windows):
 
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase | None:
         last = log.marks[rows[:, -1]]
-        kept = (span == self._n) | last["terminated"] | last["truncated"]
-        rows, span = rows[kept], span[kept]
+        complete = (span == self._n) | last["terminated"] | last["truncated"]
+        rows, span = rows[complete], span[complete]
         if not len(span):
             return None
-        reward, _ = n_step(log.marks, log.rewards, rows, span, *spread(1.0, False, log.signals))
-        own: dict[Key, Any] = {
+        undiscounted = per_signal(gamma=1.0, bootstrap_terminal=False, signals=log.signals)
+        reward, _ = n_step(log.marks, log.rewards, rows, span, *undiscounted)
+        computed: dict[Key, np.ndarray] = {
             "step_id": self._log_order[rows[:, 0], AGE] // self._n,
             "reward": reward.reshape(-1, *log.signals),
         }
         if ENV_REWARD in log.layout.fields:
-            each = as_array(ENV_REWARD, log.table.read(rows, log.layout.select([ENV_REWARD]))[ENV_REWARD])
-            each[~real_steps(span, self._n)] = 0
-            own[ENV_REWARD] = each.sum(1, each.dtype)
-        return self._both_ends(log, rows, own)
+            env_rewards = as_array(ENV_REWARD, log.table.read(rows, log.layout.select([ENV_REWARD]))[ENV_REWARD])
+            env_rewards[~real_steps(span, self._n)] = 0
+            computed[ENV_REWARD] = env_rewards.sum(1, env_rewards.dtype)
+        return self._join_ends(log, rows, computed)

@@ -1,4 +1,4 @@
-"""Minibatcher: shuffled epochs over each rollout."""
+"""Minibatcher: cuts each rollout into shuffled minibatches, for several epochs."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from ..core.checks import check_int
 from ..core.layout import Key, Layout, Rows, leaves_and_count, to_tensordict
@@ -20,47 +21,56 @@ from ..system import processes
 from ..system.processes import LoaderWorker
 
 
-class _Item:
-    """One item of the source, as the entries (rows, or sequences of `length`) that batches are made of."""
+class _Rollout:
+    """A copy of one item of the source, from which minibatches are read.
 
-    def __init__(self, rows: Rows, length: int | None, hidden: tuple[str, ...]) -> None:
-        self.hidden = hidden
+    Its entries are its rows, or with `length` its sequences of that length. `added_ids` are the id keys that the
+    source's item lacked, which minibatches leave out again.
+    """
+
+    def __init__(self, rows: Rows, length: int | None, added_ids: tuple[str, ...]) -> None:
+        self.added_ids = added_ids
         self._table = new_table(rows.layout, rows.count)
         self._table.append(rows)
-        self._part = rows.layout.select(key for key in rows.layout.keys if key not in hidden)
-        self._sequences = None if length is None else cut_sequences(marks_of(rows), length)
-        self.entries = rows.count if self._sequences is None else len(self._sequences[1])
+        self._batch_layout = rows.layout.select(key for key in rows.layout.keys if key not in added_ids)
+        self._sequences: tuple[np.ndarray, np.ndarray] | None = None
+        self.entries = rows.count
+        if length is not None:
+            sequence_rows, spans = cut_sequences(marks_of(rows), length)
+            self._sequences = sequence_rows, spans
+            self.entries = len(spans)
 
     @cached_property
-    def leaves(self) -> dict[Key, Any]:
-        """For a state. They are copies, since the source may use its tensors again."""
+    def leaves(self) -> dict[Key, Tensor]:
+        """All rows, for a saved state. They are copies, since the source may reuse its tensors."""
         return self._table.read(np.arange(self._table.capacity))
 
     def batch(self, chosen: np.ndarray) -> TensorDictBase:
-        device = self._part.target
+        """Returns the entries with the indices `chosen`."""
+        layout = self._batch_layout
         if self._sequences is None:
-            return to_tensordict(self._table.read(chosen, self._part), chosen.shape, device)
-        rows, span = (column[chosen] for column in self._sequences)
-        return to_tensordict(
-            read_windows(self._table, rows, real_steps(span, rows.shape[1]), self._part), rows.shape, device
-        )
+            return to_tensordict(self._table.read(chosen, layout), chosen.shape, layout.target)
+        sequence_rows, spans = self._sequences
+        rows = sequence_rows[chosen]
+        real = real_steps(spans[chosen], rows.shape[1])
+        return to_tensordict(read_windows(self._table, rows, real, layout), rows.shape, layout.target)
 
 
-def _rows_only(item: Any) -> Any:
+def _refuse_sequences(item: object) -> None:
     if isinstance(item, TensorDictBase) and item.ndim == 2 and "mask" in item:
         raise ValueError(
             f"Minibatcher takes items with one batch dimension, but got the sequences {list(item.shape)}. For batches "
             "of unrolls, drop it and give the Unroller a batch_size. For epochs over sequences, drop the Unroller "
             "and give the Minibatcher a sequence_length"
         )
-    return item
 
 
 class Minibatcher(OrderedPipe):
-    """Gives every row of each item once per epoch, shuffled. An epoch's last batch may be short.
+    """Cuts each item into shuffled minibatches, `epochs` times over. An epoch's last batch may be short.
 
-    With `sequence_length`, batches are `[batch_size, sequence_length]`. Sequences are cut per lane, stop
-    at episode ends and breaks, and are right-padded under `mask` with their last step and reward 0.
+    Each row appears once in each epoch. With `sequence_length`, batches are sequences `[batch_size, sequence_length]`.
+    A sequence stays in one lane, and stops at an episode's end or a break. A short one is padded on the right with its
+    last step and reward 0, and `mask` marks its real steps.
     """
 
     _fb_shown = ("_batch_size", "_epochs", "_sequence_length")
@@ -75,22 +85,27 @@ class Minibatcher(OrderedPipe):
         seed: int | None = None,
     ) -> None:
         super().__init__(source)
-        self._batch_size, self._epochs = check_int("batch_size", batch_size), check_int("epochs", epochs)
+        self._batch_size = check_int("batch_size", batch_size)
+        self._epochs = check_int("epochs", epochs)
         self._sequence_length = None if sequence_length is None else check_int("sequence_length", sequence_length)
-        self._rng, self._seed = seeded_generator(seed, Stream.MINIBATCHES), seed
+        self._rng = seeded_generator(seed, Stream.MINIBATCHES)
+        self._seed = seed
         self._reader = StepReader(
             "Minibatcher with sequence_length",
             needs=("reward",),
             writes=("mask",),
             unmerged="remove the StepMerger or sequence_length",
         )
-        self._item: _Item | None = None
-        self._order = np.empty(0, np.int64)  # The entries that this epoch has still to give.
-        self._epochs_left = 0
+        self._item: _Rollout | None = None
+        self._order = np.empty(0, np.int64)  # The entries that are left in this epoch, shuffled.
+        self._epochs_left = 0  # The epochs over this item that have not begun.
 
     def _set_epochs(self, epochs: int) -> None:
-        before, self._epochs = self._epochs, check_int("epochs", epochs)
-        self._epochs_left = min(self._epochs_left, max(0, self._epochs_left + self._epochs - before))
+        """Fewer epochs apply to the current item too. More epochs apply from the next item on."""
+        epochs = check_int("epochs", epochs)
+        removed = max(0, self._epochs - epochs)
+        self._epochs_left = max(0, self._epochs_left - removed)
+        self._epochs = epochs
 
     batch_size = Setting("_batch_size", check_int)
     epochs = Setting("_epochs", assign=_set_epochs)
@@ -101,42 +116,49 @@ class Minibatcher(OrderedPipe):
         return {"batch_size": self._batch_size, "epochs": self._epochs, "sequence_length": self._sequence_length}
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
-        """Workers shuffle alike, so that they can share out the batches of one item."""
+        """Makes all workers shuffle alike, so that they can divide the batches of one item among them."""
         processes.branch(self._rng, worker.epoch_seed)
 
     def next(self) -> TensorDictBase:
         if not len(self._order):
             if self._item is None or not self._epochs_left:
-                self._item = None  # Its memory is free while the next rollout is gathered.
+                self._item = None  # This frees its memory while the next rollout is gathered.
                 self._item, self._epochs_left = self._pull(), self._epochs
+            # Each of these pairs is assigned in one statement, so that a Ctrl-C neither repeats nor skips an epoch.
             self._order, self._epochs_left = self._rng.permutation(self._item.entries), self._epochs_left - 1
         assert self._item is not None
         batch = self._item.batch(self._order[: self._batch_size])
         self._order = self._order[self._batch_size :]
         return batch
 
-    def _pull(self) -> _Item:
+    def _pull(self) -> _Rollout:
         if self._sequence_length is not None:
-            return _Item(self._reader.pull(self.source)[1], self._sequence_length, self._reader.supplied)
+            _, rows = self._reader.pull(self.source)
+            return _Rollout(rows, self._sequence_length, self._reader.supplied)
         count = 0
         while not count:
-            leaves, count = leaves_and_count(_rows_only(next(self.source)))
-        return _Item(Layout.of(leaves).check(leaves, count), None, ())
+            item = next(self.source)
+            _refuse_sequences(item)
+            leaves, count = leaves_and_count(item)
+        return _Rollout(Layout.of(leaves).check(leaves, count), None, ())
 
     def get_state(self) -> State:
         return super().get_state() | {
             "rng": self._rng.bit_generator.state,
-            "item": self._item and (self._item.leaves, self._item.hidden),
+            "item": None if self._item is None else (self._item.leaves, self._item.added_ids),
             "order": self._order,
             "epochs_left": self._epochs_left,
         }
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._item, self._order = None, self._order[:0]
+        self._item = None
+        self._order = self._order[:0]
         if initial_state:
             self._rng.bit_generator.state = initial_state["rng"]
             if initial_state["item"]:
-                leaves, hidden = initial_state["item"]
-                self._item = _Item(Layout.of(leaves).check(*leaves_and_count(leaves)), self._sequence_length, hidden)
-            self._order, self._epochs_left = initial_state["order"], initial_state["epochs_left"]
+                leaves, added_ids = initial_state["item"]
+                rows = Layout.of(leaves).check(*leaves_and_count(leaves))
+                self._item = _Rollout(rows, self._sequence_length, added_ids)
+            self._order = initial_state["order"]
+            self._epochs_left = initial_state["epochs_left"]

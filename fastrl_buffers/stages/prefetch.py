@@ -1,4 +1,4 @@
-"""Prefetch: a thread that reads ahead."""
+"""Prefetch: reads items ahead in a thread."""
 
 import threading
 import weakref
@@ -14,24 +14,28 @@ from ..core.checks import check_int
 from ..core.pipe import Pipe, State
 from ..core.settings import Setting
 
+_EXIT_WAIT_SECONDS = 2.0  # The longest that an exit or a garbage collection waits for the thread.
+
 
 class _Puller:
-    """A thread that keeps `ready` filled with items, and ends after putting an exception there.
+    """A thread that keeps the deque `ready` filled with items. If the source raises, it appends the error and ends.
 
-    Each side looks at `ready` itself, and the queues only wake it, so an interrupt loses no signal that
-    a later call would wait for. It holds no reference to its Prefetch, which can thus be collected.
+    The thread and the consumer each check `ready` themselves, and the two queues only wake them. So a Ctrl-C cannot
+    lose a wake-up that a later call would wait for. The puller holds no reference to its Prefetch, which can therefore
+    be garbage collected.
     """
 
     def __init__(self, source: Iterator[Any], ready: deque[Any], depth: int) -> None:
-        self.taken: SimpleQueue[None] = SimpleQueue()
-        self.given: SimpleQueue[None] = SimpleQueue()
-        self.pulling, self.stopped = threading.RLock(), False
+        self.item_taken: SimpleQueue[None] = SimpleQueue()  # Wakes the thread.
+        self.item_added: SimpleQueue[None] = SimpleQueue()  # Wakes the consumer.
+        self.pulling = threading.RLock()  # Held during each pull from the source.
+        self.stopped = False
         self.thread = threading.Thread(target=self._run, args=(source, ready, depth), name="Prefetch", daemon=True)
 
     def _run(self, source: Iterator[Any], ready: deque[Any], depth: int) -> None:
         while not self.stopped:
             if len(ready) >= depth:
-                self.taken.get()
+                self.item_taken.get()
                 continue
             with self.pulling:
                 try:
@@ -39,12 +43,12 @@ class _Puller:
                 except BaseException as error:
                     ready.append(error)
                     self.stopped = True
-            _wake(self.given)
+            _wake(self.item_added)
 
     def stop(self, timeout: float | None = None) -> None:
         self.stopped = True
-        _wake(self.taken)
-        _wake(self.given)
+        _wake(self.item_taken)
+        _wake(self.item_added)
         if self.thread.ident is not None and self.thread is not threading.current_thread():
             self.thread.join(timeout)
 
@@ -55,18 +59,19 @@ def _wake(queue: SimpleQueue[None]) -> None:
 
 
 class Prefetch(Pipe):
-    """Pulls up to `depth` items ahead in a thread, which starts with the first item that is asked for.
+    """Reads up to `depth` items ahead in a thread, which starts when the first item is asked for.
 
-    An error in the source is raised here, in its place among the items, and the next call tries again.
-    A policy upstream acts, and a buffer is sampled, up to `depth` items before your updates.
+    An error in the source is raised here, in its place among the items, and the next call tries again. A policy
+    upstream acts, and a buffer upstream is sampled, up to `depth` items ahead of your updates.
     """
 
-    _fb_shown, _fb_threaded = ("_depth",), True
+    _fb_shown = ("_depth",)
+    _fb_threaded = True
 
     def __init__(self, source: Iterable[Any], depth: int = 2) -> None:
         super().__init__(source)
         self._depth = check_int("depth", depth)
-        self._ready_items: deque[Any] = deque()
+        self._ready_items: deque[TensorDictBase | BaseException] = deque()
         self._puller: _Puller | None = None
         self._finalizer: weakref.finalize | None = None
 
@@ -85,26 +90,26 @@ class Prefetch(Pipe):
             if self._fb_halted:
                 raise RuntimeError("this Prefetch is closed; build a new one")
             if puller is not None and not puller.stopped and puller.thread.is_alive():
-                _wake(puller.taken)
-                puller.given.get()
-            elif not ready:
+                _wake(puller.item_taken)
+                puller.item_added.get()
+            elif not ready:  # The thread may have added a last item before it ended.
                 self._fb_stop_thread()
                 self._puller = puller = _Puller(self.source, ready, self._depth)
-                self._finalizer = weakref.finalize(self, puller.stop, 2.0)  # An exit waits no longer for it.
+                self._finalizer = weakref.finalize(self, puller.stop, timeout=_EXIT_WAIT_SECONDS)
                 puller.thread.start()
         item = ready.popleft()
         if isinstance(item, BaseException):
             raise item
         if self._puller is not None:
-            _wake(self._puller.taken)
+            _wake(self._puller.item_taken)
         return item
 
     def _fb_pause(self) -> AbstractContextManager[Any]:
-        """Waits for the pull that is under way, and holds off the next."""
+        """Returns a context manager that waits for the pull that is under way, and holds off the next one."""
         return self._puller.pulling if self._puller else nullcontext()
 
     def get_state(self) -> State:
-        """The source's state, and the items that were read ahead of it."""
+        """Returns the source's state, and the items that were read ahead and not yet taken."""
         with self._fb_pause():
             items = [item for item in self._ready_items if not isinstance(item, BaseException)]
             return super().get_state() | {"items": items}

@@ -18,12 +18,20 @@ from ..system import processes
 from ..system.processes import LoaderWorker
 
 
-class RandomShift(Pipe):
-    """Pads the images under `keys` by repeating their edges, and crops them back at a random place.
+def _check_pad(name: str, pad: int) -> int:
+    return check_int(name, pad, least=0, most=1_000_000)
 
-    Each sample and key gets its own shift of up to `pad` whole pixels each way, which holds for all its
-    time steps, stacked frames and channels. `layout` names the last dimensions, "CHW" or "HWC". A key
-    may be the top of nested ones. Dtypes and sizes are kept.
+
+class RandomShift(Pipe):
+    """Shifts images at random: it pads them by repeating their edges, and crops them back to size.
+
+    Each sample and key gets its own shift, which is the same for all its time steps, stacked frames and channels.
+    Dtypes and sizes are kept.
+
+    Args:
+        keys: The keys of the images. A key also stands for all the keys nested below it.
+        layout: The order of the images' last dimensions, "CHW" or "HWC".
+        pad: The largest shift in each direction, in whole pixels.
     """
 
     _fb_shown = ("_layout", "_pad")
@@ -40,12 +48,15 @@ class RandomShift(Pipe):
         super().__init__(source)
         if layout not in ("CHW", "HWC"):
             raise ValueError(f"layout must be 'CHW' or 'HWC', not {layout!r}")
-        self._keys, self._layout, self._pad = check_keys("keys", keys), layout, check_int("pad", pad, 0, 1_000_000)
-        self._rng, self._seed = seeded_generator(seed, Stream.IMAGE_SHIFTS), seed
+        self._keys = check_keys("keys", keys)
+        self._layout = layout
+        self._pad = _check_pad("pad", pad)
+        self._rng = seeded_generator(seed, Stream.IMAGE_SHIFTS)
+        self._seed = seed
 
     keys = Setting("_keys", check_keys)
     layout = Setting("_layout")
-    pad = Setting("_pad", lambda name, pad: check_int(name, pad, 0, 1_000_000))
+    pad = Setting("_pad", _check_pad)
     seed = Setting("_seed")
 
     def _fb_settings(self) -> dict[str, Any]:
@@ -58,17 +69,19 @@ class RandomShift(Pipe):
         item = next(self.source)
         if not isinstance(item, TensorDictBase) or not item.ndim:
             raise TypeError("RandomShift needs TensorDicts whose first batch dimension counts the samples")
-        leaves, shifted = flatten(item), item.clone(False)
+        leaves = flatten(item)
+        shifted = item.clone(False)
         for top in self._keys:
-            if not keys_under(leaves, top):
+            keys = keys_under(leaves, top)
+            if not keys:
                 raise ValueError(f"RandomShift's keys names {top!r}, but the items have only {list(leaves)}")
-            for key in keys_under(leaves, top):
+            for key in keys:
                 shifted.set(key, self._shift(key, as_tensor(key, leaves[key]), item.ndim))
         return shifted
 
     def _shift(self, key: Key, images: Tensor, batch_dims: int) -> Tensor:
-        first = images.ndim - (2 if self._layout == "CHW" else 3)  # The place of the height.
-        if first < batch_dims:
+        height_dim = images.ndim - (2 if self._layout == "CHW" else 3)
+        if height_dim < batch_dims:
             raise ValueError(
                 f"{key!r} has the shape {list(images.shape[batch_dims:])} for each step, which is no "
                 f"{self._layout} image; give RandomShift only the keys of images"
@@ -76,13 +89,15 @@ class RandomShift(Pipe):
         offsets = self._rng.integers(-self._pad, self._pad + 1, (len(images), 2))
         if not images.numel():
             return images.clone()
-        height, width = images.shape[first : first + 2]
-        planes = images.contiguous().view(len(images), images.shape[1:first].numel(), height, width, -1)
+        height, width = images.shape[height_dim : height_dim + 2]
+        planes = images.contiguous().view(len(images), images.shape[1:height_dim].numel(), height, width, -1)
         if not images.is_cpu:
             return gathered_shift(planes, torch.from_numpy(offsets).to(images.device)).view(images.shape)
+        # The kernel moves bytes, so it works for any dtype.
         source = planes.view(-1).view(torch.uint8).numpy().reshape(*planes.shape[:3], -1)
         result = np.empty_like(source)
-        shift(source, offsets, source.shape[3] // width, result)
+        bytes_per_pixel = source.shape[3] // width
+        shift(source, offsets, bytes_per_pixel, result)
         return torch.from_numpy(result.reshape(-1)).view(images.dtype).view(images.shape)
 
     def get_state(self) -> State:

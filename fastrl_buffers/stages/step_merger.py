@@ -1,4 +1,4 @@
-"""StepMerger: n-step rows, or any other summary of a window of steps."""
+"""StepMerger: turns each window of steps into an n-step transition, or into any other summary."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from ..core.checks import check_callable, check_int
-from ..core.layout import Arrays, Layout, as_tensor, flatten, leaves_and_count, to_tensordict
+from ..core.layout import Arrays, Key, Layout, as_tensor, flatten, leaves_and_count, to_tensordict
 from ..core.models import call_without_grad
 from ..core.settings import Setting
 from ..core.steps import IDS, MERGED, StepReader, refuse_keys, require_fields
@@ -16,81 +17,100 @@ from ..kernels.returns import n_step
 from ..storage.step_log import StepLog
 from ..storage.windows import read_windows, real_steps
 from .per_signal_settings import (
+    DEFAULT_GAMMA,
     Flags,
     Gamma,
-    SignalSource,
     all_signals_before,
     bootstraps,
-    followed,
+    current_setting,
     gammas,
-    in_force,
+    inherited,
     like,
+    per_signal,
     signals_before,
-    spread,
-    warn_if_out_of_sight,
+    warn_of_unseen_signals,
 )
-from .window_stage import MAX_WINDOW, Windows, from_last
+from .window_stage import MAX_WINDOW, Windows, comes_from_last_step
 
 
 def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flags = False) -> TensorDictBase:
-    """Merges `[windows, n]` steps, of which the bool `mask` marks k as real, into `[windows]` n-step rows.
+    """Merges windows of steps `[windows, n]` into n-step transitions `[windows]`.
 
-    The flags, `final_obs_missing` and every `next_*` key come from the last real step, and the rest from the first.
+    The bool key `mask` marks the k real steps of each window. The flags, `final_obs_missing` and every `next_*` key
+    come from the last real step, and the other keys from the first.
 
         reward   = sum over i < k of gamma**i * r[i]
         span     = k
         discount = gamma**k, or 0 if terminated and not `bootstrap_terminal`
 
-    With `[K]` rewards, `discount` is `[K]` too, and both settings may be given per signal.
+    With `[K]` rewards, `discount` is `[K]` too, and `gamma` and `bootstrap_terminal` may be given per signal.
 
     Every real step counts, also those of a burn-in. For a sample of `Sequences(n, burn_in=b)`, pass `batch[:, b:]`.
     """
-    gamma, bootstrap_terminal = gammas(gamma), bootstraps(bootstrap_terminal)
+    gamma = gammas(gamma)
+    bootstrap_terminal = bootstraps(bootstrap_terminal)
+    leaves, signals = _checked_window(window)
+    signal_gamma, signal_bootstraps = per_signal(gamma, bootstrap_terminal, signals)
+    mask = leaves.pop("mask")
+    leaves.pop("is_first", None)
+    if not mask.any(1).all():
+        raise ValueError("each window needs a real step, but a row of 'mask' is all False")
+    count, n = mask.shape
+
+    real_so_far = mask.cumsum(1)  # [windows, n]
+    span = real_so_far[:, -1].clone()
+    first = (real_so_far == 0).sum(1)
+    last = (real_so_far < span[:, None]).sum(1)
+    every_window = torch.arange(count, device=mask.device)
+    merged = {key: leaf[every_window, last if comes_from_last_step(key) else first] for key, leaf in leaves.items()}
+
+    reward = leaves["reward"].reshape(count, n, len(signal_gamma))  # [windows, n, K]
+    gamma_powers = reward.new_tensor(signal_gamma ** np.arange(n + 1)[:, None])  # [n + 1, K]
+    discounted = torch.where(mask[..., None], reward * gamma_powers[real_so_far - 1], 0.0)
+    no_bootstrap = merged["terminated"][:, None] & mask.new_tensor(~signal_bootstraps)  # [windows, K]
+    merged["reward"] = discounted.sum(1).view(count, *signals)
+    merged["span"] = span
+    merged["discount"] = gamma_powers[span].masked_fill(no_bootstrap, 0).view(count, *signals)
+    return to_tensordict(merged, span.shape, window.device)
+
+
+def _checked_window(window: TensorDictBase) -> tuple[dict[Key, Tensor], tuple[int, ...]]:
+    """Checks the argument of `first_last`. Returns its leaves, and the shape of one step's reward: `()` or `(K,)`."""
     if not isinstance(window, TensorDictBase) or window.ndim != 2:
         raise ValueError("window must be a TensorDict with the batch_size [windows, n]")
     leaves = flatten(window)
     refuse_keys("first_last", leaves, MERGED)
-    signals = tuple(leaves["reward"].shape[2:3]) if "reward" in leaves and leaves["reward"].shape[2:] != (1,) else ()
-    for name, dtype in (("mask", torch.bool), ("terminated", torch.bool), ("reward", torch.float32)):
-        shape = (*window.shape, *(signals if name == "reward" else ()))
+    signals: tuple[int, ...] = ()
+    if "reward" in leaves and leaves["reward"].shape[2:] != (1,):
+        signals = tuple(leaves["reward"].shape[2:3])
+    for name, dtype, shape in (
+        ("mask", torch.bool, window.shape),
+        ("terminated", torch.bool, window.shape),
+        ("reward", torch.float32, (*window.shape, *signals)),
+    ):
         if name not in leaves or leaves[name].dtype is not dtype or leaves[name].shape != shape:
             raise ValueError(f"window needs {name!r} as {dtype} of shape {list(shape)}")
-    each_gamma, endless = spread(gamma, bootstrap_terminal, signals)
-    mask, reward = leaves.pop("mask"), leaves["reward"].reshape(*window.shape, len(endless))
-    leaves.pop("is_first", None)
-    if not mask.any(1).all():
-        raise ValueError("each window needs a real step, but a row of 'mask' is all False")
-
-    seen = mask.cumsum(1)
-    span, each = seen[:, -1].clone(), torch.arange(len(mask), device=mask.device)
-    first, last = (seen == 0).sum(1), (seen < span[:, None]).sum(1)
-    rows = {key: leaf[each, last if from_last(key) else first] for key, leaf in leaves.items()}
-    powers = reward.new_tensor(each_gamma ** np.arange(mask.shape[1] + 1)[:, None])
-    stops = rows["terminated"][:, None] & mask.new_tensor(~endless)
-    rows["reward"] = torch.where(mask[..., None], reward * powers[seen - 1], 0.0).sum(1).view(len(mask), *signals)
-    rows["span"], rows["discount"] = span, powers[span].masked_fill(stops, 0).view(len(mask), *signals)
-    return to_tensordict(rows, span.shape, window.device)
-
-
-def _check_n(n: int) -> int:
-    if check_int("n", n) > MAX_WINDOW:
-        raise ValueError(f"n must be at most {MAX_WINDOW:,}, not {n}; for whole episodes, pass their longest length")
-    return check_int("n", n)
+    return leaves, signals
 
 
 class StepMerger(Windows):
     """Turns each window of up to `n` steps into one row, by default an n-step transition.
 
-    A window starts at every `stride`-th step of an episode, and is cut short by the episode's end, a break or
-    the stream's end. `merge(window, gamma)` is given `[windows, n]` steps with a `mask` on the real
-    ones, and returns `[windows]` rows; `span`, `discount` and ids are added where it leaves them out.
-    With `bootstrap_terminal`, a terminated row keeps its discount. With `[K]` rewards, it and `gamma`
-    may be given per signal. They default to those of RewardSignals upstream, or else to False and 0.99.
+    A window starts at every `stride`-th step of an episode. The episode's end, a break or the stream's end cuts it
+    short.
+
+    Args:
+        n: The most steps in a window.
+        gamma: The discount per step. It defaults to that of a RewardSignals upstream, or else to 0.99. With `[K]`
+            rewards, it may be given per signal.
+        merge: `merge(window, gamma)` is given steps `[windows, n]` with a `mask` on the real ones, and returns rows
+            `[windows]`. `span`, `discount` and the ids are added if it leaves them out.
+        stride: The steps from the start of one window to the start of the next.
+        bootstrap_terminal: Whether a terminated row keeps its discount. It defaults to that of a RewardSignals
+            upstream, or else to False. With `[K]` rewards, it may be given per signal.
     """
 
     _fb_shown = ("n", "gamma", "stride")
-    _spread_for: tuple[Any, ...] = ()  # The settings and reward shape that `_spread` was worked out for.
-    _fb_signals: SignalSource | None = None  # Those upstream, whose settings it follows.
 
     def __init__(
         self,
@@ -108,83 +128,107 @@ class StepMerger(Windows):
             writes=("discount", "mask", "is_first"),
             unmerged="use one StepMerger (was a notebook cell run twice?)",
         )
-        super().__init__(source, check_int("n", n), check_int("stride", stride), reader)
-        _check_n(n)
-        given = None if gamma is None else gammas(gamma)
-        endless = None if bootstrap_terminal is None else bootstraps(bootstrap_terminal)
-        gamma, endless = followed(signals := signals_before(self), gamma=given, bootstrap_terminal=endless)
-        self._gamma, self._bootstrap = gammas(0.99 if gamma is None else gamma), bootstraps(endless or False)
-        self._merge, self._by_default, self._fb_signals = check_callable("merge", merge), gamma is None, signals
+        super().__init__(source, _check_n(n), check_int("stride", stride), reader)
+        if gamma is not None:
+            gamma = gammas(gamma)
+        if bootstrap_terminal is not None:
+            bootstrap_terminal = bootstraps(bootstrap_terminal)
+
+        self._fb_signals = signals_before(self)
         self._fb_all_signals = all_signals_before(self)
+        gamma = inherited(self._fb_signals, "gamma", gamma)
+        bootstrap_terminal = inherited(self._fb_signals, "bootstrap_terminal", bootstrap_terminal)
+        self._gamma_is_default = gamma is None
+        self._gamma = gammas(DEFAULT_GAMMA if gamma is None else gamma)
+        self._bootstrap = bootstraps(bootstrap_terminal or False)
+        self._merge = check_callable("merge", merge)
+        self._per_signal_key: tuple[Any, ...] = ()  # The arguments for which `_per_signal_arrays` was computed.
 
-    def _fb_settings(self) -> dict[str, Any]:
-        return {
-            "n": self._n,
-            "gamma": self._gamma,
-            "stride": self._stride,
-            "bootstrap_terminal": self._bootstrap_terminal,
-        }
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase:
+        signals = log.signals
+        if self._fb_signals is None:  # The attributes are faster to read than the settings.
+            gamma, bootstrap_terminal = self._gamma, self._bootstrap
+        else:
+            gamma, bootstrap_terminal = self.gamma, self.bootstrap_terminal
+        if self._per_signal_key != (gamma, bootstrap_terminal, signals):
+            if self._gamma_is_default:
+                warn_of_unseen_signals("StepMerger", log.layout)
+            self._per_signal_arrays = per_signal(gamma, bootstrap_terminal, signals)
+            self._per_signal_key = gamma, bootstrap_terminal, signals
+        signal_gamma, signal_bootstraps = self._per_signal_arrays
 
-    @property
-    def _bootstrap_terminal(self) -> Flags:
-        return self._bootstrap
+        reward, discount = n_step(log.marks, log.rewards, rows, span, signal_gamma, signal_bootstraps)
+        if signals:
+            reward = reward.reshape(-1, *signals)
+            discount = discount.reshape(-1, *signals)
+        if self._merge is first_last and log.layout.target is None:
+            # These are the rows that `first_last` would return, without the cost of building the windows.
+            return self._join_ends(log, rows, {"reward": reward, "span": span, "discount": discount})
+
+        device = log.layout.target
+        windows = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
+        leaves = _checked_merge_result(call_without_grad("merge", self._merge, windows, gamma), len(span))
+        if signals and "discount" not in leaves and "reward" in leaves and leaves["reward"].shape != reward.shape:
+            raise ValueError("merge changed the shape of 'reward', so it must give a 'discount' to match")
+        defaults = {"span": span, "discount": discount} | {name: log.marks[name][rows[:, 0]] for name in IDS}
+        for name, column in defaults.items():
+            leaves.setdefault(name, torch.from_numpy(column))
+        require_fields("StepMerger, from merge,", Layout.of(leaves), MERGED)
+        if signal_bootstraps.any():  # `merge` is not given `bootstrap_terminal`, so it is applied here.
+            bootstrapped = log.marks["terminated"][rows[:, -1], None] & signal_bootstraps
+            leaves["discount"] = _restore_discount(leaves["discount"], discount, bootstrapped)
+        return to_tensordict(leaves, span.shape, device)
+
+    def _needs_ages(self) -> bool:
+        return self._stride > 1  # Otherwise a window starts at every row.
+
+    # Settings
 
     def _set_n(self, n: int) -> None:
         self._n = _check_n(n)
         self._cut_again()
 
     def _set_gamma(self, gamma: Gamma) -> None:
-        self._gamma, self._by_default = like(self.gamma, gammas(gamma)), False
+        self._gamma = like(self.gamma, gammas(gamma))
+        self._gamma_is_default = False
 
-    def _set_bootstrap(self, endless: Flags) -> None:
-        self._bootstrap = like(self.gamma, bootstraps(endless))
+    def _set_bootstrap(self, bootstrap_terminal: Flags) -> None:
+        self._bootstrap = like(self.gamma, bootstraps(bootstrap_terminal))
 
     n = Setting("_n", assign=_set_n, shared=True)
-    gamma = Setting(lambda self: in_force(self, "gamma", self._gamma), assign=_set_gamma, shared=True)
+    gamma = Setting(lambda self: current_setting(self, "gamma", self._gamma), assign=_set_gamma, shared=True)
     bootstrap_terminal = Setting(
-        lambda self: in_force(self, "bootstrap_terminal", self._bootstrap), assign=_set_bootstrap, shared=True
+        lambda self: current_setting(self, "bootstrap_terminal", self._bootstrap), assign=_set_bootstrap, shared=True
     )
     merge = Setting("_merge", check_callable)
     stride = Setting("_stride", shared=True)
 
-    def _needs_ages(self) -> bool:
-        return self._stride > 1  # Otherwise a window starts at every row.
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"n": self._n, "gamma": self._gamma, "stride": self._stride, "bootstrap_terminal": self._bootstrap}
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase:
-        signals = log.signals
-        settings = (self._gamma, self._bootstrap) if self._fb_signals is None else (self.gamma, self.bootstrap_terminal)
-        if self._spread_for != (*settings, signals):
-            if self._by_default:
-                warn_if_out_of_sight("StepMerger", log.layout)
-            self._spread, self._spread_for = spread(settings[0], settings[1], signals), (*settings, signals)
-        gamma, endless = self._spread
-        reward, discount = n_step(log.marks, log.rewards, rows, span, gamma, endless)
-        if signals:
-            reward, discount = reward.reshape(-1, *signals), discount.reshape(-1, *signals)
-        if self._merge is first_last and log.layout.target is None:  # The same rows, without building windows.
-            return self._both_ends(log, rows, {"reward": reward, "span": span, "discount": discount})
 
-        device = log.layout.target
-        windows = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
-        result = call_without_grad("merge", self._merge, windows, settings[0])
-        try:
-            leaves, count = leaves_and_count(result)
-            leaves = {key: as_tensor(key, leaf).contiguous() for key, leaf in leaves.items()}
-            Layout.of(leaves).check(leaves, count)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"merge must return one row for each of {len(span)} windows: {error}") from error
-        if count != len(span):
-            raise ValueError(f"merge must return one row for each of {len(span)} windows, but returned {count}")
-        if signals and "discount" not in leaves and "reward" in leaves and leaves["reward"].shape != reward.shape:
-            raise ValueError("merge changed the shape of 'reward', so it must give a 'discount' to match")
-        supplied = {"span": span, "discount": discount} | {name: log.marks[name][rows[:, 0]] for name in IDS}
-        for name, column in supplied.items():
-            leaves.setdefault(name, torch.from_numpy(column))
-        require_fields("StepMerger, from merge,", Layout.of(leaves), MERGED)
-        if endless.any():  # A merge is not told of it.
-            given = leaves["discount"]
-            if given.shape != discount.shape:
-                raise ValueError(f"bootstrap_terminal needs merge to give 'discount' the shape {list(discount.shape)}")
-            kept = (log.marks["terminated"][rows[:, -1], None] & endless).reshape(discount.shape)
-            leaves["discount"] = torch.where(torch.from_numpy(kept).to(given.device), given.new_tensor(discount), given)
-        return to_tensordict(leaves, span.shape, device)
+def _check_n(n: int) -> int:
+    if check_int("n", n) > MAX_WINDOW:
+        raise ValueError(f"n must be at most {MAX_WINDOW:,}, not {n}; for whole episodes, pass their longest length")
+    return check_int("n", n)
+
+
+def _checked_merge_result(result: object, windows: int) -> dict[Key, Tensor]:
+    """Checks that a user's `merge` returned one row for each of the windows, and returns the leaves."""
+    try:
+        leaves, count = leaves_and_count(result)
+        leaves = {key: as_tensor(key, leaf).contiguous() for key, leaf in leaves.items()}
+        Layout.of(leaves).check(leaves, count)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"merge must return one row for each of {windows} windows: {error}") from error
+    if count != windows:
+        raise ValueError(f"merge must return one row for each of {windows} windows, but returned {count}")
+    return leaves
+
+
+def _restore_discount(from_merge: Tensor, discount: np.ndarray, bootstrapped: np.ndarray) -> Tensor:
+    """Returns the discounts `from_merge`, but our own `discount` wherever a terminated row is `bootstrapped`."""
+    if from_merge.shape != discount.shape:
+        raise ValueError(f"bootstrap_terminal needs merge to give 'discount' the shape {list(discount.shape)}")
+    where = torch.from_numpy(bootstrapped.reshape(discount.shape)).to(from_merge.device)
+    return torch.where(where, from_merge.new_tensor(discount), from_merge)

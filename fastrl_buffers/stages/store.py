@@ -14,18 +14,24 @@ from ..replay.protocol import Buffer, check_buffer
 
 
 class Store(Pipe):
-    """Passes steps on, and adds them to `buffer`: all, or those for which `where(steps)` gives a True."""
+    """Passes steps on unchanged, and adds them to `buffer`.
+
+    `where(steps)`, if given, returns one bool for each row, and only the rows where it is True are added.
+    """
 
     _fb_shown = ("buffer",)
 
-    def __init__(self, source: Iterable[Any], buffer: Buffer, where: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, source: Iterable[Any], buffer: Buffer, where: Callable[[TensorDictBase], Any] | None = None
+    ) -> None:
         super().__init__(source)
-        self.buffer, self.where = check_buffer(buffer), None if where is None else check_callable("where", where)
-        self._held: Any = None  # An item stays here until `where` has answered, in case that raises.
+        self.buffer = check_buffer(buffer)
+        self.where = None if where is None else check_callable("where", where)
+        self._held: TensorDictBase | None = None  # An item stays here until `where` returns, in case that raises.
 
     def next(self) -> TensorDictBase:
         item = next(self.source) if self._held is None else self._held
-        kept = item
+        to_add = item
         if self.where is not None:
             leaves, count = leaves_and_count(item)
             self._held = item
@@ -36,9 +42,9 @@ class Store(Pipe):
                     f"{list(chosen.shape)}"
                 )
             tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
-            kept = {key: leaf[chosen.to(leaf.device)] for key, leaf in tensors.items()} if chosen.any() else {}
+            to_add = {key: leaf[chosen.to(leaf.device)] for key, leaf in tensors.items()} if chosen.any() else {}
         self._held = None
-        self.buffer.add(kept)
+        self.buffer.add(to_add)
         return item
 
     def get_state(self) -> State:

@@ -1,4 +1,4 @@
-"""Unroller: runs of a fixed length from each lane."""
+"""Unroller: cuts each lane into unrolls of a fixed length."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -18,30 +18,32 @@ from .window_stage import MAX_WINDOW, Windows
 
 
 class Unroller(Windows):
-    """Deals every row into one unroll of `length` steps of its lane, and emits `[unrolls, length]`.
+    """Cuts each lane into unrolls of `length` steps that do not overlap, and emits items `[unrolls, length]`.
 
-    An unroll goes on across episodes, and `is_first` marks their first steps. Inside one, the row before a break is
-    marked `truncated`, so that the flags alone cut traces. When the stream ends, what is left is padded under
-    `mask`. With `batch_size`, each item but the last has that many unrolls.
+    An unroll goes on across episodes, and `is_first` marks each episode's first step. Inside an unroll, the row before
+    a break is marked `truncated`, so that the flags alone cut traces. When the stream ends, the unfinished unrolls are
+    padded, and `mask` marks their real steps.
 
-    Without `cross_episodes`, an episode's end also ends its unroll, which is padded. Use that where lanes do not
-    come back, or their last rows wait for the stream's end.
+    Args:
+        batch_size: The number of unrolls in each item but the last. By default an item has all that are finished.
+        cross_episodes: If False, an episode's end also ends its unroll, which is padded. Use that if lanes are not
+            reused after an episode, or their last rows will wait for the stream's end.
     """
 
     _fb_shown = ("length", "_batch_size")
-    _cross = True  # For pickles that lack it.
 
     def __init__(
         self, source: Iterable[Any], length: int, *, batch_size: int | None = None, cross_episodes: bool = True
     ) -> None:
         reader = StepReader("Unroller", needs=("reward",), writes=("mask", "is_first"), unmerged="drop the StepMerger")
-        super().__init__(source, length := check_int("length", length, most=MAX_WINDOW), length, reader)
+        length = check_int("length", length, most=MAX_WINDOW)
+        super().__init__(source, n=length, stride=length, reader=reader)
         self._batch_size = None if batch_size is None else check_int("batch_size", batch_size)
-        self._cross = check_bool("cross_episodes", cross_episodes)
+        self._cross_episodes = check_bool("cross_episodes", cross_episodes)
 
     @property
     def _window_kind(self) -> int:  # type: ignore[override]
-        return ACROSS_EPISODES if self._cross else WITHIN_EPISODES
+        return ACROSS_EPISODES if self._cross_episodes else WITHIN_EPISODES
 
     def _windows_per_item(self) -> int | None:
         return self._batch_size
@@ -52,12 +54,13 @@ class Unroller(Windows):
 
     length = Setting("_n", assign=_set_length, shared=True)
     batch_size = Setting("_batch_size", or_none(check_int))
-    cross_episodes = Setting("_cross")
+    cross_episodes = Setting("_cross_episodes")
 
     def _fb_settings(self) -> dict[str, Any]:
-        """A checkpoint that does not name `cross_episodes` has its default."""
         settings = {"length": self.length, "batch_size": self._batch_size}
-        return settings if self._cross else settings | {"cross_episodes": False}
+        if not self._cross_episodes:  # A checkpoint that does not name it has the default.
+            settings["cross_episodes"] = False
+        return settings
 
     def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
         leaves = read_windows(log.table, rows, real_steps(span, self._n))

@@ -235,7 +235,7 @@ def test_a_tensordicts_private_dict_holds_its_items_and_is_not_handed_out():
 
 FINALIZER = """
 import multiprocessing, time
-from fastrl_buffers.envs.crew import _finalizer
+from fastrl_buffers.envs.subprocess.pool import _finalizer
 
 class Owner: pass
 
