@@ -1,6 +1,6 @@
 """What we rely on of dependencies' private APIs, and the public calls that take over when one is missing or lies.
 
-Others are tested where they are used: torchdata's `_shutdown` by closing, in test_pipe; numba's dispatcher and dynamo's
+Others are tested where they are used: torchdata's `_shutdown` in test_foreign_sources; numba's dispatcher and dynamo's
 list of files in kernels/test_jit; and the path of minari's storage in test_full_disk.
 """
 
