@@ -15,7 +15,7 @@ class Passing(fb.Pipe):
 
 
 @pytest.mark.parametrize("extra", [torch.float32, torch.bfloat16])
-def test_the_rows_are_those_that_pass_as_tensordicts(extra):
+def test_stages_give_the_same_rows_whether_they_hand_over_arrays_or_tensordicts(extra):
     def policy(obs):
         return {"action": (obs[:, 0] > 0).long(), "aside": {"first": obs[:, :2].to(extra)}}
 
@@ -46,7 +46,7 @@ def test_a_users_own_next_and_add_are_called_with_tensordicts(how):
 
 
 @pytest.mark.parametrize(("kind", "name"), [(fb.Pipe, "__next__"), (fb.ReplayBuffer, "add")])
-def test_so_are_patches_on_our_classes(kind, name, monkeypatch):
+def test_a_patch_of_next_or_add_on_our_classes_is_called_with_tensordicts(kind, name, monkeypatch):
     ours, seen = getattr(kind, name), []
     monkeypatch.setattr(kind, name, lambda *given: seen.append((*given, result := ours(*given))) or result)
     stepper = fb.GymStepper("CartPole-v1")
@@ -55,7 +55,7 @@ def test_so_are_patches_on_our_classes(kind, name, monkeypatch):
     assert type(seen[0][1]) is TensorDict
 
 
-def test_a_pipe_may_borrow_its_sources_next():
+def test_a_pipe_may_use_its_sources_next_method_as_its_own():
     pipe = Passing(fb.GymStepper("CartPole-v1"))
     pipe.next = pipe.source.next
     assert next(fb.StepMerger(pipe))["step_id"].tolist() == [0]

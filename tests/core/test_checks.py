@@ -90,14 +90,14 @@ WRONG = [
 
 
 @pytest.mark.parametrize(("build", "arguments"), WRONG, ids=[build.func.__name__ for build, _ in WRONG])
-def test_a_wrong_argument_is_named(build, arguments):
+def test_the_error_for_a_wrong_argument_names_it(build, arguments):
     for name, values in arguments.items():
         for value in values:
             with pytest.raises((TypeError, ValueError), match=f"^{name}( must|=)"):
                 build(**{name: value})
 
 
-def test_numpy_numbers_and_round_floats_are_taken():
+def test_numpy_numbers_and_whole_floats_are_accepted_as_arguments():
     merger = fb.StepMerger([], np.int32(2), gamma=np.float32(0.5))
     assert (merger.n, merger.gamma, fb.ReplayBuffer(1e6).capacity) == (2, 0.5, 1_000_000)
 

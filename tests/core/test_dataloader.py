@@ -46,18 +46,18 @@ class Wrapped(IterableDataset):
 
 
 @pytest.mark.parametrize("kind", ["ram", "memmap", "mixer", "wrapped"])
-def test_no_batch_of_a_buffer_comes_twice(kind, tmp_path):
+def test_workers_never_repeat_a_buffers_batch(kind, tmp_path):
     buffer = filled(memmap_dir=tmp_path if kind == "memmap" else None)
     pipe = fb.Batches(fb.Mixer([buffer, filled()], [1, 1]) if kind == "mixer" else buffer, 16)
     assert distinct(loaded(Wrapped(pipe) if kind == "wrapped" else pipe, 10, epochs=2), "x") == 20
 
 
 @pytest.mark.long
-def test_nor_under_spawn():
+def test_spawned_workers_never_repeat_a_buffers_batch():
     assert distinct(loaded(fb.Batches(filled(), 16), 10, epochs=2, multiprocessing_context="spawn"), "x") == 20
 
 
-def test_torchs_seed_repeats_the_batches():
+def test_the_same_torch_seed_gives_the_same_batches_from_workers():
     runs = []
     for _ in range(2):
         torch.manual_seed(1)
@@ -76,7 +76,7 @@ def test_each_fork_of_a_buffer_draws_its_own_batches():
 @pytest.mark.parametrize("env", [lambda: ["CartPole-v1"] * 2, lambda: gym.make_vec("CartPole-v1", 2, "sync")])
 @pytest.mark.parametrize("seed", [0, None])
 @pytest.mark.parametrize("started", [False, True])
-def test_steppers_get_their_own_episodes_and_lanes(env, seed, started):
+def test_each_workers_stepper_gets_its_own_episodes_and_lanes(env, seed, started):
     pipe = fb.Minibatcher(fb.StepMerger(fb.GymStepper(env(), seed=seed, max_steps=60), 3), 1)
     if started:
         next(pipe)
@@ -106,7 +106,7 @@ def reader(tmp_path):
 EVERY_OBS = [10 * i + t for i in range(5) for t in range(4)]
 
 
-def test_a_readers_episodes_are_shared_out(reader):
+def test_a_readers_episodes_are_shared_out_among_the_workers(reader):
     first = [next(reader)]
     stats = fb.EpisodeStats(first + loaded(fb.StepMerger(reader, 1).as_datapipe().map(without_merge_keys)))
     assert sorted(column(list(stats), "obs")) == EVERY_OBS
@@ -117,7 +117,7 @@ def without_merge_keys(rows):
     return rows.exclude("span", "discount")
 
 
-def test_a_sharding_filter_is_left_to_do_the_sharing(reader):
+def test_with_a_sharding_filter_each_row_still_comes_once(reader):
     pipe = fb.Minibatcher(reader, 1, seed=0).as_datapipe().sharding_filter()
     assert sorted(column(loaded(pipe), "obs")) == EVERY_OBS
 
@@ -137,7 +137,7 @@ def test_a_graph_over_a_list_gives_each_row_once_and_keeps_its_windows():
     assert distinct(batches, "x") == 8
 
 
-def test_a_reader_in_a_dataset_of_the_users_warns_that_it_repeats(reader):
+def test_a_reader_inside_a_users_own_dataset_warns_that_workers_repeat_its_rows(reader):
     with pytest.raises(UserWarning, match=r"workers reads all of .*five"):
         loaded(Wrapped(reader), worker_init_fn=lambda number: warnings.simplefilter("error", UserWarning))
 

@@ -101,7 +101,7 @@ def test_a_datapipe_continues_and_does_not_close_its_pipe():
         partial(tqdm, disable=True),
     ],
 )
-def test_an_interrupt_inside_a_foreign_iterable_is_not_the_end(wrap):
+def test_an_interrupt_inside_a_foreign_iterable_does_not_end_the_stream(wrap):
     stepper = fb.GymStepper(Counting(9, faults={2: KeyboardInterrupt}), max_steps=4)
     pipe = fb.StepMerger(wrap(stepper))
     with pytest.raises(KeyboardInterrupt):
@@ -109,7 +109,7 @@ def test_an_interrupt_inside_a_foreign_iterable_is_not_the_end(wrap):
     assert column(pipe, "span") == [1, 3, 2, 1]
 
 
-def test_an_iterable_that_cannot_go_on_says_so():
+def test_an_iterable_whose_generator_an_error_ended_asks_for_a_reset():
     pipe = Double(IterableWrapper([0, 99, 1]).map(items().__getitem__))
     with pytest.raises(IndexError):
         list(pipe)

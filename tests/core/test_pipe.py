@@ -18,7 +18,7 @@ def replay(source):
 
 @stages
 @pytest.mark.parametrize("without", [(), IDS])
-def test_resumes_from_the_state_after_any_item(stage, without):
+def test_a_stage_resumes_from_its_state_after_any_item(stage, without):
     pipe = stage(items(without))
     states, outputs = [pipe.state_dict()], []
     for output in pipe:
@@ -45,7 +45,7 @@ def test_experience_replay_resumes_its_ratio_and_leaves_the_buffer_alone():
     assert column([pipe.buffer[:]], "obs") == column(items(), "obs")
 
 
-def test_a_resumed_stepper_starts_new_episodes_behind_a_break():
+def test_a_resumed_stepper_starts_new_episodes_after_a_break():
     def build():
         return fb.StepMerger(fb.GymStepper(lambda: Counting(9), seed=0, max_steps=8))
 
@@ -59,7 +59,7 @@ def test_a_resumed_stepper_starts_new_episodes_behind_a_break():
 
 
 @stages
-def test_a_second_loop_continues(stage):
+def test_a_second_loop_over_a_stage_continues_where_the_first_stopped(stage):
     pipe = stage(items())
     for first in pipe:  # noqa: B007
         break
@@ -94,7 +94,7 @@ def test_a_steppers_items_are_the_users_to_overwrite():
     assert to_rows(found) == to_rows(fb.GymStepper("CartPole-v1", num_envs=2, seed=0, max_steps=100))
 
 
-def test_repr_shows_the_graph():
+def test_the_repr_of_a_stage_shows_its_whole_graph():
     assert repr(replay(fb.StepMerger(fb.GymStepper(Counting)))) == (
         "GymStepper(num_envs=1, steps=0) -> StepMerger(n=3, gamma=0.99, stride=1) -> "
         "ExperienceReplay(buffer=ReplayBuffer(0 of 100 rows, Uniform(replacement=True)), batch_size=4)"

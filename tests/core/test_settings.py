@@ -94,7 +94,7 @@ def test_the_classes_that_need_an_extra_have_all_their_settings(kind):
     assert inspect.signature(kind).parameters.keys() - NOT_KEPT - plain_attributes <= set(dir(kind))
 
 
-def test_an_advantage_buffer_follows_its_settings():
+def test_an_advantage_buffer_follows_assigned_settings():
     rollouts = fb.AdvantageBuffer(stream(), zero, size=3, gamma=1, lam=1)
     assert next(rollouts)["advantage"].tolist() == [3, 2, 1]
     rollouts.gamma = 0
@@ -103,7 +103,7 @@ def test_an_advantage_buffer_follows_its_settings():
     assert next(rollouts)["advantage"].tolist() == [1.5, 1]
 
 
-def test_batches_follow_their_settings():
+def test_a_minibatcher_and_an_experience_replay_follow_assigned_settings():
     batches = fb.Minibatcher([to_item(episode([1] * 6))] * 2, 6)
     next(batches)
     batches.batch_size, batches.epochs = 4, 2
@@ -121,7 +121,7 @@ def test_batches_follow_their_settings():
     assert [(len(next(replay)), len(buffer)) for _ in range(4)] == [(3, 5), (3, 5), (3, 6), (3, 6)]
 
 
-def test_windows_that_are_open_get_the_new_length():
+def test_unfinished_windows_get_a_newly_assigned_length():
     rows = episode(range(12), "terminated")
     merger = fb.StepMerger(to_items(rows), 4, gamma=1)
     first = [next(merger), next(merger)]
@@ -144,7 +144,7 @@ def test_stages_follow_a_signals_gamma_as_it_changes(merged):
     assert (next(rollouts)["advantage"].tolist(), rollouts.gamma) == ([1.5, 1], 0.5)
 
 
-def test_what_cannot_take_effect_warns_and_stays():
+def test_an_assignment_that_cannot_take_effect_warns_and_keeps_the_old_value():
     unit, rollouts = fb.Sequences(4), fb.AdvantageBuffer(fb.StepMerger([], gamma=0.5), zero)
     for owner, name, value, words in [
         (unit, "length", 8, "Sequences.length stays 4: .*build a new one with the other length"),
@@ -206,7 +206,7 @@ def test_a_subclass_keeps_the_attributes_that_it_sets():
     assert (len(next(rollouts)), rollouts.lam, rollouts.gamma) == (4, "mine", None)
 
 
-def test_a_subclass_that_counts_under_a_settings_name_runs_as_it_did():
+def test_a_subclass_that_counts_under_a_settings_name_warns_once_and_changes_no_setting():
     class Counted(fb.AdvantageBuffer):
         def next(self):
             rollout = super().next()
@@ -219,7 +219,7 @@ def test_a_subclass_that_counts_under_a_settings_name_runs_as_it_did():
     assert (len(caught), rollouts.size) == (1, 16)
 
 
-def test_a_bad_gamma_of_a_signal_is_not_followed():
+def test_a_stage_warns_and_keeps_its_gamma_if_its_signals_gammas_are_invalid_or_differ():
     signals = [fb.Extrinsic(gamma=0.5), fb.Extrinsic(gamma=0.5)]
     merger = fb.StepMerger(fb.Interleave([fb.RewardSignals(stream(), {"env": each}) for each in signals]), 1)
     for gammas, words in (((9.9, 9.9), "from 0 to 1"), ((0.5, 0.25), "assign them alike")):
@@ -237,7 +237,7 @@ def test_a_new_n_must_still_fit_the_stride_of_an_advantage_buffer():
         next(rollouts)
 
 
-def test_overrides_that_do_not_fit_are_skipped_with_a_warning():
+def test_a_buffers_override_with_another_signature_is_worked_around_with_a_warning():
     class Own(fb.ReplayBuffer):
         def add(self, steps):
             super().add(steps)
@@ -331,7 +331,7 @@ def test_a_save_warns_of_state_that_it_cannot_carry(tmp_path):
             fb.save(target, tmp_path)
 
 
-def test_normalising_the_advantages_of_signals_out_of_sight_warns():
+def test_normalising_advantages_warns_if_the_rewards_come_from_signals_outside_the_graph():
     signals = fb.RewardSignals(stream(), {"a": fb.Extrinsic(), "b": fb.Extrinsic(strength=9)})
     with pytest.warns(UserWarning, match="cancel the signals' strengths"):
         next(fb.AdvantageBuffer(list(signals), lambda obs: torch.zeros(len(obs), 2), gamma=1, normalize=True))

@@ -27,7 +27,7 @@ def flat(tree, above=""):
     return found
 
 
-def test_a_tree_of_totals_counts_and_self_times(wait, tmp_path):
+def test_timers_record_a_tree_of_totals_counts_and_self_times(wait, tmp_path):
     @fb.timed("dig")
     def dig(depth):
         """Digs."""
@@ -66,7 +66,7 @@ def test_exceptions_and_abandoned_scopes_leave_the_tree_right(wait):
     assert flat(timers.to_dict()) == {"fails": (2, 1, 0), "fails/generator": (2, 1, 2), "after": (1, 1, 1)}
 
 
-def test_starting_stopping_and_reading_inside_a_scope(wait):
+def test_timers_can_be_started_stopped_and_read_inside_a_scope(wait):
     timers = fb.Timers()
     with fb.timed("before"):
         timers.start()
@@ -108,7 +108,7 @@ def test_threads_keep_their_own_nesting_and_are_marked_parallel(wait):
     assert (tree["total"], [child["is_parallel"] for child in tree["children"].values()]) == (1, [False, True])
 
 
-def test_one_switch_times_each_stage_with_the_env_and_the_models_apart(wait):
+def test_running_timers_time_each_stage_env_and_model_separately(wait):
     class Slow(Counting):
         def reset(self, **options):
             wait(100)

@@ -45,7 +45,7 @@ def is_cached(add):
     return add(0) == 1 and bool(add.stats.cache_hits)
 
 
-def test_a_cache_that_cannot_grow(new_kernel):
+def test_a_kernel_runs_on_a_full_disk_and_is_cached_later(new_kernel):
     assert call_with_files_limited_to(0, new_kernel()) == 1
     assert [is_cached(new_kernel()) for _ in range(2)] == [False, True]
 
@@ -59,7 +59,7 @@ def test_a_half_written_cache_does_not_bring_back_an_older_kernel(new_kernel, tm
 
 @pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
 @pytest.mark.parametrize("size", [0, 100])
-def test_a_damaged_cache_is_made_again(new_kernel, tmp_path, pattern, size):
+def test_a_damaged_kernel_cache_is_rebuilt(new_kernel, tmp_path, pattern, size):
     new_kernel()(0)
     (file,) = tmp_path.rglob(pattern)
     file.write_bytes(file.read_bytes()[:size])
@@ -99,7 +99,7 @@ def test_a_first_call_inside_torch_compile_gives_the_eager_result():
     assert done.returncode == 0, done.stderr
 
 
-def test_what_a_loss_calls_compiles_into_one_graph():
+def test_the_functions_that_a_loss_calls_compile_into_one_graph():
     signals = fb.RewardSignals([], {"a": fb.Extrinsic(gamma=0.5), "b": fb.Extrinsic()})
     flags = torch.tensor([True, False])
     batch = TensorDict(obs=torch.randn(2, 2), terminated=flags, truncated=flags, batch_size=[2])

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("three_threads")
 
 
 @pytest.mark.parametrize(("shares", "parts"), [(1, [(0, 10)]), (2, [(0, 5), (5, 10)]), (9, [(0, 3), (3, 6), (6, 10)])])
-def test_each_thread_gets_a_share_and_none_stays(shares, parts):
+def test_each_thread_gets_a_part_of_the_job_and_ends_with_it(shares, parts):
     done, before = [], threading.active_count()
     threads.share(lambda *part: done.append(part), 10, shares * threads.SHARE)
     assert (sorted(done), threading.active_count()) == (parts, before)

@@ -19,7 +19,7 @@ def scanned_gae(*arguments):
 
 
 @pytest.mark.parametrize(("flag", "expected"), [("truncated", [1.5, 2, -12]), ("terminated", [0.5, -2, -12])])
-def test_worked_table(flag, expected):
+def test_gae_matches_a_worked_example(flag, expected):
     flags = {name: torch.tensor([False, name == flag, False]) for name in ("terminated", "truncated")}
     reward, value, next_value = torch.tensor([[1.0, 2, 3], [2, 4, 20], [4, 8, 10]])
     advantage, target = fb.gae(reward, value, next_value, **flags, gamma=0.5, lam=0.5)
@@ -28,7 +28,7 @@ def test_worked_table(flag, expected):
 
 
 @given(st.integers(1, 40), st.integers(1, 20), st.integers(0, 99), fractions, fractions)
-def test_kernel_and_torch_path_agree_with_torchrl(steps, lanes, seed, gamma, lam):
+def test_gaes_kernel_and_torch_path_agree_with_torchrl(steps, lanes, seed, gamma, lam):
     reward, value, next_value, terminated, truncated = inputs = random_inputs((steps, lanes), seed)
     theirs = [x.T[..., None] for x in (value, next_value, reward, terminated | truncated, terminated)]
     expected = [x[..., 0].T for x in generalized_advantage_estimate(gamma, lam, *theirs)]
@@ -36,7 +36,7 @@ def test_kernel_and_torch_path_agree_with_torchrl(steps, lanes, seed, gamma, lam
     torch.testing.assert_close(scanned_gae(*inputs, gamma, lam), expected[0], atol=1e-4, rtol=1e-4)
 
 
-def test_the_graph_agrees_with_the_peers_on_a_real_rollout():
+def test_advantages_of_a_real_rollout_agree_with_sb3_and_torchrl():
     """SB3's PPO gathers a rollout with both kinds of end. We step the same envs with its actions and critic."""
 
     def make():
@@ -62,7 +62,7 @@ def test_the_graph_agrees_with_the_peers_on_a_real_rollout():
     torch.testing.assert_close(torchrl[..., 0].T, steps["advantage"], atol=1e-4, rtol=1e-4)
 
 
-def test_any_trailing_shape_and_strides():
+def test_gae_takes_any_trailing_shape_and_strides():
     inputs = random_inputs((3, 2, 9))
     advantage, _ = fb.gae(*(x.permute(2, 0, 1) for x in inputs))
     torch.testing.assert_close(advantage[:, 2, 1], fb.gae(*(x[2, 1] for x in inputs))[0])
@@ -71,7 +71,7 @@ def test_any_trailing_shape_and_strides():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_dtypes_and_gradients(dtype):
+def test_gae_returns_at_least_float32_without_gradients(dtype):
     reward, value, *rest = random_inputs((5,), dtype=dtype)
     advantage, target = fb.gae(reward, value.clone().requires_grad_(), *rest)
     assert advantage.dtype == target.dtype == torch.promote_types(dtype, torch.float32)
@@ -99,7 +99,7 @@ def test_a_nan_does_not_cross_an_episodes_end():
         (1, lambda x: x.to("meta"), "value is .* on meta"),
     ],
 )
-def test_wrong_inputs_are_named(position, change, message):
+def test_the_error_for_a_wrong_input_of_gae_names_it(position, change, message):
     inputs = list(random_inputs((4,)))
     inputs[position] = change(inputs[position])
     with pytest.raises((TypeError, ValueError), match=message):

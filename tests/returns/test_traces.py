@@ -43,7 +43,7 @@ def test_the_results_are_detached_and_the_docstrings_remedies_give_gradients():
     assert torch.autograd.gradcheck(gae_in_torch, inputs)
 
 
-def test_worked_table():
+def test_vtrace_and_retrace_match_a_worked_example():
     """The ratios are 2, 1/2 and 1/4, and the deltas 1, 2 and -12."""
     inputs = *torch.tensor([[1.0, 2, 3], [2, 4, 20], [4, 8, 10]]), *torch.zeros(2, 3, dtype=torch.bool)
     log_ratio = torch.tensor([2, 0.5, 0.25]).log()
@@ -55,7 +55,7 @@ def test_worked_table():
 
 
 @given(shapes, st.integers(0, 99), fractions, fractions)
-def test_on_policy_both_are_gae(shape, seed, gamma, lam):
+def test_on_policy_vtrace_and_retrace_equal_gae(shape, seed, gamma, lam):
     *inputs, log_ratio = off_policy(shape, seed)
     expected = fb.gae(*inputs, gamma=gamma, lam=lam)
     for clipped in (0 * log_ratio, log_ratio.abs()):
@@ -71,7 +71,7 @@ def test_for_actions_that_would_never_be_taken_nothing_is_traced(shape, seed):
 
 
 @given(shapes, st.integers(0, 99), fractions)
-def test_vtraces_targets_are_torchrls(shape, seed, gamma):
+def test_vtrace_targets_agree_with_torchrl(shape, seed, gamma):
     reward, value, next_value, terminated, truncated, log_ratio = inputs = off_policy(shape, seed)
     theirs = (log_ratio, 0 * log_ratio, value, next_value, reward, terminated | truncated, terminated)
     expected = vtrace_advantage_estimate(gamma, *(x.T[..., None] for x in theirs), rho_thresh=2.0, c_thresh=0.5)[1]
@@ -79,7 +79,7 @@ def test_vtraces_targets_are_torchrls(shape, seed, gamma):
 
 
 @given(st.integers(1, 20), st.integers(0, 99), fractions)
-def test_retrace_is_the_papers_sum(steps, seed, lam):
+def test_retrace_equals_the_sum_in_its_paper(steps, seed, lam):
     reward, q, next_value, terminated, truncated, log_ratio = inputs = off_policy((steps,), seed)
     expected = q.clone()
     for start in range(steps):
@@ -93,7 +93,7 @@ def test_retrace_is_the_papers_sum(steps, seed, lam):
 
 
 @pytest.mark.parametrize("estimator", [fb.vtrace, fb.retrace])
-def test_on_either_path_a_nan_stays_in_its_episode(estimator, monkeypatch):
+def test_a_nan_stays_in_its_episode_in_the_kernel_and_in_the_torch_path(estimator, monkeypatch):
     inputs = [x.clone().requires_grad_(x.is_floating_point()) for x in off_policy((23, 2, 3))]
     inputs[4][9] = True
     clean = estimator(*inputs)

@@ -64,7 +64,7 @@ def check_against_reference(rollouts, rows, gamma, lam):
 
 
 @given(streams(), sizes, st.integers(1, 50), fractions, fractions, st.booleans())
-def test_agrees_with_the_reference(stream, cut, size, gamma, lam, strided):
+def test_advantages_of_single_steps_agree_with_the_reference(stream, cut, size, gamma, lam, strided):
     rows, without = stream
     items = to_items(rows, cut, without=without, strided=strided)
     rollouts = list(fb.AdvantageBuffer(items, torch.sin, size=size, gamma=gamma, lam=lam))
@@ -74,7 +74,7 @@ def test_agrees_with_the_reference(stream, cut, size, gamma, lam, strided):
 
 
 @given(ragged(), sizes, st.integers(1, 50), st.sampled_from([(1, 1), (3, 1), (4, 2), (3, 3)]), fractions, fractions)
-def test_agrees_with_the_reference_on_merged_rows(rows, cut, size, window, gamma, lam):
+def test_advantages_of_merged_rows_agree_with_the_reference(rows, cut, size, window, gamma, lam):
     merged = list(fb.StepMerger(to_items(rows, cut), window[0], stride=window[1], gamma=gamma))
     rollouts = list(fb.AdvantageBuffer(merged, torch.sin, size=size, gamma=gamma, lam=lam))
     check_against_reference(rollouts, to_rows(merged), None, lam)
@@ -87,7 +87,7 @@ def test_normalize_leaves_the_target_alone():
     assert rollout(episode([1]), normalize=True)["advantage"].tolist() == [0]
 
 
-def test_a_module_sees_every_next_key_in_place_of_its_own():
+def test_for_next_values_a_module_critic_gets_each_next_key_under_its_plain_name():
     rows = [row | {"hidden": 0.0, "next_hidden": 10.0, "value": 99.0} for row in episode([0], "truncated")]
     critic = TensorDictModule(lambda obs, hidden: (obs + hidden)[:, None], ["obs", "hidden"], ["value"])
     item = rollout(rows, critic)
@@ -110,7 +110,7 @@ def test_the_critic_runs_in_chunks_without_gradients_on_copies():
     "wrong",
     [torch.sum, torch.diag, lambda obs: obs[None], lambda obs: None, TensorDictModule(identity, ["obs"], ["v"])],
 )
-def test_a_wrong_critic_is_named_and_loses_nothing(wrong):
+def test_a_wrong_critic_raises_an_error_that_names_it_and_loses_no_rows(wrong):
     pipe = fb.AdvantageBuffer(to_items(worked_table("truncated")), wrong, gamma=0.5, lam=0.5)
     with pytest.raises((TypeError, ValueError), match="critic"):
         next(pipe)
@@ -118,13 +118,13 @@ def test_a_wrong_critic_is_named_and_loses_nothing(wrong):
     assert next(pipe)["advantage"].tolist() == [1.5, 2, -12]
 
 
-@pytest.mark.parametrize("in_sight", [identity, list])
-def test_settings_that_disagree_with_merged_rows(in_sight):
+@pytest.mark.parametrize("wrap_merger", [identity, list])
+def test_a_gamma_or_stride_that_does_not_fit_merged_rows_is_refused(wrap_merger):
     items = [to_item(episode([1] * 12))]
     with pytest.raises(ValueError, match=r"gamma=0\.5 disagrees"):
-        next(fb.AdvantageBuffer(in_sight(fb.StepMerger(items, gamma=0.9)), identity, gamma=0.5))
+        next(fb.AdvantageBuffer(wrap_merger(fb.StepMerger(items, gamma=0.9)), identity, gamma=0.5))
     with pytest.raises(ValueError, match="stride=2 does not divide n=3"):
-        next(fb.AdvantageBuffer(in_sight(fb.StepMerger(items, 3, stride=2)), identity))
+        next(fb.AdvantageBuffer(wrap_merger(fb.StepMerger(items, 3, stride=2)), identity))
 
 
 def test_lam_0_does_not_read_a_later_nan():

@@ -11,7 +11,7 @@ from tests.support.streams import episode, sizes, streams, to_item, to_items
 
 
 @given(streams(), sizes)
-def test_agrees_with_the_reference(stream, cut):
+def test_episode_returns_and_lengths_agree_with_the_reference(stream, cut):
     rows, without = stream
     items, seen = to_items(rows, cut, without=without), []
     stats = fb.EpisodeStats(items, seen.append)
@@ -21,7 +21,7 @@ def test_agrees_with_the_reference(stream, cut):
     assert list(zip(stats.returns, stats.lengths, strict=True)) == [found[1:] for found in expected]
 
 
-def test_agrees_with_gymnasiums_wrapper_over_a_window():
+def test_recent_episodes_agree_with_gymnasiums_wrapper():
     env = gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1"), buffer_length=5)
     stats = fb.EpisodeStats(fb.GymStepper(env, seed=0, max_steps=400), window=5)
     assert math.isnan(stats.mean_return)
@@ -41,7 +41,7 @@ def test_a_failing_callback_loses_neither_the_item_nor_other_episodes():
     assert list(stats.returns) == [0, 4]
 
 
-def test_merged_rows_are_refused():
+def test_episode_stats_refuses_merged_rows():
     with pytest.raises(ValueError, match="put it before the StepMerger"):
         next(fb.EpisodeStats(fb.StepMerger(to_items(episode([1] * 5)))))
 

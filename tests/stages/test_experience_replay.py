@@ -10,7 +10,7 @@ from tests.support.streams import episode, sizes, to_items
 
 
 @given(sizes, st.sampled_from(["1", "8", "1/4", "1/10", "1/3", "5/2"]), st.integers(0, 30))
-def test_the_ratio_holds_whatever_the_items_sizes(cut, ratio, warmup):
+def test_steps_per_batch_holds_whatever_the_items_sizes(cut, ratio, warmup):
     items, buffer = to_items(episode([1] * 40), cut), fb.ReplayBuffer(100)
     expected, added, earning = [], 0, 0
     for item in items:
@@ -22,7 +22,7 @@ def test_the_ratio_holds_whatever_the_items_sizes(cut, ratio, warmup):
     assert len(buffer) == 40
 
 
-def test_items_earn_nothing_until_the_buffer_can_sample():
+def test_rows_count_towards_batches_only_once_the_buffer_can_sample():
     buffer = fb.ReplayBuffer(100, sampler=fb.Uniform(replacement=False))
     assert [len(buffer) for _ in fb.ExperienceReplay(to_items(episode([1] * 6)), buffer, 5)] == [5, 6]
 
@@ -43,7 +43,7 @@ def test_a_buffer_that_was_cleared_is_filled_again():
     assert next(pipe)["obs"].min() >= 4
 
 
-def test_the_whole_graph_composes():
+def test_experience_replay_stores_merged_rows_with_their_advantages():
     buffer = fb.ReplayBuffer(1000, sampler=fb.Prioritized(), seed=0)
     steps = fb.StepMerger(fb.EpisodeStats(fb.GymStepper("CartPole-v1", num_envs=4, seed=0, max_steps=400)), gamma=0.5)
     rollouts = fb.AdvantageBuffer(steps, lambda obs: obs[:, 0], size=64, lam=0)
@@ -54,7 +54,7 @@ def test_the_whole_graph_composes():
         torch.testing.assert_close(batch["value_target"], batch["reward"] + batch["discount"] * batch["next_obs"][:, 0])
 
 
-def test_settings_that_could_never_give_a_batch():
+def test_settings_that_could_never_give_a_batch_are_refused():
     with pytest.raises(ValueError, match="warmup=11 is never reached"):
         fb.ExperienceReplay([], fb.ReplayBuffer(10), 1, warmup=11)
     with pytest.raises(ValueError, match="batch_size=11 distinct rows"):

@@ -10,7 +10,7 @@ from tests.support.streams import by_lane, column, episode, ragged, sizes, to_it
 
 
 @given(ragged(), sizes, st.integers(1, 4))
-def test_rows_match_the_reference(rows, sizes, k):
+def test_skipped_steps_match_the_reference(rows, sizes, k):
     expected = [
         window[0]
         | {key: window[-1][key] for key in ("next_obs", "terminated", "truncated")}
@@ -21,7 +21,7 @@ def test_rows_match_the_reference(rows, sizes, k):
     assert by_lane(to_rows(fb.FrameSkip(to_items(rows, sizes), k))) == by_lane(expected)
 
 
-def test_it_gives_the_rows_of_an_env_that_repeats_its_action():
+def test_frame_skip_gives_the_rows_of_an_env_that_repeats_its_action():
     def make():
         return Counting(7, "terminated", rewards=range(20))
 
@@ -30,7 +30,7 @@ def test_it_gives_the_rows_of_an_env_that_repeats_its_action():
     assert to_rows(skipped) == to_rows(repeated)
 
 
-def test_its_steps_can_be_merged_and_a_lost_row_stays_a_break():
+def test_skipped_steps_can_be_merged_and_a_lost_row_stays_a_break():
     rows = episode([1] * 8)
     del rows[5]
     assert column(fb.StepMerger(fb.FrameSkip(to_items(rows), 2), 3, gamma=0.5), "reward") == [3, 2, 2]

@@ -22,7 +22,7 @@ def test_each_epoch_gives_every_row_once_in_a_new_order():
     assert all((batch["twice", "x"] == 2 * batch["x"]).all() for batch in batches)
 
 
-def test_the_seed_decides_the_order():
+def test_the_seed_decides_the_order_of_minibatches():
     orders = [column(fb.Minibatcher([numbered(20)], 8, seed=seed), "x") for seed in (1, 1, 2)]
     assert orders[0] == orders[1] != orders[2]
 

@@ -11,7 +11,7 @@ from tests.support.streams import IDS, by_lane, column, episode, ragged, sizes, 
 
 @pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_it_names_the_key_lane_episode_and_step(value, dtype):
+def test_the_error_for_a_nan_or_inf_names_the_key_lane_episode_and_step(value, dtype):
     item = to_item(episode([1, 2, 3], lane=7, number=4)).set(("info", "force"), torch.zeros(3, 2, 2, dtype=dtype))
     item["info", "force"][2, 1, 0] = float(value)
     with pytest.raises(ValueError, match=rf"\('info', 'force'\) holds {value} at env_id 7, episode_id 4, step_id 2"):
@@ -43,7 +43,7 @@ def test_a_drop_is_a_break_also_without_ids_and_warns_once():
     assert len(caught) == 1
 
 
-def test_after_it_raised_the_stream_goes_on_behind_a_break():
+def test_after_the_guard_raises_the_stream_goes_on_with_a_break():
     pipe = fb.StepMerger(
         fb.NanGuard(fb.GymStepper(Counting(5, rewards=[1, torch.nan, 4, 8, 16]), max_steps=5)), gamma=1
     )

@@ -29,7 +29,7 @@ def critic(obs):
 
 
 @given(ragged(), sizes, st.integers(1, 4), settings, st.booleans())
-def test_n_step_rows_match_the_reference(rows, sizes, n, settings, custom):
+def test_each_signals_n_step_rows_match_the_reference(rows, sizes, n, settings, custom):
     rows, (gamma, endless) = with_signals(rows), settings
     merge = (lambda window, gamma: fb.first_last(window, gamma)) if custom else fb.first_last
     found = to_rows(fb.StepMerger(to_items(rows, sizes), n, gamma=gamma, bootstrap_terminal=endless, merge=merge))
@@ -41,7 +41,7 @@ def test_n_step_rows_match_the_reference(rows, sizes, n, settings, custom):
 
 
 @given(ragged(), sizes, st.sampled_from([None, 1, 3]), settings, fractions)
-def test_advantages_match_the_reference(rows, sizes, n, settings, lam):
+def test_each_signals_advantages_match_the_reference(rows, sizes, n, settings, lam):
     rows, (gamma, endless) = with_signals(rows), settings
     options = {"gamma": gamma, "bootstrap_terminal": endless}
     source = to_items(rows, sizes) if n is None else fb.StepMerger(to_items(rows, sizes), n, **options)
@@ -59,7 +59,7 @@ def test_advantages_match_the_reference(rows, sizes, n, settings, lam):
         )
 
 
-def test_bootstrap_terminal_on_a_scalar_reward():
+def test_bootstrap_terminal_keeps_the_discount_of_a_scalar_reward():
     items = to_items(episode([1, 2], "terminated"))
     assert column(fb.StepMerger(items, 2, gamma=0.5, bootstrap_terminal=True), "discount") == [0.25, 0.5]
     (window,) = fb.Minibatcher(to_items(episode([1, 2], "terminated"), [2]), 1, sequence_length=3)
@@ -74,7 +74,7 @@ def test_each_signal_is_normalized_by_itself():
 
 
 @given(ragged(), sizes)
-def test_episode_returns_match_the_reference(rows, sizes):
+def test_each_signals_episode_returns_match_the_reference(rows, sizes):
     stats = fb.EpisodeStats(to_items(with_signals(rows), sizes))
     list(stats)
     for k in range(3):
@@ -91,7 +91,7 @@ def test_sequences_from_replay_merge_at_sample_time():
     assert found == {0: ([2, -4, 2.5], [0.25, 1, 0]), 1: ([4, -10, 3], [0, 0, 0]), 2: ([4, -7, 4], [0, 0, 0])}
 
 
-def test_settings_that_do_not_fit_are_named():
+def test_the_error_for_a_setting_that_does_not_fit_the_signals_names_it():
     items = to_items(with_signals(episode([1, 2], "terminated")))
     merged = list(fb.StepMerger(items, gamma=0.5))
     for message, build in {

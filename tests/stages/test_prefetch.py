@@ -19,7 +19,7 @@ def wait_until(condition):
         time.sleep(0.002)
 
 
-def test_it_reads_just_depth_items_ahead_and_only_once_asked():
+def test_prefetch_reads_depth_items_ahead_once_the_first_is_asked_for():
     stepper = fb.GymStepper(Counting(99))
     with fb.Prefetch(stepper, 3) as pipe:
         assert stepper.steps == 0
@@ -31,7 +31,7 @@ def test_it_reads_just_depth_items_ahead_and_only_once_asked():
 
 
 @pytest.mark.parametrize("fault", [OSError("broken"), SystemExit(3)])
-def test_an_error_is_raised_in_its_place_and_is_not_the_end(fault):
+def test_a_sources_error_is_raised_in_order_and_does_not_end_the_stream(fault):
     pipe, found = fb.Prefetch(fb.GymStepper(Counting(99, faults={3: fault}), max_steps=4)), []
     with pytest.raises(type(fault)) as raised:
         found.extend(pipe)
@@ -49,7 +49,7 @@ def test_batches_of_an_empty_buffer_raise_and_come_once_it_has_rows():
     assert len(buffer) == 1
 
 
-def test_it_is_safe_beside_a_writer():
+def test_prefetched_samples_are_whole_while_another_thread_writes():
     buffer = fb.ReplayBuffer(50, sampler=fb.Prioritized(), unit=fb.Sequences(4), optimize_memory=True)
     buffer.add(steps(0, 0, 10, 2000))
     with fb.Prefetch(fb.Batches(buffer, 16)) as pipe:

@@ -7,6 +7,8 @@ from tensordict import TensorDict
 import fastrl_buffers as fb
 from fastrl_buffers.kernels.shift import gathered_shift
 
+CAMERAS = (("wrist", 8), ("front", 16))
+
 
 def shifted(item, keys=("obs",), layout="CHW", **options):
     return next(fb.RandomShift([item], keys, layout=layout, **{"seed": 0} | options))
@@ -52,16 +54,13 @@ def test_cameras_of_any_size_shift_independently_and_over_the_whole_range():
     assert (item == before).all()
 
 
-CAMERAS = (("wrist", 8), ("front", 16))
-
-
 def test_the_seed_decides_the_shifts():
     item = TensorDict({"obs": torch.rand(9, 6, 6)}, [9])
     results = [shifted(item, "obs", seed=seed)["obs"].tolist() for seed in (1, 1, 2)]
     assert results[0] == results[1] != results[2]
 
 
-def test_a_missing_key_or_one_that_is_no_image_is_named():
+def test_the_error_for_a_missing_key_or_one_that_is_not_an_image_names_it():
     item = TensorDict({"obs": {"state": torch.zeros(2, 3, 7)}}, [2, 3])
     with pytest.raises(ValueError, match="keys names 'pixels'"):
         shifted(item, ["pixels"])

@@ -51,7 +51,7 @@ def test_rewards_are_not_summed_in_place(merge):
 
 
 @both_paths
-def test_agents_that_end_at_different_times(merge):
+def test_each_lanes_windows_stop_at_its_own_episodes_end(merge):
     a, b = episode([1, 2], "terminated"), episode([4, 4, 4], "truncated", lane=1)
     lanes = by_lane(to_rows(merge_rows([a[0], b[0], a[1], b[1], b[2]], merge, cut=(2,))))
     assert [(row["reward"], row["discount"]) for row in lanes[0]] == [(2, 0), (2, 0)]
@@ -60,7 +60,7 @@ def test_agents_that_end_at_different_times(merge):
 
 @both_paths
 @given(streams(), sizes, st.integers(1, 5), st.integers(1, 4), fractions, st.booleans())
-def test_agrees_with_the_reference(merge, stream, cut, n, stride, gamma, strided):
+def test_merged_rows_agree_with_the_reference(merge, stream, cut, n, stride, gamma, strided):
     rows, without = stream
     items = to_items(rows, cut, without=without, strided=strided)
     found = by_lane(to_rows(fb.StepMerger(items, n, gamma=gamma, merge=merge, stride=stride)))
@@ -69,14 +69,14 @@ def test_agrees_with_the_reference(merge, stream, cut, n, stride, gamma, strided
 
 
 @given(streams(), sizes, st.integers(1, 5), st.integers(1, 3))
-def test_rows_and_their_order_do_not_depend_on_the_cut(stream, cut, n, stride):
+def test_merged_rows_and_their_order_do_not_depend_on_the_items_sizes(stream, cut, n, stride):
     rows, without = stream
     whole, pieces = ([to_item(rows, without)], to_items(rows, cut, without=without))
     assert to_rows(fb.StepMerger(pieces, n, stride=stride)) == to_rows(fb.StepMerger(whole, n, stride=stride))
 
 
 @both_paths
-def test_a_long_stream_of_wide_rows_with_a_lane_that_goes_quiet(merge):
+def test_a_quiet_lanes_window_survives_a_long_stream_of_wide_rows(merge):
     rows = episode([5], lane=9) + episode(range(300), "truncated")
     items = [item.set("pixels", item["obs"][:, None].repeat(1, 5000)) for item in to_items(rows, (1, 3, 40))]
     found = list(fb.StepMerger(items, 4, gamma=0.5, merge=merge))
@@ -85,7 +85,7 @@ def test_a_long_stream_of_wide_rows_with_a_lane_that_goes_quiet(merge):
 
 
 @both_paths
-def test_nested_and_next_keys(merge):
+def test_next_keys_come_from_the_last_step_and_other_keys_from_the_first(merge):
     item = to_item(episode([1, 1, 1], "truncated"))
     for key in ("obs", "next_obs"):
         item[key] = {"a": {"b": item[key]}}
@@ -139,7 +139,7 @@ def test_a_merge_that_writes_into_its_window_harms_no_later_one():
     "wrong",
     [lambda rows: None, lambda rows: rows[:1], lambda rows: rows.unsqueeze(1), lambda rows: {"x": torch.tensor(1.0)}],
 )
-def test_a_wrong_merge_is_named_and_loses_nothing(wrong):
+def test_a_wrong_merge_raises_an_error_that_names_it_and_loses_no_rows(wrong):
     faults = [wrong]
     merger = fb.StepMerger(
         [to_item(episode([1, 2, 4], "terminated"))],
@@ -160,7 +160,7 @@ def test_first_last_takes_padding_on_either_side():
     assert not {"mask", "is_first"} & set(rows.keys())
 
 
-def test_first_last_refuses_what_is_no_window():
+def test_first_last_refuses_an_input_that_is_not_a_masked_window():
     steps = to_item(episode([1, 2]))
     with pytest.raises(ValueError, match=r"\[windows, n\]"):
         fb.first_last(steps, 0.5)

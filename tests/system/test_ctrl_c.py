@@ -31,7 +31,7 @@ def merged(form):
 
 @pytest.mark.parametrize("form", ["list", "sync-NEXT_STEP", "sync-SAME_STEP", "sync-DISABLED"])
 @pytest.mark.long
-def test_the_off_policy_graph_goes_on_and_the_buffer_is_whole(form):
+def test_an_off_policy_graph_survives_ctrl_c_at_any_line_with_a_whole_buffer(form):
     for line in itertools.count():
         buffer = fb.ReplayBuffer(12, sampler=fb.Prioritized(), seed=0)
         pipe = fb.ExperienceReplay(merged(form), buffer, 300, steps_per_batch=4)
@@ -46,7 +46,7 @@ def test_the_off_policy_graph_goes_on_and_the_buffer_is_whole(form):
     assert line > 300
 
 
-def test_the_on_policy_graph_goes_on():
+def test_an_on_policy_graph_survives_ctrl_c_at_any_line():
     for line in itertools.count():
         rollouts = fb.AdvantageBuffer(merged("list"), lambda obs: torch.zeros(len(obs)), size=3, lam=0)
         pipe = fb.Minibatcher(rollouts, 2)
@@ -80,7 +80,7 @@ def test_a_real_signal_arrives_as_a_keyboard_interrupt(ctrl_c_in):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_links_frames_and_priorities_are_repaired(tmp_path, shared):
+def test_links_frames_and_priorities_are_repaired_after_ctrl_c_in_an_add(tmp_path, shared):
     options = {"sampler": fb.Prioritized(), "unit": fb.Sequences(3), "optimize_memory": True, "seed": 0}
     for line in itertools.count():
         with fb.ReplayBuffer(8, memmap_dir=tmp_path if shared else None, **options) as buffer:

@@ -38,7 +38,7 @@ H5PY_FINALIZER = "WeakValueDictionary.__init__.<locals>.remove"
 
 
 @pytest.mark.parametrize("place", ["ObjectRef.__del__", "ExecutionEngine._raw_object_cache_notify"])
-def test_during_a_compilation(place):
+def test_ctrl_c_during_a_compilation_is_raised_and_the_kernel_still_works(place):
     namespace = {"np": np}
     exec("def total(values: np.ndarray) -> float:\n    return values[0] + values[1]", namespace)  # It has no cache.
     total = kernel(namespace["total"])
@@ -47,7 +47,7 @@ def test_during_a_compilation(place):
     assert total(np.ones(2)) == 2
 
 
-def test_during_an_hdf5_write(tmp_path):
+def test_ctrl_c_during_an_hdf5_write_is_raised_and_leaves_no_folder(tmp_path):
     fb.write_minari([varied()], tmp_path / "first")
     for skipped in (0, 30, 300):
         with pytest.raises(KeyboardInterrupt), ctrl_c_at(H5PY_FINALIZER, skipped):
@@ -55,14 +55,14 @@ def test_during_an_hdf5_write(tmp_path):
         assert [folder.name for folder in tmp_path.iterdir()] == ["first"]
 
 
-def test_while_a_replaced_dataset_is_deleted(tmp_path):
+def test_ctrl_c_while_a_replaced_dataset_is_deleted_leaves_no_stray_folder(tmp_path):
     folder = fb.write_minari([varied()], tmp_path / "set")
     with pytest.raises(KeyboardInterrupt), ctrl_c_at("rmtree"):
         fb.write_minari([varied()], folder, overwrite=True)
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_during_an_hdf5_read(tmp_path):
+def test_ctrl_c_during_an_hdf5_read_is_raised(tmp_path):
     fb.write_minari([varied()], tmp_path)
     with ctrl_c_at(H5PY_FINALIZER, skipped=10**9) as calls:
         assert_same(fb.read_minari(tmp_path), varied())
@@ -84,7 +84,7 @@ def test_a_writers_source_is_interrupted_at_once(tmp_path):
     assert not went_on
 
 
-def test_each_handler_runs_after_the_outermost_block_and_is_put_back():
+def test_each_deferred_handler_runs_after_the_outermost_block_and_is_restored():
     events = []
 
     def note(number, frame):
@@ -108,6 +108,6 @@ def test_each_handler_runs_after_the_outermost_block_and_is_put_back():
         signal.signal(signal.SIGUSR1, previous)
 
 
-def test_other_threads_have_nothing_to_defer():
+def test_deferring_signals_does_nothing_outside_the_main_thread():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(signals_deferred()(abs), -1).result() == 1
