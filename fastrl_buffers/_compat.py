@@ -207,7 +207,10 @@ def _upgrade_minibatched_rollout(rollout: _Rollout, state: State) -> State:
 
 @_upgrades(Checkpointer)
 def _upgrade_checkpointer(checkpointer: Checkpointer, state: State) -> State:
-    return {"_fb_signals": HeldSignals(()), "_newest": None} | state
+    if "_saved_interval" in state:
+        return state
+    names = {"_round": "_saved_interval", "_unsaved": "_has_unsaved_items", "_new": "_is_new_run"}
+    return {"_held_signals": HeldSignals(()), "_newest_at_start": None} | _renamed(state, names)
 
 
 # Envs

@@ -1,1 +1,1 @@
-"""Checkpoints: a graph, its buffers and the user's extras, as JSON and plain arrays."""
+"""Checkpoints of a graph, its buffers and the user's `extra`, stored as JSON and plain arrays, without pickle."""

@@ -1,4 +1,4 @@
-"""save, load and open_buffer."""
+"""The public functions `save`, `load` and `open_buffer`."""
 
 import inspect
 import os
@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -17,112 +17,105 @@ from ..replay.buffer import ReplayBuffer
 from ..replay.samplers import Prioritized, Uniform
 from ..replay.units import Episodes, Sequences, Unit
 from ..storage.locks import calls_to
-from . import buffer_entry as buffers
-from . import encoding as tree
-from .buffer_entry import Contents
+from .buffer_entry import Contents, settings_of
 from .buffer_saver import every_buffer
 from .differences import differences
+from .encoding import decode, encode
 from .folder import Checkpoint, drafting, manifests, opened
 from .graph import Graph
+from .unsaved_state import warn_of_unsaved_state
 
-_PARTS = {kind.__name__: kind for kind in (Uniform, Prioritized, Sequences, Episodes)}
-
-
-def _free_folder(path: Path, graph: Graph | None, verb: str) -> Path:
-    """The checkpoint's folder. A signal handler is refused if it would wait for the very call that it interrupted."""
-    folder = (path if path.is_dir() or verb == "save" else path.parent).resolve()
-    remedy = f"a signal handler should set a flag, and {verb} at the next item, as Checkpointer's save_on does"
-    in_buffer = graph is not None and graph.interrupts_a_buffer()
-    # Another thread's save may be waiting for the buffer that this one is inside.
-    for frame in sys._current_frames().values() if in_buffer else [inspect.currentframe()]:
-        for call in calls_to((save, load, open_buffer) if verb == "save" else (save,), frame):
-            if call.get("folder") == folder:
-                raise RuntimeError(f"cannot {verb} {folder} during a save or load of it; {remedy}")
-    if in_buffer and graph is not None and (verb == "load" or graph.reads_ahead()):
-        raise RuntimeError(f"cannot {verb} inside another call to the same buffer; {remedy}")
-    return folder
-
-
-def _note_newest(graph: Graph, file: Path) -> None:
-    for root in graph.roots:
-        if isinstance(root, Pipe):
-            root._fb_checkpoints = {**root._fb_checkpoints, file.parent: file}
-
-
-def newest_seen(node: Any, folder: Path) -> Path | None:
-    """The folder's newest checkpoint when this pipe was last saved there, or loaded from there."""
-    return node._fb_checkpoints.get(folder.resolve()) if isinstance(node, Pipe) else None
+# By the "kind" that a manifest gives them.
+_SAMPLERS_AND_UNITS = {"Uniform": Uniform, "Prioritized": Prioritized, "Sequences": Sequences, "Episodes": Episodes}
 
 
 def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 1) -> Path:
-    """Adds a checkpoint to the folder `path`, all at once or not at all, and returns its manifest's path.
+    """Adds a checkpoint to the folder `path`, and returns the path of its manifest.
+
+    The save is atomic: if it fails or is killed, the folder's earlier checkpoints still load.
 
     Args:
         pipe_or_buffer: The last stage of a graph, a buffer, a Mixer, a Cloning, or a list of these.
-        path: Only what this folder does not hold yet is written.
-        extra: Whatever else is to be saved with it, such as state dicts: numbers, text, bytes, tensors and arrays,
-            in dicts, lists and tuples.
-        keep: How many checkpoints stay in the folder, with this one.
+        path: The checkpoint folder. Data that the folder already holds is not written again.
+        extra: Anything else to save, such as the state dicts of a model and its optimiser. It may hold numbers, text,
+            bytes, tensors and arrays, in dicts, lists and tuples.
+        keep: How many checkpoints to keep in the folder, including this one.
     """
-    graph, path, keep = Graph(pipe_or_buffer), as_path("path", path), check_int("keep", keep)
-    folder = _free_folder(path, graph, "save")
-    graph.warn_of_unsaved()
+    graph = Graph(pipe_or_buffer)
+    path = as_path("path", path)
+    keep = check_int("keep", keep)
+    folder = _resolve_folder(path, graph, "save")
+    warn_of_unsaved_state(graph)
     with drafting(path) as draft:
-        content: dict[str, Any] = {"saved": datetime.now(UTC).isoformat(timespec="seconds")}
-        content |= {"extra": tree.encode(extra, draft, "extra")}
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        encoded_extra = encode(extra, draft, "extra")
         with graph.paused():
-            state = tree.encode(graph.get_state(), draft, "the graph's state")
-            entries = [keeper.write(draft) for keeper in graph.keepers]
-        described = {"pipes": len(graph.roots), "stages": graph.stages(), "mixers": graph.mixed()}
-        described |= {"learners": graph.learning()}
-        file = draft.commit(content | described | {"state": state, "buffers": entries}, keep)
-        for keeper in graph.keepers:
-            keeper.committed(file)
-        _note_newest(graph, folder / file.name)
-    return file
+            state = encode(graph.get_state(), draft, "the graph's state")
+            buffer_entries = [saver.write(draft) for saver in graph.savers]
+        content = {
+            "saved": time,
+            "extra": encoded_extra,
+            "pipes": len(graph.roots),
+            "stages": graph.stage_entries(),
+            "mixers": graph.mixer_entries(),
+            "learners": graph.learner_entries(),
+            "state": state,
+            "buffers": buffer_entries,
+        }
+        manifest = draft.commit(content, keep)
+        for saver in graph.savers:
+            saver.committed(manifest)
+        _remember_newest(graph, folder / manifest.name)
+    return manifest
 
 
 def load(pipe_or_buffer: Any, path: PathLike) -> Any:
-    """Takes a graph that the same code has built to where a checkpoint was saved, and returns its `extra`.
+    """Restores a graph from a checkpoint, and returns the checkpoint's `extra`. If it raises, nothing has changed.
 
-    `path` is the folder, for its newest checkpoint, or one of its manifests. Buffers may be loaded without the
-    graph that they were saved in, and with None only `extra` is read. If it raises, nothing has changed.
+    Args:
+        pipe_or_buffer: What was given to `save`, built again by the same code. Buffers may also be loaded without
+            the graph that they were saved in. With None, only `extra` is read.
+        path: A checkpoint folder, whose newest checkpoint is loaded, or one of the folder's manifests.
     """
     graph = None if pipe_or_buffer is None else Graph(pipe_or_buffer)
-    folder = _free_folder(path := as_path("path", path), graph, "load")
+    path = as_path("path", path)
+    folder = _resolve_folder(path, graph, "load")
     with opened(path) as checkpoint:
         with reading(checkpoint.file):
-            extra = tree.decode(checkpoint.content["extra"], checkpoint)
+            extra = decode(checkpoint.content["extra"], checkpoint)
         if graph is None:
             return extra
-        _load(graph, checkpoint)
-        _note_newest(graph, [folder / checkpoint.file.name, *manifests(folder).values()][-1])
-    for stepper in graph.steppers_within_reach():
+        _restore_graph(graph, checkpoint)
+        newest = next(reversed(manifests(folder).values()), folder / checkpoint.file.name)
+        _remember_newest(graph, newest)
+    for stepper in graph.steppers_outside_foreign_threads():
         stepper._fb_restore_envs()
     return extra
 
 
-def _load(graph: Graph, checkpoint: Checkpoint) -> None:
-    """Everything is read and checked first. After that, only a user's stage or Ctrl-C can make it fail."""
+def _restore_graph(graph: Graph, checkpoint: Checkpoint) -> None:
+    """Reads and checks everything before it changes the graph. After that, only a user's stage or Ctrl-C can fail."""
     content = checkpoint.content
     with reading(checkpoint.file, passing=(RuntimeError, TimeoutError)):
-        found = list(graph.differences(content))
-    _refuse(checkpoint, found)
-    with ExitStack() as unused:
+        mismatches = list(graph.differences(content))
+    _require_no_mismatch(checkpoint, mismatches)
+    with ExitStack() as cleanup:
         with reading(checkpoint.file, passing=(MemoryError, OSError)):
-            state = tree.decode(content["state"], checkpoint)
-            for keeper, saved in zip(graph.keepers, content["buffers"]):
-                unused.callback(keeper.finish)
-                keeper.prepare(saved, checkpoint)
+            state = decode(content["state"], checkpoint)
+            for saver, entry in zip(graph.savers, content["buffers"]):
+                cleanup.callback(saver.finish)
+                saver.prepare(entry, checkpoint)
         with graph.undone_on_error():
-            for keeper in graph.keepers:
-                keeper.install()
+            for saver in graph.savers:
+                saver.install()
             graph.reset(state)
 
 
-def _refuse(checkpoint: Checkpoint, found: list[str]) -> None:
-    if found:
-        raise ValueError(f"{checkpoint.file} is of another graph: {'; '.join(found)}. Build it as it was when saved")
+def _require_no_mismatch(checkpoint: Checkpoint, mismatches: list[str]) -> None:
+    if mismatches:
+        raise ValueError(
+            f"{checkpoint.file} is of another graph: {'; '.join(mismatches)}. Build the graph as it was when saved"
+        )
 
 
 def open_buffer(
@@ -134,39 +127,90 @@ def open_buffer(
     storage_device: torch.device | str = "cpu",
     device: torch.device | str | None = None,
 ) -> ReplayBuffer:
-    """A new buffer with the settings and contents of a saved one.
+    """Builds a new ReplayBuffer with the settings and rows of one in a checkpoint.
 
     Args:
-        path: As for `load`.
-        which: Of several buffers or shards, its number, as `fastrl-buffers info` lists them.
-        unit: A checkpoint holds no functions, so a Hindsight must be given again. Without it, samples are plain rows.
+        path: A checkpoint folder, whose newest checkpoint is read, or one of the folder's manifests.
+        which: The number of the buffer or shard, as `fastrl-buffers info` lists it. It is needed if there are several.
+        unit: The buffer's Hindsight, if it had one, since a checkpoint cannot store its reward function. Without it,
+            such a buffer samples plain rows.
 
     The other arguments are ReplayBuffer's.
     """
-    folder = _free_folder(path := as_path("path", path), None, "open")  # noqa: F841  A signal handler looks for it.
+    path = as_path("path", path)
+    folder = _resolve_folder(path, None, "open")  # noqa: F841 - `_resolve_folder` looks for it on the stack.
     with opened(path) as checkpoint:
+        entry = _choose_buffer(checkpoint, which)
         with reading(checkpoint.file):
-            count = len(every_buffer(checkpoint.content))
-        if not count:
-            raise ValueError(f"{checkpoint.file} holds no buffer; load it into its graph")
-        if (which is None and count > 1) or (which := check_int("which", which or 0, 0)) >= count:
-            raise ValueError(f"{checkpoint.file} holds {count} buffer(s); pass which=, from 0 to {count - 1}")
-        with reading(checkpoint.file):
-            saved = every_buffer(checkpoint.content)[which or 0]
-            settings = saved["settings"] | {name: _built(saved["settings"][name]) for name in ("sampler", "unit")}
-            settings |= saved["storage"] if str(storage_device) == "cpu" else {}
-        places: dict[str, Any] = {"memmap_dir": memmap_dir, "storage_device": storage_device, "device": device}
-        with ExitStack() as made:
-            buffer = made.enter_context(ReplayBuffer(**settings | {"unit": unit or settings["unit"]}, **places))
+            arguments = dict(entry["settings"])
+            arguments["sampler"] = _build_sampler_or_unit(arguments["sampler"])
+            arguments["unit"] = _build_sampler_or_unit(arguments["unit"])
+            if str(storage_device) == "cpu":
+                arguments |= entry["storage"]
+        arguments["unit"] = unit or arguments["unit"]
+        with ExitStack() as closed_on_error:
+            buffer = closed_on_error.enter_context(
+                ReplayBuffer(**arguments, memmap_dir=memmap_dir, storage_device=storage_device, device=device)
+            )
             if unit is not None:
-                _refuse(checkpoint, list(differences("the buffer", saved["settings"], buffers.settings_of(buffer))))
+                mismatches = list(differences("the buffer", entry["settings"], settings_of(buffer)))
+                _require_no_mismatch(checkpoint, mismatches)
             with reading(checkpoint.file, passing=(MemoryError, OSError)):
-                Contents.read(buffer, saved, checkpoint).install()
-            made.pop_all()
+                Contents.read(buffer, entry, checkpoint).install()
+            closed_on_error.pop_all()
     return buffer
 
 
-def _built(part: dict[str, Any] | None) -> Any:
-    if part is None or part["kind"] == "Hindsight":
+def _choose_buffer(checkpoint: Checkpoint, which: int | None) -> dict[str, Any]:
+    """Returns the manifest's entry for buffer number `which`. None stands for the only buffer."""
+    with reading(checkpoint.file):
+        entries = every_buffer(checkpoint.content)
+    count = len(entries)
+    if not count:
+        raise ValueError(f"{checkpoint.file} holds no buffer; load it into its graph")
+    number = check_int("which", which or 0, 0)
+    if number >= count or (which is None and count > 1):
+        raise ValueError(f"{checkpoint.file} holds {count} buffer(s); pass which=, from 0 to {count - 1}")
+    return entries[number]
+
+
+def _build_sampler_or_unit(entry: dict[str, Any] | None) -> Any:
+    """Builds a sampler or unit from its manifest entry. A Hindsight gives None, as its function was not saved."""
+    if entry is None or entry["kind"] == "Hindsight":
         return None
-    return _PARTS[part["kind"]](**{name: value for name, value in part.items() if name != "kind"})
+    arguments = {name: value for name, value in entry.items() if name != "kind"}
+    return _SAMPLERS_AND_UNITS[entry["kind"]](**arguments)
+
+
+def _resolve_folder(path: Path, graph: Graph | None, verb: Literal["save", "load", "open"]) -> Path:
+    """Returns the checkpoint's folder, and raises if this call would deadlock.
+
+    That happens when a signal handler needs a lock that is held by the very call which it interrupted. Such calls are
+    found on the stack, so `save`, `load` and `open_buffer` must each keep the result in a local named `folder`.
+    """
+    folder = (path if path.is_dir() or verb == "save" else path.parent).resolve()
+    remedy = f"a signal handler should set a flag, and {verb} at the next item, as Checkpointer's save_on does"
+    inside_buffer = graph is not None and graph.interrupts_a_buffer()
+    frames = [inspect.currentframe()]
+    if inside_buffer:  # Another thread's save may be waiting for the buffer that this thread is inside.
+        frames = list(sys._current_frames().values())  # noqa: SLF001
+    conflicting = (save, load, open_buffer) if verb == "save" else (save,)
+    for frame in frames:
+        for call_locals in calls_to(conflicting, frame):
+            if call_locals.get("folder") == folder:
+                raise RuntimeError(f"cannot {verb} {folder} during a save or load of it; {remedy}")
+    if inside_buffer and graph is not None and (verb == "load" or graph.has_prefetch()):
+        raise RuntimeError(f"cannot {verb} inside another call to the same buffer; {remedy}")
+    return folder
+
+
+def _remember_newest(graph: Graph, manifest: Path) -> None:
+    """Records a folder's newest manifest on the graph's pipes, so that a Checkpointer can spot other runs' saves."""
+    for root in graph.roots:
+        if isinstance(root, Pipe):
+            root._fb_checkpoints = {**root._fb_checkpoints, manifest.parent: manifest}
+
+
+def newest_seen_by(node: object, folder: Path) -> Path | None:
+    """Returns the manifest that was the folder's newest when this pipe was last saved there or loaded from there."""
+    return node._fb_checkpoints.get(folder.resolve()) if isinstance(node, Pipe) else None

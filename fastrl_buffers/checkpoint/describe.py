@@ -1,4 +1,4 @@
-"""What `fastrl-buffers info` tells of a checkpoint."""
+"""The description of a checkpoint that `fastrl-buffers info` prints."""
 
 from pathlib import Path
 from typing import Any
@@ -10,28 +10,42 @@ from .buffer_saver import every_buffer
 from .folder import FORMAT, VERSION, manifests, opened
 
 
-def _call(part: dict[str, Any]) -> str:
-    return f"{part['kind']}({', '.join(f'{name}={value}' for name, value in part.items() if name != 'kind')})"
-
-
-def describe(path: Path) -> list[tuple[str, Any]]:
-    """Names with their facts, or with the layout of a buffer's rows."""
+def describe(path: Path) -> list[tuple[str, str | Layout]]:
+    """Returns the lines to print, as pairs of a label and a text. Each buffer's line is followed by its row layout."""
     with opened(path) as checkpoint, reading(checkpoint.file):
-        content, file = checkpoint.content, checkpoint.file
-        size = file.stat().st_size + sum(size for size, _ in checkpoint.files.values())
-        facts: list[tuple[str, str | Layout]] = [("format", f"{FORMAT} {VERSION}"), ("manifest", file.name)]
-        facts += [("saved", content["saved"]), ("bytes", f"{size:,}")]
-        if others := [each.name for each in manifests(file.parent).values() if each != file]:
-            facts += [("also kept", ", ".join(others))]
+        content = checkpoint.content
+        manifest = checkpoint.file
+        total_bytes = manifest.stat().st_size + sum(size for size, _ in checkpoint.files.values())
+        lines: list[tuple[str, str | Layout]] = [
+            ("format", f"{FORMAT} {VERSION}"),
+            ("manifest", manifest.name),
+            ("saved", content["saved"]),
+            ("bytes", f"{total_bytes:,}"),
+        ]
+        others = [other.name for other in manifests(manifest.parent).values() if other != manifest]
+        if others:
+            lines.append(("also kept", ", ".join(others)))
         if content["stages"]:
-            facts += [("stages", " -> ".join(stage["kind"] for stage in content["stages"]))]
-        if (extra := content["extra"]) is not None:
-            facts += [("extra", ", ".join(extra) if isinstance(extra, dict) and "$" not in extra else "one value")]
-        for i, saved in enumerate(every_buffer(content)):
-            settings = saved["settings"]
-            parts = ", ".join(_call(settings[name]) for name in ("sampler", "unit") if settings[name])
-            facts += [
-                (f"buffer {i}", f"{saved['written'] - saved['oldest']:,} of {settings['capacity']:,} rows, {parts}")
-            ]
-            facts += [("", given_layout(saved))] if saved["layout"] else []
-    return facts
+            lines.append(("stages", " -> ".join(stage["kind"] for stage in content["stages"])))
+        extra = content["extra"]
+        if extra is not None:
+            is_plain_dict = isinstance(extra, dict) and "$" not in extra
+            lines.append(("extra", ", ".join(extra) if is_plain_dict else "one value"))
+        for number, entry in enumerate(every_buffer(content)):
+            lines.append((f"buffer {number}", _buffer_summary(entry)))
+            if entry["layout"]:
+                lines.append(("", given_layout(entry)))
+    return lines
+
+
+def _buffer_summary(entry: dict[str, Any]) -> str:
+    settings = entry["settings"]
+    rows = entry["written"] - entry["oldest"]
+    sampler_and_unit = ", ".join(_as_call(settings[name]) for name in ("sampler", "unit") if settings[name])
+    return f"{rows:,} of {settings['capacity']:,} rows, {sampler_and_unit}"
+
+
+def _as_call(entry: dict[str, Any]) -> str:
+    """Writes a saved sampler or unit as the call that builds it, such as `Uniform(replacement=True)`."""
+    arguments = ", ".join(f"{name}={value}" for name, value in entry.items() if name != "kind")
+    return f"{entry['kind']}({arguments})"

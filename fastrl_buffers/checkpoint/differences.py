@@ -1,4 +1,7 @@
-"""In words, how a graph differs from the one that was saved."""
+"""The sentences that tell a user how a graph's settings differ from those in a checkpoint.
+
+Settings are compared as they appear in a manifest. A dict with a "kind" stands for an object of that class.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,25 +9,37 @@ from typing import Any
 _MISSING = "missing"
 
 
-def stage_differences(saved: list[dict[str, Any]], here: list[dict[str, Any]]) -> Iterator[str]:
-    kinds = [" -> ".join(stage["kind"] for stage in stages) or "none" for stages in (saved, here)]
-    if kinds[0] != kinds[1]:
-        yield "its stages are {}, and here they are {}".format(*kinds)
-    else:
-        for theirs, ours in zip(saved, here):
-            yield from differences(ours["kind"], theirs, ours)
+def stage_differences(saved: list[dict[str, Any]], current: list[dict[str, Any]]) -> Iterator[str]:
+    """Yields how two lists of stages differ: in their classes, or if those agree, in their settings."""
+    saved_chain = _chain(saved)
+    current_chain = _chain(current)
+    if saved_chain != current_chain:
+        yield f"its stages are {saved_chain}, and here they are {current_chain}"
+        return
+    for saved_stage, current_stage in zip(saved, current):
+        yield from differences(current_stage["kind"], saved_stage, current_stage)
 
 
-def differences(owner: str, saved: dict[str, Any], here: dict[str, Any]) -> Iterator[str]:
-    """A setting that the saved version did not have is not compared."""
-    for name, theirs in saved.items():
-        yield from _differences(f"{owner}'s {name}", theirs, here.get(name))
+def differences(owner: str, saved: dict[str, Any], current: dict[str, Any]) -> Iterator[str]:
+    """Yields a sentence for each setting of `owner` that differs. Settings that were not saved are not compared."""
+    for name, saved_value in saved.items():
+        yield from _value_differences(f"{owner}'s {name}", saved_value, current.get(name))
 
 
-def _differences(name: str, theirs: Any, ours: Any) -> Iterator[str]:
-    if isinstance(theirs, dict) and isinstance(ours, dict) and theirs.get("kind") == ours.get("kind"):
-        for key in theirs if "kind" in theirs else theirs | ours:
-            yield from _differences(f"{name} {key}", theirs.get(key, _MISSING), ours.get(key, _MISSING))
-    elif theirs != ours:
-        theirs, ours = (each.get("kind", each) if isinstance(each, dict) else each for each in (theirs, ours))
-        yield f"{name} was {theirs}, and is {ours} here"
+def _value_differences(name: str, saved: Any, current: Any) -> Iterator[str]:
+    if isinstance(saved, dict) and isinstance(current, dict) and saved.get("kind") == current.get("kind"):
+        # An object may have gained settings since the save. In a plain dict, a new key is a difference.
+        keys = saved if "kind" in saved else saved | current
+        for key in keys:
+            yield from _value_differences(f"{name} {key}", saved.get(key, _MISSING), current.get(key, _MISSING))
+    elif saved != current:
+        yield f"{name} was {_brief(saved)}, and is {_brief(current)} here"
+
+
+def _chain(stages: list[dict[str, Any]]) -> str:
+    return " -> ".join(stage["kind"] for stage in stages) or "none"
+
+
+def _brief(value: object) -> object:
+    """Shortens an object's entry to the name of its class."""
+    return value.get("kind", value) if isinstance(value, dict) else value

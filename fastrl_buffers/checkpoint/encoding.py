@@ -1,6 +1,7 @@
-"""Nested Python values as JSON and plain arrays. Only the types named here are ever built from a file.
+"""Converts nested Python values to JSON and plain arrays, and back. A load builds only the types named here.
 
-What JSON has stays as it is. Anything else is an object whose "$" names its kind.
+Values that JSON can express stay as they are. Any other value becomes a JSON object whose "$" entry, its tag, names
+its type. The tags and the other entries are part of the checkpoint format, which docs/checkpoints.md describes.
 """
 
 import base64
@@ -21,113 +22,160 @@ from ..core.layout import as_tensor, dtype_name, dtype_named
 from .folder import Checkpoint, Draft
 
 MAX_DEPTH = 200
-_INLINE = 4096  # Up to this many bytes, an array lies in the JSON and not in a file of its own.
+_MAX_INLINE_BYTES = 4096  # An array up to this size is stored in the JSON, and a larger one in a file of its own.
+
+# The types, by their tags.
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
-_KINDS: dict[type, str] = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
-_FROM_TEXT: dict[str, Callable[[str], Any]] = {"float": float, "complex": complex, "path": Path}
-_FROM_TEXT |= {"dtype": dtype_named, "device": torch.device}
+_PRINTABLES = {"float": float, "complex": complex, "device": torch.device}  # Stored as `str(value)`.
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {**_PRINTABLES, "path": Path, "dtype": dtype_named}
+_TAGS: dict[type, str] = {cls: tag for types in (_SEQUENCES, _MAPPINGS, _PRINTABLES) for tag, cls in types.items()}
 
 
 def encode(value: Any, draft: Draft, name: str, depth: int = 0) -> Any:
-    """`name` says where the value lies, for an error."""
-    kind = type(value)
-    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+    """Returns `value` as JSON data, and writes its large arrays to the draft. Errors call the value `name`."""
+    cls = type(value)
+    if value is None or cls in (bool, int, str) or (cls is float and math.isfinite(value)):
         return value
     if depth > MAX_DEPTH:
         raise ValueError(f"{name:.80}... is nested more than {MAX_DEPTH} deep, or holds itself; flatten it")
 
-    def inner(part: Any, key: Any) -> Any:
+    def encode_part(part: Any, key: Any = ...) -> Any:
         return encode(part, draft, f"{name}[{key!r}]", depth + 1)
 
-    if kind is dict and all(type(key) is str and key != "$" for key in value):
-        return {key: inner(part, key) for key, part in value.items()}
-    if kind in (list, deque, *_SEQUENCES.values()):
-        items = [inner(part, i) for i, part in enumerate(value)]
-        if kind is deque:
+    if cls is dict and all(type(key) is str and key != "$" for key in value):
+        return {key: encode_part(part, key) for key, part in value.items()}
+    if cls in (list, deque, *_SEQUENCES.values()):
+        items = [encode_part(part, i) for i, part in enumerate(value)]
+        if cls is list:
+            return items
+        if cls is deque:
             return {"$": "deque", "items": items, "maxlen": value.maxlen}
-        return items if kind is list else {"$": _KINDS[kind], "items": items}
+        return {"$": _TAGS[cls], "items": items}
     if isinstance(value, TensorDictBase):
-        device = value.device and str(value.device)
-        described: dict[str, Any] = {"size": [*value.batch_size], "device": device, "names": [*value.names]}
-        return {"$": "tensordict"} | described | {"leaves": inner(dict(value.items()), ...)}
+        return {
+            "$": "tensordict",
+            "size": list(value.batch_size),
+            "device": None if value.device is None else str(value.device),
+            "names": list(value.names),
+            "leaves": encode_part(dict(value.items())),
+        }
     if isinstance(value, dict):
-        pairs = [[inner(key, key), inner(part, key)] for key, part in value.items()]
-        attributes = {"attributes": inner(vars(value), ...)} if kind is OrderedDict else {}  # A module's versions.
-        return {"$": _KINDS.get(kind, "dict"), "items": pairs} | attributes
+        pairs = [[encode_part(key, key), encode_part(part, key)] for key, part in value.items()]
+        encoded = {"$": _TAGS.get(cls, "dict"), "items": pairs}
+        if cls is OrderedDict:  # A module's state dict keeps its layers' versions in an attribute.
+            encoded["attributes"] = encode_part(vars(value))
+        return encoded
     if isinstance(value, Tensor):
-        if value.is_meta:
-            raise TypeError(f"{name} is on the meta device and has no data; leave it out")
-        tensor = as_tensor(name, value)
-        described = {"dtype": dtype_name(tensor.dtype), "shape": [*tensor.shape], "device": str(tensor.device)}
-        flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
-        return {"$": "tensor"} | described | _stored(flat.view(torch.uint8).numpy(), draft)
-    if (kind in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and not value.dtype.hasobject:
-        described = {"dtype": inner(dtype_to_descr(value.dtype), ...), "shape": [*value.shape]}
+        return _encode_tensor(value, draft, name)
+    if (cls in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and not value.dtype.hasobject:
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8) if value.nbytes else np.empty(0, np.uint8)
-        return {"$": "scalar" if isinstance(value, np.generic) else "array"} | described | _stored(data, draft)
-    if kind is bytes:
-        return {"$": "bytes"} | _stored(np.frombuffer(value, np.uint8), draft)
-    if kind is torch.dtype:
+        return {
+            "$": "scalar" if isinstance(value, np.generic) else "array",
+            "dtype": encode_part(dtype_to_descr(value.dtype)),
+            "shape": list(value.shape),
+            **_store_bytes(data, draft),
+        }
+    if cls is bytes:
+        return {"$": "bytes", **_store_bytes(np.frombuffer(value, np.uint8), draft)}
+    if cls is torch.dtype:
         return {"$": "dtype", "text": dtype_name(value)}
-    if kind in (float, complex, torch.device) or isinstance(value, PurePath):
-        return {"$": "path" if isinstance(value, PurePath) else kind.__name__, "text": str(value)}
-    remedy = "pass its state_dict()" if hasattr(value, "state_dict") else "convert it"
-    remedy = "pass its bit_generator.state" if isinstance(value, np.random.Generator) else remedy
+    if isinstance(value, PurePath):
+        return {"$": "path", "text": str(value)}
+    if cls in _PRINTABLES.values():
+        return {"$": _TAGS[cls], "text": str(value)}
     raise TypeError(
-        f"{name} is a {kind.__name__}, but a checkpoint holds only numbers, text, bytes, tensors and arrays of "
-        f"numbers, in dicts, lists and tuples; {remedy}"
+        f"{name} is a {cls.__name__}, but a checkpoint holds only numbers, text, bytes, tensors and arrays of "
+        f"numbers, in dicts, lists and tuples; {_remedy(value)}"
     )
 
 
-def _stored(data: np.ndarray, draft: Draft) -> dict[str, str]:
-    return {"file": draft.put(data)} if len(data) > _INLINE else {"base64": base64.b64encode(data.data).decode()}
+def _encode_tensor(value: Tensor, draft: Draft, name: str) -> dict[str, Any]:
+    if value.is_meta:
+        raise TypeError(f"{name} is on the meta device and has no data; leave it out")
+    tensor = as_tensor(name, value)
+    flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return {
+        "$": "tensor",
+        "dtype": dtype_name(tensor.dtype),
+        "shape": list(tensor.shape),
+        "device": str(tensor.device),
+        **_store_bytes(flat.view(torch.uint8).numpy(), draft),
+    }
 
 
-def _device(name: str | None) -> torch.device | None:
-    """What was on a device that is not here stays on the host."""
+def _store_bytes(data: np.ndarray, draft: Draft) -> dict[str, str]:
+    if len(data) > _MAX_INLINE_BYTES:
+        return {"file": draft.put(data)}
+    return {"base64": base64.b64encode(data.data).decode()}
+
+
+def _remedy(unsupported: object) -> str:
+    if isinstance(unsupported, np.random.Generator):
+        return "pass its bit_generator.state"
+    return "pass its state_dict()" if hasattr(unsupported, "state_dict") else "convert it"
+
+
+def decode(encoded: Any, checkpoint: Checkpoint) -> Any:
+    """Rebuilds the value that `encode` was given, reading its large arrays from the checkpoint's files."""
+    if isinstance(encoded, list):
+        return [decode(part, checkpoint) for part in encoded]
+    if not isinstance(encoded, Mapping):
+        return encoded
+    fields = {key: decode(part, checkpoint) for key, part in encoded.items()}
+    tag = fields.get("$")
+    if tag is None:
+        return fields
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](fields["items"])
+    if tag in _MAPPINGS:
+        mapping = _MAPPINGS[tag](dict(fields["items"]))
+        if tag == "ordered":
+            vars(mapping).update(fields["attributes"])
+        return mapping
+    if tag in _FROM_TEXT:
+        return _FROM_TEXT[tag](fields["text"])
+    if tag == "deque":
+        return deque(fields["items"], fields["maxlen"])
+    if tag == "tensordict":
+        names = fields["names"] if any(fields["names"]) else None
+        return TensorDict(fields["leaves"], fields["size"], _available_device(fields["device"]), names)
+    if tag == "bytes":
+        return _read_bytes(fields, checkpoint).tobytes()
+    if tag == "tensor":
+        return _decode_tensor(fields, _read_bytes(fields, checkpoint))
+    if tag == "array":
+        return _decode_array(fields, _read_bytes(fields, checkpoint))
+    if tag == "scalar":
+        return _decode_array(fields, _read_bytes(fields, checkpoint))[()]
+    raise ValueError(f"it has a value of the unknown kind {tag!r}")
+
+
+def _read_bytes(fields: dict[str, Any], checkpoint: Checkpoint) -> np.ndarray:
+    if "file" in fields:
+        return checkpoint.read(fields["file"])
+    return np.frombuffer(base64.b64decode(fields["base64"]), np.uint8).copy()
+
+
+def _decode_tensor(fields: dict[str, Any], data: np.ndarray) -> Tensor:
+    dtype = dtype_named(fields["dtype"])
+    flat = torch.from_numpy(data).view(dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")
+    return flat.view(fields["shape"]).to(_available_device(fields["device"]))
+
+
+def _decode_array(fields: dict[str, Any], data: np.ndarray) -> np.ndarray:
+    dtype = descr_to_dtype(fields["dtype"])
+    shape = fields["shape"]
+    if dtype.hasobject or math.prod(shape) * dtype.itemsize != len(data):
+        raise ValueError(f"an array of {dtype} and the shape {shape} is given {len(data)} bytes")
+    return np.ndarray(shape, dtype, data)
+
+
+def _available_device(name: str | None) -> torch.device | None:
+    """Returns the device of that name, or the CPU if this machine has no such device."""
+    if name is None:
+        return None
     try:
-        return name and (check_device(name) or torch.device("cpu"))  # type: ignore[return-value]
+        return check_device(name) or torch.device("cpu")
     except ValueError:
         return torch.device("cpu")
-
-
-def decode(node: Any, checkpoint: Checkpoint) -> Any:
-    if isinstance(node, list):
-        return [decode(part, checkpoint) for part in node]
-    if not isinstance(node, Mapping):
-        return node
-    node = {key: decode(part, checkpoint) for key, part in node.items()}
-    if (kind := node.get("$")) is None:
-        return node
-    if kind in _SEQUENCES:
-        return _SEQUENCES[kind](node["items"])
-    if kind in _MAPPINGS:
-        mapping = _MAPPINGS[kind](dict(node["items"]))
-        if kind == "ordered":
-            vars(mapping).update(node["attributes"])
-        return mapping
-    if kind in _FROM_TEXT:
-        return _FROM_TEXT[kind](node["text"])
-    if kind == "deque":
-        return deque(node["items"], node["maxlen"])
-    if kind == "tensordict":
-        names = node["names"] if any(node["names"]) else None
-        return TensorDict(node["leaves"], node["size"], _device(node["device"]), names)
-    if kind not in ("bytes", "tensor", "array", "scalar"):
-        raise ValueError(f"it has a value of the unknown kind {kind!r}")
-    if "file" in node:
-        data = checkpoint.read(node["file"])
-    else:
-        data = np.frombuffer(base64.b64decode(node["base64"]), np.uint8).copy()
-    if kind == "bytes":
-        return data.tobytes()
-    if kind == "tensor":
-        dtype = dtype_named(node["dtype"])
-        flat = torch.from_numpy(data).view(dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")
-        return flat.view(node["shape"]).to(_device(node["device"]))
-    numpy_dtype = descr_to_dtype(node["dtype"])
-    if numpy_dtype.hasobject or math.prod(node["shape"]) * numpy_dtype.itemsize != len(data):
-        raise ValueError(f"an array of {numpy_dtype} and the shape {node['shape']} is given {len(data)} bytes")
-    array = np.ndarray(node["shape"], numpy_dtype, data)
-    return array[()] if kind == "scalar" else array

@@ -1,20 +1,16 @@
-"""What a checkpoint is taken of: pipes, and the buffers, mixers and learners that they use."""
+"""Finds everything that a checkpoint covers, and gets and restores its state."""
 
-import json
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeVar
 
-from torch.nn import Module
 from torchdata.nodes import BaseNode, Loader
 
 from ..core.graph import among_attributes, graph_of
 from ..core.models import Learner
 from ..core.pipe import Pipe
 from ..core.private_apis import stop_threads
-from ..core.settings import settings_of
 from ..envs.loop import Stepper
 from ..replay.buffer import RemoteBuffer, ReplayBuffer
 from ..replay.mixer import Mixer
@@ -24,209 +20,203 @@ from ..stages.prefetch import Prefetch
 from ..stages.store import Store
 from .buffer_saver import BufferSaver
 from .differences import stage_differences
+from .stage_settings import assignable_settings, assigned_settings, stage_entry, without_assigned
 
-_HELD = (ReplayBuffer, Mixer, RemoteBuffer, Learner)
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    return list({id(value): value for value in values}.values())
+T = TypeVar("T")
+_SAVED_BESIDE_STAGES = (ReplayBuffer, Mixer, RemoteBuffer, Learner)
 
 
 class Graph:
-    def __init__(self, target: Any) -> None:
-        given = list(target) if isinstance(target, list | tuple) else [target]
-        for each in given:
-            if not isinstance(each, (BaseNode, Loader, *_HELD)):
+    """The pipes that were given to `save` or `load`, and the buffers, Mixers and learners that they use.
+
+    A checkpoint matches its entries to these objects by position, so the order of each list is part of the format.
+
+    Attributes:
+        roots: The pipes that were given, each the last stage of its chain.
+        nodes: The roots and everything upstream of them, nearest first.
+        learners: The reward signals and Clonings.
+        savers: For each of `buffers`, the object that writes and restores its rows.
+    """
+
+    def __init__(self, pipe_or_buffer: Any) -> None:
+        targets = list(pipe_or_buffer) if isinstance(pipe_or_buffer, list | tuple) else [pipe_or_buffer]
+        for target in targets:
+            if not isinstance(target, (BaseNode, Loader, *_SAVED_BESIDE_STAGES)):
                 raise TypeError(
                     f"pipe_or_buffer must be a pipe, a buffer, a Mixer, a Cloning or a list of these, not "
-                    f"{type(each).__name__}; the path comes second"
+                    f"{type(target).__name__}; the path comes second"
                 )
-        self.roots = [each for each in given if isinstance(each, BaseNode | Loader)]
-        self.nodes = _distinct([node for root in self.roots for node in graph_of(root)])
+        self.roots = [target for target in targets if isinstance(target, BaseNode | Loader)]
+        self.nodes = _distinct(node for root in self.roots for node in graph_of(root))
         for node in self.nodes:
-            if isinstance(node, Loader):
-                raise TypeError("a Loader reads ahead of its state, and cannot be saved; use its root in its place")
-            if isinstance(node, ExperienceReplay | Store | Batches) and not isinstance(
-                node.buffer, ReplayBuffer | Mixer | RemoteBuffer
-            ):
-                raise TypeError(f"a {type(node.buffer).__name__} cannot be saved; use a ReplayBuffer or a Mixer")
-            if isinstance(node, Pipe) and node._fb_closed:
-                raise RuntimeError(f"this {type(node).__name__} is closed; save and load before the graph is closed")
-        ordered = [node for root in self.roots for node in sorted(graph_of(root), key=_depth)]
-        held = [value for node in ordered for value in among_attributes(node, _HELD)] + given
-        held += [each for value in held if isinstance(value, Learner) for each in among_attributes(value, _HELD)]
-        self.learners: list[Learner] = _distinct([value for value in held if isinstance(value, Learner)])
-        self.mixers: list[Mixer] = _distinct([value for value in held if isinstance(value, Mixer)])
-        held += [buffer for mixer in self.mixers for buffer in mixer.buffers]
-        self.buffers = _distinct([value for value in held if isinstance(value, ReplayBuffer | RemoteBuffer)])
-        self.keepers = [
+            _require_saveable(node)
+
+        sources_first = [node for root in self.roots for node in sorted(graph_of(root), key=_depth)]
+        members = _saved_attributes(sources_first) + targets
+        members += _saved_attributes([member for member in members if isinstance(member, Learner)])
+        self.learners = _distinct(member for member in members if isinstance(member, Learner))
+        self.mixers = _distinct(member for member in members if isinstance(member, Mixer))
+        members += [buffer for mixer in self.mixers for buffer in mixer.buffers]
+        self.buffers = _distinct(member for member in members if isinstance(member, ReplayBuffer | RemoteBuffer))
+        self.savers: list[BufferSaver] = [
             each._keeper() if isinstance(each, RemoteBuffer) else BufferSaver(each) for each in self.buffers
         ]
 
-    def _stage_nodes(self) -> list[Any]:
-        """Those that a checkpoint describes, sources first."""
-        return [
-            node
-            for node in reversed(self.nodes)
-            if (node._fb_in_checkpoint if isinstance(node, Pipe) else _is_foreign_stage(node))
-        ]
+    # What the graph holds
 
-    def stages(self) -> list[dict[str, Any]]:
-        """Each stage's kind and the settings that a load must find. It restores those that were assigned."""
-        stages = []
-        for node in self._stage_nodes():
-            settings = json.loads(json.dumps(node._fb_settings())) if isinstance(node, Pipe) else {}
-            stages.append({"kind": type(node).__name__} | _without(settings, _changed(node)))
-        return stages
+    def _stages(self) -> list[Any]:
+        """Returns the nodes that a manifest lists as stages, sources first."""
+        return [node for node in reversed(self.nodes) if _is_stage(node)]
 
-    def warn_of_unsaved(self) -> None:
-        for node in (*self.nodes, *self.buffers, *self.mixers):
-            if (lost := _unsaved(node)) is not None:
-                warnings.warn(f"a checkpoint cannot carry {lost}", stacklevel=3)
+    def steppers(self) -> list[Stepper]:
+        return [node for node in self.nodes if isinstance(node, Stepper)]
 
-    def interrupts_a_buffer(self) -> bool:
-        """Whether this thread is inside a call to one of the buffers, as a signal handler may be."""
-        return any(isinstance(buffer, ReplayBuffer) and buffer._calls_under_way() for buffer in self.buffers)
+    def steppers_outside_foreign_threads(self) -> list[Stepper]:
+        """Returns the steppers that no thread of a foreign node, such as torchdata's Prefetcher, can be running."""
+        threaded = [node for node in self.nodes if _may_have_foreign_threads(node)]
+        in_threads = {id(upstream) for node in threaded for upstream in graph_of(node)}
+        return [stepper for stepper in self.steppers() if id(stepper) not in in_threads]
 
-    def reads_ahead(self) -> bool:
+    def has_prefetch(self) -> bool:
         return any(isinstance(node, Prefetch) for node in self.nodes)
 
-    def mixed(self) -> list[list[int]]:
+    def interrupts_a_buffer(self) -> bool:
+        """Returns whether this thread is inside a call to one of the buffers, as a signal handler may be."""
+        return any(isinstance(buffer, ReplayBuffer) and buffer._calls_under_way() for buffer in self.buffers)
+
+    # Its description in a manifest
+
+    def stage_entries(self) -> list[dict[str, Any]]:
+        """Returns each stage's class name, and the settings that a load must find unchanged."""
+        return [stage_entry(stage) for stage in self._stages()]
+
+    def mixer_entries(self) -> list[list[int]]:
+        """Returns, for each Mixer, the positions of its buffers in `buffers`."""
         return [[self.buffers.index(buffer) for buffer in mixer.buffers] for mixer in self.mixers]
+
+    def learner_entries(self) -> list[str]:
+        """Returns each learner's class name."""
+        return [type(learner).__name__ for learner in self.learners]
+
+    def differences(self, content: dict[str, Any]) -> Iterator[str]:
+        """Yields a sentence for each way in which this graph differs from a manifest's `content`.
+
+        If no pipe was given, only the objects that were given are compared, so buffers load without their graph.
+        """
+        if self.roots:
+            saved_stages = list(content["stages"])
+            for i, stage in enumerate(self._stages()[: len(saved_stages)]):
+                saved_stages[i] = without_assigned(saved_stages[i], stage)
+            yield from stage_differences(saved_stages, self.stage_entries())
+            if content["pipes"] != len(self.roots):
+                yield f"it has {content['pipes']} pipe(s), and here are {len(self.roots)}"
+        if (self.roots or self.learners) and content["learners"] != self.learner_entries():
+            yield f"it has the learners {content['learners']}, and here are {self.learner_entries()}"
+        if len(content["buffers"]) != len(self.buffers):
+            yield f"it has {len(content['buffers'])} buffer(s), and here are {len(self.buffers)}"
+            return
+        if (self.roots or self.mixers) and content["mixers"] != self.mixer_entries():
+            yield f"its mixers hold the buffers {content['mixers']}, and those here {self.mixer_entries()}"
+        for i, (saver, entry) in enumerate(zip(self.savers, content["buffers"])):
+            yield from saver.differences(f"buffer {i}" if len(self.buffers) > 1 else "the buffer", entry)
+
+    # Its state
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the state of everything but the buffers, which the `savers` write."""
+        return {
+            "pipes": [root.state_dict() for root in self.roots],
+            "mixers": [m._get_state() for m in self.mixers],
+            "assigned": [assigned_settings(stage) for stage in self._stages()],
+            "learners": [learner.state_dict() for learner in self.learners],
+        }
+
+    def reset(self, state: dict[str, Any]) -> None:
+        """Restores what `get_state` returned."""
+        for stage, settings in zip(self._stages(), state.get("assigned", ())):
+            for name, value in settings.items():
+                setattr(stage, name, value)
+        for learner, learner_state in zip(self.learners, state["learners"]):
+            learner.load_state_dict(learner_state)
+        for mixer, own in zip(self.mixers, state["mixers"]):
+            mixer._reset(own)
+        for root, root_state in zip(self.roots, state["pipes"]):
+            root.reset(root_state)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No Prefetch pulls meanwhile. The outermost is stopped first, since it may be waiting for the others."""
+        """Pauses every Prefetch for the block. The most downstream goes first, as it may be waiting for the others."""
         with ExitStack() as stack:
             for node in sorted(self.nodes, key=_depth, reverse=True):
                 if isinstance(node, Prefetch):
                     stack.enter_context(node._fb_pause())
             yield
 
-    def _stop(self) -> None:
-        """Ends the threads that read ahead, before a `reset`."""
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Wraps the savers' `install` and a `reset`. If the block raises, the graph is put back as it was."""
+        for root in self.roots:
+            root.state_dict()  # This starts torchdata's threads, so that `_stop_threads` finds them.
+        self._stop_threads()
+        state = self.get_state()
+        state["learners"] = deepcopy(state["learners"])
+        state["assigned"] = [assignable_settings(stage) for stage in self._stages()]
+        stepper_attributes = [(stepper, dict(vars(stepper))) for stepper in self.steppers()]
+        try:
+            yield
+        except BaseException:
+            self._stop_threads()
+            for saver in reversed(self.savers):  # In reverse, since buffers may share a sampler.
+                saver.undo()
+            try:
+                self.reset(state)
+            finally:
+                for stepper, attributes in stepper_attributes:  # A reset touches no env, so the episodes can go on.
+                    vars(stepper).update(attributes)
+            raise
+
+    def _stop_threads(self) -> None:
+        """Ends the threads that read ahead, which must not run during a `reset`."""
         for node in self.nodes:
             if isinstance(node, Prefetch):
                 node._fb_stop_thread()
             stop_threads(node)
 
-    def get_state(self) -> dict[str, Any]:
-        state: dict[str, list[Any]] = {
-            "pipes": [root.state_dict() for root in self.roots],
-            "mixers": [m._get_state() for m in self.mixers],
-        }
-        state["assigned"] = [_values(node, _changed(node)) for node in self._stage_nodes()]
-        return state | {"learners": [learner.state_dict() for learner in self.learners]}
 
-    def learning(self) -> list[str]:
-        return [type(learner).__name__ for learner in self.learners]
-
-    def reset(self, state: dict[str, Any]) -> None:
-        for node, settings in zip(self._stage_nodes(), state.get("assigned", ())):
-            for name, value in settings.items():
-                setattr(node, name, value)
-        for learner, own in zip(self.learners, state["learners"]):
-            learner.load_state_dict(own)
-        for mixer, own in zip(self.mixers, state["mixers"]):
-            mixer._reset(own)
-        for root, own in zip(self.roots, state["pipes"]):
-            root.reset(own)
-
-    @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """For the keepers' `install` and a `reset`."""
-        for root in self.roots:
-            root.state_dict()  # It starts torchdata's threads, which `_stop` must find.
-        self._stop()
-        state = self.get_state()
-        state["learners"] = deepcopy(state["learners"])
-        state["assigned"] = [_values(node, _assignable(node)) for node in self._stage_nodes()]
-        attributes = [(stepper, dict(vars(stepper))) for stepper in self.steppers()]
-        try:
-            yield
-        except BaseException:
-            self._stop()
-            for keeper in reversed(self.keepers):  # Buffers may share a sampler.
-                keeper.undo()
-            try:
-                self.reset(state)
-            finally:
-                for stepper, own in attributes:  # A reset touches no env, so the episodes can go on.
-                    stepper.__dict__.update(own)
-            raise
-
-    def steppers(self) -> list[Stepper]:
-        return [node for node in self.nodes if isinstance(node, Stepper)]
-
-    def steppers_within_reach(self) -> list[Stepper]:
-        """Those that no thread of a foreign node can be using."""
-        threaded = [node for node in self.nodes if _may_have_threads(node)]
-        beyond = [id(node) for each in threaded for node in graph_of(each)]
-        return [stepper for stepper in self.steppers() if id(stepper) not in beyond]
-
-    def differences(self, content: dict[str, Any]) -> Iterator[str]:
-        """In words, how this differs from what was saved. Buffers may be taken from a graph without the rest."""
-        if self.roots:
-            changed = [*map(_changed, self._stage_nodes()), *[set[str]()] * len(content["stages"])]
-            yield from stage_differences([*map(_without, content["stages"], changed)], self.stages())
-            if content["pipes"] != len(self.roots):
-                yield f"it has {content['pipes']} pipe(s), and here are {len(self.roots)}"
-        if (self.roots or self.learners) and content["learners"] != self.learning():
-            yield f"it has the learners {content['learners']}, and here are {self.learning()}"
-        if len(content["buffers"]) != len(self.buffers):
-            yield f"it has {len(content['buffers'])} buffer(s), and here are {len(self.buffers)}"
-            return
-        if (self.roots or self.mixers) and content["mixers"] != self.mixed():
-            yield f"its mixers hold the buffers {content['mixers']}, and those here {self.mixed()}"
-        for i, (keeper, saved) in enumerate(zip(self.keepers, content["buffers"])):
-            yield from keeper.differences(f"buffer {i}" if self.buffers[1:] else "the buffer", saved)
+def _require_saveable(node: object) -> None:
+    if isinstance(node, Loader):
+        raise TypeError("a Loader reads ahead of its state, and cannot be saved; use its root in its place")
+    if isinstance(node, ExperienceReplay | Store | Batches) and not isinstance(
+        node.buffer, ReplayBuffer | Mixer | RemoteBuffer
+    ):
+        raise TypeError(f"a {type(node.buffer).__name__} cannot be saved; use a ReplayBuffer or a Mixer")
+    if isinstance(node, Pipe) and node._fb_closed:
+        raise RuntimeError(f"this {type(node).__name__} is closed; save and load before the graph is closed")
 
 
-def _changed(node: Any) -> set[str]:
-    return node._fb_changed() if isinstance(node, Pipe) else set()
+def _saved_attributes(owners: Iterable[object]) -> list[Any]:
+    """Returns the buffers, Mixers and learners among the attributes of these objects."""
+    return [attribute for owner in owners for attribute in among_attributes(owner, _SAVED_BESIDE_STAGES)]
 
 
-def _assignable(node: Any) -> set[str]:
-    return {name for name, setting in settings_of(type(node)).items() if not setting.fixed}
+def _distinct(values: Iterable[T]) -> list[T]:
+    """Returns each object once, in the order of first appearance."""
+    return list({id(value): value for value in values}.values())
 
 
-def _without(settings: dict[str, Any], names: set[str]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name not in names}
-
-
-def _values(node: Any, names: set[str]) -> dict[str, Any]:
-    """Those of these settings that are plain values. Functions and limits are the program's to set again."""
-    settings = settings_of(type(node))
-    values = {name: settings[name].in_effect(node) for name in sorted(names) if name in settings}
-    return {name: value for name, value in values.items() if isinstance(value, int | float | tuple | list | None)}
-
-
-def _unsaved(node: Any) -> str | None:
-    kind = type(node)
-    if not isinstance(node, Pipe):
-        if isinstance(node, ReplayBuffer | Mixer) and (hasattr(kind, "state_dict") or hasattr(kind, "get_state")):
-            return f"the state that {kind.__name__} adds to its base class; put that in extra"
-        return None
-    overrides = {name for name in ("get_state", "state_dict", "reset", "load_state_dict") if _is_users(kind, name)}
-    if overrides and "reset" not in overrides and not isinstance(node, Module):
-        return f"the state of {kind.__name__}, since a load gives it to reset(state) alone; extend that and get_state"
-    return node._fb_unsaved()
-
-
-def _is_users(kind: type, method: str) -> bool:
-    return hasattr(kind, method) and not getattr(kind, method).__module__.startswith("fastrl_buffers.")
-
-
-def _depth(node: Any) -> int:
-    """Larger than that of all that is upstream."""
+def _depth(node: object) -> int:
+    """Returns a sort key that is larger for a node than for any node upstream of it."""
     return len(graph_of(node))
 
 
-def _may_have_threads(node: Any) -> bool:
+def _is_stage(node: object) -> bool:
+    """Returns whether a manifest lists this node. The private nodes that torchdata adds on starting are left out."""
+    if isinstance(node, Pipe):
+        return node._fb_in_checkpoint
+    cls = type(node)
+    is_torchdata_internal = cls.__module__.startswith("torchdata.") and cls.__name__.startswith("_")
+    return isinstance(node, BaseNode) and not is_torchdata_internal
+
+
+def _may_have_foreign_threads(node: object) -> bool:
     return isinstance(node, BaseNode) and not isinstance(node, Pipe) and getattr(node, "num_workers", 1) != 0
-
-
-def _is_foreign_stage(node: Any) -> bool:
-    """torchdata's nodes make others inside them when they start."""
-    inner = type(node).__module__.startswith("torchdata.") and type(node).__name__.startswith("_")
-    return isinstance(node, BaseNode) and not inner

@@ -1,15 +1,19 @@
-"""Holds a signal such as SIGTERM back until the run has been saved."""
+"""Holds back a signal such as SIGTERM until the run has been saved."""
 
 import os
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
+
+_Handler = Callable[[int, FrameType | None], object] | int  # An int is SIG_DFL or SIG_IGN.
 
 
 class HeldSignals:
-    """While it listens, the first of these signals is only noted in `pending`. A second one is passed on at once."""
+    """A handler that holds the first of the given signals in `pending`, until `pass_on` is called.
+
+    A second signal is passed on at once, so that a run which is stuck can still be stopped.
+    """
 
     def __init__(self, numbers: Iterable[int]) -> None:
         try:
@@ -19,44 +23,54 @@ class HeldSignals:
         if any(number.name in ("SIGKILL", "SIGSTOP") for number in self.numbers):
             raise ValueError("save_on cannot hold SIGKILL or SIGSTOP, which no process can catch; use SIGTERM")
         if self.numbers and not _in_main_thread():
-            raise ValueError("save_on needs the Checkpointer to be built in the main thread, which alone gets signals")
+            raise ValueError("save_on works only in the main thread, which gets signals; build the Checkpointer there")
         self.pending: int | None = None
-        self._previous: dict[int, Any] = {}
-        self._pid, self._listening = os.getpid(), False
+        self._previous_handlers: dict[int, _Handler] = {}
+        self._pid = os.getpid()
+        self._listening = False
 
     def listen(self) -> None:
+        """Installs the handler. Outside the main thread, where Python allows no such change, it does nothing."""
         if _in_main_thread():
             self._listening = True
             for number in self.numbers:
-                if number not in self._previous:
-                    self._previous[number] = signal.signal(number, self._note) or signal.SIG_DFL
+                if number not in self._previous_handlers:
+                    self._previous_handlers[number] = signal.signal(number, self._on_signal) or signal.SIG_DFL
 
     def stop(self) -> None:
-        """Gives the signals back. One that somebody has taken over since, and hands on to us, passes through."""
-        self._listening = False
-        for number in list(self._previous) if _in_main_thread() else []:
-            if signal.getsignal(number) == self._note:
-                signal.signal(number, self._previous.pop(number))
+        """Puts the previous handlers back.
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        # A fork inherits the handler, and saves nothing.
-        waits = self._listening and self.pending is None and os.getpid() == self._pid
+        A handler that someone else has installed since `listen` stays. If it calls ours, the signal is not held.
+        """
+        self._listening = False
+        if _in_main_thread():
+            for number in list(self._previous_handlers):
+                if signal.getsignal(number) == self._on_signal:
+                    signal.signal(number, self._previous_handlers.pop(number))
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        # A forked child inherits this handler, but it saves nothing and so holds nothing.
+        hold = self._listening and self.pending is None and os.getpid() == self._pid
         self.pending = number
-        if not waits:
+        if not hold:
             self.pass_on()
 
     def pass_on(self) -> None:
-        """Calls the handler that the pending signal had. Without one it exits, so that `with` blocks still end."""
-        number, self.pending = self.pending, None
-        if number is not None:
-            handler = self._previous.get(number, signal.SIG_DFL)
-            if isinstance(older := getattr(handler, "__self__", None), HeldSignals):
-                older.pending = number  # Its run may never ask for another item, so the signal does not wait again.
-                older.pass_on()
-            elif callable(handler):
-                handler(number, None)
-            elif handler == signal.SIG_DFL:
-                raise SystemExit(128 + number)
+        """Calls the pending signal's previous handler. If it had none, SystemExit ends the process cleanly."""
+        number = self.pending
+        self.pending = None
+        if number is None:
+            return
+        handler = self._previous_handlers.get(number, signal.SIG_DFL)
+        owner = getattr(handler, "__self__", None)
+        if isinstance(owner, HeldSignals):
+            # An earlier Checkpointer may never be asked for another item, so it must not hold the signal again.
+            owner.pending = number
+            owner.pass_on()
+        elif callable(handler):
+            handler(number, None)
+        elif handler == signal.SIG_DFL:
+            raise SystemExit(128 + number)
 
 
 def _in_main_thread() -> bool:

@@ -93,7 +93,7 @@ class Collector:
         except TypeError as error:
             raise TypeError(f"make_pipe must return a stream of steps: {error}") from None
         graph = Graph(pipe)
-        self._stages, self._steppers = graph.stages(), graph.steppers()
+        self._stages, self._steppers = graph.stage_entries(), graph.steppers()
         if any(stepper._fb_replays_whole_run() for stepper in self._steppers):
             raise ValueError(
                 "with resume='replay', a vector env or PettingZoo env would send all its actions with each chunk; "

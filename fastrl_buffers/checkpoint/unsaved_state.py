@@ -1,0 +1,35 @@
+"""Warns of state in a graph that a checkpoint would silently lose."""
+
+import warnings
+
+from torch.nn import Module
+
+from ..core.pipe import Pipe
+from ..replay.buffer import ReplayBuffer
+from ..replay.mixer import Mixer
+from .graph import Graph
+
+
+def warn_of_unsaved_state(graph: Graph) -> None:
+    """Warns once for each stage, buffer or Mixer whose state a save leaves out. `save` calls it directly."""
+    for node in (*graph.nodes, *graph.buffers, *graph.mixers):
+        unsaved = _unsaved_state(node)
+        if unsaved is not None:
+            warnings.warn(f"a checkpoint cannot carry {unsaved}", stacklevel=3)
+
+
+def _unsaved_state(node: object) -> str | None:
+    """Returns the words for what a checkpoint would lose of this object, with the remedy, or None."""
+    cls = type(node)
+    if not isinstance(node, Pipe):
+        if isinstance(node, ReplayBuffer | Mixer) and (hasattr(cls, "state_dict") or hasattr(cls, "get_state")):
+            return f"the state that {cls.__name__} adds to its base class; put that in extra"
+        return None
+    has_own_state = any(_is_defined_by_user(cls, method) for method in ("get_state", "state_dict", "load_state_dict"))
+    if has_own_state and not _is_defined_by_user(cls, "reset") and not isinstance(node, Module):
+        return f"the state of {cls.__name__}, since a load only calls reset(state); extend both get_state and reset"
+    return node._fb_unsaved()
+
+
+def _is_defined_by_user(cls: type, method: str) -> bool:
+    return hasattr(cls, method) and not getattr(cls, method).__module__.startswith("fastrl_buffers.")
