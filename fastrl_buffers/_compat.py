@@ -25,6 +25,9 @@ from .stages.step_merger import StepMerger
 from .stages.unroller import Unroller
 from .stages.window_stage import Windows
 from .storage.step_log import StepLog
+from .distributed.actor_pool import ActorPool, ActorSlot, Weights
+from .distributed.ray_replay import RayReplay
+from .distributed.ray_stepper import RayStepper
 
 State = dict[str, Any]
 Upgrade = Callable[[Any, State], State]
@@ -83,6 +86,7 @@ _MOVED_MODULES = {
 }
 _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "_tables.PackedTable": "storage.table.PackedTable",
+    "distributed.stepper._Post": "distributed.actor_pool.ActorSlot",
     "envs.actor.Actor": "envs.policy_runner.PolicyRunner",
     "envs.carry.Carry": "envs.resume.env_state.EnvState",
     "envs.ledger.Ledger": "envs.row_builder.RowBuilder",
@@ -211,6 +215,39 @@ def _upgrade_checkpointer(checkpointer: Checkpointer, state: State) -> State:
         return state
     names = {"_round": "_saved_interval", "_unsaved": "_has_unsaved_items", "_new": "_is_new_run"}
     return {"_held_signals": HeldSignals(()), "_newest_at_start": None} | _renamed(state, names)
+
+
+@_upgrades(ActorSlot)
+def _upgrade_actor_slot(slot: ActorSlot, state: State) -> State:
+    return _renamed(state, {"asked": "orders"})
+
+
+@_upgrades(RayStepper)
+def _upgrade_ray_stepper(stepper: RayStepper, state: State) -> State:
+    if "_fb_actors" in state:
+        return state
+    state = {"_ray_options": None, "_on_weights": None} | _renamed(state, {"_staleness": "_max_staleness"})
+    actors = state["_fb_actors"] = ActorPool(
+        state.pop("_recipe"),
+        num_actors=0,
+        lanes_per_actor=state.pop("_lanes_per_actor"),
+        chunk_size=state.pop("_chunk_size"),
+        in_flight=state.pop("_in_flight"),
+        seed=state.pop("_seed"),
+        ray_options=state.pop("_placing"),
+    )
+    actors.slots = state.pop("_posts")
+    actors.weights = Weights(*state.pop("_published"))
+    actors.num_shards = state.pop("_shards")
+    actors.drop_orders()  # The actors' next chunks bring back all that the following attributes held.
+    for name in ("_stored", "_arrived", "_about", "_owners"):
+        del state[name]
+    return state
+
+
+@_upgrades(RayReplay)
+def _upgrade_ray_replay(replay: RayReplay, state: State) -> State:
+    return _renamed(state, {"_layout": "_checked_layout", "_warm": "_warmed_up", "_waited": "_rows_without_batch"})
 
 
 # Envs

@@ -1,1 +1,1 @@
-"""Actors and sharded replay on Ray, which is imported on first use."""
+"""Actors that collect steps, and replay buffers split into shards, on Ray. Ray is imported on first use."""

@@ -1,4 +1,4 @@
-"""Reaching Ray, and what travels over it."""
+"""Connects to a Ray cluster or starts a local one, and places, calls and ends actors on it."""
 
 import os
 import threading
@@ -8,31 +8,28 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from ..core.files import import_optional
-from ..core.layout import NUMPY_DTYPES, Key, as_tensor
-from ..core.steps import VERSION
+from .wire import chosen, deal, fresh, from_wire, to_wire  # noqa: F401
 
-# A CPU each would leave the actors beyond a machine's cores waiting for ever, and with no resource at all Ray
-# places them at random.
-_PLACING = {"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": "SPREAD"}
-_CLUSTER = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-CLOSING = 10  # Seconds that an actor is given to close.
+# If each actor reserved a CPU, those beyond a machine's cores would wait for ever. If it reserved nothing at all, Ray
+# would place it at random. So it reserves a token amount of memory.
+_DEFAULT_OPTIONS = {"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": "SPREAD"}
+_RESERVED_OPTIONS = {"max_restarts", "max_task_retries", "max_concurrency", "name"}
+_CLUSTER_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+_CLOSE_SECONDS = 10  # How long an actor may take to close before it is killed.
 
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """The Ray nodes that are started inside listen only on loopback, and call no other host.
+    """Makes the Ray nodes that are started inside the block listen only on loopback, and call no other host.
 
-    The one use of Ray's private parts. It has no option for the first, since it takes 127.0.0.1 to mean the
-    machine's address. And even without a dashboard or usage stats, its API server asks for cloud metadata.
+    This is the only use of Ray's private API. Ray has no option for loopback, since it takes 127.0.0.1 to mean the
+    machine's own address. And its API server asks for cloud metadata even without a dashboard or usage statistics.
     """
     from unittest.mock import patch  # It is slow to import.
 
-    before, os.environ[_CLUSTER] = os.environ.get(_CLUSTER), "0"
+    previous = os.environ.get(_CLUSTER_VARIABLE)
+    os.environ[_CLUSTER_VARIABLE] = "0"
     try:
         with (
             patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
@@ -40,12 +37,14 @@ def on_loopback() -> Iterator[None]:
         ):
             yield
     finally:
-        del os.environ[_CLUSTER]
-        os.environ.update({} if before is None else {_CLUSTER: before})
+        if previous is None:
+            del os.environ[_CLUSTER_VARIABLE]
+        else:
+            os.environ[_CLUSTER_VARIABLE] = previous
 
 
 def connected() -> Any:
-    """The module `ray`: on the cluster that `ray.init` or RAY_ADDRESS has chosen, or else on a new local one."""
+    """Returns the module `ray`, connected to the cluster of `ray.init` or RAY_ADDRESS, or else to a new local one."""
     ray = import_optional("ray", "ray")
     if ray.is_initialized():
         return ray
@@ -53,7 +52,7 @@ def connected() -> Any:
         _connect(ray)
     else:
         done: Future[None] = Future()
-        threading.Thread(target=_connect_and_stay, args=(ray, done), name="Ray's parent", daemon=True).start()
+        threading.Thread(target=_connect_and_stay_alive, args=(ray, done), name="Ray's parent", daemon=True).start()
         done.result()
     return ray
 
@@ -66,8 +65,8 @@ def _connect(ray: Any) -> None:
             ray.init("local", include_dashboard=False, ignore_reinit_error=True)
 
 
-def _connect_and_stay(ray: Any, done: Future[None]) -> None:
-    """On Linux, Ray's processes are killed when the thread that started them ends."""
+def _connect_and_stay_alive(ray: Any, done: Future[None]) -> None:
+    """Connects, and never returns: on Linux, Ray's processes are killed when the thread that started them ends."""
     try:
         _connect(ray)
     except BaseException as error:
@@ -77,61 +76,39 @@ def _connect_and_stay(ray: Any, done: Future[None]) -> None:
         threading.Event().wait()
 
 
-def placing(ray_options: Any) -> dict[str, Any]:
+def placing(ray_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Checks the user's `ray_options`, and returns them merged with the default options for placing an actor."""
     if not isinstance(ray_options, Mapping | None):
         raise TypeError(f"ray_options must be a dict such as {{'num_cpus': 1}}, not {ray_options!r}")
-    if taken := {"max_restarts", "max_task_retries", "max_concurrency", "name"} & set(ray_options or ()):
-        raise ValueError(f"ray_options cannot set {sorted(taken)}; leave them out")
-    return _PLACING | dict(ray_options or {})
+    options = dict(ray_options or {})
+    reserved = _RESERVED_OPTIONS & options.keys()
+    if reserved:
+        raise ValueError(f"ray_options cannot set {sorted(reserved)}; leave them out")
+    return _DEFAULT_OPTIONS | options
 
 
 @cache
 def remote(cls: type) -> Any:
+    """Returns the Ray actor class for a plain class."""
     return import_optional("ray", "ray").remote(cls)
 
 
 def fetch(references: Any, timeout: float | None = None) -> Any:
-    """`ray.get`. What an actor raised comes as it was, with the remote traceback as its cause."""
+    """Calls `ray.get`. An actor's exception is raised with its own type, and with the remote traceback as its cause."""
     ray = import_optional("ray", "ray")
     try:
         return ray.get(references, timeout=timeout)
     except ray.exceptions.RayTaskError as error:
-        cause = error.cause
-        raise (RuntimeError("an actor raised StopIteration") if isinstance(cause, StopIteration) else cause) from error
+        if isinstance(error.cause, StopIteration):  # It must not pass for the end of the stream.
+            raise RuntimeError("an actor raised StopIteration") from error
+        raise error.cause from error
 
 
 def dismiss(actors: list[Any]) -> None:
-    """Has the actors `close`, and ends them. After `ray.shutdown` there is nothing to do."""
+    """Calls each actor's `close`, and then kills it. After `ray.shutdown` there is nothing to do."""
     ray = import_optional("ray", "ray")
     if actors and ray.is_initialized():
-        with suppress(ray.exceptions.RayError, ValueError):  # They are of an earlier cluster.
-            ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=CLOSING)
+        with suppress(ray.exceptions.RayError, ValueError):  # Raised for the actors of an earlier cluster.
+            ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=_CLOSE_SECONDS)
             for actor in actors:
                 ray.kill(actor)
-
-
-def to_wire(leaves: Mapping[Key, Tensor]) -> dict[Key, Any]:
-    """Ray moves numpy's arrays as they are, and pickles tensors slowly."""
-    return {key: leaf.numpy(force=True) if leaf.dtype in NUMPY_DTYPES else leaf.cpu() for key, leaf in leaves.items()}
-
-
-def from_wire(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
-    """What lies in Ray's store is read-only, and so is copied."""
-    return {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
-
-
-def chosen(leaves: Mapping[Key, Any], rows: np.ndarray) -> dict[Key, Any]:
-    """Of arrays and tensors, the rows where `rows` is True."""
-    return {key: leaf[rows if isinstance(leaf, np.ndarray) else torch.from_numpy(rows)] for key, leaf in leaves.items()}
-
-
-def deal(leaves: Mapping[Key, Any], lanes: np.ndarray, shards: int) -> dict[int, dict[Key, Any]]:
-    """By shard, its rows."""
-    homes = lanes % shards
-    used = np.unique(homes).tolist()
-    return {i: chosen(leaves, homes == i) if used[1:] else dict(leaves) for i in used}
-
-
-def fresh(leaves: Mapping[Key, Any], oldest_version: int) -> dict[Key, Any]:
-    kept = leaves[VERSION] >= oldest_version
-    return dict(leaves) if kept.all() else chosen(leaves, kept)

@@ -1,12 +1,13 @@
-"""What runs in each of a RayStepper's actors."""
+"""Collector, which runs the user's graph inside each of a RayStepper's actors, and the messages that it exchanges."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium import Space
 
 from ..checkpoint.differences import stage_differences
 from ..checkpoint.graph import Graph
@@ -17,55 +18,74 @@ from ..core.steps import VERSION, OrderedPipe, StepReader
 from ..core.timers import Timers, Tree
 from ..datasets.single_pass import endless_source, told
 from ..stages.episode_stats import EpisodeStats
-from .cluster import deal, from_wire, to_wire
+from .wire import WireLeaves, deal, from_wire, to_wire
+
+Episode = dict[str, Any]  # What EpisodeStats reports of a finished episode.
 
 
 class Beginning(NamedTuple):
-    """From where an actor's graph is to go on."""
+    """Tells an actor to build its graph anew, and where that graph continues from."""
 
-    state: bytes | None
-    restart: bool  # Then it is reset.
-    seed: int | None  # For torch.
-    failures: int  # How often it has failed from there.
+    state: bytes | None  # The `state` of the last chunk that the learner took, if it has taken one.
+    restart: bool  # Whether the graph is reset after it has been given that state.
+    seed: int | None  # For torch's global generator.
+    failures: int  # How often the actor has failed from that state.
 
 
 class Order(NamedTuple):
-    """What an actor is asked for. It gets all of it each time, so a new actor needs nothing else."""
+    """A request for one chunk. It is complete in itself, so an actor that has just been started can fill it."""
 
-    rows: int
-    version: int
-    weights: Any  # A reference, which is only fetched for a new version.
-    timed: bool
-    shards: int  # If not 0, the rows are dealt to that many parts, which stay in Ray's store.
-    beginning: Beginning | None
+    rows: int  # The least number of rows.
+    version: int  # The version of the weights to act with.
+    weights: Any  # A Ray reference to those weights. The actor fetches it only if the version is new.
+    timed: bool  # Whether the chunk is to carry the actor's timers.
+    num_shards: int  # If not 0, the rows are split among that many shards, and stay in Ray's object store.
+    beginning: Beginning | None  # None continues the graph that is running.
+
+
+class GraphInfo(NamedTuple):
+    """What the learner needs to know of an actor's graph."""
+
+    observation_space: Space[Any] | None  # None unless all the graph's sources have the same one.
+    action_space: Space[Any] | None
+    endless: bool  # Whether the graph is known never to end.
+    unsaved: list[str]  # The class names of its buffers and learning signals, which a checkpoint leaves out.
 
 
 class Chunk(NamedTuple):
-    leaves: dict[Key, Any]
-    parts: dict[int, Any]  # By shard, a reference to leaves.
-    layout: list[Any]
-    lanes: list[int]
-    versions: dict[int, int]  # How many rows each has.
-    episodes: list[dict[str, Any]]
+    """An actor's answer to an order."""
+
+    leaves: WireLeaves  # The rows, unless they were split among shards.
+    parts: dict[int, Any]  # If they were split: by shard, a Ray reference to its rows.
+    layout: list[Any]  # The rows' Layout as JSON.
+    lanes: list[int]  # The distinct `env_id`s of the rows.
+    rows_by_version: dict[int, int]  # How many rows each `policy_version` has.
+    episodes: list[Episode]  # The episodes that ended in this chunk.
     timers: Tree | None
-    state: bytes  # After these rows. It is seldom needed, and so left packed.
-    ended: bool
-    about: dict[str, Any]  # After a beginning: the spaces, and whether the graph is known to be endless.
+    state: bytes  # The graph's state after these rows. It is seldom needed, and so stays pickled.
+    ended: bool  # Whether the graph's stream has ended.
+    graph_info: GraphInfo | None  # Only in the first chunk after a beginning.
+
+    def count_fresh(self, oldest_version: int) -> int:
+        """Returns how many rows have a `policy_version` of `oldest_version` or later."""
+        return sum(count for version, count in self.rows_by_version.items() if version >= oldest_version)
 
 
 class _Chunks(OrderedPipe):
-    """Checks the user's items, gives them ids, and copies them, since a source may reuse its tensors."""
+    """The last stage in an actor. It checks the user's items, and adds the ids that they lack."""
 
-    _fb_timed = _fb_in_checkpoint = False
+    _fb_timed = False
+    _fb_in_checkpoint = False
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Iterable[Any]) -> None:
         super().__init__(source)
-        self._reader = StepReader("RayStepper")
+        self.reader = StepReader("RayStepper")
 
     def take(self, count: int) -> Iterator[Rows]:
+        """Yields items until they hold `count` rows. They are copies, since a source may reuse its tensors."""
         while count > 0:
             try:
-                rows = self._reader.pull(self.source)[1]
+                rows = self.reader.pull(self.source)[1]
             except StopIteration:
                 return
             count -= rows.count
@@ -73,123 +93,159 @@ class _Chunks(OrderedPipe):
 
 
 class Collector:
+    """The Ray actor that builds the user's graph and answers each order with a chunk of rows.
+
+    `recipe` is the pickled pair of the user's `make_pipe` and `on_weights`.
+    """
+
     def __init__(self, recipe: bytes, first_env_id: int) -> None:
-        self._recipe, self._first_env_id = recipe, first_env_id
+        self._recipe = recipe
+        self._first_env_id = first_env_id
         self._pipe: _Chunks | None = None
 
-    def _begin(self, beginning: Beginning) -> None:
+    def collect(self, order: Order) -> Chunk | None:
+        """Fills an order. After an error, it returns None until an order comes with a beginning."""
+        if self._pipe is None and order.beginning is None:
+            return None
+        try:
+            if order.beginning is not None:
+                self._build_graph(order.beginning)
+            self._update_weights(order)
+            return self._make_chunk(order)
+        except BaseException:
+            self.close()
+            raise
+
+    def _build_graph(self, beginning: Beginning) -> None:
         self.close()
         make_pipe, self._on_weights = pickle.loads(self._recipe)
-        state = beginning.state and pickle.loads(beginning.state)
-        self._version, self._rows = 0, state["rows"] if state else 0
+        state = pickle.loads(beginning.state) if beginning.state else None
+        self._version = 0
+        self._total_rows = state["rows"] if state else 0
+        self._episodes: list[Episode] = []
         if beginning.seed is not None:
             rng = seeded_generator(
-                beginning.seed, Stream.RAY_ACTORS, self._first_env_id, self._rows, beginning.failures
+                beginning.seed, Stream.RAY_ACTORS, self._first_env_id, self._total_rows, beginning.failures
             )
             torch.manual_seed(rng.integers(2**62))
-        self._made = make_pipe(self._first_env_id)
+
+        self._users_pipe = make_pipe(self._first_env_id)
         try:
-            self._pipe = pipe = _Chunks(self._made)
+            self._pipe = pipe = _Chunks(self._users_pipe)
         except TypeError as error:
             raise TypeError(f"make_pipe must return a stream of steps: {error}") from None
         graph = Graph(pipe)
-        self._stages, self._steppers = graph.stage_entries(), graph.steppers()
+        self._stages = graph.stage_entries()
+        self._steppers = graph.steppers()
         if any(stepper._fb_replays_whole_run() for stepper in self._steppers):
             raise ValueError(
                 "with resume='replay', a vector env or PettingZoo env would send all its actions with each chunk; "
                 "leave resume out, or give GymStepper an id, a factory or a list of envs"
             )
-        if state and (found := list(stage_differences(state["stages"], self._stages))):
-            raise ValueError(f"make_pipe builds another graph than was saved: {'; '.join(found)}")
-        self._episodes: list[dict[str, Any]] = []
-        if stats := pipe.find(EpisodeStats):
-            stats.on_episode = self._reporter(stats.on_episode)
+        mismatches = list(stage_differences(state["stages"], self._stages)) if state else []
+        if mismatches:
+            raise ValueError(f"make_pipe builds another graph than was saved: {'; '.join(mismatches)}")
+        stats = pipe.find(EpisodeStats)
+        if stats:
+            stats.on_episode = self._recording_episodes(stats.on_episode)
+
         pipe._fb_start()
         if state:
             pipe.reset(state["pipe"])
         if beginning.restart:
             pipe.reset(None)
-        for stepper in self._steppers if beginning.failures else ():
-            stepper._fb_reseed(beginning.failures)
+        if beginning.failures:
+            for stepper in self._steppers:
+                stepper._fb_reseed(beginning.failures)
 
-    def _reporter(self, own: Callable[[dict[str, Any]], object] | None) -> Callable[[dict[str, Any]], object]:
-        def report(episode: dict[str, Any]) -> object:
+    def _recording_episodes(self, users_callback: Callable[[Episode], object] | None) -> Callable[[Episode], None]:
+        """Returns an `on_episode` that keeps each episode for the next chunk, and calls the user's own as well."""
+
+        def on_episode(episode: Episode) -> None:
             self._episodes.append(episode)
-            return own and own(episode)
+            if users_callback:
+                users_callback(episode)
 
-        return report
+        return on_episode
 
-    def _load(self, weights: dict[Key, torch.Tensor]) -> None:
+    def _update_weights(self, order: Order) -> None:
+        if order.version != self._version:
+            self._load_weights(from_wire(import_optional("ray", "ray").get(order.weights)))
+            self._version = order.version
+        for stepper in self._steppers:
+            stepper._fb_policy_version = self._version
+
+    def _load_weights(self, weights: dict[Key, torch.Tensor]) -> None:
         if self._on_weights is not None:
-            self._on_weights(self._made, weights)
+            self._on_weights(self._users_pipe, weights)
             return
         policies = [getattr(stepper.policy, "__self__", stepper.policy) for stepper in self._steppers]
         if not policies or not all(hasattr(policy, "load_state_dict") for policy in policies):
             raise TypeError(
-                "publish needs a stepper whose policy is a module or a method of one; for any other, give the "
+                "publish needs a stepper whose policy is a module or a method of one; for any other policy, give the "
                 "RayStepper on_weights(pipe, state_dict)"
             )
         for policy in policies:
             policy.load_state_dict(weights)
 
-    def collect(self, order: Order) -> Chunk | None:
-        """After an error it does nothing until it is told where to begin."""
-        if self._pipe is None and order.beginning is None:
-            return None
-        try:
-            return self._collect(order)
-        except BaseException:
-            self.close()
-            raise
-
-    def _about(self) -> dict[str, Any]:
-        about = {name: told(self._pipe, name) for name in ("observation_space", "action_space")}
-        known = {name: values[0] if len(values) == 1 else None for name, values in about.items()}
-        graph = Graph(self._pipe)
-        learning = [each for each in graph.learners if each.state_dict().keys() != {"_strength"}]
-        unsaved = [type(each).__name__ for each in (*graph.buffers, *learning)]
-        return known | {"endless": endless_source(self._pipe) is not None, "unsaved": unsaved}
-
-    def _collect(self, order: Order) -> Chunk:
-        ray = import_optional("ray", "ray")
-        if order.beginning is not None:
-            self._begin(order.beginning)
-        assert self._pipe is not None
-        if order.version != self._version:
-            self._load(from_wire(ray.get(order.weights)))
-            self._version = order.version
-        for stepper in self._steppers:
-            stepper._fb_policy_version = self._version
+    def _make_chunk(self, order: Order) -> Chunk:
+        pipe = self._pipe
+        assert pipe is not None
         with Timers() if order.timed else nullcontext() as timers:
-            items = list(self._pipe.take(order.rows))
-        count, leaves = sum(rows.count for rows in items), self._joined(items) if items else {}
-        self._rows, episodes, self._episodes = self._rows + count, self._episodes, []
-        state = pickle.dumps({"pipe": self._pipe.state_dict(), "stages": self._stages, "rows": self._rows})
+            items = list(pipe.take(order.rows))
+        count = sum(rows.count for rows in items)
+        leaves = self._concatenate(items, pipe.reader) if items else {}
+        self._total_rows += count
+        episodes = self._episodes
+        self._episodes = []
+        state = pickle.dumps({"pipe": pipe.state_dict(), "stages": self._stages, "rows": self._total_rows})
+
         wire = to_wire(leaves)
+        parts = {}
+        if order.num_shards and items:
+            ray = import_optional("ray", "ray")
+            parts = {shard: ray.put(rows) for shard, rows in deal(wire, wire["env_id"], order.num_shards).items()}
+        versions, counts = np.unique(wire.get(VERSION, []), return_counts=True)
         return Chunk(
-            leaves={} if order.shards else wire,
-            parts={i: ray.put(part) for i, part in deal(wire, wire["env_id"], order.shards).items()}
-            if order.shards and items
-            else {},
+            leaves={} if order.num_shards else wire,
+            parts=parts,
             layout=Layout.of(leaves).to_json() if items else [],
             lanes=np.unique(wire.get("env_id", [])).tolist(),
-            versions=dict(zip(*(each.tolist() for each in np.unique(wire.get(VERSION, []), return_counts=True)))),
+            rows_by_version=dict(zip(versions.tolist(), counts.tolist())),
             episodes=episodes,
             timers=timers.to_dict() if timers else None,
             state=state,
             ended=count < order.rows,
-            about=self._about() if order.beginning else {},
+            graph_info=_graph_info(pipe) if order.beginning else None,
         )
 
-    def _joined(self, items: list[Rows]) -> dict[Key, torch.Tensor]:
+    def _concatenate(self, items: list[Rows], reader: StepReader) -> dict[Key, torch.Tensor]:
+        """Joins the items' rows, and fills in the `env_id` and `policy_version` that the user's graph did not give."""
         columns = zip(*(rows.tensors for rows in items))
         leaves = dict(zip(items[0].layout.keys, map(torch.cat, columns)))
-        if self._pipe is not None and "env_id" in self._pipe._reader.supplied:
+        if "env_id" in reader.supplied:
             leaves["env_id"] += self._first_env_id
         leaves.setdefault(VERSION, torch.full_like(leaves["env_id"], self._version))
         return leaves
 
     def close(self) -> None:
-        pipe, self._pipe = self._pipe, None
+        pipe = self._pipe
+        self._pipe = None
         if pipe is not None:
             pipe.close()
+
+
+def _graph_info(pipe: _Chunks) -> GraphInfo:
+    def only_space(name: str) -> Space[Any] | None:
+        spaces = told(pipe, name)
+        return spaces[0] if len(spaces) == 1 else None
+
+    graph = Graph(pipe)
+    # A signal whose only state is its strength, such as Extrinsic, learns nothing that could be lost.
+    learning = [learner for learner in graph.learners if learner.state_dict().keys() != {"_strength"}]
+    return GraphInfo(
+        observation_space=only_space("observation_space"),
+        action_space=only_space("action_space"),
+        endless=endless_source(pipe) is not None,
+        unsaved=[type(unsaved).__name__ for unsaved in (*graph.buffers, *learning)],
+    )

@@ -1,4 +1,4 @@
-"""RayReplay: actors that write straight to shards, and a learner that samples beside them."""
+"""RayReplay: the stage that samples a ShardedBuffer while actors write their rows straight to its shards."""
 
 import warnings
 from contextlib import suppress
@@ -9,24 +9,30 @@ from tensordict import TensorDictBase
 from ..core.checks import check_int, check_keys
 from ..core.files import import_optional
 from ..core.layout import Layout
-from ..core.pipe import Pipe, is_not_overridden
+from ..core.pipe import Pipe, State, is_not_overridden
 from ..core.settings import Setting
 from ..replay.protocol import check_warmup
 from .collector import Chunk
 from .ray_stepper import RayStepper
 from .sharded_buffer import ShardedBuffer, one_row
 
+_ShardCalls = dict[int, Any]  # By shard, a Ray reference to the result of a call that is under way.
+
 
 class RayReplay(Pipe):
-    """Yields samples of `buffer`, while the rows of a RayStepper go from its actors straight to the shards.
+    """Yields samples of a ShardedBuffer, while a RayStepper's actors send their rows straight to its shards.
 
-    Only references pass through this process. Each batch takes in up to a chunk an actor, without waiting for any
-    unless the buffer has a limiter.
-    Samples begin once the buffer has held `warmup` rows. `error` names a key of the rows that sets their first
-    priorities. It ends with its source, after the samples that a limiter still allows.
+    Only references to the rows pass through this process. Before each batch, it forwards the chunks that are ready,
+    up to one per actor. It does not wait for chunks that are not ready, unless the buffer's limiter requires more
+    rows. The stream ends when the source does, after the samples that a limiter still allows.
+
+    Args:
+        warmup: Sampling begins once the buffer has held this many rows.
+        error: The key of the rows whose values set their first priorities, such as a TD error.
     """
 
     _fb_shown = ("buffer", "_batch_size")
+    source: RayStepper
 
     def __init__(
         self, source: RayStepper, buffer: ShardedBuffer, batch_size: int, *, warmup: int = 0, error: str | None = None
@@ -36,25 +42,21 @@ class RayReplay(Pipe):
         if not isinstance(buffer, ShardedBuffer):
             raise TypeError(f"buffer must be a ShardedBuffer, not {type(buffer).__name__}; or use an ExperienceReplay")
         super().__init__(source)
-        self.buffer, self._batch_size = buffer, check_int("batch_size", batch_size)
+        self.buffer = buffer
+        self._batch_size = check_int("batch_size", batch_size)
         self._warmup = check_warmup(warmup, buffer)
         self._error = None if error is None else check_keys("error", [error])[0]
-        for owner, ours, method in (
-            (source, RayStepper, "next"),
-            (buffer, ShardedBuffer, "add"),
-            (buffer, ShardedBuffer, "sample"),
-        ):
-            if not is_not_overridden(owner, method, getattr(ours, method)):
-                warnings.warn(
-                    f"RayReplay does not call {type(owner).__name__}.{method}, since rows go from the actors straight "
-                    "to the shards; use an ExperienceReplay, or do that work in a stage",
-                    stacklevel=2,
-                )
-        if source._shards:
+        _warn_if_overridden(source, RayStepper, "next")
+        _warn_if_overridden(buffer, ShardedBuffer, "add")
+        _warn_if_overridden(buffer, ShardedBuffer, "sample")
+        actors = source._fb_actors
+        if actors.num_shards:
             raise ValueError("source already feeds a RayReplay; build a new RayStepper (was a cell run twice?)")
-        source._deal_to(buffer.num_shards)
-        self._layout: list[object] = []  # The last that was found to fit.
-        self._warm, self._waited = False, 0
+        actors.num_shards = buffer.num_shards
+        actors.drop_orders()  # The chunks in flight are not split among the shards.
+        self._checked_layout: list[Any] = []  # The last chunk layout that was found to fit the buffer.
+        self._warmed_up = False
+        self._rows_without_batch = 0  # Rows added while no batch could be drawn, other than for the limiter.
 
     batch_size = Setting("_batch_size", check_int)
     warmup = Setting("_warmup")
@@ -63,68 +65,93 @@ class RayReplay(Pipe):
     def _fb_settings(self) -> dict[str, Any]:
         return {"batch_size": self._batch_size, "warmup": self._warmup}
 
-    def _check(self, chunk: Chunk) -> None:
-        if chunk.layout and chunk.layout != self._layout:
-            layout = Layout.from_json(chunk.layout)
-            if self._error is not None and self._error not in layout.fields:
-                raise ValueError(f"error={self._error!r} is no key of the rows, which have {list(layout.keys)}")
-            self.buffer._fixed(lambda: layout).check(one_row(layout), 1)
-            self._layout = chunk.layout
-
-    def _forward(self, needed: bool) -> int:
-        """Sends on the chunks that have come, as far as the limiter allows. If one is `needed`, it is not asked.
-
-        After a chunk that is all too stale it waits for the next, or a quick learner would never get another row.
-        """
-        source, fleet, wait = self.source, self.buffer._fleet, needed
-        sent: list[tuple[dict[int, object], int]] = []
-        try:
-            while (wait or len(sent) < source.num_actors) and (chunk := source._peek(wait)) is not None:
-                self._check(chunk)
-                if not self.buffer._admits(True, count := source._usable(chunk), None if needed else 0):
-                    break
-                details = self._error, source._oldest_version(), fleet.highest
-                source._take(chunk)
-                sent.append((fleet.send({i: ("receive", part, *details) for i, part in chunk.parts.items()}), count))
-                wait, needed = not count, needed and not count
-        except StopIteration:
-            if not sent:
-                raise
-        return sum(self._settle(*each) for each in sent)
-
-    def _settle(self, calls: dict[int, object], count: int) -> int:
-        """Of `count` rows, those that reached their shards. Others went with their actor, and are no longer counted."""
-        arrived = 0
-        for shard, call in calls.items():
-            with suppress(import_optional("ray", "ray").exceptions.ObjectLostError):
-                arrived += self.buffer._fleet.receive({shard: call})[shard]
-        if lost := count - arrived:
-            self.source.steps, self.source.dropped = self.source.steps - lost, self.source.dropped + lost
-            self.buffer._admits(True, -lost, None)
-        return arrived
-
     def next(self) -> TensorDictBase:
         buffer = self.buffer
         try:
-            self._forward(needed=False)
+            self._fb_forward_chunks(needed=False)
         except StopIteration:
             if buffer._limiter is None:
                 raise
         while True:
-            self._warm = self._warm or len(buffer) >= self._warmup
-            allowed = self._warm and buffer._admits(False, self._batch_size, 0)
+            self._warmed_up = self._warmed_up or len(buffer) >= self._warmup
+            allowed = self._warmed_up and buffer._admits(False, self._batch_size, 0)
             if allowed and (leaves := buffer._draw(self._batch_size)) is not None:
-                self._waited = 0
+                self._rows_without_batch = 0
                 return buffer._delivered(leaves)
-            rows = self._forward(needed=True)
-            self._waited += rows * (allowed or not self._warm)
-            if self._waited > max(2 * buffer.capacity, 10_000):
-                self._waited = 0
+            rows = self._fb_forward_chunks(needed=True)
+            if allowed or not self._warmed_up:
+                self._rows_without_batch += rows
+            if self._rows_without_batch > max(2 * buffer.capacity, 10_000):
+                self._rows_without_batch = 0
                 raise ValueError(
                     f"no batch can be drawn from {buffer}, whose shards stay at {buffer.sizes()} rows; lower "
                     f"warmup={self._warmup}, give each shard a lane, or choose a unit that fits the episodes"
                 )
 
-    def reset(self, initial_state: dict[str, object] | None = None) -> None:
+    def _fb_forward_chunks(self, needed: bool) -> int:
+        """Sends the chunks that are ready to the shards, as far as the limiter allows. Returns the rows that arrived.
+
+        If a chunk is `needed`, it waits for one, and sends that one without asking the limiter. After a chunk whose
+        rows are all too stale it waits for the next, or a fast learner would never get another row.
+        """
+        source = self.source
+        fleet = self.buffer._fleet
+        wait = needed
+        sent: list[tuple[_ShardCalls, int]] = []
+        try:
+            while wait or len(sent) < source.num_actors:
+                chunk = source._fb_peek(wait)
+                if chunk is None:
+                    break
+                self._check_layout(chunk)
+                count = chunk.count_fresh(source._fb_oldest_version())
+                if not self.buffer._admits(True, count, None if needed else 0):
+                    break
+                details = self._error, source._fb_oldest_version(), fleet.highest
+                source._fb_take(chunk)
+                sent.append((fleet.send({i: ("receive", part, *details) for i, part in chunk.parts.items()}), count))
+                wait = count == 0
+                needed = needed and count == 0
+        except StopIteration:
+            if not sent:
+                raise
+        return sum(self._await_shards(calls, count) for calls, count in sent)
+
+    def _check_layout(self, chunk: Chunk) -> None:
+        """Raises unless the chunk's rows have the `error` key, and the keys and shapes of the buffer's rows."""
+        if chunk.layout and chunk.layout != self._checked_layout:
+            layout = Layout.from_json(chunk.layout)
+            if self._error is not None and self._error not in layout.fields:
+                raise ValueError(f"error={self._error!r} is not a key of the rows, which have {list(layout.keys)}")
+            self.buffer._fixed(lambda: layout).check(one_row(layout), 1)
+            self._checked_layout = chunk.layout
+
+    def _await_shards(self, calls: _ShardCalls, count: int) -> int:
+        """Waits until the shards have added a chunk of `count` rows, and returns how many of the rows arrived.
+
+        Rows are lost if their actor dies before a shard has fetched them. They then count as dropped.
+        """
+        arrived = 0
+        for shard, call in calls.items():
+            with suppress(import_optional("ray", "ray").exceptions.ObjectLostError):
+                arrived += self.buffer._fleet.receive({shard: call})[shard]
+        lost = count - arrived
+        if lost:
+            self.source.steps -= lost
+            self.source.dropped += lost
+            self.buffer._admits(True, -lost, None)
+        return arrived
+
+    def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._warm, self._layout = False, []
+        self._warmed_up = False
+        self._checked_layout = []
+
+
+def _warn_if_overridden(owner: object, base: type, method: str) -> None:
+    if not is_not_overridden(owner, method, getattr(base, method)):
+        warnings.warn(
+            f"RayReplay does not call {type(owner).__name__}.{method}, since rows go from the actors straight "
+            "to the shards; use an ExperienceReplay, or do that work in a stage",
+            stacklevel=3,
+        )

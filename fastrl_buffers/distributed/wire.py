@@ -1,0 +1,43 @@
+"""Rows in the form in which they travel between Ray's processes: a flat dict of arrays, called leaves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.layout import NUMPY_DTYPES, Key, as_tensor
+from ..core.steps import VERSION
+
+WireLeaves = dict[Key, Any]  # Each value is a numpy array, or a CPU tensor if numpy lacks its dtype.
+
+
+def to_wire(leaves: Mapping[Key, Tensor]) -> WireLeaves:
+    """Converts tensors to numpy arrays, which Ray sends as they are. It would pickle tensors, which is slow."""
+    return {key: leaf.numpy(force=True) if leaf.dtype in NUMPY_DTYPES else leaf.cpu() for key, leaf in leaves.items()}
+
+
+def from_wire(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
+    """Converts the leaves back to tensors. Arrays in Ray's object store are read-only, so they are copied."""
+    return {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+
+
+def chosen(leaves: Mapping[Key, Any], mask: np.ndarray) -> WireLeaves:
+    """Returns the rows where the boolean `mask` is True."""
+    return {key: leaf[mask if isinstance(leaf, np.ndarray) else torch.from_numpy(mask)] for key, leaf in leaves.items()}
+
+
+def deal(leaves: Mapping[Key, Any], lanes: np.ndarray, num_shards: int) -> dict[int, WireLeaves]:
+    """Splits rows among shards: lane `e` goes to shard `e % num_shards`. Shards that get no row are left out."""
+    shard_of_row = lanes % num_shards
+    shards = np.unique(shard_of_row).tolist()
+    if len(shards) == 1:
+        return {shards[0]: dict(leaves)}
+    return {shard: chosen(leaves, shard_of_row == shard) for shard in shards}
+
+
+def fresh(leaves: Mapping[Key, Any], oldest_version: int) -> WireLeaves:
+    """Returns the rows whose `policy_version` is `oldest_version` or later."""
+    is_fresh = leaves[VERSION] >= oldest_version
+    return dict(leaves) if is_fresh.all() else chosen(leaves, is_fresh)
