@@ -14,7 +14,7 @@ test: .venv/has-test  ## Lint, check types and test.
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 -m 'not long'
 
-test-long: .venv/has-test  ## The tests that train, kill processes or start many.
+test-long: .venv/has-test  ## Run the tests that train, or that start or kill many processes.
 	$(BIN)/pytest -n 2 -m long
 
 test-lowest:  ## Run `test`'s tests with each dependency at the lowest version that pyproject.toml allows.
@@ -29,10 +29,10 @@ install: .venv/has-all  ## Install every extra.
 notebook: .venv/has-notebook  ## Open the quickstart in JupyterLab.
 	$(BIN)/jupyter lab $(JUPYTER_FLAGS) nbs/1_quickstart.ipynb
 
-bench: .venv/has-bench  ## Measure speed and memory beside the peers.
+bench: .venv/has-bench  ## Measure speed and memory beside the peers, and fail if a figure breaks its floor.
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks
 
-stress: .venv/has-test  ## Ten million steps, ten times the usual sizes, and lanes that come and go.
+stress: .venv/has-test  ## Look for leaks over ten million steps and short-lived lanes, and try very large sizes.
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.stress
 
 api: .venv/has-core  ## Generate docs/api.md.
@@ -44,7 +44,7 @@ cluster: .venv/has-ray  ## Run two Ray nodes on this machine, and kill one.
 learn: .venv/has-ray  ## Train the examples with three seeds each.
 	$(BIN)/python -m benchmarks.learn
 
-imitate: .venv/has-minari  ## The same for GAIL, VAIL, curiosity and cloning.
+imitate: .venv/has-minari  ## Train with GAIL, VAIL, curiosity and cloning, with three seeds each.
 	$(BIN)/python -m benchmarks.imitation
 
 lerobot: .venv/has-bench $(LEROBOT)/ready  ## Check our datasets with LeRobot itself, and time both readers.

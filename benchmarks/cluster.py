@@ -71,7 +71,7 @@ def main() -> None:
     table = Table("After a node was killed", ("check", "holds"))
     for check, holds in results.items():
         table.row(check, Table.verdict("yes", holds))
-    sys.exit(Table.missed)
+    sys.exit(Table.failed)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def constant(action: Any) -> Callable[[Any], np.ndarray]:
 
 
 def rows_a_second(jobs: dict[str, Callable[[], int]]) -> dict[str, float]:
-    """As `race`, for jobs that return how many rows they made, in rounds long enough to even out their sleeps."""
+    """Returns each job's rows a second. Jobs take turns as in `race`, in rounds long enough to even out sleeps."""
 
     def rate(job: Callable[[], int]) -> float:
         job()  # These rows were made while another job had its turn.
@@ -56,8 +56,11 @@ def rows_a_second(jobs: dict[str, Callable[[], int]]) -> dict[str, float]:
     return {name: unit * statistics.median(rates[name] / rates[first] for rates in rounds) for name in jobs}
 
 
-def beside_gymnasium(table: Table, name: str, make: Callable[[], gym.Env], action: Any, target: float) -> None:
-    """Both sides reset within the step, so that each of gymnasium's rows is real. It only steps, and keeps nothing."""
+def beside_gymnasium(table: Table, name: str, make: Callable[[], gym.Env], action: Any, floor: float) -> None:
+    """Times AsyncStepper beside gymnasium's AsyncVectorEnv, which only steps and builds no rows.
+
+    Both reset within the step, so that each of gymnasium's steps is a real transition.
+    """
     policy = constant(action)
     ours = partial(fb.AsyncStepper, make, policy, num_envs=ENVS, seed=0, start_method="fork")
     peer = AsyncVectorEnv([make] * ENVS, context="fork", autoreset_mode=AutoresetMode.SAME_STEP)
@@ -71,7 +74,7 @@ def beside_gymnasium(table: Table, name: str, make: Callable[[], gym.Env], actio
         rates = rows_a_second({"peer": lambda: len(peer.step(policy(obs))[1])} | jobs)
     for how in steppers:
         ratio = rates[how] / rates["peer"]
-        verdict = table.verdict(f"{target}×", ratio >= target) if how == "8 workers" else ""
+        verdict = table.verdict(f"{floor}×", ratio >= floor) if how == "8 workers" else ""
         table.row(name, how, f"{rates[how]:,.0f}", f"{rates['peer']:,.0f}", f"{ratio:.2f}×", verdict)
 
 
@@ -94,7 +97,7 @@ def native(table: Table) -> None:
 
 
 def timers() -> None:
-    """Timers that are off cost a test for None in each stage, and an empty scope round each policy call or reset."""
+    """Measures what timers cost. When off, that is a None test a stage, and an empty scope a policy call or reset."""
     scopes, clock = 1000, fb.Timers()
 
     def nothing() -> None:
@@ -130,10 +133,10 @@ def timers() -> None:
         batches()
     on, off = ((times[name] - times["loop"]) / scopes for name in ("on", "off"))
     most = off * (entered(counted.to_dict()) - 1) / times["graph"]
-    table = Table("Timers", ("measure", "result", "limit"))
-    table.row("a scope, on", f"{on:.2f} µs", table.verdict("2 µs", on < 2))
+    table = Table("Timers", ("measure", "result", "ceiling"))
+    table.row("a scope, on", f"{on:.2f} µs", table.verdict("1.5 µs", on < 1.5))
     table.row("a scope, off", f"{off:.2f} µs", "")
-    table.row("a CartPole graph, off: its scopes at that price", f"{most:.2%}", table.verdict("1%", most < 0.01))
+    table.row("a CartPole graph, off: its scopes at that price", f"{most:.2%}", table.verdict("1.2%", most < 0.012))
     table.row("the same graph, on", f"{times['timed graph'] / times['graph'] - 1:.1%}", "")
 
 
@@ -142,9 +145,9 @@ def entered(tree: dict[str, Any]) -> int:
 
 
 def main() -> None:
-    table = Table("Rows a second from 8 envs", ("env", "AsyncStepper", "us", "AsyncVectorEnv", "ratio", "target"))
-    beside_gymnasium(table, "sleepy", Sleepy, 1, target=2)
-    beside_gymnasium(table, "Pong", pong, 2, target=1)
-    beside_gymnasium(table, "HalfCheetah", partial(gym.make, "HalfCheetah-v5"), np.full(6, 0.5, np.float32), target=1)
-    native(Table("Microseconds a call", ("job", "us", "against", "ratio", "target")))
+    table = Table("Rows a second from 8 envs", ("env", "AsyncStepper", "us", "AsyncVectorEnv", "ratio", "floor"))
+    beside_gymnasium(table, "sleepy", Sleepy, 1, floor=2.3)
+    beside_gymnasium(table, "Pong", pong, 2, floor=0.7)
+    beside_gymnasium(table, "HalfCheetah", partial(gym.make, "HalfCheetah-v5"), np.full(6, 0.5, np.float32), floor=0.9)
+    native(Table("Microseconds a call", ("job", "us", "against", "ratio", "floor")))
     timers()

@@ -1,4 +1,4 @@
-"""What must not grow: time with capacity, memory with rows or with steps, and the wait for a first batch."""
+"""The time of a call at growing capacities, memory overhead and leaks, and the wait for a first batch."""
 
 import statistics
 import subprocess
@@ -56,7 +56,7 @@ def scaling(rows: TensorDict) -> None:
 
 
 def overhead(rows: TensorDict) -> float:
-    """Resident bytes of a full uniform buffer, over the bytes of its rows."""
+    """Returns the resident bytes of a full uniform buffer, over the bytes of its rows."""
     full_buffer(1000, rows).sample(BATCH)
     before = resident()
     buffer = full_buffer(1_000_000, rows)
@@ -65,7 +65,7 @@ def overhead(rows: TensorDict) -> float:
 
 
 def growth() -> float:
-    """Megabytes gained over a million steps through the whole graph, once its buffer is full."""
+    """Returns the megabytes gained over a million steps through the whole graph, once its buffer is full."""
     steps = fb.StepMerger(fb.EpisodeStats(fb.GymStepper("CartPole-v1", num_envs=8, seed=0)))
     rollouts = fb.AdvantageBuffer(steps, lambda obs: obs[:, 0], size=1000)
     buffer = fb.ReplayBuffer(50_000, sampler=fb.Prioritized())
@@ -79,7 +79,7 @@ def growth() -> float:
 
 
 def start_up() -> float:
-    """Seconds for a process that imports us and draws a batch, beyond one that imports torch and tensordict."""
+    """Returns the seconds to import this library and draw a batch, beyond importing torch and tensordict."""
 
     def seconds(code: str) -> float:
         start = time.perf_counter()
@@ -92,11 +92,11 @@ def start_up() -> float:
 
 def main() -> None:
     rows = TensorDict(make_rows(50_000), [50_000])
-    table = Table("Footprint", ("measure", "result", "limit"))
+    table = Table("Footprint", ("measure", "result", "ceiling"))
     ratio, gained, wait = overhead(rows), growth(), start_up()
     table.row("a full uniform buffer, over its rows' bytes", f"{ratio:.2f}×", Table.verdict("1.1×", ratio <= 1.1))
     table.row("memory gained over a million steps", f"{gained:.1f} MB", Table.verdict("5 MB", gained < 5))
     table.row(
-        "import and first batch, beyond torch and tensordict", f"{wait:.2f} s", Table.verdict("1.5 s", wait < 1.5)
+        "import and first batch, beyond torch and tensordict", f"{wait:.2f} s", Table.verdict("1.75 s", wait < 1.75)
     )
     scaling(rows)

@@ -17,7 +17,7 @@ Job = Callable[[], object]
 
 
 def steps(start: int, count: int) -> TensorDict:
-    """Steps of lanes whose episodes never end."""
+    """Returns steps of lanes whose episodes never end."""
     place, zeros = torch.arange(start, start + count), torch.zeros(count)
     ids = {"env_id": place % LANES, "episode_id": place * 0, "step_id": place // LANES}
     return TensorDict(
@@ -54,7 +54,7 @@ def saving(folder: Path, kept: int) -> Job:
 
 
 def main() -> None:
-    table = Table("Long against short, in ms", ("job", "short", "long", "ratio", "target"))
+    table = Table("Long against short, in ms", ("job", "short", "long", "ratio", "ceiling"))
     with tempfile.TemporaryDirectory() as folder:
         jobs = {
             "add 100,000 rows under `Sequences(L, stride=L)`, for L of 80 and 8,000": map(adding, (80, 8000)),
@@ -66,5 +66,5 @@ def main() -> None:
         }
         for name, pair in jobs.items():
             short, long = race(dict(zip(("short", "long"), pair, strict=True))).values()
-            target = Table.verdict("at most 1.5×", long <= 1.5 * short)
-            table.row(name, f"{short / 1000:.1f}", f"{long / 1000:.1f}", f"{long / short:.2f}×", target)
+            verdict = Table.verdict("1.5×", long <= 1.5 * short)
+            table.row(name, f"{short / 1000:.1f}", f"{long / 1000:.1f}", f"{long / short:.2f}×", verdict)

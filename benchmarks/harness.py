@@ -10,7 +10,7 @@ Jobs = dict[str, Callable[[], object]]
 
 
 def race(jobs: Jobs) -> dict[str, float]:
-    """Each job's microseconds a call.
+    """Returns each job's microseconds a call.
 
     The jobs take turns in short rounds, and each is timed against the first within a round, so that a slow
     spell of the machine hits all alike. The result is the median of those ratios, times the first's median.
@@ -23,7 +23,7 @@ def race(jobs: Jobs) -> dict[str, float]:
 
 
 def fastest(ways: list[Callable[[], object]]) -> Callable[[], object]:
-    """The fastest of a peer's ways to do one job."""
+    """Returns the fastest of a peer's ways to do one job."""
     times = race({str(place): way for place, way in enumerate(ways)})
     return ways[int(min(times, key=times.__getitem__))]
 
@@ -41,9 +41,9 @@ def _seconds(job: Callable[[], object], calls: int) -> float:
 
 
 class Table:
-    """Prints a Markdown table row by row, and remembers whether a target was missed."""
+    """Prints a Markdown table row by row, and remembers whether any result has broken its floor or ceiling."""
 
-    missed = False
+    failed = False
 
     def __init__(self, title: str, columns: Iterable[str]) -> None:
         columns = list(columns)
@@ -54,11 +54,13 @@ class Table:
     def row(self, *cells: object) -> None:
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
-    def compare(self, job: str, ours: float, name: str, theirs: float, at_least: float | None = None) -> None:
-        target = "" if at_least is None else self.verdict(f"{at_least:.2g}×", theirs / ours >= at_least)
-        self.row(job, f"{ours:,.0f}", f"{name}: {theirs:,.0f}", f"{theirs / ours:.2f}×", target)
+    def compare(self, job: str, ours: float, name: str, theirs: float, floor: float | None = None) -> None:
+        """Prints our time beside that of `name`. `floor` is the least that their time over ours may be."""
+        verdict = "" if floor is None else self.verdict(f"{floor:.3g}×", theirs / ours >= floor)
+        self.row(job, f"{ours:,.0f}", f"{name}: {theirs:,.0f}", f"{theirs / ours:.2f}×", verdict)
 
     @classmethod
-    def verdict(cls, target: str, met: bool) -> str:
-        cls.missed |= not met
-        return target if met else f"{target} MISSED"
+    def verdict(cls, bound: str, holds: bool) -> str:
+        """Returns the table cell for a floor or ceiling, and fails the run if it does not hold."""
+        cls.failed |= not holds
+        return bound if holds else f"{bound} FAILED"

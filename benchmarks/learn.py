@@ -1,7 +1,7 @@
-"""`make learn`: trains the examples with three seeds each. It exits with 1 if a median misses its target.
+"""`make learn`: trains the examples with three seeds each. It exits with 1 if a median is below its floor.
 
 `python -m benchmarks.learn sac` runs one example. Ape-X's runs do not repeat, so it gets five seeds, alone and beside a
-busy process, and four of each five must reach the target.
+busy process, and four of each five must reach the floor.
 """
 
 import statistics
@@ -11,7 +11,7 @@ import time
 
 from .harness import Table
 
-RUNS = (
+RUNS = (  # The example, its env, the steps, and the floor of the median return.
     ("ppo", "CartPole-v1", 100_000, 475),
     ("dqn", "CartPole-v1", 100_000, 475),
     ("ppo", "Pendulum-v1", 200_000, -250),
@@ -29,7 +29,7 @@ def train(example: str, env: str, steps: int, seed: int) -> float:
 
 
 def apex() -> None:
-    table = Table("Ape-X on CartPole-v1, 150,000 steps", ("machine", "seeds 0 to 4", "target", "seconds a run"))
+    table = Table("Ape-X on CartPole-v1, 150,000 steps", ("machine", "seeds 0 to 4", "floor", "seconds a run"))
     for machine, work in (("quiet", "pass"), ("beside a busy process", "while True: pass")):
         start, other = time.perf_counter(), subprocess.Popen([sys.executable, "-c", work])
         try:
@@ -43,19 +43,17 @@ def apex() -> None:
 
 
 def main() -> None:
-    table = Table(
-        "Evaluation return", ("example", "env", "steps", "seeds 0, 1, 2", "median", "target", "seconds a run")
-    )
-    for example, env, steps, target in (run for run in RUNS if run[0] in sys.argv or not sys.argv[1:]):
+    table = Table("Evaluation return", ("example", "env", "steps", "seeds 0, 1, 2", "median", "floor", "seconds a run"))
+    for example, env, steps, floor in (run for run in RUNS if run[0] in sys.argv or not sys.argv[1:]):
         start = time.perf_counter()
         returns = [train(example, env, steps, seed) for seed in SEEDS]
         median, seconds = statistics.median(returns), (time.perf_counter() - start) / len(SEEDS)
         each = ", ".join(f"{score:.0f}" for score in returns)
-        verdict = Table.verdict(str(target), median >= target)
+        verdict = Table.verdict(str(floor), median >= floor)
         table.row(example, env, f"{steps:,}", each, f"{median:.0f}", verdict, f"{seconds:.0f}")
     if "apex" in sys.argv or not sys.argv[1:]:
         apex()
-    sys.exit(Table.missed)
+    sys.exit(Table.failed)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs in LeRobot's environment. Each line in is a job, and each line out the seconds that its reading took."""
+"""Runs in LeRobot's environment. Each input line names a dataset, and each output line is the seconds to read it."""
 
 import json
 import sys

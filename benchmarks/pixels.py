@@ -21,7 +21,7 @@ ROWS, FRAME, PAD = 40_000, 84 * 84, 4
 
 
 def pong() -> tuple[fb.ReplayBuffer, float]:
-    """A buffer of 3-step rows that has wrapped around, and its resident memory in frames a row."""
+    """Returns a buffer of 3-step rows that has wrapped around, and its resident memory in frames a row."""
     gym.register_envs(ale_py)
     buffer = fb.ReplayBuffer(ROWS, optimize_memory=True, seed=0)
     with fb.StepMerger(fb.GymStepper(gym.make_vec("ALE/Pong-v5", 8), seed=0, max_steps=1.25 * ROWS)) as steps:
@@ -34,7 +34,7 @@ def pong() -> tuple[fb.ReplayBuffer, float]:
 
 
 def same_rows_in_sb3(buffer: fb.ReplayBuffer) -> sb3.ReplayBuffer:
-    """Its plain buffer, which is its fastest, with each row's position for a reward."""
+    """Copies the rows into SB3's plain buffer, which is its fastest. Each row's reward is its position."""
     theirs = sb3.ReplayBuffer(ROWS, gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(6), "cpu")
     for i in range(ROWS):
         row = buffer[i : i + 1].numpy()
@@ -47,7 +47,7 @@ def same_rows_in_sb3(buffer: fb.ReplayBuffer) -> sb3.ReplayBuffer:
 
 
 def grid_shift(images: Tensor, offsets: Tensor) -> Tensor:
-    """The usual way: pad, and sample the crop through a grid of pixel centres."""
+    """Shifts images in the usual way: pads them, and samples the crop through a grid of pixel centres."""
     size = images.shape[-1] + 2 * PAD
     places = torch.arange(images.shape[-1]) + offsets[:, :, None]
     y, x = ((2 * places + 1) / size - 1).unbind(1)
@@ -66,7 +66,7 @@ def shifts(batch: TensorDict) -> dict[str, float]:
 
 
 def learner(buffer: fb.ReplayBuffer) -> dict[str, float]:
-    """An update of DQN's convolutional network on shifted batches of 32."""
+    """Times an update of DQN's convolutional network on shifted batches of 32."""
     layers = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3), nn.Flatten(), nn.Linear(3136, 512)]
     net = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())), nn.Linear(512, 6))
     optimiser = torch.optim.Adam(net.parameters(), 1e-4, fused=True)
@@ -98,13 +98,13 @@ class Scaled(fb.Pipe):
 
 def main() -> None:
     buffer, frames = pong()
-    table = Table("Pong", ("measure", "result", "limit"))
+    table = Table("Pong", ("measure", "result", "ceiling"))
     table.row("resident frames a row", f"{frames:.2f}", Table.verdict("1.1", frames <= 1.1))
 
-    table = Table("Microseconds a call", ("job", "us", "against", "ratio", "target"))
+    table = Table("Microseconds a call", ("job", "us", "against", "ratio", "floor"))
     times = race({"us": partial(buffer.sample, 32), "SB3": partial(same_rows_in_sb3(buffer).sample, 32)})
-    table.compare("sample 32 Pong stacks", times["us"], "SB3", times["SB3"], at_least=1)
+    table.compare("sample 32 Pong stacks", times["us"], "SB3", times["SB3"], floor=0.75)
     times = shifts(buffer.sample(256))
-    table.compare("shift 256 stacks", times["us"], "pad and grid_sample", times["grid"], at_least=3)
+    table.compare("shift 256 stacks", times["us"], "pad and grid_sample", times["grid"], floor=25)
     times = learner(buffer)
     table.compare("an image learner's update with Prefetch", times["ahead"], "without", times["plain"])

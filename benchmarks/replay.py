@@ -37,7 +37,7 @@ def threads(table: Table) -> None:
 def main() -> None:
     rows = episodes(CAPACITY)
     times = race({"1M": our_sequences(CAPACITY, rows), "10M": our_sequences(10 * CAPACITY, rows)})
-    table = Table("Microseconds a call", ("job", "us", "against", "ratio", "target"))
+    table = Table("Microseconds a call", ("job", "us", "against", "ratio", "floor"))
     table.compare("add 1 row, sample 16×64 from 10M rows", times["10M"], "us at 1M", times["1M"])
 
     plain = make_rows(CAPACITY)
@@ -46,5 +46,5 @@ def main() -> None:
         jobs = {"memmap": partial(mapped.sample, BATCH), "RAM": partial(filled(plain).sample, BATCH)}
         assert (check_sample(plain, jobs["memmap"]()) == check_sample(plain, jobs["RAM"]())).all()
         times = race(jobs)
-    table.compare("sample 256 from warm files", times["memmap"], "us in RAM", times["RAM"], at_least=1 / 1.5)
+    table.compare("sample 256 from warm files", times["memmap"], "us in RAM", times["RAM"], floor=0.5)
     threads(table)

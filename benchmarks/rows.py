@@ -12,7 +12,7 @@ CAPACITY, BATCH, EPISODE = 1_000_000, 256, 1000
 
 
 def make_rows(count: int) -> dict[str, np.ndarray]:
-    """Random rows whose reward is their own position, by which a sample can be checked."""
+    """Returns random rows whose reward is their own position, by which a sample can be checked."""
     rng = np.random.default_rng(0)
     return {
         "obs": rng.random((count, 17), np.float32),
@@ -41,7 +41,7 @@ def filled(rows: dict[str, np.ndarray], sampler: Any = None) -> fb.ReplayBuffer:
 
 
 def episodes(count: int) -> TensorDict:
-    """Episodes of one lane, whose reward is the step's number."""
+    """Returns episodes of one lane, whose reward is the step's number."""
     rows, step = TensorDict(make_rows(count), [count]), torch.arange(count) % EPISODE
     ids = {"env_id": 0 * step, "episode_id": torch.arange(count) // EPISODE, "step_id": step}
     return rows.update(ids | {"reward": step.float(), "terminated": step == EPISODE - 1})

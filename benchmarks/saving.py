@@ -25,11 +25,17 @@ from .peers.buffers import ACTION, OBS
 from .rows import make_rows
 
 WIDTH = sum(column.nbytes for column in make_rows(1).values())
-ROWS, ROUNDS, PART = 2 * 10**9 // WIDTH // 100 * 100, 11, 100
+ROWS = 2 * 10**9 // WIDTH // 100 * 100
+ROUNDS = 11
+PART = 100  # Each incremental save follows this fraction of new rows: one in a hundred.
+INCREMENTAL_FLOORS = {"uniform": {"SB3": 33, "TorchRL": 20}, "prioritized": {"SB3": 8, "TorchRL": 3.6}}
 
 
 def seconds(job: Callable[[], Any]) -> float:
-    """With nothing left to write back, and with free pages that a virtual machine has not yet handed to its host."""
+    """Times one call.
+
+    First it flushes pending writes, and touches free memory that a virtual machine may have handed back to its host.
+    """
     gc.collect()
     os.sync()
     np.ones(3 * ROWS * WIDTH // 2, np.uint8)
@@ -41,7 +47,7 @@ def seconds(job: Callable[[], Any]) -> float:
 
 
 def peak_rise(job: Callable[[], Any]) -> float:
-    """In bytes. Linux lets a process reset its high-water mark."""
+    """Returns the bytes by which a job raises peak memory. Linux lets a process reset its high-water mark."""
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     before = resident()
@@ -56,9 +62,9 @@ def write_plainly(data: np.ndarray, file: Path) -> None:
         os.fsync(stream.fileno())
 
 
-def compare(table: Table, job: str, rounds: list[tuple[float, float]], name: str, at_least: float | None) -> None:
+def compare(table: Table, job: str, rounds: list[tuple[float, float]], name: str, floor: float) -> None:
     ours = 1000 * statistics.median(us for us, _ in rounds)
-    table.compare(job, ours, name, ours * statistics.median(them / us for us, them in rounds), at_least)
+    table.compare(job, ours, name, ours * statistics.median(them / us for us, them in rounds), floor)
 
 
 def beside_plain_files(table: Table, folder: Path, name: str, buffer: fb.ReplayBuffer) -> tuple[float, float]:
@@ -75,7 +81,7 @@ def beside_plain_files(table: Table, folder: Path, name: str, buffer: fb.ReplayB
         loads += [
             (seconds(lambda: fb.open_buffer(folder / "ours")), seconds(lambda: np.fromfile(folder / "plain", np.uint8)))
         ]
-    compare(table, f"first save, {name}", saves, "write and fsync", 1 / 1.5)
+    compare(table, f"first save, {name}", saves, "write and fsync", 0.8)
     compare(table, f"load, {name}", loads, "read", 1 / 1.5)
 
     shutil.rmtree(folder / "ours")
@@ -86,8 +92,8 @@ def beside_plain_files(table: Table, folder: Path, name: str, buffer: fb.ReplayB
     return saving / data.nbytes, (loading - held) / data.nbytes
 
 
-def beside_peers(table: Table, folder: Path, name: str, buffer: fb.ReplayBuffer, target: float | None) -> None:
-    """The peers write everything again. They do not sync it to the disk, and we do."""
+def beside_peers(table: Table, folder: Path, name: str, buffer: fb.ReplayBuffer) -> None:
+    """Times a save after 1% new rows. The peers write everything again, and unlike us do not sync it to the disk."""
     part, rows = make_rows(ROWS // PART), buffer[:].numpy()
     torchrl = rl.TensorDictReplayBuffer(storage=rl.LazyTensorStorage(ROWS))
     torchrl.extend(TensorDict(rows, [ROWS]))
@@ -111,11 +117,11 @@ def beside_peers(table: Table, folder: Path, name: str, buffer: fb.ReplayBuffer,
             rounds[peer].append((ours, seconds(job)))
     assert (fb.open_buffer(folder / "ours")[::997] == buffer[::997]).all()
     for peer in jobs:
-        compare(table, f"save after 1% new rows, {name}", rounds[peer], peer, target)
+        compare(table, f"save after 1% new rows, {name}", rounds[peer], peer, INCREMENTAL_FLOORS[name][peer])
 
 
 def main() -> None:
-    table, memory = Table("Milliseconds for a buffer of 2 GB", ("job", "us", "beside", "ratio", "target")), {}
+    table, memory = Table("Milliseconds for a buffer of 2 GB", ("job", "us", "beside", "ratio", "floor")), {}
     part = make_rows(ROWS // PART)
     for name, sampler in (("uniform", fb.Uniform()), ("prioritized", fb.Prioritized())):
         buffer = fb.ReplayBuffer(ROWS, sampler=sampler, seed=0)
@@ -124,7 +130,7 @@ def main() -> None:
             buffer.add(part, error=torch.rand(ROWS // PART))
         with tempfile.TemporaryDirectory() as folder:
             memory[name] = beside_plain_files(table, Path(folder), name, buffer)
-            beside_peers(table, Path(folder), name, buffer, 20 if name == "uniform" else None)
-    table = Table("Peak memory beyond the buffer's", ("buffer", "save", "load", "limit"))
+            beside_peers(table, Path(folder), name, buffer)
+    table = Table("Peak memory beyond the buffer's", ("buffer", "save", "load", "ceiling"))
     for name, shares in memory.items():
         table.row(name, *(f"{share:.1%}" for share in shares), table.verdict("10%", max(shares) < 0.1))

@@ -48,7 +48,7 @@ def ready_made(width: int, first_env_id: int) -> Iterator[dict[str, torch.Tensor
 
 
 def rate(pipe: fb.Pipe, ahead: int) -> float:
-    """Rows a second, after the items that were made while another pipe had its turn."""
+    """Returns rows a second, after skipping the `ahead` items that were made while another pipe had its turn."""
     for _ in range(ahead):
         next(pipe)
     rows, start = 0, time.perf_counter()
@@ -66,15 +66,17 @@ def throughput() -> None:
                 started.add(int(next(pipe)["pid"][0]))
         pipes[0] = sleepy(0)
         rounds = [{count: rate(pipe, 3 * count + 3) for count, pipe in pipes.items()} for _ in range(ROUNDS)]
-    table = Table("An env that sleeps 5 ms a step", ("actors", "rows a second", "of linear", "target"))
+    table = Table("An env that sleeps 5 ms a step", ("actors", "rows a second", "of linear", "floor"))
     for count in sorted(pipes):
         share = statistics.median(rates[count] / rates[1] / max(count, 1) for rates in rounds)
-        target = Table.verdict("80%", share >= 0.8) if count == 4 else ""
-        table.row(count or "none", f"{statistics.median(rates[count] for rates in rounds):.0f}", f"{share:.0%}", target)
+        verdict = Table.verdict("80%", share >= 0.8) if count == 4 else ""
+        table.row(
+            count or "none", f"{statistics.median(rates[count] for rates in rounds):.0f}", f"{share:.0%}", verdict
+        )
 
 
 def memory() -> None:
-    table = Table("An actor's own memory", ("rows", "MB gained", "limit"))
+    table = Table("An actor's own memory", ("rows", "MB gained", "ceiling"))
     weights = {"weights": torch.ones(100_000)}
     with fb.RayStepper(quick, num_actors=1, on_weights=lambda pipe, weights: None) as pipe:
         sizes = []
@@ -88,7 +90,7 @@ def memory() -> None:
 
 
 def cpu_ms(job: Callable[[], object], processes: list[psutil.Process]) -> list[float]:
-    """The CPU time of all threads of each process, a call."""
+    """Returns the CPU milliseconds that a call costs each process, over all its threads."""
     for _ in range(50):
         job()
     before, calls, start = [sum(each.cpu_times()[:2]) for each in processes], 0, time.perf_counter()
@@ -113,7 +115,7 @@ def costs() -> None:
             next(pipe)
             shard = next(each for each in psutil.Process().children(True) if "ray::Shard" in " ".join(each.cmdline()))
             jobs = {
-                "a chunk straight to a shard": partial(pipe._forward, needed=True),
+                "a chunk straight to a shard": partial(pipe._fb_forward_chunks, needed=True),
                 "a sample and its update": partial(sample_and_update, buffer),
             }
             for name, job in jobs.items():

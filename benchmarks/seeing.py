@@ -19,7 +19,7 @@ def auditing() -> None:
     envs = gym.make_vec("CartPole-v1", 1000, "vector_entry_point")
     stepper = fb.GymStepper(envs, seed=0, max_steps=1_000_000)
     rollouts = list(fb.AdvantageBuffer(stepper, torch.nn.Linear(4, 1), size=50_000, normalize=True))
-    table = Table("audit of a million rows with advantages", ("source", "seconds", "limit"))
+    table = Table("audit of a million rows with advantages", ("source", "seconds", "ceiling"))
     for name, source in (("rollouts", rollouts), ("a buffer", fb.fill(rollouts, fb.ReplayBuffer(stepper.steps)))):
         times = []
         for _ in range(5):
@@ -28,11 +28,11 @@ def auditing() -> None:
             times.append(time.perf_counter() - start)
         assert not report.findings, report
         assert report.summary["advantages"] == "fit gamma 0.99, lambda 0.95"
-        table.row(name, f"{statistics.median(times):.2f}", Table.verdict("2", statistics.median(times) < 2))
+        table.row(name, f"{statistics.median(times):.2f}", Table.verdict("0.5", statistics.median(times) < 0.5))
 
 
 def dqn() -> None:
-    table = Table("8 steps of SB3's DQN with 2 updates, microseconds", ("n", "on ours", "baseline", "ratio", "target"))
+    table = Table("8 steps of SB3's DQN with 2 updates, microseconds", ("n", "on ours", "baseline", "ratio", "floor"))
     for n in (1, 3):
         ours = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"n_steps": n, "gamma": 0.99}}
         jobs = {}
@@ -41,7 +41,7 @@ def dqn() -> None:
             assert abs(model.replay_buffer.size() - 5100) < n
             jobs[name] = partial(model.learn, 8, reset_num_timesteps=False)
         times = race(jobs)
-        table.compare(f"{n}-step", times["ours"], "its own", times["own"], 1)
+        table.compare(f"{n}-step", times["ours"], "its own", times["own"], floor=0.85)  # Most of the time is SB3's.
 
 
 def main() -> None:

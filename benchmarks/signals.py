@@ -22,5 +22,5 @@ def main() -> None:
 
     torch.testing.assert_close(advantages(*GAMMAS), apart())
     times = race({"together": lambda: advantages(*GAMMAS), "apart": apart})
-    table = Table("Reward signals, microseconds", ("job", "together", "baseline", "ratio", "target"))
-    table.compare("3 signals, 3-step, GAE, 1,024 rows", times["together"], "3 runs", times["apart"], 1)
+    table = Table("Reward signals, microseconds", ("job", "together", "baseline", "ratio", "floor"))
+    table.compare("3 signals, 3-step, GAE, 1,024 rows", times["together"], "3 runs", times["apart"], floor=1.3)

@@ -22,7 +22,7 @@ from .rows import episodes
 
 
 def usage() -> np.ndarray:
-    """The megabytes, threads and file handles of this process and its children."""
+    """Returns the megabytes, threads and file handles of this process and its children."""
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     return np.sum([(one.memory_info().rss / 1e6, one.num_threads(), one.num_fds()) for one in family], 0)
 
@@ -57,7 +57,7 @@ def long_run(folder: Path, steps: int) -> list[np.ndarray]:
 
 
 def passing_lanes() -> Iterator[TensorDict]:
-    """Each lane lives for three items, and never comes back."""
+    """Yields steps of ever new lanes, each of which lives for three items."""
     age = torch.arange(3).repeat_interleave(100)
     for now in count():
         lane, obs = (now - age) * 100 + torch.arange(100).repeat(3), age.float()
@@ -92,7 +92,7 @@ def restarts() -> list[np.ndarray]:
 
 
 def capacity() -> bool:
-    """It wraps, and a row far from the start of the tree is drawn as often as its priority says."""
+    """Checks that a huge buffer wraps, and that a row far from the start of the tree is drawn as often as its priority says."""
     rows, buffer = (
         {"id": torch.arange(1_000_000)},
         fb.ReplayBuffer(100_000_000, sampler=fb.Prioritized(1.0, eps=0), seed=0),
@@ -137,7 +137,7 @@ def sequence_length() -> bool:
 
 def main(steps: int = 10_000_000) -> None:
     torch.set_num_threads(1)
-    table = Table("Early and late in a run", ("run", "MB", "threads", "file handles", "limit"))
+    table = Table("Early and late in a run", ("run", "MB", "threads", "file handles", "ceiling"))
     with tempfile.TemporaryDirectory() as folder:
         report(table, f"{steps:,} steps, with workers, prefetch and checkpoints", long_run(Path(folder), steps), 20)
     report(table, "2,000,000 lanes of three steps each", many_lanes(), 5)
@@ -154,4 +154,4 @@ def main(steps: int = 10_000_000) -> None:
 
 if __name__ == "__main__":
     main(*map(int, sys.argv[1:]))
-    sys.exit(Table.missed)
+    sys.exit(Table.failed)

@@ -63,7 +63,7 @@ def filled_tianshou(rows: dict[str, np.ndarray]) -> ts.ReplayBuffer:
 
 
 class Flashbax:
-    """A flashbax buffer with its state and its key. Each verb is compiled, and changes the state in place."""
+    """A flashbax buffer with its state and its random key. Each method is compiled, and changes the state in place."""
 
     def __init__(self, buffer: Any, row: dict[str, np.ndarray], rows: dict[str, np.ndarray]) -> None:
         def sample(state: Any, key: Any) -> Any:
@@ -91,14 +91,14 @@ def first(rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def plain_take(rows: dict[str, np.ndarray], count: int, length: int = 1) -> Callable[[], Any]:
-    """One numpy call that copies as many bytes as `count` runs of `length` rows, from places drawn beforehand."""
+    """Returns one numpy call that copies the bytes of `count` runs of `length` rows, from places drawn beforehand."""
     table = np.ones((CAPACITY // length, length * sum(column[0].nbytes for column in rows.values())), np.uint8)
     places = itertools.cycle(list(np.random.default_rng(0).integers(len(table), size=(4096, count))))
     return lambda: table.take(next(places), 0)
 
 
 def uniform(rows: dict[str, np.ndarray]) -> tuple[Jobs, Jobs]:
-    """Jobs that sample 256 rows, and jobs that add 16."""
+    """Returns jobs that sample 256 rows, and jobs that add 16."""
     ours, cpp, torchrl, tianshou = filled(rows), filled_cpprb(rows), filled_torchrl(rows), filled_tianshou(rows)
     baselines = sb3.ReplayBuffer(CAPACITY, OBS, ACTION, "cpu", n_envs=16)
     for start in range(0, CAPACITY, 16):
@@ -144,7 +144,7 @@ def uniform(rows: dict[str, np.ndarray]) -> tuple[Jobs, Jobs]:
 
 
 def prioritized(rows: dict[str, np.ndarray]) -> Jobs:
-    """flashbax gives probabilities, and leaves the weights to its caller."""
+    """Returns jobs that sample 256 rows and update their priorities. flashbax leaves the weights to its caller."""
     ours, tianshou = filled(rows, fb.Prioritized(0.6, 0.4, 1e-6)), ts.PrioritizedReplayBuffer(CAPACITY, 0.6, 0.4)
     cpp = filled_cpprb(rows, cpprb.PrioritizedReplayBuffer, alpha=0.6, eps=1e-6)
     flashbax = Flashbax(fbx.make_prioritised_item_buffer(CAPACITY, 1, BATCH, add_batches=True), first(rows), rows)
@@ -208,7 +208,10 @@ def our_sequences(capacity: int, rows: TensorDict, crosses: bool = False) -> Cal
 
 
 def sequences() -> tuple[Jobs, Jobs]:
-    """Within episodes, which TorchRL finds the faster of its two ways; and across their ends, as flashbax samples."""
+    """Returns jobs that sample sequences within episodes, as TorchRL does, and across them, as flashbax does.
+
+    TorchRL has two ways to find the episodes, and uses the faster one.
+    """
     rows, ways = episodes(CAPACITY), []
     for way in ({"end_key": "terminated"}, {"traj_key": "episode_id"}):
         sampler = rl.SliceSampler(slice_len=LENGTH, truncated_key=None, **way)

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 
 def draw(results: dict[str, dict[str, float]], peers: tuple[str, ...], file: Path) -> None:
-    """For each job, everyone's time as a multiple of ours."""
+    """Plots, for each job, every library's time as a multiple of ours."""
     figure = Figure((9.5, 4.6), layout="constrained")
     axes = figure.subplots()
     for name, marker in (*zip(peers, "os^Dv"), ("limit", "|")):

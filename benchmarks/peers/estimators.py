@@ -18,7 +18,7 @@ GAMMA, LAM = 0.99, 0.95
 
 
 def advantages(steps: int, lanes: int) -> Jobs:
-    """TorchRL runs the faster of its loop and its vectorised form, on its own batch-first layout."""
+    """Returns the GAE jobs. TorchRL runs the faster of its loop and its vectorised form, on batch-first tensors."""
     generator = torch.Generator().manual_seed(0)
     reward, values = torch.randn(steps, lanes, generator=generator), torch.randn(steps + 1, lanes, generator=generator)
     ended, never = torch.rand(steps, lanes, generator=generator) < 0.01, torch.zeros(steps, lanes, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""Whole data paths on CartPole. Their limit is a loop that only steps the envs, and asks any policy."""
+"""Whole data paths on CartPole. The limit is a loop that only steps the envs and calls the policy, if any."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +24,7 @@ from .estimators import GAMMA, LAM
 
 
 def bare_envs(num_envs: int) -> Callable[[np.ndarray], list[Any]]:
-    """Steps each env, resets those that end, and returns the observations."""
+    """Returns a function that steps each env, resets those that end, and returns the observations."""
     envs = [gym.make("CartPole-v1") for _ in range(num_envs)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
@@ -37,7 +37,7 @@ def bare_envs(num_envs: int) -> Callable[[np.ndarray], list[Any]]:
 
 
 def tianshou_loop(action: np.ndarray, ours: TensorDict) -> Callable[[], Any]:
-    """Its buffer and its n-step returns, without its Collector, which is slower. Every state is worth 1."""
+    """Uses Tianshou's buffer and n-step returns, without its slower Collector. Every state's value is 1."""
     env = DummyVecEnv([partial(gym.make, "CartPole-v1")] * len(action))
     env.seed(0)
     buffer, obs, never = ts.VectorReplayBuffer(CAPACITY, len(action)), env.reset(), np.zeros(len(action), np.bool_)
@@ -64,7 +64,7 @@ def tianshou_loop(action: np.ndarray, ours: TensorDict) -> Callable[[], Any]:
 
 
 def matching(held: TensorDict, obs: np.ndarray) -> tuple[TensorDict, torch.Tensor]:
-    """Our rows with these observations, and which of the observations have one."""
+    """Returns our rows that have these observations, and a mask of the observations that were found."""
     position = {row.tobytes(): i for i, row in enumerate(held["obs"].numpy())}
     found = torch.tensor([position.get(row.tobytes(), -1) for row in obs])
     assert (found >= 0).sum() > 0.95 * len(obs)
@@ -132,7 +132,7 @@ def on_policy(num_envs: int = 8, steps: int = 128, epochs: int = 4) -> Jobs:
     """
     env = DummyVecEnv([partial(gym.make, "CartPole-v1")] * num_envs)
     model = PPO(LeanPolicy, env, n_steps=steps, gamma=GAMMA, gae_lambda=LAM, seed=0, device="cpu")
-    callback = model._setup_learn(steps * num_envs, ConvertCallback(None))[1]
+    callback = model._setup_learn(steps * num_envs, ConvertCallback(None))[1]  # noqa: SLF001
 
     def theirs() -> list[Any]:
         model.collect_rollouts(env, callback, model.rollout_buffer, steps)
