@@ -92,7 +92,7 @@ def restarts() -> list[np.ndarray]:
 
 
 def capacity() -> bool:
-    """Checks that a huge buffer wraps, and that a row far from the start of the tree is drawn as often as its priority says."""
+    """Checks that a huge buffer wraps, and that a row at the far end of the sum tree is drawn by its priority."""
     rows, buffer = (
         {"id": torch.arange(1_000_000)},
         fb.ReplayBuffer(100_000_000, sampler=fb.Prioritized(1.0, eps=0), seed=0),
