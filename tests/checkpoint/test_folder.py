@@ -137,6 +137,21 @@ def test_damage_to_any_file_is_found_and_named(buffer, tmp_path, damage):
     assert checked_count(tmp_path) == 1
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_damaged_manifest_costs_no_data_and_no_good_checkpoint(tmp_path):
+    buffer = fb.ReplayBuffer(1)
+    first, second = (buffer.add({"x": [i]}) or fb.save(buffer, tmp_path, keep=2) for i in range(2))
+    text = second.read_text()
+    second.write_text(text.replace("saved", "Saved"))
+    buffer.add({"x": [2]})
+    fb.save(buffer, tmp_path, keep=2)
+    second.write_text(text)
+    assert [fb.open_buffer(path)[0]["x"] for path in (first, second, tmp_path)] == [0, 1, 2]
+    second.write_text("")
+    fb.save(buffer, tmp_path, keep=2)
+    assert len(list(tmp_path.glob("*.json"))) + len(list(tmp_path.glob("data/*"))) == 2 + 1
+
+
 def rewrite(folder, change):
     """Edits the manifest as the manual describes it, with a checksum to match."""
     (file,) = folder.glob("*.json")

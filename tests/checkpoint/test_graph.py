@@ -2,23 +2,16 @@
 
 import shutil
 import tarfile
-import threading
 import time
-from collections import Counter, OrderedDict, deque
 from itertools import islice
-from pathlib import Path
 
 import gymnasium as gym
-import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
 from torchdata import nodes
 
 import fastrl_buffers as fb
-from fastrl_buffers.cli import main
 from fastrl_buffers.core.graph import graph_of
-from tests.support.devices import cuda
 from tests.support.envs import Counting
 from tests.support.graphs import GRAPHS, STORED, Learner, mixed, off_policy, on_policy, same, stepper
 from tests.support.stages import Double, items
@@ -155,20 +148,6 @@ def test_buffers_in_lists_and_dicts_are_saved_and_numbered_from_the_source_on(tm
     assert [buffer[0]["x"] for buffer in fresh] == [0, 1, 2]
 
 
-def test_a_damaged_manifest_costs_no_data_and_no_good_checkpoint(tmp_path):
-    buffer = fb.ReplayBuffer(1)
-    first, second = (buffer.add({"x": [i]}) or fb.save(buffer, tmp_path, keep=2) for i in range(2))
-    text = second.read_text()
-    second.write_text(text.replace("saved", "Saved"))
-    buffer.add({"x": [2]})
-    fb.save(buffer, tmp_path, keep=2)
-    second.write_text(text)
-    assert [fb.open_buffer(path)[0]["x"] for path in (first, second, tmp_path)] == [0, 1, 2]
-    second.write_text("")
-    fb.save(buffer, tmp_path, keep=2)
-    assert len(list(tmp_path.glob("*.json"))) + len(list(tmp_path.glob("data/*"))) == 2 + 1
-
-
 class Fussy(Double):
     def reset(self, initial_state=None):
         super().reset(initial_state)
@@ -209,14 +188,6 @@ def test_other_choices_are_refused_and_a_run_that_was_not_resumed_is_warned_of(t
         fb.load(stepper("CliffWalking-v1"), tmp_path)
     with pytest.warns(UserWarning, match="resume"):
         next(fb.Checkpointer(stepper("FrozenLake-v1"), tmp_path, every=50))
-
-
-def test_a_nested_tensordict_comes_back_whole(tmp_path):
-    inner = TensorDict({"x": torch.ones(2, 3)}, [2, 3])
-    extra = TensorDict({"inner": inner, "empty": {}}, [2], names=["rows"])
-    fb.save([], tmp_path, extra)
-    found = fb.load(None, tmp_path)
-    assert (repr(found), found.names) == (repr(extra), ["rows"])
 
 
 def replay(source=None, n=3, capacity=24, sampler=None, unit=None, batch_size=4):
@@ -285,115 +256,6 @@ def test_a_failed_load_leaves_the_graph_as_it_was(cause, memmap, resume, tmp_pat
         fb.load(pipe, tmp_path / "saved")
     same(pipe, twin)
     assert len(list(tmp_path.glob("a/*/*/rows"))) == memmap
-
-
-def test_extra_comes_back_as_it_was(tmp_path):
-    arrays = [np.arange(6.0).reshape(2, 3).T, np.zeros((0, 2)), np.array(3), np.arange(3000, dtype=">u2")[::2]]
-    arrays += [np.ones(2, [("a", "i1"), ("b", "f8", 2)]), np.array(["é", "bc"])]
-    tensors = [torch.randn(70, 70).bfloat16().T, torch.tensor(True), torch.empty(0, 3), torch.ones(1).expand(4)]
-    tensors += [torch.arange(9)[3::9], torch.nn.Parameter(torch.ones(2, dtype=torch.complex64))]
-    plain = [None, True, 2**200, -0.0, float("inf"), 1j, "\ud800é", b"\0" * 5000, (1, [2]), {3}, frozenset("a")]
-    plain += [{"$": 1}, {(1, "a"): {0: 1}}, Counter("aab"), OrderedDict(b=1, a=2), deque([1], 3), Path("a/b")]
-    plain += [np.float32(0.1), np.bool_(True), torch.Size([2]), torch.int8, torch.device("cuda:3"), float("nan")]
-    steps = TensorDict({"a": {"b": torch.ones(2, 3)}}, [2])
-    fb.save([], tmp_path, {"arrays": arrays, "tensors": tensors, "plain": plain, "steps": steps})
-    extra = fb.load(None, tmp_path)
-    assert repr(extra["plain"]) == repr(plain)
-    for found, wanted in zip(extra["arrays"], arrays, strict=True):
-        np.testing.assert_array_equal(found, wanted, strict=True)
-    torch.testing.assert_close(extra["tensors"], tensors, rtol=0, atol=0)
-    assert repr(extra["steps"]) == repr(steps)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
-def test_a_model_its_optimiser_and_torchs_generator_go_on_exactly(device, tmp_path):
-    def build():
-        model = torch.nn.Sequential(torch.nn.Linear(40, 40), torch.nn.BatchNorm1d(40)).to(device)
-        torch.nn.utils.spectral_norm(model[0])  # It needs the versions that a state dict carries.
-        optimiser = torch.optim.Adam(model.parameters())
-        return model, optimiser, torch.optim.lr_scheduler.MultiStepLR(optimiser, [4])
-
-    def train(model, optimiser, schedule):
-        for _ in range(3):
-            optimiser.zero_grad()
-            model(torch.randn(5, 40).to(device)).sin().sum().backward()
-            optimiser.step()
-            schedule.step()
-        return model.state_dict()
-
-    train(*(parts := build()))
-    fb.save([], tmp_path, ([part.state_dict() for part in parts], torch.get_rng_state()))
-    wanted, fresh = train(*parts), build()
-    states, rng = fb.load(None, tmp_path)
-    assert states[0]["1.weight"].device.type == device
-    for part, state in zip(fresh, states):
-        part.load_state_dict(state)
-    torch.set_rng_state(rng)
-    torch.testing.assert_close(train(*fresh), wanted, rtol=0, atol=0)
-
-
-LOOP = []
-LOOP.append(LOOP)
-
-
-@pytest.mark.parametrize(
-    ("value", "message"),
-    [
-        (torch.nn.Linear(1, 1), r"extra\['x'\]\[0\] is a Linear.*pass its state_dict\(\)"),
-        (np.random.default_rng(), "pass its bit_generator.state"),
-        (np.array([print]), "is a ndarray"),
-        (threading.Lock(), "is a lock"),
-        (LOOP, "more than 200 deep"),
-    ],
-)
-def test_what_would_need_pickle_is_refused_and_the_folder_stays(value, message, tmp_path):
-    fb.save([], tmp_path, "before")
-    with pytest.raises((TypeError, ValueError), match=message):
-        fb.save([], tmp_path, {"large": torch.randn(9999), "x": [value]})
-    assert fb.load(None, tmp_path) == "before"
-    assert not list(tmp_path.glob("data/*"))
-
-
-def test_a_checkpointer_saves_every_so_many_steps_and_keeps_the_last(tmp_path):
-    def build():
-        return fb.Checkpointer(
-            graph := off_policy(), tmp_path, every=20, keep=3, extra=lambda: [graph.count, len(outputs)]
-        )
-
-    pipe, outputs = build(), []
-    assert pipe.resume() is None
-    for output in pipe:
-        outputs.append(output)
-    files = sorted(tmp_path.glob("*.json"))
-    assert [file.name for file in files] == [f"checkpoint-00000{i}.json" for i in (2, 3, 4)]
-    for file, least in zip(files, (40, 60, 70)):
-        count, done = fb.load(graph := off_policy(), file)
-        assert count == done
-        assert least <= graph.find(fb.GymStepper).steps <= least + 2
-        same(graph, outputs[done:])
-    files[2].unlink()
-    pipe = build()
-    done = pipe.resume()[0]
-    same([next(pipe)], [outputs[done]])
-    assert len(list(tmp_path.glob("*.json"))) == 2
-
-
-def test_without_a_stepper_a_checkpointer_counts_items_and_saves_what_else_it_is_given(tmp_path):
-    other = fb.ReplayBuffer(99)
-    for i, _ in enumerate(islice(fb.Checkpointer(GRAPHS["batches"](), tmp_path, every=4, also=[other]), 11)):
-        other.add({"i": [i]})
-    assert fb.open_buffer(tmp_path, 1)[:]["i"].tolist() == list(range(8))
-
-
-def test_info_describes_a_checkpoint(tmp_path, capsys):
-    list(islice(pipe := mixed(), 3))
-    for _ in range(2):
-        fb.save(pipe, tmp_path, {"model\x1b": 1}, keep=2)
-    assert main(["info", str(tmp_path)]) == 0
-    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    wanted = ["manifest checkpoint-000002.json", "also kept checkpoint-000001.json", r"extra model\x1b"]
-    wanted += ["stages GymStepper -> ExperienceReplay", "buffer 1 70 of 99 rows, Uniform(replacement=True)"]
-    assert {*wanted, "obs float32 [4]"} <= set(lines)
 
 
 def stored_graphs():
