@@ -34,7 +34,7 @@ def test_a_checkpointer_saves_every_so_many_steps_and_keeps_the_last(tmp_path):
     assert len(list(tmp_path.glob("*.json"))) == 2
 
 
-def test_without_a_stepper_a_checkpointer_counts_items_and_saves_what_else_it_is_given(tmp_path):
+def test_without_a_stepper_a_checkpointer_counts_items_and_saves_the_buffers_in_also(tmp_path):
     other = fb.ReplayBuffer(99)
     for i, _ in enumerate(islice(fb.Checkpointer(GRAPHS["batches"](), tmp_path, every=4, also=[other]), 11)):
         other.add({"i": [i]})

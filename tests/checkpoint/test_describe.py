@@ -11,7 +11,7 @@ from tests.support.graphs import mixed
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def test_info_describes_a_checkpoint(tmp_path, capsys):
+def test_info_lists_a_checkpoints_manifests_extra_stages_and_buffers(tmp_path, capsys):
     list(islice(pipe := mixed(), 3))
     for _ in range(2):
         fb.save(pipe, tmp_path, {"model\x1b": 1}, keep=2)

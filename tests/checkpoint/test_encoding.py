@@ -15,7 +15,7 @@ from tests.support.devices import cuda
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def test_a_nested_tensordict_comes_back_whole(tmp_path):
+def test_a_nested_tensordict_keeps_its_batch_sizes_and_names(tmp_path):
     inner = TensorDict({"x": torch.ones(2, 3)}, [2, 3])
     extra = TensorDict({"inner": inner, "empty": {}}, [2], names=["rows"])
     fb.save([], tmp_path, extra)
@@ -23,7 +23,7 @@ def test_a_nested_tensordict_comes_back_whole(tmp_path):
     assert (repr(found), found.names) == (repr(extra), ["rows"])
 
 
-def test_extra_comes_back_as_it_was(tmp_path):
+def test_each_supported_type_in_extra_loads_as_it_was_saved(tmp_path):
     arrays = [np.arange(6.0).reshape(2, 3).T, np.zeros((0, 2)), np.array(3), np.arange(3000, dtype=">u2")[::2]]
     arrays += [np.ones(2, [("a", "i1"), ("b", "f8", 2)]), np.array(["é", "bc"])]
     tensors = [torch.randn(70, 70).bfloat16().T, torch.tensor(True), torch.empty(0, 3), torch.ones(1).expand(4)]
@@ -42,7 +42,7 @@ def test_extra_comes_back_as_it_was(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
-def test_a_model_its_optimiser_and_torchs_generator_go_on_exactly(device, tmp_path):
+def test_a_model_its_optimiser_and_torchs_generator_continue_exactly_after_a_load(device, tmp_path):
     def build():
         model = torch.nn.Sequential(torch.nn.Linear(40, 40), torch.nn.BatchNorm1d(40)).to(device)
         torch.nn.utils.spectral_norm(model[0])  # It needs the versions that a state dict carries.
@@ -82,7 +82,7 @@ LOOP.append(LOOP)
         (LOOP, "more than 200 deep"),
     ],
 )
-def test_what_would_need_pickle_is_refused_and_the_folder_stays(value, message, tmp_path):
+def test_a_value_that_would_need_pickle_is_refused_and_the_folder_is_unchanged(value, message, tmp_path):
     fb.save([], tmp_path, "before")
     with pytest.raises((TypeError, ValueError), match=message):
         fb.save([], tmp_path, {"large": torch.randn(9999), "x": [value]})

@@ -1,4 +1,4 @@
-"""Checkpoints under kills, full disks and damage."""
+"""A checkpoint folder survives kills, full disks and Ctrl-C, and damage to it is found."""
 
 import json
 import multiprocessing
@@ -29,7 +29,7 @@ def advance(buffer, count):
 
 
 def checked_count(folder):
-    """How many saves the checkpoint has seen, once all of it is known to agree on that."""
+    """Loads the folder, checks that its buffer and `extra` are of the same save, and returns that save's number."""
     buffer = fb.ReplayBuffer(ROWS, sampler=fb.Prioritized())
     extra = fb.load(buffer, folder)
     stop = extra["count"] * 700
@@ -113,7 +113,7 @@ def test_ctrl_c_at_any_moment_of_a_save_leaves_a_checkpoint_and_a_usable_buffer(
     assert interrupted
 
 
-def test_a_load_beside_saves_sees_whole_checkpoints(buffer, tmp_path):
+def test_a_load_during_another_threads_saves_sees_only_whole_checkpoints(buffer, tmp_path):
     thread = threading.Thread(target=lambda: [fb.save(buffer, tmp_path, advance(buffer, i)) for i in range(1, 30)])
     thread.start()
     while thread.is_alive():
@@ -138,7 +138,7 @@ def test_damage_to_any_file_is_found_and_named(buffer, tmp_path, damage):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_damaged_manifest_costs_no_data_and_no_good_checkpoint(tmp_path):
+def test_a_save_beside_a_damaged_manifest_deletes_no_data_and_no_good_checkpoint(tmp_path):
     buffer = fb.ReplayBuffer(1)
     first, second = (buffer.add({"x": [i]}) or fb.save(buffer, tmp_path, keep=2) for i in range(2))
     text = second.read_text()
@@ -153,7 +153,7 @@ def test_a_damaged_manifest_costs_no_data_and_no_good_checkpoint(tmp_path):
 
 
 def rewrite(folder, change):
-    """Edits the manifest as the manual describes it, with a checksum to match."""
+    """Edits the manifest as docs/checkpoints.md describes it, with a checksum to match."""
     (file,) = folder.glob("*.json")
     manifest = json.loads(file.read_bytes())
     change(manifest)
@@ -161,12 +161,12 @@ def rewrite(folder, change):
     file.write_text(json.dumps(manifest, indent=1), "utf-8-sig", newline="\r\n")
 
 
-def test_a_manifest_may_be_formatted_anew(buffer, tmp_path):
+def test_a_reformatted_manifest_still_loads(buffer, tmp_path):
     rewrite(tmp_path, lambda manifest: None)
     assert checked_count(tmp_path) == 1
 
 
-def test_a_newer_version_is_neither_read_nor_written_over(buffer, tmp_path):
+def test_a_checkpoint_of_a_newer_format_is_neither_read_nor_written_over(buffer, tmp_path):
     rewrite(tmp_path, lambda manifest: manifest.update(version=2))
     for verb in (fb.load, fb.save):
         with pytest.raises(ValueError, match=r"000001.json: its format version is 2, not 1; upgrade"):
@@ -190,7 +190,7 @@ def array(dtype, shape):
         (lambda content: content["buffers"][0]["segments"].pop(), "its rows end at"),
     ],
 )
-def test_a_manifest_is_not_trusted(buffer, tmp_path, change, message):
+def test_a_manifest_with_impossible_content_is_refused_despite_a_right_checksum(buffer, tmp_path, change, message):
     rewrite(tmp_path, lambda manifest: change(manifest["content"]))
     with pytest.raises(ValueError, match=f"checkpoint-000001.json: .*{message}"):
         checked_count(tmp_path)

@@ -1,4 +1,4 @@
-"""Whole graphs through save and load."""
+"""Whole graphs continue from a checkpoint, a graph that differs is refused, and a failed load changes nothing."""
 
 import shutil
 import tarfile
@@ -18,23 +18,23 @@ from tests.support.stages import Double, items
 from tests.support.streams import by_lane, column, to_rows
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-MOST = 40
+MAX_ITEMS = 40
 
 
 @pytest.mark.parametrize("build", GRAPHS.values(), ids=GRAPHS)
 def test_every_stage_resumes_bit_for_bit_at_every_point(build, tmp_path):
     pipe, untouched = build(), build()
     outputs, files = [], [fb.save(pipe, tmp_path, 0, keep=99)]
-    for output in islice(pipe, MOST):
+    for output in islice(pipe, MAX_ITEMS):
         outputs.append(output)
         files.append(fb.save(pipe, tmp_path, len(outputs), keep=99))
     assert len(outputs) > 2
-    same(outputs, islice(untouched, MOST))
+    same(outputs, islice(untouched, MAX_ITEMS))
     for done, file in enumerate(files):
         fresh = build()
-        for graph in (fresh, pipe) if done % 3 == 1 else (fresh,):  # One that has run goes back too.
+        for graph in (fresh, pipe) if done % 3 == 1 else (fresh,):  # A graph that has run ahead is restored too.
             assert fb.load(graph, file) == done
-            same(islice(graph, MOST - done), outputs[done:])
+            same(islice(graph, MAX_ITEMS - done), outputs[done:])
         fb.Pipe(fresh).close()
     fb.Pipe(pipe).close()
     fb.Pipe(untouched).close()
@@ -49,7 +49,7 @@ def released(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_every_stage_goes_on_from_a_released_checkpoint(name, released):
+def test_every_stage_continues_from_a_released_checkpoint(name, released):
     loaded, untouched = GRAPHS[name](), GRAPHS[name]()
     fb.load(loaded, released / name)
     found, wanted = list(islice(loaded, 10)), list(islice(untouched, 2, 12))
@@ -59,15 +59,15 @@ def test_every_stage_goes_on_from_a_released_checkpoint(name, released):
     fb.Pipe(untouched).close()
 
 
-def test_the_graphs_hold_every_exported_stage():
+def test_the_resumed_graphs_include_every_exported_stage():
     exported = {each for each in vars(fb).values() if isinstance(each, type) and issubclass(each, fb.Pipe)}
     tested = {type(node) for build in GRAPHS.values() for node in graph_of(build())}
-    apart = {fb.AsyncStepper, fb.Checkpointer, fb.RayStepper, fb.RayReplay}  # Below, and in test_ray.
+    apart = {fb.AsyncStepper, fb.Checkpointer, fb.RayStepper, fb.RayReplay}  # These have tests of their own.
     assert exported - tested == {fb.Pipe, *apart}
 
 
 @pytest.mark.parametrize("kind", [fb.GymStepper, fb.AsyncStepper])
-def test_by_default_envs_restart_behind_a_break_and_no_pending_row_is_lost(kind, tmp_path):
+def test_by_default_envs_start_new_episodes_after_a_load_and_no_pending_row_is_lost(kind, tmp_path):
     def build():
         return fb.StepMerger(kind(lambda: Counting(99), num_envs=2, seed=0, max_steps=24))
 
@@ -88,7 +88,7 @@ def test_by_default_envs_restart_behind_a_break_and_no_pending_row_is_lost(kind,
 
 
 class SlowToSave(fb.Pipe):
-    """It leaves a thread upstream the time to run on, between the graph's state and the buffer's rows."""
+    """Sleeps after the graph's state is taken, so that an unpaused thread would add rows before they are saved."""
 
     def next(self):
         return next(self.source)
@@ -99,7 +99,7 @@ class SlowToSave(fb.Pipe):
         return state
 
 
-def test_a_buffer_behind_prefetch_gets_each_row_once(tmp_path):
+def test_a_buffer_upstream_of_a_prefetch_gets_each_row_once_across_a_save_and_load(tmp_path):
     def build():
         slow = nodes.Mapper(stepper(max_steps=400), lambda item: time.sleep(0.0005) or item)
         return SlowToSave(fb.Prefetch(fb.Store(fb.Prefetch(slow), fb.ReplayBuffer(400)), 300))
@@ -132,7 +132,7 @@ def test_several_roots_are_saved_in_any_order_and_a_loader_is_refused(tmp_path):
         fb.save(nodes.Loader(stepper()), tmp_path)
 
 
-class Holder(Double):
+class HoldsBuffers(Double):
     def __init__(self, source):
         super().__init__(source)
         self.listed = [*[None] * 99, fb.ReplayBuffer(9)]
@@ -140,7 +140,7 @@ class Holder(Double):
 
 
 def test_buffers_in_lists_and_dicts_are_saved_and_numbered_from_the_source_on(tmp_path):
-    pipe = Holder(fb.Store(items(), fb.ReplayBuffer(9)))
+    pipe = HoldsBuffers(fb.Store(items(), fb.ReplayBuffer(9)))
     for i, buffer in enumerate((pipe.source.buffer, pipe.listed[-1], pipe.named["demos"])):
         buffer.add({"x": [i]})
     fb.save(pipe, tmp_path)
@@ -148,7 +148,7 @@ def test_buffers_in_lists_and_dicts_are_saved_and_numbered_from_the_source_on(tm
     assert [buffer[0]["x"] for buffer in fresh] == [0, 1, 2]
 
 
-class Fussy(Double):
+class RefusesLaterStates(Double):
     def reset(self, initial_state=None):
         super().reset(initial_state)
         if initial_state and initial_state["source"]["count"]:
@@ -156,7 +156,7 @@ class Fussy(Double):
 
 
 def test_a_failed_load_takes_nothing_from_a_generator(tmp_path):
-    pipe, fresh = (Fussy(iter(items())) for _ in range(2))
+    pipe, fresh = (RefusesLaterStates(iter(items())) for _ in range(2))
     next(pipe)
     fb.save(pipe, tmp_path)
     with pytest.raises(KeyError, match="refused"):
@@ -165,7 +165,7 @@ def test_a_failed_load_takes_nothing_from_a_generator(tmp_path):
 
 
 @pytest.mark.parametrize("resume", ["restart", "replay"])
-def test_an_env_that_cannot_take_its_state_restarts_and_a_modules_weights_are_no_state(resume, tmp_path):
+def test_an_env_whose_load_state_dict_raises_starts_a_new_episode_and_a_modules_methods_are_ignored(resume, tmp_path):
     class Faulty(gym.Wrapper):
         state_dict, load_state_dict = lambda self: 1, lambda self, state: 1 / 0
 
@@ -182,7 +182,7 @@ def test_an_env_that_cannot_take_its_state_restarts_and_a_modules_weights_are_no
     assert next(fresh)["episode_id"].tolist() == [1, 1]
 
 
-def test_other_choices_are_refused_and_a_run_that_was_not_resumed_is_warned_of(tmp_path):
+def test_another_discrete_space_is_refused_and_a_checkpointer_warns_of_a_run_that_was_not_resumed(tmp_path):
     list(fb.Checkpointer(stepper("FrozenLake-v1"), tmp_path, every=50))
     with pytest.raises(ValueError, match=r"'obs' was Discrete\(16\), and is Discrete\(48\)"):
         fb.load(stepper("CliffWalking-v1"), tmp_path)
@@ -215,14 +215,16 @@ def replay(source=None, n=3, capacity=24, sampler=None, unit=None, batch_size=4)
         (lambda: [fb.ReplayBuffer(1), fb.ReplayBuffer(1)], r"it has 1 buffer\(s\), and here are 2"),
     ],
 )
-def test_a_graph_that_differs_is_told_how(build, message, tmp_path):
+def test_loading_into_another_graph_raises_and_names_the_difference(build, message, tmp_path):
     next(pipe := replay())
     fb.save(pipe, tmp_path)
     with pytest.raises(ValueError, match=f"checkpoint-000001.json is of another graph: .*{message}"):
         fb.load(build(), tmp_path)
 
 
-class Refusing(fb.Pipe):
+class FailsOnce(fb.Pipe):
+    """Raises `error` from the next reset to a state."""
+
     error = None
 
     def next(self):
@@ -241,7 +243,7 @@ class Refusing(fb.Pipe):
 def test_a_failed_load_leaves_the_graph_as_it_was(cause, memmap, resume, tmp_path):
     def build(folder):
         buffer = fb.ReplayBuffer(24, sampler=fb.Prioritized(), seed=0, memmap_dir=tmp_path / folder if memmap else None)
-        return Refusing(Learner(fb.ExperienceReplay(fb.StepMerger(stepper(resume=resume)), buffer, 4)))
+        return FailsOnce(Learner(fb.ExperienceReplay(fb.StepMerger(stepper(resume=resume)), buffer, 4)))
 
     pipe, twin = build("a"), build("b")
     same(islice(pipe, 5), islice(twin, 5))

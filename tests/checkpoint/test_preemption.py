@@ -1,4 +1,4 @@
-"""A Checkpointer beside what it cannot control: a scheduler's signal, and another run in its folder."""
+"""A Checkpointer saves on a scheduler's signal, and warns of another run in its folder."""
 
 import multiprocessing
 import os
@@ -38,7 +38,7 @@ def test_after_sigterm_the_run_is_saved_at_the_next_item_and_ends(tmp_path):
     assert (next(resumed) == next(islice(reference, updates, None))).all()
 
 
-def test_the_signal_then_goes_to_its_own_handler_which_gets_it_back(tmp_path):
+def test_the_previous_handler_is_called_after_the_save_and_is_restored_by_close(tmp_path):
     def handler(number, frame):
         found.append(len(fb.open_buffer(tmp_path)))
 
@@ -54,7 +54,7 @@ def test_the_signal_then_goes_to_its_own_handler_which_gets_it_back(tmp_path):
         signal.signal(signal.SIGUSR1, previous)
 
 
-def test_a_second_signal_does_not_wait_and_neither_does_a_forks(tmp_path):
+def test_a_second_signal_and_a_signal_to_a_forked_child_are_not_held(tmp_path):
     with run(tmp_path, save_on=[signal.SIGINT, signal.SIGTERM]) as pipe:
         next(pipe)
         (child := fork.Process(target=lambda: (os.kill(os.getpid(), signal.SIGTERM), signal.pause()))).start()
@@ -66,12 +66,12 @@ def test_a_second_signal_does_not_wait_and_neither_does_a_forks(tmp_path):
 
 
 @pytest.mark.parametrize(("save_on", "error"), [(["TERM"], TypeError), ([signal.SIGKILL], ValueError)])
-def test_what_is_no_signal_to_catch_is_refused(tmp_path, save_on, error):
+def test_save_on_refuses_anything_but_signals_that_can_be_caught(tmp_path, save_on, error):
     with pytest.raises(error, match="save_on"):
         run(tmp_path, save_on=save_on)
 
 
-def test_two_runs_in_one_folder_are_warned(tmp_path):
+def test_two_runs_that_save_to_one_folder_both_get_a_warning(tmp_path):
     first, second = run(tmp_path, "first", 5), run(tmp_path, "second", 5)
     assert first.resume() is second.resume() is None
     next(second)
@@ -81,7 +81,7 @@ def test_two_runs_in_one_folder_are_warned(tmp_path):
             list(islice(pipe, 7))
 
 
-def test_a_runs_own_saves_and_loads_are_not_taken_for_anothers(tmp_path):
+def test_a_runs_own_saves_and_loads_are_not_mistaken_for_another_runs(tmp_path):
     pipe, turns = run(tmp_path, every=5, keep=9), count()
     for action in (lambda: fb.save(pipe.source, tmp_path, keep=9), lambda: fb.save(pipe, tmp_path / "best")):
         list(islice(pipe, 7))

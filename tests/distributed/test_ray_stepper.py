@@ -51,7 +51,7 @@ def assert_in_order(rows):
                 assert row["next_obs"] == after["obs"]
 
 
-def test_actors_give_what_their_graphs_give_here_through_a_kill_a_save_and_a_load(tmp_path):
+def test_actors_give_the_same_rows_as_local_graphs_despite_a_kill_a_save_and_a_load(tmp_path):
     make_pipe, episodes, own_episodes = partial(merged, max_steps=400, resume="replay"), [], []
     expected = []
     for first_env_id in (0, 1009):
@@ -64,10 +64,10 @@ def test_actors_give_what_their_graphs_give_here_through_a_kill_a_save_and_a_loa
         assert workers["children"]["StepMerger"]["children"]["EpisodeStats"]["children"]["GymStepper"]["count"] >= 50
 
         fb.save(pipe, tmp_path)
-        told = len(episodes)
+        reported = len(episodes)
         list(islice(pipe, 4))
         fb.load(pipe, tmp_path)
-        del episodes[told:]
+        del episodes[reported:]
         items.append(next(pipe))
         os.kill(int(items[-1]["pid"][0]), signal.SIGKILL)
         with pytest.warns(RuntimeWarning, match=r"actor \d died"):
@@ -94,7 +94,7 @@ def test_actors_give_what_their_graphs_give_here_through_a_kill_a_save_and_a_loa
 
 
 @pytest.mark.long
-def test_rows_carry_the_version_that_acted_and_a_dead_actor_restarts_behind_a_break():
+def test_rows_carry_their_policy_version_and_a_dead_actors_envs_start_new_episodes():
     policy, items = Policy(), []
     with fb.RayStepper(merged, num_actors=1, chunk_size=8, in_flight=3, max_staleness=4, max_steps=600) as pipe:
         for item in islice(pipe, 30):
@@ -106,7 +106,7 @@ def test_rows_carry_the_version_that_acted_and_a_dead_actor_restarts_behind_a_br
         assert pipe.dropped > 0
         assert any(len(item["policy_version"].unique()) > 1 for item in items)  # Rows waited in the merger.
 
-        policy.mark.data -= 99  # It was copied.
+        policy.mark.data -= 99  # This has no effect, since publish took a copy.
         os.kill(int(items[-1]["pid"][0]), signal.SIGKILL)
         with pytest.warns(RuntimeWarning, match="actor 0 died"):
             rows = to_rows([*items, *pipe])
@@ -118,8 +118,8 @@ def test_rows_carry_the_version_that_acted_and_a_dead_actor_restarts_behind_a_br
         assert next(row for row in lane if row["pid"] == rows[-1]["pid"])["step_id"] == 0
 
 
-class Told(fb.Pipe):
-    """It does what the file says."""
+class Scripted(fb.Pipe):
+    """Raises, hangs or passes items on, as the command in a file says. It logs a dot for each chunk."""
 
     def __init__(self, file, first_env_id):
         self.file = file
@@ -139,10 +139,10 @@ class Told(fb.Pipe):
 
 
 @pytest.mark.long
-def test_faults_in_an_actor_are_raised_here_and_lose_nothing(tmp_path):
+def test_faults_in_an_actor_are_raised_in_the_learner_and_lose_no_row(tmp_path):
     (file := tmp_path / "command").write_text("lane 0")
     (log := file.with_suffix(".log")).touch()
-    with fb.RayStepper(partial(Told, file), num_actors=2, chunk_size=10) as pipe:
+    with fb.RayStepper(partial(Scripted, file), num_actors=2, chunk_size=10) as pipe:
         with pytest.raises(ValueError, match=r"both give env_id 0; .* first_env_id"):  # noqa: PT012
             for _ in pipe:
                 time.sleep(0.3)
@@ -163,11 +163,11 @@ def test_faults_in_an_actor_are_raised_here_and_lose_nothing(tmp_path):
         with pytest.raises(KeyError, match="from the env"):
             items += pipe
         file.write_text("hang")
-        pipe._timeout = 1
+        pipe.timeout = 1
         with pytest.raises(TimeoutError, match="timeout=1 s"):
             drain()
         file.write_text("")
-        pipe._timeout = 60
+        pipe.timeout = 60
         drain()
         lanes = by_lane(to_rows(items))
         assert {lane: [row["step_id"] for row in rows] for lane, rows in lanes.items()} == {
@@ -187,7 +187,7 @@ class Flaky(gym.Wrapper):
 
 
 @pytest.mark.long
-def test_errors_by_chance_are_not_repeated_and_one_in_on_episode_loses_no_row(tmp_path):
+def test_a_random_env_error_is_not_replayed_and_an_error_in_on_episode_loses_no_row(tmp_path):
     def make_pipe(first_env_id):
         return fb.EpisodeStats(fb.GymStepper(lambda: Flaky(gym.make("CartPole-v1")), seed=0, resume="replay"))
 
@@ -294,24 +294,25 @@ def test_an_actors_source_may_reuse_its_tensors():
 
 def test_a_load_forgets_the_actors_failures():
     pipe = fb.RayStepper(merged, num_actors=1)
-    state, (post,) = pipe.state_dict(), pipe._posts
-    post.failures = post.deaths = 2
+    state = pipe.state_dict()
+    (slot,) = pipe._fb_actors.slots
+    slot.failures = slot.deaths = 2
     pipe.reset(state)
-    assert (post.failures, post.deaths) == (0, 0)
+    assert (slot.failures, slot.deaths) == (0, 0)
 
 
-def test_ever_new_lanes_are_not_all_remembered_and_a_shared_one_is_still_found():
-    pipe = fb.RayStepper(merged, num_actors=2, lanes_per_actor=1 << 40)
-    first, second = pipe._posts
+def test_the_record_of_lane_owners_is_bounded_and_still_finds_a_lane_that_two_actors_give():
+    actors = fb.RayStepper(merged, num_actors=2, lanes_per_actor=1 << 40)._fb_actors
+    first, second = actors.slots
     for start in range(0, 200_000, 1000):
-        pipe._require_own_lanes(first, SimpleNamespace(lanes=range(start, start + 1000)))
+        actors._require_own_lanes(first, SimpleNamespace(lanes=range(start, start + 1000)))
         first.state = b"taken"
-    assert len(pipe._owners) < 100_000
+    assert len(actors._lane_owners) < 100_000
     with pytest.raises(ValueError, match="both give env_id 0"):
-        pipe._require_own_lanes(second, SimpleNamespace(lanes=[0]))
-    pipe._require_own_lanes(second, SimpleNamespace(lanes=[1 << 40]))
+        actors._require_own_lanes(second, SimpleNamespace(lanes=[0]))
+    actors._require_own_lanes(second, SimpleNamespace(lanes=[1 << 40]))
     with pytest.raises(ValueError, match="at most lanes_per_actor"):
-        pipe._require_own_lanes(first, SimpleNamespace(lanes=[1 << 40]))
+        actors._require_own_lanes(first, SimpleNamespace(lanes=[1 << 40]))
 
 
 @pytest.mark.parametrize(
