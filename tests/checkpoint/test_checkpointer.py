@@ -1,11 +1,13 @@
 """When a Checkpointer saves, and what. test_preemption.py has its signals, and other runs in its folder."""
 
+import lzma
+import pickle
 from itertools import islice
 
 import pytest
 
 import fastrl_buffers as fb
-from tests.support.graphs import GRAPHS, off_policy, same
+from tests.support.graphs import GRAPHS, STORED, off_policy, same
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -39,3 +41,14 @@ def test_without_a_stepper_a_checkpointer_counts_items_and_saves_the_buffers_in_
     for i, _ in enumerate(islice(fb.Checkpointer(GRAPHS["batches"](), tmp_path, every=4, also=[other]), 11)):
         other.add({"i": [i]})
     assert fb.open_buffer(tmp_path, 1)[:]["i"].tolist() == list(range(8))
+
+
+def test_a_released_pickle_of_a_checkpointer_saves_at_its_next_interval(tmp_path, monkeypatch):
+    """The release pickled `Checkpointer(GymStepper("CartPole-v1", seed=0), "run", every=5, extra=dict)` at step 7."""
+    monkeypatch.chdir(tmp_path)
+    pipe = pickle.loads(lzma.decompress((STORED / "pickled_checkpointer_v1.xz").read_bytes()))
+    list(islice(pipe, 3))
+    assert not (tmp_path / "run").exists()
+    next(pipe)
+    assert pipe.resume() == {}
+    assert (pipe.source.steps, pipe.save_on) == (10, ())
