@@ -12,11 +12,11 @@ from .checkpoint.api import open_buffer
 from .checkpoint.describe import describe
 from .checkpoint.folder import is_checkpoint
 from .core.layout import Layout, dtype_name, key_path, leaves_and_count
-from .datasets.detect import read_any
+from .datasets.base_reader import Dataset
+from .datasets.detect_format import read_any
 from .datasets.lerobot.metadata import Meta
 from .datasets.lerobot.writer import write_lerobot
 from .datasets.minari.writer import write_minari
-from .datasets.reader import Dataset
 from .diagnostics.audit import audit
 from .system.escaping import escaped, escaped_lines
 

@@ -11,8 +11,8 @@ from ..core.checks import check_bool
 from ..core.layout import Key, Layout, Rows, as_array, key_path, keys_under
 from ..core.steps import IDS, StepReader, marks_of, next_key
 from ..kernels import lanes
-from .notes import DTYPES
-from .reader import Episode
+from .base_reader import Episode
+from .round_trip_notes import DTYPES
 from .single_pass import BATCH_BYTES, items
 
 BATCH_ITEMS = 256

@@ -12,7 +12,7 @@ from ..core.layout import Layout, leaves_and_count
 from ..core.pipe import Pipe
 from ..replay.buffer import AnyBuffer
 from ..stages.batches import Batches
-from .reader import Dataset
+from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20
 _QUIET_SECONDS = 2

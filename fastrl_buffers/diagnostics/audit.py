@@ -10,8 +10,8 @@ from ..core.pipe import Pipe
 from ..datasets.single_pass import items
 from ..stages.advantage_buffer import AdvantageBuffer
 from . import faults, html
-from .advantages import of_advantages
-from .evidence import Evidence
+from .advantage_checks import of_advantages
+from .step_scan import Evidence
 
 
 @dataclass(frozen=True)

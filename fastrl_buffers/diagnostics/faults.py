@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .evidence import Evidence
+from .step_scan import Evidence
 
 Found = tuple[str, np.ndarray, str]  # A kind, the rows, and what was seen in them.
 KINDS = {  # The likely cause, and the fix.

@@ -13,8 +13,8 @@ from ..kernels.returns import linked_gae
 from ..stages.episode_stats import EpisodeStats
 from . import html
 from .charts import Series, chart
-from .evidence import Evidence, at_rest
 from .html import View
+from .step_scan import Evidence, at_rest
 
 
 def plot_returns(returns: EpisodeStats | Iterable[Any], window: int = 20) -> View:

@@ -10,8 +10,8 @@ from ..core.layout import Key, as_array, as_tensor, key_path, keys_under, leaves
 from ..datasets.images import encode_png
 from . import html
 from .charts import Series, chart
-from .evidence import Evidence, at_rest
 from .html import View
+from .step_scan import Evidence, at_rest
 
 _SIDE = 320  # The most pixels of a frame that are kept, each way.
 _PANEL = 300  # The width of a step's frame and numbers, where the pane has room.

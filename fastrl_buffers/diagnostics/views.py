@@ -11,7 +11,7 @@ from ..core.graph import inputs_of
 from ..core.layout import Layout, dtype_name, key_path
 from ..core.pipe import Pipe
 from ..core.steps import FLAGS, IDS
-from ..datasets.reader import Dataset
+from ..datasets.base_reader import Dataset
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..replay.ring import Ring

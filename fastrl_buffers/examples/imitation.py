@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import fastrl_buffers as fb
 
-from ..datasets.detect import read_any
+from ..datasets.detect_format import read_any
 from . import ppo
 from ._run import Progress, make_env, parse
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.files import BadFile, Folder, check_count, import_optional, read_json, reading, require_file
-from ..notes import Notes
+from ..round_trip_notes import Notes
 
 INFO, TASKS, NOTES = "meta/info.json", "meta/tasks.parquet", "meta/fastrl_buffers.json"
 FINALS = "meta/fastrl_buffers/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"

@@ -12,8 +12,8 @@ from ...core.files import BadFile, PathLike, as_path, import_optional, reading, 
 from ...core.layout import Key, key_of, keys_under
 from ...core.steps import next_key
 from ...system.escaping import errors_escaped
+from ..base_reader import Dataset, Episode
 from ..images import open_image
-from ..reader import Dataset, Episode
 from ..wrong_format import foreign_file
 from .metadata import BOOKKEEPING, NOTES, OUTCOMES, Entry, Meta
 from .parquet import Cursor, to_numpy

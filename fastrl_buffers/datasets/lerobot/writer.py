@@ -17,10 +17,10 @@ from ...core.files import PathLike, as_path, import_optional, new_folder
 from ...core.layout import NUMPY_DTYPES, Key, as_tensor, key_path, to_tensordict
 from ...core.models import call_without_grad
 from ...core.steps import next_key
+from ..base_reader import Episode
 from ..episode_sorter import Sorter
 from ..images import encode_png
-from ..notes import Column, Notes
-from ..reader import Episode
+from ..round_trip_notes import Column, Notes
 from .metadata import BOOKKEEPING, FINALS, INFO, NOTES, OUTCOMES, TASKS
 from .parquet import Tables, from_numpy
 from .stats import ImageStats, NumberStats

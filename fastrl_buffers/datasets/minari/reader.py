@@ -24,8 +24,8 @@ from ...core.layout import Key, key_path
 from ...core.steps import FLAGS, next_key
 from ...system.escaping import errors_escaped
 from ...system.interrupts import signals_deferred
-from ..notes import Notes
-from ..reader import Dataset, Episode, pair
+from ..base_reader import Dataset, Episode, pair
+from ..round_trip_notes import Notes
 from ..wrong_format import foreign_file
 
 NOTES = "fastrl_buffers"  # Our entry in a dataset's metadata.

@@ -16,9 +16,9 @@ from ...core.layout import NUMPY_DTYPES, Field, Key, key_path, keys_under, nest
 from ...core.steps import FLAGS, next_key
 from ...system.interrupts import signals_deferred
 from ..episode_sorter import Sorter
-from ..notes import Column, Notes
+from ..round_trip_notes import Column, Notes
 from ..single_pass import told
-from .guarded_file import GuardedFile
+from .full_disk_guard import GuardedFile
 from .reader import MOST_ARROW_STEPS, NOTES, space_leaves
 
 _BATCH_BYTES = 16 << 20

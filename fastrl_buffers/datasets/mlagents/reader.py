@@ -12,7 +12,7 @@ from ...core.files import BadFile, PathLike, as_path, reading, require_file
 from ...core.layout import Key
 from ...core.steps import next_key
 from ...system.escaping import errors_escaped
-from ..reader import Dataset, Episode, pair
+from ..base_reader import Dataset, Episode, pair
 from ..wrong_format import foreign_file
 from .protobuf import Message, framed
 from .records import Brain, Record

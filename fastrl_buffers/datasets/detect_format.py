@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from .base_reader import Dataset
 from .lerobot.metadata import INFO
 from .lerobot.reader import read_lerobot
 from .minari.reader import read_minari
 from .mlagents.reader import demo_files, read_demo
-from .reader import Dataset
 from .wrong_format import OWN_ARRAYS
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ..core.files import BadFile, check_count, reading
 from ..core.layout import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, key_path
-from .reader import Episode
+from .base_reader import Episode
 
 VERSION = 1
 DTYPES = {dtype_name(dtype): dtype for dtype in (*NUMPY_DTYPES, torch.bfloat16) if not dtype.is_complex}

@@ -7,8 +7,8 @@ Both factors are fitted. At an episode's end V(next_obs) is unknown, so there th
 import numpy as np
 
 from ..stages.per_signal_settings import ENV_REWARD
-from .evidence import Evidence
 from .faults import Found
+from .step_scan import Evidence
 
 _LEAST = 12  # Rows with a successor, below which a fit proves nothing.
 _KIND = "wrong_advantage"
