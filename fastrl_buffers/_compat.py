@@ -28,6 +28,16 @@ from .storage.step_log import StepLog
 from .distributed.actor_pool import ActorPool, ActorSlot, Weights
 from .distributed.ray_replay import RayReplay
 from .distributed.ray_stepper import RayStepper
+from .core.steps import StepReader
+from .datasets.base_reader import Dataset, ReadPosition
+from .datasets.lerobot.metadata import Metadata, VideoSegment
+from .datasets.lerobot.reader import LeRobotDataset
+from .datasets.minari.reader import MinariDataset
+from .datasets.mlagents.reader import DemoDataset
+from .signals.gail import GAIL
+from .signals.inputs import SpaceInputs
+from .signals.networks import _ImageEncoder
+from .signals.reward_signals import RewardSignals
 
 State = dict[str, Any]
 Upgrade = Callable[[Any, State], State]
@@ -88,6 +98,10 @@ _MOVED_MODULES = {
 _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "_tables.PackedTable": "storage.table.PackedTable",
     "distributed.stepper._Post": "distributed.actor_pool.ActorSlot",
+    "datasets.demo._Span": "datasets.mlagents.reader._EpisodeLocation",
+    "datasets.demo_records.Brain": "datasets.mlagents.records.BrainSettings",
+    "datasets.lerobot_meta.Entry": "datasets.lerobot.metadata.EpisodeEntry",
+    "datasets.lerobot_meta.Meta": "datasets.lerobot.metadata.Metadata",
     "envs.actor.Actor": "envs.policy_runner.PolicyRunner",
     "envs.carry.Carry": "envs.resume.env_state.EnvState",
     "envs.ledger.Ledger": "envs.row_builder.RowBuilder",
@@ -101,6 +115,11 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "replay.samplers.Draws": "replay.samplers.SamplerState",
     "replay.samplers._TreeDraws": "replay.samplers._TreeState",
     "stages.minibatch._Item": "stages.minibatcher._Rollout",
+    "signals.inputs.Inputs": "signals.inputs.SpaceInputs",
+    "signals.learned._Pixels": "signals.networks._ImageEncoder",
+    "signals.learned._Standardise": "signals.networks._RunningNorm",
+    "signals.networks._Pixels": "signals.networks._ImageEncoder",
+    "signals.networks._Standardise": "signals.networks._RunningNorm",
     "stages.replay.Batches": "stages.batches.Batches",
     "stages.replay.Store": "stages.store.Store",
     "steps.StepLog": "storage.step_log.StepLog",
@@ -249,6 +268,87 @@ def _upgrade_ray_stepper(stepper: RayStepper, state: State) -> State:
 @_upgrades(RayReplay)
 def _upgrade_ray_replay(replay: RayReplay, state: State) -> State:
     return _renamed(state, {"_layout": "_checked_layout", "_warm": "_warmed_up", "_waited": "_rows_without_batch"})
+
+
+# Datasets and signals
+
+
+@_upgrades(StepReader)
+def _upgrade_step_reader(reader: StepReader, state: State) -> State:
+    if "_item_layout" in state:
+        return state
+    names = {
+        "given": "_item_layout",
+        "_full": "_layout_with_ids",
+        "_unmerged": "_remedy_for_merged",
+        "_newest": "_last_marks",
+        "_next_obs": "_last_next_obs",
+        "_disturbed": "_rows_may_be_lost",
+    }
+    return {"clock": StepReader("").clock} | _renamed(state, names)
+
+
+@_upgrades(Dataset)
+def _upgrade_dataset(dataset: Dataset, state: State) -> State:
+    if "_position" in state:
+        return state
+    state = {"_chosen_in_worker": False} | _renamed(state, {"episodes": "_episodes", "_place": "_position"})
+    return state | {"_position": ReadPosition(*state["_position"])}
+
+
+@_upgrades(LeRobotDataset)
+def _upgrade_lerobot_dataset(dataset: LeRobotDataset, state: State) -> State:
+    names = {"_open": "_open_files", "_columns": "_noted_columns", "_chained": "_obs_keys", "_piece": "_rows_per_piece"}
+    return _renamed(state, names)
+
+
+@_upgrades(Metadata)
+def _upgrade_lerobot_metadata(metadata: Metadata, state: State) -> State:
+    if "first_row" in state:
+        return state
+    for entry in state["entries"].values():
+        entry.videos.update({camera: VideoSegment(*segment) for camera, segment in entry.videos.items()})
+    names = {"starts": "first_row", "places": "index_in_file", "rows": "rows_in_file", "held": "episodes_in_file"}
+    return _renamed(state, names)
+
+
+@_upgrades(MinariDataset)
+def _upgrade_minari_dataset(dataset: MinariDataset, state: State) -> State:
+    if "_hdf5_file" in state:
+        return state
+    state = _renamed(state, {"_data": "_data_dir", "_main": "_hdf5_file"})
+    if not state.pop("_hdf5"):
+        state["_hdf5_file"] = None
+    return state
+
+
+@_upgrades(DemoDataset)
+def _upgrade_demo_dataset(dataset: DemoDataset, state: State) -> State:
+    return _renamed(state, {"_masked": "_has_action_masks", "_spans": "_locations"})
+
+
+@_upgrades(RewardSignals)
+def _upgrade_reward_signals(stage: RewardSignals, state: State) -> State:
+    if "_unscored" in state:
+        return state
+    return {"_initial_settings": {}} | _renamed(state, {"_held": "_unscored"})
+
+
+@_upgrades(GAIL)
+def _upgrade_gail(signal: GAIL, state: State) -> State:
+    if "_discriminator_inputs" in state:
+        return state
+    return _renamed(state, {"_seen": "_discriminator_inputs", "_penalty": "_penalty_weight"})
+
+
+@_upgrades(SpaceInputs)
+def _upgrade_space_inputs(inputs: SpaceInputs, state: State) -> State:
+    return _renamed(state, {"_clips": "_clips_to_bounds"})
+
+
+@_upgrades(_ImageEncoder)
+def _upgrade_image_encoder(encoder: _ImageEncoder, state: State) -> State:
+    return _renamed(state, {"_last": "_channels_last"})
 
 
 # Envs

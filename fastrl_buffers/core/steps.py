@@ -1,7 +1,13 @@
-"""The step stream: its keys, and the reader that every stage which needs time order shares."""
+"""The stream of steps: the keys that its rows have, and `StepReader`, through which a stage reads it in time order.
+
+A row is one transition. Three ids place it: `env_id` names its lane (the rows of one env), `episode_id` its episode,
+and `step_id` its step in that episode. Two flags, `terminated` and `truncated`, mark an episode's last row. A row's
+ids and flags together are its marks. Lanes may be interleaved, but each lane's rows come in time order. Where a lane's
+ids skip without a flag, rows were lost: that is a break, and no stage joins the rows on its two sides.
+"""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,29 +19,37 @@ from .pipe import Pipe, State, pull
 
 IDS = ("env_id", "episode_id", "step_id")
 FLAGS = ("terminated", "truncated")
-VERSION = "policy_version"
-MARKS = Layout(  # The columns of `lanes.MARK`, in its order.
-    {**dict.fromkeys(IDS, Field(torch.int64, ())), **dict.fromkeys(FLAGS, Field(torch.bool, ()))}
-)
+VERSION = "policy_version"  # The key that says which version of the policy chose a row's action.
+
 FLOAT = Field(torch.float32, ())
-MERGED: dict[Key, Field] = {"span": Field(torch.int64, ()), "discount": FLOAT}
+_INT = Field(torch.int64, ())
+_BOOL = Field(torch.bool, ())
+MARKS = Layout(dict.fromkeys(IDS, _INT) | dict.fromkeys(FLAGS, _BOOL))  # The fields of `lanes.MARK`, in its order.
+MERGED: dict[Key, Field] = {"span": _INT, "discount": FLOAT}  # The keys that an n-step row has besides.
+
+_EMPTY_CLOCK = np.empty(0, lanes.CLOCK)
+
+_Array = TypeVar("_Array", np.ndarray, Tensor)
+
+
+# Keys
 
 
 def is_next(key: Key) -> bool:
-    """Whether the key describes the state after a step, as `next_obs` and `next_hidden` do."""
+    """Returns whether the key describes the state after a step, as `next_obs` and `next_hidden` do."""
     return key_path(key)[0].startswith("next_")
 
 
 def next_key(key: Key) -> Key:
-    """The key of the same thing after a step."""
+    """Returns the key of the same value after a step: `next_obs` for `obs`, `("next_obs", "a")` for `("obs", "a")`."""
     return f"next_{key}" if isinstance(key, str) else (f"next_{key[0]}", *key[1:])
 
 
 def refuse_keys(owner: str, keys: Iterable[Key], names: Iterable[Key]) -> None:
-    """Raises if any of `keys` is, or lies under, one of the `names` that `owner` writes."""
-    tops = {key_path(key)[0] for key in keys}
+    """Raises if the stage `owner`, which writes the keys `names`, would overwrite one of its input's `keys`."""
+    top_level_keys = {key_path(key)[0] for key in keys}
     for name in names:
-        if name in tops:
+        if name in top_level_keys:
             raise ValueError(
                 f"{owner} reserves the key {name!r}, but its input already has one; rename or exclude it "
                 "(or was this stage applied twice?)"
@@ -45,152 +59,257 @@ def refuse_keys(owner: str, keys: Iterable[Key], names: Iterable[Key]) -> None:
 def require_fields(
     owner: str, layout: Layout, fields: dict[Key, Field], per_signal: Iterable[Key] = ("reward", "discount")
 ) -> None:
-    """Raises if the layout has one of these keys in another dtype, or not as a scalar or else `per_signal`."""
-    for key, field in fields.items():
-        found = layout.fields.get(key)
-        if found is None and layout.has(key_path(key)[0]):
-            raise TypeError(f"{owner} needs {key!r} to be one tensor, not nested keys")
-        if found and found.dtype is not field.dtype:
-            raise TypeError(f"{owner} needs {key!r} as {field.dtype}, not {found.dtype}; cast it")
-        if found and found.shape and not (key in per_signal and len(found.shape) == 1 and found.shape[0] > 1):
+    """Raises unless each key of `fields` that the layout has is one scalar a row, of that field's dtype.
+
+    The keys in `per_signal` may instead have one value for each of two or more reward signals.
+    """
+    for key, expected in fields.items():
+        actual = layout.fields.get(key)
+        if actual is None:
+            if layout.has(key_path(key)[0]):
+                raise TypeError(f"{owner} needs {key!r} to be one tensor, not nested keys")
+            continue
+        if actual.dtype is not expected.dtype:
+            raise TypeError(f"{owner} needs {key!r} as {expected.dtype}, not {actual.dtype}; cast it")
+        is_per_signal = key in per_signal and len(actual.shape) == 1 and actual.shape[0] > 1
+        if actual.shape and not is_per_signal:
+            shapes = "[rows], or [rows, K] for two or more signals" if key in per_signal else "[rows]"
             raise ValueError(
-                f"{owner} needs one {key!r} a row, but each row has shape {list(found.shape)}; give it the shape [rows]"
-                + (", or [rows, K] for two or more signals" if key in per_signal else "")
+                f"{owner} needs one {key!r} a row, but each row has shape {list(actual.shape)}; "
+                f"give it the shape {shapes}"
             )
 
 
+# Marks
+
+
 def marks_first(layout: Layout) -> Layout:
-    """The layout of steps with all their ids, whose packed rows begin with a `lanes.MARK` record."""
+    """Returns the layout with all ids and flags added, packed so that each row begins with a `lanes.MARK` record."""
     return Layout(layout.fields | MARKS.fields, layout.device, within=Layout(MARKS.fields | layout.fields))
 
 
 def host_columns(rows: Rows, part: Layout) -> Rows:
-    columns = [*map(rows.values.__getitem__, map(rows.layout.keys.index, part.keys))]
-    return Rows(part, rows.count, columns if rows.layout.target is None else [column.cpu() for column in columns])
+    """Returns only those columns of the rows that `part` has, on the CPU."""
+    positions = map(rows.layout.keys.index, part.keys)
+    columns = list(map(rows.values.__getitem__, positions))
+    if rows.layout.target is not None:
+        columns = [column.cpu() for column in columns]
+    return Rows(part, rows.count, columns)
 
 
 def marks_of(rows: Rows) -> np.ndarray:
-    """Rows whose marks a `StepReader` has admitted, as `lanes.MARK` records."""
+    """Returns the ids and flags of rows that came from a `StepReader`, as an array of `lanes.MARK` records."""
     data = np.empty((rows.count, MARKS.width), np.uint8)
     memory.scatter(data, np.arange(rows.count), MARKS.columns, host_columns(rows, MARKS).values)
     return np.frombuffer(data, lanes.MARK)
 
 
-class StepReader:
-    """Pulls items from a step stream, checks them, and supplies the ids that they lack.
+def count_ids(
+    marks: np.ndarray, *, episodes: bool = True, steps: bool = True, known: int = 0, gaps: np.ndarray | None = None
+) -> np.ndarray:
+    """Fills in the `episode_id` and `step_id` of `lanes.MARK` records, in place, by counting along each lane.
 
-    `needs` are keys that `owner` reads besides the flags, and `writes` those that it adds.
-    `unmerged`, if given, is the remedy to offer when it meets merged rows, which it then refuses.
+    A flag ends an episode, so the lane's next row is step 0 of the next episode. A lane's first row keeps the ids that
+    it has, and the count goes on from there. In all other rows that are counted, the ids must start as 0.
+
+    Args:
+        episodes, steps: Whether to count `episode_id`, and whether to count `step_id`.
+        known: This many rows at the front already have their ids.
+        gaps: Marks the rows after which some were lost. One `step_id` is skipped there, which makes a break.
+
+    Returns the position of the next row in each row's lane, or -1 for a lane's last row.
     """
+    if gaps is None:
+        gaps = np.zeros(len(marks), np.bool_)
+    return lanes.number(marks, known, episodes, steps, gaps)
 
-    clock = np.empty(0, lanes.CLOCK)  # What `ages` remembers of the lanes. It is replaced, and never written to.
+
+def find_jumps(next_obs: _Array, following_obs: _Array) -> np.ndarray:
+    """Marks the jumps: the rows whose `next_obs` is not the `obs` of the row that follows. NaN equals NaN.
+
+    Both are arrays or both are tensors, of one shape `[rows, ...]`. Row `i` of `following_obs` is the `obs` that
+    follows row `i` of `next_obs`. The result is a bool array `[rows]`.
+    """
+    differs = next_obs != following_obs
+    if not differs.any():
+        return np.zeros(len(differs), np.bool_)
+    both_nan = (next_obs != next_obs) & (following_obs != following_obs)  # Only NaN differs from itself.
+    jumps = (differs & ~both_nan).reshape(len(differs), -1).any(1)
+    return jumps.numpy(force=True) if isinstance(jumps, Tensor) else np.asarray(jumps)
+
+
+# Reading in time order
+
+
+class StepReader:
+    """Pulls items from a stream of steps, checks their keys, and adds the ids that they lack.
+
+    The first item fixes the keys, dtypes and shapes. Without `env_id`, all rows are one lane. A missing `episode_id` or
+    `step_id` is counted from the flags.
+
+    Args:
+        owner: The name of the stage that reads, for error messages.
+        needs: The keys that the stage reads, besides the flags.
+        writes: The keys that the stage adds, which the input must not have.
+        unmerged: If given, n-step rows are refused, and the error offers this text as the remedy.
+    """
 
     def __init__(
         self, owner: str, *, needs: tuple[str, ...] = (), writes: tuple[str, ...] = (), unmerged: str = ""
     ) -> None:
-        self._owner, self._needs, self._writes, self._unmerged = owner, needs, writes, unmerged
-        self.given: Layout | None = None  # The items' own layout.
-        self.supplied: tuple[str, ...] = ()  # The ids that they lack.
-        self._newest = np.empty(0, lanes.MARK)  # The newest row of each lane whose ids are counted from it.
-        self._next_obs: dict[Key, Tensor] = {}  # If there are no ids: that of the newest row.
-        self._disturbed = False  # An exception passed through, so rows may have been lost.
+        self._owner = owner
+        self._needs = needs
+        self._writes = writes
+        self._remedy_for_merged = unmerged
+        self.supplied: tuple[str, ...] = ()  # The ids that the items lack, and that this reader adds.
+        self.clock = _EMPTY_CLOCK  # What `ages` remembers of each lane. It is replaced, and never written to.
+        self._item_layout: Layout | None = None  # Known from the first item on.
+        self._last_marks = np.empty(0, lanes.MARK)  # The last row of each lane whose ids are counted on from it.
+        self._last_next_obs: dict[Key, Tensor] = {}  # Of the last row, kept only if the stream has no ids at all.
+        self._rows_may_be_lost = False  # Set when an exception passes through `pull`.
 
     def pull(self, source: Iterator[Any]) -> tuple[Any, Rows]:
-        """The next item that has rows, perhaps as `Arrays`, and those with all three ids. A bad one changes nothing."""
-        disturbed, self._disturbed = self._disturbed, True
+        """Returns the source's next item that has rows (a TensorDict or `Arrays`), and its rows with all three ids.
+
+        An item that fails a check raises, and does not advance the ids.
+        """
+        rows_may_be_lost = self._rows_may_be_lost
+        self._rows_may_be_lost = True  # It stays so if anything below raises.
         count = 0
         while not count:
             item = pull(source)
             leaves, count = leaves_and_count(item)
-        return item, self.read(leaves, count, disturbed)
+        return item, self.read(leaves, count, rows_may_be_lost)
 
     def read(self, leaves: dict[Key, Any], count: int, disturbed: bool = False) -> Rows:
-        """The same for an item that is at hand, as its leaves."""
-        given = self.given or self._admit(Layout.of(leaves))
-        rows = given.check(leaves, count)
+        """Checks the `count` rows of an item that the caller already holds, and returns them with all three ids.
+
+        `disturbed` says that rows may have been lost since the item before.
+        """
+        layout = self._item_layout or self._check_first_item(Layout.of(leaves))
+        rows = layout.check(leaves, count)
         if self.supplied:
-            rows = self._number(rows, disturbed)
-        self.given, self._disturbed = given, False
+            rows = self._add_ids(rows, disturbed)
+        self._item_layout = layout
+        self._rows_may_be_lost = False
         return rows
 
     def ages(self, marks: np.ndarray) -> np.ndarray:
-        """The steps since each row's episode began. Call it once for each item, in order."""
+        """Returns each row's age: the number of steps since its episode began. Call it once for each item, in order.
+
+        The age differs from `step_id` where a flag ends an episode and the source's ids run on, as at a lost life.
+        """
         marks = marks.copy()
         self.clock = lanes.count_ages(self.clock, marks, "episode_id" in self.supplied)
         return marks["step_id"]
 
-    def _admit(self, layout: Layout) -> Layout:
-        owner, merged = self._owner, layout.has("span")
-        if merged and self._unmerged:
-            raise ValueError(f"{owner} got rows that are already merged (they have 'span'); {self._unmerged}")
+    def _check_first_item(self, layout: Layout) -> Layout:
+        """Checks the first item's keys, and returns the layout that every item must have."""
+        owner = self._owner
+        merged = layout.has("span")
+        if merged and self._remedy_for_merged:
+            raise ValueError(f"{owner} got rows that are already merged (they have 'span'); {self._remedy_for_merged}")
         refuse_keys(owner, layout.keys, self._writes)
-        for name in (*self._needs, *FLAGS, *(("discount", "step_id") if merged else ())):
+
+        required_keys = [*self._needs, *FLAGS]
+        fields = dict(MARKS.fields)
+        if "reward" in self._needs:
+            fields["reward"] = FLOAT
+        if merged:
+            required_keys += ["discount", "step_id"]
+            fields |= MERGED
+        for name in required_keys:
             if not layout.has(name):
                 raise ValueError(f"{owner} needs the key {name!r}, but its items have only {list(layout.keys)}")
-        reward: dict[Key, Field] = {"reward": FLOAT} if "reward" in self._needs else {}
-        require_fields(owner, layout, MARKS.fields | reward | (MERGED if merged else {}))
-        self.supplied = tuple(name for name in IDS if name not in layout.fields)
-        self._full = marks_first(layout)
-        return layout if self.supplied else self._full
+        require_fields(owner, layout, fields)
 
-    def _number(self, rows: Rows, disturbed: bool) -> Rows:
-        leaves, known = rows.leaves(), len(self._newest)
+        self.supplied = tuple(name for name in IDS if name not in layout.fields)
+        self._layout_with_ids = marks_first(layout)
+        return layout if self.supplied else self._layout_with_ids
+
+    def _add_ids(self, rows: Rows, rows_may_be_lost: bool) -> Rows:
+        """Counts the missing ids on from each lane's last row, and returns the rows with them."""
+        leaves = rows.leaves()
+        known = len(self._last_marks)
         marks = np.zeros(known + rows.count, lanes.MARK)
-        marks[:known] = self._newest
+        marks[:known] = self._last_marks
         for name in (*IDS, *FLAGS):
             if name in leaves:
                 marks[name][known:] = leaves[name].numpy(force=True)
-        gap = np.zeros(len(marks), np.bool_)
-        gap[:known] = disturbed  # Without step ids, lost rows would leave no trace.
-        next_obs = self._find_gaps(leaves, marks, gap) if self.supplied == IDS else {}
-        # Several merged rows carry each flag, so flags cannot count their episodes; `step_id` cuts them.
-        episodes = "episode_id" in self.supplied and "span" not in leaves
-        after = lanes.number(marks, known, episodes, "step_id" in self.supplied, gap)
-        ids = [torch.from_numpy(marks[name][known:].copy()).to(rows.layout.device) for name in self.supplied]
-        marks["step_id"][:known] += gap[:known]  # A lane that is not in this item may have lost rows too.
-        needed = (after < 0) & (episodes | ~(marks["terminated"] | marks["truncated"]))
-        self._newest, self._next_obs = marks[needed], next_obs
-        return Rows(self._full, rows.count, rows.tensors + ids)
+        flagged = marks["terminated"] | marks["truncated"]
 
-    def _find_gaps(self, leaves: dict[Key, Tensor], marks: np.ndarray, gap: np.ndarray) -> dict[Key, Tensor]:
-        """Checks that a stream with no ids is one lane, and settles `gap`. Returns the newest `next_obs`."""
-        jumps = np.zeros(len(marks) - 1, np.bool_)  # Between each row and the next.
-        newest = {}
+        gaps = np.zeros(len(marks), np.bool_)
+        gaps[:known] = rows_may_be_lost  # Without step ids, lost rows would leave no trace.
+        last_next_obs = self._check_one_lane(leaves, flagged, gaps) if self.supplied == IDS else {}
+
+        # Several n-step rows carry each flag, so flags cannot count their episodes; `step_id` separates them.
+        episodes = "episode_id" in self.supplied and "span" not in leaves
+        next_in_lane = count_ids(marks, episodes=episodes, steps="step_id" in self.supplied, known=known, gaps=gaps)
+        ids = [torch.from_numpy(marks[name][known:].copy()).to(rows.layout.device) for name in self.supplied]
+
+        marks["step_id"][:known] += gaps[:known]  # A lane that is not in this item may have lost rows too.
+        remembered = next_in_lane < 0
+        if not episodes:
+            remembered &= ~flagged  # After a flag, the steps count from 0 again.
+        self._last_marks = marks[remembered]
+        self._last_next_obs = last_next_obs
+        return Rows(self._layout_with_ids, rows.count, rows.tensors + ids)
+
+    def _check_one_lane(self, leaves: dict[Key, Tensor], flagged: np.ndarray, gaps: np.ndarray) -> dict[Key, Tensor]:
+        """Raises if the observations show that a stream without ids interleaves envs. Returns its last `next_obs`.
+
+        Where the observations go on without a jump, no row was lost, so `gaps` is cleared there.
+        """
+        jumps = np.zeros(len(flagged) - 1, np.bool_)  # Between each row and the next.
+        last_next_obs = {}
         for key, next_obs in leaves.items():
             top, *rest = key_path(key)
+            if top != "next_obs":
+                continue
             obs = leaves.get(key_of(("obs", *rest)))
-            if top == "next_obs" and obs is not None and obs.shape == next_obs.shape:
-                before = torch.cat([self._next_obs[key], next_obs[:-1]]) if self._next_obs else next_obs[:-1]
-                now = obs[len(obs) - len(before) :]
-                differs = (before != now) & ~(before.isnan() & now.isnan())
-                jumps[len(jumps) - len(before) :] |= differs.unsqueeze(-1).flatten(1).any(1).numpy(force=True)
-                newest[key] = next_obs[-1:].detach().clone()
-        if newest:
-            jumps &= ~(marks["terminated"] | marks["truncated"])[:-1]
-            if (jumps & ~gap[:-1]).any():
+            if obs is None or obs.shape != next_obs.shape:
+                continue
+            if self._last_next_obs:
+                leaf_jumps = find_jumps(torch.cat([self._last_next_obs[key], next_obs[:-1]]), obs)
+            else:
+                leaf_jumps = find_jumps(next_obs[:-1], obs[1:])
+            jumps[len(jumps) - len(leaf_jumps) :] |= leaf_jumps
+            last_next_obs[key] = next_obs[-1:].detach().clone()
+
+        if last_next_obs:
+            jumps &= ~flagged[:-1]
+            if (jumps & ~gaps[:-1]).any():
                 raise ValueError(
                     f"{self._owner} needs time order, but an unflagged row's 'next_obs' is not the next row's "
                     "'obs'. If the stream interleaves envs, give each row an int64 'env_id'; if rows are "
                     "missing, a 'step_id'"
                 )
-            gap[:-1] &= jumps
-        return newest
+            gaps[:-1] &= jumps
+        return last_next_obs
 
-    def get_state(self) -> dict[str, Any]:
-        return {"newest": self._newest, "next_obs": self._next_obs, "disturbed": self._disturbed, "clock": self.clock}
+    def get_state(self) -> State:
+        return {
+            "newest": self._last_marks,
+            "next_obs": self._last_next_obs,
+            "disturbed": self._rows_may_be_lost,
+            "clock": self.clock,
+        }
 
-    def reset(self, state: dict[str, Any] | None) -> None:
-        """Goes back to `state`. Without one, each lane's next row opens a new episode."""
-        self.clock = (state or {}).get("clock", StepReader.clock)
+    def reset(self, state: State | None) -> None:
+        """Restores a state from `get_state`. With None, each lane's next row starts a new episode."""
         if state is None:
-            self._newest = self._newest.copy()
-            self._newest["truncated"] = True
+            self.clock = _EMPTY_CLOCK
+            self._last_marks = self._last_marks.copy()
+            self._last_marks["truncated"] = True
         else:
-            self._newest, self._next_obs, self._disturbed = (state["newest"], state["next_obs"], state["disturbed"])
+            self.clock = state.get("clock", _EMPTY_CLOCK)  # An older checkpoint may lack it.
+            self._last_marks = state["newest"]
+            self._last_next_obs = state["next_obs"]
+            self._rows_may_be_lost = state["disturbed"]
 
 
 class OrderedPipe(Pipe):
-    """A stage that takes its source's rows through a `StepReader`, whose state is part of its own."""
+    """The base of the stages that read their source through a `StepReader`. It saves and restores that reader."""
 
     _reader: StepReader
 

@@ -1,4 +1,4 @@
-"""For the writers: sorts the rows of interleaved lanes into episodes."""
+"""Sorts the rows of interleaved lanes into episodes, for the writers."""
 
 import itertools
 import warnings
@@ -9,104 +9,130 @@ import numpy as np
 
 from ..core.checks import check_bool
 from ..core.layout import Key, Layout, Rows, as_array, key_path, keys_under
-from ..core.steps import IDS, StepReader, marks_of, next_key
+from ..core.steps import IDS, StepReader, find_jumps, marks_of, next_key
 from ..kernels import lanes
 from .base_reader import Episode
-from .round_trip_notes import DTYPES
-from .single_pass import BATCH_BYTES, items
+from .round_trip_notes import STORABLE_DTYPES
+from .single_pass import BATCH_BYTES, iterate_once
 
-BATCH_ITEMS = 256
+BATCH_ITEMS = 256  # At most this many items are sorted at once.
 Leaves = dict[Key, np.ndarray]
 
 
-class Sorter:
-    """Iterates over the episodes of `steps` as they end. It holds only those that are under way.
+class EpisodeSorter:
+    """Yields the episodes of `steps` in the order in which they end. It holds only those that are under way.
 
-    `layout` is that of their leaves, less the ids. `chained` are the keys under `tops` that are stored as T+1
-    values, with their `next_` twins. `partial` keeps episodes that lack their start or their end.
+    `layout` describes the rows without their ids. `obs_keys` are the keys that a format stores as T+1 values an
+    episode, in place of both `x` and `next_x`.
+
+    Args:
+        owner: The writer's name, for messages.
+        obs_names: The top-level keys under which to look for `obs_keys`.
+        partial: Whether to keep episodes that lack their start or their end.
     """
 
-    def __init__(self, owner: str, steps: Any, tops: Sequence[str], partial: bool, progress: bool | None) -> None:
-        self._owner, self._partial, self._warned = owner, check_bool("partial", partial), False
+    def __init__(self, owner: str, steps: Any, obs_names: Sequence[str], partial: bool, progress: bool | None) -> None:
+        self._owner = owner
+        self._keeps_partial = check_bool("partial", partial)
+        self._warned_of_jump = False
         self._reader = StepReader(
             owner, needs=("obs", "next_obs", "action", "reward"), unmerged="write the steps before the StepMerger"
         )
-        self._items = items("steps", steps, owner, progress)
-        self._open: dict[int, list[Leaves]] = {}  # The pieces of each lane's episode.
-        self._newest = np.empty(0, lanes.MARK)  # The last row of each of those.
-        if (first := self._pull()) is None:
+        self._items = iterate_once("steps", steps, owner, progress)
+        self._pieces_by_lane: dict[int, list[Leaves]] = {}  # Of the episodes that are under way.
+        self._last_marks = np.empty(0, lanes.MARK)  # The last row of each of those episodes.
+
+        self._first_rows = self._pull()
+        if self._first_rows is None:
             raise ValueError(f"{owner} got no steps; a pipe that has ended needs reset()")
-        self._first: Rows | None = first
-        fields = {key: field for key, field in first.layout.fields.items() if key not in IDS}
+        fields = {key: field for key, field in self._first_rows.layout.fields.items() if key not in IDS}
         self.layout = Layout(fields)
-        self.chained = [
-            key for top in tops for key in keys_under(fields, top) if fields.get(next_key(key)) == fields[key]
+        self.obs_keys = [
+            key for name in obs_names for key in keys_under(fields, name) if fields.get(next_key(key)) == fields[key]
         ]
         for key, field in fields.items():
-            if field.dtype not in DTYPES.values() or not field.nbytes:
+            if field.dtype not in STORABLE_DTYPES.values() or not field.nbytes:
                 raise TypeError(f"{owner} cannot store {key!r}, which is {field.dtype} {list(field.shape)}; exclude it")
-            if key_path(key)[0] == "obs" and key not in self.chained:
+            if key_path(key)[0] == "obs" and key not in self.obs_keys:
                 raise ValueError(f"{owner} needs {next_key(key)!r}, with the dtype and shape of {key!r}")
+
+    def stored_keys(self) -> list[Key]:
+        """Returns the keys that need a place in the dataset: all but the `next_x` of the `obs_keys`."""
+        implied = {next_key(key) for key in self.obs_keys}
+        return [key for key in self.layout.keys if key not in implied]
+
+    def __iter__(self) -> Iterator[Episode]:
+        any_yielded = False
+        for pieces in self._unbroken_runs():
+            for episode in self._split_at_jumps(_join_and_clear(pieces)):
+                has_end = episode.leaves["terminated"][-1] or episode.leaves["truncated"][-1]
+                if self._keeps_partial or (has_end and episode.first_step == 0):
+                    any_yielded = True
+                    yield episode
+        if not any_yielded:
+            raise ValueError(f"{self._owner} got no whole episode; collect more steps, or pass partial=True")
 
     def _pull(self) -> Rows | None:
         try:
-            return self._reader.pull(self._items)[1]
+            _, rows = self._reader.pull(self._items)
         except StopIteration:
             return None
+        return rows
 
     def _batches(self) -> Iterator[tuple[Leaves, np.ndarray]]:
-        """Copies of many items at once, since a source may reuse its arrays."""
-        rows, self._first = self._first, None
-        parts, marks, size = [], [], 0
+        """Yields the arrays and marks of many items at once. They are copies, since a source may reuse its arrays."""
+        rows = self._first_rows
+        self._first_rows = None
+        parts: list[Leaves] = []
+        marks: list[np.ndarray] = []
+        nbytes = 0
         while rows is not None:
             parts.append({key: as_array(key, leaf).copy() for key, leaf in rows.leaves().items()})
             marks.append(marks_of(rows))
             parts[-1]["step_id"] = self._reader.ages(marks[-1])
-            size, rows = size + rows.count * rows.layout.width, None
-            if size > BATCH_BYTES or len(parts) == BATCH_ITEMS:
-                yield _join(parts), np.concatenate(marks)
-                marks, size = [], 0
+            nbytes += rows.count * rows.layout.width
+            del rows  # So that the item is not held beside its copy.
+            if nbytes > BATCH_BYTES or len(parts) == BATCH_ITEMS:
+                yield _join_and_clear(parts), np.concatenate(marks)
+                marks = []
+                nbytes = 0
             rows = self._pull()
         if parts:
-            yield _join(parts), np.concatenate(marks)
+            yield _join_and_clear(parts), np.concatenate(marks)
 
-    def __iter__(self) -> Iterator[Episode]:
-        found = False
-        for pieces in self._runs():
-            for episode in self._cut(_join(pieces)):
-                ended = episode.leaves["terminated"][-1] or episode.leaves["truncated"][-1]
-                if self._partial or (ended and not episode.first_step):
-                    found = True
-                    yield episode
-        if not found:
-            raise ValueError(f"{self._owner} got no whole episode; collect more steps, or pass partial=True")
-
-    def _runs(self) -> Iterator[list[Leaves]]:
-        for leaves, fresh in self._batches():
-            known, marks = len(self._newest), np.concatenate([self._newest, fresh])
+    def _unbroken_runs(self) -> Iterator[list[Leaves]]:
+        """Yields the pieces of each run of consecutive steps, once a flag, a break or the source's end has ended it."""
+        for leaves, new_marks in self._batches():
+            known = len(self._last_marks)
+            marks = np.concatenate([self._last_marks, new_marks])
             successor = lanes.successors(marks, np.ones(len(marks), np.int64))
-            order = np.argsort(marks["env_id"], kind="stable")
-            runs = np.split(order, (successor[order[:-1]] != order[1:]).nonzero()[0] + 1)
-            goes_on = (lanes.following(marks) < 0) & ~marks["terminated"] & ~marks["truncated"]
-            for run in sorted(runs, key=lambda run: run[-1]):
-                lane, own = int(marks["env_id"][run[0]]), run[run >= known] - known
-                if len(own) == len(fresh):
-                    self._open.setdefault(lane, []).append(leaves)
-                elif len(own):
-                    self._open.setdefault(lane, []).append({key: leaf[own] for key, leaf in leaves.items()})
-                if not goes_on[run[-1]]:
-                    yield self._open.pop(lane)
-            self._newest = marks[goes_on]
-        for lane in list(self._open):
-            yield self._open.pop(lane)
+            by_lane = np.argsort(marks["env_id"], kind="stable")
+            run_starts = np.flatnonzero(successor[by_lane[:-1]] != by_lane[1:]) + 1
+            may_go_on = (lanes.following(marks) < 0) & ~marks["terminated"] & ~marks["truncated"]
+            for run in sorted(np.split(by_lane, run_starts), key=lambda run: run[-1]):
+                lane = int(marks["env_id"][run[0]])
+                new_rows = run[run >= known] - known
+                if len(new_rows) == len(new_marks):
+                    self._pieces_by_lane.setdefault(lane, []).append(leaves)
+                elif len(new_rows):
+                    piece = {key: leaf[new_rows] for key, leaf in leaves.items()}
+                    self._pieces_by_lane.setdefault(lane, []).append(piece)
+                if not may_go_on[run[-1]]:
+                    yield self._pieces_by_lane.pop(lane)
+            self._last_marks = marks[may_go_on]
+        for lane in list(self._pieces_by_lane):
+            yield self._pieces_by_lane.pop(lane)
 
-    def _cut(self, leaves: Leaves) -> Iterator[Episode]:
-        """Only an episode's last `next_obs` is stored, so it is cut wherever another is not the next `obs`."""
-        step_id, cuts = leaves["step_id"], {0, len(leaves["step_id"])}
-        for key in self.chained:
-            now, after = (leaves[name].reshape(len(step_id), -1).view(np.uint8) for name in (key, next_key(key)))
-            if len(jumps := (now[1:] != after[:-1]).any(1).nonzero()[0]) and not self._warned:
-                self._warned = True
+    def _split_at_jumps(self, leaves: Leaves) -> Iterator[Episode]:
+        """Splits a run wherever `next_obs` is not the next `obs`, since a format keeps only the last `next_obs`."""
+        step_id = leaves["step_id"]
+        cuts = {0, len(step_id)}
+        for key in self.obs_keys:
+            # They are compared as bytes, so that even the sign of a zero survives the round trip.
+            obs, next_obs = (leaves[name].reshape(len(step_id), -1).view(np.uint8) for name in (key, next_key(key)))
+            jumps = np.flatnonzero(find_jumps(next_obs[:-1], obs[1:]))
+            if len(jumps) and not self._warned_of_jump:
+                self._warned_of_jump = True
                 warnings.warn(
                     f"{next_key(key)!r} at step_id {step_id[jumps[0]]} is not the next row's {key!r}, so "
                     f"{self._owner} cuts the episode there, and wherever else that happens",
@@ -117,8 +143,8 @@ class Sorter:
             yield Episode({key: leaf[start:stop] for key, leaf in leaves.items()}, int(step_id[start]))
 
 
-def _join(parts: list[Leaves]) -> Leaves:
-    """Empties `parts`, so that the rows are not held twice."""
+def _join_and_clear(parts: list[Leaves]) -> Leaves:
+    """Concatenates the parts, and empties the list so that the rows are not held twice."""
     joined = parts[0] if len(parts) == 1 else {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
     parts.clear()
     return joined

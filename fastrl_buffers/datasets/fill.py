@@ -1,4 +1,4 @@
-"""fill: a finite source into a buffer, under the keys that a live env has."""
+"""`fill` loads a finite source into a buffer, and can rename and cast its keys to match a live env's."""
 
 import inspect
 import warnings
@@ -13,10 +13,10 @@ from ..core.layout import Field, Key, Layout, as_tensor, key_of, key_path, keys_
 from ..core.steps import FLAGS, IDS, MERGED, next_key
 from ..replay.buffer import AnyBuffer, ReplayBuffer
 from ..replay.samplers import Prioritized
-from .single_pass import items, known_rows
+from .single_pass import iterate_once, known_row_count
 
-_WIDE = 4096  # The bytes of a row from which it pays to store each observation once.
-_ALWAYS = (*IDS, *FLAGS, *MERGED)  # Without these, rows would be put together wrongly.
+_DEDUPLICATE_ABOVE_BYTES = 4096  # For wider rows, it pays to store each observation once.
+_ALWAYS_KEPT = (*IDS, *FLAGS, *MERGED)  # Without these keys, rows would be put together wrongly.
 
 
 def fill(
@@ -28,56 +28,53 @@ def fill(
     like: Any = None,
     progress: bool | None = None,
 ) -> ReplayBuffer:
-    """Adds all rows of a finite source to `buffer`, and returns it.
+    """Adds all rows of a finite source to a buffer, and returns the buffer.
 
     Args:
-        source: A reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer. If both it and `buffer` are
-            Prioritized, the rows keep the errors that their priorities stand for.
-        buffer: By default a new one, which just holds a reader's rows, and stores each image once.
-        rename: `{old: new}`, for keys and what lies below them. `next_x` follows `x`.
-        keys: The keys to keep, by their new names. `next_x` follows `x`, and the ids and flags stay.
-        like: Rows, or a buffer that has some. Just their keys are kept, floats are cast to their dtypes, and
+        source: A dataset's reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer. If both it and `buffer`
+            are Prioritized, the rows keep the errors that their priorities stand for.
+        buffer: By default a new buffer that is just large enough for a reader's rows, and stores each image once.
+        rename: `{old: new}`. It also renames the keys nested under `old`, and `next_old` to `next_new`.
+        keys: The keys to keep, by their new names. Keeping `x` keeps `next_x`, and the ids and flags always stay.
+        like: Rows to match, or a buffer that has some. Only their keys are kept, floats are cast to their dtypes, and
             dimensions of 1 are added or removed to fit their shapes.
-        progress: Whether to show a bar. By default it shows once the work has taken 2 s.
+        progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
     """
-    stream = items("source", source, "fill", progress)
-    if (rows := known_rows(source)) is None and buffer is None:
+    items = iterate_once("source", source, "fill", progress)
+    source_rows = known_row_count(source)
+    if source_rows is None and buffer is None:
         raise TypeError("buffer is needed, since only a reader's size is known; pass a ReplayBuffer")
     if not isinstance(buffer, AnyBuffer | None) or buffer is source:
         raise TypeError(f"buffer must be a ReplayBuffer other than the source, not {buffer!r:.80}")
-    if not isinstance(rename, Mapping | None):
-        raise TypeError(f"rename must map old keys to new ones, such as {{('obs', 'state'): 'obs'}}, not {rename!r}")
-    if keys is not None and like is not None:
-        raise ValueError("keys and like both choose the keys; give one of them")
-    moves = dict(zip(check_keys("rename", rename), check_keys("rename", rename.values()))) if rename else {}
-    kept, fields = None if keys is None else check_keys("keys", keys), None if like is None else _fields(like)
+    converter = _Converter(rename, keys, like)
 
-    total, seen, plan = 0, None, {}
-    for item in stream:
+    added = 0
+    for item in items:
         leaves, count = leaves_and_count(item)
-        if count:
-            if leaves.keys() != seen:
-                seen, plan = set(leaves), _plan(list(leaves), moves, kept, fields)
-            chosen = {new: leaves[old] for new, old in plan.items()}
-            chosen = {key: _fit(key, leaf, fields[key]) for key, leaf in chosen.items()} if fields else chosen
-            if buffer is None:
-                buffer = ReplayBuffer(rows or 1, optimize_memory=Layout.of(chosen).width > _WIDE, frame_axis=None)
-            errors = _errors(source, buffer, total, count)
-            if errors is None:
-                buffer.add(chosen)
-            else:
-                buffer.add(chosen, errors)
-            total += count
-    buffer = ReplayBuffer(rows or 1) if buffer is None else buffer
-    if not total:
+        if not count:
+            continue
+        chosen = converter.convert(leaves)
+        if buffer is None:
+            is_wide = Layout.of(chosen).width > _DEDUPLICATE_ABOVE_BYTES
+            buffer = ReplayBuffer(source_rows or 1, optimize_memory=is_wide, frame_axis=None)
+        errors = _priority_errors(source, buffer, added, count)
+        if errors is None:
+            buffer.add(chosen)
+        else:
+            buffer.add(chosen, errors)
+        added += count
+
+    if buffer is None:
+        buffer = ReplayBuffer(source_rows or 1)
+    if not added:
         warnings.warn("source gave no rows; a pipe that has ended needs reset()", stacklevel=2)
-    if total > buffer.capacity:
-        warnings.warn(f"source gave {total:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=2)
+    if added > buffer.capacity:
+        warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=2)
     return buffer
 
 
-def _errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | None:
-    """For the rows of a prioritized buffer that go to another: the errors that would give them their priorities."""
+def _priority_errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | None:
+    """For rows that go from one prioritized buffer to another, returns the errors behind their priorities."""
     if not (isinstance(source, AnyBuffer) and all(isinstance(each.sampler, Prioritized) for each in (source, buffer))):
         return None
     try:
@@ -91,50 +88,90 @@ def _errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | No
     return np.maximum(source._priorities_at(slice(start, start + count)) ** (1 / sampler.alpha) - sampler.eps, 0)
 
 
-def _fields(like: Any) -> dict[Key, Field]:
+class _Converter:
+    """Applies `fill`'s arguments `rename`, `keys` and `like` to each item."""
+
+    def __init__(self, rename: Mapping[Key, Key] | None, keys: Iterable[Key] | None, like: Any) -> None:
+        if not isinstance(rename, Mapping | None):
+            raise TypeError(
+                f"rename must map old keys to new ones, such as {{('obs', 'state'): 'obs'}}, not {rename!r}"
+            )
+        if keys is not None and like is not None:
+            raise ValueError("keys and like both choose the keys; give one of them")
+        self._rename: dict[Key, Key] = {}
+        if rename:
+            self._rename = dict(zip(check_keys("rename", rename), check_keys("rename", rename.values())))
+        self._keys = None if keys is None else check_keys("keys", keys)
+        self._like_fields = None if like is None else _fields_of(like)
+        self._source_keys: set[Key] | None = None  # The keys that `_old_by_new` was worked out for.
+        self._old_by_new: dict[Key, Key] = {}
+
+    def convert(self, leaves: dict[Key, Any]) -> dict[Key, Any]:
+        if leaves.keys() != self._source_keys:
+            self._old_by_new = self._selected(self._renamed(list(leaves)))
+            self._source_keys = set(leaves)
+        if self._like_fields:
+            return {new: _cast(new, leaves[old], self._like_fields[new]) for new, old in self._old_by_new.items()}
+        return {new: leaves[old] for new, old in self._old_by_new.items()}
+
+    def _renamed(self, source_keys: list[Key]) -> dict[Key, Key]:
+        """Maps each key's name after renaming to its name in the source."""
+        for old in self._rename:
+            if not keys_under(source_keys, old):
+                raise ValueError(f"rename has {old!r}, but the source has only {source_keys}")
+        rename = {next_key(old): next_key(new) for old, new in self._rename.items()} | self._rename
+
+        new_by_old: dict[Key, Key] = {}
+        for old in sorted(rename, key=lambda key: len(key_path(key))):  # The deepest entry comes last, and wins.
+            for key in keys_under(source_keys, old):
+                below_old = key_path(key)[len(key_path(old)) :]
+                new_by_old[key] = key_of((*key_path(rename[old]), *below_old))
+        old_by_new = {new: old for old, new in new_by_old.items()}
+        if len(old_by_new) < len(new_by_old):
+            raise ValueError(f"rename gives two keys one name: {new_by_old}")
+
+        for key in source_keys:
+            if key in new_by_old:
+                continue
+            is_in_the_way = any(keys_under([key], new) or keys_under([new], key) for new in new_by_old.values())
+            if not is_in_the_way:
+                old_by_new[key] = key
+            elif self._keys is None and self._like_fields is None:  # If the user chooses keys anyway, it is dropped.
+                raise ValueError(f"rename leaves no place for {key!r}; rename it too, or choose with keys= or like=")
+        return old_by_new
+
+    def _selected(self, old_by_new: dict[Key, Key]) -> dict[Key, Key]:
+        """Keeps the entries that `like` or `keys` asks for."""
+        available = list(old_by_new)
+        if self._like_fields is not None:
+            missing = [key for key in self._like_fields if key not in old_by_new]
+            if missing:
+                raise ValueError(
+                    f"like has the keys {missing}, but the source has {available}; use rename, or fewer keys"
+                )
+            if "span" in old_by_new and "span" not in self._like_fields:
+                raise ValueError(
+                    "the source's rows are merged (they have 'span'), but like's are not; merge both or none"
+                )
+            return {key: old_by_new[key] for key in self._like_fields}
+        if self._keys is not None:
+            missing = [key for key in self._keys if not keys_under(available, key)]
+            if missing:
+                raise ValueError(f"keys has {missing}, but after renaming the source has only {available}")
+            tops = (*self._keys, *map(next_key, self._keys), *_ALWAYS_KEPT)
+            kept = {key for top in tops for key in keys_under(available, top)}
+            return {new: old for new, old in old_by_new.items() if new in kept}
+        return old_by_new
+
+
+def _fields_of(like: Any) -> dict[Key, Field]:
     if not isinstance(like, ReplayBuffer | Mapping) or not len(like):
         raise ValueError("like must be a TensorDict of steps, or a ReplayBuffer that already has rows")
     return Layout.of(leaves_and_count(like[:1] if isinstance(like, ReplayBuffer) else like)[0]).fields
 
 
-def _plan(
-    given: list[Key], moves: dict[Key, Key], kept: list[Key] | None, fields: dict[Key, Field] | None
-) -> dict[Key, Key]:
-    """The old key of each new one."""
-    for old in moves:
-        if not keys_under(given, old):
-            raise ValueError(f"rename has {old!r}, but the source has only {given}")
-    moves = {next_key(old): next_key(new) for old, new in moves.items()} | moves
-    moved: dict[Key, Key] = {}
-    for old in sorted(moves, key=lambda key: len(key_path(key))):
-        for key in keys_under(given, old):
-            moved[key] = key_of((*key_path(moves[old]), *key_path(key)[len(key_path(old)) :]))
-    plan = {new: old for old, new in moved.items()}
-    if len(plan) < len(moved):
-        raise ValueError(f"rename gives two keys one name: {moved}")
-    chooses = kept is not None or fields is not None
-    for key in given:
-        if key not in moved:
-            # What stays where a renamed key goes gives way, if the user is choosing keys anyway.
-            if not any(keys_under([key], new) or keys_under([new], key) for new in moved.values()):
-                plan[key] = key
-            elif not chooses:
-                raise ValueError(f"rename leaves no place for {key!r}; rename it too, or choose with keys= or like=")
-    if fields is not None:
-        if missing := [key for key in fields if key not in plan]:
-            raise ValueError(f"like has the keys {missing}, but the source has {list(plan)}; use rename, or fewer keys")
-        if "span" in plan and "span" not in fields:
-            raise ValueError("the source's rows are merged (they have 'span'), but like's are not; merge both or none")
-        return {key: plan[key] for key in fields}
-    if kept is not None:
-        if missing := [key for key in kept if not keys_under(plan, key)]:
-            raise ValueError(f"keys has {missing}, but after renaming the source has only {list(plan)}")
-        wanted = {key for top in (*kept, *map(next_key, kept), *_ALWAYS) for key in keys_under(plan, top)}
-        return {new: old for new, old in plan.items() if new in wanted}
-    return plan
-
-
-def _fit(key: Key, value: Any, field: Field) -> Tensor:
+def _cast(key: Key, value: Any, field: Field) -> Tensor:
+    """Returns the rows in the field's dtype and shape. Only a float dtype and dimensions of 1 may change."""
     leaf = as_tensor(key, value)
     if [size for size in leaf.shape[1:] if size != 1] != [size for size in field.shape if size != 1]:
         raise ValueError(f"{key!r} has rows of shape {list(leaf.shape[1:])}, but like has {list(field.shape)}")

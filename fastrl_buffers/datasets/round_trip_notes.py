@@ -1,4 +1,7 @@
-"""What a format has no place for, kept beside its own metadata so that our round trip loses nothing."""
+"""Notes that our writers store beside a format's own metadata, so that our readers give back exactly what was written.
+
+They hold what the format has no place for: the stream's keys, dtypes and shapes, and episodes without a start or end.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,32 +15,36 @@ from ..core.layout import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_o
 from .base_reader import Episode
 
 VERSION = 1
-DTYPES = {dtype_name(dtype): dtype for dtype in (*NUMPY_DTYPES, torch.bfloat16) if not dtype.is_complex}
+STORABLE_DTYPES = {dtype_name(dtype): dtype for dtype in (*NUMPY_DTYPES, torch.bfloat16) if not dtype.is_complex}
 
 
 class Column(NamedTuple):
-    """A key of the stream, and its `name` in the dataset. `chw` is an image that is stored with channels last."""
+    """How one key of the stream is stored in a dataset."""
 
     key: Key
-    name: Key
-    field: Field
-    chw: bool = False
+    name: Key  # In the dataset.
+    field: Field  # The dtype and shape in the stream.
+    chw: bool = False  # Whether it is an image with channels first, which is stored with channels last.
 
-    def restore(self, stored: Any) -> torch.Tensor:
+    def restore(self, stored: np.ndarray | torch.Tensor) -> torch.Tensor:
+        """Returns stored values in the dtype and shape that they had in the stream."""
         leaf = as_tensor(self.key, stored)
-        leaf = leaf.permute(0, 3, 1, 2) if self.chw else leaf
+        if self.chw:
+            leaf = leaf.permute(0, 3, 1, 2)
         return leaf.reshape(len(leaf), *self.field.shape).to(self.field.dtype)
 
 
 class Notes:
+    """The notes of one dataset. Episodes are named by their numbers in the dataset."""
+
     def __init__(self, columns: list[Column]) -> None:
         self.columns = columns
-        self.first_steps: dict[int, int] = {}  # Of the episodes that begin after step 0.
-        self.unfinished: set[int] = set()  # Episodes that end in a break. The dataset calls that a truncation.
+        self.first_steps: dict[int, int] = {}  # The first `step_id` of each episode that begins after step 0.
+        self.unfinished: set[int] = set()  # The episodes that end without a flag. They are stored as truncated.
         self.tasks: dict[int, str] = {}
 
-    def take(self, number: int, episode: Episode) -> dict[Key, np.ndarray]:
-        """Notes how an episode begins and ends, and returns its leaves as they are to be stored."""
+    def record_episode(self, number: int, episode: Episode) -> dict[Key, np.ndarray]:
+        """Notes how an episode begins and ends, and returns its arrays as they are to be stored."""
         leaves = dict(episode.leaves)
         if episode.first_step:
             self.first_steps[number] = episode.first_step
@@ -46,41 +53,47 @@ class Notes:
             leaves["truncated"] = np.arange(episode.length) == episode.length - 1
         return leaves
 
-    def give(self, number: int, leaves: dict[Key, Any], goes_on: bool = False) -> Episode:
-        """The inverse of `take`."""
-        if number in self.unfinished and not goes_on:
+    def restore_episode(self, number: int, leaves: dict[Key, Any], has_more: bool = False) -> Episode:
+        """Undoes `record_episode` on the arrays that were read back."""
+        if number in self.unfinished and not has_more:
             leaves["truncated"][-1] = False
-        return Episode(leaves, self.first_steps.get(number, 0), goes_on)
+        return Episode(leaves, self.first_steps.get(number, 0), has_more)
 
     def to_json(self) -> dict[str, Any]:
-        columns = [
-            {
-                "key": key_path(key),
-                "name": key_path(name),
-                "dtype": dtype_name(field.dtype),
-                "shape": field.shape,
-                "chw": chw,
-            }
-            for key, name, field, chw in self.columns
-        ]
-        ends = {"first_steps": self.first_steps, "unfinished": sorted(self.unfinished)}
-        return {"version": VERSION, "columns": columns, "tasks": self.tasks} | ends
+        return {
+            "version": VERSION,
+            "columns": [_column_to_json(column) for column in self.columns],
+            "tasks": self.tasks,
+            "first_steps": self.first_steps,
+            "unfinished": sorted(self.unfinished),
+        }
 
     @classmethod
     def from_json(cls, file: Path, data: Mapping[str, Any]) -> "Notes":
+        """Checks and loads the `data` that was read from `file`."""
         with reading(file):
             if data["version"] != VERSION:
                 raise BadFile(file, f"its version {data['version']!r} is unknown; upgrade fastrl_buffers")
-            notes = cls([_column(file, entry) for entry in data["columns"]])
-            notes.first_steps = {
-                int(key): check_count(file, "first_steps", step) for key, step in data["first_steps"].items()
-            }
+            notes = cls([_column_from_json(file, entry) for entry in data["columns"]])
+            for number, step in data["first_steps"].items():
+                notes.first_steps[int(number)] = check_count(file, "first_steps", step)
             notes.unfinished = {check_count(file, "unfinished", number) for number in data["unfinished"]}
             notes.tasks = {int(index): str(text) for index, text in data["tasks"].items()}
         return notes
 
 
-def _column(file: Path, entry: Mapping[str, Any]) -> Column:
-    key, name = key_of(entry["key"]), key_of(entry["name"])
+def _column_to_json(column: Column) -> dict[str, Any]:
+    return {
+        "key": key_path(column.key),
+        "name": key_path(column.name),
+        "dtype": dtype_name(column.field.dtype),
+        "shape": column.field.shape,
+        "chw": column.chw,
+    }
+
+
+def _column_from_json(file: Path, entry: Mapping[str, Any]) -> Column:
+    key = key_of(entry["key"])
+    name = key_of(entry["name"])
     shape = tuple(check_count(file, "a shape's entry", size, 1) for size in entry["shape"])
-    return Column(key, name, Field(DTYPES[entry["dtype"]], shape), bool(entry["chw"]))
+    return Column(key, name, Field(STORABLE_DTYPES[entry["dtype"]], shape), bool(entry["chw"]))

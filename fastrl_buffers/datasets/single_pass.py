@@ -1,4 +1,4 @@
-"""One pass over a finite source or a buffer, with a progress bar."""
+"""Iterates once over a finite source or a buffer, with a progress bar, and finds out what is known of a source."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,61 +14,92 @@ from ..replay.buffer import AnyBuffer
 from ..stages.batches import Batches
 from .base_reader import Dataset
 
-BATCH_BYTES = 4 << 20
-_QUIET_SECONDS = 2
+BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.
+_SECONDS_BEFORE_BAR = 2
 
 
-def _steps_envs(node: Any) -> bool:
+def _is_stepper(node: object) -> bool:
     return isinstance(node, Pipe) and node._fb_steps_envs
 
 
-def told(source: Any, name: str) -> list[Any]:
-    """The distinct values of an attribute among the readers and steppers that `source` draws from."""
+def _upstream_nodes(source: object) -> list[Any]:
+    return graph_of(source) if isinstance(source, Pipe) else []
+
+
+def told(source: object, name: str) -> list[Any]:
+    """Returns the distinct values of the attribute `name` among the readers and steppers that feed `source`."""
     values: list[Any] = []
-    for node in graph_of(source) if isinstance(source, Pipe) else ():
-        if (isinstance(node, Dataset) or _steps_envs(node)) and (value := getattr(node, name, None)) not in values:
-            values.append(value)
+    for node in _upstream_nodes(source):
+        if isinstance(node, Dataset) or _is_stepper(node):
+            value = getattr(node, name, None)
+            if value not in values:
+                values.append(value)
     return values
 
 
-def endless_source(source: Any) -> Any:
-    """A source that never ends, if only our own stages, which pass that on, come after it."""
-    nodes = graph_of(source) if isinstance(source, Pipe) else []
+def endless_source(source: object) -> Pipe | None:
+    """Returns the stage upstream that makes `source` endless, or None if it may end.
+
+    A stage that is not this package's may stop at any time, so a graph that has one is never called endless.
+    """
+    nodes = _upstream_nodes(source)
     if all(type(node).__module__.startswith("fastrl_buffers.") for node in nodes):
         for node in nodes:
-            if isinstance(node, Batches) or (_steps_envs(node) and node._fb_is_endless()):
+            if isinstance(node, Batches) or (_is_stepper(node) and node._fb_is_endless()):
                 return node
     return None
 
 
-def known_rows(source: Any) -> int | None:
-    return len(source) if isinstance(source, AnyBuffer) else source.rows if isinstance(source, Dataset) else None
+def known_row_count(source: object) -> int | None:
+    """Returns the number of rows of a buffer or a dataset's reader, and None for any other source."""
+    if isinstance(source, AnyBuffer):
+        return len(source)
+    return source.rows if isinstance(source, Dataset) else None
 
 
-def items(name: str, source: Any, label: str, progress: bool | None, ends: bool = True) -> Iterator[Any]:
-    """The bar shows at once, never, or with None once the work has taken a while. With `ends`, the source must."""
+def iterate_once(name: str, source: Any, label: str, progress: bool | None, must_end: bool = True) -> Iterator[Any]:
+    """Returns an iterator over the items of a pipe, an iterable, a single TensorDict or a buffer.
+
+    Args:
+        name: The caller's name for the argument `source`, for error messages.
+        label: The title of the progress bar.
+        progress: True shows the bar at once, False never, and None once the work has taken 2 s.
+        must_end: Whether to refuse a source that is known to be endless.
+    """
     if isinstance(source, str | bytes) or not isinstance(source, Iterable | AnyBuffer):
         raise TypeError(
             f"{name} must be a pipe, an iterable of TensorDicts or a ReplayBuffer, not {type(source).__name__}; "
             "a path needs a reader, such as read_minari"
         )
-    if ends and (endless := endless_source(source)) is not None:
+    endless = endless_source(source) if must_end else None
+    if endless is not None:
         raise ValueError(f"{name} must end, but this {type(endless).__name__} does not; give a stepper max_steps")
-    delay = _QUIET_SECONDS if progress is None else 0
-    options = {"desc": label, "delay": delay, "disable": progress is not None and not check_bool("progress", progress)}
-    given = _slices(source) if isinstance(source, AnyBuffer) else [source] if isinstance(source, Mapping) else source
-    return _with_bar(given, total=known_rows(source), **options)
+    hidden = progress is not None and not check_bool("progress", progress)
+    delay = _SECONDS_BEFORE_BAR if progress is None else 0
+
+    items: Iterable[Any]
+    if isinstance(source, AnyBuffer):
+        items = _buffer_slices(source)
+    elif isinstance(source, Mapping):
+        items = [source]
+    else:
+        items = source
+    return _with_bar(items, total=known_row_count(source), desc=label, delay=delay, disable=hidden)
 
 
-def _with_bar(source: Iterable[Any], **options: Any) -> Iterator[Any]:
-    with tqdm(unit="row", **options) as bar:
-        for item in source:
+def _with_bar(items: Iterable[Any], **bar_options: Any) -> Iterator[Any]:
+    with tqdm(unit="row", **bar_options) as bar:
+        for item in items:
             yield item
             bar.update(item.numel() if isinstance(item, TensorDictBase) else leaves_and_count(item)[1])
 
 
-def _slices(buffer: Any) -> Iterator[Any]:
-    if count := len(buffer):
-        size = 1 + BATCH_BYTES // max(1, Layout.of(leaves_and_count(buffer[:1])[0]).width)
-        for start in range(0, count, size):
-            yield buffer[start : start + size]
+def _buffer_slices(buffer: Any) -> Iterator[TensorDictBase]:
+    """Yields a buffer's rows in order, about `BATCH_BYTES` at a time."""
+    count = len(buffer)
+    if not count:
+        return
+    first_row, _ = leaves_and_count(buffer[:1])
+    size = 1 + BATCH_BYTES // max(1, Layout.of(first_row).width)
+    for start in range(0, count, size):
+        yield buffer[start : start + size]

@@ -1,47 +1,66 @@
-"""What to tell a user who gives a reader a file that is no dataset of its kind."""
+"""The error for a file that is not a dataset: it says what the file seems to be, and how to load it."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.files import DATASET_FOLDERS, MARKERS, BadFile
 
-OWN_ARRAYS = "give its arrays to fill() or write_minari() as steps; see 'Other formats' in docs/datasets.md"
-_FORMATS = {  # By a file's first bytes: what it is, and what loads it.
-    b"\x89HDF\r\n\x1a\n": ("an HDF5 file", "load it with h5py"),
-    b"\x93NUMPY": ("a numpy array", "load it with numpy.load"),
-    b"PAR1": ("a parquet table", "load it with pyarrow"),
-    b"ARROW1": ("an arrow table", "load it with pyarrow"),
+OTHER_FORMAT_REMEDY = "give its arrays to fill() or write_minari() as steps; see 'Other formats' in docs/datasets.md"
+
+
+class _FileType(NamedTuple):
+    description: str
+    how_to_load: str
+
+
+_UNKNOWN = _FileType("a file", "load it yourself")
+_PICKLE = _FileType("a pickle", "if you trust it, load it with pickle")
+_TORCH = _FileType("a file of torch's", "load it with torch.load")
+_BY_FIRST_BYTES = {
+    b"\x89HDF\r\n\x1a\n": _FileType("an HDF5 file", "load it with h5py"),
+    b"\x93NUMPY": _FileType("a numpy array", "load it with numpy.load"),
+    b"PAR1": _FileType("a parquet table", "load it with pyarrow"),
+    b"ARROW1": _FileType("an arrow table", "load it with pyarrow"),
 }
-_PICKLE = ("a pickle", "if you trust it, load it with pickle")
-_SUFFIXES = {
-    ".npz": ("a file of numpy arrays", "load it with numpy.load"),
-    ".pt": ("a file of torch's", "load it with torch.load"),
-    ".pth": ("a file of torch's", "load it with torch.load"),
+_BY_SUFFIX = {
+    ".npz": _FileType("a file of numpy arrays", "load it with numpy.load"),
+    ".pt": _TORCH,
+    ".pth": _TORCH,
     ".pkl": _PICKLE,
     ".pickle": _PICKLE,
 }
-_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
 
 
-def foreign_file(file: Path) -> BadFile:
-    """The error for a file that may well be sound, but is neither a dataset's folder nor a demonstration."""
-    if (folder := _folder_around(file.absolute())) is not None:
+def wrong_format_error(file: Path) -> BadFile:
+    """Returns the error for a file that may be intact, but is neither a dataset's folder nor a demonstration."""
+    folder = _enclosing_dataset(file.absolute())
+    if folder is not None:
         return BadFile(file, f"it is only a part of a dataset or a checkpoint; give the folder {folder}")
-    if file.suffix.lower() in _ARCHIVES:
-        return BadFile(file, f"it is an archive; unpack it and give the dataset in it, or {OWN_ARRAYS}")
-    kind, how = _SUFFIXES.get(file.suffix.lower(), ("a file", "load it yourself"))
+    if file.suffix.lower() in _ARCHIVE_SUFFIXES:
+        return BadFile(file, f"it is an archive; unpack it and give the dataset in it, or {OTHER_FORMAT_REMEDY}")
+    description, how_to_load = _guess_type(file)
+    return BadFile(
+        file,
+        f"it is {description}, not a LeRobot or Minari folder or a .demo file; {how_to_load}, "
+        f"and {OTHER_FORMAT_REMEDY}",
+    )
+
+
+def _guess_type(file: Path) -> _FileType:
     with file.open("rb") as stream:
-        start = stream.read(8)
-    for signature, found in _FORMATS.items():
-        if start.startswith(signature):
-            kind, how = found
-    return BadFile(file, f"it is {kind}, not a LeRobot or Minari folder or a .demo file; {how}, and {OWN_ARRAYS}")
+        first_bytes = stream.read(8)
+    for signature, file_type in _BY_FIRST_BYTES.items():
+        if first_bytes.startswith(signature):
+            return file_type
+    return _BY_SUFFIX.get(file.suffix.lower(), _UNKNOWN)
 
 
-def _folder_around(file: Path) -> Path | None:
-    for inner in file.parents:
-        folder = inner.parent
-        if inner.name in DATASET_FOLDERS and (
-            any((folder / marker).is_file() for marker in MARKERS) or any(folder.glob("checkpoint-*.json"))
-        ):
-            return folder
+def _enclosing_dataset(file: Path) -> Path | None:
+    """Returns the folder of the dataset or checkpoint that the file belongs to, if there is one."""
+    for subfolder in file.parents:
+        if subfolder.name in DATASET_FOLDERS:
+            folder = subfolder.parent
+            if any((folder / marker).is_file() for marker in MARKERS) or any(folder.glob("checkpoint-*.json")):
+                return folder
     return None

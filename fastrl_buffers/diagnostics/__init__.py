@@ -1,1 +1,1 @@
-"""Seeing what flows: the audit, and views for notebooks."""
+"""Tools to inspect steps, pipes and buffers: `audit`, plots, and the views that a notebook shows."""

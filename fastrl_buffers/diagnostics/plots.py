@@ -1,4 +1,4 @@
-"""Plots of returns and values, and scalars for TensorBoard."""
+"""Plots of returns and values for notebooks, and scalars for TensorBoard."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,71 +14,109 @@ from ..stages.episode_stats import EpisodeStats
 from . import html
 from .charts import Series, chart
 from .html import View
-from .step_scan import Evidence, at_rest
+from .step_scan import StepScan, stored_items
 
 
 def plot_returns(returns: EpisodeStats | Iterable[Any], window: int = 20) -> View:
-    """Episodes' returns and their running mean: of an EpisodeStats, a list of numbers, or what `on_episode` got."""
-    if not isinstance(returns, EpisodeStats | Sequence | np.ndarray | Tensor):
+    """Plots each episode's return, with the running mean over `window` episodes.
+
+    `returns` is an EpisodeStats, a list of numbers, or a list of the dicts that `on_episode` is called with.
+    """
+    if isinstance(returns, EpisodeStats):
+        values = _total_returns(returns.returns)
+        earlier_episodes = returns.episodes - len(values)  # It keeps only the recent ones.
+    elif isinstance(returns, Sequence | np.ndarray | Tensor):
+        values = _total_returns(returns)
+        earlier_episodes = 0
+    else:
         raise TypeError(f"returns must be an EpisodeStats or a list, not {type(returns).__name__}")
-    given = returns.returns if isinstance(returns, EpisodeStats) else returns
-    values = np.array([np.sum(as_array("returns", x["return"] if isinstance(x, Mapping) else x)) for x in given], float)
-    window, place = check_int("window", window), np.arange(1, len(values) + 1)
-    means = np.convolve(np.append(values, 0), np.ones(min(window, len(values) + 1)))[: len(values)]
-    means /= np.minimum(place, window)
-    number = place + (returns.episodes - len(values) if isinstance(returns, EpisodeStats) else 0)
-    series = [Series("dots", number, values, html.BLUE), Series("line", number, means, html.ORANGE)]
-    text = f"{len(values):,} episodes" + (
-        f"; the last {min(window, len(values))} average {means[-1]:.4g}" if len(values) else ""
-    )
+    window = check_int("window", window)
+    means = _running_mean(values, window)
+    episodes = earlier_episodes + np.arange(1, len(values) + 1)
+    series = [Series("dots", episodes, values, html.BLUE), Series("line", episodes, means, html.ORANGE)]
+    text = f"{len(values):,} episodes"
+    if len(values):
+        text += f"; the last {min(window, len(values))} average {means[-1]:.4g}"
     return View(text, html.page(chart(f"return, and its mean over {window} episodes", "episode", series)))
 
 
-def plot_values(steps: Any, gamma: float = 0.99, *, signal: int = 0) -> View:
-    """Each row's `value` against the discounted return that followed it, where its episode ends among these steps.
+def _total_returns(episodes: Iterable[Any]) -> np.ndarray:
+    """Returns one number for each episode. The returns of several reward signals are summed."""
+    returns = [episode["return"] if isinstance(episode, Mapping) else episode for episode in episodes]
+    return np.array([np.sum(as_array("returns", value)) for value in returns], float)
 
-    After a truncation, the last row's `value_target` stands for the rest. Merged rows bring their own discount.
+
+def _running_mean(values: np.ndarray, window: int) -> np.ndarray:
+    padded = np.append(values, 0)  # numpy cannot convolve an empty array.
+    sums = np.convolve(padded, np.ones(min(window, len(padded))))[: len(values)]
+    return sums / np.minimum(np.arange(1, len(values) + 1), window)
+
+
+def plot_values(steps: Any, gamma: float = 0.99, *, signal: int = 0) -> View:
+    """Plots each row's `value` against the discounted return that followed it, to show how good the critic is.
+
+    Only rows whose episode ends among these steps are shown. After a truncation, the last row's `value_target` stands
+    for the rest of the return. n-step rows bring their own discount. `signal` picks one of several rewards.
     """
-    seen, gamma = Evidence(at_rest("steps", steps), None), check_float("gamma", gamma, 0, 1)
-    if not {"value", "reward"} <= set(seen.columns) or seen.shuffled:
+    scan = StepScan(stored_items("steps", steps), None)
+    gamma = check_float("gamma", gamma, 0, 1)
+    if "value" not in scan.columns or "reward" not in scan.columns or scan.shuffled:
         raise ValueError("steps must be in time order, with 'reward' and 'value', as an AdvantageBuffer emits them")
-    if check_int("signal", signal, 0) >= seen.columns["reward"][0].size:
-        raise ValueError(f"signal={signal} is not among the {seen.columns['reward'][0].size} rewards of a row")
+    signals = scan.columns["reward"][0].size
+    if check_int("signal", signal, 0) >= signals:
+        raise ValueError(f"signal={signal} is not among the {signals} rewards of a row")
 
     def column(name: str, default: float) -> np.ndarray:
-        values = seen.columns.get(name, np.full(seen.count, default)).reshape(seen.count, -1).astype(np.float64)
+        """Returns the chosen signal's values as `[rows, 1]`."""
+        values = scan.columns.get(name, np.full(scan.count, default)).reshape(scan.count, -1).astype(np.float64)
         return values[:, [min(signal, values.shape[1] - 1)]]
 
-    value, reward, none = column("value", 0), column("reward", 0), np.zeros((seen.count, 1))
-    reward = np.where((seen.ended & ~seen.terminated)[:, None], column("value_target", np.nan), reward)
-    reward[~seen.ended & (seen.successor < 0)] = np.nan
-    returns = linked_gae(reward, none, none, column("discount", gamma), np.ones(seen.count), seen.successor)
-    value, returns = value[np.isfinite(returns)], returns[np.isfinite(returns)]
-    if not len(returns):
+    truncated = scan.flagged & ~scan.terminated
+    reward = np.where(truncated[:, None], column("value_target", np.nan), column("reward", 0))
+    reward[~scan.flagged & (scan.successor < 0)] = np.nan  # It spreads to every row whose return is unknown.
+    zeros = np.zeros((scan.count, 1))  # GAE with values of 0 and a lambda of 1 is the discounted return.
+    returns = linked_gae(reward, zeros, zeros, column("discount", gamma), np.ones(scan.count), scan.successor)
+    known = np.isfinite(returns)
+    if not known.any():
         raise ValueError("no episode ends among these steps, so no return is known; pass more of them")
+    returns = returns[known]
+    value = column("value", 0)[known]
+
     explained = 1 - (returns - value).var() / returns.var() if returns.var() else np.nan
-    title, ends = f"value against return: {explained:.0%} of the variance explained", [returns.min(), returns.max()]
-    series = [Series("dots", returns, value, html.BLUE), Series("line", ends, ends, html.GREY)]
+    title = f"value against return: {explained:.0%} of the variance explained"
+    diagonal = [returns.min(), returns.max()]
+    series = [Series("dots", returns, value, html.BLUE), Series("line", diagonal, diagonal, html.GREY)]
     return View(f"{title}, in {len(value):,} rows", html.page(chart(title, "discounted return", series, 224)))
 
 
 def write_scalars(writer: Any, step: int, *sources: EpisodeStats | Timers | Mapping[str, Any]) -> None:
-    """Gives a TensorBoard `SummaryWriter` recent episodes' means, timers' own seconds so far, and dicts of numbers."""
+    """Logs scalars to a TensorBoard `SummaryWriter` at `step`.
+
+    An EpisodeStats gives its recent episodes' means, Timers give each scope's own seconds so far, and a dict gives its
+    numbers.
+    """
     scalars: dict[str, Any] = {}
     for source in sources:
         if isinstance(source, EpisodeStats):
-            means = np.atleast_1d(source.mean_return) if source.returns else ()
-            scalars |= {f"episodes/return{f'_{k}' * (len(means) > 1)}": mean for k, mean in enumerate(means)}
-            scalars |= {"episodes/length": np.mean(source.lengths)} if source.lengths else {}
-            scalars |= {"episodes/count": source.episodes}
+            scalars.update(_episode_scalars(source))
         elif isinstance(source, Timers):
-            scalars |= dict(_own_seconds("seconds", source.to_dict()))
+            scalars.update(_own_seconds("seconds", source.to_dict()))
         elif isinstance(source, Mapping):
-            scalars |= source
+            scalars.update(source)
         else:
             raise TypeError(f"sources must be EpisodeStats, Timers or dicts of numbers, not {type(source).__name__}")
     for name, value in scalars.items():
         writer.add_scalar(name, value, check_int("step", step, 0))
+
+
+def _episode_scalars(stats: EpisodeStats) -> Iterator[tuple[str, Any]]:
+    if stats.returns:
+        means = np.atleast_1d(stats.mean_return)
+        for signal, mean in enumerate(means):
+            yield (f"episodes/return_{signal}" if len(means) > 1 else "episodes/return"), mean
+    if stats.lengths:
+        yield "episodes/length", np.mean(stats.lengths)
+    yield "episodes/count", stats.episodes
 
 
 def _own_seconds(prefix: str, tree: Tree) -> Iterator[tuple[str, float]]:

@@ -1,4 +1,4 @@
-"""What an audit keeps of each row: a few numbers, whatever the size of its observations."""
+"""Reads steps once and keeps a few numbers of each row, however large its observations, for the audit and plots."""
 
 import math
 from collections import defaultdict
@@ -9,120 +9,174 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from ..core.layout import Key, Layout, as_array, keys_under, leaves_and_count
-from ..core.steps import FLAGS, IDS, next_key
-from ..datasets.single_pass import items
+from ..core.steps import FLAGS, IDS, count_ids, find_jumps, next_key
+from ..datasets.single_pass import iterate_once
 from ..kernels import digests, lanes
 from ..replay.buffer import AnyBuffer
 
-_KEPT = (*IDS, *FLAGS, "reward", "span", "discount", "value", "advantage", "value_target", "final_obs_missing")
+_COPIED_KEYS = (*IDS, *FLAGS, "reward", "span", "discount", "value", "advantage", "value_target", "final_obs_missing")
 
 
-class Evidence:
-    """`columns` by name. `obs` and `next_obs` are digests, `distance` lies between the two, and `item` counts."""
+class StepScan:
+    """A summary of the first `max_rows` rows of some items, with an entry for each row in each array.
 
-    def __init__(self, items: Iterable[Any], most: int | None) -> None:
-        parts: dict[str, list[np.ndarray]] = defaultdict(list)
-        self.not_finite: dict[Key, list[np.ndarray]] = defaultdict(list)
-        self.count, layout = 0, None
-        self.standardised: list[bool] = []  # By item, whether its advantages are.
+    `columns` has the small keys that the rows have, such as the ids, `reward` and `value`, and "item", the number of
+    the item that each row came in. If the rows have observations, it also has:
+
+    - "obs" and "next_obs": a 64-bit digest of each, which is equal where the observations are.
+    - "obs_distance": the sum of the absolute differences between the two.
+    - "same_memory": whether the two were one array.
+    """
+
+    layout: Layout
+    count: int  # Of rows.
+    merged: bool  # Whether they are n-step rows.
+    shuffled: bool  # Whether they are out of time order, as samples and minibatches are.
+    marks: np.ndarray  # The ids and flags as `lanes.MARK` records. Missing ids are counted.
+    span: np.ndarray  # The number of steps that the row covers.
+    next_in_lane: np.ndarray  # The position of the lane's next row, or -1.
+    successor: np.ndarray  # The position of the row that starts where this one ends, or -1.
+    terminated: np.ndarray
+    flagged: np.ndarray  # Whether the row is terminated or truncated.
+    ends_episode: np.ndarray  # As `flagged`, but only for the last of the n-step rows that carry one flag.
+    episode_length: np.ndarray  # The steps from the episode's start to the end of this row.
+
+    def __init__(self, items: Iterable[Any], max_rows: int | None) -> None:
+        self.count = 0
         self.shuffled = False
+        self.not_finite: dict[Key, list[np.ndarray]] = defaultdict(list)  # The rows with NaN or inf, by key.
+        self.standardised: list[bool] = []  # For each item, whether its advantages have mean 0 and deviation 1.
+        parts: dict[str, list[np.ndarray]] = defaultdict(list)
+        layout = None
         for item in items:
             if isinstance(item, TensorDictBase) and item.ndim == 2 and "mask" in item:
-                item, self.shuffled = item[item["mask"]], True
+                item = item[item["mask"]]
+                self.shuffled = True
             leaves, count = leaves_and_count(item)
-            if count:
-                layout = layout or _admitted(leaves)
-                arrays = {key: as_array(key, leaf) for key, leaf in layout.check(leaves, count).leaves().items()}
-                given = arrays.get("advantage", np.zeros(1))
-                self.standardised.append(bool(abs(given.mean()) < 1e-3 and abs(given.std() - 1) < 0.05))
-                count = count if most is None else min(count, most - self.count)
-                for name, column in self._read({key: leaf[:count] for key, leaf in arrays.items()}, count).items():
-                    parts[name].append(column)
-                parts["item"].append(np.full(count, len(parts["item"])))
-                self.count += count
-            if self.count == most:
+            if not count:
+                continue
+            layout = layout or _layout_with_flags(leaves)
+            arrays = {key: as_array(key, leaf) for key, leaf in layout.check(leaves, count).leaves().items()}
+            self.standardised.append("advantage" in arrays and _is_standardised(arrays["advantage"]))
+            if max_rows is not None:
+                count = min(count, max_rows - self.count)
+            for name, column in self._summarise(arrays, count).items():
+                parts[name].append(column)
+            parts["item"].append(np.full(count, len(parts["item"])))
+            self.count += count
+            if self.count == max_rows:
                 break
         if layout is None:
             raise ValueError("source gave no rows; a pipe that has ended needs reset()")
-        self.layout: Layout = layout
+        self.layout = layout
         self.columns = {name: np.concatenate(columns) for name, columns in parts.items()}
-        self._order()
+        self._work_out_time_order()
 
-    def _read(self, arrays: dict[Key, np.ndarray], count: int) -> dict[str, np.ndarray]:
-        """Copies, since a faulty source may write into an item later."""
-        rows = {key: array.reshape(count, -1) for key, array in arrays.items()}
-        for key, array in rows.items():
-            if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
-                self.not_finite[key].append(self.count + np.flatnonzero(~finite.all(1)))
-        columns = {
-            name: rows[name].squeeze(1) if rows[name].shape[1] == 1 else rows[name] for name in _KEPT if name in rows
-        }
-        columns = {name: column.copy() for name, column in columns.items()}
-        pairs = [(rows[key], rows[next_key(key)]) for key in keys_under(rows, "obs") if next_key(key) in rows]
-        if pairs := [pair for pair in pairs if pair[0].shape == pair[1].shape and pair[0].size]:
-            columns |= {name: np.zeros(count, np.uint64) for name in ("obs", "next_obs")}
-            columns |= {"distance": np.zeros(count), "shared": np.full(count, any(map(_same_memory, pairs)))}
-        for pair in pairs:
-            common = np.result_type(*pair, np.float32 if pair[0].dtype == np.float16 else np.uint8)
-            before, after = (np.ascontiguousarray(array, common) for array in pair)
-            for name, array in (("obs", before), ("next_obs", after)):
-                digests.mix(columns[name], array.view(f"u{math.gcd(8, array[0].nbytes)}"))
-            digests.add_distances(columns["distance"], before.real, after.real)
+    def jumps(self, rows: np.ndarray, following: np.ndarray) -> np.ndarray:
+        """Marks those of `rows` whose `next_obs` is not the `obs` of the row at `following[row]`."""
+        return find_jumps(self.columns["next_obs"][rows], self.columns["obs"][following[rows]])
+
+    def _summarise(self, arrays: dict[Key, np.ndarray], count: int) -> dict[str, np.ndarray]:
+        """Returns the columns of an item's first `count` rows, as copies: a faulty source may write to it later."""
+        flat = {key: array[:count].reshape(count, -1) for key, array in arrays.items()}
+        for key, array in flat.items():
+            if array.dtype.kind in "fc":
+                finite = np.isfinite(array)
+                if not finite.all():
+                    self.not_finite[key].append(self.count + np.flatnonzero(~finite.all(1)))
+        columns = _observation_columns(flat, count)
+        for name in _COPIED_KEYS:
+            if name in flat:
+                column = flat[name]
+                columns[name] = (column.squeeze(1) if column.shape[1] == 1 else column).copy()
         return columns
 
-    def _order(self) -> None:
-        """Sets each row's `marks`, the row `after` it in its lane, and its `successor`, which starts where it ends."""
-        columns, marks = self.columns, np.zeros(self.count, lanes.MARK)
+    def _work_out_time_order(self) -> None:
+        columns = self.columns
+        self.marks = np.zeros(self.count, lanes.MARK)
         for name in (*IDS, *FLAGS):
             if name in columns:
                 if columns[name].ndim > 1:
                     raise ValueError(f"audit needs one {name!r} a row, not {columns[name].shape[1]}")
-                marks[name] = columns[name]
-        self.merged, no_gaps = "span" in columns, np.zeros(self.count, np.bool_)
-        episodes = "episode_id" not in columns and not self.merged
-        self.marks, self.after = marks, lanes.number(marks, 0, episodes, "step_id" not in columns, no_gaps)
+                self.marks[name] = columns[name]
+        self.merged = "span" in columns
+        counts_episodes = "episode_id" not in columns and not self.merged
+        self.next_in_lane = count_ids(self.marks, episodes=counts_episodes, steps="step_id" not in columns)
         self.span = columns["span"].astype(np.int64) if self.merged else np.ones(self.count, np.int64)
-        self.successor = lanes.successors(marks, self.span)
-        self.terminated, self.ended = marks["terminated"].copy(), marks["terminated"] | marks["truncated"]
-        step, episode = marks["step_id"].copy(), marks["episode_id"].copy()
-        goes_on = (self.after >= 0) & (episode[self.after] == episode) & (step[self.after] > step)
-        # Several merged rows carry an episode's flag. The last of them is not overlapped by the next row.
-        self.last = self.ended & ~(goes_on & (step[self.after] < step + self.span))
-        self.lengths = step + self.span - self._origins(episodes)
-        follows = goes_on | self.ended | (self.after < 0)
-        self.shuffled |= self.layout.has("index") or ("env_id" in columns and follows.mean() < 0.75)
+        self.successor = lanes.successors(self.marks, self.span)
+        self.terminated = self.marks["terminated"].copy()
+        self.flagged = self.marks["terminated"] | self.marks["truncated"]
 
-    def _origins(self, counted: bool) -> np.ndarray:
-        """The `step_id` at which each row's episode began."""
+        step = self.marks["step_id"].copy()
+        episode = self.marks["episode_id"].copy()
+        has_next = self.next_in_lane >= 0
+        next_step = step[self.next_in_lane]
+        episode_goes_on = has_next & (episode[self.next_in_lane] == episode) & (next_step > step)
+        # Several n-step rows carry an episode's flag. The last of them is not overlapped by the next row.
+        self.ends_episode = self.flagged & ~(episode_goes_on & (next_step < step + self.span))
+        self.episode_length = step + self.span - self._episode_start_steps(counts_episodes)
+        in_order = episode_goes_on | self.flagged | ~has_next
+        self.shuffled |= self.layout.has("index") or ("env_id" in columns and in_order.mean() < 0.75)
+
+    def _episode_start_steps(self, episodes_were_counted: bool) -> np.ndarray:
+        """Returns the `step_id` at which each row's episode began. It is not 0 where ids run on after a flag."""
         marks = self.marks.copy()
-        marks["terminated"], marks["truncated"] = self.last, False
-        marks["step_id"] += (self.span - 1) * self.last
+        marks["terminated"] = self.ends_episode
+        marks["truncated"] = False
+        marks["step_id"] += (self.span - 1) * self.ends_episode
         step = marks["step_id"].copy()
-        lanes.count_ages(np.empty(0, lanes.CLOCK), marks, counted)
+        lanes.count_ages(np.empty(0, lanes.CLOCK), marks, episodes_were_counted)  # It turns each step_id into an age.
         return step - marks["step_id"]
 
 
-def _same_memory(pair: tuple[np.ndarray, np.ndarray]) -> bool:
-    return bool(pair[0].ctypes.data == pair[1].ctypes.data)
+def _is_standardised(values: np.ndarray) -> bool:
+    return bool(abs(values.mean()) < 1e-3 and abs(values.std() - 1) < 0.05)
 
 
-def _admitted(leaves: dict[Key, Any]) -> Layout:
+def _observation_columns(flat: dict[Key, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    """Returns the columns about observations, over all leaves of `obs` that have a `next_obs` of their shape."""
+    pairs = [(flat[key], flat[next_key(key)]) for key in keys_under(flat, "obs") if next_key(key) in flat]
+    pairs = [(obs, next_obs) for obs, next_obs in pairs if obs.shape == next_obs.shape and obs.size]
+    if not pairs:
+        return {}
+    same_memory = any(obs.ctypes.data == next_obs.ctypes.data for obs, next_obs in pairs)
+    columns = {
+        "obs": np.zeros(count, np.uint64),
+        "next_obs": np.zeros(count, np.uint64),
+        "obs_distance": np.zeros(count),
+        "same_memory": np.full(count, same_memory),
+    }
+    for obs, next_obs in pairs:
+        narrowest = np.float32 if obs.dtype == np.float16 else np.uint8  # The kernels take no float16 and no bool.
+        dtype = np.result_type(obs, next_obs, narrowest)
+        obs = np.ascontiguousarray(obs, dtype)
+        next_obs = np.ascontiguousarray(next_obs, dtype)
+        widest_word = f"u{math.gcd(8, obs[0].nbytes)}"
+        digests.mix(columns["obs"], obs.view(widest_word))
+        digests.mix(columns["next_obs"], next_obs.view(widest_word))
+        digests.add_distances(columns["obs_distance"], obs.real, next_obs.real)
+    return columns
+
+
+def _layout_with_flags(leaves: dict[Key, Any]) -> Layout:
     layout = Layout.of(leaves)
-    if missing := [name for name in FLAGS if name not in layout.fields]:
-        hint = "convert them with from_torchrl" if layout.has("next") else "a single 'done' must be split into both"
-        raise ValueError(f"audit needs the keys {missing}, but the rows have only {list(layout.keys)}; {hint}")
+    missing = [name for name in FLAGS if name not in layout.fields]
+    if missing:
+        remedy = "convert them with from_torchrl" if layout.has("next") else "a single 'done' must be split into both"
+        raise ValueError(f"audit needs the keys {missing}, but the rows have only {list(layout.keys)}; {remedy}")
     return layout
 
 
-def at_rest(name: str, steps: Any) -> Iterator[Any]:
+def stored_items(name: str, steps: Any) -> Iterator[Any]:
+    """Yields the items of a TensorDict, a list or a buffer. It refuses a pipe, which reading would advance."""
     if not isinstance(steps, TensorDictBase | Mapping | list | tuple | AnyBuffer):
         raise TypeError(
             f"{name} must be a TensorDict, a list of them or a buffer, not a {type(steps).__name__}, which showing "
             "would advance; take items from a pipe first"
         )
-    for item in items(name, steps, name, False):
+    for item in iterate_once(name, steps, name, progress=False):
         if isinstance(item, TensorDictBase) and "mask" in item and item.ndim > 1:
             raise ValueError(
-                f"{name} are sequences, which cut episodes up; pass the rollout or buffer that they are of"
+                f"{name} are sequences, which cut episodes up; pass the rollout or buffer that they came from"
             )
         yield item

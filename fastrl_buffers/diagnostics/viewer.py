@@ -1,5 +1,6 @@
-"""view_episode: an episode to step through."""
+"""`view_episode` shows one episode in a notebook, with a slider to step through it."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,89 +8,27 @@ import torch
 
 from ..core.checks import check_int, check_keys
 from ..core.layout import Key, as_array, as_tensor, key_path, keys_under, leaves_and_count
+from ..core.steps import FLAGS
 from ..datasets.images import encode_png
 from . import html
 from .charts import Series, chart
-from .html import View
-from .step_scan import Evidence, at_rest
+from .html import Markup, View
+from .step_scan import StepScan, stored_items
 
-_SIDE = 320  # The most pixels of a frame that are kept, each way.
-_PANEL = 300  # The width of a step's frame and numbers, where the pane has room.
+_MAX_FRAME_SIDE = 320  # A larger frame is scaled down to at most this many pixels each way.
+_PANEL_WIDTH = 300  # Of a step's frame and numbers, in pixels, where the pane has room.
+_MOST_NUMBERS_SHOWN = 8
 
 # The scripts are the same for every viewer, and hold nothing of the user's.
-_SLIDE = (
+_ON_SLIDE = (
     "const viewer=this.parentNode;"
     "viewer.querySelectorAll('[data-step]').forEach(panel=>panel.hidden=panel.dataset.step!=this.value);"
     "viewer.querySelectorAll('[data-cursor]').forEach(line=>line.style.left=100*this.value/(+this.max||1)+'%')"
 )
 # JupyterLab would take the arrow keys to change cells. All other keys, such as Ctrl+S, must still reach it.
-_KEEP_ARROWS = "if(/^(Arrow|Page|Home|End)/.test(event.key))event.stopPropagation()"
+_ON_KEY = "if(/^(Arrow|Page|Home|End)/.test(event.key))event.stopPropagation()"
 
-
-def _frame(image: np.ndarray) -> html.Markup:
-    """Of a stack of frames, the newest. Floats are taken to run from 0 to 1."""
-    image = image[-1] if image.ndim == 4 else image
-    if image.ndim == 3:
-        image = np.moveaxis(image, 0, 2) if image.shape[0] < image.shape[2] else image
-        image = image if image.shape[2] == 3 else image[..., -1]
-    if image.dtype != np.uint8:
-        image = (np.nan_to_num(image.astype(np.float32)).clip(0, 1) * 255).astype(np.uint8)
-    step = -(-max(image.shape[:2]) // _SIDE)
-    data = encode_png(np.ascontiguousarray(image[::step, ::step]), "plot")
-    width = _PANEL * image.shape[1] / max(image.shape[:2])
-    style = f"display:block;width:{width:.0f}px;max-width:100%;image-rendering:pixelated;margin:0 0 6px"
-    return html.image(data, "image/png", "The step's frame", style)
-
-
-def _slider(count: int) -> list[html.Markup]:
-    """The slider, and a hint that shows only where it is dead.
-
-    The sanitiser that disables the slider also removes the style sheet that hides the hint. It removes the hint's data
-    attribute too, so the style sheet of a trusted notebook in the same window does not hide it.
-    """
-    handlers = {"oninput": _SLIDE, "onkeydown": _KEEP_ARROWS}
-    style = "display:block;width:100%;margin:6px 0"
-    slider = html.tag("input", type="range", min=0, max=count - 1, value=0, title="step", style=style, **handlers)
-    advice = "To use the slider, trust this notebook or run the cell again."
-    hint = html.tag("div", advice, data_fastrl_hint="", style="font-style:italic;margin-bottom:6px")
-    return [slider, hint, html.tag("style", "[data-fastrl-hint]{display:none}")]
-
-
-def _numbers(values: np.ndarray) -> str:
-    flat = values.reshape(-1)
-    return ", ".join(f"{value:.3g}" if flat.dtype.kind == "f" else str(value) for value in flat[:8]) + ", …" * (
-        len(flat) > 8
-    )
-
-
-def _episode(steps: Any, env_id: int | None, episode_id: int | None, most: int) -> tuple[dict[Key, np.ndarray], str]:
-    marks = (seen := Evidence(at_rest("steps", steps), None)).marks
-    chosen = np.ones(len(marks), bool)
-    for name, given in (("env_id", env_id), ("episode_id", episode_id)):
-        present = marks[name][chosen]
-        wanted = (
-            present[np.argmax(marks["step_id"][chosen] == 0)] if given is None else check_int(name, given, -(2**63))
-        )
-        if wanted not in present:
-            raise ValueError(f"{name}={given} is not among these steps, which have {_numbers(np.unique(present))}")
-        chosen &= marks[name] == wanted
-    rows, parts, start = np.flatnonzero(chosen), [], 0
-    if (again := np.flatnonzero(marks["step_id"][rows] == marks["step_id"][rows[0]])[1:]).size and not seen.shuffled:
-        rows = rows[: again[0]]  # Another run has the same ids.
-    title = f"lane {marks['env_id'][rows[0]]}, episode {marks['episode_id'][rows[0]]}: {len(rows):,} steps"
-    title += " (a part of it)" * bool(marks["step_id"][rows].min() > 0 or not seen.ended[rows].any())
-    title += f", of which the first {most:,} are shown" * (len(rows) > most)
-    rows = rows[:most][np.argsort(marks["step_id"][rows[:most]], kind="stable")]
-    for item in at_rest("steps", steps):
-        leaves, count = leaves_and_count(item)
-        if len(own := np.sort(rows[(start <= rows) & (rows < start + count)]) - start):
-            parts.append(
-                {key: as_array(key, as_tensor(key, leaf)[torch.from_numpy(own)]) for key, leaf in leaves.items()}
-            )
-        start += count
-    order = np.argsort(np.argsort(rows))
-    joined = {key: np.concatenate([part[key] for part in parts])[order] for key in parts[0]}
-    return joined | {"step_id": marks["step_id"][rows]}, title
+Leaves = dict[Key, np.ndarray]
 
 
 def view_episode(
@@ -100,38 +39,162 @@ def view_episode(
     key: Key | None = None,
     max_steps: int = 500,
 ) -> View:
-    """A slider through one episode of a TensorDict, a list of them or a buffer: by default the first that begins there.
+    """Shows one episode with a slider: each step's frame and numbers, and curves of rewards, values and advantages.
 
-    It shows the frames under `key`, or else `pixels` or the first image of `obs`, with rewards, values and advantages.
+    Args:
+        steps: A TensorDict, a list of them, or a buffer.
+        env_id, episode_id: The episode to show. By default the first one that begins among the steps.
+        key: The key of the frames. By default `pixels`, or else the first image in `obs`.
+        max_steps: The greatest number of steps to show.
     """
-    rows, title = _episode(steps, env_id, episode_id, check_int("max_steps", max_steps))
-    images = [each for each, leaf in rows.items() if 3 <= leaf.ndim <= 5 and sorted(leaf.shape[1:])[-2] >= 5]
-    if key is not None and (key := check_keys("key", [key])[0]) not in images:
-        raise ValueError(f"key={key!r} is no image of these steps, whose images are {images}")
-    shown = key or next(iter([*keys_under(images, "pixels"), *keys_under(images, "obs")]), None)
-    curves = [name for name in ("reward", "value", "advantage") if name in rows]
-    listed = [
-        "step_id",
-        *(each for each in keys_under(rows, "obs") if each not in images),
-        *keys_under(rows, "action"),
-        *curves,
-    ]
-    count, panels, charts = len(rows["step_id"]), [], []
-    for t in range(count):
-        facts = {"/".join(key_path(each)): _numbers(rows[each][t]) for each in listed}
-        facts |= {name: "yes" for name in ("terminated", "truncated") if rows[name][t]}
-        frame = [_frame(rows[shown][t])] if shown else []
+    max_steps = check_int("max_steps", max_steps)
+    scan = StepScan(stored_items("steps", steps), None)
+    rows = _find_episode(scan, env_id, episode_id)
+    title = _title(scan, rows, max_steps)
+    rows = rows[:max_steps]
+    rows = rows[np.argsort(scan.marks["step_id"][rows], kind="stable")]
+    episode = _read_rows(steps, rows) | {"step_id": scan.marks["step_id"][rows]}
+
+    curves = [name for name in ("reward", "value", "advantage") if name in episode]
+    panels = html.tag("div", *_step_panels(episode, key, curves), style=f"width:{_PANEL_WIDTH}px;min-width:0")
+    charts = html.tag("div", *_curve_charts(episode, curves), style="flex:1 1 260px;min-width:0")
+    body = html.row(panels, charts, align="flex-start")
+    viewer = html.tag("div", html.tag("b", title), *_slider(len(rows)), body, style="max-width:820px")
+    text = title
+    if "reward" in episode and "span" not in episode:
+        text += f", with the rewards summing to {_format_numbers(episode['reward'].sum(0))}"
+    return View(text, html.page(viewer))
+
+
+# Finding the episode
+
+
+def _find_episode(scan: StepScan, env_id: int | None, episode_id: int | None) -> np.ndarray:
+    """Returns the positions of the episode's rows, in the order in which they were read."""
+    marks = scan.marks
+    chosen = np.ones(len(marks), bool)
+    for name, requested in (("env_id", env_id), ("episode_id", episode_id)):
+        present = marks[name][chosen]
+        if requested is None:
+            wanted = present[np.argmax(marks["step_id"][chosen] == 0)]
+        else:
+            wanted = check_int(name, requested, -(2**63))
+        if wanted not in present:
+            known = _format_numbers(np.unique(present))
+            raise ValueError(f"{name}={requested} is not among these steps, which have {known}")
+        chosen &= marks[name] == wanted
+    rows = np.flatnonzero(chosen)
+    starts = np.flatnonzero(marks["step_id"][rows] == marks["step_id"][rows[0]])
+    if len(starts) > 1 and not scan.shuffled:
+        return rows[: starts[1]]  # The rest is from another run with the same ids.
+    return rows
+
+
+def _title(scan: StepScan, rows: np.ndarray, max_steps: int) -> str:
+    first = scan.marks[rows[0]]
+    title = f"lane {first['env_id']}, episode {first['episode_id']}: {len(rows):,} steps"
+    if scan.marks["step_id"][rows].min() > 0 or not scan.flagged[rows].any():
+        title += " (a part of it)"
+    if len(rows) > max_steps:
+        title += f", of which the first {max_steps:,} are shown"
+    return title
+
+
+def _read_rows(steps: Any, rows: np.ndarray) -> Leaves:
+    """Returns all keys of the rows at these positions, in the order of `rows`."""
+    parts = []
+    start = 0
+    for item in stored_items("steps", steps):
+        leaves, count = leaves_and_count(item)
+        in_item = np.sort(rows[(start <= rows) & (rows < start + count)]) - start
+        if len(in_item):
+            index = torch.from_numpy(in_item)
+            parts.append({key: as_array(key, as_tensor(key, leaf)[index]) for key, leaf in leaves.items()})
+        start += count
+    ranks = np.argsort(np.argsort(rows))
+    return {key: np.concatenate([part[key] for part in parts])[ranks] for key in parts[0]}
+
+
+# Showing it
+
+
+def _is_image(rows: np.ndarray) -> bool:
+    """Returns whether each row has two to four dimensions, and two of them are at least 5 long."""
+    return 3 <= rows.ndim <= 5 and sorted(rows.shape[1:])[-2] >= 5
+
+
+def _choose_frame_key(image_keys: list[Key], requested: Key | None) -> Key | None:
+    if requested is None:
+        candidates = keys_under(image_keys, "pixels") + keys_under(image_keys, "obs")
+        return candidates[0] if candidates else None
+    (key,) = check_keys("key", [requested])
+    if key not in image_keys:
+        raise ValueError(f"key={key!r} is no image of these steps, whose images are {image_keys}")
+    return key
+
+
+def _step_panels(episode: Leaves, requested_key: Key | None, curves: list[str]) -> list[Markup]:
+    """Returns a panel with each step's frame and numbers. All but the first are hidden."""
+    image_keys = [key for key, rows in episode.items() if _is_image(rows)]
+    frame_key = _choose_frame_key(image_keys, requested_key)
+    vector_obs = [key for key in keys_under(episode, "obs") if key not in image_keys]
+    listed_keys = ["step_id", *vector_obs, *keys_under(episode, "action"), *curves]
+    panels = []
+    for t in range(len(episode["step_id"])):
+        facts = {"/".join(key_path(key)): _format_numbers(episode[key][t]) for key in listed_keys}
+        facts |= {name: "yes" for name in FLAGS if episode[name][t]}
+        frame = [_frame(episode[frame_key][t])] if frame_key else []
         hidden = {"hidden": "hidden"} if t else {}
         panels.append(html.tag("div", *frame, html.facts(facts), data_step=t, **hidden))
+    return panels
+
+
+def _curve_charts(episode: Leaves, curves: list[str]) -> list[Markup]:
+    count = len(episode["step_id"])
+    charts = []
     for name, colour in zip(curves, (html.GREEN, html.BLUE, html.ORANGE)):
-        lines = [Series("line", np.arange(count), each, colour) for each in rows[name].reshape(count, -1).T]
-        label = "step" * (name == curves[-1])
-        charts.append(chart(name, label, lines, 62, cursor=True))
-    left = html.tag("div", *panels, style=f"width:{_PANEL}px;min-width:0")
-    body = html.row(left, html.tag("div", *charts, style="flex:1 1 260px;min-width:0"), align="flex-start")
-    text = title + (
-        f", with the rewards summing to {_numbers(rows['reward'].sum(0))}"
-        if "reward" in rows and "span" not in rows
-        else ""
-    )
-    return View(text, html.page(html.tag("div", html.tag("b", title), *_slider(count), body, style="max-width:820px")))
+        lines = [Series("line", np.arange(count), signal, colour) for signal in episode[name].reshape(count, -1).T]
+        x_label = "step" if name == curves[-1] else ""
+        charts.append(chart(name, x_label, lines, 62, cursor=True))
+    return charts
+
+
+def _frame(image: np.ndarray) -> Markup:
+    """Returns a step's image as a PNG. Of a stack of frames it shows the newest. Floats must run from 0 to 1."""
+    if image.ndim == 4:
+        image = image[-1]
+    if image.ndim == 3:
+        if image.shape[0] < image.shape[2]:
+            image = np.moveaxis(image, 0, 2)
+        if image.shape[2] != 3:
+            image = image[..., -1]
+    if image.dtype != np.uint8:
+        image = (np.nan_to_num(image.astype(np.float32)).clip(0, 1) * 255).astype(np.uint8)
+    longer_side = max(image.shape[:2])
+    stride = math.ceil(longer_side / _MAX_FRAME_SIDE)
+    png = encode_png(np.ascontiguousarray(image[::stride, ::stride]), "plot")
+    width = _PANEL_WIDTH * image.shape[1] / longer_side
+    style = f"display:block;width:{width:.0f}px;max-width:100%;image-rendering:pixelated;margin:0 0 6px"
+    return html.image(png, "image/png", "The step's frame", style)
+
+
+def _slider(count: int) -> list[Markup]:
+    """Returns the slider, and a hint that shows only in an untrusted notebook, where the slider does not work.
+
+    The sanitiser that disables the slider also removes the style sheet that hides the hint. It removes the hint's data
+    attribute too, so the style sheet of a trusted notebook in the same window does not hide it.
+    """
+    handlers = {"oninput": _ON_SLIDE, "onkeydown": _ON_KEY}
+    style = "display:block;width:100%;margin:6px 0"
+    slider = html.tag("input", type="range", min=0, max=count - 1, value=0, title="step", style=style, **handlers)
+    advice = "To use the slider, trust this notebook or run the cell again."
+    hint = html.tag("div", advice, data_fastrl_hint="", style="font-style:italic;margin-bottom:6px")
+    return [slider, hint, html.tag("style", "[data-fastrl-hint]{display:none}")]
+
+
+def _format_numbers(values: np.ndarray) -> str:
+    flat = values.reshape(-1)
+    texts = [f"{value:.3g}" if flat.dtype.kind == "f" else str(value) for value in flat[:_MOST_NUMBERS_SHOWN]]
+    if len(flat) > _MOST_NUMBERS_SHOWN:
+        texts.append("…")
+    return ", ".join(texts)

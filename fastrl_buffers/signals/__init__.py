@@ -1,1 +1,1 @@
-"""Reward signals and imitation."""
+"""Reward signals, such as curiosity and GAIL, and behavioural cloning."""

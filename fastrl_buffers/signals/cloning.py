@@ -1,5 +1,6 @@
-"""Behavioural cloning."""
+"""Behavioural cloning: supervised training of a policy on demonstrations."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,26 +15,31 @@ from ..core.models import Learner, is_module
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from .demos import Demos
-from .gradient_step import descend
-from .inputs import choices, spaces_of, width
+from .gradient_step import gradient_step
+from .inputs import branch_sizes, flat_width, inputs_for
 
 
 def _check_lr(name: str, lr: Any) -> float | torch.optim.Optimizer:
     return lr if isinstance(lr, torch.optim.Optimizer) else check_float(name, lr)
 
 
+def _check_steps(name: str, steps: Any) -> int:
+    return check_int(name, steps, 0)
+
+
 class Cloning(Learner):
-    """Fits a policy to the actions of `demos`, with an Adam of its own: before RL, or beside it.
+    """Behavioural cloning: it fits a policy to the actions of `demos` with an Adam of its own, before RL or beside it.
 
     Args:
         env: A gymnasium env, a stepper, or the pair (observation_space, action_space).
-        demos: A reader, a buffer, a TensorDict or any finite stream. It is read now, and held in memory.
+        demos: A dataset's reader, a buffer, a TensorDict or any finite stream. It is read at once, and held in memory.
         policy: A module, or a method of one. Given `obs`, it returns a Distribution over actions. Or it returns a
             tensor with the logits of each discrete branch and the continuous actions side by side, in the order
             of the space, or a dict of such tensors that nests as the space does. A TensorDictModule writes
             those as `action`.
-        lr: The policy's learning rate, or its optimiser, whose rate is then followed.
-        strength, steps: `update(step)` runs at lr * strength * max(0, 1 - step / steps). With 0 steps it stays.
+        lr: The policy's learning rate, or the policy's optimiser, whose rate is then followed.
+        strength, steps: `update(step)` learns at the rate lr * strength * max(0, 1 - step / steps). With `steps=0`,
+            the rate does not fall.
     """
 
     def __init__(
@@ -49,22 +55,23 @@ class Cloning(Learner):
         seed: int | None = None,
     ) -> None:
         module = getattr(check_callable("policy", policy), "__self__", policy)
-        if not isinstance(module, nn.Module) or not (parameters := [*module.parameters()]):
+        parameters = list(module.parameters()) if isinstance(module, nn.Module) else []
+        if not parameters:
             raise TypeError("policy must be an nn.Module with parameters, or a method of one")
-        self._lr, self._seed = _check_lr("lr", lr), seed
-        self.strength, self._steps = check_float("strength", strength), check_int("steps", steps, 0)
-        self._policy, self._batch_size, self._rng = (
-            policy,
-            check_int("batch_size", batch_size),
-            seeded_generator(seed, Stream.CLONING),
-        )
-        self._observations, self._actions = spaces_of(env)
+        self._policy = policy
+        self._lr = _check_lr("lr", lr)
+        self._seed = seed
+        self.strength = check_float("strength", strength)
+        self._steps = _check_steps("steps", steps)
+        self._batch_size = check_int("batch_size", batch_size)
+        self._rng = seeded_generator(seed, Stream.CLONING)
+        self._observations, self._actions = inputs_for(env)
         self._demos = Demos(demos, self._observations.leaves, self._actions.leaves)
         self.optimiser = torch.optim.Adam(parameters)
 
     policy = Setting("_policy")
     lr = Setting("_lr", _check_lr)
-    steps = Setting("_steps", lambda name, steps: check_int(name, steps, 0))
+    steps = Setting("_steps", _check_steps)
     batch_size = Setting("_batch_size", check_int)
     seed = Setting("_seed")
 
@@ -72,51 +79,63 @@ class Cloning(Learner):
         return self._lr if isinstance(self._lr, float) else float(self._lr.param_groups[0]["lr"])
 
     def update(self, step: int = 0) -> dict[str, float]:
-        """One batch, at the rate for this `step` of the run. Returns `lr`, and unless that is 0 the `loss`."""
+        """Learns from one random batch at the rate for this `step` of the run. Returns `lr`, and any `loss`.
+
+        At a rate of 0, it does nothing and returns no `loss`.
+        """
         step = check_int("step", step, 0)
-        lr = self._policy_lr() * self.strength * (max(0.0, 1 - step / self._steps) if self._steps else 1.0)
+        share_left = max(0.0, 1 - step / self._steps) if self._steps else 1.0
+        lr = self._policy_lr() * self.strength * share_left
         if not lr:
             return {"lr": 0.0}
-        return {"lr": lr, "loss": self._descend(self._rng.integers(self._demos.count, size=self._batch_size), lr)}
+        rows = self._rng.integers(self._demos.count, size=self._batch_size)
+        return {"lr": lr, "loss": self._learn_from_rows(rows, lr)}
 
     def pretrain(self, epochs: int) -> list[float]:
-        """Goes through all demos that often, at the policy's whole rate. Returns each epoch's mean loss."""
-        count, size, losses = self._demos.count, self._batch_size, []
+        """Goes through all demos `epochs` times, at the policy's full learning rate. Returns each epoch's mean loss."""
+        count = self._demos.count
+        losses = []
         for _ in range(check_int("epochs", epochs, 0)):
-            batches = np.array_split(self._rng.permutation(count), -(-count // size))
-            losses.append(sum(self._descend(rows, self._policy_lr()) * len(rows) for rows in batches) / count)
+            batches = np.array_split(self._rng.permutation(count), math.ceil(count / self._batch_size))
+            losses.append(sum(self._learn_from_rows(rows, self._policy_lr()) * len(rows) for rows in batches) / count)
         return losses
 
-    def _descend(self, rows: np.ndarray, lr: float) -> float:
+    def _learn_from_rows(self, rows: np.ndarray, lr: float) -> float:
+        """Takes one gradient step on these rows of the demos, and returns its loss."""
         group = self.optimiser.param_groups[0]
-        observed, action = self._demos.read(rows, group["params"][0].device)
-        steps = to_tensordict({leaf.key: value for leaf, value in zip(self._observations.leaves, observed)}, rows.shape)
+        obs, action = self._demos.read(rows, group["params"][0].device)
+        steps = to_tensordict({leaf.key: value for leaf, value in zip(self._observations.leaves, obs)}, rows.shape)
         group["lr"] = lr
         with torch.enable_grad():
             output = self._policy(steps)["action"] if is_module(self._policy) else self._policy(steps["obs"])
-            descend("Cloning", self.optimiser, loss := self._loss(output, action))
+            loss = self._loss(output, action)
+            gradient_step("Cloning", self.optimiser, loss)
         return loss.item()
 
     def _loss(self, output: Any, action: list[Tensor]) -> Tensor:
-        leaves, count = self._actions.leaves, len(action[0])
+        """Returns the loss of the policy's output, in any of the forms that it may have, for the demos' actions."""
+        leaves = self._actions.leaves
+        count = len(action[0])
         if isinstance(output, Distribution) and len(leaves) == 1:
-            if (shape := output.batch_shape + output.event_shape) != action[0].shape:
+            shape = output.batch_shape + output.event_shape
+            if shape != action[0].shape:
                 raise ValueError(f"policy gave a distribution of shape {list(shape)}, not {list(action[0].shape)}")
-            return -output.log_prob(action[0] if choices(leaves[0]) else action[0].float()).sum() / count
+            return -output.log_prob(action[0] if branch_sizes(leaves[0]) else action[0].float()).sum() / count
         if isinstance(output, Mapping):
             parts = flatten({"action": output})
-            if all(leaf.key in parts and parts[leaf.key].numel() == count * width(leaf) for leaf in leaves):
+            if all(leaf.key in parts and parts[leaf.key].numel() == count * flat_width(leaf) for leaf in leaves):
                 output = torch.cat([parts[leaf.key].reshape(count, -1) for leaf in leaves], 1)
         if not isinstance(output, Tensor) or output.shape[:1] != (count,) or output[0].numel() != self._actions.width:
-            found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            actual = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            widths = {leaf.key: flat_width(leaf) for leaf in leaves}
             raise ValueError(
-                f"policy must give logits or means [{count}, {self._actions.width}], for "
-                f"{ {leaf.key: width(leaf) for leaf in leaves} }, or a Distribution, but gave {found}"
+                f"policy must give logits or means [{count}, {self._actions.width}], for {widths}, or a Distribution, "
+                f"but gave {actual}"
             )
         return self._actions.loss(output.reshape(count, -1), action)
 
     def state_dict(self) -> dict[str, Any]:
-        """The policy's weights are yours to save."""
+        """Returns the optimiser's and the random generator's state. It leaves the policy's weights for you to save."""
         return super().state_dict() | {"rng": self._rng.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Curiosity: the intrinsic curiosity module (Pathak et al., 2017)."""
+"""The reward signal of the intrinsic curiosity module (Pathak et al., 2017)."""
 
 from typing import Any
 
@@ -11,15 +11,16 @@ from .networks import mlp
 
 
 class Curiosity(LearnedSignal):
-    """Pays ½‖predicted − actual‖² of the features of `next_obs`, as predicted from those of `obs` and the action.
+    """A reward for surprise: the intrinsic curiosity module (Pathak et al., 2017).
 
-    An inverse model, which guesses the action from both, shapes the features. The loss is 0.2 forward + 0.8
-    inverse. Rows with `final_obs_missing` are neither paid nor learned from.
+    A forward model predicts the features of `next_obs` from those of `obs` and the action, and the reward is its error,
+    ½‖predicted − actual‖². An inverse model, which predicts the action from both observations, shapes the features.
+    The loss is 0.2 forward + 0.8 inverse. Rows with `final_obs_missing` get no reward, and are not learned from.
 
     Args:
         env: A gymnasium env, a stepper, or the pair (observation_space, action_space).
-        encoder: Your own module from observations, as floats, to features `[n, d]`.
-        hidden: The width of the layers.
+        encoder: Your own module that maps observations, as floats, to features `[n, d]`.
+        hidden: The width of the hidden layers.
     """
 
     def __init__(
@@ -37,34 +38,40 @@ class Curiosity(LearnedSignal):
     ) -> None:
         super().__init__(env, seed, device, strength=strength, gamma=gamma, bootstrap_terminal=bootstrap_terminal)
         with self._building(encoder, hidden, lr) as features:
-            self.networks["ahead"] = mlp(features + self._actions.width, hidden, features)
+            self.networks["ahead"] = mlp(features + self._actions.width, hidden, features)  # The forward model.
             self.networks["inverse"] = mlp(2 * features, hidden, self._actions.width)
 
-    def _inputs(self, steps: TensorDictBase) -> tuple[list[Tensor], list[Tensor]]:
-        """The leaves of `obs` with those of `next_obs` below them, and of the action."""
-        both = (self._observations.pick(steps, self._device, after) for after in (False, True))
-        return [*map(torch.cat, zip(*both))], self._actions.pick(steps, self._device)
+    def _read_transitions(self, steps: TensorDictBase) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the `2n` observations, first all `obs` and then all `next_obs`, and the `n` actions."""
+        obs = self._observations.read(steps, self._device)
+        next_obs = self._observations.read(steps, self._device, after_step=True)
+        return [torch.cat(pair) for pair in zip(obs, next_obs)], self._actions.read(steps, self._device)
 
-    def _surprise(self, before: Tensor, after: Tensor, action: list[Tensor]) -> Tensor:
-        predicted = self.networks["ahead"](torch.cat([before, self._actions.flat(action)], 1))
-        return 0.5 * (predicted - after).square().sum(1)
+    def _forward_error(self, features: Tensor, next_features: Tensor, action: list[Tensor]) -> Tensor:
+        predicted = self.networks["ahead"](torch.cat([features, self._actions.to_flat(action)], 1))
+        return 0.5 * (predicted - next_features).square().sum(1)
 
     def _reward(self, steps: TensorDictBase) -> Tensor:
-        both, action = self._inputs(steps)
-        before, after = self._encode(self._encode.prepare(both)).chunk(2)
-        reward, missing = self._surprise(before, after, action), steps.get("final_obs_missing")
+        observations, action = self._read_transitions(steps)
+        features, next_features = self._encode(self._encode.prepare(observations)).chunk(2)
+        reward = self._forward_error(features, next_features, action)
+        missing = steps.get("final_obs_missing")
         return reward if missing is None else reward.masked_fill(missing.to(self._device), 0)
 
     def update(self, steps: TensorDictBase) -> dict[str, float]:
-        """One step of Adam."""
+        """Takes one step of Adam on `[n]` single steps. Returns the `loss`, and its `forward` and `inverse` parts."""
         if "span" in steps and (steps["span"] > 1).any():
             raise ValueError("Curiosity learns from single steps, not merged rows; Store some before the StepMerger")
-        if "final_obs_missing" in steps and not len(steps := steps[~steps["final_obs_missing"]]):
-            return {}
-        both, action = self._inputs(steps)
-        with self._training(both, action):
-            before, after = self._encode(self._encode.prepare(both, learn=True)).chunk(2)
-            forward = self._surprise(before, after, action).mean()
-            inverse = self._actions.loss(self.networks["inverse"](torch.cat([before, after], 1)), action)
-            self._descend(loss := 0.2 * forward + 0.8 * inverse)
+        if "final_obs_missing" in steps:
+            steps = steps[~steps["final_obs_missing"]]
+            if not len(steps):
+                return {}
+        observations, action = self._read_transitions(steps)
+        with self._training(observations, action):
+            features, next_features = self._encode(self._encode.prepare(observations, update_statistics=True)).chunk(2)
+            forward = self._forward_error(features, next_features, action).mean()
+            predicted_action = self.networks["inverse"](torch.cat([features, next_features], 1))
+            inverse = self._actions.loss(predicted_action, action)
+            loss = 0.2 * forward + 0.8 * inverse
+            self._gradient_step(loss)
         return {"loss": loss.item(), "forward": forward.item(), "inverse": inverse.item()}

@@ -1,4 +1,4 @@
-"""Demonstrations, checked against an env's spaces and held as tensors."""
+"""Loads demonstrations into memory, and checks them against an env's spaces."""
 
 from typing import Any
 
@@ -7,38 +7,52 @@ import torch
 from torch import Tensor
 
 from ..core.layout import Key, as_tensor, key_path, keys_under, leaves_and_count
-from ..datasets.single_pass import items
+from ..datasets.single_pass import iterate_once
 from ..envs.spaces import Leaf
-from .inputs import choices, counted, is_image
+from .inputs import branch_sizes, choice_indices, is_image
 
 
 class Demos:
-    """For each of `groups` of an env's leaves, such as those of its observations, a copy of all rows."""
+    """A copy of all rows of `demos`. Each of the `groups` lists the leaves of one space, such as the observations'."""
 
     def __init__(self, demos: Any, *groups: list[Leaf]) -> None:
-        parts = []
-        for item in items("demos", demos, "demos", None):
-            given, count = leaves_and_count(item)
-            if count:
-                parts.append([[_fitted(leaf, given, alone=len(group) == 1) for leaf in group] for group in groups])
-        if not parts:
+        pieces: list[list[list[Tensor]]] = [[[] for _ in group] for group in groups]  # By group, leaf and item.
+        self.count = 0
+        for item in iterate_once("demos", demos, "demos", None):
+            rows, count = leaves_and_count(item)
+            if not count:
+                continue
+            for group, group_pieces in zip(groups, pieces):
+                for leaf, leaf_pieces in zip(group, group_pieces):
+                    value = _find_leaf(leaf, rows, is_only_leaf=len(group) == 1)
+                    leaf_pieces.append(_checked_copy(leaf, value))
+            self.count += count
+        if not self.count:
             raise ValueError("demos gave no rows; a reader that was read before needs reset()")
-        self._groups = [[*map(torch.cat, zip(*group))] for group in zip(*parts)]
-        self.count = len(self._groups[0][0])
+        self._groups = [[torch.cat(leaf_pieces) for leaf_pieces in group_pieces] for group_pieces in pieces]
 
     def read(self, rows: np.ndarray, device: torch.device) -> list[list[Tensor]]:
+        """Returns these rows, as a tensor for each leaf of each group."""
         return [[column[torch.from_numpy(rows)].to(device) for column in group] for group in self._groups]
 
 
-def _fitted(leaf: Leaf, given: dict[Key, Any], alone: bool) -> Tensor:
-    """Where both sides have just one leaf, its name may differ. So may dimensions of 1."""
-    key, near = leaf.key, keys_under(given, key_path(leaf.key)[0])
-    if key not in given and not (alone and len(near) == 1):
-        shapes = {each: [*given[each].shape[1:]] for each in near or given}
-        raise ValueError(
-            f"the env has {key!r} of shape {list(leaf.shape)}, but the demos have {shapes}; rename theirs with fill"
-        )
-    value = as_tensor(key, given[key if key in given else near[0]]).cpu()
+def _find_leaf(leaf: Leaf, rows: dict[Key, Any], is_only_leaf: bool) -> Tensor:
+    """Returns the demos' values for a leaf of the env. Where both have just one leaf, its name may differ."""
+    candidates = keys_under(rows, key_path(leaf.key)[0])
+    if leaf.key in rows:
+        return as_tensor(leaf.key, rows[leaf.key]).cpu()
+    if is_only_leaf and len(candidates) == 1:
+        return as_tensor(leaf.key, rows[candidates[0]]).cpu()
+    shapes = {key: list(rows[key].shape[1:]) for key in candidates or rows}
+    raise ValueError(
+        f"the env has {leaf.key!r} of shape {list(leaf.shape)}, but the demos have {shapes}; rename theirs with fill"
+    )
+
+
+def _checked_copy(leaf: Leaf, value: Tensor) -> Tensor:
+    """Checks that the values fit the leaf's space, and copies them in its shape. Dimensions of 1 may differ."""
+    key = leaf.key
+    is_discrete = bool(branch_sizes(leaf))
     if [size for size in value.shape[1:] if size != 1] != [size for size in leaf.shape if size != 1]:
         raise ValueError(
             f"the demos have {key!r} of shape {list(value.shape[1:])}, but the env has {list(leaf.shape)}; use demos "
@@ -46,9 +60,14 @@ def _fitted(leaf: Leaf, given: dict[Key, Any], alone: bool) -> Tensor:
         )
     if is_image(leaf) and (value.dtype is torch.uint8) != (leaf.dtype == np.uint8):
         raise TypeError(f"the demos have the image {key!r} as {value.dtype}, but the env as {leaf.dtype}; convert it")
-    if value.is_floating_point() and not (value.isfinite() & ((value == value.round()) | (not choices(leaf)))).all():
+    if value.is_floating_point() and (not value.isfinite().all() or (is_discrete and (value != value.round()).any())):
         raise ValueError(f"the demos have values in {key!r} that are not finite, or no choices of {leaf.space}")
-    if choices(leaf):
-        counted(leaf, value)
-    dtype = torch.float32 if leaf.dtype.kind == "f" else torch.int64 if choices(leaf) else value.dtype
+
+    if is_discrete:
+        choice_indices(leaf, value)  # It raises for a choice outside the space.
+    dtype = value.dtype
+    if leaf.dtype.kind == "f":
+        dtype = torch.float32
+    elif is_discrete:
+        dtype = torch.int64
     return value.reshape(len(value), *leaf.shape).to(dtype, copy=True)

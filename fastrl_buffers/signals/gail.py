@@ -1,4 +1,4 @@
-"""GAIL (Ho and Ermon, 2016), and its variational form VAIL (Peng et al., 2019)."""
+"""The reward signal of GAIL (Ho and Ermon, 2016), and of its variational form VAIL (Peng et al., 2019)."""
 
 from typing import Any
 
@@ -14,21 +14,26 @@ from .demos import Demos
 from .learned import LearnedSignal
 from .networks import mlp
 
-_CODE = 32  # The width of VAIL's bottleneck.
-_KL_TARGET, _BETA_RATE, _LEAST_BETA = 0.5, 5e-4, 1e-7
+_BOTTLENECK_WIDTH = 32
+_KL_TARGET = 0.5  # VAIL adjusts `beta` to hold the bottleneck's KL divergence here.
+_BETA_RATE = 5e-4
+_MIN_BETA = 1e-7
 
 
 class GAIL(LearnedSignal):
-    """Pays −log(1 − D), where D is a discriminator's belief that a step is one of the `demos`.
+    """A reward for acting like the demonstrations: generative adversarial imitation learning (Ho and Ermon, 2016).
+
+    A discriminator D learns the probability that a step comes from the `demos`, and the reward is −log(1 − D).
 
     Args:
         env: A gymnasium env, a stepper, or the pair (observation_space, action_space).
-        demos: A reader, a buffer, a TensorDict or any finite stream. It is read now, and held in memory.
+        demos: A dataset's reader, a buffer, a TensorDict or any finite stream. It is read at once, and held in memory.
         use_actions: Whether D sees the action beside the observation.
-        vail: Pass D's features through a noisy bottleneck, whose weight `beta` holds its KL divergence at 0.5.
+        vail: Whether D's features pass through a noisy bottleneck (Peng et al., 2019). The weight `beta` is adjusted
+            to hold its KL divergence at 0.5.
         gradient_penalty: The weight of max(0, ‖∇ logit‖ − 1)², at points between the demos' steps and the policy's.
-        encoder: Your own module from observations, as floats, to features `[n, d]`.
-        hidden: The width of the layers.
+        encoder: Your own module that maps observations, as floats, to features `[n, d]`.
+        hidden: The width of the hidden layers.
     """
 
     def __init__(
@@ -49,27 +54,38 @@ class GAIL(LearnedSignal):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(env, seed, device, strength=strength, gamma=gamma, bootstrap_terminal=bootstrap_terminal)
-        self._with_actions, self._vail = check_bool("use_actions", use_actions), check_bool("vail", vail)
-        self._penalty, self.beta = check_float("gradient_penalty", gradient_penalty), 0.0
-        self._seen = [self._observations, self._actions] if use_actions else [self._observations]
-        self._demos = Demos(demos, *(inputs.leaves for inputs in self._seen))
+        self._with_actions = check_bool("use_actions", use_actions)
+        self._vail = check_bool("vail", vail)
+        self._penalty_weight = check_float("gradient_penalty", gradient_penalty)
+        self.beta = 0.0
+        self._discriminator_inputs = [self._observations, self._actions] if use_actions else [self._observations]
+        self._demos = Demos(demos, *(inputs.leaves for inputs in self._discriminator_inputs))
         with self._building(encoder, hidden, lr) as features:
-            features += self._actions.width * use_actions
-            self.networks["body"] = mlp(features, hidden, 2 * _CODE if vail else 1)
+            if use_actions:
+                features += self._actions.width
+            self.networks["body"] = mlp(features, hidden, 2 * _BOTTLENECK_WIDTH if vail else 1)
             if vail:
-                self.networks["head"] = nn.Linear(_CODE, 1)
+                self.networks["head"] = nn.Linear(_BOTTLENECK_WIDTH, 1)
 
     use_actions = Setting("_with_actions")
     vail = Setting("_vail")
-    gradient_penalty = Setting("_penalty", check_float)
+    gradient_penalty = Setting("_penalty_weight", check_float)
 
-    def _prepared(self, groups: list[list[Tensor]], learn: bool = False) -> list[Tensor]:
-        return self._encode.prepare(groups[0], learn) + [self._actions.flat(action) for action in groups[1:]]
+    def _read_groups(self, steps: TensorDictBase) -> list[list[Tensor]]:
+        """Returns the steps' observations, and their actions if D sees them."""
+        return [inputs.read(steps, self._device) for inputs in self._discriminator_inputs]
 
-    def _judge(self, prepared: list[Tensor], noisy: bool = False) -> tuple[Tensor, Tensor]:
-        """D's logits, and each row's KL divergence from the standard normal."""
-        leaves = len(self._observations.leaves)
-        output = self.networks["body"](torch.cat([self._encode(prepared[:leaves]), *prepared[leaves:]], 1))
+    def _prepare_groups(self, groups: list[list[Tensor]], update_statistics: bool = False) -> list[Tensor]:
+        """Returns D's input as floats: a tensor for each leaf of the observations, and then one for any actions."""
+        prepared = self._encode.prepare(groups[0], update_statistics)
+        if self._with_actions:
+            prepared.append(self._actions.to_flat(groups[1]))
+        return prepared
+
+    def _discriminate(self, prepared: list[Tensor], noisy: bool = False) -> tuple[Tensor, Tensor]:
+        """Returns D's logits, and each row's KL divergence from the standard normal, which without VAIL is 0."""
+        obs_leaves = len(self._observations.leaves)
+        output = self.networks["body"](torch.cat([self._encode(prepared[:obs_leaves]), *prepared[obs_leaves:]], 1))
         if not self._vail:
             return output[:, 0], output.new_zeros(len(output))
         code, log_std = output.chunk(2, 1)
@@ -82,36 +98,52 @@ class GAIL(LearnedSignal):
         return torch.from_numpy(array).to(self._device)
 
     def _reward(self, steps: TensorDictBase) -> Tensor:
-        return softplus(self._judge(self._prepared([each.pick(steps, self._device) for each in self._seen]))[0])
+        logits, _ = self._discriminate(self._prepare_groups(self._read_groups(steps)))
+        return softplus(logits)  # It equals −log(1 − sigmoid(logits)).
 
     def _gradient_penalty(self, prepared: list[Tensor]) -> Tensor:
-        """`prepared` has the policy's rows, and then as many of the demos'.
+        """Penalises D's slopes above 1 between the policy's rows, which come first in `prepared`, and the demos' rows.
 
-        A penalty on flat slopes too would keep D from turning one round that began the wrong way.
+        Flat slopes are not penalised: that would keep D from reversing a slope that began with the wrong sign.
         """
-        share = self._tensor(self._rng.random(len(prepared[0]) // 2, np.float32))
-        pairs = (x.chunk(2) for x in prepared)
-        between = [a.lerp(b, share.view(-1, *[1] * (a.ndim - 1))).requires_grad_() for a, b in pairs]
-        slopes = torch.autograd.grad(self._judge(between)[0].sum(), between, create_graph=True, materialize_grads=True)
-        squares = torch.cat([slope.reshape(len(share), -1) for slope in slopes], 1).square().sum(1)
-        return ((squares + 1e-12).sqrt() - 1).relu().square().mean()
+        count = len(prepared[0]) // 2
+        mix = self._tensor(self._rng.random(count, np.float32))
+        between = []
+        for values in prepared:
+            policy, expert = values.chunk(2)
+            mix_by_row = mix.view((count,) + (1,) * (values.ndim - 1))
+            between.append(policy.lerp(expert, mix_by_row).requires_grad_())
+        logits, _ = self._discriminate(between)
+        slopes = torch.autograd.grad(logits.sum(), between, create_graph=True, materialize_grads=True)
+        squared_norms = torch.cat([slope.reshape(count, -1) for slope in slopes], 1).square().sum(1)
+        return ((squared_norms + 1e-12).sqrt() - 1).relu().square().mean()
 
     def update(self, steps: TensorDictBase) -> dict[str, float]:
-        """One step of Adam, on these rows and as many of the demos'. `policy` and `expert` are D's means."""
-        own = [each.pick(steps, self._device) for each in self._seen]
-        shown = self._demos.read(self._rng.integers(self._demos.count, size=len(steps)), self._device)
-        with self._training(*own):
-            prepared = self._prepared([[*map(torch.cat, zip(*pair))] for pair in zip(own, shown)], learn=True)
-            logits, kl = self._judge(prepared, noisy=True)
+        """Takes one step of Adam on these `[n]` steps and as many of the demos'.
+
+        Returns the `loss`, the gradient `penalty`, and D's mean on each side as `policy` and `expert`. VAIL adds `kl`
+        and `beta`.
+        """
+        policy_groups = self._read_groups(steps)
+        expert_groups = self._demos.read(self._rng.integers(self._demos.count, size=len(steps)), self._device)
+        with self._training(*policy_groups):
+            groups = [
+                [torch.cat(pair) for pair in zip(policy_values, expert_values)]
+                for policy_values, expert_values in zip(policy_groups, expert_groups)
+            ]
+            prepared = self._prepare_groups(groups, update_statistics=True)
+            logits, kl = self._discriminate(prepared, noisy=True)
             policy, expert = logits.chunk(2)
-            penalty = self._gradient_penalty(prepared) if self._penalty else logits.new_zeros(())
-            loss = softplus(policy).mean() + softplus(-expert).mean() + self._penalty * penalty
-            self._descend(loss := loss + self.beta * (kl.mean() - _KL_TARGET))
+            penalty = self._gradient_penalty(prepared) if self._penalty_weight else logits.new_zeros(())
+            loss = softplus(policy).mean() + softplus(-expert).mean() + self._penalty_weight * penalty
+            loss = loss + self.beta * (kl.mean() - _KL_TARGET)
+            self._gradient_step(loss)
         figures = {"loss": loss, "penalty": penalty, "policy": policy.sigmoid(), "expert": expert.sigmoid()}
         report = {name: value.mean().item() for name, value in figures.items()}
         if self._vail:
-            self.beta = max(self.beta + _BETA_RATE * (kl.mean().item() - _KL_TARGET), _LEAST_BETA)
-            report |= {"kl": kl.mean().item(), "beta": self.beta}
+            mean_kl = kl.mean().item()
+            self.beta = max(self.beta + _BETA_RATE * (mean_kl - _KL_TARGET), _MIN_BETA)
+            report |= {"kl": mean_kl, "beta": self.beta}
         return report
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The networks of the signals that learn."""
+"""The networks of the learned signals. The names of their submodules are keys in checkpoints."""
 
 from itertools import pairwise
 
@@ -8,24 +8,30 @@ from torch import Tensor, nn
 
 from ..core.layout import to_tensordict
 from ..envs.spaces import Leaf
-from .inputs import Inputs, is_image, width
+from .inputs import SpaceInputs, flat_width, is_image
 
 
 def mlp(*sizes: int) -> nn.Sequential:
-    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.SiLU())]
+    """Returns linear layers of these widths, with SiLU between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), nn.SiLU()]
     return nn.Sequential(*layers[:-1])
 
 
-class _Standardise(nn.Module):
-    """By the mean and variance of all that it has been told to `learn`."""
+class _RunningNorm(nn.Module):
+    """Standardises its input by the mean and variance of all values that were passed to `update`."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.tensor(0))
-        self.mean, self.var = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.ones(shape))
 
-    def learn(self, values: Tensor) -> None:
-        share, shift = len(values) / self.count.add_(len(values)), values.mean(0) - self.mean
+    def update(self, values: Tensor) -> None:
+        self.count.add_(len(values))
+        share = len(values) / self.count
+        shift = values.mean(0) - self.mean
         self.var.lerp_(values.var(0, correction=0) + (1 - share) * shift.square(), share)
         self.mean.add_(share * shift)
 
@@ -33,53 +39,70 @@ class _Standardise(nn.Module):
         return ((values - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10)
 
 
-class _Pixels(nn.Module):
-    """The channels are the last axis, unless the first is shorter."""
+class _ImageEncoder(nn.Module):
+    """Maps an image to `width` features. Its channels are the last axis, unless the first is shorter."""
 
     width = 32 * 4 * 4
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self._shape = shape if len(shape) == 3 else (1, *shape)
-        self._last = self._shape[2] <= self._shape[0]
+        self._channels_last = self._shape[2] <= self._shape[0]
+        channels = self._shape[2] if self._channels_last else self._shape[0]
         stride = 4 if sorted(shape)[-2] >= 64 else 2
-        first = nn.Conv2d(self._shape[2 * self._last], 16, 2 * stride, stride, 1)
-        self.layers = nn.Sequential(first, nn.SiLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.SiLU(), nn.AdaptiveAvgPool2d(4))
+        self.layers = nn.Sequential(
+            nn.Conv2d(channels, 16, 2 * stride, stride, 1),
+            nn.SiLU(),
+            nn.Conv2d(16, 32, 4, 2, 1),
+            nn.SiLU(),
+            nn.AdaptiveAvgPool2d(4),
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.reshape(-1, *self._shape)
-        return self.layers(images.movedim(3, 1) if self._last else images).flatten(1)
+        return self.layers(images.movedim(3, 1) if self._channels_last else images).flatten(1)
 
 
-def _scaled(leaf: Leaf) -> bool:
+def _needs_standardising(leaf: Leaf) -> bool:
     return isinstance(leaf.space, spaces.Box) and not is_image(leaf)
 
 
 class Encoder(nn.Module):
-    """Features `[n, width]` of what `prepare` gives: by the user's module, or by convolutions and two layers."""
+    """Maps observations to features `[n, d]`. Pass them through `prepare` first.
 
-    def __init__(self, observations: Inputs, own: nn.Module | None, hidden: int) -> None:
+    It uses the user's module `own` if there is one, and otherwise convolutions for each image and then two layers.
+    """
+
+    def __init__(self, observations: SpaceInputs, own: nn.Module | None, hidden: int) -> None:
         super().__init__()
-        self._inputs, leaves, self.own = observations, observations.leaves, own
-        self.scales = nn.ModuleList(_Standardise(leaf.shape) if _scaled(leaf) else nn.Identity() for leaf in leaves)
+        leaves = observations.leaves
+        self._inputs = observations
+        self.own = own
+        self.scales = nn.ModuleList(
+            _RunningNorm(leaf.shape) if _needs_standardising(leaf) else nn.Identity() for leaf in leaves
+        )
         if own is None:
-            self.parts = nn.ModuleList(_Pixels(leaf.shape) if is_image(leaf) else nn.Identity() for leaf in leaves)
-            self.joint = mlp(sum(_Pixels.width if is_image(leaf) else width(leaf) for leaf in leaves), hidden, hidden)
+            self.parts = nn.ModuleList(
+                _ImageEncoder(leaf.shape) if is_image(leaf) else nn.Identity() for leaf in leaves
+            )
+            joint_width = sum(_ImageEncoder.width if is_image(leaf) else flat_width(leaf) for leaf in leaves)
+            self.joint = mlp(joint_width, hidden, hidden)
 
-    def prepare(self, values: list[Tensor], learn: bool = False) -> list[Tensor]:
-        floats = self._inputs.floats(values)
-        for scale, value in zip(self.scales, floats):
-            if learn and isinstance(scale, _Standardise):
-                scale.learn(value)
+    def prepare(self, values: list[Tensor], update_statistics: bool = False) -> list[Tensor]:
+        """Returns the observations as floats, standardised where they are neither choices nor images."""
+        floats = self._inputs.to_floats(values)
+        if update_statistics:
+            for scale, value in zip(self.scales, floats):
+                if isinstance(scale, _RunningNorm):
+                    scale.update(value)
         return [scale(value) for scale, value in zip(self.scales, floats)]
 
     def forward(self, prepared: list[Tensor]) -> Tensor:
         count = len(prepared[0])
         if self.own is None:
             return self.joint(torch.cat([part(x).reshape(count, -1) for part, x in zip(self.parts, prepared)], 1))
-        features = self.own(
-            to_tensordict({leaf.key: x for leaf, x in zip(self._inputs.leaves, prepared)}, (count,))["obs"]
-        )
+        leaves = {leaf.key: value for leaf, value in zip(self._inputs.leaves, prepared)}
+        features = self.own(to_tensordict(leaves, (count,))["obs"])
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != count:
             raise ValueError(f"encoder must return a tensor [{count}, features] for {count} observations")
         return features

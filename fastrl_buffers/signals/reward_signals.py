@@ -1,4 +1,4 @@
-"""RewardSignals, and the base of a signal."""
+"""`RewardSignal`, the base of one reward, and `RewardSignals`, the stage that gives each row several rewards."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,19 +17,20 @@ from ..stages.per_signal_settings import ENV_REWARD, SignalSource, bootstraps, g
 
 
 class RewardSignal(Learner):
-    """One reward. Subclass it and write `reward`, and `update` if it learns:
+    """The base class of a reward. Subclass it and write `reward`, and `update` if it learns:
 
         class Upright(fb.RewardSignal):
             def reward(self, steps):
                 return steps["obs"][:, 2].cos()
 
-    Its reward is multiplied by `strength` and discounted by `gamma`, and both may be set at any time. With
-    `bootstrap_terminal`, a terminal row still bootstraps, so that the signal does not pay for staying alive.
-    The three default to the class's own: 1, 0.99 and False. Attributes that have a `state_dict`,
-    such as modules and optimisers, are in checkpoints.
+    The reward is multiplied by `strength` and discounted by `gamma`, and both may be set at any time. With
+    `bootstrap_terminal`, a terminal row still bootstraps, so that the signal does not reward staying alive.
+    The three default to the class attributes of the same names: 1, 0.99 and False. Checkpoints include each public
+    attribute that has a `state_dict`, such as a module or an optimiser.
     """
 
-    gamma, bootstrap_terminal = 0.99, False
+    gamma = 0.99
+    bootstrap_terminal = False
 
     def __init__(
         self, *, strength: float | None = None, gamma: float | None = None, bootstrap_terminal: bool | None = None
@@ -37,11 +38,12 @@ class RewardSignal(Learner):
         super().__init__()
         self.strength = check_float("strength", self.strength if strength is None else strength)
         self.gamma = check_float("gamma", self.gamma if gamma is None else gamma, 0, 1)
-        endless = self.bootstrap_terminal if bootstrap_terminal is None else bootstrap_terminal
-        self.bootstrap_terminal = check_bool("bootstrap_terminal", endless)
+        if bootstrap_terminal is None:
+            bootstrap_terminal = self.bootstrap_terminal
+        self.bootstrap_terminal = check_bool("bootstrap_terminal", bootstrap_terminal)
 
     def reward(self, steps: TensorDictBase) -> Any:
-        """One number for each of `[n]` steps, whose `reward` is the env's. It runs without gradients."""
+        """Returns one number for each of `[n]` steps, whose key `reward` is the env's. It runs without gradients."""
         raise NotImplementedError(f"{type(self).__name__} must define reward(steps)")
 
     def update(self, steps: TensorDictBase) -> Mapping[str, float]:
@@ -54,22 +56,23 @@ class RewardSignal(Learner):
 
 
 class Extrinsic(RewardSignal):
-    """The env's own reward."""
+    """The reward signal that is the env's own reward."""
 
     def reward(self, steps: TensorDictBase) -> Tensor:
         return steps["reward"]
 
 
 class RewardSignals(SignalSource):
-    """Makes `reward` `[K]`: each of the named `signals`' own, times its strength. With one, it stays a scalar.
+    """A stage that gives each row one reward for each of the named `signals`, as `reward` of shape `[K]`.
 
-    The env's reward is kept as `env_reward`. Items are steps, or replayed batches of rows or sequences, which are
-    scored afresh. A StepMerger or AdvantageBuffer downstream follows the signals' `gamma` and
-    `bootstrap_terminal`, which this stage has as tuples, in the form that `first_last` takes.
+    Each reward is multiplied by its signal's strength. With one signal, `reward` stays a scalar. The env's reward is
+    kept as `env_reward`. Items may be steps, or replayed batches of rows or sequences, which are scored afresh.
+
+    A StepMerger or AdvantageBuffer downstream follows the signals' `gamma` and `bootstrap_terminal`. This stage has
+    both as tuples, in the form that `first_last` takes.
     """
 
     _fb_shown = ("names",)
-    _built: Mapping[str, Any] = {}  # Older pickles lack it.
 
     def __init__(self, source: Iterable[Any], signals: Mapping[str, RewardSignal]) -> None:
         super().__init__(source)
@@ -79,110 +82,130 @@ class RewardSignals(SignalSource):
             if not isinstance(name, str) or not isinstance(signal, RewardSignal):
                 raise TypeError(f"signals needs a name and a RewardSignal instance, not {name!r} and {signal!r}")
         self.signals = dict(signals)
-        self._built = {name: self._each(name) for name in ("gamma", "bootstrap_terminal")}
-        self._held: Any = None  # An item stays here until it is scored, in case that raises.
+        self._initial_settings = {name: self._get_from_signals(name) for name in ("gamma", "bootstrap_terminal")}
+        self._unscored: TensorDictBase | None = None  # An item stays here until it is scored, in case that raises.
 
-    names = property(lambda self: tuple(self.signals), doc="In the order of the rewards.")
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the signals, in the order of the rewards."""
+        return tuple(self.signals)
+
+    def _get_from_signals(self, name: str) -> Any:
+        """Returns a tuple of each signal's setting, or with one signal just its value."""
+        values = [getattr(signal, name) for signal in self.signals.values()]
+        values = [value.item() if hasattr(value, "item") else value for value in values]  # A schedule may set tensors.
+        return tuple(values) if len(values) > 1 else values[0]
+
+    def _set_on_signals(self, name: str, value: Any) -> None:
+        """Gives each signal its entry of a tuple, or all signals the same value."""
+        like(self.names, value)  # It raises for a tuple of another length.
+        values = value if isinstance(value, tuple) else [value] * len(self.signals)
+        for signal, signal_value in zip(self.signals.values(), values):
+            setattr(signal, name, signal_value)
+
+    def _get_gamma(self) -> float | tuple[float, ...]:
+        return self._get_from_signals("gamma")
+
+    def _set_gamma(self, value: Any) -> None:
+        self._set_on_signals("gamma", gammas(value))
+
+    def _get_bootstrap_terminal(self) -> bool | tuple[bool, ...]:
+        return self._get_from_signals("bootstrap_terminal")
+
+    def _set_bootstrap_terminal(self, value: Any) -> None:
+        self._set_on_signals("bootstrap_terminal", bootstraps(value))
+
+    gamma = Setting(_get_gamma, assign=_set_gamma, shared=True)
+    bootstrap_terminal = Setting(_get_bootstrap_terminal, assign=_set_bootstrap_terminal, shared=True)
 
     def _fb_settings(self) -> dict[str, Any]:
         return {"names": self.names, "gamma": self.gamma, "bootstrap_terminal": self.bootstrap_terminal}
 
-    def _each(self, name: str) -> Any:
-        values = tuple(getattr(signal, name) for signal in self.signals.values())
-        values = tuple(value.item() if hasattr(value, "item") else value for value in values)  # A schedule's numbers.
-        return values if values[1:] else values[0]
-
-    def _set_each(self, name: str, value: Any) -> None:
-        values = value if isinstance(like(self.names, value), tuple) else [value] * len(self.signals)
-        for signal, own in zip(self.signals.values(), values):
-            setattr(signal, name, own)
-
-    gamma = Setting(
-        lambda self: self._each("gamma"), assign=lambda self, value: self._set_each("gamma", gammas(value)), shared=True
-    )
-    bootstrap_terminal = Setting(
-        lambda self: self._each("bootstrap_terminal"),
-        assign=lambda self, value: self._set_each("bootstrap_terminal", bootstraps(value)),
-        shared=True,
-    )
-
     def _fb_changed(self) -> set[str]:
-        return {name for name, built in self._built.items() if built != self._each(name)}
+        return {name for name, initial in self._initial_settings.items() if initial != self._get_from_signals(name)}
 
     def next(self) -> TensorDictBase:
-        if self._held is None:
-            self._held = next(self.source)
-        if "advantage" in self._held:
+        if self._unscored is None:
+            self._unscored = next(self.source)
+        if "advantage" in self._unscored:
             raise ValueError("RewardSignals got rows that already have 'advantage'; put it before the AdvantageBuffer")
-        scored = self.score(self._held)
-        self._held = None
+        scored = self.score(self._unscored)
+        self._unscored = None
         return scored
 
     def score(self, batch: TensorDictBase) -> TensorDictBase:
-        """What this stage would emit for these rows or sequences. No signal learns from them."""
-        steps, real_steps = _steps(batch)
+        """Returns these rows or sequences with their rewards, as this stage would emit them. No signal learns."""
+        steps, mask = _unpadded_steps(batch)
         if "span" in steps:
             raise ValueError(
                 "RewardSignals got merged rows (they have 'span'); put it before the StepMerger, or for n-step replay "
                 "sample Sequences(n, pad=True) and call first_last on its result"
             )
-        (count,), own, columns = steps["reward"].shape[:1], steps["reward"], []
-        for name, signal in self.signals.items():
-            reward = (
-                as_tensor(name, call_without_grad(name, signal.reward, to_tensordict(dict(steps), (count,))))
-                if count
-                else torch.empty(0)
-            )
-            if reward.shape not in ((count,), (count, 1)):
-                raise ValueError(f"the signal {name!r} must give the shape [{count}], not {list(reward.shape)}")
-            columns.append(reward.reshape(count).to(own.device, torch.float32) * signal.strength)
-        reward = torch.stack(columns, 1) if columns[1:] else columns[0]
-        if real_steps is not None:
-            reward = reward.new_zeros((*batch.shape, *reward.shape[1:])).index_put_((real_steps,), reward)
+        rewards = [_scaled_reward(name, signal, steps) for name, signal in self.signals.items()]
+        reward = torch.stack(rewards, 1) if len(rewards) > 1 else rewards[0]
+        if mask is not None:
+            reward = reward.new_zeros((*batch.shape, *reward.shape[1:])).index_put_((mask,), reward)
         leaves = flatten(batch)
         leaves.setdefault(ENV_REWARD, leaves["reward"])
         return to_tensordict(leaves | {"reward": reward}, batch.shape, batch.device)
 
     def update(self, batch: TensorDictBase) -> dict[str, float]:
         """Has each signal learn from these rows or sequences. Returns their losses as `{"name/loss": value}`."""
-        steps = _steps(batch)[0]
+        steps, _ = _unpadded_steps(batch)
+        count = len(steps["reward"])
+        if not count:
+            return {}
         losses: dict[str, float] = {}
-        for name, signal in self.signals.items() if len(steps["reward"]) else ():
+        for name, signal in self.signals.items():
             with timers.timed(f"{name}.update"), torch.enable_grad():
-                own = signal.update(to_tensordict(dict(steps), steps["reward"].shape[:1])) or {}
-            losses |= {f"{name}/{key}": float(as_tensor(key, value)) for key, value in own.items()}
+                signal_losses = signal.update(to_tensordict(dict(steps), (count,))) or {}
+            losses |= {f"{name}/{key}": float(as_tensor(key, value)) for key, value in signal_losses.items()}
         return losses
 
     def combine(self, advantage: Tensor, *, normalize: bool = False, mask: Tensor | None = None) -> Tensor:
-        """The policy's advantage: the sum of the signals' `[..., K]`.
+        """Sums the signals' advantages `[..., K]` into the one that the policy learns from.
 
-        `normalize` standardises it, over the real steps where sequences' `mask` is given.
+        `normalize` standardises the sum. For sequences, pass their `mask`, so that padding does not count.
         """
-        if (count := len(self.signals)) > 1:
+        count = len(self.signals)
+        if count > 1:
             if advantage.ndim < 2 or advantage.shape[-1] != count:
                 raise ValueError(f"advantage needs the shape [..., {count}], not {list(advantage.shape)}")
             advantage = advantage.sum(-1)
         if not check_bool("normalize", normalize):
             return advantage
-        counted = advantage if mask is None else advantage[mask]
-        return (advantage - counted.mean()) / (counted.std(correction=min(1, counted.numel() - 1)) + 1e-8)
+        unpadded = advantage if mask is None else advantage[mask]
+        return (advantage - unpadded.mean()) / (unpadded.std(correction=min(1, unpadded.numel() - 1)) + 1e-8)
 
     def discount(self, batch: TensorDictBase) -> Tensor:
-        """For unmerged rows, the factor of each signal's V(next_obs): its gamma, or 0 where it stops."""
+        """Returns the factor of each signal's V(next_obs) in single-step rows: its gamma, or 0 with no bootstrap."""
         terminated = batch["terminated"][..., None] if len(self.signals) > 1 else batch["terminated"]
         gamma = torch.tensor(self.gamma, dtype=torch.float32, device=terminated.device)
         return gamma * (~terminated | terminated.new_tensor(self.bootstrap_terminal))
 
     def get_state(self) -> State:
-        return super().get_state() | {"held": self._held}
+        return super().get_state() | {"held": self._unscored}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._held = initial_state["held"] if initial_state else None
+        self._unscored = initial_state["held"] if initial_state else None
 
 
-def _steps(batch: Any) -> tuple[dict[Key, Tensor], Tensor | None]:
-    """The real steps in one dimension, with the env's `reward`. For sequences, also where those lie."""
+def _scaled_reward(name: str, signal: RewardSignal, steps: dict[Key, Tensor]) -> Tensor:
+    """Returns one signal's reward for each step, times its strength."""
+    env_reward = steps["reward"]
+    count = len(env_reward)
+    if count:
+        reward = as_tensor(name, call_without_grad(name, signal.reward, to_tensordict(dict(steps), (count,))))
+    else:
+        reward = torch.empty(0)
+    if reward.shape not in ((count,), (count, 1)):
+        raise ValueError(f"the signal {name!r} must give the shape [{count}], not {list(reward.shape)}")
+    return reward.reshape(count).to(env_reward.device, torch.float32) * signal.strength
+
+
+def _unpadded_steps(batch: object) -> tuple[dict[Key, Tensor], Tensor | None]:
+    """Returns a batch's steps in one dimension, with the env's `reward`. For sequences, it also returns their mask."""
     if not isinstance(batch, TensorDictBase) or batch.ndim not in (1, 2):
         raise TypeError("RewardSignals needs a TensorDict with the batch_size [rows] or [sequences, time]")
     leaves = flatten(batch)

@@ -1,1 +1,1 @@
-"""The LeRobot format: parquet tables, with videos or images."""
+"""The LeRobot format: parquet tables, with camera frames as videos or as images."""

@@ -1,8 +1,8 @@
-"""The metadata of a LeRobot dataset, v2.1 or v3.0, checked against itself."""
+"""Reads the metadata of a LeRobot dataset, v2.1 or v3.0, and checks that its parts agree."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,151 +11,194 @@ import numpy as np
 from ...core.files import BadFile, Folder, check_count, import_optional, read_json, reading, require_file
 from ..round_trip_notes import Notes
 
-INFO, TASKS, NOTES = "meta/info.json", "meta/tasks.parquet", "meta/fastrl_buffers.json"
-FINALS = "meta/fastrl_buffers/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-OUTCOMES = {"next.reward": "reward", "next.done": "terminated", "next.truncated": "truncated"}
-_NUMBERS = {np.dtype(code).name for code in "?bhiqBHIQefd"}
+INFO = "meta/info.json"
+TASKS = "meta/tasks.parquet"
+NOTES = "meta/fastrl_buffers.json"
+# Our own files, with each episode's last `next_obs`, for which LeRobot has no place.
+FINAL_OBS = "meta/fastrl_buffers/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+
+INDEX_FEATURES = ("timestamp", "frame_index", "episode_index", "index", "task_index")  # Every dataset has these.
+OUTCOME_KEYS = {"next.reward": "reward", "next.done": "terminated", "next.truncated": "truncated"}
+
+_NUMERIC_DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefd"}
+_MAX_TEMPLATE_LENGTH = 1024
 
 
 class Feature(NamedTuple):
-    """`dtype` is "image", "video", a numpy dtype's name, or None for one that has no tensor."""
+    """One column or camera of a dataset."""
 
-    dtype: str | None
+    dtype: str | None  # "image", "video", the name of a numpy dtype, or None if it cannot become a tensor.
     shape: tuple[int, ...]
 
 
-class Entry(NamedTuple):
-    """Where an episode lies. Paths are relative to the dataset's folder."""
+class VideoSegment(NamedTuple):
+    """Where an episode lies in one camera's video."""
+
+    file: str
+    start_seconds: float
+
+
+class EpisodeEntry(NamedTuple):
+    """An episode's length and files. The paths are relative to the dataset's folder."""
 
     length: int
-    data: str
-    videos: dict[str, tuple[str, float]]  # Each camera's file, and the time at which the episode begins in it.
-    finals: str | None
+    data_file: str
+    videos: dict[str, VideoSegment]  # By camera.
+    final_obs_file: str | None
 
 
-class Meta:
+class Metadata:
+    """All that a dataset's `meta/` folder says. `entries`, `first_row` and `index_in_file` are by episode number."""
+
     def __init__(self, root: Path, follow_links: bool) -> None:
         self.folder = Folder(root, INFO, follow_links)
-        self.file = file = require_file(self.folder / INFO, "give the folder of a LeRobot dataset, which holds meta/")
-        self._info = info = read_json(file)
-        with reading(file):
-            self.version = info["codebase_version"]
-            if self.version not in ("v2.1", "v3.0"):
-                raise BadFile(file, f"its version {self.version!r} is unknown; convert it to v2.1 or v3.0 with LeRobot")
-            if (storage := info.get("storage_format")) is not None:
-                raise BadFile(file, f"its storage_format {storage!r} is unknown; only parquet and mp4 can be read")
-            if type(fps := info["fps"]) not in (int, float) or not 0 < fps < 1e9:
-                raise BadFile(file, f"fps must be a positive number, not {fps!r}")
-            self.fps = fps
-            self.features = {name: self._feature(name, entry) for name, entry in info["features"].items()}
-            self._cameras = [name for name, entry in info["features"].items() if entry["dtype"] == "video"]
-            totals = [check_count(file, name, info[name]) for name in ("total_episodes", "total_frames")]
-        notes = self.folder / NOTES
-        self.notes = Notes.from_json(notes, read_json(notes)) if notes.exists() else None
-        self.tasks = self._tasks()
-        self.entries = self._entries()
-        found = [len(self.entries), sum(entry.length for entry in self.entries.values())]
-        if found != totals:
-            counts = "total_episodes is {} and total_frames {}, but meta/episodes lists {} and {}"
-            raise BadFile(file, f"{counts.format(*totals, *found)}; mend whichever is wrong")
+        self.file = require_file(self.folder / INFO, "give the folder of a LeRobot dataset, which holds meta/")
+        self._info = read_json(self.file)
+        with reading(self.file):
+            self.version = self._read_version()
+            self.fps = self._read_fps()
+            features = self._info["features"]
+            self.features = {name: self._read_feature(name, entry) for name, entry in features.items()}
+            self._cameras = [name for name, entry in features.items() if entry["dtype"] == "video"]
+            total_episodes = check_count(self.file, "total_episodes", self._info["total_episodes"])
+            total_frames = check_count(self.file, "total_frames", self._info["total_frames"])
+        notes_file = self.folder / NOTES
+        self.notes = Notes.from_json(notes_file, read_json(notes_file)) if notes_file.exists() else None
+        self.tasks = self._read_tasks()
+        self.entries = self._read_entries()
 
-        self.starts: dict[int, int] = {}  # Each episode's first row in its data file,
-        self.places: dict[int, int] = {}  # and its place among that file's episodes.
-        self.rows: Counter[str] = Counter()
-        self.held: Counter[str] = Counter()
+        listed_frames = sum(entry.length for entry in self.entries.values())
+        if (len(self.entries), listed_frames) != (total_episodes, total_frames):
+            raise BadFile(
+                self.file,
+                f"total_episodes is {total_episodes} and total_frames {total_frames}, but meta/episodes lists "
+                f"{len(self.entries)} and {listed_frames}; mend whichever is wrong",
+            )
+
+        self.first_row: dict[int, int] = {}  # Where the episode starts in its data file.
+        self.index_in_file: dict[int, int] = {}  # Its position among that file's episodes.
+        self.rows_in_file: Counter[str] = Counter()  # By data file.
+        self.episodes_in_file: Counter[str] = Counter()
         for number, entry in self.entries.items():
-            self.starts[number], self.places[number] = self.rows[entry.data], self.held[entry.data]
-            self.rows[entry.data] += entry.length
-            self.held[entry.data] += 1
+            self.first_row[number] = self.rows_in_file[entry.data_file]
+            self.index_in_file[number] = self.episodes_in_file[entry.data_file]
+            self.rows_in_file[entry.data_file] += entry.length
+            self.episodes_in_file[entry.data_file] += 1
 
-    def _feature(self, name: str, entry: Mapping[str, Any]) -> Feature:
-        dtype, shape = (
-            entry["dtype"],
-            tuple(check_count(self.file, f"the shape of {name}", size) for size in entry["shape"]),
-        )
-        if dtype not in ("image", "video"):
-            if dtype not in (*_NUMBERS, "string", "language"):
-                raise BadFile(self.file, f"{name} has the unknown dtype {dtype!r}")
-            return Feature(dtype if dtype in _NUMBERS else None, () if shape == (1,) else shape)
-        if len(shape) != 3:
-            raise BadFile(self.file, f"{name} needs a shape of three numbers, not {list(shape)}")
-        details = entry.get("info") or entry.get("video_info") or {}
-        depth = dtype == "video" and (details.get("is_depth_map") or details.get("video.is_depth_map"))
-        return Feature(None if depth else dtype, shape)
+    def _read_version(self) -> str:
+        version = self._info["codebase_version"]
+        if version not in ("v2.1", "v3.0"):
+            raise BadFile(self.file, f"its version {version!r} is unknown; convert it to v2.1 or v3.0 with LeRobot")
+        storage = self._info.get("storage_format")
+        if storage is not None:
+            raise BadFile(self.file, f"its storage_format {storage!r} is unknown; only parquet and mp4 can be read")
+        return version
 
-    def _tasks(self) -> dict[int, str]:
+    def _read_fps(self) -> float:
+        fps = self._info["fps"]
+        if type(fps) not in (int, float) or not 0 < fps < 1e9:
+            raise BadFile(self.file, f"fps must be a positive number, not {fps!r}")
+        return fps
+
+    def _read_feature(self, name: str, entry: Mapping[str, Any]) -> Feature:
+        dtype = entry["dtype"]
+        shape = tuple(check_count(self.file, f"the shape of {name}", size) for size in entry["shape"])
+        if dtype in ("image", "video"):
+            if len(shape) != 3:
+                raise BadFile(self.file, f"{name} needs a shape of three numbers, not {list(shape)}")
+            details = entry.get("info") or entry.get("video_info") or {}
+            is_depth_video = dtype == "video" and (details.get("is_depth_map") or details.get("video.is_depth_map"))
+            return Feature(None if is_depth_video else dtype, shape)
+        if dtype not in (*_NUMERIC_DTYPES, "string", "language"):
+            raise BadFile(self.file, f"{name} has the unknown dtype {dtype!r}")
+        return Feature(dtype if dtype in _NUMERIC_DTYPES else None, () if shape == (1,) else shape)
+
+    def _read_tasks(self) -> dict[int, str]:
         file = self.folder / ("meta/tasks.jsonl" if self.version == "v2.1" else TASKS)
+        tasks: dict[int, str] = {}
         with reading(file):
-            rows = read_json(file) if self.version == "v2.1" else _table(file, lambda name: True)
-            tasks: dict[int, str] = {}
+            rows = read_json(file) if self.version == "v2.1" else _parquet_rows(file)
             for row in rows:
-                index, text = (
-                    check_count(file, "task_index", row["task_index"]),
-                    row.get("__index_level_0__", row.get("task")),
-                )
+                index = check_count(file, "task_index", row["task_index"])
+                text = row.get("__index_level_0__", row.get("task"))  # The first is pandas' name for an unnamed index.
                 if not isinstance(text, str) or tasks.setdefault(index, text) != text:
                     raise BadFile(file, f"task_index {index} needs one text, but has {text!r:.80}")
-            return tasks
+        return tasks
 
-    def _entries(self) -> dict[int, Entry]:
+    def _episode_list_files(self) -> list[Path]:
         if self.version == "v2.1":
-            files = [self.folder / "meta/episodes.jsonl"]
-        else:
-            found = (self.folder / "meta/episodes").glob("chunk-*/file-*.parquet")
-            names = sorted(str(file.relative_to(self.folder.root)) for file in found)
-            files = [self.folder / name for name in names or ["meta/episodes/chunk-000/file-000.parquet"]]
-        entries: dict[int, Entry] = {}
-        for file in files:
+            return [self.folder / "meta/episodes.jsonl"]
+        files = (self.folder / "meta/episodes").glob("chunk-*/file-*.parquet")
+        names = sorted(str(file.relative_to(self.folder.root)) for file in files)
+        if not names:
+            names = ["meta/episodes/chunk-000/file-000.parquet"]  # So that the error names a missing file.
+        return [self.folder / name for name in names]
+
+    def _read_entries(self) -> dict[int, EpisodeEntry]:
+        entries: dict[int, EpisodeEntry] = {}
+        read_entry = self._read_v2_entry if self.version == "v2.1" else self._read_v3_entry
+        for file in self._episode_list_files():
             with reading(file):
-                for row in read_json(file) if self.version == "v2.1" else _table(file, _is_place):
-                    if (number := check_count(file, "episode_index", row["episode_index"])) in entries:
+                rows = read_json(file) if self.version == "v2.1" else _parquet_rows(file, _locates_episode)
+                for row in rows:
+                    number = check_count(file, "episode_index", row["episode_index"])
+                    if number in entries:
                         raise BadFile(file, f"it lists episode {number} twice")
-                    entries[number] = self._entry(file, number, row)
+                    entries[number] = read_entry(file, number, row)
         return dict(sorted(entries.items()))
 
-    def _entry(self, file: Path, number: int, row: Mapping[str, Any]) -> Entry:
+    def _read_v2_entry(self, file: Path, number: int, row: Mapping[str, Any]) -> EpisodeEntry:
+        """In v2.1, each episode has files of its own."""
         length = check_count(file, "length", row["length"])
-        if self.version == "v2.1":
-            chunk = number // check_count(self.file, "chunks_size", self._info.get("chunks_size"), 1)
-            place = {"episode_chunk": chunk, "episode_index": number}
-            videos = {name: (self._path("video_path", video_key=name, **place), 0.0) for name in self._cameras}
-            return Entry(length, self._path("data_path", **place), videos, None)
+        chunk = number // check_count(self.file, "chunks_size", self._info.get("chunks_size"), 1)
+        indices = {"episode_chunk": chunk, "episode_index": number}
+        videos = {
+            camera: VideoSegment(self._fill_template("video_path", video_key=camera, **indices), 0.0)
+            for camera in self._cameras
+        }
+        return EpisodeEntry(length, self._fill_template("data_path", **indices), videos, None)
+
+    def _read_v3_entry(self, file: Path, number: int, row: Mapping[str, Any]) -> EpisodeEntry:
+        """In v3.0, many episodes share a file."""
 
         def indices(prefix: str) -> dict[str, int]:
             return {name: check_count(file, name, row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
 
-        if (spanned := row["dataset_to_index"] - row["dataset_from_index"]) != length:
+        length = check_count(file, "length", row["length"])
+        spanned = row["dataset_to_index"] - row["dataset_from_index"]
+        if spanned != length:
             raise BadFile(file, f"episode {number} has the length {length}, but its indices span {spanned} frames")
-        videos = {
-            name: (
-                self._path("video_path", video_key=name, **indices(f"videos/{name}")),
-                float(row[f"videos/{name}/from_timestamp"]),
-            )
-            for name in self._cameras
-        }
-        return Entry(length, self._path("data_path", **indices("data")), videos, FINALS.format(**indices("data")))
+        videos = {}
+        for camera in self._cameras:
+            video_file = self._fill_template("video_path", video_key=camera, **indices(f"videos/{camera}"))
+            videos[camera] = VideoSegment(video_file, float(row[f"videos/{camera}/from_timestamp"]))
+        data_file = self._fill_template("data_path", **indices("data"))
+        return EpisodeEntry(length, data_file, videos, FINAL_OBS.format(**indices("data")))
 
-    def _path(self, name: str, **values: Any) -> str:
-        """Fills a template. `str.format` would follow attributes, and pad to any width."""
+    def _fill_template(self, name: str, **values: int | str) -> str:
+        """Fills in the path template that info.json has under `name`.
+
+        `str.format` is not safe on a stranger's template: it follows attributes, and pads to any width.
+        """
         template = self._info.get(name)
-
-        def filled(match: re.Match[str]) -> str:
-            field = re.fullmatch(r"\{(\w+)(?::0(\d\d?)d)?\}", match[0])
-            if not field or field[1] not in values:
-                raise BadFile(self.file, f"its {name} has {match[0]:.80}, but may have only the fields {list(values)}")
-            return str(values[field[1]]).zfill(int(field[2] or 0))
-
-        if not isinstance(template, str) or len(template) > 1024:
+        if not isinstance(template, str) or len(template) > _MAX_TEMPLATE_LENGTH:
             raise BadFile(self.file, f"its {name} must be the template of a path, not {template!r:.80}")
-        return re.sub(r"\{[^}]*\}", filled, template)
+
+        def fill_field(match: re.Match[str]) -> str:
+            field = re.fullmatch(r"\{(?P<name>\w+)(?::0(?P<width>\d\d?)d)?\}", match[0])
+            if not field or field["name"] not in values:
+                raise BadFile(self.file, f"its {name} has {match[0]:.80}, but may have only the fields {list(values)}")
+            return str(values[field["name"]]).zfill(int(field["width"] or 0))
+
+        return re.sub(r"\{[^}]*\}", fill_field, template)
 
 
-def _is_place(name: str) -> bool:
-    return not name.startswith(("stats/", "tasks"))
+def _locates_episode(column: str) -> bool:
+    """Returns whether a column of meta/episodes is needed to find an episode."""
+    return not column.startswith(("stats/", "tasks"))
 
 
-def _table(file: Path, wanted: Any) -> Iterator[dict[str, Any]]:
+def _parquet_rows(file: Path, is_wanted: Callable[[str], bool] = lambda column: True) -> Iterator[dict[str, Any]]:
     with import_optional("pyarrow.parquet", "lerobot").ParquetFile(require_file(file)) as table:
-        for batch in table.iter_batches(1024, columns=list(filter(wanted, table.schema_arrow.names))):
+        for batch in table.iter_batches(1024, columns=list(filter(is_wanted, table.schema_arrow.names))):
             yield from batch.to_pylist()

@@ -1,4 +1,7 @@
-"""Arrays to and from the columns of parquet files, which are read a few rows at a time."""
+"""Reads and writes parquet files a few rows at a time, and converts their columns to and from numpy.
+
+pyarrow is optional and has no type hints, so its tables and arrays are typed `Any`.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,102 +12,140 @@ import numpy as np
 
 from ...core.files import BadFile, import_optional
 
+_ROW_GROUP_BYTES = 4 << 20
+_COLUMN_OVERHEAD_BYTES = 1024  # What Arrow needs to hold a column, however short.
 
-class Cursor:
-    """Reads `names` from a file that should have `rows` rows. Going on is cheap, even in one large row group."""
 
-    def __init__(self, path: Path, names: list[str], rows: int, batch_size: int) -> None:
-        self.path, self._names, self._batch_size = path, names, batch_size
-        self._file = import_optional("pyarrow.parquet", "lerobot").ParquetFile(
-            path, buffer_size=1 << 20, pre_buffer=False
-        )
-        meta = self._file.metadata
-        self._groups = np.cumsum([0, *(meta.row_group(i).num_rows for i in range(meta.num_row_groups))])
-        if self._groups[-1] != rows:
-            raise BadFile(path, f"it has {self._groups[-1]} rows, but the metadata gives it {rows}")
-        if missing := set(names).difference(self._file.schema_arrow.names):
+class ParquetCursor:
+    """Reads ranges of rows from some columns of a file. Reading on from the last range is cheap, even in one row group.
+
+    Args:
+        columns: The names of the columns to read.
+        rows: The number of rows that the metadata gives the file.
+        batch_size: The number of rows to decode at a time.
+    """
+
+    def __init__(self, path: Path, columns: list[str], rows: int, batch_size: int) -> None:
+        self.path = path
+        self._columns = columns
+        self._batch_size = batch_size
+        parquet = import_optional("pyarrow.parquet", "lerobot")
+        self._file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        metadata = self._file.metadata
+        group_sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+        self._group_starts = np.cumsum([0, *group_sizes])  # The last entry is the number of rows.
+        if self._group_starts[-1] != rows:
+            raise BadFile(path, f"it has {self._group_starts[-1]} rows, but the metadata gives it {rows}")
+        missing = set(columns).difference(self._file.schema_arrow.names)
+        if missing:
             raise BadFile(path, f"it lacks the columns {sorted(missing)}, which the metadata lists")
         self._batches: Iterator[Any] = iter(())
-        self._held: Any = ()  # What is left of the last batch. It begins at the row `_at`.
-        self._at = math.inf
+        self._unread: Any = ()  # The rest of the last decoded batch.
+        self._next_row = math.inf  # The row at which `_unread` begins. The first read must seek.
 
     def read(self, start: int, count: int) -> Any:
-        """A table of these rows."""
-        group = int(np.searchsorted(self._groups, start, "right")) - 1
-        if not self._groups[group] <= self._at <= start:
-            self._batches, self._held, self._at = self._from(group), (), int(self._groups[group])
+        """Returns an Arrow table of `count` rows from row `start`."""
+        group = int(np.searchsorted(self._group_starts, start, "right")) - 1
+        if not self._group_starts[group] <= self._next_row <= start:
+            self._batches = self._batches_from(group)
+            self._unread = ()
+            self._next_row = int(self._group_starts[group])
+        while self._next_row < start:
+            self._take(start - self._next_row)
         parts = []
-        while self._at < start + count:
-            if not len(self._held) and (batch := next(self._batches, None)) is not None:
-                self._held = batch
-            if not (size := int(min(len(self._held), (start if self._at < start else start + count) - self._at))):
-                raise BadFile(self.path, f"it ends after {self._at} of the {self._groups[-1]} rows that it declares")
-            parts += [self._held[:size]] * (self._at >= start)
-            self._held, self._at = self._held[size:], self._at + size
+        while self._next_row < start + count:
+            parts.append(self._take(start + count - self._next_row))
         return import_optional("pyarrow", "lerobot").Table.from_batches(parts)
 
-    def _from(self, first: int) -> Iterator[Any]:
-        for group in range(first, len(self._groups) - 1):
-            yield from self._file.iter_batches(self._batch_size, [group], self._names, use_threads=False)
+    def _take(self, most: float) -> Any:
+        """Returns the next rows, as many as one batch still has and at most `most`."""
+        if not len(self._unread):
+            self._unread = next(self._batches, ())
+        size = int(min(len(self._unread), most))
+        if not size:
+            raise BadFile(
+                self.path, f"it ends after {self._next_row} of the {self._group_starts[-1]} rows that it declares"
+            )
+        rows = self._unread[:size]
+        self._unread = self._unread[size:]
+        self._next_row += size
+        return rows
+
+    def _batches_from(self, first_group: int) -> Iterator[Any]:
+        for group in range(first_group, len(self._group_starts) - 1):
+            yield from self._file.iter_batches(self._batch_size, [group], self._columns, use_threads=False)
 
     def close(self) -> None:
-        self._batches, self._held = iter(()), ()  # The generator refers to this cursor.
+        self._batches = iter(())  # The generator refers back to this cursor, and would keep it alive.
+        self._unread = ()
         self._file.close()
 
 
-def to_numpy(file: Path, table: Any, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """A copy of a column of numbers, or of lists of them."""
-    pa, values = import_optional("pyarrow", "lerobot"), table[name].combine_chunks()
-    found: list[Any] = []
-    values = values.storage if isinstance(values, pa.ExtensionArray) else values
+def column_to_numpy(file: Path, table: Any, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns a copy of a column of numbers or of nested lists, checked against the declared dtype and row shape."""
+    values = table[name].combine_chunks()
+    if isinstance(values, import_optional("pyarrow", "lerobot").ExtensionArray):
+        values = values.storage
+    stored_shape: list[int | list[int]] = []  # Where the lists differ in length, it has some of their lengths.
     while not values.null_count and hasattr(values, "value_lengths"):
-        sizes = values.value_lengths().unique().to_pylist()
-        values, found = values.flatten(), [*found, sizes[0] if len(sizes) == 1 else sizes[:5]]
+        lengths = values.value_lengths().unique().to_pylist()
+        stored_shape.append(lengths[0] if len(lengths) == 1 else lengths[:5])
+        values = values.flatten()
     if values.null_count:
         raise BadFile(file, f"{name} has empty values; leave it out with keys=")
-    if found != list(shape) and (found, shape) != ([1], ()):
-        raise BadFile(file, f"{name} has the shape {found or [1]}, but the metadata gives it {list(shape) or [1]}")
+    is_scalar_in_list = stored_shape == [1] and shape == ()
+    if stored_shape != list(shape) and not is_scalar_in_list:
+        raise BadFile(
+            file, f"{name} has the shape {stored_shape or [1]}, but the metadata gives it {list(shape) or [1]}"
+        )
+
     array = values.to_numpy(zero_copy_only=False).reshape(len(table), *shape)
     with np.errstate(invalid="ignore"):
         cast = array.astype(dtype)
-    rounded = dtype in ("float32", "float64")  # Many datasets declare float32 and hold float64.
-    if array.dtype.kind not in "biuf" or not (rounded or np.array_equal(cast, array, equal_nan=True)):
+    may_round = dtype in ("float32", "float64")  # Many datasets declare float32 and hold float64.
+    if array.dtype.kind not in "biuf" or not (may_round or np.array_equal(cast, array, equal_nan=True)):
         raise BadFile(file, f"{name} holds {array.dtype}, but the metadata gives it {dtype}")
     return cast
 
 
-def from_numpy(array: np.ndarray) -> Any:
-    """Nested lists. LeRobot's vectors are of fixed size, and its matrices are not."""
+def column_from_numpy(array: np.ndarray) -> Any:
+    """Returns rows as an Arrow column. As in LeRobot, a vector is a list of fixed size, and a matrix is plain lists."""
     pa = import_optional("pyarrow", "lerobot")
     values = pa.array(array.reshape(-1))
     if array.ndim == 2:
         return pa.FixedSizeListArray.from_arrays(values, array.shape[1])
     for size in reversed(array.shape[1:]):
-        values = pa.ListArray.from_arrays(pa.array(np.arange(0, len(values) + 1, size), pa.int32()), values)
+        offsets = pa.array(np.arange(0, len(values) + 1, size), pa.int32())
+        values = pa.ListArray.from_arrays(offsets, values)
     return values
 
 
-class Tables:
-    """A parquet file that grows. Small parts are gathered into row groups of a few megabytes."""
+class ParquetAppender:
+    """Appends rows to a new parquet file. Small additions are gathered into row groups of a few megabytes."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._pa = path, import_optional("pyarrow", "lerobot")
+        self._path = path
+        self._pa = import_optional("pyarrow", "lerobot")
         self._writer: Any = None
-        self._parts: list[Any] = []
-        self._bytes = 0
+        self._pending: list[Any] = []
+        self._pending_bytes = 0
 
     def add(self, columns: dict[str, Any]) -> None:
-        self._parts.append(part := self._pa.table(columns))
-        self._bytes += part.nbytes + 1024 * len(columns)  # What Arrow needs to hold a column, however short.
-        if self._bytes > 4 << 20:
+        table = self._pa.table(columns)
+        self._pending.append(table)
+        self._pending_bytes += table.nbytes + _COLUMN_OVERHEAD_BYTES * len(columns)
+        if self._pending_bytes > _ROW_GROUP_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        parts, self._parts, self._bytes = self._parts, [], 0
-        if parts:
-            if self._writer is None:
-                self._writer = import_optional("pyarrow.parquet", "lerobot").ParquetWriter(self._path, parts[0].schema)
-            self._writer.write_table(self._pa.concat_tables(parts))
+        tables = self._pending
+        if not tables:
+            return
+        self._pending = []
+        self._pending_bytes = 0
+        if self._writer is None:
+            self._writer = import_optional("pyarrow.parquet", "lerobot").ParquetWriter(self._path, tables[0].schema)
+        self._writer.write_table(self._pa.concat_tables(tables))
 
     def close(self) -> None:
         try:

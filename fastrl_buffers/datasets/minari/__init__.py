@@ -1,1 +1,1 @@
-"""The Minari format, through the minari package."""
+"""The Minari format, which is read and written through the minari package."""

@@ -1,19 +1,20 @@
-"""A file for HDF5 to write, which hides a full disk from it. After a failed write, HDF5 crashes the process."""
+"""Hides a full disk from HDF5, which crashes the process after a failed write."""
 
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 
 class GuardedFile:
-    """The part of a binary file that h5py uses. The error of a failed write is raised when the `with` block ends.
+    """A binary file for h5py to write, which holds back the error of a failed write until its `with` block ends.
 
-    Until then the file goes on in memory, since HDF5 reads back what it has written.
+    Until then later writes are kept in memory, since HDF5 reads back what it has written.
     """
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("r+b", buffering=0)
-        self._size, self._position = path.stat().st_size, 0
+        self._size = path.stat().st_size
+        self._position = 0
         self._error: OSError | None = None
         self._unwritten: list[tuple[int, bytes]] = []  # The position and bytes of each write since the error.
 
@@ -29,11 +30,12 @@ class GuardedFile:
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int) -> bytes:
-        """Bytes that were never written are zeros."""
+        """Reads from the disk and from the writes in memory. Bytes that were never written read as zeros."""
         start, stop = self._position, self._position + size
         self._file.seek(start)
         data = bytearray(self._file.read(size).ljust(size, b"\0"))
@@ -44,7 +46,7 @@ class GuardedFile:
         self._position = stop
         return bytes(data)
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data)
         if self._error is None:
             try:
@@ -53,7 +55,7 @@ class GuardedFile:
                 while done < len(view):
                     done += self._file.write(view[done:])
             except OSError as error:
-                self._error = error.with_traceback(None)  # The frame holds a view of HDF5's memory.
+                self._error = error.with_traceback(None)  # A traceback would keep a view of HDF5's memory alive.
         if self._error is not None:
             self._unwritten.append((self._position, view.tobytes()))
         self._position += len(view)
@@ -70,4 +72,4 @@ class GuardedFile:
         return size
 
     def flush(self) -> None:
-        """Nothing is buffered."""
+        """Does nothing, since the file has no buffer."""

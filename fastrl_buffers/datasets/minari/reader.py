@@ -1,13 +1,12 @@
-"""read_minari: Minari datasets, through the minari package."""
+"""`read_minari` reads Minari datasets, through the minari package."""
 
-import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from ...core.files import (
     BadFile,
@@ -21,17 +20,18 @@ from ...core.files import (
     require_file,
 )
 from ...core.layout import Key, key_path
-from ...core.steps import FLAGS, next_key
+from ...core.steps import next_key
 from ...system.escaping import errors_escaped
 from ...system.interrupts import signals_deferred
-from ..base_reader import Dataset, Episode, pair
+from ..base_reader import Dataset, Episode, split_into_transitions
 from ..round_trip_notes import Notes
-from ..wrong_format import foreign_file
+from ..wrong_format import wrong_format_error
+from .spaces import read_space, space_leaves
 
-NOTES = "fastrl_buffers"  # Our entry in a dataset's metadata.
-MOST_ARROW_STEPS = 32_767  # Arrow cuts a longer episode into batches, of which minari reads the first.
-_LENGTHS_AT_ONCE = 500  # A Ctrl-C waits for that many to be read.
-_MAX_RATIO = 1100  # Deflate cannot shrink data by more.
+NOTES = "fastrl_buffers"  # The entry for our notes in a dataset's metadata.
+MAX_ARROW_STEPS = 32_767  # Arrow cuts a longer episode into batches, of which minari reads only the first.
+_LENGTHS_AT_ONCE = 500  # A Ctrl-C waits until this many episodes' lengths have been read.
+_MAX_COMPRESSION_RATIO = 1100  # Deflate cannot shrink data by more.
 
 
 def read_minari(
@@ -43,171 +43,178 @@ def read_minari(
     env: Any = None,
     follow_links: bool = False,
 ) -> Dataset:
-    """The steps of a Minari dataset in hdf5, arrow or parquet, an episode an item. Nothing is downloaded.
+    """Opens a Minari dataset in hdf5, arrow or parquet as a source of steps. Each item is an episode.
 
     Args:
-        path_or_id: Its folder, or the id of one that is in Minari's own folder.
-        episodes: The numbers of those to read. By default all.
+        path_or_id: The dataset's folder, or the id of a dataset in Minari's own folder. Nothing is downloaded.
+        episodes: The numbers of the episodes to read. By default all.
         keys: The observations and infos to keep. By default all that are numbers.
-        env_id: The lane.
-        env: For a dataset that does not store its spaces, an env that has them.
-        follow_links: Allows symbolic links to outside the dataset's folder.
+        env_id: The `env_id` of every row.
+        env: An env that has the dataset's spaces. It is needed only if the dataset does not store them.
+        follow_links: Whether to allow symbolic links to outside the dataset's folder.
     """
-    where = as_path("path_or_id", path_or_id)
+    path = as_path("path_or_id", path_or_id)
     with errors_escaped():
-        if not where.exists():
-            where = import_optional("minari.storage", "minari").get_dataset_path(str(path_or_id))
-        if not where.exists():
+        if not path.exists():
+            path = import_optional("minari.storage", "minari").get_dataset_path(str(path_or_id))
+        if not path.exists():
             raise FileNotFoundError(
-                f"{path_or_id} is no folder, and not at {where}; for an id, run `minari download` first"
+                f"{path_or_id} is no folder, and not at {path}; for an id, run `minari download` first"
             )
-        if where.is_file():
-            raise foreign_file(where)
-        return MinariDataset(where, episodes, keys, env_id, env, follow_links)
-
-
-def space_leaves(top: str, space: spaces.Space[Any], *route: Any) -> Iterator[tuple[Key, tuple[Any, ...], Any]]:
-    """Each leaf's key, the subscripts that lead to it, and its space."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for name, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from space_leaves(top, inner, *route, name)
-    else:
-        yield (top, *map(str, route)) if route else top, route, space
+        if path.is_file():
+            raise wrong_format_error(path)
+        return MinariDataset(path, episodes, keys, env_id, env, follow_links)
 
 
 class MinariDataset(Dataset):
+    """The source that `read_minari` returns."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+
     def __init__(
         self,
-        where: Path,
+        path: Path,
         episodes: Iterable[int] | None,
         keys: Iterable[Key] | None,
         env_id: int,
         env: Any,
         follow_links: bool,
     ) -> None:
-        super().__init__(where, env_id)
+        super().__init__(path, env_id)
         minari = import_optional("minari", "minari")
-        data = "." if (where / "metadata.json").is_file() else "data"
-        self._folder, self._data = Folder(where, f"{data}/metadata.json", follow_links), data
-        file = self._folder / f"{data}/metadata.json"
-        meta = read_json(file)
+        self._data_dir = "." if (path / "metadata.json").is_file() else "data"  # The user may give data/ itself.
+        self._folder = Folder(path, f"{self._data_dir}/metadata.json", follow_links)
+        file = self._data_path("metadata.json")
+        metadata = read_json(file)
         with reading(file):
-            if meta["minari_version"] not in minari.supported_dataset_versions:
-                raise BadFile(file, f"its version {meta['minari_version']!r} is unknown to minari {minari.__version__}")
-            if (kind := meta["data_format"]) not in ("hdf5", "arrow", "parquet"):
-                raise BadFile(file, f"its data_format {kind!r} is unknown; it must be hdf5, arrow or parquet")
-            self.format, self._hdf5 = f"Minari {kind}", kind == "hdf5"
-            self.observation_space = _space(file, meta, "observation_space", env)
-            self.action_space = _space(file, meta, "action_space", env)
-            total, steps = (check_count(file, name, meta[name]) for name in ("total_episodes", "total_steps"))
-            self._notes = Notes.from_json(file, meta[NOTES]) if NOTES in meta else None
-        self._main = require_file(self._folder / f"{data}/main_data.hdf5") if self._hdf5 else file.parent
-        self._storage = _open_storage(kind, file.parent, self, bool(meta.get("jpeg_encoding", True)))
+            version = metadata["minari_version"]
+            if version not in minari.supported_dataset_versions:
+                raise BadFile(file, f"its version {version!r} is unknown to minari {minari.__version__}")
+            data_format = metadata["data_format"]
+            if data_format not in ("hdf5", "arrow", "parquet"):
+                raise BadFile(file, f"its data_format {data_format!r} is unknown; it must be hdf5, arrow or parquet")
+            self.format = f"Minari {data_format}"
+            self.observation_space = read_space(file, metadata, "observation_space", env)
+            self.action_space = read_space(file, metadata, "action_space", env)
+            total_episodes = check_count(file, "total_episodes", metadata["total_episodes"])
+            total_steps = check_count(file, "total_steps", metadata["total_steps"])
+            self._notes = Notes.from_json(file, metadata[NOTES]) if NOTES in metadata else None
+        # In the other formats, each episode has a folder of its own.
+        self._hdf5_file = require_file(self._data_path("main_data.hdf5")) if data_format == "hdf5" else None
+        self._storage = _open_storage(data_format, file.parent, self, bool(metadata.get("jpeg_encoding", True)))
+
         self._lengths: dict[int, int] = {}
-        for start in range(0, total, _LENGTHS_AT_ONCE):
-            self._lengths |= self._lengths_of(range(start, min(total, start + _LENGTHS_AT_ONCE)))
-        if sum(self._lengths.values()) != steps:
-            raise BadFile(file, f"it counts {steps} steps, but its {total} episodes have {sum(self._lengths.values())}")
+        for start in range(0, total_episodes, _LENGTHS_AT_ONCE):
+            self._lengths |= self._read_lengths(range(start, min(total_episodes, start + _LENGTHS_AT_ONCE)))
+        stored_steps = sum(self._lengths.values())
+        if stored_steps != total_steps:
+            raise BadFile(file, f"it counts {total_steps} steps, but its {total_episodes} episodes have {stored_steps}")
+
         self._choose_episodes(episodes, self._lengths)
         self.tasks = self._notes.tasks if self._notes else {}
-        first = self._leaves(self.episodes[0]) if self.episodes else {}
-        self._keys = set(self._choose_keys(keys if first else None, {key: key for key in first}))
+        self._keys: set[Key] = set()
+        if self.episodes:
+            first_episode = self._read_all_keys(self.episodes[0])
+            self._keys = set(self._choose_keys(keys, {key: key for key in first_episode}))
+
+    def _data_path(self, name: str) -> Path:
+        return self._folder / f"{self._data_dir}/{name}"
 
     @signals_deferred()
-    def _lengths_of(self, numbers: range) -> dict[int, int]:
+    def _read_lengths(self, numbers: range) -> dict[int, int]:
         lengths = {}
-        if self._hdf5:
-            with reading(file := self._main), import_optional("h5py", "minari").File(file) as root:
+        if self._hdf5_file is not None:
+            file = self._hdf5_file
+            with reading(file), import_optional("h5py", "minari").File(file) as root:
                 for number in numbers:
-                    steps = _member(file, root, f"episode_{number}").attrs["total_steps"]
+                    steps = _hdf5_member(file, root, f"episode_{number}").attrs["total_steps"]
                     lengths[number] = check_count(file, "total_steps", int(steps))
         else:
             for number in numbers:
-                with reading(file := self._folder / f"{self._data}/{number}/metadata.json"):
+                file = self._data_path(f"{number}/metadata.json")
+                with reading(file):
                     lengths[number] = check_count(file, "total_steps", read_json(file)["total_steps"])
         return lengths
 
-    def _checked(self, number: int) -> Path:
-        """The episode's file, once it is known to hold what it declares, and to point at no other."""
-        if self._hdf5:
-            with reading(self._main), import_optional("h5py", "minari").File(self._main) as root:
-                _check_hdf5(self._main, root, f"episode_{number}")
-            return self._main
-        folder = self._folder / f"{self._data}/{number}"
-        names = [name for name in sorted(os.listdir(folder)) if not name.startswith(("_", ".", "metadata.json"))]
-        names = names or [f"part-0.{self._storage.FORMAT}"]
-        return [require_file(self._folder / f"{self._data}/{number}/{name}") for name in names][-1]
+    def _check_episode_file(self, number: int) -> Path:
+        """Checks that an episode's file holds what it declares and points at no other file, and returns its path."""
+        if self._hdf5_file is not None:
+            with reading(self._hdf5_file), import_optional("h5py", "minari").File(self._hdf5_file) as root:
+                _check_hdf5(self._hdf5_file, root, f"episode_{number}", visited=set())
+            return self._hdf5_file
+        listed = sorted(os.listdir(self._data_path(str(number))))
+        names = [name for name in listed if not name.startswith(("_", ".", "metadata.json"))]
+        if not names:
+            names = [f"part-0.{self._storage.FORMAT}"]  # So that the error names a missing file.
+        files = [require_file(self._data_path(f"{number}/{name}")) for name in names]
+        return files[-1]
 
     def _read(self, number: int, start: int) -> Episode:
-        leaves = {key: leaf for key, leaf in self._leaves(number).items() if key in self._keys}
-        return self._notes.give(number, leaves) if self._notes else Episode(leaves)
+        leaves = {key: leaf for key, leaf in self._read_all_keys(number).items() if key in self._keys}
+        return self._notes.restore_episode(number, leaves) if self._notes else Episode(leaves)
 
     @signals_deferred()
-    def _leaves(self, number: int) -> dict[Key, Any]:
-        file, length = self._checked(number), self._lengths[number]
-        if self.format == "Minari arrow" and length > MOST_ARROW_STEPS:
-            cause = f"it has {length:,} steps, but Minari reads only {MOST_ARROW_STEPS:,} of an episode from arrow"
+    def _read_all_keys(self, number: int) -> dict[Key, Any]:
+        file = self._check_episode_file(number)
+        length = self._lengths[number]
+        if self.format == "Minari arrow" and length > MAX_ARROW_STEPS:
+            cause = f"it has {length:,} steps, but Minari reads only {MAX_ARROW_STEPS:,} of an episode from arrow"
             raise BadFile(file, f"{cause}; leave it out with episodes=, or record it as hdf5")
 
-        def column(key: Key, values: Any, shape: tuple[int, ...]) -> np.ndarray:
-            if (array := np.array(values, copy=None)).shape != shape:
-                found = f"episode {number} has {key!r} in the shape {list(array.shape)}"
-                raise BadFile(file, f"{found}, but the metadata calls for {list(shape)}")
+        def checked(key: Key, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+            array = np.asarray(values)
+            if array.shape != shape:
+                cause = f"episode {number} has {key!r} in the shape {list(array.shape)}"
+                raise BadFile(file, f"{cause}, but the metadata calls for {list(shape)}")
             return array
+
+        def arrays_of(top: str, space: Space[Any], nested_values: Any, rows: int) -> dict[Key, np.ndarray]:
+            arrays = {}
+            for leaf in space_leaves(top, space):
+                if isinstance(leaf.space, spaces.Text):
+                    continue
+                values = nested_values
+                for subscript in leaf.route:
+                    values = values[subscript]
+                array = checked(leaf.key, values, (rows, *leaf.space.shape))
+                arrays[leaf.key] = array.astype(np.int64) if isinstance(leaf.space, spaces.Discrete) else array
+            return arrays
 
         with reading(file):
             (episode,) = self._storage.get_episodes([number])
             leaves: dict[Key, Any] = {}
-            for top, name, space, rows in (
-                ("obs", "observations", self.observation_space, length + 1),
-                ("action", "actions", self.action_space, length),
-            ):
-                for key, route, leaf in space_leaves(top, space):
-                    if not isinstance(leaf, spaces.Text):
-                        values = episode[name]
-                        for step in route:
-                            values = values[step]
-                        array = column(key, values, (rows, *leaf.shape))
-                        array = array.astype(np.int64) if isinstance(leaf, spaces.Discrete) else array
-                        leaves |= pair(key, array) if top == "obs" else {key: array}
-            leaves["reward"] = column("reward", episode["rewards"], (length,)).astype(np.float32)
-            for key, name in zip(FLAGS, ("terminations", "truncations")):
-                leaves[key] = column(key, episode[name], (length,)).astype(np.bool_)
-            leaves |= _infos(("info",), episode["infos"] or {}, length)
-            return self._restored(leaves, self._notes) if self._notes else leaves
-
-    def _restored(self, stored: dict[Key, Any], notes: Notes) -> dict[Key, Any]:
-        leaves = {}
-        for column in notes.columns:
-            leaves[column.key] = column.restore(stored[column.name])
-            if key_path(column.name)[0] == "obs":
-                leaves[next_key(column.key)] = column.restore(stored[next_key(column.name)])
-        return leaves
+            for key, array in arrays_of("obs", self.observation_space, episode["observations"], length + 1).items():
+                leaves |= split_into_transitions(key, array)
+            leaves |= arrays_of("action", self.action_space, episode["actions"], length)
+            leaves["reward"] = checked("reward", episode["rewards"], (length,)).astype(np.float32)
+            leaves["terminated"] = checked("terminated", episode["terminations"], (length,)).astype(np.bool_)
+            leaves["truncated"] = checked("truncated", episode["truncations"], (length,)).astype(np.bool_)
+            leaves |= _numeric_infos(("info",), episode["infos"] or {}, length)
+            return _as_written(leaves, self._notes) if self._notes else leaves
 
 
-def _open_storage(kind: str, folder: Path, dataset: Dataset, jpeg: bool) -> Any:
-    """The one use of minari's private storage classes. Its public loader calls `gym.make` on what a file names."""
-    storage = import_optional("minari.dataset._storages", "minari").get_minari_storage(kind)
-    return storage(folder, dataset.observation_space, dataset.action_space, jpeg_encoding=jpeg)
+def _as_written(stored: dict[Key, Any], notes: Notes) -> dict[Key, Any]:
+    """Gives the arrays of one of our own datasets the keys, dtypes and shapes that they had in the stream."""
+    leaves = {}
+    for column in notes.columns:
+        leaves[column.key] = column.restore(stored[column.name])
+        if key_path(column.name)[0] == "obs":
+            leaves[next_key(column.key)] = column.restore(stored[next_key(column.name)])
+    return leaves
 
 
-def _space(file: Path, meta: Mapping[str, Any], name: str, env: Any) -> spaces.Space[Any]:
-    if name not in meta:
-        if not hasattr(env, name):
-            raise BadFile(file, f"it has no {name}, and making the env that it names would run its code; pass env=")
-        return getattr(env, name)
+def _open_storage(data_format: str, folder: Path, dataset: Dataset, jpeg: bool) -> Any:
+    """Opens minari's storage for a folder. This is the one use of its private storage classes.
 
-    def checked(entry: dict[str, Any]) -> dict[str, Any]:
-        if entry.get("type") == "Box" and not np.shape(entry["low"]) == np.shape(entry["high"]) == (*entry["shape"],):
-            raise BadFile(file, f"its {name} declares the shape {entry['shape']}, but its bounds have another")
-        return entry
-
-    return import_optional("minari.serialization", "minari").deserialize_space(
-        json.loads(meta[name], object_hook=checked)
-    )
+    Its public loader calls `gym.make` on whatever the file names, which would run a stranger's code.
+    """
+    storage_class = import_optional("minari.dataset._storages", "minari").get_minari_storage(data_format)
+    return storage_class(folder, dataset.observation_space, dataset.action_space, jpeg_encoding=jpeg)
 
 
-def _member(file: Path, group: Any, name: str) -> Any:
+def _hdf5_member(file: Path, group: Any, name: str) -> Any:
+    """Returns `group[name]`, unless that is missing or is a link that may lead out of the file."""
     link = group.get(name, getlink=True)
     if not isinstance(link, import_optional("h5py", "minari").HardLink):
         cause = "is missing, though the metadata counts it" if link is None else "is a link, which may leave the file"
@@ -215,28 +222,33 @@ def _member(file: Path, group: Any, name: str) -> Any:
     return group[name]
 
 
-def _check_hdf5(file: Path, group: Any, name: str, seen: set[Any] | None = None) -> None:
-    member, seen = _member(file, group, name), set() if seen is None else seen
+def _check_hdf5(file: Path, group: Any, name: str, visited: set[Any]) -> None:
+    """Raises if `group[name]`, or anything in it, is a loop, lies in another file, or declares more than it holds."""
+    member = _hdf5_member(file, group, name)
     if hasattr(member, "keys"):
-        if member.id in seen:
+        if member.id in visited:
             raise BadFile(file, f"its {member.name} is a link to a group that was read before")
-        seen.add(member.id)
+        visited.add(member.id)
         for inner in member:
-            _check_hdf5(file, member, inner, seen)
+            _check_hdf5(file, member, inner, visited)
     elif member.external or member.is_virtual:
         raise BadFile(file, f"its {member.name} lies in another file, which may be outside the dataset's folder")
-    elif member.nbytes > _MAX_RATIO * min(member.id.get_storage_size(), file.stat().st_size):
+    elif member.nbytes > _MAX_COMPRESSION_RATIO * min(member.id.get_storage_size(), file.stat().st_size):
         raise BadFile(file, f"its {member.name} declares {member.nbytes:,} bytes, which the file does not hold")
 
 
-def _infos(key: tuple[str, ...], values: Any, length: int) -> dict[Key, np.ndarray]:
-    """Those that are numbers, one a step. Of T+1, the first is the reset's."""
+def _numeric_infos(key: tuple[str, ...], values: Any, length: int) -> dict[Key, np.ndarray]:
+    """Returns the infos that have numbers for each step. Of T+1 entries, the first is the reset's, and is dropped."""
     if isinstance(values, np.ndarray) and values.ndim == 1 and len(values) and isinstance(values[0], Mapping):
-        values = {name: [entry[name] for entry in values] for name in values[0]}  # Arrow's nested infos.
+        values = {name: [entry[name] for entry in values] for name in values[0]}  # Arrow gives a dict for each step.
     if isinstance(values, Mapping):
-        return {k: leaf for name, inner in values.items() for k, leaf in _infos((*key, name), inner, length).items()}
+        leaves: dict[Key, np.ndarray] = {}
+        for name, inner in values.items():
+            leaves |= _numeric_infos((*key, name), inner, length)
+        return leaves
     if isinstance(values, list):
-        return _infos(key, np.array(values), length)
+        return _numeric_infos(key, np.array(values), length)
     array = np.asarray(values)
-    fits = array.dtype.kind in "biuf" and array.shape[:1] in ((length,), (length + 1,))
-    return {key: array[-length:]} if fits else {}
+    if array.dtype.kind in "biuf" and array.shape[:1] in ((length,), (length + 1,)):
+        return {key: array[-length:]}
+    return {}

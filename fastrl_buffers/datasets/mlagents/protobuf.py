@@ -1,64 +1,75 @@
-"""As much of protobuf's wire format as a demonstration needs. Malformed bytes raise ValueError."""
+"""Parses as much of protobuf's wire format as a demonstration needs. Malformed bytes raise ValueError."""
+
+from mmap import mmap
 
 import numpy as np
 
-_FIXED = {1: 8, 5: 4}
+_VARINT, _LENGTH_PREFIXED = 0, 2  # Two of protobuf's wire types.
+_FIXED_SIZES = {1: 8, 5: 4}  # The bytes of a value of each of the other wire types.
+_MAX_VARINT_BYTES = 10
 
 
-def varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number at `at`, and the place after it."""
+def read_varint(data: bytes | mmap, offset: int) -> tuple[int, int]:
+    """Returns the variable-length integer at `offset`, and the offset after it."""
     value = 0
-    for i, byte in enumerate(data[at : at + 10]):
+    for i, byte in enumerate(data[offset : offset + _MAX_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * i
         if byte < 0x80:
-            return value, at + i + 1
+            return value, offset + i + 1
     raise ValueError("a number does not end")
 
 
-def framed(data: bytes, at: int) -> tuple[bytes, int]:
-    """The bytes that follow their length at `at`, and the place after them."""
-    size, at = varint(data, at)
-    if size > len(data) - at:
-        raise ValueError(f"a message declares {size:,} bytes, but {len(data) - at:,} are left")
-    return data[at : at + size], at + size
+def read_length_prefixed(data: bytes | mmap, offset: int) -> tuple[bytes, int]:
+    """Returns the bytes whose length is written at `offset`, and the offset after them."""
+    size, offset = read_varint(data, offset)
+    if size > len(data) - offset:
+        raise ValueError(f"a message declares {size:,} bytes, but {len(data) - offset:,} are left")
+    return data[offset : offset + size], offset + size
 
 
 class Message:
-    """The bytes of each field, by number. A field that is absent is zero or empty."""
+    """A parsed message. Its methods take a field's number, and an absent field reads as zero or as empty."""
 
     def __init__(self, data: bytes) -> None:
-        self.fields: dict[int, list[bytes]] = {}
-        at = 0
-        while at < len(data):
-            tag, start = varint(data, at)
-            if tag & 7 == 2:
-                value, at = framed(data, start)
+        self.fields: dict[int, list[bytes]] = {}  # The bytes of each of a field's entries.
+        offset = 0
+        while offset < len(data):
+            tag, start = read_varint(data, offset)
+            field, wire_type = tag >> 3, tag & 7
+            if wire_type == _LENGTH_PREFIXED:
+                value, offset = read_length_prefixed(data, start)
             else:
-                at = start + _FIXED[tag & 7] if tag & 7 in _FIXED else varint(data, start)[1]
-                if tag & 7 not in (0, *_FIXED) or tag < 8 or at > len(data):
-                    raise ValueError(f"field {tag >> 3} is malformed")
-                value = data[start:at]
-            self.fields.setdefault(tag >> 3, []).append(value)
+                is_fixed = wire_type in _FIXED_SIZES
+                offset = start + _FIXED_SIZES[wire_type] if is_fixed else read_varint(data, start)[1]
+                if not (is_fixed or wire_type == _VARINT) or field == 0 or offset > len(data):
+                    raise ValueError(f"field {field} is malformed")
+                value = data[start:offset]
+            self.fields.setdefault(field, []).append(value)
 
-    def blobs(self, number: int) -> list[bytes]:
-        return self.fields.get(number, [])
+    def entries(self, field: int) -> list[bytes]:
+        return self.fields.get(field, [])
 
-    def blob(self, number: int) -> bytes:
-        """Joined, a repeated field's entries are its packed form."""
-        return b"".join(self.blobs(number))
+    def joined(self, field: int) -> bytes:
+        """Returns a field's entries joined together, which for a repeated field is its packed form."""
+        return b"".join(self.entries(field))
 
-    def message(self, number: int) -> "Message":
-        return Message(self.blob(number))
+    def message(self, field: int) -> "Message":
+        return Message(self.joined(field))
 
-    def floats(self, number: int) -> np.ndarray:
-        return np.frombuffer(self.blob(number), "<f4")
+    def floats(self, field: int) -> np.ndarray:
+        return np.frombuffer(self.joined(field), "<f4")
 
-    def ints(self, number: int) -> list[int]:
-        data, at, values = self.blob(number), 0, []
-        while at < len(data):
-            value, at = varint(data, at)
+    def ints(self, field: int) -> list[int]:
+        """Returns a repeated field of signed 32-bit integers."""
+        data = self.joined(field)
+        values = []
+        offset = 0
+        while offset < len(data):
+            value, offset = read_varint(data, offset)
             values.append((value + 2**31) % 2**32 - 2**31)
         return values
 
-    def number(self, number: int) -> int:
-        return (self.ints(number) or [0])[-1]
+    def integer(self, field: int) -> int:
+        """Returns a single integer. As in protobuf, the last entry counts."""
+        values = self.ints(field)
+        return values[-1] if values else 0

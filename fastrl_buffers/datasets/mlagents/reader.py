@@ -1,144 +1,180 @@
-"""read_demo: ML-Agents demonstrations, in the layout of 0.9 and in the current one."""
+"""`read_demo` reads ML-Agents demonstrations, in the layout of 0.9 and in the current one.
 
-import mmap
+A `.demo` file is a header, the brain settings and then one record for each moment, each a protobuf message.
+"""
+
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...core.files import BadFile, PathLike, as_path, reading, require_file
 from ...core.layout import Key
-from ...core.steps import next_key
 from ...system.escaping import errors_escaped
-from ..base_reader import Dataset, Episode, pair
-from ..wrong_format import foreign_file
-from .protobuf import Message, framed
-from .records import Brain, Record
+from ..base_reader import Dataset, Episode, split_into_transitions
+from ..wrong_format import wrong_format_error
+from .protobuf import Message, read_length_prefixed
+from .records import BrainSettings, HeaderField, Record
 
-_BRAIN_OFFSET = 33
+_BRAIN_OFFSET = 33  # The header is padded to this many bytes.
 
 
 def read_demo(
     path: PathLike, episodes: Iterable[int] | None = None, *, keys: Iterable[Key] | None = None, env_id: int = -1
 ) -> Dataset:
-    """The steps of an ML-Agents `.demo` file, or of all in a folder, an episode an item.
+    """Opens an ML-Agents `.demo` file, or all of those in a folder, as a source of steps. Each item is an episode.
 
     Args:
         path: The file or folder.
-        episodes: The numbers of those to read, counted over all files. By default all.
-        keys: The observations and masks to keep. By default all.
-        env_id: The lane.
+        episodes: The numbers of the episodes to read, counted over all files. By default all.
+        keys: The observations and action masks to keep. By default all.
+        env_id: The `env_id` of every row.
     """
-    where = as_path("path", path)
+    path = as_path("path", path)
     with errors_escaped():
-        if where.is_file() and where.suffix.lower() != ".demo" and not _begins_as_demo(require_file(where)):
-            raise foreign_file(where)
-        return DemoDataset(where, episodes, keys, env_id)
+        if path.is_file() and path.suffix.lower() != ".demo" and not _looks_like_demo(require_file(path)):
+            raise wrong_format_error(path)
+        return DemoDataset(path, episodes, keys, env_id)
 
 
-def _begins_as_demo(file: Path) -> bool:
-    """The format has no signature, but its header is followed by the settings of the actions."""
+def demo_files(folder: Path) -> list[Path]:
+    """Returns a folder's `.demo` files. Hidden ones are left out: on some disks macOS adds a `._name` for each file."""
+    return sorted(file for file in folder.iterdir() if file.suffix.lower() == ".demo" and file.name[0] != ".")
+
+
+@contextmanager
+def _memory_mapped(file: Path) -> Iterator[mmap]:
+    with reading(file), file.open("rb") as handle, mmap(handle.fileno(), 0, access=ACCESS_READ) as data:
+        yield data
+
+
+def _read_message(data: mmap, offset: int) -> Message:
+    return Message(read_length_prefixed(data, offset)[0])
+
+
+def _looks_like_demo(file: Path) -> bool:
+    """Returns whether the file begins with a header and brain settings. The format has no signature to check."""
     try:
-        with _mapped(file) as data:
-            Message(framed(data, 0)[0])
-            settings, at = framed(data, _BRAIN_OFFSET)
-            Brain.of(Message(settings), Message(framed(data, at)[0]))
+        with _memory_mapped(file) as data:
+            _read_message(data, 0)
+            settings, offset = read_length_prefixed(data, _BRAIN_OFFSET)
+            BrainSettings.parse(Message(settings), _read_message(data, offset))
     except BadFile:
         return False
     return True
 
 
-def demo_files(where: Path) -> list[Path]:
-    """Hidden files are left out: macOS puts a `._name` beside each file on a foreign disk."""
-    return sorted(file for file in where.iterdir() if file.suffix.lower() == ".demo" and file.name[0] != ".")
-
-
-class _Span(NamedTuple):
-    """An episode's records, of which the last begins no step."""
+class _EpisodeLocation(NamedTuple):
+    """Where an episode's records lie. It has one step fewer than records, since the last record only ends a step."""
 
     file: Path
     offset: int
-    records: int
-    brain: Brain
-
-
-@contextmanager
-def _mapped(file: Path) -> Iterator[Any]:
-    with reading(file), file.open("rb") as handle, mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        yield data
+    record_count: int
+    brain: BrainSettings
 
 
 class DemoDataset(Dataset):
+    """The source that `read_demo` returns."""
+
     format = "ML-Agents demonstration"
 
-    def __init__(self, where: Path, episodes: Iterable[int] | None, keys: Iterable[Key] | None, env_id: int) -> None:
-        super().__init__(where, env_id)
-        files = demo_files(where) if where.is_dir() else [where]
+    def __init__(self, path: Path, episodes: Iterable[int] | None, keys: Iterable[Key] | None, env_id: int) -> None:
+        super().__init__(path, env_id)
+        files = demo_files(path) if path.is_dir() else [path]
         if not files:
-            raise FileNotFoundError(f"{where} holds no .demo file; name a file, or the folder that has them")
-        self._masked = False
-        self._spans = [span for file in files for span in self._scan(require_file(file, "check the path"))]
-        self._choose_episodes(episodes, {number: span.records - 1 for number, span in enumerate(self._spans)})
-        firsts = {span.file: span for span in reversed(self._spans)}
-        kinds = {file: self._kind(firsts[file]) for file in files if file in firsts}
-        first = next(iter(kinds.values()), {})
-        for file, kind in kinds.items():
-            if kind != first:
-                raise BadFile(file, f"it has {kind}, but the files before it have {first}; read them apart")
-        self._keys = set(self._choose_keys(keys, {key: key for key in first}))
+            raise FileNotFoundError(f"{path} holds no .demo file; name a file, or the folder that has them")
+        self._has_action_masks = False  # Whether any record of any file has one.
+        self._locations: list[_EpisodeLocation] = []
+        for file in files:
+            self._locations += self._find_episodes(require_file(file, "check the path"))
+        self._choose_episodes(episodes, {i: location.record_count - 1 for i, location in enumerate(self._locations)})
+        self._keys = set(self._choose_keys(keys, {key: key for key in self._common_keys()}))
 
-    def _scan(self, file: Path) -> Iterator[_Span]:
-        with _mapped(file) as data:
-            meta = Message(framed(data, 0)[0])
-            if meta.number(1) not in (0, 1):
-                raise BadFile(file, f"its api_version {meta.number(1)} is unknown, so it is no demo or a newer one")
-            settings, at = framed(data, _BRAIN_OFFSET)
-            if (total := meta.number(3)) < 1:
+    def _find_episodes(self, file: Path) -> Iterator[_EpisodeLocation]:
+        """Walks through a file's records, and yields each episode that has a step."""
+        with _memory_mapped(file) as data:
+            header = _read_message(data, 0)
+            version = header.integer(HeaderField.API_VERSION)
+            if version not in (0, 1):
+                raise BadFile(file, f"its api_version {version} is unknown, so it is no demo or a newer one")
+            settings, offset = read_length_prefixed(data, _BRAIN_OFFSET)
+            total = header.integer(HeaderField.RECORD_COUNT)
+            if total < 1:
                 raise BadFile(file, "its header counts no steps, so the recording was not closed; record it again")
-            brain, start, records = Brain.of(Message(settings), Message(framed(data, at)[0])), at, 0
-            for i in range(total):
-                if at >= len(data):
-                    raise BadFile(file, f"it is cut off after {i:,} of the {total:,} records in its header")
-                body, at = framed(data, at)
-                record, records = Record(body, brain), records + 1
-                self._masked |= record.masked
-                if record.done or i == total - 1:
-                    if records > 1:
-                        yield _Span(file, start, records, brain)
-                    start, records = at, 0
+            brain = BrainSettings.parse(Message(settings), _read_message(data, offset))
 
-    def _kind(self, span: _Span) -> dict[Key, str]:
-        leaves = self._steps(span._replace(records=2))
-        return {key: f"{leaf.dtype}{list(leaf.shape[1:])}" for key, leaf in leaves.items()}
+            episode_offset = offset
+            record_count = 0
+            for i in range(total):
+                if offset >= len(data):
+                    raise BadFile(file, f"it is cut off after {i:,} of the {total:,} records in its header")
+                record_data, offset = read_length_prefixed(data, offset)
+                record = Record(record_data, brain)
+                record_count += 1
+                self._has_action_masks |= record.has_action_mask
+                if record.done or i == total - 1:
+                    if record_count > 1:
+                        yield _EpisodeLocation(file, episode_offset, record_count, brain)
+                    episode_offset = offset
+                    record_count = 0
+
+    def _common_keys(self) -> list[Key]:
+        """Returns the keys of the rows, and raises unless all files agree on them and on their dtypes and shapes."""
+        fields_by_file: dict[Path, dict[Key, str]] = {}
+        for location in self._locations:
+            if location.file not in fields_by_file:
+                first_step = self._read_all_keys(location._replace(record_count=2))
+                fields = {key: f"{leaf.dtype}{list(leaf.shape[1:])}" for key, leaf in first_step.items()}
+                fields_by_file[location.file] = fields
+        expected = next(iter(fields_by_file.values()), {})
+        for file, fields in fields_by_file.items():
+            if fields != expected:
+                raise BadFile(file, f"it has {fields}, but the files before it have {expected}; read them apart")
+        return list(expected)
 
     def _read(self, number: int, start: int) -> Episode:
-        return Episode({key: leaf for key, leaf in self._steps(self._spans[number]).items() if key in self._keys})
+        leaves = self._read_all_keys(self._locations[number])
+        return Episode({key: leaf for key, leaf in leaves.items() if key in self._keys})
 
-    def _steps(self, span: _Span) -> dict[Key, np.ndarray]:
-        with _mapped(span.file) as data:
-            records, at = [], span.offset
-            for _ in range(span.records):
-                body, at = framed(data, at)
-                records.append(Record(body, span.brain))
-            last, length = records[-1], span.records - 1
+    def _read_all_keys(self, location: _EpisodeLocation) -> dict[Key, np.ndarray]:
+        with _memory_mapped(location.file) as data:
+            records = []
+            offset = location.offset
+            for _ in range(location.record_count):
+                record_data, offset = read_length_prefixed(data, offset)
+                records.append(Record(record_data, location.brain))
+            last = records[-1]
 
-            # A done record's observation can be the next episode's first, so it is not read.
-            seen = [record.observations() for record in (records[:-1] if last.done else records)]
-            columns = [np.stack(column) for column in zip(*seen, *seen[-1:] * last.done, strict=True)]
-            leaves: dict[Key, np.ndarray] = {}
-            for i, column in enumerate(columns):
-                leaves |= pair("obs" if len(columns) == 1 else ("obs", str(i)), column)
-            actions = [record.action() for record in (records[1:] if span.brain.old else records[:-1])]
+            leaves = _observations(records)
+            acting_records = records[1:] if location.brain.is_old_layout else records[:-1]
+            actions = [record.action() for record in acting_records]
             leaves |= {key: np.stack([action[key] for action in actions]) for key in actions[0]}
-            if self._masked:
-                leaves |= pair("action_mask", np.stack([record.allowed() for record in records]))
-                leaves[next_key("action_mask")][-1] |= last.done
-            ends = (np.arange(length) == length - 1) & last.done
+            if self._has_action_masks:
+                leaves |= split_into_transitions("action_mask", np.stack([record.action_mask() for record in records]))
+                leaves["next_action_mask"][-1] |= last.done
+
+            done = np.zeros(len(records) - 1, np.bool_)
+            done[-1] = last.done
             return leaves | {
                 "reward": np.array([record.reward for record in records[1:]], np.float32),
-                "terminated": ends & (not last.timed_out),
-                "truncated": ends & last.timed_out,
-                "final_obs_missing": ends,
+                "terminated": done & (not last.timed_out),
+                "truncated": done & last.timed_out,
+                "final_obs_missing": done,
             }
+
+
+def _observations(records: list[Record]) -> dict[Key, np.ndarray]:
+    """Returns `obs` and `next_obs` for an episode's records.
+
+    A done record may hold the next episode's first observation, so the observation before it is repeated in its place.
+    """
+    by_record = [record.observations() for record in records[:-1]]
+    by_record.append(by_record[-1] if records[-1].done else records[-1].observations())
+    by_sensor = [np.stack(values) for values in zip(*by_record, strict=True)]
+    leaves: dict[Key, np.ndarray] = {}
+    for i, values in enumerate(by_sensor):
+        leaves |= split_into_transitions("obs" if len(by_sensor) == 1 else ("obs", str(i)), values)
+    return leaves

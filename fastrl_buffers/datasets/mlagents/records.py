@@ -1,4 +1,7 @@
-"""What the messages of an ML-Agents demonstration mean. The numbers are those of its protobuf fields."""
+"""Decodes the protobuf messages of an ML-Agents demonstration into settings, observations and actions.
+
+Files from ML-Agents 0.9 have an older layout than later ones. Both are read.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,111 +13,211 @@ from ...core.layout import Key
 from ..images import open_image
 from .protobuf import Message
 
-MAX_CHOICES, MAX_CHANNELS = 1 << 16, 1 << 10
+MAX_CHOICES = 1 << 16  # Over all branches of a discrete action.
+MAX_CHANNELS = 1 << 10
+MAX_DIMENSIONS = 8
 
 
-class Brain(NamedTuple):
-    old: bool  # The layout of 0.9.
-    continuous: int
-    branches: list[int]
-    floats: int  # In the old layout, the size of the vector observation,
-    cameras: list[list[int]]  # and each camera's height, width and channels.
+# The numbers of the fields in each kind of message. They are plain ints, which are faster to look up than an enum's.
+
+
+class HeaderField:
+    API_VERSION = 1
+    RECORD_COUNT = 3
+
+
+class _BrainField:
+    VECTOR_OBS_SIZE = 1
+    STACKED_VECTORS = 2
+    ACTION_SIZES = 3
+    CAMERAS = 4
+    IS_CONTINUOUS = 6
+    ACTION_SPEC = 9
+
+
+class _ActionSpecField:
+    CONTINUOUS_SIZE = 1
+    BRANCH_SIZES = 3
+
+
+class _CameraField:
+    WIDTH = 1
+    HEIGHT = 2
+    IS_GRAY = 3
+
+
+class _RecordField:  # In the old layout, a record is the agent's info itself.
+    INFO = 1
+    ACTION = 2
+
+
+class _InfoField:
+    OLD_VECTOR_OBS = 1
+    OLD_CAMERA_OBS = 2
+    OLD_ACTION = 4
+    REWARD = 7
+    DONE = 8
+    STEP_LIMIT_REACHED = 9
+    ACTION_MASK = 11
+    OBSERVATIONS = 13
+
+
+class _ActionField:
+    ALL_AS_FLOATS = 1
+    CONTINUOUS = 6
+    DISCRETE = 7
+
+
+class _ObservationField:
+    SHAPE = 1
+    IS_COMPRESSED = 2
+    PNGS = 3
+    FLOAT_DATA = 4  # A message, whose field `FLOAT_VALUES` has the numbers.
+    CHANNEL_MAPPING = 5
+    FLOAT_VALUES = 1
+
+
+class BrainSettings(NamedTuple):
+    """The sizes of an agent's actions and observations, which ML-Agents calls its brain parameters."""
+
+    is_old_layout: bool
+    continuous_size: int
+    branches: list[int]  # The number of choices in each branch of the discrete action.
+    vector_obs_size: int  # Only the old layout uses this and `camera_shapes`.
+    camera_shapes: list[list[int]]  # Each camera's height, width and channels.
 
     @classmethod
-    def of(cls, brain: Message, record: Message) -> "Brain":
-        """Only a record tells the layouts apart: files of the current one may still have the old one's settings."""
-        spec, sizes = brain.message(9), brain.ints(3)
+    def parse(cls, brain: Message, first_record: Message) -> "BrainSettings":
+        """Reads the settings. Only a record shows the layout, since a current file may still have old settings."""
+        spec = brain.message(_BrainField.ACTION_SPEC)
+        action_sizes = brain.ints(_BrainField.ACTION_SIZES)
         if spec.fields:
-            continuous, branches = spec.number(1), spec.ints(3)
+            continuous_size = spec.integer(_ActionSpecField.CONTINUOUS_SIZE)
+            branches = spec.ints(_ActionSpecField.BRANCH_SIZES)
+        elif brain.integer(_BrainField.IS_CONTINUOUS):
+            continuous_size = sum(action_sizes)
+            branches = []
         else:
-            continuous, branches = (sum(sizes), []) if brain.number(6) else (0, sizes)
-        if continuous < 0 or not (continuous or branches) or min(branches, default=1) < 1:
-            raise ValueError(f"it declares {continuous} continuous actions and the branches {branches[:20]}")
+            continuous_size = 0
+            branches = action_sizes
+        if continuous_size < 0 or not (continuous_size or branches) or min(branches, default=1) < 1:
+            raise ValueError(f"it declares {continuous_size} continuous actions and the branches {branches[:20]}")
         if sum(branches) > MAX_CHOICES:
             raise ValueError(f"its {sum(branches):,} choices are past the limit of {MAX_CHOICES:,}")
-        cameras = [
-            [each.number(2), each.number(1), 1 if each.number(3) else 3] for each in map(Message, brain.blobs(4))
-        ]
-        return cls(
-            bool(record.fields.keys() - {1, 2}), continuous, branches, brain.number(1) * brain.number(2), cameras
-        )
+
+        camera_shapes = []
+        for camera in map(Message, brain.entries(_BrainField.CAMERAS)):
+            channels = 1 if camera.integer(_CameraField.IS_GRAY) else 3
+            camera_shapes.append([camera.integer(_CameraField.HEIGHT), camera.integer(_CameraField.WIDTH), channels])
+        is_old_layout = bool(first_record.fields.keys() - {_RecordField.INFO, _RecordField.ACTION})
+        vector_obs_size = brain.integer(_BrainField.VECTOR_OBS_SIZE) * brain.integer(_BrainField.STACKED_VECTORS)
+        return cls(is_old_layout, continuous_size, branches, vector_obs_size, camera_shapes)
 
 
 class Record:
-    def __init__(self, body: bytes, brain: Brain) -> None:
-        self._brain, self._whole = brain, Message(body)
-        self._info = info = self._whole if brain.old else self._whole.message(1)
-        self.done, self.timed_out, self.masked = bool(info.number(8)), bool(info.number(9)), bool(info.blob(11))
+    """One moment of a demonstration: an observation, the reward and flags that came with it, and an action."""
+
+    def __init__(self, data: bytes, brain: BrainSettings) -> None:
+        self._brain = brain
+        self._record = Message(data)
+        self._info = self._record if brain.is_old_layout else self._record.message(_RecordField.INFO)
+        self.done = bool(self._info.integer(_InfoField.DONE))
+        self.timed_out = bool(self._info.integer(_InfoField.STEP_LIMIT_REACHED))
+        self.has_action_mask = bool(self._info.joined(_InfoField.ACTION_MASK))
 
     @property
     def reward(self) -> float:
-        return float(self._info.floats(7)[-1:].sum())
+        return float(self._info.floats(_InfoField.REWARD)[-1:].sum())  # The last entry, or 0 if there is none.
 
     def observations(self) -> list[np.ndarray]:
-        """Those of size zero are left out."""
+        """Returns the record's observations, without those of size zero."""
         info, brain = self._info, self._brain
-        if brain.old:
-            seen = [_pixels(data, shape, []) for data, shape in zip(info.blobs(2), brain.cameras, strict=True)]
-            seen.append(_sized("an observation", info.floats(1), brain.floats))
+        if brain.is_old_layout:
+            cameras = zip(info.entries(_InfoField.OLD_CAMERA_OBS), brain.camera_shapes, strict=True)
+            observations = [_decode_image(pngs, shape, []) for pngs, shape in cameras]
+            vector = info.floats(_InfoField.OLD_VECTOR_OBS)
+            observations.append(_check_size("an observation", vector, brain.vector_obs_size))
         else:
-            seen = [_observation(Message(entry)) for entry in info.blobs(13)]
-        if not (seen := [each for each in seen if each.size]):
+            observations = [_decode_observation(Message(entry)) for entry in info.entries(_InfoField.OBSERVATIONS)]
+        observations = [observation for observation in observations if observation.size]
+        if not observations:
             raise ValueError("a record has no observation")
-        return seen
+        return observations
 
     def action(self) -> dict[Key, np.ndarray]:
-        """In the old layout, that of the step before."""
-        brain, given = self._brain, self._info if self._brain.old else self._whole.message(2)
-        if not brain.old and given.fields.keys() & {6, 7}:
-            continuous, discrete = given.floats(6), np.array(given.ints(7), np.int64)
-        else:
-            floats = given.floats(4 if brain.old else 1)
-            continuous, discrete = floats[: brain.continuous], floats[brain.continuous :]
-        _sized("a continuous action", continuous, brain.continuous)
-        _sized("a discrete action", discrete, len(brain.branches))
+        """Returns the action taken at this record. In the old layout, it is the action that led to this record."""
+        brain = self._brain
+        continuous, discrete = self._action_parts()
+        _check_size("a continuous action", continuous, brain.continuous_size)
+        _check_size("a discrete action", discrete, len(brain.branches))
         if not all(choice in range(size) for choice, size in zip(discrete.tolist(), brain.branches)):
             raise ValueError(f"the action {discrete} is outside the branches {brain.branches}")
-        discrete = discrete.astype(np.int64).reshape(-1 if len(discrete) != 1 else ())
-        if brain.continuous and brain.branches:
+        discrete = discrete.astype(np.int64)
+        if len(discrete) == 1:
+            discrete = discrete.reshape(())
+        if brain.continuous_size and brain.branches:
             return {("action", "continuous"): continuous, ("action", "discrete"): discrete}
-        return {"action": continuous if brain.continuous else discrete}
+        return {"action": continuous if brain.continuous_size else discrete}
 
-    def allowed(self) -> np.ndarray:
-        """ML-Agents marks the choices that are forbidden."""
+    def _action_parts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the continuous and the discrete part of the action. Older files have both in one list of floats."""
+        if self._brain.is_old_layout:
+            floats = self._info.floats(_InfoField.OLD_ACTION)
+        else:
+            action = self._record.message(_RecordField.ACTION)
+            if _ActionField.CONTINUOUS in action.fields or _ActionField.DISCRETE in action.fields:
+                return action.floats(_ActionField.CONTINUOUS), np.array(action.ints(_ActionField.DISCRETE), np.int64)
+            floats = action.floats(_ActionField.ALL_AS_FLOATS)
+        return floats[: self._brain.continuous_size], floats[self._brain.continuous_size :]
+
+    def action_mask(self) -> np.ndarray:
+        """Returns True for each choice that is allowed. ML-Agents itself marks those that are forbidden."""
         size = sum(self._brain.branches)
-        return (
-            _sized("an action mask", np.array(self._info.ints(11)) == 0, size) if self.masked else np.ones(size, bool)
-        )
+        if not self.has_action_mask:
+            return np.ones(size, bool)
+        return _check_size("an action mask", np.array(self._info.ints(_InfoField.ACTION_MASK)) == 0, size)
 
 
-def _sized(name: str, values: np.ndarray, size: int) -> np.ndarray:
+def _check_size(name: str, values: np.ndarray, size: int) -> np.ndarray:
     if len(values) != size:
         raise ValueError(f"{name} has {len(values)} values, but {size} are declared")
     return values
 
 
-def _observation(entry: Message) -> np.ndarray:
-    shape = entry.ints(1)
-    if len(shape) > 8:
-        raise ValueError(f"an observation has {len(shape)} dimensions, which is past the limit of 8")
-    if entry.number(2):
-        return _pixels(entry.blob(3), shape, entry.ints(5))
-    return _sized("an observation", entry.message(4).floats(1), math.prod(shape)).reshape(shape)
+def _decode_observation(observation: Message) -> np.ndarray:
+    shape = observation.ints(_ObservationField.SHAPE)
+    if len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"an observation has {len(shape)} dimensions, which is past the limit of {MAX_DIMENSIONS}")
+    if observation.integer(_ObservationField.IS_COMPRESSED):
+        pngs = observation.joined(_ObservationField.PNGS)
+        return _decode_image(pngs, shape, observation.ints(_ObservationField.CHANNEL_MAPPING))
+    values = observation.message(_ObservationField.FLOAT_DATA).floats(_ObservationField.FLOAT_VALUES)
+    return _check_size("an observation", values, math.prod(shape)).reshape(shape)
 
 
-def _pngs(data: bytes) -> Iterator[bytes]:
-    """PNG files that follow one another. Each is 8 bytes and then chunks: a length, a kind, the data and a sum."""
-    start, at = 0, 8
-    while at < len(data):
-        kind, at = data[at + 4 : at + 8], at + 12 + int.from_bytes(data[at : at + 4])
-        if kind == b"IEND":
-            yield data[start:at]
-            start, at = at, at + 8
+def _split_pngs(data: bytes) -> Iterator[bytes]:
+    """Splits PNG files that follow one another.
+
+    A PNG file is a signature of 8 bytes and then chunks. A chunk has 4 bytes each for its length and its type, then its
+    data, then 4 bytes of checksum.
+    """
+    start = 0
+    offset = 8
+    while offset < len(data):
+        chunk_type = data[offset + 4 : offset + 8]
+        offset += 12 + int.from_bytes(data[offset : offset + 4])
+        if chunk_type == b"IEND":
+            yield data[start:offset]
+            start = offset
+            offset += 8
 
 
-def _pixels(data: bytes, shape: list[int], mapping: list[int]) -> np.ndarray:
-    """HWC, whether `shape` is that or CHW. `mapping` sends each decoded channel to one of the result's, or to -1."""
-    images = [open_image(png, "demo") for png in _pngs(data)]
+def _decode_image(pngs: bytes, shape: list[int], mapping: list[int]) -> np.ndarray:
+    """Decodes an image that is stored as PNG files of three channels each. It returns HWC, even if `shape` is CHW.
+
+    `mapping` sends each decoded channel to a channel of the result, or with -1 drops it. Those that meet are averaged.
+    """
+    images = [open_image(png, "demo") for png in _split_pngs(pngs)]
     size = [images[0].height, images[0].width] if images else None
     if len(shape) != 3 or size not in (shape[:2], shape[1:]) or len({image.size for image in images}) > 1:
         raise ValueError(f"an observation of shape {shape} has images of size {size}")
@@ -124,7 +227,8 @@ def _pixels(data: bytes, shape: list[int], mapping: list[int]) -> np.ndarray:
     decoded = np.concatenate([np.asarray(image.convert("RGB")) for image in images], 2)
     if not mapping and channels > 1:
         return decoded[..., :channels]
-    sources = [np.equal(mapping or [0, 0, 0], channel).nonzero()[0] for channel in range(channels)]
-    if not all(map(len, sources)):
+    gray_mapping = [0, 0, 0]
+    groups = [np.flatnonzero(np.equal(mapping or gray_mapping, channel)) for channel in range(channels)]
+    if not all(map(len, groups)):
         raise ValueError(f"the channel mapping {mapping} does not give {channels} channels")
-    return np.stack([decoded[..., each].mean(2).round().astype(np.uint8) for each in sources], 2)
+    return np.stack([decoded[..., group].mean(2).round().astype(np.uint8) for group in groups], 2)

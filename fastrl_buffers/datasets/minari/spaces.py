@@ -1,0 +1,126 @@
+"""Converts between the gymnasium spaces that a Minari dataset stores and the keys of the stream."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from ...core.files import BadFile, import_optional
+from ...core.layout import NUMPY_DTYPES, Field, Key, keys_under, nest
+
+
+class SpaceLeaf(NamedTuple):
+    """A part of a nested space that is not itself a Dict or a Tuple."""
+
+    key: Key  # In the stream.
+    route: tuple[str | int, ...]  # The subscripts that lead to it in a value of the whole space.
+    space: Any
+
+
+def space_leaves(top: str, space: Space[Any], route: tuple[str | int, ...] = ()) -> Iterator[SpaceLeaf]:
+    """Yields the leaves of a space whose values go under the key `top`."""
+    if isinstance(space, spaces.Dict):
+        for name, inner in space.items():
+            yield from space_leaves(top, inner, (*route, name))
+    elif isinstance(space, spaces.Tuple):
+        for position, inner in enumerate(space):
+            yield from space_leaves(top, inner, (*route, position))
+    else:
+        yield SpaceLeaf((top, *map(str, route)) if route else top, route, space)
+
+
+# Reading
+
+
+def read_space(file: Path, metadata: Mapping[str, Any], name: str, env: object) -> Space[Any]:
+    """Returns the space that the metadata stores under `name`, or else the env's attribute of that name."""
+    if name not in metadata:
+        if not hasattr(env, name):
+            raise BadFile(file, f"it has no {name}, and making the env that it names would run its code; pass env=")
+        return getattr(env, name)
+
+    def check_box(entry: dict[str, Any]) -> dict[str, Any]:
+        """Keeps a Box from allocating bounds of any size that the file declares."""
+        if entry.get("type") == "Box" and not np.shape(entry["low"]) == np.shape(entry["high"]) == (*entry["shape"],):
+            raise BadFile(file, f"its {name} declares the shape {entry['shape']}, but its bounds have another")
+        return entry
+
+    serialization = import_optional("minari.serialization", "minari")
+    return serialization.deserialize_space(json.loads(metadata[name], object_hook=check_box))
+
+
+# Writing
+
+
+def space_to_store(top: str, fields: Mapping[Key, Field], env_space: Space[Any] | None, strict: bool) -> Space[Any]:
+    """Returns a space for the keys under `top`, with the bounds of `env_space` wherever that fits the rows.
+
+    A key that does not fit becomes a Box without bounds, or with `strict` raises.
+    """
+    env_leaves = {} if env_space is None else {leaf.key: leaf.space for leaf in space_leaves(top, env_space)}
+    leaves = {}
+    for key in keys_under(fields, top):
+        dtype = NUMPY_DTYPES.get(fields[key].dtype, np.dtype(np.float32))
+        shape = fields[key].shape
+        space = _fitted(env_leaves.get(key), dtype, shape)
+        if space is None and strict:
+            raise ValueError(
+                f"{key!r} is {dtype} of shape {list(shape)}, but env has {env_leaves.get(key)} there; leave env out"
+            )
+        leaves[key] = _unbounded_box(dtype, shape) if space is None else space
+    return _nested_space(nest(leaves)[top])
+
+
+def _fitted(space: Space[Any] | None, dtype: np.dtype, shape: tuple[int, ...]) -> Space[Any] | None:
+    """Returns the space in the rows' dtype, or None if it does not describe such rows."""
+    if isinstance(space, spaces.Discrete) and (dtype, shape) == (np.int64, ()):
+        return spaces.Discrete(int(space.n), start=int(space.start))
+    if isinstance(space, spaces.Box) and space.shape == shape and dtype.kind == space.low.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return spaces.Box(space.low.astype(dtype), space.high.astype(dtype), shape, dtype.type)
+    if space is not None and (space.dtype, space.shape) == (dtype, shape):
+        return space
+    return None
+
+
+def _unbounded_box(dtype: np.dtype, shape: tuple[int, ...]) -> spaces.Box:
+    low: float
+    high: float
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    elif dtype.kind == "b":
+        low, high = 0, 1
+    else:
+        low, high = -np.inf, np.inf
+    return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, dtype.type)
+
+
+def _nested_space(tree: dict[str, Any] | Space[Any]) -> Space[Any]:
+    """Joins nested dicts of spaces into one space. A dict with the keys "0", "1", ... becomes a Tuple."""
+    if not isinstance(tree, dict):
+        return tree
+    positions = [str(i) for i in range(len(tree))]
+    if tree.keys() == set(positions):
+        return spaces.Tuple(_nested_space(tree[position]) for position in positions)
+    return spaces.Dict({name: _nested_space(inner) for name, inner in tree.items()})
+
+
+def nested_like(space: Any, tree: Any) -> Any:
+    """Returns nested dicts of arrays with tuples wherever the space has a Tuple, as Minari takes them."""
+    if isinstance(space, spaces.Tuple):
+        return tuple(nested_like(inner, tree[str(i)]) for i, inner in enumerate(space))
+    if isinstance(tree, dict):
+        return {name: nested_like(inner, tree[name]) for name, inner in space.items()}
+    return tree
+
+
+def is_within_bounds(values: np.ndarray, space: Space[Any]) -> bool:
+    """Returns whether all rows lie in a Discrete or a Box. Other spaces are not checked."""
+    if isinstance(space, spaces.Discrete):
+        return bool(space.start <= values.min() and values.max() < space.start + space.n)
+    if isinstance(space, spaces.Box):
+        return not ((values.min(0) < space.low) | (values.max(0) > space.high)).any()
+    return True
