@@ -38,6 +38,28 @@ from .signals.gail import GAIL
 from .signals.inputs import SpaceInputs
 from .signals.networks import _ImageEncoder
 from .signals.reward_signals import RewardSignals
+from .core.layout import to_tensordict
+from .core.pipe import Pipe
+from .envs.action_limits import ActionLimits
+from .envs.action_masks import Branch, Choices
+from .envs.backends.autoreset import AutoresetBackend
+from .envs.backends.single import SingleEnvs
+from .envs.backends.sync_guard import SyncGuard
+from .envs.backends.tensor import TensorEnvs
+from .envs.backends.tensor_info import TensorInfo
+from .envs.backends.tensor_rows import TensorCodec
+from .envs.backends.vector import VectorEnvs
+from .envs.episode_counter import EpisodeCounter
+from .envs.info import VectorInfo
+from .envs.info_warnings import InfoWatch
+from .envs.loop import Phase, Stepper
+from .envs.multiagent.backend import ParallelEnvs
+from .envs.policy_runner import PolicyRunner
+from .envs.random_policy import RandomActions, find_masks
+from .envs.resume.action_replay import ActionLog, EpisodeReplay
+from .envs.resume.restart import Restart
+from .envs.row_builder import RowBuilder
+from .envs.row_schema import RowSchema
 
 State = dict[str, Any]
 Upgrade = Callable[[Any, State], State]
@@ -105,12 +127,17 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "envs.actor.Actor": "envs.policy_runner.PolicyRunner",
     "envs.carry.Carry": "envs.resume.env_state.EnvState",
     "envs.ledger.Ledger": "envs.row_builder.RowBuilder",
+    "envs.ledger.Options": "envs.options.Options",
+    "envs.resume.Restart": "envs.resume.restart.Restart",
     "envs.resume.Tape": "envs.resume.action_replay.ActionLog",
     "envs.roster.Roster": "envs.multiagent.padding.PaddedSpaces",
-    "envs.tensor._TensorLedger": "envs.backends.tensor._TensorRowBuilder",
     "pipe._DataPipe": "core.dataloader.PipeAsDataPipe",
     "pipe._IterableSource": "core.iterable_source._IterableSource",
     "pipe._Loop": "core.pipe.PipeIterator",
+    "envs.teams._Report": "envs.multiagent.backend._AgentResult",
+    "envs.tensor._TensorCodec": "envs.backends.tensor_rows.TensorCodec",
+    "envs.tensor._TensorLedger": "envs.backends.tensor_rows.TensorRowBuilder",
+    "envs.vector._Guard": "envs.backends.sync_guard.SyncGuard",
     "replay.pooled.PooledTable": "storage.deduplicated.DeduplicatedTable",
     "replay.samplers.Draws": "replay.samplers.SamplerState",
     "replay.samplers._TreeDraws": "replay.samplers._TreeState",
@@ -352,6 +379,143 @@ def _upgrade_image_encoder(encoder: _ImageEncoder, state: State) -> State:
 
 
 # Envs
+
+
+def _renames_attributes(kind: type, names: dict[str, str]) -> None:
+    _upgrades(kind)(lambda instance, state: _renamed(state, names))
+
+
+_renames_attributes(ActionLimits, {"_given": "_arguments"})
+_renames_attributes(ActionLog, {"_full": "_full_chunks"})
+_renames_attributes(PolicyRunner, {"_initial": "initial_hidden", "_ledger": "_builder", "_module": "_is_module"})
+_renames_attributes(SingleEnvs, {"ledger": "builder"})
+_renames_attributes(TensorCodec, {"_place": "_device"})
+_renames_attributes(
+    ParallelEnvs,
+    {
+        "ledger": "builder",
+        "roster": "padding",
+        "_size": "_num_agents",
+        "_state": "records_state",
+        "_reports": "_results",
+    },
+)
+# An old SingleEnvs holds this method, which a pickle finds by its name.
+setattr(EpisodeReplay, "_begin", vars(EpisodeReplay)["_begin_log"])  # noqa: B010 - mypy knows no such attribute.
+
+
+@_upgrades(Stepper)
+def _upgrade_stepper(stepper: Stepper, state: State) -> State:
+    if "_phase" in state:
+        return state
+    state = _renamed(state, {"_actor": "_runner", "_due": "_pending_state", "_version": "_fb_policy_version"})
+    needs_reset = state.pop("_lost")
+    if state["_pending_state"] is not None:
+        phase = Phase.NEEDS_RESTORE
+    else:
+        phase = Phase.NEEDS_RESET if needs_reset else Phase.READY
+    initial_hidden = state["_runner"].initial_hidden
+    hidden = to_tensordict(dict(initial_hidden), ())["hidden"] if initial_hidden else None
+    return {"_phase": phase, "_failures": 0, "_hidden": hidden} | state
+
+
+@_upgrades(RowBuilder)
+def _upgrade_row_builder(builder: RowBuilder, state: State) -> State:
+    """Deals the attributes of a Ledger out to the builder, its schema and its counter."""
+    if "schema" in state:
+        return state
+    schema = object.__new__(RowSchema)
+    vars(schema).update(
+        num_lanes=state["count"],
+        options=state["options"],
+        device=state["device"],
+        env_device=state.get("place"),
+        is_bfloat16=state["_bfloat"],
+        float_dtype=state["_floats"],
+        observations=state["observations"],
+        actions=state["actions"],
+        choices=state["choices"],
+        extra_obs=state["views"],
+        info_defaults=state["info_defaults"],
+        lane_labels=state["labels"],
+        obs_keys=state["_obs_keys"],
+        all_obs_keys=state["_seen_keys"],
+        row_keys=state["_keys"],
+        reserved=state["reserved"],
+    )
+    counter = EpisodeCounter(state["count"], state["options"].first_env_id)
+    counter.ids = state["_ids"]
+    counter.waiting = state["waiting"]
+    return {"schema": schema, "counter": counter, "info_watch": InfoWatch(()), "last_obs": state["seen"]}
+
+
+@_upgrades(Choices)
+def _upgrade_choices(choices: Choices, state: State) -> State:
+    if "branches" in state:
+        return state
+    return {"name": state["name"], "size": state["size"], "branches": [Branch(*entry) for entry in state["entries"]]}
+
+
+@_upgrades(RandomActions)
+def _upgrade_random_actions(policy: RandomActions, state: State) -> State:
+    if "_builder" in state:
+        return state
+    return _renamed(state, {"_ledger": "_builder"}) | {"_masks": find_masks(state["_ledger"].schema)}
+
+
+def _autoreset_attributes(backend: AutoresetBackend, state: State) -> State:
+    """Returns what AutoresetBackend's constructor makes of an old vector or tensor backend's attributes."""
+    AutoresetBackend.__init__(backend, state["env"], state["ledger"], state["mode"])
+    return dict(vars(backend))
+
+
+@_upgrades(VectorEnvs)
+def _upgrade_vector_envs(backend: VectorEnvs, state: State) -> State:
+    if "builder" in state:
+        return state
+    names = {"ledger": "builder", "_held": "_finished", "_stale": "_filler_is_due"}
+    return _renamed(state, names) | _autoreset_attributes(backend, state)
+
+
+@_upgrades(TensorEnvs)
+def _upgrade_tensor_envs(backend: TensorEnvs, state: State) -> State:
+    if "builder" in state:
+        return state
+    return _autoreset_attributes(backend, state) | {
+        "_device": state["_place"],
+        "_info": TensorInfo(state["env"], state["ledger"].schema, state["_place"]),
+        "_every_lane": state["_all"],
+    }
+
+
+@_upgrades(VectorInfo)
+def _upgrade_vector_info(info: VectorInfo, state: State) -> State:
+    if "guarded" in state:
+        return state
+    return _renamed(state, {"_kinds": "_came_as_floats"}) | {
+        "guarded": False,
+        "_is_merged": False,
+        "_final_info_is_complete": False,
+        "_checked_for_loss": set(),
+        "_warned": set(),
+    }
+
+
+@_upgrades(SyncGuard)
+def _upgrade_sync_guard(guard: SyncGuard, state: State) -> State:
+    return {"_ints": [], "_routes": []} | state
+
+
+@_upgrades(Restart)
+def _upgrade_restart(restart: Restart, state: State) -> State:
+    names = {
+        "_carries": "_env_states",
+        "_ledger": "_builder",
+        "_tapes": "_logs",
+        "_tape": "_log",
+        "_begun": "_was_reset",
+    }
+    return {"_unsaved": []} | _renamed(state, names)
 
 
 # Buffers

@@ -1,1 +1,1 @@
-"""From gymnasium envs to the step stream."""
+"""Steps envs, and turns what they return into the rows of the step stream. Start reading at `loop.py`."""

@@ -1,4 +1,4 @@
-"""ActionLimits: what an env is given in place of the policy's own action."""
+"""ActionLimits: clips the policy's actions before the env is given them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from ..core.layout import as_array, flatten
+from ..core.layout import Key, as_array, flatten
 from ..core.settings import Setting, WatchesNames
 from .spaces import Leaf, SpaceCodec
 
@@ -20,57 +20,74 @@ class ActionLimits(WatchesNames):
     """
 
     def __init__(self, low: Any = None, high: Any = None, *, mask: Any = None, rest: Any = 0.0) -> None:
-        given = {"low": low, "high": high, "mask": mask, "rest": rest}
-        self._given = {name: value for name, value in given.items() if value is not None}
+        arguments = {"low": low, "high": high, "mask": mask, "rest": rest}
+        self._arguments = {name: value for name, value in arguments.items() if value is not None}
 
-    low = Setting(lambda self: self._given.get("low"))
-    high = Setting(lambda self: self._given.get("high"))
-    mask = Setting(lambda self: self._given.get("mask"))
-    rest = Setting(lambda self: self._given.get("rest"))
+    low = Setting(lambda self: self._arguments.get("low"))
+    high = Setting(lambda self: self._arguments.get("high"))
+    mask = Setting(lambda self: self._arguments.get("mask"))
+    rest = Setting(lambda self: self._arguments.get("rest"))
 
     def __repr__(self) -> str:
-        return f"ActionLimits({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
+        return f"ActionLimits({', '.join(f'{name}={value!r}' for name, value in self._arguments.items())})"
 
-    def _clipper(self, actions: SpaceCodec, device: torch.device | None) -> Callable[[list[Any]], list[Any]]:
-        """For an action's leaves: arrays, or with a `device` tensors, which are not searched for NaN."""
+    def _fb_clipper(self, actions: SpaceCodec, device: torch.device | None) -> Callable[[list[Any]], list[Any]]:
+        """Returns a function that clips the leaves of an action. They are arrays, or with a `device` tensors."""
         boxes = {i: leaf for i, leaf in enumerate(actions.leaves) if isinstance(leaf.space, spaces.Box)}
         if not boxes:
             raise ValueError(f"limits needs Box actions, but they are {actions.space}; use action_mask for choices")
-        keys = [leaf.key for leaf in boxes.values()]
-        for name, value in self._given.items():
-            for key in flatten({"action": value}) if isinstance(value, Mapping) else ():
-                if key not in keys:
-                    raise ValueError(f"limits has a {name} for {key!r}, but the Box actions are {keys}")
+        self._check_keys([leaf.key for leaf in boxes.values()])
         bounds: dict[int, Any] = {i: self._bounds(leaf) for i, leaf in boxes.items()}
         if device is not None:
             bounds = {i: [torch.as_tensor(bound, device=device) for bound in pair] for i, pair in bounds.items()}
 
         def clip(action: list[Any]) -> list[Any]:
-            for i, leaf in boxes.items() if device is None else ():
-                if np.isnan(action[i]).any():
-                    raise ValueError(f"the policy's {leaf.key!r} holds nan, which no limit can mend; fix the policy")
+            if device is None:  # To search tensors for NaN would wait for their device.
+                for i, leaf in boxes.items():
+                    if np.isnan(action[i]).any():
+                        raise ValueError(
+                            f"the policy's {leaf.key!r} holds nan, which cannot be clipped; fix the policy"
+                        )
             return [part.clip(*bounds[i]) if i in bounds else part for i, part in enumerate(action)]
 
         return clip
 
+    def _check_keys(self, box_keys: list[Key]) -> None:
+        """Raises an error if an argument that is a mapping names something other than a Box action."""
+        for name, value in self._arguments.items():
+            if isinstance(value, Mapping):
+                for key in flatten({"action": value}):
+                    if key not in box_keys:
+                        raise ValueError(f"limits has a {name} for {key!r}, but the Box actions are {box_keys}")
+
     def _bounds(self, leaf: Leaf) -> list[np.ndarray]:
+        """Returns the lowest and the highest action of one Box. For a masked joint, both are its `rest`."""
         space = leaf.space
-
-        def setting(name: str, default: Any) -> np.ndarray:
-            given = flatten({"action": self._given.get(name, default)})
-            value = as_array(name, given.get(leaf.key, given.get("action", default)))
-            if value.shape not in ((), space.shape, leaf.shape) or np.isnan(value).any():
-                raise ValueError(f"limits needs {name} as one number, or in the shape {list(space.shape)}, not {value}")
-            if name == "mask" and not np.isin(value, (0, 1)).all():
-                raise ValueError(f"limits needs mask as True or False for each joint, not {value}")
-            return value
-
-        low, high = np.maximum(setting("low", -np.inf), space.low), np.minimum(setting("high", np.inf), space.high)
+        low = np.maximum(self._argument_for(leaf, "low", -np.inf), space.low)
+        high = np.minimum(self._argument_for(leaf, "high", np.inf), space.high)
         if space.dtype.kind != "f":
             low, high = np.ceil(low), np.floor(high)
-        moves, rest = setting("mask", True), setting("rest", 0.0)
+        moves = self._argument_for(leaf, "mask", True)
+        rest = self._argument_for(leaf, "rest", 0.0)
         if (low > high).any():
             raise ValueError(f"limits leave no {leaf.key!r} in {space}: low is {low} and high is {high}; widen them")
         if (np.logical_not(moves) & ((rest < low) | (rest > high))).any():
             raise ValueError(f"limits hold a masked joint at rest={rest}, outside {low} to {high}; give a rest inside")
         return [np.where(moves, bound, rest).astype(space.dtype) for bound in (low, high)]
+
+    def _argument_for(self, leaf: Leaf, name: str, default: float) -> np.ndarray:
+        """Returns the checked part of the argument `name` that applies to one Box."""
+        by_key = flatten({"action": self._arguments.get(name, default)})
+        value = as_array(name, by_key.get(leaf.key, by_key.get("action", default)))
+        shape = leaf.space.shape
+        if value.shape not in ((), shape, leaf.shape) or np.isnan(value).any():
+            raise ValueError(f"limits needs {name} as one number, or in the shape {list(shape)}, not {value}")
+        if name == "mask" and not np.isin(value, (0, 1)).all():
+            raise ValueError(f"limits needs mask as True or False for each joint, not {value}")
+        return value
+
+
+def check_limits(limits: ActionLimits | None) -> ActionLimits | None:
+    if not isinstance(limits, ActionLimits | None):
+        raise TypeError(f"limits must be an ActionLimits, such as fb.ActionLimits(), not {limits!r}")
+    return limits

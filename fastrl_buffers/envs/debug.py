@@ -19,7 +19,8 @@ class _Corridor(gym.Env[np.int64, np.int64]):
 
     def __init__(self, length: int = 5) -> None:
         self._length = check_int("length", length)
-        self.observation_space, self.action_space = spaces.Discrete(self._length + 1), spaces.Discrete(2)
+        self.observation_space = spaces.Discrete(self._length + 1)
+        self.action_space = spaces.Discrete(2)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -32,8 +33,9 @@ class _Corridor(gym.Env[np.int64, np.int64]):
         return self._cell, float(arrived), arrived, False, {}
 
     def true_value(self, obs: ArrayLike, gamma: float) -> np.ndarray:
-        """d cells from the end, V = q * (gamma * q)**(d - 1) with q = 1 / (2 - gamma); at the end, 0."""
-        distance, q = self._length - np.asarray(obs), 1 / (2 - check_float("gamma", gamma, 0, 1))
+        """Returns the value. At d cells from the end, V = q * (gamma * q)**(d - 1) with q = 1 / (2 - gamma); at the end, 0."""
+        distance = self._length - np.asarray(obs)
+        q = 1 / (2 - check_float("gamma", gamma, 0, 1))
         return np.where(distance > 0, q * (gamma * q) ** np.maximum(distance - 1, 0), 0.0)
 
     def true_advantage(self, obs: ArrayLike, action: ArrayLike, gamma: float) -> np.ndarray:
@@ -45,7 +47,8 @@ class _Walk(gym.Env[np.ndarray, np.ndarray]):
     """From a random place in [0, 1), walk to the goal at 1 in strides clipped to [0, 1]. Each step pays -1."""
 
     def __init__(self) -> None:
-        self.observation_space, self.action_space = spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,))
+        self.observation_space = spaces.Box(0, 1, (1,))
+        self.action_space = spaces.Box(0, 1, (1,))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -57,7 +60,7 @@ class _Walk(gym.Env[np.ndarray, np.ndarray]):
         return self._place.copy(), -1.0, bool(self._place[0] >= 1), False, {}
 
     def true_value(self, obs: ArrayLike, gamma: float) -> np.ndarray:
-        """At distance d > 0, V(d) = -1 + gamma * (the integral of V from 0 to d), so V = -exp(gamma * d)."""
+        """Returns -exp(gamma * d) at distance d > 0, which solves V(d) = -1 + gamma * (the integral of V to d)."""
         distance = 1 - np.asarray(obs).astype(np.float64)[..., 0]
         return np.where(distance > 0, -np.exp(check_float("gamma", gamma, 0, 1) * distance), 0.0)
 
@@ -73,7 +76,8 @@ class _Endless(gym.Env[np.ndarray, np.int64]):
     """Pays 1 for ever, whatever is done. Only the time limit ends it, which the observation does not show."""
 
     def __init__(self) -> None:
-        self.observation_space, self.action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+        self.observation_space = spaces.Box(0, 1, (1,))
+        self.action_space = spaces.Discrete(2)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -83,7 +87,7 @@ class _Endless(gym.Env[np.ndarray, np.int64]):
         return self.np_random.random(1, np.float32), 1.0, False, False, {}
 
     def true_value(self, obs: ArrayLike, gamma: float) -> np.ndarray:
-        """1 / (1 - gamma). A learner that takes the time limit for a terminal state falls short of it."""
+        """Returns 1 / (1 - gamma). A learner that takes the time limit for a terminal state falls short of it."""
         if check_float("gamma", gamma, 0, 1) == 1:
             raise ValueError("gamma must be below 1, or an endless reward has no finite value")
         return np.full(np.shape(obs)[:-1], 1 / (1 - gamma))
@@ -93,6 +97,7 @@ class _Endless(gym.Env[np.ndarray, np.int64]):
 
 
 def register() -> None:
+    """Registers the three envs with gymnasium, as `fastrl/Corridor-v0` and so on."""
     for name, limit in (("Corridor", None), ("Walk", None), ("Endless", 5)):
         if f"fastrl/{name}-v0" not in gym.registry:
             gym.register(f"fastrl/{name}-v0", f"{__name__}:_{name}", max_episode_steps=limit)

@@ -11,36 +11,37 @@ from gymnasium.vector import VectorEnv
 from .action_limits import ActionLimits
 from .backends.single import SingleEnvs
 from .backends.vector import VectorEnvs
-from .loop import Stepper, replays
-from .make import entries, open_each, require_count
-from .resume.action_replay import EpisodeReplay, Restart, RunReplay
-from .row_builder import Options
+from .loop import Stepper
+from .make import check_num_envs, list_entries, make_envs
+from .options import Options
+from .resume.action_replay import EpisodeReplay, RunReplay
+from .resume.restart import Restart, wants_replay
 
 
 class GymStepper(Stepper):
-    """Steps envs with a policy, and emits one item a step with a row for each real transition.
+    """Steps gymnasium envs with a policy. Each item is one step, with a row for each env that made a transition.
 
     Args:
         env: An id, a factory, an env, a list of these, or a `VectorEnv` in any autoreset mode.
-        policy: A callable of `obs`, or a TensorDictModule. It gives the actions, or a mapping with
-            `action` and extras that ride along. Without one, actions are random.
+        policy: A callable of `obs`, or a TensorDictModule. It returns the actions, or a mapping with `action` and
+            extras, such as `log_prob`, which are added to the rows. Without a policy, actions are random.
         num_envs: How many copies of an id or a factory to make. The default is 1.
-        seed: A lane is first reset with `seed + env_id`, and later with no seed. It also seeds random actions.
+        seed: Each env is first reset with `seed + env_id`, and later with no seed. It also seeds random actions.
         max_steps: The stream ends with the item that brings it to this many rows or more.
-        first_env_id: The `env_id` of the first lane.
+        first_env_id: The `env_id` of the first env.
         info: `{name: default}` for the entries of each step's info to record as `("info", name)`.
-        float_dtype: For float observations, actions and info. None keeps the spaces' own.
+        float_dtype: The dtype of float observations, actions and info in the rows. None keeps the spaces' own.
         device: Where the policy's input and the rows are put.
-        hidden: One lane's initial recurrent state, a tensor or a mapping of them.
-        action_from_info: Where a step's info has this entry, it is recorded as the `action`.
-        action_mask: The entry of info that says which choices are allowed. It binds random actions, and is
-            recorded as `action_mask` and `next_action_mask`.
+        hidden: The recurrent state at the start of an episode, for one env: a tensor or a mapping of tensors.
+        action_from_info: Where a step's info has an entry of this name, that entry is recorded as the `action`.
+        action_mask: The entry of info that says which discrete actions are allowed. Random actions obey it, and it
+            is recorded as `action_mask` and `next_action_mask`.
         limits: An `ActionLimits`, which clips actions and masks joints on their way to the env.
         render: Records the envs' frames as `pixels` and `next_pixels`.
         sync_reset: Finished envs wait until all have finished, and then all are reset.
-        resume: After a load, "restart" begins new episodes behind a break. "replay" brings the envs back exactly,
-            by giving them their actions again, so it would move a real robot. It keeps each env's actions since its
-            reset, or all those of a `VectorEnv`.
+        resume: What the envs do when a checkpoint is loaded. With "restart" they begin new episodes, after a break in
+            the rows. "replay" restores them exactly by giving them their actions again, so it would move a real
+            robot. For that it keeps each env's actions since its last reset, or all actions of a `VectorEnv`.
 
     `steps` counts the rows emitted so far. `policy` and `max_steps` may be set between items.
     """
@@ -66,23 +67,27 @@ class GymStepper(Stepper):
         resume: Literal["restart", "replay"] = "restart",
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, action_from_info, action_mask, render, sync_reset)
-        options, replay = options.checked(), replays(resume)
+        options = options.checked()
+        replay = wants_replay(resume)
         super().__init__(policy, seed, max_steps, options.first_env_id, hidden, limits)
-        with ExitStack() as made:  # Closes the envs made here if an argument turns out to be wrong.
-            envs = open_each(entries(env, num_envs), made, render, _check)
-            vector = any(isinstance(entry, VectorEnv) for entry in envs)
-            if not envs or (vector and len(envs) > 1):
+        with ExitStack() as cleanup:  # Closes the envs made here if an argument turns out to be wrong.
+            envs = make_envs(list_entries(env, num_envs), cleanup, render, _check_env)
+            is_vector = any(isinstance(entry, VectorEnv) for entry in envs)
+            if not envs or (is_vector and len(envs) > 1):
                 raise ValueError("env must stand for one or more single envs, or for exactly one VectorEnv")
-            require_count(num_envs, envs[0].num_envs if vector else len(envs))
-            self._use(lanes := VectorEnvs(envs[0], options) if vector else SingleEnvs(envs, options))
-            if replay and isinstance(lanes, SingleEnvs):
-                self._resume = EpisodeReplay(lanes)
+            if is_vector:
+                check_num_envs(num_envs, envs[0].num_envs)
+                self._use_backend(VectorEnvs(envs[0], options))
+                self._resume = RunReplay(envs) if replay else Restart(envs)
             else:
-                self._resume = (RunReplay if replay else Restart)(envs)
-            made.pop_all()
+                check_num_envs(num_envs, len(envs))
+                backend = SingleEnvs(envs, options)
+                self._use_backend(backend)
+                self._resume = EpisodeReplay(backend) if replay else Restart(envs)
+            cleanup.pop_all()
 
 
-def _check(env: Any) -> None:
+def _check_env(env: Any) -> None:
     if not isinstance(env, gym.Env | VectorEnv):
         hint = "; a PettingZoo env goes in a MultiAgentStepper" if hasattr(env, "possible_agents") else ""
         raise TypeError(

@@ -1,4 +1,7 @@
-"""Entries of envs' info dicts as columns. A key is `("info", name, ...)`, and its default fixes dtype and shape."""
+"""Reads entries of the envs' info dicts as columns of the rows.
+
+A column's key is `("info", name, ...)`, and its default fixes its dtype and shape.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,144 +13,136 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from ..core.layout import Key, key_path
 from .info_warnings import Name, names_in_vector
-from .spaces import cast, numbers, stack
+from .row_schema import RowSchema
+from .spaces import cast, checked_array, stack
 
 
 def lookup(infos: Any, key: Key, present: Any = True) -> tuple[Any, Any]:
-    """The entry or None, and the lanes that have it: a vector env keeps a mask beside each level."""
+    """Returns the info's entry or None, and a mask of those lanes in `present` that have it.
+
+    A vector env keeps a mask `_name` beside each entry `name`, at every level of its info.
+    """
     for name in key_path(key)[1:]:
         if not isinstance(infos, Mapping):
             return None, present
-        infos, present = infos.get(name), present & infos.get(f"_{name}", True)
+        present = present & infos.get(f"_{name}", True)
+        infos = infos.get(name)
     return infos, present
 
 
 def single_column(key: Key, default: np.ndarray, infos: Sequence[Any]) -> np.ndarray:
+    """Returns one column from the infos of single envs, with the default where the entry is absent or None."""
     values = [lookup(info, key)[0] for info in infos]
     values = [default if value is None else value for value in values]
     return cast(key, stack(key, values, default.shape), default.dtype)
 
 
-def widened(info: Any, keys: Sequence[Key], kind: type) -> Any:
-    """A single env's info, with narrower numbers under these keys made floats or ints. Its own dicts are left alone."""
-    narrower = "biu" if kind is float else "b"
-    for key in keys:
-        value = lookup(info, key)[0]
-        if isinstance(value, int | np.integer | np.bool_ | np.ndarray) and np.asarray(value).dtype.kind in narrower:
-            info = _replaced(info, key_path(key)[1:], value * kind(1))
-    return info
-
-
-def _replaced(tree: Mapping[str, Any], route: tuple[str, ...], value: Any) -> dict[str, Any]:
-    return {**tree, route[0]: _replaced(tree[route[0]], route[1:], value) if route[1:] else value}
-
-
-def without_none(info: Any, route: tuple[str, ...]) -> Any:
-    """A copy of a single env's info without the None that lies on this route, or the info itself if none does."""
-    if not route or not isinstance(info, dict) or route[0] not in info:
-        return info
-    value = info[route[0]]
-    if value is None:
-        return {name: entry for name, entry in info.items() if name != route[0]}
-    inner = without_none(value, route[1:])
-    return info if inner is value else {**info, route[0]: inner}
-
-
-def _final_info_has_all_lanes(infos: Mapping[str, Any]) -> bool:
-    """Whether it is ManiSkill's, whose `final_info` is the step's whole info, and whose outer info is the reset's.
-
-    Its mark is an outer mask for `elapsed_steps`, which says who has finished, and none in `final_info`.
-    """
-    final = infos.get("final_info")
-    if "_elapsed_steps" not in infos or not isinstance(final, Mapping):
-        return False
-    return "elapsed_steps" in final and "_elapsed_steps" not in final
+def overwrite_actions(schema: RowSchema, action: list[np.ndarray], entries: Sequence[Any]) -> None:
+    """Replaces each lane's `action` by its info's entry for `action_from_info`, unless that is None."""
+    lanes = [i for i, entry in enumerate(entries) if entry is not None]
+    if not lanes:
+        return
+    try:
+        executed = schema.actions.copy_for_rows(schema.actions.stack([entries[i] for i in lanes]))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"info[{schema.options.action_from_info!r}] is no action: {error}") from error
+    for leaf, executed_leaf in zip(action, executed):
+        leaf[lanes] = executed_leaf
 
 
 class VectorInfo:
-    """Finds each lane's own entries in a vector env's info. `renewed` marks the lanes reset within the step."""
+    """Finds what each lane's step has reported in a vector env's info, and warns where the env has lost it.
 
-    guarded = False  # Whether the envs' infos are mended before gymnasium merges them.
-    _merged = False  # Whether gymnasium merges the infos of single envs.
-    _complete = False  # Whether `final_info` is sure to hold all that a last step reported.
-    _settled: frozenset[Key] = frozenset()  # The keys that `final_info` has had, or whose loss has been reported.
-    _warned: frozenset[str] = frozenset()
+    Under SAME_STEP autoreset, a lane that ends is reset within the step. Its part of the outer info is then the
+    reset's, and the step's own is in `final_info`. The argument `autoreset` is a mask of those lanes, or None.
+    """
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
-        self._count, self._has_statistics = env.num_envs, False
-        self._kinds: dict[Key, bool] = {}  # Whether each key first came as floats.
-        self._merged = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        self._complete = self._merged and env is env.unwrapped
+        self.guarded = False  # Whether a `SyncGuard` repairs each env's info before gymnasium merges them.
+        self._count = env.num_envs
+        self._is_merged = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)  # From single envs' infos.
+        self._final_info_is_complete = self._is_merged and env is env.unwrapped  # No wrapper adds to the outer info.
+        self._came_as_floats: dict[Key, bool] = {}  # By key, whether its first values were floats.
+        self._checked_for_loss: set[Key] = set()  # The keys that `final_info` has had, or whose loss was reported.
+        self._warned: set[str] = set()
+        self._has_statistics = False
         while isinstance(env, VectorWrapper):
             self._has_statistics |= isinstance(env, RecordEpisodeStatistics)
             env = env.env
 
-    def _is_added_outside(self, key: Key) -> bool:
-        return self._has_statistics and key[1] == "episode"
+    def column(
+        self, key: Key, default: np.ndarray, infos: Mapping[str, Any], autoreset: np.ndarray | None
+    ) -> np.ndarray:
+        """Returns one column for all lanes, with the default where the entry is absent or None."""
+        column = np.broadcast_to(default, (self._count, *default.shape)).copy()
+        self._check_loss(key, infos, autoreset)
+        for source, source_lanes in self.sources(key, infos, autoreset, np.ones(self._count, np.bool_)):
+            values, present = lookup(source, key, source_lanes)
+            lanes = present.nonzero()[0]
+            if values is None or not len(lanes):
+                continue
+            if isinstance(values, np.ndarray) and values.dtype == object:
+                values = stack(key, [default if value is None else value for value in values[lanes]], default.shape)
+            else:
+                values = checked_array(key, values, column.shape)[lanes]
+                self._check_dtype(key, values.dtype.kind == "f")
+                if self._is_merged and not self.guarded:
+                    self._check_nan(key, values, default)
+            column[lanes] = cast(key, values, default.dtype)
+        return column
 
-    def sources(self, key: Key, infos: Any, renewed: Any, every_lane: Any) -> list[tuple[Any, Any]]:
-        """The infos that may hold the step's own entry, each with the lanes that it speaks for. The last one wins."""
-        if renewed is None or self._is_added_outside(key):
+    def entries(self, name: str, infos: Any, autoreset: np.ndarray | None, skipped: np.ndarray) -> list[Any]:
+        """Returns each lane's entry `name` as its env gave it. It is None where there is none, or the lane is skipped."""
+        self._check_loss(("info", name), infos, autoreset)
+        entries = [None] * self._count
+        for source, source_lanes in self.sources(("info", name), infos, autoreset, ~skipped):
+            for lane in (source_lanes & ~skipped).nonzero()[0].tolist():
+                entries[lane] = _entry_of_lane(source or {}, name, lane)
+        return entries
+
+    def names(self, infos: Any, autoreset: np.ndarray | None, skipped: np.ndarray) -> set[Name]:
+        """Returns the names that the lanes' steps have reported. gymnasium's masks tell them from those of resets."""
+        if autoreset is None:
+            return names_in_vector(infos, ~skipped)
+        outer_lanes = ~skipped & ~autoreset if self._final_info_is_complete else ~skipped
+        return names_in_vector(infos, outer_lanes) | names_in_vector(infos.get("final_info"), autoreset)
+
+    def sources(self, key: Key, infos: Any, autoreset: Any, every_lane: Any) -> list[tuple[Any, Any]]:
+        """Returns the infos that may hold the step's entry, each with a mask of its lanes. The last one wins."""
+        if autoreset is None or self._is_episode_statistic(key):
             return [(infos, every_lane)]
-        final_lanes = every_lane if _final_info_has_all_lanes(infos) else renewed
-        return [(infos, ~renewed), (infos.get("final_info"), final_lanes)]
+        final_lanes = every_lane if _final_info_has_all_lanes(infos) else autoreset
+        return [(infos, ~autoreset), (infos.get("final_info"), final_lanes)]
 
     def may_lose(self, key: Key, infos: Any) -> bool:
-        """Whether only the outer info has the entry. In a renewed lane, that one may be the reset's."""
-        if self._complete or key in self._settled or self._is_added_outside(key):
+        """Whether only the outer info has the entry, where it may be the reset's in a lane that has ended."""
+        if self._final_info_is_complete or key in self._checked_for_loss or self._is_episode_statistic(key):
             return False
         if lookup(infos.get("final_info"), key)[0] is not None:
-            self._settled |= {key}
+            self._checked_for_loss.add(key)
             return False
         return lookup(infos, key)[0] is not None
 
     def report_loss(self, key: Key) -> None:
-        self._settled |= {key}
+        self._checked_for_loss.add(key)
         self._warn_once(
             f"{key!r} is lost on each episode's last row: under SAME_STEP autoreset, the env gives it beside the next "
             "episode's first observation, and not in info['final_info']. That row holds the default, or under "
             "`action_from_info` the policy's action. Use NEXT_STEP autoreset, or put the entry in final_info"
         )
 
-    def _check_loss(self, key: Key, infos: Any, renewed: np.ndarray | None) -> None:
-        if renewed is not None and self.may_lose(key, infos) and lookup(infos, key, renewed)[1].any():
-            self.report_loss(key)
+    def _is_episode_statistic(self, key: Key) -> bool:
+        """Whether the entry is RecordEpisodeStatistics', which is in the outer info and describes the ended episode."""
+        return self._has_statistics and key[1] == "episode"
 
-    def column(self, key: Key, default: np.ndarray, infos: Mapping[str, Any], renewed: np.ndarray | None) -> np.ndarray:
-        column = np.broadcast_to(default, (self._count, *default.shape)).copy()
-        self._check_loss(key, infos, renewed)
-        for source, wanted in self.sources(key, infos, renewed, np.ones(self._count, np.bool_)):
-            values, present = lookup(source, key, wanted)
-            lanes = present.nonzero()[0]
-            if values is not None and len(lanes):
-                if isinstance(values, np.ndarray) and values.dtype == object:
-                    values = stack(key, [default if each is None else each for each in values[lanes]], default.shape)
-                else:
-                    values = numbers(key, values, column.shape)[lanes]
-                    self._check_kind(key, values.dtype.kind == "f")
-                    if self._merged and not self.guarded:
-                        self._check_nan(key, values, default)
-                column[lanes] = cast(key, values, default.dtype)
-        return column
+    def _check_loss(self, key: Key, infos: Any, autoreset: np.ndarray | None) -> None:
+        if autoreset is not None and self.may_lose(key, infos):
+            _, lost = lookup(infos, key, autoreset)
+            if lost.any():
+                self.report_loss(key)
 
-    def entries(self, name: str, infos: Any, renewed: np.ndarray | None, skipped: np.ndarray) -> list[Any]:
-        """Each lane's own entry, as its env gave it, or None."""
-        self._check_loss(("info", name), infos, renewed)
-        entries = [None] * self._count
-        for source, wanted in self.sources(("info", name), infos, renewed, ~skipped):
-            for lane in (wanted & ~skipped).nonzero()[0].tolist():
-                entries[lane] = _of_lane(source or {}, name, lane)
-        return entries
-
-    def names(self, infos: Any, renewed: np.ndarray | None, skipped: np.ndarray) -> set[Name]:
-        """The names that the steps have reported. gymnasium's masks tell them from those of the resets."""
-        if renewed is None:
-            return names_in_vector(infos, ~skipped)
-        outer_lanes = ~skipped & ~renewed if self._complete else ~skipped
-        return names_in_vector(infos, outer_lanes) | names_in_vector(infos.get("final_info"), renewed)
-
-    def _check_kind(self, key: Key, floats: bool) -> None:
-        if self._kinds.setdefault(key, floats) != floats:
+    def _check_dtype(self, key: Key, is_float: bool) -> None:
+        if self._came_as_floats.setdefault(key, is_float) != is_float:
             self._warn_once(
                 f"{key!r} comes now as ints and now as floats, and a vector env cuts floats down when its first "
                 "lane reports an int; make the env always report a float, or pass a list of envs"
@@ -163,15 +158,28 @@ class VectorInfo:
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
-            self._warned |= {message}
+            self._warned.add(message)
             warnings.warn(message, stacklevel=3)
 
 
-def _of_lane(infos: Mapping[str, Any], name: str, lane: int) -> Any:
+def _final_info_has_all_lanes(infos: Mapping[str, Any]) -> bool:
+    """Whether the info is ManiSkill's, whose `final_info` is the step's whole info and whose outer info is the reset's.
+
+    Such an info has an outer mask for `elapsed_steps`, which says which lanes have ended, and none in `final_info`.
+    """
+    final = infos.get("final_info")
+    if "_elapsed_steps" not in infos or not isinstance(final, Mapping):
+        return False
+    return "elapsed_steps" in final and "_elapsed_steps" not in final
+
+
+def _entry_of_lane(infos: Mapping[str, Any], name: str, lane: int) -> Any:
+    """Returns one lane's part of the entry `name` of a vector env's info, or None if the lane has none."""
     value, present = infos.get(name), infos.get(f"_{name}")
     if value is None or (present is not None and not present[lane]):
         return None
     if isinstance(value, Mapping):
-        return {inner: _of_lane(value, inner, lane) for inner in value}
-    floats = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    return None if floats and np.isnan(value[lane]).all() else value[lane]  # What a None becomes among floats.
+        return {inner: _entry_of_lane(value, inner, lane) for inner in value}
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isnan(value[lane]).all():
+        return None  # gymnasium makes NaN of a None among floats.
+    return value[lane]

@@ -10,14 +10,14 @@ from ..core.layout import Key, key_path
 
 Name = tuple[Any, ...]  # The subscripts that lead to an entry of an info.
 
-_ENOUGH_ROWS = 2000
-_LONGEST_EPISODE = 30_000  # Steps after which no end is expected any more. Atari's limit is 27,000.
-_MOST_SHOWN = 30
+_ENOUGH_ROWS = 2000  # A name that is missing from this many rows is taken to be wrong.
+_LONGEST_EPISODE = 30_000  # After this many steps, no end of an episode is waited for. Atari's limit is 27,000.
+_MOST_SHOWN = 30  # Names in a warning.
 _AUTORESET_ENTRIES = ("final_info", "final_obs", "final_observation")
 
 
 def names_in(infos: Iterable[Any]) -> set[Name]:
-    """The names at every level of single envs' infos."""
+    """Returns the names at every level of single envs' infos."""
     names: set[Name] = set()
     for info in infos:
         if isinstance(info, Mapping):
@@ -29,7 +29,7 @@ def names_in(infos: Iterable[Any]) -> set[Name]:
 
 
 def names_in_vector(infos: Any, lanes: np.ndarray | None = None) -> set[Name]:
-    """The names at every level of a vector env's info. With `lanes`, those that its masks give to one of them."""
+    """Returns the names at every level of a vector env's info. With a mask of `lanes`, only those that they have."""
     names: set[Name] = set()
     if not isinstance(infos, Mapping):
         return names
@@ -37,33 +37,34 @@ def names_in_vector(infos: Any, lanes: np.ndarray | None = None) -> set[Name]:
         is_mask = isinstance(name, str) and name.startswith("_") and name[1:] in infos
         if is_mask or name in _AUTORESET_ENTRIES:
             continue
-        if lanes is None or _is_given(infos.get(f"_{name}"), lanes):
+        if lanes is None or _any_lane_has(infos.get(f"_{name}"), lanes):
             names.add((name,))
             names.update((name, *inner) for inner in names_in_vector(value, lanes))
     return names
 
 
-def _is_given(mask: Any, lanes: np.ndarray) -> bool:
-    """Whether one of the lanes has an entry. Without a mask, all have it."""
+def _any_lane_has(mask: Any, lanes: np.ndarray) -> bool:
+    """Whether any of the lanes has the entry to which `mask` belongs. Without a mask, all lanes have it."""
     if isinstance(mask, np.ndarray) and mask.shape == lanes.shape:
         return bool(mask[lanes].any())
     return bool(lanes.any())
 
 
 class InfoWatch:
-    """Is told of each step for as long as some names are `missing`, and warns of them once.
+    """Warns once of the names that no step's info has had. A backend calls `note_step` while any are `missing`.
 
-    Some names come only with an episode's last step, so it waits for an episode to end.
+    Some names come only with an episode's last step, so the warning waits for an episode to end.
     """
 
     def __init__(self, keys: Iterable[Key]) -> None:
         self.missing: list[Name] = [key_path(key)[1:] for key in keys]
         self.appeared: set[Name] = set()
-        self._rows = self._steps = 0
+        self._rows = 0
+        self._steps = 0
         self._ended = False
 
-    def see(self, names: set[Name], rows: int, ended: bool) -> None:
-        """Takes note of a step with so many rows, in which an episode may have ended."""
+    def note_step(self, names: set[Name], rows: int, ended: bool) -> None:
+        """Counts a step whose info had these names. `ended` says whether an episode ended in it."""
         self.appeared |= names
         self.missing = [name for name in self.missing if name not in self.appeared]
         self._rows += rows
@@ -73,12 +74,13 @@ class InfoWatch:
             self._warn()
 
     def finish(self) -> None:
-        """No more steps will come."""
+        """Warns at the end of the stream, if enough steps were seen to tell."""
         if self._ended or self._rows >= _ENOUGH_ROWS:
             self._warn()
 
     def _warn(self) -> None:
-        missing, self.missing = self.missing, []
+        missing = self.missing
+        self.missing = []
         if missing:
             warnings.warn(
                 f"no step's info has had {_listed(missing)} in {self._rows:,} steps, so the rows hold the default "

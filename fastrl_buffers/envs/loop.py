@@ -1,75 +1,72 @@
-"""The loop that all steppers share: ask the policy, step the envs, record the rows."""
+"""The loop that all steppers share: ask the policy, step the envs, record the rows.
+
+A stepper has three parts. Its `PolicyRunner` chooses actions, its `Backend` steps one kind of env, and the backend's
+`RowBuilder` makes the rows. All that a checkpoint needs to restore the envs is in `resume/`.
+"""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from enum import Enum, auto
+from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import AsyncVectorEnv
 from torch import Tensor
 
 from ..core import timers
 from ..core.checks import check_int
-from ..core.layout import Arrays, Key
+from ..core.layout import Arrays
 from ..core.pipe import ArrayPipe, State
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from ..core.steps import VERSION
 from ..system import processes
 from ..system.processes import LoaderWorker
-from .action_limits import ActionLimits
-from .policy_runner import PolicyRunner
-from .resume.action_replay import Restart, RunReplay
-from .row_builder import Item, Lanes, RowBuilder
+from .action_limits import ActionLimits, check_limits
+from .backends.protocol import Backend
+from .episode_counter import Lanes
+from .options import option_setting
+from .policy_runner import Policy, PolicyRunner
+from .resume.restart import Restart
+from .row_builder import Item
 
 
-class Envs(Protocol):
-    """Some kind of envs, as the lanes of a ledger."""
+class Phase(Enum):
+    """What must happen to a stepper's envs before their next step.
 
-    @property
-    def ledger(self) -> RowBuilder: ...
+    from           on                                    to
+    NEEDS_RESET    the next item, which resets the envs  CALLING_ENVS
+    READY          a step or a reset of some envs        CALLING_ENVS
+    CALLING_ENVS   the envs' answer being recorded       READY
+    CALLING_ENVS   an exception or Ctrl-C                stays, and counts as NEEDS_RESET
+    NEEDS_RESTORE  the next item, or the end of a load   READY after an exact replay, or else NEEDS_RESET
+    any            reset()                               NEEDS_RESET
+    any            reset(state)                          NEEDS_RESTORE
+    """
 
-    def restart(self, seed: int | None) -> "Envs | None":
-        """Resets all envs. If that shows them to be of another kind, it returns what takes its place."""
-
-    def ready(self) -> Lanes:
-        """Resets what is due, and returns the lanes that need an action."""
-
-    def step(self, action: list[Any], lanes: Lanes) -> Any: ...
-
-    def record(self, action: list[Any], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> Item: ...
-
-    def close(self) -> None: ...
-
-
-def replays(resume: Any) -> bool:
-    if resume not in ("restart", "replay"):
-        raise ValueError(f"resume must be 'restart' or 'replay', not {resume!r}")
-    return bool(resume == "replay")
+    NEEDS_RESET = auto()  # All envs must begin new episodes. A new stepper starts here.
+    READY = auto()  # The envs are where the row builder has them. The policy runs here, so its errors lose nothing.
+    CALLING_ENVS = auto()  # The envs may be ahead of the row builder.
+    NEEDS_RESTORE = auto()  # The envs have yet to be taken to `_pending_state`.
 
 
-def _check_limits(limits: ActionLimits | None) -> ActionLimits | None:
-    if not isinstance(limits, ActionLimits | None):
-        raise TypeError(f"limits must be an ActionLimits, such as fb.ActionLimits(), not {limits!r}")
-    return limits
-
-
-def option(name: str) -> Setting:
-    """One of the `Options`, as a setting of what has a ledger in its `_envs`."""
-    return Setting(f"_envs.ledger.options.{name}")
+# Every step reads these, and a global is quicker to read than an enum's member.
+_READY = Phase.READY
+_CALLING_ENVS = Phase.CALLING_ENVS
+_NEEDS_RESTORE = Phase.NEEDS_RESTORE
 
 
 class Stepper(ArrayPipe):
-    """A subclass opens its envs once the arguments here have passed, and hands them to `_use`."""
+    """The base of the steppers. A subclass calls this constructor, makes its envs, and gives them to `_use_backend`."""
 
     _fb_shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
-    _step_scope, _fb_steps_envs = "env.step", True
-    _failures = 0
-    _fb_policy_version: int | None = None  # In a Ray actor, that of the policy's weights.
+    _fb_steps_envs = True
+    _fb_policy_version: int | None = None  # In a Ray actor, the version of the policy's weights.
+    _step_scope = "env.step"  # The timers' name for the time that a backend's `step` takes.
 
     def __init__(
         self,
-        policy: Callable[[Any], Any] | None,
+        policy: Policy | None,
         seed: int | None,
         max_steps: int | None,
         first_env_id: int,
@@ -78,193 +75,153 @@ class Stepper(ArrayPipe):
     ) -> None:
         super().__init__()
         self.max_steps = None if max_steps is None else check_int("max_steps", max_steps)
-        self._first_env_id, self._seed = first_env_id, None if seed is None else check_int("seed", seed, 0)
-        self._rng, self._limits, self._hidden = (
-            seeded_generator(seed, Stream.RANDOM_ACTIONS, first_env_id),
-            _check_limits(limits),
-            hidden,
-        )
-        self._actor = PolicyRunner(policy, hidden, self._rng)
-        self.steps = self._steps_at_reset = 0
-        self._next_seed = self._reset_seed()
-        self._lost = True  # The envs' state is not the ledger's, so they must start anew.
-        self._resume = Restart(())
-        self._due: State | None = None  # A state that the envs have yet to come back to.
+        self.steps = 0
+        self._steps_at_reset = 0  # `max_steps` counts from here.
+        self._first_env_id = first_env_id
+        self._seed = None if seed is None else check_int("seed", seed, 0)
+        self._limits = check_limits(limits)
+        self._hidden = hidden
+        self._rng = seeded_generator(seed, Stream.RANDOM_ACTIONS, first_env_id)
+        self._runner = PolicyRunner(policy, hidden, self._rng)
 
-    def _use(self, envs: Envs) -> None:
-        ledger = envs.ledger
-        self._clip = self._limits._clipper(ledger.actions, ledger.place) if self._limits else None
-        self._actor.bind(ledger)
+        self._phase = Phase.NEEDS_RESET
+        self._failures = 0  # See `_fb_reseed`.
+        self._next_seed = self._fresh_seed()  # For the next reset of all envs.
+        self._resume = Restart(())  # How the envs are saved and restored. A subclass replaces it.
+        self._pending_state: State | None = None
+
+    def _use_backend(self, envs: Backend) -> None:
+        schema = envs.builder.schema
+        self._clip = self._limits._fb_clipper(schema.actions, schema.env_device) if self._limits else None
+        self._runner.bind(envs.builder)
         self._envs = envs
 
-    def _set_policy(self, policy: Callable[[Any], Any] | None) -> None:
-        self._actor.use(policy)
-
-    def _set_limits(self, limits: ActionLimits | None) -> None:
-        ledger = self._envs.ledger
-        limits = _check_limits(limits)
-        self._clip = limits._clipper(ledger.actions, ledger.place) if limits else None
-        self._limits = limits
-
-    num_envs = Setting("_envs.ledger.count", shared=True)
-    seed = Setting("_seed")
-    hidden = Setting("_hidden")
-    limits = Setting("_limits", assign=_set_limits)
-    first_env_id, info, float_dtype, device = map(option, ("first_env_id", "info", "float_dtype", "device"))
-    action_from_info, action_mask = option("action_from_info"), option("action_mask")
-    render, sync_reset = option("render"), option("sync_reset")
-    resume = Setting(lambda self: "replay" if self._resume.records else "restart")
-    observation_space = property(lambda self: self._envs.ledger.observations.space, doc="That of one env or agent.")
-    action_space = property(lambda self: self._envs.ledger.actions.space, doc="That of one env or agent.")
-    policy = property(lambda self: self._actor.policy, lambda self, policy: self._set_policy(policy))
-
-    def _reset_seed(self) -> int | None:
-        """The first lane's seed. A resumed run gets another, or it would repeat its first episodes."""
-        if self._seed is None:
-            return None
-        if self.steps or self._failures:
-            stream = (self._first_env_id, self.steps, *[self._failures] * (self._failures > 0))
-            return int(seeded_generator(self._seed, Stream.ENV_RESTARTS, *stream).integers(2**30))
-        return self._seed + self._first_env_id
-
-    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
-        """Its envs begin new episodes from seeds of this worker's, on lanes that no other worker has.
-
-        A `sharding_filter` takes items from the workers in turn, so there they all make the same stream.
-        """
-        if isinstance(getattr(getattr(self._envs, "env", None), "unwrapped", None), AsyncVectorEnv):
-            worker.refuse("an AsyncVectorEnv's processes")
-        self._fb_restore_envs()
-        processes.branch(self._rng, worker.epoch_seed if worker.filtered else worker.seed)
-        self._seed = int(self._rng.integers(2**30))
-        self._lost, self._next_seed = True, self._reset_seed()
-        if not worker.filtered:
-            self._envs.ledger.interleave_lanes(worker.number, worker.workers)
-
-    def _fb_is_endless(self) -> bool:
-        return self.max_steps is None
-
-    def _fb_replays_whole_run(self) -> bool:
-        """Whether a state holds every action since the start, and so grows without bound."""
-        return isinstance(self._resume, RunReplay)
-
-    def _fb_reseed(self, failures: int) -> None:
-        """It has failed that often from where it is. So its envs get other seeds, and a replay is only tried once."""
-        self._failures = failures
-        self._fb_restore_envs()
-        if self._lost or failures > 1:
-            self._lost, self._next_seed = True, self._reset_seed()
+    # Stepping
 
     def _fb_next_arrays(self) -> Item:
+        """Returns the next item: the rows of the next step that has any."""
         if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
-            self._envs.ledger.info_watch.finish()
+            self._envs.builder.info_watch.finish()
             raise StopIteration
-        if self._due is not None:
+        if self._phase is _NEEDS_RESTORE:
             self._fb_restore_envs()
         count = 0
         try:
             while not count:
-                lost, self._lost = self._lost, True
-                if lost:
-                    self._restart(self._envs.ledger.next_episode_ids(), self._next_seed)
-                rows = self._step(self._envs.ready())
-                self._lost, count = False, rows.size if type(rows) is Arrays else len(rows)
-        except StopIteration as error:
+                needs_reset = self._phase is not _READY
+                self._phase = _CALLING_ENVS
+                if needs_reset:
+                    self._reset_envs(self._envs.builder.counter.next_episode_ids(), self._next_seed)
+                lanes = self._envs.prepare_step()
+                rows = self._step(lanes)
+                self._phase = _READY
+                count = rows.size if type(rows) is Arrays else len(rows)
+        except StopIteration as error:  # It would pass for the end of the stream.
             raise RuntimeError("an env raised StopIteration") from error
         self.steps += count
         return rows
 
-    def _restart(self, episode_ids: Any, seed: int | None) -> None:
-        ledger = self._envs.ledger
-        ledger.abandon(episode_ids)
-        if (envs := self._envs.restart(self._resume.restarting(ledger, seed, self._reset_seed))) is not None:
-            self._use(envs)
-        self._next_seed = None
-
-    def _fb_restore_envs(self) -> None:
-        """Takes the envs to the state that `reset` was given: exactly, if they can be, or else behind a break."""
-        if (state := self._due) is None:
-            return
-        resume, envs, failed = self._resume, state["envs"], {}
-        replays = resume.records and "position" in envs
-        lanes = range(self._envs.ledger.count)
-        try:
-            if replays:
-                failed = resume.replay(self, envs)
-                self._actor.reset(state["hidden"])
-            elif resume.records and self.steps and not state["replay"]:
-                failed = dict.fromkeys(lanes, "it was saved without resume='replay'")
-            if not replays or len(failed) == len(lanes):
-                resume.give(envs)
-        except Exception as error:
-            failed = dict.fromkeys(lanes, f"taking its state raised {error!r}")
-        if restarts := not replays or len(failed) == len(lanes):
-            self._envs.ledger.abandon(state["episode_id"])
-        goes_on = resume.records and state["replay"] and not replays  # It was saved just before a restart.
-        self._next_seed = state["next_seed"] if goes_on else self._reset_seed() if restarts else None
-        self._lost, self._due = restarts, None
-        if failed:
-            named = ", ".join(
-                [*(str(self._first_env_id + lane) for lane in list(failed)[:8]), *["..."] * (len(failed) > 8)]
-            )
-            warnings.warn(
-                f"env_id {named} did not come back, and restarts behind a break: {next(iter(failed.values()))}. An env "
-                "whose state is more than its np_random needs state_dict() and load_state_dict(state)",
-                stacklevel=3,
-            )
-
     def _step(self, lanes: Lanes) -> Item:
-        envs, actions = self._envs, self._envs.ledger.actions
-        self._lost = False  # A policy that fails loses nothing.
-        given, extras = self._actor.act(lanes)
+        """Takes one step in these lanes, and returns its rows."""
+        envs = self._envs
+        schema = envs.builder.schema
+
+        self._phase = _READY
+        action, extras = self._runner.act(lanes)
         if self._fb_policy_version is not None:
-            extras = extras | envs.ledger.copy_extras(
-                {VERSION: np.full(len(given[0]), self._fb_policy_version)}, len(given[0])
-            )
-        action, for_env = actions.store(given), actions.for_env(given if self._clip is None else self._clip(given))
-        self._lost = True
-        if records := self._resume.records:
-            self._resume.acted(for_env, lanes)
+            count = len(action[0])
+            extras = extras | schema.copy_extras({VERSION: np.full(count, self._fb_policy_version)}, count)
+        row_action = schema.actions.copy_for_rows(action)
+        env_action = schema.actions.copy_for_env(action if self._clip is None else self._clip(action))
+
+        self._phase = _CALLING_ENVS
+        replays = self._resume.replays
+        if replays:
+            self._resume.log_action(env_action, lanes)
         if timers.running is None:
-            result = envs.step(for_env, lanes)
+            result = envs.step(env_action, lanes)
         else:
-            result = timers.within(self._step_scope, envs.step, for_env, lanes)
-        self._actor.advance(extras, lanes)
-        rows = envs.record(action, result, extras, lanes)
-        if records:
-            self._resume.rewarded(rows, lanes)
+            result = timers.within(self._step_scope, envs.step, env_action, lanes)
+        if self._runner.initial_hidden:
+            self._runner.advance_hidden(extras, lanes)
+        rows = envs.record(row_action, result, extras, lanes)
+        if replays:
+            self._resume.log_reward(rows, lanes)
         return rows
 
-    def _fb_settings(self) -> dict[str, Any]:
-        settings = {"num_envs": self.num_envs} | self._envs.ledger.settings()
-        if settings["lanes"] == self.num_envs:
-            del settings["lanes"]
-        return settings | {"hidden": self._actor.settings(), "stateful wrappers": self._resume.kinds()}
+    # Resetting
 
-    def get_state(self) -> State:
-        state = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
-        if self._due is not None:
-            return self._due | state
-        ledger, replay = self._envs.ledger, self._resume.records
-        return state | {
-            "episode_id": ledger.next_episode_ids(),
-            "replay": replay,
-            "next_seed": self._next_seed,
-            "hidden": self._actor.get_state() if replay else {},
-            "envs": self._resume.get_state(ledger, self._lost),
-        }
+    @property
+    def _needs_reset(self) -> bool:
+        """Whether the next item begins new episodes in all lanes."""
+        return self._phase in (Phase.NEEDS_RESET, Phase.CALLING_ENVS)
+
+    def _reset_envs(self, episode_ids: np.ndarray | Tensor, seed: int | None) -> Backend:
+        """Breaks off all episodes, and begins new ones with these ids. Returns the backend, which may be a new one."""
+        builder = self._envs.builder
+        builder.counter.break_off_all(episode_ids)
+        seed = self._resume.before_reset(builder, seed, self._fresh_seed)
+        replacement = self._envs.reset_all(seed)
+        if replacement is not None:
+            self._use_backend(replacement)
+        self._next_seed = None
+        return self._envs
+
+    def _fresh_seed(self) -> int | None:
+        """Returns a seed for the first lane. It depends on `steps`, or a resumed run would repeat its first episodes."""
+        if self._seed is None:
+            return None
+        if not self.steps and not self._failures:
+            return self._seed + self._first_env_id
+        position = [self._first_env_id, self.steps]
+        if self._failures:
+            position.append(self._failures)
+        return int(seeded_generator(self._seed, Stream.ENV_RESTARTS, *position).integers(2**30))
+
+    def _reset_with_fresh_seed(self) -> None:
+        """Makes the next item begin new episodes from a fresh seed."""
+        self._next_seed = self._fresh_seed()
+        self._phase = Phase.NEEDS_RESET
+
+    def _fb_reseed(self, failures: int) -> None:
+        """Reseeds the envs after `failures` failures from this state. An exact replay gets one more try first."""
+        self._failures = failures
+        self._fb_restore_envs()
+        if self._needs_reset or failures > 1:
+            self._reset_with_fresh_seed()
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        """Gives this copy of the stepper seeds and lanes that no other worker of the DataLoader has.
+
+        A `sharding_filter` takes items from the workers in turn, so under one all workers make the same stream.
+        """
+        vector_env = getattr(self._envs, "env", None)
+        if isinstance(getattr(vector_env, "unwrapped", None), AsyncVectorEnv):
+            worker.refuse("an AsyncVectorEnv's processes")
+        self._fb_restore_envs()
+        processes.branch(self._rng, worker.epoch_seed if worker.filtered else worker.seed)
+        self._seed = int(self._rng.integers(2**30))
+        self._reset_with_fresh_seed()
+        if not worker.filtered:
+            self._envs.builder.counter.interleave_lanes(worker.number, worker.workers)
 
     def reset(self, initial_state: State | None = None) -> None:
-        """Starts new episodes behind a break, with a new allowance of `max_steps`. Or it goes back to a state."""
-        ledger = self._envs.ledger
-        if initial_state is not None and (count := len(initial_state["episode_id"])) != ledger.count:
-            raise ValueError(f"the state is of {count} lanes, but num_envs is {self.num_envs}, with {ledger.count}")
+        """Begins new episodes after a break, and allows `max_steps` more rows. Given a state, it goes back to that."""
+        num_lanes = self._envs.builder.schema.num_lanes
+        if initial_state is not None and len(initial_state["episode_id"]) != num_lanes:
+            raise ValueError(
+                f"the state is of {len(initial_state['episode_id'])} lanes, but num_envs is {self.num_envs}, "
+                f"with {num_lanes}"
+            )
         super().reset(initial_state)
         if initial_state is None:
             self._fb_restore_envs()
-            self._lost, self._steps_at_reset = True, self.steps
-        else:
-            self._due, (self.steps, self._steps_at_reset) = initial_state, initial_state["steps"]
+            self._phase = Phase.NEEDS_RESET
+            self._steps_at_reset = self.steps
+        else:  # No env is touched yet, so a load that fails elsewhere in the graph can be undone.
+            self.steps, self._steps_at_reset = initial_state["steps"]
+            self._pending_state = initial_state
+            self._phase = Phase.NEEDS_RESTORE
             self._rng.bit_generator.state = initial_state["rng"]
 
     def close(self) -> None:
@@ -272,3 +229,84 @@ class Stepper(ArrayPipe):
         if not self._fb_closed:
             super().close()
             self._envs.close()
+
+    # Checkpoints
+
+    def get_state(self) -> State:
+        state = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
+        if self._phase is Phase.NEEDS_RESTORE:
+            assert self._pending_state is not None
+            return self._pending_state | state
+        return state | self._resume.save(self._envs.builder, self._runner, self._needs_reset, self._next_seed)
+
+    def _fb_restore_envs(self) -> None:
+        """Takes the envs to the state that `reset` was given, if that is still to be done."""
+        if self._phase is not Phase.NEEDS_RESTORE:
+            return
+        assert self._pending_state is not None
+        restored = self._resume.restore(
+            self._pending_state, self._envs, self._runner, self._reset_envs, self._fresh_seed
+        )
+        if restored.needs_reset:
+            self._envs.builder.counter.break_off_all(self._pending_state["episode_id"])
+        self._next_seed = restored.next_seed
+        self._phase = Phase.NEEDS_RESET if restored.needs_reset else Phase.READY
+        self._pending_state = None
+        if restored.restore_note is not None:
+            warnings.warn(restored.restore_note, stacklevel=3)
+
+    def _fb_settings(self) -> dict[str, Any]:
+        settings = {"num_envs": self.num_envs} | self._envs.builder.schema.settings()
+        if settings["lanes"] == self.num_envs:
+            del settings["lanes"]
+        return settings | {"hidden": self._runner.settings(), "stateful wrappers": self._resume.stateful_classes()}
+
+    def _fb_is_endless(self) -> bool:
+        return self.max_steps is None
+
+    def _fb_replays_whole_run(self) -> bool:
+        """Whether a state holds every action since the start, and so grows without bound."""
+        return self._resume.replays_whole_run
+
+    # Settings
+
+    @property
+    def observation_space(self) -> Space[Any]:
+        """The observation space of one env or agent."""
+        return self._envs.builder.schema.observations.space
+
+    @property
+    def action_space(self) -> Space[Any]:
+        """The action space of one env or agent."""
+        return self._envs.builder.schema.actions.space
+
+    @property
+    def policy(self) -> Policy | None:
+        return self._runner.policy
+
+    @policy.setter
+    def policy(self, policy: Policy | None) -> None:
+        self._set_policy(policy)
+
+    def _set_policy(self, policy: Policy | None) -> None:
+        self._runner.set_policy(policy)
+
+    def _set_limits(self, limits: ActionLimits | None) -> None:
+        schema = self._envs.builder.schema
+        limits = check_limits(limits)
+        self._clip = limits._fb_clipper(schema.actions, schema.env_device) if limits else None
+        self._limits = limits
+
+    num_envs = Setting("_envs.builder.schema.num_lanes", shared=True)
+    seed = Setting("_seed")
+    hidden = Setting("_hidden")
+    limits = Setting("_limits", assign=_set_limits)
+    first_env_id = option_setting("first_env_id")
+    info = option_setting("info")
+    float_dtype = option_setting("float_dtype")
+    device = option_setting("device")
+    action_from_info = option_setting("action_from_info")
+    action_mask = option_setting("action_mask")
+    render = option_setting("render")
+    sync_reset = option_setting("sync_reset")
+    resume = Setting("_resume.name")

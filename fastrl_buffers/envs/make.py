@@ -1,4 +1,4 @@
-"""The envs that a stepper's arguments `env` and `num_envs` stand for."""
+"""Makes the envs that a stepper's arguments `env` and `num_envs` stand for."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -11,31 +11,37 @@ from gymnasium.vector import VectorEnv
 from ..core.checks import check_int
 
 
-def is_recipe(entry: Any) -> bool:
-    """Whether it is an id or a factory."""
+def is_id_or_factory(entry: Any) -> bool:
+    """Whether the entry says how to make an env, and is not an env itself."""
     return isinstance(entry, str | EnvSpec) or (callable(entry) and not isinstance(entry, gym.Env | VectorEnv))
 
 
-def entries(env: Any, num_envs: int | None) -> list[Any]:
-    wanted = 1 if num_envs is None else check_int("num_envs", num_envs)
-    return list(env) if isinstance(env, list | tuple) else [env] * (wanted if is_recipe(env) else 1)
+def list_entries(env: Any, num_envs: int | None) -> list[Any]:
+    """Returns the argument `env` as a list of ids, factories and envs. A lone id or factory comes `num_envs` times."""
+    copies = 1 if num_envs is None else check_int("num_envs", num_envs)
+    if isinstance(env, list | tuple):
+        return list(env)
+    return [env] * copies if is_id_or_factory(env) else [env]
 
 
-def require_count(num_envs: int | None, count: int) -> None:
+def check_num_envs(num_envs: int | None, count: int) -> None:
+    """Raises an error if `num_envs` is given, and differs from the `count` of envs that `env` stands for."""
     if num_envs not in (None, count):
         raise ValueError(f"num_envs={num_envs} copies only an id or a factory, and env has {count}; leave it out")
 
 
-def open_each(recipes: Sequence[Any], made: ExitStack, render: bool, check: Callable[[Any], None]) -> list[Any]:
-    """An env for each entry. Those that it makes are registered with `made`."""
+def make_envs(entries: Sequence[Any], cleanup: ExitStack, render: bool, check: Callable[[Any], None]) -> list[Any]:
+    """Returns an env for each entry, and passes each to `check`. `cleanup` closes those that are made here."""
     envs = []
-    for entry in recipes:
-        if is_recipe(entry):
+    for entry in entries:
+        env = entry
+        if is_id_or_factory(entry):
             options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
-            entry = entry() if callable(entry) else gym.make(entry, **options)
-            made.callback(getattr(entry, "close", lambda: None))
-        check(entry)
-        envs.append(entry)
-    if len(envs) != len({id(entry.unwrapped) for entry in envs}):
+            env = entry() if callable(entry) else gym.make(entry, **options)
+            if hasattr(env, "close"):
+                cleanup.callback(env.close)
+        check(env)
+        envs.append(env)
+    if len(envs) != len({id(env.unwrapped) for env in envs}):
         raise ValueError("env holds one instance more than once; pass a factory that makes a new env for each lane")
     return envs

@@ -1,4 +1,4 @@
-"""Asks a policy for one action a lane, and carries its hidden state from step to step."""
+"""PolicyRunner: asks a policy for one action for each lane, and carries its hidden state from step to step."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,20 +12,149 @@ from torch import Tensor
 from ..core.checks import check_callable
 from ..core.layout import Key, as_tensor, dtype_name, flatten, key_path, to_tensordict
 from ..core.models import call_without_grad, is_module
-from ..core.steps import next_key
+from ..core.steps import IDS, next_key
+from .episode_counter import Lanes
 from .random_policy import RandomActions, RandomTensors
-from .row_builder import Lanes, RowBuilder
+from .row_builder import RowBuilder
 
-_ARRAYS = (Tensor, np.ndarray)  # Quicker to rule out than a Mapping.
-
-
-def _holds_arrays(value: Any) -> bool:
-    """Whether it is a tuple or list of tensors, such as an LSTM's `(h, c)`, and not one of numbers."""
-    return isinstance(value, tuple | list) and any(isinstance(part, _ARRAYS) or _holds_arrays(part) for part in value)
+Policy = Callable[[Any], Any]
+_ARRAYS = (Tensor, np.ndarray)
 
 
-def _initial_state(hidden: Any) -> dict[Key, Tensor]:
-    """The leaves of the argument `hidden`."""
+class PolicyRunner:
+    """Calls a stepper's policy, which is one of three kinds.
+
+    - None takes random actions.
+    - A plain callable is given `obs`.
+    - A TensorDictModule is given `obs`, the extra observations, the ids and any hidden state.
+    """
+
+    def __init__(self, policy: Policy | None, hidden: Any, rng: np.random.Generator) -> None:
+        self.initial_hidden = _hidden_leaves(hidden)  # One lane's. It is empty unless the policy is recurrent.
+        self._rng = rng
+        self.set_policy(policy)
+
+    def bind(self, builder: RowBuilder) -> None:
+        """Makes the policy act on the observations that this builder keeps."""
+        schema = builder.schema
+        self._builder = builder
+        self.initial_hidden = {key: leaf.to(schema.device or "cpu") for key, leaf in self.initial_hidden.items()}
+        self._hidden = {
+            key: leaf.new_zeros((schema.num_lanes, *leaf.shape)) for key, leaf in self.initial_hidden.items()
+        }
+        random_policy = RandomActions if schema.env_device is None else RandomTensors
+        self._random = random_policy(builder, self._rng)
+
+    def set_policy(self, policy: Policy | None) -> None:
+        if self.initial_hidden and not is_module(policy):
+            raise TypeError("hidden needs a policy that is a TensorDictModule, reads 'hidden' and writes 'next_hidden'")
+        self.policy = None if policy is None else check_callable("policy", policy)
+        self._is_module = is_module(policy)
+
+    def act(self, lanes: Lanes) -> tuple[list[Any], dict[Key, Tensor]]:
+        """Returns the leaves of the lanes' action, neither cast nor copied, and copies of the policy's extras.
+
+        The hidden state stays as it is until `advance_hidden`, so a step that fails can be tried again.
+        """
+        if self.policy is None:
+            return self._random(lanes), {}
+        schema = self._builder.schema
+        count = schema.num_lanes if lanes is None else len(lanes)
+        hidden = self._current_hidden(lanes) if self.initial_hidden else {}
+        inputs = self._copy_inputs(lanes)
+
+        if self._is_module:
+            for key, leaf in hidden.items():
+                inputs[key] = leaf.clone()
+            argument = to_tensordict(dict(inputs), (count,), schema.device)
+        elif "obs" in inputs and schema.device is None:
+            argument = inputs["obs"]
+        else:
+            argument = to_tensordict(inputs, (count,), schema.device)["obs"]
+        result = call_without_grad("policy", self.policy, argument)
+
+        extras: dict[Key, Any] = {}
+        if type(result) not in _ARRAYS and isinstance(result, Mapping):  # The first test is the quicker one.
+            result, extras = self._action_and_extras(result, inputs)
+        try:
+            action = schema.actions.split(result, count)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"the policy's {error}") from error
+        if extras:
+            extras = schema.copy_extras(extras, count)
+        for key, leaf in hidden.items():
+            written = extras.get(next_key(key))
+            if written is None or (written.shape, written.dtype) != (leaf.shape, leaf.dtype):
+                raise ValueError(
+                    f"policy must write {next_key(key)!r} like {key!r}: {leaf.dtype}, shape {list(leaf.shape)}"
+                )
+        return action, hidden | extras
+
+    def _copy_inputs(self, lanes: Lanes) -> dict[Key, Tensor]:
+        """Copies what the policy is given, apart from its hidden state, since it may write to its input."""
+        builder = self._builder
+        schema = builder.schema
+        if self._is_module:
+            keys = [*schema.all_obs_keys, *IDS, *schema.lane_labels]
+            arrays = [*builder.last_obs, *builder.counter.ids, *schema.lane_labels.values()]
+        else:
+            keys, arrays = schema.obs_keys, builder.last_obs
+        if lanes is not None:
+            return schema.to_tensors(keys, [array[lanes] for array in arrays])
+        return schema.to_tensors(keys, map(np.ndarray.copy if schema.env_device is None else Tensor.clone, arrays))
+
+    def _action_and_extras(self, result: Mapping[Any, Any], inputs: dict[Key, Tensor]) -> tuple[Any, dict[Key, Any]]:
+        """Takes apart a mapping that the policy has returned."""
+        not_extras = {"action"}
+        if self._is_module:  # A module returns its input too, perhaps changed. The row keeps the original.
+            for key in inputs:
+                not_extras.add(key_path(key)[0])
+        elif self._is_nested_action(result):
+            return result, {}
+        if "action" not in result:
+            raise ValueError(f"policy must give the key 'action', but gave {list(result.keys())}")
+        return result["action"], flatten({key: leaf for key, leaf in result.items() if key not in not_extras})
+
+    def _is_nested_action(self, result: Mapping[Any, Any]) -> bool:
+        """Whether the mapping is itself a value of a Dict or Tuple action space, and not `action` with extras."""
+        space = self._builder.schema.actions.space
+        if isinstance(space, spaces.Dict) and "action" in space.spaces:
+            if set(result.keys()) != set(space.spaces):
+                return False
+            return not (isinstance(result["action"], Mapping) and "action" in result["action"])
+        return isinstance(space, spaces.Dict | spaces.Tuple) and "action" not in result
+
+    def _current_hidden(self, lanes: Lanes) -> dict[Key, Tensor]:
+        """Returns the lanes' hidden state, which is the initial one at an episode's first step."""
+        hidden = {}
+        for key, initial in self.initial_hidden.items():
+            at_first_step = torch.as_tensor(self._builder.counter.at_first_step, device=initial.device)
+            current = torch.where(at_first_step.view(-1, *[1] * initial.ndim), initial, self._hidden[key])
+            hidden[key] = current if lanes is None else current[torch.from_numpy(lanes)]
+        return hidden
+
+    def advance_hidden(self, extras: dict[Key, Tensor], lanes: Lanes) -> None:
+        """Makes the policy's `next_hidden` the lanes' hidden state, once the envs have taken the step."""
+        for key, hidden in self._hidden.items():
+            next_hidden = extras[next_key(key)]
+            if lanes is None:
+                self._hidden[key] = next_hidden.clone()
+            else:
+                self._hidden[key] = hidden.index_put((torch.from_numpy(lanes),), next_hidden)
+
+    def settings(self) -> dict[str, str]:
+        """Returns the hidden state's dtypes and shapes, which a checkpoint must share."""
+        return {repr(key): f"{dtype_name(leaf.dtype)} {list(leaf.shape)}" for key, leaf in self.initial_hidden.items()}
+
+    def get_hidden(self) -> dict[Key, Tensor]:
+        return dict(self._hidden)
+
+    def set_hidden(self, hidden: dict[Key, Tensor]) -> None:
+        self._hidden = {key: hidden[key].to(leaf.device) for key, leaf in self.initial_hidden.items()}
+
+
+def _hidden_leaves(hidden: Any) -> dict[Key, Tensor]:
+    """Returns a stepper's argument `hidden` as tensors by key."""
     leaves: dict[Key, Tensor] = {}
     if hidden is None:
         return leaves
@@ -51,90 +180,6 @@ def _initial_state(hidden: Any) -> dict[Key, Tensor]:
     return leaves
 
 
-class PolicyRunner:
-    def __init__(self, policy: Callable[[Any], Any] | None, hidden: Any, rng: np.random.Generator) -> None:
-        self._initial, self._rng = _initial_state(hidden), rng
-        self.use(policy)
-
-    def bind(self, ledger: RowBuilder) -> None:
-        self._ledger = ledger
-        self._initial = {key: leaf.to(ledger.device or "cpu") for key, leaf in self._initial.items()}
-        self._hidden = {key: leaf.new_zeros((ledger.count, *leaf.shape)) for key, leaf in self._initial.items()}
-        self._random = (RandomActions if ledger.place is None else RandomTensors)(ledger, self._rng)
-
-    def use(self, policy: Callable[[Any], Any] | None) -> None:
-        if self._initial and not is_module(policy):
-            raise TypeError("hidden needs a policy that is a TensorDictModule, reads 'hidden' and writes 'next_hidden'")
-        self.policy = None if policy is None else check_callable("policy", policy)
-        self._module = is_module(policy)
-
-    def act(self, lanes: Lanes) -> tuple[list[Any], dict[Key, Tensor]]:
-        """The action's leaves, neither cast nor copied, and copies of the extras. It changes nothing."""
-        if self.policy is None:
-            return self._random(lanes), {}
-        ledger, hidden = self._ledger, self._current_hidden(lanes) if self._initial else {}
-        given, count = ledger.observed(self._module, lanes), ledger.count if lanes is None else len(lanes)
-        if self._module:
-            given.update({key: leaf.clone() for key, leaf in hidden.items()})
-            result = call_without_grad("policy", self.policy, to_tensordict(dict(given), (count,), ledger.device))
-        elif "obs" in given and ledger.device is None:
-            result = call_without_grad("policy", self.policy, given["obs"])
-        else:
-            result = call_without_grad("policy", self.policy, to_tensordict(given, (count,), ledger.device)["obs"])
-
-        extras: dict[Key, Any] = {}
-        if (
-            type(result) not in _ARRAYS
-            and isinstance(result, Mapping)
-            and (self._module or not self._is_bare_action(result))
-        ):
-            if "action" not in result:
-                raise ValueError(f"policy must give the key 'action', but gave {list(result.keys())}")
-            # A module hands back its input too, perhaps changed; the row keeps the original.
-            inputs = {"action", *(key_path(key)[0] for key in given)} if self._module else {"action"}
-            extras = flatten({key: leaf for key, leaf in result.items() if key not in inputs})
-            result = result["action"]
-        try:
-            action = ledger.actions.split(result, count)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"the policy's {error}") from error
-        extras = extras and ledger.copy_extras(extras, count)
-        for key, leaf in hidden.items():
-            found = extras.get(next_key(key))
-            if found is None or (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
-                raise ValueError(
-                    f"policy must write {next_key(key)!r} like {key!r}: {leaf.dtype}, shape {list(leaf.shape)}"
-                )
-        return action, hidden | extras
-
-    def _is_bare_action(self, result: Mapping[Any, Any]) -> bool:
-        """Whether a mapping is itself a value of a nested action space."""
-        space = self._ledger.actions.space
-        if isinstance(space, spaces.Dict) and "action" in space.spaces:
-            return set(result.keys()) == set(space.spaces) and not (
-                isinstance(result["action"], Mapping) and "action" in result["action"]
-            )
-        return isinstance(space, spaces.Dict | spaces.Tuple) and "action" not in result
-
-    def _current_hidden(self, lanes: Lanes) -> dict[Key, Tensor]:
-        hidden = {}
-        for key, initial in self._initial.items():
-            opening = torch.as_tensor(self._ledger.opening, device=initial.device)
-            current = torch.where(opening.view(-1, *[1] * initial.ndim), initial, self._hidden[key])
-            hidden[key] = current if lanes is None else current[torch.from_numpy(lanes)]
-        return hidden
-
-    def settings(self) -> dict[str, str]:
-        return {repr(key): f"{dtype_name(leaf.dtype)} {list(leaf.shape)}" for key, leaf in self._initial.items()}
-
-    def get_state(self) -> dict[Key, Tensor]:
-        return dict(self._hidden)
-
-    def reset(self, hidden: dict[Key, Tensor]) -> None:
-        self._hidden = {key: hidden[key].to(leaf.device) for key, leaf in self._initial.items()}
-
-    def advance(self, extras: dict[Key, Tensor], lanes: Lanes) -> None:
-        """Feeds `next_hidden` back, once the step is taken."""
-        for key, hidden in self._hidden.items():
-            after = extras[next_key(key)]
-            self._hidden[key] = after.clone() if lanes is None else hidden.index_put((torch.from_numpy(lanes),), after)
+def _holds_arrays(value: Any) -> bool:
+    """Whether the value is a tuple or list of tensors, such as an LSTM's `(h, c)`, and not one of numbers."""
+    return isinstance(value, tuple | list) and any(isinstance(part, _ARRAYS) or _holds_arrays(part) for part in value)

@@ -1,4 +1,4 @@
-"""The random policy. It draws from our own generator, so that the env's space is left alone."""
+"""The random policy. It draws from the stepper's generator, and leaves that of the env's action space alone."""
 
 import math
 from collections.abc import Callable
@@ -9,79 +9,119 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from .row_builder import Lanes, RowBuilder
+from .episode_counter import Lanes
+from .row_builder import RowBuilder
+from .row_schema import RowSchema
 from .spaces import Leaf
 
 
 class RandomActions:
-    def __init__(self, ledger: RowBuilder, rng: np.random.Generator) -> None:
-        self._ledger, self._rng = ledger, rng
-        self._samplers = [self._sampler(leaf, (ledger.count, *leaf.shape)) for leaf in ledger.actions.leaves]
+    """Draws random actions as arrays, among those that any action mask allows."""
+
+    def __init__(self, builder: RowBuilder, rng: np.random.Generator) -> None:
+        schema = builder.schema
+        self._builder = builder
+        self._rng = rng
+        self._masks = find_masks(schema)
+        self._samplers = [self._sampler(leaf, (schema.num_lanes, *leaf.shape)) for leaf in schema.actions.leaves]
 
     def __call__(self, lanes: Lanes) -> list[Any]:
-        ledger, action = self._ledger, [sample() for sample in self._samplers]
-        if ledger.masks:
-            mask = ledger.allowed()
-            self._check(mask, lanes)
-            ledger.choices.obey(action, mask, self._uniform(mask.shape))
+        """Returns the leaves of an action for the lanes."""
+        action = [sample() for sample in self._samplers]
+        if self._masks:
+            last_obs = self._builder.last_obs
+            mask = (last_obs[self._masks[0]] != 0) & (last_obs[self._masks[-1]] != 0)
+            self._check_mask(mask, lanes)
+            self._builder.schema.choices.draw_allowed(action, mask, self._uniform(mask.shape))
         return action if lanes is None else [leaf[lanes] for leaf in action]
 
-    def _check(self, mask: Any, lanes: Lanes) -> None:
-        self._ledger.choices.check(mask[self._ledger.acting(lanes)])
+    def _check_mask(self, mask: Any, lanes: Lanes) -> None:
+        """Raises an error if the mask allows nothing to a lane, or to an agent, whose action will count."""
+        builder = self._builder
+        schema, waiting = builder.schema, builder.counter.waiting
+        if "alive" in schema.extra_obs:
+            acting = builder.last_obs[schema.all_obs_keys.index("alive")] & ~waiting[:, None]
+        else:
+            acting = ~waiting if lanes is None else lanes
+        schema.choices.check_allows_an_action(mask[acting])
 
     def _uniform(self, shape: tuple[int, ...]) -> Any:
         return self._rng.random(shape)
 
     def _sampler(self, leaf: Leaf, shape: tuple[int, ...]) -> Callable[[], Any]:
+        """Returns a function that draws this leaf of the action for all lanes."""
         space = leaf.space
         if isinstance(space, spaces.Box):
-            box = batch_space(space, math.prod(shape[: len(shape) - len(space.shape)]))
-            assert isinstance(box, spaces.Box)
-            return spaces.Box(
-                box.low.reshape(shape), box.high.reshape(shape), dtype=leaf.space.dtype, seed=self._rng
-            ).sample
-        start, count = _whole_numbers(space)
+            batch = batch_space(space, math.prod(shape[: len(shape) - len(space.shape)]))
+            assert isinstance(batch, spaces.Box)
+            box = spaces.Box(
+                batch.low.reshape(shape), batch.high.reshape(shape), dtype=leaf.space.dtype, seed=self._rng
+            )
+            return box.sample
+        start, count = _integer_range(space)
         return lambda: (self._rng.random(shape) * count).astype(np.int64) + start
 
 
 class RandomTensors(RandomActions):
-    """The same on a tensor env's device. Each step is seeded from the generator, which so holds all state."""
+    """Draws random actions on a tensor env's device.
 
-    def __init__(self, ledger: RowBuilder, rng: np.random.Generator) -> None:
-        self._draw: dict[str, Any] = {"device": ledger.place, "generator": torch.Generator(ledger.place)}
-        super().__init__(ledger, rng)
+    torch's generator is seeded from the stepper's at each step, so a checkpoint needs only the stepper's.
+    """
+
+    def __init__(self, builder: RowBuilder, rng: np.random.Generator) -> None:
+        device = builder.schema.env_device
+        self._draw: dict[str, Any] = {"device": device, "generator": torch.Generator(device)}  # For `torch.rand`.
+        super().__init__(builder, rng)
 
     def __call__(self, lanes: Lanes) -> list[Any]:
         self._draw["generator"].manual_seed(int(self._rng.integers(2**63)))
         return super().__call__(lanes)
 
-    def _check(self, mask: Any, lanes: Lanes) -> None:
-        """It would wait for the device."""
+    def _check_mask(self, mask: Any, lanes: Lanes) -> None:
+        """Checks nothing, since that would wait for the device."""
 
     def _uniform(self, shape: tuple[int, ...]) -> Any:
         return torch.rand(shape, **self._draw)
 
     def _sampler(self, leaf: Leaf, shape: tuple[int, ...]) -> Callable[[], Any]:
-        space = leaf.space
+        space, device = leaf.space, self._draw["device"]
         if space.dtype.kind != "f":
-            start, count = (torch.tensor(array, device=self._ledger.place) for array in _whole_numbers(space))
+            start, count = (torch.tensor(array, device=device) for array in _integer_range(space))
             return lambda: (self._uniform(shape) * count).long() + start
-        low, high = (torch.tensor(array, device=self._ledger.place) for array in (space.low, space.high))
-        bounded, edge = low.isfinite() & high.isfinite(), torch.where(low.isfinite(), low, high.nan_to_num(posinf=0))
+        low = torch.tensor(space.low, device=device)
+        high = torch.tensor(space.high, device=device)
+        bounded = low.isfinite() & high.isfinite()
+        edge = torch.where(low.isfinite(), low, high.nan_to_num(posinf=0))  # The finite bound, or 0 without one.
 
-        def sample() -> torch.Tensor:  # With an open side: a normal draw, folded at the other side if there is one.
-            share, normal = self._uniform(shape), torch.randn(shape, **self._draw)
+        def sample() -> torch.Tensor:
+            """Draws uniformly between two bounds, half a normal beside one bound, and a normal without bounds."""
+            share = self._uniform(shape)
+            normal = torch.randn(shape, **self._draw)
             folded = torch.where(low.isfinite(), normal.abs(), torch.where(high.isfinite(), -normal.abs(), normal))
             return torch.where(bounded, low * (1 - share) + high * share, edge + folded).clip(low, high)
 
         return sample
 
 
-def _whole_numbers(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The least value of each entry, and how many it can take."""
+def find_masks(schema: RowSchema) -> list[int]:
+    """Returns the positions of the action masks in an observation: one in a Dict `obs`, one from info, or both."""
+    positions = []
+    for i, leaf in enumerate(schema.observations.leaves):
+        if leaf.key == ("obs", "action_mask") and schema.choices.size and leaf.space.shape == (schema.choices.size,):
+            is_added_to_logits = isinstance(leaf.space, spaces.Box) and not (leaf.space.low >= 0).all()
+            if not is_added_to_logits:
+                positions.append(i)
+    if "action_mask" in schema.extra_obs:
+        positions.append(schema.all_obs_keys.index("action_mask"))
+    return positions
+
+
+def _integer_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the least value of each entry of an integer space, and how many values the entry can take."""
     if isinstance(space, spaces.Box):
         return space.low.astype(np.int64), space.high.astype(np.float64) - space.low + 1
-    count = (
-        2 if isinstance(space, spaces.MultiBinary) else space.n if isinstance(space, spaces.Discrete) else space.nvec
-    )
+    if isinstance(space, spaces.MultiBinary):
+        count: Any = 2
+    else:
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
     return np.asarray(getattr(space, "start", 0), np.int64), np.asarray(count, np.float64)

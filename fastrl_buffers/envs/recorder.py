@@ -1,4 +1,4 @@
-"""Recorder: GymStepper's bookkeeping for an env loop that the user keeps."""
+"""Recorder: makes GymStepper's rows for an env loop that the user runs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,9 +13,8 @@ from ..core.layout import as_item, as_tensor, flatten
 from ..core.settings import WatchesNames
 from .backends.single import SingleEnvs
 from .backends.vector import VectorEnvs
-from .loop import option
-from .row_builder import Options
-from .spaces import numbers
+from .options import Options, option_setting
+from .spaces import checked_array
 
 
 class Recorder(WatchesNames):
@@ -47,21 +46,26 @@ class Recorder(WatchesNames):
         self._started = False
         self.steps = 0
 
-    first_env_id, info, float_dtype, device = map(option, ("first_env_id", "info", "float_dtype", "device"))
-    action_from_info = option("action_from_info")
+    first_env_id = option_setting("first_env_id")
+    info = option_setting("info")
+    float_dtype = option_setting("float_dtype")
+    device = option_setting("device")
+    action_from_info = option_setting("action_from_info")
 
     def reset(self, obs: Any, mask: Any = None) -> None:
-        """Call it after each `env.reset`, with its observation and, for a vector env, any `reset_mask`."""
-        envs, ledger = self._envs, self._envs.ledger
+        """Begins new episodes. Call it after each `env.reset`, with the observation and any `reset_mask`."""
+        envs = self._envs
+        schema = envs.builder.schema
         if isinstance(envs, SingleEnvs):
             if mask is not None:
                 raise ValueError("mask chooses lanes of a vector env; leave it out for a single env")
-            ledger.begin(np.arange(1), ledger.observations.stack([obs]))
+            envs.builder.begin(np.arange(1), schema.observations.stack([obs]))
         else:
-            chosen = np.ones(ledger.count, np.bool_) if mask is None else numbers("mask", mask, (ledger.count,))
-            if chosen.dtype != np.bool_:
-                raise TypeError(f"mask must be bool, one entry for each env, not {chosen.dtype}")
-            envs.was_reset(obs, {}, chosen)
+            shape = (schema.num_lanes,)
+            mask = np.ones(shape, np.bool_) if mask is None else checked_array("mask", mask, shape)
+            if mask.dtype != np.bool_:
+                raise TypeError(f"mask must be bool, one entry for each env, not {mask.dtype}")
+            envs.after_reset(mask, obs, {})
         self._started = True
 
     def step(
@@ -75,22 +79,25 @@ class Recorder(WatchesNames):
         *,
         extras: Mapping[Any, Any] | None = None,
     ) -> TensorDictBase:
-        """The rows for `action` and the five results of `env.step(action)`, with `extras` riding along.
+        """Returns the rows for `action` and the five results of `env.step(action)`. `extras` are further columns.
 
-        All are shaped as the env takes and gives them. If every lane took the filler step of NEXT_STEP
+        All arguments are shaped as the env takes and gives them. If every env took the filler step of NEXT_STEP
         autoreset, the result has no rows; stages and buffers accept and skip such an item.
         """
-        envs, ledger = self._envs, self._envs.ledger
+        envs = self._envs
+        schema = envs.builder.schema
         autoresets = isinstance(envs, VectorEnvs) and envs.mode is not AutoresetMode.DISABLED
-        if not self._started or (not autoresets and ledger.waiting.any()):
+        if not self._started or (not autoresets and envs.builder.counter.waiting.any()):
             raise RuntimeError("an episode has not begun: call recorder.reset(obs) after each env.reset()")
         result: Any = (obs, reward, terminated, truncated, info)
-        leaves = flatten(extras or {})
-        if isinstance(envs, SingleEnvs):
-            given, result = ledger.actions.stack([action]), [result]
-            leaves = {key: as_tensor(key, leaf)[None] for key, leaf in leaves.items()}
+        extra_leaves = flatten(extras or {})
+        if isinstance(envs, SingleEnvs):  # The backend takes a batch of one.
+            action_leaves = schema.actions.stack([action])
+            result = [result]
+            extra_leaves = {key: as_tensor(key, leaf)[None] for key, leaf in extra_leaves.items()}
         else:
-            given = ledger.actions.split(action, ledger.count)
-        rows = as_item(envs.record(ledger.actions.store(given), result, ledger.copy_extras(leaves, ledger.count), None))
+            action_leaves = schema.actions.split(action, schema.num_lanes)
+        row_action = schema.actions.copy_for_rows(action_leaves)
+        rows = as_item(envs.record(row_action, result, schema.copy_extras(extra_leaves, schema.num_lanes), None))
         self.steps += len(rows)
         return rows

@@ -1,4 +1,7 @@
-"""Values of gymnasium spaces as flat lists of arrays, one for each leaf, with lanes first."""
+"""Converts values of gymnasium spaces to and from flat lists of arrays, with one array for each leaf of the space.
+
+The first axis of each array runs over the lanes.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -11,8 +14,8 @@ from tensordict import TensorDictBase
 from ..core.layout import Key, as_array
 
 
-def numbers(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """`value` as an array of exactly `shape`, which may share its memory."""
+def checked_array(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns the value as an array of numbers, which must have this shape. It may share the value's memory."""
     if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
         value = as_array(name, value)
     if value.shape != shape:
@@ -20,37 +23,40 @@ def numbers(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return value
 
 
-def wrong_shape(name: Key, found: Sequence[int], shape: tuple[int, ...]) -> ValueError:
+def wrong_shape(name: Key, actual: Sequence[int], shape: tuple[int, ...]) -> ValueError:
+    """Returns the error for a batch whose shape is `actual`, and should be `shape`."""
     return ValueError(
-        f"{name!r} has shape {list(found)}, but needs {list(shape)}: {list(shape[1:])} for each of {shape[0]} env(s)"
+        f"{name!r} has shape {list(actual)}, but needs {list(shape)}: {list(shape[1:])} for each of {shape[0]} env(s)"
     )
 
 
-def reward_shape(found: Sequence[int], count: int) -> tuple[int, ...]:
-    """What rewards of the shape `found` must be: `[count]`, or `[count, K]` for two or more signals."""
-    return (count, found[1]) if len(found) == 2 and found[1] > 1 else (count,)
+def reward_shape(actual: Sequence[int], count: int) -> tuple[int, ...]:
+    """Returns the shape that rewards like these must have: `[count]`, or `[count, K]` for two or more signals."""
+    return (count, actual[1]) if len(actual) == 2 and actual[1] > 1 else (count,)
 
 
-def rewards(given: Any, count: int) -> np.ndarray:
-    """The rewards of a vector env, or a sequence of single envs' own."""
+def reward_array(rewards: Any, count: int) -> np.ndarray:
+    """Returns one array of the rewards of `count` lanes, given a vector env's batch or a list of single envs' own."""
     try:
-        array = np.asarray(given)
+        array = np.asarray(rewards)
         if array.shape == (count,) and array.dtype.kind in "biuf":
             return array
     except (ValueError, TypeError, RuntimeError):  # Ragged, or tensors that numpy cannot read.
         pass
-    if isinstance(given, tuple | list) and len(given) == count:
-        return stack("reward", given, reward_shape((count, *as_array("reward", given[0]).shape), count)[1:])
-    return numbers("reward", array := as_array("reward", given), reward_shape(array.shape, count))
+    if isinstance(rewards, tuple | list) and len(rewards) == count:
+        shape = reward_shape((count, *as_array("reward", rewards[0]).shape), count)
+        return stack("reward", rewards, shape[1:])
+    array = as_array("reward", rewards)
+    return checked_array("reward", array, reward_shape(array.shape, count))
 
 
-def frames(images: Any) -> np.ndarray:
-    """One array of what each env rendered."""
+def stack_frames(images: Any) -> np.ndarray:
+    """Returns one array of the images that the envs have rendered."""
     return stack("pixels", images, as_array("pixels", images[0]).shape)
 
 
 def cast(name: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A contiguous copy. Floats may be rounded, but no value is cut down to fit an integer or a bool."""
+    """Returns a contiguous copy in the dtype. Floats may be rounded, but an integer or a bool must be exact."""
     if array.dtype is dtype or dtype.kind == "f" or array.dtype == dtype:
         return array.astype(dtype, "C")
     with np.errstate(invalid="ignore"):
@@ -64,37 +70,57 @@ def cast(name: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 class Leaf(NamedTuple):
-    key: Key
-    route: tuple[Any, ...]  # The subscripts that lead to it in a value of the whole space.
-    space: Any
-    shape: tuple[int, ...]
-    dtype: np.dtype  # In the stream.
+    """A part of a space that is one array, and so one column of the rows."""
+
+    key: Key  # The column's key.
+    route: tuple[Any, ...]  # The subscripts that lead to the leaf in a value of the whole space.
+    space: Any  # A Box, Discrete, MultiDiscrete or MultiBinary.
+    shape: tuple[int, ...]  # In one row.
+    dtype: np.dtype  # In the rows.
 
 
 class SpaceCodec:
-    """One env's observation or action space. Floats are stored as `floats`, or with None as the space's.
+    """Converts the values of one env's observation or action space to arrays, and back.
 
-    With a `team`, the space is one agent's, and that shape leads each leaf's own.
+    Args:
+        name: The key of the rows that holds the values: "obs" or "action".
+        float_dtype: The dtype in which rows hold floats. None keeps the space's own.
+        agent_shape: `(agents,)` if the space is one agent's and a row holds all agents. It leads each leaf's shape.
     """
 
-    def __init__(self, name: str, space: Space[Any], floats: np.dtype | None, team: tuple[int, ...] = ()) -> None:
-        self.name, self.space = name, space
-        self.leaves = [leaf._replace(shape=(*team, *leaf.shape)) for leaf in self._walk(space, (), floats)]
+    def __init__(
+        self, name: str, space: Space[Any], float_dtype: np.dtype | None, agent_shape: tuple[int, ...] = ()
+    ) -> None:
+        self.name = name
+        self.space = space
+        self.leaves = [leaf._replace(shape=(*agent_shape, *leaf.shape)) for leaf in self._walk(space, (), float_dtype)]
 
-    _keys = cached_property(lambda self: [leaf.key for leaf in self.leaves])
-    _dtypes = cached_property(lambda self: [leaf.dtype for leaf in self.leaves])
-    _own_dtypes = cached_property(lambda self: [leaf.space.dtype for leaf in self.leaves])
+    @cached_property
+    def _keys(self) -> list[Key]:
+        return [leaf.key for leaf in self.leaves]
 
-    def _walk(self, space: Any, route: tuple[Any, ...], floats: np.dtype | None) -> Iterator[Leaf]:
+    @cached_property
+    def _dtypes(self) -> list[np.dtype]:
+        return [leaf.dtype for leaf in self.leaves]
+
+    @cached_property
+    def _own_dtypes(self) -> list[np.dtype]:
+        return [leaf.space.dtype for leaf in self.leaves]
+
+    def _walk(self, space: Any, route: tuple[Any, ...], float_dtype: np.dtype | None) -> Iterator[Leaf]:
+        """Yields the leaves of the part of the space that lies at `route`."""
         key = (self.name, *map(str, route)) if route else self.name
         if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
-            for name, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-                yield from self._walk(child, (*route, name), floats)
+            children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+            for name, child in children:
+                yield from self._walk(child, (*route, name), float_dtype)
         elif isinstance(space, spaces.Discrete):
             yield Leaf(key, route, space, (), np.dtype(np.int64))
         elif isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
             dtype = np.dtype(space.dtype)
-            yield Leaf(key, route, space, space.shape, floats if floats is not None and dtype.kind == "f" else dtype)
+            if float_dtype is not None and dtype.kind == "f":
+                dtype = float_dtype
+            yield Leaf(key, route, space, space.shape, dtype)
         else:
             wrappers = "TransformObservation or FilterObservation" if self.name == "obs" else "TransformAction"
             raise TypeError(
@@ -103,39 +129,43 @@ class SpaceCodec:
             )
 
     def _pick(self, leaf: Leaf, value: Any) -> Any:
-        for step in leaf.route:
-            by_name = isinstance(value, Mapping)
-            if by_name and (isinstance(value, TensorDictBase) or step not in value):
-                step = str(step)
-            if not (step in value if by_name else isinstance(value, Sequence) and step in range(len(value))):
+        """Returns the leaf's part of a value of the whole space."""
+        for subscript in leaf.route:
+            if isinstance(value, Mapping):
+                if isinstance(value, TensorDictBase) or subscript not in value:
+                    subscript = str(subscript)
+                is_there = subscript in value
+            else:
+                is_there = isinstance(value, Sequence) and subscript in range(len(value))
+            if not is_there:
                 raise ValueError(f"{leaf.key!r} is missing: the value must nest as the space {self.space} does")
-            value = value[step]
+            value = value[subscript]
         return value
 
     def split(self, batch: Any, count: int) -> list[np.ndarray]:
-        """The leaves of a vector env's value for `count` lanes, not yet cast or copied."""
+        """Returns the leaves of a vector env's batch of `count` values, not yet cast or copied."""
         return [
-            numbers(leaf.key, self._pick(leaf, batch) if leaf.route else batch, (count, *leaf.shape))
+            checked_array(leaf.key, self._pick(leaf, batch) if leaf.route else batch, (count, *leaf.shape))
             for leaf in self.leaves
         ]
 
     def stack(self, values: Sequence[Any]) -> list[np.ndarray]:
-        """The leaves of single envs' values, not yet cast."""
+        """Returns the stacked leaves of single envs' values, not yet cast."""
         return [
             stack(leaf.key, [self._pick(leaf, value) for value in values] if leaf.route else values, leaf.shape)
             for leaf in self.leaves
         ]
 
-    def store(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Copies in the stream's dtypes."""
+    def copy_for_rows(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Returns copies of the leaves in the rows' dtypes."""
         return [*map(cast, self._keys, arrays, self._dtypes)]
 
-    def for_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Copies in the space's dtypes."""
+    def copy_for_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Returns copies of the leaves in the space's own dtypes."""
         return [*map(cast, self._keys, arrays, self._own_dtypes)]
 
     def nest(self, parts: Sequence[Any]) -> Any:
-        """One part for each leaf, in the space's dicts and tuples."""
+        """Puts one part for each leaf into the space's dicts and tuples, which makes a value for the env."""
         return _nest(self.space, iter(parts))
 
 
@@ -148,11 +178,11 @@ def _nest(space: Space[Any], parts: Iterator[Any]) -> Any:
 
 
 def stack(name: Key, values: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
-    """One array of the values, each of `shape`."""
+    """Returns one array of the values, each of which must have this shape."""
     try:
         array = np.array(values)
         if array.shape[1:] == shape and array.dtype.kind in "biuf":
             return array
     except (ValueError, TypeError, RuntimeError):  # Ragged, or tensors that numpy cannot read.
-        array = np.concatenate([numbers(name, as_array(name, value)[None], (1, *shape)) for value in values])
-    return numbers(name, array, (len(values), *shape))
+        array = np.concatenate([checked_array(name, as_array(name, value)[None], (1, *shape)) for value in values])
+    return checked_array(name, array, (len(values), *shape))

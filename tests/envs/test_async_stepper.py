@@ -346,7 +346,7 @@ def test_the_processes_of_a_crashed_env_go_with_it(tmp_path):
 @pytest.mark.parametrize("where", ["send_handle", "map", "reset"])
 def test_ctrl_c_while_a_worker_is_replaced_loses_no_process(where):
     def interrupt(frame, event, argument):
-        if where == (frame.f_locals["kind"] if frame.f_code.co_name == "tell" else frame.f_code.co_name):
+        if where == (frame.f_locals["command"] if frame.f_code.co_name == "send" else frame.f_code.co_name):
             raise KeyboardInterrupt
 
     before = set(psutil.Process().children())

@@ -1,4 +1,4 @@
-"""Single envs, as lanes of one `RowBuilder`."""
+"""The backend for a list of single gymnasium envs, each of which is one lane."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,120 +9,119 @@ from torch import Tensor
 
 from ...core import timers
 from ...core.layout import Key
-from ..info import single_column
+from ..episode_counter import Lanes
+from ..info import overwrite_actions, single_column
 from ..info_warnings import names_in
-from ..row_builder import Item, Lanes, Options, RowBuilder
-from ..spaces import frames, rewards, stack
-
-Spaces = tuple[gym.Space[Any], gym.Space[Any]]
+from ..options import Options
+from ..row_builder import Item, RowBuilder
+from ..row_schema import RowSchema, Spaces
+from ..spaces import reward_array, stack, stack_frames
+from .checks import check_render_mode, check_step_result, common_spaces
 
 
 class SingleEnvs:
-    """Envs stepped one after another in this process, each reset just before it is next needed."""
+    """Steps envs one after another in this process. An env that has ended is reset just before its next step."""
 
-    before_reset: Callable[[int, int | None], None] | None = None  # It is told the lane and its seed.
+    before_reset: Callable[[int, int | None], None] | None = None  # If set, it is called with the lane and its seed.
 
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], options: Options) -> None:
         self.envs = envs
-        self.ledger = RowBuilder(len(envs), common_spaces([spaces_of(env) for env in envs]), options)
-        require_frames(envs, options)
+        spaces = common_spaces([spaces_of(env) for env in envs])
+        self.builder = RowBuilder(RowSchema(len(envs), spaces, options))
+        check_render_mode(envs, options)
 
-    def restart(self, seed: int | None) -> None:
+    def reset_all(self, seed: int | None) -> None:
         lanes = np.arange(len(self.envs))
-        self.ledger.begin(lanes, self.reset(lanes, seed))
+        self.builder.begin(lanes, self.reset(lanes, seed))
 
-    def ready(self) -> Lanes:
-        ledger = self.ledger
-        lanes = ledger.waiting.nonzero()[0]
-        if len(lanes):
-            if ledger.options.sync_reset and len(lanes) < ledger.count:
-                return ledger.playing()
-            ledger.begin(lanes, self.reset(lanes))
+    def prepare_step(self) -> Lanes:
+        builder = self.builder
+        ended = builder.counter.waiting.nonzero()[0]
+        if len(ended):
+            if builder.schema.options.sync_reset and len(ended) < len(self.envs):
+                return (~builder.counter.waiting).nonzero()[0]
+            builder.begin(ended, self.reset(ended))
         return None
 
     def reset(self, lanes: np.ndarray, seed: int | None = None) -> list[np.ndarray]:
-        """Resets the envs, and returns what is seen."""
+        """Resets the envs of the lanes, each with `seed + lane`, and returns their observation."""
+        results = []
         with timers.timed("env.reset"):
-            results = [self._reset(i, None if seed is None else seed + i) for i in lanes.tolist()]
-        seen = self.ledger.observations.stack([result[0] for result in results])
-        if self.ledger.views:
-            seen += self._views(lanes, [result[1] for result in results], np.zeros(len(lanes), np.bool_))
-        return seen
-
-    def _reset(self, lane: int, seed: int | None) -> Any:
-        if self.before_reset is not None:
-            self.before_reset(lane, seed)
-        return self.envs[lane].reset(seed=seed)
-
-    def _chosen(self, lanes: Lanes) -> Sequence[gym.Env[Any, Any]]:
-        return self.envs if lanes is None else [self.envs[i] for i in lanes.tolist()]
-
-    def _views(self, lanes: Lanes, infos: Sequence[Any], over: np.ndarray) -> list[np.ndarray]:
-        options, views = self.ledger.options, []
-        if options.action_mask is not None:
-            views.append(np.array([*map(self.ledger.choices.of_one, infos, over)]))
-        if options.render:
-            with timers.timed("env.render"):
-                views.append(frames([env.render() for env in self._chosen(lanes)]))
-        return views
+            for lane in lanes.tolist():
+                lane_seed = None if seed is None else seed + lane
+                if self.before_reset is not None:
+                    self.before_reset(lane, lane_seed)
+                results.append(self.envs[lane].reset(seed=lane_seed))
+        schema = self.builder.schema
+        obs = schema.observations.stack([result[0] for result in results])
+        if schema.extra_obs:
+            obs += self._extra_obs(lanes, [result[1] for result in results], np.zeros(len(lanes), np.bool_))
+        return obs
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> list[Any]:
-        actions, envs = self.ledger.actions, self.envs if lanes is None else self._chosen(lanes)
-        if actions.leaves[0].route:
+        actions = self.builder.schema.actions
+        envs = self.envs if lanes is None else self._envs_of(lanes)
+        if actions.leaves[0].route:  # The action is nested.
             return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(envs)]
-        each = action[0]
-        return [env.step(each[i]) for i, env in enumerate(envs)]
+        batch = action[0]
+        return [env.step(batch[i]) for i, env in enumerate(envs)]
+
+    def record(self, action: list[np.ndarray], results: list[Any], extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+        builder = self.builder
+        next_obs, reward, terminated, truncated, info_columns, executed_actions, infos = self.read(results, lanes)
+        if builder.info_watch.missing:
+            builder.info_watch.note_step(names_in(infos), len(infos), bool(terminated.any() or truncated.any()))
+        if executed_actions:
+            overwrite_actions(builder.schema, action, executed_actions)
+        return builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
 
     def read(self, results: list[Any], lanes: Lanes) -> tuple[Any, ...]:
-        """What is seen, the rewards, the two flags, the info's columns, what `action_from_info` names, the infos."""
-        ledger, name = self.ledger, self.ledger.options.action_from_info
-        obs, reward, terminated, truncated, infos = five_results(tuple(zip(*results, strict=True)))
-        info = [single_column(key, default, infos) for key, default in ledger.info_defaults.items()]
-        terminated, truncated = stack("terminated", terminated, ()), stack("truncated", truncated, ())
-        seen = ledger.observations.stack(obs)
-        if ledger.views:
-            seen += self._views(lanes, infos, np.logical_or(terminated, truncated))
-        executed = () if name is None else [entries.get(name) for entries in infos]
-        return seen, rewards(reward, len(results)), terminated, truncated, info, executed, infos
+        """Turns the results of `step` into columns. They are a plain tuple, which is quicker to make than a named one.
 
-    def record(self, action: list[Any], results: Any, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
-        seen, reward, terminated, truncated, info, executed, infos = self.read(results, lanes)
-        if self.ledger.info_watch.missing:
-            self.ledger.info_watch.see(names_in(infos), len(infos), bool(terminated.any() or truncated.any()))
-        if executed:
-            self.ledger.executed(action, executed)
-        return self.ledger.record(action, seen, reward, terminated, truncated, info, extras, lanes)
+        It holds the next observation, the reward, the two flags, the columns from info, each lane's entry for
+        `action_from_info`, and the infos themselves.
+        """
+        schema = self.builder.schema
+        obs, reward, terminated, truncated, infos = check_step_result(tuple(zip(*results, strict=True)))
+        info_columns = []
+        for key, default in schema.info_defaults.items():
+            info_columns.append(single_column(key, default, infos))
+        terminated = stack("terminated", terminated, ())
+        truncated = stack("truncated", truncated, ())
+        next_obs = schema.observations.stack(obs)
+        if schema.extra_obs:
+            next_obs += self._extra_obs(lanes, infos, np.logical_or(terminated, truncated))
+        name = schema.options.action_from_info
+        executed_actions = () if name is None else [info.get(name) for info in infos]
+        return (
+            next_obs,
+            reward_array(reward, len(results)),
+            terminated,
+            truncated,
+            info_columns,
+            executed_actions,
+            infos,
+        )
+
+    def _extra_obs(self, lanes: Lanes, infos: Sequence[Any], ended: np.ndarray) -> list[np.ndarray]:
+        """Returns the lanes' action masks and frames, as far as the options ask for them."""
+        schema = self.builder.schema
+        extra_obs = []
+        if schema.options.action_mask is not None:
+            extra_obs.append(np.array([*map(schema.choices.read_single, infos, ended)]))
+        if schema.options.render:
+            with timers.timed("env.render"):
+                extra_obs.append(stack_frames([env.render() for env in self._envs_of(lanes)]))
+        return extra_obs
+
+    def _envs_of(self, lanes: Lanes) -> Sequence[gym.Env[Any, Any]]:
+        return self.envs if lanes is None else [self.envs[lane] for lane in lanes.tolist()]
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
-        self.ledger.info_watch.finish()
+        self.builder.info_watch.finish()
 
 
 def spaces_of(env: gym.Env[Any, Any]) -> Spaces:
     return env.observation_space, env.action_space
-
-
-def common_spaces(each: Sequence[Spaces]) -> Spaces:
-    for i, (obs, action) in enumerate(each):
-        if i and not (gym.spaces.utils.is_space_dtype_shape_equiv(obs, each[0][0]) and action == each[0][1]):
-            raise ValueError(
-                f"env {i} has the spaces {obs} and {action}, but env 0 has {each[0][0]} and {each[0][1]}; "
-                "wrap them to match"
-            )
-    return each[0]
-
-
-def require_frames(envs: Sequence[Any], options: Options) -> None:
-    for env in envs if options.render else ():
-        if (mode := getattr(env, "render_mode", None)) != "rgb_array":
-            raise ValueError(f"render=True needs envs made with render_mode='rgb_array', not {mode!r}")
-
-
-def five_results(result: Any) -> Any:
-    if len(result) != 5:
-        raise ValueError(
-            f"env.step must return (obs, reward, terminated, truncated, info), not {len(result)} values; "
-            "wrap an env of the old gym API with shimmy"
-        )
-    return result

@@ -1,7 +1,7 @@
-"""Envs of PettingZoo's parallel API in a `RowBuilder`: a lane for each agent, or for each env."""
+"""The backends for envs of PettingZoo's parallel API: one with a lane for each agent, and one for each env."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -9,204 +9,261 @@ from torch import Tensor
 
 from ...core import timers
 from ...core.layout import Key, as_array
-from ..backends.single import five_results, require_frames
+from ..backends.checks import check_render_mode, check_step_result
+from ..episode_counter import Lanes
 from ..info import single_column
 from ..info_warnings import names_in
-from ..row_builder import Item, Lanes, Options, RowBuilder
-from ..spaces import frames, rewards, stack
+from ..options import Options
+from ..row_builder import Item, RowBuilder
+from ..row_schema import RowSchema
+from ..spaces import reward_array, stack, stack_frames
 from .padding import PaddedSpaces
 
+ByAgent = Mapping[Any, Any]  # One of the results of a ParallelEnv, by the agents' names.
 
-class _Report(NamedTuple):
-    """What an env last said of one agent. `alive` means that it is to act next."""
+
+class _AgentResult(NamedTuple):
+    """What an env last returned for one agent. `obs`, `reward` and `info` are None where it returned nothing."""
 
     obs: Any
     reward: Any
-    terminated: Any
-    truncated: Any
+    terminated: bool
+    truncated: bool
     info: Any
-    alive: bool
+    alive: bool  # Whether the agent acts in the next step.
 
 
-class _Teams:
-    """Agent `a` of env `i` has the seat `i * size + a`."""
+class ParallelEnvs:
+    """Resets and steps the envs, for both backends. Agent `a` of env `i` has the slot `i * num_agents + a`."""
 
-    ledger: RowBuilder
+    joint: ClassVar[bool]
+    builder: RowBuilder
 
-    def __init__(self, envs: Sequence[Any], options: Options, state: bool) -> None:
-        self.envs, self.roster = envs, PaddedSpaces(envs[0], options.action_mask)
+    def __init__(self, envs: Sequence[Any], options: Options, records_state: bool) -> None:
+        self.envs = envs
+        self.padding = PaddedSpaces(envs[0], options.action_mask)
         for i, env in enumerate(envs):
-            if list(env.possible_agents) != self.roster.names or PaddedSpaces(env, None).spaces != self.roster.spaces:
+            if list(env.possible_agents) != self.padding.names or PaddedSpaces(env, None).spaces != self.padding.spaces:
                 raise ValueError(f"env {i} has other agents or spaces than env 0; make all envs alike")
-        require_frames(envs, options)
-        self._size, self._options, self._state = len(self.roster.names), options, state
-        self._views = ["action_mask"] * self.roster.masked + ["pixels"] * options.render + ["state"] * state
-        self._reports = [_Report(None, None, False, False, None, False)] * (len(envs) * self._size)
+        check_render_mode(envs, options)
+        self.records_state = records_state
+        self._options = options
+        self._num_agents = len(self.padding.names)
+        absent = _AgentResult(obs=None, reward=None, terminated=False, truncated=False, info=None, alive=False)
+        self._results = [absent] * (len(envs) * self._num_agents)  # By slot.
+
+    @property
+    def num_envs(self) -> int:
+        return len(self.envs)
+
+    def _extra_obs_keys(self) -> list[str]:
+        wanted = {"action_mask": self.padding.masked, "pixels": self._options.render, "state": self.records_state}
+        return [key for key, is_wanted in wanted.items() if is_wanted]
 
     def _alive(self) -> Any:
-        return np.array([report.alive for report in self._reports]).reshape(-1, self._size)
+        """Returns a mask `[envs, agents]` of the agents that act in the next step."""
+        return np.array([result.alive for result in self._results]).reshape(-1, self._num_agents)
 
-    def _hear(self, i: int, obs: Any, reward: Any, terminated: Any, truncated: Any, infos: Any) -> None:
+    def _slots(self, envs: np.ndarray) -> np.ndarray:
+        """Returns the slots of all agents of these envs."""
+        return (envs[:, None] * self._num_agents + np.arange(self._num_agents)).reshape(-1)
+
+    def _keep_results(
+        self, i: int, obs: ByAgent, reward: ByAgent, terminated: ByAgent, truncated: ByAgent, infos: ByAgent
+    ) -> None:
+        """Keeps what env `i` has returned. An agent that vanishes without a flag counts as truncated."""
         listed = set(self.envs[i].agents)
-        if strangers := listed.difference(self.roster.names):
-            raise ValueError(
-                f"env has the agents {sorted(strangers)}, which are not in possible_agents; list them there"
+        unknown = listed.difference(self.padding.names)
+        if unknown:
+            raise ValueError(f"env has the agents {sorted(unknown)}, which are not in possible_agents; list them there")
+        for slot, name in enumerate(self.padding.names, i * self._num_agents):
+            own_obs = obs.get(name)
+            is_terminated = terminated.get(name, False)
+            is_truncated = truncated.get(name, False)
+            ended = is_terminated or is_truncated
+            alive = name in listed and own_obs is not None and not ended
+            vanished = self._results[slot].alive and not alive and not ended
+            self._results[slot] = _AgentResult(
+                own_obs, reward.get(name), is_terminated, is_truncated or vanished, infos.get(name), alive
             )
-        for seat, name in enumerate(self.roster.names, i * self._size):
-            own, flags = obs.get(name), (terminated.get(name, False), truncated.get(name, False))
-            alive = name in listed and own is not None and not any(flags)
-            vanished = self._reports[seat].alive and not alive and not any(flags)
-            self._reports[seat] = _Report(own, reward.get(name), flags[0], flags[1] or vanished, infos.get(name), alive)
 
     def _reset(self, envs: np.ndarray, seed: int | None) -> None:
         for i in envs.tolist():
             with timers.timed("env.reset"):
                 obs, infos = self.envs[i].reset(seed=None if seed is None else seed + i)
-            self._hear(i, obs, {}, {}, {}, infos)
+            self._keep_results(i, obs, {}, {}, {}, infos)
             if not self._alive()[i].any():
                 raise ValueError(f"env {i} has no agent with an observation after its reset; it needs at least one")
 
-    def _seats(self, envs: np.ndarray) -> np.ndarray:
-        return (envs[:, None] * self._size + np.arange(self._size)).reshape(-1)
-
     def _reset_finished(self) -> np.ndarray:
+        """Resets the envs in which no agent is alive, and returns them. Under `sync_reset` it waits for all."""
         finished = (~self._alive().any(1)).nonzero()[0]
         if self._options.sync_reset and len(finished) < len(self.envs):
             return finished[:0]
         self._reset(finished, None)
         return finished
 
-    def _play(self, action: Sequence[np.ndarray], seats: np.ndarray) -> None:
-        """Steps the envs of the `seats`, for each of which `action` has a row."""
-        actions: dict[int, dict[Any, Any]] = {}
-        for row, seat in enumerate(seats.tolist()):
-            if self._reports[seat].alive:
-                i, agent = divmod(seat, self._size)
-                actions.setdefault(i, {})[self.roster.names[agent]] = self.roster.action(
-                    agent, [leaf[row] for leaf in action]
-                )
-        for i, given in actions.items():
-            self._hear(i, *five_results(self.envs[i].step(given)))
+    def _step_slots(self, action: Sequence[np.ndarray], slots: np.ndarray) -> None:
+        """Steps the envs of the slots. `action` has a row for each slot, which is used if its agent is alive."""
+        actions_by_env: dict[int, dict[Any, Any]] = {}
+        for row, slot in enumerate(slots.tolist()):
+            if self._results[slot].alive:
+                i, agent = divmod(slot, self._num_agents)
+                own_action = self.padding.unpad_action(agent, [leaf[row] for leaf in action])
+                actions_by_env.setdefault(i, {})[self.padding.names[agent]] = own_action
+        for i, actions in actions_by_env.items():
+            self._keep_results(i, *check_step_result(self.envs[i].step(actions)))
 
-    def _of_agents(self, seats: np.ndarray) -> list[np.ndarray]:
-        """What each agent sees by itself."""
-        agents, reports = (seats % self._size).tolist(), [self._reports[seat] for seat in seats]
-        seen = self.roster.observations(agents, [report.obs for report in reports])
-        if self.roster.masked:
-            seen.append(
-                self.roster.masks(agents, [each.info for each in reports], [not each.alive for each in reports])
-            )
-        return seen
+    def _agent_obs(self, slots: np.ndarray) -> list[np.ndarray]:
+        """Returns each slot's padded observation, followed by any action mask."""
+        agents = (slots % self._num_agents).tolist()
+        results = [self._results[slot] for slot in slots]
+        obs = self.padding.pad_observations(agents, [result.obs for result in results])
+        if self.padding.masked:
+            infos = [result.info for result in results]
+            obs.append(self.padding.action_masks(agents, infos, [not result.alive for result in results]))
+        return obs
 
-    def _of_envs(self, envs: np.ndarray) -> list[np.ndarray]:
-        """The views that all agents of an env share."""
-        if not (self._options.render or self._state):
+    def _shared_obs(self, envs: np.ndarray) -> list[np.ndarray]:
+        """Returns the frames and states that an env's agents share, with a row for each entry of `envs`."""
+        if not (self._options.render or self.records_state):
             return []
-        distinct, places = np.unique(envs, return_inverse=True)
-        views = []
+        distinct, rows = np.unique(envs, return_inverse=True)
+        shared = []
         if self._options.render:
             with timers.timed("env.render"):
-                views.append(frames([self.envs[i].render() for i in distinct]))
-        if self._state:
+                shared.append(stack_frames([self.envs[i].render() for i in distinct]))
+        if self.records_state:
             states = [as_array("state", self.envs[i].state()) for i in distinct]
-            views.append(stack("state", states, states[0].shape))
-        return [view[places] for view in views]
+            shared.append(stack("state", states, states[0].shape))
+        return [array[rows] for array in shared]
 
-    def _outcome(self, seats: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
-        """Each agent's reward, its two flags and its info, in a step that gives so many rows."""
-        _, reward, terminated, truncated, infos, _ = zip(*(self._reports[seat] for seat in seats))
-        if self.ledger.info_watch.missing:
-            self.ledger.info_watch.see(names_in(infos), rows, any(terminated) or any(truncated))
-        nothing = np.zeros_like(next((each for each in reward if each is not None), 0.0))
+    def _read_step(self, slots: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
+        """Returns each slot's reward, its two flags and its columns from info, for a step that makes so many `rows`."""
+        _, rewards, terminated, truncated, infos, _ = zip(*[self._results[slot] for slot in slots])
+        if self.builder.info_watch.missing:
+            self.builder.info_watch.note_step(names_in(infos), rows, any(terminated) or any(truncated))
+        no_reward = np.zeros_like(next((reward for reward in rewards if reward is not None), 0.0))
         return (
-            rewards([nothing if each is None else each for each in reward], len(seats)),
+            reward_array([no_reward if reward is None else reward for reward in rewards], len(slots)),
             np.array(terminated, np.bool_),
             np.array(truncated, np.bool_),
-            [single_column(key, default, infos) for key, default in self.ledger.info_defaults.items()],
+            [single_column(key, default, infos) for key, default in self.builder.schema.info_defaults.items()],
         )
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
-        self.ledger.info_watch.finish()
+        self.builder.info_watch.finish()
 
 
-class AgentLanes(_Teams):
-    """Each stay of an agent is an episode of its lane."""
+class AgentLanes(ParallelEnvs):
+    """Gives each slot a lane. An episode lasts from when the agent appears until it leaves."""
 
-    def __init__(self, envs: Sequence[Any], options: Options, state: bool) -> None:
-        super().__init__(envs, options, state)
-        self.ledger = RowBuilder(len(self._reports), self.roster.spaces, options, self._views)
-        self.ledger.labels["agent_id"] = np.arange(self.ledger.count) % self._size
-        self.ledger.reserved |= {"agent_id", "final_obs_missing"}
+    joint = False
 
-    def _seen(self, seats: np.ndarray) -> list[np.ndarray]:
-        return self._of_agents(seats) + self._of_envs(seats // self._size)
+    def __init__(self, envs: Sequence[Any], options: Options, records_state: bool) -> None:
+        super().__init__(envs, options, records_state)
+        schema = RowSchema(len(self._results), self.padding.spaces, options, self._extra_obs_keys())
+        schema.lane_labels["agent_id"] = np.arange(schema.num_lanes) % self._num_agents
+        schema.reserved |= {"agent_id", "final_obs_missing"}
+        self.builder = RowBuilder(schema)
 
-    def restart(self, seed: int | None) -> None:
+    def _obs(self, slots: np.ndarray) -> list[np.ndarray]:
+        return self._agent_obs(slots) + self._shared_obs(slots // self._num_agents)
+
+    def reset_all(self, seed: int | None) -> None:
         self._reset(np.arange(len(self.envs)), seed)
 
-    def ready(self) -> np.ndarray:
+    def prepare_step(self) -> np.ndarray:
         self._reset_finished()
         alive = self._alive().reshape(-1)
-        if len(newcomers := (alive & self.ledger.waiting).nonzero()[0]):
-            self.ledger.begin(newcomers, self._seen(newcomers))
+        newcomers = (alive & self.builder.counter.waiting).nonzero()[0]
+        if len(newcomers):
+            self.builder.begin(newcomers, self._obs(newcomers))
         return alive.nonzero()[0]
 
-    def step(self, action: list[np.ndarray], lanes: Any) -> None:
-        self._play(action, lanes)
+    def step(self, action: list[np.ndarray], lanes: Lanes) -> None:
+        assert lanes is not None
+        self._step_slots(action, lanes)
 
-    def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Any) -> Item:
-        ledger, seen = self.ledger, self._seen(lanes)
-        missing = np.array([self._reports[seat].obs is None for seat in lanes])
-        for leaf, before in zip(seen[: len(ledger.observations.leaves)], ledger.seen):
-            leaf[missing] = before[lanes[missing]]
-        extras = extras | {"final_obs_missing": torch.from_numpy(missing)}
-        return ledger.record(action, seen, *self._outcome(lanes, len(lanes)), extras, lanes)
+    def record(self, action: list[np.ndarray], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+        assert lanes is not None
+        builder = self.builder
+        next_obs = self._obs(lanes)
+        obs_missing = np.array([self._results[slot].obs is None for slot in lanes])
+        for leaf, last in zip(next_obs[: len(builder.schema.obs_keys)], builder.last_obs):
+            leaf[obs_missing] = last[lanes[obs_missing]]
+        extras = extras | {"final_obs_missing": torch.from_numpy(obs_missing)}
+        reward, terminated, truncated, info_columns = self._read_step(lanes, len(lanes))
+        return builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
 
 
-class JointLanes(_Teams):
-    """An env's episode lasts as long as any of its agents."""
+_ALIVE = -1  # Where `alive` lies in an observation of JointLanes.
 
-    def __init__(self, envs: Sequence[Any], options: Options, state: bool) -> None:
-        super().__init__(envs, options, state)
-        self.ledger = RowBuilder(len(envs), self.roster.spaces, options, [*self._views, "alive"], (self._size,))
-        self.ledger.reserved |= {"final_obs_missing"}
+
+class JointLanes(ParallelEnvs):
+    """Gives each env a lane, whose rows have an agent axis. An episode lasts as long as any agent is alive."""
+
+    joint = True
+
+    def __init__(self, envs: Sequence[Any], options: Options, records_state: bool) -> None:
+        super().__init__(envs, options, records_state)
+        extra_obs = [*self._extra_obs_keys(), "alive"]
+        schema = RowSchema(len(envs), self.padding.spaces, options, extra_obs, agent_shape=(self._num_agents,))
+        schema.reserved |= {"final_obs_missing"}
+        self.builder = RowBuilder(schema)
 
     def _by_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [array.reshape(len(array) // self._size, self._size, *array.shape[1:]) for array in arrays]
+        """Reshapes arrays from `[slots, ...]` to `[envs, agents, ...]`."""
+        return [array.reshape(len(array) // self._num_agents, self._num_agents, *array.shape[1:]) for array in arrays]
 
-    def _seen(self, envs: np.ndarray) -> list[np.ndarray]:
-        return [*self._by_env(self._of_agents(self._seats(envs))), *self._of_envs(envs), self._alive()[envs]]
+    def _obs(self, envs: np.ndarray) -> list[np.ndarray]:
+        return [*self._by_env(self._agent_obs(self._slots(envs))), *self._shared_obs(envs), self._alive()[envs]]
 
-    def restart(self, seed: int | None) -> None:
-        self._reset(envs := np.arange(len(self.envs)), seed)
-        self.ledger.begin(envs, self._seen(envs))
+    def reset_all(self, seed: int | None) -> None:
+        envs = np.arange(len(self.envs))
+        self._reset(envs, seed)
+        self.builder.begin(envs, self._obs(envs))
 
-    def ready(self) -> np.ndarray:
-        if len(envs := self._reset_finished()):
-            self.ledger.begin(envs, self._seen(envs))
-        return (~self.ledger.waiting).nonzero()[0]
+    def prepare_step(self) -> np.ndarray:
+        envs = self._reset_finished()
+        if len(envs):
+            self.builder.begin(envs, self._obs(envs))
+        return (~self.builder.counter.waiting).nonzero()[0]
 
-    def step(self, action: list[np.ndarray], lanes: Any) -> None:
-        self._play([leaf.reshape(len(leaf) * self._size, *leaf.shape[2:]) for leaf in action], self._seats(lanes))
-
-    def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+    def step(self, action: list[np.ndarray], lanes: Lanes) -> None:
         assert lanes is not None
-        seats, seen = self._seats(lanes), self._seen(lanes)
-        reward, terminated, truncated, info = self._outcome(seats, len(lanes))
+        by_slot = [leaf.reshape(len(leaf) * self._num_agents, *leaf.shape[2:]) for leaf in action]
+        self._step_slots(by_slot, self._slots(lanes))
+
+    def record(self, action: list[np.ndarray], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+        assert lanes is not None
+        builder = self.builder
+        slots = self._slots(lanes)
+        next_obs = self._obs(lanes)
+        reward, agent_terminated, agent_truncated, info_columns = self._read_step(slots, len(lanes))
         if reward.ndim > 1:
             raise ValueError("joint=True needs one 'reward' an agent; for several signals each, use a lane per agent")
-        observed = np.array([self._reports[seat].obs is not None for seat in seats])
-        reward, cut, observed, *info = self._by_env([reward, truncated & ~terminated, observed, *info])
-        ledger, alive = self.ledger, seen[-1]
-        over, cut = ~self._alive()[lanes].any(1), cut & ledger.seen[-1][lanes]
-        missing = cut & ~observed & over[:, None]
-        for leaf, before in zip(seen[: len(ledger.observations.leaves)], ledger.seen):
-            leaf[missing] = before[lanes][missing]
-        seen[-1] = alive | (cut & observed) | missing  # A time limit kills no one, so their values are bootstrapped.
-        reward, truncated = reward if self._size > 1 else reward[:, 0], over & cut.any(1)
-        extras = extras | {"final_obs_missing": torch.from_numpy(missing.any(1))}
-        rows = ledger.record(action, seen, reward, over & ~truncated, truncated, info, extras, lanes)
-        ledger.seen[-1][lanes] = alive
+        has_obs = np.array([self._results[slot].obs is not None for slot in slots])
+        cut_short = agent_truncated & ~agent_terminated
+        reward, cut_short, has_obs, *info_columns = self._by_env([reward, cut_short, has_obs, *info_columns])
+        if self._num_agents == 1:
+            reward = reward[:, 0]
+
+        alive = next_obs[_ALIVE]
+        ended = ~alive.any(1)
+        cut_short &= builder.last_obs[_ALIVE][lanes]  # Only an agent that acted can be truncated.
+        truncated = ended & cut_short.any(1)
+        terminated = ended & ~truncated
+
+        obs_missing = cut_short & ~has_obs & ended[:, None]
+        for leaf, last in zip(next_obs[: len(builder.schema.obs_keys)], builder.last_obs):
+            leaf[obs_missing] = last[lanes][obs_missing]
+        extras = extras | {"final_obs_missing": torch.from_numpy(obs_missing.any(1))}
+
+        # A truncated agent stays in this row's `next_alive`, so that its value is bootstrapped. It acts no more.
+        next_obs[_ALIVE] = alive | (cut_short & has_obs) | obs_missing
+        rows = builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
+        builder.last_obs[_ALIVE][lanes] = alive
         return rows

@@ -9,10 +9,11 @@ import torch
 from ...core.checks import check_bool
 from ...core.settings import Setting
 from ..action_limits import ActionLimits
-from ..loop import Stepper, replays
-from ..make import entries, open_each, require_count
-from ..resume.action_replay import Restart, RunReplay
-from ..row_builder import Options
+from ..loop import Stepper
+from ..make import check_num_envs, list_entries, make_envs
+from ..options import Options
+from ..resume.action_replay import RunReplay
+from ..resume.restart import Restart, wants_replay
 from .backend import AgentLanes, JointLanes
 
 
@@ -21,15 +22,17 @@ class MultiAgentStepper(Stepper):
 
     Args:
         env: A factory, an env, or a list of these.
-        joint: False gives a lane to each agent, with its `agent_id`, and each stay of an agent is an episode.
-            True gives a lane to each env: `obs`, `action`, `reward` and info get an agent axis, and `alive` says
-            who acts.
-        state: Records `env.state()` as `state` and `next_state`. By default, if `joint` and the env has a
-            `state_space`.
+        joint: False gives each agent a lane of its own, with its `agent_id`, and an episode lasts from when the agent
+            appears until it leaves. True gives each env a lane: `obs`, `action`, `reward` and info get an agent axis,
+            and `alive` says which agents act.
+        state: Records `env.state()` as `state` and `next_state`. By default it does so if `joint` is True and the env
+            has a `state_space`.
 
     The other arguments are GymStepper's. Spaces that differ between agents are padded with zeros to the widest, and
-    an `action_mask` then tells each agent's own choices. `agents` names the agents in order.
+    an `action_mask` then marks each agent's own choices. `agents` names the agents in order.
     """
+
+    _envs: AgentLanes | JointLanes
 
     def __init__(
         self,
@@ -54,26 +57,30 @@ class MultiAgentStepper(Stepper):
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, None, action_mask, render, sync_reset).checked()
         super().__init__(policy, seed, max_steps, options.first_env_id, hidden, limits)
-        kind = JointLanes if check_bool("joint", joint) else AgentLanes
-        way_back = RunReplay if replays(resume) else Restart
-        recipes = entries(env, num_envs)
-        if not recipes or any(isinstance(entry, str) for entry in recipes):
+        backend = JointLanes if check_bool("joint", joint) else AgentLanes
+        replay = wants_replay(resume)
+        entries = list_entries(env, num_envs)
+        if not entries or any(isinstance(entry, str) for entry in entries):
             raise TypeError(f"env must be a factory, such as simple_spread_v4.parallel_env, or envs, not {env!r}")
-        with ExitStack() as made:
-            envs = open_each(recipes, made, False, _check)
-            require_count(num_envs, len(envs))
+        with ExitStack() as cleanup:  # Closes the envs made here if an argument turns out to be wrong.
+            envs = make_envs(entries, cleanup, render=False, check=_check_env)
+            check_num_envs(num_envs, len(envs))
             state = bool(joint and hasattr(envs[0], "state_space")) if state is None else check_bool("state", state)
-            self._use(kind(envs, options, state))
-            self._resume = way_back(envs)
-            made.pop_all()
+            self._use_backend(backend(envs, options, state))
+            self._resume = RunReplay(envs) if replay else Restart(envs)
+            cleanup.pop_all()
 
-    num_envs = Setting(lambda self: len(self._envs.envs), shared=True)
-    joint = Setting(lambda self: isinstance(self._envs, JointLanes))
-    state = Setting(lambda self: "state" in self._envs.ledger.views)
-    agents = property(lambda self: list(self._envs.roster.names), doc="The agents, by `agent_id` or along their axis.")
+    num_envs = Setting("_envs.num_envs", shared=True)
+    joint = Setting("_envs.joint")
+    state = Setting("_envs.records_state")
+
+    @property
+    def agents(self) -> list[Any]:
+        """The agents' names, in the order of `agent_id` or of the agent axis."""
+        return list(self._envs.padding.names)
 
 
-def _check(env: Any) -> None:
+def _check_env(env: Any) -> None:
     if hasattr(env, "agent_iter"):
         raise TypeError("env has PettingZoo's AEC API; make it with parallel_env(), or wrap it in aec_to_parallel")
     if not getattr(env, "possible_agents", None):

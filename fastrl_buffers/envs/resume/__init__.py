@@ -1,1 +1,1 @@
-"""Bringing envs back to the point at which a checkpoint was saved."""
+"""Saves the state of a stepper's envs for a checkpoint, and restores it. Start reading at `restart.py`."""

@@ -1,4 +1,4 @@
-"""Envs in worker processes, as lanes of one `RowBuilder`. A step's rows are those of the workers that have answered."""
+"""The backend for envs in worker processes. A step's rows are those of the workers that have answered."""
 
 import os
 import warnings
@@ -6,195 +6,260 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from torch import Tensor, from_numpy
+import torch
+from torch import Tensor
 
 from ...core.layout import Key, to_tensordict
-from ..backends.single import common_spaces
-from ..resume.env_state import NormaliserReport
-from ..row_builder import Item, Lanes, Options, RowBuilder
-from ..spaces import rewards
+from ...core.pipe import Pipe
+from ..backends.checks import common_spaces
+from ..episode_counter import Lanes
+from ..info import overwrite_actions
+from ..options import Options
+from ..resume.normalisers import NormaliserReport
+from ..row_builder import Item, RowBuilder
+from ..row_schema import RowSchema, Spaces
+from ..spaces import reward_array
 from .pool import Worker, WorkerPool
-from .shared_memory import Plan, empty_block, map_block, size_of
+from .shared_memory import AFTER_STEP, FOR_RESET, Plan, map_arrays, no_arrays, size_of
 
-_MOST_FAILURES = 3  # A worker is restarted this often without a step between.
+_MOST_RESTARTS = 3  # A worker is replaced at most this often without a step between.
 
 
 class WorkerEnvs:
-    """`seeds` gives those of workers that take the place of lost ones. Without `revive`, a loss is a `fault`."""
+    """Sends actions to the idle workers of a pool, and makes rows of the answers that have come.
 
-    owner: Any = None  # The stepper, which another thread may halt.
+    Args:
+        min_ready: How many answers a step waits for.
+        restart: Whether a worker that dies is replaced. If not, its death is an error until `fault` is cleared.
+        seeds: Gives the envs' seeds in a worker that replaces another. With None they get no seed.
+    """
+
+    stepper: Pipe | None = None  # A wait ends with an error when another thread halts this stepper.
 
     def __init__(
-        self, crew: WorkerPool, options: Options, min_ready: int, revive: bool, seeds: np.random.Generator | None
+        self, pool: WorkerPool, options: Options, min_ready: int, restart: bool, seeds: np.random.Generator | None
     ) -> None:
-        self.crew, self._min_ready, self._seeds, self._revive = crew, min_ready, seeds, False
+        self.pool = pool
         self.fault: Exception | None = None
-        self.restarts, self._failures = 0, [0] * len(crew.workers)
-        self._steps: dict[int, Any] = {}  # The answers to steps that are not yet recorded, by worker.
-        self._sent: dict[int, list[int]] = {}  # The lanes of each worker's newest step.
-        self._spaces: dict[int, Any] = {}
-        self._reports: dict[int, list[NormaliserReport]] = {}
+        self.restarts = 0
+        self._min_ready = min_ready
+        self._seeds = seeds
         self._plan: Plan = []
-        self._block = empty_block()
-        self.wait(len(crew.workers))
-        each = [pair for i in sorted(self._spaces) for pair in self._spaces[i]]
-        self.ledger = ledger = RowBuilder(len(each), common_spaces(each), options)
-        self._revive = revive
-        self._fresh = np.zeros(ledger.count, np.bool_)  # Waiting lanes whose next episode is in the block.
-        self._action = [np.zeros((ledger.count, *leaf.shape), leaf.dtype) for leaf in ledger.actions.leaves]
-        self._extras: dict[Key, Tensor] = {}  # With `_action`, that of the steps under way.
-        self.normalisers = [report for i in sorted(self._reports) for report in self._reports[i]]
+        self._shared = no_arrays()
+
+        # These five are indexed by the worker's number.
+        self._deaths = [0] * len(pool.workers)  # Since its last step.
+        self._stepping: dict[int, list[int]] = {}  # The lanes of its step that is not yet recorded.
+        self._answers: dict[int, tuple[Any, ...]] = {}  # Its answer to that step, once that has come.
+        self._spaces: dict[int, list[Spaces]] = {}
+        self._reports: dict[int, list[NormaliserReport]] = {}
+
+        self._replaces_workers = False  # Without the spaces, there is nothing to restart.
+        self.wait(len(pool.workers))
+        spaces = [env_spaces for number in sorted(self._spaces) for env_spaces in self._spaces[number]]
+        schema = RowSchema(len(spaces), common_spaces(spaces), options)
+        self.builder = RowBuilder(schema)
+        self._replaces_workers = restart
+
+        self._has_first_obs = np.zeros(schema.num_lanes, np.bool_)  # Waiting lanes whose worker has reset their env.
+        # The actions and extras of the steps that are under way, with a row for each lane.
+        self._held_action = [np.zeros((schema.num_lanes, *leaf.shape), leaf.dtype) for leaf in schema.actions.leaves]
+        self._held_extras: dict[Key, Tensor] = {}
+
+        self.normalisers = [report for number in sorted(self._reports) for report in self._reports[number]]
         width = max(len(report.statistics) for report in self.normalisers)
-        self._share([[((ledger.count, width), np.dtype(np.float64))] * 2])
+        statistics = ((schema.num_lanes, width), np.dtype(np.float64))
+        self._share([[statistics, statistics]])
         for row, report in zip(self.statistics, self.normalisers):
             row[: len(report.statistics)] = report.statistics
 
     @property
     def statistics(self) -> np.ndarray:
-        """Those of each lane's normalisers, as of its newest row. Its env is given them whenever all are reset."""
-        return self._block.statistics[1]
+        """The statistics of each lane's normalisers as of its newest row. `reset_all` gives them to the envs."""
+        return self._shared.statistics[FOR_RESET]
 
     @property
     def busy(self) -> bool:
-        return any(worker.owed for worker in self.crew.workers)
+        """Whether any worker has yet to answer."""
+        return any(worker.pending for worker in self.pool.workers)
 
-    def restart(self, seed: int | None) -> None:
+    # Resetting
+
+    def reset_all(self, seed: int | None) -> None:
         if self.fault is not None:
             raise self.fault.with_traceback(None)
-        self._steps.clear()
-        self._sent.clear()
-        self._fresh[:] = False
-        for worker in self.crew.workers:
-            if worker.torn:
+        self._answers.clear()
+        self._stepping.clear()
+        self._has_first_obs[:] = False
+        for worker in self.pool.workers:
+            if worker.needs_restart:
                 self._replace(worker, seed)
             else:
-                worker.tell("reset", None if seed is None else seed + worker.lanes.start)
-        self.wait(len(self.crew.workers))
-        if len(self._plan) == 1:  # Only a reset shows the shapes of the views.
-            ledger = self.ledger
-            action = [((ledger.count, *leaf.shape), leaf.space.dtype) for leaf in ledger.actions.leaves]
-            seen = [(leaf.shape, leaf.dtype) for leaf in ledger.seen]
-            self._share([*self._plan, action, seen, seen])
+                worker.send("reset", None if seed is None else seed + worker.lanes.start)
+        self.wait(len(self.pool.workers))
+        if len(self._plan) == 1:  # Only the statistics are shared, since it takes a reset to show the frames' shape.
+            schema = self.builder.schema
+            action = [((schema.num_lanes, *leaf.shape), leaf.space.dtype) for leaf in schema.actions.leaves]
+            obs = [(leaf.shape, leaf.dtype) for leaf in self.builder.last_obs]
+            self._share([*self._plan, action, obs, obs])
 
     def _share(self, plan: Plan) -> None:
-        os.ftruncate(self.crew.memory.fileno(), size_of(plan))
-        self._block = map_block(self.crew.memory.fileno(), plan)
-        for worker in self.crew.workers:
-            worker.tell("map", plan)
+        """Lays out the shared memory by the plan, here and in each worker."""
+        os.ftruncate(self.pool.memory.fileno(), size_of(plan))
+        self._shared = map_arrays(self.pool.memory.fileno(), plan)
+        for worker in self.pool.workers:
+            worker.send("map", plan)
         self._plan = plan
 
     def _replace(self, worker: Worker, seed: int | None = None) -> None:
-        worker = self.crew.replace(worker)
-        worker.tell("map", self._plan)
+        """Starts a new worker in this one's place, and has it reset its envs."""
+        worker = self.pool.replace(worker)
+        worker.send("map", self._plan)
         if seed is None and self._seeds is not None:
             seed = int(self._seeds.integers(2**30))
-        worker.tell("reset", None if seed is None else seed + worker.lanes.start)
+        worker.send("reset", None if seed is None else seed + worker.lanes.start)
 
-    def wait(self, least: int) -> None:
-        """Blocks until `least` workers have answered, or all that owe an answer."""
-        while least > 0 and self.busy:
-            if self.owner is not None and self.owner._fb_halted:
+    # Waiting for answers
+
+    def wait(self, count: int) -> None:
+        """Blocks until `count` workers have answered, or all that have an answer pending."""
+        while count > 0 and self.busy:
+            if self.stepper is not None and self.stepper._fb_halted:
                 raise RuntimeError("this AsyncStepper is being closed")
-            for worker, kind, result in self.crew.hear():
-                least -= kind != "lost"
-                if kind == "step":
-                    self._steps[worker.number], self._failures[worker.number] = result, 0
-                elif kind == "reset":
-                    self.ledger.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
-                elif kind == "spaces":
-                    self._spaces[worker.number], self._reports[worker.number] = result[0].fn, result[1]
+            for worker, name, result in self.pool.poll():
+                if name == "died":
+                    self._on_death(worker, result)
+                    continue
+                count -= 1
+                if name == "step":
+                    self._answers[worker.number] = result
+                    self._deaths[worker.number] = 0
+                elif name == "reset":
+                    self.builder.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
                 else:
-                    self._lost(worker, result)
+                    spaces, reports = result
+                    self._spaces[worker.number] = spaces.fn
+                    self._reports[worker.number] = reports
 
-    def _lost(self, worker: Worker, error: Exception) -> None:
-        self._failures[worker.number] += 1
+    def _on_death(self, worker: Worker, error: Exception) -> None:
+        """Replaces a worker that has died or passed the timeout, or else raises the error."""
+        self._deaths[worker.number] += 1
         if not worker.started and not self._spaces.get(worker.number):
             error.add_note('If it was spawned from a script, put the script\'s work under `if __name__ == "__main__":`')
             raise error
-        if not self._revive or self._failures[worker.number] > _MOST_FAILURES:
-            remedy = f"{_MOST_FAILURES} restarts did not help" if self._revive else "call reset(), or pass restart=True"
-            self.fault, self._failures[worker.number] = type(error)(f"{error}; {remedy}"), 0
+        if not self._replaces_workers or self._deaths[worker.number] > _MOST_RESTARTS:
+            if self._replaces_workers:
+                remedy = f"{_MOST_RESTARTS} restarts did not help"
+            else:
+                remedy = "call reset(), or pass restart=True"
+            self._deaths[worker.number] = 0
+            self.fault = type(error)(f"{error}; {remedy}")
             raise self.fault
-        self._steps.pop(worker.number, None)
-        self._sent.pop(worker.number, None)
-        self.ledger.waiting[worker.lanes], self._fresh[worker.lanes] = True, False
+        self._answers.pop(worker.number, None)
+        self._stepping.pop(worker.number, None)
+        self.builder.counter.break_off(worker.lanes)
+        self._has_first_obs[worker.lanes] = False
         self.restarts += 1
         self._replace(worker)
-        warnings.warn(f"{error}; it is restarted, and its lanes have a break", stacklevel=2)
+        warnings.warn(f"{error}; it is restarted, and its envs begin new episodes", stacklevel=2)
 
-    def ready(self) -> Lanes:
-        ledger = self.ledger
-        lanes = self._fresh.nonzero()[0]
-        if len(lanes) and (not ledger.options.sync_reset or len(lanes) == ledger.count):
-            ledger.begin(lanes, [leaf[lanes] for leaf in self._block.first])
-            self._fresh[:] = False
-        idle = ~ledger.waiting
-        for number in self._sent:
-            idle[self.crew.workers[number].lanes] = False
+    # Stepping
+
+    def prepare_step(self) -> Lanes:
+        builder = self.builder
+        num_lanes = builder.schema.num_lanes
+        beginning = self._has_first_obs.nonzero()[0]
+        if len(beginning) and (not builder.schema.options.sync_reset or len(beginning) == num_lanes):
+            builder.begin(beginning, [leaf[beginning] for leaf in self._shared.first_obs])
+            self._has_first_obs[:] = False
+        idle = ~builder.counter.waiting
+        for number in self._stepping:
+            idle[self.pool.workers[number].lanes] = False
         lanes = idle.nonzero()[0]
-        return None if len(lanes) == ledger.count else lanes
+        return None if len(lanes) == num_lanes else lanes
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> None:
-        for shared, leaf in zip(self._block.action, action):
-            shared[slice(None) if lanes is None else lanes] = leaf
-        chosen = range(self.ledger.count) if lanes is None else set(lanes.tolist())
-        for worker in self.crew.workers:
+        for array, leaf in zip(self._shared.action, action):
+            array[slice(None) if lanes is None else lanes] = leaf
+        chosen = range(self.builder.schema.num_lanes) if lanes is None else set(lanes.tolist())
+        list_names = bool(self.builder.info_watch.missing)
+        for worker in self.pool.workers:
             start, stop = worker.lanes.start, worker.lanes.stop
-            if own := [lane for lane in range(start, stop) if lane in chosen]:
-                self._sent[worker.number] = own
-                among_own = None if len(own) == stop - start else [lane - start for lane in own]
-                worker.tell("step", (among_own, bool(self.ledger.info_watch.missing)))
+            own_lanes = [lane for lane in range(start, stop) if lane in chosen]
+            if own_lanes:
+                self._stepping[worker.number] = own_lanes
+                within_worker = None if len(own_lanes) == stop - start else [lane - start for lane in own_lanes]
+                worker.send("step", (within_worker, list_names))
         self.wait(self._min_ready)
 
-    def record(self, action: list[Any], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
-        if lanes is None and len(self._steps) == len(self.crew.workers):
-            return self._rows(action, extras, None)
-        lanes = np.arange(self.ledger.count) if lanes is None else lanes
-        if _fields(extras) != _fields(self._extras):
-            if sum(map(len, self._sent.values())) > len(lanes):
+    def record(self, action: list[np.ndarray], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+        """Holds the action and extras until their workers answer, and returns the rows of all who have."""
+        if lanes is None and len(self._answers) == len(self.pool.workers):  # In lockstep, nothing need be held.
+            return self._record_answers(action, extras, None)
+        num_lanes = self.builder.schema.num_lanes
+        if lanes is None:
+            lanes = np.arange(num_lanes)
+        if _dtypes_and_shapes(extras) != _dtypes_and_shapes(self._held_extras):
+            earlier_steps_are_under_way = sum(map(len, self._stepping.values())) > len(lanes)
+            if earlier_steps_are_under_way:
                 raise ValueError(
-                    f"policy gave the extras {_fields(extras)} after {_fields(self._extras)}; keep them alike"
+                    f"policy gave the extras {_dtypes_and_shapes(extras)} after "
+                    f"{_dtypes_and_shapes(self._held_extras)}; keep them alike"
                 )
-            self._extras = {key: leaf.new_empty((self.ledger.count, *leaf.shape[1:])) for key, leaf in extras.items()}
-        for held, leaf in zip(self._action, action):
+            self._held_extras = {key: leaf.new_empty((num_lanes, *leaf.shape[1:])) for key, leaf in extras.items()}
+        for held, leaf in zip(self._held_action, action):
             held[lanes] = leaf
         for key, extra in extras.items():
-            self._extras[key] = self._extras[key].index_put((from_numpy(lanes),), extra)
+            self._held_extras[key] = self._held_extras[key].index_put((torch.from_numpy(lanes),), extra)
         return self.collect()
 
     def collect(self) -> Item:
-        """The rows of the steps that have been answered."""
-        lanes = np.array([lane for number in sorted(self._steps) for lane in self._sent[number]], np.int64)
+        """Returns the rows of the steps that have been answered."""
+        lanes = np.array([lane for number in sorted(self._answers) for lane in self._stepping[number]], np.int64)
         if not len(lanes):
             return to_tensordict({}, (0,))
-        extras = {key: leaf[from_numpy(lanes)] for key, leaf in self._extras.items()}
-        return self._rows([leaf[lanes] for leaf in self._action], extras, lanes)
+        extras = {key: leaf[torch.from_numpy(lanes)] for key, leaf in self._held_extras.items()}
+        return self._record_answers([leaf[lanes] for leaf in self._held_action], extras, lanes)
 
-    def _rows(self, action: list[np.ndarray], extras: dict[Key, Tensor], lanes: Lanes) -> Item:
-        ledger, numbers = self.ledger, sorted(self._steps)
-        *scalars, info, executed, names = zip(*map(self._steps.pop, numbers))
+    def _record_answers(self, action: list[np.ndarray], extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+        """Uses up all answers, which are those of the `lanes`, and returns their rows."""
+        builder = self.builder
+        numbers = sorted(self._answers)
+        # Each of these has one entry for each worker.
+        rewards, terminations, truncations, columns, executed_actions, names = zip(*map(self._answers.pop, numbers))
         for number in numbers:
-            del self._sent[number]
+            del self._stepping[number]
         if self.statistics.size:
             for number in numbers:
-                own = self.crew.workers[number].lanes
-                self.statistics[own] = self._block.statistics[0][own]
-        reward, terminated, truncated = ([*chain(*lists)] for lists in scalars)
-        if ledger.info_watch.missing:
-            ledger.info_watch.see(set(chain(*names)), len(reward), any(terminated) or any(truncated))
-        ledger.executed(action, [*chain(*executed)])
+                own_lanes = self.pool.workers[number].lanes
+                self.statistics[own_lanes] = self._shared.statistics[AFTER_STEP][own_lanes]
+
+        reward = [*chain(*rewards)]
+        terminated = [*chain(*terminations)]
+        truncated = [*chain(*truncations)]
+        if builder.info_watch.missing:
+            builder.info_watch.note_step(set(chain(*names)), len(reward), any(terminated) or any(truncated))
+        overwrite_actions(builder.schema, action, [*chain(*executed_actions)])
         chosen = slice(None) if lanes is None else lanes
-        seen, flags = [leaf[chosen] for leaf in self._block.after], (np.array(terminated), np.array(truncated))
-        columns = [np.concatenate(parts) for parts in zip(*info)]
-        rows = ledger.record(action, seen, rewards(reward, len(reward)), *flags, columns, extras, lanes)
-        self._fresh[chosen] = ledger.waiting[chosen]
+        rows = builder.record(
+            action,
+            [leaf[chosen] for leaf in self._shared.next_obs],
+            reward_array(reward, len(reward)),
+            np.array(terminated),
+            np.array(truncated),
+            [np.concatenate(parts) for parts in zip(*columns)],
+            extras,
+            lanes,
+        )
+        self._has_first_obs[chosen] = builder.counter.waiting[chosen]
         return rows
 
     def close(self) -> None:
-        self._block = empty_block()._replace(statistics=[array.copy() for array in self._block.statistics])
-        self.crew.close()
-        self.ledger.info_watch.finish()
+        # The shared memory is let go, and a save after the close finds copies of the statistics.
+        self._shared = no_arrays()._replace(statistics=[array.copy() for array in self._shared.statistics])
+        self.pool.close()
+        self.builder.info_watch.finish()
 
 
-def _fields(extras: dict[Key, Tensor]) -> dict[Key, Any]:
+def _dtypes_and_shapes(extras: dict[Key, Tensor]) -> dict[Key, tuple[Any, ...]]:
     return {key: (leaf.dtype, *leaf.shape[1:]) for key, leaf in extras.items()}

@@ -1,4 +1,4 @@
-"""Worker processes as the parent sees them: started, told, heard, watched and stopped."""
+"""WorkerPool: starts the worker processes, exchanges messages with them, watches them and stops them."""
 
 import math
 import multiprocessing
@@ -9,6 +9,7 @@ import select
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from time import monotonic
 from typing import IO, Any
@@ -17,7 +18,7 @@ import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from ...core import timers
-from ..row_builder import Options
+from ..options import Options
 from .shared_memory import open_memory
 from .worker import GRACE, serve
 
@@ -25,57 +26,69 @@ _STARTUP = 120.0  # Seconds beyond the timeout, in which a worker imports its mo
 
 
 class Worker:
-    def __init__(self, number: int, lanes: slice, process: Any, connection: Any) -> None:
-        self.number, self.lanes, self.process, self.connection = number, lanes, process, connection
-        self.owed = 1  # Answers. The first tells its spaces.
-        self.since = monotonic() + _STARTUP  # When its timeout began to run.
-        self.started = False
-        self.torn = True  # An interrupt may have cut its start or a message in two.
+    """The parent's handle on one worker process. `worker.py` lists the commands and their answers."""
 
-    def tell(self, kind: str, argument: Any) -> None:
-        message = pickle.dumps((kind, argument, timers.running is not None))
-        self.torn = True
-        with suppress(ConnectionError):  # `Crew.hear` finds that it has died.
+    def __init__(self, number: int, lanes: slice, process: Any, connection: Connection) -> None:
+        self.number = number
+        self.lanes = lanes
+        self.process = process
+        self.connection = connection
+        self.pending = 1  # How many answers it has yet to give. The first one reports its spaces.
+        self.timeout_start = monotonic() + _STARTUP
+        self.started = False  # Whether its first answer has come.
+        # True while it starts and while a message is under way, so that it stays True if Ctrl-C cuts those short.
+        self.needs_restart = True
+
+    def send(self, command: str, argument: Any) -> None:
+        message = pickle.dumps((command, argument, timers.running is not None))
+        self.needs_restart = True
+        with suppress(ConnectionError):  # `WorkerPool.poll` finds that it has died.
             self.connection.send_bytes(message)
-        if not self.owed:
-            self.since = monotonic()
-        self.owed += kind != "map"
-        self.torn = kind == "map" and not self.started  # A new worker is whole once it has been told to reset.
+        if not self.pending:
+            self.timeout_start = monotonic()
+        if command != "map":
+            self.pending += 1
+        self.needs_restart = command == "map" and not self.started  # A new worker still needs its first "reset".
 
 
 class WorkerPool:
+    """Deals the envs out among `num_workers` processes. `close` runs by itself at exit, or when the pool is collected."""
+
     def __init__(
         self,
-        recipes: Sequence[Any],
-        count: int,
+        factories: Sequence[Any],
+        num_workers: int,
         options: Options,
         start_method: str | None,
         timeout: float | None,
         rng: np.random.Generator,
     ) -> None:
-        self._rng = rng  # For the workers' global generators.
+        self._factories = factories
+        self._options = options._replace(device=None)
+        self._rng = rng  # It seeds the workers' global generators.
         self._context: Any = multiprocessing.get_context(start_method)
-        self._recipes, self._options = recipes, options._replace(device=None)
-        self._timeout, self._patrol = timeout or math.inf, 0.0
-        self._poll = select.poll()
+        self._timeout = timeout or math.inf
+        self._next_health_check = 0.0
+        self._poller = select.poll()
         self._by_descriptor: dict[int, Worker] = {}
         self.memory = open_memory()
         self.workers: list[Worker] = []
-        self.close = _finalizer(self, _dismiss, self.workers, self.memory)
+        self.close = _finalizer(self, _shut_down, self.workers, self.memory)
         try:
-            for i in range(count):
-                self._start(i, slice(i * len(recipes) // count, (i + 1) * len(recipes) // count))
+            for i in range(num_workers):
+                self._start(i, slice(i * len(factories) // num_workers, (i + 1) * len(factories) // num_workers))
         except BaseException:
             self.close()
             raise
 
     def _start(self, number: int, lanes: slice) -> Worker:
-        ours, theirs = self._context.Pipe()
-        recipes: Any = self._recipes[lanes]
-        arguments = theirs, CloudpickleWrapper(recipes), self._options, lanes, int(self._rng.integers(2**32))
+        parent_end, worker_end = self._context.Pipe()
+        factories: Any = self._factories[lanes]
+        arguments = worker_end, CloudpickleWrapper(factories), self._options, lanes, int(self._rng.integers(2**32))
         process = self._context.Process(target=serve, args=arguments, name=f"AsyncStepper-{number}", daemon=True)
-        self.workers[number : number + 1] = [worker := Worker(number, lanes, process, ours)]
-        with theirs:
+        worker = Worker(number, lanes, process, parent_end)
+        self.workers[number : number + 1] = [worker]  # Appends it, or replaces the worker of that number.
+        with worker_end:
             try:
                 process.start()
             except (pickle.PicklingError, TypeError) as error:
@@ -83,79 +96,94 @@ class WorkerPool:
                     f"env cannot be sent to a worker ({error}); make that object inside the factory"
                 ) from error
         with suppress(ConnectionError):
-            send_handle(ours, self.memory.fileno(), process.pid)
-        self._by_descriptor[ours.fileno()] = worker
-        self._poll.register(ours, select.POLLIN)
+            send_handle(parent_end, self.memory.fileno(), process.pid)
+        self._by_descriptor[parent_end.fileno()] = worker
+        self._poller.register(parent_end, select.POLLIN)
         return worker
 
-    def stop(self, worker: Worker) -> None:
-        worker.torn = True
+    def _stop(self, worker: Worker) -> None:
+        worker.needs_restart = True
         if not worker.connection.closed and worker.connection.fileno() in self._by_descriptor:
             del self._by_descriptor[worker.connection.fileno()]
-            self._poll.unregister(worker.connection)
-        _stop([worker], 1.0)
+            self._poller.unregister(worker.connection)
+        _stop_processes([worker], grace=1.0)
 
     def replace(self, worker: Worker) -> Worker:
-        self.stop(worker)
+        """Stops the worker, and starts a new one for its lanes."""
+        self._stop(worker)
         return self._start(worker.number, worker.lanes)
 
-    def name(self, worker: Worker) -> str:
-        first, last = (self._options.first_env_id + lane for lane in (worker.lanes.start, worker.lanes.stop - 1))
-        return (
-            f"worker {worker.number} (env_id {first}{f' to {last}' if last > first else ''}, pid {worker.process.pid})"
-        )
+    def poll(self) -> Iterator[tuple[Worker, str, Any]]:
+        """Waits for up to a second, and yields `(worker, name, result)` for each answer to a worker's newest command.
 
-    def hear(self) -> Iterator[tuple[Worker, str, Any]]:
-        """Blocks for up to a second. Yields each answer to a newest command, or "lost" and the error to raise."""
-        for descriptor, _ in self._poll.poll(max(0.0, self._patrol - monotonic()) * 1000):
+        For a worker that has died or passed the timeout, the name is "died", and the result is an error to raise.
+        An exception from an env is raised here.
+        """
+        for descriptor, _ in self._poller.poll(max(0.0, self._next_health_check - monotonic()) * 1000):
             worker = self._by_descriptor[descriptor]
-            worker.torn = True
+            worker.needs_restart = True
             try:
-                kind, result, *more = pickle.loads(worker.connection.recv_bytes())
+                name, result, details = pickle.loads(worker.connection.recv_bytes())
             except (EOFError, OSError):
-                yield self._lose(worker, True)
+                yield worker, "died", self._on_death(worker)
                 continue
-            starting, worker.started = not worker.started, True
-            worker.owed, worker.since, worker.torn = worker.owed - 1, monotonic(), starting and kind == "error"
-            if kind == "error" and (starting or not worker.owed):
-                result.fn.add_note(f"It was raised in {self.name(worker)}:\n{more[0]}")
-                raise result.fn
-            if not worker.owed:
-                if more and more[0] and timers.running is not None:
-                    timers.running._add_worker(more[0])
-                yield worker, kind, result
-        if (now := monotonic()) >= self._patrol:
-            self._patrol = now + min(1.0, self._timeout / 4)
-            for worker in self.workers:
-                dead = not worker.process.is_alive()  # A process of its env may hold its connection open.
-                if (dead or (worker.owed and now - worker.since > self._timeout)) and not worker.connection.poll():
-                    yield self._lose(worker, dead)
+            is_first_answer = not worker.started
+            worker.started = True
+            worker.pending -= 1
+            worker.timeout_start = monotonic()
+            worker.needs_restart = is_first_answer and name == "error"
+            if name == "error" and (is_first_answer or not worker.pending):
+                error = result.fn
+                error.add_note(f"It was raised in {self._describe(worker)}:\n{details}")
+                raise error
+            if not worker.pending:
+                if details and timers.running is not None:
+                    timers.running._add_worker(details)
+                yield worker, name, result
+        now = monotonic()
+        if now >= self._next_health_check:
+            self._next_health_check = now + min(1.0, self._timeout / 4)
+            yield from self._check_health(now)
 
-    def _lose(self, worker: Worker, dead: bool) -> tuple[Worker, str, Exception]:
-        if dead:
-            worker.process.join(1)
-        self.stop(worker)
-        if not dead:
-            return (
-                worker,
-                "lost",
-                TimeoutError(f"{self.name(worker)} gave no answer within timeout={self._timeout:g} s"),
-            )
+    def _check_health(self, now: float) -> Iterator[tuple[Worker, str, Exception]]:
+        """Finds the workers that have passed the timeout, or have died while a process of theirs holds their pipe."""
+        for worker in self.workers:
+            is_dead = not worker.process.is_alive()
+            is_late = worker.pending and now - worker.timeout_start > self._timeout
+            if (is_dead or is_late) and not worker.connection.poll():
+                yield worker, "died", self._on_death(worker) if is_dead else self._on_timeout(worker)
+
+    def _on_death(self, worker: Worker) -> RuntimeError:
+        """Cleans up after a worker that has died, and returns the error that says how."""
+        worker.process.join(1)
+        self._stop(worker)
         code = worker.process.exitcode
         cause = f"by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
-        return worker, "lost", RuntimeError(f"{self.name(worker)} died {cause}")
+        return RuntimeError(f"{self._describe(worker)} died {cause}")
+
+    def _on_timeout(self, worker: Worker) -> TimeoutError:
+        """Stops a worker that has passed the timeout, and returns the error that says so."""
+        self._stop(worker)
+        return TimeoutError(f"{self._describe(worker)} gave no answer within timeout={self._timeout:g} s")
+
+    def _describe(self, worker: Worker) -> str:
+        first = self._options.first_env_id + worker.lanes.start
+        last = self._options.first_env_id + worker.lanes.stop - 1
+        env_ids = f"{first} to {last}" if last > first else f"{first}"
+        return f"worker {worker.number} (env_id {env_ids}, pid {worker.process.pid})"
 
 
 def _finalizer(owner: object, function: Callable[..., None], *arguments: Any) -> Callable[[], None]:
-    """Runs once: when called, when `owner` is collected, or at exit, and never in a fork.
+    """Returns a call of the function that runs once: when called, when `owner` is collected, or at exit.
 
-    The one use of multiprocessing's undocumented `Finalize`. Unlike `atexit`, it is sure to run before
-    multiprocessing waits without limit for its children.
+    It never runs in a fork. This is the one use of multiprocessing's undocumented `Finalize`. Unlike `atexit`, that is
+    sure to run before multiprocessing waits without limit for its children.
     """
     return multiprocessing.util.Finalize(owner, function, arguments, exitpriority=10)
 
 
-def _stop(workers: Sequence[Worker], grace: float) -> None:
+def _stop_processes(workers: Sequence[Worker], grace: float) -> None:
+    """Gives the workers `grace` seconds to exit, and then kills them and the processes that their envs started."""
     deadline = monotonic() + grace
     processes = [worker.process for worker in workers if worker.process.pid and not worker.connection.closed]
     try:
@@ -173,8 +201,8 @@ def _stop(workers: Sequence[Worker], grace: float) -> None:
             worker.connection.close()
 
 
-def _dismiss(workers: list[Worker], memory: IO[bytes]) -> None:
+def _shut_down(workers: list[Worker], memory: IO[bytes]) -> None:
     with memory:
-        _stop(workers, GRACE)
+        _stop_processes(workers, GRACE)
     while workers:
         workers.pop().process.close()

@@ -16,10 +16,13 @@ from ...core.seeding import Stream, seeded_generator
 from ...core.settings import Setting
 from ...system.processes import LoaderWorker
 from ..action_limits import ActionLimits
+from ..episode_counter import Lanes
 from ..loop import Stepper
-from ..make import entries, is_recipe, require_count
-from ..resume.action_replay import WorkerRestart
-from ..row_builder import Item, Lanes, Options
+from ..make import check_num_envs, is_id_or_factory, list_entries
+from ..options import Options
+from ..policy_runner import Policy
+from ..resume.worker_restart import WorkerRestart
+from ..row_builder import Item
 from .backend import WorkerEnvs
 from .pool import WorkerPool
 
@@ -29,16 +32,16 @@ class AsyncStepper(Stepper):
 
     Args:
         env: An id, a factory, or a list of these.
-        num_workers: The envs are dealt out among this many processes. By default each env has its own.
-        min_ready: An item holds the rows of all workers that have answered, once this many have. With
-            `num_workers`, the workers run in lockstep, and the items are GymStepper's.
+        num_workers: The envs are divided among this many processes. By default each env has its own.
+        min_ready: An item holds the rows of all workers that have answered, once this many have. If it equals
+            `num_workers`, the workers run in lockstep, and the items are the same as GymStepper's.
         timeout: The seconds that a worker may take for a step or a reset.
-        restart: A worker that dies or passes the timeout is replaced, behind a break, with a warning. Otherwise
-            that is an error, until `reset()`. An env's exception is always raised.
+        restart: If True, a worker that dies or passes the timeout is replaced with a warning, and its envs begin new
+            episodes. Otherwise that is an error, until `reset()`. An env's exception is always raised.
         start_method: "fork", "spawn" or "forkserver". The default is that of multiprocessing.
 
-    The other arguments are GymStepper's, apart from `resume`: after a load, the envs always restart, with the
-    statistics of their NormalizeObservation and NormalizeReward.
+    The other arguments are GymStepper's, apart from `resume`: after a load, the envs always begin new episodes, with
+    the saved statistics of their NormalizeObservation and NormalizeReward.
     `restarts` counts the workers that `restart` has replaced.
     """
 
@@ -74,69 +77,77 @@ class AsyncStepper(Stepper):
         super().__init__(policy, seed, max_steps, options.first_env_id, hidden, limits)
         if os.name != "posix":
             raise RuntimeError("AsyncStepper needs Linux or macOS; give GymStepper an AsyncVectorEnv instead")
-        recipes = entries(env, num_envs)
-        if not recipes or not all(map(is_recipe, recipes)):
+        factories = list_entries(env, num_envs)
+        if not factories or not all(map(is_id_or_factory, factories)):
             raise TypeError("env must be an id, a factory or a list of these, since each worker makes its own envs")
-        require_count(num_envs, len(recipes))
-        self._num_workers = len(recipes) if num_workers is None else check_int("num_workers", num_workers)
-        if self._num_workers > len(recipes):
-            raise ValueError(f"num_workers must be at most the {len(recipes)} envs, not {num_workers}; raise num_envs")
-        if (min_ready := check_int("min_ready", min_ready)) > self._num_workers:
-            raise ValueError(f"min_ready must be at most the {self._num_workers} workers, not {min_ready}")
-        timeout, restart = (
-            None if timeout is None else check_float("timeout", timeout, 1e-3),
-            check_bool("restart", restart),
-        )
-        if start_method not in (None, *(methods := multiprocessing.get_all_start_methods())):
-            raise ValueError(f"start_method must be one of {methods}, not {start_method!r}")
-        self._min_ready, self._timeout, self._restarts_workers = min_ready, timeout, restart
+        count = len(factories)
+        check_num_envs(num_envs, count)
+        self._num_workers = count if num_workers is None else check_int("num_workers", num_workers)
+        if self._num_workers > count:
+            raise ValueError(f"num_workers must be at most the {count} envs, not {num_workers}; raise num_envs")
+        self._min_ready = check_int("min_ready", min_ready)
+        if self._min_ready > self._num_workers:
+            raise ValueError(f"min_ready must be at most the {self._num_workers} workers, not {self._min_ready}")
+        self._timeout = None if timeout is None else check_float("timeout", timeout, 1e-3)
+        self._restarts_workers = check_bool("restart", restart)
+        start_methods = multiprocessing.get_all_start_methods()
+        if start_method not in (None, *start_methods):
+            raise ValueError(f"start_method must be one of {start_methods}, not {start_method!r}")
         self._start_method = start_method
+        self._policy_changed = False  # If so, steps of the old policy may be under way, whose extras can differ.
 
-        # A spawned worker has not seen this process's calls to `gym.register`.
-        recipes = [gym.registry.get(entry, entry) if isinstance(entry, str) else entry for entry in recipes]
-        self._seeders = [
-            seeded_generator(seed, stream, options.first_env_id)
-            for stream in (Stream.WORKER_ENVS, Stream.WORKER_PROCESSES)
-        ]
-        crew = WorkerPool(recipes, self._num_workers, options, start_method, timeout, self._seeders[1])
+        # A spawned worker has not seen this process's calls to `gym.register`, so it is sent each id's spec.
+        factories = [gym.registry.get(entry, entry) if isinstance(entry, str) else entry for entry in factories]
+        env_seeds = seeded_generator(seed, Stream.WORKER_ENVS, options.first_env_id)
+        process_seeds = seeded_generator(seed, Stream.WORKER_PROCESSES, options.first_env_id)
+        self._seeders = [env_seeds, process_seeds]
+        pool = WorkerPool(factories, self._num_workers, options, start_method, self._timeout, process_seeds)
         try:
-            seeds = None if seed is None else self._seeders[0]
-            self._workers = WorkerEnvs(crew, options, min_ready, restart, seeds)
-            self._workers.owner = weakref.proxy(self)
-            self._use(self._workers)
+            self._workers = WorkerEnvs(
+                pool, options, self._min_ready, self._restarts_workers, None if seed is None else env_seeds
+            )
+            self._workers.stepper = weakref.proxy(self)
+            self._use_backend(self._workers)
             self._resume = WorkerRestart(self._workers)
         except BaseException:
-            crew.close()
+            pool.close()
             raise
-        self._draining = False  # Steps of an earlier policy may be under way, whose extras can differ.
 
     num_workers = Setting("_num_workers", shared=True)
     min_ready = Setting("_min_ready")
     timeout = Setting("_timeout")
     restart = Setting("_restarts_workers")
     start_method = Setting("_start_method")
-    restarts = property(lambda self: self._workers.restarts, doc="How many workers `restart` has replaced.")
+
+    @property
+    def restarts(self) -> int:
+        """How many workers `restart` has replaced."""
+        return self._workers.restarts
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         worker.refuse("an AsyncStepper's processes")
 
-    def _set_policy(self, policy: Callable[[Any], Any] | None) -> None:
-        self._draining |= policy is not self.policy
+    def _set_policy(self, policy: Policy | None) -> None:
+        if policy is not self.policy:
+            self._policy_changed = True
         super()._set_policy(policy)
 
     def _step(self, lanes: Lanes) -> Item:
-        draining, self._draining = self._draining and self._workers.busy, False
-        if not draining and (lanes is None or len(lanes)):
+        """Steps the idle lanes. If there are none, or steps of an old policy are under way, it only collects rows."""
+        old_steps_are_under_way = self._policy_changed and self._workers.busy
+        self._policy_changed = False
+        if not old_steps_are_under_way and (lanes is None or len(lanes)):
             return super()._step(lanes)
-        timers.within("wait", self._workers.wait, self._num_workers if draining else 1)
+        timers.within("wait", self._workers.wait, self._num_workers if old_steps_are_under_way else 1)
         return self._workers.collect()
 
     def get_state(self) -> State:
         return super().get_state() | {"seeders": [rng.bit_generator.state for rng in self._seeders]}
 
     def reset(self, initial_state: State | None = None) -> None:
-        """Starts new episodes behind a break, and replaces the workers that were lost."""
+        """Begins new episodes after a break, and replaces the workers that have died or passed the timeout."""
         super().reset(initial_state)
         self._workers.fault = None
-        for rng, state in zip(self._seeders, initial_state["seeders"] if initial_state else ()):
-            rng.bit_generator.state = state
+        if initial_state:
+            for rng, state in zip(self._seeders, initial_state["seeders"]):
+                rng.bit_generator.state = state

@@ -1,4 +1,16 @@
-"""What runs in a worker process. Commands and answers are pickled tuples whose first entry names their kind."""
+"""The code that runs in a worker process.
+
+Messages are plain tuples, which are the quickest to pickle. A command is `(name, argument, whether to time it)`, and
+an answer is `(name, result, the worker's timers or None)`:
+
+    name      argument                                     result
+    "spaces"  none, since it is sent unasked at the start  each env's spaces and its NormaliserReport
+    "map"     the Plan of the shared memory                no answer is sent
+    "reset"   the seed                                     the observation
+    "step"    the lanes, and whether to list info's names  what `_step` returns
+
+A worker that meets an exception answers `("error", the exception, its traceback)`.
+"""
 
 import multiprocessing
 import os
@@ -11,6 +23,7 @@ import traceback
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
+from types import FrameType
 from typing import Any
 
 import gymnasium as gym
@@ -21,96 +34,109 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from ...core import timers
 from ..backends.single import SingleEnvs, spaces_of
 from ..info_warnings import names_in
-from ..make import open_each
-from ..resume.env_state import Normalisers
-from ..row_builder import Options
-from .shared_memory import Block, empty_block, map_block
+from ..make import make_envs
+from ..options import Options
+from ..resume.normalisers import Normalisers
+from .shared_memory import AFTER_STEP, FOR_RESET, SharedArrays, map_arrays, no_arrays
 
 GRACE = 5.0  # The seconds that a worker has for closing its envs.
 
 
-def serve(connection: Connection, recipes: Any, options: Options, own: slice, seed: int) -> None:
-    """Makes the envs of the lanes `own`, and answers commands until it is terminated or the parent is gone."""
+def serve(connection: Connection, factories: Any, options: Options, lanes: slice, seed: int) -> None:
+    """Makes the envs of these lanes, and answers commands until the worker is terminated or the parent is gone."""
+    _set_up_process(seed)
+    with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
+        memory = recv_handle(connection)
+        try:
+            envs = SingleEnvs(make_envs(factories.fn, cleanup, options.render, _check_env), options)
+            normalisers = [Normalisers(env) for env in envs.envs]
+            spaces = _by_value([spaces_of(env) for env in envs.envs])
+            reports = [env_normalisers.report() for env_normalisers in normalisers]
+            answer = pickle.dumps(("spaces", (spaces, reports), None))
+        except Exception as error:
+            connection.send_bytes(_error_answer(error))
+            return
+        cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)  # So that nothing cuts the closing short.
+        shared = no_arrays()
+        while True:
+            connection.send_bytes(answer)
+            command, argument, is_timed = pickle.loads(connection.recv_bytes())
+            while command == "map":
+                shared = map_arrays(memory, argument, lanes)
+                command, argument, is_timed = pickle.loads(connection.recv_bytes())
+            clock = timers.Timers().start() if is_timed else None
+            try:
+                result: Any
+                if command == "step":
+                    result = _step(envs, normalisers, shared, *argument)
+                else:
+                    result = _reset(envs, normalisers, shared, argument)
+                answer = pickle.dumps((command, result, clock.to_dict() if clock else None))
+            except Exception as error:
+                answer = _error_answer(error)
+            if clock:
+                clock.stop()
+
+
+def _set_up_process(seed: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.setpgid(0, 0)  # So that the processes of its envs can be stopped with it.
-    signal.signal(signal.SIGTERM, _leave)
+    signal.signal(signal.SIGTERM, _exit_on_signal)
     multiprocessing.current_process().daemon = False  # An env may start processes of its own.
     threading.Thread(target=_watch_parent, daemon=True).start()
     torch.set_num_threads(1)
     for seed_globally in (random.seed, np.random.seed, torch.default_generator.manual_seed):
         seed_globally(seed)  # Or all forks would draw the same numbers.
     timers.running = None
-    with suppress(EOFError, ConnectionError), ExitStack() as made:
-        memory = recv_handle(connection)
-        try:
-            envs = SingleEnvs(open_each(recipes.fn, made, options.render, _check), options)
-            normalisers = [Normalisers(env) for env in envs.envs]
-            reports = [each.report() for each in normalisers]
-            answer = pickle.dumps(("spaces", (_by_value([spaces_of(env) for env in envs.envs]), reports)))
-        except Exception as error:
-            connection.send_bytes(_failure(error))
-            return
-        made.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)  # Nothing is to cut the closing short.
-        block = empty_block()
-        while True:
-            connection.send_bytes(answer)
-            kind, argument, timing = pickle.loads(connection.recv_bytes())
-            while kind == "map":
-                block = map_block(memory, argument, own)
-                kind, argument, timing = pickle.loads(connection.recv_bytes())
-            clock = timers.Timers().start() if timing else None
-            try:
-                if kind == "step":
-                    result = _step(envs, normalisers, block, *argument)
-                else:
-                    result = _reset(envs, normalisers, block, argument)
-                answer = pickle.dumps((kind, result, clock and clock.to_dict()))
-            except Exception as error:
-                answer = _failure(error)
-            if clock:
-                clock.stop()
 
 
-def _reset(envs: SingleEnvs, normalisers: list[Normalisers], block: Block, seed: int | None) -> Any:
-    for each, row in zip(normalisers, block.statistics[1]):
-        each.read(row)
+def _reset(
+    envs: SingleEnvs, normalisers: list[Normalisers], shared: SharedArrays, seed: int | None
+) -> list[np.ndarray]:
+    for env_normalisers, row in zip(normalisers, shared.statistics[FOR_RESET]):
+        env_normalisers.read(row)
     return envs.reset(np.arange(len(envs.envs)), seed)
 
 
 def _step(
-    envs: SingleEnvs, normalisers: list[Normalisers], block: Block, chosen: list[int] | None, tell_names: bool
+    envs: SingleEnvs, normalisers: list[Normalisers], shared: SharedArrays, chosen: list[int] | None, list_names: bool
 ) -> tuple[Any, ...]:
-    """Steps the chosen envs or all, and resets those that end, which saves the parent a round."""
+    """Steps the chosen envs, or all if None. It also resets those that end, which saves the parent a round trip.
+
+    Observations go to shared memory. It returns the rewards, the two flags, the columns from info, each lane's entry
+    for `action_from_info`, and the names in the infos.
+    """
     lanes = None if chosen is None else np.array(chosen)
     rows = slice(None) if lanes is None else lanes
     with timers.timed("env.step"):
-        results = envs.step([leaf[rows].copy() for leaf in block.action], lanes)
-    seen, reward, terminated, truncated, info, executed, infos = envs.read(results, lanes)
-    names = names_in(infos) if tell_names else ()
-    for shared, leaf in zip(block.after, envs.ledger.store(seen)):
-        shared[rows] = leaf
+        results = envs.step([leaf[rows].copy() for leaf in shared.action], lanes)
+    next_obs, reward, terminated, truncated, info_columns, executed_actions, infos = envs.read(results, lanes)
+    names = names_in(infos) if list_names else ()
+    for array, leaf in zip(shared.next_obs, envs.builder.copy_obs(next_obs)):
+        array[rows] = leaf
     terminated, truncated = terminated.tolist(), truncated.tolist()
     if any(terminated) or any(truncated):
         ended = np.arange(len(envs.envs))[rows][np.logical_or(terminated, truncated)]
-        for shared, leaf in zip(block.first, envs.ledger.store(envs.reset(ended))):
-            shared[ended] = leaf
-    if block.statistics[0].size:
-        for each, row in zip(normalisers, block.statistics[0]):
-            each.write(row)
-    return reward.tolist(), terminated, truncated, info, executed, names
+        for array, leaf in zip(shared.first_obs, envs.builder.copy_obs(envs.reset(ended))):
+            array[ended] = leaf
+    if shared.statistics[AFTER_STEP].size:
+        for env_normalisers, row in zip(normalisers, shared.statistics[AFTER_STEP]):
+            env_normalisers.write(row)
+    return reward.tolist(), terminated, truncated, info_columns, executed_actions, names
 
 
-def _check(env: Any) -> None:
+def _check_env(env: Any) -> None:
     if not isinstance(env, gym.Env):
         raise TypeError(f"env must make a single gymnasium env, but gave {type(env).__name__}")
 
 
 def _by_value(value: Any) -> CloudpickleWrapper:
-    """Pickles also classes and functions from a notebook's cells."""
+    """Wraps a value so that it pickles even if its class is from a notebook's cell. It arrives as the wrapper's `fn`."""
     return CloudpickleWrapper(value)
 
 
-def _failure(error: Exception) -> bytes:
+def _error_answer(error: Exception) -> bytes:
+    """Pickles the answer for an exception. One that does not survive pickling is sent as a RuntimeError."""
     text = "".join(traceback.format_exception(error))
     try:
         message = pickle.dumps(("error", _by_value(error), text))
@@ -120,16 +146,20 @@ def _failure(error: Exception) -> bytes:
     return message
 
 
-def _leave(number: int, frame: Any) -> None:
+def _exit_on_signal(number: int, frame: FrameType | None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise SystemExit(128 + number)
 
 
 def _watch_parent() -> None:
-    """The parent's sentinel stays open while any of its forks lives, so its process id is watched too."""
-    parent, first = multiprocessing.parent_process(), os.getppid()
+    """Ends this worker when the parent is gone.
+
+    The parent's sentinel stays open while any of its forks lives, so its process id is watched too.
+    """
+    parent = multiprocessing.parent_process()
+    parent_pid = os.getppid()
     assert parent is not None
-    while parent.is_alive() and os.getppid() == first:
+    while parent.is_alive() and os.getppid() == parent_pid:
         parent.join(1)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     time.sleep(GRACE)

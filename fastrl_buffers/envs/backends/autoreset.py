@@ -1,0 +1,88 @@
+"""What a vector env's autoreset mode means for its rows. The vector backend and the tensor backend both follow this.
+
+An episode ends at the observation `final`, and the lane's next episode begins at `first`:
+
+    mode       the last step returns                   what begins the next episode
+    NEXT_STEP  `final`                                 the next step, a filler that returns `first` and has no row
+    SAME_STEP  `first`, and `final` in info            the last step itself
+    DISABLED   `final`                                 the backend's `env.reset(options={"reset_mask": ...})`
+
+Under `sync_reset`, none of these begins an episode. A lane that has ended is stepped on without rows, until all have
+ended and the backend resets the whole env.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from ..row_builder import RowBuilder
+
+
+def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    """Returns the env's autoreset mode. An env that declares none counts as NEXT_STEP."""
+    # `metadata` can be one dict that all classes share, so the attribute is the more reliable of the two.
+    in_metadata = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", in_metadata))
+
+
+def declares_autoreset_mode(env: VectorEnv[Any, Any, Any]) -> bool:
+    return "autoreset_mode" in env.metadata or hasattr(env.unwrapped, "autoreset_mode")
+
+
+def has_one_object_per_lane(final_obs: Any) -> bool:
+    """Whether `info["final_obs"]` holds an observation or None for each lane, as gymnasium's does, and is no batch."""
+    return isinstance(final_obs, list) or (isinstance(final_obs, np.ndarray) and final_obs.dtype == object)
+
+
+class AutoresetBackend(ABC):
+    """The base of the backends for a vector env. It decides when envs are reset, and where episodes begin.
+
+    Its masks are arrays or tensors, with one bool for each lane.
+    """
+
+    def __init__(self, env: VectorEnv[Any, Any, Any], builder: RowBuilder, mode: AutoresetMode) -> None:
+        self.env = env
+        self.builder = builder
+        self.mode = mode
+        self.resets_within_step = mode is AutoresetMode.SAME_STEP
+        self.takes_filler_steps = mode is AutoresetMode.NEXT_STEP
+
+    @abstractmethod
+    def reset_all(self, seed: int | None) -> Any:
+        """Resets all lanes."""
+
+    @abstractmethod
+    def _reset_waiting(self) -> None:
+        """Resets the lanes that are waiting for their next episode, through the env's `reset_mask`."""
+
+    @abstractmethod
+    def _all_finished(self) -> bool:
+        """Whether every lane has ended its episode since all were last reset. Only `sync_reset` asks."""
+
+    def prepare_step(self) -> None:
+        """Makes the resets that the env does not make by itself. All lanes of a vector env need an action."""
+        builder = self.builder
+        if builder.schema.options.sync_reset and self._all_finished():
+            self.reset_all(None)
+        elif self.mode is AutoresetMode.DISABLED and builder.counter.waiting.any():
+            self._reset_waiting()
+
+    def _lanes_reset_by_step(self, ended: Any) -> Any:
+        """Returns a mask of the lanes to which this step gave a first observation, or None if the env never resets.
+
+        Call it before the step is recorded, which changes the lanes that are waiting.
+        """
+        if self.takes_filler_steps:
+            waiting = self.builder.counter.waiting
+            return waiting.copy() if isinstance(waiting, np.ndarray) else waiting  # A tensor is replaced, not written.
+        return ended if self.resets_within_step else None
+
+    def _every_lane_has_a_row(self) -> bool:
+        """Whether no lane is ever waiting during a step."""
+        return not self.takes_filler_steps and not self.builder.schema.options.sync_reset
+
+    def close(self) -> None:
+        self.env.close()
+        self.builder.info_watch.finish()

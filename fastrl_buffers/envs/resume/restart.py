@@ -1,0 +1,144 @@
+"""How a stepper's envs are saved and restored. By default they begin new episodes; `action_replay.py` is exact."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ...core.pipe import State
+from ..backends.protocol import Backend
+from ..episode_counter import Lanes
+from ..policy_runner import PolicyRunner
+from ..row_builder import Item, RowBuilder
+from .env_state import EnvState, state_in_workers
+
+FreshSeed = Callable[[], int | None]  # Returns a seed that the run has not used, or None if the run is not seeded.
+ResetEnvs = Callable[[np.ndarray | Tensor, int | None], Backend]  # Takes the episode ids and the seed.
+_MOST_NAMED = 8  # Lanes in a warning.
+
+
+class Restored(NamedTuple):
+    """The outcome of `Restart.restore`."""
+
+    needs_reset: bool  # False if the envs go on within the saved episodes.
+    next_seed: int | None  # For the next reset of all envs.
+    restore_note: str | None  # A warning for the user, if an env could not be restored.
+
+
+def wants_replay(resume: str) -> bool:
+    """Checks a stepper's argument `resume`, and returns whether it is "replay"."""
+    if resume not in ("restart", "replay"):
+        raise ValueError(f"resume must be 'restart' or 'replay', not {resume!r}")
+    return bool(resume == "replay")
+
+
+class Restart:
+    """Implements `resume="restart"`, and is the base of the other ways to resume.
+
+    After a load the envs begin new episodes. They get back only the state that lasts from one episode to the next,
+    such as a normaliser's statistics. The keys of all dicts here and in the subclasses are part of the checkpoint format.
+    """
+
+    name = "restart"  # The stepper's argument `resume`.
+    replays = False  # Whether the stepper must call `log_action` and `log_reward` at each step.
+    replays_whole_run = False
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self._env_states = [EnvState(env) for env in envs]
+        self._started = False  # Whether the envs have had their first reset.
+        self._unsaved: list[str] = []  # What has state in other processes, until a warning has named it.
+        if not self.replays:  # A replay rebuilds that state, or warns.
+            self._unsaved = [name for env in envs for name in state_in_workers(env)]
+
+    def stateful_classes(self) -> list[str]:
+        """Returns the names of the envs and wrappers whose state is saved."""
+        return sorted({name for env_state in self._env_states for name in env_state.class_names()})
+
+    # While the stepper runs
+
+    def before_reset(self, builder: RowBuilder, seed: int | None, fresh_seed: FreshSeed) -> int | None:
+        """Is called before all envs are reset with `seed`, and returns the seed to use in its place."""
+        self._started = True
+        return seed
+
+    def log_action(self, action: Sequence[Any], lanes: Lanes) -> None:
+        """Notes the action that the lanes' envs are about to be given."""
+
+    def log_reward(self, rows: Item, lanes: Lanes) -> None:
+        """Notes the rewards in the rows of that step."""
+
+    # Saving
+
+    def save(self, builder: RowBuilder, runner: PolicyRunner, needs_reset: bool, next_seed: int | None) -> State:
+        """Returns the part of a stepper's state that `restore` reads."""
+        return {
+            "episode_id": builder.counter.next_episode_ids(),
+            "replay": self.replays,
+            "next_seed": next_seed,
+            "hidden": runner.get_hidden() if self.replays else {},
+            "envs": self._save_envs(builder, needs_reset),
+        }
+
+    def _save_envs(self, builder: RowBuilder, needs_reset: bool) -> State:
+        if self._unsaved and self._started:
+            names = ", ".join(self._unsaved)
+            self._unsaved = []
+            warnings.warn(
+                f"the state of {names} lies in worker processes and is not saved, so it starts anew after a load. "
+                "To keep it, give GymStepper a list of envs or a SyncVectorEnv. AsyncStepper keeps that of "
+                "gymnasium's own NormalizeObservation and NormalizeReward",
+                stacklevel=2,
+            )
+        return {"carried": [env_state.save(self._started) for env_state in self._env_states]}
+
+    # Restoring
+
+    def restore(
+        self, state: State, envs: Backend, runner: PolicyRunner, reset_envs: ResetEnvs, fresh_seed: FreshSeed
+    ) -> Restored:
+        """Takes the envs to a stepper's state: exactly if they can be replayed, and else to just before a reset."""
+        schema = envs.builder.schema
+        lanes = range(schema.num_lanes)
+        saved_envs = state["envs"]
+        steps, _ = state["steps"]
+        can_replay = self.replays and "position" in saved_envs
+        failed: dict[int, str] = {}  # By lane, why it could not be restored.
+        try:
+            if can_replay:
+                failed = self._replay(saved_envs, envs, reset_envs)
+                runner.set_hidden(state["hidden"])
+            elif self.replays and steps and not state["replay"]:
+                failed = dict.fromkeys(lanes, "it was saved without resume='replay'")
+            if not can_replay or len(failed) == len(lanes):
+                self._load_envs(saved_envs)
+        except Exception as error:
+            failed = dict.fromkeys(lanes, f"taking its state raised {error!r}")
+
+        note = _describe_failures(failed, schema.options.first_env_id) if failed else None
+        if can_replay and len(failed) < len(lanes):
+            return Restored(needs_reset=False, next_seed=None, restore_note=note)
+        saved_just_before_a_reset = self.replays and state["replay"] and not can_replay  # So that reset is exact too.
+        next_seed = state["next_seed"] if saved_just_before_a_reset else fresh_seed()
+        return Restored(needs_reset=True, next_seed=next_seed, restore_note=note)
+
+    def _load_envs(self, saved_envs: State) -> None:
+        """Gives the envs the state that lasts between episodes. A reset of all of them follows."""
+        for env_state, carried in zip(self._env_states, saved_envs["carried"], strict=True):
+            env_state.load(carried)
+
+    def _replay(self, saved_envs: State, envs: Backend, reset_envs: ResetEnvs) -> dict[int, str]:
+        """Restores the envs and the row builder exactly. Returns, by lane, why that failed."""
+        raise NotImplementedError
+
+
+def _describe_failures(failed: dict[int, str], first_env_id: int) -> str:
+    env_ids = [str(first_env_id + lane) for lane in list(failed)[:_MOST_NAMED]]
+    if len(failed) > _MOST_NAMED:
+        env_ids.append("...")
+    cause = next(iter(failed.values()))
+    return (
+        f"env_id {', '.join(env_ids)} did not come back, and restarts behind a break: {cause}. So it begins a new "
+        "episode. An env whose state is more than its np_random needs state_dict() and load_state_dict(state)"
+    )

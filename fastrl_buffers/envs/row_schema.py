@@ -1,0 +1,123 @@
+"""RowSchema: the keys, shapes and dtypes of a stepper's rows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from ..core.checks import check_device
+from ..core.layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, flatten, key_path
+from ..core.steps import FLAGS, IDS, next_key
+from .action_masks import Choices
+from .options import Options
+from .spaces import SpaceCodec
+
+Spaces = tuple[Space[Any], Space[Any]]  # The observation space and the action space of one env or agent.
+
+
+class RowSchema:
+    """Describes the rows of one stepper. Nothing in it changes from step to step.
+
+    Args:
+        extra_obs: The keys that are recorded like `obs`, each as a pair such as `pixels` and `next_pixels`. The
+            default is those that the options ask for.
+        agent_shape: `(agents,)` if a row holds all agents of an env. It leads the shapes of both spaces.
+    """
+
+    def __init__(
+        self,
+        num_lanes: int,
+        spaces: Spaces,
+        options: Options,
+        extra_obs: Sequence[str] | None = None,
+        agent_shape: tuple[int, ...] = (),
+    ) -> None:
+        self.num_lanes = num_lanes
+        self.options = options
+        self.device = check_device(options.device)  # Where the rows and the policy's input are put.
+        self.env_device: torch.device | None = None  # Where the env's tensors lie. None if it gives numpy arrays.
+
+        # numpy has no bfloat16, so such floats are float32 until they become tensors.
+        self.is_bfloat16 = options.float_dtype is torch.bfloat16
+        self.float_dtype: np.dtype | None = None
+        if options.float_dtype is not None:
+            self.float_dtype = NUMPY_DTYPES.get(options.float_dtype, np.dtype(np.float32))
+
+        observation_space, action_space = spaces
+        self.observations = SpaceCodec("obs", observation_space, self.float_dtype, agent_shape)
+        self.actions = SpaceCodec("action", action_space, self.float_dtype, agent_shape)
+        self.choices = Choices(self.actions, options.action_mask)
+        self.extra_obs = list(options.extra_obs if extra_obs is None else extra_obs)
+        self.info_defaults: dict[Key, np.ndarray] = {}
+        for key, default in flatten({"info": options.info or {}}).items():
+            array = as_array(key, default)
+            self.info_defaults[key] = array.astype(self.stored_dtype(array))
+        self.lane_labels: dict[Key, np.ndarray] = {}  # Columns with a constant for each lane, such as `agent_id`.
+
+        self.obs_keys = [leaf.key for leaf in self.observations.leaves]
+        self.all_obs_keys: list[Key] = [*self.obs_keys, *self.extra_obs]
+        self.row_keys: list[Key] = [
+            *self.all_obs_keys,
+            *(leaf.key for leaf in self.actions.leaves),
+            *map(next_key, self.all_obs_keys),
+            *self.info_defaults,
+            "reward",
+            *FLAGS,
+            *IDS,
+        ]
+        self.reserved = {key_path(key)[0] for key in self.row_keys} - {"info"}  # Names that no extra may have.
+
+    def stored_dtype(self, array: np.ndarray) -> np.dtype:
+        """Returns the dtype in which rows hold such an array."""
+        return self.float_dtype if array.dtype.kind == "f" and self.float_dtype else array.dtype
+
+    def info_keys(self) -> list[Key]:
+        """Returns the entries of a step's info that the options `info` and `action_from_info` name."""
+        keys = list(self.info_defaults)
+        if self.options.action_from_info is not None:
+            keys.append(("info", self.options.action_from_info))
+        return keys
+
+    def to_tensors(self, keys: Sequence[Key], arrays: Iterable[Any]) -> dict[Key, Tensor]:
+        """Returns the arrays as tensors by key. They share their memory, unless they are cast to bfloat16."""
+        tensors = dict(zip(keys, map(torch.from_numpy, arrays) if self.env_device is None else arrays))
+        if self.is_bfloat16:
+            for key, tensor in tensors.items():
+                if tensor.is_floating_point() and key != "reward":
+                    tensors[key] = tensor.bfloat16()
+        return tensors
+
+    def copy_extras(self, extras: Mapping[Key, Any], count: int) -> dict[Key, Tensor]:
+        """Checks and copies the extras of one step of `count` lanes: further columns, such as a `log_prob`."""
+        copies = {}
+        for key, leaf in extras.items():
+            tensor = as_tensor(key, leaf)
+            if key_path(key)[0] in self.reserved or key in self.info_defaults or (key == "info" and self.info_defaults):
+                raise ValueError(f"the extra {key!r} would replace a key of the step itself; rename it")
+            if tensor.shape[:1] != (count,):
+                raise ValueError(
+                    f"the extra {key!r} has shape {list(tensor.shape)}, but needs a first dimension of "
+                    f"{count}, one entry for each env"
+                )
+            copies[key] = tensor.to(self.device or CPU, memory_format=torch.contiguous_format, copy=True)
+        return copies
+
+    def settings(self) -> dict[str, Any]:
+        """Returns what a stepper must share with a checkpoint to load it. The keys are part of the format."""
+        leaves = [*self.observations.leaves, *self.actions.leaves]
+        columns = {repr(leaf.key): f"{leaf.dtype} {list(leaf.shape)}" for leaf in leaves}
+        for key, default in self.info_defaults.items():
+            columns[repr(key)] = f"{default.dtype} {list(default.shape)}"
+        for key in self.extra_obs:
+            columns[repr(key)] = "recorded"
+        discrete = [leaf for leaf in leaves if hasattr(leaf.space, "start")]
+        return {
+            "lanes": self.num_lanes,
+            "key": columns,
+            "first_env_id": self.options.first_env_id,
+            "sync_reset": self.options.sync_reset,
+            "space of": {repr(leaf.key): " ".join(str(leaf.space).split()) for leaf in discrete},
+        }
