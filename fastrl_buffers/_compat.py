@@ -15,31 +15,17 @@ import numpy as np
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.preemption import HeldSignals
 from .core.iterable_source import _IterableSource
+from .core.layout import to_tensordict
 from .core.pipe import Pipe
-from .stages.advantage_buffer import AdvantageBuffer
-from .stages.experience_replay import ExperienceReplay
-from .stages.interleave import _Lanes
-from .stages.minibatcher import _Rollout
-from .stages.nan_guard import NanGuard
-from .stages.step_merger import StepMerger
-from .stages.unroller import Unroller
-from .stages.window_stage import Windows
-from .storage.step_log import StepLog
-from .distributed.actor_pool import ActorPool, ActorSlot, Weights
-from .distributed.ray_replay import RayReplay
-from .distributed.ray_stepper import RayStepper
 from .core.steps import StepReader
 from .datasets.base_reader import Dataset, ReadPosition
 from .datasets.lerobot.metadata import Metadata, VideoSegment
 from .datasets.lerobot.reader import LeRobotDataset
 from .datasets.minari.reader import MinariDataset
 from .datasets.mlagents.reader import DemoDataset
-from .signals.gail import GAIL
-from .signals.inputs import SpaceInputs
-from .signals.networks import _ImageEncoder
-from .signals.reward_signals import RewardSignals
-from .core.layout import to_tensordict
-from .core.pipe import Pipe
+from .distributed.actor_pool import ActorPool, ActorSlot, Weights
+from .distributed.ray_replay import RayReplay
+from .distributed.ray_stepper import RayStepper
 from .envs.action_limits import ActionLimits
 from .envs.action_masks import Branch, Choices
 from .envs.backends.autoreset import AutoresetBackend
@@ -60,6 +46,19 @@ from .envs.resume.action_replay import ActionLog, EpisodeReplay
 from .envs.resume.restart import Restart
 from .envs.row_builder import RowBuilder
 from .envs.row_schema import RowSchema
+from .signals.gail import GAIL
+from .signals.inputs import SpaceInputs
+from .signals.networks import _ImageEncoder
+from .signals.reward_signals import RewardSignals
+from .stages.advantage_buffer import AdvantageBuffer
+from .stages.experience_replay import ExperienceReplay
+from .stages.interleave import _Lanes
+from .stages.minibatcher import _Rollout
+from .stages.nan_guard import NanGuard
+from .stages.step_merger import StepMerger
+from .stages.unroller import Unroller
+from .stages.window_stage import Windows
+from .storage.step_log import StepLog
 
 State = dict[str, Any]
 Upgrade = Callable[[Any, State], State]

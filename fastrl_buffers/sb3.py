@@ -1,5 +1,8 @@
 """The public home of our buffer for Stable-Baselines3. It is a module of its own, since it imports SB3."""
 
-from .adapters.sb3 import ReplayBuffer, _Inbox  # noqa: F401 - Old pickles name it.
+from ._compat import upgrade_old_sb3_pickles as _upgrade_old_sb3_pickles
+from .adapters.sb3 import ReplayBuffer
 
 __all__ = ["ReplayBuffer"]
+
+_upgrade_old_sb3_pickles(ReplayBuffer)

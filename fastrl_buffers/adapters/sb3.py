@@ -1,45 +1,27 @@
 """Our buffer for Stable-Baselines3's off-policy algorithms. It is a module of its own, since it imports SB3."""
 
-from contextlib import suppress
+import os
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import TensorDictBase
-from torch import Tensor, from_numpy
+from torch import Tensor
 
 from ..core.checks import check_bool, check_int
 from ..core.files import import_optional
-from ..core.layout import Key, to_tensordict
-from ..core.pipe import Pipe
+from ..core.layout import Key
 from ..core.steps import next_key
-from ..kernels.memory import WRITTEN
-from ..replay.buffer import ReplayBuffer as Rows
-from ..stages.step_merger import StepMerger
+from ..replay.buffer import ReplayBuffer as OurReplayBuffer
+from .sb3_intake import Column, Intake
 
 if TYPE_CHECKING:
     from stable_baselines3.common import buffers
 else:
     buffers = import_optional("stable_baselines3.common.buffers", "sb3")
 
-_MOST_STAGED, _STAGED_SHARE = 32, 0.005  # Steps wait until there are that many, or that share of the rows held.
-
-
-class _Drained(Exception):
-    pass
-
-
-class _Inbox(Pipe):
-    """SB3 pushes steps, and a stage pulls them. A StopIteration would have it cut its windows short."""
-
-    item: TensorDictBase | None = None
-
-    def next(self) -> TensorDictBase:
-        item, self.item = self.item, None
-        if item is None:
-            raise _Drained
-        return item
+_STAGED_SHARE = 0.005  # A sample may miss the newest steps, but no more than this share of the rows.
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -61,7 +43,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_steps: int = 1,
         gamma: float | None = None,
         frame_axis: int | None = 0,
-        memmap_dir: Any = None,
+        memmap_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
     ) -> None:
         buffers.BaseBuffer.__init__(self, buffer_size, observation_space, action_space, device, n_envs)
@@ -71,98 +53,90 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise ValueError(
                 "n_steps needs the model's gamma too, which SB3 does not pass; put both in replay_buffer_kwargs"
             )
-        self._inbox = _Inbox()
-        self._merger = StepMerger(self._inbox, n_steps, gamma=gamma) if n_steps > 1 else None
-        options = {"optimize_memory": optimize_memory_usage, "frame_axis": frame_axis, "memmap_dir": memmap_dir}
-        seed = int(np.random.randint(2**31)) if seed is None else seed  # SB3 seeds that generator after it builds us.
-        self._action_dtype = self._maybe_cast_dtype(action_space.dtype)
-        self._buffer = Rows(buffer_size, seed=seed, **options)
+        if seed is None:
+            seed = int(np.random.randint(2**31))  # SB3 seeds that generator again after it has built us.
+        rows = OurReplayBuffer(
+            buffer_size, optimize_memory=optimize_memory_usage, frame_axis=frame_axis, memmap_dir=memmap_dir, seed=seed
+        )
         shapes: Any = self.obs_shape
-        parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {"": observation_space}
-        self._fields = [
-            (name, ("obs", name) if name else "obs", shapes[name] if name else shapes, space.dtype)
-            for name, space in parts.items()
-        ]
-        self._staged: list[tuple[Any, ...]] = []  # The newest steps, which go in together.
-        self._episode, self._step = np.zeros((2, n_envs), np.int64)  # Of each env's next row, unless there is a break.
-        self._seen: list[np.ndarray] = []  # The newest `next_obs`.
+        if isinstance(observation_space, spaces.Dict):
+            parts = observation_space.spaces.items()
+            observations = [Column(("obs", name), shapes[name], space.dtype) for name, space in parts]
+        else:
+            observations = [Column("obs", shapes, observation_space.dtype)]
+        action = Column("action", (self.action_dim,), self._maybe_cast_dtype(action_space.dtype))
+        self._fb_intake = Intake(rows, observations, action, n_envs, n_steps, gamma)
 
     @property
-    def buffer(self) -> Rows:
+    def buffer(self) -> OurReplayBuffer:
         """The `fastrl_buffers.ReplayBuffer` with the rows."""
-        self._flush()
-        return self._buffer
-
-    def _flush(self) -> None:
-        if self._staged:
-            steps, self._staged = self._staged, []
-            self._store(*map(np.array, zip(*steps)))
+        self._fb_intake.flush(self.handle_timeout_termination)
+        return self._fb_intake.rows
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
-        limited = [info.get("TimeLimit.truncated", False) for info in infos]
-        seen = [(each[name] if name else each).copy() for name, *_ in self._fields for each in (obs, next_obs)]
-        self._staged.append((action.copy(), reward.copy(), done.copy(), limited, *seen))
-        if len(self._staged) >= _MOST_STAGED:
-            self._flush()
-
-    def _store(self, action: Any, reward: Any, done: Any, limited: Any, *seen: np.ndarray) -> None:
-        """Each is `[steps, envs, ...]`."""
-        count, done = done.size, done.astype(bool)
-        truncated = done & limited & self.handle_timeout_termination
-        arrays: dict[Key, np.ndarray] = {"env_id": np.arange(count) % self.n_envs}
-        for (_, key, shape, dtype), *pair in zip(self._fields, seen[::2], seen[1::2]):
-            for each, given in zip((key, next_key(key)), pair):
-                arrays[each] = np.asarray(given, dtype).reshape(count, *shape)
-        arrays["action"] = np.asarray(action, self._action_dtype).reshape(count, self.action_dim)
-        columns = {"reward": np.asarray(reward, np.float32), "terminated": done ^ truncated, "truncated": truncated}
-        columns |= {} if self._merger is None else self._ids(done, seen)
-        arrays |= {name: column.reshape(count) for name, column in columns.items()}
-        leaves = {key: from_numpy(array) for key, array in arrays.items()}
-        if self._merger is None:
-            self._buffer.add(leaves)
-        else:
-            self._inbox.item = to_tensordict(leaves, (count,))
-            with suppress(_Drained):
-                self._buffer.add(next(self._merger))
-
-    def _ids(self, done: np.ndarray, seen: tuple[np.ndarray, ...]) -> dict[str, np.ndarray]:
-        """A new `learn` resets the envs with no flag. That shows only in the observations, and is a break."""
-        opens = np.concatenate([self._step[None] == 0, done[:-1]])
-        for obs, next_obs, last in zip(seen[::2], seen[1::2], self._seen or [each[:1] for each in seen[::2]]):
-            before = np.concatenate([last, next_obs[:-1]])
-            opens |= ((obs != before) & ~(np.isnan(obs) & np.isnan(before))).reshape(*done.shape, -1).any(2)
-        time = np.arange(len(done))[:, None]
-        step = time - np.maximum.accumulate(np.where(opens, time, -self._step))
-        episode = self._episode - (self._step == 0) + opens.cumsum(0)
-        self._episode, self._step = episode[-1] + done[-1], (step[-1] + 1) * ~done[-1]
-        self._seen = [each[-1:] for each in seen[1::2]]
-        return {"episode_id": episode, "step_id": step}
+        intake = self._fb_intake
+        timed_out = [info.get("TimeLimit.truncated", False) for info in infos]
+        observations = [
+            (value if key == "obs" else value[key[1]]).copy()
+            for key, _, _ in intake.observations
+            for value in (obs, next_obs)
+        ]
+        step = (action.copy(), reward.copy(), done.copy(), timed_out, *observations)
+        intake.stage(step, self.handle_timeout_termination)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        if len(self._staged) * self.n_envs > _STAGED_SHARE * len(self._buffer):
-            self._flush()
-        rows = self._buffer._sample(batch_size)
-        keys = [key for _, key, _, _ in self._fields]
-        obs, next_obs = (self._observed([rows[key] for key in each], env) for each in (keys, map(next_key, keys)))
-        reward = rows["reward"] if env is None else from_numpy(self._normalize_reward(rows["reward"].numpy(), env))
-        columns = [rows["terminated"].float(), reward, *([rows["discount"]] if "discount" in rows else [])]
+        intake = self._fb_intake
+        if len(intake.staged) * self.n_envs > _STAGED_SHARE * len(intake.rows):
+            intake.flush(self.handle_timeout_termination)
+        rows = intake.rows._fb_internals.sample(check_int("batch_size", batch_size))
+        keys = [column.key for column in intake.observations]
+        obs = self._fb_observations({key: rows[key] for key in keys}, env)
+        next_obs = self._fb_observations({key: rows[next_key(key)] for key in keys}, env)
+        reward = rows["reward"]
+        if env is not None:
+            reward = torch.from_numpy(self._normalize_reward(reward.numpy(), env))
+        columns = [rows["terminated"].float(), reward]
+        if "discount" in rows:
+            columns.append(rows["discount"])
         kind = buffers.DictReplayBufferSamples if isinstance(obs, dict) else buffers.ReplayBufferSamples
         device = self.device
-        return kind(obs, rows["action"].to(device), next_obs, *(each.view(-1, 1).to(device) for each in columns))
+        return kind(obs, rows["action"].to(device), next_obs, *(column.view(-1, 1).to(device) for column in columns))
 
-    def _observed(self, leaves: list[Tensor], env: Any) -> Any:
-        named = {name: leaf for (name, *_), leaf in zip(self._fields, leaves)}
-        if env is not None:
-            arrays = {name: leaf.numpy() for name, leaf in named.items()}
-            scaled = env.normalize_obs(arrays.get("", arrays))
-            named = {name: torch.as_tensor(scaled[name] if name else scaled) for name in named}
-        named = {name: leaf.to(self.device) for name, leaf in named.items()}
-        return named.get("", named)
+    def _fb_observations(self, leaves: dict[Key, Tensor], normalizer: Any) -> Any:
+        """Observations as SB3 wants them: one tensor or a dict of them, normalised by a VecNormalize if given."""
+        if "obs" in leaves:
+            obs = leaves["obs"]
+            if normalizer is not None:
+                obs = torch.as_tensor(normalizer.normalize_obs(obs.numpy()))
+            return obs.to(self.device)
+        parts = {key[1]: leaf for key, leaf in leaves.items()}
+        if normalizer is not None:
+            normalized = normalizer.normalize_obs({name: leaf.numpy() for name, leaf in parts.items()})
+            parts = {name: torch.as_tensor(normalized[name]) for name in parts}
+        return {name: leaf.to(self.device) for name, leaf in parts.items()}
 
-    # SB3 sets the first two when it builds a buffer, and the last row's `dones` before a second `learn`.
-    pos = property(lambda self: self.buffer._counters.item(WRITTEN) % self.buffer_size // self.n_envs, lambda *_: None)
-    full = property(lambda self: len(self.buffer) == self.buffer_size, lambda *_: None)
-    dones = property(lambda self: {})
+    # SB3 assigns `pos` and `full` when it builds a buffer, and an entry of `dones` before a second `learn`.
+    # Ours follow from the rows, so those assignments are dropped.
+
+    @property
+    def pos(self) -> int:
+        return self.buffer._fb_internals.counters.written % self.buffer_size // self.n_envs
+
+    @pos.setter
+    def pos(self, pos: int) -> None:
+        pass
+
+    @property
+    def full(self) -> bool:
+        return len(self.buffer) == self.buffer_size
+
+    @full.setter
+    def full(self, full: bool) -> None:
+        pass
+
+    @property
+    def dones(self) -> Any:  # type: ignore[override]
+        return {}
 
     def size(self) -> int:
         """As in SB3, the rows of one env."""
@@ -170,5 +144,23 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def reset(self) -> None:
         self.buffer.clear()
-        if self._merger is not None:
-            self._merger.reset()
+        self._fb_intake.drop_open_windows()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {"_fb_pickled": self._fb_intake.to_state()}
+        return {name: value for name, value in vars(self).items() if name != "_fb_intake"} | state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_fb_intake" not in state:
+            self._fb_intake = self._fb_unpickle()
+
+    def _fb_unpickle(self) -> Intake:
+        if "_fb_pickled" not in vars(self):
+            raise AttributeError(f"this {type(self).__name__} has no rows; call super().__init__ first")
+        return Intake.from_state(vars(self).pop("_fb_pickled"))
+
+    @cached_property
+    def _fb_intake(self) -> Intake:
+        """It is set by `__init__` or `__setstate__`. This getter serves a subclass with its own `__setstate__`."""
+        return self._fb_unpickle()

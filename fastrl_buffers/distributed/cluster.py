@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 from ..core.files import import_optional
-from .wire import chosen, deal, fresh, from_wire, to_wire  # noqa: F401
 
 # If each actor reserved a CPU, those beyond a machine's cores would wait for ever. If it reserved nothing at all, Ray
 # would place it at random. So it reserves a token amount of memory.
@@ -76,7 +75,7 @@ def _connect_and_stay_alive(ray: Any, done: Future[None]) -> None:
         threading.Event().wait()
 
 
-def placing(ray_options: Mapping[str, Any] | None) -> dict[str, Any]:
+def actor_options(ray_options: Mapping[str, Any] | None) -> dict[str, Any]:
     """Checks the user's `ray_options`, and returns them merged with the default options for placing an actor."""
     if not isinstance(ray_options, Mapping | None):
         raise TypeError(f"ray_options must be a dict such as {{'num_cpus': 1}}, not {ray_options!r}")

@@ -18,7 +18,7 @@ from ..core.steps import VERSION, OrderedPipe, StepReader
 from ..core.timers import Timers, Tree
 from ..datasets.single_pass import endless_source, told
 from ..stages.episode_stats import EpisodeStats
-from .wire import WireLeaves, deal, from_wire, to_wire
+from .wire import WireLeaves, from_wire, rows_by_shard, to_wire
 
 Episode = dict[str, Any]  # What EpisodeStats reports of a finished episode.
 
@@ -204,7 +204,7 @@ class Collector:
         parts = {}
         if order.num_shards and items:
             ray = import_optional("ray", "ray")
-            parts = {shard: ray.put(rows) for shard, rows in deal(wire, wire["env_id"], order.num_shards).items()}
+            parts = {shard: ray.put(rows) for shard, rows in rows_by_shard(wire, wire["env_id"], order.num_shards).items()}
         versions, counts = np.unique(wire.get(VERSION, []), return_counts=True)
         return Chunk(
             leaves={} if order.num_shards else wire,

@@ -4,10 +4,9 @@ import asyncio
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .rate_limiter import RateLimiter
+from .rate_limiter import RateLimiter
 
 
 class Coordinator:
@@ -19,7 +18,7 @@ class Coordinator:
     Its methods run in one event loop, so a caller that waits does not block the others.
     """
 
-    def __init__(self, limiter: "RateLimiter | None") -> None:
+    def __init__(self, limiter: RateLimiter | None) -> None:
         self._limiter = limiter
         self._changed = asyncio.Condition()
         self._shard_starts: Counter[int] = Counter()
@@ -46,13 +45,13 @@ class Coordinator:
             self._changed.notify_all()
             return True
 
-    async def born(self, shard: int) -> tuple[int, tuple[Path, str] | None]:
+    async def note_shard_start(self, shard: int) -> tuple[int, tuple[Path, str] | None]:
         """Records that a shard has started. Returns how often it had started before, and the last checkpoint."""
         earlier_starts = self._shard_starts[shard]
         self._shard_starts[shard] += 1
         return earlier_starts, self._facts["checkpoint"]
 
-    async def fix(self, layout: list[Any]) -> list[Any]:
+    async def fix_layout(self, layout: list[Any]) -> list[Any]:
         """Returns the buffer's row layout. The first layout that any user proposes becomes the buffer's."""
         if not self._facts["layout"]:
             self._facts["layout"] = layout

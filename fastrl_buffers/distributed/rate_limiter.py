@@ -2,7 +2,6 @@
 
 from ..core.checks import check_float, check_int
 from ..core.settings import Setting, WatchesNames
-from .coordinator import Coordinator  # noqa: F401
 
 
 class RateLimiter(WatchesNames):
@@ -33,7 +32,7 @@ class RateLimiter(WatchesNames):
             return balance <= self._band
         return added >= self._warmup and balance >= -self._band
 
-    def _timed_out(self, adding: bool) -> TimeoutError:
+    def _fb_timeout_error(self, adding: bool) -> TimeoutError:
         """Returns the error for an add, or else a sample, that has waited for `timeout` seconds."""
         call, awaited = ("add", "samples") if adding else ("sample", "adds")
         return TimeoutError(

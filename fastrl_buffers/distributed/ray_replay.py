@@ -14,7 +14,7 @@ from ..core.settings import Setting
 from ..replay.protocol import check_warmup
 from .collector import Chunk
 from .ray_stepper import RayStepper
-from .sharded_buffer import ShardedBuffer, one_row
+from .sharded_buffer import ShardedBuffer, row_of_zeros
 
 _ShardCalls = dict[int, Any]  # By shard, a Ray reference to the result of a call that is under way.
 
@@ -70,14 +70,14 @@ class RayReplay(Pipe):
         try:
             self._fb_forward_chunks(needed=False)
         except StopIteration:
-            if buffer._limiter is None:
+            if buffer.limiter is None:
                 raise
         while True:
             self._warmed_up = self._warmed_up or len(buffer) >= self._warmup
-            allowed = self._warmed_up and buffer._admits(False, self._batch_size, 0)
-            if allowed and (leaves := buffer._draw(self._batch_size)) is not None:
+            allowed = self._warmed_up and buffer._fb_count(False, self._batch_size, 0)
+            if allowed and (leaves := buffer._fb_draw(self._batch_size)) is not None:
                 self._rows_without_batch = 0
-                return buffer._delivered(leaves)
+                return buffer._fb_to_batch(leaves)
             rows = self._fb_forward_chunks(needed=True)
             if allowed or not self._warmed_up:
                 self._rows_without_batch += rows
@@ -95,7 +95,7 @@ class RayReplay(Pipe):
         rows are all too stale it waits for the next, or a fast learner would never get another row.
         """
         source = self.source
-        fleet = self.buffer._fleet
+        pool = self.buffer._fb_pool
         wait = needed
         sent: list[tuple[_ShardCalls, int]] = []
         try:
@@ -105,11 +105,11 @@ class RayReplay(Pipe):
                     break
                 self._check_layout(chunk)
                 count = chunk.count_fresh(source._fb_oldest_version())
-                if not self.buffer._admits(True, count, None if needed else 0):
+                if not self.buffer._fb_count(True, count, None if needed else 0):
                     break
-                details = self._error, source._fb_oldest_version(), fleet.highest
+                details = self._error, source._fb_oldest_version(), pool.highest_priority
                 source._fb_take(chunk)
-                sent.append((fleet.send({i: ("receive", part, *details) for i, part in chunk.parts.items()}), count))
+                sent.append((pool.send({i: ("add_chunk", part, *details) for i, part in chunk.parts.items()}), count))
                 wait = count == 0
                 needed = needed and count == 0
         except StopIteration:
@@ -123,7 +123,7 @@ class RayReplay(Pipe):
             layout = Layout.from_json(chunk.layout)
             if self._error is not None and self._error not in layout.fields:
                 raise ValueError(f"error={self._error!r} is not a key of the rows, which have {list(layout.keys)}")
-            self.buffer._fixed(lambda: layout).check(one_row(layout), 1)
+            self.buffer._fb_fix_layout(lambda: layout).check(row_of_zeros(layout), 1)
             self._checked_layout = chunk.layout
 
     def _await_shards(self, calls: _ShardCalls, count: int) -> int:
@@ -134,12 +134,12 @@ class RayReplay(Pipe):
         arrived = 0
         for shard, call in calls.items():
             with suppress(import_optional("ray", "ray").exceptions.ObjectLostError):
-                arrived += self.buffer._fleet.receive({shard: call})[shard]
+                arrived += self.buffer._fb_pool.receive({shard: call})[shard]
         lost = count - arrived
         if lost:
             self.source.steps -= lost
             self.source.dropped += lost
-            self.buffer._admits(True, -lost, None)
+            self.buffer._fb_count(True, -lost, None)
         return arrived
 
     def reset(self, initial_state: State | None = None) -> None:

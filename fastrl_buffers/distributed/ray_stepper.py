@@ -19,7 +19,7 @@ from ..core.settings import Setting, or_none
 from ..core.steps import VERSION
 from ..system.processes import LoaderWorker
 from .actor_pool import ActorPool, Weights
-from .cluster import placing
+from .cluster import actor_options
 from .collector import Chunk, Episode, GraphInfo
 from .wire import fresh, from_wire
 
@@ -82,7 +82,7 @@ class RayStepper(Pipe):
             chunk_size=check_int("chunk_size", chunk_size),
             in_flight=check_int("in_flight", in_flight),
             seed=None if seed is None else check_int("seed", seed, 0),
-            ray_options=placing(ray_options),
+            ray_options=actor_options(ray_options),
             recipe=_pickled_recipe(check_callable("make_pipe", make_pipe), on_weights),
         )
         self.steps = 0

@@ -1,10 +1,11 @@
-"""What runs in each of a ShardedBuffer's actors."""
+"""Shard: the Ray actor that holds one part of a ShardedBuffer's rows, in a ReplayBuffer."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..checkpoint.buffer_entry import BufferEntry
 from ..checkpoint.buffer_saver import BufferSaver
 from ..checkpoint.folder import Checkpoint, Draft
 from ..core.files import import_optional, reading
@@ -12,126 +13,157 @@ from ..core.layout import Key, leaves_and_count
 from ..core.steps import VERSION
 from ..replay.buffer import ReplayBuffer
 from ..replay.ring import Ring
-from ..replay.samplers import Prioritized
-from ..storage.table import serial_range
-from .cluster import fresh, to_wire
+from .wire import WireLeaves, fresh, to_wire
 
-LIVES = 1 << 14
+MAX_RESTARTS = 1 << 14  # After this many, the count of restarts begins again at 0.
+_REMEMBERED_ADDS = 1024
 
 
 class Status(NamedTuple):
-    """It comes with every answer."""
+    """The state of a shard, which comes with each of its answers."""
 
-    life: int = 0  # Another after each restart, so that no index of the rows that were lost finds a new one.
-    fate: str = ""  # What became of the rows at that restart.
+    restarts: int = 0  # It is part of each index, so that the index of a lost row never finds a new row.
+    restore_note: str = ""  # What became of the rows at the last restart.
     rows: int = 0
     written: int = 0
-    mass: float = 0.0
-    lowest: float = np.inf
-    highest: float = 0.0
+    total_priority: float = 0.0
+    lowest_priority: float = np.inf
+    highest_priority: float = 0.0
 
 
 class Shard:
-    def __init__(self, number: int, options: dict[str, Any], coordinator: str) -> None:
-        ray, self._buffer = import_optional("ray", "ray"), ReplayBuffer(**options)
-        lives, checkpoint = ray.get(ray.get_actor(coordinator).born.remote(number))
-        self._keeper, self._life = BufferSaver(self._buffer), lives % LIVES
-        self._added: dict[int, Any] = {}
-        self._fate = self._restore(number, checkpoint) if lives else ""
+    """Every method is called through `call`. After Ray restarts a shard, it loads its part of the last checkpoint."""
 
-    def _restore(self, number: int, last: tuple[Path, str] | None) -> str:
-        if last is None:
+    def __init__(self, number: int, options: dict[str, Any], coordinator: str) -> None:
+        ray = import_optional("ray", "ray")
+        self._buffer = ReplayBuffer(**options)
+        self._internals = self._buffer._fb_internals
+        self._saver = BufferSaver(self._buffer)
+        self._results_of_adds: dict[int, Any] = {}  # By token.
+        restarts, checkpoint = ray.get(ray.get_actor(coordinator).note_shard_start.remote(number))
+        self._restarts = restarts % MAX_RESTARTS
+        self._restore_note = self._restore(number, checkpoint) if restarts else ""
+
+    def _restore(self, number: int, last_checkpoint: tuple[Path, str] | None) -> str:
+        """Loads this shard's rows if it can, and returns the end of a sentence that says how that went."""
+        if last_checkpoint is None:
             return "is empty now, since the buffer was never saved"
-        try:  # Without the folder's lock, whose holder may be waiting for this shard.
-            checkpoint = Checkpoint(last[0])
-            found = [saved for saved in checkpoint.content["buffers"] if saved.get("id") == last[1]]
-            if not found:
+        manifest, buffer_id = last_checkpoint
+        try:  # It does not take the folder's lock, whose holder may be waiting for this shard.
+            checkpoint = Checkpoint(manifest)
+            entries = [entry for entry in checkpoint.content["buffers"] if entry.get("id") == buffer_id]
+            if not entries:
                 raise ValueError(f"{checkpoint.file} is of another buffer")
-            self.prepare(found[0]["shards"][number], checkpoint.file)
+            self.prepare_load(entries[0]["shards"][number], checkpoint.file)
         except (ValueError, OSError) as error:
             return f"is empty now, since it could not be restored ({error})"
-        self._keeper.install()
-        self._keeper.finish()
+        self._saver.install()
+        self._saver.finish()
         return f"is back at {checkpoint.file}, with {len(self._buffer):,} rows"
 
-    def call(self, token: int, name: str, *arguments: Any) -> tuple[Any, Status]:
-        """The result of a method, and the status after it. Its arguments may have been given as references."""
-        result = self._added[token] if token in self._added else getattr(self, name)(*arguments)
-        if name in ("add", "receive"):  # Ray repeats a call whose answer was lost.
-            self._added[token] = result
-            if len(self._added) > 1024:
-                del self._added[next(iter(self._added))]
-        ring, span = self._buffer._settled(), serial_range(self._buffer._counters, self._buffer.capacity)
-        draws = (*ring.draws.mass(*span), ring.draws.highest(*span)) if ring else ()
-        return result, Status(self._life, self._fate, span[1] - span[0], span[1], *draws)
+    def call(self, token: int, method: str, *arguments: Any) -> tuple[Any, Status]:
+        """Returns the result of a method, and the status after it.
 
-    def survey(self) -> None:
-        pass
+        Ray repeats a call whose answer was lost. Each call has a random `token`, so that no rows are added twice.
+        """
+        if token in self._results_of_adds:
+            return self._results_of_adds[token], self._internals.use(self._status)
+        result = getattr(self, method)(*arguments)
+        if method in ("add", "add_chunk"):
+            self._results_of_adds[token] = result
+            if len(self._results_of_adds) > _REMEMBERED_ADDS:
+                del self._results_of_adds[next(iter(self._results_of_adds))]
+        return result, self._internals.use(self._status)
 
-    def add(self, leaves: dict[Key, Any], error: Any, highest: float) -> None:
-        """`highest` is the highest priority that any shard has seen."""
-        if (buffer := self._buffer)._settled() is None:
-            buffer._ring = Ring.create(*leaves_and_count(leaves), buffer._settings, buffer._counters, buffer._section())
-        self.expect(highest)
+    def _status(self, ring: Ring | None) -> Status:
+        oldest, written = self._internals.serial_range()
+        status = Status(self._restarts, self._restore_note, written - oldest, written)
+        if ring is None:
+            return status
+        return status._replace(
+            total_priority=ring.sampler_state.total_priority(oldest, written),
+            lowest_priority=ring.sampler_state.lowest_priority(oldest, written),
+            highest_priority=ring.sampler_state.highest_priority(oldest, written),
+        )
+
+    def report(self) -> None:
+        """Does nothing. It is called for the status that comes with the answer."""
+
+    # Adding and updating
+
+    def add(self, leaves: WireLeaves, error: Any, highest_priority: float) -> None:
+        """Adds rows. `highest_priority` is the highest that any shard has seen, which rows without an error get."""
+        self._internals.use(lambda ring: ring or self._internals.create_ring(*leaves_and_count(leaves)), True)
+        self.raise_highest_priority(highest_priority)
         self._buffer.add(leaves, error)
 
-    def receive(self, leaves: dict[Key, Any], error: Key | None, oldest_version: int, highest: float) -> int:
-        """Adds an actor's rows, whose key `error` has their errors. Returns how many were fresh enough."""
+    def add_chunk(self, leaves: WireLeaves, error_key: Key | None, oldest_version: int, highest_priority: float) -> int:
+        """Adds those of an actor's rows whose policy is recent enough, and returns how many they were."""
         leaves = fresh(leaves, oldest_version)
-        if len(leaves[VERSION]):
-            self.add(leaves, None if error is None else leaves[error], highest)
-        return len(leaves[VERSION])
+        count = len(leaves[VERSION])
+        if count:
+            self.add(leaves, None if error_key is None else leaves[error_key], highest_priority)
+        return count
 
-    def expect(self, highest: float) -> None:
-        if (ring := self._buffer._settled()) is not None:
-            oldest, written = serial_range(self._buffer._counters, self._buffer.capacity)
-            ring.draws.restore(max(highest, ring.draws.highest(oldest, written)), written)
+    def raise_highest_priority(self, priority: float) -> None:
+        def change(ring: Ring) -> None:
+            oldest, written = ring.serial_range()
+            own = ring.sampler_state.highest_priority(oldest, written)
+            ring.sampler_state.set_highest_priority(max(priority, own), written)
 
-    def draw(self, count: int) -> dict[Key, Any] | None:
-        """A sample whose `weight` is each entry's bare priority. None if the rows have gone since the survey."""
-        buffer = self._buffer
-        if not buffer.can_sample(count):
-            return None
-        leaves, ring = to_wire(buffer._sample(count)), buffer._settled()
-        if ring is not None and isinstance(buffer.sampler, Prioritized):
-            starts = (
-                leaves["index"][:, ring.unit._start] if ring.unit and leaves["index"].ndim == 2 else leaves["index"]
-            )
-            leaves["weight"] = ring.draws.by_slot()["priorities"][starts % buffer.capacity]
-        return leaves
+        self._internals.change(change)
 
-    def update(self, life: int, method: str, index: np.ndarray, values: Any) -> None:
-        if life == self._life:
+    def update(self, restarts: int, method: str, index: np.ndarray, values: Any) -> None:
+        """Calls the buffer's `update` or `update_priority`, unless the rows were lost in a restart since then."""
+        if restarts == self._restarts:
             getattr(self._buffer, method)(index, values)
 
     def clear(self) -> None:
         self._buffer.clear()
 
-    def obstacle(self) -> str:
-        return self._buffer._obstacle()
+    # Reading
 
-    def read(self, positions: np.ndarray) -> dict[Key, Any]:
-        ring, oldest = self._buffer._settled(), serial_range(self._buffer._counters, self._buffer.capacity)[0]
-        if ring is None or positions.max() >= len(self._buffer):
+    def draw(self, count: int) -> WireLeaves | None:
+        """Returns a sample whose `weight` is each entry's priority, or None if the shard has too few rows by now."""
+        if not self._buffer.can_sample(count):
+            return None
+        leaves = to_wire(self._internals.sample(count))
+        unit, index = self._internals.settings.unit, leaves["index"]
+        starts = index if unit is None or index.ndim == 1 else index[:, unit._fb_start_step]
+        leaves["weight"] = self._internals.use(lambda ring: ring and ring.priorities(starts))
+        return leaves
+
+    def why_not_sample(self) -> str:
+        return self._internals.why_not_sample()
+
+    def rows_at(self, positions: range) -> WireLeaves:
+        return to_wire(self._internals.rows_at(self._as_slice(positions))[0])
+
+    def priorities_at(self, positions: range) -> np.ndarray:
+        return self._internals.priorities_at(self._as_slice(positions))
+
+    def _as_slice(self, positions: range) -> slice:
+        if max(positions[0], positions[-1]) >= len(self._buffer):
             raise IndexError("a shard lost its rows while they were read; try again")
-        return to_wire(ring.table.read(oldest + positions, ring.layout))
+        return slice(positions.start, positions.stop if positions.stop >= 0 else None, positions.step)
 
-    def priorities(self, positions: np.ndarray) -> np.ndarray:
-        return self._buffer._priorities_at(slice(positions[0], positions[-1] + 1))
+    # Checkpoints
 
-    def write(self, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The shard's entry and files. The caller holds the folder's lock, and commits."""
+    def write(self, folder: Path) -> tuple[BufferEntry, dict[str, Any]]:
+        """Writes the shard's files, and returns its entry and their list. The caller locks the folder, and commits."""
         if not (folder / "data").is_dir():
             raise FileNotFoundError(f"{folder} does not exist on a shard's node; use a shared file system")
-        entry = self._keeper.write(draft := Draft(folder))
+        draft = Draft(folder)
+        entry = self._saver.write(draft)
         return entry, draft.synced()
 
-    def prepare(self, saved: dict[str, Any], file: Path) -> None:
-        with reading(file, passing=(MemoryError, OSError)):
-            self._keeper.prepare(saved, Checkpoint(file))
+    def prepare_load(self, entry: BufferEntry, manifest: Path) -> None:
+        with reading(manifest, passing=(MemoryError, OSError)):
+            self._saver.prepare(entry, Checkpoint(manifest))
 
-    def keep(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._keeper, method)(*arguments)
+    def call_saver(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the shard's BufferSaver."""
+        return getattr(self._saver, method)(*arguments)
 
     def close(self) -> None:
         self._buffer.close()

@@ -1,138 +1,99 @@
-"""The actors of one ShardedBuffer, as one of its users sees them, and its side of a checkpoint."""
+"""ShardPool: the handles through which one user of a ShardedBuffer calls its shards and its coordinator."""
 
 import secrets
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..checkpoint.folder import Checkpoint, Draft
 from ..core.layout import Layout
-from ..replay.samplers import Prioritized, Uniform
 from .cluster import connected, dismiss, fetch, remote
-from .rate_limiter import Coordinator, RateLimiter
+from .coordinator import Coordinator
+from .rate_limiter import RateLimiter
 from .shard import Shard, Status
 
 Call = tuple[Any, ...]  # The name of a Shard's method, and its arguments.
 
 
 class ShardPool:
+    """Starts a shard for each of `buffer_options`, which are the arguments of its ReplayBuffer."""
+
     def __init__(
-        self, options: list[dict[str, Any]], limiter: RateLimiter | None, placing: dict[str, Any], timeout: float | None
+        self,
+        buffer_options: list[dict[str, Any]],
+        limiter: RateLimiter | None,
+        ray_options: dict[str, Any],
+        timeout: float | None,
     ) -> None:
-        ray, self._timeout = connected(), timeout
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+        ray = connected()
+        on_this_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             ray.get_runtime_context().get_node_id(), soft=False
         )
-        name = f"fastrl_buffers-{secrets.token_hex(8)}"  # Ray warns of a handle among a restarting actor's arguments.
-        self._coordinator = remote(Coordinator).options(name=name, num_cpus=0, scheduling_strategy=here).remote(limiter)
-        # Ray takes many seconds to find a node dead, and until then each retry fails. `timeout` bounds them.
-        shard = remote(Shard).options(**placing, max_restarts=-1, max_task_retries=-1)
-        self._shards = [shard.remote(i, own, name) for i, own in enumerate(options)]
-        self.statuses, self.losses = [Status()] * len(options), 0
-        self.layout: Layout | None = None  # That which the coordinator has confirmed.
+        # The shards find it by name, since Ray warns of a handle among the arguments of an actor that may restart.
+        name = f"fastrl_buffers-{secrets.token_hex(8)}"
+        coordinator = remote(Coordinator).options(name=name, num_cpus=0, scheduling_strategy=on_this_node)
+        self._coordinator = coordinator.remote(limiter)
+        # Ray takes many seconds to find a node dead, and until then each retry fails. `timeout` bounds the retries.
+        shard = remote(Shard).options(**ray_options, max_restarts=-1, max_task_retries=-1)
+        self._shards = [shard.remote(number, options, name) for number, options in enumerate(buffer_options)]
+
+        self.timeout = timeout
+        self.statuses = [Status()] * len(buffer_options)  # As of each shard's last answer.
+        self.losses = 0
+        self.layout: Layout | None = None  # The rows' layout, once the coordinator has confirmed it.
 
     @property
-    def highest(self) -> float:
-        return max(status.highest for status in self.statuses)
+    def highest_priority(self) -> float:
+        return max(status.highest_priority for status in self.statuses)
 
     def _require_open(self) -> None:
         if not self._shards:
             raise RuntimeError("this ShardedBuffer is closed; build a new one")
 
     def send(self, calls: Mapping[int, Call]) -> dict[int, Any]:
+        """Starts a call on each of these shards, and returns Ray's references to their answers."""
         self._require_open()
         return {i: self._shards[i].call.remote(secrets.randbits(63), *call) for i, call in calls.items()}
 
     def receive(self, sent: Mapping[int, Any]) -> dict[int, Any]:
-        """By shard, the results. A loss is reported, and a new highest priority passed on."""
-        ray, highest = connected(), self.highest
+        """Waits for the results, by shard. It warns of a lost shard, and tells the others a new highest priority."""
+        ray = connected()
+        highest_before = self.highest_priority
         try:
-            answers = dict(zip(sent, fetch(list(sent.values()), self._timeout)))
+            answers = dict(zip(sent, fetch(list(sent.values()), self.timeout)))
         except ray.exceptions.GetTimeoutError:
             raise TimeoutError(
-                f"one of the shards {list(sent)} gave no answer within timeout={self._timeout:g} s; check that the "
+                f"one of the shards {list(sent)} gave no answer within timeout={self.timeout:g} s; check that the "
                 "cluster has what ray_options asks for, or raise timeout"
             ) from None
         for i, (_, status) in answers.items():
-            before, self.statuses[i] = self.statuses[i], status
-            if status.life != before.life:
+            was_lost = status.restarts != self.statuses[i].restarts
+            self.statuses[i] = status
+            if was_lost:
                 self.losses += 1
-                warnings.warn(f"shard {i} was lost, and {status.fate}", RuntimeWarning, stacklevel=2)
-        if self.highest > highest:
-            behind = [i for i, status in enumerate(self.statuses) if status.highest < self.highest]
-            self.send(dict.fromkeys(behind, ("expect", self.highest)))
+                warnings.warn(f"shard {i} was lost, and {status.restore_note}", RuntimeWarning, stacklevel=2)
+        highest = self.highest_priority
+        if highest > highest_before:
+            behind = [i for i, status in enumerate(self.statuses) if status.highest_priority < highest]
+            self.send(dict.fromkeys(behind, ("raise_highest_priority", highest)))
         return {i: result for i, (result, _) in answers.items()}
 
-    def ask(self, calls: Mapping[int, Call]) -> dict[int, Any]:
+    def call(self, calls: Mapping[int, Call]) -> dict[int, Any]:
+        """Makes these calls side by side, and returns their results by shard."""
         return self.receive(self.send(calls))
 
-    def ask_all(self, *call: Any) -> list[Any]:
-        return list(self.ask(dict.fromkeys(range(len(self.statuses)), call)).values())
+    def call_all(self, *call: Any) -> list[Any]:
+        """Makes the same call on every shard."""
+        return list(self.call(dict.fromkeys(range(len(self.statuses)), call)).values())
 
-    def survey(self) -> list[Status]:
-        self.ask_all("survey")
+    def current_statuses(self) -> list[Status]:
+        self.call_all("report")
         return list(self.statuses)
 
-    def coordinate(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+    def call_coordinator(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         self._require_open()
         return fetch(getattr(self._coordinator, method).remote(*arguments, **keywords))
 
-    def close(self, owned: bool) -> None:
+    def close(self, end_shards: bool) -> None:
         shards, self._shards, self._coordinator = self._shards, [], None
-        dismiss(shards if owned else [])
-
-
-class ShardedBufferSaver:
-    """A `Keeper` whose shards write and read their own files, side by side."""
-
-    def __init__(self, fleet: ShardPool, sampler: Uniform | Prioritized, rng: np.random.Generator) -> None:
-        self._fleet, self._sampler, self._rng = fleet, sampler, rng
-        self._old: tuple[dict[str, Any], dict[str, Any]] | None = None
-
-    def _own(self) -> dict[str, Any]:
-        return {"rng": self._rng.bit_generator.state, "beta": getattr(self._sampler, "beta", None)}
-
-    def _become(self, own: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]:
-        self._rng.bit_generator.state, self._fleet.layout = own["rng"], None
-        if isinstance(self._sampler, Prioritized):
-            self._sampler.beta = own["beta"]
-        return dict(self._fleet.coordinate("facts", **facts))
-
-    def write(self, draft: Draft) -> dict[str, Any]:
-        facts, self._id = self._fleet.coordinate("facts"), secrets.token_hex(8)
-        entry = self._own() | {"id": self._id, "added": facts["added"], "sampled": facts["sampled"]}
-        shards = self._fleet.ask_all("write", draft.folder.resolve())
-        for _, files in shards:
-            draft.adopt(files)
-        return entry | {"layout": facts["layout"], "shards": [saved | {"beta": entry["beta"]} for saved, _ in shards]}
-
-    def committed(self, file: Path) -> None:
-        self._fleet.coordinate("facts", checkpoint=(file.resolve(), self._id))
-
-    def differences(self, name: str, saved: dict[str, Any]) -> list[str]:
-        if "shards" not in saved:
-            return [f"{name} was a ReplayBuffer, and is a ShardedBuffer here"]
-        if len(saved["shards"]) != len(self._fleet.statuses):
-            return [f"{name}'s num_shards was {len(saved['shards'])}, and is {len(self._fleet.statuses)} here"]
-        calls = {i: ("keep", "differences", f"{name}'s shard {i}", own) for i, own in enumerate(saved["shards"])}
-        return next(filter(None, self._fleet.ask(calls).values()), [])
-
-    def prepare(self, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
-        self._saved, self._file = saved, Path(checkpoint.file).resolve()
-        self._fleet.ask({i: ("prepare", own, self._file) for i, own in enumerate(saved["shards"])})
-
-    def install(self) -> None:
-        facts = {name: self._saved[name] for name in ("added", "sampled", "layout")}
-        self._old = self._own(), self._become(self._saved, facts | {"checkpoint": (self._file, self._saved["id"])})
-        self._fleet.ask_all("keep", "install")
-
-    def undo(self) -> None:
-        if self._old is not None:
-            self._fleet.ask_all("keep", "undo")
-            self._become(*self._old)
-
-    def finish(self) -> None:
-        self._fleet.ask_all("keep", "finish")
+        if end_shards:
+            dismiss(shards)

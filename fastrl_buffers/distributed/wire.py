@@ -23,21 +23,21 @@ def from_wire(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
     return {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
 
 
-def chosen(leaves: Mapping[Key, Any], mask: np.ndarray) -> WireLeaves:
-    """Returns the rows where the boolean `mask` is True."""
-    return {key: leaf[mask if isinstance(leaf, np.ndarray) else torch.from_numpy(mask)] for key, leaf in leaves.items()}
+def select_rows(leaves: Mapping[Key, Any], rows: np.ndarray) -> WireLeaves:
+    """Returns these rows, which are given as positions or as a mask."""
+    return {key: leaf[rows if isinstance(leaf, np.ndarray) else torch.from_numpy(rows)] for key, leaf in leaves.items()}
 
 
-def deal(leaves: Mapping[Key, Any], lanes: np.ndarray, num_shards: int) -> dict[int, WireLeaves]:
+def rows_by_shard(leaves: Mapping[Key, Any], lanes: np.ndarray, num_shards: int) -> dict[int, WireLeaves]:
     """Splits rows among shards: lane `e` goes to shard `e % num_shards`. Shards that get no row are left out."""
     shard_of_row = lanes % num_shards
     shards = np.unique(shard_of_row).tolist()
     if len(shards) == 1:
         return {shards[0]: dict(leaves)}
-    return {shard: chosen(leaves, shard_of_row == shard) for shard in shards}
+    return {shard: select_rows(leaves, shard_of_row == shard) for shard in shards}
 
 
 def fresh(leaves: Mapping[Key, Any], oldest_version: int) -> WireLeaves:
     """Returns the rows whose `policy_version` is `oldest_version` or later."""
     is_fresh = leaves[VERSION] >= oldest_version
-    return dict(leaves) if is_fresh.all() else chosen(leaves, is_fresh)
+    return dict(leaves) if is_fresh.all() else select_rows(leaves, is_fresh)
