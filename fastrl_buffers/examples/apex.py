@@ -28,7 +28,7 @@ LEARNING_RATE = 2e-3  # It falls to 0 over the run.
 def make_agent(obs_size: int, actions: int) -> Agent:
     """DQN's agent, with each hidden layer normalised. Without that, it needs twice the samples per insert."""
     agent = Agent(obs_size, actions)
-    for place, layer in enumerate(agent.net[:-1]):
+    for place, layer in enumerate(list(agent.net)[:-1]):
         if isinstance(layer, nn.Linear):
             agent.net[place + 1] = nn.Sequential(nn.LayerNorm(layer.out_features, elementwise_affine=False), nn.ReLU())
     return agent
