@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from .adapters.sb3_intake import Inbox
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.preemption import HeldSignals
 from .core.iterable_source import _IterableSource
-from .core.layout import to_tensordict
+from .core.layout import key_path, to_tensordict
 from .core.pipe import Pipe
 from .core.steps import StepReader
 from .datasets.base_reader import Dataset, ReadPosition
@@ -46,6 +47,11 @@ from .envs.resume.action_replay import ActionLog, EpisodeReplay
 from .envs.resume.restart import Restart
 from .envs.row_builder import RowBuilder
 from .envs.row_schema import RowSchema
+from .kernels import frames, lanes, links
+from .replay.buffer import ReplayBuffer
+from .replay.hindsight import Hindsight
+from .replay.mixer import Mixer
+from .replay.units import Episodes, Sequences
 from .signals.gail import GAIL
 from .signals.inputs import SpaceInputs
 from .signals.networks import _ImageEncoder
@@ -58,7 +64,10 @@ from .stages.nan_guard import NanGuard
 from .stages.step_merger import StepMerger
 from .stages.unroller import Unroller
 from .stages.window_stage import Windows
+from .storage.packed import PackedTable
+from .storage.serials import Counters, slot_views
 from .storage.step_log import StepLog
+from .storage.tensors import TensorTable
 
 State = dict[str, Any]
 Upgrade = Callable[[Any, State], State]
@@ -66,7 +75,7 @@ Upgrade = Callable[[Any, State], State]
 _MOVED_MODULES = {
     "_files": "core.files",
     "_layout": "core.layout",
-    "_tables": "storage.table",
+    "_tables": "storage.packed",
     "_torchrl": "adapters.torchrl",
     "_windows": "storage.step_log",
     "checkpoint.periodic": "checkpoint.checkpointer",
@@ -79,10 +88,8 @@ _MOVED_MODULES = {
     "datasets.minari_write": "datasets.minari.writer",
     "datasets.notes": "datasets.round_trip_notes",
     "datasets.source": "datasets.base_reader",
-    "distributed.fleet": "distributed.shard_pool",
     "distributed.limiter": "distributed.rate_limiter",
     "distributed.replay": "distributed.ray_replay",
-    "distributed.sharded": "distributed.sharded_buffer",
     "distributed.stepper": "distributed.ray_stepper",
     "envs.actor": "envs.policy_runner",
     "envs.agents": "envs.multiagent.stepper",
@@ -117,12 +124,12 @@ _MOVED_MODULES = {
     "timers": "core.timers",
 }
 _MOVED_NAMES = {  # Those that were renamed, or that left their module.
-    "_tables.PackedTable": "storage.table.PackedTable",
-    "distributed.stepper._Post": "distributed.actor_pool.ActorSlot",
+    "_tables.TensorTable": "storage.tensors.TensorTable",
     "datasets.demo._Span": "datasets.mlagents.reader._EpisodeLocation",
     "datasets.demo_records.Brain": "datasets.mlagents.records.BrainSettings",
     "datasets.lerobot_meta.Entry": "datasets.lerobot.metadata.EpisodeEntry",
     "datasets.lerobot_meta.Meta": "datasets.lerobot.metadata.Metadata",
+    "distributed.stepper._Post": "distributed.actor_pool.ActorSlot",
     "envs.actor.Actor": "envs.policy_runner.PolicyRunner",
     "envs.carry.Carry": "envs.resume.env_state.EnvState",
     "envs.ledger.Ledger": "envs.row_builder.RowBuilder",
@@ -130,22 +137,25 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "envs.resume.Restart": "envs.resume.restart.Restart",
     "envs.resume.Tape": "envs.resume.action_replay.ActionLog",
     "envs.roster.Roster": "envs.multiagent.padding.PaddedSpaces",
-    "pipe._DataPipe": "core.dataloader.PipeAsDataPipe",
-    "pipe._IterableSource": "core.iterable_source._IterableSource",
-    "pipe._Loop": "core.pipe.PipeIterator",
     "envs.teams._Report": "envs.multiagent.backend._AgentResult",
     "envs.tensor._TensorCodec": "envs.backends.tensor_rows.TensorCodec",
     "envs.tensor._TensorLedger": "envs.backends.tensor_rows.TensorRowBuilder",
     "envs.vector._Guard": "envs.backends.sync_guard.SyncGuard",
-    "replay.pooled.PooledTable": "storage.deduplicated.DeduplicatedTable",
-    "replay.samplers.Draws": "replay.samplers.SamplerState",
-    "replay.samplers._TreeDraws": "replay.samplers._TreeState",
-    "stages.minibatch._Item": "stages.minibatcher._Rollout",
+    "pipe._DataPipe": "core.dataloader.PipeAsDataPipe",
+    "pipe._IterableSource": "core.iterable_source._IterableSource",
+    "pipe._Loop": "core.pipe.PipeIterator",
+    "replay.arena.Folder": "storage.memmap.SharedFolder",
+    "replay.pooled.PooledTable": "_compat._OldObject",
+    "replay.pooled._Pool": "_compat._OldObject",
+    "replay.ring.Settings": "replay.ring.RingSettings",
+    "replay.samplers.Draws": "_compat._OldObject",
+    "replay.samplers._TreeDraws": "_compat._OldObject",
     "signals.inputs.Inputs": "signals.inputs.SpaceInputs",
     "signals.learned._Pixels": "signals.networks._ImageEncoder",
     "signals.learned._Standardise": "signals.networks._RunningNorm",
     "signals.networks._Pixels": "signals.networks._ImageEncoder",
     "signals.networks._Standardise": "signals.networks._RunningNorm",
+    "stages.minibatch._Item": "stages.minibatcher._Rollout",
     "stages.replay.Batches": "stages.batches.Batches",
     "stages.replay.Store": "stages.store.Store",
     "steps.StepLog": "storage.step_log.StepLog",
@@ -159,7 +169,7 @@ def _module(name: str) -> ModuleType:
 def _restore_old_names() -> None:
     for old, new in _MOVED_MODULES.items():
         module = sys.modules.setdefault(f"{__package__}.{old}", ModuleType(f"{__package__}.{old}"))
-        vars(module).update({name: value for name, value in vars(_module(new)).items() if not name.startswith("__")})
+        module.__dict__.update({name: value for name, value in vars(_module(new)).items() if not name.startswith("__")})
     for old, new in _MOVED_NAMES.items():
         (old_module, old_name), (new_module, new_name) = old.rsplit(".", 1), new.rsplit(".", 1)
         setattr(_module(old_module), old_name, getattr(_module(new_module), new_name))
@@ -178,6 +188,10 @@ def _upgrades(kind: Any) -> Callable[[Upgrade], Upgrade]:
 
 def _renamed(state: State, names: dict[str, str]) -> State:
     return {names.get(name, name): value for name, value in state.items()}
+
+
+def _renames_attributes(kind: type, names: dict[str, str]) -> None:
+    _upgrades(kind)(lambda instance, state: _renamed(state, names))
 
 
 # Stages
@@ -380,10 +394,6 @@ def _upgrade_image_encoder(encoder: _ImageEncoder, state: State) -> State:
 # Envs
 
 
-def _renames_attributes(kind: type, names: dict[str, str]) -> None:
-    _upgrades(kind)(lambda instance, state: _renamed(state, names))
-
-
 _renames_attributes(ActionLimits, {"_given": "_arguments"})
 _renames_attributes(ActionLog, {"_full": "_full_chunks"})
 _renames_attributes(PolicyRunner, {"_initial": "initial_hidden", "_ledger": "_builder", "_module": "_is_module"})
@@ -519,5 +529,147 @@ def _upgrade_restart(restart: Restart, state: State) -> State:
 
 # Buffers
 
+
+class _OldObject:
+    """Stands in for a class that is gone. It only holds the attributes, for an upgrade to read."""
+
+
+_renames_attributes(Mixer, {"_owed": "_remainders"})
+_renames_attributes(Episodes, {"_least": "_min_length"})
+
+
+@_upgrades(Sequences)
+def _upgrade_sequences(unit: Sequences, state: State) -> State:
+    if "_start_rule" in state:
+        return state
+    return _renamed(state, {"_cross": "_cross_episodes"}) | {"_start_rule": links.StartRule(*state["_rule"])}
+
+
+@_upgrades(Hindsight)
+def _upgrade_hindsight(unit: Hindsight, state: State) -> State:
+    if "_sequence_length" in state:
+        return state
+    return state | {"_sequence_length": None if state["_start"] is None else state["_least"]}
+
+
+@_upgrades(PackedTable)
+@_upgrades(TensorTable)
+def _upgrade_table(table: PackedTable | TensorTable, state: State) -> State:
+    if isinstance(state["counters"], Counters):
+        return state
+    counters = Counters.new()
+    counters.array[: len(state["counters"])] = state["counters"]
+    return state | {"counters": counters}
+
+
+@_upgrades(ReplayBuffer)
+def _upgrade_replay_buffer(buffer: ReplayBuffer, state: State) -> State:
+    """Turns the attributes that version 1 pickled into the state of version 2, as `replay/pickling.py` has it."""
+    if "_fb_pickled" in state or "_fb_internals" in state or "_arena" not in state:
+        return state
+    state = dict(state)
+    settings, ring, arena = state.pop("_settings"), state.pop("_ring"), state.pop("_arena")
+    folder = getattr(arena, "path", None)
+    closed = state.pop("_closed")
+    state["_fb_pickled"] = settings._asdict() | {
+        "version": 2,
+        "device": state.pop("_device"),
+        "seed": None,
+        "freeze_when_full": state.pop("_freeze"),
+        "memmap_dir": None if folder is None else folder.parent,
+        "folder": None if folder is None else str(folder),
+        "closed": closed,
+        "rng": state.pop("_rng").bit_generator.state,
+        "contents": None if ring is None or folder is not None else _contents_of_old_ring(ring.__dict__, settings),
+    }
+    for name in ("_capacity", "_process", "_remove", "_counters"):
+        del state[name]
+    return state
+
+
+def _contents_of_old_ring(ring: State, settings: Any) -> State:
+    table = ring["table"]
+    is_pooled = isinstance(table, _OldObject)
+    packed = table.numbered if is_pooled else table
+    oldest, written = packed.counters.serial_range(settings.capacity)
+    blobs = [np.concatenate(arrays) for arrays in packed.export(oldest, written)]
+    encoding = None
+    if is_pooled:
+        groups = vars(table)["_groups"]
+        blobs += [vars(pool)["_frames"][: vars(pool)["_state"][frames.USED]] for _, pool in groups]
+        pooled_keys = [[list(key_path(key)) for key in keys] for keys, _ in groups]
+        encoding = {"frame_axis": settings.frame_axis, "keys": pooled_keys}
+
+    draws = vars(ring["draws"])
+    by_row, highest = {}, 0.0
+    if "_tree" in draws:
+        _, _, priorities, counts, _, capacity = draws["_tree"]
+        highest = draws["_highest"].item()
+        if len(priorities):
+            by_row["priorities"] = np.concatenate(slot_views(priorities[:capacity], oldest, written))
+            by_row["priorities"][max(0, draws["_known"].item() - oldest) :] = max(1.0, highest)  # Not in the tree yet.
+        if len(counts) and not packed.counters.dirty:
+            by_row["counts"] = np.concatenate(slot_views(counts, oldest, written))
+    return {
+        "oldest": oldest,
+        "written": written,
+        "layout": table.layout.to_json(),
+        "user_keys": len(ring["layout"].keys),
+        "encoding": encoding,
+        "segments": [{"start": oldest, "stop": written, "blobs": blobs}] if written > oldest else [],
+        "by_row": by_row,
+        "state": {"reader": ring["_reader"].get_state(), "cleared": ring["_cleared"], "highest": highest},
+    }
+
+
+def _upgrade_sb3_buffer(buffer: Any, state: State) -> State:
+    if "_fb_pickled" in state or "_fb_intake" in state or "_staged" not in state:
+        return state
+    state = dict(state)
+    merger, episode, step = state.pop("_merger"), state.pop("_episode"), state.pop("_step")
+    last_marks = np.zeros(state["n_envs"], lanes.MARK)  # The old state has the ids of each env's next row.
+    last_marks["terminated"] = step == 0
+    last_marks["episode_id"] = episode - (step == 0)
+    last_marks["step_id"] = np.maximum(step - 1, 0)
+    fields = state.pop("_fields")
+    state["_fb_pickled"] = {
+        "version": 2,
+        "rows": state.pop("_buffer"),
+        "observations": [(key, shape, dtype) for _, key, shape, dtype in fields],
+        "action": ("action", (state["action_dim"],), state.pop("_action_dtype")),
+        "num_envs": state["n_envs"],
+        "n_steps": 1 if merger is None else merger.n,
+        "gamma": None if merger is None else merger.gamma,
+        "merger": None if merger is None else merger.state_dict(),
+        "staged": state.pop("_staged"),
+        "last_marks": last_marks,
+        "last_next_obs": [
+            np.asarray(seen, dtype).reshape(-1, *shape)
+            for seen, (_, _, shape, dtype) in zip(state.pop("_seen"), fields)
+        ],
+    }
+    del state["_inbox"]
+    return state
+
+
+def _upgrades_on_first_use(kind: Any, upgrade: Upgrade) -> None:
+    """A user's subclass with a `__setstate__` of its own skips ours. Its attributes are upgraded when first needed."""
+    unpickle = kind._fb_unpickle
+
+    def upgrade_and_unpickle(buffer: Any) -> Any:
+        buffer.__dict__ = upgrade(buffer, vars(buffer))
+        return unpickle(buffer)
+
+    kind._fb_unpickle = upgrade_and_unpickle
+
+
+def upgrade_old_sb3_pickles(kind: type) -> None:
+    """Has the buffer for SB3 load its old pickles. Its module calls this, since importing it imports SB3."""
+    _upgrades(kind)(_upgrade_sb3_buffer)
+    _upgrades_on_first_use(kind, _upgrade_sb3_buffer)
+    vars(sys.modules[f"{__package__}.sb3"])["_Inbox"] = Inbox
+
+
+_upgrades_on_first_use(ReplayBuffer, _upgrade_replay_buffer)
 
 _restore_old_names()

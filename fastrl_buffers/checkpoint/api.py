@@ -17,8 +17,8 @@ from ..replay.buffer import ReplayBuffer
 from ..replay.samplers import Prioritized, Uniform
 from ..replay.units import Episodes, Sequences, Unit
 from ..storage.locks import calls_to
-from .buffer_entry import Contents, settings_of
-from .buffer_saver import every_buffer
+from .buffer_entry import settings_of
+from .buffer_saver import BufferSaver, every_buffer
 from .differences import differences
 from .encoding import decode, encode
 from .folder import Checkpoint, drafting, manifests, opened
@@ -156,7 +156,10 @@ def open_buffer(
                 mismatches = list(differences("the buffer", entry["settings"], settings_of(buffer)))
                 _require_no_mismatch(checkpoint, mismatches)
             with reading(checkpoint.file, passing=(MemoryError, OSError)):
-                Contents.read(buffer, entry, checkpoint).install()
+                saver = BufferSaver(buffer)
+                saver.prepare(entry, checkpoint)
+                saver.install()
+                saver.finish()
             closed_on_error.pop_all()
     return buffer
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core.files import reading
 from ..core.layout import Layout
-from .buffer_entry import given_layout
+from .buffer_entry import user_layout
 from .buffer_saver import every_buffer
 from .folder import FORMAT, VERSION, manifests, opened
 
@@ -34,7 +34,7 @@ def describe(path: Path) -> list[tuple[str, str | Layout]]:
         for number, entry in enumerate(every_buffer(content)):
             lines.append((f"buffer {number}", _buffer_summary(entry)))
             if entry["layout"]:
-                lines.append(("", given_layout(entry)))
+                lines.append(("", user_layout(entry)))
     return lines
 
 

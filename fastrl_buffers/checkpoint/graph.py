@@ -12,8 +12,9 @@ from ..core.models import Learner
 from ..core.pipe import Pipe
 from ..core.private_apis import stop_threads
 from ..envs.loop import Stepper
-from ..replay.buffer import RemoteBuffer, ReplayBuffer
+from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
+from ..replay.protocol import RemoteBuffer
 from ..stages.batches import Batches
 from ..stages.experience_replay import ExperienceReplay
 from ..stages.prefetch import Prefetch
@@ -59,7 +60,7 @@ class Graph:
         members += [buffer for mixer in self.mixers for buffer in mixer.buffers]
         self.buffers = _distinct(member for member in members if isinstance(member, ReplayBuffer | RemoteBuffer))
         self.savers: list[BufferSaver] = [
-            each._keeper() if isinstance(each, RemoteBuffer) else BufferSaver(each) for each in self.buffers
+            each._fb_saver() if isinstance(each, RemoteBuffer) else BufferSaver(each) for each in self.buffers
         ]
 
     # What the graph holds
@@ -82,7 +83,9 @@ class Graph:
 
     def interrupts_a_buffer(self) -> bool:
         """Returns whether this thread is inside a call to one of the buffers, as a signal handler may be."""
-        return any(isinstance(buffer, ReplayBuffer) and buffer._calls_under_way() for buffer in self.buffers)
+        return any(
+            isinstance(buffer, ReplayBuffer) and buffer._fb_internals.calls_under_way() for buffer in self.buffers
+        )
 
     # Its description in a manifest
 
@@ -126,7 +129,7 @@ class Graph:
         """Returns the state of everything but the buffers, which the `savers` write."""
         return {
             "pipes": [root.state_dict() for root in self.roots],
-            "mixers": [m._get_state() for m in self.mixers],
+            "mixers": [mixer._fb_get_state() for mixer in self.mixers],
             "assigned": [assigned_settings(stage) for stage in self._stages()],
             "learners": [learner.state_dict() for learner in self.learners],
         }
@@ -138,8 +141,8 @@ class Graph:
                 setattr(stage, name, value)
         for learner, learner_state in zip(self.learners, state["learners"]):
             learner.load_state_dict(learner_state)
-        for mixer, own in zip(self.mixers, state["mixers"]):
-            mixer._reset(own)
+        for mixer, mixer_state in zip(self.mixers, state["mixers"]):
+            mixer._fb_set_state(mixer_state)
         for root, root_state in zip(self.roots, state["pipes"]):
             root.reset(root_state)
 
@@ -172,7 +175,7 @@ class Graph:
                 self.reset(state)
             finally:
                 for stepper, attributes in stepper_attributes:  # A reset touches no env, so the episodes can go on.
-                    vars(stepper).update(attributes)
+                    stepper.__dict__.update(attributes)
             raise
 
     def _stop_threads(self) -> None:

@@ -73,8 +73,8 @@ class _TensorSubclass(Tensor):
 def _guards_work() -> bool:
     """Probes whether the guards accept an equal tensor, and reject one that differs in any single property."""
 
-    def new(rows: int = 3, **options: Any) -> Tensor:
-        return torch.empty(rows, 3, **{"dtype": torch.complex64, "device": "cpu"} | options)
+    def new(rows: int = 3, dtype: torch.dtype = torch.complex64, device: str = "cpu", **options: Any) -> Tensor:
+        return torch.empty(rows, 3, dtype=dtype, device=device, **options)
 
     try:
         matches = _private_matcher([new(), new().imag])
@@ -180,7 +180,7 @@ def stop_threads(node: object) -> None:
     """
     while isinstance(node, BaseNode) and not isinstance(node, GraphNode):
         node = getattr(node, "_it", None)
-        if hasattr(node, "_shutdown"):
+        if node is not None and hasattr(node, "_shutdown"):
             node._shutdown()  # noqa: SLF001
             # The shutdown waits only half a second for a step that is under way.
             for thread in vars(node).values():

@@ -124,8 +124,6 @@ class Timers:
         workers.is_parallel = True
         workers.merge(tree)
 
-    _add_worker = _fb_add_worker
-
     def to_dict(self) -> Tree:
         """Returns the timings so far as a tree of dicts, in seconds.
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..core.checks import check_keys
 from ..core.layout import Field, Key, Layout, as_tensor, key_of, key_path, keys_under, leaves_and_count
 from ..core.steps import FLAGS, IDS, MERGED, next_key
-from ..replay.buffer import AnyBuffer, ReplayBuffer
-from ..replay.samplers import Prioritized
+from ..replay.buffer import ReplayBuffer
+from ..replay.protocol import AnyBuffer
 from .single_pass import iterate_once, known_row_count
 
 _DEDUPLICATE_ABOVE_BYTES = 4096  # For wider rows, it pays to store each observation once.
@@ -75,17 +75,16 @@ def fill(
 
 def _priority_errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | None:
     """For rows that go from one prioritized buffer to another, returns the errors behind their priorities."""
-    if not (isinstance(source, AnyBuffer) and all(isinstance(each.sampler, Prioritized) for each in (source, buffer))):
+    if not (
+        isinstance(source, AnyBuffer) and source.sampler._fb_keeps_priorities and buffer.sampler._fb_keeps_priorities
+    ):
         return None
     try:
         inspect.signature(buffer.add).bind("steps", "error")
     except TypeError:
         warnings.warn(f"{type(buffer).__name__}.add takes no `error`, so the rows lose their priorities", stacklevel=3)
         return None
-    sampler: Any = source.sampler
-    if not sampler.alpha:  # All priorities are 1, whatever the errors were.
-        return None
-    return np.maximum(source._priorities_at(slice(start, start + count)) ** (1 / sampler.alpha) - sampler.eps, 0)
+    return source.sampler._fb_errors(source._fb_priorities_at(slice(start, start + count)))
 
 
 class _Converter:

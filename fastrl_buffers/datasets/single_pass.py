@@ -10,7 +10,7 @@ from ..core.checks import check_bool
 from ..core.graph import graph_of
 from ..core.layout import Layout, leaves_and_count
 from ..core.pipe import Pipe
-from ..replay.buffer import AnyBuffer
+from ..replay.protocol import AnyBuffer
 from ..stages.batches import Batches
 from .base_reader import Dataset
 

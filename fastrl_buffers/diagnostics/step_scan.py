@@ -12,7 +12,7 @@ from ..core.layout import Key, Layout, as_array, keys_under, leaves_and_count
 from ..core.steps import FLAGS, IDS, count_ids, find_jumps, next_key
 from ..datasets.single_pass import iterate_once
 from ..kernels import digests, lanes
-from ..replay.buffer import AnyBuffer
+from ..replay.protocol import AnyBuffer
 
 _COPIED_KEYS = (*IDS, *FLAGS, "reward", "span", "discount", "value", "advantage", "value_target", "final_obs_missing")
 

@@ -55,7 +55,7 @@ def view_episode(
     rows = rows[np.argsort(scan.marks["step_id"][rows], kind="stable")]
     episode = _read_rows(steps, rows) | {"step_id": scan.marks["step_id"][rows]}
 
-    curves = [name for name in ("reward", "value", "advantage") if name in episode]
+    curves: list[str] = [name for name in ("reward", "value", "advantage") if name in episode]
     panels = html.tag("div", *_step_panels(episode, key, curves), style=f"width:{_PANEL_WIDTH}px;min-width:0")
     charts = html.tag("div", *_curve_charts(episode, curves), style="flex:1 1 260px;min-width:0")
     body = html.row(panels, charts, align="flex-start")

@@ -14,8 +14,7 @@ from ..datasets.base_reader import Dataset
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..replay.ring import Ring
-from ..storage.deduplicated import DeduplicatedTable
-from ..storage.table import batches_of, runs, serial_range
+from ..storage.serials import batches_of, slot_views
 from . import html
 from .charts import Series, chart
 
@@ -147,10 +146,10 @@ def _episodes(ring: Ring, oldest: int, written: int) -> dict[str, str]:
 
 def _priorities(ring: Ring, oldest: int, written: int) -> list[html.Markup]:
     """Returns a histogram of a buffer's priorities, or no chart if it has none."""
-    ring.draws.highest(oldest, written)
-    if (by_slot := ring.draws.by_slot().get("priorities")) is None:
+    by_slot = ring.sampler_state.by_slot(oldest, written).get("priorities")
+    if by_slot is None:
         return []
-    priorities = np.concatenate(runs(by_slot, oldest, written))
+    priorities = np.concatenate(slot_views(by_slot, oldest, written))
     priorities = priorities[priorities > 0]
     if not len(priorities):
         return []
@@ -161,7 +160,10 @@ def _priorities(ring: Ring, oldest: int, written: int) -> list[html.Markup]:
 
 def buffer_html(buffer: ReplayBuffer) -> str:
     """Renders a buffer's fill, keys, bytes, episodes and priorities."""
-    return _buffer_page(buffer, None) if buffer._closed else buffer._use(lambda ring: _buffer_page(buffer, ring))
+    internals = buffer._fb_internals
+    if internals.is_closed:
+        return _buffer_page(buffer, None)
+    return internals.use(lambda ring: _buffer_page(buffer, ring))
 
 
 def _buffer_page(buffer: ReplayBuffer, ring: Ring | None) -> str:
@@ -169,23 +171,22 @@ def _buffer_page(buffer: ReplayBuffer, ring: Ring | None) -> str:
     if buffer.unit:
         facts["unit"] = repr(buffer.unit)
     keys, charts = [], []
-    oldest, written = serial_range(buffer._counters, buffer.capacity)
+    oldest, written = buffer._fb_internals.serial_range()
     count = written - oldest
     if ring is not None:
-        pooled = (
-            f", stored in {_format_bytes(ring.table.nbytes)}"
-            if isinstance(ring.table, DeduplicatedTable) and count
-            else ""
-        )
         width = sum(field.nbytes for field in ring.layout.fields.values())
-        facts |= {"bytes": f"{_format_bytes(width)} a row, {_format_bytes(width * count)} in all{pooled}"}
+        facts["bytes"] = f"{_format_bytes(width)} a row, {_format_bytes(width * count)} in all"
+        if ring.table.encoding is not None and count:
+            facts["bytes"] += f", stored in {_format_bytes(ring.table.nbytes)}"
         facts |= _episodes(ring, oldest, written)
         charts = _priorities(ring, oldest, written)
         keys = [
             ("/".join(key_path(key)), _format_field(field), _format_bytes(field.nbytes * count))
             for key, field in ring.layout.fields.items()
         ]
-    title = f"ReplayBuffer: {count:,} of {buffer.capacity:,} rows" + " (closed)" * buffer._closed
+    title = f"ReplayBuffer: {count:,} of {buffer.capacity:,} rows"
+    if buffer._fb_internals.is_closed:
+        title += " (closed)"
     state = html.card(title, html.tag("div", html.bar(count / buffer.capacity), html.facts(facts), *charts), html.BLUE)
     cards = [state, html.card("keys", html.grid(keys, 3))] if keys else [state]
     return html.page(html.row(*cards, align="flex-start"))

@@ -179,7 +179,7 @@ class Collector:
         if self._on_weights is not None:
             self._on_weights(self._users_pipe, weights)
             return
-        policies = [getattr(stepper.policy, "__self__", stepper.policy) for stepper in self._steppers]
+        policies: list[Any] = [getattr(stepper.policy, "__self__", stepper.policy) for stepper in self._steppers]
         if not policies or not all(hasattr(policy, "load_state_dict") for policy in policies):
             raise TypeError(
                 "publish needs a stepper whose policy is a module or a method of one; for any other policy, give the "
@@ -204,7 +204,9 @@ class Collector:
         parts = {}
         if order.num_shards and items:
             ray = import_optional("ray", "ray")
-            parts = {shard: ray.put(rows) for shard, rows in rows_by_shard(wire, wire["env_id"], order.num_shards).items()}
+            parts = {
+                shard: ray.put(rows) for shard, rows in rows_by_shard(wire, wire["env_id"], order.num_shards).items()
+            }
         versions, counts = np.unique(wire.get(VERSION, []), return_counts=True)
         return Chunk(
             leaves={} if order.num_shards else wire,

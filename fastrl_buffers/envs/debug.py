@@ -33,7 +33,7 @@ class _Corridor(gym.Env[np.int64, np.int64]):
         return self._cell, float(arrived), arrived, False, {}
 
     def true_value(self, obs: ArrayLike, gamma: float) -> np.ndarray:
-        """Returns the value. At d cells from the end, V = q * (gamma * q)**(d - 1) with q = 1 / (2 - gamma); at the end, 0."""
+        """At d cells from the end, V = q * (gamma * q)**(d - 1) with q = 1 / (2 - gamma). At the end it is 0."""
         distance = self._length - np.asarray(obs)
         q = 1 / (2 - check_float("gamma", gamma, 0, 1))
         return np.where(distance > 0, q * (gamma * q) ** np.maximum(distance - 1, 0), 0.0)

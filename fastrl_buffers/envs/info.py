@@ -92,7 +92,7 @@ class VectorInfo:
         return column
 
     def entries(self, name: str, infos: Any, autoreset: np.ndarray | None, skipped: np.ndarray) -> list[Any]:
-        """Returns each lane's entry `name` as its env gave it. It is None where there is none, or the lane is skipped."""
+        """Returns each lane's entry `name` as its env gave it. It is None if missing, or if the lane is skipped."""
         self._check_loss(("info", name), infos, autoreset)
         entries = [None] * self._count
         for source, source_lanes in self.sources(("info", name), infos, autoreset, ~skipped):

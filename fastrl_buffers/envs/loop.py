@@ -168,7 +168,7 @@ class Stepper(ArrayPipe):
         return self._envs
 
     def _fresh_seed(self) -> int | None:
-        """Returns a seed for the first lane. It depends on `steps`, or a resumed run would repeat its first episodes."""
+        """Returns a seed for the first lane. It depends on `steps`, or a resume would repeat its first episodes."""
         if self._seed is None:
             return None
         if not self.steps and not self._failures:

@@ -101,7 +101,8 @@ class PolicyRunner:
             keys, arrays = schema.obs_keys, builder.last_obs
         if lanes is not None:
             return schema.to_tensors(keys, [array[lanes] for array in arrays])
-        return schema.to_tensors(keys, map(np.ndarray.copy if schema.env_device is None else Tensor.clone, arrays))
+        copy: Callable[[Any], Any] = np.ndarray.copy if schema.env_device is None else Tensor.clone
+        return schema.to_tensors(keys, map(copy, arrays))
 
     def _action_and_extras(self, result: Mapping[Any, Any], inputs: dict[Key, Tensor]) -> tuple[Any, dict[Key, Any]]:
         """Takes apart a mapping that the policy has returned."""

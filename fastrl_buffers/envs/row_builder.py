@@ -90,8 +90,8 @@ class RowBuilder:
             or (extras and any(leaf.dtype not in NUMPY_DTYPES for leaf in extras.values()))
         ):
             return to_tensordict(schema.to_tensors([*columns], columns.values()) | extras, (count,), schema.device)
-        for key, leaf in extras.items():
-            columns[key] = leaf.numpy()
+        for key, extra in extras.items():
+            columns[key] = extra.numpy()
         return Arrays(columns, count)
 
     def copy_obs(self, obs: Sequence[np.ndarray]) -> list[np.ndarray]:

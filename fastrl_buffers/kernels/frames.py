@@ -33,7 +33,12 @@ def _equal(a: np.ndarray, b: np.ndarray) -> bool:
 
 @kernel
 def intern(
-    frames: np.ndarray, refs: np.ndarray, recent: np.ndarray, state: np.ndarray, incoming: np.ndarray, numbers: np.ndarray
+    frames: np.ndarray,
+    refs: np.ndarray,
+    recent: np.ndarray,
+    state: np.ndarray,
+    incoming: np.ndarray,
+    numbers: np.ndarray,
 ) -> int:
     """Stores the `incoming` frames that are new, and fills in the `numbers` of all. It returns how many found room."""
     for i in range(len(incoming)):

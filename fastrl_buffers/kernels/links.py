@@ -158,7 +158,15 @@ def _window_start(links: np.ndarray, oldest: int, serial: int, length: int) -> i
 
 @kernel
 def count_sequence_starts(
-    links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, length: int, stride: int, pad: bool, ends: bool
+    links: np.ndarray,
+    counts: np.ndarray,
+    oldest: int,
+    first: int,
+    stop: int,
+    length: int,
+    stride: int,
+    pad: bool,
+    ends: bool,
 ) -> np.ndarray:
     """Counts the starts that the new rows `first:stop` make eligible. Returns the older rows whose count changed.
 
@@ -187,7 +195,9 @@ def count_sequence_starts(
 
 
 @kernel
-def count_episode_starts(links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, min_length: int) -> np.ndarray:
+def count_episode_starts(
+    links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, min_length: int
+) -> np.ndarray:
     """As `count_sequence_starts`, where a start is the first step of a whole episode of `min_length` steps or more."""
     changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
     for serial in range(first, stop):

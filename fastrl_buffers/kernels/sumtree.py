@@ -173,7 +173,9 @@ def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndar
 
 
 @kernel
-def draw(tree: PlainTree, oldest: int, fractions: np.ndarray, beta: float, serials: np.ndarray, weight: np.ndarray) -> None:
+def draw(
+    tree: PlainTree, oldest: int, fractions: np.ndarray, beta: float, serials: np.ndarray, weight: np.ndarray
+) -> None:
     """Fills in the serial number at each fraction of the total, and its importance weight.
 
     (N * P)**-beta over its largest value is (lowest priority / priority)**beta, where the lowest is the

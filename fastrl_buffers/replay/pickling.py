@@ -133,6 +133,7 @@ def _saved_ring(contents: State) -> SavedRing:
         return Segment(start, start, stop, [_ArrayBlob(array) for array in arrays])
 
     oldest, written = contents["oldest"], contents["written"]
+    by_row = {name: [segment(oldest, written, [array])] for name, array in contents["by_row"].items()}
     return SavedRing(
         oldest=oldest,
         written=written,
@@ -140,7 +141,7 @@ def _saved_ring(contents: State) -> SavedRing:
         user_keys=contents["user_keys"],
         encoding=contents["encoding"],
         rows=[segment(saved["start"], saved["stop"], saved["blobs"]) for saved in contents["segments"]],
-        by_row={name: [segment(oldest, written, [array])] for name, array in contents["by_row"].items()},
+        by_row={"counts": []} | by_row,  # Counts that were not saved are worked out from the rows.
         state=contents["state"],
     )
 

@@ -41,7 +41,7 @@ class SamplerState:
         """Works out the state anew from the priorities and counts of the rows that are held."""
 
     def by_slot(self, oldest: int, written: int) -> dict[str, np.ndarray]:
-        """The arrays "priorities" and "counts", indexed by slot, as far as they are kept. All else follows from them."""
+        """The arrays "priorities" and "counts", indexed by slot, where they are kept. All else follows from them."""
         return {}
 
     def total_priority(self, oldest: int, written: int) -> float:
@@ -115,7 +115,9 @@ class TreeState(SamplerState):
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
         self._catch_up(oldest, written)
         serials, weights = np.empty(count, np.int64), np.empty(count, np.float32)
-        fractions = rng.random(count) if self._replacement else _distinct_fractions(rng, int(self._tree.sums[-1]), count)
+        fractions = (
+            rng.random(count) if self._replacement else _distinct_fractions(rng, int(self._tree.sums[-1]), count)
+        )
         beta = self._prioritized.beta if self._prioritized else 0.0
         sumtree.draw(self._kernel_tree, oldest, fractions, beta, serials, weights)
         return serials, weights

@@ -25,7 +25,7 @@ class SamplerBase(WatchesNames):
         raise NotImplementedError
 
     def _fb_new_state(self, capacity: int, allocator: Allocator, counts: np.ndarray | None) -> SamplerState:
-        """The state for one buffer. Under a unit, `counts` says by slot how many eligible starts each row stands for."""
+        """The state for one buffer. Under a unit, `counts` has by slot the eligible starts that each row stands for."""
         raise NotImplementedError
 
     def _fb_rows_needed(self, batch_size: int) -> int:

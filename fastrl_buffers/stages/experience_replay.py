@@ -93,7 +93,7 @@ class ExperienceReplay(Pipe):
 
     def _set_batch_size(self, batch_size: int) -> None:
         batch_size, buffer = check_int("batch_size", batch_size), self.buffer
-        if isinstance(buffer, ReplayBuffer) and buffer.sampler._rows_needed(batch_size) > buffer.capacity:
+        if isinstance(buffer, ReplayBuffer) and buffer.sampler._fb_rows_needed(batch_size) > buffer.capacity:
             raise ValueError(
                 f"batch_size={batch_size} distinct rows never fit a capacity of {buffer.capacity}; lower it"
             )

@@ -15,7 +15,7 @@ from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels.lanes import cut_sequences
-from ..storage.table import new_table
+from ..storage.factory import new_table
 from ..storage.windows import read_windows, real_steps
 from ..system import processes
 from ..system.processes import LoaderWorker

@@ -25,7 +25,6 @@ from ..core.steps import FLAGS, OrderedPipe, StepReader, is_next, marks_of
 from ..kernels import lanes
 from ..kernels.lanes import AGE, FIRST, NEWEST, SPAN
 from ..storage.step_log import StepLog
-from ..storage.table import PackedTable
 
 MAX_WINDOW = 1_000_000
 _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new log is rarely needed.
@@ -60,6 +59,9 @@ class Windows(OrderedPipe, ArrayPipe):
     """
 
     _window_kind = lanes.SLIDING
+    _first_uncut: int
+    _growing: np.ndarray
+    _finished_windows: np.ndarray
 
     def __init__(self, source: Iterable[Any], n: int, stride: int, reader: StepReader) -> None:
         super().__init__(source)
@@ -160,7 +162,7 @@ class Windows(OrderedPipe, ArrayPipe):
                 from_last=layout.select(filter(comes_from_last_step, layout.keys)),
             )
         _, firsts, lasts = self._split_layout
-        if log.layout.plain and type(table) is PackedTable:
+        if log.layout.plain:
             values = table.read_arrays(rows[:, 0], firsts) + table.read_arrays(rows[:, -1], lasts)
             return Arrays(dict(zip(firsts.keys + lasts.keys, values)) | computed, len(rows))
         leaves = table.read(rows[:, 0], firsts) | table.read(rows[:, -1], lasts)

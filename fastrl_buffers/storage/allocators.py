@@ -26,7 +26,6 @@ class Allocator(Protocol):
 
     def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
         """The array with more rows, and the same contents. `what` names them in an error."""
-        raise NotImplementedError
 
     def require_room(self, nbytes: int, what: str, remedy: str) -> None:
         """Raises if that many bytes do not fit."""
@@ -57,6 +56,9 @@ class SizeCounter(Allocator):
     def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
         self.nbytes += math.prod(shape) * np.dtype(dtype).itemsize
         return np.zeros((0, *shape[1:]), dtype)
+
+    def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
+        return array
 
 
 class Ram(Allocator):

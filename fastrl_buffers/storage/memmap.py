@@ -1,9 +1,9 @@
 """`memmap_dir`: a buffer's arrays as memory-mapped files, which processes share.
 
-    memmap_dir/
-      fastrl-buffer-owner.lock   locked by the buffer that owns the folder
-      fastrl-buffer-<random>/    a `SharedFolder`: the lock that processes take turns by, and the counters
-        <generation>/            the `MappedFiles` of one ring. A load builds the next generation beside it
+memmap_dir/
+  fastrl-buffer-owner.lock   locked by the buffer that owns the folder
+  fastrl-buffer-<random>/    a `SharedFolder`: the lock that processes take turns by, and the counters
+    <generation>/            the `MappedFiles` of one ring. A load builds the next generation beside it
 """
 
 import contextlib

@@ -6,7 +6,7 @@ where each lane has a row at each step, nothing waits for the device.
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper, VectorWrapper
@@ -154,9 +154,9 @@ class TensorEnvs(AutoresetBackend):
         """Returns the final observation and action mask. Only the rows of the lanes that have ended mean anything."""
         schema = self.builder.schema
         codec = schema.observations
-        leaves: list[Any]
+        leaves: list[Tensor]
         if reported is None:  # The observation before the step stands in for it.
-            leaves = self.builder.last_obs[: len(codec.leaves)]
+            leaves = cast(list[Tensor], self.builder.last_obs[: len(codec.leaves)])
         elif has_one_object_per_lane(reported):
             leaves = [leaf.clone() for leaf in obs[: len(codec.leaves)]]
             lanes = [lane for lane, final in enumerate(reported) if final is not None]

@@ -252,9 +252,9 @@ class JointLanes(ParallelEnvs):
             reward = reward[:, 0]
 
         alive = next_obs[_ALIVE]
-        ended = ~alive.any(1)
+        ended: np.ndarray = np.logical_not(alive.any(1))
         cut_short &= builder.last_obs[_ALIVE][lanes]  # Only an agent that acted can be truncated.
-        truncated = ended & cut_short.any(1)
+        truncated: np.ndarray = ended & cut_short.any(1)
         terminated = ended & ~truncated
 
         obs_missing = cut_short & ~has_obs & ended[:, None]

@@ -50,7 +50,7 @@ class PaddedSpaces:
         return arrays
 
     def action_masks(self, agents: Sequence[int], infos: Sequence[Any], ended: Sequence[bool]) -> np.ndarray:
-        """Returns a common mask for each of the agents. It allows the agent's own choices, less any its info forbids."""
+        """Returns a common mask for each agent. It allows the agent's own choices, less any its info forbids."""
         masks = np.zeros((len(agents), self._size), np.bool_)
         for row, agent in enumerate(agents):
             choices = self._choices[agent]

@@ -130,7 +130,7 @@ class EpisodeReplay(Restart):
 
 
 class RunReplay(Restart):
-    """Replays envs whose lanes cannot be stepped apart, from the last reset of all lanes. That reset is always seeded."""
+    """Replays envs whose lanes cannot be stepped apart, from the last reset of all lanes. That reset has a seed."""
 
     name = "replay"
     replays = True

@@ -20,7 +20,7 @@ _SIGNS_OF_STATE = {  # An attribute that shows state in an env of another proces
 
 
 class EnvState:
-    """Saves and loads each layer of an env that has `state_dict()`, or statistics like those of NormalizeObservation."""
+    """Saves and loads each layer of an env that has `state_dict()`, or statistics as NormalizeObservation has."""
 
     def __init__(self, env: Any) -> None:
         self._base = env.unwrapped

@@ -38,7 +38,7 @@ class Restart:
     """Implements `resume="restart"`, and is the base of the other ways to resume.
 
     After a load the envs begin new episodes. They get back only the state that lasts from one episode to the next,
-    such as a normaliser's statistics. The keys of all dicts here and in the subclasses are part of the checkpoint format.
+    such as a normaliser's statistics. The keys of all dicts here and in subclasses are part of the checkpoint format.
     """
 
     name = "restart"  # The stepper's argument `resume`.

@@ -34,7 +34,7 @@ class WorkerEnvs:
         seeds: Gives the envs' seeds in a worker that replaces another. With None they get no seed.
     """
 
-    stepper: Pipe | None = None  # A wait ends with an error when another thread halts this stepper.
+    stepper: "weakref.ref[Pipe] | None" = None  # A wait ends with an error when another thread halts this stepper.
 
     def __init__(
         self, pool: WorkerPool, options: Options, min_ready: int, restart: bool, seeds: np.random.Generator | None
@@ -124,7 +124,8 @@ class WorkerEnvs:
     def wait(self, count: int) -> None:
         """Blocks until `count` workers have answered, or all that have an answer pending."""
         while count > 0 and self.busy:
-            if self.stepper is not None and self.stepper._fb_halted:
+            stepper = self.stepper() if self.stepper else None
+            if stepper is not None and stepper._fb_halted:
                 raise RuntimeError("this AsyncStepper is being closed")
             for worker, name, result in self.pool.poll():
                 if name == "died":

@@ -52,7 +52,7 @@ class Worker:
 
 
 class WorkerPool:
-    """Deals the envs out among `num_workers` processes. `close` runs by itself at exit, or when the pool is collected."""
+    """Deals the envs out among `num_workers` processes. It closes by itself at exit, or when it is collected."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class WorkerPool:
                 raise error
             if not worker.pending:
                 if details and timers.running is not None:
-                    timers.running._add_worker(details)
+                    timers.running._fb_add_worker(details)
                 yield worker, name, result
         now = monotonic()
         if now >= self._next_health_check:

@@ -106,7 +106,7 @@ class AsyncStepper(Stepper):
             self._workers = WorkerEnvs(
                 pool, options, self._min_ready, self._restarts_workers, None if seed is None else env_seeds
             )
-            self._workers.stepper = weakref.proxy(self)
+            self._workers.stepper = weakref.ref(self)
             self._use_backend(self._workers)
             self._resume = WorkerRestart(self._workers)
         except BaseException:

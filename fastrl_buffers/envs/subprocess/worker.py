@@ -131,7 +131,7 @@ def _check_env(env: Any) -> None:
 
 
 def _by_value(value: Any) -> CloudpickleWrapper:
-    """Wraps a value so that it pickles even if its class is from a notebook's cell. It arrives as the wrapper's `fn`."""
+    """Wraps a value so that it pickles even if its class is from a notebook. It arrives as the wrapper's `fn`."""
     return CloudpickleWrapper(value)
 
 
