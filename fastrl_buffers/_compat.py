@@ -47,7 +47,7 @@ from .envs.resume.action_replay import ActionLog, EpisodeReplay
 from .envs.resume.restart import Restart
 from .envs.row_builder import RowBuilder
 from .envs.row_schema import RowSchema
-from .kernels import frames, lanes, links
+from .kernels import frames, lanes
 from .replay.buffer import ReplayBuffer
 from .replay.hindsight import Hindsight
 from .replay.mixer import Mixer
@@ -179,7 +179,7 @@ def _upgrades(kind: Any) -> Callable[[Upgrade], Upgrade]:
     """Has a class pass each state that it unpickles through this function, which returns a current one as it is."""
 
     def install(upgrade: Upgrade) -> Upgrade:
-        restore = getattr(kind, "__setstate__", lambda self, state: vars(self).update(state))
+        restore = getattr(kind, "__setstate__", lambda self, state: self.__dict__.update(state))
         kind.__setstate__ = lambda self, state: restore(self, upgrade(self, state))
         return upgrade
 
@@ -540,9 +540,10 @@ _renames_attributes(Episodes, {"_least": "_min_length"})
 
 @_upgrades(Sequences)
 def _upgrade_sequences(unit: Sequences, state: State) -> State:
-    if "_start_rule" in state:
+    if "_cross_episodes" in state:
         return state
-    return _renamed(state, {"_cross": "_cross_episodes"}) | {"_start_rule": links.StartRule(*state["_rule"])}
+    rule = dict(zip(("_length", "_stride", "_pad", "_prioritize_ends"), state["_rule"]))
+    return _renamed(state, {"_cross": "_cross_episodes"}) | rule
 
 
 @_upgrades(Hindsight)

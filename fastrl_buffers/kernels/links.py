@@ -12,7 +12,7 @@ that. `window` is how far back the sequence that ends at the row starts, in seri
 how many steps that sequence lacks.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,15 +23,6 @@ LINK = np.dtype(
     + [("window", np.int32), ("ended", np.bool_)],
     align=True,
 )
-
-
-class StartRule(NamedTuple):
-    """Which rows are eligible as the start of a sequence. These are the last arguments of `count_sequence_starts`."""
-
-    length: int
-    stride: int = 1
-    pad: bool = False
-    prioritize_ends: bool = False
 
 
 @inlined

@@ -91,7 +91,7 @@ class Hindsight(Unit):
         require_fields("Hindsight", layout, {"reward": FLOAT}, per_signal=())
 
     def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
-        rule = links.StartRule(self._fb_min_rows)
+        rule = self._fb_min_rows, 1, False, False  # As Sequences of that length, with a stride of 1 and no padding.
         return links.count_sequence_starts(rows.links, rows.counts, oldest, first, stop, *rule)
 
     def _fb_read(

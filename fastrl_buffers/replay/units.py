@@ -92,12 +92,9 @@ class Sequences(Unit):
         self._length = check_int("length", length)
         self._burn_in = check_int("burn_in", burn_in, 0)
         self._cross_episodes = check_bool("cross_episodes", cross_episodes)
-        self._start_rule = links.StartRule(
-            self._length,
-            check_int("stride", stride),
-            check_bool("pad", pad),
-            check_bool("prioritize_ends", prioritize_ends),
-        )
+        self._stride = check_int("stride", stride)
+        self._pad = check_bool("pad", pad)
+        self._prioritize_ends = check_bool("prioritize_ends", prioritize_ends)
         if self._length + self._burn_in > _MOST_STEPS:
             raise ValueError(f"length and burn_in must be at most {_MOST_STEPS:,} together, not {length} and {burn_in}")
         if cross_episodes and prioritize_ends:
@@ -105,14 +102,14 @@ class Sequences(Unit):
 
     length = Setting("_length")
     burn_in = Setting("_burn_in")
-    stride = Setting("_start_rule.stride")
+    stride = Setting("_stride")
     cross_episodes = Setting("_cross_episodes")
-    pad = Setting("_start_rule.pad")
-    prioritize_ends = Setting("_start_rule.prioritize_ends")
+    pad = Setting("_pad")
+    prioritize_ends = Setting("_prioritize_ends")
 
     @property
     def _fb_min_rows(self) -> int:
-        return 1 if self._start_rule.pad else self._length
+        return 1 if self._pad else self._length
 
     @property
     def _fb_start_step(self) -> int:
@@ -126,17 +123,17 @@ class Sequences(Unit):
         return {
             "length": self._length,
             "burn_in": self._burn_in,
-            "stride": self._start_rule.stride,
+            "stride": self._stride,
             "cross_episodes": self._cross_episodes,
-            "pad": self._start_rule.pad,
-            "prioritize_ends": self._start_rule.prioritize_ends,
+            "pad": self._pad,
+            "prioritize_ends": self._prioritize_ends,
         }
 
     def _fb_requirement(self) -> str:
         text = f"{self._fb_min_rows} consecutive step(s) of one {'lane' if self._cross_episodes else 'episode'}"
-        if self._start_rule.stride > 1:
-            text += f", from a multiple of stride={self._start_rule.stride}"
-        return text if self._start_rule.pad else f"{text} (or pad=True)"
+        if self._stride > 1:
+            text += f", from a multiple of stride={self._stride}"
+        return text if self._pad else f"{text} (or pad=True)"
 
     def _fb_find_start(self, steps: int) -> int:
         if steps == self._length:
@@ -149,7 +146,8 @@ class Sequences(Unit):
         return self._burn_in
 
     def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
-        return links.count_sequence_starts(rows.links, rows.counts, oldest, first, stop, *self._start_rule)
+        rule = self._length, self._stride, self._pad, self._prioritize_ends
+        return links.count_sequence_starts(rows.links, rows.counts, oldest, first, stop, *rule)
 
     def _fb_read(
         self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator

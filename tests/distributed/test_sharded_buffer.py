@@ -32,7 +32,7 @@ def by_x(batch, key):
 
 
 def lose(buffer, shard):
-    ray.kill(buffer._fleet._shards[shard], no_restart=False)
+    ray.kill(buffer._fb_pool._shards[shard], no_restart=False)
     for _ in range(100):
         known = buffer.losses
         buffer.sizes()
@@ -100,7 +100,7 @@ def test_updates_find_their_shard_and_new_rows_get_the_highest_priority_of_any(b
 
 
 def test_an_add_that_ray_repeats_is_made_once(buffer):
-    call = buffer._fleet._shards[0].call.remote
+    call = buffer._fb_pool._shards[0].call.remote
     rows = {key: leaf.numpy() for key, leaf in numbered(2).items()}
     ray.get([call(token, "add", rows, None, 0.0) for token in (1, 2, 1)])
     assert len(buffer) == 4

@@ -1,7 +1,9 @@
 """Imports point one way: down the table in docs/architecture.md."""
 
 import ast
+import graphlib
 import re
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -31,3 +33,36 @@ def test_a_part_imports_only_from_the_rows_above_its_own():
         if other not in (own, "__version__") and rank[other] >= rank[own]
     ]
     assert wrong == []
+
+
+def imported_modules(file):
+    """The modules of the package that a file imports from, as paths."""
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            candidates = [base, *(base / alias.name for alias in node.names)]
+            yield from (path.with_suffix(".py") for path in candidates if path.with_suffix(".py").is_file())
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = {file: set(imported_modules(file)) for file in PACKAGE.rglob("*.py")}
+    graph[PACKAGE / "core/pipe.py"].remove(PACKAGE / "core/iterable_source.py")  # Pipe wraps lists in a subclass.
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # It raises at a cycle.
+    assert order.index(PACKAGE / "replay/units.py") < order.index(PACKAGE / "replay/ring.py")
+
+
+def test_only_storage_knows_the_kinds_of_table():
+    kinds = {
+        file
+        for file in (PACKAGE / "storage").glob("*.py")
+        if re.search(r"^class \w+\(\w*Table\)", file.read_text("utf-8"), re.M)
+    }
+    users = {file.relative_to(PACKAGE).parts[0] for file in PACKAGE.rglob("*.py") if kinds & {*imported_modules(file)}}
+    assert users == {"storage", "_compat.py"}
+
+
+def test_each_private_member_that_ruff_lets_the_package_share_is_used():
+    config = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    allowed = config["tool"]["ruff"]["lint"]["flake8-self"]["extend-ignore-names"]
+    source = "".join(file.read_text("utf-8") for file in [*PACKAGE.rglob("*.py"), *ROOT.glob("benchmarks/*.py")])
+    assert [name for name in allowed if not re.search(rf"(?<!\bself)\.{name}\b", source)] == []

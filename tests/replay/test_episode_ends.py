@@ -117,7 +117,7 @@ def test_units_give_what_they_give_for_ids_that_restart(unit, tmp_path_factory, 
     fb.load(loaded, fb.save(buffer, tmp_path_factory.mktemp("saved")))
     for each in (buffer, loaded):
         check(each, clean[-capacity:], starts(clean[-capacity:]))
-    buffer._counters[2] = 1  # As an interrupted add leaves it.
+    buffer._fb_internals.counters.dirty = 1  # As an interrupted add leaves it.
     check(buffer, clean[-capacity:], starts(clean[-capacity:]))
 
 

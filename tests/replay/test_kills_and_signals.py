@@ -53,14 +53,14 @@ def work(buffer, lane, rounds=None):
         if buffer.can_sample(4):
             buffer.update_priority(buffer.sample(4)["index"], torch.rand(4) + 1)
         note = torch.full((50, 4 * WIDTH), float(turn))
-        buffer.update(torch.arange(50) + buffer._counters[1] - 50, {"note": note, "echo": note})
+        buffer.update(torch.arange(50) + buffer._fb_internals.counters.written - 50, {"note": note, "echo": note})
         if turn % 9 == 8:
             buffer.clear()
 
 
 def assert_whole(buffer, unit):
     """The rows are not torn, and samples are made of just those sequences that the reference finds among them."""
-    rows, oldest = buffer[:], int(buffer._counters[1]) - len(buffer)
+    rows, oldest = buffer[:], buffer._fb_internals.counters.written - len(buffer)
     for key, tag in (("obs", rows["tag"]), ("next_obs", rows["tag"] + 1)):
         assert all(torch.equal(rows[key, name], leaf) for name, leaf in observed(tag).items())
     assert (rows["note"] == rows["echo"][:, -1:]).all()
@@ -262,7 +262,7 @@ def test_rows_that_a_killed_add_has_dropped_are_not_sampled(tmp_path):
 def test_an_update_that_a_kill_left_half_written_is_finished(tmp_path, monkeypatch):
     def update_and_die():
         def scatter(table, serials, columns, values):
-            if table is not buffer._ring.table.data:
+            if table is not buffer._fb_internals._ring.table.data:
                 return whole_scatter(table, serials, columns, values)
             whole_scatter(table, serials, columns[:1], values[:1])
             os.kill(os.getpid(), signal.SIGKILL)
@@ -355,7 +355,7 @@ def test_a_copy_cannot_add_once_its_owner_was_killed_and_restarted(tmp_path):
 
 def test_what_killed_loads_leave_is_removed(tmp_path):
     def load_and_die():
-        fb.checkpoint.buffers.Contents.install = lambda self: os.kill(os.getpid(), signal.SIGKILL)
+        fb.checkpoint.buffer_saver.BufferSaver.install = lambda self: os.kill(os.getpid(), signal.SIGKILL)
         fb.load(buffer, tmp_path / "saved")
 
     buffer = fb.ReplayBuffer(100, memmap_dir=tmp_path / "rows")

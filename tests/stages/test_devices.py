@@ -5,9 +5,9 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
-from fastrl_buffers.stages import minibatcher as minibatch
-from fastrl_buffers.storage import step_log as _windows
-from fastrl_buffers.storage import table as _tables
+from fastrl_buffers.stages import minibatcher
+from fastrl_buffers.storage import step_log
+from fastrl_buffers.storage.tensors import TensorTable
 from tests.support.devices import cuda
 from tests.support.envs import Counting
 from tests.support.returns import random_inputs
@@ -18,8 +18,8 @@ from tests.support.streams import to_rows
 @stages
 def test_the_table_for_other_devices_gives_the_same_rows(stage, monkeypatch):
     expected = to_rows(stage(items()))
-    for module in (_windows, minibatch):
-        monkeypatch.setattr(module, "new_table", _tables.TensorTable)
+    for module in (step_log, minibatcher):
+        monkeypatch.setattr(module, "new_table", TensorTable)
     assert to_rows(stage(items())) == expected
 
 

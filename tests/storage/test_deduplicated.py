@@ -70,7 +70,7 @@ def test_frames_that_have_left_make_room():
     for _ in range(300):
         buffer.add({"obs": torch.rand(3, 2, 3, 3), "next_obs": torch.rand(3, 2, 3, 3)})
     assert frames_used(buffer) == 80
-    assert buffer._ring.table._pools["obs"]._state[0] <= 80 + 12
+    assert buffer._fb_internals._ring.table._pools["obs"]._state[0] <= 80 + 12
     buffer.clear()
     assert frames_used(buffer) == 0
 

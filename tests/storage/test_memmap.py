@@ -71,7 +71,7 @@ def test_a_writer_that_is_killed_blocks_nobody_and_tears_nothing(tmp_path, optio
         time.sleep(0.03 + attempt % 10 / 1000)
         writer.kill()
         writer.join()
-        unsettled += bool(buffer._counters[2] or len(buffer) < 100)  # It was killed inside an add.
+        unsettled += bool(buffer._fb_internals.counters.dirty or len(buffer) < 100)  # It was killed inside an add.
         assert_whole(buffer[:])
         assert_whole(buffer.sample(100))
         if unsettled == 10:

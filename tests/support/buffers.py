@@ -22,4 +22,4 @@ def assert_whole(batch):
 
 
 def frames_used(buffer):
-    return sum(int((pool._refs > 0).sum()) for _, pool in buffer._ring.table._groups)
+    return sum(int((pool._references > 0).sum()) for _, pool in buffer._fb_internals._ring.table._groups)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.replay import ring
-from fastrl_buffers.storage.table import TensorTable
+from fastrl_buffers.storage import factory
+from fastrl_buffers.storage.tensors import TensorTable
 from tests.support import reference
 from tests.support.devices import cuda
 from tests.support.streams import to_items
@@ -49,7 +49,7 @@ STORAGES = ["ram", "memmap", "ram-pooled", "memmap-pooled", "tensors", pytest.pa
 def new_buffer(storage, capacity, **options):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         if storage == "tensors":  # What a GPU uses, on the CPU.
-            patch.setattr(ring, "PackedTable", lambda *arguments: TensorTable(*arguments[:3]))
+            patch.setattr(factory, "new_packed_table", lambda *arguments: TensorTable(*arguments[:3]))
         options |= {"optimize_memory": "pooled" in storage, "memmap_dir": folder if "memmap" in storage else None}
         with fb.ReplayBuffer(capacity, storage_device="cuda" if storage == "cuda" else "cpu", seed=0, **options) as b:
             yield b

@@ -5,10 +5,35 @@ from itertools import islice
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
+from fastrl_buffers import sb3
+
+SPACES = spaces.Box(0, 99, (2, 5)), spaces.Discrete(99), "cpu", 2
+BUFFERS = {
+    "sb3": lambda: sb3.ReplayBuffer(100, *SPACES, seed=0),
+    "sb3, pooled, 3-step": lambda: sb3.ReplayBuffer(100, *SPACES, True, n_steps=3, gamma=0.5, seed=0),
+    "prioritized": lambda: fb.ReplayBuffer(100, sampler=fb.Prioritized(), seed=0),
+    "sequences": lambda: fb.ReplayBuffer(100, sampler=fb.Prioritized(), unit=fb.Sequences(3), seed=0),
+}
+
+
+def feed(buffer, times):
+    for t in times:
+        obs, done = np.full((2, 2, 5), t, np.float32), t % np.array([7, 11]) == 6
+        if isinstance(buffer, sb3.ReplayBuffer):
+            buffer.add(obs, obs + 1, np.array([t, t]), np.float32([t, -t]), done, [{}, {}])
+        else:
+            rows = {"obs": obs, "env_id": np.arange(2), "terminated": done, "truncated": done & False}
+            buffer.add(rows, error=np.float32([t, 1]))
+    return buffer
+
+
+def filled(name):
+    return feed(BUFFERS[name](), range(70))
 
 
 def cartpole():

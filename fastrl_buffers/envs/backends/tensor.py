@@ -164,7 +164,7 @@ class TensorEnvs(AutoresetBackend):
                 for leaf, final in zip(leaves, codec.stack([reported[lane] for lane in lanes])):
                     leaf[lanes] = as_tensor("final_obs", final).to(leaf)
         else:
-            leaves = codec.copy_for_rows(codec.split(reported, schema.num_lanes))
+            leaves = cast(list[Tensor], codec.copy_for_rows(codec.split(reported, schema.num_lanes)))
         if schema.options.action_mask is not None:
             leaves.append(self._info.action_mask(infos.get("final_info")))
         return leaves

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import weakref
 from itertools import chain
 from typing import Any
 
@@ -34,7 +35,7 @@ class WorkerEnvs:
         seeds: Gives the envs' seeds in a worker that replaces another. With None they get no seed.
     """
 
-    stepper: "weakref.ref[Pipe] | None" = None  # A wait ends with an error when another thread halts this stepper.
+    stepper: weakref.ref[Pipe] | None = None  # A wait ends with an error when another thread halts this stepper.
 
     def __init__(
         self, pool: WorkerPool, options: Options, min_ready: int, restart: bool, seeds: np.random.Generator | None

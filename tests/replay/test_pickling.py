@@ -1,0 +1,109 @@
+"""A buffer pickles a plain state with a version. `tests/project/test_old_pickles.py` loads the stored ones."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import fastrl_buffers as fb
+from fastrl_buffers import sb3
+from tests.support.pickled import BUFFERS, feed, filled
+
+
+def rows_of(buffer):
+    return getattr(buffer, "buffer", buffer)
+
+
+def assert_same_from_here_on(one, other):
+    one, other = (rows_of(feed(buffer, range(70, 90))) for buffer in (one, other))
+    torch.testing.assert_close(one[:].to_dict(), other[:].to_dict())
+    torch.testing.assert_close(one.sample(50).to_dict(), other.sample(50).to_dict())
+
+
+@pytest.mark.parametrize("name", BUFFERS)
+def test_a_pickle_names_only_public_classes_of_this_package(name):
+    named = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            found = super().find_class(module, name)
+            if module.startswith("fastrl_buffers"):
+                named.add(found)
+            return found
+
+    twin = Recording(io.BytesIO(pickle.dumps(filled(name)))).load()
+    assert fb.ReplayBuffer in named
+    assert named <= {fb.ReplayBuffer, fb.Uniform, fb.Prioritized, fb.Sequences, sb3.ReplayBuffer}
+    assert_same_from_here_on(twin, filled(name))
+
+
+@pytest.mark.parametrize("name", ["prioritized", "sb3"])
+def test_a_pickle_from_a_later_release_is_refused(name):
+    state = filled(name).__getstate__()
+    state["_fb_pickled"]["version"] = 3
+    buffer = object.__new__(type(filled(name)))
+    with pytest.raises(ValueError, match="format version 3, not 2; upgrade fastrl_buffers"):
+        buffer.__setstate__(state)
+
+
+class OwnGetState:
+    def __getstate__(self):
+        return dict(self.__dict__)
+
+
+class OwnSetState:
+    def __setstate__(self, state):
+        self.__dict__.update(state)
+
+
+class Gets(OwnGetState, fb.ReplayBuffer):
+    pass
+
+
+class Sets(OwnSetState, fb.ReplayBuffer):
+    pass
+
+
+class GetsAndSets(OwnGetState, OwnSetState, fb.ReplayBuffer):
+    pass
+
+
+class Sb3Gets(OwnGetState, sb3.ReplayBuffer):
+    pass
+
+
+class Sb3Sets(OwnSetState, sb3.ReplayBuffer):
+    pass
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
+@pytest.mark.parametrize("subclass", [Gets, Sets, GetsAndSets, Sb3Gets, Sb3Sets])
+def test_a_subclass_with_its_own_pickling_methods_keeps_its_rows_and_attributes(subclass, duplicate):
+    if issubclass(subclass, sb3.ReplayBuffer):
+        buffer = subclass(100, spaces.Box(0, 99, (2, 5)), spaces.Discrete(99), "cpu", 2, n_steps=3, gamma=0.5, seed=0)
+    else:
+        buffer = subclass(100, sampler=fb.Prioritized(), unit=fb.Sequences(3), seed=0)
+    buffer.note = "mine"
+    twin = duplicate(feed(buffer, range(70)))
+    assert twin.note == "mine"
+    assert_same_from_here_on(twin, buffer)
+
+
+@pytest.mark.parametrize("root", ["buffer", "sampler"])
+def test_a_sampler_that_refers_to_its_buffer_is_pickled_with_it(root):
+    buffer = filled("prioritized")
+    buffer.sampler.owner = buffer
+    twin = pickle.loads(pickle.dumps(buffer if root == "buffer" else buffer.sampler))
+    twin = twin if root == "buffer" else twin.owner
+    assert twin.sampler.owner is twin
+    assert_same_from_here_on(twin, buffer)
+
+
+def test_a_pickle_holds_the_rows_and_not_the_free_room():
+    buffer = fb.ReplayBuffer(100_000)
+    buffer.add({"obs": np.ones((10, 100))})
+    assert len(pickle.dumps(buffer)) < 20_000
