@@ -1,13 +1,31 @@
-"""Imports point one way: down the table in docs/architecture.md."""
+"""The package is built as docs/architecture.md says."""
 
 import ast
 import graphlib
+import pkgutil
 import re
 import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "fastrl_buffers"
+
+
+def section(title):
+    return (ROOT / "docs/architecture.md").read_text("utf-8").split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+def test_the_files_of_the_tour_are_under_4500_lines():
+    files = re.findall(r"`([\w/]+\.py)`", section("A tour"))
+    assert len(files) >= 10
+    assert sum(len((PACKAGE / file).read_text("utf-8").splitlines()) for file in files) < 4500
+
+
+def test_the_files_and_functions_that_the_architecture_page_names_exist():
+    files = re.findall(r"`([\w/]+(?:\.py|/))`", section("Where new code goes"))
+    assert [file for file in files if not ((PACKAGE / file).exists() or (ROOT / file).exists())] == []
+    names = re.findall(r"`(\w+(?:\.\w+)+)`", section("Private APIs of dependencies"))
+    assert len([pkgutil.resolve_name(f"{PACKAGE.name}.{name}") for name in names]) >= 10
 
 
 def imported(file):
@@ -23,7 +41,7 @@ def imported(file):
 
 
 def test_a_part_imports_only_from_the_rows_above_its_own():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
+    rows = re.findall(r"^\| (`.*?) \|", section("The parts"), re.M)
     rank = {name: i for i, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
     wrong = [
         (str(file.relative_to(PACKAGE)), other)
