@@ -24,9 +24,11 @@ def _seed_torch():
 @pytest.fixture(scope="module", autouse=True)
 def _stop_ray():
     """Other modules fork, which a process that is connected to Ray must not."""
+    sigterm_handler = signal.getsignal(signal.SIGTERM)
     yield
     if "ray" in sys.modules:
         sys.modules["ray"].shutdown()
+        signal.signal(signal.SIGTERM, sigterm_handler)  # Ray leaves its own in place.
 
 
 @pytest.fixture

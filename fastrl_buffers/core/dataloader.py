@@ -67,7 +67,8 @@ def loader_worker() -> LoaderWorker | None:
     info = get_worker_info()
     if info is None:
         return None
-    nodes = graph_of(info.dataset)
+    # torch does not look inside a pipe, so a sharding filter upstream of one is never applied, and drops nothing.
+    nodes = [node for node in graph_of(info.dataset) if getattr(node, "num_of_instances", None) != 1]
     filtered = any(hasattr(node, "apply_sharding") for node in nodes)
     return LoaderWorker(
         number=info.id,

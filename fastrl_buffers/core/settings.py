@@ -71,7 +71,8 @@ class Setting(property):
         current = self.in_effect(owner)
         if not _same(current, value):
             if is_users_class and not self.shared and _is_assigned_by_own_method(owner):
-                self._warn_of_shadowing(owner)
+                if value is not None:  # None is the subclass's copy of an argument that was left at its default.
+                    self._warn_of_shadowing(owner)
             else:
                 try:
                     self._change(owner, value)

@@ -79,13 +79,18 @@ class _Chunks(OrderedPipe):
 
     def __init__(self, source: Iterable[Any]) -> None:
         super().__init__(source)
-        self.reader = StepReader("RayStepper")
+        self._reader = StepReader("RayStepper")
+
+    @property
+    def missing_ids(self) -> tuple[str, ...]:
+        """The ids that the user's items lack."""
+        return self._reader.missing_ids
 
     def take(self, count: int) -> Iterator[Rows]:
         """Yields items until they hold `count` rows. They are copies, since a source may reuse its tensors."""
         while count > 0:
             try:
-                rows = self.reader.pull(self.source)[1]
+                rows = self._reader.pull(self.source)[1]
             except StopIteration:
                 return
             count -= rows.count
@@ -194,7 +199,7 @@ class Collector:
         with Timers() if order.timed else nullcontext() as timers:
             items = list(pipe.take(order.rows))
         count = sum(rows.count for rows in items)
-        leaves = self._concatenate(items, pipe.reader) if items else {}
+        leaves = self._concatenate(items, pipe.missing_ids) if items else {}
         self._total_rows += count
         episodes = self._episodes
         self._episodes = []
@@ -221,11 +226,11 @@ class Collector:
             graph_info=_graph_info(pipe) if order.beginning else None,
         )
 
-    def _concatenate(self, items: list[Rows], reader: StepReader) -> dict[Key, torch.Tensor]:
+    def _concatenate(self, items: list[Rows], missing_ids: tuple[str, ...]) -> dict[Key, torch.Tensor]:
         """Joins the items' rows, and fills in the `env_id` and `policy_version` that the user's graph did not give."""
         columns = zip(*(rows.tensors for rows in items))
         leaves = dict(zip(items[0].layout.keys, map(torch.cat, columns)))
-        if "env_id" in reader.supplied:
+        if "env_id" in missing_ids:
             leaves["env_id"] += self._first_env_id
         leaves.setdefault(VERSION, torch.full_like(leaves["env_id"], self._version))
         return leaves

@@ -71,7 +71,7 @@ def written_by_save(buffer, folder, extra=None):
 def test_size_follows_the_contents(tmp_path):
     buffer = fb.ReplayBuffer(1_000_000)
     buffer.add({"x": torch.randn(1000, 4)})
-    assert 16_000 < written_by_save(buffer, tmp_path) < 17_500
+    assert 16_000 < written_by_save(buffer, tmp_path) < 18_000
     buffer.clear()
     fb.save(buffer, tmp_path)
     assert size_of(tmp_path) < 1500

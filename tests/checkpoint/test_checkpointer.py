@@ -44,7 +44,7 @@ def test_without_a_stepper_a_checkpointer_counts_items_and_saves_the_buffers_in_
 
 
 def test_a_released_pickle_of_a_checkpointer_saves_at_its_next_interval(tmp_path, monkeypatch):
-    """The release pickled `Checkpointer(GymStepper("CartPole-v1", seed=0), "run", every=5, extra=dict)` at step 7."""
+    """The release pickled `Checkpointer(GymStepper("Pendulum-v1", seed=0), "run", every=5, extra=dict)` at step 7."""
     monkeypatch.chdir(tmp_path)
     pipe = pickle.loads(lzma.decompress((STORED / "pickled_checkpointer_v1.xz").read_bytes()))
     list(islice(pipe, 3))

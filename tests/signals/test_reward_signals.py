@@ -147,6 +147,7 @@ def test_they_pay_nothing_until_updated_and_learn_nothing_from_scoring(build, sp
 def test_a_pickle_finds_the_networks_in_their_first_module():
     signal = fb.Curiosity(Echo(SPACES[3]))
     data = pickle.dumps(signal, 2).replace(b"signals.networks\n", b"signals.learned\n")
+    data = data.replace(b"\n_RunningNorm\n", b"\n_Standardise\n").replace(b"\n_ImageEncoder\n", b"\n_Pixels\n")
     close(pickle.loads(data).networks.state_dict(), signal.networks.state_dict())
 
 
