@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import fastrl_buffers as fb
-from fastrl_buffers.core.settings import Setting, settings_of
+from fastrl_buffers.core.setting_property import Setting, settings_of
 
 PAGE = Path(__file__).with_name("api.md")
 

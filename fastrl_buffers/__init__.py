@@ -15,10 +15,10 @@ from .datasets.lerobot.writer import write_lerobot
 from .datasets.minari.reader import read_minari
 from .datasets.minari.writer import write_minari
 from .datasets.mlagents.reader import read_demo
-from .diagnostics import views as _views
+from .diagnostics import notebook_reprs as _notebook_reprs
 from .diagnostics.audit import audit
+from .diagnostics.episode_viewer import view_episode
 from .diagnostics.plots import plot_returns, plot_values, write_scalars
-from .diagnostics.viewer import view_episode
 from .distributed.rate_limiter import RateLimiter
 from .distributed.ray_replay import RayReplay
 from .distributed.ray_stepper import RayStepper
@@ -26,8 +26,8 @@ from .distributed.sharded_buffer import ShardedBuffer
 from .envs import debug as _debug
 from .envs.action_limits import ActionLimits
 from .envs.gym_stepper import GymStepper
+from .envs.loop_recorder import Recorder
 from .envs.multiagent.stepper import MultiAgentStepper
-from .envs.recorder import Recorder
 from .envs.subprocess.stepper import AsyncStepper
 from .replay.buffer import ReplayBuffer
 from .replay.hindsight import Hindsight
@@ -40,7 +40,7 @@ from .signals.curiosity import Curiosity
 from .signals.gail import GAIL
 from .signals.reward_signals import Extrinsic, RewardSignal, RewardSignals
 from .stages.advantage_buffer import AdvantageBuffer
-from .stages.batches import Batches
+from .stages.buffer_batches import Batches
 from .stages.episode_stats import EpisodeStats
 from .stages.experience_replay import ExperienceReplay
 from .stages.frame_skip import FrameSkip
@@ -117,4 +117,4 @@ __all__ = [
 ]
 
 _debug.register()
-_views.register()
+_notebook_reprs.register()

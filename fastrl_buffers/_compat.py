@@ -44,7 +44,7 @@ from .envs.multiagent.backend import ParallelEnvs
 from .envs.policy_runner import PolicyRunner
 from .envs.random_policy import RandomActions, find_masks
 from .envs.resume.action_replay import ActionLog, EpisodeReplay
-from .envs.resume.restart import Restart
+from .envs.resume.env_saver import Restart
 from .envs.row_builder import RowBuilder
 from .envs.row_schema import RowSchema
 from .kernels import frames, lanes
@@ -53,7 +53,7 @@ from .replay.hindsight import Hindsight
 from .replay.mixer import Mixer
 from .replay.units import Episodes, Sequences
 from .signals.gail import GAIL
-from .signals.inputs import SpaceInputs
+from .signals.network_inputs import SpaceInputs
 from .signals.networks import _ImageEncoder
 from .signals.reward_signals import RewardSignals
 from .stages.advantage_buffer import AdvantageBuffer
@@ -65,8 +65,8 @@ from .stages.step_merger import StepMerger
 from .stages.unroller import Unroller
 from .stages.window_stage import Windows
 from .storage.packed import PackedTable
+from .storage.pending_steps import StepLog
 from .storage.serials import Counters, slot_views
-from .storage.step_log import StepLog
 from .storage.tensors import TensorTable
 
 State = dict[str, Any]
@@ -77,7 +77,7 @@ _MOVED_MODULES = {
     "_layout": "core.layout",
     "_tables": "storage.packed",
     "_torchrl": "adapters.torchrl",
-    "_windows": "storage.step_log",
+    "_windows": "storage.pending_steps",
     "checkpoint.periodic": "checkpoint.checkpointer",
     "datasets.demo": "datasets.mlagents.reader",
     "datasets.demo_records": "datasets.mlagents.records",
@@ -100,6 +100,7 @@ _MOVED_MODULES = {
     "envs.limits": "envs.action_limits",
     "envs.parallel": "envs.subprocess.stepper",
     "envs.resume": "envs.resume.action_replay",
+    "envs.recorder": "envs.loop_recorder",
     "envs.roster": "envs.multiagent.padding",
     "envs.single": "envs.backends.single",
     "envs.stepper": "envs.gym_stepper",
@@ -109,6 +110,7 @@ _MOVED_MODULES = {
     "pipe": "core.pipe",
     "replay.arena": "storage.allocators",
     "replay.pooled": "storage.deduplicated",
+    "signals.inputs": "signals.network_inputs",
     "signals.stage": "signals.reward_signals",
     "stages.advantage": "stages.advantage_buffer",
     "stages.augment": "stages.random_shift",
@@ -134,7 +136,7 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "envs.carry.Carry": "envs.resume.env_state.EnvState",
     "envs.ledger.Ledger": "envs.row_builder.RowBuilder",
     "envs.ledger.Options": "envs.options.Options",
-    "envs.resume.Restart": "envs.resume.restart.Restart",
+    "envs.resume.Restart": "envs.resume.env_saver.Restart",
     "envs.resume.Tape": "envs.resume.action_replay.ActionLog",
     "envs.roster.Roster": "envs.multiagent.padding.PaddedSpaces",
     "envs.teams._Report": "envs.multiagent.backend._AgentResult",
@@ -150,15 +152,15 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "replay.ring.Settings": "replay.ring.RingSettings",
     "replay.samplers.Draws": "_compat._OldObject",
     "replay.samplers._TreeDraws": "_compat._OldObject",
-    "signals.inputs.Inputs": "signals.inputs.SpaceInputs",
+    "signals.inputs.Inputs": "signals.network_inputs.SpaceInputs",
     "signals.learned._Pixels": "signals.networks._ImageEncoder",
     "signals.learned._Standardise": "signals.networks._RunningNorm",
     "signals.networks._Pixels": "signals.networks._ImageEncoder",
     "signals.networks._Standardise": "signals.networks._RunningNorm",
     "stages.minibatch._Item": "stages.minibatcher._Rollout",
-    "stages.replay.Batches": "stages.batches.Batches",
+    "stages.replay.Batches": "stages.buffer_batches.Batches",
     "stages.replay.Store": "stages.store.Store",
-    "steps.StepLog": "storage.step_log.StepLog",
+    "steps.StepLog": "storage.pending_steps.StepLog",
 }
 
 

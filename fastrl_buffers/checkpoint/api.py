@@ -19,10 +19,10 @@ from ..replay.units import Episodes, Sequences, Unit
 from ..storage.locks import calls_to
 from .buffer_entry import settings_of
 from .buffer_saver import BufferSaver, every_buffer
-from .differences import differences
 from .encoding import decode, encode
 from .folder import Checkpoint, drafting, manifests, opened
 from .graph import Graph
+from .mismatches import differences
 from .unsaved_state import warn_of_unsaved_state
 
 # By the "kind" that a manifest gives them.

@@ -10,8 +10,8 @@ from ..replay.ring import Ring
 from ..storage.serials import Counters
 from ..system import processes
 from .buffer_entry import BufferEntry, describe_keys, read_ring, settings_of, user_layout, write_entry
-from .differences import differences
 from .folder import Checkpoint, Draft
+from .mismatches import differences
 
 
 class BufferSaver:

@@ -12,7 +12,7 @@ from ..core.checks import check_callable, check_int
 from ..core.files import PathLike, as_path
 from ..core.graph import graph_of
 from ..core.pipe import Pipe, State
-from ..core.settings import Setting, or_none
+from ..core.setting_property import Setting, or_none
 from ..system.escaping import escaped
 from .api import load, newest_seen_by, save
 from .folder import manifests

@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 from torchdata.nodes import BaseNode, Loader
 
 from ..core.graph import among_attributes, graph_of
-from ..core.models import Learner
 from ..core.pipe import Pipe
 from ..core.private_apis import stop_threads
+from ..core.user_code import Learner
 from ..envs.loop import Stepper
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..replay.protocol import RemoteBuffer
-from ..stages.batches import Batches
+from ..stages.buffer_batches import Batches
 from ..stages.experience_replay import ExperienceReplay
 from ..stages.prefetch import Prefetch
 from ..stages.store import Store
 from .buffer_saver import BufferSaver
-from .differences import stage_differences
-from .stage_settings import assignable_settings, assigned_settings, stage_entry, without_assigned
+from .mismatches import stage_differences
+from .stage_entry import assignable_settings, assigned_settings, stage_entry, without_assigned
 
 T = TypeVar("T")
 _SAVED_BESIDE_STAGES = (ReplayBuffer, Mixer, RemoteBuffer, Learner)

@@ -22,7 +22,7 @@ from .dataloader import PipeAsDataPipe, loader_worker
 from .graph import GRAPH_TYPES, GraphNode, graph_of, is_foreign, upstream
 from .layout import Arrays, as_item
 from .private_apis import stop_threads
-from .settings import HasSettings, warn_if_misspelt
+from .setting_property import HasSettings, warn_if_misspelt
 
 T = TypeVar("T")
 State = dict[str, Any]

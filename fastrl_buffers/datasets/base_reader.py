@@ -16,7 +16,7 @@ from ..core.checks import check_int, check_keys
 from ..core.files import BadFile, reading
 from ..core.layout import Key, Layout, as_tensor, keys_under, to_tensordict
 from ..core.pipe import Pipe, State
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..core.steps import FLAGS, IDS, count_ids, next_key
 from ..kernels import lanes
 from ..system.processes import LoaderWorker, worker_seed

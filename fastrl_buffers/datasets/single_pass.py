@@ -11,7 +11,7 @@ from ..core.graph import graph_of
 from ..core.layout import Layout, leaves_and_count
 from ..core.pipe import Pipe
 from ..replay.protocol import AnyBuffer
-from ..stages.batches import Batches
+from ..stages.buffer_batches import Batches
 from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from ..checkpoint.differences import stage_differences
 from ..checkpoint.graph import Graph
+from ..checkpoint.mismatches import stage_differences
 from ..core.files import import_optional
 from ..core.layout import Key, Layout, Rows
 from ..core.seeding import Stream, seeded_generator

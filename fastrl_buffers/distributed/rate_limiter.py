@@ -1,7 +1,7 @@
 """RateLimiter: the rule that keeps a ShardedBuffer's samples in proportion to its inserts."""
 
 from ..core.checks import check_float, check_int
-from ..core.settings import Setting, WatchesNames
+from ..core.setting_property import Setting, WatchesNames
 
 
 class RateLimiter(WatchesNames):

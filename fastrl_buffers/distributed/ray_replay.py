@@ -10,7 +10,7 @@ from ..core.checks import check_int, check_keys
 from ..core.files import import_optional
 from ..core.layout import Layout
 from ..core.pipe import Pipe, State, is_not_overridden
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..replay.protocol import check_warmup
 from .collector import Chunk
 from .ray_stepper import RayStepper

@@ -15,7 +15,7 @@ from ..core.checks import check_callable, check_float, check_int
 from ..core.files import import_optional
 from ..core.layout import as_tensor, to_tensordict
 from ..core.pipe import Pipe, State
-from ..core.settings import Setting, or_none
+from ..core.setting_property import Setting, or_none
 from ..core.steps import VERSION
 from ..system.processes import LoaderWorker
 from .actor_pool import ActorPool, Weights

@@ -14,9 +14,9 @@ from ..core.checks import check_device, check_float, check_int
 from ..core.files import as_path
 from ..core.layout import CPU, Key, Layout, as_arrays, leaves_and_count, to_tensordict
 from ..core.seeding import Stream, seeded_generator
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..core.steps import MARKS, require_fields
-from ..replay import indices, joining
+from ..replay import argument_checks, joining
 from ..replay.buffer import ReplayBuffer
 from ..replay.device_transfer import to_device
 from ..replay.protocol import RemoteBuffer
@@ -152,7 +152,7 @@ class ShardedBuffer(RemoteBuffer):
         """
         leaves, count = leaves_and_count(steps)
         if error is not None:
-            error = indices.check_errors(error, count)
+            error = argument_checks.check_errors(error, count)
             self.sampler._fb_priorities(error)
         if not count and not any(map(len, leaves.values())):
             return
@@ -239,15 +239,15 @@ class ShardedBuffer(RemoteBuffer):
 
     def update_priority(self, index: Any, error: Any) -> None:
         """Sets priorities as `ReplayBuffer.update_priority` does. Rows that a shard has lost are skipped."""
-        index = indices.check_index(index, indices.dimensions_under(self.unit))
-        errors = indices.check_errors(error, len(index))
+        index = argument_checks.check_index(index, argument_checks.dimensions_under(self.unit))
+        errors = argument_checks.check_errors(error, len(index))
         self.sampler._fb_priorities(errors)
         self._update_shards("update_priority", index, lambda entries: errors[entries])
 
     def update(self, index: Any, values: Mapping[Any, Any]) -> None:
         """Overwrites stored keys as `ReplayBuffer.update` does. Rows that a shard has lost are skipped."""
-        index = indices.check_index(index, indices.dimensions_under(self.unit))
-        leaves = to_wire(indices.check_values(values, index.shape))
+        index = argument_checks.check_index(index, argument_checks.dimensions_under(self.unit))
+        leaves = to_wire(argument_checks.check_values(values, index.shape))
         self._update_shards("update", index, lambda entries: select_rows(leaves, entries))
 
     def _update_shards(self, method: str, index: np.ndarray, values_of: Callable[[np.ndarray], Any]) -> None:
@@ -291,7 +291,7 @@ class ShardedBuffer(RemoteBuffer):
     def _call_at_positions(self, method: str, position: int | slice) -> tuple[int, list[Any]]:
         """Calls a method of each shard with its own part of these positions. Returns their count, and the results."""
         starts = np.cumsum([0, *self.sizes()])
-        positions = indices.serials_at(position, 0, int(starts[-1]))
+        positions = argument_checks.serials_at(position, 0, int(starts[-1]))
         step = int(positions[1] - positions[0]) if len(positions) > 1 else 1
         shards = np.searchsorted(starts, positions, "right") - 1
         calls = {}

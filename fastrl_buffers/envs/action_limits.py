@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from ..core.layout import Key, as_array, flatten
-from ..core.settings import Setting, WatchesNames
+from ..core.setting_property import Setting, WatchesNames
 from .spaces import Leaf, SpaceCodec
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.layout import as_array
-from ..kernels import counters
+from ..kernels import lane_ids
 
 Lanes = np.ndarray | None  # The positions of some lanes in rising order, or None for all lanes.
 _ENV, _EPISODE, _STEP = range(3)  # The rows of `EpisodeCounter.ids`.
@@ -45,7 +45,7 @@ class EpisodeCounter:
 
     def begin(self, lanes: np.ndarray) -> None:
         """Begins a new episode in each of the lanes."""
-        counters.begin(self.ids, self.waiting, lanes)
+        lane_ids.begin(self.ids, self.waiting, lanes)
 
     def advance(
         self, lanes: Lanes, terminated: np.ndarray, truncated: np.ndarray
@@ -57,7 +57,7 @@ class EpisodeCounter:
             columns = ids[_ENV].copy(), ids[_EPISODE].copy(), ids[_STEP].copy()
         else:
             columns = ids[_ENV][lanes], ids[_EPISODE][lanes], ids[_STEP][lanes]
-        count = counters.advance(ids, self.waiting, lanes, terminated, truncated, self._counted)
+        count = lane_ids.advance(ids, self.waiting, lanes, terminated, truncated, self._counted)
         return columns, None if count == len(lanes) else self._counted[:count]
 
     def break_off(self, lanes: int | slice) -> None:

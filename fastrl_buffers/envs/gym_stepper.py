@@ -15,7 +15,7 @@ from .loop import Stepper
 from .make import check_num_envs, list_entries, make_envs
 from .options import Options
 from .resume.action_replay import EpisodeReplay, RunReplay
-from .resume.restart import Restart, wants_replay
+from .resume.env_saver import Restart, wants_replay
 
 
 class GymStepper(Stepper):

@@ -18,7 +18,7 @@ from ..core.checks import check_int
 from ..core.layout import Arrays
 from ..core.pipe import ArrayPipe, State
 from ..core.seeding import Stream, seeded_generator
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..core.steps import VERSION
 from ..system import processes
 from ..system.processes import LoaderWorker
@@ -27,7 +27,7 @@ from .backends.protocol import Backend
 from .episode_counter import Lanes
 from .options import option_setting
 from .policy_runner import Policy, PolicyRunner
-from .resume.restart import Restart
+from .resume.env_saver import Restart
 from .row_builder import Item
 
 

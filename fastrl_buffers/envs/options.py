@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.checks import check_bool, check_device, check_int
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 
 
 class Options(NamedTuple):

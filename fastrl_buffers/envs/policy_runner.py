@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..core.checks import check_callable
 from ..core.layout import Key, as_tensor, dtype_name, flatten, key_path, to_tensordict
-from ..core.models import call_without_grad, is_module
 from ..core.steps import IDS, next_key
+from ..core.user_code import call_without_grad, is_module
 from .episode_counter import Lanes
 from .random_policy import RandomActions, RandomTensors
 from .row_builder import RowBuilder

@@ -12,8 +12,8 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_bool, check_device, check_int
 from ..core.layout import CPU, as_arrays, leaves_and_count, to_tensordict
-from ..core.settings import Setting, WatchesNames
-from . import indices, pickling
+from ..core.setting_property import Setting, WatchesNames
+from . import argument_checks, pickling
 from .device_transfer import to_device
 from .internals import BufferInternals
 from .ring import Ring, RingSettings
@@ -101,7 +101,7 @@ class ReplayBuffer(WatchesNames):
     def add(self, steps: Mapping[Any, Any], error: Any = None) -> None:
         """Copies in the rows of a TensorDict, or of a mapping of arrays. `error`, one for each row, sets priorities."""
         leaves, count = leaves_and_count(steps)
-        priorities = None if error is None else self.sampler._fb_priorities(indices.check_errors(error, count))
+        priorities = None if error is None else self.sampler._fb_priorities(argument_checks.check_errors(error, count))
         if count or any(map(len, leaves.values())):
             self._fb_internals.add(leaves, count, priorities)
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..core.checks import check_callable, check_float, check_int
 from ..core.layout import Field, Key, Layout, as_tensor, keys_under, to_tensordict
-from ..core.models import call_without_grad
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..core.steps import FLOAT, require_fields
+from ..core.user_code import call_without_grad
 from ..kernels import links
 from ..storage.windows import repad
 from .linked_rows import LinkedRows

@@ -22,7 +22,7 @@ from ..storage.locks import ThreadLock, calls_to
 from ..storage.memmap import SharedFolder
 from ..storage.serials import Counters
 from ..system import processes
-from . import indices
+from . import argument_checks
 from .ring import Ring, RingSettings
 
 T = TypeVar("T")
@@ -214,7 +214,7 @@ class BufferInternals:
         """The leaves of the rows at these positions, of which 0 is the oldest, and how many rows they are."""
 
         def read(ring: Ring | None) -> tuple[dict[Key, Tensor], int]:
-            serials = indices.serials_at(position, *self.serial_range())
+            serials = argument_checks.serials_at(position, *self.serial_range())
             return ({} if ring is None else ring.table.read(serials, ring.layout)), len(serials)
 
         return self.use(read)
@@ -223,7 +223,11 @@ class BufferInternals:
         """The priorities of the rows at these positions."""
 
         def read(ring: Ring | None) -> np.ndarray:
-            return np.empty(0) if ring is None else ring.priorities(indices.serials_at(position, *ring.serial_range()))
+            return (
+                np.empty(0)
+                if ring is None
+                else ring.priorities(argument_checks.serials_at(position, *ring.serial_range()))
+            )
 
         return self.use(read)
 
@@ -231,15 +235,15 @@ class BufferInternals:
 
     def check_priority_update(self, index: Any, error: Any) -> Change:
         serials, start = self._check_index(index)
-        priorities = self.settings.sampler._fb_priorities(indices.check_errors(error, len(serials)))
+        priorities = self.settings.sampler._fb_priorities(argument_checks.check_errors(error, len(serials)))
         starts = serials if serials.ndim == 1 else serials[:, start].copy()
         return lambda ring: ring.set_priorities(starts, priorities)
 
     def check_value_update(self, index: Any, values: Mapping[Any, Any]) -> Change:
         serials, start = self._check_index(index)
-        leaves = indices.check_values(values, serials.shape)
+        leaves = argument_checks.check_values(values, serials.shape)
         if serials.ndim == 2:
-            serials = indices.without_padding(serials, start).reshape(-1)
+            serials = argument_checks.without_padding(serials, start).reshape(-1)
             leaves = {key: leaf.flatten(0, 1) for key, leaf in leaves.items()}
         ring = self.use(lambda ring: ring)
         if ring is None or not leaves:
@@ -249,8 +253,8 @@ class BufferInternals:
     def _check_index(self, index: Any) -> tuple[np.ndarray, int]:
         """The index as serial numbers. If they are `[batch, time]`, also the place in time of each sequence's start."""
         unit = self.settings.unit
-        serials = indices.check_index(index, indices.dimensions_under(unit))
-        indices.require_issued(serials, self.counters.written)
+        serials = argument_checks.check_index(index, argument_checks.dimensions_under(unit))
+        argument_checks.require_issued(serials, self.counters.written)
         if unit is None or serials.ndim == 1:
             return serials, 0
         if not serials.shape[1]:

@@ -13,9 +13,9 @@ from torch import Tensor
 from ..core.checks import check_float, check_int, check_keys
 from ..core.layout import CPU, Key, as_arrays, flatten, keys_under, to_tensordict
 from ..core.pipe import is_not_overridden
-from ..core.settings import Setting, WatchesNames, or_none
+from ..core.setting_property import Setting, WatchesNames, or_none
 from ..core.steps import refuse_keys
-from . import indices, joining
+from . import argument_checks, joining
 from .buffer import ReplayBuffer
 from .device_transfer import to_device
 from .internals import BufferInternals, Change
@@ -162,14 +162,14 @@ class Mixer(WatchesNames):
 
     def update_priority(self, index: Any, error: Any) -> None:
         """Sets priorities as `ReplayBuffer.update_priority` does, for the `index` of this Mixer's samples."""
-        index = indices.check_index(index, 2)
-        errors = indices.check_errors(error, len(index))
+        index = argument_checks.check_index(index, 2)
+        errors = argument_checks.check_errors(error, len(index))
         self._update_all("update_priority", index, lambda entries: errors[entries])
 
     def update(self, index: Any, values: Mapping[Any, Any]) -> None:
         """Overwrites stored keys as `ReplayBuffer.update` does, for the `index` of this Mixer's samples."""
-        index = indices.check_index(index, 2)
-        leaves = indices.check_values(values, index.shape)
+        index = argument_checks.check_index(index, 2)
+        leaves = argument_checks.check_values(values, index.shape)
         self._update_all("update", index, lambda entries: {key: leaf[entries] for key, leaf in leaves.items()})
 
     def _update_all(self, method: str, index: np.ndarray, values_of: Callable[[np.ndarray], Any]) -> None:

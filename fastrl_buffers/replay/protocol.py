@@ -6,7 +6,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from ..core.checks import check_int
-from ..core.settings import WatchesNames
+from ..core.setting_property import WatchesNames
 from .buffer import ReplayBuffer
 
 

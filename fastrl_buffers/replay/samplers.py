@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..core.checks import check_bool, check_float
-from ..core.settings import Setting, WatchesNames
+from ..core.setting_property import Setting, WatchesNames
 from ..kernels import sumtree
 from ..storage.allocators import Allocator
 from .sampler_state import SamplerState, TreeState

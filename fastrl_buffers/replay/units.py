@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.checks import check_bool, check_int
 from ..core.layout import Key, Layout
-from ..core.settings import Setting, WatchesNames
+from ..core.setting_property import Setting, WatchesNames
 from ..core.steps import refuse_keys
 from ..kernels import links
 from .linked_rows import LinkedRows

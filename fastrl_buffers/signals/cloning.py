@@ -11,12 +11,12 @@ from torch.distributions import Distribution
 
 from ..core.checks import check_callable, check_float, check_int
 from ..core.layout import flatten, to_tensordict
-from ..core.models import Learner, is_module
 from ..core.seeding import Stream, seeded_generator
-from ..core.settings import Setting
+from ..core.setting_property import Setting
+from ..core.user_code import Learner, is_module
 from .demos import Demos
 from .gradient_step import gradient_step
-from .inputs import branch_sizes, flat_width, inputs_for
+from .network_inputs import branch_sizes, flat_width, inputs_for
 
 
 def _check_lr(name: str, lr: Any) -> float | torch.optim.Optimizer:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.layout import Key, as_tensor, key_path, keys_under, leaves_and_count
 from ..datasets.single_pass import iterate_once
 from ..envs.spaces import Leaf
-from .inputs import branch_sizes, choice_indices, is_image
+from .network_inputs import branch_sizes, choice_indices, is_image
 
 
 class Demos:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ..core.checks import check_bool, check_float
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from .demos import Demos
 from .learned import LearnedSignal
 from .networks import mlp

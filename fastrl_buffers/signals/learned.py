@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from ..core.checks import check_device, check_float, check_int
 from ..core.layout import CPU
 from ..core.seeding import Stream, seeded_generator
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from .gradient_step import gradient_step
-from .inputs import inputs_for
+from .network_inputs import inputs_for
 from .networks import Encoder
 from .reward_signals import RewardSignal
 

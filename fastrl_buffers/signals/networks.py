@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..core.layout import to_tensordict
 from ..envs.spaces import Leaf
-from .inputs import SpaceInputs, flat_width, is_image
+from .network_inputs import SpaceInputs, flat_width, is_image
 
 
 def mlp(*sizes: int) -> nn.Sequential:

@@ -10,9 +10,9 @@ from torch import Tensor
 from ..core import timers
 from ..core.checks import check_bool, check_float
 from ..core.layout import Key, as_tensor, flatten, to_tensordict
-from ..core.models import Learner, call_without_grad
 from ..core.pipe import State
-from ..core.settings import Setting
+from ..core.setting_property import Setting
+from ..core.user_code import Learner, call_without_grad
 from ..stages.per_signal_settings import ENV_REWARD, SignalSource, bootstraps, gammas, like
 
 

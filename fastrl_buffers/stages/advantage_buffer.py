@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ..core.checks import check_bool, check_callable, check_float, check_int
 from ..core.layout import Key, Rows, as_array, key_of, key_path, to_tensordict
-from ..core.models import call_without_grad, is_module
 from ..core.pipe import State
-from ..core.settings import Setting, or_none
+from ..core.setting_property import Setting, or_none
 from ..core.steps import OrderedPipe, StepReader, is_next
+from ..core.user_code import call_without_grad, is_module
 from ..kernels import lanes
 from ..kernels.returns import linked_gae
-from ..storage.step_log import StepLog
+from ..storage.pending_steps import StepLog
 from .per_signal_settings import (
     DEFAULT_GAMMA,
     ENV_REWARD,

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from ..core.checks import check_callable, check_int
 from ..core.layout import Arrays, as_array, as_item
 from ..core.pipe import ArrayPipe, State
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels import lanes
 from .per_signal_settings import ENV_REWARD

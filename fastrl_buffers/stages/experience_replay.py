@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from ..core.checks import check_float, check_int
 from ..core.layout import leaves_and_count
 from ..core.pipe import Pipe, State, is_not_overridden, pull
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import Buffer, check_buffer, check_warmup
 

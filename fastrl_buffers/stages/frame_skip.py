@@ -8,11 +8,11 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_int
 from ..core.layout import Arrays, Key, as_array
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..core.steps import StepReader
 from ..kernels.lanes import AGE
 from ..kernels.returns import n_step
-from ..storage.step_log import StepLog
+from ..storage.pending_steps import StepLog
 from ..storage.windows import real_steps
 from .per_signal_settings import ENV_REWARD, SignalSource, per_signal
 from .window_stage import MAX_WINDOW, Windows

@@ -12,7 +12,7 @@ from ..core.checks import check_int
 from ..core.layout import Key, Layout, Rows, leaves_and_count, to_tensordict
 from ..core.pipe import State
 from ..core.seeding import Stream, seeded_generator
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels.lanes import cut_sequences
 from ..storage.factory import new_table

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core.checks import check_keys
 from ..core.layout import Key, as_tensor, keys_under, leaves_and_count, to_tensordict
 from ..core.pipe import State
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..core.steps import IDS, OrderedPipe, StepReader
 
 

@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_int
 from ..core.pipe import Pipe, State
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 
 _EXIT_WAIT_SECONDS = 2.0  # The longest that an exit or a garbage collection waits for the thread.
 

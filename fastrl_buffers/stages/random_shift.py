@@ -12,7 +12,7 @@ from ..core.checks import check_int, check_keys
 from ..core.layout import Key, as_tensor, flatten, keys_under
 from ..core.pipe import Pipe, State
 from ..core.seeding import Stream, seeded_generator
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..kernels.shift import gathered_shift, shift
 from ..system import processes
 from ..system.processes import LoaderWorker

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..core.checks import check_callable, check_int
 from ..core.layout import Arrays, Key, Layout, as_tensor, flatten, leaves_and_count, to_tensordict
-from ..core.models import call_without_grad
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..core.steps import IDS, MERGED, StepReader, refuse_keys, require_fields
+from ..core.user_code import call_without_grad
 from ..kernels.returns import n_step
-from ..storage.step_log import StepLog
+from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
 from .per_signal_settings import (
     DEFAULT_GAMMA,

@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_callable
 from ..core.layout import as_tensor, leaves_and_count
-from ..core.models import call_without_grad
 from ..core.pipe import Pipe, State
+from ..core.user_code import call_without_grad
 from ..replay.protocol import Buffer, check_buffer
 
 

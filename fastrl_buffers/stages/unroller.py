@@ -9,10 +9,10 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_bool, check_int
 from ..core.layout import to_tensordict
-from ..core.settings import Setting, or_none
+from ..core.setting_property import Setting, or_none
 from ..core.steps import StepReader
 from ..kernels.lanes import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks
-from ..storage.step_log import StepLog
+from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
 from .window_stage import MAX_WINDOW, Windows
 

@@ -24,7 +24,7 @@ from ..core.pipe import ArrayPipe, State
 from ..core.steps import FLAGS, OrderedPipe, StepReader, is_next, marks_of
 from ..kernels import lanes
 from ..kernels.lanes import AGE, FIRST, NEWEST, SPAN
-from ..storage.step_log import StepLog
+from ..storage.pending_steps import StepLog
 
 MAX_WINDOW = 1_000_000
 _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new log is rarely needed.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.core.models import call_without_grad
+from fastrl_buffers.core.user_code import call_without_grad
 from tests.support.buffers import assert_whole, frames_used, steps
 from tests.support.envs import FORMS, Counting
 from tests.support.interrupts import interrupted

@@ -16,8 +16,8 @@ from tensordict import TensorDictBase
 from ...core.checks import check_float
 from ...core.files import PathLike, as_path, import_optional, new_folder
 from ...core.layout import NUMPY_DTYPES, Key, as_tensor, key_path, to_tensordict
-from ...core.models import call_without_grad
 from ...core.steps import next_key
+from ...core.user_code import call_without_grad
 from ..base_reader import Episode
 from ..episode_sorter import EpisodeSorter
 from ..images import encode_png

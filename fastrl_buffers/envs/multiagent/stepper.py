@@ -7,13 +7,13 @@ from typing import Any, Literal
 import torch
 
 from ...core.checks import check_bool
-from ...core.settings import Setting
+from ...core.setting_property import Setting
 from ..action_limits import ActionLimits
 from ..loop import Stepper
 from ..make import check_num_envs, list_entries, make_envs
 from ..options import Options
 from ..resume.action_replay import RunReplay
-from ..resume.restart import Restart, wants_replay
+from ..resume.env_saver import Restart, wants_replay
 from .backend import AgentLanes, JointLanes
 
 

@@ -14,7 +14,7 @@ from ..backends.single import SingleEnvs
 from ..episode_counter import Lanes
 from ..row_builder import Item, RowBuilder
 from ..spaces import SpaceCodec, reward_array
-from .restart import FreshSeed, ResetEnvs, Restart
+from .env_saver import FreshSeed, ResetEnvs, Restart
 
 _CHUNK_BYTES = 1 << 20
 _DIVERGED = "a replay of its actions did not lead to the saved observation and rewards"

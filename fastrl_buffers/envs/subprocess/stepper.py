@@ -13,7 +13,7 @@ from ...core import timers
 from ...core.checks import check_bool, check_float, check_int
 from ...core.pipe import State
 from ...core.seeding import Stream, seeded_generator
-from ...core.settings import Setting
+from ...core.setting_property import Setting
 from ...system.processes import LoaderWorker
 from ..action_limits import ActionLimits
 from ..episode_counter import Lanes
@@ -21,7 +21,7 @@ from ..loop import Stepper
 from ..make import check_num_envs, is_id_or_factory, list_entries
 from ..options import Options
 from ..policy_runner import Policy
-from ..resume.worker_restart import WorkerRestart
+from ..resume.worker_env_saver import WorkerRestart
 from ..row_builder import Item
 from .backend import WorkerEnvs
 from .pool import WorkerPool

@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from . import timers
-from .settings import WatchesNames
+from .setting_property import WatchesNames
 
 
 class Learner(WatchesNames):

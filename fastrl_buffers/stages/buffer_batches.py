@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_int
 from ..core.pipe import Pipe
-from ..core.settings import Setting
+from ..core.setting_property import Setting
 from ..replay.protocol import Buffer, check_buffer
 
 

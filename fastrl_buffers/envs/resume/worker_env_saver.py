@@ -5,7 +5,7 @@ import warnings
 from ...core.pipe import State
 from ..row_builder import RowBuilder
 from ..subprocess.backend import WorkerEnvs
-from .restart import Restart
+from .env_saver import Restart
 
 
 class WorkerRestart(Restart):

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDictBase
 
 from ..core.layout import as_item, as_tensor, flatten
-from ..core.settings import WatchesNames
+from ..core.setting_property import WatchesNames
 from .backends.single import SingleEnvs
 from .backends.vector import VectorEnvs
 from .options import Options, option_setting

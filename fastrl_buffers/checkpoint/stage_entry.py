@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from ..core.pipe import Pipe
-from ..core.settings import settings_of
+from ..core.setting_property import settings_of
 
 
 def stage_entry(stage: object) -> dict[str, Any]:
