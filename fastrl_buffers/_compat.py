@@ -215,7 +215,7 @@ def _upgrade_iterable_source(source: _IterableSource, state: State) -> State:
 @_upgrades(Windows)
 def _upgrade_windows(stage: Windows, state: State) -> State:
     """An old state lists the rows of its log that wait in windows. They are cut into windows afresh."""
-    if "_first_uncut" in state:
+    if "_first_unassigned" in state:
         return state
     log = state["_log"]
     if log is not None:
@@ -253,7 +253,9 @@ def _upgrade_advantage_buffer(rollouts: AdvantageBuffer, state: State) -> State:
 def _upgrade_experience_replay(replay: ExperienceReplay, state: State) -> State:
     if "_credit_per_row" in state:
         return state
-    return _renamed(state, {"_pay": "_credit_per_row", "_price": "_credit_per_batch", "_patience": "_warmup_rows_left"})
+    return _renamed(
+        state, {"_pay": "_credit_per_row", "_price": "_credit_per_batch", "_patience": "_rows_until_stalled"}
+    )
 
 
 @_upgrades(NanGuard)
@@ -321,6 +323,7 @@ def _upgrade_step_reader(reader: StepReader, state: State) -> State:
         return state
     names = {
         "given": "_item_layout",
+        "supplied": "missing_ids",
         "_full": "_layout_with_ids",
         "_unmerged": "_remedy_for_merged",
         "_newest": "_last_marks",

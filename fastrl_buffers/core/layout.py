@@ -152,7 +152,7 @@ def to_tensordict(
     """Builds a TensorDict of the leaves, moved to `device`. It does not check that they fit `batch_size`."""
     if device is not None:
         leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
-    nested = tuple in map(type, leaves)
+    nested = tuple in map(type, leaves)  # Whether any key is a tuple.
     return unchecked_tensordict(nest(leaves) if nested else leaves, torch.Size(batch_size), device, nested=nested)
 
 
@@ -207,19 +207,19 @@ class Layout:
     Attributes:
         fields: Each key's dtype and shape.
         device: The device of the rows.
-        target: The `device` to give `to_tensordict`: None for the CPU, where nothing needs moving.
+        device_or_none: The `device` to give `to_tensordict`: None for the CPU, where nothing needs moving.
         offsets: Each key's first byte in a packed row.
         width: The bytes in a packed row.
         columns: Each key's offset and size in bytes, as the int64 `[keys, 2]` that `kernels.memory` takes.
-        plain: Whether numpy arrays can hold the rows: they are on the CPU, and numpy has all their dtypes.
+        fits_numpy: Whether numpy arrays can hold the rows: they are on the CPU, and numpy has all their dtypes.
     """
 
     def __init__(self, fields: dict[Key, Field], device: torch.device = CPU, *, within: "Layout | None" = None) -> None:
         self.fields = fields
         self.keys = tuple(fields)
         self.device = device
-        self.target = None if device == CPU else device
-        self.plain = device == CPU and all(field.dtype in NUMPY_DTYPES for field in fields.values())
+        self.device_or_none = None if device == CPU else device
+        self.fits_numpy = device == CPU and all(field.dtype in NUMPY_DTYPES for field in fields.values())
 
         self.offsets: dict[Key, int] = {} if within is None else within.offsets
         self.width: int = 0 if within is None else within.width
@@ -274,7 +274,7 @@ class Layout:
         if matches is not None and matches(*values):  # The usual case: the values are just like the last ones.
             return Rows(self, count, values)
 
-        matches = self._array_matcher(count) if self.plain else None
+        matches = self._array_matcher(count) if self.fits_numpy else None
         if matches is None or not matches(*values):
             values = [self._conform(key, leaves[key], (count, *field.shape)) for key, field in self.fields.items()]
             matches = tensor_matcher(values)
@@ -287,7 +287,7 @@ class Layout:
         """Returns an uninitialised CPU tensor `[*size, ...]` for each key."""
         last_size, allocate = self._last_allocator
         if allocate is None or size != last_size:
-            if self.plain and math.prod(size) * self.width > _HUGE_BYTES:
+            if self.fits_numpy and math.prod(size) * self.width > _HUGE_BYTES:
                 return [*map(from_numpy, self.empty_arrays(size))]
             allocate = cpu_allocator([((*size, *shape), dtype) for dtype, shape in self.fields.values()])
             self._last_allocator = size, allocate  # One attribute, so that no thread sees a mismatched pair.

@@ -155,7 +155,7 @@ class Pipe(GraphNode, HasSettings):
     # Starting and stopping.
 
     def _fb_start(self) -> None:
-        """Does the reset that torchdata requires on first use. It spares the source, which may be running already."""
+        """Does the reset that torchdata requires on first use. The source is not reset, as it may be running."""
         if self._fb_closed or self._fb_halted:
             raise RuntimeError(f"this {type(self).__name__} is closed; build a new one")
         self._fb_starting = True
@@ -173,7 +173,7 @@ class Pipe(GraphNode, HasSettings):
                 self._fb_enter_worker(worker)
             self._fb_process = processes.current
         checked = self._fb_attribute_count
-        self._fb_attribute_count = checked  # The count is an attribute too, so it must exist before it is taken.
+        self._fb_attribute_count = checked  # This creates the attribute, so that the next line lists it too.
         names = list(vars(self))
         self._fb_attribute_count = len(names)
         for name in names[checked:]:

@@ -92,7 +92,7 @@ def host_columns(rows: Rows, part: Layout) -> Rows:
     """Returns only those columns of the rows that `part` has, on the CPU."""
     positions = map(rows.layout.keys.index, part.keys)
     columns = list(map(rows.values.__getitem__, positions))
-    if rows.layout.target is not None:
+    if rows.layout.device_or_none is not None:
         columns = [column.cpu() for column in columns]
     return Rows(part, rows.count, columns)
 
@@ -151,20 +151,20 @@ class StepReader:
         owner: The name of the stage that reads, for error messages.
         needs: The keys that the stage reads, besides the flags.
         writes: The keys that the stage adds, which the input must not have.
-        unmerged: If given, n-step rows are refused, and the error offers this text as the remedy.
+        remedy_if_merged: If given, n-step rows are refused, and the error offers this text as the remedy.
     """
 
     def __init__(
-        self, owner: str, *, needs: tuple[str, ...] = (), writes: tuple[str, ...] = (), unmerged: str = ""
+        self, owner: str, *, needs: tuple[str, ...] = (), writes: tuple[str, ...] = (), remedy_if_merged: str = ""
     ) -> None:
         self._owner = owner
         self._needs = needs
         self._writes = writes
-        self._remedy_for_merged = unmerged
-        self.supplied: tuple[str, ...] = ()  # The ids that the items lack, and that this reader adds.
+        self._remedy_for_merged = remedy_if_merged
+        self.missing_ids: tuple[str, ...] = ()  # The ids that the items lack, and that this reader adds.
         self.clock = _EMPTY_CLOCK  # What `ages` remembers of each lane. It is replaced, and never written to.
         self._item_layout: Layout | None = None  # Known from the first item on.
-        self._last_marks = np.empty(0, lanes.MARK)  # The last row of each lane whose ids are counted on from it.
+        self._last_marks = np.empty(0, lanes.MARK)  # Each lane's last marks, from which its next ids are counted.
         self._last_next_obs: dict[Key, Tensor] = {}  # Of the last row, kept only if the stream has no ids at all.
         self._rows_may_be_lost = False  # Set when an exception passes through `pull`.
 
@@ -181,15 +181,15 @@ class StepReader:
             leaves, count = leaves_and_count(item)
         return item, self.read(leaves, count, rows_may_be_lost)
 
-    def read(self, leaves: dict[Key, Any], count: int, disturbed: bool = False) -> Rows:
+    def read(self, leaves: dict[Key, Any], count: int, rows_may_be_lost: bool = False) -> Rows:
         """Checks the `count` rows of an item that the caller already holds, and returns them with all three ids.
 
-        `disturbed` says that rows may have been lost since the item before.
+        `rows_may_be_lost` says that some may be missing between the item before and this one.
         """
         layout = self._item_layout or self._check_first_item(Layout.of(leaves))
         rows = layout.check(leaves, count)
-        if self.supplied:
-            rows = self._add_ids(rows, disturbed)
+        if self.missing_ids:
+            rows = self._add_ids(rows, rows_may_be_lost)
         self._item_layout = layout
         self._rows_may_be_lost = False
         return rows
@@ -200,7 +200,7 @@ class StepReader:
         The age differs from `step_id` where a flag ends an episode and the source's ids run on, as at a lost life.
         """
         marks = marks.copy()
-        self.clock = lanes.count_ages(self.clock, marks, "episode_id" in self.supplied)
+        self.clock = lanes.count_ages(self.clock, marks, "episode_id" in self.missing_ids)
         return marks["step_id"]
 
     def _check_first_item(self, layout: Layout) -> Layout:
@@ -223,9 +223,9 @@ class StepReader:
                 raise ValueError(f"{owner} needs the key {name!r}, but its items have only {list(layout.keys)}")
         require_fields(owner, layout, fields)
 
-        self.supplied = tuple(name for name in IDS if name not in layout.fields)
+        self.missing_ids = tuple(name for name in IDS if name not in layout.fields)
         self._layout_with_ids = marks_first(layout)
-        return layout if self.supplied else self._layout_with_ids
+        return layout if self.missing_ids else self._layout_with_ids
 
     def _add_ids(self, rows: Rows, rows_may_be_lost: bool) -> Rows:
         """Counts the missing ids on from each lane's last row, and returns the rows with them."""
@@ -240,12 +240,12 @@ class StepReader:
 
         gaps = np.zeros(len(marks), np.bool_)
         gaps[:known] = rows_may_be_lost  # Without step ids, lost rows would leave no trace.
-        last_next_obs = self._check_one_lane(leaves, flagged, gaps) if self.supplied == IDS else {}
+        last_next_obs = self._check_one_lane(leaves, flagged, gaps) if self.missing_ids == IDS else {}
 
         # Several n-step rows carry each flag, so flags cannot count their episodes; `step_id` separates them.
-        episodes = "episode_id" in self.supplied and "span" not in leaves
-        next_in_lane = count_ids(marks, episodes=episodes, steps="step_id" in self.supplied, known=known, gaps=gaps)
-        ids = [torch.from_numpy(marks[name][known:].copy()).to(rows.layout.device) for name in self.supplied]
+        episodes = "episode_id" in self.missing_ids and "span" not in leaves
+        next_in_lane = count_ids(marks, episodes=episodes, steps="step_id" in self.missing_ids, known=known, gaps=gaps)
+        ids = [torch.from_numpy(marks[name][known:].copy()).to(rows.layout.device) for name in self.missing_ids]
 
         marks["step_id"][:known] += gaps[:known]  # A lane that is not in this item may have lost rows too.
         remembered = next_in_lane < 0

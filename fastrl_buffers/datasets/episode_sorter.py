@@ -36,7 +36,9 @@ class EpisodeSorter:
         self._keeps_partial = check_bool("partial", partial)
         self._warned_of_jump = False
         self._reader = StepReader(
-            owner, needs=("obs", "next_obs", "action", "reward"), unmerged="write the steps before the StepMerger"
+            owner,
+            needs=("obs", "next_obs", "action", "reward"),
+            remedy_if_merged="write the steps before the StepMerger",
         )
         self._items = iterate_once("steps", steps, owner, progress)
         self._pieces_by_lane: dict[int, list[Leaves]] = {}  # Of the episodes that are under way.

@@ -45,7 +45,7 @@ class Phase(Enum):
     """
 
     NEEDS_RESET = auto()  # All envs must begin new episodes. A new stepper starts here.
-    READY = auto()  # The envs are where the row builder has them. The policy runs here, so its errors lose nothing.
+    READY = auto()  # The envs are at the row builder's last observations.
     CALLING_ENVS = auto()  # The envs may be ahead of the row builder.
     NEEDS_RESTORE = auto()  # The envs have yet to be taken to `_pending_state`.
 
@@ -126,7 +126,7 @@ class Stepper(ArrayPipe):
         envs = self._envs
         schema = envs.builder.schema
 
-        self._phase = _READY
+        self._phase = _READY  # An error in the policy must not force a reset.
         action, extras = self._runner.act(lanes)
         if self._fb_policy_version is not None:
             count = len(action[0])
@@ -184,7 +184,7 @@ class Stepper(ArrayPipe):
         self._phase = Phase.NEEDS_RESET
 
     def _fb_reseed(self, failures: int) -> None:
-        """Reseeds the envs after `failures` failures from this state. An exact replay gets one more try first."""
+        """Reseeds the envs after `failures` failures from this state. After the first, restored episodes go on."""
         self._failures = failures
         self._fb_restore_envs()
         if self._needs_reset or failures > 1:

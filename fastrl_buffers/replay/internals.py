@@ -40,7 +40,8 @@ class BufferInternals:
         self.seed = seed
         self.freeze_when_full = freeze_when_full
         self.rng = seeded_generator(seed, Stream.SAMPLES)
-        self.rng_process: processes.Process | None = processes.current  # Where `rng` is known to be this buffer's own.
+        # The process in which `rng` was last seeded or branched. In any other, it is branched before a draw.
+        self.rng_process: processes.Process | None = processes.current
         self.is_closed = False
 
         self.counters = Counters.new()
@@ -188,7 +189,7 @@ class BufferInternals:
     def _branch_rng(self) -> None:
         """Gives a copy a random stream of its own, or it would draw the same batches as its original.
 
-        Only a snapshot is meant to do that, and only outside of forks and a DataLoader's workers.
+        A pickled copy of a buffer in RAM does repeat those batches, unless it is in a fork or a DataLoader's worker.
         """
         if self.folder is not None:
             self.counters.copies += 1

@@ -35,7 +35,7 @@ class LinkedRows:
         self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + 1,), np.int64)
         self._cross_episodes = cross_episodes
         self._counted_ids = [name for name in IDS if name not in layout.fields]
-        self._reader = StepReader(unit_name, unmerged=_IF_MERGED)
+        self._reader = StepReader(unit_name, remedy_if_merged=_IF_MERGED)
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
     def with_all_ids(self, leaves: dict[Key, Any], count: int) -> Rows:
@@ -63,13 +63,13 @@ class LinkedRows:
         self._after_break = False
         return marks_of(rows)
 
-    def link(self, marks: np.ndarray, first: int, oldest: int, again: bool) -> int | None:
+    def link(self, marks: np.ndarray, first: int, oldest: int, relinking: bool) -> int | None:
         """Links in the rows that have these marks, from the serial number `first` on.
 
-        `oldest` is the oldest row that was held before they came, and `again` says that they were linked before.
+        `oldest` is the oldest row that was held before they came, and `relinking` says that they were linked before.
         It returns the `env_id` of a lane whose steps go back in time, if there is one.
         """
-        rule = self._cross_episodes, "episode_id" in self._counted_ids, again
+        rule = self._cross_episodes, "episode_id" in self._counted_ids, relinking
         backwards = links.extend(self.links, self._heads, oldest, first, marks, rule)
         return None if backwards < 0 else int(marks[backwards]["env_id"])
 

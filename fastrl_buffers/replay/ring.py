@@ -36,7 +36,10 @@ class RingSettings(NamedTuple):
 
 
 class Ring:
-    """`layout` has the keys that the user adds. Under a unit, `table.layout` also has the ids that those lack."""
+    """A buffer's contents: its table of rows, their links under a unit, and the sampler's state.
+
+    `layout` has the keys that the user adds. Under a unit, `table.layout` also has any ids that the user leaves out.
+    """
 
     linked: LinkedRows  # Only under a unit.
 
@@ -75,7 +78,7 @@ class Ring:
         layout = Layout.of(leaves, CPU)
         refuse_keys("ReplayBuffer", layout.keys, ("index", "weight"))
         Layout.of(leaves, settings.storage_device).check(leaves, count)
-        if settings.unit:
+        if settings.unit:  # A dry run checks the rows' ids, and allocates nothing.
             cls(layout, settings, counters, SizeCounter()).linked.with_all_ids(leaves, count)
         return cls.allocate(layout, settings, counters, allocator)
 
@@ -114,7 +117,7 @@ class Ring:
             self.table.append(rows)
         else:
             oldest, first = counters.serial_range(self.capacity)
-            spliced_lane = self._link(self.unit, self.linked.append(rows), first, oldest, again=False)
+            spliced_lane = self._link(self.unit, self.linked.append(rows), first, oldest, relinking=False)
         if priorities is not None:
             oldest, written = counters.serial_range(self.capacity)
             self.sampler_state.set_priorities(np.arange(written - rows.count, written), priorities, oldest, written)
@@ -126,12 +129,12 @@ class Ring:
                 stacklevel=6,
             )
 
-    def _link(self, unit: Unit, marks: np.ndarray, first: int, oldest_before: int, again: bool) -> int | None:
+    def _link(self, unit: Unit, marks: np.ndarray, first: int, oldest_before: int, relinking: bool) -> int | None:
         """As `LinkedRows.link`. Then the unit counts the starts that have become eligible, and the sampler is told."""
-        spliced_lane = self.linked.link(marks, first, oldest_before, again)
+        spliced_lane = self.linked.link(marks, first, oldest_before, relinking)
         oldest, written = self.counters.serial_range(self.capacity)
         changed = unit._fb_count_starts(self.linked, oldest, max(first, oldest), first + len(marks))
-        self.sampler_state.take_in_counts(changed, oldest, written)
+        self.sampler_state.update_counts(changed, oldest, written)
         return spliced_lane
 
     def sample(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> dict[Key, Tensor]:
@@ -207,7 +210,7 @@ class Ring:
             oldest, written = self.serial_range()
             self.linked.forget_lanes()
             for start, stop in batches_of(oldest, written):
-                self._link(self.unit, self.linked.marks(np.arange(start, stop)), start, oldest, again=True)
+                self._link(self.unit, self.linked.marks(np.arange(start, stop)), start, oldest, relinking=True)
 
     def readable_copy(self) -> "Ring":
         """A ring to read from while a change to this one is halfway. It shares the table, whose rows are whole."""

@@ -16,7 +16,11 @@ _FILL_BATCH = 1 << 16  # New rows get their priorities in batches of this many, 
 
 
 class SamplerState:
-    """Draws evenly among all rows, which needs no memory. A sampler that needs some has a subclass."""
+    """Draws evenly among all rows, and so keeps no state. A sampler that keeps some has a subclass.
+
+    Its arrays come from the allocator, so that processes share them. A checkpoint or pickle keeps only `by_slot` and
+    `highest_priority`, from which `repair` must work out the rest.
+    """
 
     def __init__(self, replacement: bool) -> None:
         self._replacement = replacement
@@ -34,8 +38,8 @@ class SamplerState:
     def set_priorities(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
         """Sets the priorities of those of these rows that are still held."""
 
-    def take_in_counts(self, changed: np.ndarray, oldest: int, written: int) -> None:
-        """Takes in the counts of eligible starts of the new rows, and of the older rows `changed`."""
+    def update_counts(self, changed: np.ndarray, oldest: int, written: int) -> None:
+        """Reads anew how many eligible starts the new rows stand for, and the older rows `changed`."""
 
     def repair(self, oldest: int, written: int) -> None:
         """Works out the state anew from the priorities and counts of the rows that are held."""
@@ -57,7 +61,7 @@ class SamplerState:
         return 0.0
 
     def set_highest_priority(self, priority: float, written: int) -> None:
-        """Sets what the rows from `written` on get. Earlier rows keep the priorities that are in `by_slot`."""
+        """Sets the first priority of the rows from `written` on. Earlier rows keep theirs."""
 
 
 class HasBeta(Protocol):
@@ -97,7 +101,7 @@ class TreeState(SamplerState):
         self._filled = allocator.array("filled", (1,), np.int64)  # The rows below this serial number are in the tree.
 
     def _catch_up(self, oldest: int, written: int, changed: np.ndarray = _NO_ROWS) -> None:
-        """Puts the new rows into the tree, and takes in the counts of the rows `changed`."""
+        """Puts the new rows into the tree, and reads anew the counts of the rows `changed`."""
         filled = self._filled.item()
         if filled == written and not len(changed):
             return
@@ -127,7 +131,7 @@ class TreeState(SamplerState):
             self._catch_up(oldest, written)
             sumtree.assign(self._kernel_tree, oldest, serials, priorities, self._highest)
 
-    def take_in_counts(self, changed: np.ndarray, oldest: int, written: int) -> None:
+    def update_counts(self, changed: np.ndarray, oldest: int, written: int) -> None:
         self._catch_up(oldest, written, changed)
 
     def repair(self, oldest: int, written: int) -> None:

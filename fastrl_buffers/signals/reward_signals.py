@@ -13,7 +13,7 @@ from ..core.layout import Key, as_tensor, flatten, to_tensordict
 from ..core.pipe import State
 from ..core.setting_property import Setting
 from ..core.user_code import Learner, call_without_grad
-from ..stages.per_signal_settings import ENV_REWARD, SignalSource, bootstraps, gammas, like
+from ..stages.per_signal_settings import ENV_REWARD, SignalSource, check_bootstrap, check_gamma, check_signal_count
 
 
 class RewardSignal(Learner):
@@ -98,7 +98,7 @@ class RewardSignals(SignalSource):
 
     def _set_on_signals(self, name: str, value: Any) -> None:
         """Gives each signal its entry of a tuple, or all signals the same value."""
-        like(self.names, value)  # It raises for a tuple of another length.
+        check_signal_count(self.names, value)  # It raises for a tuple of another length.
         values = value if isinstance(value, tuple) else [value] * len(self.signals)
         for signal, signal_value in zip(self.signals.values(), values):
             setattr(signal, name, signal_value)
@@ -107,13 +107,13 @@ class RewardSignals(SignalSource):
         return self._get_from_signals("gamma")
 
     def _set_gamma(self, value: Any) -> None:
-        self._set_on_signals("gamma", gammas(value))
+        self._set_on_signals("gamma", check_gamma(value))
 
     def _get_bootstrap_terminal(self) -> bool | tuple[bool, ...]:
         return self._get_from_signals("bootstrap_terminal")
 
     def _set_bootstrap_terminal(self, value: Any) -> None:
-        self._set_on_signals("bootstrap_terminal", bootstraps(value))
+        self._set_on_signals("bootstrap_terminal", check_bootstrap(value))
 
     gamma = Setting(_get_gamma, assign=_set_gamma, shared=True)
     bootstrap_terminal = Setting(_get_bootstrap_terminal, assign=_set_bootstrap_terminal, shared=True)

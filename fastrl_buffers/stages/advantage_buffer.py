@@ -24,11 +24,11 @@ from .per_signal_settings import (
     Flags,
     Gamma,
     all_signals_before,
-    bootstraps,
+    check_bootstrap,
+    check_gamma,
+    check_signal_count,
     current_setting,
-    gammas,
     inherited,
-    like,
     per_signal,
     signals_before,
     warn_of_unseen_signals,
@@ -80,9 +80,9 @@ class AdvantageBuffer(OrderedPipe):
         self.critic = check_callable("critic", critic)
         self._size = check_int("size", size)
         if gamma is not None:
-            gamma = gammas(gamma)
+            gamma = check_gamma(gamma)
         if bootstrap_terminal is not None:
-            bootstrap_terminal = bootstraps(bootstrap_terminal)
+            bootstrap_terminal = check_bootstrap(bootstrap_terminal)
         self._lam = check_float("lam", lam, 0, 1)
         self._critic_chunk_size = or_none(check_int)("critic_batch_size", critic_batch_size)
 
@@ -153,9 +153,9 @@ class AdvantageBuffer(OrderedPipe):
 
         for name, column in (("value", value), ("advantage", advantage), ("value_target", target)):
             leaves[name] = torch.from_numpy(column.astype(np.float32).reshape(-1, *signals))
-        for name in self._reader.supplied:  # The ids that the source's items lacked.
+        for name in self._reader.missing_ids:  # The ids that the source's items lacked.
             del leaves[name]
-        return to_tensordict(leaves, (count,), log.layout.target)
+        return to_tensordict(leaves, (count,), log.layout.device_or_none)
 
     def _values(self, leaves: dict[Key, Tensor], count: int, signals: tuple[int, ...]) -> np.ndarray:
         """Returns the critic's values `[rows, K]`. The critic is given copies, so that it cannot change the rollout."""
@@ -257,12 +257,12 @@ class AdvantageBuffer(OrderedPipe):
     def _set_gamma(self, gamma: Gamma | None) -> None:
         if gamma is not None or self._gamma is not None:
             self._refuse_if_merged()
-            self._gamma = like(self._own_gamma(), gammas(gamma))
+            self._gamma = check_signal_count(self._own_gamma(), check_gamma(gamma))
 
     def _set_bootstrap_terminal(self, bootstrap_terminal: Flags | None) -> None:
         if bootstrap_terminal is not None or self._bootstrap_terminal is not None:
             self._refuse_if_merged()
-            self._bootstrap_terminal = like(self._own_gamma(), bootstraps(bootstrap_terminal))
+            self._bootstrap_terminal = check_signal_count(self._own_gamma(), check_bootstrap(bootstrap_terminal))
 
     def _refuse_if_merged(self) -> None:
         if self._merger is not None:

@@ -37,7 +37,7 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
         self.returns: deque[Any] = deque(maxlen=check_int("window", window))
         self.lengths: deque[int] = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
-        self._reader = StepReader("EpisodeStats", needs=("reward",), unmerged="put it before the StepMerger")
+        self._reader = StepReader("EpisodeStats", needs=("reward",), remedy_if_merged="put it before the StepMerger")
         self._running = np.empty(0, lanes.MARK)  # The newest row of each episode in progress.
         self._sums = np.empty((0, 1))  # Those episodes' returns so far.
         self._held: Any = None  # An item stays here until its episodes are reported, in case `on_episode` raises.
@@ -62,7 +62,7 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
             key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
             rewards = as_array(key, rows.values[rows.layout.keys.index(key)]).reshape(rows.count, -1)
             self._running, self._sums, ended, sums, reader.clock = lanes.sum_episodes(
-                self._running, self._sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.supplied
+                self._running, self._sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.missing_ids
             )
             if len(ended):
                 returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)

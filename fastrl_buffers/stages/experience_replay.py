@@ -25,8 +25,8 @@ class ExperienceReplay(Pipe):
 
     Args:
         batch_size: The size of each sample.
-        warmup: The rows that the buffer must hold before the first batch. Rows count towards batches from the item
-            that brings the buffer to this size and lets it sample.
+        warmup: The rows that the buffer must hold before the first batch. Rows begin to earn batches with the
+            item that completes the warmup.
         steps_per_batch: The rows to add for each batch, whatever the sizes of the items. 0.25 means four batches a row.
     """
 
@@ -50,7 +50,7 @@ class ExperienceReplay(Pipe):
         self._set_batch_size(batch_size)
         self._set_warmup(warmup)
         self._set_steps_per_batch(steps_per_batch)
-        self._warmup_rows_left: float = self._warmup_rows_allowed()
+        self._rows_until_stalled: float = self._rows_allowed_for_warmup()
 
     def next(self) -> TensorDictBase:
         buffer = self.buffer
@@ -60,7 +60,7 @@ class ExperienceReplay(Pipe):
             buffer.add(item)
             count = item.batch_size[0] if type(item) is TensorDict else leaves_and_count(item)[1]
             if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):
-                self._warmup_rows_left = math.inf
+                self._rows_until_stalled = math.inf
                 self._credit += self._credit_per_row * count
                 batch_is_due = self._credit >= self._credit_per_batch
             else:
@@ -69,15 +69,15 @@ class ExperienceReplay(Pipe):
         self._credit -= self._credit_per_batch
         return batch
 
-    def _warmup_rows_allowed(self) -> int:
+    def _rows_allowed_for_warmup(self) -> int:
         """Returns how many rows may be added before the buffer must be able to give its first batch."""
         return max(self.buffer.capacity, _MIN_WARMUP_ROWS_ALLOWED)
 
     def _count_warmup_rows(self, count: int) -> None:
         """Counts rows that were added before the first batch. It raises if that batch will never come."""
-        self._warmup_rows_left -= count
-        if self._warmup_rows_left < 0:
-            self._warmup_rows_left = self._warmup_rows_allowed()
+        self._rows_until_stalled -= count
+        if self._rows_until_stalled < 0:
+            self._rows_until_stalled = self._rows_allowed_for_warmup()
             if len(self.buffer) < self._warmup:
                 raise ValueError(f"warmup={self._warmup} is never reached: the buffer stays at {len(self.buffer)} rows")
             self.buffer.sample(self._batch_size)  # It raises an error that says what the buffer needs.

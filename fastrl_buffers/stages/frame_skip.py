@@ -30,7 +30,9 @@ class FrameSkip(Windows):
 
     def __init__(self, source: Iterable[Any], k: int) -> None:
         k = check_int("k", k, most=MAX_WINDOW)
-        reader = StepReader("FrameSkip", needs=("obs", "next_obs", "reward"), unmerged="put it before the StepMerger")
+        reader = StepReader(
+            "FrameSkip", needs=("obs", "next_obs", "reward"), remedy_if_merged="put it before the StepMerger"
+        )
         super().__init__(source, k, k, reader)
         if self.find(SignalSource):
             raise ValueError("FrameSkip would join steps that were scored one by one; put it before RewardSignals")

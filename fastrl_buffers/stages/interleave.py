@@ -76,4 +76,4 @@ class _Lanes(OrderedPipe):
         _, rows = self._reader.pull(self.source)
         leaves = rows.leaves()
         leaves["env_id"] = leaves["env_id"] * self._source_count + self._source_index
-        return to_tensordict(leaves, (rows.count,), rows.layout.target)
+        return to_tensordict(leaves, (rows.count,), rows.layout.device_or_none)

@@ -49,11 +49,11 @@ class _Rollout:
         """Returns the entries with the indices `chosen`."""
         layout = self._batch_layout
         if self._sequences is None:
-            return to_tensordict(self._table.read(chosen, layout), chosen.shape, layout.target)
+            return to_tensordict(self._table.read(chosen, layout), chosen.shape, layout.device_or_none)
         sequence_rows, spans = self._sequences
         rows = sequence_rows[chosen]
         real = real_steps(spans[chosen], rows.shape[1])
-        return to_tensordict(read_windows(self._table, rows, real, layout), rows.shape, layout.target)
+        return to_tensordict(read_windows(self._table, rows, real, layout), rows.shape, layout.device_or_none)
 
 
 def _refuse_sequences(item: object) -> None:
@@ -94,7 +94,7 @@ class Minibatcher(OrderedPipe):
             "Minibatcher with sequence_length",
             needs=("reward",),
             writes=("mask",),
-            unmerged="remove the StepMerger or sequence_length",
+            remedy_if_merged="remove the StepMerger or sequence_length",
         )
         self._item: _Rollout | None = None
         self._order = np.empty(0, np.int64)  # The entries that are left in this epoch, shuffled.
@@ -134,7 +134,7 @@ class Minibatcher(OrderedPipe):
     def _pull(self) -> _Rollout:
         if self._sequence_length is not None:
             _, rows = self._reader.pull(self.source)
-            return _Rollout(rows, self._sequence_length, self._reader.supplied)
+            return _Rollout(rows, self._sequence_length, self._reader.missing_ids)
         count = 0
         while not count:
             item = next(self.source)

@@ -84,7 +84,7 @@ class NanGuard(OrderedPipe):
         _, rows = self._reader.pull(
             self.source
         )  # The reader adds any missing ids, without which a drop leaves no break.
-        return to_tensordict(rows.leaves(), (rows.count,), rows.layout.target), rows.leaves(), rows.count
+        return to_tensordict(rows.leaves(), (rows.count,), rows.layout.device_or_none), rows.leaves(), rows.count
 
     def _report(self, item: TensorDictBase, key: Key, leaf: Tensor, row: int) -> None:
         """Raises or warns about the first value in `leaf[row]` that is not finite."""

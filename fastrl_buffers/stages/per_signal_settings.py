@@ -40,12 +40,12 @@ class SignalFollower(Protocol):
 # Checking values
 
 
-def gammas(value: Any) -> float | tuple[float, ...]:
+def check_gamma(value: Any) -> float | tuple[float, ...]:
     """Checks a `gamma`, which is one number or one for each signal."""
     return _one_or_each("gamma", value, lambda name, entry: check_float(name, entry, 0, 1))
 
 
-def bootstraps(value: Any) -> bool | tuple[bool, ...]:
+def check_bootstrap(value: Any) -> bool | tuple[bool, ...]:
     """Checks a `bootstrap_terminal`, which is one bool or one for each signal."""
     return _one_or_each("bootstrap_terminal", value, check_bool)
 
@@ -58,7 +58,7 @@ def _one_or_each(name: str, value: Any, check: Callable[[str, Any], T]) -> T | t
     return check(name, value)
 
 
-def like(current: object, value: T) -> T:
+def check_signal_count(current: object, value: T) -> T:
     """Returns a setting's new `value`. If both it and `current` are given per signal, their lengths must agree."""
     if isinstance(current, tuple) and isinstance(value, tuple) and len(current) != len(value):
         raise ValueError(f"{value} is for {len(value)} signals, but there are {len(current)}")
@@ -126,7 +126,7 @@ def current_setting(stage: SignalFollower, name: str, own: Any) -> Any:
     """
     if stage._fb_signals is None or name in stage._fb_assigned:
         return own
-    check = gammas if name == "gamma" else bootstraps
+    check = check_gamma if name == "gamma" else check_bootstrap
     try:
         values = {check(getattr(signals, name)) for signals in stage._fb_all_signals}
         if len(values) > 1:

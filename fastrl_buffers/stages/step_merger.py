@@ -21,11 +21,11 @@ from .per_signal_settings import (
     Flags,
     Gamma,
     all_signals_before,
-    bootstraps,
+    check_bootstrap,
+    check_gamma,
+    check_signal_count,
     current_setting,
-    gammas,
     inherited,
-    like,
     per_signal,
     signals_before,
     warn_of_unseen_signals,
@@ -47,8 +47,8 @@ def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flag
 
     Every real step counts, also those of a burn-in. For a sample of `Sequences(n, burn_in=b)`, pass `batch[:, b:]`.
     """
-    gamma = gammas(gamma)
-    bootstrap_terminal = bootstraps(bootstrap_terminal)
+    gamma = check_gamma(gamma)
+    bootstrap_terminal = check_bootstrap(bootstrap_terminal)
     leaves, signals = _checked_window(window)
     signal_gamma, signal_bootstraps = per_signal(gamma, bootstrap_terminal, signals)
     mask = leaves.pop("mask")
@@ -126,21 +126,21 @@ class StepMerger(Windows):
             "StepMerger",
             needs=("obs", "next_obs", "reward"),
             writes=("discount", "mask", "is_first"),
-            unmerged="use one StepMerger (was a notebook cell run twice?)",
+            remedy_if_merged="use one StepMerger (was a notebook cell run twice?)",
         )
         super().__init__(source, _check_n(n), check_int("stride", stride), reader)
         if gamma is not None:
-            gamma = gammas(gamma)
+            gamma = check_gamma(gamma)
         if bootstrap_terminal is not None:
-            bootstrap_terminal = bootstraps(bootstrap_terminal)
+            bootstrap_terminal = check_bootstrap(bootstrap_terminal)
 
         self._fb_signals = signals_before(self)
         self._fb_all_signals = all_signals_before(self)
         gamma = inherited(self._fb_signals, "gamma", gamma)
         bootstrap_terminal = inherited(self._fb_signals, "bootstrap_terminal", bootstrap_terminal)
         self._gamma_is_default = gamma is None
-        self._gamma = gammas(DEFAULT_GAMMA if gamma is None else gamma)
-        self._bootstrap = bootstraps(bootstrap_terminal or False)
+        self._gamma = check_gamma(DEFAULT_GAMMA if gamma is None else gamma)
+        self._bootstrap = check_bootstrap(bootstrap_terminal or False)
         self._merge = check_callable("merge", merge)
         self._per_signal_key: tuple[Any, ...] = ()  # The arguments for which `_per_signal_arrays` was computed.
 
@@ -161,11 +161,11 @@ class StepMerger(Windows):
         if signals:
             reward = reward.reshape(-1, *signals)
             discount = discount.reshape(-1, *signals)
-        if self._merge is first_last and log.layout.target is None:
+        if self._merge is first_last and log.layout.device_or_none is None:
             # These are the rows that `first_last` would return, without the cost of building the windows.
             return self._join_ends(log, rows, {"reward": reward, "span": span, "discount": discount})
 
-        device = log.layout.target
+        device = log.layout.device_or_none
         windows = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
         leaves = _checked_merge_result(call_without_grad("merge", self._merge, windows, gamma), len(span))
         if signals and "discount" not in leaves and "reward" in leaves and leaves["reward"].shape != reward.shape:
@@ -186,14 +186,14 @@ class StepMerger(Windows):
 
     def _set_n(self, n: int) -> None:
         self._n = _check_n(n)
-        self._cut_again()
+        self._assign_again()
 
     def _set_gamma(self, gamma: Gamma) -> None:
-        self._gamma = like(self.gamma, gammas(gamma))
+        self._gamma = check_signal_count(self.gamma, check_gamma(gamma))
         self._gamma_is_default = False
 
     def _set_bootstrap(self, bootstrap_terminal: Flags) -> None:
-        self._bootstrap = like(self.gamma, bootstraps(bootstrap_terminal))
+        self._bootstrap = check_signal_count(self.gamma, check_bootstrap(bootstrap_terminal))
 
     n = Setting("_n", assign=_set_n, shared=True)
     gamma = Setting(lambda self: current_setting(self, "gamma", self._gamma), assign=_set_gamma, shared=True)

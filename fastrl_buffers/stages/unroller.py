@@ -35,7 +35,9 @@ class Unroller(Windows):
     def __init__(
         self, source: Iterable[Any], length: int, *, batch_size: int | None = None, cross_episodes: bool = True
     ) -> None:
-        reader = StepReader("Unroller", needs=("reward",), writes=("mask", "is_first"), unmerged="drop the StepMerger")
+        reader = StepReader(
+            "Unroller", needs=("reward",), writes=("mask", "is_first"), remedy_if_merged="drop the StepMerger"
+        )
         length = check_int("length", length, most=MAX_WINDOW)
         super().__init__(source, n=length, stride=length, reader=reader)
         self._batch_size = None if batch_size is None else check_int("batch_size", batch_size)
@@ -50,7 +52,7 @@ class Unroller(Windows):
 
     def _set_length(self, length: int) -> None:
         self._n = self._stride = check_int("length", length, most=MAX_WINDOW)
-        self._cut_again()
+        self._assign_again()
 
     length = Setting("_n", assign=_set_length, shared=True)
     batch_size = Setting("_batch_size", or_none(check_int))
@@ -66,4 +68,4 @@ class Unroller(Windows):
         leaves = read_windows(log.table, rows, real_steps(span, self._n))
         leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
         leaves["is_first"] = torch.from_numpy(self._log_order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]
-        return to_tensordict(leaves, rows.shape, log.layout.target)
+        return to_tensordict(leaves, rows.shape, log.layout.device_or_none)

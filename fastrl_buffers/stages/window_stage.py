@@ -53,13 +53,13 @@ class Windows(OrderedPipe, ArrayPipe):
 
         _log                Copies of the steps, in order of arrival.
         _log_order          For each row of the log, its age and the next row of its window.
-        _first_uncut        The first row of the log that has not been added to windows yet.
+        _first_unassigned        The first row of the log that has not been added to windows yet.
         _growing            The windows that more steps may extend.
         _finished_windows   The windows that are finished, but have not been emitted yet.
     """
 
     _window_kind = lanes.SLIDING
-    _first_uncut: int
+    _first_unassigned: int
     _growing: np.ndarray
     _finished_windows: np.ndarray
 
@@ -96,7 +96,7 @@ class Windows(OrderedPipe, ArrayPipe):
         while True:
             log = self._log
             stream_ended = False
-            if log is None or (self._first_uncut == log.count and len(self._finished_windows) < needed):
+            if log is None or (self._first_unassigned == log.count and len(self._finished_windows) < needed):
                 try:
                     _, new_rows = self._reader.pull(self.source)
                 except StopIteration:
@@ -106,7 +106,7 @@ class Windows(OrderedPipe, ArrayPipe):
                 else:
                     log = self._append(new_rows)
 
-            finished, growing = self._cut(log, stream_ended)
+            finished, growing = self._assign(log, stream_ended)
             item = None
             if len(finished) >= needed or (stream_ended and len(finished)):
                 rows, span = lanes.window_rows(self._log_order, finished[:per_item], self._n)
@@ -114,7 +114,7 @@ class Windows(OrderedPipe, ArrayPipe):
                 finished = finished[len(span) :]
 
             # The state moves on only here, and in one statement, so that a failed merge or a Ctrl-C cannot tear it.
-            self._finished_windows, self._growing, self._first_uncut = finished, growing, log.count
+            self._finished_windows, self._growing, self._first_unassigned = finished, growing, log.count
             if item is not None:
                 return item
 
@@ -131,11 +131,11 @@ class Windows(OrderedPipe, ArrayPipe):
         log.append(rows)
         return log
 
-    def _cut(self, log: StepLog, stream_ended: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Adds the log's uncut rows to their windows. Returns all finished windows, and the ones still growing."""
+    def _assign(self, log: StepLog, stream_ended: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Adds the log's unassigned rows to their windows. Returns all finished windows, and the ones still growing."""
         rule = self._n, self._stride, self._window_kind
         finished, growing = lanes.cut_windows(
-            log.marks, self._log_order, self._growing, self._first_uncut, log.count, rule
+            log.marks, self._log_order, self._growing, self._first_unassigned, log.count, rule
         )
         if stream_ended:  # No row was new, so none has finished a window. The end finishes all that were growing.
             finished = lanes.cut_short(self._log_order, growing[growing[:, NEWEST].argsort()], self._stride)
@@ -162,12 +162,12 @@ class Windows(OrderedPipe, ArrayPipe):
                 from_last=layout.select(filter(comes_from_last_step, layout.keys)),
             )
         _, firsts, lasts = self._split_layout
-        if log.layout.plain:
+        if log.layout.fits_numpy:
             values = table.read_arrays(rows[:, 0], firsts) + table.read_arrays(rows[:, -1], lasts)
             return Arrays(dict(zip(firsts.keys + lasts.keys, values)) | computed, len(rows))
         leaves = table.read(rows[:, 0], firsts) | table.read(rows[:, -1], lasts)
         leaves.update({key: torch.from_numpy(column) for key, column in computed.items()})
-        return to_tensordict(leaves, (len(rows),), layout.target)
+        return to_tensordict(leaves, (len(rows),), layout.device_or_none)
 
     # Replacing the log, saving and restoring.
 
@@ -177,19 +177,23 @@ class Windows(OrderedPipe, ArrayPipe):
             return {}, np.empty(0, np.int64)
         windows = np.concatenate([self._finished_windows, self._growing[:, [FIRST, SPAN]]])
         in_windows = np.unique(lanes.all_rows(self._log_order, windows))
-        rows = np.append(in_windows, np.arange(self._first_uncut, self._log.count))
+        rows = np.append(in_windows, np.arange(self._first_unassigned, self._log.count))
         return self._log.table.read(rows), self._log_order[rows, AGE]
 
     def _fb_use_log(self, log: StepLog | None, ages: np.ndarray | None = None) -> None:
-        """Forgets all windows, and takes the rows of `log` as uncut. Their `ages` default to their step ids."""
+        """Forgets all windows, and takes the rows of `log` as unassigned. Their `ages` default to their step ids."""
         order = np.zeros((0 if log is None else log.table.capacity, 2), np.int64)
         if log is not None:
             order[: log.count, AGE] = log.marks["step_id"][: log.count] if ages is None else ages
-        self._log, self._log_order, self._first_uncut = log, order, 0  # One statement, so that a Ctrl-C cannot tear it.
+        self._log, self._log_order, self._first_unassigned = (
+            log,
+            order,
+            0,
+        )  # One statement, so that a Ctrl-C cannot tear it.
         self._growing, self._finished_windows = _NONE_GROWING, _NO_WINDOWS
 
-    def _cut_again(self) -> None:
-        """Cuts the waiting rows into windows afresh, after the windows' length or stride has changed."""
+    def _assign_again(self) -> None:
+        """Assigns the waiting rows to windows afresh, after the windows' length or stride has changed."""
         rows, ages = self._waiting()
         self._fb_use_log(StepLog.of(rows), ages)
 

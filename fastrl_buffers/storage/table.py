@@ -1,6 +1,7 @@
 """The Table protocol: all that code outside this folder knows of how rows are stored.
 
-A new way to store rows is a class that implements it, and a line in `factory.py` that chooses it.
+A new way to store rows is a class that implements it, which `factory.py` chooses by a buffer's settings, and
+recognises by the `encoding` of its exports.
 """
 
 from collections.abc import Sequence
@@ -35,7 +36,7 @@ class Segment(NamedTuple):
 
 
 class Table(Protocol):
-    """A ring of up to `capacity` rows of one `layout`, which are addressed by serial number.
+    """Holds the newest `capacity` rows of one `layout`, which are addressed by serial number.
 
     Wherever an `append` is stopped, by Ctrl-C or a kill, the rows that `counters` says are held are whole.
     """
@@ -53,7 +54,7 @@ class Table(Protocol):
         """New tensors of these rows, in the batch shape of `serials`. `part` is `layout.select` of the keys to read."""
 
     def read_arrays(self, serials: np.ndarray, part: Layout) -> list[np.ndarray]:
-        """As `read`, but as numpy arrays in the order of the keys. It needs flat `serials` and a `plain` part."""
+        """As `read`, but gives arrays in the order of the keys. The `serials` are flat, and the part fits numpy."""
         return [leaf.numpy() for leaf in self.read(serials, part).values()]
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:

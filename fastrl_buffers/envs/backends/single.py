@@ -41,7 +41,7 @@ class SingleEnvs:
             if builder.schema.options.sync_reset and len(ended) < len(self.envs):
                 return (~builder.counter.waiting).nonzero()[0]
             builder.begin(ended, self.reset(ended))
-        return None
+        return None  # All lanes.
 
     def reset(self, lanes: np.ndarray, seed: int | None = None) -> list[np.ndarray]:
         """Resets the envs of the lanes, each with `seed + lane`, and returns their observation."""
