@@ -11,14 +11,16 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .adapters.sb3_intake import Inbox
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.preemption import HeldSignals
 from .core.iterable_source import _IterableSource
-from .core.layout import key_path, to_tensordict
+from .core.layout import Layout, to_tensordict
 from .core.pipe import Pipe
 from .core.steps import StepReader
+from .core.unpickling import setstate_of
 from .datasets.base_reader import Dataset, ReadPosition
 from .datasets.lerobot.metadata import Metadata, VideoSegment
 from .datasets.lerobot.reader import LeRobotDataset
@@ -47,11 +49,12 @@ from .envs.resume.action_replay import ActionLog, EpisodeReplay
 from .envs.resume.env_saver import Restart
 from .envs.row_builder import RowBuilder
 from .envs.row_schema import RowSchema
-from .kernels import frames, lanes
+from .kernels import lanes
 from .replay.buffer import ReplayBuffer
-from .replay.hindsight import Hindsight
-from .replay.mixer import Mixer
-from .replay.units import Episodes, Sequences
+from .replay.internals import BufferInternals
+from .replay.pickling import ArrayBlob
+from .replay.ring import Ring, RingSettings
+from .replay.saved_ring import restore_ring_state
 from .signals.gail import GAIL
 from .signals.network_inputs import SpaceInputs
 from .signals.networks import _ImageEncoder
@@ -64,9 +67,11 @@ from .stages.nan_guard import NanGuard
 from .stages.step_merger import StepMerger
 from .stages.unroller import Unroller
 from .stages.window_stage import Windows
+from .storage.allocators import Ram
 from .storage.packed import PackedTable
 from .storage.pending_steps import StepLog
 from .storage.serials import Counters, slot_views
+from .storage.table import Segment
 from .storage.tensors import TensorTable
 
 State = dict[str, Any]
@@ -181,8 +186,16 @@ def _upgrades(kind: Any) -> Callable[[Upgrade], Upgrade]:
     """Has a class pass each state that it unpickles through this function, which returns a current one as it is."""
 
     def install(upgrade: Upgrade) -> Upgrade:
-        restore = getattr(kind, "__setstate__", lambda self, state: self.__dict__.update(state))
-        kind.__setstate__ = lambda self, state: restore(self, upgrade(self, state))
+        set_state = setstate_of(kind)
+
+        def upgrade_and_set_state(instance: Any, state: Any) -> None:
+            if isinstance(state, dict):
+                state = upgrade(instance, state)
+            elif isinstance(state, tuple) and isinstance(state[0], dict):  # The class has `__slots__` too.
+                state = upgrade(instance, state[0]), *state[1:]
+            set_state(instance, state)
+
+        kind.__setstate__ = upgrade_and_set_state
         return upgrade
 
     return install
@@ -539,25 +552,6 @@ class _OldObject:
     """Stands in for a class that is gone. It only holds the attributes, for an upgrade to read."""
 
 
-_renames_attributes(Mixer, {"_owed": "_remainders"})
-_renames_attributes(Episodes, {"_least": "_min_length"})
-
-
-@_upgrades(Sequences)
-def _upgrade_sequences(unit: Sequences, state: State) -> State:
-    if "_cross_episodes" in state:
-        return state
-    rule = dict(zip(("_length", "_stride", "_pad", "_prioritize_ends"), state["_rule"]))
-    return _renamed(state, {"_cross": "_cross_episodes"}) | rule
-
-
-@_upgrades(Hindsight)
-def _upgrade_hindsight(unit: Hindsight, state: State) -> State:
-    if "_sequence_length" in state:
-        return state
-    return state | {"_sequence_length": None if state["_start"] is None else state["_least"]}
-
-
 @_upgrades(PackedTable)
 @_upgrades(TensorTable)
 def _upgrade_table(table: PackedTable | TensorTable, state: State) -> State:
@@ -568,68 +562,82 @@ def _upgrade_table(table: PackedTable | TensorTable, state: State) -> State:
     return state | {"counters": counters}
 
 
-@_upgrades(ReplayBuffer)
 def _upgrade_replay_buffer(buffer: ReplayBuffer, state: State) -> State:
-    """Turns the attributes that version 1 pickled into the state of version 2, as `replay/pickling.py` has it."""
-    if "_fb_pickled" in state or "_fb_internals" in state or "_arena" not in state:
+    """Turns the attributes that version 1 pickled into a state of version 2, which keeps the old ring for later."""
+    if "_arena" not in state or "_settings" not in state:
         return state
     state = dict(state)
-    settings, ring, arena = state.pop("_settings"), state.pop("_ring"), state.pop("_arena")
-    folder = getattr(arena, "path", None)
-    closed = state.pop("_closed")
-    state["_fb_pickled"] = settings._asdict() | {
+    ring = state.pop("_ring")
+    folder = getattr(state.pop("_arena"), "path", None)
+    state["_fb_pickled"] = state.pop("_settings")._asdict() | {
         "version": 2,
         "device": state.pop("_device"),
         "seed": None,
         "freeze_when_full": state.pop("_freeze"),
         "memmap_dir": None if folder is None else folder.parent,
         "folder": None if folder is None else str(folder),
-        "closed": closed,
+        "closed": state.pop("_closed"),
         "rng": state.pop("_rng").bit_generator.state,
-        "contents": None if ring is None or folder is not None else _contents_of_old_ring(ring.__dict__, settings),
+        "contents": None,
+        "old_ring": ring if folder is None else None,
     }
     for name in ("_capacity", "_process", "_remove", "_counters"):
         del state[name]
     return state
 
 
-def _contents_of_old_ring(ring: State, settings: Any) -> State:
-    table = ring["table"]
-    is_pooled = isinstance(table, _OldObject)
-    packed = table.numbered if is_pooled else table
-    oldest, written = packed.counters.serial_range(settings.capacity)
-    blobs = [np.concatenate(arrays) for arrays in packed.export(oldest, written)]
-    encoding = None
-    if is_pooled:
-        groups = vars(table)["_groups"]
-        blobs += [vars(pool)["_frames"][: vars(pool)["_state"][frames.USED]] for _, pool in groups]
-        pooled_keys = [[list(key_path(key)) for key in keys] for keys, _ in groups]
-        encoding = {"frame_axis": settings.frame_axis, "keys": pooled_keys}
+class _OldArrays(Ram):
+    """Gives a new ring an old ring's rows and frames, so that a large buffer is not held twice."""
 
-    draws = vars(ring["draws"])
-    by_row, highest = {}, 0.0
-    if "_tree" in draws:
-        _, _, priorities, counts, _, capacity = draws["_tree"]
-        highest = draws["_highest"].item()
+    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        self._arrays = arrays
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
+        return self._arrays.pop(name) if name in self._arrays else super().array(name, shape, dtype, growing)
+
+
+def _ring_from_old(old: Any, settings: RingSettings) -> Ring:
+    packed = getattr(old.table, "numbered", old.table)
+    arrays = {"rows": packed.data} if isinstance(packed, PackedTable) else {}
+    for _, pool in getattr(old.table, "_groups", ()):
+        arrays |= {f"{pool._name}-{part}": getattr(pool, f"_{part}") for part in ("state", "frames", "refs", "recent")}
+    counters = Counters.new()
+    oldest, written = packed.counters.serial_range(settings.capacity)
+    counters.oldest, counters.written = oldest, written
+    ring = Ring(Layout(old.layout.fields), settings, counters, _OldArrays(arrays))
+    if isinstance(ring.table, TensorTable):
+        ring.table._columns = packed._columns
+    ring.table.repair()
+
+    def as_segments(by_row: np.ndarray) -> list[Segment]:
+        return [Segment(oldest, oldest, written, [ArrayBlob(by_row)])]
+
+    by_row: dict[str, list[Segment]] = {"counts": []}  # Counts that cannot be trusted are worked out from the rows.
+    highest = 0.0
+    if hasattr(old.draws, "_tree"):
+        _, _, priorities, counts, _, capacity = old.draws._tree
+        highest = old.draws._highest.item()
         if len(priorities):
-            by_row["priorities"] = np.concatenate(slot_views(priorities[:capacity], oldest, written))
-            by_row["priorities"][max(0, draws["_known"].item() - oldest) :] = max(1.0, highest)  # Not in the tree yet.
+            priorities = np.concatenate(slot_views(priorities[:capacity], oldest, written))
+            priorities[max(0, old.draws._known.item() - oldest) :] = max(1.0, highest)  # Not in the tree yet.
+            by_row["priorities"] = as_segments(priorities)
         if len(counts) and not packed.counters.dirty:
-            by_row["counts"] = np.concatenate(slot_views(counts, oldest, written))
-    return {
-        "oldest": oldest,
-        "written": written,
-        "layout": table.layout.to_json(),
-        "user_keys": len(ring["layout"].keys),
-        "encoding": encoding,
-        "segments": [{"start": oldest, "stop": written, "blobs": blobs}] if written > oldest else [],
-        "by_row": by_row,
-        "state": {"reader": ring["_reader"].get_state(), "cleared": ring["_cleared"], "highest": highest},
-    }
+            by_row["counts"] = as_segments(np.concatenate(slot_views(counts, oldest, written)))
+    restore_ring_state(ring, {"reader": old._reader.get_state(), "cleared": old._cleared, "highest": highest}, by_row)
+    return ring
+
+
+def _unpickle_with_old_ring(buffer: ReplayBuffer) -> BufferInternals:
+    old_ring = vars(buffer).get("_fb_pickled", {}).get("old_ring")
+    internals = _unpickle(buffer)
+    if old_ring is not None:
+        ring = _ring_from_old(old_ring, internals.settings)
+        internals.install(ring, ring.counters.array)
+    return internals
 
 
 def _upgrade_sb3_buffer(buffer: Any, state: State) -> State:
-    if "_fb_pickled" in state or "_fb_intake" in state or "_staged" not in state:
+    if "_inbox" not in state or "_staged" not in state:
         return state
     state = dict(state)
     merger, episode, step = state.pop("_merger"), state.pop("_episode"), state.pop("_step")
@@ -658,24 +666,29 @@ def _upgrade_sb3_buffer(buffer: Any, state: State) -> State:
     return state
 
 
-def _upgrades_on_first_use(kind: Any, upgrade: Upgrade) -> None:
-    """A user's subclass with a `__setstate__` of its own skips ours. Its attributes are upgraded when first needed."""
-    unpickle = kind._fb_unpickle
+def _upgrade_before_unpickling(kind: Any, upgrade: Upgrade) -> None:
+    """Has a buffer's class upgrade its attributes before it rebuilds its insides from them."""
 
-    def upgrade_and_unpickle(buffer: Any) -> Any:
-        buffer.__dict__ = upgrade(buffer, vars(buffer))
-        return unpickle(buffer)
+    def after_upgrade(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def upgrade_and_call(buffer: Any) -> Any:
+            attributes = dict(upgrade(buffer, buffer.__dict__))
+            buffer.__dict__.clear()
+            buffer.__dict__.update(attributes)
+            return method(buffer)
 
-    kind._fb_unpickle = upgrade_and_unpickle
+        return upgrade_and_call
+
+    kind._fb_finish_unpickling = after_upgrade(kind._fb_finish_unpickling)
+    kind._fb_unpickle = after_upgrade(kind._fb_unpickle)
 
 
 def upgrade_old_sb3_pickles(kind: type) -> None:
     """Has the buffer for SB3 load its old pickles. Its module calls this, since importing it imports SB3."""
-    _upgrades(kind)(_upgrade_sb3_buffer)
-    _upgrades_on_first_use(kind, _upgrade_sb3_buffer)
+    _upgrade_before_unpickling(kind, _upgrade_sb3_buffer)
     vars(sys.modules[f"{__package__}.sb3"])["_Inbox"] = Inbox
 
 
-_upgrades_on_first_use(ReplayBuffer, _upgrade_replay_buffer)
-
+_unpickle = ReplayBuffer._fb_unpickle
+ReplayBuffer._fb_unpickle = _unpickle_with_old_ring  # type: ignore[assignment]
+_upgrade_before_unpickling(ReplayBuffer, _upgrade_replay_buffer)
 _restore_old_names()

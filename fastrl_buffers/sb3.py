@@ -5,4 +5,5 @@ from .adapters.sb3 import ReplayBuffer
 
 __all__ = ["ReplayBuffer"]
 
+ReplayBuffer.__module__ = __name__  # Pickles, and the models that SB3 saves, name the class by this public path.
 _upgrade_old_sb3_pickles(ReplayBuffer)

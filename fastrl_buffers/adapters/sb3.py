@@ -13,6 +13,7 @@ from ..core.checks import check_bool, check_int
 from ..core.files import import_optional
 from ..core.layout import Key
 from ..core.steps import next_key
+from ..core.unpickling import FinishesUnpickling
 from ..replay.buffer import ReplayBuffer as OurReplayBuffer
 from .sb3_intake import Column, Intake
 
@@ -24,7 +25,7 @@ else:
 _STAGED_SHARE = 0.005  # A sample may miss the newest steps, but no more than this share of the rows.
 
 
-class ReplayBuffer(buffers.ReplayBuffer):
+class ReplayBuffer(buffers.ReplayBuffer, FinishesUnpickling):
     """For `replay_buffer_class=`. `optimize_memory_usage` works with time limits, n-step returns and Dict spaces.
 
     `n_steps`, `gamma`, `frame_axis`, `memmap_dir` and `seed` go in `replay_buffer_kwargs`. `buffer` holds the rows.
@@ -146,13 +147,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.buffer.clear()
         self._fb_intake.drop_open_windows()
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {"_fb_pickled": self._fb_intake.to_state()}
-        return {name: value for name, value in vars(self).items() if name != "_fb_intake"} | state
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()
+        if not isinstance(state, dict):  # A subclass has `__slots__`, or a format of its own.
+            return state
+        others = {name: value for name, value in state.items() if name != "_fb_intake"}
+        return others | {"_fb_pickled": self._fb_intake.to_state()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_fb_intake" not in state:
+    def _fb_finish_unpickling(self) -> None:
+        if "_fb_pickled" in vars(self):
             self._fb_intake = self._fb_unpickle()
 
     def _fb_unpickle(self) -> Intake:
@@ -162,5 +165,5 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @cached_property
     def _fb_intake(self) -> Intake:
-        """It is set by `__init__` or `__setstate__`. This getter serves a subclass with its own `__setstate__`."""
+        """It is set by `__init__` or by unpickling. This getter is for a subclass whose `__setstate__` uses it."""
         return self._fb_unpickle()

@@ -101,6 +101,8 @@ def read_ring(
         state=decode(entry["state"], checkpoint),
     )
     ring = rebuild_ring(saved, settings, counters, allocator)
+    if ring.unit and saved.state["reader"]["next_obs"]:
+        ring.linked.note_break()  # If the next rows show that the env has restarted since, that is no error.
     if can_absorb(ring.table, saved.table_layout, saved.encoding):  # Then it would write the same files.
         remember_segments(ring, checkpoint.folder, entry["segments"])
     return ring

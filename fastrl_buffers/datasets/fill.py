@@ -75,9 +75,7 @@ def fill(
 
 def _priority_errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | None:
     """For rows that go from one prioritized buffer to another, returns the errors behind their priorities."""
-    if not (
-        isinstance(source, AnyBuffer) and source.sampler._fb_keeps_priorities and buffer.sampler._fb_keeps_priorities
-    ):
+    if not isinstance(source, AnyBuffer) or not all(each.sampler._fb_keeps_priorities for each in (source, buffer)):
         return None
     try:
         inspect.signature(buffer.add).bind("steps", "error")

@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 from ..core.checks import check_bool, check_device, check_int
 from ..core.layout import CPU, as_arrays, leaves_and_count, to_tensordict
 from ..core.setting_property import Setting, WatchesNames
+from ..core.unpickling import FinishesUnpickling
 from . import argument_checks, pickling
 from .device_transfer import to_device
 from .internals import BufferInternals
@@ -21,7 +22,7 @@ from .samplers import Prioritized, SamplerBase, Uniform
 from .units import Unit
 
 
-class ReplayBuffer(WatchesNames):
+class ReplayBuffer(WatchesNames, FinishesUnpickling):
     """Holds the newest `capacity` rows. The first `add` fixes their keys, dtypes and shapes, whatever they are.
 
     Args:
@@ -172,8 +173,12 @@ class ReplayBuffer(WatchesNames):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_fb_pickled" in state and pickling.is_complete(state["_fb_pickled"]):
-            self._fb_internals = self._fb_unpickle()
+
+    def _fb_finish_unpickling(self) -> None:
+        if "_fb_pickled" in vars(self):
+            vars(self).pop("_fb_internals", None)  # A subclass's `__setstate__` may have called `__init__`.
+            if pickling.is_complete(vars(self)["_fb_pickled"]):
+                self._fb_internals = self._fb_unpickle()
 
     def _fb_unpickle(self) -> BufferInternals:
         if "_fb_pickled" not in vars(self):
@@ -184,9 +189,9 @@ class ReplayBuffer(WatchesNames):
 
     @cached_property
     def _fb_internals(self) -> BufferInternals:
-        """It is set by `__init__` or `__setstate__`. This getter is for a pickle that `__setstate__` has not finished.
+        """It is set by `__init__` or `_fb_finish_unpickling`. This getter is for a pickle that is still unfinished.
 
-        That happens if a subclass has a `__setstate__` of its own, or if a sampler or unit refers to its buffer.
+        That happens if a subclass's `__setstate__` uses the buffer, or if a sampler or unit refers to its buffer.
         """
         return self._fb_unpickle()
 

@@ -56,30 +56,35 @@ class Hindsight(Unit):
             self._functions["terminated"] = check_callable("compute_terminated", compute_terminated)
         self._strategy = strategy
         self._ratio = check_float("ratio", ratio, 0, 1)
-        self._sequence_length = None if length is None else check_int("length", length)
+        self._least = 1 if length is None else check_int("length", length)  # The steps in an entry.
+        self._start = None if length is None else 0  # As `_fb_start_step`.
 
     compute_reward = Setting(lambda self: self._functions["reward"])
     compute_terminated = Setting(lambda self: self._functions.get("terminated"))
     strategy = Setting("_strategy")
     ratio = Setting("_ratio")
-    length = Setting("_sequence_length")
+    length = Setting("_fb_length")
+
+    @property
+    def _fb_length(self) -> int | None:
+        return None if self._start is None else self._least
 
     @property
     def _fb_min_rows(self) -> int:
-        return self._sequence_length or 1
+        return self._least
 
     @property
     def _fb_start_step(self) -> int | None:
-        return None if self._sequence_length is None else 0
+        return self._start
 
     def _fb_arguments(self) -> dict[str, Any]:
-        return {"strategy": self._strategy, "ratio": self._ratio, "length": self._sequence_length}
+        return {"strategy": self._strategy, "ratio": self._ratio, "length": self._fb_length}
 
     def _fb_requirement(self) -> str:
         return f"{self._fb_min_rows} consecutive step(s) of one episode"
 
     def _fb_check_layout(self, layout: Layout) -> None:
-        if self._sequence_length is not None:
+        if self._fb_length is not None:
             super()._fb_check_layout(layout)
         for goal in (_ACHIEVED, _DESIRED, _NEXT_DESIRED):
             if not _goal_fields(layout, goal):
@@ -97,16 +102,16 @@ class Hindsight(Unit):
     def _fb_read(
         self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
     ) -> dict[Key, Tensor]:
-        if self._sequence_length is None:
+        if self._fb_length is None:
             leaves = rows.table.read(starts, rows.layout) | {"index": torch.from_numpy(starts)}
             self._relabel({key: leaf[:, None] for key, leaf in leaves.items()}, rows, oldest, starts, rng)
             return leaves
-        leaves = rows.read_sequences(oldest, starts, 0, self._sequence_length)
+        leaves = rows.read_sequences(oldest, starts, 0, self._fb_length)
         self._relabel(leaves, rows, oldest, starts, rng)
         if "terminated" in self._functions:
             after_end = leaves["terminated"].cumsum(1) > leaves["terminated"]
             if after_end.any():
-                return repad(leaves, (~after_end).sum(1), self._sequence_length)
+                return repad(leaves, (~after_end).sum(1), self._fb_length)
         return leaves
 
     def _relabel(
@@ -138,7 +143,7 @@ class Hindsight(Unit):
         return rows.walk(oldest, earliest, rng.integers(steps_to_end + 1))[0]
 
     def __repr__(self) -> str:
-        length = "" if self._sequence_length is None else f", length={self._sequence_length}"
+        length = "" if self._fb_length is None else f", length={self._fb_length}"
         return f"Hindsight(strategy={self._strategy!r}, ratio={self._ratio}{length})"
 
 

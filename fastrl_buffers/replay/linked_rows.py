@@ -126,8 +126,7 @@ class LinkedRows:
                 self.links[name][slots] = marks[name]
             self.links["origin"][slots] = origins
         self._reader.reset(state["reader"])
-        # If the next rows show that the env has restarted since, that is a break and no error.
-        self._after_break = state["cleared"] or bool(state["reader"]["next_obs"])
+        self._after_break = state["cleared"]
 
 
 def state_without_links() -> dict[str, Any]:

@@ -47,7 +47,7 @@ class Mixer(WatchesNames):
         self._buffers = tuple(buffers)
         self._keys = None if keys is None else check_keys("keys", keys)
         self.ratios = ratios
-        self._remainders = np.zeros(len(buffers))  # By buffer, the entries that rounding has cost it so far.
+        self._owed = np.zeros(len(buffers))  # By buffer, the entries that rounding has cost it so far.
 
     buffers = Setting("_buffers", shared=True)
     keys = Setting("_keys", or_none(check_keys))
@@ -85,11 +85,11 @@ class Mixer(WatchesNames):
         while ratios.any():
             exact = batch_size * ratios / ratios.sum()
             counts = np.floor(exact + 1e-9).astype(np.int64)
-            claims = np.where(exact - counts > 1e-9, self._remainders + exact - counts, -np.inf)
+            claims = np.where(exact - counts > 1e-9, self._owed + exact - counts, -np.inf)
             counts[np.argsort(-claims, kind="stable")[: batch_size - counts.sum()]] += 1
             unable = [i for i, count in enumerate(counts.tolist()) if count and not self._buffers[i].can_sample(count)]
             if not unable:
-                return counts.tolist(), self._remainders + exact - counts
+                return counts.tolist(), self._owed + exact - counts
             ratios[min(unable, key=lambda i: len(self._buffers[i]))] = 0
         return None
 
@@ -127,7 +127,7 @@ class Mixer(WatchesNames):
                 raise
             leaves = self._sample_all(counts, through_overrides=False)
             warnings.warn(f"Mixer cannot use what its buffers' own `sample` gives, and skips it: {error}", stacklevel=3)
-        self._remainders = remainders
+        self._owed = remainders
         return leaves
 
     def _sample_all(self, counts: list[int], through_overrides: bool) -> dict[Key, Tensor]:
@@ -190,10 +190,10 @@ class Mixer(WatchesNames):
             update()
 
     def _fb_get_state(self) -> dict[str, Any]:
-        return {"ratios": self._ratios, "owed": self._remainders}
+        return {"ratios": self._ratios, "owed": self._owed}
 
     def _fb_set_state(self, state: dict[str, Any]) -> None:
-        self.ratios, self._remainders = state["ratios"], state["owed"]
+        self.ratios, self._owed = state["ratios"], state["owed"]
 
     def __repr__(self) -> str:
         return f"Mixer({list(self._buffers)}, {list(self._ratios)})"

@@ -22,7 +22,7 @@ from .ring import Ring, RingSettings
 from .saved_ring import SavedRing, rebuild_ring, ring_state
 
 VERSION = 2  # `_compat.py` upgrades the pickles of version 1, which held a buffer's attributes.
-_SEGMENT_BYTES = 1 << 24
+_SEGMENT_BYTES = 1 << 26  # As the rows are stored. Each segment repeats the frames that it shares with the one before.
 State = dict[str, Any]
 
 
@@ -56,9 +56,10 @@ def state_of(internals: BufferInternals) -> State:
 def _contents_of(ring: Ring) -> State:
     oldest, written = ring.serial_range()
     table = ring.table
+    rows_per_segment = 1 + _SEGMENT_BYTES * (written - oldest) // max(1, table.nbytes)
     segments = [
         {"start": start, "stop": stop, "blobs": [np.concatenate(arrays) for arrays in table.export(start, stop)]}
-        for start, stop in batches_of(oldest, written, 1 + _SEGMENT_BYTES // max(1, table.layout.width))
+        for start, stop in batches_of(oldest, written, rows_per_segment)
     ]
     by_slot = ring.sampler_state.by_slot(oldest, written)
     return {
@@ -112,7 +113,7 @@ def internals_from(state: State) -> BufferInternals:
     return internals
 
 
-class _ArrayBlob(NamedTuple):
+class ArrayBlob(NamedTuple):
     array: np.ndarray
 
     def read(self) -> np.ndarray:
@@ -130,7 +131,7 @@ class _ArrayBlob(NamedTuple):
 
 def _saved_ring(contents: State) -> SavedRing:
     def segment(start: int, stop: int, arrays: list[np.ndarray]) -> Segment:
-        return Segment(start, start, stop, [_ArrayBlob(array) for array in arrays])
+        return Segment(start, start, stop, [ArrayBlob(array) for array in arrays])
 
     oldest, written = contents["oldest"], contents["written"]
     by_row = {name: [segment(oldest, written, [array])] for name, array in contents["by_row"].items()}
@@ -141,7 +142,7 @@ def _saved_ring(contents: State) -> SavedRing:
         user_keys=contents["user_keys"],
         encoding=contents["encoding"],
         rows=[segment(saved["start"], saved["stop"], saved["blobs"]) for saved in contents["segments"]],
-        by_row={"counts": []} | by_row,  # Counts that were not saved are worked out from the rows.
+        by_row=by_row,
         state=contents["state"],
     )
 

@@ -34,20 +34,24 @@ def ring_state(ring: Ring) -> dict[str, Any]:
 
 def rebuild_ring(saved: SavedRing, settings: RingSettings, counters: Counters, allocator: Allocator) -> Ring:
     """A new ring with the saved contents, on counters that no other ring uses. It may store rows in another way."""
-    oldest, written = saved.oldest, saved.written
     user_layout = Layout(dict(list(saved.table_layout.fields.items())[: saved.user_keys]))
-    counters.oldest = counters.written = oldest
+    counters.oldest = counters.written = saved.oldest
     ring = Ring.allocate(user_layout, settings, counters, allocator)
     absorb_any(ring.table, saved.table_layout, saved.encoding, saved.rows)
+    restore_ring_state(ring, saved.state, saved.by_row)
+    return ring
 
-    ring.sampler_state.set_highest_priority(saved.state["highest"], written)
+
+def restore_ring_state(ring: Ring, state: dict[str, Any], by_row: Mapping[str, Sequence[Segment]]) -> None:
+    """Gives a new ring, whose table has been filled, its links and priorities. The arguments are as in `SavedRing`."""
+    oldest, written = ring.serial_range()
+    ring.sampler_state.set_highest_priority(state["highest"], written)
     if ring.unit:
-        ring.linked.set_state(saved.state)
+        ring.linked.set_state(state)
         ring.relink()
     for name, by_slot in ring.sampler_state.by_slot(oldest, written).items():
-        if name == "counts" and ring.linked.has_late_origins and "origins" not in saved.state:
+        if name == "counts" and ring.linked.has_late_origins and "origins" not in state:
             continue  # The release that saved these counts did not open an episode after each flag.
-        for segment in saved.by_row[name]:
+        for segment in by_row[name]:
             segment.blobs[0].read_into(slot_views(by_slot, segment.first, segment.stop))
     ring.sampler_state.repair(oldest, written)
-    return ring

@@ -20,7 +20,10 @@ _MOST_STEPS = 1_000_000
 
 
 class Unit(WatchesNames):
-    """What the rest of the package may ask of a unit."""
+    """What the rest of the package may ask of a unit.
+
+    A unit is pickled with its buffer, by its attributes. Their names are therefore part of a stored format.
+    """
 
     @property
     def _fb_min_rows(self) -> int:
@@ -91,10 +94,13 @@ class Sequences(Unit):
     ) -> None:
         self._length = check_int("length", length)
         self._burn_in = check_int("burn_in", burn_in, 0)
-        self._cross_episodes = check_bool("cross_episodes", cross_episodes)
-        self._stride = check_int("stride", stride)
-        self._pad = check_bool("pad", pad)
-        self._prioritize_ends = check_bool("prioritize_ends", prioritize_ends)
+        self._cross = check_bool("cross_episodes", cross_episodes)
+        self._rule = (  # Which starts are eligible, as `links.count_sequence_starts` takes it.
+            self._length,
+            check_int("stride", stride),
+            check_bool("pad", pad),
+            check_bool("prioritize_ends", prioritize_ends),
+        )
         if self._length + self._burn_in > _MOST_STEPS:
             raise ValueError(f"length and burn_in must be at most {_MOST_STEPS:,} together, not {length} and {burn_in}")
         if cross_episodes and prioritize_ends:
@@ -102,14 +108,15 @@ class Sequences(Unit):
 
     length = Setting("_length")
     burn_in = Setting("_burn_in")
-    stride = Setting("_stride")
-    cross_episodes = Setting("_cross_episodes")
-    pad = Setting("_pad")
-    prioritize_ends = Setting("_prioritize_ends")
+    stride = Setting(lambda self: self._rule[1])
+    cross_episodes = Setting("_cross")
+    pad = Setting(lambda self: self._rule[2])
+    prioritize_ends = Setting(lambda self: self._rule[3])
 
     @property
     def _fb_min_rows(self) -> int:
-        return 1 if self._pad else self._length
+        length, _, pad, _ = self._rule
+        return 1 if pad else length
 
     @property
     def _fb_start_step(self) -> int:
@@ -117,23 +124,25 @@ class Sequences(Unit):
 
     @property
     def _fb_crosses_episodes(self) -> bool:
-        return self._cross_episodes
+        return self._cross
 
     def _fb_arguments(self) -> dict[str, Any]:
+        length, stride, pad, prioritize_ends = self._rule
         return {
-            "length": self._length,
+            "length": length,
             "burn_in": self._burn_in,
-            "stride": self._stride,
-            "cross_episodes": self._cross_episodes,
-            "pad": self._pad,
-            "prioritize_ends": self._prioritize_ends,
+            "stride": stride,
+            "cross_episodes": self._cross,
+            "pad": pad,
+            "prioritize_ends": prioritize_ends,
         }
 
     def _fb_requirement(self) -> str:
-        text = f"{self._fb_min_rows} consecutive step(s) of one {'lane' if self._cross_episodes else 'episode'}"
-        if self._stride > 1:
-            text += f", from a multiple of stride={self._stride}"
-        return text if self._pad else f"{text} (or pad=True)"
+        _, stride, pad, _ = self._rule
+        text = f"{self._fb_min_rows} consecutive step(s) of one {'lane' if self._cross else 'episode'}"
+        if stride > 1:
+            text += f", from a multiple of stride={stride}"
+        return text if pad else f"{text} (or pad=True)"
 
     def _fb_find_start(self, steps: int) -> int:
         if steps == self._length:
@@ -146,8 +155,7 @@ class Sequences(Unit):
         return self._burn_in
 
     def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
-        rule = self._length, self._stride, self._pad, self._prioritize_ends
-        return links.count_sequence_starts(rows.links, rows.counts, oldest, first, stop, *rule)
+        return links.count_sequence_starts(rows.links, rows.counts, oldest, first, stop, *self._rule)
 
     def _fb_read(
         self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
@@ -168,22 +176,22 @@ class Episodes(Unit):
     """
 
     def __init__(self, min_length: int = 1) -> None:
-        self._min_length = check_int("min_length", min_length)
+        self._least = check_int("min_length", min_length)
 
-    min_length = Setting("_min_length")
+    min_length = Setting("_least")
 
     @property
     def _fb_min_rows(self) -> int:
-        return self._min_length
+        return self._least
 
     def _fb_arguments(self) -> dict[str, Any]:
-        return {"min_length": self._min_length}
+        return {"min_length": self._least}
 
     def _fb_requirement(self) -> str:
-        return f"a whole episode, from step 0 to a flag, of at least {self._min_length} step(s)"
+        return f"a whole episode, from step 0 to a flag, of at least {self._least} step(s)"
 
     def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
-        return links.count_episode_starts(rows.links, rows.counts, oldest, first, stop, self._min_length)
+        return links.count_episode_starts(rows.links, rows.counts, oldest, first, stop, self._least)
 
     def _fb_read(
         self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
@@ -192,4 +200,4 @@ class Episodes(Unit):
         return rows.read_sequences(oldest, starts, 0, int(steps_to_end.max()) + 1)
 
     def __repr__(self) -> str:
-        return f"Episodes(min_length={self._min_length})"
+        return f"Episodes(min_length={self._least})"

@@ -5,10 +5,10 @@ checkpoint format. `stored/pickled_graphs_v1.xz` holds the pickle of each `pickl
 `stored/pickles_v2.xz` holds each `filled(name)` in version 2 of the buffers' pickles.
 """
 
+import copy
 import lzma
 import pickle
 from itertools import islice
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +17,7 @@ import torch
 
 import fastrl_buffers as fb
 from tests.support import pickled
-from tests.support.graphs import same
+from tests.support.graphs import STORED, same
 from tests.support.pickled import BUFFERS, feed, filled
 from tests.support.streams import episode, to_items, to_rows
 
@@ -29,7 +29,7 @@ STAGES = {
 
 
 def stored(name, file="pickles_v1.xz"):
-    return pickle.loads(lzma.decompress((Path(__file__).parents[1] / "stored" / file).read_bytes()))[name]
+    return pickle.loads(lzma.decompress((STORED / file).read_bytes()))[name]
 
 
 @pytest.mark.parametrize("file", ["pickles_v1.xz", "pickles_v2.xz"])
@@ -61,3 +61,53 @@ def test_a_released_pickle_of_a_graph_goes_on_from_where_it_was(name):
     assert len(wanted) > 3
     same(islice(old, 20), wanted)
     same(islice(copied_again, 20), wanted)
+
+
+class OwnSetState:
+    def __setstate__(self, state):
+        self.__dict__.update(state)
+
+
+@pytest.mark.parametrize("name", BUFFERS)
+def test_a_released_pickle_loads_into_subclasses_with_their_own_setstate(name):
+    class AsSubclasses(pickle.Unpickler):
+        def find_class(self, module, name):
+            found = super().find_class(module, name)
+            is_public = found in (fb.ReplayBuffer, sb3.ReplayBuffer, fb.Sequences, fb.Prioritized)
+            return type(name, (OwnSetState, found), {}) if is_public else found
+
+    old = AsSubclasses(lzma.open(STORED / "pickles_v1.xz")).load()[name]
+    assert isinstance(old, OwnSetState)
+    old, new = (getattr(feed(buffer, range(70, 90)), "buffer", buffer) for buffer in (old, filled(name)))
+    torch.testing.assert_close(old.sample(50).to_dict(), new.sample(50).to_dict())
+
+
+def test_a_released_pickles_rows_are_not_copied_when_it_loads():
+    arrays = []
+
+    class NotingArrays(pickle._Unpickler):
+        def load_build(self):
+            pickle._Unpickler.load_build(self)
+            arrays.append(getattr(self.stack[-1], "__dict__", {}).get("data"))
+
+        dispatch = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}
+
+    buffer = NotingArrays(lzma.open(STORED / "pickles_v1.xz")).load()["prioritized"]
+    assert any(array is buffer._fb_internals._ring.table.data for array in arrays)
+
+
+def test_a_stage_with_slots_or_a_mixins_setstate_is_copied_whole():
+    class Noting:
+        def __setstate__(self, state):
+            self.__dict__.update(state, noted=True)
+
+    class WithMixin(fb.NanGuard, Noting):
+        pass
+
+    class WithSlots(fb.NanGuard):
+        __slots__ = ("tag",)
+
+    with_slots = WithSlots([])
+    with_slots.tag = "mine"
+    assert copy.deepcopy(with_slots).tag == "mine"
+    assert copy.deepcopy(WithMixin([])).noted

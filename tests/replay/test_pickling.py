@@ -60,6 +60,12 @@ class OwnSetState:
         self.__dict__.update(state)
 
 
+class InitsAndSets(fb.ReplayBuffer):
+    def __setstate__(self, state):
+        self.__init__(1)
+        self.__dict__.update(state)
+
+
 class Gets(OwnGetState, fb.ReplayBuffer):
     pass
 
@@ -81,7 +87,7 @@ class Sb3Sets(OwnSetState, sb3.ReplayBuffer):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
-@pytest.mark.parametrize("subclass", [Gets, Sets, GetsAndSets, Sb3Gets, Sb3Sets])
+@pytest.mark.parametrize("subclass", [InitsAndSets, Gets, Sets, GetsAndSets, Sb3Gets, Sb3Sets])
 def test_a_subclass_with_its_own_pickling_methods_keeps_its_rows_and_attributes(subclass, duplicate):
     if issubclass(subclass, sb3.ReplayBuffer):
         buffer = subclass(100, spaces.Box(0, 99, (2, 5)), spaces.Discrete(99), "cpu", 2, n_steps=3, gamma=0.5, seed=0)
@@ -107,3 +113,14 @@ def test_a_pickle_holds_the_rows_and_not_the_free_room():
     buffer = fb.ReplayBuffer(100_000)
     buffer.add({"obs": np.ones((10, 100))})
     assert len(pickle.dumps(buffer)) < 20_000
+
+
+def test_a_copy_still_refuses_rows_without_ids_that_do_not_go_on_from_its_last():
+    def rows(first):
+        obs, no = torch.arange(first, first + 3.0), torch.zeros(3, dtype=torch.bool)
+        return {"obs": obs, "next_obs": obs + 1, "terminated": no, "truncated": no}
+
+    buffer = fb.ReplayBuffer(20, unit=fb.Sequences(2))
+    buffer.add(rows(0))
+    with pytest.raises(ValueError, match="needs time order"):
+        copy.deepcopy(buffer).add(rows(100))
