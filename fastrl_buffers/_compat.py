@@ -433,17 +433,17 @@ setattr(EpisodeReplay, "_begin", vars(EpisodeReplay)["_begin_log"])  # noqa: B01
 
 @_upgrades(Stepper)
 def _upgrade_stepper(stepper: Stepper, state: State) -> State:
-    if "_phase" in state:
+    if "_fb_phase" in state:
         return state
-    state = _renamed(state, {"_actor": "_runner", "_due": "_pending_state", "_version": "_fb_policy_version"})
+    state = _renamed(state, {"_actor": "_fb_runner", "_due": "_fb_pending_state", "_version": "_fb_policy_version"})
     needs_reset = state.pop("_lost")
-    if state["_pending_state"] is not None:
+    if state["_fb_pending_state"] is not None:
         phase = Phase.NEEDS_RESTORE
     else:
         phase = Phase.NEEDS_RESET if needs_reset else Phase.READY
-    initial_hidden = state["_runner"].initial_hidden
+    initial_hidden = state["_fb_runner"].initial_hidden
     hidden = to_tensordict(dict(initial_hidden), ())["hidden"] if initial_hidden else None
-    return {"_phase": phase, "_failures": 0, "_hidden": hidden} | state
+    return {"_fb_phase": phase, "_failures": 0, "_hidden": hidden} | state
 
 
 @_upgrades(RowBuilder)

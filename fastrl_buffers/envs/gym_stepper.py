@@ -77,12 +77,12 @@ class GymStepper(Stepper):
                 raise ValueError("env must stand for one or more single envs, or for exactly one VectorEnv")
             if is_vector:
                 check_num_envs(num_envs, envs[0].num_envs)
-                self._use_backend(VectorEnvs(envs[0], options))
+                self._fb_use_backend(VectorEnvs(envs[0], options))
                 self._resume = RunReplay(envs) if replay else Restart(envs)
             else:
                 check_num_envs(num_envs, len(envs))
                 backend = SingleEnvs(envs, options)
-                self._use_backend(backend)
+                self._fb_use_backend(backend)
                 self._resume = EpisodeReplay(backend) if replay else Restart(envs)
             cleanup.pop_all()
 

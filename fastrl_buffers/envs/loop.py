@@ -47,7 +47,7 @@ class Phase(Enum):
     NEEDS_RESET = auto()  # All envs must begin new episodes. A new stepper starts here.
     READY = auto()  # The envs are at the row builder's last observations.
     CALLING_ENVS = auto()  # The envs may be ahead of the row builder.
-    NEEDS_RESTORE = auto()  # The envs have yet to be taken to `_pending_state`.
+    NEEDS_RESTORE = auto()  # The envs have yet to be taken to `_fb_pending_state`.
 
 
 # Every step reads these, and a global is quicker to read than an enum's member.
@@ -57,7 +57,7 @@ _NEEDS_RESTORE = Phase.NEEDS_RESTORE
 
 
 class Stepper(ArrayPipe):
-    """The base of the steppers. A subclass calls this constructor, makes its envs, and gives them to `_use_backend`."""
+    """The base of the steppers. A subclass calls this constructor, and then gives its envs to `_fb_use_backend`."""
 
     _fb_shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
     _fb_steps_envs = True
@@ -82,18 +82,18 @@ class Stepper(ArrayPipe):
         self._limits = check_limits(limits)
         self._hidden = hidden
         self._rng = seeded_generator(seed, Stream.RANDOM_ACTIONS, first_env_id)
-        self._runner = PolicyRunner(policy, hidden, self._rng)
+        self._fb_runner = PolicyRunner(policy, hidden, self._rng)
 
-        self._phase = Phase.NEEDS_RESET
+        self._fb_phase = Phase.NEEDS_RESET
         self._failures = 0  # See `_fb_reseed`.
-        self._next_seed = self._fresh_seed()  # For the next reset of all envs.
+        self._next_seed = self._fb_fresh_seed()  # For the next reset of all envs.
         self._resume = Restart(())  # How the envs are saved and restored. A subclass replaces it.
-        self._pending_state: State | None = None
+        self._fb_pending_state: State | None = None
 
-    def _use_backend(self, envs: Backend) -> None:
+    def _fb_use_backend(self, envs: Backend) -> None:
         schema = envs.builder.schema
         self._clip = self._limits._fb_clipper(schema.actions, schema.env_device) if self._limits else None
-        self._runner.bind(envs.builder)
+        self._fb_runner.bind(envs.builder)
         self._envs = envs
 
     # Stepping
@@ -103,18 +103,18 @@ class Stepper(ArrayPipe):
         if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
             self._envs.builder.info_watch.finish()
             raise StopIteration
-        if self._phase is _NEEDS_RESTORE:
+        if self._fb_phase is _NEEDS_RESTORE:
             self._fb_restore_envs()
         count = 0
         try:
             while not count:
-                needs_reset = self._phase is not _READY
-                self._phase = _CALLING_ENVS
+                needs_reset = self._fb_phase is not _READY
+                self._fb_phase = _CALLING_ENVS
                 if needs_reset:
-                    self._reset_envs(self._envs.builder.counter.next_episode_ids(), self._next_seed)
+                    self._fb_reset_envs(self._envs.builder.counter.next_episode_ids(), self._next_seed)
                 lanes = self._envs.prepare_step()
                 rows = self._step(lanes)
-                self._phase = _READY
+                self._fb_phase = _READY
                 count = rows.size if type(rows) is Arrays else len(rows)
         except StopIteration as error:  # It would pass for the end of the stream.
             raise RuntimeError("an env raised StopIteration") from error
@@ -126,15 +126,15 @@ class Stepper(ArrayPipe):
         envs = self._envs
         schema = envs.builder.schema
 
-        self._phase = _READY  # An error in the policy must not force a reset.
-        action, extras = self._runner.act(lanes)
+        self._fb_phase = _READY  # An error in the policy must not force a reset.
+        action, extras = self._fb_runner.act(lanes)
         if self._fb_policy_version is not None:
             count = len(action[0])
             extras = extras | schema.copy_extras({VERSION: np.full(count, self._fb_policy_version)}, count)
         row_action = schema.actions.copy_for_rows(action)
         env_action = schema.actions.copy_for_env(action if self._clip is None else self._clip(action))
 
-        self._phase = _CALLING_ENVS
+        self._fb_phase = _CALLING_ENVS
         replays = self._resume.replays
         if replays:
             self._resume.log_action(env_action, lanes)
@@ -142,8 +142,8 @@ class Stepper(ArrayPipe):
             result = envs.step(env_action, lanes)
         else:
             result = timers.within(self._step_scope, envs.step, env_action, lanes)
-        if self._runner.initial_hidden:
-            self._runner.advance_hidden(extras, lanes)
+        if self._fb_runner.initial_hidden:
+            self._fb_runner.advance_hidden(extras, lanes)
         rows = envs.record(row_action, result, extras, lanes)
         if replays:
             self._resume.log_reward(rows, lanes)
@@ -152,22 +152,22 @@ class Stepper(ArrayPipe):
     # Resetting
 
     @property
-    def _needs_reset(self) -> bool:
+    def _fb_needs_reset(self) -> bool:
         """Whether the next item begins new episodes in all lanes."""
-        return self._phase in (Phase.NEEDS_RESET, Phase.CALLING_ENVS)
+        return self._fb_phase in (Phase.NEEDS_RESET, Phase.CALLING_ENVS)
 
-    def _reset_envs(self, episode_ids: np.ndarray | Tensor, seed: int | None) -> Backend:
+    def _fb_reset_envs(self, episode_ids: np.ndarray | Tensor, seed: int | None) -> Backend:
         """Breaks off all episodes, and begins new ones with these ids. Returns the backend, which may be a new one."""
         builder = self._envs.builder
         builder.counter.break_off_all(episode_ids)
-        seed = self._resume.before_reset(builder, seed, self._fresh_seed)
+        seed = self._resume.before_reset(builder, seed, self._fb_fresh_seed)
         replacement = self._envs.reset_all(seed)
         if replacement is not None:
-            self._use_backend(replacement)
+            self._fb_use_backend(replacement)
         self._next_seed = None
         return self._envs
 
-    def _fresh_seed(self) -> int | None:
+    def _fb_fresh_seed(self) -> int | None:
         """Returns a seed for the first lane. It depends on `steps`, or a resume would repeat its first episodes."""
         if self._seed is None:
             return None
@@ -178,17 +178,17 @@ class Stepper(ArrayPipe):
             position.append(self._failures)
         return int(seeded_generator(self._seed, Stream.ENV_RESTARTS, *position).integers(2**30))
 
-    def _reset_with_fresh_seed(self) -> None:
+    def _fb_reset_with_fresh_seed(self) -> None:
         """Makes the next item begin new episodes from a fresh seed."""
-        self._next_seed = self._fresh_seed()
-        self._phase = Phase.NEEDS_RESET
+        self._next_seed = self._fb_fresh_seed()
+        self._fb_phase = Phase.NEEDS_RESET
 
     def _fb_reseed(self, failures: int) -> None:
         """Reseeds the envs after `failures` failures from this state. After the first, restored episodes go on."""
         self._failures = failures
         self._fb_restore_envs()
-        if self._needs_reset or failures > 1:
-            self._reset_with_fresh_seed()
+        if self._fb_needs_reset or failures > 1:
+            self._fb_reset_with_fresh_seed()
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         """Gives this copy of the stepper seeds and lanes that no other worker of the DataLoader has.
@@ -201,7 +201,7 @@ class Stepper(ArrayPipe):
         self._fb_restore_envs()
         processes.branch(self._rng, worker.epoch_seed if worker.filtered else worker.seed)
         self._seed = int(self._rng.integers(2**30))
-        self._reset_with_fresh_seed()
+        self._fb_reset_with_fresh_seed()
         if not worker.filtered:
             self._envs.builder.counter.interleave_lanes(worker.number, worker.workers)
 
@@ -216,12 +216,12 @@ class Stepper(ArrayPipe):
         super().reset(initial_state)
         if initial_state is None:
             self._fb_restore_envs()
-            self._phase = Phase.NEEDS_RESET
+            self._fb_phase = Phase.NEEDS_RESET
             self._steps_at_reset = self.steps
         else:  # No env is touched yet, so a load that fails elsewhere in the graph can be undone.
             self.steps, self._steps_at_reset = initial_state["steps"]
-            self._pending_state = initial_state
-            self._phase = Phase.NEEDS_RESTORE
+            self._fb_pending_state = initial_state
+            self._fb_phase = Phase.NEEDS_RESTORE
             self._rng.bit_generator.state = initial_state["rng"]
 
     def close(self) -> None:
@@ -234,24 +234,24 @@ class Stepper(ArrayPipe):
 
     def get_state(self) -> State:
         state = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
-        if self._phase is Phase.NEEDS_RESTORE:
-            assert self._pending_state is not None
-            return self._pending_state | state
-        return state | self._resume.save(self._envs.builder, self._runner, self._needs_reset, self._next_seed)
+        if self._fb_phase is Phase.NEEDS_RESTORE:
+            assert self._fb_pending_state is not None
+            return self._fb_pending_state | state
+        return state | self._resume.save(self._envs.builder, self._fb_runner, self._fb_needs_reset, self._next_seed)
 
     def _fb_restore_envs(self) -> None:
         """Takes the envs to the state that `reset` was given, if that is still to be done."""
-        if self._phase is not Phase.NEEDS_RESTORE:
+        if self._fb_phase is not Phase.NEEDS_RESTORE:
             return
-        assert self._pending_state is not None
+        assert self._fb_pending_state is not None
         restored = self._resume.restore(
-            self._pending_state, self._envs, self._runner, self._reset_envs, self._fresh_seed
+            self._fb_pending_state, self._envs, self._fb_runner, self._fb_reset_envs, self._fb_fresh_seed
         )
         if restored.needs_reset:
-            self._envs.builder.counter.break_off_all(self._pending_state["episode_id"])
+            self._envs.builder.counter.break_off_all(self._fb_pending_state["episode_id"])
         self._next_seed = restored.next_seed
-        self._phase = Phase.NEEDS_RESET if restored.needs_reset else Phase.READY
-        self._pending_state = None
+        self._fb_phase = Phase.NEEDS_RESET if restored.needs_reset else Phase.READY
+        self._fb_pending_state = None
         if restored.restore_note is not None:
             warnings.warn(restored.restore_note, stacklevel=3)
 
@@ -259,7 +259,7 @@ class Stepper(ArrayPipe):
         settings = {"num_envs": self.num_envs} | self._envs.builder.schema.settings()
         if settings["lanes"] == self.num_envs:
             del settings["lanes"]
-        return settings | {"hidden": self._runner.settings(), "stateful wrappers": self._resume.stateful_classes()}
+        return settings | {"hidden": self._fb_runner.settings(), "stateful wrappers": self._resume.stateful_classes()}
 
     def _fb_is_endless(self) -> bool:
         return self.max_steps is None
@@ -282,14 +282,14 @@ class Stepper(ArrayPipe):
 
     @property
     def policy(self) -> Policy | None:
-        return self._runner.policy
+        return self._fb_runner.policy
 
     @policy.setter
     def policy(self, policy: Policy | None) -> None:
         self._set_policy(policy)
 
     def _set_policy(self, policy: Policy | None) -> None:
-        self._runner.set_policy(policy)
+        self._fb_runner.set_policy(policy)
 
     def _set_limits(self, limits: ActionLimits | None) -> None:
         schema = self._envs.builder.schema

@@ -217,3 +217,20 @@ one_env = Counting()
 def test_wrong_envs_are_named(env, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         list(fb.GymStepper(env, max_steps=4, **options))
+
+
+@pytest.mark.parametrize("name", ["_phase", "_runner", "_needs_reset", "_reset_envs", "_fresh_seed", "_pending_state"])
+def test_a_subclass_may_use_everyday_private_names(name):
+    class Curriculum(fb.GymStepper):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            setattr(self, name, "mine")
+
+    def rows(stepper):
+        first = to_rows(islice(stepper, 3))
+        stepper.reset(stepper.get_state())
+        return first + to_rows(islice(stepper, 3))
+
+    stepper = Curriculum("CartPole-v1", seed=0)
+    assert rows(stepper) == rows(fb.GymStepper("CartPole-v1", seed=0))
+    assert getattr(stepper, name) == "mine"

@@ -66,7 +66,7 @@ class MultiAgentStepper(Stepper):
             envs = make_envs(entries, cleanup, render=False, check=_check_env)
             check_num_envs(num_envs, len(envs))
             state = bool(joint and hasattr(envs[0], "state_space")) if state is None else check_bool("state", state)
-            self._use_backend(backend(envs, options, state))
+            self._fb_use_backend(backend(envs, options, state))
             self._resume = RunReplay(envs) if replay else Restart(envs)
             cleanup.pop_all()
 

@@ -94,7 +94,7 @@ class AsyncStepper(Stepper):
         if start_method not in (None, *start_methods):
             raise ValueError(f"start_method must be one of {start_methods}, not {start_method!r}")
         self._start_method = start_method
-        self._policy_changed = False  # If so, steps of the old policy may be under way, whose extras can differ.
+        self._fb_policy_changed = False  # If so, steps of the old policy may be under way, whose extras can differ.
 
         # A spawned worker has not seen this process's calls to `gym.register`, so it is sent each id's spec.
         factories = [gym.registry.get(entry, entry) if isinstance(entry, str) else entry for entry in factories]
@@ -107,7 +107,7 @@ class AsyncStepper(Stepper):
                 pool, options, self._min_ready, self._restarts_workers, None if seed is None else env_seeds
             )
             self._workers.stepper = weakref.ref(self)
-            self._use_backend(self._workers)
+            self._fb_use_backend(self._workers)
             self._resume = WorkerRestart(self._workers)
         except BaseException:
             pool.close()
@@ -129,13 +129,13 @@ class AsyncStepper(Stepper):
 
     def _set_policy(self, policy: Policy | None) -> None:
         if policy is not self.policy:
-            self._policy_changed = True
+            self._fb_policy_changed = True
         super()._set_policy(policy)
 
     def _step(self, lanes: Lanes) -> Item:
         """Steps the idle lanes. If there are none, or steps of an old policy are under way, it only collects rows."""
-        old_steps_are_under_way = self._policy_changed and self._workers.busy
-        self._policy_changed = False
+        old_steps_are_under_way = self._fb_policy_changed and self._workers.busy
+        self._fb_policy_changed = False
         if not old_steps_are_under_way and (lanes is None or len(lanes)):
             return super()._step(lanes)
         timers.within("wait", self._workers.wait, self._num_workers if old_steps_are_under_way else 1)
