@@ -387,16 +387,16 @@ def _upgrade_demo_dataset(dataset: DemoDataset, state: State) -> State:
 
 @_upgrades(RewardSignals)
 def _upgrade_reward_signals(stage: RewardSignals, state: State) -> State:
-    if "_unscored" in state:
+    if "_fb_unscored" in state:
         return state
-    return {"_initial_settings": {}} | _renamed(state, {"_held": "_unscored"})
+    return {"_fb_initial_settings": {}} | _renamed(state, {"_held": "_fb_unscored"})
 
 
 @_upgrades(GAIL)
 def _upgrade_gail(signal: GAIL, state: State) -> State:
-    if "_discriminator_inputs" in state:
+    if "_fb_discriminator_inputs" in state:
         return state
-    return _renamed(state, {"_seen": "_discriminator_inputs", "_penalty": "_penalty_weight"})
+    return _renamed(state, {"_seen": "_fb_discriminator_inputs", "_penalty": "_fb_penalty_weight"})
 
 
 @_upgrades(SpaceInputs)

@@ -89,7 +89,7 @@ class Cloning(Learner):
         if not lr:
             return {"lr": 0.0}
         rows = self._rng.integers(self._demos.count, size=self._batch_size)
-        return {"lr": lr, "loss": self._learn_from_rows(rows, lr)}
+        return {"lr": lr, "loss": self._fb_learn_from_rows(rows, lr)}
 
     def pretrain(self, epochs: int) -> list[float]:
         """Goes through all demos `epochs` times, at the policy's full learning rate. Returns each epoch's mean loss."""
@@ -97,10 +97,11 @@ class Cloning(Learner):
         losses = []
         for _ in range(check_int("epochs", epochs, 0)):
             batches = np.array_split(self._rng.permutation(count), math.ceil(count / self._batch_size))
-            losses.append(sum(self._learn_from_rows(rows, self._policy_lr()) * len(rows) for rows in batches) / count)
+            total = sum(self._fb_learn_from_rows(rows, self._policy_lr()) * len(rows) for rows in batches)
+            losses.append(total / count)
         return losses
 
-    def _learn_from_rows(self, rows: np.ndarray, lr: float) -> float:
+    def _fb_learn_from_rows(self, rows: np.ndarray, lr: float) -> float:
         """Takes one gradient step on these rows of the demos, and returns its loss."""
         group = self.optimiser.param_groups[0]
         obs, action = self._demos.read(rows, group["params"][0].device)

@@ -41,20 +41,20 @@ class Curiosity(LearnedSignal):
             self.networks["ahead"] = mlp(features + self._actions.width, hidden, features)  # The forward model.
             self.networks["inverse"] = mlp(2 * features, hidden, self._actions.width)
 
-    def _read_transitions(self, steps: TensorDictBase) -> tuple[list[Tensor], list[Tensor]]:
+    def _fb_read_transitions(self, steps: TensorDictBase) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the `2n` observations, first all `obs` and then all `next_obs`, and the `n` actions."""
         obs = self._observations.read(steps, self._device)
         next_obs = self._observations.read(steps, self._device, after_step=True)
         return [torch.cat(pair) for pair in zip(obs, next_obs)], self._actions.read(steps, self._device)
 
-    def _forward_error(self, features: Tensor, next_features: Tensor, action: list[Tensor]) -> Tensor:
+    def _fb_forward_error(self, features: Tensor, next_features: Tensor, action: list[Tensor]) -> Tensor:
         predicted = self.networks["ahead"](torch.cat([features, self._actions.to_flat(action)], 1))
         return 0.5 * (predicted - next_features).square().sum(1)
 
     def _reward(self, steps: TensorDictBase) -> Tensor:
-        observations, action = self._read_transitions(steps)
+        observations, action = self._fb_read_transitions(steps)
         features, next_features = self._encode(self._encode.prepare(observations)).chunk(2)
-        reward = self._forward_error(features, next_features, action)
+        reward = self._fb_forward_error(features, next_features, action)
         missing = steps.get("final_obs_missing")
         return reward if missing is None else reward.masked_fill(missing.to(self._device), 0)
 
@@ -66,12 +66,12 @@ class Curiosity(LearnedSignal):
             steps = steps[~steps["final_obs_missing"]]
             if not len(steps):
                 return {}
-        observations, action = self._read_transitions(steps)
+        observations, action = self._fb_read_transitions(steps)
         with self._training(observations, action):
             features, next_features = self._encode(self._encode.prepare(observations, update_statistics=True)).chunk(2)
-            forward = self._forward_error(features, next_features, action).mean()
+            forward = self._fb_forward_error(features, next_features, action).mean()
             predicted_action = self.networks["inverse"](torch.cat([features, next_features], 1))
             inverse = self._actions.loss(predicted_action, action)
             loss = 0.2 * forward + 0.8 * inverse
-            self._gradient_step(loss)
+            self._fb_gradient_step(loss)
         return {"loss": loss.item(), "forward": forward.item(), "inverse": inverse.item()}

@@ -56,10 +56,10 @@ class GAIL(LearnedSignal):
         super().__init__(env, seed, device, strength=strength, gamma=gamma, bootstrap_terminal=bootstrap_terminal)
         self._with_actions = check_bool("use_actions", use_actions)
         self._vail = check_bool("vail", vail)
-        self._penalty_weight = check_float("gradient_penalty", gradient_penalty)
+        self._fb_penalty_weight = check_float("gradient_penalty", gradient_penalty)
         self.beta = 0.0
-        self._discriminator_inputs = [self._observations, self._actions] if use_actions else [self._observations]
-        self._demos = Demos(demos, *(inputs.leaves for inputs in self._discriminator_inputs))
+        self._fb_discriminator_inputs = [self._observations, self._actions] if use_actions else [self._observations]
+        self._demos = Demos(demos, *(inputs.leaves for inputs in self._fb_discriminator_inputs))
         with self._building(encoder, hidden, lr) as features:
             if use_actions:
                 features += self._actions.width
@@ -69,20 +69,20 @@ class GAIL(LearnedSignal):
 
     use_actions = Setting("_with_actions")
     vail = Setting("_vail")
-    gradient_penalty = Setting("_penalty_weight", check_float)
+    gradient_penalty = Setting("_fb_penalty_weight", check_float)
 
-    def _read_groups(self, steps: TensorDictBase) -> list[list[Tensor]]:
+    def _fb_read_groups(self, steps: TensorDictBase) -> list[list[Tensor]]:
         """Returns the steps' observations, and their actions if D sees them."""
-        return [inputs.read(steps, self._device) for inputs in self._discriminator_inputs]
+        return [inputs.read(steps, self._device) for inputs in self._fb_discriminator_inputs]
 
-    def _prepare_groups(self, groups: list[list[Tensor]], update_statistics: bool = False) -> list[Tensor]:
+    def _fb_prepare_groups(self, groups: list[list[Tensor]], update_statistics: bool = False) -> list[Tensor]:
         """Returns D's input as floats: a tensor for each leaf of the observations, and then one for any actions."""
         prepared = self._encode.prepare(groups[0], update_statistics)
         if self._with_actions:
             prepared.append(self._actions.to_flat(groups[1]))
         return prepared
 
-    def _discriminate(self, prepared: list[Tensor], noisy: bool = False) -> tuple[Tensor, Tensor]:
+    def _fb_discriminate(self, prepared: list[Tensor], noisy: bool = False) -> tuple[Tensor, Tensor]:
         """Returns D's logits, and each row's KL divergence from the standard normal, which without VAIL is 0."""
         obs_leaves = len(self._observations.leaves)
         output = self.networks["body"](torch.cat([self._encode(prepared[:obs_leaves]), *prepared[obs_leaves:]], 1))
@@ -98,7 +98,7 @@ class GAIL(LearnedSignal):
         return torch.from_numpy(array).to(self._device)
 
     def _reward(self, steps: TensorDictBase) -> Tensor:
-        logits, _ = self._discriminate(self._prepare_groups(self._read_groups(steps)))
+        logits, _ = self._fb_discriminate(self._fb_prepare_groups(self._fb_read_groups(steps)))
         return softplus(logits)  # It equals −log(1 − sigmoid(logits)).
 
     def _gradient_penalty(self, prepared: list[Tensor]) -> Tensor:
@@ -113,7 +113,7 @@ class GAIL(LearnedSignal):
             policy, expert = values.chunk(2)
             mix_by_row = mix.view((count,) + (1,) * (values.ndim - 1))
             between.append(policy.lerp(expert, mix_by_row).requires_grad_())
-        logits, _ = self._discriminate(between)
+        logits, _ = self._fb_discriminate(between)
         slopes = torch.autograd.grad(logits.sum(), between, create_graph=True, materialize_grads=True)
         squared_norms = torch.cat([slope.reshape(count, -1) for slope in slopes], 1).square().sum(1)
         return ((squared_norms + 1e-12).sqrt() - 1).relu().square().mean()
@@ -124,20 +124,20 @@ class GAIL(LearnedSignal):
         Returns the `loss`, the gradient `penalty`, and D's mean on each side as `policy` and `expert`. VAIL adds `kl`
         and `beta`.
         """
-        policy_groups = self._read_groups(steps)
+        policy_groups = self._fb_read_groups(steps)
         expert_groups = self._demos.read(self._rng.integers(self._demos.count, size=len(steps)), self._device)
         with self._training(*policy_groups):
             groups = [
                 [torch.cat(pair) for pair in zip(policy_values, expert_values)]
                 for policy_values, expert_values in zip(policy_groups, expert_groups)
             ]
-            prepared = self._prepare_groups(groups, update_statistics=True)
-            logits, kl = self._discriminate(prepared, noisy=True)
+            prepared = self._fb_prepare_groups(groups, update_statistics=True)
+            logits, kl = self._fb_discriminate(prepared, noisy=True)
             policy, expert = logits.chunk(2)
-            penalty = self._gradient_penalty(prepared) if self._penalty_weight else logits.new_zeros(())
-            loss = softplus(policy).mean() + softplus(-expert).mean() + self._penalty_weight * penalty
+            penalty = self._gradient_penalty(prepared) if self._fb_penalty_weight else logits.new_zeros(())
+            loss = softplus(policy).mean() + softplus(-expert).mean() + self._fb_penalty_weight * penalty
             loss = loss + self.beta * (kl.mean() - _KL_TARGET)
-            self._gradient_step(loss)
+            self._fb_gradient_step(loss)
         figures = {"loss": loss, "penalty": penalty, "policy": policy.sigmoid(), "expert": expert.sigmoid()}
         report = {name: value.mean().item() for name, value in figures.items()}
         if self._vail:

@@ -64,16 +64,16 @@ class LearnedSignal(RewardSignal):
             self._encode = Encoder(self._observations, encoder, self._hidden)
             self.networks["encoder"] = self._encode
             self.networks.to(self._device)
-            yield self._count_features()
+            yield self._fb_count_features()
         self.optimiser = torch.optim.Adam(self.networks.to(self._device).parameters(), lr, fused=True)
 
-    def _count_features(self) -> int:
+    def _fb_count_features(self) -> int:
         """Runs the encoder on two blank observations, since a user's module does not say how wide its output is."""
         blank = [
             torch.tensor(getattr(leaf.space, "start", 0), device=self._device).expand(2, *leaf.shape)
             for leaf in self._observations.leaves
         ]
-        with torch.no_grad(), self._using_networks(training=False):
+        with torch.no_grad(), self._fb_using_networks(training=False):
             return self._encode(self._encode.prepare(blank)).shape[1]
 
     def _reward(self, steps: TensorDictBase) -> Tensor:
@@ -81,7 +81,7 @@ class LearnedSignal(RewardSignal):
 
     def reward(self, steps: TensorDictBase) -> Tensor:
         """Returns the reward of each of `[n]` steps. It is 0 until the first update."""
-        with torch.no_grad(), self._using_networks(training=False):
+        with torch.no_grad(), self._fb_using_networks(training=False):
             reward = self._reward(steps)
         return reward if self.updates else torch.zeros_like(reward)
 
@@ -94,11 +94,11 @@ class LearnedSignal(RewardSignal):
         for values in inputs:
             if not all(value.isfinite().all() for value in values if value.is_floating_point()):
                 raise ValueError(f"{type(self).__name__} got NaN or inf in 'obs' or 'action'; find it with a NanGuard")
-        with self._using_networks(training=True), torch.enable_grad():
+        with self._fb_using_networks(training=True), torch.enable_grad():
             yield
 
     @contextmanager
-    def _using_networks(self, training: bool) -> Iterator[None]:
+    def _fb_using_networks(self, training: bool) -> Iterator[None]:
         """Takes the lock, so that a Prefetch does not score during an update, and sets the mode of a user's encoder.
 
         Its dropout and batch norm act only while `training`. Afterwards it gets back the mode that it had.
@@ -116,7 +116,7 @@ class LearnedSignal(RewardSignal):
                 for module, mode in modes:
                     module.training = mode
 
-    def _gradient_step(self, loss: Tensor) -> None:
+    def _fb_gradient_step(self, loss: Tensor) -> None:
         gradient_step(type(self).__name__, self.optimiser, loss)
         self.updates += 1
 

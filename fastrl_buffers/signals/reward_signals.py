@@ -82,21 +82,21 @@ class RewardSignals(SignalSource):
             if not isinstance(name, str) or not isinstance(signal, RewardSignal):
                 raise TypeError(f"signals needs a name and a RewardSignal instance, not {name!r} and {signal!r}")
         self.signals = dict(signals)
-        self._initial_settings = {name: self._get_from_signals(name) for name in ("gamma", "bootstrap_terminal")}
-        self._unscored: TensorDictBase | None = None  # An item stays here until it is scored, in case that raises.
+        self._fb_initial_settings = {name: self._fb_get_from_signals(name) for name in ("gamma", "bootstrap_terminal")}
+        self._fb_unscored: TensorDictBase | None = None  # An item stays here until it is scored, in case that raises.
 
     @property
     def names(self) -> tuple[str, ...]:
         """The names of the signals, in the order of the rewards."""
         return tuple(self.signals)
 
-    def _get_from_signals(self, name: str) -> Any:
+    def _fb_get_from_signals(self, name: str) -> Any:
         """Returns a tuple of each signal's setting, or with one signal just its value."""
         values = [getattr(signal, name) for signal in self.signals.values()]
         values = [value.item() if hasattr(value, "item") else value for value in values]  # A schedule may set tensors.
         return tuple(values) if len(values) > 1 else values[0]
 
-    def _set_on_signals(self, name: str, value: Any) -> None:
+    def _fb_set_on_signals(self, name: str, value: Any) -> None:
         """Gives each signal its entry of a tuple, or all signals the same value."""
         check_signal_count(self.names, value)  # It raises for a tuple of another length.
         values = value if isinstance(value, tuple) else [value] * len(self.signals)
@@ -104,16 +104,16 @@ class RewardSignals(SignalSource):
             setattr(signal, name, signal_value)
 
     def _get_gamma(self) -> float | tuple[float, ...]:
-        return self._get_from_signals("gamma")
+        return self._fb_get_from_signals("gamma")
 
     def _set_gamma(self, value: Any) -> None:
-        self._set_on_signals("gamma", check_gamma(value))
+        self._fb_set_on_signals("gamma", check_gamma(value))
 
     def _get_bootstrap_terminal(self) -> bool | tuple[bool, ...]:
-        return self._get_from_signals("bootstrap_terminal")
+        return self._fb_get_from_signals("bootstrap_terminal")
 
     def _set_bootstrap_terminal(self, value: Any) -> None:
-        self._set_on_signals("bootstrap_terminal", check_bootstrap(value))
+        self._fb_set_on_signals("bootstrap_terminal", check_bootstrap(value))
 
     gamma = Setting(_get_gamma, assign=_set_gamma, shared=True)
     bootstrap_terminal = Setting(_get_bootstrap_terminal, assign=_set_bootstrap_terminal, shared=True)
@@ -122,15 +122,17 @@ class RewardSignals(SignalSource):
         return {"names": self.names, "gamma": self.gamma, "bootstrap_terminal": self.bootstrap_terminal}
 
     def _fb_changed(self) -> set[str]:
-        return {name for name, initial in self._initial_settings.items() if initial != self._get_from_signals(name)}
+        return {
+            name for name, initial in self._fb_initial_settings.items() if initial != self._fb_get_from_signals(name)
+        }
 
     def next(self) -> TensorDictBase:
-        if self._unscored is None:
-            self._unscored = next(self.source)
-        if "advantage" in self._unscored:
+        if self._fb_unscored is None:
+            self._fb_unscored = next(self.source)
+        if "advantage" in self._fb_unscored:
             raise ValueError("RewardSignals got rows that already have 'advantage'; put it before the AdvantageBuffer")
-        scored = self.score(self._unscored)
-        self._unscored = None
+        scored = self.score(self._fb_unscored)
+        self._fb_unscored = None
         return scored
 
     def score(self, batch: TensorDictBase) -> TensorDictBase:
@@ -184,11 +186,11 @@ class RewardSignals(SignalSource):
         return gamma * (~terminated | terminated.new_tensor(self.bootstrap_terminal))
 
     def get_state(self) -> State:
-        return super().get_state() | {"held": self._unscored}
+        return super().get_state() | {"held": self._fb_unscored}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._unscored = initial_state["held"] if initial_state else None
+        self._fb_unscored = initial_state["held"] if initial_state else None
 
 
 def _scaled_reward(name: str, signal: RewardSignal, steps: dict[Key, Tensor]) -> Tensor:

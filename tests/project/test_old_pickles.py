@@ -6,6 +6,7 @@ checkpoint format. `stored/pickled_graphs_v1.xz` holds the pickle of each `pickl
 """
 
 import copy
+import io
 import lzma
 import pickle
 from itertools import islice
@@ -16,6 +17,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
+from fastrl_buffers import sb3
 from tests.support import pickled
 from tests.support.graphs import STORED, same
 from tests.support.pickled import BUFFERS, feed, filled
@@ -76,7 +78,7 @@ def test_a_released_pickle_loads_into_subclasses_with_their_own_setstate(name):
             is_public = found in (fb.ReplayBuffer, sb3.ReplayBuffer, fb.Sequences, fb.Prioritized)
             return type(name, (OwnSetState, found), {}) if is_public else found
 
-    old = AsSubclasses(lzma.open(STORED / "pickles_v1.xz")).load()[name]
+    old = AsSubclasses(io.BytesIO(lzma.decompress((STORED / "pickles_v1.xz").read_bytes()))).load()[name]
     assert isinstance(old, OwnSetState)
     old, new = (getattr(feed(buffer, range(70, 90)), "buffer", buffer) for buffer in (old, filled(name)))
     torch.testing.assert_close(old.sample(50).to_dict(), new.sample(50).to_dict())
@@ -92,7 +94,7 @@ def test_a_released_pickles_rows_are_not_copied_when_it_loads():
 
         dispatch = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}
 
-    buffer = NotingArrays(lzma.open(STORED / "pickles_v1.xz")).load()["prioritized"]
+    buffer = NotingArrays(io.BytesIO(lzma.decompress((STORED / "pickles_v1.xz").read_bytes()))).load()["prioritized"]
     assert any(array is buffer._fb_internals._ring.table.data for array in arrays)
 
 

@@ -338,3 +338,16 @@ def test_a_signal_on_the_gpu(build):
     signals.update(rows)
     here, there = column(signals, "reward")[:8], signals.score(rows.cuda())["reward"]
     close(there, torch.tensor(here).cuda())
+
+
+@pytest.mark.parametrize("name", ["_gradient_step", "_discriminate", "_penalty_weight", "_forward_error"])
+@pytest.mark.parametrize("kind", [fb.Curiosity, fb.GAIL])
+def test_a_subclass_of_a_learned_signal_may_use_everyday_private_names(kind, name):
+    class Mine(kind):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            setattr(self, name, "mine")
+
+    rows = rows_of()
+    arguments = (CARTPOLE, rows) if kind is fb.GAIL else (CARTPOLE,)
+    assert Mine(*arguments, seed=0).update(rows) == kind(*arguments, seed=0).update(rows)
