@@ -93,7 +93,7 @@ def test_the_command_gives_an_arguments_value_as_a_flags(tmp_path, capsys):
 
 
 @samples
-def test_the_command_on_a_dataset_that_is_partly_here(tmp_path, capsys):
+def test_the_command_names_the_episodes_of_a_partly_downloaded_dataset(tmp_path, capsys):
     path = str(SAMPLES / "lerobot/g1_v2.1")
     assert main(["info", path, "--keys", "observation.state"]) == 0
     assert "2 of the 100 listed" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets.minari import writer as minari_write
+from fastrl_buffers.datasets.minari import writer
 from fastrl_buffers.datasets.minari.full_disk_guard import GuardedFile
 from tests.support.datasets import WRITERS, assert_same, varied
 
@@ -50,7 +50,7 @@ def fail_at_each_size(write, steps, folder, sizes):
 
 
 @pytest.mark.parametrize("write", ALL_WRITERS.values(), ids=ALL_WRITERS)
-def test_a_writer_raises_and_can_write_again(write, tmp_path):
+def test_a_writer_raises_on_a_full_disk_and_can_write_again(write, tmp_path):
     steps = noise()
     largest = max(file.stat().st_size for file in write(steps, tmp_path / "all").rglob("*"))
     (folder := tmp_path / "full").mkdir()
@@ -58,7 +58,7 @@ def test_a_writer_raises_and_can_write_again(write, tmp_path):
 
 
 def test_hdf5_is_written_in_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(minari_write, "_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(writer, "_BATCH_BYTES", 100_000)
     assert_same(fb.read_minari(fb.write_minari([varied()], tmp_path / "set")), varied())
 
 

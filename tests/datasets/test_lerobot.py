@@ -11,9 +11,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets.lerobot import reader as lerobot_read
-from fastrl_buffers.datasets.lerobot import stats as lerobot_stats
-from fastrl_buffers.datasets.lerobot import video
+from fastrl_buffers.datasets.lerobot import reader, stats, video
 from tests.support.datasets import SAMPLES, assert_same, copy_of, edit_json, samples, varied
 from tests.support.streams import column, episode, to_item
 
@@ -49,7 +47,7 @@ def test_the_samples_read_to_their_check_values(version, kind):
 
 
 @samples
-def test_a_real_robots_recording():
+def test_a_real_robots_recording_reads_as_its_files_have_it():
     with pytest.raises(FileNotFoundError, match=r"episode_000000\.parquet.*episodes=\[29, 30\]"):
         fb.read_lerobot(G1)
     for number, length in ((29, 221), (30, 277)):
@@ -86,7 +84,7 @@ def test_a_video_is_decoded_once_in_order_and_episodes_can_be_picked(tmp_path, m
             return (decoded.append(round(5 * frame.time)) or frame for frame in self.container.decode(stream))
 
     monkeypatch.setattr(av, "open", Watched)
-    monkeypatch.setattr(lerobot_read, "PIECE_BYTES", 10 * 32 * 48 * 3)
+    monkeypatch.setattr(reader, "PIECE_BYTES", 10 * 32 * 48 * 3)
     assert_same(fb.read_lerobot(tmp_path), steps)
     assert decoded == list(range(75))
     picked = torch.cat(list(fb.read_lerobot(tmp_path, [2, 0, 1, 1])))
@@ -98,7 +96,7 @@ def test_a_video_is_decoded_once_in_order_and_episodes_can_be_picked(tmp_path, m
 def test_pieces_of_episodes_give_the_same_rows_and_resume_anywhere(rows, sample, tmp_path, monkeypatch):
     root = SAMPLES / sample if sample else fb.write_lerobot(varied(), tmp_path, fps=5, task="x", video=True)
     whole = torch.cat(list(fb.read_lerobot(root))).exclude("task_index")
-    monkeypatch.setattr(lerobot_read, "PIECE_BYTES", rows * (2 * 64 * 96 * 3 if sample else 3 * 6 * 9 * 3))
+    monkeypatch.setattr(reader, "PIECE_BYTES", rows * (2 * 64 * 96 * 3 if sample else 3 * 6 * 9 * 3))
     source, other, done = fb.read_lerobot(root), fb.read_lerobot(root), 0
     while done < len(whole):
         other.reset(source.state_dict())
@@ -109,7 +107,7 @@ def test_pieces_of_episodes_give_the_same_rows_and_resume_anywhere(rows, sample,
 
 
 @pytest.mark.parametrize("codec", ["h264", "av1"])
-def test_lossy_video(codec, tmp_path):
+def test_lossy_video_stays_close_and_refuses_odd_sizes(codec, tmp_path):
     steps = moving()
     found = torch.cat(list(fb.read_lerobot(fb.write_lerobot(steps, tmp_path / "a", fps=29.97, task="x", video=codec))))
     assert (found["obs"].int() - steps["obs"]).abs().max() < 4
@@ -119,7 +117,7 @@ def test_lossy_video(codec, tmp_path):
         fb.write_lerobot(varied(), tmp_path / "b", fps=1, task="x", video=codec)
 
 
-def test_tasks_and_stats(tmp_path, monkeypatch):
+def test_a_written_dataset_has_each_steps_task_and_the_right_statistics(tmp_path, monkeypatch):
     steps, texts = moving().set("action", torch.randn(75, 2) + torch.arange(75)[:, None]), ["<b>é\n", "1"]
     fb.write_lerobot(steps, tmp_path, fps=5, task=lambda step: texts[int(step["step_id"] > 20)])
     source = fb.read_lerobot(tmp_path)
@@ -137,11 +135,11 @@ def test_tasks_and_stats(tmp_path, monkeypatch):
     np.testing.assert_allclose(total["action"]["q10"], np.quantile(action, 0.1, 0))
     np.testing.assert_allclose(total["observation.images.image"]["q50"], np.median(pixels, (0, 1)))
 
-    monkeypatch.setattr(lerobot_stats, "_SAMPLE_VALUES", 2000)
-    stats = lerobot_stats.NumberStats()
+    monkeypatch.setattr(stats, "_SAMPLE_VALUES", 2000)
+    numbers = stats.NumberStats()
     for part in np.arange(100_000.0).reshape(50, -1):
-        stats.add(part)
-    assert abs(stats.total()["q50"] - 50_000) < 4000
+        numbers.add(part)
+    assert abs(numbers.total()["q50"] - 50_000) < 4000
 
 
 def edit_table(path, **columns):
@@ -242,7 +240,7 @@ def from_windows(root):
         ("v3.0", lambda root: edit_table(root / DATA, **{"next.reward": [[t] for t in [*range(5), *range(7)]]})),
     ],
 )
-def test_other_forms_read_alike(version, change, tmp_path):
+def test_other_forms_of_a_lerobot_dataset_give_the_same_rows(version, change, tmp_path):
     change(root := copy_of(sample := f"lerobot/{version}_mixed", tmp_path))
     for chosen in ([0, 1], [1, 0]):
         wanted = torch.cat(list(fb.read_lerobot(SAMPLES / sample, chosen)))

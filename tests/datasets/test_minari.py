@@ -40,7 +40,7 @@ def test_the_samples_read_to_their_check_values(kind, monkeypatch):
 
 
 @formats
-def test_nested_spaces_jpeg_and_infos_as_minari_writes_them(kind, tmp_path, monkeypatch):
+def test_nested_spaces_jpeg_and_infos_are_read_as_minari_writes_them(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     image, pair = spaces.Box(0, 255, (32, 32, 3), np.uint8), spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 9, (1,))])
     infos = {"t": [0, 1, 2], "deep": {"x": [0.5, 1.5, 2.5]}, "text": ["a", "b", "c"]}

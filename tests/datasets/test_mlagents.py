@@ -110,7 +110,7 @@ def read(folder, data):
     return torch.cat(list(fb.read_demo(folder)))
 
 
-def test_hybrid_actions_masks_and_ends(tmp_path):
+def test_a_demo_gives_its_hybrid_actions_masks_and_episode_ends(tmp_path):
     (tmp_path / "._a.demo").write_bytes(b"\0\5\26\7")
     steps = read(tmp_path, current())
     keys = ("reward", "terminated", "truncated", "final_obs_missing", "episode_id", "step_id")
@@ -141,7 +141,7 @@ def test_images_of_several_pngs_are_hwc(shape, mapping, pixel, tmp_path):
     assert read(tmp_path, current(shape, mapping))["obs", "0"][2].tolist() == [[pixel] * 4] * 2
 
 
-def test_the_old_layout_with_a_gray_camera_and_stacked_vectors(tmp_path):
+def test_the_old_layout_is_read_with_its_gray_camera_and_stacked_vectors(tmp_path):
     steps = read(tmp_path, old())
     assert (steps["action"].tolist(), steps["terminated"].tolist()) == ([1, 2], [False, True])
     assert (steps["obs", "1"].tolist(), steps["obs", "0"][1].tolist()) == ([[0, 9], [1, 9]], [[[1]] * 4] * 2)

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from torchdata.nodes import Loader
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets import episode_sorter as episodes
-from fastrl_buffers.datasets.lerobot import writer as lerobot_write
+from fastrl_buffers.datasets import episode_sorter
+from fastrl_buffers.datasets.lerobot import writer
 from tests.support import reference
 from tests.support.datasets import WRITERS, assert_same, edit_json, varied, writers
 from tests.support.streams import column, episode, ragged, sizes, to_item, to_items, to_rows
@@ -65,16 +65,16 @@ def as_episodes(rows):
 def test_ragged_lanes_are_sorted_into_episodes(kind, rows, sizes):
     write, read = WRITERS[kind]
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(episodes, "BATCH_ITEMS", 2)
-        patch.setattr(lerobot_write, "FILE_EPISODES", 3)
-        patch.setattr(lerobot_write, "CHUNK_FILES", 2)
+        patch.setattr(episode_sorter, "BATCH_ITEMS", 2)
+        patch.setattr(writer, "FILE_EPISODES", 3)
+        patch.setattr(writer, "CHUNK_FILES", 2)
         items = list(read(write(to_items(rows, sizes), folder)))
     assert as_episodes(to_rows(items)) == as_episodes(rows)
     assert [set(item["episode_id"].tolist()) for item in items] == [{i} for i in range(len(reference.runs(rows)))]
 
 
 @writers
-def test_a_wrapped_buffer(write, read, tmp_path):
+def test_a_buffer_that_has_wrapped_is_written_with_or_without_its_partial_episodes(write, read, tmp_path):
     with pytest.warns(UserWarning, match="holds only 150"):
         buffer = fb.fill(fb.GymStepper("CartPole-v1", num_envs=3, seed=0, max_steps=400), fb.ReplayBuffer(150))
     held = as_episodes(to_rows([buffer[:]]))

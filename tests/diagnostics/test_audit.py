@@ -51,7 +51,7 @@ def test_sound_streams_give_no_finding(env):
         assert kinds(one_lane.exclude(*IDS)) == []
 
 
-def test_so_do_agents_samples_experts_and_live_pipes():
+def test_agents_samples_experts_and_live_pipes_give_no_finding():
     agents = fb.MultiAgentStepper(simple_spread_v4.parallel_env, seed=0)
     assert (kinds(agents, max_steps=600), agents.steps) == ([], 600)
     buffer = fb.fill(recorded("CartPole-v1"), fb.ReplayBuffer(700))
@@ -66,7 +66,7 @@ def test_so_do_agents_samples_experts_and_live_pipes():
 
 
 @given(streams(), sizes)
-def test_nor_do_ragged_ones(stream, sizes):
+def test_sound_ragged_streams_give_no_finding(stream, sizes):
     items = to_items(stream[0], sizes, without=stream[1])
     assert kinds(items) == kinds(fb.AdvantageBuffer(fb.StepMerger(items), torch.sin)) == []
 
@@ -101,7 +101,7 @@ def test_fillers_do_not_hide_a_time_limit():
     assert kinds(rows.set("terminated", rows["truncated"])) == ["autoreset_filler", "time_limit_as_terminal"]
 
 
-def test_aliased_observations():
+def test_aliased_observations_are_found():
     def steps(keep):
         env = Counting(99)
         obs = env.reset()[0]
@@ -118,7 +118,7 @@ def test_aliased_observations():
     assert kinds(steps(np.copy)) == kinds(list(steps(lambda obs: obs))) == ["aliased_obs"]
 
 
-def test_envs_that_take_turns_or_share_a_lane():
+def test_envs_that_take_turns_or_share_a_lane_are_found():
     rows = torch.cat(recorded("CartPole-v1"))
     assert kinds(rows.exclude(*IDS)) == kinds(rows.exclude("env_id")) == ["interleaved_envs"]
     assert kinds(rows.clone().set("next_obs", 2 * rows["next_obs"])) == ["discontinuous_obs"]
@@ -128,7 +128,7 @@ def test_envs_that_take_turns_or_share_a_lane():
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
 @pytest.mark.parametrize("keeps_truncated", [False, True])
-def test_time_limits_flagged_as_terminal(env, keeps_truncated):
+def test_time_limits_that_are_flagged_as_terminal_are_found(env, keeps_truncated):
     rows = torch.cat(recorded(env))
     limits = rows["truncated"].nonzero()[:, 0].tolist()
     rows["terminated"], rows["truncated"] = rows["terminated"] | rows["truncated"], rows["truncated"] & keeps_truncated
@@ -169,7 +169,7 @@ def mistaken(mistake):
 @pytest.mark.parametrize(
     "mistake", ["truncation", "first observation", "runs on", "leaks", "any gamma", "follow", "value_target"]
 )
-def test_advantages_that_disagree_with_their_rewards_and_values(mistake):
+def test_advantages_that_disagree_with_their_rewards_and_values_are_found(mistake):
     rows = mistaken(mistake)
     standardised = (rows["advantage"] - rows["advantage"].mean()) / rows["advantage"].std()
     for each in (rows, rows.exclude("value_target"), rows.exclude("value_target").set("advantage", standardised)):

@@ -107,7 +107,7 @@ def test_the_viewer_has_each_step_of_one_episode_with_its_frame():
         fb.view_episode(fb.GymStepper("CartPole-v1"))
 
 
-def test_plots_of_returns_and_of_values():
+def test_plots_state_the_mean_return_and_the_variance_explained():
     assert repr(fb.plot_returns([1, {"return": 2.0}, 6], window=2)) == "3 episodes; the last 2 average 4"
     assert repr(fb.plot_returns(deque([np.nan, 1, 3]), window=2)).endswith("average 2")
     assert repr(fb.plot_returns(fb.EpisodeStats([]))) == "0 episodes"

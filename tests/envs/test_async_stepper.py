@@ -102,7 +102,7 @@ def test_a_slow_env_holds_up_no_other_and_hidden_follows_its_lane(tmp_path):
     assert all(row["hidden"] == row["step_id"] and row["action"] == row["step_id"] % 3 for row in rows)
 
 
-def test_it_blocks_and_does_not_spin():
+def test_waiting_for_workers_blocks_and_does_not_spin():
     with fb.AsyncStepper(partial(Troubled, delay=0.4), num_envs=2, min_ready=2, info={"pid": 0}) as stepper:
         processes = [psutil.Process(pid) for pid in next(stepper)["info", "pid"].tolist()]
         before = time.thread_time() + sum(sum(process.cpu_times()[:2]) for process in processes)

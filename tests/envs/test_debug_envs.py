@@ -58,13 +58,13 @@ graphs = pytest.mark.parametrize("graph", [on_policy, merged_on_policy, off_poli
 
 @envs
 @graphs
-def test_a_critic_reaches_the_true_values(env_id, graph):
+def test_a_critic_reaches_the_true_values_of_a_debug_env(env_id, graph):
     truth = gym.make(env_id).unwrapped.true_value(ENVS[env_id][0], GAMMA)
     np.testing.assert_allclose(trained(env_id, graph), truth, rtol=0.03)
 
 
 @graphs
-def test_it_misses_them_if_truncation_is_made_terminal(graph):
+def test_a_critic_misses_the_true_values_if_truncation_is_made_terminal(graph):
     values = trained("fastrl/Endless-v0", graph, lambda steps: steps.set("terminated", steps["truncated"]))
     assert values.max() < 0.7 / (1 - GAMMA)
 
@@ -80,5 +80,5 @@ def test_the_true_critic_gives_the_true_advantages(env_id):
 
 @pytest.mark.filterwarnings("ignore:.*symmetric and normalized")
 @envs
-def test_gymnasium_accepts_them(env_id):
+def test_the_debug_envs_pass_gymnasiums_check(env_id):
     check_env(gym.make(env_id).unwrapped)

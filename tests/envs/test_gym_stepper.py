@@ -71,7 +71,7 @@ def test_each_lane_is_a_plain_gymnasium_loop_with_its_own_seed(form):
         assert found == plain_loop(7 + lane, len(rows))
 
 
-def test_the_native_cartpole_vector_env():
+def test_the_native_cartpole_vector_env_gives_only_real_transitions():
     env = gym.make_vec("CartPole-v1", 3, vectorization_mode="vector_entry_point")
     rows = to_rows(fb.GymStepper(env, seed=0, max_steps=300))
     runs = reference.runs(rows)
@@ -137,7 +137,7 @@ def test_an_int_in_one_lanes_info_does_not_cut_down_the_floats_of_others():
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", gym.spec("CartPole-v1"), partial(gym.make, "CartPole-v1")])
-def test_ways_to_name_an_env(env):
+def test_every_way_to_name_an_env_gives_the_same_rows(env):
     def run(env, **options):
         return to_rows(fb.GymStepper(env, max_steps=60, **options))
 
@@ -157,7 +157,7 @@ def test_seeds_apply_once_and_reset_continues_episode_ids():
 
 
 @forms
-def test_reset_right_after_an_episodes_end(form):
+def test_a_reset_right_after_an_episodes_end_adds_no_filler_and_skips_no_id(form):
     with fb.GymStepper(form([Counting, partial(Counting, 3)])) as stepper:
         list(islice(stepper, 2))
         stepper.reset()

@@ -31,14 +31,14 @@ def test_agents_leave_return_and_vanish():
     assert all(row["agent_id"] == row["env_id"] - 5 for row in rows)
 
 
-def test_n_step_rows_of_two_agents():
+def test_n_step_rows_keep_two_agents_apart():
     lanes = by_lane(to_rows(fb.StepMerger(fb.MultiAgentStepper(Party, max_steps=5), gamma=0.5)))
     assert table(lanes[0], "reward", "discount") == [(1.5, 0), (1, 0)]
     assert table(lanes[1], "reward", "discount") == [(3.5, 0.125), (3, 0.25), (2, 0.5)]
 
 
 @pytest.mark.parametrize("end", ["x", "t"])
-def test_joint_rows(end):
+def test_joint_rows_hold_all_agents_and_say_which_are_alive(end):
     rows = to_rows(fb.MultiAgentStepper(Party("+t ++x", f"+++++{end}"), joint=True, max_steps=6, info={"t": -1}))
     cut = end == "t"
     assert table(

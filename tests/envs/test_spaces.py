@@ -23,7 +23,7 @@ SPACES = [
 @pytest.mark.filterwarnings("ignore:.*Casting input x to numpy array")
 @pytest.mark.parametrize("form", ["list", "sync-NEXT_STEP", "sync-SAME_STEP", "sync-DISABLED", "async-SAME_STEP"])
 @pytest.mark.parametrize(("space", "leaves"), SPACES, ids=lambda value: type(value).__name__)
-def test_observations_and_actions_of_every_space(form, space, leaves):
+def test_observations_and_actions_of_every_space_keep_their_shapes_and_dtypes(form, space, leaves):
     with fb.GymStepper(FORMS[form]([partial(Echo, space)] * 5), seed=0, max_steps=20) as stepper:
         items = list(stepper)
     assert len(items) == 4
@@ -48,7 +48,7 @@ def test_random_actions_cover_the_space():
 
 
 @pytest.mark.parametrize("float_dtype", [None, torch.float16, torch.bfloat16, torch.float32])
-def test_float_dtype(float_dtype):
+def test_float_dtype_applies_to_all_floats_but_the_reward(float_dtype):
     env = Echo(spaces.Box(0, 1, (2,), np.float64))
     item = next(fb.GymStepper(env, float_dtype=float_dtype, info={"x": 0.0}))
     assert {item[key].dtype for key in ("obs", "action", "next_obs", ("info", "x"))} == {float_dtype or torch.float64}

@@ -165,7 +165,7 @@ def test_the_env_gets_limited_actions_and_the_row_keeps_the_policys(kind, limits
     assert (row["next_obs"], row["action"]) == (expected, [-5, 0.25, np.inf])
 
 
-def test_limits_for_a_nested_action():
+def test_limits_clip_each_box_of_a_nested_action():
     env = Echo(spaces.Dict(arm=BOX, grip=spaces.Box(0, 9, (1,), np.int16), mode=spaces.Discrete(4)))
     action = {"arm": [[2.0, 2, -2]], "grip": [[300]], "mode": [3]}
     (row,) = to_rows([next(fb.GymStepper(env, lambda obs: action, limits=fb.ActionLimits(high={"grip": 4.5})))])

@@ -32,7 +32,7 @@ recurrent = TensorDictModule(
 @pytest.mark.parametrize(
     "options", [{}, {"sync_reset": True}, {"action_from_info": "t", "float_dtype": torch.bfloat16}]
 )
-def test_rows_equal_those_on_the_host(device, mode, options):
+def test_a_tensor_envs_rows_equal_those_of_an_env_on_the_host(device, mode, options):
     options = options | {"max_steps": 30, "first_env_id": 4, "info": {"t": 0, "none": 0.5}, "hidden": torch.ones(1)}
     host = SyncVectorEnv([partial(Counting, length) for length in LENGTHS], autoreset_mode=mode)
     expected = fb.GymStepper(host, recurrent, **options)

@@ -13,7 +13,7 @@ from tests.support.signals import CARTPOLE, points
 OBS = spaces.Box(-9, 9, (4,))
 
 
-def test_the_rate_follows_the_policys_and_falls_to_nothing():
+def test_the_cloning_rate_follows_the_policys_and_falls_to_nothing():
     policy = nn.Linear(4, 2)
     optimiser = torch.optim.SGD(policy.parameters(), 0.1)
     cloning = fb.Cloning(CARTPOLE, points(1), policy, lr=optimiser, strength=0.5, steps=100)
@@ -75,7 +75,7 @@ def test_a_tensordict_module_writes_its_logits_as_the_action():
     assert fb.Cloning(CARTPOLE, points(1), policy, lr=0.1).pretrain(30)[-1] < 0.01
 
 
-def test_it_resumes_exactly(tmp_path):
+def test_cloning_resumes_exactly(tmp_path):
     demos = torch.cat([points(1, 0), points(0, 1)])
     policies = [nn.Linear(4, 2) for _ in range(2)]
     first, second = (fb.Cloning(CARTPOLE, demos, policy, batch_size=8) for policy in policies)
@@ -89,7 +89,7 @@ def test_it_resumes_exactly(tmp_path):
 
 @samples
 @pytest.mark.parametrize("version", ["current", "v0.9"])
-def test_it_fits_the_real_expert_basic(version):
+def test_cloning_fits_a_real_experts_demonstration(version):
     path, policy = SAMPLES / "mlagents" / version / "ExpertBasic.demo", nn.Linear(20, 3)
     env = spaces.Box(0, 1, (20,)), spaces.Discrete(3)
     losses = fb.Cloning(env, fb.read_demo(path), policy, lr=0.05, seed=0).pretrain(200)

@@ -104,7 +104,7 @@ class Wide(fb.RewardSignal):
         (lambda steps: fb.Extrinsic(gamma=2), "gamma"),
     ],
 )
-def test_mistakes_are_named(build, message):
+def test_mistakes_in_using_reward_signals_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build(fb.RewardSignals(to_items(episode([1, 2, 3, 4])), two()))
 
@@ -128,7 +128,7 @@ SPACES = [
 
 @learned
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
-def test_they_pay_nothing_until_updated_and_learn_nothing_from_scoring(build, space):
+def test_learned_signals_pay_nothing_until_updated_and_learn_nothing_from_scoring(build, space):
     rows, chance = rows_of(lambda: Echo(space), count=8), torch.get_rng_state()
     signal = build(Echo(space), rows_of(lambda: Echo(space), count=8, seed=9), seed=0)
     signals = fb.RewardSignals([rows], {"it": signal})
@@ -236,7 +236,7 @@ def test_gail_learns_either_way_round_in_one_dimension(side):
     assert signal.reward(rows).mean() > 2 * signal.reward(-rows).mean()
 
 
-def test_gails_reward_and_penalty_on_a_known_discriminator():
+def test_gails_reward_and_penalty_are_exact_for_a_known_discriminator():
     signal = fb.GAIL(CARTPOLE, points(0), encoder=nn.Identity())
     signal.networks["body"] = layer = nn.Linear(4, 1)
     layer.weight.data[:] = torch.tensor([3.0, 0, 0, 4])
@@ -332,7 +332,7 @@ def test_settings_that_cannot_be_followed_are_not_guessed():
 
 @cuda
 @learned
-def test_a_signal_on_the_gpu(build):
+def test_a_signal_on_the_gpu_scores_rows_from_either_device_alike(build):
     rows = rows_of(lambda: Echo(SPACES[3]), count=8)
     signals = fb.RewardSignals([rows, rows.cuda()], {"it": build(Echo(SPACES[3]), rows, device="cuda")})
     signals.update(rows)
