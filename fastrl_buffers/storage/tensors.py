@@ -40,6 +40,7 @@ class TensorTable(Table):
         self.counters.written = written + rows.count
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
+        self.repair()  # A signal handler may read while a write is between two keys.
         slots = self._slots(serials)
         return {key: self._columns[key][slots] for key in (part or self.layout).keys}
 

@@ -1,5 +1,6 @@
 """Every kind of table keeps the Table protocol. The reference is a list of all rows that were ever appended."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -112,3 +113,23 @@ def test_any_table_absorbs_what_any_other_exports(source, target):
     assert_holds(copy, values)
     copy.append(LAYOUT.check(leaves_of([50, 51]), 2))
     assert_holds(copy, [*values, 50, 51])
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_signal_handler_that_reads_in_the_middle_of_a_write_gets_whole_rows(kind):
+    table, seen = new_table(kind), set()
+    table.append(LAYOUT.check(leaves_of([1]), 1))
+    new_row = LAYOUT.check(leaves_of([5]), 1)
+
+    def read_at_each_line(frame, event, argument):
+        if frame.f_code.co_name in ("write", "repair"):
+            leaves = table.read(np.array([0]))
+            seen.add((leaves["obs"][0, 0, 0, 0].item(), leaves["reward"].item()))
+            return read_at_each_line
+
+    sys.settrace(read_at_each_line)
+    try:
+        table.write(np.array([0]), new_row)
+    finally:
+        sys.settrace(None)
+    assert seen == {(1, 1), (5, 5)}
