@@ -62,7 +62,7 @@ class Checkpointer(Pipe):
         self._items = 0
         self._has_unsaved_items = False
         self._is_new_run = True  # Until its first item, or until it is restored from a state.
-        self._saved_interval: int | None = None  # `_interval()` at the last save. None until the first item.
+        self._saved_interval: int | None = None  # `_fb_interval()` at the last save. None until the first item.
         self._newest_at_start: Path | None = None  # The folder's newest manifest before the first item.
         self._held_signals = HeldSignals(save_on)
         self._held_signals.listen()
@@ -90,11 +90,11 @@ class Checkpointer(Pipe):
         if self._saved_interval is None:
             self._newest_at_start = self._newest_manifest()
             self._warn_if_not_resumed()
-            self._saved_interval = self._interval()
+            self._saved_interval = self._fb_interval()
             self._is_new_run = False
             self._held_signals.listen()
         self._handle_pending_signal()
-        if self._interval() > self._saved_interval:
+        if self._fb_interval() > self._saved_interval:
             self._save()
         try:
             item = next(self.source, None)
@@ -110,7 +110,7 @@ class Checkpointer(Pipe):
         self._has_unsaved_items = True
         return item
 
-    def _interval(self) -> int:
+    def _fb_interval(self) -> int:
         """Returns how many times the run has completed `every` steps. A save is due when this number rises."""
         steps = sum(stepper.steps for stepper in self._steppers) if self._steppers else self._items
         return steps // self._every
@@ -134,7 +134,7 @@ class Checkpointer(Pipe):
             )
         extra = None if self._extra is None else self._extra()
         save([self, *self._also], self._path, extra, keep=self._keep)
-        self._saved_interval = self._interval()
+        self._saved_interval = self._fb_interval()
         self._has_unsaved_items = False
 
     def _handle_pending_signal(self) -> None:

@@ -214,11 +214,11 @@ class ShardedBuffer(RemoteBuffer):
             counts = self.sampler._fb_share_out(self._rng, batch_size, totals)
             parts = self._fb_pool.call({i: ("draw", count) for i, count in enumerate(counts.tolist()) if count})
             if all(parts.values()):
-                return self._join(parts)
+                return self._fb_join(parts)
         self._fb_count(False, -batch_size, None)
         return None
 
-    def _join(self, parts: dict[int, WireLeaves]) -> dict[Key, Tensor]:
+    def _fb_join(self, parts: dict[int, WireLeaves]) -> dict[Key, Tensor]:
         """One shuffled batch from the shards' samples, whose `weight` still holds each entry's priority."""
         statuses = self._fb_pool.statuses
         lowest_drawn = min(part["weight"].min() for part in parts.values())

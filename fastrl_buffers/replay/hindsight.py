@@ -104,17 +104,17 @@ class Hindsight(Unit):
     ) -> dict[Key, Tensor]:
         if self._fb_length is None:
             leaves = rows.table.read(starts, rows.layout) | {"index": torch.from_numpy(starts)}
-            self._relabel({key: leaf[:, None] for key, leaf in leaves.items()}, rows, oldest, starts, rng)
+            self._fb_relabel({key: leaf[:, None] for key, leaf in leaves.items()}, rows, oldest, starts, rng)
             return leaves
         leaves = rows.read_sequences(oldest, starts, 0, self._fb_length)
-        self._relabel(leaves, rows, oldest, starts, rng)
+        self._fb_relabel(leaves, rows, oldest, starts, rng)
         if "terminated" in self._functions:
             after_end = leaves["terminated"].cumsum(1) > leaves["terminated"]
             if after_end.any():
                 return repad(leaves, (~after_end).sum(1), self._fb_length)
         return leaves
 
-    def _relabel(
+    def _fb_relabel(
         self, leaves: dict[Key, Tensor], rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
     ) -> None:
         """Gives some of the sequences `[batch, time]` a new goal, in place, and computes what follows from it."""

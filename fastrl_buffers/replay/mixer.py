@@ -76,7 +76,7 @@ class Mixer(WatchesNames):
         """Adds to the first buffer."""
         self._buffers[0].add(steps, error)
 
-    def _share_out(self, batch_size: int) -> tuple[list[int], np.ndarray] | None:
+    def _fb_shares(self, batch_size: int) -> tuple[list[int], np.ndarray] | None:
         """How many entries each buffer gives, and the remainders after that. None if no batch can be drawn.
 
         The buffers with the largest remainders are rounded up, so that in the long run rounding favours none.
@@ -95,7 +95,7 @@ class Mixer(WatchesNames):
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether `sample(batch_size)` would succeed."""
-        return self._share_out(check_int("batch_size", batch_size)) is not None
+        return self._fb_shares(check_int("batch_size", batch_size)) is not None
 
     def sample(self, batch_size: int) -> TensorDictBase:
         """Draws exactly `batch_size` entries. Each buffer normalises the `weight` of its own entries."""
@@ -107,7 +107,7 @@ class Mixer(WatchesNames):
         return as_arrays(self._sample(batch_size))
 
     def _sample(self, batch_size: int) -> dict[Key, Tensor]:
-        shares = self._share_out(check_int("batch_size", batch_size))
+        shares = self._fb_shares(check_int("batch_size", batch_size))
         if shares is None:
             reasons = [
                 f"buffer {i}: {buffer._fb_internals.why_not_sample()}"

@@ -106,7 +106,7 @@ class Windows(OrderedPipe, ArrayPipe):
                 else:
                     log = self._append(new_rows)
 
-            finished, growing = self._assign(log, stream_ended)
+            finished, growing = self._fb_assign(log, stream_ended)
             item = None
             if len(finished) >= needed or (stream_ended and len(finished)):
                 rows, span = lanes.window_rows(self._log_order, finished[:per_item], self._n)
@@ -131,7 +131,7 @@ class Windows(OrderedPipe, ArrayPipe):
         log.append(rows)
         return log
 
-    def _assign(self, log: StepLog, stream_ended: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _fb_assign(self, log: StepLog, stream_ended: bool) -> tuple[np.ndarray, np.ndarray]:
         """Adds the log's unassigned rows to their windows. Returns all finished windows, and the ones still growing."""
         rule = self._n, self._stride, self._window_kind
         finished, growing = lanes.cut_windows(
