@@ -294,7 +294,7 @@ class Layout:
         return allocate()
 
     def empty_arrays(self, size: tuple[int, ...]) -> list[np.ndarray]:
-        """Returns an uninitialised numpy array `[*size, ...]` for each key. The layout must be `plain`."""
+        """Returns an uninitialised numpy array `[*size, ...]` for each key. The layout must fit numpy."""
         return [empty(size + shape, dtype) for shape, dtype in self._array_specs]
 
     def __getstate__(self) -> dict[str, Any]:

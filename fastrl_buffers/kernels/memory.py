@@ -63,21 +63,22 @@ def _handles(values: Sequence[Any]) -> bytes:
     if values and type(values[0]) is np.ndarray:
         pack, handle_of, pointer_offset = _array_packer(len(values))
         return pack(*map(handle_of, values), pointer_offset)
-    return _packer(len(values))(*map(_data_ptr, values), 0)
+    return _tensor_packer(len(values))(*map(_data_ptr, values))
 
 
 @cache
-def _packer(count: int) -> Callable[..., bytes]:
-    """Returns a function that packs `count` handles and a pointer offset."""
-    return Struct(f"{count + 1}q").pack
+def _tensor_packer(count: int) -> Callable[..., bytes]:
+    """Returns a function that packs `count` addresses, and pads them with a pointer offset of 0."""
+    return Struct(f"{count}q8x").pack
 
 
 @cache
 def _array_packer(count: int) -> tuple[Callable[..., bytes], Callable[[np.ndarray], int], int]:
     """Returns the packer for `count` arrays, the function that gives an array's handle, and the pointer offset."""
+    pack = Struct(f"{count + 1}q").pack
     if _pointer_offset_works():
-        return _packer(count), id, _POINTER_OFFSET
-    return _packer(count), attrgetter("ctypes.data"), 0
+        return pack, id, _POINTER_OFFSET
+    return pack, attrgetter("ctypes.data"), 0
 
 
 @cache

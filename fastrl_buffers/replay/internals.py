@@ -86,8 +86,9 @@ class BufferInternals:
                 return self._use_from_signal_handler(action, changes)
             try:
                 lock.busy = True
-                if self.folder is None:
-                    return action(self._repaired_ring())
+                if self.folder is None:  # No other process can replace the ring, so it is usually ready as it is.
+                    ring = self._ring
+                    return action(self._repaired_ring() if ring is None or self.counters.dirty else ring)
                 with self.folder.locked():
                     return action(self._repaired_ring())
             finally:
@@ -171,7 +172,11 @@ class BufferInternals:
     # Reading
 
     def can_sample(self, count: int) -> bool:
-        return self.use(lambda ring: ring is not None and ring.sampler_state.can_draw(count, *ring.serial_range()))
+        def can_sample(ring: Ring | None) -> bool:
+            oldest, written = self.counters.serial_range(self.settings.capacity)
+            return ring is not None and ring.sampler_state.can_draw(count, oldest, written)
+
+        return self.use(can_sample)
 
     def sample(self, count: int) -> dict[Key, Tensor]:
         """The leaves of a batch, on the storage device."""
