@@ -26,7 +26,7 @@ def assert_whole(batch):
 
 @samplers
 @given(st.integers(1, 40), st.lists(st.integers(-1, 50), min_size=1, max_size=8))
-def test_agrees_with_a_deque(sampler, capacity, counts):
+def test_a_buffer_holds_what_a_deque_would(sampler, capacity, counts):
     buffer, model, written = fb.ReplayBuffer(capacity, sampler=sampler, seed=0), deque(maxlen=capacity), 0
     for count in counts:
         if count < 0:

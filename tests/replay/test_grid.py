@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @settings(max_examples=settings().max_examples // 8)
 @given(ragged(lanes=(0, -1), least=20), sizes, st.integers(8, 30))
-def test_every_combination(sampler, unit, storage, rows, cut, capacity):
+def test_every_sampler_unit_and_storage_agrees_with_the_reference(sampler, unit, storage, rows, cut, capacity):
     with new_buffer(storage, capacity, sampler=SAMPLERS[sampler], unit=UNITS[unit][0]) as buffer:
         held = fill(buffer, rows, cut)
         check(buffer, held, UNITS[unit][1](held))
@@ -26,7 +26,7 @@ def test_every_combination(sampler, unit, storage, rows, cut, capacity):
 
 @settings(max_examples=settings().max_examples * 3)
 @given(streams(), sizes, st.integers(5, 45), st.sampled_from(list(SAMPLERS)), st.data())
-def test_every_setting_of_sequences(stream, cut, capacity, sampler, data):
+def test_every_setting_of_sequences_agrees_with_the_reference(stream, cut, capacity, sampler, data):
     numbers = {"length": st.integers(1, 5), "burn_in": st.integers(0, 3), "stride": st.integers(1, 3)}
     options = data.draw(st.fixed_dictionaries(numbers | {"pad": st.booleans(), "prioritize_ends": st.booleans()}))
     options["cross_episodes"] = not options["prioritize_ends"] and data.draw(st.booleans())
@@ -42,7 +42,7 @@ def test_every_setting_of_sequences(stream, cut, capacity, sampler, data):
 @pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
 @settings(max_examples=settings().max_examples // 8)
 @given(ragged(lanes=(0, -1), least=20), sizes, st.integers(1, 15))
-def test_update_and_clear(sampler, storage, rows, cut, cleared):
+def test_a_buffer_agrees_with_the_reference_after_a_clear_and_an_update(sampler, storage, rows, cut, cleared):
     unit, starts = UNITS["crossing"]
     with new_buffer(storage, 12, sampler=SAMPLERS[sampler], unit=unit) as buffer:
         fill(buffer, rows[:cleared], cut)

@@ -39,7 +39,7 @@ def outcomes(batch, *keys):
     return torch.stack([batch[key].float() for key in keys], 1).unique(dim=0).tolist()
 
 
-def test_final():
+def test_the_final_strategy_takes_the_goal_from_the_episodes_last_step():
     batch = sample(goal_rows(), strategy="final", compute_terminated=reached)
     assert outcomes(batch, "step_id", "goal", "reward", "terminated") == [[0, 3, -1, 0], [1, 3, -1, 0], [2, 3, 0, 1]]
 
@@ -67,7 +67,7 @@ def test_compute_reward_gets_the_steps_info_and_may_use_numpy():
     assert outcomes(batch, "step_id", "reward") == [[0, 12], [1, 21], [2, 30]]
 
 
-def test_nested_goals():
+def test_nested_goals_are_relabelled_leaf_by_leaf():
     item = goal_rows()
     for key in [(top, name) for top in ("obs", "next_obs") for name in ("achieved_goal", "desired_goal")]:
         item[key] = TensorDict({"a": item[key], "b": -item[key][:, 0]}, [3])

@@ -104,7 +104,7 @@ def kill_a_writer(buffer, lane, seconds):
 @pytest.mark.long
 @grid
 @pytest.mark.parametrize("storage", ["memmap", "memmap-pooled"])
-def test_kills_at_random_points(storage, sampler, unit):
+def test_only_whole_held_rows_survive_a_kill_at_a_random_point(storage, sampler, unit):
     """12 kills in each of 42 combinations."""
     rng = random.Random(storage + sampler + unit)
     with full_buffer(storage, sampler, unit) as buffer:
@@ -142,7 +142,7 @@ def assert_survived(buffer, unit, folder, copies):
 @pytest.mark.long
 @grid
 @pytest.mark.parametrize("storage", ALL_STORAGES)
-def test_signals_at_random_points(storage, sampler, unit, tmp_path):
+def test_a_buffer_stays_whole_through_signals_at_random_points(storage, sampler, unit, tmp_path):
     """6 signals in each of 105 combinations. The handler uses the buffer, raises KeyboardInterrupt, or does both."""
     rng = random.Random(storage + sampler + unit)
     with full_buffer(storage, sampler, unit) as buffer:

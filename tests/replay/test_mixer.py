@@ -122,7 +122,7 @@ def test_interventions_go_to_both_buffers_with_the_executed_action(form):
 
 @pytest.mark.filterwarnings("ignore:.*Casting input x to numpy array")
 @pytest.mark.parametrize("form", ["list", "sync-NEXT_STEP", "sync-SAME_STEP"])
-def test_a_nested_executed_action(form):
+def test_a_nested_action_from_info_replaces_the_policys(form):
     env = FORMS[form]([partial(Echo, NESTED), lambda: Human(Echo(NESTED), action=NESTED.sample())])
     for item in fb.GymStepper(env, action_from_info="executed", max_steps=8):
         assert (item["action"] == item["next_obs"]).all()

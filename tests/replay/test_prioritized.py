@@ -66,7 +66,7 @@ def test_a_late_update_does_not_reach_the_row_that_took_its_slot():
 
 
 @pytest.mark.parametrize(("normalize", "expected"), [("batch", {1: 1, 2: 0.5}), ("buffer", {1: 0.5, 2: 0.25})])
-def test_weights(normalize, expected):
+def test_importance_weights_equal_the_worked_values(normalize, expected):
     buffer = filled([1, 4, 16], alpha=0.5, normalize=normalize)
     batches = (weights(buffer.sample(2)) for _ in range(100))
     assert next(batch for batch in batches if set(batch) == {1, 2}) == expected
@@ -85,7 +85,7 @@ def test_beta_can_be_annealed():
     assert weights(buffer.sample(100)) == {0: 1, 1: 0.5}
 
 
-def test_all_priorities_zero():
+def test_a_buffer_whose_priorities_are_all_zero_refuses_to_sample():
     buffer = filled([0, 0])
     assert not buffer.can_sample(1)
     with pytest.raises(ValueError, match="every priority in the buffer is 0"):

@@ -39,17 +39,17 @@ def test_episodes_count_by_their_windows_and_a_short_one_is_no_error():
     assert shares(buffer) == dict.fromkeys([(0, 1, 2), (10, 11, 12), (11, 12, 13), (12, 13, 14)], 0.25)
 
 
-def test_interleaved_lanes():
+def test_a_sequence_stays_in_its_lane_where_lanes_interleave():
     a, b = episode([1, 1]), episode([1, 1], lane=1, first_obs=10.0)
     assert shares(filled([a[0], b[0], a[1], b[1]], fb.Sequences(2))) == {(0, 1): 0.5, (10, 11): 0.5}
 
 
-def test_prioritize_ends():
+def test_prioritize_ends_gives_an_episodes_late_starts_to_its_last_whole_sequence():
     buffer = filled(episode([1] * 10, "terminated"), fb.Sequences(4, prioritize_ends=True))
     assert shares(buffer) == {tuple(range(t, t + 4)): 0.4 if t == 6 else 0.1 for t in range(7)}
 
 
-def test_burn_in_and_padding():
+def test_a_burn_in_is_padded_on_the_left_and_a_short_sequence_on_the_right():
     batch = filled(episode([1, 2, 4], "terminated"), fb.Sequences(2, burn_in=2, stride=2, pad=True)).sample(50)
     keys = ("obs", "index", "reward", "mask", "is_first")
     assert {tuple(tuple(sequence[key].tolist()) for key in keys) for sequence in batch} == {
@@ -143,7 +143,7 @@ def test_rows_that_a_unit_cannot_use_change_nothing(item, message):
     assert buffer.sample(1)["reward"].tolist() == [[7]]
 
 
-def test_settings_that_cannot_work():
+def test_settings_that_cannot_work_are_refused():
     with pytest.raises(ValueError, match="capacity=3 is too small"):
         fb.ReplayBuffer(3, unit=fb.Sequences(4))
     with pytest.raises(ValueError, match="prioritize_ends"):

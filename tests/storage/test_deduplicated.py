@@ -27,7 +27,7 @@ def images(numbers):
         (2, [([1, 1, 1], [1, 1, 2]), ([1, 1, 2], [1, 2, 3]), ([9, 9, 9], [9, 9, 8]), ([9, 9, 8], [9, 8, 7])], 3),
     ],
 )
-def test_worked_cases(capacity, steps, frames):
+def test_equal_frames_are_stored_once_and_read_back_exactly(capacity, steps, frames):
     buffer = fb.ReplayBuffer(capacity, optimize_memory=True)
     for count, (obs, next_obs) in enumerate(steps, 1):
         buffer.add({"obs": images([obs]), "next_obs": images([next_obs])})
