@@ -45,11 +45,11 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
     path = as_path("path", path)
     keep = check_int("keep", keep)
     folder = _resolve_folder(path, graph, "save")
-    warn_of_unsaved_state(graph)
     with drafting(path) as draft:
         time = datetime.now(UTC).isoformat(timespec="seconds")
         encoded_extra = encode(extra, draft, "extra")
         with graph.paused():
+            warn_of_unsaved_state(graph)
             state = encode(graph.get_state(), draft, "the graph's state")
             buffer_entries = [saver.write(draft) for saver in graph.savers]
         content = {

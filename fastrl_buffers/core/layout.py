@@ -89,7 +89,7 @@ def dtype_named(name: str) -> torch.dtype:
     """Returns the dtype that has this `dtype_name`."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{name!r} is not a dtype of torch")
+        raise ValueError(f"{name!r} names no dtype of torch")
     return dtype
 
 

@@ -185,7 +185,7 @@ def array(dtype, shape):
         (lambda content: content.update(extra=array("|O", [1])), "an array of object"),
         (lambda content: content.update(extra=array("<f8", [10**12])), "is given 8 bytes"),
         (lambda content: content.update(extra={"$": "os.system"}), "unknown kind"),
-        (lambda content: content.update(extra={"$": "dtype", "text": "load"}), "not a dtype of torch"),
+        (lambda content: content.update(extra={"$": "dtype", "text": "load"}), "no dtype of torch"),
         (lambda content: content["buffers"][0].update(written=10**12), "do not fit a capacity"),
         (lambda content: content["buffers"][0]["segments"].pop(), "its rows end at"),
     ],

@@ -98,9 +98,6 @@ class SlowToSave(fb.Pipe):
         time.sleep(0.02)
         return state
 
-    def reset(self, initial_state=None):
-        super().reset(initial_state)
-
 
 def test_a_buffer_upstream_of_a_prefetch_gets_each_row_once_across_a_save_and_load(tmp_path):
     def build():

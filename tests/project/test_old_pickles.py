@@ -113,3 +113,9 @@ def test_a_stage_with_slots_or_a_mixins_setstate_is_copied_whole():
     with_slots.tag = "mine"
     assert copy.deepcopy(with_slots).tag == "mine"
     assert copy.deepcopy(WithMixin([])).noted
+
+
+def test_rows_that_a_released_buffer_had_not_yet_given_a_priority_get_the_highest():
+    """The release pickled it under `Prioritized(alpha=1, eps=0)` after adding errors 2 and 9, and a third row."""
+    buffer = pickle.loads(lzma.decompress((STORED / "pickled_new_rows_v1.xz").read_bytes()))
+    assert buffer._fb_priorities_at(slice(None)).tolist() == [2, 9, 9]
