@@ -16,13 +16,12 @@ PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("doc
 CODE = {
     name: re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for name, page in PAGES.items()
 }
-notebooks = pytest.mark.parametrize("path", sorted(ROOT.glob("nbs/*.ipynb")), ids=lambda path: path.name)
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.xdist_group("ray")] * (name == "cluster.md"))
+        pytest.param(name, marks=[pytest.mark.xdist_group("ray"), pytest.mark.long] if name == "cluster.md" else [])
         for name in CODE
         if CODE[name]
     ],
@@ -59,13 +58,12 @@ def has_picture(cell):
     return any("image/png" in data or "<img" in data.get("text/html", "") for data in shown)
 
 
-@notebooks
-def test_a_notebook_runs(path, tmp_path):
-    assert any(map(has_picture, run_cells(path, list, tmp_path)))
+def test_the_quickstart_runs_and_shows_a_picture(tmp_path):
+    assert any(map(has_picture, run_cells(ROOT / "nbs/1_quickstart.ipynb", list, tmp_path)))
 
 
 @pytest.mark.long
-@notebooks
+@pytest.mark.parametrize("path", sorted(ROOT.glob("nbs/*.ipynb")), ids=lambda path: path.name)
 def test_every_cell_runs_again_at_once_and_after_the_later_cells(path, tmp_path):
     def twice_and_then_backwards(sources):
         return [source for source in sources for _ in range(2)] + sources[-2::-1]
@@ -74,3 +72,4 @@ def test_every_cell_runs_again_at_once_and_after_the_later_cells(path, tmp_path)
     for cell in run_cells(path, twice_and_then_backwards, tmp_path):
         assert has_picture(cell) == has_picture(first_runs.setdefault(cell.source, cell)), cell.source
         assert not [output for output in cell.outputs if "Warning" in output.get("text", "")], cell.source
+    assert any(map(has_picture, first_runs.values()))

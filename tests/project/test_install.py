@@ -35,6 +35,7 @@ def assert_trains(site, **variables):
     assert "evaluation return" in python("-m", "fastrl_buffers.examples.ppo", "--steps", 300, **options)
 
 
+@pytest.mark.long
 def test_a_wheel_works_where_nothing_can_be_written(source, tmp_path):
     site = tmp_path / "site"
     python("-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)

@@ -46,6 +46,7 @@ def test_an_off_policy_graph_survives_ctrl_c_at_any_line_with_a_whole_buffer(for
     assert line > 300
 
 
+@pytest.mark.long
 def test_an_on_policy_graph_survives_ctrl_c_at_any_line():
     for line in itertools.count():
         rollouts = fb.AdvantageBuffer(merged("list"), lambda obs: torch.zeros(len(obs)), size=3, lam=0)
