@@ -23,7 +23,7 @@ def jobs() -> Iterator[tuple[str, Jobs, tuple[str, ...], float]]:
     yield "step, 3-step replay, sample 256; 8 envs", loops.loop(8), ("SB3",), 1.1
     within, across = buffers.sequences()
     yield "add 1 row, sample 16×64 within episodes", within, ("TorchRL",), 17
-    yield "add 1 row, sample 16×64 across episodes", across, ("flashbax",), 1.75
+    yield "add 1 row, sample 16×64 across episodes", across, ("flashbax",), 1.25
     yield "PPO's rollout of 128×8, GAE, minibatches", loops.on_policy(), ("SB3",), 0.75
 
 
