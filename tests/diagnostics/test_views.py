@@ -2,6 +2,7 @@ import base64
 import io
 import re
 import shutil
+import time
 from collections import deque
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -181,7 +182,10 @@ def test_a_reader_shows_its_dataset_and_stays_where_it_is(write, read, tmp_path)
     path = write(varied(), tmp_path / "robot-v0", partial=True)
     with read(path) as reader, fb.Timers() as timers:
         text = Page(reader).text
-        assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
+        deadline = time.monotonic() + 10  # One of pyarrow's threads may close a file a moment after the read.
+        while any(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files()):
+            assert time.monotonic() < deadline, "the view left a file open"
+            time.sleep(0.01)
         assert not timers.to_dict()["children"]
         items = [next(reader)]
         assert Page(reader).text.split("|keys|")[1] == text.split("|keys|")[1]
