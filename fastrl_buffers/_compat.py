@@ -46,7 +46,7 @@ from .envs.multiagent.backend import ParallelEnvs
 from .envs.policy_runner import PolicyRunner
 from .envs.random_policy import RandomActions, find_masks
 from .envs.resume.action_replay import ActionLog, EpisodeReplay
-from .envs.resume.env_saver import Restart
+from .envs.resume.env_saver import EnvSaver
 from .envs.row_builder import RowBuilder
 from .envs.row_schema import RowSchema
 from .kernels import lanes
@@ -141,7 +141,7 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "envs.carry.Carry": "envs.resume.env_state.EnvState",
     "envs.ledger.Ledger": "envs.row_builder.RowBuilder",
     "envs.ledger.Options": "envs.options.Options",
-    "envs.resume.Restart": "envs.resume.env_saver.Restart",
+    "envs.resume.Restart": "envs.resume.env_saver.EnvSaver",
     "envs.resume.Tape": "envs.resume.action_replay.ActionLog",
     "envs.roster.Roster": "envs.multiagent.padding.PaddedSpaces",
     "envs.teams._Report": "envs.multiagent.backend._AgentResult",
@@ -220,9 +220,7 @@ def _upgrade_pipe(pipe: Pipe, state: State) -> State:
     return _renamed(state, {name: f"_fb{name}" for name in unprefixed})
 
 
-@_upgrades(_IterableSource)
-def _upgrade_iterable_source(source: _IterableSource, state: State) -> State:
-    return _renamed(state, {"_owed": "_to_skip"})
+_renames_attributes(_IterableSource, {"_owed": "_to_skip"})
 
 
 @_upgrades(Windows)
@@ -276,14 +274,8 @@ def _upgrade_nan_guard(guard: NanGuard, state: State) -> State:
     return {"_checked_ignore": None} | state
 
 
-@_upgrades(_Lanes)
-def _upgrade_interleaved_lanes(lanes: _Lanes, state: State) -> State:
-    return _renamed(state, {"_place": "_source_index", "_places": "_source_count"})
-
-
-@_upgrades(_Rollout)
-def _upgrade_minibatched_rollout(rollout: _Rollout, state: State) -> State:
-    return _renamed(state, {"hidden": "added_ids", "_part": "_batch_layout"})
+_renames_attributes(_Lanes, {"_place": "_source_index", "_places": "_source_count"})
+_renames_attributes(_Rollout, {"hidden": "added_ids", "_part": "_batch_layout"})
 
 
 @_upgrades(Checkpointer)
@@ -294,9 +286,7 @@ def _upgrade_checkpointer(checkpointer: Checkpointer, state: State) -> State:
     return {"_held_signals": HeldSignals(()), "_newest_at_start": None} | _renamed(state, names)
 
 
-@_upgrades(ActorSlot)
-def _upgrade_actor_slot(slot: ActorSlot, state: State) -> State:
-    return _renamed(state, {"asked": "orders"})
+_renames_attributes(ActorSlot, {"asked": "orders"})
 
 
 @_upgrades(RayStepper)
@@ -322,9 +312,7 @@ def _upgrade_ray_stepper(stepper: RayStepper, state: State) -> State:
     return state
 
 
-@_upgrades(RayReplay)
-def _upgrade_ray_replay(replay: RayReplay, state: State) -> State:
-    return _renamed(state, {"_layout": "_checked_layout", "_warm": "_warmed_up", "_waited": "_rows_without_batch"})
+_renames_attributes(RayReplay, {"_layout": "_checked_layout", "_warm": "_warmed_up", "_waited": "_rows_without_batch"})
 
 
 # Datasets and signals
@@ -354,10 +342,10 @@ def _upgrade_dataset(dataset: Dataset, state: State) -> State:
     return state | {"_position": ReadPosition(*state["_position"])}
 
 
-@_upgrades(LeRobotDataset)
-def _upgrade_lerobot_dataset(dataset: LeRobotDataset, state: State) -> State:
-    names = {"_open": "_open_files", "_columns": "_noted_columns", "_chained": "_obs_keys", "_piece": "_rows_per_piece"}
-    return _renamed(state, names)
+_renames_attributes(
+    LeRobotDataset,
+    {"_open": "_open_files", "_columns": "_noted_columns", "_chained": "_obs_keys", "_piece": "_rows_per_piece"},
+)
 
 
 @_upgrades(Metadata)
@@ -380,9 +368,7 @@ def _upgrade_minari_dataset(dataset: MinariDataset, state: State) -> State:
     return state
 
 
-@_upgrades(DemoDataset)
-def _upgrade_demo_dataset(dataset: DemoDataset, state: State) -> State:
-    return _renamed(state, {"_masked": "_has_action_masks", "_spans": "_locations"})
+_renames_attributes(DemoDataset, {"_masked": "_has_action_masks", "_spans": "_locations"})
 
 
 @_upgrades(RewardSignals)
@@ -399,14 +385,8 @@ def _upgrade_gail(signal: GAIL, state: State) -> State:
     return _renamed(state, {"_seen": "_fb_discriminator_inputs", "_penalty": "_fb_penalty_weight"})
 
 
-@_upgrades(SpaceInputs)
-def _upgrade_space_inputs(inputs: SpaceInputs, state: State) -> State:
-    return _renamed(state, {"_clips": "_clips_to_bounds"})
-
-
-@_upgrades(_ImageEncoder)
-def _upgrade_image_encoder(encoder: _ImageEncoder, state: State) -> State:
-    return _renamed(state, {"_last": "_channels_last"})
+_renames_attributes(SpaceInputs, {"_clips": "_clips_to_bounds"})
+_renames_attributes(_ImageEncoder, {"_last": "_channels_last"})
 
 
 # Envs
@@ -533,8 +513,8 @@ def _upgrade_sync_guard(guard: SyncGuard, state: State) -> State:
     return {"_ints": [], "_routes": []} | state
 
 
-@_upgrades(Restart)
-def _upgrade_restart(restart: Restart, state: State) -> State:
+@_upgrades(EnvSaver)
+def _upgrade_env_saver(saver: EnvSaver, state: State) -> State:
     names = {
         "_carries": "_env_states",
         "_ledger": "_builder",

@@ -15,7 +15,7 @@ from .loop import Stepper
 from .make import check_num_envs, list_entries, make_envs
 from .options import Options
 from .resume.action_replay import EpisodeReplay, RunReplay
-from .resume.env_saver import Restart, wants_replay
+from .resume.env_saver import EnvSaver, wants_replay
 
 
 class GymStepper(Stepper):
@@ -78,12 +78,12 @@ class GymStepper(Stepper):
             if is_vector:
                 check_num_envs(num_envs, envs[0].num_envs)
                 self._fb_use_backend(VectorEnvs(envs[0], options))
-                self._resume = RunReplay(envs) if replay else Restart(envs)
+                self._resume = RunReplay(envs) if replay else EnvSaver(envs)
             else:
                 check_num_envs(num_envs, len(envs))
                 backend = SingleEnvs(envs, options)
                 self._fb_use_backend(backend)
-                self._resume = EpisodeReplay(backend) if replay else Restart(envs)
+                self._resume = EpisodeReplay(backend) if replay else EnvSaver(envs)
             cleanup.pop_all()
 
 

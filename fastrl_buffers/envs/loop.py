@@ -27,7 +27,7 @@ from .backends.protocol import Backend
 from .episode_counter import Lanes
 from .options import option_setting
 from .policy_runner import Policy, PolicyRunner
-from .resume.env_saver import Restart
+from .resume.env_saver import EnvSaver
 from .row_builder import Item
 
 
@@ -87,7 +87,7 @@ class Stepper(ArrayPipe):
         self._fb_phase = Phase.NEEDS_RESET
         self._failures = 0  # See `_fb_reseed`.
         self._next_seed = self._fb_fresh_seed()  # For the next reset of all envs.
-        self._resume = Restart(())  # How the envs are saved and restored. A subclass replaces it.
+        self._resume = EnvSaver(())  # How the envs are saved and restored. A subclass replaces it.
         self._fb_pending_state: State | None = None
 
     def _fb_use_backend(self, envs: Backend) -> None:

@@ -13,7 +13,7 @@ from ..loop import Stepper
 from ..make import check_num_envs, list_entries, make_envs
 from ..options import Options
 from ..resume.action_replay import RunReplay
-from ..resume.env_saver import Restart, wants_replay
+from ..resume.env_saver import EnvSaver, wants_replay
 from .backend import AgentLanes, JointLanes
 
 
@@ -67,7 +67,7 @@ class MultiAgentStepper(Stepper):
             check_num_envs(num_envs, len(envs))
             state = bool(joint and hasattr(envs[0], "state_space")) if state is None else check_bool("state", state)
             self._fb_use_backend(backend(envs, options, state))
-            self._resume = RunReplay(envs) if replay else Restart(envs)
+            self._resume = RunReplay(envs) if replay else EnvSaver(envs)
             cleanup.pop_all()
 
     num_envs = Setting("_envs.num_envs", shared=True)

@@ -14,7 +14,7 @@ from ..backends.single import SingleEnvs
 from ..episode_counter import Lanes
 from ..row_builder import Item, RowBuilder
 from ..spaces import SpaceCodec, reward_array
-from .env_saver import FreshSeed, ResetEnvs, Restart
+from .env_saver import EnvSaver, FreshSeed, ResetEnvs
 
 _CHUNK_BYTES = 1 << 20
 _DIVERGED = "a replay of its actions did not lead to the saved observation and rewards"
@@ -48,7 +48,7 @@ class ActionLog:
         return {"start": self.start, "reward": self.reward, "actions": [*self._full_chunks, self._chunk[: self._count]]}
 
 
-class EpisodeReplay(Restart):
+class EpisodeReplay(EnvSaver):
     """Replays single envs, each from the reset that began its current episode."""
 
     name = "replay"
@@ -129,7 +129,7 @@ class EpisodeReplay(Restart):
         return self._builder.copy_obs(obs)
 
 
-class RunReplay(Restart):
+class RunReplay(EnvSaver):
     """Replays envs whose lanes cannot be stepped apart, from the last reset of all lanes. That reset has a seed."""
 
     name = "replay"

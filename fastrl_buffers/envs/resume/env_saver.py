@@ -20,7 +20,7 @@ _MOST_NAMED = 8  # Lanes in a warning.
 
 
 class Restored(NamedTuple):
-    """The outcome of `Restart.restore`."""
+    """The outcome of `EnvSaver.restore`."""
 
     needs_reset: bool  # False if the envs go on within the saved episodes.
     next_seed: int | None  # For the next reset of all envs.
@@ -34,7 +34,7 @@ def wants_replay(resume: str) -> bool:
     return bool(resume == "replay")
 
 
-class Restart:
+class EnvSaver:
     """Implements `resume="restart"`, and is the base of the other ways to resume.
 
     After a load the envs begin new episodes. They get back only the state that lasts from one episode to the next,

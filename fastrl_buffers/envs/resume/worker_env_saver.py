@@ -5,10 +5,10 @@ import warnings
 from ...core.pipe import State
 from ..row_builder import RowBuilder
 from ..subprocess.backend import WorkerEnvs
-from .env_saver import Restart
+from .env_saver import EnvSaver
 
 
-class WorkerRestart(Restart):
+class WorkerEnvSaver(EnvSaver):
     """Saves the statistics of the envs' normalisers, which the workers write to shared memory at every step.
 
     So a save never waits for a worker, and works when one is stuck or dead.

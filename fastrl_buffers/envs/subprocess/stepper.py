@@ -21,7 +21,7 @@ from ..loop import Stepper
 from ..make import check_num_envs, is_id_or_factory, list_entries
 from ..options import Options
 from ..policy_runner import Policy
-from ..resume.worker_env_saver import WorkerRestart
+from ..resume.worker_env_saver import WorkerEnvSaver
 from ..row_builder import Item
 from .backend import WorkerEnvs
 from .pool import WorkerPool
@@ -108,7 +108,7 @@ class AsyncStepper(Stepper):
             )
             self._workers.stepper = weakref.ref(self)
             self._fb_use_backend(self._workers)
-            self._resume = WorkerRestart(self._workers)
+            self._resume = WorkerEnvSaver(self._workers)
         except BaseException:
             pool.close()
             raise
