@@ -5,6 +5,7 @@ import warnings
 from torch.nn import Module
 
 from ..core.pipe import Pipe
+from ..core.setting_property import is_ours
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from .graph import Graph
@@ -37,12 +38,10 @@ def _has_own_state(stage: Pipe) -> bool:
         return True
     if not (_is_defined_by_user(cls, "get_state") or _is_defined_by_user(cls, "state_dict")):
         return False
-    ours = next(
-        base for base in cls.__mro__ if issubclass(base, Pipe) and base.__module__.startswith("fastrl_buffers.")
-    )
+    ours = next(base for base in cls.__mro__ if issubclass(base, Pipe) and is_ours(base))
     state = stage.state_dict()
     return not isinstance(state, dict) or state.keys() != ours.get_state(stage).keys()
 
 
 def _is_defined_by_user(cls: type, method: str) -> bool:
-    return hasattr(cls, method) and not getattr(cls, method).__module__.startswith("fastrl_buffers.")
+    return hasattr(cls, method) and not is_ours(getattr(cls, method))

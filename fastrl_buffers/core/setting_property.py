@@ -67,7 +67,7 @@ class Setting(property):
         if not self._is_constructed(owner):  # A subclass sets the name before it calls our constructor.
             vars(owner)[self.name] = value
             return
-        is_users_class = not _is_ours(type(owner))
+        is_users_class = not is_ours(type(owner))
         current = self.in_effect(owner)
         if not _same(current, value):
             if is_users_class and not self.shared and _is_assigned_by_own_method(owner):
@@ -123,8 +123,9 @@ def _same(one: Any, other: Any) -> bool:
         return False
 
 
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("fastrl_buffers.")
+def is_ours(class_or_function: object) -> bool:
+    """Whether this package defines it, and not a user."""
+    return class_or_function.__module__.startswith("fastrl_buffers.")
 
 
 def settings_of(cls: type) -> dict[str, Setting]:
@@ -140,7 +141,7 @@ def or_none(check: Check) -> Check:
 def warn_if_misspelt(owner: object, name: str) -> None:
     """Warns if `name`, a new attribute of one of our objects, seems meant to change a constructor argument."""
     cls = type(owner)
-    if name.startswith("_") or hasattr(cls, name) or not _is_ours(cls):
+    if name.startswith("_") or hasattr(cls, name) or not is_ours(cls):
         return
     arguments = list(inspect.signature(cls).parameters)
     suggestions = [argument for argument in arguments if name in _PEERS_NAMES.get(argument, ())]
@@ -167,7 +168,7 @@ class HasSettings:
         super().__init_subclass__(**options)
         for name, value in vars(cls).items():
             replaced = any(isinstance(getattr(base, name, None), Setting) for base in cls.__bases__)
-            if replaced and not (_is_ours(cls) or callable(value)):
+            if replaced and not (is_ours(cls) or callable(value)):
                 warnings.warn(
                     f"{cls.__name__} overrides {name}, but its base class does not read that; pass {name} to "
                     "super().__init__, or assign it to the object",
