@@ -275,7 +275,7 @@ def _upgrade_nan_guard(guard: NanGuard, state: State) -> State:
 
 
 _renames_attributes(_Lanes, {"_place": "_source_index", "_places": "_source_count"})
-_renames_attributes(_Rollout, {"hidden": "added_ids", "_part": "_batch_layout"})
+_renames_attributes(_Rollout, {"hidden": "left_out", "_part": "_batch_layout"})
 
 
 @_upgrades(Checkpointer)

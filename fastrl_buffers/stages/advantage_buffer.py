@@ -1,7 +1,7 @@
 """AdvantageBuffer: gathers rollouts from a step stream, and adds their GAE advantages (Schulman et al., 2016)."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_bool, check_callable, check_float, check_int
-from ..core.layout import Key, Rows, as_array, key_of, key_path, to_tensordict
+from ..core.layout import Key, Rows, as_array, key_path, to_tensordict
 from ..core.pipe import State
 from ..core.setting_property import Setting, or_none
-from ..core.steps import OrderedPipe, StepReader, is_next
-from ..core.user_code import call_without_grad, is_module
+from ..core.steps import OrderedPipe, StepReader
 from ..kernels import lanes
 from ..kernels.returns import linked_gae
 from ..storage.pending_steps import StepLog
+from .critic_values import CriticValues, checked_values
 from .per_signal_settings import (
     DEFAULT_GAMMA,
     ENV_REWARD,
@@ -50,6 +50,9 @@ class AdvantageBuffer(OrderedPipe):
     discount `gamma`, or 0 if it is terminated. Rows from a StepMerger bring their own `span` and `discount`.
     With `[K]` rewards, the critic's values and the results are `[K]` too.
 
+    The critic sees each row once: V(next_obs) is the successor's value wherever the critic's inputs are the same. It
+    is asked for the other next states, the bootstraps, in a call of their own.
+
     Args:
         critic: V, as a callable of `obs`, or as a TensorDictModule that writes `value`.
         size: The fewest rows in a rollout. Only the stream's last rollout may be shorter.
@@ -60,9 +63,12 @@ class AdvantageBuffer(OrderedPipe):
         critic_batch_size: The most rows that the critic is given in one call.
         bootstrap_terminal: Whether a terminated row keeps its discount. It defaults to that of a RewardSignals
             upstream, or else to False. With `[K]` rewards, it may be given per signal.
+        reuse_values: Whether to keep the `value` that the policy gave with each action, so that the critic is asked
+            only for the bootstraps. It saves a pass through a network that the policy and the critic share.
     """
 
     _fb_shown = ("_size", "_gamma", "_lam")
+    _reuse_values = False
 
     def __init__(
         self,
@@ -75,6 +81,7 @@ class AdvantageBuffer(OrderedPipe):
         normalize: bool = False,
         critic_batch_size: int | None = None,
         bootstrap_terminal: Flags | None = None,
+        reuse_values: bool = False,
     ) -> None:
         super().__init__(source)
         self.critic = check_callable("critic", critic)
@@ -85,6 +92,7 @@ class AdvantageBuffer(OrderedPipe):
             bootstrap_terminal = check_bootstrap(bootstrap_terminal)
         self._lam = check_float("lam", lam, 0, 1)
         self._critic_chunk_size = or_none(check_int)("critic_batch_size", critic_batch_size)
+        self._reuse_values = check_bool("reuse_values", reuse_values)
 
         self._merger = self.find(StepMerger)
         self._check_merger_stride()
@@ -135,16 +143,18 @@ class AdvantageBuffer(OrderedPipe):
         count, signals = log.count, log.signals
         marks = log.marks[:count].copy()
         reward = log.rewards["reward"][:count].copy()
-        leaves = {key: leaf for key, leaf in log.read().items() if key_path(key)[0] != "value"}
+        all_leaves = log.read()
+        leaves = {key: leaf for key, leaf in all_leaves.items() if key_path(key)[0] != "value"}
         if self._gamma is None and "span" not in leaves:
             warn_of_unseen_signals("AdvantageBuffer", log.layout)
         span, discount = self._spans_and_discounts(leaves, marks, signals)
 
-        value = self._values(leaves, count, signals)
-        after_step = {_without_next(key): leaf for key, leaf in leaves.items() if is_next(key)}  # `next_obs` as `obs`.
-        next_value = self._values(leaves | after_step, count, signals)
+        successor = lanes.successors(marks, span)
+        values = CriticValues(self.critic, leaves, signals, self._critic_chunk_size or count)
+        value = _policy_values(all_leaves, count, signals) if self._reuse_values else values.of_rows()
+        next_value = values.of_next_states(value, successor, needed=(discount != 0).any(1))
 
-        advantage = linked_gae(reward, value, next_value, discount, self._lam**span, lanes.successors(marks, span))
+        advantage = linked_gae(reward, value, next_value, discount, self._lam**span, successor)
         target = advantage + value
         if self._normalize:
             if signals and ENV_REWARD in leaves:
@@ -156,20 +166,6 @@ class AdvantageBuffer(OrderedPipe):
         for name in self._reader.missing_ids:  # The ids that the source's items lacked.
             del leaves[name]
         return to_tensordict(leaves, (count,), log.layout.device_or_none)
-
-    def _values(self, leaves: dict[Key, Tensor], count: int, signals: tuple[int, ...]) -> np.ndarray:
-        """Returns the critic's values `[rows, K]`. The critic is given copies, so that it cannot change the rollout."""
-        takes_tensordict = is_module(self.critic)
-        if not takes_tensordict:
-            leaves = {key: leaf for key, leaf in leaves.items() if key_path(key)[0] == "obs"}
-        chunk_size = self._critic_chunk_size or count
-        values = np.empty((count, *(signals or (1,))), np.float64)
-        for start in range(0, count, chunk_size):
-            n = min(chunk_size, count - start)
-            steps = to_tensordict({key: leaf[start : start + n].clone() for key, leaf in leaves.items()}, (n,))
-            result = call_without_grad("critic", self.critic, steps if takes_tensordict else steps["obs"])
-            values[start : start + n] = _checked_values(result, n, signals)
-        return values
 
     def _spans_and_discounts(
         self, leaves: dict[Key, Tensor], marks: np.ndarray, signals: tuple[int, ...]
@@ -280,6 +276,7 @@ class AdvantageBuffer(OrderedPipe):
     normalize = Setting("_normalize", assign=_set_normalize)
     critic_batch_size = Setting("_critic_chunk_size", or_none(check_int))
     bootstrap_terminal = Setting(_rollout_bootstrap_terminal, assign=_set_bootstrap_terminal)
+    reuse_values = Setting("_reuse_values", check_bool)
 
     def _fb_settings(self) -> dict[str, Any]:
         return {
@@ -291,23 +288,14 @@ class AdvantageBuffer(OrderedPipe):
         }
 
 
-def _without_next(key: Key) -> Key:
-    """Returns "obs" for "next_obs", and likewise for any other key, nested or not."""
-    top, *rest = key_path(key)
-    return key_of((top.removeprefix("next_"), *rest))
-
-
-def _checked_values(result: Any, n: int, signals: tuple[int, ...]) -> np.ndarray:
-    """Checks what the critic returned for `n` rows, and returns its values as `[n, K]`."""
-    if isinstance(result, Mapping):
-        if "value" not in result:
-            raise ValueError("critic must write the key 'value'; give the module out_keys=['value']")
-        result = result["value"]
-    value = as_array("the critic's result", result)
-    if value.shape not in ((n, *signals), (n, *signals, 1)):
-        wanted = f"{[n, *signals]}, a value for each reward" if signals else f"[{n}] or [{n}, 1]"
-        raise ValueError(f"critic must return the shape {wanted}, not {list(value.shape)}")
-    return value.reshape(n, -1)
+def _policy_values(leaves: dict[Key, Tensor], count: int, signals: tuple[int, ...]) -> np.ndarray:
+    """Returns the values `[rows, K]` that the policy gave with its actions."""
+    if "value" not in leaves:
+        raise ValueError(
+            f"reuse_values=True needs the key 'value', but the rows have only {list(leaves)}; have the policy return "
+            "{'action': ..., 'value': ...}, or set reuse_values=False"
+        )
+    return checked_values("with reuse_values, 'value' must have", leaves["value"], count, signals).astype(np.float64)
 
 
 def _stride_error(stride: int, n: int) -> ValueError:

@@ -8,12 +8,12 @@ import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import check_int
-from ..core.layout import Key, Layout, Rows, leaves_and_count, to_tensordict
+from ..core.checks import check_int, check_keys
+from ..core.layout import Key, Layout, Rows, keys_under, leaves_and_count, to_tensordict
 from ..core.pipe import State
 from ..core.seeding import Stream, seeded_generator
-from ..core.setting_property import Setting
-from ..core.steps import OrderedPipe, StepReader, marks_of
+from ..core.setting_property import Setting, or_none
+from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
 from ..kernels.lanes import cut_sequences
 from ..storage.factory import new_table
 from ..storage.windows import read_windows, real_steps
@@ -24,15 +24,15 @@ from ..system.processes import LoaderWorker
 class _Rollout:
     """A copy of one item of the source, from which minibatches are read.
 
-    Its entries are its rows, or with `length` its sequences of that length. `added_ids` are the id keys that the
-    source's item lacked, which minibatches leave out again.
+    Its entries are its rows, or with `length` its sequences of that length. `left_out` are the ids and flags that
+    are kept only to cut those sequences: the ids that the source's item lacked, and any that `keys` does not name.
     """
 
-    def __init__(self, rows: Rows, length: int | None, added_ids: tuple[str, ...]) -> None:
-        self.added_ids = added_ids
+    def __init__(self, rows: Rows, length: int | None, left_out: tuple[Key, ...]) -> None:
+        self.left_out = left_out
         self._table = new_table(rows.layout, rows.count)
         self._table.append(rows)
-        self._batch_layout = rows.layout.select(key for key in rows.layout.keys if key not in added_ids)
+        self._batch_layout = rows.layout.select(key for key in rows.layout.keys if key not in left_out)
         self._sequences: tuple[np.ndarray, np.ndarray] | None = None
         self.entries = rows.count
         if length is not None:
@@ -71,9 +71,13 @@ class Minibatcher(OrderedPipe):
     Each row appears once in each epoch. With `sequence_length`, batches are sequences `[batch_size, sequence_length]`.
     A sequence stays in one lane, and stops at an episode's end or a break. A short one is padded on the right with its
     last step and reward 0, and `mask` marks its real steps.
+
+    `keys` names the leaves that batches have, or their tops. The others are never copied, which saves most with images:
+    a learner seldom reads `next_obs`.
     """
 
     _fb_shown = ("_batch_size", "_epochs", "_sequence_length")
+    _keys: list[Key] | None = None
 
     def __init__(
         self,
@@ -83,11 +87,13 @@ class Minibatcher(OrderedPipe):
         epochs: int = 1,
         sequence_length: int | None = None,
         seed: int | None = None,
+        keys: Iterable[Key] | None = None,
     ) -> None:
         super().__init__(source)
         self._batch_size = check_int("batch_size", batch_size)
         self._epochs = check_int("epochs", epochs)
         self._sequence_length = None if sequence_length is None else check_int("sequence_length", sequence_length)
+        self._keys = or_none(check_keys)("keys", keys)
         self._rng = seeded_generator(seed, Stream.MINIBATCHES)
         self._seed = seed
         self._reader = StepReader(
@@ -111,6 +117,7 @@ class Minibatcher(OrderedPipe):
     epochs = Setting("_epochs", assign=_set_epochs)
     sequence_length = Setting("_sequence_length")
     seed = Setting("_seed")
+    keys = Setting("_keys", or_none(check_keys))
 
     def _fb_settings(self) -> dict[str, Any]:
         return {"batch_size": self._batch_size, "epochs": self._epochs, "sequence_length": self._sequence_length}
@@ -133,19 +140,37 @@ class Minibatcher(OrderedPipe):
 
     def _pull(self) -> _Rollout:
         if self._sequence_length is not None:
-            _, rows = self._reader.pull(self.source)
-            return _Rollout(rows, self._sequence_length, self._reader.missing_ids)
+            return self._pull_for_sequences()
         count = 0
         while not count:
             item = next(self.source)
             _refuse_sequences(item)
             leaves, count = leaves_and_count(item)
+        leaves = {key: leaves[key] for key in self._chosen_keys(list(leaves))}
         return _Rollout(Layout.of(leaves).check(leaves, count), None, ())
+
+    def _pull_for_sequences(self) -> _Rollout:
+        _, rows = self._reader.pull(self.source)
+        chosen = self._chosen_keys([key for key in rows.layout.keys if key not in self._reader.missing_ids])
+        leaves = {key: leaf for key, leaf in rows.leaves().items() if key in chosen or key in MARKS.keys}
+        left_out = tuple(key for key in leaves if key not in chosen)
+        return _Rollout(Layout.of(leaves).check(leaves, rows.count), self._sequence_length, left_out)
+
+    def _chosen_keys(self, present: list[Key]) -> list[Key]:
+        """Returns those of an item's keys that its batches have."""
+        if self._keys is None:
+            return present
+        tops = [key for key in self._keys if key != "mask" or self._sequence_length is None]  # Sequences add `mask`.
+        for top in tops:
+            if not keys_under(present, top):
+                raise ValueError(f"keys has {top!r}, but the Minibatcher's items have only {present}; remove it")
+        chosen = {key for top in tops for key in keys_under(present, top)}
+        return [key for key in present if key in chosen]
 
     def get_state(self) -> State:
         return super().get_state() | {
             "rng": self._rng.bit_generator.state,
-            "item": None if self._item is None else (self._item.leaves, self._item.added_ids),
+            "item": None if self._item is None else (self._item.leaves, self._item.left_out),
             "order": self._order,
             "epochs_left": self._epochs_left,
         }
@@ -157,8 +182,8 @@ class Minibatcher(OrderedPipe):
         if initial_state:
             self._rng.bit_generator.state = initial_state["rng"]
             if initial_state["item"]:
-                leaves, added_ids = initial_state["item"]
+                leaves, left_out = initial_state["item"]
                 rows = Layout.of(leaves).check(*leaves_and_count(leaves))
-                self._item = _Rollout(rows, self._sequence_length, added_ids)
+                self._item = _Rollout(rows, self._sequence_length, left_out)
             self._order = initial_state["order"]
             self._epochs_left = initial_state["epochs_left"]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
@@ -102,7 +103,7 @@ def test_the_critic_runs_in_chunks_without_gradients_on_copies():
         return obs.mul_(2) / 2
 
     item = rollout(worked_table("truncated"), critic, critic_batch_size=2)
-    assert calls == [(2, False), (1, False)] * 2
+    assert calls == [(2, False), (1, False), (2, False)]  # The three rows, and then the two bootstraps.
     assert (item["obs"].tolist(), item["advantage"].tolist()) == ([2, 4, 20], [1.5, 2, -12])
 
 
@@ -130,3 +131,83 @@ def test_a_gamma_or_stride_that_does_not_fit_merged_rows_is_refused(wrap_merger)
 def test_lam_0_does_not_read_a_later_nan():
     rollout = next(fb.AdvantageBuffer(to_items(episode([1, 2, math.nan])), identity, size=3, gamma=0.5, lam=0))
     assert rollout["advantage"][:2].tolist() == [1.5, 2]
+
+
+def recording(seen):
+    def critic(obs):
+        seen.extend(obs.tolist())
+        return obs.sin()
+
+    return critic
+
+
+def bootstraps(rows):
+    """The `next_obs` of the rows that are not terminated, and whose run of steps stops with them."""
+    last_rows = [run[-1] for run in reference.runs(rows)]
+    return [row["next_obs"] for row in last_rows if not row["terminated"]]
+
+
+@given(ragged(), sizes)
+def test_the_critic_sees_each_row_once_and_then_the_bootstraps(rows, cut):
+    seen = []
+    list(fb.AdvantageBuffer(to_items(rows, cut), recording(seen)))
+    assert seen[: len(rows)] == [row["obs"] for row in rows]
+    assert sorted(seen[len(rows) :]) == sorted(bootstraps(rows))
+
+
+@given(ragged(), sizes, fractions, st.booleans())
+def test_with_reuse_values_the_critic_sees_only_the_bootstraps(rows, cut, lam, as_column):
+    seen = []
+    valued = [row | {"value": [math.sin(row["obs"])] if as_column else math.sin(row["obs"])} for row in rows]
+    rollouts = list(fb.AdvantageBuffer(to_items(valued, cut), recording(seen), gamma=0.9, lam=lam, reuse_values=True))
+    check_against_reference(rollouts, rows, 0.9, lam)
+    assert sorted(seen) == sorted(bootstraps(rows))
+
+
+def test_reuse_values_keeps_the_policys_values_where_the_critic_would_give_others():
+    rows = [row | {"value": value} for row, value in zip(episode([1, 2]), (10.0, 20.0), strict=True)]
+    item = rollout(rows, reuse_values=True)
+    assert item["value"].tolist() == [10, 20]
+    assert item["advantage"].tolist() == [(1 + 0.5 * 20 - 10) + 0.25 * -17, 2 + 0.5 * 2 - 20]
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [({}, "reuse_values=True needs the key 'value'"), ({"value": [1.0, 2.0]}, "'value' must have")],
+)
+def test_reuse_values_names_a_missing_or_misshapen_value(extra, message):
+    with pytest.raises(ValueError, match=message):
+        rollout([row | extra for row in episode([1, 2, 3])], reuse_values=True)
+
+
+@pytest.mark.parametrize("reuse_values", [False, True])
+def test_a_next_obs_that_is_not_the_successors_obs_gets_a_value_of_its_own(reuse_values):
+    rows = [row | {"value": row["obs"]} for row in episode([0, 0, 0])]
+    rows[0]["next_obs"] = 50.0  # As after a stage that augments `obs` and `next_obs` apart.
+    assert rollout(rows, lam=0, reuse_values=reuse_values)["advantage"].tolist() == [25, 0, -0.5]
+
+
+@pytest.mark.parametrize("key", ["action", "hidden"])
+def test_a_value_is_shared_only_if_all_that_a_module_reads_is_the_same(key):
+    rows = [row | {"hidden": 0, "next_hidden": t} for t, row in enumerate(episode([0, 0, 0]))]
+    critic = TensorDictModule(lambda obs, other: obs + 10 * other, ["obs", key], ["value"])
+    item = rollout(rows, critic, lam=0)
+    assert (item["advantage"] + item["value"]).tolist() == [0.5 * 1, 0.5 * 12, 0.5 * 23]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.bfloat16])
+def test_one_changed_pixel_in_a_rollout_of_images_is_noticed(dtype):
+    frames = torch.randint(0, 2, (41, 4, 84, 84), generator=torch.Generator().manual_seed(0)).to(dtype)
+    next_frames = frames[1:].clone()
+    next_frames[33, -1, -1, -1] = 100
+    steps = to_item(episode([0] * 40))
+    steps.update({"obs": TensorDict(image=frames[:-1]), "next_obs": TensorDict(image=next_frames)})
+    calls = []
+
+    def critic(obs):
+        calls.append(len(obs))
+        return obs["image"].float().sum((1, 2, 3))
+
+    (item,) = fb.AdvantageBuffer([steps], critic, gamma=1, lam=0)
+    assert calls == [40, 2]
+    assert item["value_target"].tolist() == next_frames.float().sum((1, 2, 3)).tolist()

@@ -60,3 +60,34 @@ def test_sequences_agree_with_the_reference(stream, length, batch_size, strided)
 def test_sequences_refuse_merged_rows():
     with pytest.raises(ValueError, match="already merged"):
         next(fb.Minibatcher(fb.StepMerger([to_item(episode([1] * 5))]), 2, sequence_length=2))
+
+
+@pytest.mark.parametrize(
+    ("keys", "leaves"), [(["x"], ["x"]), ("twice", [("twice", "x")]), ([("twice", "x"), "x"], ["x", ("twice", "x")])]
+)
+def test_keys_names_leaves_or_their_tops_and_changes_nothing_else(keys, leaves):
+    whole, part = (fb.Minibatcher([numbered(10)], 4, epochs=2, seed=0, keys=chosen) for chosen in (None, keys))
+    for full, batch in zip(whole, part, strict=True):
+        assert set(batch.keys(True, True)) == set(leaves)
+        assert (batch == full.select(*leaves)).all()
+
+
+@pytest.mark.parametrize("keys", [["obs"], ["obs", "mask"], ["reward", "step_id"]])
+def test_sequences_with_keys_are_cut_as_without_and_resume(keys):
+    def batches(chosen):
+        steps = to_item(episode([1] * 5, "terminated") + episode([2] * 4, number=1))
+        return fb.Minibatcher([steps], 2, epochs=2, sequence_length=3, seed=0, keys=chosen)
+
+    first, resumed = batches(keys), batches(keys)
+    found = [next(first)]
+    resumed.reset(first.state_dict())
+    for full, batch in zip(batches(None), found + list(resumed), strict=True):
+        assert set(batch.keys()) == {*keys, "mask"}
+        assert (batch == full.select(*keys, "mask")).all()
+
+
+def test_wrong_keys_are_named():
+    with pytest.raises(ValueError, match=r"keys has 'y', but .* only \['x', \('twice', 'x'\)\]"):
+        next(fb.Minibatcher([numbered(3)], 2, keys=["x", "y"]))
+    with pytest.raises(TypeError, match="keys must be a list of keys"):
+        fb.Minibatcher([numbered(3)], 2, keys=[])

@@ -1,0 +1,111 @@
+"""Asks a critic for the values of a rollout's rows, and of the states after them, without asking for a state twice."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.layout import Key, as_array, key_of, key_path, keys_under, to_tensordict
+from ..core.steps import find_jumps, is_next
+from ..core.user_code import call_without_grad, is_module
+
+_COMPARED_BYTES = 1 << 18  # On the CPU, rows are compared in pieces that stay in the cache.
+
+
+class CriticValues:
+    """The values of one rollout, whose rows are `leaves`. Every result is float64 `[rows, K]`.
+
+    Args:
+        signals: The shape of one row's reward: `()` or `(K,)`.
+        batch_size: The most rows that the critic is given in one call.
+    """
+
+    def __init__(
+        self, critic: Callable[[Any], Any], leaves: dict[Key, Tensor], signals: tuple[int, ...], batch_size: int
+    ) -> None:
+        self._critic = critic
+        self._signals = signals
+        self._batch_size = batch_size
+        self._count = len(leaves["reward"])
+
+        after_step = {_without_next(key): leaf for key, leaf in leaves.items() if is_next(key)}  # `next_obs` as `obs`.
+        self._before, self._after = leaves, leaves | after_step
+        if is_module(critic):
+            # A module is given every key. It reads those that it declares, and perhaps others that describe the state.
+            declared = [key for top in critic.in_keys for key in keys_under(self._after, top)]  # type: ignore[attr-defined]
+            self._input_keys = {*declared, *after_step} if declared else set(self._after)
+        else:
+            self._before = {key: self._before[key] for key in keys_under(self._before, "obs")}
+            self._after = {key: self._after[key] for key in keys_under(self._after, "obs")}
+            self._input_keys = set(self._after)
+
+    def of_rows(self) -> np.ndarray:
+        """Returns V(obs) of every row."""
+        return self._ask(self._before, np.arange(self._count))
+
+    def of_next_states(self, value: np.ndarray, successor: np.ndarray, needed: np.ndarray) -> np.ndarray:
+        """Returns V(next_obs) of the rows that the mask `needed` marks. The other rows' entries mean nothing.
+
+        It is the `value` of a row's `successor` where the critic's inputs are the same. The critic is asked for the
+        rest, which are the bootstraps.
+        """
+        linked = np.flatnonzero(needed & (successor >= 0))
+        for key in self._input_keys:
+            linked = linked[_are_equal(self._after[key], linked, self._before.get(key), successor[linked])]
+        is_bootstrap = needed.copy()
+        is_bootstrap[linked] = False
+
+        next_value = value[successor]
+        next_value[is_bootstrap] = self._ask(self._after, np.flatnonzero(is_bootstrap))
+        return next_value
+
+    def _ask(self, leaves: dict[Key, Tensor], rows: np.ndarray) -> np.ndarray:
+        """Calls the critic on these rows. It is given copies, so that it cannot change the rollout."""
+        values = np.empty((len(rows), *(self._signals or (1,))), np.float64)
+        for start in range(0, len(rows), self._batch_size):
+            chosen = torch.from_numpy(rows[start : start + self._batch_size])
+            count = len(chosen)
+            steps = to_tensordict({key: _take(leaf, chosen) for key, leaf in leaves.items()}, (count,))
+            result = call_without_grad("critic", self._critic, steps if is_module(self._critic) else steps["obs"])
+            if isinstance(result, Mapping):
+                if "value" not in result:
+                    raise ValueError("critic must write the key 'value'; give the module out_keys=['value']")
+                result = result["value"]
+            values[start : start + count] = checked_values("critic must return", result, count, self._signals)
+        return values
+
+
+def checked_values(demand: str, values: Any, count: int, signals: tuple[int, ...]) -> np.ndarray:
+    """Checks the values of `count` rows, and returns them as `[count, K]`. An error begins with `demand`."""
+    array = as_array("the critic's result", values)
+    if array.shape not in ((count, *signals), (count, *signals, 1)):
+        wanted = f"{[count, *signals]}, a value for each reward" if signals else f"[{count}] or [{count}, 1]"
+        raise ValueError(f"{demand} the shape {wanted}, not {list(array.shape)}")
+    return array.reshape(count, -1)
+
+
+def _without_next(key: Key) -> Key:
+    """Returns "obs" for "next_obs", and likewise for any other key, nested or not."""
+    top, *rest = key_path(key)
+    return key_of((top.removeprefix("next_"), *rest))
+
+
+def _take(leaf: Tensor, rows: Tensor) -> Tensor:
+    return leaf.index_select(0, rows.to(leaf.device))
+
+
+def _are_equal(after: Tensor, rows: np.ndarray, before: Tensor | None, successors: np.ndarray) -> np.ndarray:
+    """Marks each `i` for which `after[rows[i]]` is the same as `before[successors[i]]`."""
+    equal = np.zeros(len(rows), np.bool_)
+    if before is None or (before.shape, before.dtype) != (after.shape, after.dtype):
+        return equal
+    if not after.is_cpu:
+        return ~find_jumps(_take(after, torch.from_numpy(rows)), _take(before, torch.from_numpy(successors)))
+    after_array, before_array = as_array("next_obs", after), as_array("obs", before)
+    piece = max(1, _COMPARED_BYTES // max(1, after_array[0].nbytes))
+    for start in range(0, len(rows), piece):
+        part = slice(start, start + piece)
+        equal[part] = ~find_jumps(after_array[rows[part]], before_array[successors[part]])
+    return equal
