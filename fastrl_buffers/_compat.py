@@ -234,7 +234,7 @@ def _upgrade_windows(stage: Windows, state: State) -> State:
         log = StepLog.of(log.table.read(waiting))
     stage._fb_use_log(log)
     replaced = ("_log", "_pending", "_seen", "_parts")
-    return {"_split_layout": None} | {name: value for name, value in state.items() if name not in replaced}
+    return {name: value for name, value in state.items() if name not in replaced}
 
 
 @_upgrades(StepMerger)

@@ -3,8 +3,8 @@
 Users give and get TensorDicts. Inside, an item takes these cheaper forms:
 
     leaves   A flat dict from each key to its tensor or array `[rows, ...]`. A nested key is a tuple of strings.
-    Arrays   Leaves that are numpy arrays, with their row count, on their way from one of our stages to the next.
-    Rows     A list of values that have been checked against a `Layout`, in the order of its keys.
+    Rows     A list of values that are known to fit a `Layout`, in the order of its keys. Our stages hand them to each
+             other, so rows are checked once, where they enter from an env or from a user's code.
 
 A stream's `Layout` (its keys, dtypes and shapes) is worked out once, from the first item.
 """
@@ -127,18 +127,9 @@ def as_array(name: Key, value: Any) -> np.ndarray:
 # Items
 
 
-class Arrays(NamedTuple):
-    """An item as numpy arrays. Our stages pass it to each other, to save building tensors and a TensorDict."""
-
-    leaves: dict[Key, np.ndarray]
-    size: int  # The number of rows.
-
-
-def as_item(item: Arrays | TensorDictBase) -> TensorDictBase:
-    """Converts `Arrays` to the TensorDict that users get. Anything else is returned as it is."""
-    if type(item) is not Arrays:
-        return item
-    return to_tensordict(dict(zip(item.leaves, map(from_numpy, item.leaves.values()))), (item.size,))
+def as_item(item: "Rows | TensorDictBase") -> TensorDictBase:
+    """Converts `Rows` on the CPU to the TensorDict that users get. Anything else is returned as it is."""
+    return to_tensordict(item.leaves(), (item.count,)) if type(item) is Rows else item
 
 
 def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
@@ -157,10 +148,10 @@ def to_tensordict(
 
 
 def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
-    """Returns the leaves and row count of `Arrays`, a TensorDict with one batch dimension, or a mapping of arrays."""
+    """Returns the leaves and row count of `Rows`, a TensorDict with one batch dimension, or a mapping of arrays."""
     item_type = type(item)  # Exact types are tested first, since `isinstance` with an abstract class is slow.
-    if item_type is Arrays:
-        return item
+    if item_type is Rows:
+        return dict(zip(item.layout.keys, item.values)), item.count
 
     if item_type is TensorDict or (item_type is not dict and isinstance(item, TensorDictBase)):
         size = item.batch_size
@@ -233,6 +224,7 @@ class Layout:
         self._get_values = itemgetter(*self.keys) if len(fields) > 1 else None  # With one key it returns no tuple.
         self._array_specs = [(field.shape, NUMPY_DTYPES.get(field.dtype)) for field in fields.values()]
         self._matchers: dict[int, Matcher] = {}  # By row count, a fast test for values like the last that passed.
+        self._twin: Layout | None = None  # The last other layout that was found to have the same keys and fields.
         self._last_allocator: tuple[tuple[int, ...], Allocator] | tuple[None, None] = None, None  # With its size.
 
     @classmethod
@@ -282,6 +274,15 @@ class Layout:
             self._matchers.clear()
         self._matchers[count] = matches
         return Rows(self, count, values)
+
+    def adopt(self, rows: "Rows") -> "Rows":
+        """Returns rows of another layout as rows of this one. If the two agree, the values need no second check."""
+        other = rows.layout
+        if other is not self._twin:
+            if (other.keys, other.fields, other.device) != (self.keys, self.fields, self.device):
+                return self.check(*leaves_and_count(rows))
+            self._twin = other
+        return Rows(self, rows.count, rows.values)
 
     def empty(self, size: tuple[int, ...]) -> list[Tensor]:
         """Returns an uninitialised CPU tensor `[*size, ...]` for each key."""

@@ -1,4 +1,4 @@
-"""`Pipe`, the base class of every stage, and `ArrayPipe`, for stages that hand each other numpy arrays.
+"""`Pipe`, the base class of every stage, and `RowPipe`, for stages that hand each other `Rows`.
 
 A graph is a chain of stages. Each call to `next()` on the last stage pulls items from the stages upstream of it. An
 item is a TensorDict of rows.
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from time import perf_counter
 from types import MethodType
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 from tensordict import TensorDictBase
 from torch.utils.data import IterDataPipe
@@ -18,14 +18,16 @@ from torchdata.nodes import BaseNode
 from ..system import processes
 from ..system.processes import LoaderWorker
 from . import timers
+from .blocks import Block
 from .dataloader import PipeAsDataPipe, loader_worker
 from .graph import GRAPH_TYPES, GraphNode, graph_of, is_foreign, upstream
-from .layout import Arrays, as_item
+from .layout import Rows, as_item
 from .private_apis import stop_threads
 from .setting_property import HasSettings, warn_if_misspelt
 
 T = TypeVar("T")
 State = dict[str, Any]
+Item: TypeAlias = Rows | TensorDictBase | Block  # What one of our stages hands to the next. See `RowPipe`.
 _NO_SOURCE: Any = object()
 
 
@@ -205,17 +207,17 @@ def _as_node(source: Iterable[Any]) -> BaseNode:
     return source if isinstance(source, BaseNode) else _IterableSource(source)
 
 
-def _advance(pipe: Pipe, make_item: Callable[[], T]) -> T:
+def _advance(pipe: Pipe, make_item: Callable[..., T], *arguments: Any) -> T:
     """Returns the pipe's next item from `make_item`. It starts the pipe if need be, and counts and times the item."""
     if not pipe._fb_ready:
         pipe._fb_start()
     if pipe._fb_process is not processes.current or pipe._fb_attribute_count != len(pipe.__dict__):
         pipe._fb_notice_changes()
     if timers.running is None or not pipe._fb_timed:
-        item = make_item()
+        item = make_item(*arguments)
     else:
         start = perf_counter()
-        item = timers.within(type(pipe).__name__, make_item)
+        item = timers.within(type(pipe).__name__, make_item, *arguments)
         pipe._fb_seconds += perf_counter() - start
         pipe._fb_timed_items += 1
     pipe._fb_emitted += 1
@@ -232,21 +234,25 @@ class PipeIterator(Iterator[TensorDictBase]):
         return next(self.pipe)
 
 
-class ArrayPipe(Pipe):
-    """A stage that makes its items as numpy arrays, in `_fb_next_arrays`.
+class RowPipe(Pipe):
+    """A stage that makes its items as `Rows` where it can, in `_fb_next_rows`.
 
-    A stage downstream that asks through `pull` gets the arrays as they are. Every other caller gets a TensorDict.
+    A stage downstream that asks through `pull` gets them as they are. Every other caller gets a TensorDict.
     """
 
-    def _fb_next_arrays(self) -> Arrays | TensorDictBase:
+    def _fb_next_rows(self, block: Block | None) -> Item:
+        """Returns the next item, which is the caller's to keep.
+
+        If it is lent a `block`, it may put rows there. It then returns the block, or an item that follows those rows.
+        """
         raise NotImplementedError
 
     def next(self) -> TensorDictBase:
-        return as_item(self._fb_next_arrays())
+        return as_item(self._fb_next_rows(None))
 
 
 # A user's override or patch of these methods must be called, and with TensorDicts. `pull` compares with the originals.
-_ORIGINAL_NEXT = ArrayPipe.next
+_ORIGINAL_NEXT = RowPipe.next
 _ORIGINAL_DUNDER_NEXT = Pipe.__next__
 
 
@@ -255,8 +261,8 @@ def is_not_overridden(owner: object, name: str, original: Callable[..., Any]) ->
     return getattr(owner, name, None) == MethodType(original, owner)
 
 
-def pull(source: Any) -> Any:
-    """Returns `next(source)`, but as `Arrays` if the source is an `ArrayPipe` that no user has overridden."""
+def pull(source: Any, block: Block | None = None) -> Any:
+    """Returns `next(source)`, but through `_fb_next_rows` if the source is a `RowPipe` that no user has overridden."""
     if is_not_overridden(source, "next", _ORIGINAL_NEXT) and type(source).__next__ is _ORIGINAL_DUNDER_NEXT:
-        return _advance(source, source._fb_next_arrays)
+        return _advance(source, source._fb_next_rows, block)
     return next(source)

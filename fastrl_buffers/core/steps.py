@@ -6,7 +6,8 @@ ids and flags together are its marks. Lanes may be interleaved, but each lane's 
 ids skip without a flag, rows were lost: that is a break, and no stage joins the rows on its two sides.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import lanes, memory
+from .blocks import Block
 from .layout import Field, Key, Layout, Rows, key_of, key_path, leaves_and_count
 from .pipe import Pipe, State, pull
 
@@ -168,18 +170,52 @@ class StepReader:
         self._last_next_obs: dict[Key, Tensor] = {}  # Of the last row, kept only if the stream has no ids at all.
         self._rows_may_be_lost = False  # Set when an exception passes through `pull`.
 
-    def pull(self, source: Iterator[Any]) -> tuple[Any, Rows]:
-        """Returns the source's next item that has rows (a TensorDict or `Arrays`), and its rows with all three ids.
+    @cached_property
+    def block(self) -> Block:
+        """The block that `pull_into` lends to the source."""
+        return Block()
 
-        An item that fails a check raises, and does not advance the ids.
+    def pull(self, source: Iterator[Any], block: Block | None = None) -> tuple[Any, Rows]:
+        """Returns the source's next item that has rows (a TensorDict or `Rows`), and its rows with all three ids.
+
+        An item that fails a check raises, and does not advance the ids. If the source was lent a `block`, and put all
+        its rows there, the item is that block.
         """
         rows_may_be_lost = self._rows_may_be_lost
         self._rows_may_be_lost = True  # It stays so if anything below raises.
-        count = 0
-        while not count:
-            item = pull(source)
+        while True:
+            item = pull(source, block)
+            if block is not None and item is block:
+                return item, self.read_rows(block.first(block.count))
+            if type(item) is Rows:
+                return item, self.read_rows(item)
             leaves, count = leaves_and_count(item)
-        return item, self.read(leaves, count, rows_may_be_lost)
+            if count:
+                return item, self.read(leaves, count, rows_may_be_lost)
+
+    def pull_into(self, source: Iterator[Any], room: int, append: Callable[[Rows, Block], object]) -> None:
+        """Pulls one item, or several that have at most `room` rows in all, and gives their rows to `append`.
+
+        `append(rows, block)` must copy the rows, and set `block.count` to 0 in the statement that commits them. Then
+        an exception, in the source or here, neither loses nor repeats the rows that the source has put in the block.
+        """
+        block = self.block
+        block.room = room if self._item_layout else 1  # What is wrong with a stream shows at its first item.
+        try:
+            item, rows = self.pull(source, block)
+            if block.count and item is not block:
+                append(self.read_rows(block.first(block.count)), block)
+            append(rows, block)
+        except BaseException:
+            block.rescue(lambda: append(self.read_rows(block.first(block.count)), block))
+            raise
+
+    def read_rows(self, rows: Rows) -> Rows:
+        """As `read`, for rows that one of our stages has built. After the first, only their layout is compared."""
+        if self._item_layout is None or self.missing_ids:
+            return self.read(*leaves_and_count(rows))
+        self._rows_may_be_lost = False
+        return self._item_layout.adopt(rows)
 
     def read(self, leaves: dict[Key, Any], count: int, rows_may_be_lost: bool = False) -> Rows:
         """Checks the `count` rows of an item that the caller already holds, and returns them with all three ids.

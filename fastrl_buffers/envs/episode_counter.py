@@ -1,5 +1,6 @@
 """EpisodeCounter: the `env_id`, `episode_id` and `step_id` of each lane. Every backend counts with it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,18 +48,16 @@ class EpisodeCounter:
         """Begins a new episode in each of the lanes."""
         lane_ids.begin(self.ids, self.waiting, lanes)
 
-    def advance(
-        self, lanes: Lanes, terminated: np.ndarray, truncated: np.ndarray
-    ) -> tuple[tuple[np.ndarray, ...], np.ndarray | None]:
-        """Counts a step of the lanes. Returns its three columns of ids, and the rows that count, or None if all do."""
-        ids = self.ids
+    def advance(self, lanes: Lanes, marks: Sequence[np.ndarray], start: int) -> np.ndarray | None:
+        """Counts a step of the lanes. Returns the rows that count, or None if all do.
+
+        `marks` are the columns of the two flags, which it reads, and of the three ids, which it writes. They have a row
+        for each of the lanes, from `start` on.
+        """
         if lanes is None:
             lanes = self._all_lanes
-            columns = ids[_ENV].copy(), ids[_EPISODE].copy(), ids[_STEP].copy()
-        else:
-            columns = ids[_ENV][lanes], ids[_EPISODE][lanes], ids[_STEP][lanes]
-        count = lane_ids.advance(ids, self.waiting, lanes, terminated, truncated, self._counted)
-        return columns, None if count == len(lanes) else self._counted[:count]
+        count = lane_ids.advance(self.ids, self.waiting, lanes, start, self._counted, *marks)
+        return None if count == len(lanes) else self._counted[:count]
 
     def break_off(self, lanes: int | slice) -> None:
         """Ends the episodes of these lanes without a flag, which makes a break in their rows."""

@@ -14,9 +14,10 @@ from gymnasium.vector import AsyncVectorEnv
 from torch import Tensor
 
 from ..core import timers
+from ..core.blocks import Block
 from ..core.checks import check_int
-from ..core.layout import Arrays
-from ..core.pipe import ArrayPipe, State
+from ..core.layout import Layout, Rows, leaves_and_count
+from ..core.pipe import Item, RowPipe, State
 from ..core.seeding import Stream, seeded_generator
 from ..core.setting_property import Setting
 from ..core.steps import VERSION
@@ -28,7 +29,6 @@ from .episode_counter import Lanes
 from .options import option_setting
 from .policy_runner import Policy, PolicyRunner
 from .resume.env_saver import EnvSaver
-from .row_builder import Item
 
 
 class Phase(Enum):
@@ -56,12 +56,13 @@ _CALLING_ENVS = Phase.CALLING_ENVS
 _NEEDS_RESTORE = Phase.NEEDS_RESTORE
 
 
-class Stepper(ArrayPipe):
+class Stepper(RowPipe):
     """The base of the steppers. A subclass calls this constructor, and then gives its envs to `_fb_use_backend`."""
 
     _fb_shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
     _fb_steps_envs = True
     _fb_policy_version: int | None = None  # In a Ray actor, the version of the policy's weights.
+    _fb_unsent: Rows | None = None  # Rows that were in a block when a state was taken, and that go out first.
     _step_scope = "env.step"  # The timers' name for the time that a backend's `step` takes.
 
     def __init__(
@@ -98,28 +99,49 @@ class Stepper(ArrayPipe):
 
     # Stepping
 
-    def _fb_next_arrays(self) -> Item:
-        """Returns the next item: the rows of the next step that has any."""
-        if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
+    def _fb_next_rows(self, block: Block | None) -> Item:
+        """Returns the rows of the next step that has any. Into a block it takes as many steps as there is room for."""
+        if self._fb_unsent is not None:
+            unsent, self._fb_unsent = self._fb_unsent, None
+            return unsent
+        if self._fb_has_ended():
             self._envs.builder.info_watch.finish()
             raise StopIteration
         if self._fb_phase is _NEEDS_RESTORE:
             self._fb_restore_envs()
-        count = 0
+        counted = 0  # The block's rows that `steps` includes.
         try:
-            while not count:
+            while True:
                 needs_reset = self._fb_phase is not _READY
                 self._fb_phase = _CALLING_ENVS
                 if needs_reset:
                     self._fb_reset_envs(self._envs.builder.counter.next_episode_ids(), self._next_seed)
-                lanes = self._envs.prepare_step()
-                rows = self._step(lanes)
+                builder = self._envs.builder
+                builder.block = block
+                item = self._step(self._envs.prepare_step())
                 self._fb_phase = _READY
-                count = rows.size if type(rows) is Arrays else len(rows)
+
+                if not isinstance(item, Block):
+                    count = item.count if isinstance(item, Rows) else len(item)
+                    self.steps += count
+                    if count:
+                        return item
+                elif item.count:
+                    self.steps, counted = self.steps + item.count - counted, item.count
+                    after_next = counted + builder.schema.num_lanes
+                    if after_next > item.room or after_next > item.capacity:
+                        return item
+                    if self._fb_has_ended() or not self._fb_ready:
+                        return item
         except StopIteration as error:  # It would pass for the end of the stream.
             raise RuntimeError("an env raised StopIteration") from error
-        self.steps += count
-        return rows
+        finally:
+            self._envs.builder.block = None
+            if block is not None and block.count != counted:  # An exception came just after a step was recorded.
+                self.steps += block.count - counted
+
+    def _fb_has_ended(self) -> bool:
+        return self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps
 
     def _step(self, lanes: Lanes) -> Item:
         """Takes one step in these lanes, and returns its rows."""
@@ -144,10 +166,13 @@ class Stepper(ArrayPipe):
             result = timers.within(self._step_scope, envs.step, env_action, lanes)
         if self._fb_runner.initial_hidden:
             self._fb_runner.advance_hidden(extras, lanes)
-        rows = envs.record(row_action, result, extras, lanes)
-        if replays:
-            self._resume.log_reward(rows, lanes)
-        return rows
+        if not replays:
+            return envs.record(row_action, result, extras, lanes)
+        block = envs.builder.block
+        earlier = 0 if block is None else block.count
+        item = envs.record(row_action, result, extras, lanes)
+        self._resume.log_reward(item.rows_from(earlier) if type(item) is Block else item, lanes)
+        return item
 
     # Resetting
 
@@ -214,13 +239,15 @@ class Stepper(ArrayPipe):
                 f"with {num_lanes}"
             )
         super().reset(initial_state)
+        unsent = (initial_state or {}).get("unsent")
+        self._fb_unsent = None if unsent is None else Layout.of(unsent).check(*leaves_and_count(unsent))
         if initial_state is None:
             self._fb_restore_envs()
             self._fb_phase = Phase.NEEDS_RESET
             self._steps_at_reset = self.steps
         else:  # No env is touched yet, so a load that fails elsewhere in the graph can be undone.
             self.steps, self._steps_at_reset = initial_state["steps"]
-            self._fb_pending_state = initial_state
+            self._fb_pending_state = {key: part for key, part in initial_state.items() if key != "unsent"}
             self._fb_phase = Phase.NEEDS_RESTORE
             self._rng.bit_generator.state = initial_state["rng"]
 
@@ -233,7 +260,11 @@ class Stepper(ArrayPipe):
     # Checkpoints
 
     def get_state(self) -> State:
-        state = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
+        state: State = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
+        block = self._envs.builder.block  # There is one if the state is taken by the policy, or by a signal handler.
+        unsent = block.first(block.count) if block is not None and block.count else self._fb_unsent
+        if unsent is not None:
+            state["unsent"] = {key: leaf.clone() for key, leaf in unsent.leaves().items()}
         if self._fb_phase is Phase.NEEDS_RESTORE:
             assert self._fb_pending_state is not None
             return self._fb_pending_state | state

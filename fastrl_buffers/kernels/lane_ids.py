@@ -21,16 +21,25 @@ def advance(
     ids: np.ndarray,
     waiting: np.ndarray,
     lanes: np.ndarray,
+    start: int,
+    real: np.ndarray,
     terminated: np.ndarray,
     truncated: np.ndarray,
-    real: np.ndarray,
+    env_id: np.ndarray,
+    episode_id: np.ndarray,
+    step_id: np.ndarray,
 ) -> int:
-    """Counts a step on those `lanes` that are not waiting. Returns their count, and lists their places in `real`."""
+    """Counts a step on those `lanes` that are not waiting. Returns their count, and lists their rows in `real`.
+
+    The last five arrays are columns, in which the step's rows begin at `start`. It reads the flags and writes the ids.
+    """
     count = 0
     for place, i in enumerate(lanes):
+        row = start + place
         if not waiting[i]:
+            env_id[row], episode_id[row], step_id[row] = ids[0, i], ids[1, i], ids[2, i]
             ids[2, i] += 1
-            waiting[i] = terminated[place] or truncated[place]
-            real[count] = place
+            waiting[i] = terminated[row] or truncated[row]
+            real[count] = row
             count += 1
     return count

@@ -10,7 +10,7 @@ The values of a `core.layout.Rows` have been checked for that.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from operator import attrgetter
 from struct import Struct
@@ -30,6 +30,17 @@ _OFFSET, _SIZE = 0, 1  # The two entries of each column in `columns`.
 _BLOCK = 16  # This many rows are copied column by column while they are in the first-level cache.
 _POINTER_OFFSET = object.__basicsize__  # In numpy's C ABI, an array's data pointer follows the object's header.
 _data_ptr = torch.Tensor.data_ptr
+
+
+class FixedArrays(tuple[np.ndarray, ...]):
+    """Arrays that are copied to or from many times, and whose handles are therefore worked out once."""
+
+    def __init__(self, arrays: Iterable[np.ndarray]) -> None:
+        self.handles = _handles([*self])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The handles are addresses, so a copy must work out its own."""
+        return FixedArrays, ([*self],)
 
 
 def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, values: Sequence[Any], count: int) -> None:
@@ -54,12 +65,22 @@ def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: 
     )
 
 
+def gather_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
+    """Fills row i of the values from two of the table's rows: `serials[i, 0]` and `serials[i, -1]`.
+
+    `columns` is `[2, columns, 2]`: those to read from the first row, and from the last. One of size 0 is skipped.
+    """
+    _copy_ends(table, serials, columns, _handles(values))
+
+
 def _handles(values: Sequence[Any]) -> bytes:
     """Tells a kernel where the values' data lies, as int64s: one handle for each value, and then a pointer offset.
 
     If that offset is 0, each handle is the address of the data. Otherwise each handle is the address of an array
     object, which holds the address of its data at that offset. Python is slow to give the address of an array's data.
     """
+    if type(values) is FixedArrays:
+        return values.handles
     if values and type(values[0]) is np.ndarray:
         pack, handle_of, pointer_offset = _array_packer(len(values))
         return pack(*map(handle_of, values), pointer_offset)
@@ -197,6 +218,12 @@ def _copy(
                     _move(rows, count, offset + at, first + at, size, 32, store)
             else:
                 _move(rows, count, offset, first, size, size, store)
+
+
+@kernel
+def _copy_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, packed: bytes) -> None:
+    for end in range(2):
+        _copy(table, serials[:, -end].copy(), columns[end], packed, np.bool_(False), np.int64(0))
 
 
 @kernel

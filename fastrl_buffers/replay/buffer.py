@@ -96,6 +96,7 @@ class ReplayBuffer(WatchesNames, FinishesUnpickling):
 
     def __len__(self) -> int:
         internals = self._fb_internals
+        internals.was_used = True
         oldest, written = internals.counters.serial_range(internals.settings.capacity)
         return written - oldest
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Key, Rows, as_tensor
+from ..core.layout import Key, Rows, as_tensor, leaves_and_count
 from ..core.seeding import Stream, seeded_generator
 from ..storage.allocators import Allocator, Ram
 from ..storage.locks import ThreadLock, calls_to
@@ -43,6 +43,7 @@ class BufferInternals:
         # The process in which `rng` was last seeded or branched. In any other, it is branched before a draw.
         self.rng_process: processes.Process | None = processes.current
         self.is_closed = False
+        self.was_used = False  # Every call sets it. ExperienceReplay clears it, to learn whether a policy looks in.
 
         self.counters = Counters.new()
         self.memmap_dir: str | os.PathLike[str] | None = None
@@ -81,6 +82,7 @@ class BufferInternals:
         until that call is done, and None is returned.
         """
         lock = self._lock
+        self.was_used = True
         with lock.mutex:
             if lock.busy and self.calls_under_way() > 1:
                 return self._use_from_signal_handler(action, changes)
@@ -152,16 +154,17 @@ class BufferInternals:
         self._ring = Ring.for_rows(leaves, count, self.settings, self.counters, allocator)
         return self._ring
 
-    def add(self, leaves: dict[Key, Any], count: int, priorities: np.ndarray | None) -> None:
+    def add(self, steps: dict[Key, Any] | Rows, count: int, priorities: np.ndarray | None) -> None:
+        """Adds `count` rows: a user's leaves, which are checked, or `Rows` that one of our stages has built."""
         if self._lock.busy and self.calls_under_way():  # The add will be put off, and the caller may reuse its arrays.
-            leaves = {key: as_tensor(key, leaf).clone() for key, leaf in leaves.items()}
+            steps = {key: as_tensor(key, leaf).clone() for key, leaf in leaves_and_count(steps)[0].items()}
 
         def add(ring: Ring | None) -> None:
             if self.folder is not None:
                 self.folder.require_present()
             if ring is None:
-                ring = self.create_ring(leaves, count)
-            rows = ring.layout.check(leaves, count)
+                ring = self.create_ring(steps.leaves() if isinstance(steps, Rows) else steps, count)
+            rows = ring.layout.adopt(steps) if isinstance(steps, Rows) else ring.layout.check(steps, count)
             if self.freeze_when_full:
                 _add_while_there_is_room(ring, rows, priorities)
             else:

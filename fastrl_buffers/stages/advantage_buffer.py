@@ -1,7 +1,7 @@
 """AdvantageBuffer: gathers rollouts from a step stream, and adds their GAE advantages (Schulman et al., 2016)."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from ..core.blocks import Block
 from ..core.checks import check_bool, check_callable, check_float, check_int
 from ..core.layout import Key, Rows, as_array, key_path, to_tensordict
 from ..core.pipe import State
@@ -113,30 +114,32 @@ class AdvantageBuffer(OrderedPipe):
 
     def next(self) -> TensorDictBase:
         self._check_merger_stride()  # The merger's `n` may have been assigned since the last rollout.
-        while self._log is None or self._log.count < self._size:
+        while (missing := self._size - (0 if self._log is None else self._log.count)) > 0:
             try:
-                _, rows = self._reader.pull(self.source)
+                self._reader.pull_into(self.source, missing, self._append)
             except StopIteration:
-                if self._log is None:
+                if missing == self._size:
                     raise
                 break
-            self._append(rows)
+        assert self._log is not None
         rollout = self._rollout(self._log)
         self._log = None  # The rows are dropped last, so that a critic that raises loses none.
         return rollout
 
-    def _append(self, rows: Rows) -> None:
+    def _append(self, rows: Rows, block: Block) -> None:
         """Appends rows to the log. A full log is replaced by a larger one."""
         log = self._log
         if log is None or not log.fits(rows):
+            if self._reuse_values:
+                _require_value(rows.layout.keys)
             # Room for a whole rollout is reserved at once, up to a limit: `size` may be huge, to mean the whole stream.
             capacity = min(self._size, _MAX_RESERVED_BYTES // rows.layout.width) + rows.count
             if log is None:
                 log = StepLog(rows.layout, capacity)
             else:
                 log = StepLog(rows.layout, max(capacity, 2 * log.count + rows.count), log.read())
-        log.append(rows)
-        self._log = log
+            self._log = log
+        log.append(rows, block)
 
     def _rollout(self, log: StepLog) -> TensorDictBase:
         """Returns the log's rows with their values, advantages and value targets."""
@@ -288,13 +291,17 @@ class AdvantageBuffer(OrderedPipe):
         }
 
 
-def _policy_values(leaves: dict[Key, Tensor], count: int, signals: tuple[int, ...]) -> np.ndarray:
-    """Returns the values `[rows, K]` that the policy gave with its actions."""
-    if "value" not in leaves:
+def _require_value(keys: Collection[Key]) -> None:
+    if "value" not in keys:
         raise ValueError(
-            f"reuse_values=True needs the key 'value', but the rows have only {list(leaves)}; have the policy return "
+            f"reuse_values=True needs the key 'value', but the rows have only {list(keys)}; have the policy return "
             "{'action': ..., 'value': ...}, or set reuse_values=False"
         )
+
+
+def _policy_values(leaves: dict[Key, Tensor], count: int, signals: tuple[int, ...]) -> np.ndarray:
+    """Returns the values `[rows, K]` that the policy gave with its actions."""
+    _require_value(leaves)
     return checked_values("with reuse_values, 'value' must have", leaves["value"], count, signals).astype(np.float64)
 
 

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
 
+from ..core.blocks import Block
 from ..core.checks import check_callable, check_int
-from ..core.layout import Arrays, as_array, as_item
-from ..core.pipe import ArrayPipe, State
+from ..core.layout import Rows, as_array, as_item
+from ..core.pipe import Item, RowPipe, State
 from ..core.setting_property import Setting
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels import lanes
 from .per_signal_settings import ENV_REWARD
 
 
-class EpisodeStats(OrderedPipe, ArrayPipe):
+class EpisodeStats(OrderedPipe, RowPipe):
     """Passes steps on, and keeps the `returns` and `lengths` of the last `window` episodes, oldest first.
 
     `episodes` counts all the episodes that have ended. For each one, `on_episode` is called with a dict of `return`,
@@ -55,27 +55,22 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
         """The mean of `returns`, or NaN before the first episode ends."""
         return sum(self.returns) / len(self.returns) if self.returns else float("nan")
 
-    def _fb_next_arrays(self) -> Arrays | TensorDictBase:
+    def _fb_next_rows(self, block: Block | None) -> Item:
+        """Passes a block on to the source. A step that ends an episode stays out of it, and is held and reported."""
         if self._held is None:
-            reader = self._reader
-            self._held, rows = reader.pull(self.source)
-            key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
-            rewards = as_array(key, rows.values[rows.layout.keys.index(key)]).reshape(rows.count, -1)
-            self._running, self._sums, ended, sums, reader.clock = lanes.sum_episodes(
-                self._running, self._sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.missing_ids
-            )
-            if len(ended):
-                returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)
-                self._unreported.extend(
-                    {
-                        "return": total,
-                        "length": age + 1,
-                        "env_id": env_id,
-                        "episode_id": episode_id,
-                        "terminated": terminated,
-                    }
-                    for (env_id, episode_id, age, terminated, _), total in zip(ended.tolist(), returns, strict=True)
-                )
+            if block is not None:
+                block.skips_episode_ends = True
+            try:
+                item, rows = self._reader.pull(self.source, block)
+            finally:
+                if block is not None and block.count:
+                    self._add_rewards(self._reader.read_rows(block.first(block.count)))
+            if item is block:
+                return item
+            self._held = item
+            self._add_rewards(rows)
+            if block is not None and block.count:  # The earlier rows go downstream before `on_episode` runs.
+                return block
         while self._unreported:
             episode = self._unreported.popleft()
             self.returns.append(episode["return"])
@@ -85,6 +80,27 @@ class EpisodeStats(OrderedPipe, ArrayPipe):
                 self.on_episode(episode)
         item, self._held = self._held, None
         return item
+
+    def _add_rewards(self, rows: Rows) -> None:
+        """Adds the rows to their episodes' returns, and queues the episodes that end for their report."""
+        reader = self._reader
+        key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
+        rewards = as_array(key, rows.values[rows.layout.keys.index(key)]).reshape(rows.count, -1)
+        self._running, self._sums, ended, sums, reader.clock = lanes.sum_episodes(
+            self._running, self._sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.missing_ids
+        )
+        if len(ended):
+            returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)
+            self._unreported.extend(
+                {
+                    "return": total,
+                    "length": age + 1,
+                    "env_id": env_id,
+                    "episode_id": episode_id,
+                    "terminated": terminated,
+                }
+                for (env_id, episode_id, age, terminated, _), total in zip(ended.tolist(), returns, strict=True)
+            )
 
     def get_state(self) -> State:
         return super().get_state() | {

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
+from ..core.blocks import Block
 from ..core.checks import check_float, check_int
-from ..core.layout import leaves_and_count
+from ..core.layout import Rows, leaves_and_count
 from ..core.pipe import Pipe, State, is_not_overridden, pull
 from ..core.setting_property import Setting
 from ..replay.buffer import ReplayBuffer
+from ..replay.internals import BufferInternals
 from ..replay.protocol import Buffer, check_buffer, check_warmup
 
-_ORIGINAL_ADD = ReplayBuffer.add  # It accepts `Arrays`. A user's override or patch must be given TensorDicts.
+_ORIGINAL_ADD = ReplayBuffer.add  # A user's override or patch of it must be called, and with TensorDicts.
 _MIN_WARMUP_ROWS_ALLOWED = 10_000
 
 
@@ -31,6 +34,9 @@ class ExperienceReplay(Pipe):
     """
 
     _fb_shown = ("buffer", "_batch_size")
+    _fb_batch_is_due = False
+    _fb_is_earning = False  # Whether the last rows that were added earned batches.
+    _fb_is_watched: bool | None = None  # Whether other code has used the buffer during a pull. None before the first.
 
     def __init__(
         self,
@@ -52,22 +58,77 @@ class ExperienceReplay(Pipe):
         self._set_steps_per_batch(steps_per_batch)
         self._rows_until_stalled: float = self._rows_allowed_for_warmup()
 
+    @cached_property
+    def _fb_block(self) -> Block:
+        return Block()
+
     def next(self) -> TensorDictBase:
         buffer = self.buffer
-        batch_is_due = self._credit >= self._credit_per_batch and buffer.can_sample(self._batch_size)
-        while not batch_is_due:
-            item = pull(self.source) if is_not_overridden(buffer, "add", _ORIGINAL_ADD) else next(self.source)
-            buffer.add(item)
-            count = item.batch_size[0] if type(item) is TensorDict else leaves_and_count(item)[1]
-            if len(buffer) >= self._warmup and buffer.can_sample(self._batch_size):
-                self._rows_until_stalled = math.inf
-                self._credit += self._credit_per_row * count
-                batch_is_due = self._credit >= self._credit_per_batch
+        self._fb_batch_is_due = self._credit >= self._credit_per_batch and buffer.can_sample(self._batch_size)
+        while not self._fb_batch_is_due:
+            if isinstance(buffer, ReplayBuffer) and is_not_overridden(buffer, "add", _ORIGINAL_ADD):
+                self._fb_add_by_demand(buffer._fb_internals)
             else:
-                self._count_warmup_rows(count)
+                self._fb_add(next(self.source))
         batch = buffer.sample(self._batch_size)
         self._credit -= self._credit_per_batch
         return batch
+
+    def _fb_add_by_demand(self, internals: BufferInternals) -> None:
+        """Adds the source's next item, or as many items as are sure to come before the next batch."""
+        block = self._fb_block
+        block.room = self._fb_room(internals)
+        written = -1  # The buffer's count of rows just before the block was added.
+
+        def add_block() -> None:
+            nonlocal written
+            count = block.count
+            if written in (-1, internals.counters.written):  # Or else an add that was interrupted has gone through.
+                written = internals.counters.written
+                internals.add(block.first(count), count, None)
+            block.count = 0
+            self._fb_earn_batches(count)
+
+        internals.was_used = False
+        try:
+            item = pull(self.source, block)
+            self._fb_is_watched = internals.was_used or bool(self._fb_is_watched)
+            if block.count:
+                add_block()
+        except BaseException:
+            block.rescue(add_block)
+            raise
+        if type(item) is Rows:
+            internals.add(item, item.count, None)
+            self._fb_earn_batches(item.count)
+        elif item is not block:
+            self._fb_add(item)
+
+    def _fb_room(self, internals: BufferInternals) -> int:
+        """Returns how many rows may be added in one go, with the same batches as if they came item by item."""
+        if self._fb_is_watched is not False or internals.folder is not None:
+            return 1  # A policy, a callback, a thread or a process may look at the buffer between two steps.
+        oldest, written = internals.serial_range()
+        if self._fb_is_earning and written - oldest >= max(self._warmup, 1):
+            room = -((self._credit - self._credit_per_batch) // self._credit_per_row)
+        else:  # Only the item that completes the warmup earns batches, so it must come alone.
+            room = self._warmup - (written - oldest) - 1
+        return min(room, internals.settings.capacity)
+
+    def _fb_add(self, item: Any) -> None:
+        self.buffer.add(item)
+        self._fb_earn_batches(item.batch_size[0] if type(item) is TensorDict else leaves_and_count(item)[1])
+
+    def _fb_earn_batches(self, count: int) -> None:
+        """Counts rows that have just been added."""
+        buffer = self.buffer
+        self._fb_is_earning = len(buffer) >= self._warmup and buffer.can_sample(self._batch_size)
+        if self._fb_is_earning:
+            self._rows_until_stalled = math.inf
+            self._credit += self._credit_per_row * count
+            self._fb_batch_is_due = self._credit >= self._credit_per_batch
+        else:
+            self._count_warmup_rows(count)
 
     def _rows_allowed_for_warmup(self) -> int:
         """Returns how many rows may be added before the buffer must be able to give its first batch."""

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
 
+from ..core.blocks import Block
 from ..core.checks import check_int
-from ..core.layout import Arrays, Key, as_array
+from ..core.layout import Key, as_array
+from ..core.pipe import Item
 from ..core.setting_property import Setting
 from ..core.steps import StepReader
 from ..kernels.lanes import AGE
@@ -42,7 +43,7 @@ class FrameSkip(Windows):
     def _fb_settings(self) -> dict[str, Any]:
         return {"k": self.k}
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase | None:
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, block: Block | None) -> Item | None:
         last = log.marks[rows[:, -1]]
         complete = (span == self._n) | last["terminated"] | last["truncated"]
         rows, span = rows[complete], span[complete]
@@ -58,4 +59,4 @@ class FrameSkip(Windows):
             env_rewards = as_array(ENV_REWARD, log.table.read(rows, log.layout.select([ENV_REWARD]))[ENV_REWARD])
             env_rewards[~real_steps(span, self._n)] = 0
             computed[ENV_REWARD] = env_rewards.sum(1, env_rewards.dtype)
-        return self._join_ends(log, rows, computed)
+        return self._join_ends(log, rows, computed, None)  # A block would need a row for every window.

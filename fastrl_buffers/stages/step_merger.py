@@ -8,8 +8,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from ..core.blocks import Block
 from ..core.checks import check_callable, check_int
-from ..core.layout import Arrays, Key, Layout, as_tensor, flatten, leaves_and_count, to_tensordict
+from ..core.layout import Key, Layout, as_tensor, flatten, leaves_and_count, to_tensordict
+from ..core.pipe import Item
 from ..core.setting_property import Setting
 from ..core.steps import IDS, MERGED, StepReader, refuse_keys, require_fields
 from ..core.user_code import call_without_grad
@@ -144,7 +146,7 @@ class StepMerger(Windows):
         self._merge = check_callable("merge", merge)
         self._per_signal_key: tuple[Any, ...] = ()  # The arguments for which `_per_signal_arrays` was computed.
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase:
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, block: Block | None) -> Item:
         signals = log.signals
         if self._fb_signals is None:  # The attributes are faster to read than the settings.
             gamma, bootstrap_terminal = self._gamma, self._bootstrap
@@ -163,7 +165,7 @@ class StepMerger(Windows):
             discount = discount.reshape(-1, *signals)
         if self._merge is first_last and log.layout.device_or_none is None:
             # These are the rows that `first_last` would return, without the cost of building the windows.
-            return self._join_ends(log, rows, {"reward": reward, "span": span, "discount": discount})
+            return self._join_ends(log, rows, {"reward": reward, "span": span, "discount": discount}, block)
 
         device = log.layout.device_or_none
         windows = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
@@ -178,6 +180,11 @@ class StepMerger(Windows):
             bootstrapped = log.marks["terminated"][rows[:, -1], None] & signal_bootstraps
             leaves["discount"] = _restore_discount(leaves["discount"], discount, bootstrapped)
         return to_tensordict(leaves, span.shape, device)
+
+    def _fb_merges_by_demand(self) -> bool:
+        # A user's `merge` is called for each item. A setting that has been assigned may be assigned at any step.
+        is_steady = not self._fb_assigned and self._fb_signals is None
+        return self._merge is first_last and self._stride == 1 and is_steady
 
     def _needs_ages(self) -> bool:
         return self._stride > 1  # Otherwise a window starts at every row.

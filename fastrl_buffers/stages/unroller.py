@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from ..core.blocks import Block
 from ..core.checks import check_bool, check_int
 from ..core.layout import to_tensordict
 from ..core.setting_property import Setting, or_none
@@ -64,7 +65,7 @@ class Unroller(Windows):
             settings["cross_episodes"] = False
         return settings
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> TensorDictBase:
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, block: Block | None) -> TensorDictBase:
         leaves = read_windows(log.table, rows, real_steps(span, self._n))
         leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
         leaves["is_first"] = torch.from_numpy(self._log_order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]

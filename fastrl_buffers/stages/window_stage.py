@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
-from ..core.layout import Arrays, Key, Layout, Rows, to_tensordict
-from ..core.pipe import ArrayPipe, State
+from ..core.blocks import Block
+from ..core.layout import Key, Layout, Rows, to_tensordict
+from ..core.pipe import Item, RowPipe, State
 from ..core.steps import FLAGS, OrderedPipe, StepReader, is_next, marks_of
 from ..kernels import lanes
 from ..kernels.lanes import AGE, FIRST, NEWEST, SPAN
@@ -37,15 +37,28 @@ def comes_from_last_step(key: Key) -> bool:
     return key in FLAGS or key == "final_obs_missing" or is_next(key)
 
 
-class _SplitLayout(NamedTuple):
-    """A layout, split by the step of a window from which a merged row takes each key. `reward` is in neither part."""
+class _JoinPlan(NamedTuple):
+    """How rows are joined from the first and last steps of windows, and from columns that a stage computes."""
 
-    whole: Layout
+    steps: Layout
+    joined: Layout  # The keys from the first step, those from the last, and then any other computed keys.
     from_first: Layout
     from_last: Layout
+    end_columns: np.ndarray  # Where each joined key lies in the first step or the last, for `StepLog.read_ends`.
+    computed_positions: list[int]  # Among the joined keys.
+
+    @classmethod
+    def of(cls, steps: Layout, computed: dict[Key, np.ndarray]) -> "_JoinPlan":
+        from_first = steps.select(key for key in steps.keys if not comes_from_last_step(key) and key != "reward")
+        from_last = steps.select(filter(comes_from_last_step, steps.keys))
+        joined = Layout(from_first.fields | from_last.fields | Layout.of(computed).fields)
+        end_columns = np.zeros((2, len(joined.keys), 2), np.int64)
+        for end, part in enumerate((from_first, from_last)):
+            end_columns[end, [joined.keys.index(key) for key in part.keys]] = part.columns
+        return cls(steps, joined, from_first, from_last, end_columns, [joined.keys.index(key) for key in computed])
 
 
-class Windows(OrderedPipe, ArrayPipe):
+class Windows(OrderedPipe, RowPipe):
     """Holds steps until their windows, of up to `n` steps and one every `stride` steps, are finished.
 
     A subclass writes `_merged`, which makes an item from finished windows. This class keeps the following.
@@ -53,12 +66,13 @@ class Windows(OrderedPipe, ArrayPipe):
 
         _log                Copies of the steps, in order of arrival.
         _log_order          For each row of the log, its age and the next row of its window.
-        _first_unassigned        The first row of the log that has not been added to windows yet.
+        _first_unassigned   The first row of the log that has not been added to windows yet.
         _growing            The windows that more steps may extend.
         _finished_windows   The windows that are finished, but have not been emitted yet.
     """
 
     _window_kind = lanes.SLIDING
+    _fb_join_plan: _JoinPlan | None = None
     _first_unassigned: int
     _growing: np.ndarray
     _finished_windows: np.ndarray
@@ -68,17 +82,21 @@ class Windows(OrderedPipe, ArrayPipe):
         self._n = n
         self._stride = stride
         self._reader = reader
-        self._split_layout: _SplitLayout | None = None
         self._fb_use_log(None)
 
     # What a subclass defines.
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray) -> Arrays | TensorDictBase | None:
+    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, block: Block | None) -> Item | None:
         """Returns the item for some finished windows, or None to skip them.
 
         `rows` `[windows, n]` are indices into the log. Each window has `span` real rows, and then repeats its last.
+        If there is a `block`, it may write a row for each window into it, and return it.
         """
         raise NotImplementedError
+
+    def _fb_merges_by_demand(self) -> bool:
+        """Whether several items of steps may be merged at once, into a block, with no difference to any user's code."""
+        return False
 
     def _windows_per_item(self) -> int | None:
         """Returns the number of windows in an item, or None for all that are finished."""
@@ -90,36 +108,52 @@ class Windows(OrderedPipe, ArrayPipe):
 
     # Making the next item.
 
-    def _fb_next_arrays(self) -> Arrays | TensorDictBase:
+    def _fb_next_rows(self, block: Block | None) -> Item:
+        if block is not None and block.skips_episode_ends:
+            block = None
         per_item = self._windows_per_item()
-        needed = per_item or 1
         while True:
             log = self._log
             stream_ended = False
-            if log is None or (self._first_unassigned == log.count and len(self._finished_windows) < needed):
+            if log is None or (self._first_unassigned == log.count and len(self._finished_windows) < (per_item or 1)):
+                # Each new row finishes one window at most, apart from the windows that are growing already.
+                room = 1 if block is None else block.room - (self._n - 1) * len(self._growing)
+                if room > 1 and not (log is not None and log.fits_numpy and self._fb_merges_by_demand()):
+                    room = 1
                 try:
-                    _, new_rows = self._reader.pull(self.source)
+                    self._reader.pull_into(self.source, room, self._append)
                 except StopIteration:
-                    if log is None or not (len(self._growing) or len(self._finished_windows)):
+                    if not (len(self._growing) or len(self._finished_windows)):
                         raise
                     stream_ended = True
-                else:
-                    log = self._append(new_rows)
-
-            finished, growing = self._fb_assign(log, stream_ended)
-            item = None
-            if len(finished) >= needed or (stream_ended and len(finished)):
-                rows, span = lanes.window_rows(self._log_order, finished[:per_item], self._n)
-                item = self._merged(log, rows, span)
-                finished = finished[len(span) :]
-
-            # The state moves on only here, and in one statement, so that a failed merge or a Ctrl-C cannot tear it.
-            self._finished_windows, self._growing, self._first_unassigned = finished, growing, log.count
+                except BaseException:
+                    if room > 1:  # The steps before the one that failed go on downstream, in the block.
+                        self._fb_emit(block, per_item, stream_ended)
+                    raise
+            item = self._fb_emit(block, per_item, stream_ended)
             if item is not None:
                 return item
 
-    def _append(self, rows: Rows) -> StepLog:
-        """Appends rows to the log, and returns it. A full log is replaced by one with only the rows that still wait."""
+    def _fb_emit(self, block: Block | None, per_item: int | None, stream_ended: bool) -> Item | None:
+        """Adds the log's new rows to their windows, and returns an item if enough windows are finished."""
+        log = self._log
+        assert log is not None
+        finished, growing = self._fb_assign(log, stream_ended)
+        item, count = None, 0
+        if len(finished) >= (per_item or 1) or (stream_ended and len(finished)):
+            rows, span = lanes.window_rows(self._log_order, finished[:per_item], self._n)
+            item, count = self._merged(log, rows, span, block), len(span)
+
+        # The state moves on only here, and in one statement, so that a failed merge or a Ctrl-C cannot tear it.
+        state = finished[count:], growing, log.count
+        if block is not None and item is block:
+            (self._finished_windows, self._growing, self._first_unassigned), block.count = state, count
+        else:
+            self._finished_windows, self._growing, self._first_unassigned = state
+        return item
+
+    def _append(self, rows: Rows, block: Block) -> None:
+        """Appends rows to the log. A full log is replaced by one with only the rows that still wait."""
         log = self._log
         if log is None or not log.fits(rows):
             waiting, ages = self._waiting()
@@ -127,9 +161,9 @@ class Windows(OrderedPipe, ArrayPipe):
             log = StepLog(rows.layout, capacity, waiting)
             self._fb_use_log(log, ages)
         if self._needs_ages():
+            block.count = 0  # Ages can be counted only once, so after a Ctrl-C these rows get no second try.
             self._log_order[log.count : log.count + rows.count, AGE] = self._reader.ages(marks_of(rows))
-        log.append(rows)
-        return log
+        log.append(rows, block)
 
     def _fb_assign(self, log: StepLog, stream_ended: bool) -> tuple[np.ndarray, np.ndarray]:
         """Adds the log's unassigned rows to their windows. Returns all finished windows, and the ones still growing."""
@@ -146,28 +180,30 @@ class Windows(OrderedPipe, ArrayPipe):
             finished = np.concatenate([self._finished_windows, finished])
         return finished, growing
 
-    def _join_ends(self, log: StepLog, rows: np.ndarray, computed: dict[Key, np.ndarray]) -> Arrays | TensorDictBase:
+    def _join_ends(self, log: StepLog, rows: np.ndarray, computed: dict[Key, np.ndarray], block: Block | None) -> Item:
         """Builds one row for each window from its first and last steps, and from the `computed` columns.
 
         The keys for which `comes_from_last_step` holds are read from the last step, and the others from the first.
-        `computed` must include the reward.
+        `computed` must include the reward, and have the same keys in every call.
         """
-        layout, table = log.layout, log.table
-        if self._split_layout is None or self._split_layout.whole is not layout:
-            self._split_layout = _SplitLayout(
-                whole=layout,
-                from_first=layout.select(
-                    key for key in layout.keys if not comes_from_last_step(key) and key != "reward"
-                ),
-                from_last=layout.select(filter(comes_from_last_step, layout.keys)),
-            )
-        _, firsts, lasts = self._split_layout
-        if log.layout.fits_numpy:
-            values = table.read_arrays(rows[:, 0], firsts) + table.read_arrays(rows[:, -1], lasts)
-            return Arrays(dict(zip(firsts.keys + lasts.keys, values)) | computed, len(rows))
-        leaves = table.read(rows[:, 0], firsts) | table.read(rows[:, -1], lasts)
-        leaves.update({key: torch.from_numpy(column) for key, column in computed.items()})
-        return to_tensordict(leaves, (len(rows),), layout.device_or_none)
+        plan, count = self._fb_join_plan, len(rows)
+        if plan is None or plan.steps is not log.layout:
+            plan = self._fb_join_plan = _JoinPlan.of(log.layout, computed)
+        if not log.fits_numpy:
+            leaves = log.table.read(rows[:, 0], plan.from_first) | log.table.read(rows[:, -1], plan.from_last)
+            leaves.update({key: torch.from_numpy(column) for key, column in computed.items()})
+            return to_tensordict(leaves, (count,), log.layout.device_or_none)
+
+        if block is None:
+            joined = Rows(plan.joined, count, plan.joined.empty_arrays((count,)))
+        else:
+            if block.layout is not plan.joined or block.capacity < count:
+                block.allocate(plan.joined, count)
+            joined = block.first(count)
+        log.read_ends(rows, plan.end_columns, joined)
+        for position, column in zip(plan.computed_positions, computed.values()):
+            joined.values[position][...] = column
+        return block or joined
 
     # Replacing the log, saving and restoring.
 
@@ -185,12 +221,8 @@ class Windows(OrderedPipe, ArrayPipe):
         order = np.zeros((0 if log is None else log.table.capacity, 2), np.int64)
         if log is not None:
             order[: log.count, AGE] = log.marks["step_id"][: log.count] if ages is None else ages
-        self._log, self._log_order, self._first_unassigned = (
-            log,
-            order,
-            0,
-        )  # One statement, so that a Ctrl-C cannot tear it.
-        self._growing, self._finished_windows = _NONE_GROWING, _NO_WINDOWS
+        state = log, order, 0, _NONE_GROWING, _NO_WINDOWS  # One statement assigns it, which a Ctrl-C cannot tear.
+        self._log, self._log_order, self._first_unassigned, self._growing, self._finished_windows = state
 
     def _assign_again(self) -> None:
         """Assigns the waiting rows to windows afresh, after the windows' length or stride has changed."""

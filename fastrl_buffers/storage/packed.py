@@ -35,11 +35,6 @@ class PackedTable(Table):
         memory.gather(self.data, serials if serials.ndim == 1 else serials.reshape(-1), layout.columns, tensors)
         return dict(zip(layout.keys, tensors))
 
-    def read_arrays(self, serials: np.ndarray, part: Layout) -> list[np.ndarray]:
-        arrays = part.empty_arrays(serials.shape)
-        memory.gather(self.data, serials, part.columns, arrays)
-        return arrays
-
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         memory.scatter(self.data, serials.reshape(rows.count), rows.layout.columns, rows.values)
 

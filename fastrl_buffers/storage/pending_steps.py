@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..core.blocks import Block
 from ..core.layout import Key, Layout, Rows, leaves_and_count
 from ..core.steps import MARKS, host_columns, marks_first
-from ..kernels import lanes
+from ..kernels import lanes, memory
 from ..kernels.returns import REWARD
 from .factory import new_table
 from .packed import PackedTable
@@ -29,6 +30,7 @@ class StepLog:
             self._host = self.table
         else:
             self._host = PackedTable(Layout(MARKS.fields | {"reward": reward}), capacity)
+        self.fits_numpy = layout.fits_numpy and self._host is self.table
         data, host = self._host.data, self._host.layout
         self.marks = np.ndarray(capacity, lanes.MARK, data, strides=(host.width,))
         self.rewards = np.ndarray((capacity, reward.nbytes // 4), REWARD, data, host.offsets["reward"], (host.width, 4))
@@ -50,11 +52,19 @@ class StepLog:
         table = self.table
         return rows.layout is self.layout and table.counters.written == self.count <= table.capacity - rows.count
 
-    def append(self, rows: Rows) -> None:
+    def append(self, rows: Rows, block: Block | None = None) -> None:
+        """Copies in the rows. If they lie in a `block`, it is emptied in the statement that makes them count."""
         self.table.append(rows)
         if self._host is not self.table:
             self._host.append(host_columns(rows, self._host.layout))
-        self.count += rows.count
+        if block is None:
+            self.count += rows.count
+        else:
+            self.count, block.count = self.count + rows.count, 0
+
+    def read_ends(self, windows: np.ndarray, columns: np.ndarray, into: Rows) -> None:
+        """Fills rows from the first and last steps of windows, as `memory.gather_ends` does. The log must fit numpy."""
+        memory.gather_ends(self._host.data, windows, columns, into.values)
 
     def read(self) -> dict[Key, Tensor]:
         """Copies of all its steps."""

@@ -53,10 +53,6 @@ class Table(Protocol):
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
         """New tensors of these rows, in the batch shape of `serials`. `part` is `layout.select` of the keys to read."""
 
-    def read_arrays(self, serials: np.ndarray, part: Layout) -> list[np.ndarray]:
-        """As `read`, but gives arrays in the order of the keys. The `serials` are flat, and the part fits numpy."""
-        return [leaf.numpy() for leaf in self.read(serials, part).values()]
-
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         """Overwrites the keys that `rows` has. The serial numbers are distinct, and there is one for each row."""
 

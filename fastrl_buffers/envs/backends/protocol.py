@@ -5,8 +5,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from ...core.layout import Key
+from ...core.pipe import Item
 from ..episode_counter import Lanes
-from ..row_builder import Item, RowBuilder
+from ..row_builder import RowBuilder
 
 
 class Backend(Protocol):

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ...core import timers
 from ...core.layout import Key
+from ...core.pipe import Item
 from ..episode_counter import Lanes
 from ..info import overwrite_actions, single_column
 from ..info_warnings import names_in
 from ..options import Options
-from ..row_builder import Item, RowBuilder
+from ..row_builder import RowBuilder
 from ..row_schema import RowSchema, Spaces
 from ..spaces import reward_array, stack, stack_frames
 from .checks import check_render_mode, check_step_result, common_spaces

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ...core import timers
 from ...core.layout import Key
+from ...core.pipe import Item
 from ..episode_counter import Lanes
 from ..info import VectorInfo, overwrite_actions
 from ..options import Options
-from ..row_builder import Item, RowBuilder
+from ..row_builder import RowBuilder
 from ..row_schema import RowSchema
 from ..spaces import checked_array, reward_array, stack_frames
 from .autoreset import AutoresetBackend, autoreset_mode, has_one_object_per_lane

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ...core import timers
 from ...core.layout import Key, as_array
+from ...core.pipe import Item
 from ..backends.checks import check_render_mode, check_step_result
 from ..episode_counter import Lanes
 from ..info import single_column
 from ..info_warnings import names_in
 from ..options import Options
-from ..row_builder import Item, RowBuilder
+from ..row_builder import RowBuilder
 from ..row_schema import RowSchema
 from ..spaces import reward_array, stack, stack_frames
 from .padding import PaddedSpaces

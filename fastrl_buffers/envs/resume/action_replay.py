@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from ...core.layout import as_array, leaves_and_count
-from ...core.pipe import State
+from ...core.pipe import Item, State
 from ..backends.protocol import Backend
 from ..backends.single import SingleEnvs
 from ..episode_counter import Lanes
-from ..row_builder import Item, RowBuilder
+from ..row_builder import RowBuilder
 from ..spaces import SpaceCodec, reward_array
 from .env_saver import EnvSaver, FreshSeed, ResetEnvs
 

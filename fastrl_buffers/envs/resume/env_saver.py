@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...core.pipe import State
+from ...core.pipe import Item, State
 from ..backends.protocol import Backend
 from ..episode_counter import Lanes
 from ..policy_runner import PolicyRunner
-from ..row_builder import Item, RowBuilder
+from ..row_builder import RowBuilder
 from .env_state import EnvState, state_in_workers
 
 FreshSeed = Callable[[], int | None]  # Returns a seed that the run has not used, or None if the run is not seeded.

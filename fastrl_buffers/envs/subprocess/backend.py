@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ...core.layout import Key, to_tensordict
-from ...core.pipe import Pipe
+from ...core.pipe import Item, Pipe
 from ..backends.checks import common_spaces
 from ..episode_counter import Lanes
 from ..info import overwrite_actions
 from ..options import Options
 from ..resume.normalisers import NormaliserReport
-from ..row_builder import Item, RowBuilder
+from ..row_builder import RowBuilder
 from ..row_schema import RowSchema, Spaces
 from ..spaces import reward_array
 from .pool import Worker, WorkerPool

@@ -11,7 +11,7 @@ import torch
 
 from ...core import timers
 from ...core.checks import check_bool, check_float, check_int
-from ...core.pipe import State
+from ...core.pipe import Item, State
 from ...core.seeding import Stream, seeded_generator
 from ...core.setting_property import Setting
 from ...system.processes import LoaderWorker
@@ -22,7 +22,6 @@ from ..make import check_num_envs, is_id_or_factory, list_entries
 from ..options import Options
 from ..policy_runner import Policy
 from ..resume.worker_env_saver import WorkerEnvSaver
-from ..row_builder import Item
 from .backend import WorkerEnvs
 from .pool import WorkerPool
 

@@ -1,0 +1,79 @@
+"""Pull by demand: a stage that needs several rows before it can emit lends its source a `Block` to write them into.
+
+    AdvantageBuffer needs 1,024 more rows        block.room = 1024
+    the stepper takes 128 steps of 8 envs        block.count = 8, 16, ... 1024
+    AdvantageBuffer checks and stores them once  block.count = 0
+
+This is not reading ahead: the stage would have asked for each of those steps before any code downstream could run.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ..kernels.memory import FixedArrays
+from .layout import Layout, Rows
+
+_BYTES = 1 << 19  # A block is used again and again, and at this size it stays in the cache.
+_MAX_VIEWS = 64
+
+
+class Block:
+    """Columns of numpy arrays that one stage owns, and that its source fills.
+
+    The source may put the rows of several consecutive items into it, so long as they are at most `room` in all. The
+    rows of one item always fit. The owner copies them out before it pulls again, also if the source raises.
+
+    Attributes:
+        room: The owner would pull again after any fewer rows than this.
+        skips_episode_ends: Whether a step in which an episode ends must stay out of it, and be an item of its own.
+        count: The rows that are finished, and that the owner has not stored yet.
+        columns: An array `[capacity, ...]` for each key of `layout`.
+    """
+
+    __slots__ = ("_views", "capacity", "columns", "count", "layout", "room", "skips_episode_ends")
+
+    def __init__(self) -> None:
+        self.room = 1
+        self.skips_episode_ends = False
+        self.count = 0
+        self.capacity = 0
+        self.layout: Layout | None = None
+        self.columns: list[np.ndarray] = []
+        self._views: dict[int, Rows] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A block is empty between pulls, so a copy needs none of its arrays."""
+        return Block, ()
+
+    def allocate(self, layout: Layout, least: int) -> None:
+        """Gives an empty block new columns, for `least` rows or more."""
+        capacity = max(least, _BYTES // layout.width)
+        columns = layout.empty_arrays((capacity,))
+        self.layout, self.capacity, self.columns, self._views = layout, capacity, columns, {}
+
+    def first(self, count: int) -> Rows:
+        """Returns a view of the first `count` rows, which the next pull overwrites."""
+        rows = self._views.get(count)
+        if rows is None:
+            assert self.layout is not None
+            if len(self._views) >= _MAX_VIEWS:
+                self._views.clear()
+            rows = self._views[count] = Rows(self.layout, count, FixedArrays(column[:count] for column in self.columns))
+        return rows
+
+    def rows_from(self, start: int) -> Rows:
+        """Returns a view of the finished rows from `start` on."""
+        assert self.layout is not None
+        return Rows(self.layout, self.count - start, [column[start : self.count] for column in self.columns])
+
+    def rescue(self, store: Callable[[], object]) -> None:
+        """After an exception, calls `store` for any rows that are still here. Rows that it refuses are dropped."""
+        try:
+            if self.count:
+                with suppress(Exception):  # The caller raises the first exception, which is often this one.
+                    store()
+        finally:
+            self.count = 0
