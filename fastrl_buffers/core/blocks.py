@@ -7,7 +7,7 @@
 This is not reading ahead: the stage would have asked for each of those steps before any code downstream could run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -41,7 +41,7 @@ class Block:
         self.count = 0
         self.capacity = 0
         self.layout: Layout | None = None
-        self.columns: list[np.ndarray] = []
+        self.columns: Sequence[np.ndarray] = ()
         self._views: dict[int, Rows] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,23 +51,25 @@ class Block:
     def allocate(self, layout: Layout, least: int) -> None:
         """Gives an empty block new columns, for `least` rows or more."""
         capacity = max(least, _BYTES // layout.width)
-        columns = layout.empty_arrays((capacity,))
+        columns = FixedArrays(layout.empty_arrays((capacity,)))
         self.layout, self.capacity, self.columns, self._views = layout, capacity, columns, {}
 
-    def first(self, count: int) -> Rows:
-        """Returns a view of the first `count` rows, which the next pull overwrites."""
-        rows = self._views.get(count)
-        if rows is None:
-            assert self.layout is not None
+    def rows(self, start: int = 0) -> Rows:
+        """Returns a view of the finished rows from `start` on, which the next pull overwrites."""
+        assert self.layout is not None
+        return Rows(self.layout, self.count - start, FixedArrays(column[start : self.count] for column in self.columns))
+
+    def rows_as(self, layout: Layout) -> Rows:
+        """Returns `layout.adopt(self.rows())`, which it remembers for the next pull that brings as many rows."""
+        rows = self._views.get(self.count)
+        if rows is None or rows.layout is not layout:
+            view = self.rows()
+            rows = layout.adopt(view)
             if len(self._views) >= _MAX_VIEWS:
                 self._views.clear()
-            rows = self._views[count] = Rows(self.layout, count, FixedArrays(column[:count] for column in self.columns))
+            if rows.values is view.values:  # Otherwise they may be copies.
+                self._views[self.count] = rows
         return rows
-
-    def rows_from(self, start: int) -> Rows:
-        """Returns a view of the finished rows from `start` on."""
-        assert self.layout is not None
-        return Rows(self.layout, self.count - start, [column[start : self.count] for column in self.columns])
 
     def rescue(self, store: Callable[[], object]) -> None:
         """After an exception, calls `store` for any rows that are still here. Rows that it refuses are dropped."""

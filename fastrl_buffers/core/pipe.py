@@ -6,6 +6,7 @@ item is a TensorDict of rows.
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from types import MethodType
@@ -83,7 +84,7 @@ class Pipe(GraphNode, HasSettings):
         return PipeIterator(self)
 
     def __next__(self) -> TensorDictBase:
-        return _advance(self, self.next)
+        return _advance(self, False, None)
 
     def reset(self, initial_state: State | None = None) -> None:
         """Restarts the graph, or restores a `state_dict()`. A restart resets neither RNGs nor episode ids."""
@@ -207,17 +208,17 @@ def _as_node(source: Iterable[Any]) -> BaseNode:
     return source if isinstance(source, BaseNode) else _IterableSource(source)
 
 
-def _advance(pipe: Pipe, make_item: Callable[..., T], *arguments: Any) -> T:
-    """Returns the pipe's next item from `make_item`. It starts the pipe if need be, and counts and times the item."""
+def _advance(pipe: Any, as_rows: bool, block: Block | None) -> Any:
+    """Returns the pipe's next item, from `next` or `_fb_next_rows`. It starts the pipe, and counts and times it."""
     if not pipe._fb_ready:
         pipe._fb_start()
     if pipe._fb_process is not processes.current or pipe._fb_attribute_count != len(pipe.__dict__):
         pipe._fb_notice_changes()
     if timers.running is None or not pipe._fb_timed:
-        item = make_item(*arguments)
+        item = pipe._fb_next_rows(block) if as_rows else pipe.next()
     else:
         start = perf_counter()
-        item = timers.within(type(pipe).__name__, make_item, *arguments)
+        item = timers.within(type(pipe).__name__, partial(pipe._fb_next_rows, block) if as_rows else pipe.next)
         pipe._fb_seconds += perf_counter() - start
         pipe._fb_timed_items += 1
     pipe._fb_emitted += 1
@@ -263,6 +264,6 @@ def is_not_overridden(owner: object, name: str, original: Callable[..., Any]) ->
 
 def pull(source: Any, block: Block | None = None) -> Any:
     """Returns `next(source)`, but through `_fb_next_rows` if the source is a `RowPipe` that no user has overridden."""
-    if is_not_overridden(source, "next", _ORIGINAL_NEXT) and type(source).__next__ is _ORIGINAL_DUNDER_NEXT:
-        return _advance(source, source._fb_next_rows, block)
-    return next(source)
+    cls = type(source)
+    is_original = getattr(cls, "next", None) is _ORIGINAL_NEXT and cls.__next__ is _ORIGINAL_DUNDER_NEXT
+    return _advance(source, True, block) if is_original and "next" not in source.__dict__ else next(source)

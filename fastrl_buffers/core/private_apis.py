@@ -33,6 +33,11 @@ unchecked_tensordict = TensorDict._new_unsafe  # noqa: SLF001
 inner_dict = attrgetter("_tensordict")
 
 
+# torch's grad mode. The public `torch.set_grad_enabled` builds an object, and takes ten times as long.
+
+set_grad_enabled: Callable[[bool], object] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)  # noqa: SLF001
+
+
 # torch's tensor guards
 
 

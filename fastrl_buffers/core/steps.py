@@ -185,10 +185,8 @@ class StepReader:
         self._rows_may_be_lost = True  # It stays so if anything below raises.
         while True:
             item = pull(source, block)
-            if block is not None and item is block:
-                return item, self.read_rows(block.first(block.count))
-            if type(item) is Rows:
-                return item, self.read_rows(item)
+            if type(item) is Block or type(item) is Rows:
+                return item, self.read_own(item)
             leaves, count = leaves_and_count(item)
             if count:
                 return item, self.read(leaves, count, rows_may_be_lost)
@@ -203,19 +201,20 @@ class StepReader:
         block.room = room if self._item_layout else 1  # What is wrong with a stream shows at its first item.
         try:
             item, rows = self.pull(source, block)
-            if block.count and item is not block:
-                append(self.read_rows(block.first(block.count)), block)
+            if item is not block and block.count:
+                append(self.read_own(block), block)
             append(rows, block)
         except BaseException:
-            block.rescue(lambda: append(self.read_rows(block.first(block.count)), block))
+            block.rescue(lambda: append(self.read_own(block), block))
             raise
 
-    def read_rows(self, rows: Rows) -> Rows:
+    def read_own(self, item: Rows | Block) -> Rows:
         """As `read`, for rows that one of our stages has built. After the first, only their layout is compared."""
-        if self._item_layout is None or self.missing_ids:
-            return self.read(*leaves_and_count(rows))
+        layout = self._item_layout
+        if layout is None or self.missing_ids:
+            return self.read(*leaves_and_count(item.rows() if type(item) is Block else item))
         self._rows_may_be_lost = False
-        return self._item_layout.adopt(rows)
+        return item.rows_as(layout) if type(item) is Block else layout.adopt(item)  # type: ignore[arg-type]
 
     def read(self, leaves: dict[Key, Any], count: int, rows_may_be_lost: bool = False) -> Rows:
         """Checks the `count` rows of an item that the caller already holds, and returns them with all three ids.

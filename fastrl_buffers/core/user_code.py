@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from . import timers
+from .private_apis import set_grad_enabled
 from .setting_property import WatchesNames
 
 
@@ -54,10 +55,12 @@ def call_without_grad(name: str, function: Callable[..., Any], *arguments: Any) 
     """
     was_enabled = torch.is_grad_enabled()
     try:
-        with torch.set_grad_enabled(False):
-            return function(*arguments) if timers.running is None else timers.within(name, function, *arguments)
-    except StopIteration as error:
-        raise RuntimeError(f"{name} raised StopIteration") from error
-    except BaseException:  # A Ctrl-C at either edge of the `with` would leave gradients off.
-        torch.set_grad_enabled(was_enabled)
+        set_grad_enabled(False)
+        result = function(*arguments) if timers.running is None else timers.within(name, function, *arguments)
+        set_grad_enabled(was_enabled)
+    except BaseException as error:  # Unlike a `finally`, this also follows a Ctrl-C that comes just after the call.
+        set_grad_enabled(was_enabled)
+        if isinstance(error, StopIteration):
+            raise RuntimeError(f"{name} raised StopIteration") from error
         raise
+    return result

@@ -171,7 +171,7 @@ class Stepper(RowPipe):
         block = envs.builder.block
         earlier = 0 if block is None else block.count
         item = envs.record(row_action, result, extras, lanes)
-        self._resume.log_reward(item.rows_from(earlier) if type(item) is Block else item, lanes)
+        self._resume.log_reward(item.rows(earlier) if type(item) is Block else item, lanes)
         return item
 
     # Resetting
@@ -262,7 +262,7 @@ class Stepper(RowPipe):
     def get_state(self) -> State:
         state: State = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
         block = self._envs.builder.block  # There is one if the state is taken by the policy, or by a signal handler.
-        unsent = block.first(block.count) if block is not None and block.count else self._fb_unsent
+        unsent = block.rows() if block is not None and block.count else self._fb_unsent
         if unsent is not None:
             state["unsent"] = {key: leaf.clone() for key, leaf in unsent.leaves().items()}
         if self._fb_phase is Phase.NEEDS_RESTORE:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from ..core.checks import check_callable
 from ..core.layout import Key, as_tensor, dtype_name, flatten, key_path, to_tensordict
@@ -19,6 +19,7 @@ from .row_builder import RowBuilder
 
 Policy = Callable[[Any], Any]
 _ARRAYS = (Tensor, np.ndarray)
+_NO_LEAVES: dict[Key, Tensor] = {}  # It is never written to.
 
 
 class PolicyRunner:
@@ -29,6 +30,8 @@ class PolicyRunner:
     - A TensorDictModule is given `obs`, the extra observations, the ids and any hidden state.
     """
 
+    _takes_one_array = False  # Whether a plain callable's input is just a copy of one numpy array.
+
     def __init__(self, policy: Policy | None, hidden: Any, rng: np.random.Generator) -> None:
         self.initial_hidden = _hidden_leaves(hidden)  # One lane's. It is empty unless the policy is recurrent.
         self._rng = rng
@@ -38,6 +41,8 @@ class PolicyRunner:
         """Makes the policy act on the observations that this builder keeps."""
         schema = builder.schema
         self._builder = builder
+        is_converted = schema.device or schema.env_device or schema.is_bfloat16
+        self._takes_one_array = schema.obs_keys == ["obs"] and not is_converted
         self.initial_hidden = {key: leaf.to(schema.device or "cpu") for key, leaf in self.initial_hidden.items()}
         self._hidden = {
             key: leaf.new_zeros((schema.num_lanes, *leaf.shape)) for key, leaf in self.initial_hidden.items()
@@ -60,17 +65,17 @@ class PolicyRunner:
             return self._random(lanes), {}
         schema = self._builder.schema
         count = schema.num_lanes if lanes is None else len(lanes)
-        hidden = self._current_hidden(lanes) if self.initial_hidden else {}
-        inputs = self._copy_inputs(lanes)
-
+        hidden = self._current_hidden(lanes) if self.initial_hidden else _NO_LEAVES
+        inputs = _NO_LEAVES
         if self._is_module:
-            for key, leaf in hidden.items():
-                inputs[key] = leaf.clone()
+            inputs = self._copy_inputs(lanes) | {key: leaf.clone() for key, leaf in hidden.items()}
             argument = to_tensordict(dict(inputs), (count,), schema.device)
-        elif "obs" in inputs and schema.device is None:
-            argument = inputs["obs"]
+        elif lanes is None and self._takes_one_array:
+            argument = from_numpy(self._builder.last_obs[0].copy())
         else:
-            argument = to_tensordict(inputs, (count,), schema.device)["obs"]
+            obs = self._copy_inputs(lanes)
+            is_plain = "obs" in obs and schema.device is None
+            argument = obs["obs"] if is_plain else to_tensordict(obs, (count,), schema.device)["obs"]
         result = call_without_grad("policy", self.policy, argument)
 
         extras: dict[Key, Any] = {}
@@ -82,13 +87,10 @@ class PolicyRunner:
             raise type(error)(f"the policy's {error}") from error
         if extras:
             extras = schema.copy_extras(extras, count)
-        for key, leaf in hidden.items():
-            written = extras.get(next_key(key))
-            if written is None or (written.shape, written.dtype) != (leaf.shape, leaf.dtype):
-                raise ValueError(
-                    f"policy must write {next_key(key)!r} like {key!r}: {leaf.dtype}, shape {list(leaf.shape)}"
-                )
-        return action, hidden | extras
+        if hidden:
+            _check_next_hidden(hidden, extras)
+            extras = hidden | extras
+        return action, extras
 
     def _copy_inputs(self, lanes: Lanes) -> dict[Key, Tensor]:
         """Copies what the policy is given, apart from its hidden state, since it may write to its input."""
@@ -152,6 +154,15 @@ class PolicyRunner:
 
     def set_hidden(self, hidden: dict[Key, Tensor]) -> None:
         self._hidden = {key: hidden[key].to(leaf.device) for key, leaf in self.initial_hidden.items()}
+
+
+def _check_next_hidden(hidden: dict[Key, Tensor], extras: dict[Key, Tensor]) -> None:
+    for key, leaf in hidden.items():
+        written = extras.get(next_key(key))
+        if written is None or (written.shape, written.dtype) != (leaf.shape, leaf.dtype):
+            raise ValueError(
+                f"policy must write {next_key(key)!r} like {key!r}: {leaf.dtype}, shape {list(leaf.shape)}"
+            )
 
 
 def _hidden_leaves(hidden: Any) -> dict[Key, Tensor]:

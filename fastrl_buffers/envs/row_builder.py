@@ -1,16 +1,18 @@
 """RowBuilder: joins each step's result with the observation before it, which makes a row of the step stream."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.blocks import Block
 from ..core.layout import NUMPY_DTYPES, Key, Layout, Rows, to_tensordict
 from ..core.pipe import Item
-from ..core.steps import FLAGS, MARKS, next_key
+from ..core.steps import FLAGS, IDS, MARKS, next_key
 from .episode_counter import EpisodeCounter, Lanes
 from .info_warnings import InfoWatch
 from .row_schema import RowSchema
@@ -18,6 +20,7 @@ from .spaces import cast, checked_array
 
 REWARD_DTYPE = np.dtype(np.float32)
 FLAG_DTYPE = np.dtype(np.bool_)
+_dtype_of = attrgetter("dtype")
 
 
 class RowBuilder:
@@ -30,7 +33,8 @@ class RowBuilder:
 
     block: Block | None = None  # While the stepper has been lent one, `record` puts rows there if it can.
     _layout: Layout  # Of the last step's rows.
-    _layout_key: Any = None  # What may differ from step to step: the shapes of the reward and the extras.
+    _signature: list[Any] | None = None  # What may change from step to step: dtypes, the extras, the reward's shape.
+    _exact_casts: list[tuple[int, np.dtype]]  # The values that must fit another dtype exactly, by position.
 
     def __init__(self, schema: RowSchema) -> None:
         self.schema = schema
@@ -67,90 +71,104 @@ class RowBuilder:
             self._check_extra_obs(next_obs)
         obs = self.last_obs if lanes is None else [leaf[lanes] for leaf in self.last_obs]
         values = [*obs, *action, *next_obs, *info, reward, terminated, truncated]
+        signature = [*map(_dtype_of, values), reward.shape[1:]]
 
         # Rows stay in numpy wherever numpy can hold them, since that is quicker.
         in_numpy = not (schema.device or schema.is_bfloat16 or (extras and not _fit_numpy(extras)))
-        further: dict[Key, np.ndarray] = {}  # The columns after the ids.
-        for key, labels in schema.lane_labels.items():
-            further[key] = labels if lanes is None else labels[lanes]
-        layout_key = [reward.shape[1:]]
-        for key, extra in extras.items() if in_numpy else ():
-            array = further[key] = extra.numpy()
-            layout_key += key, array.dtype, array.shape[1:]  # type: ignore[arg-type]
-        if layout_key != self._layout_key:
-            self._layout, self._layout_key = self._layout_of(values, further), layout_key
-        layout = self._layout
+        further: dict[Key, np.ndarray] = {}  # The columns that follow the ids.
+        if schema.lane_labels:
+            further = {key: labels if lanes is None else labels[lanes] for key, labels in schema.lane_labels.items()}
+        if extras and in_numpy:
+            for key, extra in extras.items():
+                array = further[key] = extra.numpy()
+                signature += key, array.dtype, array.shape[1:]
+        if signature != self._signature:
+            self._plan_for(values, further, signature)
+        for position, dtype in self._exact_casts:
+            values[position] = cast(self._layout.keys[position], values[position], dtype)
 
-        block = self.block if in_numpy else None
-        if block is not None and self._fits(block, terminated, truncated):
-            block.count += self._write(block.columns, block.count, values, further, lanes)[0]
+        block = self.block
+        if block is not None and in_numpy and self._fits(block, terminated, truncated):
+            counted = self._write(block.columns, block.count, values, further, next_obs, lanes)
+            block.count += len(terminated if counted is None else counted)
             return block
-        columns = layout.empty_arrays(terminated.shape)
-        count, counted = self._write(columns, 0, values, further, lanes)
+        columns = self._layout.empty_arrays(terminated.shape)
+        counted = self._write(columns, 0, values, further, next_obs, lanes)
         if counted is not None:
-            columns = [column[:count] for column in columns]
-        if in_numpy:
-            return Rows(layout, count, columns)
-        if counted is not None:
-            kept = torch.from_numpy(counted)
-            extras = {key: leaf.index_select(0, kept.to(leaf.device)) for key, leaf in extras.items()}
-        return to_tensordict(schema.to_tensors(layout.keys, columns) | extras, (count,), schema.device)
+            columns = [column[: len(counted)] for column in columns]
+        rows = Rows(self._layout, len(columns[0]), columns)
+        return rows if in_numpy else self._to_tensordict(rows, extras, counted)
 
-    def _layout_of(self, values: list[np.ndarray], further: dict[Key, np.ndarray]) -> Layout:
-        """Returns the layout of a step's rows, given their `values` up to the flags, and their `further` columns."""
+    def _plan_for(self, values: list[np.ndarray], further: dict[Key, np.ndarray], signature: list[Any]) -> None:
+        """Works out the layout and the casts for steps like this one. Its `values` are the columns up to the flags."""
         schema = self.schema
         leaves: dict[Key, Any] = dict(zip(schema.row_keys, values))
         leaves.update(zip(map(next_key, schema.all_obs_keys), self.last_obs))  # These have the rows' dtypes.
         leaves["reward"] = leaves["reward"].astype(REWARD_DTYPE)
-        fields = Layout.of({key: leaf for key, leaf in leaves.items() if key not in FLAGS} | further).fields
-        return Layout({key: fields.get(key) or MARKS.fields[key] for key in (*schema.row_keys, *further)})
+        stored = Layout.of({key: leaf for key, leaf in leaves.items() if key not in FLAGS} | further).fields
+        fields = {key: stored.get(key) or MARKS.fields[key] for key in (*schema.row_keys, *further)}
+        if self._signature is None or [*fields.items()] != [*self._layout.fields.items()]:
+            self._layout = Layout(fields)
+
+        # Writing to a column casts the value. Floats may be rounded there, but integers and bools need a check.
+        dtypes = [NUMPY_DTYPES[field.dtype] for field in fields.values()]
+        casts = [(i, dtypes[i]) for i, value in enumerate(values) if dtypes[i].kind != "f" and value.dtype != dtypes[i]]
+        self._exact_casts, self._signature = casts, signature
 
     def _fits(self, block: Block, terminated: np.ndarray, truncated: np.ndarray) -> bool:
         """Whether this step can go into the block. An empty block is given the columns that the step needs."""
         if block.skips_episode_ends and (np.count_nonzero(terminated) or np.count_nonzero(truncated)):
             return False
-        if block.layout is not self._layout and not block.count:
+        if block.layout is self._layout:
+            return block.count + len(terminated) <= block.capacity
+        if not block.count:
             block.allocate(self._layout, self.schema.num_lanes)
-        return block.layout is self._layout and block.count + len(terminated) <= block.capacity
+        return not block.count
 
     def _write(
         self,
-        columns: list[np.ndarray],
+        columns: Sequence[np.ndarray],
         start: int,
         values: list[np.ndarray],
         further: dict[Key, np.ndarray],
+        next_obs: list[np.ndarray],
         lanes: Lanes,
-    ) -> tuple[int, np.ndarray | None]:
+    ) -> np.ndarray | None:
         """Writes a step into the columns from row `start` on, and moves the lanes on to its `next_obs`.
 
-        Returns the number of its rows, and if some lanes have none, where the others lay among the lanes.
+        If some lanes get no row, it closes the gaps, and returns the places of the others among the lanes.
         """
-        count = len(values[-1])
-        rows = slice(start, start + count)
-        for key, column, value in zip(self._layout.keys, columns, values):
-            if value.dtype is not column.dtype and column.dtype.kind != "f":
-                value = cast(key, value, column.dtype)  # It raises unless the values fit exactly.
-            column[rows] = value
         first_id = len(values)
+        rows = slice(start, start + len(values[-1]))
+        for column, value in zip(columns, values):
+            column[rows] = value
         if further:
-            for column, value in zip(columns[first_id + 3 :], further.values()):
+            for column, value in zip(columns[first_id + len(IDS) :], further.values()):
                 column[rows] = value
-
-        first_next = len(self.last_obs) + len(self.schema.actions.leaves)
-        for last, leaf in zip(self.last_obs, values[first_next:]):
+        for last, leaf in zip(self.last_obs, next_obs):
             last[... if lanes is None else lanes] = leaf
+
         counted = self.counter.advance(lanes, columns[first_id - 2 : first_id + 3], start)
         if counted is None:
-            return count, None
+            return None
         for column in columns:
             column[start : start + len(counted)] = column[counted]
-        return len(counted), counted - start
+        return counted - start
+
+    def _to_tensordict(self, rows: Rows, extras: dict[Key, Tensor], counted: np.ndarray | None) -> TensorDictBase:
+        """Joins a step's rows with extras that have stayed tensors, in the rows' dtypes and on their device."""
+        if counted is not None:
+            kept = torch.from_numpy(counted)
+            extras = {key: leaf.index_select(0, kept.to(leaf.device)) for key, leaf in extras.items()}
+        leaves = self.schema.to_tensors(rows.layout.keys, rows.values) | extras
+        return to_tensordict(leaves, (rows.count,), self.schema.device)
 
     def copy_obs(self, obs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Returns a copy of an observation in the rows' dtypes."""
-        if self.schema.extra_obs:
-            self._check_extra_obs(obs)
-        return [*map(cast, self.schema.all_obs_keys, obs, [last.dtype for last in self.last_obs])]
+        if not self.schema.extra_obs:
+            return self.schema.observations.copy_for_rows(obs)
+        self._check_extra_obs(obs)
+        return [*map(cast, self.schema.all_obs_keys, obs, map(_dtype_of, self.last_obs))]
 
     def _check_extra_obs(self, obs: Sequence[np.ndarray]) -> None:
         """An extra observation has no space, so its first value fixes its shape, and later ones are held to that."""

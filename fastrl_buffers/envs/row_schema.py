@@ -13,7 +13,7 @@ from ..core.layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, flatten, 
 from ..core.steps import FLAGS, IDS, next_key
 from .action_masks import Choices
 from .options import Options
-from .spaces import SpaceCodec
+from .spaces import codec_of
 
 Spaces = tuple[Space[Any], Space[Any]]  # The observation space and the action space of one env or agent.
 
@@ -47,8 +47,8 @@ class RowSchema:
             self.float_dtype = NUMPY_DTYPES.get(options.float_dtype, np.dtype(np.float32))
 
         observation_space, action_space = spaces
-        self.observations = SpaceCodec("obs", observation_space, self.float_dtype, agent_shape)
-        self.actions = SpaceCodec("action", action_space, self.float_dtype, agent_shape)
+        self.observations = codec_of("obs", observation_space, self.float_dtype, agent_shape)
+        self.actions = codec_of("action", action_space, self.float_dtype, agent_shape)
         self.choices = Choices(self.actions, options.action_mask)
         self.extra_obs = list(options.extra_obs if extra_obs is None else extra_obs)
         self.info_defaults: dict[Key, np.ndarray] = {}

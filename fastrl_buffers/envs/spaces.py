@@ -57,7 +57,9 @@ def stack_frames(images: Any) -> np.ndarray:
 
 def cast(name: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Returns a contiguous copy in the dtype. Floats may be rounded, but an integer or a bool must be exact."""
-    if array.dtype is dtype or dtype.kind == "f" or array.dtype == dtype:
+    if array.dtype is dtype:
+        return array.copy()
+    if dtype.kind == "f" or array.dtype == dtype:
         return array.astype(dtype, "C")
     with np.errstate(invalid="ignore"):
         result = array.astype(dtype, order="C")
@@ -167,6 +169,27 @@ class SpaceCodec:
     def nest(self, parts: Sequence[Any]) -> Any:
         """Puts one part for each leaf into the space's dicts and tuples, which makes a value for the env."""
         return _nest(self.space, iter(parts))
+
+
+class _ArrayCodec(SpaceCodec):
+    """The codec of a space that is not nested, as most are. It does the same without the loops over leaves."""
+
+    def split(self, batch: Any, count: int) -> list[np.ndarray]:
+        return [checked_array(self.name, batch, (count, *self.leaves[0].shape))]
+
+    def stack(self, values: Sequence[Any]) -> list[np.ndarray]:
+        return [stack(self.name, values, self.leaves[0].shape)]
+
+    def copy_for_rows(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [cast(self.name, arrays[0], self.leaves[0].dtype)]
+
+    def copy_for_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [cast(self.name, arrays[0], self.leaves[0].space.dtype)]
+
+
+def codec_of(name: str, space: Space[Any], float_dtype: np.dtype | None, agent_shape: tuple[int, ...]) -> SpaceCodec:
+    is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
+    return (SpaceCodec if is_nested else _ArrayCodec)(name, space, float_dtype, agent_shape)
 
 
 def _nest(space: Space[Any], parts: Iterator[Any]) -> Any:

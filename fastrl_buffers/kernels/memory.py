@@ -66,7 +66,7 @@ def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: 
 
 
 def gather_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
-    """Fills row i of the values from two of the table's rows: `serials[i, 0]` and `serials[i, -1]`.
+    """Fills row i of the values from two of the table's rows: `serials[0, i]` and `serials[1, i]`.
 
     `columns` is `[2, columns, 2]`: those to read from the first row, and from the last. One of size 0 is skipped.
     """
@@ -223,7 +223,7 @@ def _copy(
 @kernel
 def _copy_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, packed: bytes) -> None:
     for end in range(2):
-        _copy(table, serials[:, -end].copy(), columns[end], packed, np.bool_(False), np.int64(0))
+        _copy(table, serials[end], columns[end], packed, np.bool_(False), np.int64(0))
 
 
 @kernel

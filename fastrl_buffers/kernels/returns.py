@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .jit import inlined, kernel
+from .lanes import FIRST, NEXT, SPAN
 
 REWARD = np.dtype([("reward", np.float32)])  # As a record, it may lie at any byte of a packed row.
 _WIDE = 28  # From this many lanes on, it pays to work on them side by side.
@@ -17,38 +18,48 @@ _WIDE = 28  # From this many lanes on, it pays to work on them side by side.
 
 @kernel
 def n_step(
-    marks: np.ndarray, rewards: np.ndarray, rows: np.ndarray, span: np.ndarray, gamma: np.ndarray, endless: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Computes the n-step reward and discount of each window of steps.
+    marks: np.ndarray,
+    rewards: np.ndarray,
+    order: np.ndarray,
+    windows: np.ndarray,
+    gamma: np.ndarray,
+    endless: np.ndarray,
+    reward: np.ndarray,
+    span: np.ndarray,
+    discount: np.ndarray,
+) -> np.ndarray:
+    """Writes each window's `reward`, `span` and `discount`. Returns its first and last step, as `[2, windows]`.
 
-    For a window with k real steps, and for each signal:
+    For a window with k steps, and for each signal:
 
         reward   = sum over i < k of gamma**i * r[i]
+        span     = k
         discount = gamma**k, or 0 if step k - 1 is terminated and the signal is not `endless`
 
     Args:
         marks: The steps' `lanes.MARK` records `[steps]`.
         rewards: The steps' `REWARD` records `[steps, K]`.
-        rows: Each window's indices into the steps, `[windows, n]`, padded with its last real step.
-        span: Each window's k, `[windows]`.
+        order, windows: As in `lanes.cut_windows`.
         gamma: The discount per step, `[K]`.
         endless: Whether a signal bootstraps from a terminal state, `[K]`.
-
-    Returns:
-        The rewards and the discounts, each flat `[windows * K]`, with a window's K signals side by side.
+        reward, span, discount: Contiguous columns with at least a row for each window.
     """
     signals = len(gamma)
-    reward = np.empty(len(rows) * signals, np.float32)
-    discount = np.empty(len(rows) * signals, np.float32)
-    for w in range(len(rows)):
+    flat_reward, flat_discount = reward.reshape(-1), discount.reshape(-1)
+    ends = np.empty((2, len(windows)), np.int64)
+    for w in range(len(windows)):
+        first = row = windows[w, FIRST]
+        span[w] = windows[w, SPAN]
         for s in range(signals):
             total, scale = 0.0, 1.0
             for i in range(span[w]):
-                total += scale * rewards[rows[w, i], s]["reward"]
+                row = order[row, NEXT] if i else first
+                total += scale * rewards[row, s]["reward"]
                 scale *= gamma[s]
-            reward[w * signals + s] = total
-            discount[w * signals + s] = 0.0 if marks[rows[w, -1]]["terminated"] and not endless[s] else scale
-    return reward, discount
+            flat_reward[w * signals + s] = total
+            flat_discount[w * signals + s] = 0.0 if marks[row]["terminated"] and not endless[s] else scale
+        ends[0, w], ends[1, w] = first, row
+    return ends
 
 
 @kernel

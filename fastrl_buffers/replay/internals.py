@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.blocks import Block
 from ..core.layout import Key, Rows, as_tensor, leaves_and_count
 from ..core.seeding import Stream, seeded_generator
 from ..storage.allocators import Allocator, Ram
@@ -154,23 +155,42 @@ class BufferInternals:
         self._ring = Ring.for_rows(leaves, count, self.settings, self.counters, allocator)
         return self._ring
 
-    def add(self, steps: dict[Key, Any] | Rows, count: int, priorities: np.ndarray | None) -> None:
-        """Adds `count` rows: a user's leaves, which are checked, or `Rows` that one of our stages has built."""
+    def add(self, leaves: dict[Key, Any], count: int, priorities: np.ndarray | None) -> None:
         if self._lock.busy and self.calls_under_way():  # The add will be put off, and the caller may reuse its arrays.
-            steps = {key: as_tensor(key, leaf).clone() for key, leaf in leaves_and_count(steps)[0].items()}
+            leaves = {key: as_tensor(key, leaf).clone() for key, leaf in leaves.items()}
 
         def add(ring: Ring | None) -> None:
             if self.folder is not None:
                 self.folder.require_present()
             if ring is None:
-                ring = self.create_ring(steps.leaves() if isinstance(steps, Rows) else steps, count)
-            rows = ring.layout.adopt(steps) if isinstance(steps, Rows) else ring.layout.check(steps, count)
+                ring = self.create_ring(leaves, count)
+            rows = ring.layout.check(leaves, count)
             if self.freeze_when_full:
                 _add_while_there_is_room(ring, rows, priorities)
             else:
                 ring.add(rows, priorities)
 
         self.use(add, True)
+
+    def add_block(self, block: Block, batch_size: int) -> tuple[int, bool]:
+        """Adds rows that one of our stages has built, and so need no second check.
+
+        Returns the number of rows that the buffer then holds, and whether it can give a batch.
+        """
+
+        def add(ring: Ring | None) -> tuple[int, bool]:
+            if self.folder is not None:
+                self.folder.require_present()
+            if ring is None:
+                ring = self.create_ring(*leaves_and_count(block.rows()))
+            if self.freeze_when_full:
+                _add_while_there_is_room(ring, block.rows_as(ring.layout), None)
+            else:
+                ring.add(block.rows_as(ring.layout), None)
+            oldest, written = self.counters.serial_range(ring.capacity)
+            return written - oldest, ring.sampler_state.can_draw(batch_size, oldest, written)
+
+        return self.use(add, True)
 
     # Reading
 

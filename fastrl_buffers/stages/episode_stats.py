@@ -64,7 +64,7 @@ class EpisodeStats(OrderedPipe, RowPipe):
                 item, rows = self._reader.pull(self.source, block)
             finally:
                 if block is not None and block.count:
-                    self._add_rewards(self._reader.read_rows(block.first(block.count)))
+                    self._add_rewards(self._reader.read_own(block))
             if item is block:
                 return item
             self._held = item

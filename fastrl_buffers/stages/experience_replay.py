@@ -10,15 +10,23 @@ from tensordict import TensorDict, TensorDictBase
 
 from ..core.blocks import Block
 from ..core.checks import check_float, check_int
-from ..core.layout import Rows, leaves_and_count
-from ..core.pipe import Pipe, State, is_not_overridden, pull
+from ..core.layout import leaves_and_count
+from ..core.pipe import Pipe, State, pull
 from ..core.setting_property import Setting
 from ..replay.buffer import ReplayBuffer
 from ..replay.internals import BufferInternals
 from ..replay.protocol import Buffer, check_buffer, check_warmup
 
-_ORIGINAL_ADD = ReplayBuffer.add  # A user's override or patch of it must be called, and with TensorDicts.
+_ORIGINAL_METHODS = ReplayBuffer.add, ReplayBuffer.can_sample, ReplayBuffer.__len__
 _MIN_WARMUP_ROWS_ALLOWED = 10_000
+
+
+def _is_plain(buffer: Buffer) -> bool:
+    """Whether it is a ReplayBuffer that takes blocks. A user's override or patch must be called, with TensorDicts."""
+    cls = type(buffer)
+    if not issubclass(cls, ReplayBuffer) or (cls.add, cls.can_sample, cls.__len__) != _ORIGINAL_METHODS:
+        return False
+    return "add" not in buffer.__dict__ and "can_sample" not in buffer.__dict__
 
 
 class ExperienceReplay(Pipe):
@@ -34,7 +42,7 @@ class ExperienceReplay(Pipe):
     """
 
     _fb_shown = ("buffer", "_batch_size")
-    _fb_batch_is_due = False
+    _fb_written: int | None = None  # The buffer's count of rows just before the current block was added.
     _fb_is_earning = False  # Whether the last rows that were added earned batches.
     _fb_is_watched: bool | None = None  # Whether other code has used the buffer during a pull. None before the first.
 
@@ -64,12 +72,13 @@ class ExperienceReplay(Pipe):
 
     def next(self) -> TensorDictBase:
         buffer = self.buffer
-        self._fb_batch_is_due = self._credit >= self._credit_per_batch and buffer.can_sample(self._batch_size)
-        while not self._fb_batch_is_due:
-            if isinstance(buffer, ReplayBuffer) and is_not_overridden(buffer, "add", _ORIGINAL_ADD):
-                self._fb_add_by_demand(buffer._fb_internals)
+        batch_is_due = self._credit >= self._credit_per_batch and buffer.can_sample(self._batch_size)
+        while not batch_is_due:
+            if _is_plain(buffer):
+                self._fb_add_by_demand(buffer._fb_internals)  # type: ignore[attr-defined]
             else:
                 self._fb_add(next(self.source))
+            batch_is_due = self._fb_is_earning and self._credit >= self._credit_per_batch
         batch = buffer.sample(self._batch_size)
         self._credit -= self._credit_per_batch
         return batch
@@ -77,56 +86,58 @@ class ExperienceReplay(Pipe):
     def _fb_add_by_demand(self, internals: BufferInternals) -> None:
         """Adds the source's next item, or as many items as are sure to come before the next batch."""
         block = self._fb_block
-        block.room = self._fb_room(internals)
-        written = -1  # The buffer's count of rows just before the block was added.
-
-        def add_block() -> None:
-            nonlocal written
-            count = block.count
-            if written in (-1, internals.counters.written):  # Or else an add that was interrupted has gone through.
-                written = internals.counters.written
-                internals.add(block.first(count), count, None)
-            block.count = 0
-            self._fb_earn_batches(count)
-
-        internals.was_used = False
+        credit_to_earn = self._credit_per_batch - self._credit
+        is_nearly_due = self._fb_is_earning and credit_to_earn <= self._credit_per_row
+        block.room = 1 if is_nearly_due else self._fb_room(internals, credit_to_earn)
+        internals.was_used, self._fb_written = False, None
         try:
             item = pull(self.source, block)
-            self._fb_is_watched = internals.was_used or bool(self._fb_is_watched)
+            if not self._fb_is_watched:
+                self._fb_is_watched = internals.was_used
             if block.count:
-                add_block()
+                self._fb_add_block(internals, block)
         except BaseException:
-            block.rescue(add_block)
+            block.rescue(lambda: self._fb_add_block(internals, block))
             raise
-        if type(item) is Rows:
-            internals.add(item, item.count, None)
-            self._fb_earn_batches(item.count)
-        elif item is not block:
+        if item is not block:
             self._fb_add(item)
 
-    def _fb_room(self, internals: BufferInternals) -> int:
+    def _fb_room(self, internals: BufferInternals, credit_to_earn: int) -> int:
         """Returns how many rows may be added in one go, with the same batches as if they came item by item."""
         if self._fb_is_watched is not False or internals.folder is not None:
             return 1  # A policy, a callback, a thread or a process may look at the buffer between two steps.
-        oldest, written = internals.serial_range()
-        if self._fb_is_earning and written - oldest >= max(self._warmup, 1):
-            room = -((self._credit - self._credit_per_batch) // self._credit_per_row)
+        capacity = internals.settings.capacity
+        oldest, written = internals.counters.serial_range(capacity)
+        held = written - oldest
+        if self._fb_is_earning and held >= self._warmup and held:
+            room = -(-credit_to_earn // self._credit_per_row)
         else:  # Only the item that completes the warmup earns batches, so it must come alone.
-            room = self._warmup - (written - oldest) - 1
-        return min(room, internals.settings.capacity)
+            room = self._warmup - held - 1
+        return room if room < capacity else capacity
+
+    def _fb_add_block(self, internals: BufferInternals, block: Block) -> None:
+        """Adds the block's rows. If it is interrupted and called again, it adds them only if they are not in yet."""
+        written = internals.counters.written
+        if self._fb_written is None or self._fb_written == written:
+            self._fb_written = written
+            held, can_sample = internals.add_block(block, self._batch_size)
+        else:
+            held, can_sample = len(self.buffer), self.buffer.can_sample(self._batch_size)
+        count, block.count = block.count, 0
+        self._fb_count_rows(count, held >= self._warmup and can_sample)
 
     def _fb_add(self, item: Any) -> None:
-        self.buffer.add(item)
-        self._fb_earn_batches(item.batch_size[0] if type(item) is TensorDict else leaves_and_count(item)[1])
-
-    def _fb_earn_batches(self, count: int) -> None:
-        """Counts rows that have just been added."""
         buffer = self.buffer
-        self._fb_is_earning = len(buffer) >= self._warmup and buffer.can_sample(self._batch_size)
-        if self._fb_is_earning:
+        buffer.add(item)
+        count = item.batch_size[0] if type(item) is TensorDict else leaves_and_count(item)[1]
+        self._fb_count_rows(count, len(buffer) >= self._warmup and buffer.can_sample(self._batch_size))
+
+    def _fb_count_rows(self, count: int, is_earning: bool) -> None:
+        """Counts rows that have just been added. They earn batches if the buffer is warm, and can give one."""
+        self._fb_is_earning = is_earning
+        if is_earning:
             self._rows_until_stalled = math.inf
             self._credit += self._credit_per_row * count
-            self._fb_batch_is_due = self._credit >= self._credit_per_batch
         else:
             self._count_warmup_rows(count)
 

@@ -11,10 +11,10 @@ from ..core.layout import Key, as_array
 from ..core.pipe import Item
 from ..core.setting_property import Setting
 from ..core.steps import StepReader
-from ..kernels.lanes import AGE
-from ..kernels.returns import n_step
+from ..kernels.lanes import AGE, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import real_steps
+from .joined_rows import n_step_columns
 from .per_signal_settings import ENV_REWARD, SignalSource, per_signal
 from .window_stage import MAX_WINDOW, Windows
 
@@ -43,20 +43,21 @@ class FrameSkip(Windows):
     def _fb_settings(self) -> dict[str, Any]:
         return {"k": self.k}
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, block: Block | None) -> Item | None:
-        last = log.marks[rows[:, -1]]
-        complete = (span == self._n) | last["terminated"] | last["truncated"]
-        rows, span = rows[complete], span[complete]
-        if not len(span):
-            return None
+    def _merged(self, log: StepLog, windows: np.ndarray, block: Block | None) -> Item | None:
         undiscounted = per_signal(gamma=1.0, bootstrap_terminal=False, signals=log.signals)
-        reward, _ = n_step(log.marks, log.rewards, rows, span, *undiscounted)
+        ends, n_step = n_step_columns(log, self._log_order, windows, undiscounted)
+        last = log.marks[ends[1]]
+        complete = np.flatnonzero((n_step["span"] == self._n) | last["terminated"] | last["truncated"])
+        if not len(complete):
+            return None
+        ends = ends.take(complete, 1)
         computed: dict[Key, np.ndarray] = {
-            "step_id": self._log_order[rows[:, 0], AGE] // self._n,
-            "reward": reward.reshape(-1, *log.signals),
+            "step_id": self._log_order[ends[0], AGE] // self._n,
+            "reward": n_step["reward"][complete],
         }
         if ENV_REWARD in log.layout.fields:
+            rows, span = window_rows(self._log_order, windows[complete], self._n)
             env_rewards = as_array(ENV_REWARD, log.table.read(rows, log.layout.select([ENV_REWARD]))[ENV_REWARD])
             env_rewards[~real_steps(span, self._n)] = 0
             computed[ENV_REWARD] = env_rewards.sum(1, env_rewards.dtype)
-        return self._join_ends(log, rows, computed, None)  # A block would need a row for every window.
+        return self._fb_joiner(log).join(log, ends, computed)

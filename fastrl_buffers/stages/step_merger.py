@@ -15,9 +15,10 @@ from ..core.pipe import Item
 from ..core.setting_property import Setting
 from ..core.steps import IDS, MERGED, StepReader, refuse_keys, require_fields
 from ..core.user_code import call_without_grad
-from ..kernels.returns import n_step
+from ..kernels.lanes import window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
+from .joined_rows import comes_from_last_step, n_step_columns
 from .per_signal_settings import (
     DEFAULT_GAMMA,
     Flags,
@@ -32,7 +33,7 @@ from .per_signal_settings import (
     signals_before,
     warn_of_unseen_signals,
 )
-from .window_stage import MAX_WINDOW, Windows, comes_from_last_step
+from .window_stage import MAX_WINDOW, Windows
 
 
 def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flags = False) -> TensorDictBase:
@@ -146,7 +147,7 @@ class StepMerger(Windows):
         self._merge = check_callable("merge", merge)
         self._per_signal_key: tuple[Any, ...] = ()  # The arguments for which `_per_signal_arrays` was computed.
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, block: Block | None) -> Item:
+    def _merged(self, log: StepLog, windows: np.ndarray, block: Block | None) -> Item:
         signals = log.signals
         if self._fb_signals is None:  # The attributes are faster to read than the settings.
             gamma, bootstrap_terminal = self._gamma, self._bootstrap
@@ -157,19 +158,20 @@ class StepMerger(Windows):
                 warn_of_unseen_signals("StepMerger", log.layout)
             self._per_signal_arrays = per_signal(gamma, bootstrap_terminal, signals)
             self._per_signal_key = gamma, bootstrap_terminal, signals
-        signal_gamma, signal_bootstraps = self._per_signal_arrays
-
-        reward, discount = n_step(log.marks, log.rewards, rows, span, signal_gamma, signal_bootstraps)
-        if signals:
-            reward = reward.reshape(-1, *signals)
-            discount = discount.reshape(-1, *signals)
         if self._merge is first_last and log.layout.device_or_none is None:
             # These are the rows that `first_last` would return, without the cost of building the windows.
-            return self._join_ends(log, rows, {"reward": reward, "span": span, "discount": discount}, block)
+            return self._fb_joiner(log).n_step_rows(log, self._log_order, windows, self._per_signal_arrays, block)
+        return self._fb_call_merge(log, windows, gamma)
 
-        device = log.layout.device_or_none
-        windows = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
-        leaves = _checked_merge_result(call_without_grad("merge", self._merge, windows, gamma), len(span))
+    def _fb_call_merge(self, log: StepLog, windows: np.ndarray, gamma: Gamma) -> TensorDictBase:
+        """Gives the windows to `merge`, and adds to its rows the keys that it has left out."""
+        signals, device = log.signals, log.layout.device_or_none
+        _, signal_bootstraps = self._per_signal_arrays
+        _, n_step = n_step_columns(log, self._log_order, windows, self._per_signal_arrays)
+        reward, discount = n_step["reward"], n_step["discount"]
+        rows, span = window_rows(self._log_order, windows, self._n)
+        steps = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
+        leaves = _checked_merge_result(call_without_grad("merge", self._merge, steps, gamma), len(span))
         if signals and "discount" not in leaves and "reward" in leaves and leaves["reward"].shape != reward.shape:
             raise ValueError("merge changed the shape of 'reward', so it must give a 'discount' to match")
         defaults = {"span": span, "discount": discount} | {name: log.marks[name][rows[:, 0]] for name in IDS}

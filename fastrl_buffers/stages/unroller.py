@@ -12,7 +12,7 @@ from ..core.checks import check_bool, check_int
 from ..core.layout import to_tensordict
 from ..core.setting_property import Setting, or_none
 from ..core.steps import StepReader
-from ..kernels.lanes import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks
+from ..kernels.lanes import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
 from .window_stage import MAX_WINDOW, Windows
@@ -65,7 +65,8 @@ class Unroller(Windows):
             settings["cross_episodes"] = False
         return settings
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, block: Block | None) -> TensorDictBase:
+    def _merged(self, log: StepLog, windows: np.ndarray, block: Block | None) -> TensorDictBase:
+        rows, span = window_rows(self._log_order, windows, self._n)
         leaves = read_windows(log.table, rows, real_steps(span, self._n))
         leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
         leaves["is_first"] = torch.from_numpy(self._log_order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]

@@ -13,49 +13,24 @@ A break or the end of the stream cuts windows short, as the episode's end does h
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..core.blocks import Block
-from ..core.layout import Key, Layout, Rows, to_tensordict
+from ..core.layout import Key, Rows
 from ..core.pipe import Item, RowPipe, State
-from ..core.steps import FLAGS, OrderedPipe, StepReader, is_next, marks_of
+from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels import lanes
 from ..kernels.lanes import AGE, FIRST, NEWEST, SPAN
 from ..storage.pending_steps import StepLog
+from .joined_rows import Joiner
 
 MAX_WINDOW = 1_000_000
 _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new log is rarely needed.
 _NO_WINDOWS = np.empty((0, 2), np.int64)
 _NONE_GROWING = np.empty((0, 3), np.int64)
-
-
-def comes_from_last_step(key: Key) -> bool:
-    """Whether a merged row takes this key from its window's last step, and not from the first."""
-    return key in FLAGS or key == "final_obs_missing" or is_next(key)
-
-
-class _JoinPlan(NamedTuple):
-    """How rows are joined from the first and last steps of windows, and from columns that a stage computes."""
-
-    steps: Layout
-    joined: Layout  # The keys from the first step, those from the last, and then any other computed keys.
-    from_first: Layout
-    from_last: Layout
-    end_columns: np.ndarray  # Where each joined key lies in the first step or the last, for `StepLog.read_ends`.
-    computed_positions: list[int]  # Among the joined keys.
-
-    @classmethod
-    def of(cls, steps: Layout, computed: dict[Key, np.ndarray]) -> "_JoinPlan":
-        from_first = steps.select(key for key in steps.keys if not comes_from_last_step(key) and key != "reward")
-        from_last = steps.select(filter(comes_from_last_step, steps.keys))
-        joined = Layout(from_first.fields | from_last.fields | Layout.of(computed).fields)
-        end_columns = np.zeros((2, len(joined.keys), 2), np.int64)
-        for end, part in enumerate((from_first, from_last)):
-            end_columns[end, [joined.keys.index(key) for key in part.keys]] = part.columns
-        return cls(steps, joined, from_first, from_last, end_columns, [joined.keys.index(key) for key in computed])
 
 
 class Windows(OrderedPipe, RowPipe):
@@ -72,7 +47,7 @@ class Windows(OrderedPipe, RowPipe):
     """
 
     _window_kind = lanes.SLIDING
-    _fb_join_plan: _JoinPlan | None = None
+    _fb_last_joiner: Joiner | None = None
     _first_unassigned: int
     _growing: np.ndarray
     _finished_windows: np.ndarray
@@ -86,10 +61,9 @@ class Windows(OrderedPipe, RowPipe):
 
     # What a subclass defines.
 
-    def _merged(self, log: StepLog, rows: np.ndarray, span: np.ndarray, block: Block | None) -> Item | None:
+    def _merged(self, log: StepLog, windows: np.ndarray, block: Block | None) -> Item | None:
         """Returns the item for some finished windows, or None to skip them.
 
-        `rows` `[windows, n]` are indices into the log. Each window has `span` real rows, and then repeats its last.
         If there is a `block`, it may write a row for each window into it, and return it.
         """
         raise NotImplementedError
@@ -138,18 +112,24 @@ class Windows(OrderedPipe, RowPipe):
         """Adds the log's new rows to their windows, and returns an item if enough windows are finished."""
         log = self._log
         assert log is not None
-        finished, growing = self._fb_assign(log, stream_ended)
-        item, count = None, 0
-        if len(finished) >= (per_item or 1) or (stream_ended and len(finished)):
-            rows, span = lanes.window_rows(self._log_order, finished[:per_item], self._n)
-            item, count = self._merged(log, rows, span, block), len(span)
+        rule = self._n, self._stride, self._window_kind
+        finished, growing = lanes.cut_windows(
+            log.marks, self._log_order, self._growing, self._first_unassigned, log.count, rule
+        )
+        if stream_ended:  # No row was new, so none has finished a window. The end finishes all that were growing.
+            finished, growing = self._fb_cut_short(growing), _NONE_GROWING
+        left = _NO_WINDOWS
+        if per_item or len(self._finished_windows):
+            finished = np.concatenate([self._finished_windows, finished])
+            taken = len(finished) if per_item is None else per_item * (stream_ended or len(finished) >= per_item)
+            finished, left = finished[:taken], finished[taken:]
+        item = self._merged(log, finished, block) if len(finished) else None
 
         # The state moves on only here, and in one statement, so that a failed merge or a Ctrl-C cannot tear it.
-        state = finished[count:], growing, log.count
-        if block is not None and item is block:
-            (self._finished_windows, self._growing, self._first_unassigned), block.count = state, count
+        if type(item) is Block:
+            self._growing, self._first_unassigned, item.count = growing, log.count, len(finished)
         else:
-            self._finished_windows, self._growing, self._first_unassigned = state
+            self._finished_windows, self._growing, self._first_unassigned = left, growing, log.count
         return item
 
     def _append(self, rows: Rows, block: Block) -> None:
@@ -165,45 +145,16 @@ class Windows(OrderedPipe, RowPipe):
             self._log_order[log.count : log.count + rows.count, AGE] = self._reader.ages(marks_of(rows))
         log.append(rows, block)
 
-    def _fb_assign(self, log: StepLog, stream_ended: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Adds the log's unassigned rows to their windows. Returns all finished windows, and the ones still growing."""
-        rule = self._n, self._stride, self._window_kind
-        finished, growing = lanes.cut_windows(
-            log.marks, self._log_order, self._growing, self._first_unassigned, log.count, rule
-        )
-        if stream_ended:  # No row was new, so none has finished a window. The end finishes all that were growing.
-            finished = lanes.cut_short(self._log_order, growing[growing[:, NEWEST].argsort()], self._stride)
-            if self._window_kind == lanes.SLIDING:
-                finished = finished[finished[:, FIRST].argsort()]
-            growing = _NONE_GROWING
-        if len(self._finished_windows):
-            finished = np.concatenate([self._finished_windows, finished])
-        return finished, growing
+    def _fb_cut_short(self, growing: np.ndarray) -> np.ndarray:
+        """Returns the windows that were still growing when the stream ended."""
+        finished = lanes.cut_short(self._log_order, growing[growing[:, NEWEST].argsort()], self._stride)
+        return finished[finished[:, FIRST].argsort()] if self._window_kind == lanes.SLIDING else finished
 
-    def _join_ends(self, log: StepLog, rows: np.ndarray, computed: dict[Key, np.ndarray], block: Block | None) -> Item:
-        """Builds one row for each window from its first and last steps, and from the `computed` columns.
-
-        The keys for which `comes_from_last_step` holds are read from the last step, and the others from the first.
-        `computed` must include the reward, and have the same keys in every call.
-        """
-        plan, count = self._fb_join_plan, len(rows)
-        if plan is None or plan.steps is not log.layout:
-            plan = self._fb_join_plan = _JoinPlan.of(log.layout, computed)
-        if not log.fits_numpy:
-            leaves = log.table.read(rows[:, 0], plan.from_first) | log.table.read(rows[:, -1], plan.from_last)
-            leaves.update({key: torch.from_numpy(column) for key, column in computed.items()})
-            return to_tensordict(leaves, (count,), log.layout.device_or_none)
-
-        if block is None:
-            joined = Rows(plan.joined, count, plan.joined.empty_arrays((count,)))
-        else:
-            if block.layout is not plan.joined or block.capacity < count:
-                block.allocate(plan.joined, count)
-            joined = block.first(count)
-        log.read_ends(rows, plan.end_columns, joined)
-        for position, column in zip(plan.computed_positions, computed.values()):
-            joined.values[position][...] = column
-        return block or joined
+    def _fb_joiner(self, log: StepLog) -> Joiner:
+        joiner = self._fb_last_joiner
+        if joiner is None or joiner.steps is not log.layout:
+            joiner = self._fb_last_joiner = Joiner(log.layout)
+        return joiner
 
     # Replacing the log, saving and restoring.
 

@@ -1,5 +1,6 @@
 """StepLog: where a stage keeps the steps that it is still working on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,9 +63,9 @@ class StepLog:
         else:
             self.count, block.count = self.count + rows.count, 0
 
-    def read_ends(self, windows: np.ndarray, columns: np.ndarray, into: Rows) -> None:
-        """Fills rows from the first and last steps of windows, as `memory.gather_ends` does. The log must fit numpy."""
-        memory.gather_ends(self._host.data, windows, columns, into.values)
+    def read_ends(self, ends: np.ndarray, columns: np.ndarray, values: Sequence[np.ndarray]) -> None:
+        """Fills arrays from the two ends of windows, as `memory.gather_ends` does. It needs `fits_numpy`."""
+        memory.gather_ends(self._host.data, ends, columns, values)
 
     def read(self) -> dict[Key, Tensor]:
         """Copies of all its steps."""
