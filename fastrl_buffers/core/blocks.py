@@ -7,11 +7,9 @@
 This is not reading ahead: the stage would have asked for each of those steps before any code downstream could run.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 from ..kernels.memory import FixedArrays
 from .layout import Layout, Rows
@@ -41,7 +39,7 @@ class Block:
         self.count = 0
         self.capacity = 0
         self.layout: Layout | None = None
-        self.columns: Sequence[np.ndarray] = ()
+        self.columns = FixedArrays(())
         self._views: dict[int, Rows] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,8 +1,11 @@
 """The decorators that compile kernels with numba. Every use of numba's private API is here."""
 
 import os
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import numba
@@ -19,10 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def kernel(function: F) -> F:
-    """Compiles `function` on its first call. It releases the GIL, and Ctrl-C cannot stop it halfway.
-
-    numba's cache does not notice changes to other files, so a kernel may call only kernels in its own file.
-    """
+    """Compiles `function` on its first call. It releases the GIL, and Ctrl-C cannot stop it halfway."""
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
     if compiled is not function:  # NUMBA_DISABLE_JIT leaves it as it is.
         _guard_compilation(compiled)
@@ -43,7 +43,13 @@ def _guard_compilation(dispatcher: Any) -> None:
 
 
 class _OptionalCache(FunctionCache):
-    """numba's disk cache for one kernel, changed so that a damaged file or a full disk costs only a compilation."""
+    """numba's disk cache for one kernel, changed so that a damaged file or a full disk costs only a compilation.
+
+    numba watches only the kernel's own file. Kernels call those of other files, so this cache watches them all.
+    """
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        return *super()._index_key(signature, codegen), _checksum_of_kernels()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
@@ -64,6 +70,11 @@ class _OptionalCache(FunctionCache):
             os.remove(self._cache_file._index_path)  # noqa: SLF001
 
 
+@cache
+def _checksum_of_kernels() -> int:
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
 def _interruptible(compiled: Callable[..., Any]) -> Any:
     """Wraps a kernel so that a Ctrl-C is raised as itself.
 
@@ -79,7 +90,13 @@ def _interruptible(compiled: Callable[..., Any]) -> Any:
                 cause = cause.__cause__
             raise cause from None
 
+    call.compiled = compiled  # type: ignore[attr-defined]
     return call
+
+
+def for_kernels(function: F) -> F:
+    """Returns a kernel in the form in which another kernel can call it."""
+    return getattr(function, "compiled", function)
 
 
 def inlined(function: F) -> F:

@@ -65,14 +65,6 @@ def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: 
     )
 
 
-def gather_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
-    """Fills row i of the values from two of the table's rows: `serials[0, i]` and `serials[1, i]`.
-
-    `columns` is `[2, columns, 2]`: those to read from the first row, and from the last. One of size 0 is skipped.
-    """
-    _copy_ends(table, serials, columns, _handles(values))
-
-
 def _handles(values: Sequence[Any]) -> bytes:
     """Tells a kernel where the values' data lies, as int64s: one handle for each value, and then a pointer offset.
 
@@ -221,9 +213,13 @@ def _copy(
 
 
 @kernel
-def _copy_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, packed: bytes) -> None:
+def gather_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, handles: bytes) -> None:
+    """Fills row i of some `FixedArrays` from two of the table's rows: `serials[0, i]` and `serials[1, i]`.
+
+    `columns` is `[2, columns, 2]`: those to read from the first row, and from the second. One of size 0 is skipped.
+    """
     for end in range(2):
-        _copy(table, serials[end], columns[end], packed, np.bool_(False), np.int64(0))
+        _copy(table, serials[end], columns[end], handles, np.bool_(False), np.int64(0))
 
 
 @kernel

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from tensordict import TensorDictBase
 
-from ..core.blocks import Block
 from ..core.checks import check_int
 from ..core.layout import Key, as_array
-from ..core.pipe import Item
 from ..core.setting_property import Setting
 from ..core.steps import StepReader
 from ..kernels.lanes import AGE, window_rows
@@ -43,7 +42,7 @@ class FrameSkip(Windows):
     def _fb_settings(self) -> dict[str, Any]:
         return {"k": self.k}
 
-    def _merged(self, log: StepLog, windows: np.ndarray, block: Block | None) -> Item | None:
+    def _merged(self, log: StepLog, windows: np.ndarray) -> TensorDictBase | None:
         undiscounted = per_signal(gamma=1.0, bootstrap_terminal=False, signals=log.signals)
         ends, n_step = n_step_columns(log, self._log_order, windows, undiscounted)
         last = log.marks[ends[1]]

@@ -1,13 +1,10 @@
 """Joins the first and the last step of each window into one row, as StepMerger and FrameSkip do."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 
-from ..core.blocks import Block
-from ..core.layout import Field, Key, Layout, Rows, to_tensordict
-from ..core.pipe import Item
+from ..core.layout import Field, Key, Layout, to_tensordict
 from ..core.steps import FLAGS, MERGED, is_next
 from ..kernels.returns import n_step
 from ..storage.pending_steps import StepLog
@@ -39,32 +36,15 @@ class Joiner:
         self._from_last = steps.select(filter(comes_from_last_step, steps.keys))
         reward = steps.fields["reward"]
         computed: dict[Key, Field] = {"reward": reward, "span": MERGED["span"], "discount": reward}
-        self._merged = Layout(self._from_first.fields | self._from_last.fields | computed)
+        self.merged = Layout(self._from_first.fields | self._from_last.fields | computed)  # Of n-step rows.
 
-        # Where each key of a merged row lies in the first step or in the last, as `StepLog.read_ends` takes it.
-        self._end_columns = np.zeros((2, len(self._merged.keys), 2), np.int64)
+        # Where each key of a merged row lies in the first step or in the last, as `memory.gather_ends` takes it.
+        self.end_columns = np.zeros((2, len(self.merged.keys), 2), np.int64)
         for end, part in enumerate((self._from_first, self._from_last)):
-            self._end_columns[end, [self._merged.keys.index(key) for key in part.keys]] = part.columns
+            self.end_columns[end, [self.merged.keys.index(key) for key in part.keys]] = part.columns
 
-    def join(self, log: StepLog, ends: np.ndarray, computed: dict[Key, np.ndarray]) -> Item:
+    def join(self, log: StepLog, ends: np.ndarray, computed: dict[Key, np.ndarray]) -> TensorDictBase:
         """Returns a row for each pair of `ends`, with the `computed` columns, which include the reward."""
         leaves = log.table.read(ends[0], self._from_first) | log.table.read(ends[1], self._from_last)
         leaves.update({key: torch.from_numpy(column) for key, column in computed.items()})
         return to_tensordict(leaves, ends.shape[1:], log.layout.device_or_none)
-
-    def n_step_rows(
-        self, log: StepLog, order: np.ndarray, windows: np.ndarray, discounting: Discounting, block: Block | None
-    ) -> Item:
-        """Returns the windows' n-step rows. If it writes them into the `block`, it returns that, not yet counted."""
-        if not log.fits_numpy:
-            return self.join(log, *n_step_columns(log, order, windows, discounting))
-        if block is None:
-            columns: Sequence[np.ndarray] = self._merged.empty_arrays((len(windows),))
-        else:
-            if block.layout is not self._merged or block.capacity < len(windows):
-                block.allocate(self._merged, len(windows))
-            columns = block.columns
-        gamma, bootstraps = discounting
-        ends = n_step(log.marks, log.rewards, order, windows, gamma, bootstraps, columns[-3], columns[-2], columns[-1])
-        log.read_ends(ends, self._end_columns, columns)
-        return block or Rows(self._merged, len(windows), columns)

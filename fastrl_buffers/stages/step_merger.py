@@ -16,9 +16,10 @@ from ..core.setting_property import Setting
 from ..core.steps import IDS, MERGED, StepReader, refuse_keys, require_fields
 from ..core.user_code import call_without_grad
 from ..kernels.lanes import window_rows
+from ..kernels.merging import merge_steps
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
-from .joined_rows import comes_from_last_step, n_step_columns
+from .joined_rows import Discounting, comes_from_last_step, n_step_columns
 from .per_signal_settings import (
     DEFAULT_GAMMA,
     Flags,
@@ -147,31 +148,72 @@ class StepMerger(Windows):
         self._merge = check_callable("merge", merge)
         self._per_signal_key: tuple[Any, ...] = ()  # The arguments for which `_per_signal_arrays` was computed.
 
-    def _merged(self, log: StepLog, windows: np.ndarray, block: Block | None) -> Item:
-        signals = log.signals
+    def _fb_room(self, block: Block) -> int:
+        # Each new step finishes one window at most, apart from the windows that are growing already.
+        room = block.room - (self._n - 1) * len(self._growing)
+        if room <= 1 or self._stride > 1 or not self._fb_can_fill(block):
+            return 1
+        may_change_at_any_step = self._fb_assigned or self._fb_signals is not None  # Such as an annealed gamma.
+        return 1 if may_change_at_any_step else room
+
+    def _fb_can_fill(self, block: Block) -> bool:
+        """Whether `merge_steps` can make the rows. A user's `merge` is called for each item, with TensorDicts."""
+        is_packed = self._log is not None and self._log.packed_rows is not None
+        return is_packed and self._merge is first_last and not block.skips_episode_ends
+
+    def _fb_emit(self, block: Block | None, stream_ended: bool) -> Item | None:
+        if block is None or stream_ended or not self._fb_can_fill(block):
+            return super()._fb_emit(block, stream_ended)
+        log = self._log
+        assert log is not None
+        assert log.packed_rows is not None
+        joiner = self._fb_joiner(log)
+        if block.layout is not joiner.merged or block.capacity < log.count:
+            block.allocate(joiner.merged, log.table.capacity)
+        gamma, bootstraps = self._fb_discounting(log)
+        columns = block.columns
+        growing, count = merge_steps(
+            log.packed_rows,
+            log.marks,
+            log.rewards,
+            self._log_order,
+            self._growing,
+            self._first_unassigned,
+            log.count,
+            self._n,
+            self._stride,
+            gamma,
+            bootstraps,
+            joiner.end_columns,
+            columns.handles,
+            *columns[-3:],
+        )
+        self._growing, self._first_unassigned, block.count = growing, log.count, count  # A Ctrl-C cannot tear this.
+        return block if count else None
+
+    def _fb_discounting(self, log: StepLog) -> Discounting:
         if self._fb_signals is None:  # The attributes are faster to read than the settings.
-            gamma, bootstrap_terminal = self._gamma, self._bootstrap
+            key = self._gamma, self._bootstrap, log.signals
         else:
-            gamma, bootstrap_terminal = self.gamma, self.bootstrap_terminal
-        if self._per_signal_key != (gamma, bootstrap_terminal, signals):
+            key = self.gamma, self.bootstrap_terminal, log.signals
+        if self._per_signal_key != key:
             if self._gamma_is_default:
                 warn_of_unseen_signals("StepMerger", log.layout)
-            self._per_signal_arrays = per_signal(gamma, bootstrap_terminal, signals)
-            self._per_signal_key = gamma, bootstrap_terminal, signals
-        if self._merge is first_last and log.layout.device_or_none is None:
-            # These are the rows that `first_last` would return, without the cost of building the windows.
-            return self._fb_joiner(log).n_step_rows(log, self._log_order, windows, self._per_signal_arrays, block)
-        return self._fb_call_merge(log, windows, gamma)
+            self._per_signal_arrays, self._per_signal_key = per_signal(*key), key
+        return self._per_signal_arrays
 
-    def _fb_call_merge(self, log: StepLog, windows: np.ndarray, gamma: Gamma) -> TensorDictBase:
-        """Gives the windows to `merge`, and adds to its rows the keys that it has left out."""
+    def _merged(self, log: StepLog, windows: np.ndarray) -> TensorDictBase:
+        discounting = self._fb_discounting(log)
+        ends, n_step = n_step_columns(log, self._log_order, windows, discounting)
         signals, device = log.signals, log.layout.device_or_none
-        _, signal_bootstraps = self._per_signal_arrays
-        _, n_step = n_step_columns(log, self._log_order, windows, self._per_signal_arrays)
-        reward, discount = n_step["reward"], n_step["discount"]
+        if self._merge is first_last and device is None:
+            # These are the rows that `first_last` would return, without the cost of building the windows.
+            return self._fb_joiner(log).join(log, ends, n_step)
+
+        reward, discount, signal_bootstraps = n_step["reward"], n_step["discount"], discounting[1]
         rows, span = window_rows(self._log_order, windows, self._n)
         steps = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
-        leaves = _checked_merge_result(call_without_grad("merge", self._merge, steps, gamma), len(span))
+        leaves = _checked_merge_result(call_without_grad("merge", self._merge, steps, self.gamma), len(span))
         if signals and "discount" not in leaves and "reward" in leaves and leaves["reward"].shape != reward.shape:
             raise ValueError("merge changed the shape of 'reward', so it must give a 'discount' to match")
         defaults = {"span": span, "discount": discount} | {name: log.marks[name][rows[:, 0]] for name in IDS}
@@ -182,11 +224,6 @@ class StepMerger(Windows):
             bootstrapped = log.marks["terminated"][rows[:, -1], None] & signal_bootstraps
             leaves["discount"] = _restore_discount(leaves["discount"], discount, bootstrapped)
         return to_tensordict(leaves, span.shape, device)
-
-    def _fb_merges_by_demand(self) -> bool:
-        # A user's `merge` is called for each item. A setting that has been assigned may be assigned at any step.
-        is_steady = not self._fb_assigned and self._fb_signals is None
-        return self._merge is first_last and self._stride == 1 and is_steady
 
     def _needs_ages(self) -> bool:
         return self._stride > 1  # Otherwise a window starts at every row.

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from ..core.blocks import Block
 from ..core.checks import check_bool, check_int
 from ..core.layout import to_tensordict
 from ..core.setting_property import Setting, or_none
@@ -65,7 +64,7 @@ class Unroller(Windows):
             settings["cross_episodes"] = False
         return settings
 
-    def _merged(self, log: StepLog, windows: np.ndarray, block: Block | None) -> TensorDictBase:
+    def _merged(self, log: StepLog, windows: np.ndarray) -> TensorDictBase:
         rows, span = window_rows(self._log_order, windows, self._n)
         leaves = read_windows(log.table, rows, real_steps(span, self._n))
         leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)

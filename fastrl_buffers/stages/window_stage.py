@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 
 from ..core.blocks import Block
 from ..core.layout import Key, Rows
@@ -61,16 +62,13 @@ class Windows(OrderedPipe, RowPipe):
 
     # What a subclass defines.
 
-    def _merged(self, log: StepLog, windows: np.ndarray, block: Block | None) -> Item | None:
-        """Returns the item for some finished windows, or None to skip them.
-
-        If there is a `block`, it may write a row for each window into it, and return it.
-        """
+    def _merged(self, log: StepLog, windows: np.ndarray) -> TensorDictBase | None:
+        """Returns the item for some finished windows, or None to skip them."""
         raise NotImplementedError
 
-    def _fb_merges_by_demand(self) -> bool:
-        """Whether several items of steps may be merged at once, into a block, with no difference to any user's code."""
-        return False
+    def _fb_room(self, block: Block) -> int:
+        """Returns how many steps may be pulled in one go, for the rows that they finish to go into the block."""
+        return 1
 
     def _windows_per_item(self) -> int | None:
         """Returns the number of windows in an item, or None for all that are finished."""
@@ -83,17 +81,11 @@ class Windows(OrderedPipe, RowPipe):
     # Making the next item.
 
     def _fb_next_rows(self, block: Block | None) -> Item:
-        if block is not None and block.skips_episode_ends:
-            block = None
-        per_item = self._windows_per_item()
+        needed = self._windows_per_item() or 1
         while True:
-            log = self._log
-            stream_ended = False
-            if log is None or (self._first_unassigned == log.count and len(self._finished_windows) < (per_item or 1)):
-                # Each new row finishes one window at most, apart from the windows that are growing already.
-                room = 1 if block is None else block.room - (self._n - 1) * len(self._growing)
-                if room > 1 and not (log is not None and log.fits_numpy and self._fb_merges_by_demand()):
-                    room = 1
+            log, stream_ended = self._log, False
+            if log is None or (self._first_unassigned == log.count and len(self._finished_windows) < needed):
+                room = 1 if block is None or block.room == 1 else self._fb_room(block)
                 try:
                     self._reader.pull_into(self.source, room, self._append)
                 except StopIteration:
@@ -102,13 +94,13 @@ class Windows(OrderedPipe, RowPipe):
                     stream_ended = True
                 except BaseException:
                     if room > 1:  # The steps before the one that failed go on downstream, in the block.
-                        self._fb_emit(block, per_item, stream_ended)
+                        self._fb_emit(block, stream_ended)
                     raise
-            item = self._fb_emit(block, per_item, stream_ended)
+            item = self._fb_emit(block, stream_ended)
             if item is not None:
                 return item
 
-    def _fb_emit(self, block: Block | None, per_item: int | None, stream_ended: bool) -> Item | None:
+    def _fb_emit(self, block: Block | None, stream_ended: bool) -> Item | None:
         """Adds the log's new rows to their windows, and returns an item if enough windows are finished."""
         log = self._log
         assert log is not None
@@ -118,18 +110,14 @@ class Windows(OrderedPipe, RowPipe):
         )
         if stream_ended:  # No row was new, so none has finished a window. The end finishes all that were growing.
             finished, growing = self._fb_cut_short(growing), _NONE_GROWING
-        left = _NO_WINDOWS
-        if per_item or len(self._finished_windows):
+        if len(self._finished_windows):
             finished = np.concatenate([self._finished_windows, finished])
-            taken = len(finished) if per_item is None else per_item * (stream_ended or len(finished) >= per_item)
-            finished, left = finished[:taken], finished[taken:]
-        item = self._merged(log, finished, block) if len(finished) else None
 
+        item, count = None, self._windows_per_item() or len(finished)
+        if len(finished) and (stream_ended or len(finished) >= count):
+            item, finished = self._merged(log, finished[:count]), finished[count:]
         # The state moves on only here, and in one statement, so that a failed merge or a Ctrl-C cannot tear it.
-        if type(item) is Block:
-            self._growing, self._first_unassigned, item.count = growing, log.count, len(finished)
-        else:
-            self._finished_windows, self._growing, self._first_unassigned = left, growing, log.count
+        self._finished_windows, self._growing, self._first_unassigned = finished, growing, log.count
         return item
 
     def _append(self, rows: Rows, block: Block) -> None:

@@ -1,6 +1,5 @@
 """StepLog: where a stage keeps the steps that it is still working on."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 from ..core.blocks import Block
 from ..core.layout import Key, Layout, Rows, leaves_and_count
 from ..core.steps import MARKS, host_columns, marks_first
-from ..kernels import lanes, memory
+from ..kernels import lanes
 from ..kernels.returns import REWARD
 from .factory import new_table
 from .packed import PackedTable
@@ -19,7 +18,7 @@ class StepLog:
     """Copies of up to `capacity` steps, in the order of their arrival. It does not wrap around.
 
     `marks` (each step's ids and flags) and `rewards` are numpy views on the host, whatever device the table is on.
-    Their first `count` entries are real.
+    Their first `count` entries are real. `packed_rows` is the table's bytes, if numpy can hold all the rows.
     """
 
     def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
@@ -31,7 +30,7 @@ class StepLog:
             self._host = self.table
         else:
             self._host = PackedTable(Layout(MARKS.fields | {"reward": reward}), capacity)
-        self.fits_numpy = layout.fits_numpy and self._host is self.table
+        self.packed_rows = self._host.data if layout.fits_numpy and self._host is self.table else None
         data, host = self._host.data, self._host.layout
         self.marks = np.ndarray(capacity, lanes.MARK, data, strides=(host.width,))
         self.rewards = np.ndarray((capacity, reward.nbytes // 4), REWARD, data, host.offsets["reward"], (host.width, 4))
@@ -62,10 +61,6 @@ class StepLog:
             self.count += rows.count
         else:
             self.count, block.count = self.count + rows.count, 0
-
-    def read_ends(self, ends: np.ndarray, columns: np.ndarray, values: Sequence[np.ndarray]) -> None:
-        """Fills arrays from the two ends of windows, as `memory.gather_ends` does. It needs `fits_numpy`."""
-        memory.gather_ends(self._host.data, ends, columns, values)
 
     def read(self) -> dict[Key, Tensor]:
         """Copies of all its steps."""

@@ -64,8 +64,7 @@ class SingleEnvs:
         envs = self.envs if lanes is None else self._envs_of(lanes)
         if actions.leaves[0].route:  # The action is nested.
             return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(envs)]
-        batch = action[0]
-        return [env.step(batch[i]) for i, env in enumerate(envs)]
+        return [env.step(own_action) for env, own_action in zip(envs, action[0])]
 
     def record(self, action: list[np.ndarray], results: list[Any], extras: dict[Key, Tensor], lanes: Lanes) -> Item:
         builder = self.builder
