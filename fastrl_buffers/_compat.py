@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from .adapters.sb3_intake import Inbox
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.preemption import HeldSignals
+from .core.blocks import Block
 from .core.iterable_source import _IterableSource
 from .core.layout import Layout, to_tensordict
 from .core.pipe import Pipe
@@ -331,7 +332,7 @@ def _upgrade_step_reader(reader: StepReader, state: State) -> State:
         "_next_obs": "_last_next_obs",
         "_disturbed": "_rows_may_be_lost",
     }
-    return {"clock": StepReader("").clock} | _renamed(state, names)
+    return {"clock": StepReader("").clock, "_block": Block()} | _renamed(state, names)
 
 
 @_upgrades(Dataset)

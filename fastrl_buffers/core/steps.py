@@ -7,7 +7,6 @@ ids skip without a flag, rows were lost: that is a break, and no stage joins the
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -165,15 +164,11 @@ class StepReader:
         self._remedy_for_merged = remedy_if_merged
         self.missing_ids: tuple[str, ...] = ()  # The ids that the items lack, and that this reader adds.
         self.clock = _EMPTY_CLOCK  # What `ages` remembers of each lane. It is replaced, and never written to.
+        self._block = Block()  # `pull_into` lends it to the source.
         self._item_layout: Layout | None = None  # Known from the first item on.
         self._last_marks = np.empty(0, lanes.MARK)  # Each lane's last marks, from which its next ids are counted.
         self._last_next_obs: dict[Key, Tensor] = {}  # Of the last row, kept only if the stream has no ids at all.
         self._rows_may_be_lost = False  # Set when an exception passes through `pull`.
-
-    @cached_property
-    def block(self) -> Block:
-        """The block that `pull_into` lends to the source."""
-        return Block()
 
     def pull(self, source: Iterator[Any], block: Block | None = None) -> tuple[Any, Rows]:
         """Returns the source's next item that has rows (a TensorDict or `Rows`), and its rows with all three ids.
@@ -197,7 +192,7 @@ class StepReader:
         `append(rows, block)` must copy the rows, and set `block.count` to 0 in the statement that commits them. Then
         an exception, in the source or here, neither loses nor repeats the rows that the source has put in the block.
         """
-        block = self.block
+        block = self._block
         block.room = room if self._item_layout else 1  # What is wrong with a stream shows at its first item.
         try:
             item, rows = self.pull(source, block)

@@ -18,6 +18,7 @@ from .info_warnings import InfoWatch
 from .row_schema import RowSchema
 from .spaces import cast, checked_array
 
+Scalars = np.ndarray | tuple[Any, ...]  # A step's rewards and flags are all arrays, or tuples of floats and of bools.
 REWARD_DTYPE = np.dtype(np.float32)
 FLAG_DTYPE = np.dtype(np.bool_)
 _dtype_of = attrgetter("dtype")
@@ -46,17 +47,18 @@ class RowBuilder:
 
     def begin(self, lanes: Any, obs: Sequence[Any]) -> None:
         """Begins new episodes in the lanes at these positions. `obs` has one row for each of them."""
+        rows = slice(lanes.item(), lanes.item() + 1) if len(lanes) == 1 else lanes  # numpy takes a slice far faster.
         for first, last in zip(self.copy_obs(obs), self.last_obs):
-            last[lanes] = first
+            last[rows] = first
         self.counter.begin(lanes)
 
     def record(
         self,
         action: list[np.ndarray],
         next_obs: list[np.ndarray],
-        reward: np.ndarray,
-        terminated: np.ndarray,
-        truncated: np.ndarray,
+        reward: Scalars,
+        terminated: Scalars,
+        truncated: Scalars,
         info: list[np.ndarray],
         extras: dict[Key, Tensor],
         lanes: Lanes = None,
@@ -70,8 +72,11 @@ class RowBuilder:
         if schema.extra_obs:
             self._check_extra_obs(next_obs)
         obs = self.last_obs if lanes is None else [leaf[lanes] for leaf in self.last_obs]
-        values = [*obs, *action, *next_obs, *info, reward, terminated, truncated]
-        signature = [*map(_dtype_of, values), reward.shape[1:]]
+        values: list[Any] = [*obs, *action, *next_obs, *info]
+        signature = [*map(_dtype_of, values)]
+        values += reward, terminated, truncated
+        if type(reward) is not tuple:
+            signature += *map(_dtype_of, values[-3:]), reward.shape[1:]  # type: ignore[union-attr]
 
         # Rows stay in numpy wherever numpy can hold them, since that is quicker.
         in_numpy = not (schema.device or schema.is_bfloat16 or (extras and not _fit_numpy(extras)))
@@ -92,7 +97,7 @@ class RowBuilder:
             counted = self._write(block.columns, block.count, values, further, next_obs, lanes)
             block.count += len(terminated if counted is None else counted)
             return block
-        columns = self._layout.empty_arrays(terminated.shape)
+        columns = self._layout.empty_arrays((len(terminated),))
         counted = self._write(columns, 0, values, further, next_obs, lanes)
         if counted is not None:
             columns = [column[: len(counted)] for column in columns]
@@ -102,6 +107,7 @@ class RowBuilder:
     def _plan_for(self, values: list[np.ndarray], further: dict[Key, np.ndarray], signature: list[Any]) -> None:
         """Works out the layout and the casts for steps like this one. Its `values` are the columns up to the flags."""
         schema = self.schema
+        values = [*map(np.asarray, values)]
         leaves: dict[Key, Any] = dict(zip(schema.row_keys, values))
         leaves.update(zip(map(next_key, schema.all_obs_keys), self.last_obs))  # These have the rows' dtypes.
         leaves["reward"] = leaves["reward"].astype(REWARD_DTYPE)
@@ -115,9 +121,9 @@ class RowBuilder:
         casts = [(i, dtypes[i]) for i, value in enumerate(values) if dtypes[i].kind != "f" and value.dtype != dtypes[i]]
         self._exact_casts, self._signature = casts, signature
 
-    def _fits(self, block: Block, terminated: np.ndarray, truncated: np.ndarray) -> bool:
+    def _fits(self, block: Block, terminated: Scalars, truncated: Scalars) -> bool:
         """Whether this step can go into the block. An empty block is given the columns that the step needs."""
-        if block.skips_episode_ends and (np.count_nonzero(terminated) or np.count_nonzero(truncated)):
+        if block.skips_episode_ends and (_has_flag(terminated) or _has_flag(truncated)):
             return False
         if block.layout is self._layout:
             return block.count + len(terminated) <= block.capacity
@@ -177,6 +183,10 @@ class RowBuilder:
             if i == len(self.last_obs):
                 self.last_obs.append(np.zeros((schema.num_lanes, *obs[i].shape[1:]), schema.stored_dtype(obs[i])))
             checked_array(key, obs[i], (len(obs[0]), *self.last_obs[i].shape[1:]))
+
+
+def _has_flag(flags: Scalars) -> bool:
+    return bool(any(flags) if type(flags) is tuple else np.count_nonzero(flags))
 
 
 def _fit_numpy(tensors: dict[Key, Tensor]) -> bool:

@@ -174,17 +174,22 @@ class SpaceCodec:
 class _ArrayCodec(SpaceCodec):
     """The codec of a space that is not nested, as most are. It does the same without the loops over leaves."""
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        _, _, space, self._shape, self._dtype = self.leaves[0]
+        self._own_dtype = space.dtype
+
     def split(self, batch: Any, count: int) -> list[np.ndarray]:
-        return [checked_array(self.name, batch, (count, *self.leaves[0].shape))]
+        return [checked_array(self.name, batch, (count, *self._shape))]
 
     def stack(self, values: Sequence[Any]) -> list[np.ndarray]:
-        return [stack(self.name, values, self.leaves[0].shape)]
+        return [stack(self.name, values, self._shape)]
 
     def copy_for_rows(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [cast(self.name, arrays[0], self.leaves[0].dtype)]
+        return [cast(self.name, arrays[0], self._dtype)]
 
     def copy_for_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [cast(self.name, arrays[0], self.leaves[0].space.dtype)]
+        return [cast(self.name, arrays[0], self._own_dtype)]
 
 
 def codec_of(name: str, space: Space[Any], float_dtype: np.dtype | None, agent_shape: tuple[int, ...]) -> SpaceCodec:

@@ -45,7 +45,7 @@ class FixedArrays(tuple[np.ndarray, ...]):
 
 def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, values: Sequence[Any], count: int) -> None:
     """Writes `count` rows from serial number `counters[WRITTEN]` on, and advances the counters, in one kernel call."""
-    _append(table, counters, columns, _handles(values), count)
+    _append(table, counters, columns, values.handles if type(values) is FixedArrays else _handles(values), count)
 
 
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
@@ -71,8 +71,6 @@ def _handles(values: Sequence[Any]) -> bytes:
     If that offset is 0, each handle is the address of the data. Otherwise each handle is the address of an array
     object, which holds the address of its data at that offset. Python is slow to give the address of an array's data.
     """
-    if type(values) is FixedArrays:
-        return values.handles
     if values and type(values[0]) is np.ndarray:
         pack, handle_of, pointer_offset = _array_packer(len(values))
         return pack(*map(handle_of, values), pointer_offset)

@@ -19,6 +19,9 @@ from ..row_schema import RowSchema, Spaces
 from ..spaces import reward_array, stack, stack_frames
 from .checks import check_render_mode, check_step_result, common_spaces
 
+_BOOLS = frozenset((bool, np.bool_))
+_NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64))
+
 
 class SingleEnvs:
     """Steps envs one after another in this process. An env that has ended is reset just before its next step."""
@@ -46,18 +49,24 @@ class SingleEnvs:
 
     def reset(self, lanes: np.ndarray, seed: int | None = None) -> list[np.ndarray]:
         """Resets the envs of the lanes, each with `seed + lane`, and returns their observation."""
-        results = []
-        with timers.timed("env.reset"):
-            for lane in lanes.tolist():
-                lane_seed = None if seed is None else seed + lane
-                if self.before_reset is not None:
-                    self.before_reset(lane, lane_seed)
-                results.append(self.envs[lane].reset(seed=lane_seed))
+        if timers.running is None:
+            results = self._reset_envs(lanes, seed)
+        else:
+            results = timers.within("env.reset", self._reset_envs, lanes, seed)
         schema = self.builder.schema
         obs = schema.observations.stack([result[0] for result in results])
         if schema.extra_obs:
             obs += self._extra_obs(lanes, [result[1] for result in results], np.zeros(len(lanes), np.bool_))
         return obs
+
+    def _reset_envs(self, lanes: np.ndarray, seed: int | None) -> list[Any]:
+        results = []
+        for lane in lanes.tolist():
+            lane_seed = None if seed is None else seed + lane
+            if self.before_reset is not None:
+                self.before_reset(lane, lane_seed)
+            results.append(self.envs[lane].reset(seed=lane_seed))
+        return results
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> list[Any]:
         actions = self.builder.schema.actions
@@ -70,7 +79,7 @@ class SingleEnvs:
         builder = self.builder
         next_obs, reward, terminated, truncated, info_columns, executed_actions, infos = self.read(results, lanes)
         if builder.info_watch.missing:
-            builder.info_watch.note_step(names_in(infos), len(infos), bool(terminated.any() or truncated.any()))
+            builder.info_watch.note_step(names_in(infos), len(infos), any(terminated) or any(truncated))
         if executed_actions:
             overwrite_actions(builder.schema, action, executed_actions)
         return builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
@@ -79,29 +88,23 @@ class SingleEnvs:
         """Turns the results of `step` into columns. They are a plain tuple, which is quicker to make than a named one.
 
         It holds the next observation, the reward, the two flags, the columns from info, each lane's entry for
-        `action_from_info`, and the infos themselves.
+        `action_from_info`, and the infos themselves. Rewards and flags that are plain scalars stay in tuples.
         """
         schema = self.builder.schema
-        obs, reward, terminated, truncated, infos = check_step_result(tuple(zip(*results, strict=True)))
+        obs, reward, terminated, truncated, infos = check_step_result((*zip(*results, strict=True),))
         info_columns = []
-        for key, default in schema.info_defaults.items():
-            info_columns.append(single_column(key, default, infos))
-        terminated = stack("terminated", terminated, ())
-        truncated = stack("truncated", truncated, ())
+        if schema.info_defaults:
+            info_columns = [single_column(key, default, infos) for key, default in schema.info_defaults.items()]
+        if not (_BOOLS.issuperset(map(type, terminated + truncated)) and _NUMBERS.issuperset(map(type, reward))):
+            terminated = stack("terminated", terminated, ())
+            truncated = stack("truncated", truncated, ())
+            reward = reward_array(reward, len(results))
         next_obs = schema.observations.stack(obs)
         if schema.extra_obs:
             next_obs += self._extra_obs(lanes, infos, np.logical_or(terminated, truncated))
         name = schema.options.action_from_info
         executed_actions = () if name is None else [info.get(name) for info in infos]
-        return (
-            next_obs,
-            reward_array(reward, len(results)),
-            terminated,
-            truncated,
-            info_columns,
-            executed_actions,
-            infos,
-        )
+        return next_obs, reward, terminated, truncated, info_columns, executed_actions, infos
 
     def _extra_obs(self, lanes: Lanes, infos: Sequence[Any], ended: np.ndarray) -> list[np.ndarray]:
         """Returns the lanes' action masks and frames, as far as the options ask for them."""

@@ -114,7 +114,7 @@ def _step(
     names = names_in(infos) if list_names else ()
     for array, leaf in zip(shared.next_obs, envs.builder.copy_obs(next_obs)):
         array[rows] = leaf
-    terminated, truncated = terminated.tolist(), truncated.tolist()
+    terminated, truncated = np.asarray(terminated).tolist(), np.asarray(truncated).tolist()
     if any(terminated) or any(truncated):
         ended = np.arange(len(envs.envs))[rows][np.logical_or(terminated, truncated)]
         for array, leaf in zip(shared.first_obs, envs.builder.copy_obs(envs.reset(ended))):
@@ -122,7 +122,7 @@ def _step(
     if shared.statistics[AFTER_STEP].size:
         for env_normalisers, row in zip(normalisers, shared.statistics[AFTER_STEP]):
             env_normalisers.write(row)
-    return reward.tolist(), terminated, truncated, info_columns, executed_actions, names
+    return np.asarray(reward).tolist(), terminated, truncated, info_columns, executed_actions, names
 
 
 def _check_env(env: Any) -> None:
