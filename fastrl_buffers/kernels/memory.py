@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import types
+from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -36,7 +36,7 @@ class FixedArrays(tuple[np.ndarray, ...]):
     """Arrays that are copied to or from many times, and whose handles are therefore worked out once."""
 
     def __init__(self, arrays: Iterable[np.ndarray]) -> None:
-        self.handles = _handles([*self])
+        self.handles = handles_of([*self])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The handles are addresses, so a copy must work out its own."""
@@ -45,32 +45,34 @@ class FixedArrays(tuple[np.ndarray, ...]):
 
 def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, values: Sequence[Any], count: int) -> None:
     """Writes `count` rows from serial number `counters[WRITTEN]` on, and advances the counters, in one kernel call."""
-    _append(table, counters, columns, values.handles if type(values) is FixedArrays else _handles(values), count)
+    append_by_handles(table, counters, columns, handles_of(values), count)
 
 
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
     """Writes row i of the values to the table's row `serials[i]`."""
-    _copy(table, serials, columns, _handles(values), True, 0)
+    _copy(table, serials, columns, handles_of(values), True, 0)
 
 
 def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
     """Reads the table's row `serials[i]` into row i of the values. A large read uses several threads."""
     if len(serials) * table.shape[1] < SHARE:
-        return _copy(table, serials, columns, _handles(values), False, 0)
+        return _copy(table, serials, columns, handles_of(values), False, 0)
     nbytes = len(serials) * int(columns[:, _SIZE].sum())
     share(
-        lambda start, stop: _copy(table, serials[start:stop], columns, _handles(values), False, start),
+        lambda start, stop: _copy(table, serials[start:stop], columns, handles_of(values), False, start),
         len(serials),
         nbytes,
     )
 
 
-def _handles(values: Sequence[Any]) -> bytes:
+def handles_of(values: Sequence[Any]) -> bytes:
     """Tells a kernel where the values' data lies, as int64s: one handle for each value, and then a pointer offset.
 
     If that offset is 0, each handle is the address of the data. Otherwise each handle is the address of an array
     object, which holds the address of its data at that offset. Python is slow to give the address of an array's data.
     """
+    if type(values) is FixedArrays:
+        return values.handles
     if values and type(values[0]) is np.ndarray:
         pack, handle_of, pointer_offset = _array_packer(len(values))
         return pack(*map(handle_of, values), pointer_offset)
@@ -143,9 +145,26 @@ def _move(rows: Any, count: int, offset: int, first: int, step: int, size: int, 
 
 @inlined
 def _address(handles: np.ndarray, column: int) -> int:
-    """Returns the address of a column's data. `_handles` describes the handles."""
+    """Returns the address of a column's data. `handles_of` describes the handles."""
     pointer_offset = handles[-1]
     return _load(handles[column] + pointer_offset) if pointer_offset else handles[column]
+
+
+@intrinsic
+def _pointer(typing: Any, address: Any) -> Any:
+    """`_pointer(address)` makes a pointer of an integer."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), emit
+
+
+@inlined
+def numbers_in(packed: bytes, column: int, size: int, dtype: Any) -> np.ndarray:
+    """Returns the first `size` numbers of a column, given the handles. A negative `column` counts from the last."""
+    handles = np.frombuffer(packed, np.int64)
+    return carray(_pointer(_address(handles, column % (len(handles) - 1))), size, dtype)
 
 
 @inlined
@@ -221,7 +240,7 @@ def gather_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, han
 
 
 @kernel
-def _append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, packed: bytes, count: int) -> None:
+def append_by_handles(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, packed: bytes, count: int) -> None:
     """Does the work of `append`. `OLDEST` moves before the copy and `WRITTEN` after, so the rows between are whole."""
     capacity, width = table.shape
     _check(width, columns, np.frombuffer(packed, np.int64), count)

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from . import lanes
+from . import lanes, memory
 from .jit import for_kernels, kernel
-from .memory import gather_ends
 from .returns import n_step
 
 _cut_windows = for_kernels(lanes.cut_windows)
@@ -13,30 +12,35 @@ _cut_windows = for_kernels(lanes.cut_windows)
 @kernel
 def merge_steps(
     table: np.ndarray,
+    counters: np.ndarray,
     marks: np.ndarray,
     rewards: np.ndarray,
+    columns: np.ndarray,
+    steps: bytes,
     order: np.ndarray,
     growing: np.ndarray,
-    start: int,
-    stop: int,
+    first_unassigned: int,
+    count: int,
     n: int,
-    stride: int,
     gamma: np.ndarray,
     endless: np.ndarray,
     end_columns: np.ndarray,
-    handles: bytes,
-    reward: np.ndarray,
-    span: np.ndarray,
-    discount: np.ndarray,
+    merged: bytes,
 ) -> tuple[np.ndarray, int]:
-    """Adds the rows `start:stop` of a log to their windows, and writes the n-step row of each window that they finish.
+    """Appends `count` steps to a log, adds them to their windows, and writes the n-step row of each that they finish.
 
-    The arguments are those of `lanes.cut_windows`, `returns.n_step` and `memory.gather_ends`. Returns the windows that
-    are still growing, and the number of rows.
+    `steps` and `merged` are the handles of the columns that it reads and writes. The merged columns end with `reward`,
+    `span` and `discount`, and have room for as many rows as the log then holds. The other arguments are those of the
+    four kernels that it calls. Returns the windows that are still growing, and the number of merged rows.
     """
-    finished, growing = _cut_windows(marks, order, growing, start, stop, (n, stride, lanes.SLIDING))
-    if len(finished) > len(span):
-        raise ValueError("the merged rows do not fit their columns")
+    memory.append_by_handles(table, counters, columns, steps, count)
+    stop = counters[memory.WRITTEN]
+    finished, growing = _cut_windows(marks, order, growing, first_unassigned, stop, (n, 1, lanes.SLIDING))
+
+    size = len(finished) * len(gamma)
+    reward = memory.numbers_in(merged, -3, size, np.float32)
+    span = memory.numbers_in(merged, -2, len(finished), np.int64)
+    discount = memory.numbers_in(merged, -1, size, np.float32)
     ends = n_step(marks, rewards, order, finished, gamma, endless, reward, span, discount)
-    gather_ends(table, ends, end_columns, handles)
+    memory.gather_ends(table, ends, end_columns, merged)
     return growing, len(finished)

@@ -1,6 +1,7 @@
 """StepMerger: turns each window of steps into an n-step transition, or into any other summary."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from ..core.blocks import Block
 from ..core.checks import check_callable, check_int
-from ..core.layout import Key, Layout, as_tensor, flatten, leaves_and_count, to_tensordict
+from ..core.layout import Key, Layout, Rows, as_tensor, flatten, leaves_and_count, to_tensordict
 from ..core.pipe import Item
 from ..core.setting_property import Setting
 from ..core.steps import IDS, MERGED, StepReader, refuse_keys, require_fields
 from ..core.user_code import call_without_grad
 from ..kernels.lanes import window_rows
+from ..kernels.memory import handles_of
 from ..kernels.merging import merge_steps
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
@@ -148,48 +150,59 @@ class StepMerger(Windows):
         self._merge = check_callable("merge", merge)
         self._per_signal_key: tuple[Any, ...] = ()  # The arguments for which `_per_signal_arrays` was computed.
 
-    def _fb_room(self, block: Block) -> int:
-        # Each new step finishes one window at most, apart from the windows that are growing already.
-        room = block.room - (self._n - 1) * len(self._growing)
-        if room <= 1 or self._stride > 1 or not self._fb_can_fill(block):
-            return 1
-        may_change_at_any_step = self._fb_assigned or self._fb_signals is not None  # Such as an annealed gamma.
-        return 1 if may_change_at_any_step else room
+    def _fb_next_rows(self, block: Block | None) -> Item:
+        """Writes n-step rows into the block, if there is one, and asks its own source for as many steps as fit."""
+        while block is not None and self._fb_can_merge_into(block):
+            # Each new step finishes one window at most, apart from the windows that are growing already.
+            room = block.room - (self._n - 1) * len(self._growing)
+            if room > 1 and (self._fb_assigned or self._fb_signals is not None):
+                room = 1  # A setting that has been assigned, such as an annealed gamma, may change at any step.
+            try:
+                self._reader.pull_into(self.source, room, partial(self._fb_merge_into, block))
+            except StopIteration as end:
+                return self._fb_emit_last(end)
+            if block.count:
+                return block
+        return super()._fb_next_rows(None)
 
-    def _fb_can_fill(self, block: Block) -> bool:
-        """Whether `merge_steps` can make the rows. A user's `merge` is called for each item, with TensorDicts."""
-        is_packed = self._log is not None and self._log.packed_rows is not None
-        return is_packed and self._merge is first_last and not block.skips_episode_ends
-
-    def _fb_emit(self, block: Block | None, stream_ended: bool) -> Item | None:
-        if block is None or stream_ended or not self._fb_can_fill(block):
-            return super()._fb_emit(block, stream_ended)
+    def _fb_can_merge_into(self, block: Block) -> bool:
+        """Whether `merge_steps` can make the next rows. A user's `merge` is called for each item, with TensorDicts."""
         log = self._log
-        assert log is not None
-        assert log.packed_rows is not None
+        if log is None or log.packed_rows is None or self._first_unassigned < log.count:
+            return False
+        return self._merge is first_last and self._stride == 1 and not block.skips_episode_ends
+
+    def _fb_merge_into(self, block: Block, steps: Rows, steps_block: Block) -> None:
+        """Appends steps to the log, and writes the rows that they finish into the empty `block`."""
+        log = self._log
+        if log is None or not log.fits(steps):
+            log = self._fb_new_log(steps)
+        if block.count or self._merge is not first_last or log.packed_rows is None:
+            return self._append(steps, steps_block)  # The next item is then made the general way.
         joiner = self._fb_joiner(log)
-        if block.layout is not joiner.merged or block.capacity < log.count:
+        stop = log.count + steps.count
+        if block.layout is not joiner.merged or block.capacity < stop:
             block.allocate(joiner.merged, log.table.capacity)
-        gamma, bootstraps = self._fb_discounting(log)
-        columns = block.columns
+
         growing, count = merge_steps(
             log.packed_rows,
+            log.table.counters.array,
             log.marks,
             log.rewards,
+            log.layout.columns,
+            handles_of(steps.values),
             self._log_order,
             self._growing,
             self._first_unassigned,
-            log.count,
+            steps.count,
             self._n,
-            self._stride,
-            gamma,
-            bootstraps,
+            *self._fb_discounting(log),
             joiner.end_columns,
-            columns.handles,
-            *columns[-3:],
+            block.columns.handles,
         )
-        self._growing, self._first_unassigned, block.count = growing, log.count, count  # A Ctrl-C cannot tear this.
-        return block if count else None
+        # One statement moves the rows on from the source's block to the log and this block, so Ctrl-C cannot tear it.
+        counts = 0, stop, stop, growing, count
+        steps_block.count, log.count, self._first_unassigned, self._growing, block.count = counts
 
     def _fb_discounting(self, log: StepLog) -> Discounting:
         if self._fb_signals is None:  # The attributes are faster to read than the settings.

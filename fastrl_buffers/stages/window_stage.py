@@ -66,10 +66,6 @@ class Windows(OrderedPipe, RowPipe):
         """Returns the item for some finished windows, or None to skip them."""
         raise NotImplementedError
 
-    def _fb_room(self, block: Block) -> int:
-        """Returns how many steps may be pulled in one go, for the rows that they finish to go into the block."""
-        return 1
-
     def _windows_per_item(self) -> int | None:
         """Returns the number of windows in an item, or None for all that are finished."""
         return None
@@ -83,24 +79,25 @@ class Windows(OrderedPipe, RowPipe):
     def _fb_next_rows(self, block: Block | None) -> Item:
         needed = self._windows_per_item() or 1
         while True:
-            log, stream_ended = self._log, False
+            log = self._log
             if log is None or (self._first_unassigned == log.count and len(self._finished_windows) < needed):
-                room = 1 if block is None or block.room == 1 else self._fb_room(block)
                 try:
-                    self._reader.pull_into(self.source, room, self._append)
-                except StopIteration:
-                    if not (len(self._growing) or len(self._finished_windows)):
-                        raise
-                    stream_ended = True
-                except BaseException:
-                    if room > 1:  # The steps before the one that failed go on downstream, in the block.
-                        self._fb_emit(block, stream_ended)
-                    raise
-            item = self._fb_emit(block, stream_ended)
+                    self._reader.pull_into(self.source, 1, self._append)
+                except StopIteration as end:
+                    return self._fb_emit_last(end)
+            item = self._fb_emit(stream_ended=False)
             if item is not None:
                 return item
 
-    def _fb_emit(self, block: Block | None, stream_ended: bool) -> Item | None:
+    def _fb_emit_last(self, end: StopIteration) -> TensorDictBase:
+        """Returns an item of the windows that the stream's `end` has finished, or raises that end if there is none."""
+        while len(self._growing) or len(self._finished_windows):
+            item = self._fb_emit(stream_ended=True)
+            if item is not None:
+                return item
+        raise end
+
+    def _fb_emit(self, stream_ended: bool) -> TensorDictBase | None:
         """Adds the log's new rows to their windows, and returns an item if enough windows are finished."""
         log = self._log
         assert log is not None
@@ -121,17 +118,20 @@ class Windows(OrderedPipe, RowPipe):
         return item
 
     def _append(self, rows: Rows, block: Block) -> None:
-        """Appends rows to the log. A full log is replaced by one with only the rows that still wait."""
         log = self._log
         if log is None or not log.fits(rows):
-            waiting, ages = self._waiting()
-            capacity = max(4 * (len(ages) + rows.count), _LOG_BYTES // rows.layout.width)
-            log = StepLog(rows.layout, capacity, waiting)
-            self._fb_use_log(log, ages)
+            log = self._fb_new_log(rows)
         if self._needs_ages():
             block.count = 0  # Ages can be counted only once, so after a Ctrl-C these rows get no second try.
             self._log_order[log.count : log.count + rows.count, AGE] = self._reader.ages(marks_of(rows))
         log.append(rows, block)
+
+    def _fb_new_log(self, rows: Rows) -> StepLog:
+        """Replaces a full log by one that has only the rows that still wait, and room for these `rows`."""
+        waiting, ages = self._waiting()
+        log = StepLog(rows.layout, max(4 * (len(ages) + rows.count), _LOG_BYTES // rows.layout.width), waiting)
+        self._fb_use_log(log, ages)
+        return log
 
     def _fb_cut_short(self, growing: np.ndarray) -> np.ndarray:
         """Returns the windows that were still growing when the stream ended."""
