@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 ROUNDS = 75
 ROUND_SECONDS = 0.03
+MIN_ROUNDS, RACE_SECONDS = 21, 45  # Slow jobs stop short of ROUNDS after this many rounds and seconds.
 Jobs = dict[str, Callable[[], object]]
 
 
@@ -16,7 +17,10 @@ def race(jobs: Jobs) -> dict[str, float]:
     spell of the machine hits all alike. The result is the median of those ratios, times the first's median.
     """
     calls = {name: max(1, round(ROUND_SECONDS / _warm_up(job))) for name, job in jobs.items()}
-    rounds = [{name: _seconds(job, calls[name]) for name, job in jobs.items()} for _ in range(ROUNDS)]
+    rounds: list[dict[str, float]] = []
+    deadline = time.perf_counter() + RACE_SECONDS
+    while len(rounds) < MIN_ROUNDS or (len(rounds) < ROUNDS and time.perf_counter() < deadline):
+        rounds.append({name: _seconds(job, calls[name]) for name, job in jobs.items()})
     first = next(iter(jobs))
     unit = 1e6 * statistics.median(times[first] for times in rounds)
     return {name: unit * statistics.median(times[name] / times[first] for times in rounds) for name in jobs}

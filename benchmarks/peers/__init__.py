@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..harness import Jobs, Table, race
 from ..rows import CAPACITY, make_rows
-from . import buffers, chart, estimators, loops
+from . import atari, buffers, chart, estimators, loops, ppo
 
 PEERS = ("cpprb", "SB3", "TorchRL", "Tianshou", "flashbax")
 
@@ -24,7 +24,9 @@ def jobs() -> Iterator[tuple[str, Jobs, tuple[str, ...], float]]:
     within, across = buffers.sequences()
     yield "add 1 row, sample 16×64 within episodes", within, ("TorchRL",), 17
     yield "add 1 row, sample 16×64 across episodes", across, ("flashbax",), 1.25
-    yield "PPO's rollout of 128×8, GAE, minibatches", loops.on_policy(), ("SB3",), 0.75
+    yield "PPO's data path, CartPole", ppo.cartpole(), ("SB3",), 0.75
+    yield "PPO's data path, pixels", ppo.pixels(), ("SB3",), 0.75
+    yield "DQN's data path, Atari", atari.dqn(), ("cpprb", "SB3", "Tianshou"), 0.75
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Whole data paths on CartPole. The limit is a loop that only steps the envs and calls the policy, if any."""
+"""The data path of off-policy learning on CartPole. The limit is a loop that only steps the envs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,10 +8,7 @@ import gymnasium as gym
 import numpy as np
 import tianshou.data as ts
 import torch
-from stable_baselines3 import PPO
 from stable_baselines3.common import buffers as sb3
-from stable_baselines3.common.callbacks import ConvertCallback
-from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv
 from tensordict import TensorDict
 from tianshou.algorithm import Algorithm
@@ -20,12 +17,14 @@ import fastrl_buffers as fb
 
 from ..harness import Jobs
 from ..rows import BATCH, CAPACITY
-from .estimators import GAMMA, LAM
+from .estimators import GAMMA
+
+make_cartpole = partial(gym.make, "CartPole-v1")
 
 
-def bare_envs(num_envs: int) -> Callable[[np.ndarray], list[Any]]:
+def bare_envs(make_env: Callable[[], gym.Env], num_envs: int) -> Callable[[np.ndarray], list[Any]]:
     """Returns a function that steps each env, resets those that end, and returns the observations."""
-    envs = [gym.make("CartPole-v1") for _ in range(num_envs)]
+    envs = [make_env() for _ in range(num_envs)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
 
@@ -38,7 +37,7 @@ def bare_envs(num_envs: int) -> Callable[[np.ndarray], list[Any]]:
 
 def tianshou_loop(action: np.ndarray, ours: TensorDict) -> Callable[[], Any]:
     """Uses Tianshou's buffer and n-step returns, without its slower Collector. Every state's value is 1."""
-    env = DummyVecEnv([partial(gym.make, "CartPole-v1")] * len(action))
+    env = DummyVecEnv([make_cartpole] * len(action))
     env.seed(0)
     buffer, obs, never = ts.VectorReplayBuffer(CAPACITY, len(action)), env.reset(), np.zeros(len(action), np.bool_)
 
@@ -79,7 +78,7 @@ def loop(num_envs: int) -> Jobs:
     ours = fb.ExperienceReplay(steps, buffer, BATCH, warmup=100_000, steps_per_batch=num_envs)
     next(ours)
 
-    env = DummyVecEnv([partial(gym.make, "CartPole-v1")] * num_envs)
+    env = DummyVecEnv([make_cartpole] * num_envs)
     spaces = env.observation_space, env.action_space
     theirs = sb3.NStepReplayBuffer(CAPACITY, *spaces, "cpu", n_envs=num_envs, n_steps=3, gamma=GAMMA)
     env.seed(0)
@@ -105,68 +104,5 @@ def loop(num_envs: int) -> Jobs:
         "us": partial(next, ours),
         "SB3": lambda: (step(), theirs.sample(BATCH)),
         "Tianshou": tianshou_loop(action, held),
-        "limit": partial(bare_envs(num_envs), action),
+        "limit": partial(bare_envs(make_cartpole, num_envs), action),
     }
-
-
-class LeanPolicy(ActorCriticPolicy):
-    """The networks of SB3's MlpPolicy, without the checks and distribution objects that take most of its time."""
-
-    def act(self, obs: torch.Tensor) -> dict[str, torch.Tensor]:
-        log_probs = self.action_net(self.mlp_extractor.policy_net(obs)).log_softmax(1)
-        action = log_probs.exp().multinomial(1)
-        return {"action": action[:, 0], "log_prob": log_probs.gather(1, action)[:, 0]}
-
-    def predict_values(self, obs: torch.Tensor) -> torch.Tensor:
-        return self.value_net(self.mlp_extractor.value_net(obs))
-
-    def forward(self, obs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        chosen = self.act(obs)
-        return chosen["action"], self.predict_values(obs), chosen["log_prob"]
-
-
-def on_policy(num_envs: int = 8, steps: int = 128, epochs: int = 4) -> Jobs:
-    """A rollout, its GAE and its minibatches, without the updates. Both sides call one LeanPolicy.
-
-    SB3 asks for the values at every step, and AdvantageBuffer once a rollout.
-    """
-    env = DummyVecEnv([partial(gym.make, "CartPole-v1")] * num_envs)
-    model = PPO(LeanPolicy, env, n_steps=steps, gamma=GAMMA, gae_lambda=LAM, seed=0, device="cpu")
-    callback = model._setup_learn(steps * num_envs, ConvertCallback(None))[1]  # noqa: SLF001
-
-    def theirs() -> list[Any]:
-        model.collect_rollouts(env, callback, model.rollout_buffer, steps)
-        return [batch for _ in range(epochs) for batch in model.rollout_buffer.get(BATCH)]
-
-    policy = model.policy.act
-    pipe = fb.GymStepper("CartPole-v1", policy, num_envs=num_envs, seed=0)
-    pipe = fb.AdvantageBuffer(pipe, model.policy.predict_values, size=steps * num_envs, gamma=GAMMA, lam=LAM)
-    pipe = fb.Minibatcher(pipe, BATCH, epochs=epochs, seed=0)
-
-    def ours() -> list[Any]:
-        return [next(pipe) for _ in range(epochs * steps * num_envs // BATCH)]
-
-    torch.manual_seed(0)
-    rows = torch.cat(ours())
-    torch.manual_seed(0)
-    batches = theirs()
-    assert len(rows) == sum(len(batch.actions) for batch in batches)
-    for batch in batches:
-        same, known = matching(rows, batch.observations.numpy())
-        for key, column in (
-            ("log_prob", batch.old_log_prob),
-            ("advantage", batch.advantages),
-            ("value_target", batch.returns),
-        ):
-            torch.testing.assert_close(same[key], column[known], atol=1e-4, rtol=1e-4)
-
-    step = bare_envs(num_envs)
-    obs = step(np.zeros(num_envs, np.int64))
-
-    @torch.no_grad()
-    def bare() -> None:
-        nonlocal obs
-        for _ in range(steps):
-            obs = step(policy(torch.from_numpy(np.array(obs)))["action"].numpy())
-
-    return {"us": ours, "SB3": theirs, "limit": bare}

@@ -6,12 +6,8 @@ import torch
 from tensordict import TensorDict
 
 import fastrl_buffers as fb
+from tests.support.stages import Passing
 from tests.support.streams import to_rows
-
-
-class Passing(fb.Pipe):
-    def next(self):
-        return next(self.source)
 
 
 @pytest.mark.parametrize("extra", [torch.float32, torch.bfloat16])

@@ -135,6 +135,13 @@ def test_the_installed_versions_pass_every_probe_in_any_mode_of_torch(mode):
         assert [probe() for probe in PROBES] == [True, True, True]
 
 
+def test_set_grad_enabled_switches_torchs_grad_mode():
+    with torch.enable_grad():
+        for enabled in (False, True):
+            private_apis.set_grad_enabled(enabled)
+            assert (torch.ones(1, requires_grad=True) + 1).requires_grad is enabled
+
+
 def test_the_private_apis_are_used_and_each_is_probed_once(monkeypatch):
     assert [probe() for probe in PROBES] == [True, True, True]
     monkeypatch.delattr(private_apis, "_public_matcher")

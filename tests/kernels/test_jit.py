@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict
 
 import fastrl_buffers as fb
+from fastrl_buffers.kernels import jit
 
 
 @pytest.fixture
@@ -64,6 +65,13 @@ def test_a_damaged_kernel_cache_is_rebuilt(new_kernel, tmp_path, pattern, size):
     (file,) = tmp_path.rglob(pattern)
     file.write_bytes(file.read_bytes()[:size])
     assert [is_cached(new_kernel()) for _ in range(2)] == [False, True]
+
+
+def test_a_change_to_any_file_of_kernels_outdates_the_cache(new_kernel, monkeypatch):
+    new_kernel()(0)
+    assert is_cached(new_kernel())
+    monkeypatch.setattr(jit, "_checksum_of_kernels", lambda: 0)
+    assert not is_cached(new_kernel())
 
 
 FIRST_CALLS = """

@@ -7,6 +7,11 @@ import fastrl_buffers as fb
 from tests.support.streams import episode, to_items
 
 
+class Passing(fb.Pipe):
+    def next(self):
+        return next(self.source)
+
+
 class Double(fb.Pipe):
     def next(self):
         item = next(self.source)
