@@ -71,6 +71,7 @@ from .stages.window_stage import Windows
 from .storage.allocators import Ram
 from .storage.packed import PackedTable
 from .storage.pending_steps import StepLog
+from .storage.rollout_log import RolloutLog
 from .storage.serials import Counters, slot_views
 from .storage.table import Segment
 from .storage.tensors import TensorTable
@@ -258,7 +259,8 @@ def _upgrade_advantage_buffer(rollouts: AdvantageBuffer, state: State) -> State:
     if "_critic_chunk_size" in state:
         return state
     added: State = {"_fb_signals": None, "_fb_all_signals": []}
-    return added | _renamed(state, {"_chunk": "_critic_chunk_size"})
+    log = None if state["_log"] is None else RolloutLog.of(state["_log"].table.read(np.arange(state["_log"].count)))
+    return added | _renamed(state, {"_chunk": "_critic_chunk_size"}) | {"_log": log}
 
 
 @_upgrades(ExperienceReplay)

@@ -79,7 +79,7 @@ class PolicyRunner:
         result = call_without_grad("policy", self.policy, argument)
 
         extras: dict[Key, Any] = {}
-        if type(result) not in _ARRAYS and isinstance(result, Mapping):  # The first test is the quicker one.
+        if type(result) is dict or (type(result) not in _ARRAYS and isinstance(result, Mapping)):  # Quickest first.
             result, extras = self._action_and_extras(result, inputs)
         try:
             action = schema.actions.split(result, count)
@@ -108,24 +108,27 @@ class PolicyRunner:
 
     def _action_and_extras(self, result: Mapping[Any, Any], inputs: dict[Key, Tensor]) -> tuple[Any, dict[Key, Any]]:
         """Takes apart a mapping that the policy has returned."""
-        not_extras = {"action"}
+        not_extras = ["action"]
         if self._is_module:  # A module returns its input too, perhaps changed. The row keeps the original.
-            for key in inputs:
-                not_extras.add(key_path(key)[0])
-        elif self._is_nested_action(result):
+            not_extras += [key_path(key)[0] for key in inputs]
+        elif self._builder.schema.actions.leaves[0].route and self._is_nested_action(result):
             return result, {}
-        if "action" not in result:
-            raise ValueError(f"policy must give the key 'action', but gave {list(result.keys())}")
-        return result["action"], flatten({key: leaf for key, leaf in result.items() if key not in not_extras})
+        extras = dict(result.items())
+        if "action" not in extras:
+            raise ValueError(f"policy must give the key 'action', but gave {list(extras)}")
+        action = extras["action"]
+        for key in not_extras:
+            extras.pop(key, None)
+        return action, flatten(extras)
 
     def _is_nested_action(self, result: Mapping[Any, Any]) -> bool:
-        """Whether the mapping is itself a value of a Dict or Tuple action space, and not `action` with extras."""
+        """Whether the mapping is itself a value of the Dict or Tuple action space, and not `action` with extras."""
         space = self._builder.schema.actions.space
         if isinstance(space, spaces.Dict) and "action" in space.spaces:
             if set(result.keys()) != set(space.spaces):
                 return False
             return not (isinstance(result["action"], Mapping) and "action" in result["action"])
-        return isinstance(space, spaces.Dict | spaces.Tuple) and "action" not in result
+        return "action" not in result
 
     def _current_hidden(self, lanes: Lanes) -> dict[Key, Tensor]:
         """Returns the lanes' hidden state, which is the initial one at an episode's first step."""

@@ -21,6 +21,7 @@ from .spaces import cast, checked_array
 Scalars = np.ndarray | tuple[Any, ...]  # A step's rewards and flags are all arrays, or tuples of floats and of bools.
 REWARD_DTYPE = np.dtype(np.float32)
 FLAG_DTYPE = np.dtype(np.bool_)
+_NUMPY_HAS = frozenset(NUMPY_DTYPES)
 _dtype_of = attrgetter("dtype")
 
 
@@ -79,7 +80,9 @@ class RowBuilder:
             signature += *map(_dtype_of, values[-3:]), reward.shape[1:]  # type: ignore[union-attr]
 
         # Rows stay in numpy wherever numpy can hold them, since that is quicker.
-        in_numpy = not (schema.device or schema.is_bfloat16 or (extras and not _fit_numpy(extras)))
+        in_numpy = not (schema.device or schema.is_bfloat16)
+        if extras and in_numpy:
+            in_numpy = _NUMPY_HAS.issuperset(map(_dtype_of, extras.values()))
         further: dict[Key, np.ndarray] = {}  # The columns that follow the ids.
         if schema.lane_labels:
             further = {key: labels if lanes is None else labels[lanes] for key, labels in schema.lane_labels.items()}
@@ -187,7 +190,3 @@ class RowBuilder:
 
 def _has_flag(flags: Scalars) -> bool:
     return bool(any(flags) if type(flags) is tuple else np.count_nonzero(flags))
-
-
-def _fit_numpy(tensors: dict[Key, Tensor]) -> bool:
-    return all(tensor.dtype in NUMPY_DTYPES for tensor in tensors.values())

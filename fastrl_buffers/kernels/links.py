@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from .jit import inlined, kernel, prefetch
+from .memory import numbers_in
 
 LINK = np.dtype(
     [(name, np.int64) for name in ("env_id", "episode_id", "step_id", "origin", "next", "previous", "chain")]
@@ -52,9 +53,9 @@ def _age(row: Any) -> int:
 
 
 @inlined
-def _origin(before: Any, mark: Any, counted: bool) -> int:
+def _origin(before: Any, row: Any, counted: bool) -> int:
     """The origin of a new row, from the link of its lane's row `before`. It is the rule of `lanes._origin`."""
-    step, same_id = mark["step_id"], mark["episode_id"] == before["episode_id"]
+    step, same_id = row["step_id"], row["episode_id"] == before["episode_id"]
     if step == 0:
         return 0
     if not before["ended"]:
@@ -66,29 +67,45 @@ def _origin(before: Any, mark: Any, counted: bool) -> int:
 
 @kernel
 def extend(
-    links: np.ndarray, heads: np.ndarray, oldest: int, first: int, marks: np.ndarray, rule: tuple[bool, bool, bool]
+    links: np.ndarray,
+    heads: np.ndarray,
+    oldest: int,
+    first: int,
+    count: int,
+    marks: bytes,
+    cross: bool,
+    counted: bool,
+    again: bool,
 ) -> int:
-    """Links in the rows from serial `first` on, each to the one that it `lanes.continues`.
+    """Links in `count` rows from serial `first` on, each to the one that it `lanes.continues`.
 
-    `oldest` is the oldest row that was held before them. The `rule` says whether an episode's end also leads to the
-    next one's first step, whether the episode ids were counted from the flags, and whether these rows have been
-    linked before: a lane's oldest row then keeps its origin, which no older row can tell.
+    Args:
+        oldest: The oldest row that was held before them.
+        marks: The handles of their three ids and two flags.
+        cross: Whether an episode's end also leads to the next one's first step.
+        counted: Whether the episode ids were counted from the flags.
+        again: Whether these rows have been linked before. A lane's oldest row then keeps its origin, which no older
+            row can tell.
 
-    Returns the position of a mark that goes back into the middle of its lane's open episode, or -1.
+    Returns the position of a row that goes back into the middle of its lane's open episode, or -1.
     """
-    cross, counted, again = rule
+    env_id = numbers_in(marks, 0, count, np.int64)
+    episode_id = numbers_in(marks, 1, count, np.int64)
+    step_id = numbers_in(marks, 2, count, np.int64)
+    terminated = numbers_in(marks, 3, count, np.uint8)
+    truncated = numbers_in(marks, 4, count, np.uint8)
     backwards = -1
-    for i in range(len(marks)):
-        mark, row = marks[i], _at(links, first + i)
-        same_lane = row["env_id"] == mark["env_id"]
-        if not (again and same_lane and row["episode_id"] == mark["episode_id"] and row["step_id"] == mark["step_id"]):
+    for i in range(count):
+        row = _at(links, first + i)
+        same_lane = row["env_id"] == env_id[i]
+        if not (again and same_lane and row["episode_id"] == episode_id[i] and row["step_id"] == step_id[i]):
             row["origin"] = 0
-        row["env_id"], row["episode_id"], row["step_id"] = mark["env_id"], mark["episode_id"], mark["step_id"]
-        row["ended"], row["next"], row["previous"] = mark["terminated"] or mark["truncated"], -1, -1
+        row["env_id"], row["episode_id"], row["step_id"] = env_id[i], episode_id[i], step_id[i]
+        row["ended"], row["next"], row["previous"] = terminated[i] != 0 or truncated[i] != 0, -1, -1
         serial = _replace_newest(links, heads, max(oldest, first + i + 1 - len(links)), first + i)
         if serial >= 0:
             before = _at(links, serial)
-            row["origin"] = _origin(before, mark, counted)
+            row["origin"] = _origin(before, row, counted)
             goes_on = row["episode_id"] == before["episode_id"] and row["step_id"] == before["step_id"] + 1
             if (cross and _age(row) == 0) if before["ended"] else goes_on:
                 before["next"], row["previous"] = first + i, serial

@@ -10,6 +10,7 @@ The values of a `core.layout.Rows` have been checked for that.
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from operator import attrgetter
@@ -237,6 +238,16 @@ def gather_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, han
     """
     for end in range(2):
         _copy(table, serials[end], columns[end], handles, np.bool_(False), np.int64(0))
+
+
+@kernel
+def append_to_columns(columns: np.ndarray, source: bytes, target: bytes, start: int, count: int) -> None:
+    """Copies `count` rows of each column to the row `start` of another, given the handles of both sets of columns."""
+    from_handles, to_handles = np.frombuffer(source, np.int64), np.frombuffer(target, np.int64)
+    _check(sys.maxsize, columns, from_handles, count)
+    for c in range(len(columns)):
+        size = columns[c, _SIZE]
+        _memcpy(_address(to_handles, c) + start * size, _address(from_handles, c), count * size)
 
 
 @kernel

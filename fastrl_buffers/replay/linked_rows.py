@@ -1,5 +1,8 @@
 """LinkedRows: time order inside a buffer. Units read their sequences through it."""
 
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -7,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..core.layout import Key, Layout, Rows, key_path
-from ..core.steps import IDS, MARKS, StepReader, marks_of
+from ..core.steps import IDS, MARKS, StepReader
 from ..kernels import links
+from ..kernels.memory import handles_of
 from ..storage.allocators import Allocator
 from ..storage.serials import slot_views
 from ..storage.table import Table
@@ -38,6 +42,11 @@ class LinkedRows:
         self._reader = StepReader(unit_name, remedy_if_merged=_IF_MERGED)
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
+    @cached_property
+    def _marks_in(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """Picks the three ids and the two flags from the values of the table's rows."""
+        return itemgetter(*map(self.table.layout.keys.index, MARKS.keys))
+
     def with_all_ids(self, leaves: dict[Key, Any], count: int) -> Rows:
         """The keys that tell these rows' time order, with all three ids. It raises if they tell none."""
         names = [*MARKS.keys, "span"]
@@ -46,11 +55,11 @@ class LinkedRows:
         telling = {key: leaf for key, leaf in leaves.items() if key_path(key)[0] in names}
         return self._reader.read(telling, count, self._after_break)
 
-    def append(self, rows: Rows) -> np.ndarray:
-        """Appends the rows to the table, and returns their marks, which `link` needs next."""
+    def append(self, rows: Rows) -> Sequence[Any]:
+        """Appends the rows to the table, and returns the columns of their marks, which `link` needs next."""
         if not self._counted_ids:
             self.table.append(rows)
-            return marks_of(rows)
+            return self._marks_in(rows.values)
         reader_state, written = self._reader.get_state(), self.table.counters.written
         try:
             ids = self.with_all_ids(rows.leaves(), rows.count).leaves()
@@ -61,17 +70,20 @@ class LinkedRows:
             if self.table.counters.written == written:  # The rows did not go in, so their ids are taken back.
                 self._reader.reset(reader_state)
         self._after_break = False
-        return marks_of(rows)
+        return self._marks_in(rows.values)
 
-    def link(self, marks: np.ndarray, first: int, oldest: int, relinking: bool) -> int | None:
-        """Links in the rows that have these marks, from the serial number `first` on.
+    def link(self, marks: Sequence[Any], first: int, count: int, oldest: int, relinking: bool) -> int | None:
+        """Links in the `count` rows that have these columns of marks, from the serial number `first` on.
 
         `oldest` is the oldest row that was held before they came, and `relinking` says that they were linked before.
         It returns the `env_id` of a lane whose steps go back in time, if there is one.
         """
-        rule = self._cross_episodes, "episode_id" in self._counted_ids, relinking
-        backwards = links.extend(self.links, self._heads, oldest, first, marks, rule)
-        return None if backwards < 0 else int(marks[backwards]["env_id"])
+        if self.layout.device_or_none is not None:
+            marks = [column.cpu() for column in marks]
+        cross, counted = self._cross_episodes, "episode_id" in self._counted_ids
+        handles = handles_of(marks)
+        backwards = links.extend(self.links, self._heads, oldest, first, count, handles, cross, counted, relinking)
+        return None if backwards < 0 else int(marks[0][backwards])
 
     def forget_lanes(self) -> None:
         """Prepares for all rows to be linked again."""
@@ -81,10 +93,10 @@ class LinkedRows:
         """Lets the next rows without ids start afresh."""
         self._after_break = True
 
-    def marks(self, serials: np.ndarray) -> np.ndarray:
-        """The ids and flags of rows that are held, as `lanes.MARK` records."""
+    def marks(self, serials: np.ndarray) -> list[Tensor]:
+        """The three ids and the two flags of rows that are held."""
         part = self.table.layout.select(MARKS.keys)
-        return marks_of(part.check(self.table.read(serials, part), len(serials)))
+        return part.check(self.table.read(serials, part), len(serials)).tensors
 
     def walk(self, oldest: int, serials: np.ndarray, steps: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
         """Follows the links from each row for up to `steps` steps, backwards if negative.
@@ -122,8 +134,8 @@ class LinkedRows:
         if "origins" in state:
             serials, origins = state["origins"]
             marks, slots = self.marks(serials), serials % self.table.capacity
-            for name in IDS:
-                self.links[name][slots] = marks[name]
+            for name, column in zip(IDS, marks):
+                self.links[name][slots] = column.numpy(force=True)
             self.links["origin"][slots] = origins
         self._reader.reset(state["reader"])
         self._after_break = state["cleared"]

@@ -6,6 +6,7 @@ sets `counters.dirty` while it runs, and the next caller who finds it still set 
 
 import copy
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,7 +118,7 @@ class Ring:
             self.table.append(rows)
         else:
             oldest, first = counters.serial_range(self.capacity)
-            spliced_lane = self._link(self.unit, self.linked.append(rows), first, oldest, relinking=False)
+            spliced_lane = self._link(self.unit, self.linked.append(rows), first, first + rows.count, oldest, False)
         if priorities is not None:
             oldest, written = counters.serial_range(self.capacity)
             self.sampler_state.set_priorities(np.arange(written - rows.count, written), priorities, oldest, written)
@@ -129,11 +130,13 @@ class Ring:
                 stacklevel=6,
             )
 
-    def _link(self, unit: Unit, marks: np.ndarray, first: int, oldest_before: int, relinking: bool) -> int | None:
+    def _link(
+        self, unit: Unit, marks: Sequence[Any], first: int, stop: int, oldest_before: int, relinking: bool
+    ) -> int | None:
         """As `LinkedRows.link`. Then the unit counts the starts that have become eligible, and the sampler is told."""
-        spliced_lane = self.linked.link(marks, first, oldest_before, relinking)
+        spliced_lane = self.linked.link(marks, first, stop - first, oldest_before, relinking)
         oldest, written = self.counters.serial_range(self.capacity)
-        changed = unit._fb_count_starts(self.linked, oldest, max(first, oldest), first + len(marks))
+        changed = unit._fb_count_starts(self.linked, oldest, first if first > oldest else oldest, stop)
         self.sampler_state.update_counts(changed, oldest, written)
         return spliced_lane
 
@@ -210,7 +213,7 @@ class Ring:
             oldest, written = self.serial_range()
             self.linked.forget_lanes()
             for start, stop in batches_of(oldest, written):
-                self._link(self.unit, self.linked.marks(np.arange(start, stop)), start, oldest, relinking=True)
+                self._link(self.unit, self.linked.marks(np.arange(start, stop)), start, stop, oldest, True)
 
     def readable_copy(self) -> "Ring":
         """A ring to read from while a change to this one is halfway. It shares the table, whose rows are whole."""

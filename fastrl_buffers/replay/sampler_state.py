@@ -29,7 +29,7 @@ class SamplerState:
         return written - oldest >= (1 if self._replacement else count)
 
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
-        """`count` serial numbers, and their importance weights."""
+        """`count` serial numbers, and their importance weights. Call it only if `can_draw` has just said yes."""
         serials, weights = np.empty(count, np.int64), np.empty(count, np.float32)
         fractions = rng.random(count) if self._replacement else _distinct_fractions(rng, written - oldest, count)
         sumtree.draw_evenly(oldest, written, fractions, serials, weights)
@@ -117,7 +117,6 @@ class TreeState(SamplerState):
         return self._tree.sums.item(-1) > (0 if self._replacement else count - 1)
 
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
-        self._catch_up(oldest, written)
         serials, weights = np.empty(count, np.int64), np.empty(count, np.float32)
         fractions = (
             rng.random(count) if self._replacement else _distinct_fractions(rng, int(self._tree.sums[-1]), count)

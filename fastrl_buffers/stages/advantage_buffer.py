@@ -14,10 +14,10 @@ from ..core.checks import check_bool, check_callable, check_float, check_int
 from ..core.layout import Key, Rows, as_array, key_path, to_tensordict
 from ..core.pipe import State
 from ..core.setting_property import Setting, or_none
-from ..core.steps import OrderedPipe, StepReader
+from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels import lanes
 from ..kernels.returns import linked_gae
-from ..storage.pending_steps import StepLog
+from ..storage.rollout_log import RolloutLog
 from .critic_values import CriticValues, checked_values
 from .per_signal_settings import (
     DEFAULT_GAMMA,
@@ -110,7 +110,7 @@ class AdvantageBuffer(OrderedPipe):
         self._reader = StepReader(
             "AdvantageBuffer", needs=("obs", "next_obs", "reward"), writes=("advantage", "value_target")
         )
-        self._log: StepLog | None = None  # The rows of the next rollout.
+        self._log: RolloutLog | None = None  # The rows of the next rollout.
 
     def next(self) -> TensorDictBase:
         self._check_merger_stride()  # The merger's `n` may have been assigned since the last rollout.
@@ -122,7 +122,7 @@ class AdvantageBuffer(OrderedPipe):
                     raise
                 break
         assert self._log is not None
-        rollout = self._rollout(self._log)
+        rollout = self._rollout(self._log.rows())
         self._log = None  # The rows are dropped last, so that a critic that raises loses none.
         return rollout
 
@@ -135,21 +135,21 @@ class AdvantageBuffer(OrderedPipe):
             # Room for a whole rollout is reserved at once, up to a limit: `size` may be huge, to mean the whole stream.
             capacity = min(self._size, _MAX_RESERVED_BYTES // rows.layout.width) + rows.count
             if log is None:
-                log = StepLog(rows.layout, capacity)
+                log = RolloutLog(rows.layout, capacity)
             else:
-                log = StepLog(rows.layout, max(capacity, 2 * log.count + rows.count), log.read())
+                log = RolloutLog(rows.layout, max(capacity, 2 * log.count + rows.count), log.read())
             self._log = log
         log.append(rows, block)
 
-    def _rollout(self, log: StepLog) -> TensorDictBase:
-        """Returns the log's rows with their values, advantages and value targets."""
-        count, signals = log.count, log.signals
-        marks = log.marks[:count].copy()
-        reward = log.rewards["reward"][:count].copy()
-        all_leaves = log.read()
+    def _rollout(self, rows: Rows) -> TensorDictBase:
+        """Returns the rows with their values, advantages and value targets."""
+        count, signals = rows.count, rows.layout.fields["reward"].shape
+        marks = marks_of(rows)
+        all_leaves = rows.leaves()
+        reward = as_array("reward", all_leaves["reward"]).reshape(count, -1)
         leaves = {key: leaf for key, leaf in all_leaves.items() if key_path(key)[0] != "value"}
         if self._gamma is None and "span" not in leaves:
-            warn_of_unseen_signals("AdvantageBuffer", log.layout)
+            warn_of_unseen_signals("AdvantageBuffer", rows.layout)
         span, discount = self._spans_and_discounts(leaves, marks, signals)
 
         successor = lanes.successors(marks, span)
@@ -168,7 +168,7 @@ class AdvantageBuffer(OrderedPipe):
             leaves[name] = torch.from_numpy(column.astype(np.float32).reshape(-1, *signals))
         for name in self._reader.missing_ids:  # The ids that the source's items lacked.
             del leaves[name]
-        return to_tensordict(leaves, (count,), log.layout.device_or_none)
+        return to_tensordict(leaves, (count,), rows.layout.device_or_none)
 
     def _spans_and_discounts(
         self, leaves: dict[Key, Tensor], marks: np.ndarray, signals: tuple[int, ...]
@@ -198,7 +198,7 @@ class AdvantageBuffer(OrderedPipe):
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._log = StepLog.of(initial_state["rows"]) if initial_state else None
+        self._log = RolloutLog.of(initial_state["rows"]) if initial_state else None
 
     # Checks of merged rows
 

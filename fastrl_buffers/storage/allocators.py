@@ -15,6 +15,8 @@ from numpy.typing import DTypeLike
 
 from ..core.layout import Layout
 
+_CACHE_LINE = 64  # Arrays begin at one, so that a link or a family of the sum tree lies in as few lines as it can.
+
 
 class Allocator(Protocol):
     """Gives out the named arrays of one ring. The methods about files do nothing where there are none."""
@@ -67,7 +69,9 @@ class Ram(Allocator):
     def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
         if growing and 2 * math.prod(shape) * np.dtype(dtype).itemsize < _memory_limit() < math.inf:
             shape = (2 * shape[0], *shape[1:])
-        return np.zeros(shape, dtype)
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = np.zeros(nbytes + _CACHE_LINE, np.uint8)
+        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
 
     def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
         remedy = "lower capacity, choose a frame_axis along which rows share frames"

@@ -1,0 +1,66 @@
+"""RolloutLog: where AdvantageBuffer gathers a rollout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.blocks import Block
+from ..core.layout import Key, Layout, Rows, leaves_and_count
+from ..core.steps import marks_first
+from ..kernels.memory import FixedArrays, append_to_columns, handles_of
+
+
+class RolloutLog:
+    """Copies of up to `capacity` steps, in the order of their arrival.
+
+    Each key has a column of its own, so that the finished rollout is handed out without another copy.
+    """
+
+    def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
+        self.layout, self.capacity, self.count = layout, capacity, 0
+        self._columns: Sequence[Any]
+        if layout.fits_numpy:
+            self._columns = FixedArrays(layout.empty_arrays((capacity,)))
+        else:
+            with torch.inference_mode(False):  # Tensors made in inference mode could not be written outside it.
+                self._columns = [
+                    torch.empty((capacity, *shape), dtype=dtype, device=layout.device)
+                    for dtype, shape in layout.fields.values()
+                ]
+        if first:
+            self.append(layout.check(*leaves_and_count(first)), Block())
+
+    @classmethod
+    def of(cls, leaves: dict[Key, Tensor]) -> "RolloutLog | None":
+        """A full log of the rows that `read` returned, or None if there are none."""
+        count = leaves_and_count(leaves)[1]
+        return cls(marks_first(Layout.of(leaves)), count, leaves) if count else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy needs only the rows that are there."""
+        return RolloutLog, (self.layout, self.capacity, self.read() if self.count else None)
+
+    def fits(self, rows: Rows) -> bool:
+        return rows.layout is self.layout and self.count + rows.count <= self.capacity
+
+    def append(self, rows: Rows, block: Block) -> None:
+        """Copies in rows that fit. The `block` is emptied in the statement that makes them count."""
+        start, stop = self.count, self.count + rows.count
+        if type(self._columns) is FixedArrays:
+            append_to_columns(self.layout.columns, handles_of(rows.values), self._columns.handles, start, rows.count)
+        else:
+            for column, tensor in zip(self._columns, rows.tensors):
+                column[start:stop] = tensor
+        self.count, block.count = stop, 0
+
+    def rows(self) -> Rows:
+        """All its steps, as views. If those would keep much unused memory alive, they are copies."""
+        rows = Rows(self.layout, self.count, [column[: self.count] for column in self._columns])
+        return rows if 2 * self.count >= self.capacity else Rows(self.layout, self.count, [*self.read().values()])
+
+    def read(self) -> dict[Key, Tensor]:
+        """Copies of all its steps."""
+        views = Rows(self.layout, self.count, [column[: self.count] for column in self._columns]).leaves()
+        return {key: view.clone() for key, view in views.items()}
