@@ -18,9 +18,18 @@ import numpy as np
 import torch
 from numpy import empty, ndarray
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
-from torch import Tensor, from_numpy
+from torch import Size, Tensor, from_numpy
+from torch.compiler import is_compiling
 
-from .private_apis import Allocator, Matcher, cpu_allocator, inner_dict, tensor_matcher, unchecked_tensordict
+from .private_apis import (
+    Allocator,
+    Matcher,
+    cpu_allocator,
+    flat_tensordict,
+    inner_dict,
+    tensor_matcher,
+    unchecked_tensordict,
+)
 
 Key = str | tuple[str, ...]
 CPU = torch.device("cpu")
@@ -144,7 +153,9 @@ def to_tensordict(
     if device is not None:
         leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
     nested = tuple in map(type, leaves)  # Whether any key is a tuple.
-    return unchecked_tensordict(nest(leaves) if nested else leaves, torch.Size(batch_size), device, nested=nested)
+    if device is None and not nested and not is_compiling():
+        return flat_tensordict(leaves, Size(batch_size))
+    return unchecked_tensordict(nest(leaves) if nested else leaves, Size(batch_size), device, nested=nested)
 
 
 def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:

@@ -7,7 +7,7 @@ use. If it is missing or fails the probe, slower public calls take its place.
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, starmap
 from operator import attrgetter, mul
 from threading import Thread
@@ -31,6 +31,23 @@ TensorSpec = tuple[tuple[int, ...], torch.dtype]  # A shape and a dtype.
 unchecked_tensordict = TensorDict._new_unsafe  # noqa: SLF001
 # Returns the dict in which a TensorDict keeps its entries. Compared with `items()`, it saves a tenth of an `add`.
 inner_dict = attrgetter("_tensordict")
+
+
+def _tensordict_from_attributes(leaves: dict[Any, Tensor], batch_size: torch.Size) -> TensorDict:
+    built = object.__new__(TensorDict)
+    built.__dict__ = {"_device": None, "_tensordict": leaves.copy(), "_batch_size": batch_size, "_td_dim_names": None}
+    return built
+
+
+def _flat_tensordict_builder() -> Callable[[dict[Any, Tensor], torch.Size], TensorDict]:
+    """Setting the four attributes is quicker still. That is done only if tensordict sets the very same ones."""
+    constructor = partial(unchecked_tensordict, nested=False)
+    example: Any = {"key": 1}, torch.Size([2])
+    is_same = vars(constructor(*example)) == vars(_tensordict_from_attributes(*example))
+    return _tensordict_from_attributes if is_same else constructor
+
+
+flat_tensordict = _flat_tensordict_builder()  # As `unchecked_tensordict`, for leaves without nesting or a device.
 
 
 # torch's grad mode. The public `torch.set_grad_enabled` builds an object, and takes ten times as long.

@@ -1,4 +1,4 @@
-"""Time order in a ring: links between the rows of a lane, and how many eligible starts each row stands for.
+"""Time order in a ring: links between the rows of a lane.
 
 Each row has a `LINK` record. A link is a serial number, and one below `oldest` leads nowhere, so nothing has to be done
 when a row leaves. A row's `next` is younger than it, and so never leaves first.
@@ -27,28 +27,28 @@ LINK = np.dtype(
 
 
 @inlined
-def _at(links: np.ndarray, serial: int) -> Any:
+def link_of(links: np.ndarray, serial: int) -> Any:
     return links[np.uint64(serial) % np.uint64(len(links))]
 
 
 @kernel
 def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: int) -> int:
     """Makes this row its lane's newest. It returns the row that was the newest before, or -1."""
-    row = _at(links, serial)
+    row = link_of(links, serial)
     bucket = np.int64(np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % (len(heads) - 1)
     row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
     younger = row
     while younger["chain"] >= oldest:
         found = younger["chain"]
-        if _at(links, found)["env_id"] == row["env_id"]:
-            younger["chain"] = _at(links, found)["chain"]
+        if link_of(links, found)["env_id"] == row["env_id"]:
+            younger["chain"] = link_of(links, found)["chain"]
             return found
-        younger = _at(links, found)
+        younger = link_of(links, found)
     return -1
 
 
 @inlined
-def _age(row: Any) -> int:
+def age_of(row: Any) -> int:
     return row["step_id"] - row["origin"]
 
 
@@ -96,7 +96,7 @@ def extend(
     truncated = numbers_in(marks, 4, count, np.uint8)
     backwards = -1
     for i in range(count):
-        row = _at(links, first + i)
+        row = link_of(links, first + i)
         same_lane = row["env_id"] == env_id[i]
         if not (again and same_lane and row["episode_id"] == episode_id[i] and row["step_id"] == step_id[i]):
             row["origin"] = 0
@@ -104,10 +104,10 @@ def extend(
         row["ended"], row["next"], row["previous"] = terminated[i] != 0 or truncated[i] != 0, -1, -1
         serial = _replace_newest(links, heads, max(oldest, first + i + 1 - len(links)), first + i)
         if serial >= 0:
-            before = _at(links, serial)
+            before = link_of(links, serial)
             row["origin"] = _origin(before, row, counted)
             goes_on = row["episode_id"] == before["episode_id"] and row["step_id"] == before["step_id"] + 1
-            if (cross and _age(row) == 0) if before["ended"] else goes_on:
+            if (cross and age_of(row) == 0) if before["ended"] else goes_on:
                 before["next"], row["previous"] = first + i, serial
             elif row["episode_id"] == before["episode_id"] and 0 < row["step_id"] <= before["step_id"]:
                 backwards = backwards if before["ended"] else i
@@ -118,7 +118,7 @@ def extend(
 
 @inlined
 def _near(links: np.ndarray, lap: int, serial: int) -> Any:
-    """`_at` for a row that is held, without its slow division. `lap` is the oldest row's serial minus its slot."""
+    """`link_of` for a row that is held, without its slow division. `lap` is the oldest row's serial minus its slot."""
     slot = serial - lap
     return links[np.uint64(slot - len(links) if slot >= len(links) else slot)]
 
@@ -144,79 +144,16 @@ def walk_all(links: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndar
     return reached, taken
 
 
-@kernel
-def _window_start(links: np.ndarray, oldest: int, serial: int, length: int) -> int:
-    """The first of the `length` steps that end at this row, or -1. Mostly the row before tells it without a walk."""
-    row, start = _at(links, serial), -1
-    if row["previous"] >= oldest:
-        window = _at(links, row["previous"])["window"]
-        if window < -1:
-            row["window"] = window + 1
-            return -1
-        if window >= 0 and row["previous"] - window >= oldest:
-            start = _at(links, row["previous"] - window)["next"]
-    if start < 0:
-        start, taken = walk(links, oldest, serial, 1 - length)
-        if taken < length - 1:
-            row["window"] = taken - (length - 1)
-            return -1
-    row["window"] = serial - start if serial - start < 2**31 else -1
-    return start
+@inlined
+def _are_neighbours(links: np.ndarray, start: int, age: int, length: int) -> bool:
+    """Whether the `length` rows from `start` on are steps of one episode, as where one env fills the buffer.
 
-
-@kernel
-def count_sequence_starts(
-    links: np.ndarray,
-    counts: np.ndarray,
-    oldest: int,
-    first: int,
-    stop: int,
-    length: int,
-    stride: int,
-    pad: bool,
-    ends: bool,
-) -> np.ndarray:
-    """Counts the starts that the new rows `first:stop` make eligible. Returns the older rows whose count changed.
-
-    A start's age is a multiple of `stride`, and needs `length` steps or `pad`. With `ends`, the starts that
-    are too late for a whole window in their episode count for its last whole window.
+    It trusts `window`, which is either 0 or was worked out for sequences of this length.
     """
-    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
-    for serial in range(first, stop):
-        counts[serial % len(links)] = pad and _age(_at(links, serial)) % stride == 0
-        moves = ends and _at(links, serial)["ended"]
-        if pad and not ends:
-            continue
-        start = _window_start(links, oldest, serial, length)
-        if start >= 0 and (moves or not pad):
-            count, late = int(_age(_at(links, start)) % stride == 0), start
-            while moves and late != serial:
-                late = _at(links, late)["next"]
-                count += _age(_at(links, late)) % stride == 0
-                counts[late % len(links)] = 0
-                if late < first:
-                    changed.append(late)
-            counts[start % len(links)] = count
-            if start < first:
-                changed.append(start)
-    return np.array(changed, np.int64)
-
-
-@kernel
-def count_episode_starts(
-    links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, min_length: int
-) -> np.ndarray:
-    """As `count_sequence_starts`, where a start is the first step of a whole episode of `min_length` steps or more."""
-    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
-    for serial in range(first, stop):
-        counts[serial % len(links)] = 0
-        if _at(links, serial)["ended"]:
-            start, taken = walk(links, oldest, serial, -len(links))
-            if taken + 1 >= min_length and _age(_at(links, start)) == 0:
-                counts[start % len(links)] = 1
-                if start < first:
-                    changed.append(start)
-    return np.array(changed, np.int64)
+    end = start + length - 1
+    last = link_of(links, end)
+    is_unbroken = last["previous"] == end - 1 and last["window"] == length - 1
+    return is_unbroken and age >= 0 and age_of(last) == age + length - 1
 
 
 @kernel
@@ -228,23 +165,36 @@ def windows(
     rows: np.ndarray,
     real: np.ndarray,
     opening: np.ndarray,
-) -> None:
+) -> bool:
     """Fills in the serial numbers `rows`, `[starts, time]`, from `before` steps ahead of each start on.
 
     Where the links end, the nearest row is repeated, and `real` is False. `opening` marks the first steps of episodes.
+    Returns whether any row was repeated.
     """
-    length, lap = rows.shape[1] - before, oldest - oldest % len(links)
-    for w in range(len(starts)):
-        rows[w, before], real[w, before] = starts[w], True
-        opening[w, before] = _age(_near(links, lap, starts[w])) == 0
+    length, lap, is_padded = rows.shape[1] - before, oldest - oldest % len(links), False
+    scattered = np.empty(len(starts), np.int64)  # The windows whose links must be followed.
+    scattered_count = 0
+    for w, start in enumerate(starts):
+        age = age_of(_near(links, lap, start))
+        rows[w, before], real[w, before], opening[w, before] = start, True, age == 0
+        if _are_neighbours(links, start, age, length):
+            for k in range(1, length):
+                rows[w, before + k], real[w, before + k], opening[w, before + k] = start + k, True, False
+        else:
+            scattered[scattered_count] = w
+            scattered_count += 1
     for k in range(1, before + length):  # Time is the outer loop, so that the cache misses of a batch overlap.
         t, back = (before + k, False) if k < length else (before + length - 1 - k, True)
-        for w in range(len(starts)):
+        for i in range(len(starts) if back else scattered_count):
+            w = i if back else scattered[i]
             serial = rows[w, t + 1 if back else t - 1]
             ahead = _near(links, lap, serial)["previous"] if back else _near(links, lap, serial)["next"]
             real[w, t] = opening[w, t] = ahead >= oldest
             rows[w, t] = ahead if ahead >= oldest else serial
             if ahead >= oldest:
-                opening[w, t] = _age(_near(links, lap, ahead)) == 0
+                opening[w, t] = age_of(_near(links, lap, ahead)) == 0
                 guess = (ahead - lap + 4 * (ahead - serial)) * links.itemsize  # Lanes tend to take turns evenly.
                 prefetch(np.int64(links.ctypes.data) + guess - (ahead - lap >= len(links)) * links.nbytes)
+            else:
+                is_padded = True
+    return is_padded

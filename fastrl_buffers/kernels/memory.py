@@ -44,11 +44,6 @@ class FixedArrays(tuple[np.ndarray, ...]):
         return FixedArrays, ([*self],)
 
 
-def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, values: Sequence[Any], count: int) -> None:
-    """Writes `count` rows from serial number `counters[WRITTEN]` on, and advances the counters, in one kernel call."""
-    append_by_handles(table, counters, columns, handles_of(values), count)
-
-
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
     """Writes row i of the values to the table's row `serials[i]`."""
     _copy(table, serials, columns, handles_of(values), True, 0)
@@ -145,6 +140,18 @@ def _move(rows: Any, count: int, offset: int, first: int, step: int, size: int, 
 
 
 @inlined
+def _move_both_ends(
+    rows: Any, count: int, offset: int, first: int, size: int, head: int, tail: int, store: Any
+) -> None:
+    """As `_move`, for values of at most `head + tail` bytes. The two pieces have constant sizes, and may overlap."""
+    for i in range(count):
+        in_table, in_column = _load(rows + 8 * i) + offset, first + i * size
+        target, source = (in_table, in_column) if store else (in_column, in_table)
+        _memcpy(target, source, head)
+        _memcpy(target + size - tail, source + size - tail, tail)
+
+
+@inlined
 def _address(handles: np.ndarray, column: int) -> int:
     """Returns the address of a column's data. `handles_of` describes the handles."""
     pointer_offset = handles[-1]
@@ -201,16 +208,19 @@ def _copy(
         row_addresses[i] = np.int64(table.ctypes.data) + (serials[i] - lap_start) * width
 
     prefetched = 0
+    rows_per_column = _BLOCK // max(1, len(columns)) + 2
+    second_line, third_line, fourth_line = min(64, width - 1), min(128, width - 1), min(192, width - 1)
     for start in range(0, len(serials), _BLOCK):
         count = min(_BLOCK, len(serials) - start)
         rows = np.int64(row_addresses.ctypes.data) + 8 * start
         for c in range(len(columns)):
             offset, size = columns[c, _OFFSET], columns[c, _SIZE]
             # With each column of this block, a part of the next block is prefetched.
-            prefetch_until = min(len(serials), start + _BLOCK + (c + 1) * _BLOCK // len(columns))
+            prefetch_until = min(len(serials), start + 2 * _BLOCK, prefetched + rows_per_column)
             while prefetched < prefetch_until:
-                for at in (0, 64, 128, 192):
-                    prefetch(row_addresses[prefetched] + min(at, width - 1))
+                address = row_addresses[np.uint64(prefetched)]
+                for line in (0, second_line, third_line, fourth_line):
+                    prefetch(address + line)
                 prefetched += 1
             first = _address(handles, c) + (skip + start) * size
             if size == 4:  # With a constant size, memcpy compiles to a plain load and store.
@@ -219,13 +229,14 @@ def _copy(
                 _move(rows, count, offset, first, 1, 1, store)
             elif size == 8:
                 _move(rows, count, offset, first, 8, 8, store)
-            elif 16 <= size < 32:  # Pieces of a constant size, of which the last may overlap, also beat a call.
-                for at in range(0, size - 15, max(1, size - 16)):
-                    _move(rows, count, offset + at, first + at, size, 16, store)
-            elif 32 <= size <= 128:
-                for piece in range(0, size, 32):
-                    at = min(piece, size - 32)
-                    _move(rows, count, offset + at, first + at, size, 32, store)
+            elif 16 <= size <= 32:  # Two pieces of a constant size also beat a call.
+                _move_both_ends(rows, count, offset, first, size, 16, 16, store)
+            elif 32 < size <= 64:
+                _move_both_ends(rows, count, offset, first, size, 32, 32, store)
+            elif 64 < size <= 96:
+                _move_both_ends(rows, count, offset, first, size, 64, 32, store)
+            elif 96 < size <= 128:
+                _move_both_ends(rows, count, offset, first, size, 96, 32, store)
             else:
                 _move(rows, count, offset, first, size, size, store)
 
@@ -251,8 +262,11 @@ def append_to_columns(columns: np.ndarray, source: bytes, target: bytes, start: 
 
 
 @kernel
-def append_by_handles(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, packed: bytes, count: int) -> None:
-    """Does the work of `append`. `OLDEST` moves before the copy and `WRITTEN` after, so the rows between are whole."""
+def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, packed: bytes, count: int) -> None:
+    """Writes `count` rows from serial number `counters[WRITTEN]` on, given their columns' handles.
+
+    `OLDEST` moves before the copy and `WRITTEN` after, so the rows between them are always whole.
+    """
     capacity, width = table.shape
     _check(width, columns, np.frombuffer(packed, np.int64), count)
     written = counters[WRITTEN]

@@ -33,7 +33,7 @@ def merge_steps(
     `span` and `discount`, and have room for as many rows as the log then holds. The other arguments are those of the
     four kernels that it calls. Returns the windows that are still growing, and the number of merged rows.
     """
-    memory.append_by_handles(table, counters, columns, steps, count)
+    memory.append(table, counters, columns, steps, count)
     stop = counters[memory.WRITTEN]
     finished, growing = _cut_windows(marks, order, growing, first_unassigned, stop, (n, 1, lanes.SLIDING))
 

@@ -9,23 +9,41 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .jit import inlined, kernel, prefetch
+from .memory import numbers_in
 
 FAN = 16
 LARGEST = 1e280  # Any number of priorities below this have a finite sum.
+_FILL_BATCH = 1 << 16  # New rows get their priorities in batches of this many, which need little memory.
 
 
 class Tree(NamedTuple):
-    """The arrays of a tree. `lows`, `priorities` and `counts` may each be empty."""
+    """The arrays of a tree. Kernels are given their `handles_of`, since numba is slow to take so many arrays."""
 
     sums: np.ndarray  # All nodes, level by level, from the leaves to the root.
-    lows: np.ndarray  # For each node, the lowest priority that can be drawn below it, or 0 if there is none.
+    lows: np.ndarray  # For each node, the lowest priority that can be drawn below it, or 0 if there is none. Or empty.
     priorities: np.ndarray  # By slot. If it is empty, all are 1. Without counts, it is `sums` itself.
-    counts: np.ndarray  # By slot. If it is empty, all are 1.
+    counts: np.ndarray  # By slot, int32. If it is empty, all are 1.
     level_starts: np.ndarray  # Where each level begins in `sums`.
-    capacity: int
+    highest: np.ndarray  # Its one entry is the highest priority that has been set.
+    filled: np.ndarray  # Its one entry is a serial number. The rows below it are in the tree.
+    sizes: np.ndarray  # The lengths of the first five arrays, and then the capacity.
 
 
-PlainTree = tuple[Any, ...]  # A `Tree` as a plain tuple, which the kernels take.
+PlainTree = tuple[Any, ...]  # Inside a kernel: the first five arrays of a `Tree`, and its capacity.
+_HIGHEST, _FILLED, _SIZES = map(Tree._fields.index, ("highest", "filled", "sizes"))
+
+
+@inlined
+def opened(handles: bytes) -> PlainTree:
+    sizes = numbers_in(handles, _SIZES, 6, np.int64)
+    return (
+        numbers_in(handles, 0, sizes[0], np.float64),
+        numbers_in(handles, 1, sizes[1], np.float64),
+        numbers_in(handles, 2, sizes[2], np.float64),
+        numbers_in(handles, 3, sizes[3], np.int32),
+        numbers_in(handles, 4, sizes[4], np.int64),
+        sizes[5],
+    )
 
 
 def level_starts(capacity: int) -> list[int]:
@@ -89,7 +107,7 @@ def _refresh(tree: PlainTree, nodes: np.ndarray) -> None:
 
 
 @kernel
-def fill(tree: PlainTree, start: int, stop: int, priority: float, changed: np.ndarray) -> None:
+def _fill(tree: PlainTree, start: int, stop: int, priority: float, changed: np.ndarray) -> None:
     """Gives the rows `start:stop` one priority. It takes in their counts, and those of the older rows `changed`."""
     _, _, priorities, _, _, capacity = tree
     slots = np.empty(stop - start + len(changed), np.int64)
@@ -101,8 +119,24 @@ def fill(tree: PlainTree, start: int, stop: int, priority: float, changed: np.nd
 
 
 @kernel
-def assign(tree: PlainTree, oldest: int, serials: np.ndarray, new: np.ndarray, highest: np.ndarray) -> None:
-    """Sets `new` priorities for those `serials` that are still held, and raises `highest[0]` to the highest."""
+def catch_up(handles: bytes, oldest: int, written: int, changed: np.ndarray) -> None:
+    """Puts the new rows into the tree, and reads anew the counts of the older rows `changed`.
+
+    New rows get the highest priority that has been set, or 1 if that is more.
+    """
+    tree, filled = opened(handles), numbers_in(handles, _FILLED, 1, np.int64)
+    start, priority = max(filled[0], oldest), max(1.0, numbers_in(handles, _HIGHEST, 1, np.float64)[0])
+    while written - start > _FILL_BATCH:
+        _fill(tree, start, start + _FILL_BATCH, priority, changed[:0])
+        start += _FILL_BATCH
+    _fill(tree, start, written, priority, changed)
+    filled[0] = written
+
+
+@kernel
+def assign(handles: bytes, oldest: int, serials: np.ndarray, new: np.ndarray) -> None:
+    """Sets `new` priorities for those `serials` that are still held."""
+    tree, highest = opened(handles), numbers_in(handles, _HIGHEST, 1, np.float64)
     _, _, priorities, _, _, capacity = tree
     slots, count = np.empty(len(serials), np.int64), 0
     first, most = oldest % capacity, highest[0]
@@ -166,7 +200,7 @@ def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndar
             while child and sums[np.uint64(family * FAN + child)] == 0:  # Rounding has led past the last share.
                 child, rest[i] = child - 1, np.inf
             nodes[i] = nodes[i] * FAN + child
-            for offset in (0, 64, 8 * FAN - 1):
+            for offset in (0, 64):
                 if level:
                     prefetch(below + 8 * FAN * nodes[i] + offset)
     return nodes
@@ -174,14 +208,14 @@ def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndar
 
 @kernel
 def draw(
-    tree: PlainTree, oldest: int, fractions: np.ndarray, beta: float, serials: np.ndarray, weight: np.ndarray
+    handles: bytes, oldest: int, fractions: np.ndarray, beta: float, serials: np.ndarray, weight: np.ndarray
 ) -> None:
     """Fills in the serial number at each fraction of the total, and its importance weight.
 
     (N * P)**-beta over its largest value is (lowest priority / priority)**beta, where the lowest is the
     tree's if `lows` is kept, and otherwise the batch's.
     """
-    sums, lows, priorities, _, starts, capacity = tree
+    sums, lows, priorities, _, starts, capacity = opened(handles)
     slots, lowest = find(sums, starts, fractions), lows[starts[-1]] if len(lows) else np.inf
     for slot in slots:
         lowest = min(lowest, priorities[slot] if len(priorities) else 1.0)

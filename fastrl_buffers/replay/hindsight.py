@@ -13,7 +13,6 @@ from ..core.layout import Field, Key, Layout, as_tensor, keys_under, to_tensordi
 from ..core.setting_property import Setting
 from ..core.steps import FLOAT, require_fields
 from ..core.user_code import call_without_grad
-from ..kernels import links
 from ..storage.windows import repad
 from .linked_rows import LinkedRows
 from .units import Unit
@@ -94,10 +93,6 @@ class Hindsight(Unit):
         if not layout.has("reward"):
             raise ValueError(f"Hindsight needs the key 'reward', but the rows have only {list(layout.keys)}")
         require_fields("Hindsight", layout, {"reward": FLOAT}, per_signal=())
-
-    def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
-        rule = self._fb_min_rows, 1, False, False  # As Sequences of that length, with a stride of 1 and no padding.
-        return links.count_sequence_starts(rows.links, rows.counts, oldest, first, stop, *rule)
 
     def _fb_read(
         self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator

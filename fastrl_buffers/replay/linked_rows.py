@@ -6,18 +6,21 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy import empty
+from torch import Tensor, from_numpy
 
 from ..core.layout import Key, Layout, Rows, key_path
 from ..core.steps import IDS, MARKS, StepReader
 from ..kernels import links
 from ..kernels.memory import handles_of
+from ..kernels.starts import StartRule, link_and_count
 from ..storage.allocators import Allocator
 from ..storage.serials import slot_views
 from ..storage.table import Table
 from ..storage.windows import read_windows
+from .sampler_state import SamplerState
 
+_INT64, _BOOL = np.dtype(np.int64), np.dtype(np.bool_)
 _MOST_BUCKETS = 1 << 16  # Of the hash table that finds each lane's newest row.
 _IF_MERGED = "remove the StepMerger, and call first_last on samples of Sequences(n, pad=True)"
 
@@ -26,19 +29,26 @@ class LinkedRows:
     """A table whose rows are linked to the step before and the step after in their lane (see `kernels/links.py`).
 
     `layout` has the keys that the user adds. The table also has those of the three ids that the user's rows lack,
-    which are counted here. `counts` says by slot how many eligible starts each row stands for; the unit sets it.
+    which are counted here. `counts` says by slot how many eligible starts each row stands for.
     """
 
     def __init__(
-        self, table: Table, layout: Layout, allocator: Allocator, *, unit_name: str, cross_episodes: bool
+        self,
+        table: Table,
+        layout: Layout,
+        allocator: Allocator,
+        *,
+        unit_name: str,
+        cross_episodes: bool,
+        start_rule: StartRule,
     ) -> None:
         self.table = table
         self.layout = layout
         self.links = allocator.array("links", (table.capacity,), links.LINK)
         self.counts = allocator.array("counts", (table.capacity,), np.int32)
         self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + 1,), np.int64)
-        self._cross_episodes = cross_episodes
         self._counted_ids = [name for name in IDS if name not in layout.fields]
+        self._rules = (*map(int, (cross_episodes, "episode_id" in self._counted_ids, *start_rule)),)
         self._reader = StepReader(unit_name, remedy_if_merged=_IF_MERGED)
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
@@ -72,17 +82,21 @@ class LinkedRows:
         self._after_break = False
         return self._marks_in(rows.values)
 
-    def link(self, marks: Sequence[Any], first: int, count: int, oldest: int, relinking: bool) -> int | None:
-        """Links in the `count` rows that have these columns of marks, from the serial number `first` on.
+    def link(
+        self, marks: Sequence[Any], first: int, count: int, relinking: bool, oldest_before: int, sampler: SamplerState
+    ) -> int | None:
+        """Links in the `count` rows that have these columns of marks, and counts the starts that they make eligible.
 
-        `oldest` is the oldest row that was held before they came, and `relinking` says that they were linked before.
-        It returns the `env_id` of a lane whose steps go back in time, if there is one.
+        `first` is their first serial number, `relinking` says that they were linked before, and `oldest_before` is the
+        oldest row that was held before they came. It returns the `env_id` of a lane whose steps go back in time, if
+        there is one.
         """
         if self.layout.device_or_none is not None:
             marks = [column.cpu() for column in marks]
-        cross, counted = self._cross_episodes, "episode_id" in self._counted_ids
-        handles = handles_of(marks)
-        backwards = links.extend(self.links, self._heads, oldest, first, count, handles, cross, counted, relinking)
+        counters, tree, handles = self.table.counters.array, sampler.tree_arrays.handles, handles_of(marks)
+        backwards = link_and_count(
+            self.links, self._heads, counters, tree, self._rules, handles, first, count, oldest_before, relinking
+        )
         return None if backwards < 0 else int(marks[0][backwards])
 
     def forget_lanes(self) -> None:
@@ -108,11 +122,11 @@ class LinkedRows:
     def read_sequences(self, oldest: int, starts: np.ndarray, before: int, length: int) -> dict[Key, Tensor]:
         """Leaves `[starts, before + length, ...]` of the steps around each start, with `mask`, `is_first`, `index`."""
         shape = len(starts), before + length
-        serials, is_real, is_first = np.empty(shape, np.int64), np.empty(shape, np.bool_), np.empty(shape, np.bool_)
-        links.windows(self.links, oldest, starts, before, serials, is_real, is_first)
-        leaves = read_windows(self.table, serials, is_real, self.layout)
-        leaves["is_first"] = torch.from_numpy(is_first)
-        leaves["index"] = torch.from_numpy(serials)
+        serials, is_real, is_first = empty(shape, _INT64), empty(shape, _BOOL), empty(shape, _BOOL)
+        is_padded = links.windows(self.links, oldest, starts, before, serials, is_real, is_first)
+        leaves = read_windows(self.table, serials, is_real, self.layout, is_padded)
+        leaves["is_first"] = from_numpy(is_first)
+        leaves["index"] = from_numpy(serials)
         return leaves
 
     @property

@@ -6,12 +6,11 @@ sets `counters.dirty` while it runs, and the next caller who finds it still set 
 
 import copy
 import warnings
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from ..core.layout import CPU, Key, Layout, Rows
 from ..core.steps import IDS, MARKS, refuse_keys
@@ -61,8 +60,14 @@ class Ring:
             frame_axis=settings.frame_axis,
         )
         if self.unit:
-            name, cross = type(self.unit).__name__, self.unit._fb_crosses_episodes
-            self.linked = LinkedRows(self.table, self.layout, allocator, unit_name=name, cross_episodes=cross)
+            self.linked = LinkedRows(
+                self.table,
+                self.layout,
+                allocator,
+                unit_name=type(self.unit).__name__,
+                cross_episodes=self.unit._fb_crosses_episodes,
+                start_rule=self.unit._fb_start_rule(),
+            )
         counts = self.linked.counts if self.unit else None
         self.sampler_state = self.sampler._fb_new_state(self.capacity, allocator, counts)
         self._add_is_atomic = self.table.appends_atomically and not (self.unit or self.sampler._fb_keeps_priorities)
@@ -118,7 +123,8 @@ class Ring:
             self.table.append(rows)
         else:
             oldest, first = counters.serial_range(self.capacity)
-            spliced_lane = self._link(self.unit, self.linked.append(rows), first, first + rows.count, oldest, False)
+            marks = self.linked.append(rows)
+            spliced_lane = self.linked.link(marks, first, rows.count, False, oldest, self.sampler_state)
         if priorities is not None:
             oldest, written = counters.serial_range(self.capacity)
             self.sampler_state.set_priorities(np.arange(written - rows.count, written), priorities, oldest, written)
@@ -130,27 +136,17 @@ class Ring:
                 stacklevel=6,
             )
 
-    def _link(
-        self, unit: Unit, marks: Sequence[Any], first: int, stop: int, oldest_before: int, relinking: bool
-    ) -> int | None:
-        """As `LinkedRows.link`. Then the unit counts the starts that have become eligible, and the sampler is told."""
-        spliced_lane = self.linked.link(marks, first, stop - first, oldest_before, relinking)
-        oldest, written = self.counters.serial_range(self.capacity)
-        changed = unit._fb_count_starts(self.linked, oldest, first if first > oldest else oldest, stop)
-        self.sampler_state.update_counts(changed, oldest, written)
-        return spliced_lane
-
     def sample(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> dict[Key, Tensor]:
         """The leaves of a batch, with its `index` and `weight`. The sampler must have said that it can draw one."""
         starts, weights = self.sampler_state.draw(rng, count, oldest, written)
         if self.unit is None:
             leaves = self.table.read(starts, self.layout)
-            leaves["index"] = torch.from_numpy(starts)
+            leaves["index"] = from_numpy(starts)
         else:
             leaves = self.unit._fb_read(self.linked, oldest, starts, rng)
             if self.unit._fb_start_step is not None:
                 weights = weights[:, None].repeat(leaves["index"].shape[1], 1)
-        leaves["weight"] = torch.from_numpy(weights)
+        leaves["weight"] = from_numpy(weights)
         return leaves
 
     def priorities(self, serials: np.ndarray) -> np.ndarray:
@@ -213,7 +209,8 @@ class Ring:
             oldest, written = self.serial_range()
             self.linked.forget_lanes()
             for start, stop in batches_of(oldest, written):
-                self._link(self.unit, self.linked.marks(np.arange(start, stop)), start, stop, oldest, True)
+                marks = self.linked.marks(np.arange(start, stop))
+                self.linked.link(marks, start, stop - start, True, oldest, self.sampler_state)
 
     def readable_copy(self) -> "Ring":
         """A ring to read from while a change to this one is halfway. It shares the table, whose rows are whole."""

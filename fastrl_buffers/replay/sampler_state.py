@@ -6,13 +6,15 @@ The methods are told which rows the buffer holds: the serial numbers from `oldes
 from typing import Protocol
 
 import numpy as np
+from numpy import empty
 
 from ..kernels import sumtree
+from ..kernels.memory import FixedArrays
 from ..storage.allocators import Allocator
 from ..storage.serials import batches_of
 
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _NO_ROWS = np.empty(0, np.int64)
-_FILL_BATCH = 1 << 16  # New rows get their priorities in batches of this many, which need little memory.
 
 
 class SamplerState:
@@ -22,6 +24,8 @@ class SamplerState:
     `highest_priority`, from which `repair` must work out the rest.
     """
 
+    tree_arrays: FixedArrays  # A `sumtree.Tree`. Under a unit there must be one, whose counts each `add` keeps current.
+
     def __init__(self, replacement: bool) -> None:
         self._replacement = replacement
 
@@ -30,16 +34,13 @@ class SamplerState:
 
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
         """`count` serial numbers, and their importance weights. Call it only if `can_draw` has just said yes."""
-        serials, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        serials, weights = empty(count, _INT64), empty(count, _FLOAT32)
         fractions = rng.random(count) if self._replacement else _distinct_fractions(rng, written - oldest, count)
         sumtree.draw_evenly(oldest, written, fractions, serials, weights)
         return serials, weights
 
     def set_priorities(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
         """Sets the priorities of those of these rows that are still held."""
-
-    def update_counts(self, changed: np.ndarray, oldest: int, written: int) -> None:
-        """Reads anew how many eligible starts the new rows stand for, and the older rows `changed`."""
 
     def repair(self, oldest: int, written: int) -> None:
         """Works out the state anew from the priorities and counts of the rows that are held."""
@@ -72,7 +73,7 @@ class HasBeta(Protocol):
 class TreeState(SamplerState):
     """Draws through a sum tree: by priority if there is a `prioritized` sampler, by `counts` if given, or by both.
 
-    An `add` does not touch the tree. New rows get their priority when the tree is next used.
+    Without a unit, an `add` does not touch the tree. New rows get their priority when the tree is next used.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class TreeState(SamplerState):
     ) -> None:
         super().__init__(replacement)
         self._prioritized = prioritized
-        level_starts = np.array(sumtree.level_starts(capacity))
+        level_starts = np.array(sumtree.level_starts(capacity), np.int64)
         nodes = int(level_starts[-1]) + 1
         sums = allocator.array("sums", (nodes,), np.float64)
         lows = allocator.array("lows", (nodes if tracks_lowest else 0,), np.float64)
@@ -95,57 +96,48 @@ class TreeState(SamplerState):
             priorities, counts = sums, np.zeros(0, np.int32)
         else:
             priorities = allocator.array("priorities", (capacity if prioritized else 0,), np.float64)
-        self._tree = sumtree.Tree(sums, lows, priorities, counts, level_starts, capacity)
-        self._kernel_tree = tuple(self._tree)  # numba takes a plain tuple faster than a named one.
-        self._highest = allocator.array("highest", (1,), np.float64)
-        self._filled = allocator.array("filled", (1,), np.int64)  # The rows below this serial number are in the tree.
+        arrays = sums, lows, priorities, counts, level_starts
+        highest, filled = allocator.array("highest", (1,), np.float64), allocator.array("filled", (1,), np.int64)
+        self._tree = sumtree.Tree(*arrays, highest, filled, np.array([*map(len, arrays), capacity], np.int64))
+        self._capacity = capacity
+        self.tree_arrays = FixedArrays(self._tree)
 
-    def _catch_up(self, oldest: int, written: int, changed: np.ndarray = _NO_ROWS) -> None:
-        """Puts the new rows into the tree, and reads anew the counts of the rows `changed`."""
-        filled = self._filled.item()
-        if filled == written and not len(changed):
-            return
-        start, priority = max(filled, oldest), max(1.0, self._highest.item())
-        while written - start > _FILL_BATCH:
-            sumtree.fill(self._kernel_tree, start, start + _FILL_BATCH, priority, _NO_ROWS)
-            start += _FILL_BATCH
-        sumtree.fill(self._kernel_tree, start, written, priority, changed)
-        self._filled[0] = written
+    def _catch_up(self, oldest: int, written: int) -> None:
+        """Puts the new rows into the tree."""
+        if self._tree.filled.item() != written:
+            sumtree.catch_up(self.tree_arrays.handles, oldest, written, _NO_ROWS)
 
     def can_draw(self, count: int, oldest: int, written: int) -> bool:
         self._catch_up(oldest, written)
         return self._tree.sums.item(-1) > (0 if self._replacement else count - 1)
 
     def draw(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> tuple[np.ndarray, np.ndarray]:
-        serials, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        serials, weights = empty(count, _INT64), empty(count, _FLOAT32)
         fractions = (
             rng.random(count) if self._replacement else _distinct_fractions(rng, int(self._tree.sums[-1]), count)
         )
         beta = self._prioritized.beta if self._prioritized else 0.0
-        sumtree.draw(self._kernel_tree, oldest, fractions, beta, serials, weights)
+        sumtree.draw(self.tree_arrays.handles, oldest, fractions, beta, serials, weights)
         return serials, weights
 
     def set_priorities(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
         if self._prioritized:
             self._catch_up(oldest, written)
-            sumtree.assign(self._kernel_tree, oldest, serials, priorities, self._highest)
-
-    def update_counts(self, changed: np.ndarray, oldest: int, written: int) -> None:
-        self._catch_up(oldest, written, changed)
+            sumtree.assign(self.tree_arrays.handles, oldest, serials, priorities)
 
     def repair(self, oldest: int, written: int) -> None:
         self._catch_up(oldest, written)
         tree = self._tree
-        first = max(0, written - tree.capacity)
-        dropped_slots = np.arange(first, oldest) % tree.capacity  # Their rows have left, and none has replaced them.
+        first = max(0, written - self._capacity)
+        dropped_slots = np.arange(first, oldest) % self._capacity  # Their rows have left, and none has replaced them.
         (tree.counts if len(tree.counts) else tree.priorities)[dropped_slots] = 0
         for start, stop in batches_of(first, written):
-            self._catch_up(oldest, written, np.arange(start, stop))
+            sumtree.catch_up(self.tree_arrays.handles, oldest, written, np.arange(start, stop))
 
     def by_slot(self, oldest: int, written: int) -> dict[str, np.ndarray]:
         self._catch_up(oldest, written)
         arrays = {"priorities": self._tree.priorities, "counts": self._tree.counts}
-        return {name: array[: self._tree.capacity] for name, array in arrays.items() if len(array)}
+        return {name: array[: self._capacity] for name, array in arrays.items() if len(array)}
 
     def total_priority(self, oldest: int, written: int) -> float:
         self._catch_up(oldest, written)
@@ -158,11 +150,11 @@ class TreeState(SamplerState):
 
     def highest_priority(self, oldest: int, written: int) -> float:
         self._catch_up(oldest, written)
-        return self._highest.item()
+        return self._tree.highest.item()
 
     def set_highest_priority(self, priority: float, written: int) -> None:
-        self._highest[0] = priority
-        self._filled[0] = written
+        self._tree.highest[0] = priority
+        self._tree.filled[0] = written
 
 
 def _distinct_fractions(rng: np.random.Generator, total: int, count: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from ..core.checks import check_bool, check_int
 from ..core.layout import Key, Layout
 from ..core.setting_property import Setting, WatchesNames
 from ..core.steps import refuse_keys
-from ..kernels import links
+from ..kernels.starts import StartRule
 from .linked_rows import LinkedRows
 
 _MOST_STEPS = 1_000_000
@@ -56,9 +56,9 @@ class Unit(WatchesNames):
         """The place of the start in an `index` of that many steps, which the user may have sliced."""
         return 0
 
-    def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
-        """Sets `rows.counts` for the new rows `first:stop`. It returns the older rows whose count has changed too."""
-        raise NotImplementedError
+    def _fb_start_rule(self) -> StartRule:
+        """Which rows are eligible as starts."""
+        return StartRule(self._fb_min_rows)
 
     def _fb_read(
         self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
@@ -95,7 +95,7 @@ class Sequences(Unit):
         self._length = check_int("length", length)
         self._burn_in = check_int("burn_in", burn_in, 0)
         self._cross = check_bool("cross_episodes", cross_episodes)
-        self._rule = (  # Which starts are eligible, as `links.count_sequence_starts` takes it.
+        self._rule = (  # Which starts are eligible, as the first fields of a `StartRule`.
             self._length,
             check_int("stride", stride),
             check_bool("pad", pad),
@@ -154,8 +154,8 @@ class Sequences(Unit):
             )
         return self._burn_in
 
-    def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
-        return links.count_sequence_starts(rows.links, rows.counts, oldest, first, stop, *self._rule)
+    def _fb_start_rule(self) -> StartRule:
+        return StartRule(*self._rule)
 
     def _fb_read(
         self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
@@ -190,8 +190,8 @@ class Episodes(Unit):
     def _fb_requirement(self) -> str:
         return f"a whole episode, from step 0 to a flag, of at least {self._least} step(s)"
 
-    def _fb_count_starts(self, rows: LinkedRows, oldest: int, first: int, stop: int) -> np.ndarray:
-        return links.count_episode_starts(rows.links, rows.counts, oldest, first, stop, self._least)
+    def _fb_start_rule(self) -> StartRule:
+        return StartRule(self._least, whole_episodes=True)
 
     def _fb_read(
         self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.layout import Key, Layout, Rows
 from ..kernels import memory
+from ..kernels.memory import handles_of
 from .serials import Counters, slot_views
 from .table import Segment, Table
 
@@ -27,12 +28,12 @@ class PackedTable(Table):
         self.data = np.empty((capacity, layout.width), np.uint8) if data is None else data
 
     def append(self, rows: Rows) -> None:
-        memory.append(self.data, self.counters.array, rows.layout.columns, rows.values, rows.count)
+        memory.append(self.data, self.counters.array, rows.layout.columns, handles_of(rows.values), rows.count)
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
         layout = part or self.layout
         tensors = layout.empty(serials.shape)
-        memory.gather(self.data, serials if serials.ndim == 1 else serials.reshape(-1), layout.columns, tensors)
+        memory.gather(self.data, serials if serials.ndim == 1 else serials.ravel(), layout.columns, tensors)
         return dict(zip(layout.keys, tensors))
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:

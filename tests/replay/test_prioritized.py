@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 import fastrl_buffers as fb
 from fastrl_buffers.kernels import sumtree
+from fastrl_buffers.replay.sampler_state import TreeState
+from fastrl_buffers.storage.allocators import Ram
 
 
 def filled(errors, capacity=None, **options):
@@ -51,11 +53,10 @@ def test_a_huge_priority_leaves_no_trace_in_the_total():
 
 @pytest.mark.parametrize("leaves", [[1, 2, 3, 0], [0, 0, 1], [0.1] * 17 + [0] * 300, [0] * 256 + [1e-300, 0]])
 def test_a_draw_at_either_end_of_the_total_finds_a_real_row(leaves):
-    starts, real = np.array(sumtree.level_starts(len(leaves))), np.flatnonzero(leaves)
-    sums, serials = np.zeros(starts[-1] + 1), np.arange(len(leaves))
-    tree = sums, np.zeros(0), sums, np.zeros(0, np.int32), starts, len(leaves)
-    sumtree.assign(tree, 0, serials, np.array(leaves, float), np.ones(1))
-    assert sumtree.find(sums, starts, np.array([0.0, 1.0])).tolist() == [real[0], real[-1]]
+    state, real = TreeState(len(leaves), Ram(), None, prioritized=fb.Prioritized()), np.flatnonzero(leaves)
+    state.set_priorities(np.arange(len(leaves)), np.array(leaves, float), 0, len(leaves))
+    tree = sumtree.Tree(*state.tree_arrays)
+    assert sumtree.find(tree.sums, tree.level_starts, np.array([0.0, 1.0])).tolist() == [real[0], real[-1]]
 
 
 def test_a_late_update_does_not_reach_the_row_that_took_its_slot():

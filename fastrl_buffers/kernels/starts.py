@@ -1,0 +1,126 @@
+"""Eligible starts: the rows of a ring at which a sequence or an episode can be read."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .jit import kernel
+from .links import age_of, extend, link_of, walk
+from .memory import OLDEST, WRITTEN
+from .sumtree import catch_up, opened
+
+
+class StartRule(NamedTuple):
+    """Which rows are eligible. The first four are as the arguments of Sequences."""
+
+    length: int
+    stride: int = 1
+    pad: bool = False
+    prioritize_ends: bool = False
+    whole_episodes: bool = False  # If so, a start is the first step of a whole episode of `length` steps or more.
+
+
+@kernel
+def link_and_count(
+    links: np.ndarray,
+    heads: np.ndarray,
+    counters: np.ndarray,
+    tree: bytes,
+    rules: tuple[int, ...],
+    marks: bytes,
+    first: int,
+    count: int,
+    oldest_before: int,
+    again: bool,
+) -> int:
+    """Links in `count` rows, counts the starts that they make eligible, and brings the sum tree up to date.
+
+    `counters` are the table's. `rules` is `cross` and `counted`, followed by a `StartRule`. `oldest_before` is the
+    oldest row that was held before these came. The other arguments and the result are those of `links.extend`.
+    """
+    cross, counted, length, stride, pad, ends, whole_episodes = rules
+    backwards = extend(links, heads, oldest_before, first, count, marks, cross != 0, counted != 0, again)
+    written = counters[WRITTEN]
+    oldest = max(counters[OLDEST], written - len(links))
+    counts, start, stop = opened(tree)[3], max(first, oldest), first + count
+    if whole_episodes:
+        changed = _count_episode_starts(links, counts, oldest, start, stop, length)
+    else:
+        changed = _count_sequence_starts(links, counts, oldest, start, stop, length, stride, pad != 0, ends != 0)
+    catch_up(tree, oldest, written, changed)
+    return backwards
+
+
+@kernel
+def _window_start(links: np.ndarray, oldest: int, serial: int, length: int) -> int:
+    """The first of the `length` steps that end at this row, or -1. Mostly the row before tells it without a walk."""
+    row, start = link_of(links, serial), -1
+    if row["previous"] >= oldest:
+        window = link_of(links, row["previous"])["window"]
+        if window < -1:
+            row["window"] = window + 1
+            return -1
+        if window >= 0 and row["previous"] - window >= oldest:
+            start = link_of(links, row["previous"] - window)["next"]
+    if start < 0:
+        start, taken = walk(links, oldest, serial, 1 - length)
+        if taken < length - 1:
+            row["window"] = taken - (length - 1)
+            return -1
+    row["window"] = serial - start if serial - start < 2**31 else -1
+    return start
+
+
+@kernel
+def _count_sequence_starts(
+    links: np.ndarray,
+    counts: np.ndarray,
+    oldest: int,
+    first: int,
+    stop: int,
+    length: int,
+    stride: int,
+    pad: bool,
+    ends: bool,
+) -> np.ndarray:
+    """Counts the starts that the new rows `first:stop` make eligible. Returns the older rows whose count changed.
+
+    A start's age is a multiple of `stride`, and needs `length` steps or `pad`. With `ends`, the starts that
+    are too late for a whole window in their episode count for its last whole window.
+    """
+    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
+    for serial in range(first, stop):
+        counts[serial % len(links)] = pad and age_of(link_of(links, serial)) % stride == 0
+        moves = ends and link_of(links, serial)["ended"]
+        if pad and not ends:
+            continue
+        start = _window_start(links, oldest, serial, length)
+        if start >= 0 and (moves or not pad):
+            count, late = int(age_of(link_of(links, start)) % stride == 0), start
+            while moves and late != serial:
+                late = link_of(links, late)["next"]
+                count += age_of(link_of(links, late)) % stride == 0
+                counts[late % len(links)] = 0
+                if late < first:
+                    changed.append(late)
+            counts[start % len(links)] = count
+            if start < first:
+                changed.append(start)
+    return np.array(changed, np.int64)
+
+
+@kernel
+def _count_episode_starts(
+    links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, min_length: int
+) -> np.ndarray:
+    """The same, where a start is the first step of a whole episode of `min_length` steps or more."""
+    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
+    for serial in range(first, stop):
+        counts[serial % len(links)] = 0
+        if link_of(links, serial)["ended"]:
+            start, taken = walk(links, oldest, serial, -len(links))
+            if taken + 1 >= min_length and age_of(link_of(links, start)) == 0:
+                counts[start % len(links)] = 1
+                if start < first:
+                    changed.append(start)
+    return np.array(changed, np.int64)
