@@ -19,7 +19,7 @@ import torch
 from numpy import empty, ndarray
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Size, Tensor, from_numpy
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .private_apis import (
     Allocator,
@@ -141,6 +141,10 @@ def as_item(item: "Rows | TensorDictBase") -> TensorDictBase:
     return to_tensordict(item.leaves(), (item.count,)) if type(item) is Rows else item
 
 
+def as_tensors(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
+    return {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+
+
 def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
     """Converts leaves to nested plain dicts of numpy arrays."""
     return nest({key: as_array(key, leaf) for key, leaf in leaves.items()})
@@ -153,7 +157,7 @@ def to_tensordict(
     if device is not None:
         leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
     nested = tuple in map(type, leaves)  # Whether any key is a tuple.
-    if device is None and not nested and not is_compiling():
+    if device is None and not nested and not is_dynamo_compiling():
         return flat_tensordict(leaves, Size(batch_size))
     return unchecked_tensordict(nest(leaves) if nested else leaves, Size(batch_size), device, nested=nested)
 
@@ -244,7 +248,7 @@ class Layout:
         if not leaves:
             raise ValueError("an item has no keys; it needs at least one tensor")
         _check_keys(leaves)
-        tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+        tensors = as_tensors(leaves)
         device = device or next((leaf.device for leaf in tensors.values() if not leaf.is_cpu), CPU)
         return cls({key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in tensors.items()}, device)
 

@@ -24,8 +24,8 @@ VERSION = "policy_version"  # The key that says which version of the policy chos
 
 FLOAT = Field(torch.float32, ())
 _INT = Field(torch.int64, ())
-_BOOL = Field(torch.bool, ())
-MARKS = Layout({name: _INT if name in IDS else _BOOL for name in IDS + FLAGS})  # As in `lanes.MARK`.
+BOOL = Field(torch.bool, ())
+MARKS = Layout({name: _INT if name in IDS else BOOL for name in IDS + FLAGS})  # As in `lanes.MARK`.
 MERGED: dict[Key, Field] = {"span": _INT, "discount": FLOAT}  # The keys that an n-step row has besides.
 
 _EMPTY_CLOCK = np.empty(0, lanes.CLOCK)

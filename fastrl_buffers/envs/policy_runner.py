@@ -10,12 +10,13 @@ from gymnasium import spaces
 from torch import Tensor, from_numpy
 
 from ..core.checks import check_callable
-from ..core.layout import Key, as_tensor, dtype_name, flatten, key_path, to_tensordict
+from ..core.layout import Key, as_tensor, as_tensors, dtype_name, flatten, key_path, to_tensordict
 from ..core.steps import IDS, next_key
 from ..core.user_code import call_without_grad, is_module
 from .episode_counter import Lanes
 from .random_policy import RandomActions, RandomTensors
 from .row_builder import RowBuilder
+from .row_schema import Extras
 
 Policy = Callable[[Any], Any]
 _ARRAYS = (Tensor, np.ndarray)
@@ -56,7 +57,7 @@ class PolicyRunner:
         self.policy = None if policy is None else check_callable("policy", policy)
         self._is_module = is_module(policy)
 
-    def act(self, lanes: Lanes) -> tuple[list[Any], dict[Key, Tensor]]:
+    def act(self, lanes: Lanes) -> tuple[list[Any], Extras]:
         """Returns the leaves of the lanes' action, neither cast nor copied, and copies of the policy's extras.
 
         The hidden state stays as it is until `advance_hidden`, so a step that fails can be tried again.
@@ -88,6 +89,7 @@ class PolicyRunner:
         if extras:
             extras = schema.copy_extras(extras, count)
         if hidden:
+            extras = as_tensors(extras)
             _check_next_hidden(hidden, extras)
             extras = hidden | extras
         return action, extras
@@ -139,7 +141,7 @@ class PolicyRunner:
             hidden[key] = current if lanes is None else current[torch.from_numpy(lanes)]
         return hidden
 
-    def advance_hidden(self, extras: dict[Key, Tensor], lanes: Lanes) -> None:
+    def advance_hidden(self, extras: Extras, lanes: Lanes) -> None:
         """Makes the policy's `next_hidden` the lanes' hidden state, once the envs have taken the step."""
         for key, hidden in self._hidden.items():
             next_hidden = extras[next_key(key)]
@@ -159,7 +161,7 @@ class PolicyRunner:
         self._hidden = {key: hidden[key].to(leaf.device) for key, leaf in self.initial_hidden.items()}
 
 
-def _check_next_hidden(hidden: dict[Key, Tensor], extras: dict[Key, Tensor]) -> None:
+def _check_next_hidden(hidden: dict[Key, Tensor], extras: Extras) -> None:
     for key, leaf in hidden.items():
         written = extras.get(next_key(key))
         if written is None or (written.shape, written.dtype) != (leaf.shape, leaf.dtype):

@@ -10,18 +10,17 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.blocks import Block
-from ..core.layout import NUMPY_DTYPES, Key, Layout, Rows, to_tensordict
+from ..core.layout import NUMPY_DTYPES, Key, Layout, Rows, as_array, as_tensors, to_tensordict
 from ..core.pipe import Item
 from ..core.steps import FLAGS, IDS, MARKS, next_key
 from .episode_counter import EpisodeCounter, Lanes
 from .info_warnings import InfoWatch
-from .row_schema import RowSchema
+from .row_schema import Extras, RowSchema
 from .spaces import cast, checked_array
 
 Scalars = np.ndarray | tuple[Any, ...]  # A step's rewards and flags are all arrays, or tuples of floats and of bools.
 REWARD_DTYPE = np.dtype(np.float32)
 FLAG_DTYPE = np.dtype(np.bool_)
-_NUMPY_HAS = frozenset(NUMPY_DTYPES)
 _dtype_of = attrgetter("dtype")
 
 
@@ -61,7 +60,7 @@ class RowBuilder:
         terminated: Scalars,
         truncated: Scalars,
         info: list[np.ndarray],
-        extras: dict[Key, Tensor],
+        extras: Extras,
         lanes: Lanes = None,
     ) -> Item:
         """Makes the rows for one step of the lanes. A lane that is waiting for its next episode gets no row.
@@ -81,15 +80,17 @@ class RowBuilder:
 
         # Rows stay in numpy wherever numpy can hold them, since that is quicker.
         in_numpy = not (schema.device or schema.is_bfloat16)
-        if extras and in_numpy:
-            in_numpy = _NUMPY_HAS.issuperset(map(_dtype_of, extras.values()))
+        if extras and in_numpy and Tensor in map(type, extras.values()):
+            in_numpy = all(tensor.dtype in NUMPY_DTYPES for tensor in as_tensors(extras).values())
+            if in_numpy:
+                extras = {key: as_array(key, extra) for key, extra in extras.items()}
         further: dict[Key, np.ndarray] = {}  # The columns that follow the ids.
         if schema.lane_labels:
             further = {key: labels if lanes is None else labels[lanes] for key, labels in schema.lane_labels.items()}
         if extras and in_numpy:
             for key, extra in extras.items():
-                array = further[key] = extra.numpy()
-                signature += key, array.dtype, array.shape[1:]
+                further[key] = extra
+                signature += key, extra.dtype, extra.shape[1:]
         if signature != self._signature:
             self._plan_for(values, further, signature)
         for position, dtype in self._exact_casts:
@@ -105,7 +106,7 @@ class RowBuilder:
         if counted is not None:
             columns = [column[: len(counted)] for column in columns]
         rows = Rows(self._layout, len(columns[0]), columns)
-        return rows if in_numpy else self._to_tensordict(rows, extras, counted)
+        return rows if in_numpy else self._to_tensordict(rows, as_tensors(extras), counted)
 
     def _plan_for(self, values: list[np.ndarray], further: dict[Key, np.ndarray], signature: list[Any]) -> None:
         """Works out the layout and the casts for steps like this one. Its `values` are the columns up to the flags."""

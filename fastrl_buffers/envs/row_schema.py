@@ -16,6 +16,7 @@ from .options import Options
 from .spaces import codec_of
 
 Spaces = tuple[Space[Any], Space[Any]]  # The observation space and the action space of one env or agent.
+Extras = dict[Key, Any]  # Further columns of one step. Each is a tensor, or a numpy array if the envs give arrays.
 
 
 class RowSchema:
@@ -90,20 +91,27 @@ class RowSchema:
                     tensors[key] = tensor.bfloat16()
         return tensors
 
-    def copy_extras(self, extras: Mapping[Key, Any], count: int) -> dict[Key, Tensor]:
+    def copy_extras(self, extras: Mapping[Key, Any], count: int) -> Extras:
         """Checks and copies the extras of one step of `count` lanes: further columns, such as a `log_prob`."""
         copies = {}
         for key, leaf in extras.items():
-            tensor = as_tensor(key, leaf)
+            copy = copies[key] = self._copy_of(key, leaf)
             if key_path(key)[0] in self.reserved or key in self.info_defaults or (key == "info" and self.info_defaults):
                 raise ValueError(f"the extra {key!r} would replace a key of the step itself; rename it")
-            if tensor.shape[:1] != (count,):
+            if copy.shape[:1] != (count,):
                 raise ValueError(
-                    f"the extra {key!r} has shape {list(tensor.shape)}, but needs a first dimension of "
+                    f"the extra {key!r} has shape {list(copy.shape)}, but needs a first dimension of "
                     f"{count}, one entry for each env"
                 )
-            copies[key] = tensor.to(self.device or CPU, memory_format=torch.contiguous_format, copy=True)
         return copies
+
+    def _copy_of(self, key: Key, leaf: Any) -> np.ndarray | Tensor:
+        """Returns a contiguous copy. If the rows are made in numpy, it is an array, which is quicker to copy."""
+        if type(leaf) is not Tensor or leaf.layout is not torch.strided or leaf.is_nested:
+            leaf = as_tensor(key, leaf)
+        if leaf.dtype in NUMPY_DTYPES and not (self.device or self.env_device):
+            return leaf.numpy(force=True).copy()
+        return as_tensor(key, leaf).to(self.device or CPU, memory_format=torch.contiguous_format, copy=True)
 
     def settings(self) -> dict[str, Any]:
         """Returns what a stepper must share with a checkpoint to load it. The keys are part of the format."""

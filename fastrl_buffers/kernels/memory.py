@@ -169,10 +169,10 @@ def _pointer(typing: Any, address: Any) -> Any:
 
 
 @inlined
-def numbers_in(packed: bytes, column: int, size: int, dtype: Any) -> np.ndarray:
-    """Returns the first `size` numbers of a column, given the handles. A negative `column` counts from the last."""
+def numbers_in(packed: bytes, column: int, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Returns a column as an array of this shape, given the handles. A negative `column` counts from the last."""
     handles = np.frombuffer(packed, np.int64)
-    return carray(_pointer(_address(handles, column % (len(handles) - 1))), size, dtype)
+    return carray(_pointer(_address(handles, column % (len(handles) - 1))), shape, dtype)
 
 
 @inlined

@@ -95,13 +95,13 @@ class Hindsight(Unit):
         require_fields("Hindsight", layout, {"reward": FLOAT}, per_signal=())
 
     def _fb_read(
-        self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+        self, rows: LinkedRows, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> dict[Key, Tensor]:
         if self._fb_length is None:
             leaves = rows.table.read(starts, rows.layout) | {"index": torch.from_numpy(starts)}
             self._fb_relabel({key: leaf[:, None] for key, leaf in leaves.items()}, rows, oldest, starts, rng)
-            return leaves
-        leaves = rows.read_sequences(oldest, starts, 0, self._fb_length)
+            return leaves | {"weight": torch.from_numpy(weights)}
+        leaves = rows.read_sequences(oldest, starts, weights, 0, self._fb_length)
         self._fb_relabel(leaves, rows, oldest, starts, rng)
         if "terminated" in self._functions:
             after_end = leaves["terminated"].cumsum(1) > leaves["terminated"]

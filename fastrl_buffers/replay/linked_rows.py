@@ -6,22 +6,20 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from numpy import empty
 from torch import Tensor, from_numpy
 
-from ..core.layout import Key, Layout, Rows, key_path
-from ..core.steps import IDS, MARKS, StepReader
+from ..core.layout import Field, Key, Layout, Rows, key_path
+from ..core.steps import BOOL, FLOAT, IDS, MARKS, StepReader
 from ..kernels import links
 from ..kernels.memory import handles_of
 from ..kernels.starts import StartRule, link_and_count
 from ..storage.allocators import Allocator
 from ..storage.serials import slot_views
 from ..storage.table import Table
-from ..storage.windows import read_windows
 from .sampler_state import SamplerState
 
-_INT64, _BOOL = np.dtype(np.int64), np.dtype(np.bool_)
 _MOST_BUCKETS = 1 << 16  # Of the hash table that finds each lane's newest row.
+_ADDED_TO_SEQUENCES: dict[Key, Field] = {"mask": BOOL, "is_first": BOOL, "weight": FLOAT}
 _IF_MERGED = "remove the StepMerger, and call first_last on samples of Sequences(n, pad=True)"
 
 
@@ -49,6 +47,7 @@ class LinkedRows:
         self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + 1,), np.int64)
         self._counted_ids = [name for name in IDS if name not in layout.fields]
         self._rules = (*map(int, (cross_episodes, "episode_id" in self._counted_ids, *start_rule)),)
+        self._added = Layout(_ADDED_TO_SEQUENCES)
         self._reader = StepReader(unit_name, remedy_if_merged=_IF_MERGED)
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
@@ -119,14 +118,20 @@ class LinkedRows:
         """
         return links.walk_all(self.links, oldest, serials, np.zeros(len(serials), np.int64) + steps)
 
-    def read_sequences(self, oldest: int, starts: np.ndarray, before: int, length: int) -> dict[Key, Tensor]:
-        """Leaves `[starts, before + length, ...]` of the steps around each start, with `mask`, `is_first`, `index`."""
+    def read_sequences(
+        self, oldest: int, starts: np.ndarray, weights: np.ndarray, before: int, length: int
+    ) -> dict[Key, Tensor]:
+        """A sample `[starts, before + length]` of the steps around each start. The padding has reward 0."""
         shape = len(starts), before + length
-        serials, is_real, is_first = empty(shape, _INT64), empty(shape, _BOOL), empty(shape, _BOOL)
-        is_padded = links.windows(self.links, oldest, starts, before, serials, is_real, is_first)
-        leaves = read_windows(self.table, serials, is_real, self.layout, is_padded)
-        leaves["is_first"] = from_numpy(is_first)
-        leaves["index"] = from_numpy(serials)
+        serials, added = np.empty(shape, np.int64), self._added.empty(shape)
+        is_padded = links.windows(self.links, oldest, starts, weights, before, serials, handles_of(added))
+        leaves = self.table.read(serials, self.layout)
+        mask, is_first, weight = added
+        if self.layout.device_or_none is not None:
+            mask = mask.to(self.layout.device)
+        if is_padded and "reward" in leaves:
+            leaves["reward"][~mask] = 0
+        leaves.update(mask=mask, is_first=is_first, index=from_numpy(serials), weight=weight)
         return leaves
 
     @property

@@ -139,14 +139,10 @@ class Ring:
     def sample(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> dict[Key, Tensor]:
         """The leaves of a batch, with its `index` and `weight`. The sampler must have said that it can draw one."""
         starts, weights = self.sampler_state.draw(rng, count, oldest, written)
-        if self.unit is None:
-            leaves = self.table.read(starts, self.layout)
-            leaves["index"] = from_numpy(starts)
-        else:
-            leaves = self.unit._fb_read(self.linked, oldest, starts, rng)
-            if self.unit._fb_start_step is not None:
-                weights = weights[:, None].repeat(leaves["index"].shape[1], 1)
-        leaves["weight"] = from_numpy(weights)
+        if self.unit is not None:
+            return self.unit._fb_read(self.linked, oldest, starts, weights, rng)
+        leaves = self.table.read(starts, self.layout)
+        leaves["index"], leaves["weight"] = from_numpy(starts), from_numpy(weights)
         return leaves
 
     def priorities(self, serials: np.ndarray) -> np.ndarray:

@@ -61,9 +61,9 @@ class Unit(WatchesNames):
         return StartRule(self._fb_min_rows)
 
     def _fb_read(
-        self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+        self, rows: LinkedRows, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> dict[Key, Tensor]:
-        """The leaves of the sample with these starts, with its `index`."""
+        """The leaves of the sample with these starts, with its `index`, and these `weights` as its `weight`."""
         raise NotImplementedError
 
 
@@ -158,9 +158,9 @@ class Sequences(Unit):
         return StartRule(*self._rule)
 
     def _fb_read(
-        self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+        self, rows: LinkedRows, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> dict[Key, Tensor]:
-        return rows.read_sequences(oldest, starts, self._burn_in, self._length)
+        return rows.read_sequences(oldest, starts, weights, self._burn_in, self._length)
 
     def __repr__(self) -> str:
         defaults = Sequences(self._length)._fb_arguments()
@@ -194,10 +194,10 @@ class Episodes(Unit):
         return StartRule(self._least, whole_episodes=True)
 
     def _fb_read(
-        self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+        self, rows: LinkedRows, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> dict[Key, Tensor]:
         _, steps_to_end = rows.walk(oldest, starts, rows.table.capacity)
-        return rows.read_sequences(oldest, starts, 0, int(steps_to_end.max()) + 1)
+        return rows.read_sequences(oldest, starts, weights, 0, int(steps_to_end.max()) + 1)
 
     def __repr__(self) -> str:
         return f"Episodes(min_length={self._least})"

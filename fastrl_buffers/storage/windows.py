@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-from torch import Tensor, from_numpy
+from torch import Tensor
 
-from ..core.layout import Key, Layout
+from ..core.layout import CPU, Key, Layout
 from .table import Table
 
 
@@ -13,21 +13,14 @@ def real_steps(span: np.ndarray, length: int) -> np.ndarray:
     return np.arange(length) < span[:, None]
 
 
-def read_windows(
-    table: Table, rows: np.ndarray, real: np.ndarray, part: Layout | None = None, is_padded: bool | None = None
-) -> dict[Key, Tensor]:
-    """A table's `rows` as leaves `[windows, n]`, with `real` as their `mask`. The padding has reward 0.
-
-    A caller that knows whether there is any padding says so in `is_padded`.
-    """
+def read_windows(table: Table, rows: np.ndarray, real: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
+    """A table's `rows` as leaves `[windows, n]`, with `real` as their `mask`. The padding has reward 0."""
     leaves = table.read(rows, part)
-    mask = from_numpy(real)
-    if table.layout.device_or_none is not None:
+    mask = torch.from_numpy(real)
+    if table.layout.device != CPU:
         mask = mask.to(table.layout.device)
     leaves["mask"] = mask
-    if is_padded is None:
-        is_padded = not real.all()
-    if is_padded and "reward" in leaves:
+    if "reward" in leaves and np.count_nonzero(real) < real.size:
         leaves["reward"][~mask] = 0
     return leaves
 

@@ -2,12 +2,10 @@
 
 from typing import Any, Protocol
 
-from torch import Tensor
-
-from ...core.layout import Key
 from ...core.pipe import Item
 from ..episode_counter import Lanes
 from ..row_builder import RowBuilder
+from ..row_schema import Extras
 
 
 class Backend(Protocol):
@@ -29,7 +27,7 @@ class Backend(Protocol):
     def step(self, action: list[Any], lanes: Lanes) -> Any:
         """Steps the envs of the lanes, and returns the `result` for `record`."""
 
-    def record(self, action: list[Any], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+    def record(self, action: list[Any], result: Any, extras: Extras, lanes: Lanes) -> Item:
         """Returns the rows of the step, of which there may be none."""
 
     def close(self) -> None:

@@ -5,17 +5,15 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from torch import Tensor
 
 from ...core import timers
-from ...core.layout import Key
 from ...core.pipe import Item
 from ..episode_counter import Lanes
 from ..info import overwrite_actions, single_column
 from ..info_warnings import names_in
 from ..options import Options
 from ..row_builder import RowBuilder
-from ..row_schema import RowSchema, Spaces
+from ..row_schema import Extras, RowSchema, Spaces
 from ..spaces import reward_array, stack, stack_frames
 from .checks import check_render_mode, check_step_result, common_spaces
 
@@ -75,7 +73,7 @@ class SingleEnvs:
             return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(envs)]
         return [env.step(own_action) for env, own_action in zip(envs, action[0])]
 
-    def record(self, action: list[np.ndarray], results: list[Any], extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], results: list[Any], extras: Extras, lanes: Lanes) -> Item:
         builder = self.builder
         next_obs, reward, terminated, truncated, info_columns, executed_actions, infos = self.read(results, lanes)
         if builder.info_watch.missing:

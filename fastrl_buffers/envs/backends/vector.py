@@ -7,16 +7,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from torch import Tensor
 
 from ...core import timers
-from ...core.layout import Key
 from ...core.pipe import Item
 from ..episode_counter import Lanes
 from ..info import VectorInfo, overwrite_actions
 from ..options import Options
 from ..row_builder import RowBuilder
-from ..row_schema import RowSchema
+from ..row_schema import Extras, RowSchema
 from ..spaces import checked_array, reward_array, stack_frames
 from .autoreset import AutoresetBackend, autoreset_mode, has_one_object_per_lane
 from .checks import check_render_mode, check_step_result
@@ -54,7 +52,7 @@ class VectorEnvs(AutoresetBackend):
         self._stepping = False
         return result
 
-    def record(self, action: list[np.ndarray], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], result: Any, extras: Extras, lanes: Lanes) -> Item:
         builder = self.builder
         schema = builder.schema
         options, count = schema.options, schema.num_lanes

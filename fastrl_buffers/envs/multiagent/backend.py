@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ...core import timers
-from ...core.layout import Key, as_array
+from ...core.layout import as_array
 from ...core.pipe import Item
 from ..backends.checks import check_render_mode, check_step_result
 from ..episode_counter import Lanes
@@ -16,7 +14,7 @@ from ..info import single_column
 from ..info_warnings import names_in
 from ..options import Options
 from ..row_builder import RowBuilder
-from ..row_schema import RowSchema
+from ..row_schema import Extras, RowSchema
 from ..spaces import reward_array, stack, stack_frames
 from .padding import PaddedSpaces
 
@@ -188,14 +186,14 @@ class AgentLanes(ParallelEnvs):
         assert lanes is not None
         self._step_slots(action, lanes)
 
-    def record(self, action: list[np.ndarray], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> Item:
         assert lanes is not None
         builder = self.builder
         next_obs = self._obs(lanes)
         obs_missing = np.array([self._results[slot].obs is None for slot in lanes])
         for leaf, last in zip(next_obs[: len(builder.schema.obs_keys)], builder.last_obs):
             leaf[obs_missing] = last[lanes[obs_missing]]
-        extras = extras | {"final_obs_missing": torch.from_numpy(obs_missing)}
+        extras = extras | {"final_obs_missing": obs_missing}
         reward, terminated, truncated, info_columns = self._read_step(lanes, len(lanes))
         return builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
 
@@ -238,7 +236,7 @@ class JointLanes(ParallelEnvs):
         by_slot = [leaf.reshape(len(leaf) * self._num_agents, *leaf.shape[2:]) for leaf in action]
         self._step_slots(by_slot, self._slots(lanes))
 
-    def record(self, action: list[np.ndarray], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> Item:
         assert lanes is not None
         builder = self.builder
         slots = self._slots(lanes)
@@ -261,7 +259,7 @@ class JointLanes(ParallelEnvs):
         obs_missing = cut_short & ~has_obs & ended[:, None]
         for leaf, last in zip(next_obs[: len(builder.schema.obs_keys)], builder.last_obs):
             leaf[obs_missing] = last[lanes][obs_missing]
-        extras = extras | {"final_obs_missing": torch.from_numpy(obs_missing.any(1))}
+        extras = extras | {"final_obs_missing": obs_missing.any(1)}
 
         # A truncated agent stays in this row's `next_alive`, so that its value is bootstrapped. It acts no more.
         next_obs[_ALIVE] = alive | (cut_short & has_obs) | obs_missing

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.layout import Key, to_tensordict
+from ...core.layout import Key, as_tensors, to_tensordict
 from ...core.pipe import Item, Pipe
 from ..backends.checks import common_spaces
 from ..episode_counter import Lanes
@@ -18,7 +18,7 @@ from ..info import overwrite_actions
 from ..options import Options
 from ..resume.normalisers import NormaliserReport
 from ..row_builder import RowBuilder
-from ..row_schema import RowSchema, Spaces
+from ..row_schema import Extras, RowSchema, Spaces
 from ..spaces import reward_array
 from .pool import Worker, WorkerPool
 from .shared_memory import AFTER_STEP, FOR_RESET, Plan, map_arrays, no_arrays, size_of
@@ -194,13 +194,14 @@ class WorkerEnvs:
                 worker.send("step", (within_worker, list_names))
         self.wait(self._min_ready)
 
-    def record(self, action: list[np.ndarray], result: None, extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> Item:
         """Holds the action and extras until their workers answer, and returns the rows of all who have."""
         if lanes is None and len(self._answers) == len(self.pool.workers):  # In lockstep, nothing need be held.
             return self._record_answers(action, extras, None)
         num_lanes = self.builder.schema.num_lanes
         if lanes is None:
             lanes = np.arange(num_lanes)
+        extras = as_tensors(extras)
         if _dtypes_and_shapes(extras) != _dtypes_and_shapes(self._held_extras):
             earlier_steps_are_under_way = sum(map(len, self._stepping.values())) > len(lanes)
             if earlier_steps_are_under_way:
@@ -223,7 +224,7 @@ class WorkerEnvs:
         extras = {key: leaf[torch.from_numpy(lanes)] for key, leaf in self._held_extras.items()}
         return self._record_answers([leaf[lanes] for leaf in self._held_action], extras, lanes)
 
-    def _record_answers(self, action: list[np.ndarray], extras: dict[Key, Tensor], lanes: Lanes) -> Item:
+    def _record_answers(self, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> Item:
         """Uses up all answers, which are those of the `lanes`, and returns their rows."""
         builder = self.builder
         numbers = sorted(self._answers)
@@ -263,5 +264,5 @@ class WorkerEnvs:
         self.builder.info_watch.finish()
 
 
-def _dtypes_and_shapes(extras: dict[Key, Tensor]) -> dict[Key, tuple[Any, ...]]:
+def _dtypes_and_shapes(extras: Extras) -> dict[Key, tuple[Any, ...]]:
     return {key: (leaf.dtype, *leaf.shape[1:]) for key, leaf in extras.items()}
