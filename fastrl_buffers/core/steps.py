@@ -23,10 +23,10 @@ FLAGS = ("terminated", "truncated")
 VERSION = "policy_version"  # The key that says which version of the policy chose a row's action.
 
 FLOAT = Field(torch.float32, ())
-_INT = Field(torch.int64, ())
+INT = Field(torch.int64, ())
 BOOL = Field(torch.bool, ())
-MARKS = Layout({name: _INT if name in IDS else BOOL for name in IDS + FLAGS})  # As in `lanes.MARK`.
-MERGED: dict[Key, Field] = {"span": _INT, "discount": FLOAT}  # The keys that an n-step row has besides.
+MARKS = Layout({name: INT if name in IDS else BOOL for name in IDS + FLAGS})  # As in `lanes.MARK`.
+MERGED: dict[Key, Field] = {"span": INT, "discount": FLOAT}  # The keys that an n-step row has besides.
 
 _EMPTY_CLOCK = np.empty(0, lanes.CLOCK)
 

@@ -152,7 +152,7 @@ class ShardedBuffer(RemoteBuffer):
         """
         leaves, count = leaves_and_count(steps)
         if error is not None:
-            error = argument_checks.check_errors(error, count)
+            error = argument_checks.check_errors(error, count).astype(np.float64)
             self.sampler._fb_priorities(error)
         if not count and not any(map(len, leaves.values())):
             return

@@ -158,17 +158,19 @@ def _are_neighbours(links: np.ndarray, start: int, age: int, length: int) -> boo
 
 @kernel
 def windows(
-    links: np.ndarray, oldest: int, starts: np.ndarray, weights: np.ndarray, before: int, rows: np.ndarray, added: bytes
+    links: np.ndarray,
+    oldest: int,
+    starts: np.ndarray,
+    before: int,
+    rows: np.ndarray,
+    real: np.ndarray,
+    opening: np.ndarray,
 ) -> bool:
     """Fills in the serial numbers `rows`, `[starts, time]`, from `before` steps ahead of each start on.
 
-    `added` are the handles of three more results of that shape. `real` is False where the links end and the nearest
-    row is repeated, `opening` marks the first steps of episodes, and the third repeats each start's weight. Returns
-    whether any row was repeated.
+    Where the links end, the nearest row is repeated, and `real` is False. `opening` marks the first steps of episodes.
+    Returns whether any row was repeated.
     """
-    real = numbers_in(added, 0, rows.shape, np.bool_)
-    opening = numbers_in(added, 1, rows.shape, np.bool_)
-    step_weights = numbers_in(added, 2, rows.shape, np.float32)
     length, lap, is_padded = rows.shape[1] - before, oldest - oldest % len(links), False
     scattered = np.empty(len(starts), np.int64)  # The windows whose links must be followed.
     scattered_count = 0
@@ -176,7 +178,6 @@ def windows(
         for row in (start, start + length - 1):
             prefetch(np.int64(links.ctypes.data) + row % len(links) * links.itemsize)
     for w, start in enumerate(starts):
-        step_weights[w] = weights[w]
         age = age_of(_near(links, lap, start))
         rows[w, before], real[w, before], opening[w, before] = start, True, age == 0
         if _are_neighbours(links, start, age, length):

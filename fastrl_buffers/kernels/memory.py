@@ -177,7 +177,7 @@ def numbers_in(packed: bytes, column: int, shape: int | tuple[int, ...], dtype: 
 
 @inlined
 def _check(width: int, columns: np.ndarray, handles: np.ndarray, count: int) -> None:
-    if len(handles) != len(columns) + 1:
+    if len(handles) <= len(columns):
         raise ValueError("each column needs one tensor")
     for c in range(len(columns)):
         if columns[c, _OFFSET] + columns[c, _SIZE] > width:
@@ -237,8 +237,15 @@ def _copy(
                 _move_both_ends(rows, count, offset, first, size, 64, 32, store)
             elif 96 < size <= 128:
                 _move_both_ends(rows, count, offset, first, size, 96, 32, store)
-            else:
+            elif size:
                 _move(rows, count, offset, first, size, size, store)
+
+
+@inlined
+def gather_by_handles(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, handles: bytes) -> None:
+    """As `gather`, for other kernels. The handles may go on beyond the columns."""
+    if len(columns):
+        _copy(table, serials, columns, handles, np.bool_(False), np.int64(0))
 
 
 @kernel
@@ -248,7 +255,7 @@ def gather_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, han
     `columns` is `[2, columns, 2]`: those to read from the first row, and from the second. One of size 0 is skipped.
     """
     for end in range(2):
-        _copy(table, serials[end], columns[end], handles, np.bool_(False), np.int64(0))
+        gather_by_handles(table, serials[end], columns[end], handles)
 
 
 @kernel

@@ -10,13 +10,17 @@ from ..core.layout import Key, as_array, as_tensor, flatten
 from ..kernels.sumtree import unissued
 from .units import Unit
 
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+
 
 def check_index(index: Any, dimensions: int) -> np.ndarray:
-    """An int64 copy of `index`, with at least one dimension and at most `dimensions`."""
+    """`index` as contiguous int64, with at least one dimension and at most `dimensions`. It may share its memory."""
     array = as_array("index", index)
     if array.ndim > dimensions:
         allowed = "one dimension" if dimensions == 1 else "one or two dimensions"
         raise ValueError(f"index must have {allowed}, like a sample's 'index', not the shape {list(array.shape)}")
+    if array.dtype is _INT64 and array.ndim and array.flags.c_contiguous:
+        return array
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"index must hold integers, like a sample's 'index', not {array.dtype}")
     return array.astype(np.int64, "C") if array.ndim else np.array([array], np.int64)
@@ -48,8 +52,10 @@ def serials_at(position: int | slice, oldest: int, written: int) -> np.ndarray:
 
 
 def check_errors(error: Any, count: int) -> np.ndarray:
-    """A float64 copy of one error for each of `count` rows or sequences."""
+    """One error for each of `count` rows or sequences, as contiguous float32 or float64. It may share their memory."""
     array = as_array("error", error)
+    if array.dtype is _FLOAT32 and array.shape == (count,) and array.flags.c_contiguous:
+        return array
     if array.shape not in ((count,), (count, 1)) and (array.ndim or count != 1):
         raise ValueError(
             f"error needs one number for each of {count} rows or sequences, but has shape {list(array.shape)}"

@@ -283,6 +283,8 @@ class BufferInternals:
         """The index as serial numbers. If they are `[batch, time]`, also the place in time of each sequence's start."""
         unit = self.settings.unit
         serials = argument_checks.check_index(index, argument_checks.dimensions_under(unit))
+        if self._lock.busy:  # The change may be put off, and the caller may reuse its arrays.
+            serials = serials.copy()
         argument_checks.require_issued(serials, self.counters.written)
         if unit is None or serials.ndim == 1:
             return serials, 0

@@ -6,20 +6,21 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from torch import Tensor, from_numpy
+from torch import Tensor
 
 from ..core.layout import Field, Key, Layout, Rows, key_path
-from ..core.steps import BOOL, FLOAT, IDS, MARKS, StepReader
-from ..kernels import links
+from ..core.steps import BOOL, FLOAT, IDS, INT, MARKS, StepReader
+from ..kernels import links, sampling
 from ..kernels.memory import handles_of
 from ..kernels.starts import StartRule, link_and_count
 from ..storage.allocators import Allocator
 from ..storage.serials import slot_views
 from ..storage.table import Table
+from .sample_reader import SampleReader
 from .sampler_state import SamplerState
 
 _MOST_BUCKETS = 1 << 16  # Of the hash table that finds each lane's newest row.
-_ADDED_TO_SEQUENCES: dict[Key, Field] = {"mask": BOOL, "is_first": BOOL, "weight": FLOAT}
+_ADDED_TO_SEQUENCES: dict[Key, Field] = {"mask": BOOL, "is_first": BOOL, "index": INT, "weight": FLOAT}
 _IF_MERGED = "remove the StepMerger, and call first_last on samples of Sequences(n, pad=True)"
 
 
@@ -47,7 +48,7 @@ class LinkedRows:
         self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + 1,), np.int64)
         self._counted_ids = [name for name in IDS if name not in layout.fields]
         self._rules = (*map(int, (cross_episodes, "episode_id" in self._counted_ids, *start_rule)),)
-        self._added = Layout(_ADDED_TO_SEQUENCES)
+        self._sequences = SampleReader(table, layout, _ADDED_TO_SEQUENCES)
         self._reader = StepReader(unit_name, remedy_if_merged=_IF_MERGED)
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
@@ -122,16 +123,13 @@ class LinkedRows:
         self, oldest: int, starts: np.ndarray, weights: np.ndarray, before: int, length: int
     ) -> dict[Key, Tensor]:
         """A sample `[starts, before + length]` of the steps around each start. The padding has reward 0."""
-        shape = len(starts), before + length
-        serials, added = np.empty(shape, np.int64), self._added.empty(shape)
-        is_padded = links.windows(self.links, oldest, starts, weights, before, serials, handles_of(added))
-        leaves = self.table.read(serials, self.layout)
-        mask, is_first, weight = added
+        count, steps = len(starts), before + length
+        arguments = self.links, oldest, starts, weights, before, length
+        leaves, is_padded = self._sequences.read(sampling.read_sequences, (count, steps), count * steps, arguments)
         if self.layout.device_or_none is not None:
-            mask = mask.to(self.layout.device)
+            leaves["mask"] = leaves["mask"].to(self.layout.device)
         if is_padded and "reward" in leaves:
-            leaves["reward"][~mask] = 0
-        leaves.update(mask=mask, is_first=is_first, index=from_numpy(serials), weight=weight)
+            leaves["reward"][~leaves["mask"]] = 0
         return leaves
 
     @property

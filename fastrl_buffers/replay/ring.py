@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, from_numpy
+from torch import Tensor
 
 from ..core.layout import CPU, Key, Layout, Rows
-from ..core.steps import IDS, MARKS, refuse_keys
+from ..core.steps import FLOAT, IDS, INT, MARKS, refuse_keys
+from ..kernels import sampling
 from ..storage.allocators import Allocator, SizeCounter
 from ..storage.factory import gains_from_optimize_memory, new_buffer_table
 from ..storage.serials import Counters, batches_of, slot_views
 from .linked_rows import LinkedRows
+from .sample_reader import SampleReader
 from .samplers import SamplerBase
 from .units import Unit
 
@@ -68,6 +70,7 @@ class Ring:
                 cross_episodes=self.unit._fb_crosses_episodes,
                 start_rule=self.unit._fb_start_rule(),
             )
+        self._rows = SampleReader(self.table, self.layout, {"index": INT, "weight": FLOAT})
         counts = self.linked.counts if self.unit else None
         self.sampler_state = self.sampler._fb_new_state(self.capacity, allocator, counts)
         self._add_is_atomic = self.table.appends_atomically and not (self.unit or self.sampler._fb_keeps_priorities)
@@ -141,9 +144,7 @@ class Ring:
         starts, weights = self.sampler_state.draw(rng, count, oldest, written)
         if self.unit is not None:
             return self.unit._fb_read(self.linked, oldest, starts, weights, rng)
-        leaves = self.table.read(starts, self.layout)
-        leaves["index"], leaves["weight"] = from_numpy(starts), from_numpy(weights)
-        return leaves
+        return self._rows.read(sampling.read_rows, (count,), count, (starts, weights))[0]
 
     def priorities(self, serials: np.ndarray) -> np.ndarray:
         """The priorities of rows that are held. They are all 1 under a sampler that keeps none."""

@@ -25,7 +25,7 @@ class PackedTable(Table):
         self.layout = layout
         self.capacity = capacity
         self.counters = Counters.new() if counters is None else counters
-        self.data = np.empty((capacity, layout.width), np.uint8) if data is None else data
+        self.data = self.packed_rows = np.empty((capacity, layout.width), np.uint8) if data is None else data
 
     def append(self, rows: Rows) -> None:
         memory.append(self.data, self.counters.array, rows.layout.columns, handles_of(rows.values), rows.count)

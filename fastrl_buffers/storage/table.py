@@ -45,6 +45,7 @@ class Table(Protocol):
     capacity: int
     counters: Counters
     encoding: Encoding = None
+    packed_rows: np.ndarray | None = None  # Its bytes, if `kernels.memory` can read rows straight from them.
     appends_atomically: bool = True  # If not, an append that was stopped must be followed by `repair`.
 
     def append(self, rows: Rows) -> None:
