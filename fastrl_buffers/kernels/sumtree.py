@@ -74,36 +74,46 @@ def _sum4(families: np.ndarray, family: int, first: int) -> float:
     return (families[at, first] + families[at, first + 1]) + (families[at, first + 2] + families[at, first + 3])
 
 
+@inlined
+def _to_parents(nodes: np.ndarray, width: int) -> np.ndarray:
+    """Overwrites the nodes by their parents, in a level of `width` nodes. It drops most of the repeats."""
+    if width <= len(nodes):
+        for parent in range(width):
+            nodes[parent] = parent
+        return nodes[:width]
+    count, last = 0, -1
+    for node in nodes:
+        parent = node // FAN
+        nodes[np.uint64(count)] = parent
+        count += parent != last
+        last = parent
+    return nodes[:count]
+
+
 @kernel
 def _refresh(tree: PlainTree, nodes: np.ndarray) -> None:
     """Recomputes the leaves of the slots `nodes`, and all their ancestors. It uses `nodes` as scratch space."""
     sums, lows, priorities, counts, starts, _ = tree
-    families, count = _families(sums), len(nodes)
-    for slot in nodes:
-        priority, times = priorities[slot] if len(priorities) else 1.0, counts[slot] if len(counts) else 1
-        sums[slot] = priority * times
-        if len(lows):
-            lows[slot] = priority if times else 0.0
-    for level in range(len(starts) - 1):
-        parents, width = 0, (starts[level + 1] - starts[level]) // FAN
-        whole = width <= count  # The level above has fewer nodes than there are changes.
-        for i in range(width if whole else count):
-            parent = i if whole else nodes[i] // FAN
-            if parents and nodes[parents - 1] == parent:
-                continue
-            nodes[parents] = parent
-            parents += 1
-            at, node = starts[level] // FAN + parent, np.uint64(starts[level + 1] + parent)
-            total = (_sum4(families, at, 0) + _sum4(families, at, 4)) + (
-                _sum4(families, at, 8) + _sum4(families, at, 12)
-            )
-            sums[node] = total
+    families = _families(sums)
+    if len(counts) or len(lows):  # Otherwise the leaves are the priorities themselves.
+        for slot in nodes:
+            priority, times = priorities[slot] if len(priorities) else 1.0, counts[slot] if len(counts) else 1
+            sums[slot] = priority * times
             if len(lows):
+                lows[slot] = priority if times else 0.0
+    for level in range(len(starts) - 1):
+        first, above = starts[level] // FAN, starts[level + 1]
+        nodes = _to_parents(nodes, above // FAN - first)
+        for node in nodes:
+            at = first + node
+            left = _sum4(families, at, 0) + _sum4(families, at, 4)
+            sums[np.uint64(above + node)] = left + (_sum4(families, at, 8) + _sum4(families, at, 12))
+        if len(lows):
+            for node in nodes:
                 low = np.inf
-                for child in range(at * FAN, at * FAN + FAN):
+                for child in range((first + node) * FAN, (first + node + 1) * FAN):
                     low = min(low, lows[child] if lows[child] > 0 else np.inf)
-                lows[node] = low if total > 0 else 0.0
-        count = parents
+                lows[above + node] = low if sums[above + node] > 0 else 0.0
 
 
 @kernel
