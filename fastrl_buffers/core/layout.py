@@ -133,6 +133,12 @@ def as_array(name: Key, value: Any) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def take_rows(leaf: Tensor, rows: Tensor) -> Tensor:
+    """Returns a copy of these rows. `index_select` is the quicker way, but fails on a vector of uint16 or wider."""
+    rows = rows.to(leaf.device)
+    return leaf[rows] if leaf.ndim == 1 else leaf.index_select(0, rows)
+
+
 # Items
 
 

@@ -172,3 +172,15 @@ def scanned_trace(delta: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
         decay[:-reach] = torch.where(cut | (decay[reach:] == 0), 0.0, own * decay[reach:])
         reach *= 2
     return trace
+
+
+@kernel
+def equal_rows(a: np.ndarray, a_rows: np.ndarray, b: np.ndarray, b_rows: np.ndarray) -> np.ndarray:
+    """Marks each `i` for which `a[a_rows[i]]` has the bytes of `b[b_rows[i]]`. `a` and `b` are uint8 `[rows, size]`."""
+    equal = np.empty(len(a_rows), np.bool_)
+    for i in range(len(a_rows)):
+        first, second, differing_bits = a[a_rows[i]], b[b_rows[i]], np.uint8(0)
+        for at in range(len(first)):
+            differing_bits = np.uint8(differing_bits | (first[at] ^ second[at]))
+        equal[i] = differing_bits == 0
+    return equal

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.blocks import Block
 from ..core.checks import check_bool, check_callable, check_float, check_int
-from ..core.layout import Key, Rows, as_array, key_path, to_tensordict
-from ..core.pipe import State
+from ..core.layout import Key, Layout, Rows, as_array, key_path, to_tensordict
+from ..core.pipe import Item, RowPipe, State
 from ..core.setting_property import Setting, or_none
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels import lanes
@@ -40,7 +39,7 @@ _MAX_RESERVED_BYTES = 1 << 30
 _NORMALIZE_CANCELS_STRENGTHS = "normalize=True would cancel the signals' strengths; give it to their combine instead"
 
 
-class AdvantageBuffer(OrderedPipe):
+class AdvantageBuffer(OrderedPipe, RowPipe):
     """Gathers a rollout of at least `size` rows, and emits it as one item with `value`, `advantage` and `value_target`.
 
         delta        = reward + discount * V(next_obs) - V(obs)
@@ -112,7 +111,7 @@ class AdvantageBuffer(OrderedPipe):
         )
         self._log: RolloutLog | None = None  # The rows of the next rollout.
 
-    def next(self) -> TensorDictBase:
+    def _fb_next_rows(self, block: Block | None) -> Item:
         self._check_merger_stride()  # The merger's `n` may have been assigned since the last rollout.
         while (missing := self._size - (0 if self._log is None else self._log.count)) > 0:
             try:
@@ -141,7 +140,7 @@ class AdvantageBuffer(OrderedPipe):
             self._log = log
         log.append(rows, block)
 
-    def _rollout(self, rows: Rows) -> TensorDictBase:
+    def _rollout(self, rows: Rows) -> Item:
         """Returns the rows with their values, advantages and value targets."""
         count, signals = rows.count, rows.layout.fields["reward"].shape
         marks = marks_of(rows)
@@ -168,7 +167,9 @@ class AdvantageBuffer(OrderedPipe):
             leaves[name] = torch.from_numpy(column.astype(np.float32).reshape(-1, *signals))
         for name in self._reader.missing_ids:  # The ids that the source's items lacked.
             del leaves[name]
-        return to_tensordict(leaves, (count,), rows.layout.device_or_none)
+        if rows.layout.device_or_none is not None:
+            return to_tensordict(leaves, (count,), rows.layout.device)
+        return Rows(Layout.of(leaves), count, [*leaves.values()])
 
     def _spans_and_discounts(
         self, leaves: dict[Key, Tensor], marks: np.ndarray, signals: tuple[int, ...]

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Key, as_array, key_of, key_path, keys_under, to_tensordict
+from ..core.layout import Key, as_array, key_of, key_path, keys_under, take_rows, to_tensordict
 from ..core.steps import find_jumps, is_next
 from ..core.user_code import call_without_grad, is_module
-
-_COMPARED_BYTES = 1 << 18  # On the CPU, rows are compared in pieces that stay in the cache.
+from ..kernels.returns import equal_rows
 
 
 class CriticValues:
@@ -67,7 +66,7 @@ class CriticValues:
         for start in range(0, len(rows), self._batch_size):
             chosen = torch.from_numpy(rows[start : start + self._batch_size])
             count = len(chosen)
-            steps = to_tensordict({key: _take(leaf, chosen) for key, leaf in leaves.items()}, (count,))
+            steps = to_tensordict({key: take_rows(leaf, chosen) for key, leaf in leaves.items()}, (count,))
             result = call_without_grad("critic", self._critic, steps if is_module(self._critic) else steps["obs"])
             if isinstance(result, Mapping):
                 if "value" not in result:
@@ -92,20 +91,14 @@ def _without_next(key: Key) -> Key:
     return key_of((top.removeprefix("next_"), *rest))
 
 
-def _take(leaf: Tensor, rows: Tensor) -> Tensor:
-    return leaf.index_select(0, rows.to(leaf.device))
-
-
 def _are_equal(after: Tensor, rows: np.ndarray, before: Tensor | None, successors: np.ndarray) -> np.ndarray:
     """Marks each `i` for which `after[rows[i]]` is the same as `before[successors[i]]`."""
-    equal = np.zeros(len(rows), np.bool_)
     if before is None or (before.shape, before.dtype) != (after.shape, after.dtype):
-        return equal
+        return np.zeros(len(rows), np.bool_)
     if not after.is_cpu:
-        return ~find_jumps(_take(after, torch.from_numpy(rows)), _take(before, torch.from_numpy(successors)))
-    after_array, before_array = as_array("next_obs", after), as_array("obs", before)
-    piece = max(1, _COMPARED_BYTES // max(1, after_array[0].nbytes))
-    for start in range(0, len(rows), piece):
-        part = slice(start, start + piece)
-        equal[part] = ~find_jumps(after_array[rows[part]], before_array[successors[part]])
-    return equal
+        return ~find_jumps(take_rows(after, torch.from_numpy(rows)), take_rows(before, torch.from_numpy(successors)))
+    return equal_rows(_bytes_of(after), rows, _bytes_of(before), successors)
+
+
+def _bytes_of(leaf: Tensor) -> np.ndarray:
+    return as_array("obs", leaf).reshape(len(leaf), -1).view(np.uint8)

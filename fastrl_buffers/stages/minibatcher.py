@@ -10,28 +10,27 @@ from torch import Tensor
 
 from ..core.checks import check_int, check_keys
 from ..core.layout import Key, Layout, Rows, keys_under, leaves_and_count, to_tensordict
-from ..core.pipe import State
+from ..core.pipe import State, pull
 from ..core.seeding import Stream, seeded_generator
 from ..core.setting_property import Setting, or_none
 from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
 from ..kernels.lanes import cut_sequences
-from ..storage.factory import new_table
+from ..storage.factory import table_of_rows
 from ..storage.windows import read_windows, real_steps
 from ..system import processes
 from ..system.processes import LoaderWorker
 
 
 class _Rollout:
-    """A copy of one item of the source, from which minibatches are read.
+    """One item of the source, from which minibatches are read. It is copied, unless it is ours to keep.
 
     Its entries are its rows, or with `length` its sequences of that length. `left_out` are the ids and flags that
     are kept only to cut those sequences: the ids that the source's item lacked, and any that `keys` does not name.
     """
 
-    def __init__(self, rows: Rows, length: int | None, left_out: tuple[Key, ...]) -> None:
+    def __init__(self, rows: Rows, length: int | None, left_out: tuple[Key, ...], *, may_keep: bool = False) -> None:
         self.left_out = left_out
-        self._table = new_table(rows.layout, rows.count)
-        self._table.append(rows)
+        self._table = table_of_rows(rows, may_keep=may_keep)
         self._batch_layout = rows.layout.select(key for key in rows.layout.keys if key not in left_out)
         self._sequences: tuple[np.ndarray, np.ndarray] | None = None
         self.entries = rows.count
@@ -143,11 +142,11 @@ class Minibatcher(OrderedPipe):
             return self._pull_for_sequences()
         count = 0
         while not count:
-            item = next(self.source)
+            item = pull(self.source)
             _refuse_sequences(item)
             leaves, count = leaves_and_count(item)
         leaves = {key: leaves[key] for key in self._chosen_keys(list(leaves))}
-        return _Rollout(Layout.of(leaves).check(leaves, count), None, ())
+        return _Rollout(Layout.of(leaves).check(leaves, count), None, (), may_keep=type(item) is Rows)
 
     def _pull_for_sequences(self) -> _Rollout:
         _, rows = self._reader.pull(self.source)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..core.layout import CPU, Layout
+from ..core.layout import CPU, Layout, Rows
 from .allocators import Allocator, Ram, SizeCounter
 from .deduplicated import DeduplicatedTable, keys_to_pool
 from .journaled import new_packed_table
@@ -15,11 +15,23 @@ from .table import Encoding, Segment, Table
 from .tensors import TensorTable
 
 _BATCH_BYTES = 1 << 24  # Of the rows that are converted at once.
+_LARGE_ROW_BYTES = 4096  # Smaller rows are read so much faster from a packed table that the copy pays.
 
 
 def new_table(layout: Layout, capacity: int) -> Table:
     """A table for a stage's own use, on the layout's device."""
     return (PackedTable if layout.device == CPU else TensorTable)(layout, capacity)
+
+
+def table_of_rows(rows: Rows, *, may_keep: bool) -> Table:
+    """A full table for a stage's own use. If it `may_keep` the rows, large ones such as images are not copied."""
+    if may_keep and rows.layout.width >= _LARGE_ROW_BYTES:
+        counters = Counters.new()
+        counters.written = rows.count
+        return TensorTable(rows.layout, rows.count, counters, rows.leaves())
+    table = new_table(rows.layout, rows.count)
+    table.append(rows)
+    return table
 
 
 def new_buffer_table(

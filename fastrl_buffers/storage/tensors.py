@@ -1,4 +1,4 @@
-"""TensorTable: the table for rows on a GPU or another device."""
+"""TensorTable: the table for rows on a GPU or another device, and for large rows that lie in tensors already."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Key, Layout, Rows
+from ..core.layout import Key, Layout, Rows, take_rows
 from .packed import PackedTable
 from .serials import Counters
 from .table import Segment, Table
@@ -17,12 +17,14 @@ class TensorTable(Table):
 
     _unfinished: tuple[Tensor, dict[Key, Tensor]] | None = None  # The slots and values of a write that is under way.
 
-    def __init__(self, layout: Layout, capacity: int, counters: Counters | None = None) -> None:
+    def __init__(
+        self, layout: Layout, capacity: int, counters: Counters | None = None, columns: dict[Key, Tensor] | None = None
+    ) -> None:
         self.layout = layout
         self.capacity = capacity
         self.counters = Counters.new() if counters is None else counters
         with torch.inference_mode(False):  # Tensors made in inference mode could not be written outside it.
-            self._columns = {
+            self._columns = columns or {
                 key: torch.empty((capacity, *field.shape), dtype=field.dtype, device=layout.device)
                 for key, field in layout.fields.items()
             }
@@ -41,8 +43,9 @@ class TensorTable(Table):
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
         self.repair()  # A signal handler may read while a write is between two keys.
-        slots = self._slots(serials)
-        return {key: self._columns[key][slots] for key in (part or self.layout).keys}
+        slots = self._slots(serials.ravel())
+        leaves = {key: take_rows(self._columns[key], slots) for key in (part or self.layout).keys}
+        return leaves if serials.ndim == 1 else {key: leaf.unflatten(0, serials.shape) for key, leaf in leaves.items()}
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         self._unfinished = self._slots(serials), rows.leaves()
