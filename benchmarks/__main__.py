@@ -12,6 +12,7 @@ from .harness import Table
 # The last two start JAX's threads, after which a fork is unsafe.
 PARTS = (
     "footprint",
+    "calls",
     "pixels",
     "collect",
     "streaming",

@@ -14,19 +14,19 @@ def jobs() -> Iterator[tuple[str, Jobs, tuple[str, ...], float]]:
     """Yields each job's name, its contestants, its reference peers, and the floor of our lead over the fastest one."""
     rows = make_rows(CAPACITY)
     samples, adds = buffers.uniform(rows)
-    yield "sample 256", samples, ("cpprb",), 2
+    yield "sample 256", samples, ("cpprb",), 2.6
     yield "add 16 rows", adds, ("SB3",), 0.65
-    yield "prioritized sample and update, 256", buffers.prioritized(rows), ("cpprb",), 3.2
+    yield "prioritized sample and update, 256", buffers.prioritized(rows), ("cpprb",), 4
     for steps, lanes, floor in ((2048, 1, 36), (128, 8, 21), (128, 4096, 3)):
         yield f"gae {steps}×{lanes}", estimators.advantages(steps, lanes), ("SB3", "TorchRL"), floor
-    yield "step, 3-step replay, sample 256; 1 env", loops.loop(1), ("SB3",), 1.25
-    yield "step, 3-step replay, sample 256; 8 envs", loops.loop(8), ("SB3",), 1.1
+    yield "step, 3-step replay, sample 256; 1 env", loops.loop(1), ("SB3",), 2.2
+    yield "step, 3-step replay, sample 256; 8 envs", loops.loop(8), ("SB3",), 1.75
     within, across = buffers.sequences()
-    yield "add 1 row, sample 16×64 within episodes", within, ("TorchRL",), 17
-    yield "add 1 row, sample 16×64 across episodes", across, ("flashbax",), 1.25
-    yield "PPO's data path, CartPole", ppo.cartpole(), ("SB3",), 0.75
-    yield "PPO's data path, pixels", ppo.pixels(), ("SB3",), 0.75
-    yield "DQN's data path, Atari", atari.dqn(), ("cpprb", "SB3", "Tianshou"), 0.75
+    yield "add 1 row, sample 16×64 within episodes", within, ("TorchRL",), 30
+    yield "add 1 row, sample 16×64 across episodes", across, ("flashbax",), 2
+    yield "PPO's data path, CartPole", ppo.cartpole(), ("SB3",), 1.2
+    yield "PPO's data path, pixels", ppo.pixels(), ("SB3",), 0.9
+    yield "DQN's data path, Atari", atari.dqn(), ("cpprb", "Tianshou"), 0.95
 
 
 def main() -> None:

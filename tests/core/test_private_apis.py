@@ -135,6 +135,26 @@ def test_the_installed_versions_pass_every_probe_in_any_mode_of_torch(mode):
         assert [probe() for probe in PROBES] == [True, True, True]
 
 
+def test_a_flat_tensordict_is_like_one_from_the_public_constructor():
+    leaves = {"a": torch.arange(3), "b": torch.ones(3, 2)}
+    built, public = private_apis.flat_tensordict(leaves, torch.Size([3])), TensorDict(leaves, [3])
+    assert private_apis.flat_tensordict is private_apis._tensordict_from_attributes
+    assert repr(built) == repr(public)
+    assert (torch.cat([built, built[1:]]) == torch.cat([public, public[1:]])).all()
+    built["c"] = torch.zeros(3)
+    assert list(leaves) == ["a", "b"]
+
+
+def test_a_flat_tensordict_comes_from_tensordict_if_that_sets_other_attributes(monkeypatch):
+    def with_a_new_attribute(*arguments, **options):
+        built = TensorDict._new_unsafe(*arguments, **options)
+        built._new = True
+        return built
+
+    monkeypatch.setattr(private_apis, "unchecked_tensordict", with_a_new_attribute)
+    assert private_apis._flat_tensordict_builder()({"a": torch.arange(3)}, torch.Size([3]))._new
+
+
 def test_set_grad_enabled_switches_torchs_grad_mode():
     with torch.enable_grad():
         for enabled in (False, True):

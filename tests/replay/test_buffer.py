@@ -294,3 +294,13 @@ def test_a_sample_as_numpy_arrays():
     assert (type(arrays), type(arrays["wide"]), type(arrays["wide"]["y"])) == (dict, dict, np.ndarray)
     np.testing.assert_equal(arrays, first.sample(4).numpy())
     assert second.sample(1)["weight"].is_meta
+
+
+def test_columns_of_every_size_up_to_200_bytes_come_back_whole():
+    rng = np.random.default_rng(0)
+    rows = {str(size): rng.integers(256, size=(40, size), dtype=np.uint8) for size in range(201)}
+    buffer = fb.ReplayBuffer(40, seed=0)
+    buffer.add(rows)
+    batch = buffer.sample(50)
+    for key, column in rows.items():
+        np.testing.assert_array_equal(batch[key], column[batch["index"]])

@@ -174,3 +174,15 @@ def test_without_ids_the_rest_of_a_cleared_episode_is_no_whole_one():
     buffer.clear()
     buffer.add(item[2:])
     assert shares(buffer) == {(10, 11): 1}
+
+
+def test_a_sample_that_is_large_enough_for_threads_has_the_same_steps():
+    def sample(width):
+        buffer = fb.ReplayBuffer(60, unit=fb.Sequences(8, burn_in=2, pad=True), seed=0)
+        steps = torch.arange(60)
+        flags = {"terminated": steps % 13 == 12, "truncated": steps < 0}
+        buffer.add({"image": steps.byte()[:, None].repeat(1, width), "reward": steps + 1.0} | flags)
+        batch = buffer.sample(30)
+        return {key: leaf[..., -1].tolist() if key == "image" else leaf.tolist() for key, leaf in batch.items()}
+
+    assert sample(100_000) == sample(1)

@@ -128,6 +128,21 @@ def test_a_gamma_or_stride_that_does_not_fit_merged_rows_is_refused(wrap_merger)
         next(fb.AdvantageBuffer(wrap_merger(fb.StepMerger(items, 3, stride=2)), identity))
 
 
+def test_later_rollouts_and_states_share_no_memory_with_a_rollout():
+    pipe = fb.AdvantageBuffer(fb.GymStepper("CartPole-v1", num_envs=2, seed=0), lambda obs: obs[:, 0], size=20)
+    first = next(pipe)
+    kept = first.clone()
+    next(pipe).zero_()
+    assert (first == kept).all()
+
+
+def test_a_short_last_rollout_holds_no_spare_memory():
+    steps = fb.GymStepper("CartPole-v1", seed=0, max_steps=10)
+    rollout = next(fb.AdvantageBuffer(steps, lambda obs: obs[:, 0], size=10**9))
+    assert rollout["obs"].untyped_storage().resizable()  # It is a copy, and no view of the reserved numpy array.
+    assert rollout["obs"].untyped_storage().nbytes() == 10 * 4 * 4
+
+
 def test_lam_0_does_not_read_a_later_nan():
     rollout = next(fb.AdvantageBuffer(to_items(episode([1, 2, math.nan])), identity, size=3, gamma=0.5, lam=0))
     assert rollout["advantage"][:2].tolist() == [1.5, 2]

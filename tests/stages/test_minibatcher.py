@@ -6,6 +6,7 @@ from tensordict import TensorDict
 
 import fastrl_buffers as fb
 from tests.support import reference
+from tests.support.stages import Passing
 from tests.support.streams import column, episode, streams, to_item
 
 
@@ -55,6 +56,29 @@ def test_sequences_agree_with_the_reference(stream, length, batch_size, strided)
                 )
             )
     assert sorted(zip(*(column(batches, key) for key in ("action", "reward", "mask")), strict=True)) == sorted(expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.bfloat16])
+def test_batches_of_large_rows_from_a_rollout_equal_those_from_a_copy_and_share_no_memory(dtype):
+    def batches(between):
+        steps = TensorDict(
+            obs=torch.arange(12)[:, None].expand(12, 5000).to(dtype),
+            depth=torch.arange(12).to(dtype),
+            reward=torch.ones(12),
+            terminated=torch.arange(12) % 5 == 4,
+            truncated=torch.zeros(12, dtype=torch.bool),
+            step_id=torch.arange(12) % 5,
+            batch_size=[12],
+        )
+        steps["next_obs"] = steps["obs"].clone()
+        rollouts = fb.AdvantageBuffer(steps.split(2), lambda obs: obs[:, 0].float(), size=6)
+        seen = []
+        for batch in fb.Minibatcher(between(rollouts), 4, epochs=2, seed=0):
+            seen.append({key: leaf.float().tolist() for key, leaf in batch.items()})
+            batch.zero_()
+        return seen
+
+    assert batches(lambda pipe: pipe) == batches(Passing)
 
 
 def test_sequences_refuse_merged_rows():
