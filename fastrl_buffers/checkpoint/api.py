@@ -16,7 +16,7 @@ from ..core.pipe import Pipe
 from ..replay.buffer import ReplayBuffer
 from ..replay.samplers import Prioritized, Uniform
 from ..replay.units import Episodes, Sequences, Unit
-from ..storage.locks import calls_to
+from ..system.call_stack import calls_to
 from .buffer_entry import settings_of
 from .buffer_saver import BufferSaver, every_buffer
 from .encoding import decode, encode

@@ -5,6 +5,8 @@
     AdvantageBuffer checks and stores them once  block.count = 0
 
 This is not reading ahead: the stage would have asked for each of those steps before any code downstream could run.
+The policy and the envs do run between those steps. If they use the buffer, assign a setting or save the graph, the
+block is first settled: its rows move on to where they would be by now, had they gone step by step.
 """
 
 from collections.abc import Callable
@@ -25,25 +27,27 @@ class Block:
     rows of one item always fit. The owner copies them out before it pulls again, also if the source raises.
 
     Attributes:
-        room: The owner would pull again after any fewer rows than this.
+        room: The most rows that the source may gather. The owner needs that many before it can emit.
         skips_episode_ends: Whether a step in which an episode ends must stay out of it, and be an item of its own.
         count: The rows that are finished, and that the owner has not stored yet.
+        counted: Those of them that a stepper has added to its `steps`.
         columns: An array `[capacity, ...]` for each key of `layout`.
     """
 
-    __slots__ = ("_views", "capacity", "columns", "count", "layout", "room", "skips_episode_ends")
+    __slots__ = ("_views", "capacity", "columns", "count", "counted", "layout", "room", "skips_episode_ends")
 
     def __init__(self) -> None:
         self.room = 1
         self.skips_episode_ends = False
         self.count = 0
+        self.counted = 0
         self.capacity = 0
         self.layout: Layout | None = None
         self.columns = FixedArrays(())
         self._views: dict[int, Rows] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A block is empty between pulls, so a copy needs none of its arrays."""
+        """A copy needs none of its arrays: a block is empty between pulls, and is settled before a graph is copied."""
         return Block, ()
 
     def allocate(self, layout: Layout, least: int) -> None:
@@ -68,6 +72,14 @@ class Block:
             if rows.values is view.values:  # Otherwise they may be copies.
                 self._views[self.count] = rows
         return rows
+
+    def settle(self, store: Callable[[], object]) -> None:
+        """In mid-pull, calls `store` for any rows that are here, and ends the pull with the step under way."""
+        try:
+            if self.count:
+                store()
+        finally:
+            self.room, self.counted = 0, self.count
 
     def rescue(self, store: Callable[[], object]) -> None:
         """After an exception, calls `store` for any rows that are still here. Rows that it refuses are dropped."""

@@ -4,19 +4,21 @@ A graph is a chain of stages. Each call to `next()` on the last stage pulls item
 item is a TensorDict of rows.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 from types import MethodType
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias, TypeVar
 
 from tensordict import TensorDictBase
 from torch.utils.data import IterDataPipe
 from torchdata.nodes import BaseNode
 
 from ..system import processes
+from ..system.call_stack import calls_to
 from ..system.processes import LoaderWorker
 from . import timers
 from .blocks import Block
@@ -99,6 +101,7 @@ class Pipe(GraphNode, HasSettings):
 
     def state_dict(self) -> State:
         """Starts the graph if it has not run yet, and returns `get_state()`."""
+        settle_blocks()
         if not (self._fb_ready or self._fb_closed or self._fb_halted):
             self._fb_start()
         return self.get_state()
@@ -135,7 +138,24 @@ class Pipe(GraphNode, HasSettings):
         source = repr(self.source) if isinstance(self.source, Pipe) else type(self.source).__name__
         return f"{source} -> {own}"
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        settle_blocks()
+        return super().__reduce_ex__(protocol)
+
+    def _fb_before_change(self) -> None:
+        settle_blocks()
+
     # Hooks that the package's own stages override.
+
+    def _fb_settle(self, block: Block | None) -> None:
+        """Does now what the stage would do with its source's block at the end of this pull. `block` is lent to it."""
+
+    def _fb_is_between_rows(self) -> bool:
+        """Whether this is a stepper that waits for its policy or its envs, so that its block can be settled."""
+        return False
+
+    def _fb_end_block(self) -> None:
+        """Makes a stepper return its block after the step under way. Any thread may call it."""
 
     def _fb_inputs(self) -> list[Any]:
         return [] if self.source is None else [self.source]
@@ -223,6 +243,17 @@ def _advance(pipe: Any, as_rows: bool, block: Block | None) -> Any:
         pipe._fb_timed_items += 1
     pipe._fb_emitted += 1
     return item
+
+
+def settle_blocks() -> None:
+    """If called from a stepper's policy or envs, passes the finished rows of its block through the stages that pull."""
+    is_settling = False
+    for call in calls_to([_advance], inspect.currentframe()):  # The calls come in the order in which rows flow.
+        pipe = call["pipe"]
+        if pipe._fb_steps_envs:
+            is_settling = pipe._fb_is_between_rows()
+        if is_settling:
+            pipe._fb_settle(call["block"])
 
 
 class PipeIterator(Iterator[TensorDictBase]):

@@ -101,6 +101,7 @@ class Setting(property):
             )
 
     def _change(self, owner: "HasSettings", value: Any) -> None:
+        owner._fb_before_change()
         if self.assign is not None:
             self.assign(owner, value)
         elif self.check is not None:
@@ -163,6 +164,9 @@ class HasSettings:
 
     _fb_assigned: frozenset[str] | set[str] = frozenset()  # The settings that were changed after construction.
     _fb_shadowed: frozenset[str] | set[str] = frozenset()  # The settings that a subclass was warned for assigning.
+
+    def _fb_before_change(self) -> None:
+        """Runs before a setting is given another value."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

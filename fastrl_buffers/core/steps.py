@@ -203,6 +203,11 @@ class StepReader:
             block.rescue(lambda: append(self.read_own(block), block))
             raise
 
+    def settle(self, append: Callable[[Rows, Block], object]) -> None:
+        """During a `pull_into`, gives the rows that are finished so far to its `append`."""
+        block = self._block
+        block.settle(lambda: append(self.read_own(block), block))
+
     def read_own(self, item: Rows | Block) -> Rows:
         """As `read`, for rows that one of our stages has built. After the first, only their layout is compared."""
         layout = self._item_layout

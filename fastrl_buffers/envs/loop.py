@@ -4,6 +4,7 @@ A stepper has three parts. Its `PolicyRunner` chooses actions, its `Backend` ste
 `RowBuilder` makes the rows. All that a checkpoint needs to restore the envs is in `resume/`.
 """
 
+import inspect
 import warnings
 from enum import Enum, auto
 from typing import Any, ClassVar
@@ -22,6 +23,7 @@ from ..core.seeding import Stream, seeded_generator
 from ..core.setting_property import Setting
 from ..core.steps import VERSION
 from ..system import processes
+from ..system.call_stack import calls_to
 from ..system.processes import LoaderWorker
 from .action_limits import ActionLimits, check_limits
 from .backends.protocol import Backend
@@ -109,7 +111,8 @@ class Stepper(RowPipe):
             raise StopIteration
         if self._fb_phase is _NEEDS_RESTORE:
             self._fb_restore_envs()
-        counted = 0  # The block's rows that `steps` includes.
+        if block is not None:
+            block.counted = 0
         try:
             while True:
                 needs_reset = self._fb_phase is not _READY
@@ -127,8 +130,8 @@ class Stepper(RowPipe):
                     if count:
                         return item
                 elif item.count:
-                    self.steps, counted = self.steps + item.count - counted, item.count
-                    after_next = counted + builder.schema.num_lanes
+                    self.steps, item.counted = self.steps + item.count - item.counted, item.count
+                    after_next = item.count + builder.schema.num_lanes
                     if after_next > item.room or after_next > item.capacity:
                         return item
                     if self._fb_has_ended() or not self._fb_ready:
@@ -137,8 +140,18 @@ class Stepper(RowPipe):
             raise RuntimeError("an env raised StopIteration") from error
         finally:
             self._envs.builder.block = None
-            if block is not None and block.count != counted:  # An exception came just after a step was recorded.
-                self.steps += block.count - counted
+            if block is not None and block.count > block.counted:  # An exception came just after a step's rows.
+                self.steps += block.count - block.counted
+
+    def _fb_is_between_rows(self) -> bool:
+        backend = type(self._envs)
+        calls = calls_to([PolicyRunner.act, backend.step, backend.prepare_step], inspect.currentframe())
+        return any(call["self"] is self._fb_runner or call["self"] is self._envs for call in calls)
+
+    def _fb_end_block(self) -> None:
+        block = self._envs.builder.block
+        if block is not None:
+            block.room = 0
 
     def _fb_has_ended(self) -> bool:
         return self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps
@@ -261,7 +274,7 @@ class Stepper(RowPipe):
 
     def get_state(self) -> State:
         state: State = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
-        block = self._envs.builder.block  # There is one if the state is taken by the policy, or by a signal handler.
+        block = self._envs.builder.block  # It has rows if a signal handler has come where it could not be settled.
         unsent = block.rows() if block is not None and block.count else self._fb_unsent
         if unsent is not None:
             state["unsent"] = {key: leaf.clone() for key, leaf in unsent.leaves().items()}

@@ -148,7 +148,7 @@ def walk_all(links: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndar
 def _are_neighbours(links: np.ndarray, start: int, age: int, length: int) -> bool:
     """Whether the `length` rows from `start` on are steps of one episode, as where one env fills the buffer.
 
-    It trusts `window`, which is either 0 or was worked out for sequences of this length.
+    A positive `window` was worked out for sequences of this length. Units that do not need it leave it at 0.
     """
     end = start + length - 1
     last = link_of(links, end)

@@ -95,9 +95,7 @@ class ReplayBuffer(WatchesNames, FinishesUnpickling):
     freeze_when_full = Setting("_fb_internals.freeze_when_full")
 
     def __len__(self) -> int:
-        internals = self._fb_internals
-        internals.was_used = True
-        oldest, written = internals.counters.serial_range(internals.settings.capacity)
+        oldest, written = self._fb_internals.serial_range()
         return written - oldest
 
     def add(self, steps: Mapping[Any, Any], error: Any = None) -> None:

@@ -19,10 +19,11 @@ from ..core.blocks import Block
 from ..core.layout import Key, Rows, as_tensor, leaves_and_count
 from ..core.seeding import Stream, seeded_generator
 from ..storage.allocators import Allocator, Ram
-from ..storage.locks import ThreadLock, calls_to
+from ..storage.locks import ThreadLock
 from ..storage.memmap import SharedFolder
 from ..storage.serials import Counters
 from ..system import processes
+from ..system.call_stack import calls_to
 from . import argument_checks
 from .ring import Ring, RingSettings
 
@@ -44,7 +45,7 @@ class BufferInternals:
         # The process in which `rng` was last seeded or branched. In any other, it is branched before a draw.
         self.rng_process: processes.Process | None = processes.current
         self.is_closed = False
-        self.was_used = False  # Every call sets it. ExperienceReplay clears it, to learn whether a policy looks in.
+        self.before_next_use: Callable[[], object] | None = None  # ExperienceReplay sets it while rows are on the way.
 
         self.counters = Counters.new()
         self.memmap_dir: str | os.PathLike[str] | None = None
@@ -82,8 +83,9 @@ class BufferInternals:
         If it `changes` the buffer and comes from a signal handler that has interrupted another call, it is put off
         until that call is done, and None is returned.
         """
+        if self.before_next_use is not None:
+            self.announce_use()
         lock = self._lock
-        self.was_used = True
         with lock.mutex:
             if lock.busy and self.calls_under_way() > 1:
                 return self._use_from_signal_handler(action, changes)
@@ -98,6 +100,12 @@ class BufferInternals:
                 lock.busy = False
                 while lock.deferred:
                     lock.deferred.popleft()()
+
+    def announce_use(self) -> None:
+        """Lets an ExperienceReplay add the rows that it has gathered, before other code looks at the buffer."""
+        callback, self.before_next_use = self.before_next_use, None
+        if callback is not None:
+            callback()
 
     def change(self, change: Change) -> None:
         """Makes a change to the ring under the locks. Before the first `add`, there is nothing to change."""
@@ -147,6 +155,8 @@ class BufferInternals:
 
     def serial_range(self) -> tuple[int, int]:
         """The serial numbers of the oldest row that is held, and of the next row to be added."""
+        if self.before_next_use is not None:
+            self.announce_use()
         return self.counters.serial_range(self.settings.capacity)
 
     def create_ring(self, leaves: dict[Key, Any], count: int) -> Ring:

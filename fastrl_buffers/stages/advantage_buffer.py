@@ -68,7 +68,7 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
     """
 
     _fb_shown = ("_size", "_gamma", "_lam")
-    _reuse_values = False
+    _fb_reuse_values = False
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
             bootstrap_terminal = check_bootstrap(bootstrap_terminal)
         self._lam = check_float("lam", lam, 0, 1)
         self._critic_chunk_size = or_none(check_int)("critic_batch_size", critic_batch_size)
-        self._reuse_values = check_bool("reuse_values", reuse_values)
+        self._fb_reuse_values = check_bool("reuse_values", reuse_values)
 
         self._merger = self.find(StepMerger)
         self._check_merger_stride()
@@ -125,11 +125,14 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
         self._log = None  # The rows are dropped last, so that a critic that raises loses none.
         return rollout
 
+    def _fb_settle(self, block: Block | None) -> None:
+        self._reader.settle(self._append)
+
     def _append(self, rows: Rows, block: Block) -> None:
         """Appends rows to the log. A full log is replaced by a larger one."""
         log = self._log
         if log is None or not log.fits(rows):
-            if self._reuse_values:
+            if self._fb_reuse_values:
                 _require_value(rows.layout.keys)
             # Room for a whole rollout is reserved at once, up to a limit: `size` may be huge, to mean the whole stream.
             capacity = min(self._size, _MAX_RESERVED_BYTES // rows.layout.width) + rows.count
@@ -152,8 +155,9 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
         span, discount = self._spans_and_discounts(leaves, marks, signals)
 
         successor = lanes.successors(marks, span)
-        values = CriticValues(self.critic, leaves, signals, self._critic_chunk_size or count)
-        value = _policy_values(all_leaves, count, signals) if self._reuse_values else values.of_rows()
+        batch_size = self._critic_chunk_size or count
+        values = CriticValues(self.critic, leaves, signals, batch_size, trusts_in_keys=self._fb_reuse_values)
+        value = _policy_values(all_leaves, count, signals) if self._fb_reuse_values else values.of_rows()
         next_value = values.of_next_states(value, successor, needed=(discount != 0).any(1))
 
         advantage = linked_gae(reward, value, next_value, discount, self._lam**span, successor)
@@ -280,7 +284,7 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
     normalize = Setting("_normalize", assign=_set_normalize)
     critic_batch_size = Setting("_critic_chunk_size", or_none(check_int))
     bootstrap_terminal = Setting(_rollout_bootstrap_terminal, assign=_set_bootstrap_terminal)
-    reuse_values = Setting("_reuse_values", check_bool)
+    reuse_values = Setting("_fb_reuse_values", check_bool)
 
     def _fb_settings(self) -> dict[str, Any]:
         return {

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from ..core.layout import Key, as_array, key_of, key_path, keys_under, take_rows, to_tensordict
@@ -19,10 +20,17 @@ class CriticValues:
     Args:
         signals: The shape of one row's reward: `()` or `(K,)`.
         batch_size: The most rows that the critic is given in one call.
+        trusts_in_keys: Whether a module with a `forward` of the user's own is taken to read only its `in_keys`.
     """
 
     def __init__(
-        self, critic: Callable[[Any], Any], leaves: dict[Key, Tensor], signals: tuple[int, ...], batch_size: int
+        self,
+        critic: Callable[[Any], Any],
+        leaves: dict[Key, Tensor],
+        signals: tuple[int, ...],
+        batch_size: int,
+        *,
+        trusts_in_keys: bool,
     ) -> None:
         self._critic = critic
         self._signals = signals
@@ -32,8 +40,9 @@ class CriticValues:
         after_step = {_without_next(key): leaf for key, leaf in leaves.items() if is_next(key)}  # `next_obs` as `obs`.
         self._before, self._after = leaves, leaves | after_step
         if is_module(critic):
-            # A module is given every key. It reads those that it declares, and perhaps others that describe the state.
-            declared = [key for top in critic.in_keys for key in keys_under(self._after, top)]  # type: ignore[attr-defined]
+            # A module is given every key. Unless it is known to read only some, all must be equal to share a value.
+            in_keys = getattr(critic, "in_keys", ()) if trusts_in_keys or _reads_only_in_keys(critic) else ()
+            declared = [key for top in in_keys for key in keys_under(self._after, top)]
             self._input_keys = {*declared, *after_step} if declared else set(self._after)
         else:
             self._before = {key: self._before[key] for key in keys_under(self._before, "obs")}
@@ -76,13 +85,19 @@ class CriticValues:
         return values
 
 
-def checked_values(demand: str, values: Any, count: int, signals: tuple[int, ...]) -> np.ndarray:
-    """Checks the values of `count` rows, and returns them as `[count, K]`. An error begins with `demand`."""
+def checked_values(error_start: str, values: Any, count: int, signals: tuple[int, ...]) -> np.ndarray:
+    """Checks the values of `count` rows, and returns them as `[count, K]`. An error begins with `error_start`."""
     array = as_array("the critic's result", values)
     if array.shape not in ((count, *signals), (count, *signals, 1)):
         wanted = f"{[count, *signals]}, a value for each reward" if signals else f"[{count}] or [{count}, 1]"
-        raise ValueError(f"{demand} the shape {wanted}, not {list(array.shape)}")
+        raise ValueError(f"{error_start} the shape {wanted}, not {list(array.shape)}")
     return array.reshape(count, -1)
+
+
+def _reads_only_in_keys(module: Any) -> bool:
+    """Whether each part of it that is given a TensorDict runs a `forward` of tensordict's or TorchRL's."""
+    parts = [part for part in getattr(module, "modules", list)() if isinstance(part, TensorDictModuleBase)]
+    return bool(parts) and all(type(part).forward.__module__.startswith(("tensordict.", "torchrl.")) for part in parts)
 
 
 def _without_next(key: Key) -> Key:

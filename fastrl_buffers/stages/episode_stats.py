@@ -81,6 +81,10 @@ class EpisodeStats(OrderedPipe, RowPipe):
         item, self._held = self._held, None
         return item
 
+    def _fb_settle(self, block: Block | None) -> None:
+        if block is not None and block.count:
+            self._add_rewards(self._reader.read_own(block))
+
     def _add_rewards(self, rows: Rows) -> None:
         """Adds the rows to their episodes' returns, and queues the episodes that end for their report."""
         reader = self._reader

@@ -10,8 +10,9 @@ from tensordict import TensorDict, TensorDictBase
 
 from ..core.blocks import Block
 from ..core.checks import check_float, check_int
+from ..core.graph import graph_of
 from ..core.layout import leaves_and_count
-from ..core.pipe import Pipe, State, pull
+from ..core.pipe import Pipe, State, pull, settle_blocks
 from ..core.setting_property import Setting
 from ..replay.buffer import ReplayBuffer
 from ..replay.internals import BufferInternals
@@ -44,7 +45,7 @@ class ExperienceReplay(Pipe):
     _fb_shown = ("buffer", "_batch_size")
     _fb_written: int | None = None  # The buffer's count of rows just before the current block was added.
     _fb_is_earning = False  # Whether the last rows that were added earned batches.
-    _fb_is_watched: bool | None = None  # Whether other code has used the buffer during a pull. None before the first.
+    _fb_is_watched = False  # Whether other code has used the buffer during a pull. If so, rows go in item by item.
 
     def __init__(
         self,
@@ -89,11 +90,14 @@ class ExperienceReplay(Pipe):
         credit_to_earn = self._credit_per_batch - self._credit
         is_nearly_due = self._fb_is_earning and credit_to_earn <= self._credit_per_row
         block.room = 1 if is_nearly_due else self._fb_room(internals, credit_to_earn)
-        internals.was_used, self._fb_written = False, None
+        self._fb_written = None
         try:
-            item = pull(self.source, block)
-            if not self._fb_is_watched:
-                self._fb_is_watched = internals.was_used
+            try:
+                if block.room > 1:
+                    internals.before_next_use = self._fb_notice_watcher
+                item = pull(self.source, block)
+            finally:
+                internals.before_next_use = None
             if block.count:
                 self._fb_add_block(internals, block)
         except BaseException:
@@ -102,14 +106,29 @@ class ExperienceReplay(Pipe):
         if item is not block:
             self._fb_add(item)
 
+    def _fb_notice_watcher(self) -> None:
+        """Runs when a policy, an env, a callback or another thread is about to use the buffer during a pull."""
+        self._fb_is_watched = True
+        settle_blocks()
+        self._fb_block.room = 0
+        for stage in graph_of(self):
+            if isinstance(stage, Pipe):
+                stage._fb_end_block()
+
+    def _fb_settle(self, block: Block | None) -> None:
+        own = self._fb_block
+        own.settle(lambda: self._fb_add_block(self.buffer._fb_internals, own))  # type: ignore[attr-defined]
+
     def _fb_room(self, internals: BufferInternals, credit_to_earn: int) -> int:
         """Returns how many rows may be added in one go, with the same batches as if they came item by item."""
-        if self._fb_is_watched is not False or internals.folder is not None:
-            return 1  # A policy, a callback, a thread or a process may look at the buffer between two steps.
+        if self._fb_is_watched or internals.folder is not None:  # Another process may look at a folder unnoticed.
+            return 1
         capacity = internals.settings.capacity
         oldest, written = internals.counters.serial_range(capacity)
         held = written - oldest
         if self._fb_is_earning and held >= self._warmup and held:
+            if internals.settings.unit is not None:  # Any row may push out the last eligible start, and earn nothing.
+                return 1
             room = -(-credit_to_earn // self._credit_per_row)
         else:  # Only the item that completes the warmup earns batches, so it must come alone.
             room = self._warmup - held - 1
@@ -117,13 +136,14 @@ class ExperienceReplay(Pipe):
 
     def _fb_add_block(self, internals: BufferInternals, block: Block) -> None:
         """Adds the block's rows. If it is interrupted and called again, it adds them only if they are not in yet."""
+        internals.before_next_use = None
         written = internals.counters.written
         if self._fb_written is None or self._fb_written == written:
             self._fb_written = written
             held, can_sample = internals.add_block(block, self._batch_size)
         else:
             held, can_sample = len(self.buffer), self.buffer.can_sample(self._batch_size)
-        count, block.count = block.count, 0
+        count, block.count, self._fb_written = block.count, 0, None
         self._fb_count_rows(count, held >= self._warmup and can_sample)
 
     def _fb_add(self, item: Any) -> None:

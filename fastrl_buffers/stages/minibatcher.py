@@ -71,12 +71,12 @@ class Minibatcher(OrderedPipe):
     A sequence stays in one lane, and stops at an episode's end or a break. A short one is padded on the right with its
     last step and reward 0, and `mask` marks its real steps.
 
-    `keys` names the leaves that batches have, or their tops. The others are never copied, which saves most with images:
-    a learner seldom reads `next_obs`.
+    `keys` names the keys that batches have, each with all that is nested below it. That saves most with images, since a
+    learner seldom reads `next_obs`.
     """
 
     _fb_shown = ("_batch_size", "_epochs", "_sequence_length")
-    _keys: list[Key] | None = None
+    _fb_keys: list[Key] | None = None
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Minibatcher(OrderedPipe):
         self._batch_size = check_int("batch_size", batch_size)
         self._epochs = check_int("epochs", epochs)
         self._sequence_length = None if sequence_length is None else check_int("sequence_length", sequence_length)
-        self._keys = or_none(check_keys)("keys", keys)
+        self._fb_keys = or_none(check_keys)("keys", keys)
         self._rng = seeded_generator(seed, Stream.MINIBATCHES)
         self._seed = seed
         self._reader = StepReader(
@@ -116,7 +116,7 @@ class Minibatcher(OrderedPipe):
     epochs = Setting("_epochs", assign=_set_epochs)
     sequence_length = Setting("_sequence_length")
     seed = Setting("_seed")
-    keys = Setting("_keys", or_none(check_keys))
+    keys = Setting("_fb_keys", or_none(check_keys))
 
     def _fb_settings(self) -> dict[str, Any]:
         return {"batch_size": self._batch_size, "epochs": self._epochs, "sequence_length": self._sequence_length}
@@ -157,9 +157,9 @@ class Minibatcher(OrderedPipe):
 
     def _chosen_keys(self, present: list[Key]) -> list[Key]:
         """Returns those of an item's keys that its batches have."""
-        if self._keys is None:
+        if self._fb_keys is None:
             return present
-        tops = [key for key in self._keys if key != "mask" or self._sequence_length is None]  # Sequences add `mask`.
+        tops = [key for key in self._fb_keys if key != "mask" or self._sequence_length is None]  # Sequences add `mask`.
         for top in tops:
             if not keys_under(present, top):
                 raise ValueError(f"keys has {top!r}, but the Minibatcher's items have only {present}; remove it")

@@ -155,8 +155,6 @@ class StepMerger(Windows):
         while block is not None and self._fb_can_merge_into(block):
             # Each new step finishes one window at most, apart from the windows that are growing already.
             room = block.room - (self._n - 1) * len(self._growing)
-            if room > 1 and (self._fb_assigned or self._fb_signals is not None):
-                room = 1  # A setting that has been assigned, such as an annealed gamma, may change at any step.
             try:
                 self._reader.pull_into(self.source, room, partial(self._fb_merge_into, block))
             except StopIteration as end:
@@ -164,6 +162,10 @@ class StepMerger(Windows):
             if block.count:
                 return block
         return super()._fb_next_rows(None)
+
+    def _fb_settle(self, block: Block | None) -> None:
+        if block is not None:
+            self._reader.settle(partial(self._fb_merge_into, block))
 
     def _fb_can_merge_into(self, block: Block) -> bool:
         """Whether `merge_steps` can make the next rows. A user's `merge` is called for each item, with TensorDicts."""

@@ -12,7 +12,7 @@ from .journaled import new_packed_table
 from .packed import PackedTable
 from .serials import Counters, batches_of
 from .table import Encoding, Segment, Table
-from .tensors import TensorTable
+from .tensors import KeptRows, TensorTable
 
 _BATCH_BYTES = 1 << 24  # Of the rows that are converted at once.
 _LARGE_ROW_BYTES = 4096  # Smaller rows are read so much faster from a packed table that the copy pays.
@@ -26,9 +26,7 @@ def new_table(layout: Layout, capacity: int) -> Table:
 def table_of_rows(rows: Rows, *, may_keep: bool) -> Table:
     """A full table for a stage's own use. If it `may_keep` the rows, large ones such as images are not copied."""
     if may_keep and rows.layout.width >= _LARGE_ROW_BYTES:
-        counters = Counters.new()
-        counters.written = rows.count
-        return TensorTable(rows.layout, rows.count, counters, rows.leaves())
+        return KeptRows(rows)
     table = new_table(rows.layout, rows.count)
     table.append(rows)
     return table

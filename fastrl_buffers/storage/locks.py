@@ -4,9 +4,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
-from typing import Any
+from collections.abc import Callable
 
 _FORK_PATIENCE = 60.0  # Seconds. A fork that has waited this long finds the buffer as a killed writer leaves it.
 
@@ -23,18 +21,6 @@ class ThreadLock:
         self.busy = False
         self.deferred: deque[Callable[[], object]] = deque()
         _ALL[id(self)] = self
-
-
-def calls_to(functions: Sequence[Callable[..., Any]], frame: FrameType | None) -> Iterator[dict[str, Any]]:
-    """The local variables of each call to these functions, from this frame outwards.
-
-    The stack tells for certain which call a signal handler has interrupted, whereas a Ctrl-C could leave a flag set.
-    """
-    codes = [function.__code__ for function in functions]
-    while frame is not None:
-        if any(frame.f_code is code for code in codes):
-            yield frame.f_locals
-        frame = frame.f_back
 
 
 _ALL: "weakref.WeakValueDictionary[int, ThreadLock]" = weakref.WeakValueDictionary()

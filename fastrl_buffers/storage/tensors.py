@@ -1,6 +1,7 @@
 """TensorTable: the table for rows on a GPU or another device, and for large rows that lie in tensors already."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,3 +74,15 @@ class TensorTable(Table):
 
     def _slots(self, serials: np.ndarray) -> Tensor:
         return torch.from_numpy(serials % self.capacity).to(self.layout.device)
+
+
+class KeptRows(TensorTable):
+    """A full table on the CPU, whose columns are the tensors of some `Rows`."""
+
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows.layout, rows.count, columns=rows.leaves())
+        self.counters.written = rows.count
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a packed table, since torch cannot unpickle tensors of some dtypes, such as uint16."""
+        return PackedTable, (self.layout, self.capacity, self.counters, self.export(0, self.capacity)[0][0])

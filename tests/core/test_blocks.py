@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -109,6 +110,88 @@ def test_user_code_that_looks_at_the_buffer_sees_every_finished_row(where, n):
 
     assert seen_by(directly) == seen_by(Passing)
     assert len(set(seen_by(directly))) > 5
+
+
+ACTS = {
+    "len": lambda graph: len(graph.buffer),
+    "sample": lambda graph: to_rows([graph.buffer.sample(4)]),
+    "clear": lambda graph: graph.buffer.clear(),
+    "pickle": lambda graph: len(pickle.loads(pickle.dumps(graph.buffer))),
+    "gamma": lambda graph: setattr(graph.source, "gamma", 0.5),
+    "n": lambda graph: setattr(graph.source, "n", 1),
+    "warmup": lambda graph: setattr(graph, "warmup", 20),
+    "steps_per_batch": lambda graph: setattr(graph, "steps_per_batch", 3),
+}
+
+
+@pytest.mark.parametrize("act", ACTS)
+@pytest.mark.parametrize("caller", ["policy", "env"])
+@pytest.mark.parametrize("step", [30, 130])
+def test_a_policy_or_env_that_steps_in_once_in_mid_block_acts_as_on_single_steps(act, caller, step):
+    def events_of(between):
+        def step_in(who):
+            if who == caller and stepper.steps == step and not acted:
+                acted.append(ACTS[act](graph))
+
+        acted, envs = [], envs_of([40, 45])
+        env_step = envs[1].step
+        envs[1].step = lambda action: step_in("env") or env_step(action)
+        stepper = fb.GymStepper(envs, lambda obs: step_in("policy") or policy(obs), max_steps=200)
+        stats = fb.EpisodeStats(between(stepper))
+        buffer = fb.ReplayBuffer(300, seed=0)
+        graph = fb.ExperienceReplay(fb.StepMerger(stats), buffer, 2, warmup=100, steps_per_batch=50)
+        batches = [(stepper.steps, to_rows([batch])) for batch in graph]
+        assert len(acted) == 1
+        return acted, batches, to_rows([buffer[:]]), list(stats.returns)
+
+    assert events_of(directly) == events_of(Passing)
+
+
+def test_a_rollout_ends_at_a_size_that_the_policy_assigns():
+    def shrinking(obs):
+        if stepper.steps == 10:
+            rollouts.size = 32
+        return policy(obs)
+
+    stepper = fb.GymStepper(envs_of([50]), shrinking)
+    rollouts = fb.AdvantageBuffer(stepper, critic, size=512)
+    assert (len(next(rollouts)), stepper.steps) == (32, 32)
+
+
+def test_a_copy_that_the_policy_makes_in_mid_block_has_the_blocks_rows():
+    def copying(obs):
+        if stepper.steps == 40 and not copies:
+            copies.append(copy.deepcopy(rollouts))
+        return policy(obs)
+
+    copies, stepper = [], fb.GymStepper(envs_of([100]), copying)
+    rollouts = fb.AdvantageBuffer(stepper, critic, size=64)
+    assert to_rows([next(rollouts)]) == to_rows([next(copies[0])])
+
+
+def test_another_thread_that_uses_the_buffer_ends_the_block():
+    def waiting_for_a_thread(obs):
+        if stepper.steps == 20:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(len, buffer).result()
+        if stepper.steps == 21:
+            held.append(buffer._fb_internals.counters.written)
+        return policy(obs)
+
+    held, buffer = [], fb.ReplayBuffer(100)
+    stepper = fb.GymStepper(envs_of([100]), waiting_for_a_thread)
+    next(fb.ExperienceReplay(fb.StepMerger(stepper), buffer, 1, warmup=90))
+    assert held == [19]
+
+
+@pytest.mark.parametrize("unit", [fb.Sequences(32), fb.Episodes(25)])
+def test_rows_earn_no_batches_while_a_unit_has_no_eligible_start(unit):
+    def moments(between):
+        stepper = fb.GymStepper("CartPole-v1", seed=0, max_steps=1500)
+        buffer = fb.ReplayBuffer(200, unit=unit, seed=0)
+        return [stepper.steps for _ in fb.ExperienceReplay(between(stepper), buffer, 1, steps_per_batch=16)]
+
+    assert moments(directly) == moments(Passing)
 
 
 def replay_graph(stepper):

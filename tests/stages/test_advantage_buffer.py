@@ -1,11 +1,12 @@
 import math
+import tracemalloc
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
 
 import fastrl_buffers as fb
 from tests.support import reference
@@ -138,9 +139,24 @@ def test_later_rollouts_and_states_share_no_memory_with_a_rollout():
 
 def test_a_short_last_rollout_holds_no_spare_memory():
     steps = fb.GymStepper("CartPole-v1", seed=0, max_steps=10)
-    rollout = next(fb.AdvantageBuffer(steps, lambda obs: obs[:, 0], size=10**9))
-    assert rollout["obs"].untyped_storage().resizable()  # It is a copy, and no view of the reserved numpy array.
-    assert rollout["obs"].untyped_storage().nbytes() == 10 * 4 * 4
+    tracemalloc.start()  # It sees numpy's arrays.
+    try:
+        rollout = next(fb.AdvantageBuffer(steps, lambda obs: obs[:, 0], size=10**9))
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(rollout) == 10
+    assert held < 1 << 28 < peak
+
+
+@pytest.mark.parametrize("declared", [{}, {"in_keys": ["obs"], "out_keys": ["value"]}])
+def test_a_module_with_its_own_forward_may_read_keys_that_it_does_not_declare(declared):
+    def forward(self, steps):
+        return steps.set("value", 10.0 * steps["step_id"])
+
+    critic = type("Own", (TensorDictModuleBase,), declared | {"forward": forward})()
+    steps = fb.GymStepper("CartPole-v1", seed=0)
+    assert next(fb.AdvantageBuffer(steps, critic, size=4, gamma=1, lam=0))["advantage"].tolist() == [1] * 4
 
 
 def test_lam_0_does_not_read_a_later_nan():

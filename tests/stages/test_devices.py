@@ -5,8 +5,7 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
-from fastrl_buffers.stages import minibatcher
-from fastrl_buffers.storage import pending_steps
+from fastrl_buffers.storage import factory, pending_steps
 from fastrl_buffers.storage.tensors import TensorTable
 from tests.support.devices import cuda
 from tests.support.envs import Counting
@@ -18,7 +17,7 @@ from tests.support.streams import to_rows
 @stages
 def test_the_table_for_other_devices_gives_the_same_rows(stage, monkeypatch):
     expected = to_rows(stage(items()))
-    for module in (pending_steps, minibatcher):
+    for module in (pending_steps, factory):
         monkeypatch.setattr(module, "new_table", TensorTable)
     assert to_rows(stage(items())) == expected
 

@@ -1,3 +1,6 @@
+import pickle
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +10,7 @@ from tensordict import TensorDict
 import fastrl_buffers as fb
 from tests.support import reference
 from tests.support.stages import Passing
-from tests.support.streams import column, episode, streams, to_item
+from tests.support.streams import column, episode, streams, to_item, to_rows
 
 
 def numbered(count):
@@ -79,6 +82,19 @@ def test_batches_of_large_rows_from_a_rollout_equal_those_from_a_copy_and_share_
         return seen
 
     assert batches(lambda pipe: pipe) == batches(Passing)
+
+
+def test_a_rollout_of_depth_images_survives_a_pickle():
+    depth = np.arange(8 * 4096, dtype=np.uint16).reshape(8, 4096)
+    steps = {"obs": depth, "next_obs": depth, "reward": np.ones(8, np.float32), "step_id": np.arange(8)}
+    steps |= dict.fromkeys(("terminated", "truncated"), np.zeros(8, np.bool_))
+    pipe = fb.Minibatcher(fb.AdvantageBuffer([steps], no_value, size=8), 2, seed=0)
+    next(pipe)
+    assert to_rows(pickle.loads(pickle.dumps(pipe))) == to_rows(pipe)
+
+
+def no_value(obs):
+    return torch.zeros(len(obs))
 
 
 def test_sequences_refuse_merged_rows():
