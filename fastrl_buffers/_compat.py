@@ -259,7 +259,7 @@ def _upgrade_advantage_buffer(rollouts: AdvantageBuffer, state: State) -> State:
     if "_critic_chunk_size" in state:
         return state
     added: State = {"_fb_signals": None, "_fb_all_signals": []}
-    log = None if state["_log"] is None else RolloutLog.of(state["_log"].table.read(np.arange(state["_log"].count)))
+    log = None if state["_log"] is None else RolloutLog.of(state["_log"].read())
     return added | _renamed(state, {"_chunk": "_critic_chunk_size"}) | {"_log": log}
 
 

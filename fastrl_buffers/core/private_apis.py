@@ -40,7 +40,7 @@ def _tensordict_from_attributes(leaves: dict[Any, Tensor], batch_size: torch.Siz
 
 
 def _flat_tensordict_builder() -> Callable[[dict[Any, Tensor], torch.Size], TensorDict]:
-    """Setting the four attributes is quicker still. That is done only if tensordict sets the very same ones."""
+    """Returns the quickest way to build a flat TensorDict: to set its attributes, if tensordict sets just those."""
     constructor = partial(unchecked_tensordict, nested=False)
     example: Any = {"key": 1}, torch.Size([2])
     is_same = vars(constructor(*example)) == vars(_tensordict_from_attributes(*example))

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.blocks import Block
-from ..core.layout import NUMPY_DTYPES, Key, Layout, Rows, as_array, as_tensors, to_tensordict
+from ..core.layout import NUMPY_DTYPES, Key, Layout, Rows, as_array, as_tensors, take_rows, to_tensordict
 from ..core.pipe import Item
 from ..core.steps import FLAGS, IDS, MARKS, next_key
 from .episode_counter import EpisodeCounter, Lanes
@@ -169,7 +169,7 @@ class RowBuilder:
         """Joins a step's rows with extras that have stayed tensors, in the rows' dtypes and on their device."""
         if counted is not None:
             kept = torch.from_numpy(counted)
-            extras = {key: leaf.index_select(0, kept.to(leaf.device)) for key, leaf in extras.items()}
+            extras = {key: take_rows(leaf, kept) for key, leaf in extras.items()}
         leaves = self.schema.to_tensors(rows.layout.keys, rows.values) | extras
         return to_tensordict(leaves, (rows.count,), self.schema.device)
 

@@ -117,7 +117,7 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
             try:
                 self._reader.pull_into(self.source, missing, self._append)
             except StopIteration:
-                if missing == self._size:
+                if self._log is None or not self._log.count:
                     raise
                 break
         assert self._log is not None

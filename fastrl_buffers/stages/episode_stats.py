@@ -63,8 +63,7 @@ class EpisodeStats(OrderedPipe, RowPipe):
             try:
                 item, rows = self._reader.pull(self.source, block)
             finally:
-                if block is not None and block.count:
-                    self._add_rewards(self._reader.read_own(block))
+                self._fb_settle(block)
             if item is block:
                 return item
             self._held = item

@@ -22,7 +22,7 @@ _ORIGINAL_METHODS = ReplayBuffer.add, ReplayBuffer.can_sample, ReplayBuffer.__le
 _MIN_WARMUP_ROWS_ALLOWED = 10_000
 
 
-def _is_plain(buffer: Buffer) -> bool:
+def _takes_blocks(buffer: Buffer) -> bool:
     """Whether it is a ReplayBuffer that takes blocks. A user's override or patch must be called, with TensorDicts."""
     cls = type(buffer)
     if not issubclass(cls, ReplayBuffer) or (cls.add, cls.can_sample, cls.__len__) != _ORIGINAL_METHODS:
@@ -75,7 +75,7 @@ class ExperienceReplay(Pipe):
         buffer = self.buffer
         batch_is_due = self._credit >= self._credit_per_batch and buffer.can_sample(self._batch_size)
         while not batch_is_due:
-            if _is_plain(buffer):
+            if _takes_blocks(buffer):
                 self._fb_add_by_demand(buffer._fb_internals)  # type: ignore[attr-defined]
             else:
                 self._fb_add(next(self.source))

@@ -57,10 +57,13 @@ class RolloutLog:
 
     def rows(self) -> Rows:
         """All its steps, as views. If those would keep much unused memory alive, they are copies."""
-        rows = Rows(self.layout, self.count, [column[: self.count] for column in self._columns])
-        return rows if 2 * self.count >= self.capacity else Rows(self.layout, self.count, [*self.read().values()])
+        if 2 * self.count >= self.capacity:
+            return self._views()
+        return Rows(self.layout, self.count, [*self.read().values()])
 
     def read(self) -> dict[Key, Tensor]:
         """Copies of all its steps."""
-        views = Rows(self.layout, self.count, [column[: self.count] for column in self._columns]).leaves()
-        return {key: view.clone() for key, view in views.items()}
+        return {key: view.clone() for key, view in self._views().leaves().items()}
+
+    def _views(self) -> Rows:
+        return Rows(self.layout, self.count, [column[: self.count] for column in self._columns])
