@@ -32,6 +32,10 @@ from .envs.subprocess.stepper import AsyncStepper
 from .replay.buffer import ReplayBuffer
 from .replay.hindsight import Hindsight
 from .replay.mixer import Mixer
+from .replay.n_step import NStep
+from .replay.offsets import Offsets
+from .replay.online_queue import OnlineQueue
+from .replay.position_samplers import Recent, Sampler
 from .replay.samplers import Prioritized, Uniform
 from .replay.units import Episodes, Sequences
 from .returns import gae, retrace, vtrace
@@ -42,6 +46,7 @@ from .signals.reward_signals import Extrinsic, RewardSignal, RewardSignals
 from .stages.advantage_buffer import AdvantageBuffer
 from .stages.buffer_batches import Batches
 from .stages.episode_stats import EpisodeStats
+from .stages.epochs import Epochs
 from .stages.experience_replay import ExperienceReplay
 from .stages.frame_skip import FrameSkip
 from .stages.interleave import Interleave
@@ -65,6 +70,7 @@ __all__ = [
     "Curiosity",
     "EpisodeStats",
     "Episodes",
+    "Epochs",
     "ExperienceReplay",
     "Extrinsic",
     "FrameSkip",
@@ -74,7 +80,10 @@ __all__ = [
     "Minibatcher",
     "Mixer",
     "MultiAgentStepper",
+    "NStep",
     "NanGuard",
+    "Offsets",
+    "OnlineQueue",
     "Pipe",
     "Prefetch",
     "Prioritized",
@@ -82,10 +91,12 @@ __all__ = [
     "RateLimiter",
     "RayReplay",
     "RayStepper",
+    "Recent",
     "Recorder",
     "ReplayBuffer",
     "RewardSignal",
     "RewardSignals",
+    "Sampler",
     "Sequences",
     "ShardedBuffer",
     "StepMerger",

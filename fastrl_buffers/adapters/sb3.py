@@ -15,6 +15,8 @@ from ..core.layout import Key
 from ..core.steps import next_key
 from ..core.unpickling import FinishesUnpickling
 from ..replay.buffer import ReplayBuffer as OurReplayBuffer
+from ..replay.samplers import SamplerBase
+from ..storage.pool_choice import Compress
 from .sb3_intake import Column, Intake
 
 if TYPE_CHECKING:
@@ -28,7 +30,8 @@ _STAGED_SHARE = 0.005  # A sample may miss the newest steps, but no more than th
 class ReplayBuffer(buffers.ReplayBuffer, FinishesUnpickling):
     """For `replay_buffer_class=`. `optimize_memory_usage` works with time limits, n-step returns and Dict spaces.
 
-    `n_steps`, `gamma`, `frame_axis`, `memmap_dir` and `seed` go in `replay_buffer_kwargs`. `buffer` holds the rows.
+    `n_steps`, `gamma`, `sampler`, `compress`, `frame_axis`, `memmap_dir` and `seed` go in `replay_buffer_kwargs`.
+    `buffer` holds the rows.
     """
 
     def __init__(
@@ -43,6 +46,8 @@ class ReplayBuffer(buffers.ReplayBuffer, FinishesUnpickling):
         *,
         n_steps: int = 1,
         gamma: float | None = None,
+        sampler: SamplerBase | None = None,
+        compress: Compress = False,
         frame_axis: int | None = 0,
         memmap_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
@@ -54,10 +59,18 @@ class ReplayBuffer(buffers.ReplayBuffer, FinishesUnpickling):
             raise ValueError(
                 "n_steps needs the model's gamma too, which SB3 does not pass; put both in replay_buffer_kwargs"
             )
+        if isinstance(sampler, SamplerBase) and sampler._fb_keeps_priorities:
+            raise ValueError(f"SB3's algorithms set no priorities, so {sampler} would draw evenly; leave sampler out")
         if seed is None:
             seed = int(np.random.randint(2**31))  # SB3 seeds that generator again after it has built us.
         rows = OurReplayBuffer(
-            buffer_size, optimize_memory=optimize_memory_usage, frame_axis=frame_axis, memmap_dir=memmap_dir, seed=seed
+            buffer_size,
+            sampler=sampler,
+            optimize_memory=optimize_memory_usage,
+            compress=compress,
+            frame_axis=frame_axis,
+            memmap_dir=memmap_dir,
+            seed=seed,
         )
         shapes: Any = self.obs_shape
         if isinstance(observation_space, spaces.Dict):

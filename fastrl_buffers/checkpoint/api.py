@@ -14,19 +14,17 @@ from ..core.checks import check_int
 from ..core.files import PathLike, as_path, reading
 from ..core.pipe import Pipe
 from ..replay.buffer import ReplayBuffer
-from ..replay.samplers import Prioritized, Uniform
-from ..replay.units import Episodes, Sequences, Unit
+from ..replay.samplers import SamplerBase
+from ..replay.units import Unit
 from ..system.call_stack import calls_to
-from .buffer_entry import settings_of
+from .buffer_entry import decode_annealed, settings_of
 from .buffer_saver import BufferSaver, every_buffer
 from .encoding import decode, encode
 from .folder import Checkpoint, drafting, manifests, opened
 from .graph import Graph
 from .mismatches import differences
+from .saved_parts import build_part
 from .unsaved_state import warn_of_unsaved_state
-
-# By the "kind" that a manifest gives them.
-_SAMPLERS_AND_UNITS = {"Uniform": Uniform, "Prioritized": Prioritized, "Sequences": Sequences, "Episodes": Episodes}
 
 
 def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 1) -> Path:
@@ -123,6 +121,7 @@ def open_buffer(
     which: int | None = None,
     *,
     unit: Unit | None = None,
+    sampler: SamplerBase | None = None,
     memmap_dir: str | os.PathLike[str] | None = None,
     storage_device: torch.device | str = "cpu",
     device: torch.device | str | None = None,
@@ -134,6 +133,7 @@ def open_buffer(
         which: The number of the buffer or shard, as `fastrl-buffers info` lists it. It is needed if there are several.
         unit: The buffer's Hindsight, if it had one, since a checkpoint cannot store its reward function. Without it,
             such a buffer samples plain rows.
+        sampler: The buffer's sampler, if that was or held a `Sampler` of your own. Without it, Uniform stands in.
 
     The other arguments are ReplayBuffer's.
     """
@@ -143,18 +143,19 @@ def open_buffer(
         entry = _choose_buffer(checkpoint, which)
         with reading(checkpoint.file):
             arguments = dict(entry["settings"])
-            arguments["sampler"] = _build_sampler_or_unit(arguments["sampler"])
-            arguments["unit"] = _build_sampler_or_unit(arguments["unit"])
+            annealed = decode_annealed(entry, checkpoint)
+            for name, given in (("sampler", sampler), ("unit", unit)):
+                arguments[name] = build_part(arguments[name], annealed[name]) if given is None else given
             if str(storage_device) == "cpu":
                 arguments |= entry["storage"]
-        arguments["unit"] = unit or arguments["unit"]
         with ExitStack() as closed_on_error:
             buffer = closed_on_error.enter_context(
                 ReplayBuffer(**arguments, memmap_dir=memmap_dir, storage_device=storage_device, device=device)
             )
-            if unit is not None:
-                mismatches = list(differences("the buffer", entry["settings"], settings_of(buffer)))
-                _require_no_mismatch(checkpoint, mismatches)
+            for name, given in (("sampler", sampler), ("unit", unit)):
+                if given is not None:
+                    mismatches = differences("the buffer", {name: entry["settings"][name]}, settings_of(buffer))
+                    _require_no_mismatch(checkpoint, list(mismatches))
             with reading(checkpoint.file, passing=(MemoryError, OSError)):
                 saver = BufferSaver(buffer)
                 saver.prepare(entry, checkpoint)
@@ -175,14 +176,6 @@ def _choose_buffer(checkpoint: Checkpoint, which: int | None) -> dict[str, Any]:
     if number >= count or (which is None and count > 1):
         raise ValueError(f"{checkpoint.file} holds {count} buffer(s); pass which=, from 0 to {count - 1}")
     return entries[number]
-
-
-def _build_sampler_or_unit(entry: dict[str, Any] | None) -> Any:
-    """Builds a sampler or unit from its manifest entry. A Hindsight gives None, as its function was not saved."""
-    if entry is None or entry["kind"] == "Hindsight":
-        return None
-    arguments = {name: value for name, value in entry.items() if name != "kind"}
-    return _SAMPLERS_AND_UNITS[entry["kind"]](**arguments)
 
 
 def _resolve_folder(path: Path, graph: Graph | None, verb: Literal["save", "load", "open"]) -> Path:

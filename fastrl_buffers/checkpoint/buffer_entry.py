@@ -5,9 +5,7 @@ from typing import Any
 from ..core.layout import Layout, dtype_name
 from ..replay.buffer import ReplayBuffer
 from ..replay.ring import Ring, RingSettings
-from ..replay.samplers import SamplerBase
 from ..replay.saved_ring import SavedRing, rebuild_ring, ring_state
-from ..replay.units import Unit
 from ..storage.allocators import Allocator
 from ..storage.factory import can_absorb
 from ..storage.serials import Counters, batches_of, slot_views
@@ -24,15 +22,21 @@ def settings_of(buffer: ReplayBuffer) -> dict[str, Any]:
     return {
         "capacity": buffer.capacity,
         "freeze_when_full": buffer._fb_internals.freeze_when_full,
-        "sampler": _describe(buffer.sampler),
-        "unit": buffer.unit and _describe(buffer.unit),
+        "sampler": buffer.sampler._fb_describe(),
+        "unit": buffer.unit and buffer.unit._fb_describe(),
     }
 
 
-def _describe(part: SamplerBase | Unit) -> dict[str, Any]:
-    """A user's subclass is described as the class of ours that it extends."""
-    ours = next(base for base in type(part).__mro__ if base.__module__.startswith("fastrl_buffers."))
-    return {"kind": ours.__name__} | part._fb_arguments()
+def encode_annealed(settings: RingSettings, draft: Draft) -> dict[str, Any]:
+    """The part of an entry that has the state of the sampler and the unit."""
+    return {"annealed": encode(settings.get_state(), draft, "the state of a buffer's sampler and unit")}
+
+
+def decode_annealed(entry: BufferEntry, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The state for `RingSettings.set_state`."""
+    if checkpoint.version == 1:
+        return {"sampler": {"beta": entry["beta"]}, "unit": {}}
+    return dict(decode(entry["annealed"], checkpoint))
 
 
 def describe_keys(layout: Layout) -> dict[str, str]:
@@ -48,13 +52,13 @@ def write_entry(buffer: ReplayBuffer, ring: Ring | None, draft: Draft) -> Buffer
     """Puts the buffer's files into the draft, and returns its entry. Call it inside `BufferInternals.use`."""
     internals = buffer._fb_internals
     oldest, written = internals.serial_range()
-    entry = buffer.sampler._fb_get_state() | {
+    entry: BufferEntry = encode_annealed(internals.settings, draft) | {
         "settings": settings_of(buffer),
         "oldest": oldest,
         "written": written,
         "rng": internals.rng.bit_generator.state,
         "layout": None,
-        "storage": {"optimize_memory": internals.settings.optimize_memory, "frame_axis": internals.settings.frame_axis},
+        "storage": internals.settings.frames._asdict(),
     }
     if ring is None:
         return entry

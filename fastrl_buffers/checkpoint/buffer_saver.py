@@ -1,6 +1,7 @@
 """BufferSaver: saves and loads one ReplayBuffer, in the process where its rows are."""
 
 import secrets
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from ..replay.internals import BufferInternals
 from ..replay.ring import Ring
 from ..storage.serials import Counters
 from ..system import processes
-from .buffer_entry import BufferEntry, describe_keys, read_ring, settings_of, user_layout, write_entry
+from .buffer_entry import BufferEntry, decode_annealed, describe_keys, read_ring, settings_of, user_layout, write_entry
 from .folder import Checkpoint, Draft
 from .mismatches import differences
 
@@ -55,7 +56,7 @@ class BufferSaver:
         def make_room(ring: Ring | None) -> _Contents:
             if internals.folder is not None:
                 internals.folder.remove_stale_generations(internals.counters.generation)
-            return _Contents(internals, None, counters, entry["rng"], entry)
+            return _Contents(internals, None, counters, entry["rng"], decode_annealed(entry, checkpoint))
 
         contents = internals.use(make_room)
         try:
@@ -74,8 +75,8 @@ class BufferSaver:
 
         def install(ring: Ring | None) -> None:
             counters = Counters.new(internals.counters.array.copy())
-            sampler_state = internals.settings.sampler._fb_get_state()
-            self._old = _Contents(internals, ring, counters, internals.rng.bit_generator.state, sampler_state)
+            annealed = deepcopy(internals.settings.get_state())
+            self._old = _Contents(internals, ring, counters, internals.rng.bit_generator.state, annealed)
             new.install()
 
         internals.use(install, True)
@@ -103,13 +104,13 @@ class _Contents:
         ring: Ring | None,
         counters: Counters,
         rng_state: Any,
-        sampler_state: dict[str, Any],
+        annealed: dict[str, Any],
     ) -> None:
         self.ring = ring
         self._internals = internals
         self._counters = counters
         self._rng_state = rng_state
-        self._sampler_state = sampler_state
+        self._annealed = annealed
         self.allocator = internals.allocator(counters.generation)
         self.allocator.protect_files()
 
@@ -118,7 +119,7 @@ class _Contents:
         internals.rng.bit_generator.state = self._rng_state
         if internals.folder is None:  # A fork that loads goes on with the draws of the run that it resumes.
             internals.rng_process = processes.current
-        internals.settings.sampler._fb_set_state(self._sampler_state)
+        internals.settings.set_state(self._annealed)
         internals.install(self.ring, self._counters.array)
 
     def discard(self) -> None:

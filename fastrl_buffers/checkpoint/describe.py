@@ -7,7 +7,7 @@ from ..core.files import reading
 from ..core.layout import Layout
 from .buffer_entry import user_layout
 from .buffer_saver import every_buffer
-from .folder import FORMAT, VERSION, manifests, opened
+from .folder import FORMAT, manifests, opened
 
 
 def describe(path: Path) -> list[tuple[str, str | Layout]]:
@@ -17,7 +17,7 @@ def describe(path: Path) -> list[tuple[str, str | Layout]]:
         manifest = checkpoint.file
         total_bytes = manifest.stat().st_size + sum(size for size, _ in checkpoint.files.values())
         lines: list[tuple[str, str | Layout]] = [
-            ("format", f"{FORMAT} {VERSION}"),
+            ("format", f"{FORMAT} {checkpoint.version}"),
             ("manifest", manifest.name),
             ("saved", content["saved"]),
             ("bytes", f"{total_bytes:,}"),
@@ -41,11 +41,17 @@ def describe(path: Path) -> list[tuple[str, str | Layout]]:
 def _buffer_summary(entry: dict[str, Any]) -> str:
     settings = entry["settings"]
     rows = entry["written"] - entry["oldest"]
-    sampler_and_unit = ", ".join(_as_call(settings[name]) for name in ("sampler", "unit") if settings[name])
-    return f"{rows:,} of {settings['capacity']:,} rows, {sampler_and_unit}"
+    state = entry.get("annealed", {})
+    parts = [_as_call(settings[name], state.get(name, {})) for name in ("sampler", "unit") if settings[name]]
+    if compress := entry["storage"].get("compress"):
+        parts.append(f"compress={compress}")
+    return f"{rows:,} of {settings['capacity']:,} rows, {', '.join(parts)}"
 
 
-def _as_call(entry: dict[str, Any]) -> str:
+def _as_call(entry: dict[str, Any], state: dict[str, Any]) -> str:
     """Writes a saved sampler or unit as the call that builds it, such as `Uniform(replacement=True)`."""
-    arguments = ", ".join(f"{name}={value}" for name, value in entry.items() if name != "kind")
-    return f"{entry['kind']}({arguments})"
+    if entry["kind"] == "OnlineQueue":
+        return f"OnlineQueue({_as_call(entry['fallback'], state)})"
+    arguments = {name: state[name] for name in ("n", "window") if name in state} | entry
+    listed = ", ".join(f"{name}={value}" for name, value in arguments.items() if name not in ("kind", "has_state_dict"))
+    return f"{entry['kind']}({listed})"

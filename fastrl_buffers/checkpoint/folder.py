@@ -21,7 +21,7 @@ from .disk import folder_lock, sync_to_disk
 from .inventory import DATA_FILE_NAME, DRAFT_NAME, MANIFEST_NAME, Fingerprint, Inventory, inventory_of
 
 FORMAT = "fastrl_buffers checkpoint"
-VERSION = 1
+VERSION = 2  # Version 1 has no compressed frames, and of a sampler's state only `beta`.
 _BLOCK_BYTES = 1 << 19  # Files are read in blocks small enough to be in the CPU's cache when their checksum is taken.
 _DAMAGE_REMEDY = "load an older checkpoint, or a copy"
 
@@ -63,6 +63,7 @@ class Checkpoint:
 
     Attributes:
         file: The manifest's path.
+        version: The version of its format.
         content: What the manifest describes: the stages, their state, the buffers and `extra`.
         files: The size and checksum of each data file that `content` names.
     """
@@ -79,8 +80,8 @@ class Checkpoint:
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise BadFile(file, f"it is no {FORMAT}; give the folder that `save` wrote")
         with reading(file):
-            version = check_count(file, "version", manifest["version"])
-            if version != VERSION:
+            self.version = version = check_count(file, "version", manifest["version"])
+            if not 1 <= version <= VERSION:
                 raise NewerVersion(file, f"its format version is {version!r}, not {VERSION}; upgrade fastrl_buffers")
             self.content: dict[str, Any] = manifest["content"]
             if xxh3_64(_compact_json(self.content)).hexdigest() != manifest["xxh3"]:

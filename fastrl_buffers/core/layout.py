@@ -38,6 +38,7 @@ NUMPY_DTYPES = {  # numpy's dtype for each of torch's that has one.
     for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
 }
 _ARRAY_DTYPES = frozenset(NUMPY_DTYPES.values())
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _LEAF_TYPES = frozenset((Tensor, ndarray))
 _HUGE_BYTES = 16 << 20  # Above this size numpy allocates faster than torch, since it asks for huge pages.
 _MAX_MATCHERS = 256
@@ -133,10 +134,16 @@ def as_array(name: Key, value: Any) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def as_signed(leaf: Tensor) -> Tensor:
+    """Returns a view in which uint16 and wider are signed. torch cannot index those dtypes on every device."""
+    return leaf.view(_SIGNED[leaf.dtype]) if leaf.dtype in _SIGNED else leaf
+
+
 def take_rows(leaf: Tensor, rows: Tensor) -> Tensor:
-    """Returns a copy of these rows. `index_select` is the quicker way, but fails on a vector of uint16 or wider."""
-    rows = rows.to(leaf.device)
-    return leaf[rows] if leaf.ndim == 1 else leaf.index_select(0, rows)
+    """Returns a copy of these rows."""
+    if leaf.dtype in _SIGNED:
+        return take_rows(as_signed(leaf), rows).view(leaf.dtype)
+    return leaf.index_select(0, rows.to(leaf.device))
 
 
 # Items
@@ -145,6 +152,11 @@ def take_rows(leaf: Tensor, rows: Tensor) -> Tensor:
 def as_item(item: "Rows | TensorDictBase") -> TensorDictBase:
     """Converts `Rows` on the CPU to the TensorDict that users get. Anything else is returned as it is."""
     return to_tensordict(item.leaves(), (item.count,)) if type(item) is Rows else item
+
+
+def with_batch_size(leaves: Mapping[Key, Tensor], batch_size: tuple[int, ...]) -> dict[Key, Tensor]:
+    """Returns leaves `[rows, ...]` as `[*batch_size, ...]`."""
+    return {key: leaf.reshape((*batch_size, *leaf.shape[1:])) for key, leaf in leaves.items()}
 
 
 def as_tensors(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
@@ -222,6 +234,7 @@ class Layout:
         device_or_none: The `device` to give `to_tensordict`: None for the CPU, where nothing needs moving.
         offsets: Each key's first byte in a packed row.
         width: The bytes in a packed row.
+        nbytes: The bytes of its own keys in a row, which is less than `width` in a selection.
         columns: Each key's offset and size in bytes, as the int64 `[keys, 2]` that `kernels.memory` takes.
         fits_numpy: Whether numpy arrays can hold the rows: they are on the CPU, and numpy has all their dtypes.
     """
@@ -241,6 +254,7 @@ class Layout:
                 self.width += field.nbytes
         columns = [(self.offsets[key], field.nbytes) for key, field in fields.items()]
         self.columns = np.array(columns, np.int64).reshape(-1, 2)
+        self.nbytes = sum(size for _, size in columns)
 
         self._get_values = itemgetter(*self.keys) if len(fields) > 1 else None  # With one key it returns no tuple.
         self._array_specs = [(field.shape, NUMPY_DTYPES.get(field.dtype)) for field in fields.values()]
@@ -309,7 +323,7 @@ class Layout:
         """Returns an uninitialised CPU tensor `[*size, ...]` for each key."""
         last_size, allocate = self._last_allocator
         if allocate is None or size != last_size:
-            if self.fits_numpy and math.prod(size) * self.width > _HUGE_BYTES:
+            if self.fits_numpy and math.prod(size) * self.nbytes > _HUGE_BYTES:
                 return [*map(from_numpy, self.empty_arrays(size))]
             allocate = cpu_allocator([((*size, *shape), dtype) for dtype, shape in self.fields.values()])
             self._last_allocator = size, allocate  # One attribute, so that no thread sees a mismatched pair.

@@ -1,18 +1,21 @@
-"""Every use of a private API of torch, tensordict or torchdata.
+"""Every use of a private API of torch, tensordict, torchdata or lz4.
 
 torch's guards and allocator decide which tensors the kernels copy by address, so a change in them could corrupt
 memory, and our version range admits versions of torch that do not exist yet. Each is therefore probed once, at first
 use. If it is missing or fails the probe, slower public calls take its place.
 """
 
+import ctypes
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from importlib import import_module
 from itertools import accumulate, starmap
 from operator import attrgetter, mul
 from threading import Thread
 from typing import Any
 
+import lz4.block
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -208,3 +211,42 @@ def stop_threads(node: object) -> None:
             for thread in vars(node).values():
                 if isinstance(thread, Thread) and thread.is_alive():
                     thread.join()
+
+
+# lz4
+
+_CODEC_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
+
+
+@cache
+def lz4_functions() -> tuple[int, int]:
+    """Returns the addresses of the C functions `LZ4_compress_default` and `LZ4_decompress_safe`, for kernels to call.
+
+    The lz4 package's extension exports them, except on Windows. There, callbacks to its public functions stand in.
+    """
+    try:
+        library = ctypes.CDLL(import_module("lz4.block._block").__file__)
+        functions = library.LZ4_compress_default, library.LZ4_decompress_safe
+    except (ImportError, OSError, AttributeError):
+        functions = _compress_in_python, _decompress_in_python  # type: ignore[assignment]
+    compress, decompress = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+    return compress, decompress
+
+
+@_CODEC_FUNCTION
+def _compress_in_python(source: int, target: int, source_size: int, room: int) -> int:
+    data = lz4.block.compress(ctypes.string_at(source, source_size), store_size=False)
+    if len(data) > room:
+        return 0
+    ctypes.memmove(target, data, len(data))
+    return len(data)
+
+
+@_CODEC_FUNCTION
+def _decompress_in_python(source: int, target: int, source_size: int, room: int) -> int:
+    try:
+        data = lz4.block.decompress(ctypes.string_at(source, source_size), room)
+    except lz4.block.LZ4BlockError:
+        return -1
+    ctypes.memmove(target, data, len(data))
+    return len(data)

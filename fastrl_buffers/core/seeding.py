@@ -24,6 +24,7 @@ class Stream(IntEnum):
     SHARDS = 9
     LEARNED_SIGNALS = 10
     CLONING = 11
+    EPOCHS = 12
 
 
 def seeded_generator(seed: int | None, stream: Stream, *branch: int) -> np.random.Generator:

@@ -111,6 +111,21 @@ class Setting(property):
         owner._fb_assigned = {*owner._fb_assigned, self.name}
 
 
+class Computed(property):
+    """A property that gives way to an attribute of the same name, which a user's subclass may have."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is not None and self.name in vars(instance):
+            return vars(instance)[self.name]
+        return super().__get__(instance, owner)
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self.name] = value
+
+
 def _is_assigned_by_own_method(owner: object) -> bool:
     """Whether the caller of `Setting._write` is one of the owner's own methods."""
     return sys._getframe(2).f_locals.get("self") is owner  # noqa: SLF001

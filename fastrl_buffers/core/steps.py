@@ -41,6 +41,11 @@ def is_next(key: Key) -> bool:
     return key_path(key)[0].startswith("next_")
 
 
+def comes_from_last_step(key: Key) -> bool:
+    """Whether a merged row takes this key from its window's last step, and not from the first."""
+    return key in FLAGS or key == "final_obs_missing" or is_next(key)
+
+
 def next_key(key: Key) -> Key:
     """Returns the key of the same value after a step: `next_obs` for `obs`, `("next_obs", "a")` for `("obs", "a")`."""
     return f"next_{key}" if isinstance(key, str) else (f"next_{key[0]}", *key[1:])

@@ -12,6 +12,7 @@ from ..core.layout import Layout, leaves_and_count
 from ..core.pipe import Pipe
 from ..replay.protocol import AnyBuffer
 from ..stages.buffer_batches import Batches
+from ..stages.epochs import Epochs
 from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.
@@ -45,7 +46,7 @@ def endless_source(source: object) -> Pipe | None:
     nodes = _upstream_nodes(source)
     if all(type(node).__module__.startswith("fastrl_buffers.") for node in nodes):
         for node in nodes:
-            if isinstance(node, Batches) or (_is_stepper(node) and node._fb_is_endless()):
+            if isinstance(node, Batches) or ((_is_stepper(node) or isinstance(node, Epochs)) and node._fb_is_endless()):
                 return node
     return None
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core import timers
 from ..core.layout import Key
+from ..storage.pool_choice import FrameOptions
 from .cluster import connected, dismiss, fetch, remote
 from .collector import Beginning, Chunk, Collector, GraphInfo, Order
 from .wire import to_wire
@@ -49,6 +50,8 @@ class ActorPool:
     or a reset, an actor continues from the state in its last chunk that was taken. The arguments are RayStepper's,
     apart from `recipe`, which is Collector's.
     """
+
+    frames = FrameOptions()  # How a RayReplay's shards store frames.
 
     def __init__(
         self,
@@ -149,7 +152,9 @@ class ActorPool:
             first_env_id = slot.number * self.lanes_per_actor
             slot.actor = remote(Collector).options(**self._ray_options).remote(self._recipe, first_env_id)
         timed = timers.running is not None
-        order = Order(self.chunk_size, weights.version, self._weights_reference, timed, self.num_shards, beginning)
+        order = Order(
+            self.chunk_size, weights.version, self._weights_reference, timed, self.num_shards, self.frames, beginning
+        )
         slot.orders.append(slot.actor.collect.remote(order))
 
     def _require_own_lanes(self, slot: ActorSlot, chunk: Chunk) -> None:

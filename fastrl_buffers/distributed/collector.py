@@ -18,6 +18,8 @@ from ..core.steps import VERSION, OrderedPipe, StepReader
 from ..core.timers import Timers, Tree
 from ..datasets.single_pass import endless_source, told
 from ..stages.episode_stats import EpisodeStats
+from ..storage.pool_choice import FrameOptions
+from .parcels import parcel_of_rows
 from .wire import WireLeaves, from_wire, rows_by_shard, to_wire
 
 Episode = dict[str, Any]  # What EpisodeStats reports of a finished episode.
@@ -40,6 +42,7 @@ class Order(NamedTuple):
     weights: Any  # A Ray reference to those weights. The actor fetches it only if the version is new.
     timed: bool  # Whether the chunk is to carry the actor's timers.
     num_shards: int  # If not 0, the rows are split among that many shards, and stay in Ray's object store.
+    frames: FrameOptions  # How those shards store frames. If they compress them, the rows travel compressed.
     beginning: Beginning | None  # None continues the graph that is running.
 
 
@@ -209,9 +212,8 @@ class Collector:
         parts = {}
         if order.num_shards and items:
             ray = import_optional("ray", "ray")
-            parts = {
-                shard: ray.put(rows) for shard, rows in rows_by_shard(wire, wire["env_id"], order.num_shards).items()
-            }
+            by_shard = rows_by_shard(wire, wire["env_id"], order.num_shards)
+            parts = {shard: ray.put(parcel_of_rows(rows, order.frames)) for shard, rows in by_shard.items()}
         versions, counts = np.unique(wire.get(VERSION, []), return_counts=True)
         return Chunk(
             leaves={} if order.num_shards else wire,

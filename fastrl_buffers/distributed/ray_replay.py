@@ -53,6 +53,7 @@ class RayReplay(Pipe):
         if actors.num_shards:
             raise ValueError("source already feeds a RayReplay; build a new RayStepper (was a cell run twice?)")
         actors.num_shards = buffer.num_shards
+        actors.frames = buffer._fb_frames
         actors.drop_orders()  # The chunks in flight are not split among the shards.
         self._checked_layout: list[Any] = []  # The last chunk layout that was found to fit the buffer.
         self._warmed_up = False

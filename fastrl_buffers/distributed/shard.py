@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from ..checkpoint.buffer_entry import BufferEntry
 from ..checkpoint.buffer_saver import BufferSaver
@@ -12,11 +13,24 @@ from ..core.files import import_optional, reading
 from ..core.layout import Key, leaves_and_count
 from ..core.steps import VERSION
 from ..replay.buffer import ReplayBuffer
+from ..replay.lookups import Keys, Lookup
 from ..replay.ring import Ring
+from ..replay.samplers import Prioritized
+from .parcels import Parcel, open_parcel, parcel_of_sample
 from .wire import WireLeaves, fresh, to_wire
 
 MAX_RESTARTS = 1 << 14  # After this many, the count of restarts begins again at 0.
 _REMEMBERED_ADDS = 1024
+
+
+Sent = Parcel | WireLeaves
+
+
+class FirstPriority(NamedTuple):
+    """What new rows get. Of two, the one with more `resets` is newer, and so compares as the greater."""
+
+    resets: int = 0  # How often `reset_max_priority` has been called.
+    priority: float = 0.0
 
 
 class Status(NamedTuple):
@@ -28,7 +42,7 @@ class Status(NamedTuple):
     written: int = 0
     total_priority: float = 0.0
     lowest_priority: float = np.inf
-    highest_priority: float = 0.0
+    highest_priority: FirstPriority = FirstPriority()
 
 
 class Shard:
@@ -40,6 +54,8 @@ class Shard:
         self._internals = self._buffer._fb_internals
         self._saver = BufferSaver(self._buffer)
         self._results_of_adds: dict[int, Any] = {}  # By token.
+        self._resets = 0
+        self._priority_before_rows = 0.0  # The first priority, until there is a ring to keep it.
         restarts, checkpoint = ray.get(ray.get_actor(coordinator).note_shard_start.remote(number))
         self._restarts = restarts % MAX_RESTARTS
         self._restore_note = self._restore(number, checkpoint) if restarts else ""
@@ -79,11 +95,11 @@ class Shard:
         oldest, written = self._internals.serial_range()
         status = Status(self._restarts, self._restore_note, written - oldest, written)
         if ring is None:
-            return status
+            return status._replace(highest_priority=FirstPriority(self._resets, self._priority_before_rows))
         return status._replace(
             total_priority=ring.sampler_state.total_priority(oldest, written),
             lowest_priority=ring.sampler_state.lowest_priority(oldest, written),
-            highest_priority=ring.sampler_state.highest_priority(oldest, written),
+            highest_priority=FirstPriority(self._resets, ring.sampler_state.highest_priority(oldest, written)),
         )
 
     def report(self) -> None:
@@ -91,27 +107,29 @@ class Shard:
 
     # Adding and updating
 
-    def add(self, leaves: WireLeaves, error: Any, highest_priority: float) -> None:
+    def add(self, rows: Sent, error: Any, highest_priority: FirstPriority) -> range:
         """Adds rows. `highest_priority` is the highest that any shard has seen, which rows without an error get."""
+        leaves = open_parcel(rows) if isinstance(rows, Parcel) else rows
+        highest_priority = max(highest_priority, self._internals.use(self._status).highest_priority)
         self._internals.use(lambda ring: ring or self._internals.create_ring(*leaves_and_count(leaves)), True)
         self.raise_highest_priority(highest_priority)
-        self._buffer.add(leaves, error)
+        return self._buffer.add(leaves, error)
 
-    def add_chunk(self, leaves: WireLeaves, error_key: Key | None, oldest_version: int, highest_priority: float) -> int:
+    def add_chunk(self, rows: Sent, error_key: Key | None, oldest_version: int, highest_priority: FirstPriority) -> int:
         """Adds those of an actor's rows whose policy is recent enough, and returns how many they were."""
-        leaves = fresh(leaves, oldest_version)
+        leaves = fresh(to_wire(open_parcel(rows)) if isinstance(rows, Parcel) else rows, oldest_version)
         count = len(leaves[VERSION])
         if count:
             self.add(leaves, None if error_key is None else leaves[error_key], highest_priority)
         return count
 
-    def raise_highest_priority(self, priority: float) -> None:
-        def change(ring: Ring) -> None:
-            oldest, written = ring.serial_range()
-            own = ring.sampler_state.highest_priority(oldest, written)
-            ring.sampler_state.set_highest_priority(max(priority, own), written)
+    def raise_highest_priority(self, highest: FirstPriority) -> None:
+        if highest > self._internals.use(self._status).highest_priority:
+            self._resets, self._priority_before_rows = highest
+            self._internals.change(lambda ring: ring.set_highest_priority(highest.priority))
 
-        self._internals.change(change)
+    def highest_held_priority(self) -> float:
+        return self._internals.use(lambda ring: 0.0 if ring is None else ring.highest_held_priority())
 
     def update(self, restarts: int, method: str, index: np.ndarray, values: Any) -> None:
         """Calls the buffer's `update` or `update_priority`, unless the rows were lost in a restart since then."""
@@ -119,40 +137,79 @@ class Shard:
             getattr(self._buffer, method)(index, values)
 
     def clear(self) -> None:
+        self._priority_before_rows = 0.0
         self._buffer.clear()
 
     # Reading
 
-    def draw(self, count: int) -> WireLeaves | None:
-        """Returns a sample whose `weight` is each entry's priority, or None if the shard has too few rows by now."""
+    def draw(self, count: int, keys: Keys, state: dict[str, Any]) -> tuple[Sent, np.ndarray | None] | None:
+        """Returns a sample and under Prioritized each entry's priority, or None if there are too few rows by now."""
         if not self._buffer.can_sample(count):
             return None
-        leaves = to_wire(self._internals.sample(count))
-        unit, index = self._internals.settings.unit, leaves["index"]
-        starts = index if unit is None or index.ndim == 1 else index[:, unit._fb_start_step]
-        leaves["weight"] = self._internals.use(lambda ring: ring and ring.priorities(starts))
-        return leaves
+        settings = self._internals.settings
+        settings.set_state(state)
+        leaves = self._internals.sample(count, keys, decoded=False)
+        priorities = None
+        if isinstance(settings.sampler, Prioritized):
+            index = leaves["index"].numpy()
+            starts = index if settings.unit is None or index.ndim == 1 else index[:, settings.unit._fb_start_step]
+            priorities = self._internals.use(lambda ring: None if ring is None else ring.priorities(starts))
+        return self._to_send(leaves, keys, through_unit=True), priorities
+
+    def read_by_age(self, ages: np.ndarray, keys: Keys, state: dict[str, Any]) -> Sent | None:
+        """Returns the entries at these eligible starts, of which 0 is the newest, or None if there are too few."""
+
+        def find_starts(ring: Ring | None) -> np.ndarray | None:
+            size = int(self._status(ring).total_priority)
+            if ring is None or ages.max() >= size:
+                return None
+            return ring.sampler_state.starts_at(size - 1 - ages, ring.serial_range()[0])
+
+        starts = self._internals.use(find_starts)
+        return None if starts is None else self.look_up(self._restarts, Lookup("entries", starts, starts, keys), state)
+
+    def look_up(self, restarts: int, lookup: Lookup, state: dict[str, Any]) -> Sent:
+        if restarts != self._restarts:
+            if lookup.what == "entries" or not len(lookup.index):
+                return {}
+            raise IndexError(f"index {lookup.index[0]} has left the buffer, since its shard was lost")
+        self._internals.settings.set_state(state)
+        leaves = self._internals.look_up(lookup._replace(serials=lookup.serials.copy()), decoded=False)
+        return self._to_send(leaves, lookup.keys, through_unit=lookup.what == "entries")
+
+    def _to_send(self, leaves: dict[Key, Tensor], keys: Keys, through_unit: bool) -> Sent:
+        def pack(ring: Ring | None) -> Sent:
+            if ring is None or not leaves:
+                return to_wire(leaves)
+            table = ring.reader(keys, through_unit=through_unit, decoded=False).table
+            return parcel_of_sample(leaves, table, self._internals.settings.frames)
+
+        return self._internals.use(pack)
+
+    def eligible_starts(self) -> np.ndarray:
+        return self._internals.eligible_starts()
+
+    def nbytes(self) -> int:
+        return self._buffer.nbytes
 
     def why_not_sample(self) -> str:
         return self._internals.why_not_sample()
 
-    def rows_at(self, positions: range) -> WireLeaves:
-        return to_wire(self._internals.rows_at(self._as_slice(positions))[0])
-
-    def priorities_at(self, positions: range) -> np.ndarray:
-        return self._internals.priorities_at(self._as_slice(positions))
-
-    def _as_slice(self, positions: range) -> slice:
-        if max(positions[0], positions[-1]) >= len(self._buffer):
+    def look_up_positions(self, lookup: Lookup) -> Sent:
+        """As `look_up`, where `lookup.serials` are positions among the rows that are held."""
+        oldest, written = self._internals.serial_range()
+        if (lookup.serials >= written - oldest).any():
             raise IndexError("a shard lost its rows while they were read; try again")
-        return slice(positions.start, positions.stop if positions.stop >= 0 else None, positions.step)
+        state = self._internals.settings.get_state()
+        return self.look_up(self._restarts, lookup._replace(serials=oldest + lookup.serials), state)
 
     # Checkpoints
 
-    def write(self, folder: Path) -> tuple[BufferEntry, dict[str, Any]]:
+    def write(self, folder: Path, state: dict[str, Any]) -> tuple[BufferEntry, dict[str, Any]]:
         """Writes the shard's files, and returns its entry and their list. The caller locks the folder, and commits."""
         if not (folder / "data").is_dir():
             raise FileNotFoundError(f"{folder} does not exist on a shard's node; use a shared file system")
+        self._internals.settings.set_state(state)
         draft = Draft(folder)
         entry = self._saver.write(draft)
         return entry, draft.synced()
@@ -160,6 +217,7 @@ class Shard:
     def prepare_load(self, entry: BufferEntry, manifest: Path) -> None:
         with reading(manifest, passing=(MemoryError, OSError)):
             self._saver.prepare(entry, Checkpoint(manifest))
+        self._priority_before_rows = 0.0
 
     def call_saver(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the shard's BufferSaver."""

@@ -9,7 +9,7 @@ from ..core.layout import Layout
 from .cluster import connected, dismiss, fetch, remote
 from .coordinator import Coordinator
 from .rate_limiter import RateLimiter
-from .shard import Shard, Status
+from .shard import FirstPriority, Shard, Status
 
 Call = tuple[Any, ...]  # The name of a Shard's method, and its arguments.
 
@@ -42,7 +42,7 @@ class ShardPool:
         self.layout: Layout | None = None  # The rows' layout, once the coordinator has confirmed it.
 
     @property
-    def highest_priority(self) -> float:
+    def highest_priority(self) -> FirstPriority:
         return max(status.highest_priority for status in self.statuses)
 
     def _require_open(self) -> None:

@@ -1,8 +1,8 @@
 """ShardedBuffer: ReplayBuffers in Ray actors, sampled as one."""
 
-import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,24 +12,31 @@ from torch import Tensor
 
 from ..core.checks import check_device, check_float, check_int
 from ..core.files import as_path
-from ..core.layout import CPU, Key, Layout, as_arrays, leaves_and_count, to_tensordict
+from ..core.layout import CPU, Key, Layout, as_arrays, leaves_and_count, to_tensordict, with_batch_size
 from ..core.seeding import Stream, seeded_generator
-from ..core.setting_property import Setting
+from ..core.setting_property import Computed, Setting
 from ..core.steps import MARKS, require_fields
 from ..replay import argument_checks, joining
 from ..replay.buffer import ReplayBuffer
 from ..replay.device_transfer import to_device
+from ..replay.joining import Sample
+from ..replay.lookups import Keys, Lookup, check_chosen_keys
+from ..replay.online_queue import OnlineQueue
+from ..replay.position_samplers import Sampler
 from ..replay.protocol import RemoteBuffer
-from ..replay.samplers import Prioritized, Uniform
+from ..replay.samplers import SamplerBase
 from ..replay.units import Unit
+from ..storage.pool_choice import Compress, FrameOptions
+from . import shard_draws
 from .cluster import actor_options
+from .parcels import open_parcel, parcel_of_rows
 from .rate_limiter import RateLimiter
-from .shard import MAX_RESTARTS, Status
+from .shard import FirstPriority
+from .shard_index import index_of, locate
 from .shard_pool import ShardPool
 from .sharded_saver import ShardedBufferSaver
-from .wire import WireLeaves, from_wire, rows_by_shard, select_rows, to_wire
+from .wire import rows_by_shard, select_rows, to_wire
 
-_RESTART_BITS = 48  # An index holds its shard's count of restarts above this many bits, and a joint index below.
 _ERROR_KEY: Key = ()  # No row has this key, so the errors can be split among the shards as one more leaf.
 
 
@@ -52,9 +59,10 @@ class ShardedBuffer(RemoteBuffer):
         capacity: int,
         *,
         num_shards: int,
-        sampler: Uniform | Prioritized | None = None,
+        sampler: SamplerBase | None = None,
         unit: Unit | None = None,
         optimize_memory: bool = False,
+        compress: Compress = False,
         frame_axis: int | None = 0,
         memmap_dir: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = None,
@@ -80,8 +88,15 @@ class ShardedBuffer(RemoteBuffer):
             "unit": unit,
             "frame_axis": frame_axis,
             "optimize_memory": optimize_memory,
+            "compress": compress,
         }
         self._settings = ReplayBuffer(self._capacity, **options)._fb_internals.settings  # This checks the options.
+        if isinstance(sampler, OnlineQueue) and isinstance(sampler.fallback, Sampler):
+            raise ValueError(
+                f"{sampler} runs in each shard, where its fallback cannot see all starts; use Uniform or Prioritized"
+            )
+        if isinstance(sampler, Sampler):  # It draws here, among the starts of all shards.
+            options["sampler"] = None
         buffer_options = [options | self._shard_options(shard) for shard in range(self._num_shards)]
         timeout = None if timeout is None else check_float("timeout", timeout)
         self._fb_pool = ShardPool(buffer_options, limiter, actor_options(ray_options), timeout)
@@ -100,6 +115,7 @@ class ShardedBuffer(RemoteBuffer):
     sampler = Setting("_settings.sampler", shared=True)
     unit = Setting("_settings.unit", shared=True)
     optimize_memory = Setting("_settings.optimize_memory")
+    compress = Setting("_settings.compress")
     frame_axis = Setting("_settings.frame_axis")
     memmap_dir = Setting("_memmap_dir")
     device = Setting(
@@ -109,6 +125,10 @@ class ShardedBuffer(RemoteBuffer):
     limiter = Setting("_limiter")
     timeout = Setting("_fb_pool.timeout")
     ray_options = Setting("_ray_options")
+
+    @property
+    def _fb_frames(self) -> FrameOptions:
+        return self._settings.frames
 
     @property
     def losses(self) -> int:
@@ -121,6 +141,20 @@ class ShardedBuffer(RemoteBuffer):
 
     def __len__(self) -> int:
         return sum(self.sizes())
+
+    @Computed
+    def indices(self) -> Tensor:
+        """The index of the rows held: shard by shard, and in each oldest first."""
+        held = [np.arange(status.written - status.rows, status.written) for status in self._fb_pool.current_statuses()]
+        return torch.from_numpy(self._fb_index_of_all(held))
+
+    @Computed
+    def nbytes(self) -> int:
+        """The bytes that the rows of all shards take now."""
+        return sum(self._fb_pool.call_all("nbytes"))
+
+    def _fb_index_of_all(self, serials_by_shard: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate([index_of(self._fb_pool, *part) for part in enumerate(serials_by_shard)])
 
     # The limiter
 
@@ -145,17 +179,17 @@ class ShardedBuffer(RemoteBuffer):
             pool.layout = Layout.from_json(pool.call_coordinator("fix_layout", layout.to_json()))
         return pool.layout
 
-    def add(self, steps: Mapping[Any, Any], error: Any = None) -> None:
-        """Copies each row to its lane's shard. `error`, one for each row, sets priorities.
+    def add(self, steps: Mapping[Any, Any], error: Any = None) -> Tensor:
+        """Copies each row to its lane's shard, and returns their index. `error`, one for each row, sets priorities.
 
-        Rows without `env_id` are spread evenly, unless a unit or `optimize_memory` needs them in order on one shard.
+        Rows without `env_id` are spread evenly, unless a unit or shared frames need them in order on one shard.
         """
         leaves, count = leaves_and_count(steps)
         if error is not None:
             error = argument_checks.check_errors(error, count).astype(np.float64)
             self.sampler._fb_priorities(error)
         if not count and not any(map(len, leaves.values())):
-            return
+            return torch.empty(0, dtype=torch.int64)
         layout = self._fb_fix_layout(lambda: Layout.of(leaves, CPU).check(leaves, count).layout)
         rows = to_wire(layout.check(leaves, count).leaves())
         self._wait_for_limiter(True, count)
@@ -166,13 +200,16 @@ class ShardedBuffer(RemoteBuffer):
         calls = {}
         for shard, part in rows_by_shard(rows, lanes, self._num_shards).items():
             errors = part.pop(_ERROR_KEY, None)
-            calls[shard] = ("add", part, errors, self._fb_pool.highest_priority)
-        self._fb_pool.call(calls)
+            calls[shard] = ("add", parcel_of_rows(part, self._settings.frames), errors, self._fb_pool.highest_priority)
+        index = np.empty(count, np.int64)
+        for shard, serials in self._fb_pool.call(calls).items():
+            index[lanes % self._num_shards == shard] = index_of(self._fb_pool, shard, np.array(serials))
+        return torch.from_numpy(index)
 
     def _made_up_lanes(self, count: int) -> np.ndarray:
         first = self._rows_without_lane
         self._rows_without_lane += count
-        if self.unit is not None or self._settings.optimize_memory:
+        if self.unit is not None or self._settings.optimize_memory or self._settings.compress:
             return np.zeros(count, np.int64)
         return np.arange(first, first + count)
 
@@ -183,125 +220,126 @@ class ShardedBuffer(RemoteBuffer):
         totals = np.array([status.total_priority for status in self._fb_pool.current_statuses()], np.float64)
         return totals if totals.sum() > self.sampler._fb_rows_needed(batch_size) - 1 else None
 
-    def can_sample(self, batch_size: int) -> bool:
+    def can_sample(self, batch_size: int | tuple[int, int]) -> bool:
         """Whether the rows allow `sample(batch_size)`. The limiter may still make it wait."""
-        return self._total_priorities(check_int("batch_size", batch_size)) is not None
+        return self._total_priorities(argument_checks.check_batch_shape(batch_size)[-1]) is not None
 
-    def sample(self, batch_size: int) -> TensorDictBase:
-        """Draws exactly `batch_size` entries from all shards. Each row's `index` also says which shard holds it."""
-        return self._fb_to_batch(self._sample(batch_size))
+    def sample(self, batch_size: int | tuple[int, int], keys: Iterable[Key] | None = None) -> TensorDictBase:
+        """Draws from all shards, as `ReplayBuffer.sample` does. Each row's `index` also says which shard holds it."""
+        return self._fb_to_batch(self._fb_sample(batch_size, keys))
 
-    def sample_numpy(self, batch_size: int) -> dict[str, Any]:
+    def sample_numpy(self, batch_size: int | tuple[int, int], keys: Iterable[Key] | None = None) -> dict[str, Any]:
         """Draws a sample as plain nested dicts of numpy arrays."""
-        return as_arrays(self._sample(batch_size))
+        return as_arrays(self._fb_sample(batch_size, keys))
 
-    def _fb_to_batch(self, leaves: dict[Key, Tensor]) -> TensorDictBase:
+    def _fb_to_batch(self, leaves: Sample) -> TensorDictBase:
         return to_tensordict(to_device(leaves, self._device or CPU), leaves["index"].shape, self._device)
 
-    def _sample(self, batch_size: int) -> dict[Key, Tensor]:
-        batch_size = check_int("batch_size", batch_size)
+    def _fb_sample(self, batch_size: Any, keys: Iterable[Key] | None) -> Sample:
+        draw = partial(self._sample, keys=check_chosen_keys("keys", keys))
+        return joining.draw_batches(draw, argument_checks.check_batch_shape(batch_size))
+
+    def _sample(self, batch_size: int, keys: Keys) -> Sample:
         self._wait_for_limiter(False, batch_size)
-        leaves = self._fb_draw(batch_size)
+        leaves = self._fb_draw(batch_size, keys)
         if leaves is None:
             fullest = int(np.argmax([status.rows for status in self._fb_pool.statuses]))
             reason = self._fb_pool.call({fullest: ("why_not_sample",)})[fullest]
             raise ValueError(f"cannot sample batch_size={batch_size}. Of the fullest shard: {reason}")
         return leaves
 
-    def _fb_draw(self, batch_size: int) -> dict[Key, Tensor] | None:
-        """Draws a batch that the limiter has counted. If none can be drawn, it undoes that count and returns None."""
-        while (totals := self._total_priorities(batch_size)) is not None:
-            counts = self.sampler._fb_share_out(self._rng, batch_size, totals)
-            parts = self._fb_pool.call({i: ("draw", count) for i, count in enumerate(counts.tolist()) if count})
-            if all(parts.values()):
-                return self._fb_join(parts)
-        self._fb_count(False, -batch_size, None)
-        return None
-
-    def _fb_join(self, parts: dict[int, WireLeaves]) -> dict[Key, Tensor]:
-        """One shuffled batch from the shards' samples, whose `weight` still holds each entry's priority."""
-        statuses = self._fb_pool.statuses
-        lowest_drawn = min(part["weight"].min() for part in parts.values())
-        lowest = min(lowest_drawn, *(status.lowest_priority for status in statuses))
-        samples = []
-        for shard, part in parts.items():
-            shape = part["index"].shape
-            weights = self.sampler._fb_weights(part["weight"], lowest).repeat(math.prod(shape[1:])).reshape(shape)
-            sample = from_wire(part | {"weight": weights})
-            index = joining.joint_index(sample["index"], shard, self._num_shards)
-            sample["index"] = index | statuses[shard].restarts << _RESTART_BITS
-            samples.append(sample)
-        batch = joining.concatenate(joining.pad_to_one_length(samples))
-        order = torch.from_numpy(self._rng.permutation(len(batch["index"])))
-        return {key: leaf.index_select(0, order) for key, leaf in batch.items()}
+    def _fb_draw(self, batch_size: int, keys: Keys = None) -> Sample | None:
+        """Draws a batch that the limiter has counted. If none is drawn, it undoes that count, and returns None."""
+        draw = shard_draws.draw_positions if isinstance(self.sampler, Sampler) else shard_draws.draw_in_shards
+        leaves = None
+        try:
+            while leaves is None and (totals := self._total_priorities(batch_size)) is not None:
+                leaves = draw(self._fb_pool, self._settings, self._rng, batch_size, keys, totals)
+        except (ValueError, TypeError, IndexError):  # Such as for an unknown key.
+            self._fb_count(False, -batch_size, None)
+            raise
+        if leaves is None:
+            self._fb_count(False, -batch_size, None)
+        return leaves
 
     # Updating
 
     def update_priority(self, index: Any, error: Any) -> None:
         """Sets priorities as `ReplayBuffer.update_priority` does. Rows that a shard has lost are skipped."""
-        index = argument_checks.check_index(index, argument_checks.dimensions_under(self.unit))
+        index, error = argument_checks.as_one_batch(index, error, argument_checks.dimensions_under(self.unit))
         errors = argument_checks.check_errors(error, len(index))
         self.sampler._fb_priorities(errors)
         self._update_shards("update_priority", index, lambda entries: errors[entries])
 
     def update(self, index: Any, values: Mapping[Any, Any]) -> None:
         """Overwrites stored keys as `ReplayBuffer.update` does. Rows that a shard has lost are skipped."""
-        index = argument_checks.check_index(index, argument_checks.dimensions_under(self.unit))
+        index, values = argument_checks.as_one_batch(index, values, argument_checks.dimensions_under(self.unit))
         leaves = to_wire(argument_checks.check_values(values, index.shape))
         self._update_shards("update", index, lambda entries: select_rows(leaves, entries))
 
     def _update_shards(self, method: str, index: np.ndarray, values_of: Callable[[np.ndarray], Any]) -> None:
         pool = self._fb_pool
-        restarts = index >> _RESTART_BITS
-        serials, shards = joining.split_index(index & ((1 << _RESTART_BITS) - 1), self._num_shards)
-
-        def find_lost_and_unissued(statuses: list[Status]) -> tuple[np.ndarray, np.ndarray]:
-            is_lost = restarts != np.array([status.restarts for status in statuses])[shards]
-            is_unwritten = serials >= np.array([status.written for status in statuses])[shards]
-            return is_lost, (restarts < 0) | (restarts >= MAX_RESTARTS) | (is_unwritten & ~is_lost)
-
-        is_lost, is_unissued = find_lost_and_unissued(pool.statuses)
-        if is_lost.any() or is_unissued.any():  # Another user may have drawn them after our statuses came.
-            is_lost, is_unissued = find_lost_and_unissued(pool.current_statuses())
-        if is_unissued.any():
-            raise IndexError(f"index {index[is_unissued][0]} was never issued by this buffer; pass a sample's 'index'")
+        serials, shards, is_lost = locate(pool, index)
         calls = {
             shard: ("update", pool.statuses[shard].restarts, method, serials[entries], values_of(entries))
             for shard, entries in joining.entries_by_buffer(np.where(is_lost, -1, shards)).items()
         }
         pool.call(calls)
 
+    def reset_max_priority(self) -> None:
+        """Gives new rows the highest priority of the eligible starts that any shard now holds."""
+        pool = self._fb_pool
+        highest = max(pool.call_all("highest_held_priority"))
+        pool.call_all("raise_highest_priority", FirstPriority(pool.highest_priority.resets + 1, highest))
+
     def clear(self) -> None:
         """Forgets all rows and priorities. The limiter starts again from its warmup."""
         self._fb_pool.call_all("clear")
         self._fb_pool.call_coordinator("facts", added=0, sampled=0)
 
-    # Reading by position
+    # Reading by index and by position
 
-    def __getitem__(self, position: int | slice) -> TensorDictBase:
+    def _fb_look_up(self, lookup: Lookup) -> Sample:
+        pool, state = self._fb_pool, shard_draws.state_for_shards(self._settings)
+        serials, shards, is_lost = locate(pool, lookup.index)
+        if is_lost.any() and lookup.what != "entries":
+            raise IndexError(f"index {lookup.index[is_lost][0]} has left the buffer, since its shard was lost")
+
+        def ask(parts: dict[int, Lookup]) -> list[Sample]:
+            calls = {shard: ("look_up", pool.statuses[shard].restarts, part, state) for shard, part in parts.items()}
+            answers = {shard: open_parcel(parcel) for shard, parcel in pool.call(calls).items()}
+            return [part | {"index": index_of(pool, shard, part["index"])} for shard, part in answers.items() if part]
+
+        return joining.look_up(lookup, serials, np.where(is_lost, -1, shards), ask)
+
+    def _fb_starts(self) -> np.ndarray:
+        return self._fb_index_of_all(self._fb_pool.call_all("eligible_starts"))
+
+    def __getitem__(self, position: int | slice | Tensor) -> TensorDictBase:
         """A copy of the rows at these positions. They go shard by shard, and in each oldest first."""
-        count, parts = self._call_at_positions("rows_at", position)
-        leaves = joining.concatenate([from_wire(part) for part in parts])
-        rows = to_tensordict(to_device(leaves, self._device or CPU), (count,), self._device)
-        return rows if isinstance(position, slice) else rows[0]
+        leaves, shape = self._fb_look_up_positions("rows", position)
+        del leaves["index"]
+        return to_tensordict(to_device(with_batch_size(leaves, shape), self._device or CPU), shape, self._device)
 
     def _fb_priorities_at(self, position: slice) -> np.ndarray:
-        return np.concatenate(self._call_at_positions("priorities_at", position)[1])
+        return self._fb_look_up_positions("priorities", position)[0]["priority"].numpy()
 
-    def _call_at_positions(self, method: str, position: int | slice) -> tuple[int, list[Any]]:
-        """Calls a method of each shard with its own part of these positions. Returns their count, and the results."""
-        starts = np.cumsum([0, *self.sizes()])
+    def _fb_look_up_positions(self, what: Any, position: Any) -> tuple[Sample, tuple[int, ...]]:
+        """The answer for the rows at these positions, and their batch size."""
+        pool, statuses = self._fb_pool, self._fb_pool.current_statuses()
+        starts = np.cumsum([0, *(status.rows for status in statuses)])
         positions = argument_checks.serials_at(position, 0, int(starts[-1]))
-        step = int(positions[1] - positions[0]) if len(positions) > 1 else 1
-        shards = np.searchsorted(starts, positions, "right") - 1
-        calls = {}
-        for shard in dict.fromkeys(shards.tolist()):
-            own = positions[shards == shard] - starts[shard]
-            calls[shard] = (method, range(own[0], own[-1] + step, step))
-        return len(positions), list(self._fb_pool.call(calls).values())
+        shards = np.searchsorted(starts, positions.ravel(), "right") - 1
+
+        def ask(parts: dict[int, Lookup]) -> list[Sample]:
+            calls = {shard: ("look_up_positions", part) for shard, part in parts.items()}
+            return [open_parcel(parcel) for parcel in pool.call(calls).values()]
+
+        lookup = Lookup(what, positions.ravel(), positions.ravel())
+        return joining.look_up(lookup, positions.ravel() - starts[shards], shards, ask), positions.shape
 
     def _fb_saver(self) -> ShardedBufferSaver:
-        return ShardedBufferSaver(self._fb_pool, self.sampler, self._rng)
+        return ShardedBufferSaver(self._fb_pool, self._settings, self._rng)
 
     def close(self) -> None:
         """The buffer that started the shards ends them, whereas a copy only lets go of them."""

@@ -1,14 +1,17 @@
 """ShardedBufferSaver: saves and loads a ShardedBuffer, whose shards write and read their own files side by side."""
 
 import secrets
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..checkpoint.buffer_entry import BufferEntry
+from ..checkpoint.buffer_entry import BufferEntry, decode_annealed, encode_annealed
 from ..checkpoint.folder import Checkpoint, Draft
-from ..replay.samplers import SamplerBase
+from ..checkpoint.mismatches import differences
+from ..replay.ring import RingSettings
+from .shard_draws import state_for_shards
 from .shard_pool import ShardPool
 
 State = dict[str, Any]
@@ -17,30 +20,37 @@ State = dict[str, Any]
 class ShardedBufferSaver:
     """It has the methods of BufferSaver, which documents them."""
 
-    def __init__(self, pool: ShardPool, sampler: SamplerBase, rng: np.random.Generator) -> None:
+    def __init__(self, pool: ShardPool, settings: RingSettings, rng: np.random.Generator) -> None:
         self._pool = pool
-        self._sampler = sampler
+        self._settings = settings
         self._rng = rng
         self._before_install: tuple[State, State] | None = None  # The local state, and the coordinator's facts.
 
     def _local_state(self) -> State:
-        return {"rng": self._rng.bit_generator.state} | self._sampler._fb_get_state()
+        return {"rng": self._rng.bit_generator.state, "annealed": deepcopy(self._settings.get_state())}
 
-    def _set_state(self, local_state: State, facts: State) -> State:
-        """Sets all that is not in the shards, and returns the coordinator's facts as they were before."""
+    def _set_state(self, local_state: State, facts: State) -> None:
+        """Sets all that is not in the shards."""
         self._rng.bit_generator.state = local_state["rng"]
-        self._sampler._fb_set_state(local_state)
+        self._settings.set_state(local_state["annealed"])
         self._pool.layout = None
-        return dict(self._pool.call_coordinator("facts", **facts))
+        self._pool.call_coordinator("facts", **facts)
 
     def write(self, draft: Draft) -> BufferEntry:
         self._id = secrets.token_hex(8)  # By this, a shard that restarts finds its buffer's entry.
         facts = self._pool.call_coordinator("facts")
-        entry = self._local_state() | {"id": self._id, "added": facts["added"], "sampled": facts["sampled"]}
+        entry = encode_annealed(self._settings, draft) | {"rng": self._rng.bit_generator.state, "id": self._id}
+        entry |= {
+            "added": facts["added"],
+            "sampled": facts["sampled"],
+            "sampler": self._settings.sampler._fb_describe(),
+        }
         shards = []
-        for shard_entry, files in self._pool.call_all("write", draft.folder.resolve()):
+        for shard_entry, files in self._pool.call_all(
+            "write", draft.folder.resolve(), state_for_shards(self._settings)
+        ):
             draft.adopt(files)
-            shards.append(shard_entry | self._sampler._fb_get_state())
+            shards.append(shard_entry)
         return entry | {"layout": facts["layout"], "shards": shards}
 
     def committed(self, file: Path) -> None:
@@ -51,6 +61,9 @@ class ShardedBufferSaver:
             return [f"{name} was a ReplayBuffer, and is a ShardedBuffer here"]
         if len(entry["shards"]) != len(self._pool.statuses):
             return [f"{name}'s num_shards was {len(entry['shards'])}, and is {len(self._pool.statuses)} here"]
+        saved = {"sampler": entry.get("sampler", entry["shards"][0]["settings"]["sampler"])}  # Version 1 lacks it.
+        if sentences := list(differences(name, saved, {"sampler": self._settings.sampler._fb_describe()})):
+            return sentences
         calls = {
             i: ("call_saver", "differences", f"{name}'s shard {i}", shard_entry)
             for i, shard_entry in enumerate(entry["shards"])
@@ -58,14 +71,15 @@ class ShardedBufferSaver:
         return next(filter(None, self._pool.call(calls).values()), [])
 
     def prepare(self, entry: BufferEntry, checkpoint: Checkpoint) -> None:
-        self._entry = entry
+        self._entry = entry | {"annealed": decode_annealed(entry, checkpoint)}
         self._manifest = Path(checkpoint.file).resolve()
         self._pool.call({i: ("prepare_load", shard, self._manifest) for i, shard in enumerate(entry["shards"])})
 
     def install(self) -> None:
         facts = {name: self._entry[name] for name in ("added", "sampled", "layout")}
         facts["checkpoint"] = (self._manifest, self._entry["id"])
-        self._before_install = self._local_state(), self._set_state(self._entry, facts)
+        self._before_install = self._local_state(), self._pool.call_coordinator("facts")
+        self._set_state(self._entry, facts)
         self._pool.call_all("call_saver", "install")
 
     def undo(self) -> None:

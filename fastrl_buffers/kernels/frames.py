@@ -11,24 +11,27 @@ from .jit import kernel
 
 USED, FREE, SIZE = 0, 1, 2  # In `state`: the frames ever used, the link to the first free one, and the room.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LOW_HALF = np.uint64(0xFFFFFFFF)
 
 
 @kernel
-def _hash(frame: np.ndarray) -> np.uint64:
-    total = np.uint64(0)
-    for i in range(len(frame)):
-        word = np.uint64(frame[i]) + np.uint64(i) * _GOLDEN
-        word = (word ^ word >> np.uint64(32)) * _GOLDEN
-        total += word ^ word >> np.uint64(29)
-    return total * _GOLDEN >> np.uint64(32)
+def hash_of(words: np.ndarray) -> np.uint64:
+    """A 32-bit hash of unsigned words. It multiplies only halves of words, which a processor does several at a time."""
+    total, salt = np.uint64(0), _GOLDEN
+    for i in range(len(words)):
+        word = np.uint64(words[i]) ^ salt
+        total += (word & _LOW_HALF) * (word >> np.uint64(32)) + word
+        salt += _GOLDEN
+    return (total ^ total >> np.uint64(29)) * _GOLDEN >> np.uint64(32)
 
 
 @kernel
-def _equal(a: np.ndarray, b: np.ndarray) -> bool:
-    differences = 0
+def are_equal(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two arrays of unsigned words, of one dtype and length, are equal."""
+    differing_bits = a.dtype.type(0)
     for i in range(len(a)):
-        differences += a[i] != b[i]
-    return differences == 0
+        differing_bits = a.dtype.type(differing_bits | (a[i] ^ b[i]))
+    return differing_bits == 0
 
 
 @kernel
@@ -43,9 +46,9 @@ def intern(
     """Stores the `incoming` frames that are new, and fills in the `numbers` of all. It returns how many found room."""
     for i in range(len(incoming)):
         frame = incoming[i]
-        bucket = np.int64(_hash(frame)) & (len(recent) - 1)
+        bucket = np.int64(hash_of(frame)) & (len(recent) - 1)
         number = np.int64(recent[bucket])
-        if refs[number] <= 0 or not _equal(frames[number], frame):
+        if refs[number] <= 0 or not are_equal(frames[number], frame):
             if state[FREE]:
                 number = state[FREE] - 1
                 state[FREE] = -refs[number]

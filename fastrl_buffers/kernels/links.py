@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .jit import inlined, kernel, prefetch
+from .jit import for_kernels, inlined, kernel, prefetch
 from .memory import numbers_in
 
 LINK = np.dtype(
@@ -136,19 +136,48 @@ def walk(links: np.ndarray, oldest: int, serial: int, steps: int) -> tuple[int, 
 
 
 @kernel
-def walk_all(links: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`walk` for each of several rows."""
-    reached, taken = np.empty(len(serials), np.int64), np.empty(len(serials), np.int64)
-    for i in range(len(serials)):
-        reached[i], taken[i] = walk(links, oldest, serials[i], steps[i])
-    return reached, taken
+def shift(links: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Moves each row up to its `steps` along its episode. It returns the rows reached, and the signed steps taken.
+
+    The rows move in turns, so that their cache misses overlap.
+    """
+    reached, moved, lap = serials.copy(), np.zeros(len(serials), np.int64), oldest - oldest % len(links)
+    moving = np.flatnonzero(steps)
+    while len(moving):
+        still_moving = 0
+        for i in moving:
+            row, forwards = _near(links, lap, reached[i]), steps[i] > 0
+            ahead = row["next"] if forwards else row["previous"]
+            if ahead >= oldest and not (row if forwards else _near(links, lap, ahead))["ended"]:
+                reached[i] = ahead
+                moved[i] += 1 if forwards else -1
+                moving[still_moving] = i
+                still_moving += moved[i] != steps[i]
+        moving = moving[:still_moving]
+    return reached, moved
+
+
+_shift = for_kernels(shift)
+
+
+@kernel
+def runs(links: np.ndarray, oldest: int, starts: np.ndarray, n: int, last: np.ndarray, span: np.ndarray) -> np.ndarray:
+    """The serial numbers of up to `n` steps from each start, run after run. It fills in `last` and `span`."""
+    reached, moved = _shift(links, oldest, starts, np.full(len(starts), n - 1, np.int64))
+    rows, count, lap = np.empty(moved.sum() + len(starts), np.int64), 0, oldest - oldest % len(links)
+    for w, serial in enumerate(starts):
+        last[w], span[w] = reached[w], moved[w] + 1
+        for _ in range(span[w]):
+            rows[count], serial = serial, _near(links, lap, serial)["next"]
+            count += 1
+    return rows
 
 
 @inlined
 def _are_neighbours(links: np.ndarray, start: int, age: int, length: int) -> bool:
     """Whether the `length` rows from `start` on are steps of one episode, as where one env fills the buffer.
 
-    A positive `window` was worked out for sequences of this length. Units that do not need it leave it at 0.
+    A positive `window` was worked out for sequences of at least this length. Episodes leave it at 0.
     """
     end = start + length - 1
     last = link_of(links, end)

@@ -1,4 +1,4 @@
-"""Copies between columns and a table of packed rows. This is the only module that copies by raw address.
+"""Copies between columns and a table of packed rows. This is the only module that follows raw addresses.
 
     table     uint8 `[capacity, width]`. The row with serial number s lies in slot `s % capacity`, so no serial number
               can point outside the table.
@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -169,10 +170,57 @@ def _pointer(typing: Any, address: Any) -> Any:
 
 
 @inlined
-def numbers_in(packed: bytes, column: int, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Returns a column as an array of this shape, given the handles. A negative `column` counts from the last."""
+def address_in(packed: bytes, column: int) -> int:
+    """Returns the address of a column's data, given the handles. A negative `column` counts from the last."""
     handles = np.frombuffer(packed, np.int64)
-    return carray(_pointer(_address(handles, column % (len(handles) - 1))), shape, dtype)
+    return _address(handles, column % (len(handles) - 1))
+
+
+@inlined
+def numbers_in(packed: bytes, column: int, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Returns a column as an array of this shape, given the handles."""
+    return carray(_pointer(address_in(packed, column)), shape, dtype)
+
+
+@inlined
+def bytes_at(address: int, size: int) -> np.ndarray:
+    """Returns the memory at an address as a uint8 array."""
+    return carray(_pointer(address), size, np.uint8)
+
+
+@inlined
+def borrowed(array: np.ndarray) -> np.ndarray:
+    """Returns a view of a contiguous array that the caller keeps alive. Handing it on needs no count of references."""
+    return carray(_pointer(np.int64(array.ctypes.data)), array.shape, array.dtype)
+
+
+@inlined
+def copy_bytes(target: np.ndarray, source: np.ndarray) -> int:
+    """Copies as many bytes as both contiguous uint8 arrays have, and returns their count. They must not overlap."""
+    size = min(len(target), len(source))
+    _memcpy(np.int64(target.ctypes.data), np.int64(source.ctypes.data), size)
+    return size
+
+
+@intrinsic
+def _call(typing: Any, function: Any, source: Any, target: Any, source_size: Any, target_size: Any) -> Any:
+    """Calls the C function `int f(char *source, char *target, int source_size, int target_size)` at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, integer = cgutils.voidptr_t, cgutils.int32_t
+        function_type = ir.FunctionType(integer, [pointer, pointer, integer, integer])
+        pointers = [builder.inttoptr(address, pointer) for address in arguments[1:3]]
+        sizes = [builder.trunc(size, integer) for size in arguments[3:]]
+        result = builder.call(builder.inttoptr(arguments[0], function_type.as_pointer()), pointers + sizes)
+        return builder.sext(result, cgutils.intp_t)
+
+    return types.int64(types.int64, types.int64, types.int64, types.int64, types.int64), emit
+
+
+@inlined
+def call_codec(function: int, source: np.ndarray, target: np.ndarray) -> int:
+    """Calls one of LZ4's functions on two uint8 arrays. It returns the bytes written, or at most 0 if that failed."""
+    return _call(function, np.int64(source.ctypes.data), np.int64(target.ctypes.data), len(source), len(target))
 
 
 @inlined
@@ -209,7 +257,16 @@ def _copy(
 
     prefetched = 0
     rows_per_column = _BLOCK // max(1, len(columns)) + 2
-    second_line, third_line, fourth_line = min(64, width - 1), min(128, width - 1), min(192, width - 1)
+    first_byte, last_byte = width, 0  # Of the columns within a row.
+    for c in range(len(columns)):
+        first_byte = min(first_byte, columns[c, _OFFSET])
+        last_byte = max(last_byte, columns[c, _OFFSET] + columns[c, _SIZE] - 1)
+    lines = (
+        first_byte,
+        min(first_byte + 64, last_byte),
+        min(first_byte + 128, last_byte),
+        min(first_byte + 192, last_byte),
+    )
     for start in range(0, len(serials), _BLOCK):
         count = min(_BLOCK, len(serials) - start)
         rows = np.int64(row_addresses.ctypes.data) + 8 * start
@@ -219,7 +276,7 @@ def _copy(
             prefetch_until = min(len(serials), start + 2 * _BLOCK, prefetched + rows_per_column)
             while prefetched < prefetch_until:
                 address = row_addresses[np.uint64(prefetched)]
-                for line in (0, second_line, third_line, fourth_line):
+                for line in lines:
                     prefetch(address + line)
                 prefetched += 1
             first = _address(handles, c) + (skip + start) * size

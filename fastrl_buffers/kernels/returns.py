@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .frames import are_equal
 from .jit import inlined, kernel
 from .lanes import FIRST, NEXT, SPAN
 
@@ -63,6 +64,29 @@ def n_step(
 
 
 @kernel
+def n_step_of_runs(
+    rewards: np.ndarray,
+    span: np.ndarray,
+    terminated: np.ndarray,
+    gamma: np.ndarray,
+    endless: np.ndarray,
+    reward: np.ndarray,
+    discount: np.ndarray,
+) -> None:
+    """As `n_step`, for `rewards` `[steps * K]` that lie window after window. `terminated` is the last step's."""
+    signals, first = len(gamma), 0
+    for w in range(len(span)):
+        for s in range(signals):
+            total, scale = 0.0, 1.0
+            for step in range(first, first + span[w]):
+                total += scale * rewards[step * signals + s]
+                scale *= gamma[s]
+            reward[w * signals + s] = total
+            discount[w * signals + s] = 0.0 if terminated[w] and not endless[s] else scale
+        first += span[w]
+
+
+@kernel
 def linked_gae(
     reward: np.ndarray,
     value: np.ndarray,
@@ -93,7 +117,7 @@ def linked_gae(
 
 @inlined
 def _gae_step(step: tuple[Any, ...], later: float, gamma: float, decay: float) -> float:
-    """Returns the advantage of one step, inputs the advantage `later` of the next. `decay` is gamma * lambda."""
+    """Returns the advantage of one step, given the advantage `later` of the next. `decay` is gamma * lambda."""
     reward, value, next_value, terminated, truncated = step
     bootstrap = gamma * next_value
     trace = decay * later
@@ -104,7 +128,7 @@ def _gae_step(step: tuple[Any, ...], later: float, gamma: float, decay: float) -
 
 @kernel
 def _gae_row(row: tuple[Any, ...], trace: np.ndarray, gamma: float, decay: float) -> None:
-    """Computes one time step of many lanes. `trace` holds the next step's advantages, and is inputs this step's.
+    """Computes one time step of many lanes. `trace` holds the next step's advantages, and is given this step's.
 
     The compiler vectorises this loop only if it is in a function of its own.
     """
@@ -159,7 +183,7 @@ def dense_trace(delta: np.ndarray, decay: np.ndarray, trace: np.ndarray) -> None
 def scanned_trace(delta: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
     """Computes `dense_trace` in torch, on any device, as a parallel scan of log2(T) rounds.
 
-    Before the round with a inputs `reach`, each step holds the sum of that many deltas, and the product of their
+    Before the round with a given `reach`, each step holds the sum of that many deltas, and the product of their
     decays.
     """
     trace = delta.clone()
@@ -179,8 +203,5 @@ def equal_rows(a: np.ndarray, a_rows: np.ndarray, b: np.ndarray, b_rows: np.ndar
     """Marks each `i` for which `a[a_rows[i]]` has the bytes of `b[b_rows[i]]`. `a` and `b` are uint8 `[rows, size]`."""
     equal = np.empty(len(a_rows), np.bool_)
     for i in range(len(a_rows)):
-        first, second, differing_bits = a[a_rows[i]], b[b_rows[i]], np.uint8(0)
-        for at in range(len(first)):
-            differing_bits = np.uint8(differing_bits | (first[at] ^ second[at]))
-        equal[i] = differing_bits == 0
+        equal[i] = are_equal(a[a_rows[i]], b[b_rows[i]])
     return equal

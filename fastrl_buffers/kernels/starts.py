@@ -7,7 +7,7 @@ import numpy as np
 from .jit import kernel
 from .links import age_of, extend, link_of, walk
 from .memory import OLDEST, WRITTEN
-from .sumtree import catch_up, opened
+from .sumtree import catch_up, tree_from
 
 
 class StartRule(NamedTuple):
@@ -18,6 +18,7 @@ class StartRule(NamedTuple):
     pad: bool = False
     prioritize_ends: bool = False
     whole_episodes: bool = False  # If so, a start is the first step of a whole episode of `length` steps or more.
+    history: int = 0  # The steps that must be held before a start. It goes only with `length`.
 
 
 @kernel
@@ -38,13 +39,18 @@ def link_and_count(
     `counters` are the table's. `rules` is `cross` and `counted`, followed by a `StartRule`. `oldest_before` is the
     oldest row that was held before these came. The other arguments and the result are those of `links.extend`.
     """
-    cross, counted, length, stride, pad, ends, whole_episodes = rules
-    backwards = extend(links, heads, oldest_before, first, count, marks, cross != 0, counted != 0, again)
+    cross, counted, length, stride, pad, ends, whole_episodes, history = rules
     written = counters[WRITTEN]
     oldest = max(counters[OLDEST], written - len(links))
-    counts, start, stop = opened(tree)[3], max(first, oldest), first + count
+    counts, start, stop = tree_from(tree)[3], max(first, oldest), first + count
+    if history:  # This comes first, since the new rows' links replace those of the rows that have left.
+        dropped = _drop_starts_without_history(links, counts, oldest_before, min(oldest, first), history)
+        catch_up(tree, oldest, written, dropped)
+    backwards = extend(links, heads, oldest_before, first, count, marks, cross != 0, counted != 0, again)
     if whole_episodes:
         changed = _count_episode_starts(links, counts, oldest, start, stop, length)
+    elif history:
+        changed = _count_starts_with_history(links, counts, oldest, start, stop, length, history)
     else:
         changed = _count_sequence_starts(links, counts, oldest, start, stop, length, stride, pad != 0, ends != 0)
     catch_up(tree, oldest, written, changed)
@@ -92,8 +98,6 @@ def _count_sequence_starts(
     for serial in range(first, stop):
         counts[serial % len(links)] = pad and age_of(link_of(links, serial)) % stride == 0
         moves = ends and link_of(links, serial)["ended"]
-        if pad and not ends:
-            continue
         start = _window_start(links, oldest, serial, length)
         if start >= 0 and (moves or not pad):
             count, late = int(age_of(link_of(links, start)) % stride == 0), start
@@ -106,6 +110,37 @@ def _count_sequence_starts(
             counts[start % len(links)] = count
             if start < first:
                 changed.append(start)
+    return np.array(changed, np.int64)
+
+
+@kernel
+def _count_starts_with_history(
+    links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, length: int, history: int
+) -> np.ndarray:
+    """The same, where a start needs `history` steps before it, and `length` from it on. It returns the new rows too."""
+    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
+    for serial in range(first, stop):
+        counts[serial % len(links)] = 0
+        changed.append(serial)
+        earliest = _window_start(links, oldest, serial, history + length)
+        if earliest >= 0:
+            start, _ = walk(links, oldest, earliest, history)
+            counts[start % len(links)] = 1
+            changed.append(start)
+    return np.array(changed, np.int64)
+
+
+@kernel
+def _drop_starts_without_history(
+    links: np.ndarray, counts: np.ndarray, oldest_before: int, oldest: int, history: int
+) -> np.ndarray:
+    """Uncounts the starts whose history began among the rows `oldest_before:oldest`, which have left. Returns them."""
+    changed = [oldest for _ in range(0)]  # numba must be able to tell an empty list's type.
+    for serial in range(oldest_before, oldest):
+        start, taken = walk(links, oldest_before, serial, history)
+        if taken == history:
+            counts[start % len(links)] = 0
+            changed.append(start)
     return np.array(changed, np.int64)
 
 

@@ -24,17 +24,19 @@ class Tree(NamedTuple):
     priorities: np.ndarray  # By slot. If it is empty, all are 1. Without counts, it is `sums` itself.
     counts: np.ndarray  # By slot, int32. If it is empty, all are 1.
     level_starts: np.ndarray  # Where each level begins in `sums`.
-    highest: np.ndarray  # Its one entry is the highest priority that has been set.
+    highest: np.ndarray  # Its one entry is the priority that new rows get, or 0 for the first one, which is 1.
     filled: np.ndarray  # Its one entry is a serial number. The rows below it are in the tree.
+    earliest_change: np.ndarray  # Its one entry is lowered to the serial number of each row whose count changes.
     sizes: np.ndarray  # The lengths of the first five arrays, and then the capacity.
 
 
 PlainTree = tuple[Any, ...]  # Inside a kernel: the first five arrays of a `Tree`, and its capacity.
-_HIGHEST, _FILLED, _SIZES = map(Tree._fields.index, ("highest", "filled", "sizes"))
+_HIGHEST, _FILLED, _EARLIEST, _SIZES = map(Tree._fields.index, ("highest", "filled", "earliest_change", "sizes"))
 
 
 @inlined
-def opened(handles: bytes) -> PlainTree:
+def tree_from(handles: bytes) -> PlainTree:
+    """The arrays that the handles of a `Tree` stand for."""
     sizes = numbers_in(handles, _SIZES, 6, np.int64)
     return (
         numbers_in(handles, 0, sizes[0], np.float64),
@@ -130,12 +132,12 @@ def _fill(tree: PlainTree, start: int, stop: int, priority: float, changed: np.n
 
 @kernel
 def catch_up(handles: bytes, oldest: int, written: int, changed: np.ndarray) -> None:
-    """Puts the new rows into the tree, and reads anew the counts of the older rows `changed`.
-
-    New rows get the highest priority that has been set, or 1 if that is more.
-    """
-    tree, filled = opened(handles), numbers_in(handles, _FILLED, 1, np.int64)
-    start, priority = max(filled[0], oldest), max(1.0, numbers_in(handles, _HIGHEST, 1, np.float64)[0])
+    """Puts the new rows into the tree, at the highest priority, and reads anew the counts of the rows `changed`."""
+    tree, filled = tree_from(handles), numbers_in(handles, _FILLED, 1, np.int64)
+    start, priority = max(filled[0], oldest), numbers_in(handles, _HIGHEST, 1, np.float64)[0] or 1.0
+    earliest_change = numbers_in(handles, _EARLIEST, 1, np.int64)
+    for serial in changed:
+        earliest_change[0] = min(earliest_change[0], serial)
     while written - start > _FILL_BATCH:
         _fill(tree, start, start + _FILL_BATCH, priority, changed[:0])
         start += _FILL_BATCH
@@ -146,10 +148,10 @@ def catch_up(handles: bytes, oldest: int, written: int, changed: np.ndarray) -> 
 @kernel
 def assign(handles: bytes, oldest: int, serials: np.ndarray, new: np.ndarray) -> None:
     """Sets `new` priorities for those `serials` that are still held."""
-    tree, highest = opened(handles), numbers_in(handles, _HIGHEST, 1, np.float64)
+    tree, highest = tree_from(handles), numbers_in(handles, _HIGHEST, 1, np.float64)
     _, _, priorities, _, _, capacity = tree
     slots, count = np.empty(len(serials), np.int64), 0
-    first, most = oldest % capacity, highest[0]
+    first, most = oldest % capacity, highest[0] or 1.0
     for i in range(len(serials)):
         if 0 <= serials[i] - oldest < capacity:
             slots[count] = _slot(serials[i], oldest, first, capacity)
@@ -225,7 +227,7 @@ def draw(
     (N * P)**-beta over its largest value is (lowest priority / priority)**beta, where the lowest is the
     tree's if `lows` is kept, and otherwise the batch's.
     """
-    sums, lows, priorities, _, starts, capacity = opened(handles)
+    sums, lows, priorities, _, starts, capacity = tree_from(handles)
     slots, lowest = find(sums, starts, fractions), lows[starts[-1]] if len(lows) else np.inf
     for slot in slots:
         lowest = min(lowest, priorities[slot] if len(priorities) else 1.0)

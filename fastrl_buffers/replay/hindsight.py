@@ -14,7 +14,7 @@ from ..core.setting_property import Setting
 from ..core.steps import FLOAT, require_fields
 from ..core.user_code import call_without_grad
 from ..storage.windows import repad
-from .linked_rows import LinkedRows
+from .row_reader import RowReader
 from .units import Unit
 
 _ACHIEVED = ("next_obs", "achieved_goal")
@@ -94,8 +94,12 @@ class Hindsight(Unit):
             raise ValueError(f"Hindsight needs the key 'reward', but the rows have only {list(layout.keys)}")
         require_fields("Hindsight", layout, {"reward": FLOAT}, per_signal=())
 
+    def _fb_keys_needed(self, layout: Layout) -> list[Key]:
+        tops = _ACHIEVED, _DESIRED, _NEXT_DESIRED, "info", "reward", "terminated"
+        return [key for top in tops for key in keys_under(layout.keys, top)]
+
     def _fb_read(
-        self, rows: LinkedRows, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> dict[Key, Tensor]:
         if self._fb_length is None:
             leaves = rows.table.read(starts, rows.layout) | {"index": torch.from_numpy(starts)}
@@ -110,7 +114,7 @@ class Hindsight(Unit):
         return leaves
 
     def _fb_relabel(
-        self, leaves: dict[Key, Tensor], rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator
+        self, leaves: dict[Key, Tensor], rows: RowReader, oldest: int, starts: np.ndarray, rng: np.random.Generator
     ) -> None:
         """Gives some of the sequences `[batch, time]` a new goal, in place, and computes what follows from it."""
         layout, length = rows.layout, self._fb_min_rows
@@ -128,14 +132,14 @@ class Hindsight(Unit):
             steps = to_tensordict({key: leaves[key][entries].flatten(0, 1) for key in inputs}, (len(picked) * length,))
             leaves[name][entries] = _compute(name, function, steps).to(leaves[name]).view(-1, length)
 
-    def _goal_rows(self, rows: LinkedRows, oldest: int, starts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _goal_rows(self, rows: RowReader, oldest: int, starts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """For each start, the row whose achieved goal becomes its desired goal."""
         all_the_way = rows.table.capacity
         if self._strategy == "final":
-            return rows.walk(oldest, starts, all_the_way)[0]
-        earliest, _ = rows.walk(oldest, starts, -all_the_way if self._strategy == "episode" else self._fb_min_rows - 1)
-        _, steps_to_end = rows.walk(oldest, earliest, all_the_way)
-        return rows.walk(oldest, earliest, rng.integers(steps_to_end + 1))[0]
+            return rows.shift(oldest, starts, all_the_way)[0]
+        earliest, _ = rows.shift(oldest, starts, -all_the_way if self._strategy == "episode" else self._fb_min_rows - 1)
+        _, steps_to_end = rows.shift(oldest, earliest, all_the_way)
+        return rows.shift(oldest, earliest, rng.integers(steps_to_end + 1))[0]
 
     def __repr__(self) -> str:
         length = "" if self._fb_length is None else f", length={self._fb_length}"

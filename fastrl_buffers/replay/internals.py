@@ -25,6 +25,7 @@ from ..storage.serials import Counters
 from ..system import processes
 from ..system.call_stack import calls_to
 from . import argument_checks
+from .lookups import Keys, Lookup
 from .ring import Ring, RingSettings
 
 T = TypeVar("T")
@@ -165,22 +166,24 @@ class BufferInternals:
         self._ring = Ring.for_rows(leaves, count, self.settings, self.counters, allocator)
         return self._ring
 
-    def add(self, leaves: dict[Key, Any], count: int, priorities: np.ndarray | None) -> None:
+    def add(self, leaves: dict[Key, Any], count: int, priorities: np.ndarray | None) -> range:
+        """Returns the serial numbers of the rows that went in. If the add is put off, there are none yet."""
         if self._lock.busy and self.calls_under_way():  # The add will be put off, and the caller may reuse its arrays.
             leaves = {key: as_tensor(key, leaf).clone() for key, leaf in leaves.items()}
 
-        def add(ring: Ring | None) -> None:
+        def add(ring: Ring | None) -> range:
             if self.folder is not None:
                 self.folder.require_present()
             if ring is None:
                 ring = self.create_ring(leaves, count)
-            rows = ring.layout.check(leaves, count)
+            rows, first = ring.layout.check(leaves, count), self.counters.written
             if self.freeze_when_full:
                 _add_while_there_is_room(ring, rows, priorities)
             else:
                 ring.add(rows, priorities)
+            return range(first, self.counters.written)
 
-        self.use(add, True)
+        return self.use(add, True) or range(0)
 
     def add_block(self, block: Block, batch_size: int) -> tuple[int, bool]:
         """Adds rows that one of our stages has built, and so need no second check.
@@ -211,8 +214,8 @@ class BufferInternals:
 
         return self.use(can_sample)
 
-    def sample(self, count: int) -> dict[Key, Tensor]:
-        """The leaves of a batch, on the storage device."""
+    def sample(self, count: int, keys: Keys = None, batches: int = 1, *, decoded: bool = True) -> dict[Key, Tensor]:
+        """The leaves of that many batches, one after the other, on the storage device."""
 
         def sample(ring: Ring | None) -> dict[Key, Tensor]:
             oldest, written = self.counters.serial_range(self.settings.capacity)
@@ -220,9 +223,49 @@ class BufferInternals:
                 raise ValueError(f"cannot sample batch_size={count}: {self.why_not_sample()}")
             if self.rng_process is not processes.current:
                 self._branch_rng()
-            return ring.sample(self.rng, count, oldest, written)
+            reader = ring.readers.get((keys, True, decoded)) or ring.reader(keys, decoded=decoded)
+            if batches == 1:
+                starts, weights = ring.sampler_state.draw(self.rng, count, oldest, written)
+            else:
+                draws = [ring.sampler_state.draw(self.rng, count, oldest, written) for _ in range(batches)]
+                starts, weights = map(np.concatenate, zip(*draws))
+            return ring.read_entries(reader, oldest, starts, weights, self.rng)
 
         return self.use(sample)
+
+    def look_up(self, lookup: Lookup, decoded: bool = True) -> dict[Key, Tensor]:
+        """The answer to a request about some rows, on the storage device."""
+        what, index, serials, keys, steps = lookup
+        if what == "shift" and self.settings.unit is None:
+            raise ValueError("shift follows the links that a unit makes; give the buffer one, such as unit=NStep(1)")
+
+        def entries(ring: Ring | None) -> dict[Key, Tensor]:
+            if ring is None or not len(starts := ring.eligible(serials)):
+                return {}
+            if self.rng_process is not processes.current:
+                self._branch_rng()
+            reader, weights = ring.reader(keys, decoded=decoded), np.ones(len(starts), np.float32)
+            return ring.read_entries(reader, ring.serial_range()[0], starts.copy(), weights, self.rng)
+
+        def rows(ring: Ring | None) -> dict[Key, Tensor]:
+            oldest, written = self.counters.serial_range(self.settings.capacity)
+            argument_checks.require_held(serials, index, oldest, written)
+            columns: dict[Key, np.ndarray] = {"index": serials.copy()}
+            if what == "priorities":
+                columns["priority"] = np.empty(0) if ring is None else ring.priorities(serials)
+            elif what == "shift" and steps is not None:
+                moves = (serials, steps) if ring is None else ring.reader(None).shift(oldest, serials, steps)
+                columns["index"], columns["moved"] = moves
+            leaves = {key: torch.from_numpy(column) for key, column in columns.items()}
+            if what == "rows" and ring is not None:
+                reader = ring.reader(keys, through_unit=False, decoded=decoded)
+                return reader.table.read(serials, reader.layout) | leaves
+            return leaves
+
+        return self.use(entries if what == "entries" else rows)
+
+    def eligible_starts(self) -> np.ndarray:
+        return self.use(lambda ring: np.empty(0, np.int64) if ring is None else ring.eligible_starts())
 
     def _branch_rng(self) -> None:
         """Gives a copy a random stream of its own, or it would draw the same batches as its original.
@@ -249,12 +292,12 @@ class BufferInternals:
             return f"{unit} needs {unit._fb_requirement()}, and the buffer's {count} rows hold none; ask can_sample"
         return self.settings.sampler._fb_why_not_draw(starts)
 
-    def rows_at(self, position: int | slice) -> tuple[dict[Key, Tensor], int]:
-        """The leaves of the rows at these positions, of which 0 is the oldest, and how many rows they are."""
+    def rows_at(self, position: Any) -> tuple[dict[Key, Tensor], tuple[int, ...]]:
+        """The leaves of the rows at these positions, of which 0 is the oldest, and their batch size."""
 
-        def read(ring: Ring | None) -> tuple[dict[Key, Tensor], int]:
+        def read(ring: Ring | None) -> tuple[dict[Key, Tensor], tuple[int, ...]]:
             serials = argument_checks.serials_at(position, *self.serial_range())
-            return ({} if ring is None else ring.table.read(serials, ring.layout)), len(serials)
+            return ({} if ring is None else ring.table.read(serials, ring.layout)), serials.shape
 
         return self.use(read)
 
@@ -262,24 +305,21 @@ class BufferInternals:
         """The priorities of the rows at these positions."""
 
         def read(ring: Ring | None) -> np.ndarray:
-            return (
-                np.empty(0)
-                if ring is None
-                else ring.priorities(argument_checks.serials_at(position, *ring.serial_range()))
-            )
+            serials = argument_checks.serials_at(position, *self.serial_range())
+            return np.empty(0) if ring is None else ring.priorities(serials)
 
         return self.use(read)
 
     # Updates are checked first and made later, so that a Mixer can check all its buffers' parts before it makes any.
 
     def check_priority_update(self, index: Any, error: Any) -> Change:
-        serials, start = self._check_index(index)
+        serials, error, start = self._check_index(index, error)
         priorities = self.settings.sampler._fb_priorities(argument_checks.check_errors(error, len(serials)))
         starts = serials if serials.ndim == 1 else serials[:, start].copy()
         return lambda ring: ring.set_priorities(starts, priorities)
 
     def check_value_update(self, index: Any, values: Mapping[Any, Any]) -> Change:
-        serials, start = self._check_index(index)
+        serials, values, start = self._check_index(index, values)
         leaves = argument_checks.check_values(values, serials.shape)
         if serials.ndim == 2:
             serials = argument_checks.without_padding(serials, start).reshape(-1)
@@ -289,18 +329,18 @@ class BufferInternals:
             return lambda ring: None
         return partial(Ring.update, serials=serials, rows=ring.check_update(leaves, len(serials)))
 
-    def _check_index(self, index: Any) -> tuple[np.ndarray, int]:
-        """The index as serial numbers. If they are `[batch, time]`, also the place in time of each sequence's start."""
+    def _check_index(self, index: Any, per_entry: Any) -> tuple[np.ndarray, Any, int]:
+        """As `as_one_batch`. If the serial numbers are `[batch, time]`, also the place in time of each one's start."""
         unit = self.settings.unit
-        serials = argument_checks.check_index(index, argument_checks.dimensions_under(unit))
+        serials, per_entry = argument_checks.as_one_batch(index, per_entry, argument_checks.dimensions_under(unit))
         if self._lock.busy:  # The change may be put off, and the caller may reuse its arrays.
             serials = serials.copy()
         argument_checks.require_issued(serials, self.counters.written)
         if unit is None or serials.ndim == 1:
-            return serials, 0
+            return serials, per_entry, 0
         if not serials.shape[1]:
             raise ValueError(f"index has the shape {list(serials.shape)}, but each sequence needs a step")
-        return serials, unit._fb_find_start(serials.shape[1])
+        return serials, per_entry, unit._fb_find_start(serials.shape[1])
 
 
 def _add_while_there_is_room(ring: Ring, rows: Rows, priorities: np.ndarray | None) -> None:

@@ -1,4 +1,4 @@
-"""LinkedRows: time order inside a buffer. Units read their sequences through it."""
+"""LinkedRows: time order inside a buffer."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -8,20 +8,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core.layout import Field, Key, Layout, Rows, key_path
-from ..core.steps import BOOL, FLOAT, IDS, INT, MARKS, StepReader
-from ..kernels import links, sampling
+from ..core.layout import Key, Layout, Rows, key_path
+from ..core.steps import IDS, MARKS, StepReader
+from ..kernels import links
 from ..kernels.memory import handles_of
 from ..kernels.starts import StartRule, link_and_count
 from ..storage.allocators import Allocator
 from ..storage.serials import slot_views
 from ..storage.table import Table
-from .sample_reader import SampleReader
 from .sampler_state import SamplerState
 
 _MOST_BUCKETS = 1 << 16  # Of the hash table that finds each lane's newest row.
-_ADDED_TO_SEQUENCES: dict[Key, Field] = {"mask": BOOL, "is_first": BOOL, "index": INT, "weight": FLOAT}
-_IF_MERGED = "remove the StepMerger, and call first_last on samples of Sequences(n, pad=True)"
+_IF_MERGED = "remove the StepMerger, and sample with NStep(n), or call first_last on Sequences(n, pad=True)"
 
 
 class LinkedRows:
@@ -48,7 +46,6 @@ class LinkedRows:
         self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + 1,), np.int64)
         self._counted_ids = [name for name in IDS if name not in layout.fields]
         self._rules = (*map(int, (cross_episodes, "episode_id" in self._counted_ids, *start_rule)),)
-        self._sequences = SampleReader(table, layout, _ADDED_TO_SEQUENCES)
         self._reader = StepReader(unit_name, remedy_if_merged=_IF_MERGED)
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
@@ -111,26 +108,6 @@ class LinkedRows:
         """The three ids and the two flags of rows that are held."""
         part = self.table.layout.select(MARKS.keys)
         return part.check(self.table.read(serials, part), len(serials)).tensors
-
-    def walk(self, oldest: int, serials: np.ndarray, steps: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
-        """Follows the links from each row for up to `steps` steps, backwards if negative.
-
-        It returns the rows that it reached, and how many steps it took to each.
-        """
-        return links.walk_all(self.links, oldest, serials, np.zeros(len(serials), np.int64) + steps)
-
-    def read_sequences(
-        self, oldest: int, starts: np.ndarray, weights: np.ndarray, before: int, length: int
-    ) -> dict[Key, Tensor]:
-        """A sample `[starts, before + length]` of the steps around each start. The padding has reward 0."""
-        count, steps = len(starts), before + length
-        arguments = self.links, oldest, starts, weights, before, length
-        leaves, is_padded = self._sequences.read(sampling.read_sequences, (count, steps), count * steps, arguments)
-        if self.layout.device_or_none is not None:
-            leaves["mask"] = leaves["mask"].to(self.layout.device)
-        if is_padded and "reward" in leaves:
-            leaves["reward"][~leaves["mask"]] = 0
-        return leaves
 
     @property
     def has_late_origins(self) -> bool:

@@ -18,10 +18,11 @@ from ..storage.serials import Counters, batches_of, slot_views
 from ..storage.table import Segment
 from ..system import processes
 from .internals import BufferInternals
+from .position_samplers import Sampler
 from .ring import Ring, RingSettings
 from .saved_ring import SavedRing, rebuild_ring, ring_state
 
-VERSION = 2  # `_compat.py` upgrades the pickles of version 1, which held a buffer's attributes.
+VERSION = 3  # Version 2 lacks `compress`. `_compat.py` upgrades version 1, which held a buffer's attributes, to that.
 _SEGMENT_BYTES = 1 << 26  # As the rows are stored. Each segment repeats the frames that it shares with the one before.
 State = dict[str, Any]
 
@@ -34,8 +35,7 @@ def state_of(internals: BufferInternals) -> State:
         "capacity": settings.capacity,
         "sampler": settings.sampler,
         "unit": settings.unit,
-        "optimize_memory": settings.optimize_memory,
-        "frame_axis": settings.frame_axis,
+        **settings.frames._asdict(),
         "storage_device": settings.storage_device,
         "device": internals.device,
         "seed": internals.seed,
@@ -76,11 +76,11 @@ def _contents_of(ring: Ring) -> State:
 
 def is_complete(state: State) -> bool:
     """Whether the sampler and the unit have their attributes yet. One that refers to its buffer may get them later."""
-    return all(part is None or vars(part) for part in (state["sampler"], state["unit"]))
+    return all(part is None or isinstance(part, Sampler) or vars(part) for part in (state["sampler"], state["unit"]))
 
 
 def require_known_version(state: State, version: int, owner: str) -> None:
-    if state["version"] != version:
+    if state["version"] not in range(2, version + 1):
         raise ValueError(
             f"this {owner} was pickled in format version {state['version']!r}, not {version}; upgrade fastrl_buffers"
         )
@@ -95,6 +95,7 @@ def internals_from(state: State) -> BufferInternals:
         optimize_memory=state["optimize_memory"],
         frame_axis=state["frame_axis"],
         storage_device=state["storage_device"],
+        compress=state.get("compress", False),
     )
     internals = BufferInternals(
         settings, device=state["device"], seed=state["seed"], freeze_when_full=state["freeze_when_full"]

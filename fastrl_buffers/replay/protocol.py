@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from ..core.checks import check_int
 from ..core.setting_property import WatchesNames
 from .buffer import ReplayBuffer
+from .lookups import Keys, ReadsByIndex
 
 
 class Buffer(Protocol):
@@ -18,14 +19,14 @@ class Buffer(Protocol):
 
     def __len__(self) -> int: ...
 
-    def add(self, steps: Any, error: Any = None) -> None: ...
+    def add(self, steps: Any, error: Any = None) -> Any: ...
 
     def can_sample(self, batch_size: int) -> bool: ...
 
     def sample(self, batch_size: int) -> TensorDictBase: ...
 
 
-class RemoteBuffer(WatchesNames):
+class RemoteBuffer(ReadsByIndex, WatchesNames):
     """The base of a buffer that has ReplayBuffer's methods, but keeps its rows in other processes."""
 
     sampler: Any
@@ -49,6 +50,11 @@ def check_buffer(buffer: Buffer) -> Buffer:
     if not all(hasattr(buffer, name) for name in ("add", "sample", "can_sample", "capacity")):
         raise TypeError(f"buffer must be a ReplayBuffer or a Mixer, not {type(buffer).__name__}")
     return buffer
+
+
+def sample_from(buffer: Any, batch_size: int, keys: Keys) -> TensorDictBase:
+    """A user's own `sample` may take no `keys`, so it is given them only if there are any."""
+    return buffer.sample(batch_size) if keys is None else buffer.sample(batch_size, keys=keys)
 
 
 def check_warmup(warmup: int, buffer: Buffer) -> int:

@@ -12,18 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import CPU, Key, Layout, Rows
-from ..core.steps import FLOAT, IDS, INT, MARKS, refuse_keys
-from ..kernels import sampling
+from ..core.layout import CPU, Key, Layout, Rows, key_path, keys_under, take_rows
+from ..core.steps import IDS, MARKS, refuse_keys
+from ..kernels import links, sampling
+from ..kernels.sumtree import unissued
 from ..storage.allocators import Allocator, SizeCounter
-from ..storage.factory import gains_from_optimize_memory, new_buffer_table
+from ..storage.factory import gains_from_optimize_memory, new_buffer_table, undecoded
+from ..storage.pool_choice import Compress, FrameOptions
 from ..storage.serials import Counters, batches_of, slot_views
+from .argument_checks import UnknownKey
 from .linked_rows import LinkedRows
-from .sample_reader import SampleReader
+from .lookups import Keys
+from .row_reader import ADDED_TO_ROWS, RowReader
 from .samplers import SamplerBase
 from .units import Unit
 
 _BLOCKS = 4096  # Updates are counted for this many parts of the ring, so that a save can skip the unchanged ones.
+_MOST_READERS = 64
+_NO_LINKS = np.empty(0, links.LINK)
 
 
 class RingSettings(NamedTuple):
@@ -35,6 +41,20 @@ class RingSettings(NamedTuple):
     optimize_memory: bool
     frame_axis: int | None
     storage_device: torch.device
+    compress: Compress = False
+
+    @property
+    def frames(self) -> FrameOptions:
+        return FrameOptions(self.optimize_memory, self.frame_axis, self.compress)
+
+    def get_state(self) -> dict[str, Any]:
+        """What may change in the sampler and the unit during a run, such as `beta`."""
+        return {"sampler": self.sampler._fb_get_state(), "unit": {} if self.unit is None else self.unit._fb_get_state()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.sampler._fb_set_state(state["sampler"])
+        if self.unit is not None:
+            self.unit._fb_set_state(state["unit"])
 
 
 class Ring:
@@ -53,14 +73,8 @@ class Ring:
         ids = {name: MARKS.fields[name] for name in IDS if self.unit and name not in layout.fields}
         stored = Layout(layout.fields | ids, settings.storage_device)
         self.layout = stored.select(layout.keys)
-        self.table = new_buffer_table(
-            stored,
-            self.capacity,
-            counters,
-            allocator,
-            optimize_memory=settings.optimize_memory,
-            frame_axis=settings.frame_axis,
-        )
+        by_key = self.unit is not None and self.unit._fb_reads_by_key
+        self.table = new_buffer_table(stored, self.capacity, counters, allocator, settings.frames, by_key)
         if self.unit:
             self.linked = LinkedRows(
                 self.table,
@@ -70,7 +84,7 @@ class Ring:
                 cross_episodes=self.unit._fb_crosses_episodes,
                 start_rule=self.unit._fb_start_rule(),
             )
-        self._rows = SampleReader(self.table, self.layout, {"index": INT, "weight": FLOAT})
+        self.readers: dict[Any, RowReader] = {}  # By the arguments of `reader`.
         counts = self.linked.counts if self.unit else None
         self.sampler_state = self.sampler._fb_new_state(self.capacity, allocator, counts)
         self._add_is_atomic = self.table.appends_atomically and not (self.unit or self.sampler._fb_keeps_priorities)
@@ -100,7 +114,10 @@ class Ring:
             settings.unit._fb_check_layout(layout)
         what = f"capacity={settings.capacity:,} rows of {layout.width:,} bytes"
         remedy = "lower capacity, store smaller dtypes"
-        if settings.optimize_memory:
+        if settings.compress:
+            what += ", without their compressed frames,"
+        elif settings.optimize_memory:
+            remedy += ", use compress"
             what += ", with room for one new frame a row,"
         elif gains_from_optimize_memory(layout):
             remedy += ", use optimize_memory"
@@ -139,12 +156,57 @@ class Ring:
                 stacklevel=6,
             )
 
-    def sample(self, rng: np.random.Generator, count: int, oldest: int, written: int) -> dict[Key, Tensor]:
-        """The leaves of a batch, with its `index` and `weight`. The sampler must have said that it can draw one."""
-        starts, weights = self.sampler_state.draw(rng, count, oldest, written)
-        if self.unit is not None:
-            return self.unit._fb_read(self.linked, oldest, starts, weights, rng)
-        return self._rows.read(sampling.read_rows, (count,), count, (starts, weights))[0]
+    def reader(self, keys: Keys, *, through_unit: bool = True, decoded: bool = True) -> RowReader:
+        """The reader of these keys, for entries or for plain rows. Unless `decoded`, compressed frames stay numbers."""
+        purpose = keys, through_unit, decoded
+        if purpose not in self.readers:
+            unit = self.unit if through_unit else None
+            wanted = self._chosen_keys(keys, unit)
+            needed = [] if unit is None else unit._fb_keys_needed(self.layout)
+            reader = RowReader(
+                self.table if decoded else undecoded(self.table, except_for=needed),
+                self.layout.select(key for key in self.layout.keys if key in wanted or key in needed),
+                self.linked.links if self.unit else _NO_LINKS,
+                unwanted=(key for key in needed if key not in wanted),
+            )
+            reader.parts = None if unit is None else unit._fb_parts(reader.layout)
+            if len(self.readers) > _MOST_READERS:
+                self.readers.clear()
+            self.readers[purpose] = reader
+        return self.readers[purpose]
+
+    def _chosen_keys(self, keys: Keys, unit: Unit | None) -> list[Key]:
+        """The stored keys that a user's `keys` name. Those that a sample adds may be named too."""
+        offered = list(self.layout.keys) if unit is None else unit._fb_keys_offered(self.layout)
+        if keys is None:
+            return offered
+        added = [*ADDED_TO_ROWS, *(() if unit is None else unit._fb_added_keys)]
+        for top in keys:
+            if key_path(top)[0] not in added and not keys_under(offered, top):
+                raise UnknownKey(top, offered)
+        return [key for top in keys for key in keys_under(offered, top)]
+
+    def read_entries(
+        self, reader: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+    ) -> dict[Key, Tensor]:
+        """The leaves of the batch with these eligible starts, with its `index` and `weight`."""
+        if self.unit is None:
+            count = len(starts)
+            return reader.rows.read(sampling.read_rows, (count,), count, (starts, weights))[0]
+        leaves = self.unit._fb_read(reader, oldest, starts, weights, rng)
+        for key in reader.unwanted:
+            del leaves[key]
+        return leaves
+
+    def eligible(self, serials: np.ndarray) -> np.ndarray:
+        """Those of these rows that are held, and are eligible starts."""
+        oldest, written = self.serial_range()
+        if unissued(serials - oldest, written - oldest) >= 0:
+            serials = serials[(serials >= oldest) & (serials < written)]
+        return serials[self.linked.counts[serials % self.capacity] > 0] if self.unit else serials
+
+    def eligible_starts(self) -> np.ndarray:
+        return self.eligible(np.arange(*self.serial_range()))
 
     def priorities(self, serials: np.ndarray) -> np.ndarray:
         """The priorities of rows that are held. They are all 1 under a sampler that keeps none."""
@@ -156,6 +218,16 @@ class Ring:
         counters.dirty = 1
         self.sampler_state.set_priorities(serials, priorities, *counters.serial_range(self.capacity))
         counters.dirty = 0
+
+    def highest_held_priority(self) -> float:
+        """Of the eligible starts, or 0 if there is none. Other rows keep their first priority, which says nothing."""
+        return float(self.priorities(self.eligible_starts()).max(initial=0))
+
+    def set_highest_priority(self, priority: float) -> None:
+        """Sets the priority of the rows that are added from now on."""
+        oldest, written = self.serial_range()
+        self.sampler_state.highest_priority(oldest, written)  # This gives the rows that are held theirs.
+        self.sampler_state.set_highest_priority(priority, written)
 
     def check_update(self, leaves: dict[Key, Any], count: int) -> Rows:
         """The new values as `update` takes them. It raises unless they fit keys that may be overwritten."""
@@ -171,7 +243,7 @@ class Ring:
         distinct, places_from_end = np.unique(serials[::-1], return_index=True)
         is_held = distinct >= self.serial_range()[0]
         places = torch.from_numpy(len(serials) - 1 - places_from_end[is_held]).to(self.layout.device)
-        rows = Rows(rows.layout, len(places), [tensor.index_select(0, places) for tensor in rows.tensors])
+        rows = Rows(rows.layout, len(places), [take_rows(tensor, places) for tensor in rows.tensors])
         self.counters.dirty = 1
         self._updates_by_block[distinct[is_held] % self.capacity // self._block_rows] += 1
         self.table.write(distinct[is_held], rows)
@@ -211,7 +283,8 @@ class Ring:
 
     def readable_copy(self) -> "Ring":
         """A ring to read from while a change to this one is halfway. It shares the table, whose rows are whole."""
-        ring = copy.deepcopy(self, {id(shared): shared for shared in (self.sampler, self.unit, self.table)})
+        shared = {id(part): part for part in (self.sampler, self.unit, self.table)}
+        ring = copy.deepcopy(self, shared | {id(self.readers): {}})
         ring.relink()
         ring.sampler_state.repair(*ring.serial_range())
         return ring

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy import empty
 
-from ..kernels import sumtree
+from ..kernels import positions, sumtree
 from ..kernels.memory import FixedArrays
 from ..storage.allocators import Allocator
 from ..storage.serials import batches_of
@@ -39,6 +39,10 @@ class SamplerState:
         sumtree.draw_evenly(oldest, written, fractions, serials, weights)
         return serials, weights
 
+    def starts_at(self, places: np.ndarray, oldest: int) -> np.ndarray:
+        """The serial numbers at these positions among the eligible starts, under a sampler without priorities."""
+        return places + oldest
+
     def set_priorities(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
         """Sets the priorities of those of these rows that are still held."""
 
@@ -46,7 +50,7 @@ class SamplerState:
         """Works out the state anew from the priorities and counts of the rows that are held."""
 
     def by_slot(self, oldest: int, written: int) -> dict[str, np.ndarray]:
-        """The arrays "priorities" and "counts", indexed by slot, where they are kept. All else follows from them."""
+        """The arrays that are kept by slot, such as "priorities" and "counts". All else follows from them."""
         return {}
 
     def total_priority(self, oldest: int, written: int) -> float:
@@ -58,7 +62,7 @@ class SamplerState:
         return np.inf
 
     def highest_priority(self, oldest: int, written: int) -> float:
-        """The highest priority that has been set so far, which new rows get if it is above 1."""
+        """The priority that new rows get, which is the highest so far. 0 stands for the first one, which is 1."""
         return 0.0
 
     def set_highest_priority(self, priority: float, written: int) -> None:
@@ -98,7 +102,9 @@ class TreeState(SamplerState):
             priorities = allocator.array("priorities", (capacity if prioritized else 0,), np.float64)
         arrays = sums, lows, priorities, counts, level_starts
         highest, filled = allocator.array("highest", (1,), np.float64), allocator.array("filled", (1,), np.int64)
-        self._tree = sumtree.Tree(*arrays, highest, filled, np.array([*map(len, arrays), capacity], np.int64))
+        earliest_change = allocator.array("earliest-change", (1,), np.int64)
+        sizes = np.array([*map(len, arrays), capacity], np.int64)
+        self._tree = sumtree.Tree(*arrays, highest, filled, earliest_change, sizes)
         self._capacity = capacity
         self.tree_arrays = FixedArrays(self._tree)
 
@@ -119,6 +125,9 @@ class TreeState(SamplerState):
         beta = self._prioritized.beta if self._prioritized else 0.0
         sumtree.draw(self.tree_arrays.handles, oldest, fractions, beta, serials, weights)
         return serials, weights
+
+    def starts_at(self, places: np.ndarray, oldest: int) -> np.ndarray:
+        return positions.starts_at(self.tree_arrays.handles, oldest, places)
 
     def set_priorities(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
         if self._prioritized:
@@ -155,6 +164,36 @@ class TreeState(SamplerState):
     def set_highest_priority(self, priority: float, written: int) -> None:
         self._tree.highest[0] = priority
         self._tree.filled[0] = written
+
+
+class WrappingState(SamplerState):
+    """The base of a state that draws in its own way, and leaves counts and priorities to an `inner` one."""
+
+    def __init__(self, inner: SamplerState) -> None:
+        self.inner = inner
+        if hasattr(inner, "tree_arrays"):
+            self.tree_arrays = inner.tree_arrays
+
+    def can_draw(self, count: int, oldest: int, written: int) -> bool:
+        return self.inner.can_draw(count, oldest, written)
+
+    def set_priorities(self, serials: np.ndarray, priorities: np.ndarray, oldest: int, written: int) -> None:
+        self.inner.set_priorities(serials, priorities, oldest, written)
+
+    def repair(self, oldest: int, written: int) -> None:
+        self.inner.repair(oldest, written)
+
+    def by_slot(self, oldest: int, written: int) -> dict[str, np.ndarray]:
+        return self.inner.by_slot(oldest, written)
+
+    def total_priority(self, oldest: int, written: int) -> float:
+        return self.inner.total_priority(oldest, written)
+
+    def highest_priority(self, oldest: int, written: int) -> float:
+        return self.inner.highest_priority(oldest, written)
+
+    def set_highest_priority(self, priority: float, written: int) -> None:
+        self.inner.set_highest_priority(priority, written)
 
 
 def _distinct_fractions(rng: np.random.Generator, total: int, count: int) -> np.ndarray:

@@ -9,20 +9,17 @@ from typing import Any, Literal
 import numpy as np
 
 from ..core.checks import check_bool, check_float
-from ..core.setting_property import Setting, WatchesNames
+from ..core.setting_property import Setting
 from ..kernels import sumtree
 from ..storage.allocators import Allocator
+from .parts import BufferPart
 from .sampler_state import SamplerState, TreeState
 
 
-class SamplerBase(WatchesNames):
+class SamplerBase(BufferPart):
     """What the rest of the package may ask of a sampler."""
 
     _fb_keeps_priorities = False
-
-    def _fb_arguments(self) -> dict[str, Any]:
-        """The arguments that must be the same for a checkpoint to load."""
-        raise NotImplementedError
 
     def _fb_new_state(self, capacity: int, allocator: Allocator, counts: np.ndarray | None) -> SamplerState:
         """The state for one buffer. Under a unit, `counts` has by slot the eligible starts that each row stands for."""
@@ -44,20 +41,9 @@ class SamplerBase(WatchesNames):
         """The errors that would give these priorities, or None if priorities do not depend on errors."""
         return None
 
-    def _fb_weights(self, priorities: np.ndarray, lowest: float) -> np.ndarray:
-        """The float32 importance weights for these priorities, where the priority `lowest` has the weight 1."""
-        return np.ones(len(priorities), np.float32)
-
     def _fb_share_out(self, rng: np.random.Generator, batch_size: int, totals: np.ndarray) -> np.ndarray:
         """How many entries of a batch come from each of several buffers, whose priorities sum to `totals`."""
         return np.bincount(rng.choice(len(totals), batch_size, p=totals / totals.sum()))
-
-    def _fb_get_state(self) -> dict[str, Any]:
-        """The settings that users anneal. A checkpoint restores them, and has `beta` for every sampler."""
-        return {"beta": None}
-
-    def _fb_set_state(self, state: dict[str, Any]) -> None:
-        """Takes back the settings of `_fb_get_state`."""
 
 
 class Uniform(SamplerBase):
@@ -144,6 +130,7 @@ class Prioritized(SamplerBase):
         return np.maximum(priorities ** (1 / self._alpha) - self._eps, 0) if self._alpha else None
 
     def _fb_weights(self, priorities: np.ndarray, lowest: float) -> np.ndarray:
+        """The float32 importance weights for these priorities, where the priority `lowest` has the weight 1."""
         return ((lowest / priorities) ** self.beta).astype(np.float32)
 
     def _fb_get_state(self) -> dict[str, Any]:

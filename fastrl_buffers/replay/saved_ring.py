@@ -29,7 +29,7 @@ def ring_state(ring: Ring) -> dict[str, Any]:
     """The little that is in neither the table nor `SamplerState.by_slot`, and cannot be worked out from those."""
     oldest, written = ring.serial_range()
     state = ring.linked.get_state(oldest, written) if ring.unit else state_without_links()
-    return state | {"highest": ring.sampler_state.highest_priority(oldest, written)}
+    return state | {"first_priority": ring.sampler_state.highest_priority(oldest, written)}
 
 
 def rebuild_ring(saved: SavedRing, settings: RingSettings, counters: Counters, allocator: Allocator) -> Ring:
@@ -45,7 +45,9 @@ def rebuild_ring(saved: SavedRing, settings: RingSettings, counters: Counters, a
 def restore_ring_state(ring: Ring, state: dict[str, Any], by_row: Mapping[str, Sequence[Segment]]) -> None:
     """Gives a new ring, whose table has been filled, its links and priorities. The arguments are as in `SavedRing`."""
     oldest, written = ring.serial_range()
-    ring.sampler_state.set_highest_priority(state["highest"], written)
+    # Version 1 has "highest", the highest priority that was ever set, and gave new rows at least 1.
+    first_priority = state["first_priority"] if "first_priority" in state else max(1.0, state["highest"])
+    ring.sampler_state.set_highest_priority(first_priority, written)
     if ring.unit:
         ring.linked.set_state(state)
         ring.relink()

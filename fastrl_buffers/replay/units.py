@@ -11,19 +11,27 @@ from torch import Tensor
 
 from ..core.checks import check_bool, check_int
 from ..core.layout import Key, Layout
-from ..core.setting_property import Setting, WatchesNames
+from ..core.setting_property import Setting
 from ..core.steps import refuse_keys
 from ..kernels.starts import StartRule
-from .linked_rows import LinkedRows
+from .parts import BufferPart
+from .row_reader import RowReader
 
-_MOST_STEPS = 1_000_000
+MOST_STEPS = 1_000_000
 
 
-class Unit(WatchesNames):
+class Unit(BufferPart):
     """What the rest of the package may ask of a unit.
 
     A unit is pickled with its buffer, by its attributes. Their names are therefore part of a stored format.
     """
+
+    _fb_reads_by_key = False  # Whether it reads small keys at many more steps than large ones.
+
+    @property
+    def _fb_added_keys(self) -> tuple[Key, ...]:
+        """The keys that it adds to a sample, besides `index` and `weight`."""
+        return () if self._fb_start_step is None else ("mask", "is_first")
 
     @property
     def _fb_min_rows(self) -> int:
@@ -39,10 +47,6 @@ class Unit(WatchesNames):
     def _fb_crosses_episodes(self) -> bool:
         """Whether an entry may go on from an episode's end into the lane's next episode."""
         return False
-
-    def _fb_arguments(self) -> dict[str, Any]:
-        """The arguments that must be the same for a checkpoint to load. Functions are left out."""
-        raise NotImplementedError
 
     def _fb_requirement(self) -> str:
         """For an error: what the buffer must hold for a start to be eligible."""
@@ -60,8 +64,19 @@ class Unit(WatchesNames):
         """Which rows are eligible as starts."""
         return StartRule(self._fb_min_rows)
 
+    def _fb_keys_offered(self, layout: Layout) -> list[Key]:
+        """Those of the stored keys that a sample may have."""
+        return list(layout.keys)
+
+    def _fb_keys_needed(self, layout: Layout) -> list[Key]:
+        """Those of the stored keys whose values `_fb_read` uses, and that are therefore always read."""
+        return []
+
+    def _fb_parts(self, layout: Layout) -> Any:
+        """What `_fb_read` finds as the `parts` of a reader of these keys. It is worked out once."""
+
     def _fb_read(
-        self, rows: LinkedRows, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> dict[Key, Tensor]:
         """The leaves of the sample with these starts, with its `index`, and these `weights` as its `weight`."""
         raise NotImplementedError
@@ -101,8 +116,8 @@ class Sequences(Unit):
             check_bool("pad", pad),
             check_bool("prioritize_ends", prioritize_ends),
         )
-        if self._length + self._burn_in > _MOST_STEPS:
-            raise ValueError(f"length and burn_in must be at most {_MOST_STEPS:,} together, not {length} and {burn_in}")
+        if self._length + self._burn_in > MOST_STEPS:
+            raise ValueError(f"length and burn_in must be at most {MOST_STEPS:,} together, not {length} and {burn_in}")
         if cross_episodes and prioritize_ends:
             raise ValueError("prioritize_ends moves late starts, but with cross_episodes none is late; drop one")
 
@@ -158,7 +173,7 @@ class Sequences(Unit):
         return StartRule(*self._rule)
 
     def _fb_read(
-        self, rows: LinkedRows, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> dict[Key, Tensor]:
         return rows.read_sequences(oldest, starts, weights, self._burn_in, self._length)
 
@@ -194,9 +209,9 @@ class Episodes(Unit):
         return StartRule(self._least, whole_episodes=True)
 
     def _fb_read(
-        self, rows: LinkedRows, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> dict[Key, Tensor]:
-        _, steps_to_end = rows.walk(oldest, starts, rows.table.capacity)
+        _, steps_to_end = rows.shift(oldest, starts, rows.table.capacity)
         return rows.read_sequences(oldest, starts, weights, 0, int(steps_to_end.max()) + 1)
 
     def __repr__(self) -> str:

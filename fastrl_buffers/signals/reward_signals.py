@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ..core import timers
 from ..core.checks import check_bool, check_float
+from ..core.discounting import check_bootstrap, check_gamma, check_signal_count
 from ..core.layout import Key, as_tensor, flatten, to_tensordict
 from ..core.pipe import State
 from ..core.setting_property import Setting
 from ..core.user_code import Learner, call_without_grad
-from ..stages.per_signal_settings import ENV_REWARD, SignalSource, check_bootstrap, check_gamma, check_signal_count
+from ..stages.per_signal_settings import ENV_REWARD, SignalSource
 
 
 class RewardSignal(Learner):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.blocks import Block
 from ..core.checks import check_bool, check_callable, check_float, check_int
+from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, check_signal_count, per_signal
 from ..core.layout import Key, Layout, Rows, as_array, key_path, to_tensordict
 from ..core.pipe import Item, RowPipe, State
 from ..core.setting_property import Setting, or_none
@@ -21,15 +22,9 @@ from .critic_values import CriticValues, checked_values
 from .per_signal_settings import (
     DEFAULT_GAMMA,
     ENV_REWARD,
-    Flags,
-    Gamma,
     all_signals_before,
-    check_bootstrap,
-    check_gamma,
-    check_signal_count,
     current_setting,
     inherited,
-    per_signal,
     signals_before,
     warn_of_unseen_signals,
 )

@@ -11,12 +11,13 @@ from tensordict import TensorDict, TensorDictBase
 from ..core.blocks import Block
 from ..core.checks import check_float, check_int
 from ..core.graph import graph_of
-from ..core.layout import leaves_and_count
+from ..core.layout import Key, leaves_and_count
 from ..core.pipe import Pipe, State, pull, settle_blocks
 from ..core.setting_property import Setting
 from ..replay.buffer import ReplayBuffer
 from ..replay.internals import BufferInternals
-from ..replay.protocol import Buffer, check_buffer, check_warmup
+from ..replay.lookups import Keys, check_chosen_keys
+from ..replay.protocol import Buffer, check_buffer, check_warmup, sample_from
 
 _ORIGINAL_METHODS = ReplayBuffer.add, ReplayBuffer.can_sample, ReplayBuffer.__len__
 _MIN_WARMUP_ROWS_ALLOWED = 10_000
@@ -40,9 +41,11 @@ class ExperienceReplay(Pipe):
         warmup: The rows that the buffer must hold before the first batch. Rows begin to earn batches with the
             item that completes the warmup.
         steps_per_batch: The rows to add for each batch, whatever the sizes of the items. 0.25 means four batches a row.
+        keys: The keys to read, as in `ReplayBuffer.sample`.
     """
 
     _fb_shown = ("buffer", "_batch_size")
+    _fb_keys: Keys = None
     _fb_written: int | None = None  # The buffer's count of rows just before the current block was added.
     _fb_is_earning = False  # Whether the last rows that were added earned batches.
     _fb_is_watched = False  # Whether other code has used the buffer during a pull. If so, rows go in item by item.
@@ -55,9 +58,11 @@ class ExperienceReplay(Pipe):
         *,
         warmup: int = 0,
         steps_per_batch: float = 1,
+        keys: Iterable[Key] | None = None,
     ) -> None:
         super().__init__(source)
         self.buffer = check_buffer(buffer)
+        self._fb_keys = check_chosen_keys("keys", keys)
         # Each row earns credit and each batch spends it, in whole numbers, so that a ratio such as 1/3 never drifts.
         self._credit = 0
         self._credit_per_row = 1
@@ -80,7 +85,7 @@ class ExperienceReplay(Pipe):
             else:
                 self._fb_add(next(self.source))
             batch_is_due = self._fb_is_earning and self._credit >= self._credit_per_batch
-        batch = buffer.sample(self._batch_size)
+        batch = sample_from(buffer, self._batch_size, self._fb_keys)
         self._credit -= self._credit_per_batch
         return batch
 
@@ -201,6 +206,7 @@ class ExperienceReplay(Pipe):
         self._credit_per_batch = ratio.numerator
 
     batch_size = Setting("_batch_size", assign=_set_batch_size)
+    keys = Setting("_fb_keys", check_chosen_keys)
     warmup = Setting("_warmup", assign=_set_warmup)
     steps_per_batch = Setting(lambda self: self._credit_per_batch / self._credit_per_row, assign=_set_steps_per_batch)
 

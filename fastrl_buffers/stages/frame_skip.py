@@ -7,6 +7,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from ..core.checks import check_int
+from ..core.discounting import per_signal
 from ..core.layout import Key, as_array
 from ..core.setting_property import Setting
 from ..core.steps import StepReader
@@ -14,7 +15,7 @@ from ..kernels.lanes import AGE, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import real_steps
 from .joined_rows import n_step_columns
-from .per_signal_settings import ENV_REWARD, SignalSource, per_signal
+from .per_signal_settings import ENV_REWARD, SignalSource
 from .window_stage import MAX_WINDOW, Windows
 
 

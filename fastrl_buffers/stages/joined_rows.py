@@ -5,16 +5,11 @@ import torch
 from tensordict import TensorDictBase
 
 from ..core.layout import Field, Key, Layout, to_tensordict
-from ..core.steps import FLAGS, MERGED, is_next
+from ..core.steps import MERGED, comes_from_last_step
 from ..kernels.returns import n_step
 from ..storage.pending_steps import StepLog
 
 Discounting = tuple[np.ndarray, np.ndarray]  # Each signal's gamma, and whether it bootstraps from a terminal state.
-
-
-def comes_from_last_step(key: Key) -> bool:
-    """Whether a merged row takes this key from its window's last step, and not from the first."""
-    return key in FLAGS or key == "final_obs_missing" or is_next(key)
 
 
 def n_step_columns(

@@ -1,23 +1,16 @@
-"""`gamma` and `bootstrap_terminal`: settings that are given once for all reward signals, or once for each.
-
-StepMerger and AdvantageBuffer follow the values of a RewardSignals upstream, also as those change during a run.
-"""
+"""StepMerger and AdvantageBuffer follow the `gamma` and `bootstrap_terminal` of a RewardSignals upstream."""
 
 import warnings
-from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from torch import Tensor
 
-from ..core.checks import check_bool, check_float
+from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma
 from ..core.graph import graph_of, inputs_of
 from ..core.layout import Layout
 from ..core.pipe import Pipe
 
 T = TypeVar("T")
-Gamma = float | Sequence[float]
-Flags = bool | Sequence[bool]
 DEFAULT_GAMMA = 0.99
 ENV_REWARD = "env_reward"
 
@@ -35,48 +28,6 @@ class SignalFollower(Protocol):
     _fb_signals: SignalSource | None  # The result of `signals_before`.
     _fb_all_signals: list[SignalSource]  # The result of `all_signals_before`.
     _fb_assigned: frozenset[str] | set[str]
-
-
-# Checking values
-
-
-def check_gamma(value: Any) -> float | tuple[float, ...]:
-    """Checks a `gamma`, which is one number or one for each signal."""
-    return _one_or_each("gamma", value, lambda name, entry: check_float(name, entry, 0, 1))
-
-
-def check_bootstrap(value: Any) -> bool | tuple[bool, ...]:
-    """Checks a `bootstrap_terminal`, which is one bool or one for each signal."""
-    return _one_or_each("bootstrap_terminal", value, check_bool)
-
-
-def _one_or_each(name: str, value: Any, check: Callable[[str, Any], T]) -> T | tuple[T, ...]:
-    if isinstance(value, np.ndarray | Tensor) and value.ndim:
-        value = value.tolist()
-    if isinstance(value, list | tuple) and len(value) > 1:
-        return tuple(check(name, entry) for entry in value)
-    return check(name, value)
-
-
-def check_signal_count(current: object, value: T) -> T:
-    """Returns a setting's new `value`. If both it and `current` are given per signal, their lengths must agree."""
-    if isinstance(current, tuple) and isinstance(value, tuple) and len(current) != len(value):
-        raise ValueError(f"{value} is for {len(value)} signals, but there are {len(current)}")
-    return value
-
-
-def per_signal(gamma: Gamma, bootstrap_terminal: Flags, signals: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns both settings as arrays with an entry for each signal. `signals` is a reward's shape: `()` or `(K,)`."""
-    for name, value in (("gamma", gamma), ("bootstrap_terminal", bootstrap_terminal)):
-        if isinstance(value, tuple) and (len(value),) != signals:
-            raise ValueError(
-                f"{name}={value} is for {len(value)} signals, but each row's 'reward' has shape {list(signals)}; "
-                "give one value, or one for each signal"
-            )
-    return np.full(signals or 1, gamma), np.full(signals or 1, bootstrap_terminal)
-
-
-# Following the stages upstream
 
 
 def all_signals_before(pipe: object) -> list[SignalSource]:

@@ -11,28 +11,23 @@ from torch import Tensor
 
 from ..core.blocks import Block
 from ..core.checks import check_callable, check_int
+from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, check_signal_count, per_signal
 from ..core.layout import Key, Layout, Rows, as_tensor, flatten, leaves_and_count, to_tensordict
 from ..core.pipe import Item
 from ..core.setting_property import Setting
-from ..core.steps import IDS, MERGED, StepReader, refuse_keys, require_fields
+from ..core.steps import IDS, MERGED, StepReader, comes_from_last_step, refuse_keys, require_fields
 from ..core.user_code import call_without_grad
 from ..kernels.lanes import window_rows
 from ..kernels.memory import handles_of
 from ..kernels.merging import merge_steps
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
-from .joined_rows import Discounting, comes_from_last_step, n_step_columns
+from .joined_rows import Discounting, n_step_columns
 from .per_signal_settings import (
     DEFAULT_GAMMA,
-    Flags,
-    Gamma,
     all_signals_before,
-    check_bootstrap,
-    check_gamma,
-    check_signal_count,
     current_setting,
     inherited,
-    per_signal,
     signals_before,
     warn_of_unseen_signals,
 )

@@ -6,6 +6,7 @@ finds the files already there asks for its arrays exactly as their creator did.
 
 import contextlib
 import math
+import mmap
 import os
 from pathlib import Path
 from typing import Protocol
@@ -28,6 +29,14 @@ class Allocator(Protocol):
 
     def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
         """The array with more rows, and the same contents. `what` names them in an error."""
+
+    def slab(self, name: str, nbytes: int, what: str) -> np.ndarray:
+        """More bytes for a ring that is in use. It raises if there is no room for them, and names `what` needs them."""
+        return self.array(name, (nbytes,), np.uint8)
+
+    def give_back(self, slab: np.ndarray, start: int, stop: int) -> None:
+        """Lets the system have the memory of a part of a slab, whose contents are no longer needed."""
+        return None
 
     def require_room(self, nbytes: int, what: str, remedy: str) -> None:
         """Raises if that many bytes do not fit."""
@@ -80,6 +89,20 @@ class Ram(Allocator):
         grown[: len(array)] = array
         return grown
 
+    def slab(self, name: str, nbytes: int, what: str) -> np.ndarray:
+        problem = f"{what} need {size_text(nbytes)} more, and memory has run out; lower capacity, or use memmap_dir"
+        if nbytes > _memory_available():
+            raise MemoryError(problem)
+        try:
+            return np.ndarray(nbytes, np.uint8, mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY))
+        except OSError as error:
+            raise MemoryError(problem) from error
+
+    def give_back(self, slab: np.ndarray, start: int, stop: int) -> None:
+        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+        if start < stop and hasattr(mmap, "MADV_DONTNEED") and isinstance(slab.base, mmap.mmap):
+            slab.base.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
     def require_room(self, nbytes: int, what: str, remedy: str) -> None:
         """Without this check, a buffer that is too large would kill its run hours after the start."""
         limit = _memory_limit()
@@ -102,3 +125,13 @@ def _memory_limit() -> float:
     with contextlib.suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits)
+
+
+def _memory_available() -> float:
+    """The bytes that this process can still fill. Linux hands out more, and kills the process that uses them."""
+    try:
+        system, process = Path("/proc/meminfo").read_text().split(), Path("/proc/self/status").read_text().split()
+        available, own = system[system.index("MemAvailable:") + 1], process[process.index("RssAnon:") + 1]
+    except (OSError, ValueError):
+        return math.inf
+    return min(1024 * int(available), _memory_limit() - 1024 * int(own))

@@ -1,37 +1,32 @@
-"""DeduplicatedTable: the table of `optimize_memory`, which stores equal frames once."""
+"""DeduplicatedTable: the table of `optimize_memory` and `compress`, which stores equal frames once."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Field, Key, Layout, Rows, key_path
-from ..core.steps import is_next, next_key
+from ..core.layout import Key, Layout, Rows, key_path
 from .allocators import Allocator
-from .frame_pool import FramePool
 from .journaled import new_packed_table
+from .pool import DamagedFrame, Filling, Pool
+from .pool_choice import FrameOptions, keys_to_pool, new_pool
 from .serials import Counters, slot_views
 from .table import Segment, Table
 
-_SMALL = 16  # A leaf of no more bytes than this is cheaper to store twice than to refer to.
 
+class _Part(NamedTuple):
+    """Some keys of the table."""
 
-def keys_to_pool(layout: Layout) -> list[list[Key]]:
-    """The groups of keys that share a pool: each `x` with its `next_x`, and frame stacks in `obs` that have none."""
-    groups = []
-    for key, field in layout.fields.items():
-        if field.nbytes <= _SMALL or is_next(key):
-            continue
-        if layout.fields.get(next_key(key)) == field:
-            groups.append([key, next_key(key)])
-        elif key_path(key)[0] == "obs" and len(field.shape) >= 3:
-            groups.append([key])
-    return groups
+    packed: Layout  # As they lie in the packed rows.
+    pooled: Layout  # Those of them that hold frame numbers.
+    groups: list[tuple[list[Key], Pool]]  # The same keys, with their pools.
 
 
 class DeduplicatedTable(Table):
-    """Packed rows in which each pooled key holds the numbers of its frames, and a `FramePool` for each group of keys.
+    """Packed rows in which each pooled key holds the numbers of its frames, and a `Pool` for each group of keys.
 
     An export is those packed rows, and then for each pool the frames that they refer to.
     """
@@ -39,21 +34,25 @@ class DeduplicatedTable(Table):
     appends_atomically = False  # One that is stopped leaves the pools' reference counts wrong.
 
     def __init__(
-        self, layout: Layout, capacity: int, counters: Counters, allocator: Allocator, frame_axis: int | None
+        self, layout: Layout, capacity: int, counters: Counters, allocator: Allocator, options: FrameOptions
     ) -> None:
         self.layout = layout
         self.capacity = capacity
         self._groups = [
-            (keys, FramePool(allocator, f"pool{i}", keys[0], layout.fields[keys[0]], frame_axis, capacity))
-            for i, keys in enumerate(keys_to_pool(layout))
+            (keys, new_pool(allocator, f"pool{i}", keys[0], layout.fields[keys[0]], options, capacity))
+            for i, keys in enumerate(keys_to_pool(layout, options.compress))
         ]
         self._pools = {key: pool for keys, pool in self._groups for key in keys}
         pooled_keys = [[list(key_path(key)) for key in keys] for keys, _ in self._groups]
-        self.encoding = {"frame_axis": frame_axis, "keys": pooled_keys}
+        self.encoding = {"frame_axis": options.frame_axis, "keys": pooled_keys}
+        if options.compress:
+            codecs = [[pool.codec, *pool.numbers.shape] for _, pool in self._groups]
+            self.encoding |= {"compress": options.compress, "codecs": codecs}
 
-        numbers = {key: Field(torch.int32, (pool.frames_per_row,)) for key, pool in self._pools.items()}
+        numbers = {key: pool.numbers for key, pool in self._pools.items()}
         self._packed = new_packed_table(Layout(layout.fields | numbers), capacity, counters, allocator)
-        self._parts = {layout.keys: self._packed.layout}  # By their keys, the parts that have been selected of it.
+        self._parts: dict[tuple[Key, ...], _Part] = {}
+        self.undecoded_keys: list[Key] = []  # Those for which `read` gives frame numbers.
 
     @property
     def counters(self) -> Counters:
@@ -64,99 +63,148 @@ class DeduplicatedTable(Table):
         self._packed.counters = counters
 
     def append(self, rows: Rows) -> None:
-        oldest, written = self.counters.serial_range(self.capacity)
-        leaving = np.arange(oldest, min(written, written + rows.count - self.capacity))
-        replaced = self._frame_numbers(leaving, rows.layout.keys) if len(leaving) else {}
-        self._packed.append(self._store_frames(rows))
+        oldest, written = self._packed.counters.serial_range(self.capacity)
+        part, last_leaving = self._part(rows.layout.keys), min(written, written + rows.count - self.capacity)
+        replaced = self._packed.read(np.arange(oldest, last_leaving), part.pooled) if last_leaving > oldest else {}
+        self._packed.append(self._store_frames(rows, part))
         self._release(replaced)
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
-        leaves = self._packed.read(serials, self._packed_part((part or self.layout).keys))
-        for key, pool in self._pools.items():
-            if key in leaves:
-                pool.follow_growth()
-                leaves[key] = pool.read(leaves[key])
+        packed, _, groups = self._part((part or self.layout).keys)
+        leaves = self._packed.read(serials, packed)
+        for keys, pool in groups:
+            try:
+                leaves.update(zip(keys, pool.read([leaves[key] for key in keys])))
+            except DamagedFrame as damage:
+                raise _damage_error(keys, f" in the row with index {serials.flat[damage.row or 0]}") from None
         return leaves
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
-        replaced = self._frame_numbers(serials, rows.layout.keys)
-        self._packed.write(serials, self._store_frames(rows))
+        part = self._part(rows.layout.keys)
+        replaced = self._packed.read(serials, part.pooled)
+        self._packed.write(serials, self._store_frames(rows, part))
         self._release(replaced)
 
     def repair(self) -> None:
         self._packed.repair()
-        numbers = self._frame_numbers(np.arange(*self.counters.serial_range(self.capacity)), self.layout.keys)
+        held = np.arange(*self.counters.serial_range(self.capacity))
+        numbers = self._packed.read(held, self._part(self.layout.keys).pooled)
         for keys, pool in self._groups:
-            pool.follow_growth()
             pool.recount([numbers[key] for key in keys])
 
     @property
     def nbytes(self) -> int:
-        raw = super().nbytes
-        return self._packed.nbytes + sum(min(pool.used_frames.nbytes, raw) for _, pool in self._groups)
+        rows = self._packed.nbytes
+        return rows and rows + sum(pool.nbytes for _, pool in self._groups)
 
     def export(self, start: int, stop: int) -> list[list[np.ndarray]]:
         rows = np.concatenate(slot_views(self._packed.data, start, stop))
-        blobs = [[rows]]
-        for keys, pool in self._groups:
-            columns = self._number_columns(rows, keys)
-            distinct, places = np.unique(columns, return_inverse=True)
-            for column, numbers in zip(columns, places):
-                column[:] = numbers
-            blobs.append([pool.used_frames.take(distinct, axis=0)])
-        return blobs
+        return [[rows], *([blob] for blob in self.export_frames(self._number_columns(rows)))]
 
     def absorb(self, segments: Sequence[Segment]) -> None:
         for start, first, stop, blobs in segments:
             rows = blobs[0].read().reshape(stop - start, self._packed.layout.width)[first - start :]
-            fullness = (stop - self.counters.oldest) / self.capacity
-            for (keys, pool), blob in zip(self._groups, blobs[1:], strict=True):
-                self._absorb_frames(self._number_columns(rows, keys), pool, pool.as_words(blob.read()), fullness)
+            filling = Filling(first, (stop - self.counters.oldest) / self.capacity)
+            self._absorb_frames(self._number_columns(rows), [blob.read() for blob in blobs[1:]], filling)
             before, after = slot_views(self._packed.data, first, stop)
             before[:] = rows[: len(before)]
             after[:] = rows[len(before) :]
             self.counters.written = stop
         self.repair()
 
-    @staticmethod
-    def _absorb_frames(columns: list[np.ndarray], pool: FramePool, frames: np.ndarray, fullness: float) -> None:
-        """Stores the exported `frames` that `columns` refer to, and writes their new numbers into the columns."""
-        distinct, places = np.unique(columns, return_inverse=True)
-        if not np.array_equal(distinct, np.arange(len(frames))):
-            frames = frames[distinct]
-        new_numbers = np.empty_like(distinct)
-        pool.store_words(frames, new_numbers, fullness)
-        for column, numbers in zip(columns, new_numbers[places]):
-            column[:] = numbers
+    # Frames that travel compressed
 
-    def _packed_part(self, keys: tuple[Key, ...]) -> Layout:
+    def undecoded(self, except_for: Collection[Key] = ()) -> "DeduplicatedTable":
+        """A view for reading, which gives the numbers of compressed frames in their place."""
+        view = copy.copy(self)
+        view._parts = {}  # noqa: SLF001
+        groups = [keys for keys, pool in self._groups if pool.codec and not set(keys) & set(except_for)]
+        view.undecoded_keys = [key for keys in groups for key in keys]
+        return view
+
+    def export_frames(self, numbers: dict[Key, np.ndarray]) -> list[np.ndarray]:
+        """For each pool, a blob of the frames with these numbers. It overwrites them with their numbers in the blob."""
+        blobs = []
+        for keys, pool in self._groups:
+            columns = [numbers[key] for key in keys if key in numbers]
+            distinct = _distinct(columns)
+            try:
+                blob, new_numbers = pool.export(distinct)
+            except DamagedFrame:
+                raise _damage_error(keys) from None
+            _renumber(columns, distinct, new_numbers)
+            blobs.append(blob)
+        return blobs
+
+    def decode_frames(self, numbers: dict[Key, np.ndarray], blobs: Sequence[np.ndarray]) -> dict[Key, Tensor]:
+        """The leaves that `export_frames` was given the numbers of. Call it on an empty table like that one."""
+        numbers = {key: column.copy() for key, column in numbers.items()}
+        self._absorb_frames(numbers, blobs, Filling(0, 1))
+        leaves = {}
+        for key, column in numbers.items():
+            try:
+                (leaves[key],) = self._pools[key].read([torch.from_numpy(column)])
+            except DamagedFrame:
+                raise _damage_error([key]) from None
+        return leaves
+
+    def _absorb_frames(self, numbers: dict[Key, np.ndarray], blobs: Sequence[np.ndarray], filling: Filling) -> None:
+        """Stores the exported frames that have these numbers, and overwrites those with their new ones."""
+        for (keys, pool), blob in zip(self._groups, blobs, strict=True):
+            columns = [numbers[key] for key in keys if key in numbers]
+            if columns:
+                distinct = _distinct(columns)
+                try:
+                    _renumber(columns, distinct, pool.absorb(blob, distinct, filling))
+                except DamagedFrame:
+                    raise _damage_error(keys) from None
+
+    def _part(self, keys: tuple[Key, ...]) -> _Part:
         if keys not in self._parts:
-            self._parts[keys] = self._packed.layout.select(keys)
+            pooled = [key for key in keys if key in self._pools and key not in self.undecoded_keys]
+            groups = [([key for key in group if key in pooled], pool) for group, pool in self._groups]
+            select = self._packed.layout.select
+            self._parts[keys] = _Part(select(keys), select(pooled), [group for group in groups if group[0]])
         return self._parts[keys]
 
-    def _store_frames(self, rows: Rows) -> Rows:
+    def _store_frames(self, rows: Rows, part: _Part) -> Rows:
         """Stores the rows' frames, and returns the rows with numbers in their place."""
         leaves = rows.leaves()
         skipped = max(0, rows.count - self.capacity)  # The same append overwrites these, so they need no frames.
-        oldest, written = self.counters.serial_range(self.capacity)
-        fullness = min(1, (written - oldest + rows.count) / self.capacity)
-        for group, pool in self._groups:
-            pool.follow_growth()
-            keys = [key for key in group if key in leaves]
-            if keys:
-                for key, numbers in zip(keys, pool.store([leaves[key][skipped:] for key in keys], fullness)):
-                    leaves[key] = torch.nn.functional.pad(numbers, (0, 0, skipped, 0)) if skipped else numbers
-        return Rows(self._packed_part(rows.layout.keys), rows.count, list(leaves.values()))
-
-    def _frame_numbers(self, serials: np.ndarray, keys: tuple[Key, ...]) -> dict[Key, Tensor]:
-        """The frame numbers that these rows have under those of the keys that are pooled."""
-        return self._packed.read(serials, self._packed_part(tuple(key for key in keys if key in self._pools)))
+        oldest, written = self._packed.counters.serial_range(self.capacity)
+        filling = Filling(written + skipped, min(1, (written - oldest + rows.count) / self.capacity))
+        for keys, pool in part.groups:
+            kept = [leaves[key][skipped:] if skipped else leaves[key] for key in keys]
+            for key, numbers in zip(keys, pool.store(kept, filling)):
+                leaves[key] = torch.nn.functional.pad(numbers, (0, 0, skipped, 0)) if skipped else numbers
+        return Rows(part.packed, rows.count, list(leaves.values()))
 
     def _release(self, frame_numbers: dict[Key, Tensor]) -> None:
         for key, numbers in frame_numbers.items():
             self._pools[key].release(numbers)
 
-    def _number_columns(self, rows: np.ndarray, keys: list[Key]) -> list[np.ndarray]:
-        """For each of these pooled keys, a view of its frame numbers in packed rows."""
-        layout = self._packed.layout
-        return [rows[:, layout.offsets[key] :][:, : layout.fields[key].nbytes].view(np.int32) for key in keys]
+    def _number_columns(self, rows: np.ndarray) -> dict[Key, np.ndarray]:
+        """For each pooled key, a view of its frame numbers in packed rows."""
+        offsets = self._packed.layout.offsets
+        return {
+            key: rows[:, offsets[key] :][:, : pool.numbers.nbytes].view(f"i{pool.numbers.dtype.itemsize}")
+            for key, pool in self._pools.items()
+        }
+
+
+def _distinct(columns: list[np.ndarray]) -> np.ndarray:
+    """The numbers in the columns, sorted, and each once."""
+    numbers = np.sort(np.concatenate([np.empty(0, np.int64), *(column.reshape(-1) for column in columns)]))
+    return numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
+
+
+def _renumber(columns: list[np.ndarray], distinct: np.ndarray, new_numbers: np.ndarray) -> None:
+    for column in columns:
+        column[:] = new_numbers[np.searchsorted(distinct, column)]
+
+
+def _damage_error(keys: list[Key], where: str = "") -> ValueError:
+    return ValueError(
+        f"a compressed frame of {' or '.join(map(repr, keys))}{where} is damaged, and cannot be decoded; "
+        "load an undamaged checkpoint, or clear the buffer"
+    )

@@ -1,15 +1,17 @@
 """Chooses the kind of table. No other module needs to know which kinds there are."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
 
-from ..core.layout import CPU, Layout, Rows
+from ..core.layout import CPU, Key, Layout, Rows
 from .allocators import Allocator, Ram, SizeCounter
-from .deduplicated import DeduplicatedTable, keys_to_pool
+from .columns import ColumnTable
+from .deduplicated import DeduplicatedTable
 from .journaled import new_packed_table
 from .packed import PackedTable
+from .pool_choice import FrameOptions, keys_to_pool
 from .serials import Counters, batches_of
 from .table import Encoding, Segment, Table
 from .tensors import KeptRows, TensorTable
@@ -33,17 +35,13 @@ def table_of_rows(rows: Rows, *, may_keep: bool) -> Table:
 
 
 def new_buffer_table(
-    layout: Layout,
-    capacity: int,
-    counters: Counters,
-    allocator: Allocator,
-    *,
-    optimize_memory: bool,
-    frame_axis: int | None,
+    layout: Layout, capacity: int, counters: Counters, allocator: Allocator, options: FrameOptions, by_key: bool
 ) -> Table:
-    """The table for a ReplayBuffer with these settings."""
-    if optimize_memory:
-        return DeduplicatedTable(layout, capacity, counters, allocator, frame_axis)
+    """The table for a ReplayBuffer with these settings. `by_key` says that small keys are read at the most rows."""
+    if options.optimize_memory or options.compress:
+        return DeduplicatedTable(layout, capacity, counters, allocator, options)
+    if layout.device == CPU and by_key and layout.width >= _LARGE_ROW_BYTES and not allocator.is_shared:
+        return ColumnTable(layout, capacity, counters, allocator)
     if layout.device == CPU:
         return new_packed_table(layout, capacity, counters, allocator)
     if isinstance(allocator, SizeCounter):  # It counts the host's memory, and must take none of the device's.
@@ -55,6 +53,11 @@ def new_buffer_table(
             f"capacity={capacity:,} rows of {layout.width:,} bytes need {capacity * layout.width / 1e9:,.1f} GB, "
             f"more than is free on {layout.device}; lower capacity, or leave storage_device out"
         ) from error
+
+
+def undecoded(table: Table, except_for: Collection[Key] = ()) -> Table:
+    """A view of the table that reads the numbers of compressed frames in their place, but for these keys."""
+    return table.undecoded(except_for) if isinstance(table, DeduplicatedTable) else table
 
 
 def gains_from_optimize_memory(layout: Layout) -> bool:
@@ -86,7 +89,8 @@ def _table_of(segment: Segment, layout: Layout, encoding: Encoding) -> Table:
     if encoding is None:
         table = PackedTable(layout, capacity, counters)
     else:
-        table = DeduplicatedTable(layout, capacity, counters, Ram(), encoding["frame_axis"])
+        options = FrameOptions(True, encoding["frame_axis"], encoding.get("compress", False))
+        table = DeduplicatedTable(layout, capacity, counters, Ram(), options)
         if table.encoding != encoding:
             raise ValueError(f"it pools the keys {encoding['keys']}")
     table.absorb([segment])

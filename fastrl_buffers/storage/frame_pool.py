@@ -7,38 +7,31 @@ import torch
 from torch import Tensor
 
 from ..core.layout import Field, Key
-from ..kernels import frames
+from ..kernels import frames, memory
 from ..kernels.frames import FREE, SIZE, USED
 from .allocators import Allocator
+from .frame_shape import FrameShape
+from .pool import Filling, Pool, layouts_by_count
 
 _MOST_FRAMES = 2**31 - 1  # Frame numbers are int32.
 _BATCH_BYTES = 1 << 20  # Of the rows whose frames are stored at once.
 
 
-class FramePool:
-    """The frames of one key and of its `next_` twin, with a count of the references to each.
+class FramePool(Pool):
+    """The frames of one key and of its `next_` twin, as they are. A frame is kept as a row of unsigned words."""
 
-    A leaf of three or more dimensions is split into frames along `axis`, and any other is one frame. A frame is kept
-    as a row of unsigned words. Where a method takes `fullness`, that is the share of the table's rows that is in use,
-    from which the pool judges how far to grow.
-    """
+    codec = None
 
-    def __init__(self, allocator: Allocator, name: str, key: Key, field: Field, axis: int | None, rows: int) -> None:
-        self._allocator, self._name, self._key, self._field = allocator, name, key, field
-        shape = list(field.shape)
-        if axis is None or len(shape) < 3:
-            self._axis, self.frames_per_row = 0, 1
-        elif -len(shape) <= axis < len(shape):
-            self._axis = axis % len(shape)
-            self.frames_per_row = shape.pop(axis)
-        else:
-            raise ValueError(f"frame_axis={axis} is not an axis of {key!r}, whose rows have the shape {shape}")
-        self._frame_shape = tuple(shape)
+    def __init__(self, allocator: Allocator, name: str, key: Key, shape: FrameShape, rows: int) -> None:
+        self._allocator, self._name, self._key, self._shape = allocator, name, key, shape
+        self.numbers = Field(torch.int32, (shape.count,))
+        self._leaves = layouts_by_count(shape.frames_first)
+        self._whole_frame = np.array([[0, shape.frame_bytes]])  # As the `columns` of `kernels.memory`.
 
-        frame_bytes = field.nbytes // self.frames_per_row
+        frame_bytes = shape.frame_bytes
         word_bytes = math.gcd(frame_bytes, 8)
-        size = min(rows + rows // 16 + 2 * self.frames_per_row, _MOST_FRAMES // 2)
-        buckets = 1 << max(rows, 4096 * self.frames_per_row).bit_length()
+        size = min(rows + rows // 16 + 2 * shape.count, _MOST_FRAMES // 2)
+        buckets = 1 << max(rows, 4096 * shape.count).bit_length()
         self._state = allocator.array(f"{name}-state", (3,), np.int64)
         self._frames = allocator.array(
             f"{name}-frames", (size, frame_bytes // word_bytes), f"u{word_bytes}", growing=True
@@ -59,36 +52,31 @@ class FramePool:
         self._state[SIZE] = size  # First, so that no process uses frames that the others do not know of.
         self._references, self._frames = references, grown
 
-    def follow_growth(self) -> None:
+    def _follow_growth(self) -> None:
         """Maps the frames that another process has added room for."""
         self._grow(self._state.item(SIZE))
 
     @property
-    def used_frames(self) -> np.ndarray:
-        """The frames `[n, words]` that have ever been in use, by number."""
-        self.follow_growth()
-        return self._frames[: self._state.item(USED)]
+    def nbytes(self) -> int:
+        self._follow_growth()
+        return int(np.count_nonzero(self._references[: self._state.item(USED)] > 0)) * self._shape.frame_bytes
 
-    def store(self, leaves: list[Tensor], fullness: float) -> list[Tensor]:
-        """Stores the frames of these leaves, and returns their numbers `[rows, frames_per_row]` for each leaf.
-
-        The leaves take turns row by row, so that a frame comes again soon after it was first seen.
-        """
-        count = len(leaves[0])
-        numbers = np.empty((count, len(leaves), self.frames_per_row), np.int32)
-        step = max(1, _BATCH_BYTES // self._field.nbytes)
+    def store(self, leaves: list[Tensor], filling: Filling) -> list[Tensor]:
+        self._follow_growth()
+        count, shape = len(leaves[0]), self._shape
+        numbers = np.empty((count, len(leaves), shape.count), np.int32)
+        step = max(1, _BATCH_BYTES // shape.field.nbytes)
         for start in range(0, count, step):
-            parts = [leaf[start : start + step] for leaf in leaves]
-            stacked = torch.stack([part.movedim(self._axis + 1, 1) if self._axis else part for part in parts], 1)
-            words = self.as_words(stacked.reshape(-1).view(torch.uint8).numpy())
-            self.store_words(words, numbers[start : start + step].reshape(-1), fullness)
+            stacked = torch.stack([shape.split(leaf[start : start + step]) for leaf in leaves], 1)
+            words = self._as_words(stacked.reshape(-1).view(torch.uint8).numpy())
+            self._store_words(words, numbers[start : start + step].reshape(-1), filling.fullness)
         return [torch.from_numpy(numbers[:, i].copy()) for i in range(len(leaves))]
 
-    def as_words(self, data: np.ndarray) -> np.ndarray:
+    def _as_words(self, data: np.ndarray) -> np.ndarray:
         """The bytes of whole frames, viewed as `[n, words]`."""
         return data.view(self._frames.dtype).reshape(-1, self._frames.shape[1])
 
-    def store_words(self, words: np.ndarray, numbers: np.ndarray, fullness: float) -> None:
+    def _store_words(self, words: np.ndarray, numbers: np.ndarray, fullness: float) -> None:
         """Stores frames `[n, words]`, and writes their numbers into `numbers`."""
         while True:
             stored = frames.intern(self._frames, self._references, self._recent, self._state, words, numbers)
@@ -99,22 +87,29 @@ class FramePool:
             self._grow(int(len(self._frames) * 1.125 * min(8, 1 / max(fullness, 1e-9))) + 1)
 
     def release(self, numbers: Tensor) -> None:
-        """Drops one reference to each of these frames."""
         frames.release(self._references, self._state, numbers.numpy().reshape(-1))
 
-    def read(self, numbers: Tensor) -> Tensor:
-        """The leaf whose frames have the `numbers` `[..., frames_per_row]`."""
-        batch_size, dtype = numbers.shape[:-1], self._field.dtype
-        if not batch_size.numel():
-            return torch.empty((*batch_size, *self._field.shape), dtype=dtype, device="cpu")
-        words = self._frames.take(numbers.numpy().reshape(-1), axis=0)
-        leaf = torch.from_numpy(words.view(np.uint8).reshape(-1)).view(dtype)
-        if self._axis:
-            leaf = leaf.view(-1, self.frames_per_row, *self._frame_shape).movedim(1, self._axis + 1).contiguous()
-        return leaf.view(*batch_size, *self._field.shape)
+    def read(self, numbers: list[Tensor]) -> list[Tensor]:
+        self._follow_growth()
+        table, leaves = self._frames.view(np.uint8), self._leaves[len(numbers)].empty(numbers[0].shape[:-1])
+        for column, leaf in zip(numbers, leaves):
+            memory.gather(table, column.numpy().ravel(), self._whole_frame, [leaf])
+        return [*map(self._shape.join, leaves)]
+
+    def export(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self._follow_growth()
+        return self._frames.take(numbers, axis=0), np.arange(len(numbers))
+
+    def absorb(self, blob: np.ndarray, wanted: np.ndarray, filling: Filling) -> np.ndarray:
+        words = self._as_words(blob)
+        if not np.array_equal(wanted, np.arange(len(words))):
+            words = words[wanted]
+        numbers = np.empty(len(wanted), np.int32)
+        self._store_words(words, numbers, filling.fullness)
+        return numbers
 
     def recount(self, columns: list[Tensor]) -> None:
-        """Counts the references anew from `columns`, which hold all frame numbers that are in use."""
+        self._follow_growth()
         used = self._state.item(USED)
         references = sum(np.bincount(numbers.numpy().reshape(-1), minlength=used) for numbers in columns)
         # Releasing one extra reference to every frame puts the unused frames on the free list.

@@ -62,7 +62,7 @@ class Table(Protocol):
 
     @property
     def nbytes(self) -> int:
-        """About how many bytes the rows that are held take."""
+        """The bytes that the rows held take."""
         oldest, written = self.counters.serial_range(self.capacity)
         return (written - oldest) * self.layout.width
 

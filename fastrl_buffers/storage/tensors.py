@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Key, Layout, Rows, take_rows
+from ..core.layout import Key, Layout, Rows, as_signed, take_rows, with_batch_size
 from .packed import PackedTable
 from .serials import Counters
 from .table import Segment, Table
@@ -46,7 +46,7 @@ class TensorTable(Table):
         self.repair()  # A signal handler may read while a write is between two keys.
         slots = self._slots(serials.ravel())
         leaves = {key: take_rows(self._columns[key], slots) for key in (part or self.layout).keys}
-        return leaves if serials.ndim == 1 else {key: leaf.unflatten(0, serials.shape) for key, leaf in leaves.items()}
+        return leaves if serials.ndim == 1 else with_batch_size(leaves, serials.shape)
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         self._unfinished = self._slots(serials), rows.leaves()
@@ -57,7 +57,7 @@ class TensorTable(Table):
         if self._unfinished is not None:
             slots, leaves = self._unfinished
             for key, tensor in leaves.items():
-                self._columns[key][slots] = tensor
+                as_signed(self._columns[key])[slots] = as_signed(tensor)
             self._unfinished = None
 
     def export(self, start: int, stop: int) -> list[list[np.ndarray]]:

@@ -17,6 +17,7 @@ from fastrl_buffers.storage.factory import absorb_any
 from fastrl_buffers.storage.journaled import JournaledTable
 from fastrl_buffers.storage.memmap import MappedFiles
 from fastrl_buffers.storage.packed import PackedTable
+from fastrl_buffers.storage.pool_choice import FrameOptions
 from fastrl_buffers.storage.serials import Counters
 from fastrl_buffers.storage.table import Segment
 from fastrl_buffers.storage.tensors import TensorTable
@@ -27,7 +28,7 @@ CAPACITY = 7
 def leaves_of(values):
     """One row for each value. Its frames recur in its neighbours' rows, as in a frame stack."""
     values = torch.tensor(values, dtype=torch.int64)
-    frames = (values[:, None] + torch.arange(3)).to(torch.uint8)[:, :, None, None].repeat(1, 1, 4, 5)
+    frames = (values[:, None] + torch.arange(3)).to(torch.uint8)[:, :, None, None].repeat(1, 1, 33, 35)
     return {"obs": frames, "next_obs": frames + 1, ("info", "value"): values, "reward": values.bfloat16()}
 
 
@@ -36,7 +37,10 @@ TABLES = {
     "packed": lambda counters, folder: PackedTable(LAYOUT, CAPACITY, counters),
     "tensors": lambda counters, folder: TensorTable(LAYOUT, CAPACITY, counters),
     "journaled": lambda counters, folder: JournaledTable(LAYOUT, CAPACITY, counters, MappedFiles(folder, folder)),
-    "deduplicated": lambda counters, folder: DeduplicatedTable(LAYOUT, CAPACITY, counters, Ram(), 0),
+    "deduplicated": lambda counters, folder: DeduplicatedTable(LAYOUT, CAPACITY, counters, Ram(), FrameOptions(True)),
+    "compressed": lambda counters, folder: DeduplicatedTable(
+        LAYOUT, CAPACITY, counters, Ram(), FrameOptions(compress=True)
+    ),
 }
 
 

@@ -1,0 +1,82 @@
+"""RowReader: reads the keys that a sample is to have. Units read their entries through it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..core.layout import Field, Key, Layout
+from ..core.steps import BOOL, FLOAT, INT
+from ..kernels import links, sampling
+from ..kernels.memory import handles_of
+from ..kernels.threads import SHARE
+from ..storage.table import Table
+
+ADDED_TO_ROWS: dict[Key, Field] = {"index": INT, "weight": FLOAT}
+ADDED_TO_SEQUENCES: dict[Key, Field] = {"mask": BOOL, "is_first": BOOL} | ADDED_TO_ROWS
+_NO_ROWS = np.empty((0, 0), np.uint8)
+_NO_COLUMNS = np.empty((0, 2), np.int64)
+
+
+class RowReader:
+    """Reads the keys `layout` of a table's rows. Under a unit, it follows their `links`.
+
+    Attributes:
+        parts: What the unit has worked out about these keys beforehand, in `Unit._fb_parts`.
+        unwanted: Those of the keys that the unit needs, and the user has not asked for.
+    """
+
+    def __init__(self, table: Table, layout: Layout, links: np.ndarray, unwanted: Iterable[Key] = ()) -> None:
+        self.table = table
+        self.layout = layout
+        self.links = links
+        self.unwanted = list(unwanted)
+        self.parts: Any = None
+        self.rows = SampleReader(table, layout, ADDED_TO_ROWS)
+        self._sequences = SampleReader(table, layout, ADDED_TO_SEQUENCES)
+
+    def shift(self, oldest: int, serials: np.ndarray, steps: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+        """Moves each row up to `steps` steps along its episode. It returns the rows reached, and the signed steps."""
+        return links.shift(self.links, oldest, serials, np.zeros(len(serials), np.int64) + steps)
+
+    def read_sequences(
+        self, oldest: int, starts: np.ndarray, weights: np.ndarray, before: int, length: int
+    ) -> dict[Key, Tensor]:
+        """A sample `[starts, before + length]` of the steps around each start. The padding has reward 0."""
+        count, steps = len(starts), before + length
+        arguments = self.links, oldest, starts, weights, before, length
+        leaves, is_padded = self._sequences.read(sampling.read_sequences, (count, steps), count * steps, arguments)
+        if self.layout.device_or_none is not None:
+            leaves["mask"] = leaves["mask"].to(self.layout.device)
+        if is_padded and "reward" in leaves:
+            leaves["reward"][~leaves["mask"]] = 0
+        return leaves
+
+
+class SampleReader:
+    """Makes the keys `layout` and the keys `added`, of which one is `index`, with one allocation and one kernel.
+
+    A kernel of `kernels.sampling` fills the added keys, and gathers the rows too. If the table's rows are not packed,
+    or the sample is large enough for several threads, the table reads them afterwards.
+    """
+
+    def __init__(self, table: Table, layout: Layout, added: dict[Key, Field]) -> None:
+        self._table = table
+        self._layout = layout
+        self._added = Layout(added)
+        self._all = Layout(layout.fields | added)
+
+    def read(
+        self, kernel: Callable[..., Any], shape: tuple[int, ...], rows: int, arguments: tuple[Any, ...]
+    ) -> tuple[dict[Key, Tensor], Any]:
+        """Returns the leaves of a sample of this shape and number of `rows`, and the result of the kernel."""
+        layout, packed_rows = self._all, self._table.packed_rows
+        if packed_rows is not None and rows * layout.width < SHARE:
+            tensors = layout.empty(shape)
+            result = kernel(packed_rows, self._layout.columns, handles_of(tensors), *arguments)
+            return dict(zip(layout.keys, tensors)), result
+        tensors = self._added.empty(shape)
+        result = kernel(_NO_ROWS, _NO_COLUMNS, handles_of(tensors), *arguments)
+        added = dict(zip(self._added.keys, tensors))
+        return self._table.read(added["index"].numpy(), self._layout) | added, result
