@@ -14,6 +14,8 @@ PARTS = (
     "footprint",
     "calls",
     "pixels",
+    "compression",
+    "reading",
     "collect",
     "streaming",
     "saving",

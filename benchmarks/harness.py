@@ -63,6 +63,11 @@ class Table:
         verdict = "" if floor is None else self.verdict(f"{floor:.3g}×", theirs / ours >= floor)
         self.row(job, f"{ours:,.0f}", f"{name}: {theirs:,.0f}", f"{theirs / ours:.2f}×", verdict)
 
+    def at_most(self, job: str, ours: float, name: str, theirs: float, ceiling: float) -> None:
+        """Prints our time beside that of `name`. `ceiling` is the most that our time over theirs may be."""
+        verdict = self.verdict(f"{ceiling:.3g}×", ours / theirs <= ceiling)
+        self.row(job, f"{ours:,.0f}", f"{name}: {theirs:,.0f}", f"{ours / theirs:.2f}×", verdict)
+
     @classmethod
     def verdict(cls, bound: str, holds: bool) -> str:
         """Returns the table cell for a floor or ceiling, and fails the run if it does not hold."""
