@@ -32,6 +32,12 @@ def _stop_ray():
 
 
 @pytest.fixture
+def small_frames_are_compressed(monkeypatch):
+    """The frames of the grid's rows are too small to be worth it."""
+    monkeypatch.setattr("fastrl_buffers.storage.pool_choice._LEAST_COMPRESSED", 24)
+
+
+@pytest.fixture
 def ctrl_c_in():
     """Raises a KeyboardInterrupt from a real signal after that many seconds. A collector's callback would eat it."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -117,13 +117,14 @@ class Progress:
         self._bar.update(steps - self._bar.n)
         return steps / self._args.steps
 
-    def finish(self, policy: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Saves the curve if that was asked for, and prints the policy's mean return on new episodes."""
+    def finish(self, policy: Callable[[torch.Tensor], torch.Tensor], env: Any = None) -> None:
+        """Saves the curve if that was asked for, and prints the policy's mean return on new episodes of `env`."""
         self.update()
         self._bar.close()
         if self._args.plot:
             self._plot()
-        env = gym.wrappers.TimeLimit(make_env(self._args.env), EVALUATION_STEP_LIMIT)
+        if env is None:
+            env = gym.wrappers.TimeLimit(make_env(self._args.env), EVALUATION_STEP_LIMIT)
         goal = getattr(env.unwrapped.spec, "reward_threshold", None)  # For the mean of 20 training episodes.
         for (step, _), mean in list(zip(self._curve, self._means()))[19:]:
             if goal is not None and mean >= goal:

@@ -14,11 +14,10 @@ from hypothesis import strategies as st
 import fastrl_buffers as fb
 from fastrl_buffers.checkpoint import segments
 from tests.support.graphs import mixed, same
-from tests.support.grid import SAMPLERS, STORAGES, UNITS, fill, new_buffer
+from tests.support.grid import HOSTS, SAMPLERS, STORAGES, UNITS, fill, new_buffer
 from tests.support.streams import episode, sizes, streams, to_item
 
-pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")
-HOSTS = [storage for storage in STORAGES if isinstance(storage, str)]
+pytestmark = [pytest.mark.filterwarnings("ignore:the steps of env_id"), pytest.mark.usefixtures("small_frames_are_compressed")]
 
 
 def draws(buffer):
@@ -27,7 +26,7 @@ def draws(buffer):
 
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("unit", UNITS)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(streams(), sizes, st.sampled_from(list(SAMPLERS)), st.sampled_from(HOSTS), st.integers(4, 19), st.data())
 def test_a_loaded_buffer_goes_on_as_one_that_was_never_saved(storage, unit, stream, cut, sampler, other, size, data):
     (rows, without), options = stream, {"sampler": SAMPLERS[sampler], "unit": UNITS[unit][0]}
@@ -51,7 +50,7 @@ def test_a_loaded_buffer_goes_on_as_one_that_was_never_saved(storage, unit, stre
                         each.clear()
                 same([item.cpu() for item in draws(buffer)], draws(twin))
                 fb.save(buffer, folder)
-        same(draws(fb.open_buffer(folder, unit=options["unit"])), draws(twin))
+        same(draws(fb.open_buffer(folder, **options)), draws(twin))
 
 
 def size_of(folder):

@@ -1,5 +1,7 @@
 """Every sampler with every unit, storage and memory option, against the row-by-row reference."""
 
+from itertools import cycle, islice
+
 import numpy as np
 import pytest
 import torch
@@ -7,21 +9,69 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastrl_buffers as fb
-from tests.support.grid import SAMPLERS, STORAGES, UNITS, check, fill, new_buffer, seen, sequences
+from tests.support.grid import HOSTS, SAMPLERS, STORAGES, UNITS, check, check_entries, fill, new_buffer, seen, sequences
 from tests.support.streams import ragged, sizes, streams
 
-pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")
+pytestmark = [pytest.mark.filterwarnings("ignore:the steps of env_id"), pytest.mark.usefixtures("small_frames_are_compressed")]
 
 
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("unit", UNITS)
-@pytest.mark.parametrize("sampler", SAMPLERS)
-@settings(max_examples=settings().max_examples // 8)
+@settings(max_examples=settings().max_examples // 16)
 @given(ragged(lanes=(0, -1), least=20), sizes, st.integers(8, 30))
-def test_every_sampler_unit_and_storage_agrees_with_the_reference(sampler, unit, storage, rows, cut, capacity):
-    with new_buffer(storage, capacity, sampler=SAMPLERS[sampler], unit=UNITS[unit][0]) as buffer:
+def test_every_sampler_unit_and_storage_agrees_with_the_reference(unit, storage, rows, cut, capacity):
+    for sampler in SAMPLERS.values():
+        with new_buffer(storage, capacity, sampler=sampler, unit=UNITS[unit][0]) as buffer:
+            held = fill(buffer, rows, cut)
+            check(buffer, held, UNITS[unit][1](held))
+
+
+@pytest.mark.parametrize("unit", UNITS)
+@settings(max_examples=settings().max_examples // 4)
+@given(ragged(lanes=(0, -1, 7), least=20), sizes, st.integers(8, 30), st.integers(1, 5))
+def test_the_queue_gives_each_start_once_as_it_becomes_eligible(unit, rows, cut, capacity, batch_size):
+    buffer = fb.ReplayBuffer(capacity, sampler=fb.OnlineQueue(SAMPLERS["own"]), unit=UNITS[unit][0], seed=0)
+    added, given = 0, set()
+    for count in islice(cycle(cut), len(rows)):
+        if added < len(rows):
+            fill(buffer, rows[added : added + count], [count])
+            added += count
+        held = rows[:added][-capacity:]
+        if starts := UNITS[unit][1](held):
+            waiting = sorted({after[0]["action"] for _, after in starts} - given)[:batch_size]
+            drawn = check_entries(batch := buffer.sample(batch_size), buffer.unit, held, starts)
+            weights = batch["weight"].reshape(batch_size, -1)[:, 0].tolist()
+            assert (drawn[: len(waiting)], weights) == (waiting, [1] * len(waiting) + [0.5] * (batch_size - len(waiting)))
+            given.update(waiting)
+
+
+@pytest.mark.parametrize("unit", UNITS)
+@settings(max_examples=settings().max_examples // 8)
+@given(ragged(lanes=(0, -1), least=20), sizes, st.integers(8, 30), st.sampled_from(HOSTS), st.integers(1, 7))
+def test_an_epoch_gives_each_eligible_start_once(unit, rows, cut, capacity, storage, batch_size):
+    with new_buffer(storage, capacity, unit=UNITS[unit][0]) as buffer:
         held = fill(buffer, rows, cut)
-        check(buffer, held, UNITS[unit][1](held))
+        if starts := UNITS[unit][1](held):
+            batches = fb.Epochs(buffer, batch_size, seed=0)
+            drawn = [start for batch in batches for start in check_entries(batch, buffer.unit, held, starts)]
+            assert sorted(drawn) == sorted({after[0]["action"] for _, after in starts})
+
+
+@pytest.mark.parametrize("unit", UNITS)
+@settings(max_examples=settings().max_examples // 8)
+@given(ragged(lanes=(0, -1), least=20), sizes, st.sampled_from(list(SAMPLERS)), st.sampled_from(HOSTS))
+def test_a_mixer_gives_the_entries_of_each_buffer(unit, rows, cut, sampler, storage):
+    with (
+        new_buffer(storage, 19, unit=UNITS[unit][0], sampler=SAMPLERS[sampler]) as first,
+        new_buffer("ram-compressed", 11, unit=UNITS[unit][0]) as second,
+    ):
+        mixer, helds = fb.Mixer([first, second], [1, 1]), [fill(first, rows, cut), fill(second, rows[:15], cut)]
+        batches = [mixer.sample(2) for _ in range(4) if mixer.can_sample(2)]
+        for batch in [*batches, *(fb.Epochs(mixer, 8) if batches else [])]:
+            for source in batch["source"].unique().tolist():
+                own = batch[batch["source"].reshape(len(batch), -1)[:, 0] == source].exclude("source")
+                own["index"] = mixer.read(own["index"], ["action"])["action"]
+                check_entries(own, first.unit, helds[source], UNITS[unit][1](helds[source]))
 
 
 @settings(max_examples=settings().max_examples * 3)

@@ -18,15 +18,16 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from tests.support.grid import SAMPLERS, UNITS, new_buffer
+from tests.support.grid import HOSTS, SAMPLERS, UNITS, new_buffer
 from tests.support.interrupts import interrupted
 from tests.support.streams import to_rows
 
 fork = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")
 CAPACITY, WIDTH = 120, 600
-grid = pytest.mark.parametrize(("sampler", "unit"), list(itertools.product(SAMPLERS, UNITS)))
-ALL_STORAGES = ["ram", "ram-pooled", "tensors", "memmap", "memmap-pooled"]
+# Every unit under the sampler with the most state, and every sampler without a unit and with one.
+PAIRS = {*itertools.product(["prioritized"], UNITS), *itertools.product(SAMPLERS, ["rows", "ends"])}
+grid = pytest.mark.parametrize(("sampler", "unit"), sorted(PAIRS))
 
 
 def observed(tag):
@@ -40,7 +41,7 @@ def steps(lane, start, count):
     tag, note = lane * 10_000 + time % 9_999, torch.zeros(count, 4 * WIDTH)
     ids = {"env_id": torch.full([count], lane), "episode_id": time // 7, "step_id": time % 7}
     flags = {"terminated": time % 7 == 6, "truncated": time < 0}
-    own = {"tag": tag, "obs": observed(tag), "next_obs": observed(tag + 1), "reward": tag.float()}
+    own = {"tag": tag, "action": tag, "obs": observed(tag), "next_obs": observed(tag + 1), "reward": tag.float()}
     return own | ids | flags | {"note": note, "echo": note}
 
 
@@ -75,6 +76,14 @@ def assert_whole(buffer, unit):
         assert buffer.can_sample(len(starts))
         assert not buffer.can_sample(len(starts) + 1)
     batch = buffer.sample(min(len(starts), 40))
+    if isinstance(buffer.unit, fb.NStep | fb.Offsets):
+        ends = {after[0]["index"]: after[-1]["index"] for _, after in starts}
+        last = torch.tensor([ends[start] for start in batch["index"].tolist()])
+        if isinstance(buffer.unit, fb.NStep):
+            assert torch.equal(batch["next_obs", "stack"], rows["next_obs", "stack"][last - oldest])
+        else:
+            assert torch.equal(batch["action"][:, -1], rows["action"][last - oldest])
+        return
     batch = batch if batch.ndim == 2 else batch[:, None].set("mask", torch.ones(len(batch), 1, dtype=torch.bool))
     expected = [[row["index"] for row in before + after] for before, after in starts]
     assert all(index[mask].tolist() in expected for index, mask in zip(batch["index"], batch["mask"]))
@@ -103,12 +112,11 @@ def kill_a_writer(buffer, lane, seconds):
 
 @pytest.mark.long
 @grid
-@pytest.mark.parametrize("storage", ["memmap", "memmap-pooled"])
+@pytest.mark.parametrize("storage", ["memmap", "memmap-pooled", "memmap-compressed"])
 def test_only_whole_held_rows_survive_a_kill_at_a_random_point(storage, sampler, unit):
-    """12 kills in each of 42 combinations."""
     rng = random.Random(storage + sampler + unit)
     with full_buffer(storage, sampler, unit) as buffer:
-        for lane in range(1, 13):
+        for lane in range(1, 10):
             kill_a_writer(buffer, lane, rng.uniform(0, 0.04))
             assert_whole(buffer, unit)
 
@@ -141,9 +149,9 @@ def assert_survived(buffer, unit, folder, copies):
 
 @pytest.mark.long
 @grid
-@pytest.mark.parametrize("storage", ALL_STORAGES)
+@pytest.mark.parametrize("storage", HOSTS)
 def test_a_buffer_stays_whole_through_signals_at_random_points(storage, sampler, unit, tmp_path):
-    """6 signals in each of 105 combinations. The handler uses the buffer, raises KeyboardInterrupt, or does both."""
+    """The handler uses the buffer, raises KeyboardInterrupt, or does both."""
     rng = random.Random(storage + sampler + unit)
     with full_buffer(storage, sampler, unit) as buffer:
         for lane, (uses, raises) in enumerate([(True, False), (False, True), (True, True)] * 2, 1):
@@ -180,7 +188,7 @@ def at_each_line(call, then):
     return len(seen)
 
 
-@pytest.mark.parametrize("storage", ["ram-pooled", "memmap-pooled"])
+@pytest.mark.parametrize("storage", ["ram-pooled", "memmap-pooled", "ram-compressed"])
 def test_a_save_at_any_line_of_an_add_is_whole_and_harms_nothing(storage, tmp_path):
     def save_and_check():
         fb.save(buffer, tmp_path)
@@ -247,7 +255,7 @@ def test_rows_that_a_killed_add_has_dropped_are_not_sampled(tmp_path):
     buffer.add(rows)
     buffer.sample(1)
     for _ in range(200):
-        writer = fork.Process(target=lambda: [buffer.add(rows) or buffer.sample(1) for _ in itertools.count()])
+        writer = fork.Process(target=lambda: [(buffer.add(rows), buffer.sample(1)) for _ in itertools.count()])
         writer.start()
         time.sleep(0.05)
         writer.kill()

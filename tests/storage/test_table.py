@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from fastrl_buffers.core.layout import Layout
 from fastrl_buffers.storage.allocators import Ram
+from fastrl_buffers.storage.columns import ColumnTable
 from fastrl_buffers.storage.deduplicated import DeduplicatedTable
 from fastrl_buffers.storage.factory import absorb_any
 from fastrl_buffers.storage.journaled import JournaledTable
@@ -36,6 +37,7 @@ LAYOUT = Layout.of(leaves_of([0]))
 TABLES = {
     "packed": lambda counters, folder: PackedTable(LAYOUT, CAPACITY, counters),
     "tensors": lambda counters, folder: TensorTable(LAYOUT, CAPACITY, counters),
+    "columns": lambda counters, folder: ColumnTable(LAYOUT, CAPACITY, counters, Ram()),
     "journaled": lambda counters, folder: JournaledTable(LAYOUT, CAPACITY, counters, MappedFiles(folder, folder)),
     "deduplicated": lambda counters, folder: DeduplicatedTable(LAYOUT, CAPACITY, counters, Ram(), FrameOptions(True)),
     "compressed": lambda counters, folder: DeduplicatedTable(

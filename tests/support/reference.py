@@ -85,3 +85,10 @@ def sequences(rows, length, burn_in=0, stride=1, cross_episodes=False, pad=False
 
 def whole_episodes(rows, min_length=1):
     return [([], run) for run in runs(rows) if run[0]["step_id"] == 0 and flagged(run[-1]) and len(run) >= min_length]
+
+
+def shifted(rows, row, steps):
+    """The row that lies `steps` steps along this row's run, or else the run's end, and the steps to it."""
+    run = next(run for run in runs(rows) if row in run)
+    place = min(max(run.index(row) + steps, 0), len(run) - 1)
+    return run[place], place - run.index(row)
