@@ -15,6 +15,7 @@ RUNS = (  # The example, its env, the steps, and the floor of the median return.
     ("ppo", "CartPole-v1", 100_000, 475),
     ("dqn", "CartPole-v1", 100_000, 475),
     ("ppo", "Pendulum-v1", 200_000, -250),
+    ("atari", "Catch-v0", 20_000, 40),
     ("sac", "Pendulum-v1", 20_000, -200),
 )
 SEEDS = (0, 1, 2)

@@ -47,4 +47,8 @@ class Catch(gym.Env[np.ndarray, np.int64]):
         return cells.repeat(CELL_PIXELS, 0).repeat(CELL_PIXELS, 1)
 
 
-gym.register("Catch-v0", lambda: gym.wrappers.FrameStackObservation(Catch(), 4))
+def stacked_catch(**options: Any) -> gym.Env[Any, Any]:
+    return gym.wrappers.FrameStackObservation(Catch(**options), 4)
+
+
+gym.register("Catch-v0", stacked_catch)

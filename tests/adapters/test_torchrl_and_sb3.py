@@ -167,6 +167,23 @@ def test_sb3s_dqn_runs_on_dicts_of_pooled_frames_through_a_second_learn_and_a_sa
         DQN("MlpPolicy", short(), replay_buffer_class=ReplayBuffer, replay_buffer_kwargs={"n_steps": 3})
 
 
+def test_sb3s_dqn_runs_on_compressed_frames_with_a_sampler(tmp_path):
+    def train(**options):
+        given = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": options | {"seed": 0}}
+        return DQN("CnnPolicy", "fastrl_buffers.examples._catch:Catch-v0", buffer_size=90, seed=0, **given).learn(120)
+
+    plain, compressed = train(sampler=fb.Recent(5)), train(sampler=fb.Recent(5), compress=True)
+    close(compressed.policy.state_dict(), plain.policy.state_dict(), rtol=0, atol=0)
+    compressed.save_replay_buffer(tmp_path / "buffer")
+    compressed.load_replay_buffer(tmp_path / "buffer")
+    ours = compressed.replay_buffer
+    assert ours.buffer.nbytes < plain.replay_buffer.buffer.nbytes / 20
+    newest = {row.numpy().tobytes() for row in ours.buffer[-5:]["obs"]}
+    assert {row.numpy().tobytes() for row in ours.sample(200).observations} == newest
+    with pytest.raises(ValueError, match="SB3's algorithms set no priorities"):
+        train(sampler=fb.Prioritized())
+
+
 def test_a_nan_in_sb3s_observations_is_no_break():
     space = gym.spaces.Box(-np.inf, np.inf, (2,))
     buffer = ReplayBuffer(99, space, gym.spaces.Discrete(2), n_steps=3, gamma=0.5)

@@ -17,7 +17,10 @@ from tests.support.graphs import mixed, same
 from tests.support.grid import HOSTS, SAMPLERS, STORAGES, UNITS, fill, new_buffer
 from tests.support.streams import episode, sizes, streams, to_item
 
-pytestmark = [pytest.mark.filterwarnings("ignore:the steps of env_id"), pytest.mark.usefixtures("small_frames_are_compressed")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:the steps of env_id"),
+    pytest.mark.usefixtures("small_frames_are_compressed"),
+]
 
 
 def draws(buffer):

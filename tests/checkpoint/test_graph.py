@@ -14,6 +14,7 @@ import fastrl_buffers as fb
 from fastrl_buffers.core.graph import graph_of
 from tests.support.envs import Counting
 from tests.support.graphs import GRAPHS, STORED, Learner, mixed, off_policy, on_policy, same, stepper
+from tests.support.pickled import frames
 from tests.support.stages import Double, items
 from tests.support.streams import by_lane, column, to_rows
 
@@ -42,9 +43,11 @@ def test_every_stage_resumes_bit_for_bit_at_every_point(build, tmp_path):
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    """A folder with a checkpoint of each graph after two items, in version 1 of the format."""
-    with tarfile.open(STORED / "checkpoints_of_graphs_v1.tar.xz") as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    """A folder with a checkpoint of each graph after two items, in the first version of the format that can hold it."""
+    folder = tmp_path_factory.mktemp("released")
+    for file in STORED.glob("checkpoints_of_graphs_v*.tar.xz"):
+        with tarfile.open(file) as archive:
+            archive.extractall(folder, filter="data")
     return folder
 
 
@@ -275,3 +278,16 @@ def test_a_checkpoint_of_format_1_still_loads(tmp_path):
     for graph, untouched in zip(graphs, stored_graphs()):
         found, wanted = ([item.to_dict() for item in each] for each in (graph, islice(untouched, 5, None)))
         torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
+@pytest.mark.parametrize("compress", [True, "jpeg"])
+@pytest.mark.parametrize("name", ["plain frames", "pooled frames"])
+def test_frames_of_format_1_load_into_a_compressed_buffer(name, compress, tmp_path):
+    """The release with that format saved `fill(frames(), ReplayBuffer(50))`, without and with `optimize_memory`."""
+    with tarfile.open(STORED / "frames_v1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    loaded, filled = (fb.ReplayBuffer(50, compress=compress) for _ in range(2))
+    fb.load(loaded, tmp_path / name)
+    filled.add(torch.cat(frames()))
+    same([loaded[:]], [filled[:]])
+    assert loaded.nbytes < (0.1 if compress is True else 0.8) * 50 * 20 * 20 * 3

@@ -6,10 +6,13 @@ import subprocess
 import sys
 import time
 
+import ale_py
+import gymnasium as gym
 import pytest
 import torch
 
 import fastrl_buffers as fb
+from fastrl_buffers.examples import atari
 
 
 @pytest.fixture
@@ -63,6 +66,22 @@ def test_ppo_learns_continuous_actions(run):
 @pytest.mark.long
 def test_sac_learns_with_and_without_offline_rows(run, offline):
     assert run("sac", "--env", "fastrl/Walk-v0", "--steps", 1500, "--offline", offline) > -1.4
+
+
+def test_atari_ends_episodes_at_lost_lives_and_clips_rewards_but_reports_true_scores():
+    gym.register_envs(ale_py)
+    envs, games = atari.make_envs("ALE/SpaceInvaders-v5", 1), []
+    stats = fb.EpisodeStats(fb.GymStepper(envs, seed=0, max_steps=1200, info={"lives": 0}), games.append)
+    rows = torch.cat(list(atari.LivesAndClippedRewards(stats)))
+    first_game = rows[rows["episode_id"] == 0]
+    assert first_game["info", "lives"][first_game["terminated"]].tolist() == [2, 1, 0]
+    assert set(rows["reward"].tolist()) == {0, 1}
+    assert games[0]["return"] > 5 * first_game["reward"].sum() > 0  # The cheapest invader is worth 5.
+
+
+@pytest.mark.long
+def test_atari_learns_to_catch(run):
+    assert run("atari", "--env", "Catch-v0", "--steps", 8000) > 15  # Random actions score 2.
 
 
 def test_the_seed_decides_a_run(run):

@@ -2,7 +2,8 @@
 
 `stored/pickles_v1.xz` holds `filled(name)` and `STAGES[name]()` for each name, from the release with version 1 of the
 checkpoint format. `stored/pickled_graphs_v1.xz` holds the pickle of each `pickled.in_mid_run(name)`, from the same.
-`stored/pickles_v2.xz` holds each `filled(name)` in version 2 of the buffers' pickles.
+`stored/pickles_v2.xz` holds each `filled(name)` in version 2 of the buffers' pickles, and `stored/pickles_v3.xz` the
+buffer of each graph of `NEWER_BUFFERS` after two items, in version 3.
 """
 
 import copy
@@ -19,10 +20,11 @@ import torch
 import fastrl_buffers as fb
 from fastrl_buffers import sb3
 from tests.support import pickled
-from tests.support.graphs import STORED, same
+from tests.support.graphs import GRAPHS, STORED, same
 from tests.support.pickled import BUFFERS, feed, filled
 from tests.support.streams import episode, to_items, to_rows
 
+NEWER_BUFFERS = ("epochs", "queue", "own sampler", "compressed", "jpeg")
 STAGES = {
     "unroller": lambda: fb.Unroller(to_items(episode([1, 2], "terminated") + episode([3], number=1)), 4),
     "interleave": lambda: fb.Interleave([to_items(episode([1, 2])), to_items(episode([3]))]),
@@ -42,6 +44,13 @@ def test_a_released_pickle_goes_on_like_a_new_buffer(name, file):
     assert len(old) == 100
     torch.testing.assert_close(old[:].to_dict(), new[:].to_dict())
     torch.testing.assert_close(old.sample(50).to_dict(), new.sample(50).to_dict())
+
+
+@pytest.mark.parametrize("name", NEWER_BUFFERS)
+def test_a_pickle_of_version_3_draws_like_a_new_buffer(name):
+    pipe = GRAPHS[name]()
+    next(pipe), next(pipe)
+    same([stored(name, "pickles_v3.xz").sample(50)], [pipe.buffer.sample(50)])
 
 
 @pytest.mark.parametrize("name", STAGES)

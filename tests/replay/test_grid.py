@@ -12,7 +12,10 @@ import fastrl_buffers as fb
 from tests.support.grid import HOSTS, SAMPLERS, STORAGES, UNITS, check, check_entries, fill, new_buffer, seen, sequences
 from tests.support.streams import ragged, sizes, streams
 
-pytestmark = [pytest.mark.filterwarnings("ignore:the steps of env_id"), pytest.mark.usefixtures("small_frames_are_compressed")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:the steps of env_id"),
+    pytest.mark.usefixtures("small_frames_are_compressed"),
+]
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -41,7 +44,10 @@ def test_the_queue_gives_each_start_once_as_it_becomes_eligible(unit, rows, cut,
             waiting = sorted({after[0]["action"] for _, after in starts} - given)[:batch_size]
             drawn = check_entries(batch := buffer.sample(batch_size), buffer.unit, held, starts)
             weights = batch["weight"].reshape(batch_size, -1)[:, 0].tolist()
-            assert (drawn[: len(waiting)], weights) == (waiting, [1] * len(waiting) + [0.5] * (batch_size - len(waiting)))
+            assert (drawn[: len(waiting)], weights) == (
+                waiting,
+                [1] * len(waiting) + [0.5] * (batch_size - len(waiting)),
+            )
             given.update(waiting)
 
 

@@ -129,7 +129,7 @@ def test_experience_replay_and_batches_take_keys():
     buffer, steps = fb.ReplayBuffer(99), fb.GymStepper("CartPole-v1", seed=0, max_steps=9)
     for pipe in (fb.ExperienceReplay(steps, buffer, 2, keys=["obs"]), fb.Batches(buffer, 2, keys=["obs"])):
         assert set(next(pipe).keys()) == {"obs", "index", "weight"}
-    assert "next_obs" in buffer[:].keys()
+    assert "next_obs" in buffer[:]
 
 
 @pytest.mark.parametrize(

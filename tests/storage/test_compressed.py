@@ -126,7 +126,7 @@ def test_an_add_for_which_memory_has_run_out_changes_nothing(compress, monkeypat
     buffer.add(first), twin.add(first)
     with monkeypatch.context() as patch:
         patch.setattr(allocators, "_memory_available", lambda: 1e5)
-        with pytest.raises(MemoryError, match="the compressed frames of 'obs' need .* lower capacity"):
+        with pytest.raises(MemoryError, match=r"the compressed frames of 'obs' need .* lower capacity"):
             buffer.add({"obs": large["obs"] // 128 * 255 ^ large["obs"] % 64})
     assert buffer.indices == range(50)
     assert buffer.sample(9)["index"].tolist() == twin.sample(9)["index"].tolist()
@@ -139,8 +139,8 @@ def test_add_raises_when_the_system_refuses_more_memory():
     def fill_up():
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 30_000_000, resource.RLIM_INFINITY))
-        with pytest.raises(MemoryError, match="memory has run out"):
-            for count in range(1, 20_000):  # noqa: B007
+        with pytest.raises(MemoryError, match="memory has run out"):  # noqa: PT012
+            for count in range(1, 20_000):
                 buffer.add({"obs": frames[count][None, :7056].view(1, 84, 84)})
         assert len(buffer) == count > 1000
         assert torch.equal(buffer[-1]["obs"].flatten(), frames[count - 1])
@@ -179,7 +179,9 @@ def test_jpeg_is_close_on_cameras_and_exact_on_other_leaves(order, tmp_path):
     others = {"depth": torch.randint(9999, (21, 40, 40)).to(torch.uint16), "state": torch.randn(21, 7)}
     observed = others | {"front": cameras, "stack": torch.stack([cameras, cameras.flip(0)], 1)}
     buffer = fb.ReplayBuffer(20, compress="jpeg")
-    buffer.add({top: {key: leaf[at:][:20] for key, leaf in observed.items()} for at, top in enumerate(["obs", "next_obs"])})
+    buffer.add(
+        {top: {key: leaf[at:][:20] for key, leaf in observed.items()} for at, top in enumerate(["obs", "next_obs"])}
+    )
     rows = buffer[:]
     assert_equal(rows["obs"].select(*others), {key: leaf[:20] for key, leaf in others.items()})
     for key in ("front", "stack"):

@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictModule
 from torchdata import nodes
 
 import fastrl_buffers as fb
+from tests.support.pickled import frames
 from tests.support.stages import STAGES, items
 from tests.support.streams import IDS
 
@@ -77,6 +78,41 @@ def sequences(without):
     return fb.ExperienceReplay(items(without), buffer, 3)
 
 
+def filled(**options):
+    return fb.fill(stepper(), fb.ReplayBuffer(70, seed=0, **options))
+
+
+def replay(source=stepper, **options):
+    return fb.ExperienceReplay(source(), fb.ReplayBuffer(24, seed=0, **options), 4, steps_per_batch=10)
+
+
+class InTurn(fb.Sampler):
+    """A user's sampler with state."""
+
+    drawn = 0
+
+    def draw(self, count, size, rng):
+        self.drawn += count
+        return torch.arange(self.drawn - count, self.drawn) % size
+
+    def state_dict(self):
+        return {"drawn": self.drawn}
+
+    def load_state_dict(self, state):
+        self.drawn = state["drawn"]
+
+
+def annealed():
+    def anneal(batch):
+        pipe.buffer.unit.n += 1
+        pipe.buffer.unit.gamma *= 0.9
+        pipe.buffer.sampler.window += 2
+        return batch
+
+    pipe = replay(sampler=fb.Recent(3), unit=fb.NStep(1))
+    return nodes.Mapper(pipe, anneal)
+
+
 def short_cartpole():
     return gym.make("CartPole-v1", max_episode_steps=9)
 
@@ -113,6 +149,12 @@ GRAPHS |= {
     ),
     "lerobot": lambda: fb.read_lerobot(STORED / "lerobot_v1"),
     "minari": lambda: fb.read_minari(STORED / "minari_v1"),
+    "epochs": lambda: fb.Epochs(filled(unit=fb.Offsets({"obs": [-1, 0], "action": range(3)})), 30, epochs=2, seed=0),
+    "annealed": annealed,
+    "queue": lambda: replay(sampler=fb.OnlineQueue(fb.Prioritized()), unit=fb.Sequences(3)),
+    "own sampler": lambda: replay(sampler=InTurn()),
+    "compressed": partial(replay, frames, compress=True),
+    "jpeg": partial(replay, frames, compress="jpeg"),
 }
 
 

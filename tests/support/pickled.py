@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
@@ -34,6 +35,14 @@ def feed(buffer, times):
 
 def filled(name):
     return feed(BUFFERS[name](), range(70))
+
+
+def frames():
+    """Items whose observations are two colour images, with a bar that moves down."""
+    images = torch.zeros(62, 20, 20, 3, dtype=torch.uint8)
+    images[range(62), torch.arange(62) % 20] = torch.arange(62, dtype=torch.uint8)[:, None, None] * 4
+    stacks = torch.stack([images[:-1], images[1:]], 1)
+    return list(TensorDict(obs=stacks[:-1], next_obs=stacks[1:], x=torch.arange(60), batch_size=[60]).split(5))
 
 
 def cartpole():
