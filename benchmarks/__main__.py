@@ -16,6 +16,7 @@ PARTS = (
     "pixels",
     "compression",
     "reading",
+    "million",
     "collect",
     "streaming",
     "saving",

@@ -142,13 +142,13 @@ def _public_allocator(specs: list[TensorSpec]) -> Allocator:
 
 def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Returns for each dimension the product of the sizes after it."""
-    return (*accumulate(shape[:0:-1], mul, initial=1),)[::-1]
+    return (*accumulate(shape[:0:-1], mul, initial=1),)[::-1] if shape else ()
 
 
 @cache
 def _allocator_works() -> bool:
     """Probes whether the allocator returns the tensors that were asked for, each in memory of its own."""
-    specs: list[TensorSpec] = [((5,), torch.bool), ((2, 3, 4), torch.float32), ((3, 2), torch.int64)]
+    specs: list[TensorSpec] = [((5,), torch.bool), ((2, 3, 4), torch.float32), ((), torch.int64)]
     try:
         allocate = _private_allocator(specs)
         tensors = allocate() + allocate()

@@ -140,7 +140,9 @@ class ReplayBuffer(ReadsByIndex, WatchesNames, FinishesUnpickling):
         with all that is nested below it. What a sample adds, such as `index`, always comes.
         """
         internals = self._fb_internals
-        if keys is None and type(batch_size) is int and batch_size > 0:  # The usual call needs no further check.
+        if (
+            keys is None and type(batch_size) is int and 0 < batch_size < 2**31
+        ):  # The usual call needs no further check.
             leaves = internals.sample(batch_size)
         else:
             leaves = self._fb_sample(batch_size, keys)

@@ -140,7 +140,7 @@ def test_damage_to_any_file_is_found_and_named(buffer, tmp_path, damage):
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_save_beside_a_damaged_manifest_deletes_no_data_and_no_good_checkpoint(tmp_path):
     buffer = fb.ReplayBuffer(1)
-    first, second = (buffer.add({"x": [i]}) or fb.save(buffer, tmp_path, keep=2) for i in range(2))
+    first, second = (buffer.add({"x": [i]}) and fb.save(buffer, tmp_path, keep=2) for i in range(2))
     text = second.read_text()
     second.write_text(text.replace("saved", "Saved"))
     buffer.add({"x": [2]})
@@ -167,9 +167,9 @@ def test_a_reformatted_manifest_still_loads(buffer, tmp_path):
 
 
 def test_a_checkpoint_of_a_newer_format_is_neither_read_nor_written_over(buffer, tmp_path):
-    rewrite(tmp_path, lambda manifest: manifest.update(version=2))
+    rewrite(tmp_path, lambda manifest: manifest.update(version=3))
     for verb in (fb.load, fb.save):
-        with pytest.raises(ValueError, match=r"000001.json: its format version is 2, not 1; upgrade"):
+        with pytest.raises(ValueError, match=r"000001.json: its format version is 3, not 2; upgrade"):
             verb(buffer, tmp_path)
     assert not strays(tmp_path)
 

@@ -38,7 +38,7 @@ def test_a_users_own_next_and_add_are_called_with_tensordicts(how):
         stepper.next = spy(stepper.next, "step")
     buffer = type("Own", (fb.ReplayBuffer,), {"add": spy(fb.ReplayBuffer.add, "add")})(10)
     next(fb.ExperienceReplay(fb.StepMerger(stepper, 1), buffer, 1))
-    assert seen == [("step", TensorDict), ("add", type(None), TensorDict)]
+    assert seen == [("step", TensorDict), ("add", range, TensorDict)]
 
 
 @pytest.mark.parametrize(("kind", "name"), [(fb.Pipe, "__next__"), (fb.ReplayBuffer, "add")])

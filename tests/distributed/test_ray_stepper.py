@@ -20,6 +20,7 @@ import torch
 
 import fastrl_buffers as fb
 from fastrl_buffers.distributed.collector import Beginning, Collector, Order
+from fastrl_buffers.storage.pool_choice import FrameOptions
 from tests.support.streams import IDS, by_lane, episode, to_items, to_rows
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -290,7 +291,7 @@ def reusing(first_env_id):
 
 
 def test_an_actors_source_may_reuse_its_tensors():
-    order = Order(4, 0, None, False, 0, Beginning(None, False, None, 0))
+    order = Order(4, 0, None, False, 0, FrameOptions(), Beginning(None, False, None, 0))
     assert Collector(pickle.dumps((reusing, None)), 0).collect(order).leaves["reward"].tolist() == [1, 2, 3, 4]
 
 

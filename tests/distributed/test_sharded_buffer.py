@@ -11,6 +11,7 @@ import torch
 
 import fastrl_buffers as fb
 from fastrl_buffers.checkpoint.describe import describe
+from fastrl_buffers.distributed.shard import FirstPriority
 from tests.support.streams import episode, to_item, to_rows
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -102,7 +103,7 @@ def test_updates_find_their_shard_and_new_rows_get_the_highest_priority_of_any(b
 def test_an_add_that_ray_repeats_is_made_once(buffer):
     call = buffer._fb_pool._shards[0].call.remote
     rows = {key: leaf.numpy() for key, leaf in numbered(2).items()}
-    ray.get([call(token, "add", rows, None, 0.0) for token in (1, 2, 1)])
+    ray.get([call(token, "add", rows, None, FirstPriority(0, 0.0)) for token in (1, 2, 1)])
     assert len(buffer) == 4
 
 

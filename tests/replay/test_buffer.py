@@ -234,7 +234,7 @@ def test_update_skips_overwritten_rows_and_the_last_duplicate_wins():
         ([0, 3], {"x": [7, 7]}, "index 3 was never issued"),
         ([0, -1], {"x": [7, 7]}, "index -1 was never issued"),
         ([0.0], {"x": [7]}, "index must hold integers"),
-        ([[0]], {"x": [7]}, "index must have one dimension"),
+        ([[[0]]], {"x": [7]}, "index must have one dimension"),
         ([0, 1], {"x": [7]}, r"'x' has shape \[1\], but must start with index's \[2\]"),
         ([0], {"x": [7], "z": [7]}, "the key 'z'"),
         ([0], {"x": [7], "odd": [0.5]}, "'odd' has dtype"),

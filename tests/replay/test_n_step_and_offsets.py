@@ -24,7 +24,7 @@ def test_n_step_gives_step_mergers_rows_after_its_settings_change(rows, cut, n, 
     buffer = fb.ReplayBuffer(len(rows), unit=fb.NStep(9, 0.1, bootstrap_terminal=bootstrap))
     fb.fill(items, buffer, progress=False).sample(1)
     buffer.unit.n, buffer.unit.gamma = n, gamma
-    merged = torch.cat(list(fb.StepMerger(items, n, gamma, bootstrap_terminal=bootstrap)))
+    merged = torch.cat(list(fb.StepMerger(items, n, gamma=gamma, bootstrap_terminal=bootstrap)))
     wanted = merged[merged["action"].argsort()]
     torch.testing.assert_close(in_order(buffer).exclude("index", "weight").to_dict(), wanted.to_dict())
 

@@ -23,6 +23,7 @@ def test_each_epoch_has_every_row_in_an_order_of_its_own():
     batches, epochs = zip(*((batch, pipe.epoch) for batch in pipe))
     assert (epochs, [*map(len, batches)]) == ((0, 0, 0, 1, 1, 1), [8, 8, 4] * 2)
     assert set(batches[0].keys()) == {"x", "index", "weight"}
+    pipe.reset()
     orders = [column(batches[:3], "x"), column(batches[3:], "x"), column(list(pipe)[:3], "x")]
     assert all(sorted(order) == list(range(20)) for order in orders)
     assert len({*map(tuple, orders), tuple(range(20))}) == 4

@@ -258,7 +258,7 @@ def test_damage_anywhere_gives_an_error_and_no_crash(compress, part):
 @given(st.binary(max_size=300), st.integers(0, 600))
 def test_a_payload_with_a_valid_checksum_is_still_decoded_within_bounds(compress, garbage, kept):
     buffer = fb.ReplayBuffer(1, compress=compress)
-    buffer.add({"obs": moving_dots(0, 1)})
+    buffer.add(steps(0, 1) | {"next_obs": moving_dots(0, 1)})
     memory = pool_of(buffer)._slabs[0]
     kept = min(kept, int(memory[:4].view(np.uint32)[0]))
     memory[frame_log.HEADER + kept :][: len(garbage)] = np.frombuffer(garbage, np.uint8)
