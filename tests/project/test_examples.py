@@ -81,7 +81,7 @@ def test_atari_ends_episodes_at_lost_lives_and_clips_rewards_but_reports_true_sc
 
 @pytest.mark.long
 def test_atari_learns_to_catch(run):
-    assert run("atari", "--env", "Catch-v0", "--steps", 8000) > 15  # Random actions score 2.
+    assert run("atari", "--env", "Catch-v0", "--steps", 8000) > 30  # Random actions score 2.
 
 
 def test_the_seed_decides_a_run(run):
