@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
 
-.PHONY: run test test-long test-lowest install notebook bench stress api cluster learn imitate lerobot
+.PHONY: run test test-long test-lowest install notebook bench stress api cluster learn mujoco imitate lerobot
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -43,6 +43,9 @@ cluster: .venv/has-ray  ## Run two Ray nodes on this machine, and kill one.
 
 learn: .venv/has-ray  ## Train the examples with three seeds each.
 	$(BIN)/python -m benchmarks.learn
+
+mujoco: .venv/has-bench  ## Train PPO on MuJoCo for a million steps, and time it beside SB3.
+	$(BIN)/python -m benchmarks.on_policy
 
 imitate: .venv/has-minari  ## Train with GAIL, VAIL, curiosity and cloning, with three seeds each.
 	$(BIN)/python -m benchmarks.imitation

@@ -24,7 +24,9 @@ next(fb.ExperienceReplay(steps, fb.ReplayBuffer(1_000_000, sampler=fb.Prioritize
 
 
 def resident() -> int:
-    return psutil.Process().memory_info().rss
+    """It leaves out the pages of files, such as libraries, which the system may drop at any time."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
 
 
 def full_buffer(capacity: int, rows: TensorDict, sampler: fb.Prioritized | None = None) -> fb.ReplayBuffer:

@@ -29,6 +29,8 @@ from .envs.gym_stepper import GymStepper
 from .envs.loop_recorder import Recorder
 from .envs.multiagent.stepper import MultiAgentStepper
 from .envs.subprocess.stepper import AsyncStepper
+from .evaluation import evaluate
+from .normalizer import Normalizer
 from .replay.buffer import ReplayBuffer
 from .replay.hindsight import Hindsight
 from .replay.mixer import Mixer
@@ -38,13 +40,14 @@ from .replay.online_queue import OnlineQueue
 from .replay.position_samplers import Recent, Sampler
 from .replay.samplers import Prioritized, Uniform
 from .replay.units import Episodes, Sequences
-from .returns import gae, retrace, vtrace
+from .returns import gae, lambda_returns, retrace, vtrace
 from .signals.cloning import Cloning
 from .signals.curiosity import Curiosity
 from .signals.gail import GAIL
 from .signals.reward_signals import Extrinsic, RewardSignal, RewardSignals
 from .stages.advantage_buffer import AdvantageBuffer
 from .stages.buffer_batches import Batches
+from .stages.episode_returns import Returns
 from .stages.episode_stats import EpisodeStats
 from .stages.epochs import Epochs
 from .stages.experience_replay import ExperienceReplay
@@ -54,9 +57,11 @@ from .stages.minibatcher import Minibatcher
 from .stages.nan_guard import NanGuard
 from .stages.prefetch import Prefetch
 from .stages.random_shift import RandomShift
+from .stages.scale_rewards import ScaleRewards
 from .stages.step_merger import StepMerger, first_last
 from .stages.store import Store
 from .stages.unroller import Unroller
+from .stages.update_normalizer import UpdateNormalizer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -82,6 +87,7 @@ __all__ = [
     "MultiAgentStepper",
     "NStep",
     "NanGuard",
+    "Normalizer",
     "Offsets",
     "OnlineQueue",
     "Pipe",
@@ -94,9 +100,11 @@ __all__ = [
     "Recent",
     "Recorder",
     "ReplayBuffer",
+    "Returns",
     "RewardSignal",
     "RewardSignals",
     "Sampler",
+    "ScaleRewards",
     "Sequences",
     "ShardedBuffer",
     "StepMerger",
@@ -104,11 +112,14 @@ __all__ = [
     "Timers",
     "Uniform",
     "Unroller",
+    "UpdateNormalizer",
     "audit",
+    "evaluate",
     "fill",
     "first_last",
     "from_torchrl",
     "gae",
+    "lambda_returns",
     "load",
     "open_buffer",
     "plot_returns",

@@ -63,8 +63,8 @@ from .signals.reward_signals import RewardSignals
 from .stages.advantage_buffer import AdvantageBuffer
 from .stages.experience_replay import ExperienceReplay
 from .stages.interleave import _Lanes
-from .stages.minibatcher import _Rollout
 from .stages.nan_guard import NanGuard
+from .stages.rollout_entries import RolloutEntries
 from .stages.step_merger import StepMerger
 from .stages.unroller import Unroller
 from .stages.window_stage import Windows
@@ -164,7 +164,7 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "signals.learned._Standardise": "signals.networks._RunningNorm",
     "signals.networks._Pixels": "signals.networks._ImageEncoder",
     "signals.networks._Standardise": "signals.networks._RunningNorm",
-    "stages.minibatch._Item": "stages.minibatcher._Rollout",
+    "stages.minibatch._Item": "stages.rollout_entries.RolloutEntries",
     "stages.replay.Batches": "stages.buffer_batches.Batches",
     "stages.replay.Store": "stages.store.Store",
     "steps.StepLog": "storage.pending_steps.StepLog",
@@ -278,7 +278,7 @@ def _upgrade_nan_guard(guard: NanGuard, state: State) -> State:
 
 
 _renames_attributes(_Lanes, {"_place": "_source_index", "_places": "_source_count"})
-_renames_attributes(_Rollout, {"hidden": "left_out", "_part": "_batch_layout"})
+_renames_attributes(RolloutEntries, {"hidden": "left_out", "_part": "_batch_layout"})
 
 
 @_upgrades(Checkpointer)

@@ -1,4 +1,4 @@
-"""Return estimators on dense, time-first tensors: GAE, V-trace and Retrace."""
+"""Return estimators on dense, time-first tensors: GAE, V-trace, Retrace and lambda-returns."""
 
 import math
 from functools import lru_cache, partial
@@ -41,7 +41,7 @@ def gae(
     bool. The results are float64 if an input is, and otherwise float32.
 
     The results are detached, even if an input needs gradients. To train a critic, compare the value target with
-    your own `value`. For gradients through the returns themselves, write the recurrence above as a loop in torch.
+    your own `value`. For gradients through the returns themselves, use `lambda_returns`.
     """
     gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
     inputs = _checked(reward=reward, value=value, next_value=next_value, terminated=terminated, truncated=truncated)
@@ -137,6 +137,52 @@ def retrace(
         delta, decay = _deltas(inputs, gamma, lam)
         decay[:-1] = _scaled(decay[:-1], log_ratio[1:].clamp(max=0).exp())
         return q + _trace(delta, decay)
+
+
+def lambda_returns(reward: Tensor, next_value: Tensor, discount: Tensor, lam: float | Tensor = 0.95) -> Tensor:
+    """Computes lambda-returns, as Dreamer does on imagined rollouts. The result carries the gradients of all inputs.
+
+    The first three inputs and the result are time-first tensors of one shape `[T, ...]`.
+
+        G[t] = reward[t] + discount[t] * ((1 - lam[t]) * next_value[t] + lam[t] * G[t + 1])
+        G[t] = reward[t] + discount[t] * next_value[t]     at the last step
+
+    `discount` is gamma times the probability that the episode goes on, so it may be soft. A tensor `lam` is broadcast
+    to that shape. Set it to 0 where an episode is truncated.
+    """
+    if not isinstance(lam, Tensor):
+        lam = check_float("lam", lam, 0, 1)
+    _check_shapes(reward=reward, next_value=next_value, discount=discount)
+    if isinstance(lam, Tensor):
+        if lam.ndim > reward.ndim or any(
+            size not in (1, own) for size, own in zip(lam.shape[::-1], reward.shape[::-1])
+        ):
+            raise ValueError(f"lam is {list(lam.shape)}, but must broadcast to reward's {list(reward.shape)}")
+        lam = lam.to(torch.result_type(discount * 1.0, lam))
+    if not len(reward):
+        return reward + discount * next_value
+    later = reward[-1] + discount[-1] * next_value[-1]
+    own, decay = (reward + discount * (1 - lam) * next_value).unbind(), (discount * lam).unbind()
+    returns = [later]
+    for t in range(len(reward) - 2, -1, -1):
+        later = torch.addcmul(own[t], decay[t], later)
+        returns.append(later)
+    return torch.stack(returns[::-1])
+
+
+def _check_shapes(**named: Tensor) -> None:
+    """The inputs must be tensors with the shape and device of `reward`, which needs a dimension for time."""
+    reward = named["reward"]
+    for name, tensor in named.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.shape != reward.shape or tensor.device != reward.device:
+            raise ValueError(
+                f"{name} is {list(tensor.shape)} on {tensor.device}, but reward is {list(reward.shape)} on "
+                f"{reward.device}; all need one shape and device"
+            )
+    if not reward.ndim:
+        raise ValueError("reward is a scalar, but needs a first dimension that is time")
 
 
 def _checked(**named: Tensor) -> list[Tensor]:

@@ -252,7 +252,7 @@ class StepReader:
         refuse_keys(owner, layout.keys, self._writes)
 
         required_keys = [*self._needs, *FLAGS]
-        fields = dict(MARKS.fields)
+        fields = MARKS.fields | ({"is_first": BOOL} if "mask" in self._writes else {})
         if "reward" in self._needs:
             fields["reward"] = FLOAT
         if merged:

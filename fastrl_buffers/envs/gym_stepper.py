@@ -6,14 +6,16 @@ from typing import Any, Literal
 
 import gymnasium as gym
 import torch
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from .action_limits import ActionLimits
+from .backends.autoreset import autoreset_mode
 from .backends.single import SingleEnvs
 from .backends.vector import VectorEnvs
 from .loop import Stepper
 from .make import check_num_envs, list_entries, make_envs
 from .options import Options
+from .policy_runner import PolicyOptions
 from .resume.action_replay import EpisodeReplay, RunReplay
 from .resume.env_saver import EnvSaver, wants_replay
 
@@ -32,7 +34,7 @@ class GymStepper(Stepper):
         info: `{name: default}` for the entries of each step's info to record as `("info", name)`.
         float_dtype: The dtype of float observations, actions and info in the rows. None keeps the spaces' own.
         device: Where the policy's input and the rows are put.
-        hidden: The recurrent state at the start of an episode, for one env: a tensor or a mapping of tensors.
+        hidden: The recurrent state at the start of an episode, for one env: a tensor, or a mapping or tuple of them.
         action_from_info: Where a step's info has an entry of this name, that entry is recorded as the `action`.
         action_mask: The entry of info that says which discrete actions are allowed. Random actions obey it, and it
             is recorded as `action_mask` and `next_action_mask`.
@@ -42,8 +44,16 @@ class GymStepper(Stepper):
         resume: What the envs do when a checkpoint is loaded. With "restart" they begin new episodes, after a break in
             the rows. "replay" restores them exactly by giving them their actions again, so it would move a real
             robot. For that it keeps each env's actions since its last reset, or all actions of a `VectorEnv`.
+        previous: Gives the rows and a module policy `prev_action`, `prev_reward` and `is_first`. The first two are 0 at
+            an episode's first step.
+        obs_history: The policy is given this many observations `[n, obs_history, ...]`, oldest first. An episode's
+            first one stands in for those before it. Rows keep one observation.
+        action_chunk: The policy returns `[n, H, ...]`. Each lane plays the first `action_chunk` of those actions, or as
+            many as its episode lasts, and only then is asked again. Rows hold the action that was played.
+        reset_options: `reset_options(env_id, episode_id)` gives the `options` of the reset that begins that episode.
+        rate: The most steps a second. `late_steps` counts those that came too late for it.
 
-    `steps` counts the rows emitted so far. `policy` and `max_steps` may be set between items.
+    `steps` counts the rows emitted so far. `policy`, `max_steps` and `rate` may be set between items.
     """
 
     def __init__(
@@ -65,11 +75,19 @@ class GymStepper(Stepper):
         render: bool = False,
         sync_reset: bool = False,
         resume: Literal["restart", "replay"] = "restart",
+        previous: bool = False,
+        obs_history: int | None = None,
+        action_chunk: int | None = None,
+        reset_options: Callable[[int, int], Any] | None = None,
+        rate: float | None = None,
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, action_from_info, action_mask, render, sync_reset)
         options = options.checked()
         replay = wants_replay(resume)
-        super().__init__(policy, seed, max_steps, options.first_env_id, hidden, limits)
+        policy_options = PolicyOptions(previous, obs_history, action_chunk)
+        super().__init__(
+            policy, seed, max_steps, options.first_env_id, hidden, limits, policy_options, reset_options, rate
+        )
         with ExitStack() as cleanup:  # Closes the envs made here if an argument turns out to be wrong.
             envs = make_envs(list_entries(env, num_envs), cleanup, render, _check_env)
             is_vector = any(isinstance(entry, VectorEnv) for entry in envs)
@@ -77,6 +95,11 @@ class GymStepper(Stepper):
                 raise ValueError("env must stand for one or more single envs, or for exactly one VectorEnv")
             if is_vector:
                 check_num_envs(num_envs, envs[0].num_envs)
+                if reset_options is not None and (sync_reset or autoreset_mode(envs[0]) is not AutoresetMode.DISABLED):
+                    raise ValueError(
+                        "reset_options cannot reach the resets that a vector env makes by itself, or under sync_reset; "
+                        "give a list of envs, or a vector env with autoreset_mode=AutoresetMode.DISABLED"
+                    )
                 self._fb_use_backend(VectorEnvs(envs[0], options))
                 self._resume = RunReplay(envs) if replay else EnvSaver(envs)
             else:

@@ -6,6 +6,7 @@ A stepper has three parts. Its `PolicyRunner` chooses actions, its `Backend` ste
 
 import inspect
 import warnings
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, ClassVar
 
@@ -16,21 +17,24 @@ from torch import Tensor
 
 from ..core import timers
 from ..core.blocks import Block
-from ..core.checks import check_int
+from ..core.checks import check_callable, check_float, check_int
 from ..core.layout import Layout, Rows, leaves_and_count
 from ..core.pipe import Item, RowPipe, State
 from ..core.seeding import Stream, seeded_generator
 from ..core.setting_property import Setting
-from ..core.steps import VERSION
 from ..system import processes
 from ..system.call_stack import calls_to
 from ..system.processes import LoaderWorker
 from .action_limits import ActionLimits, check_limits
 from .backends.protocol import Backend
 from .episode_counter import Lanes
+from .metronome import Metronome
 from .options import option_setting
-from .policy_runner import Policy, PolicyRunner
+from .policy_runner import Policy, PolicyOptions, PolicyRunner
 from .resume.env_saver import EnvSaver
+
+ResetOptions = Callable[[int, int], Any]
+_LOWEST_RATE = 1e-3
 
 
 class Phase(Enum):
@@ -65,6 +69,9 @@ class Stepper(RowPipe):
     _fb_steps_envs = True
     _fb_policy_version: int | None = None  # In a Ray actor, the version of the policy's weights.
     _fb_unsent: Rows | None = None  # Rows that were in a block when a state was taken, and that go out first.
+    _fb_reset_options: ResetOptions | None = None
+    _fb_metronome: Metronome | None = None
+    late_steps = 0
     _step_scope = "env.step"  # The timers' name for the time that a backend's `step` takes.
 
     def __init__(
@@ -75,8 +82,14 @@ class Stepper(RowPipe):
         first_env_id: int,
         hidden: Any,
         limits: ActionLimits | None,
+        policy_options: PolicyOptions,
+        reset_options: ResetOptions | None,
+        rate: float | None,
     ) -> None:
         super().__init__()
+        if reset_options is not None:
+            self._fb_reset_options = check_callable("reset_options", reset_options)
+        self._fb_set_rate(rate)
         self.max_steps = None if max_steps is None else check_int("max_steps", max_steps)
         self.steps = 0
         self._steps_at_reset = 0  # `max_steps` counts from here.
@@ -85,7 +98,7 @@ class Stepper(RowPipe):
         self._limits = check_limits(limits)
         self._hidden = hidden
         self._rng = seeded_generator(seed, Stream.RANDOM_ACTIONS, first_env_id)
-        self._fb_runner = PolicyRunner(policy, hidden, self._rng)
+        self._fb_runner = PolicyRunner(policy, hidden, self._rng, policy_options.checked())
 
         self._fb_phase = Phase.NEEDS_RESET
         self._failures = 0  # See `_fb_reseed`.
@@ -96,6 +109,7 @@ class Stepper(RowPipe):
     def _fb_use_backend(self, envs: Backend) -> None:
         schema = envs.builder.schema
         self._clip = self._limits._fb_clipper(schema.actions, schema.env_device) if self._limits else None
+        envs.builder.reset_options = self._fb_reset_options
         self._fb_runner.bind(envs.builder)
         self._envs = envs
 
@@ -162,12 +176,12 @@ class Stepper(RowPipe):
         schema = envs.builder.schema
 
         self._fb_phase = _READY  # An error in the policy must not force a reset.
-        action, extras = self._fb_runner.act(lanes)
-        if self._fb_policy_version is not None:
-            count = len(action[0])
-            extras = extras | schema.copy_extras({VERSION: np.full(count, self._fb_policy_version)}, count)
+        runner = self._fb_runner
+        action, extras = runner.act(lanes, self._fb_policy_version)
         row_action = schema.actions.copy_for_rows(action)
         env_action = schema.actions.copy_for_env(action if self._clip is None else self._clip(action))
+        if self._fb_metronome is not None:
+            self.late_steps += self._fb_metronome.wait()
 
         self._fb_phase = _CALLING_ENVS
         replays = self._resume.replays
@@ -177,8 +191,8 @@ class Stepper(RowPipe):
             result = envs.step(env_action, lanes)
         else:
             result = timers.within(self._step_scope, envs.step, env_action, lanes)
-        if self._fb_runner.initial_hidden:
-            self._fb_runner.advance_hidden(extras, lanes)
+        if runner.initial_hidden or runner.remembers:
+            runner.advance(extras, lanes)
         if not replays:
             return envs.record(row_action, result, extras, lanes)
         block = envs.builder.block
@@ -203,6 +217,8 @@ class Stepper(RowPipe):
         if replacement is not None:
             self._fb_use_backend(replacement)
         self._next_seed = None
+        if self._fb_metronome is not None:
+            self._fb_set_rate(self._fb_metronome.rate)
         return self._envs
 
     def _fb_fresh_seed(self) -> int | None:
@@ -303,7 +319,10 @@ class Stepper(RowPipe):
         settings = {"num_envs": self.num_envs} | self._envs.builder.schema.settings()
         if settings["lanes"] == self.num_envs:
             del settings["lanes"]
-        return settings | {"hidden": self._fb_runner.settings(), "stateful wrappers": self._resume.stateful_classes()}
+        return settings | self._fb_runner.settings() | {"stateful wrappers": self._resume.stateful_classes()}
+
+    def _fb_lane_ids(self) -> list[int]:
+        return list(self._envs.builder.counter.ids[0].tolist())
 
     def _fb_is_endless(self) -> bool:
         return self.max_steps is None
@@ -341,6 +360,17 @@ class Stepper(RowPipe):
         self._clip = limits._fb_clipper(schema.actions, schema.env_device) if limits else None
         self._limits = limits
 
+    def _fb_set_rate(self, rate: float | None) -> None:
+        """The next step is the first beat."""
+        self._fb_metronome = None if rate is None else Metronome(check_float("rate", rate, _LOWEST_RATE))
+
+    previous = Setting("_fb_runner.options.previous")
+    obs_history = Setting("_fb_runner.options.obs_history")
+    action_chunk = Setting("_fb_runner.options.action_chunk")
+    reset_options = Setting("_fb_reset_options")
+    rate = Setting(
+        lambda self: self._fb_metronome and self._fb_metronome.rate, assign=lambda self, rate: self._fb_set_rate(rate)
+    )
     num_envs = Setting("_envs.builder.schema.num_lanes", shared=True)
     seed = Setting("_seed")
     hidden = Setting("_hidden")

@@ -1,6 +1,6 @@
 """RowBuilder: joins each step's result with the observation before it, which makes a row of the step stream."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..core.blocks import Block
 from ..core.layout import NUMPY_DTYPES, Key, Layout, Rows, as_array, as_tensors, take_rows, to_tensordict
 from ..core.pipe import Item
 from ..core.steps import FLAGS, IDS, MARKS, next_key
+from ..core.user_code import call_without_grad
 from .episode_counter import EpisodeCounter, Lanes
 from .info_warnings import InfoWatch
 from .row_schema import Extras, RowSchema
@@ -33,6 +34,8 @@ class RowBuilder:
     """
 
     block: Block | None = None  # While the stepper has been lent one, `record` puts rows there if it can.
+    on_step: Callable[[list[Any], Any, Lanes], None] | None = None  # It is given each step's action, reward and lanes.
+    reset_options: Callable[[int, int], Any] | None = None  # The stepper's argument.
     _layout: Layout  # Of the last step's rows.
     _signature: list[Any] | None = None  # What may change from step to step: dtypes, the extras, the reward's shape.
     _exact_casts: list[tuple[int, np.dtype]]  # The values that must fit another dtype exactly, by position.
@@ -51,6 +54,19 @@ class RowBuilder:
         for first, last in zip(self.copy_obs(obs), self.last_obs):
             last[rows] = first
         self.counter.begin(lanes)
+
+    def options_for(self, lanes: np.ndarray) -> list[Any]:
+        """Returns the `options` for the reset that begins each lane's next episode."""
+        if self.reset_options is None:
+            return [None] * len(lanes)
+        ids = as_array("env_id", self.counter.ids[0]), as_array("episode_id", self.counter.next_episode_ids())
+        options = [
+            call_without_grad("reset_options", self.reset_options, *(int(i[lane]) for i in ids)) for lane in lanes
+        ]
+        for each in options:
+            if not isinstance(each, Mapping | None):
+                raise TypeError(f"reset_options must return a dict or None, not {type(each).__name__}")
+        return options
 
     def record(
         self,
@@ -71,6 +87,8 @@ class RowBuilder:
         schema = self.schema
         if schema.extra_obs:
             self._check_extra_obs(next_obs)
+        if self.on_step is not None:
+            self.on_step(action, reward, lanes)
         obs = self.last_obs if lanes is None else [leaf[lanes] for leaf in self.last_obs]
         values: list[Any] = [*obs, *action, *next_obs, *info]
         signature = [*map(_dtype_of, values)]

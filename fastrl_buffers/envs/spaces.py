@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 from tensordict import TensorDictBase
+from torch import Tensor
 
-from ..core.layout import Key, as_array
+from ..core.layout import Key, as_array, as_tensor
 
 
 def checked_array(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -150,6 +151,18 @@ class SpaceCodec:
             checked_array(leaf.key, self._pick(leaf, batch) if leaf.route else batch, (count, *leaf.shape))
             for leaf in self.leaves
         ]
+
+    def split_chunks(self, batch: Any, count: int, steps: int) -> list[Tensor]:
+        """Returns the leaves of a batch `[count, H, ...]`, where H is at least `steps`."""
+        chunks = [as_tensor(leaf.key, self._pick(leaf, batch)) for leaf in self.leaves]
+        for leaf, chunk in zip(self.leaves, chunks):
+            if chunk.ndim < 2 or (len(chunk), *chunk.shape[2:]) != (count, *leaf.shape) or chunk.shape[1] < steps:
+                wanted = ", ".join(map(str, (count, "H", *leaf.shape)))
+                raise ValueError(
+                    f"{leaf.key!r} has shape {list(chunk.shape)}, but action_chunk={steps} needs [{wanted}], where H "
+                    f"is at least {steps}"
+                )
+        return chunks
 
     def stack(self, values: Sequence[Any]) -> list[np.ndarray]:
         """Returns the stacked leaves of single envs' values, not yet cast."""

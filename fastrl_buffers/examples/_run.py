@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from tqdm.auto import tqdm
 
 import fastrl_buffers as fb
+
+from . import _tasks  # noqa: F401 - It registers the examples' own envs.
 
 EVALUATION_EPISODES = 20
 EVALUATION_STEP_LIMIT = 10_000  # For envs that have no time limit of their own.
@@ -32,6 +35,7 @@ def parse(
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=steps, help="env steps to train for (default: %(default)s)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save the learning curve, as .png, .svg or .pdf")
+    parser.add_argument("--log", type=Path, metavar="FILE", help="save each episode's last step and return, as CSV")
     parser.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="save the run there, and resume it if it is")
     parser.add_argument("--save-every", type=int, default=5000, metavar="STEPS", help="default: %(default)s")
     if offline:
@@ -53,6 +57,8 @@ def parse(
         parser.error("--plot needs matplotlib: install the extra fastrl_buffers[plot]")
     if args.plot and not (args.plot.suffix.lower() in (".png", ".svg", ".pdf") and args.plot.parent.is_dir()):
         parser.error(f"--plot {args.plot} must end in .png, .svg or .pdf, and lie in a folder that exists")
+    if args.log and not args.log.parent.is_dir():
+        parser.error(f"--log {args.log} must lie in a folder that exists")
     try:
         with make_env(args.env) as made:
             if not isinstance(made.action_space, actions):
@@ -117,12 +123,16 @@ class Progress:
         self._bar.update(steps - self._bar.n)
         return steps / self._args.steps
 
-    def finish(self, policy: Callable[[torch.Tensor], torch.Tensor], env: Any = None) -> None:
+    def finish(self, policy: Callable[[Any], Any], env: Any = None, **options: Any) -> None:
         """Saves the curve if that was asked for, and prints the policy's mean return on new episodes of `env`."""
         self.update()
         self._bar.close()
         if self._args.plot:
             self._plot()
+        if self._args.log:
+            np.savetxt(
+                self._args.log, np.reshape(self._curve, (-1, 2)), "%.10g", ",", header="step,return", comments=""
+            )
         if env is None:
             env = gym.wrappers.TimeLimit(make_env(self._args.env), EVALUATION_STEP_LIMIT)
         goal = getattr(env.unwrapped.spec, "reward_threshold", None)  # For the mean of 20 training episodes.
@@ -130,10 +140,11 @@ class Progress:
             if goal is not None and mean >= goal:
                 print(f"solved at step {step:,.0f}")
                 break
-        with fb.EpisodeStats(fb.GymStepper(env, policy, seed=self._args.seed + 10_000)) as stats:
-            while stats.episodes < EVALUATION_EPISODES:
-                next(stats)
-        print(f"evaluation return: {stats.mean_return:.1f}")
+        if self._curve:
+            print(f"training return: {np.mean(self._curve[-100:], 0)[1]:.1f}, over the last 100 episodes")
+        with closing(env):
+            episodes = fb.evaluate(env, policy, EVALUATION_EPISODES, seed=self._args.seed + 10_000, **options)
+        print(f"evaluation return: {episodes['return'].mean():.1f}")
 
     def _means(self) -> list[float]:
         returns = np.array(self._curve).reshape(-1, 2)[:, 1]

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 import fastrl_buffers as fb
 
-from . import _catch  # noqa: F401 - It registers Catch-v0.
 from ._run import Progress, parse
 
 NUM_ENVS = 8

@@ -2,9 +2,11 @@
 
 python -m fastrl_buffers.examples.ppo                                   # evaluation return: 500
 python -m fastrl_buffers.examples.ppo --env Pendulum-v1 --steps 200000  # about -160
+python -m fastrl_buffers.examples.ppo --env Hopper-v4 --steps 1000000   # it needs the extra `mujoco`
 python -m fastrl_buffers.examples.ppo --workers 2                       # the same run, with the envs in 2 processes
 """
 
+import argparse
 import math
 from typing import Any, NamedTuple
 
@@ -22,17 +24,23 @@ from ._run import Progress, make_env, parse
 class Settings(NamedTuple):
     num_envs: int
     rollout: int  # Rows, over all envs.
-    batch_size: int
     epochs: int
     gamma: float
     lam: float
-    learning_rate: float = 1e-3  # It and `clip` fall to 0 over the run.
+    batch_size: int | None = None  # Give this, or the next.
+    num_batches: int | None = None
+    learning_rate: float = 1e-3  # It falls to 0 over the run.
     clip: float = 0.2
+    # CleanRL's recipe normalises observations, rewards and each batch's advantages, clips the values, and keeps `clip`.
+    # The Zoo's normalises each rollout's advantages, and lets `clip` fall to 0.
+    like_cleanrl: bool = False
 
 
-# After RL Baselines3 Zoo's settings for CartPole and for Pendulum. Other envs may want their own.
-DISCRETE = Settings(num_envs=8, rollout=256, batch_size=256, epochs=20, gamma=0.98, lam=0.8)
-CONTINUOUS = Settings(num_envs=4, rollout=4096, batch_size=128, epochs=10, gamma=0.9, lam=0.95)
+SETTINGS = {  # After RL Baselines3 Zoo's for CartPole and for Pendulum, and CleanRL's for MuJoCo.
+    "discrete": Settings(num_envs=8, rollout=256, epochs=20, gamma=0.98, lam=0.8, batch_size=256),
+    "continuous": Settings(num_envs=4, rollout=4096, epochs=10, gamma=0.9, lam=0.95, batch_size=128),
+    "mujoco": Settings(1, 2048, epochs=10, gamma=0.99, lam=0.95, num_batches=32, learning_rate=3e-4, like_cleanrl=True),
+}
 
 
 def mlp(inputs: int, outputs: int, last_gain: float) -> nn.Module:
@@ -44,8 +52,9 @@ def mlp(inputs: int, outputs: int, last_gain: float) -> nn.Module:
 
 
 class Agent(nn.Module):
-    def __init__(self, obs_size: int, actions: Any) -> None:
+    def __init__(self, obs_size: int, actions: Any, normalize: bool = False) -> None:
         super().__init__()
+        self.norm = fb.Normalizer(obs_size) if normalize else nn.Identity()  # The rows stay raw.
         self.discrete = isinstance(actions, spaces.Discrete)
         self.action_shape = (int(actions.n),) if self.discrete else actions.shape
         self.actor = mlp(obs_size, math.prod(self.action_shape), last_gain=0.01)
@@ -53,7 +62,7 @@ class Agent(nn.Module):
         self.log_std = nn.Parameter(torch.zeros(self.action_shape), requires_grad=not self.discrete)
 
     def distribution(self, obs: Tensor) -> Distribution:
-        output = self.actor(obs.float()).view(-1, *self.action_shape)
+        output = self.actor(self.norm(obs.float())).view(-1, *self.action_shape)
         if self.discrete:
             return Categorical(logits=output, validate_args=False)
         return Independent(Normal(output, self.log_std.exp(), validate_args=False), len(self.action_shape))
@@ -68,23 +77,34 @@ class Agent(nn.Module):
         return self.distribution(obs).mode
 
     def value(self, obs: Tensor) -> Tensor:
-        return self.critic(obs.float()).squeeze(-1)
+        return self.critic(self.norm(obs.float())).squeeze(-1)
 
 
-def loss(agent: Agent, batch: TensorDictBase, clip: float) -> Tensor:
-    """The clipped surrogate objective, plus half the critic's squared error."""
+def loss(agent: Agent, batch: TensorDictBase, clip: float, like_cleanrl: bool) -> Tensor:
+    """The clipped surrogate objective, plus the critic's squared error."""
+    advantage, value = batch["advantage"], agent.value(batch["obs"])
+    error = (value - batch["value_target"]).square()
+    if like_cleanrl:
+        advantage = (advantage - advantage.mean()) / (advantage.std(correction=int(len(batch) > 1)) + 1e-8)
+        clipped_value = value.clamp(batch["value"] - clip, batch["value"] + clip)
+        error = 0.5 * torch.maximum(error, (clipped_value - batch["value_target"]).square())
     ratio = (agent.distribution(batch["obs"]).log_prob(batch["action"]) - batch["log_prob"]).exp()
-    advantage = batch["advantage"]
     gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-    return -gain.mean() + 0.5 * (agent.value(batch["obs"]) - batch["value_target"]).square().mean()
+    return -gain.mean() + 0.5 * error.mean()
+
+
+def flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--settings", choices=SETTINGS, help="default: those that suit the env")
 
 
 def main() -> None:
-    args = parse(__doc__, actions=(spaces.Discrete, spaces.Box), workers=True)
+    args = parse(__doc__, actions=(spaces.Discrete, spaces.Box), workers=True, more=flags)
     with make_env(args.env) as env:
-        agent = Agent(spaces.flatdim(env.observation_space), env.action_space)
-    settings = DISCRETE if agent.discrete else CONTINUOUS
-    optimiser = torch.optim.Adam(agent.parameters(), settings.learning_rate, eps=1e-5, fused=True)
+        kind = "discrete" if isinstance(env.action_space, spaces.Discrete) else "continuous"
+        settings = SETTINGS[args.settings or ("mujoco" if "mujoco" in type(env.unwrapped).__module__ else kind)]
+        agent = Agent(spaces.flatdim(env.observation_space), env.action_space, normalize=settings.like_cleanrl)
+    parameters = list(agent.parameters())
+    optimiser = torch.optim.Adam(parameters, settings.learning_rate, eps=1e-5, fused=True)
 
     # Nothing reads ahead: each rollout is gathered by the policy as the last update left it.
     envs, workers = [lambda: make_env(args.env)] * settings.num_envs, min(args.workers, settings.num_envs)
@@ -92,20 +112,30 @@ def main() -> None:
     stepper = (
         fb.AsyncStepper(envs, agent.act, num_workers=workers, min_ready=workers, **common)
         if workers
-        else fb.GymStepper(envs, agent.act, resume="replay", **common)
+        else fb.GymStepper(envs, agent.act, resume="replay" if args.checkpoint else "restart", **common)
     )
     progress = Progress(stepper, args)
-    rollouts = fb.AdvantageBuffer(
-        progress.pipe, agent.value, size=settings.rollout, gamma=settings.gamma, lam=settings.lam, normalize=True
+    pipe: fb.Pipe = fb.ScaleRewards(progress.pipe, settings.gamma) if settings.like_cleanrl else progress.pipe
+    pipe = fb.AdvantageBuffer(
+        pipe,
+        agent.value,
+        size=settings.rollout,
+        gamma=settings.gamma,
+        lam=settings.lam,
+        normalize=not settings.like_cleanrl,
     )
-    epochs = fb.Minibatcher(rollouts, settings.batch_size, epochs=settings.epochs, seed=args.seed)
-    with progress.resumable(epochs, agent=agent, optimiser=optimiser) as batches:
+    if isinstance(agent.norm, fb.Normalizer):  # It sees each rollout once that has been learned from.
+        pipe = fb.UpdateNormalizer(pipe, agent.norm)
+    pipe = fb.Minibatcher(
+        pipe, settings.batch_size, num_batches=settings.num_batches, epochs=settings.epochs, seed=args.seed
+    )
+    with progress.resumable(pipe, agent=agent, optimiser=optimiser) as batches:
         for batch in batches:
             left = 1 - progress.update()
             optimiser.param_groups[0]["lr"] = settings.learning_rate * left
             optimiser.zero_grad()
-            loss(agent, batch, settings.clip * left).backward()
-            nn.utils.clip_grad_norm_(agent.parameters(), 0.5, foreach=True)
+            loss(agent, batch, settings.clip * (1 if settings.like_cleanrl else left), settings.like_cleanrl).backward()
+            nn.utils.clip_grad_norm_(parameters, 0.5, foreach=True)
             optimiser.step()
 
     progress.finish(agent.best_action)

@@ -291,12 +291,12 @@ def all_rows(order: np.ndarray, windows: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _fill_sequence(marks: np.ndarray, after: np.ndarray, start: int, rows: np.ndarray) -> int:
+def _fill_sequence(marks: np.ndarray, after: np.ndarray, start: int, rows: np.ndarray, crossing: bool) -> int:
     """Fills `rows` with the consecutive steps from `start` on, repeating the last. Returns how many are real."""
     last, span = start, 1
     rows[0] = start
     for k in range(1, len(rows)):
-        if after[last] >= 0 and continues(marks[last], marks[after[last]]):
+        if after[last] >= 0 and (crossing or continues(marks[last], marks[after[last]])):
             last = after[last]
             span += 1
         rows[k] = last
@@ -304,9 +304,10 @@ def _fill_sequence(marks: np.ndarray, after: np.ndarray, start: int, rows: np.nd
 
 
 @kernel
-def cut_sequences(marks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+def cut_sequences(marks: np.ndarray, length: int, crossing: bool) -> tuple[np.ndarray, np.ndarray]:
     """Cuts the rows into sequences of up to `length` consecutive steps, so that each row is in exactly one.
 
+    If `crossing`, a sequence goes on across flags and breaks.
     Returns the row indices `[sequences, length]`, padded with the last real row, and the spans `[sequences]`.
     """
     after = following(marks)
@@ -314,14 +315,14 @@ def cut_sequences(marks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarra
     count = 0
     for i in range(len(marks)):
         count += position[i] == 0
-        if after[i] >= 0 and continues(marks[i], marks[after[i]]):
+        if after[i] >= 0 and (crossing or continues(marks[i], marks[after[i]])):
             position[after[i]] = (position[i] + 1) % length
     rows = np.empty((count, length), np.int64)
     spans = np.empty(count, np.int64)
     s = 0
     for i in range(len(marks)):
         if position[i] == 0:
-            spans[s] = _fill_sequence(marks, after, i, rows[s])
+            spans[s] = _fill_sequence(marks, after, i, rows[s], crossing)
             s += 1
     return rows, spans
 

@@ -63,7 +63,7 @@ class SampleReader:
 
     def __init__(self, table: Table, layout: Layout, added: dict[Key, Field]) -> None:
         self._table = table
-        self._layout = layout
+        self._layout = layout = layout.select(key for key in layout.keys if key not in added)
         self._added = Layout(added)
         self._all = Layout(layout.fields | added)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core.checks import check_bool, check_int
 from ..core.layout import Key, Layout
 from ..core.setting_property import Setting
-from ..core.steps import refuse_keys
+from ..core.steps import BOOL, refuse_keys, require_fields
 from ..kernels.starts import StartRule
 from .parts import BufferPart
 from .row_reader import RowReader
@@ -54,7 +54,8 @@ class Unit(BufferPart):
 
     def _fb_check_layout(self, layout: Layout) -> None:
         """Raises if rows of this layout cannot be read as this unit."""
-        refuse_keys(type(self).__name__, layout.keys, ("mask", "is_first"))
+        refuse_keys(type(self).__name__, layout.keys, ("mask",))
+        require_fields(type(self).__name__, layout, {"is_first": BOOL})  # A sequence has its own in its place.
 
     def _fb_find_start(self, steps: int) -> int:
         """The place of the start in an `index` of that many steps, which the user may have sliced."""

@@ -21,8 +21,8 @@ from ..storage.rollout_log import RolloutLog
 from .critic_values import CriticValues, checked_values
 from .per_signal_settings import (
     DEFAULT_GAMMA,
-    ENV_REWARD,
     all_signals_before,
+    comes_from_signals,
     current_setting,
     inherited,
     signals_before,
@@ -146,7 +146,7 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
         reward = as_array("reward", all_leaves["reward"]).reshape(count, -1)
         leaves = {key: leaf for key, leaf in all_leaves.items() if key_path(key)[0] != "value"}
         if self._gamma is None and "span" not in leaves:
-            warn_of_unseen_signals("AdvantageBuffer", rows.layout)
+            warn_of_unseen_signals(self, rows.layout)
         span, discount = self._spans_and_discounts(leaves, marks, signals)
 
         successor = lanes.successors(marks, span)
@@ -158,7 +158,7 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
         advantage = linked_gae(reward, value, next_value, discount, self._lam**span, successor)
         target = advantage + value
         if self._normalize:
-            if signals and ENV_REWARD in leaves:
+            if signals and comes_from_signals(self, rows.layout):
                 warnings.warn(_NORMALIZE_CANCELS_STRENGTHS, stacklevel=2)
             advantage = (advantage - advantage.mean(0)) / (advantage.std(0, ddof=min(1, count - 1)) + 1e-8)
 

@@ -1,6 +1,6 @@
 """Asks a critic for the values of a rollout's rows, and of the states after them, without asking for a state twice."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..core.layout import Key, as_array, key_of, key_path, keys_under, take_rows
 from ..core.steps import find_jumps, is_next
 from ..core.user_code import call_without_grad, is_module
 from ..kernels.returns import equal_rows
+from .per_signal_settings import ENV_REWARD
 
 
 class CriticValues:
@@ -38,6 +39,8 @@ class CriticValues:
         self._count = len(leaves["reward"])
 
         after_step = {_without_next(key): leaf for key, leaf in leaves.items() if is_next(key)}  # `next_obs` as `obs`.
+        if is_module(critic) and "prev_reward" in leaves:
+            after_step = _previous_after_step(leaves, getattr(critic, "in_keys", ())) | after_step
         self._before, self._after = leaves, leaves | after_step
         if is_module(critic):
             # A module is given every key. Unless it is known to read only some, all must be equal to share a value.
@@ -98,6 +101,22 @@ def _reads_only_in_keys(module: Any) -> bool:
     """Whether each part of it that is given a TensorDict runs a `forward` of tensordict's or TorchRL's."""
     parts = [part for part in getattr(module, "modules", list)() if isinstance(part, TensorDictModuleBase)]
     return bool(parts) and all(type(part).forward.__module__.startswith(("tensordict.", "torchrl.")) for part in parts)
+
+
+def _previous_after_step(leaves: dict[Key, Tensor], in_keys: Iterable[Key]) -> dict[Key, Tensor]:
+    """What a stepper's `previous` would give with each row's `next_obs`."""
+    if "span" in leaves:
+        if any(key_path(key)[0] in ("prev_action", "prev_reward") for key in in_keys):
+            raise ValueError(
+                "critic reads the previous step, which merged rows lack for 'next_obs'; drop the StepMerger"
+            )
+        return {}
+    after = {key_of(("prev_action", *key_path(key)[1:])): leaves[key] for key in keys_under(leaves, "action")}
+    after |= {
+        "prev_reward": leaves.get(ENV_REWARD, leaves["reward"]),
+        "is_first": torch.zeros_like(leaves["terminated"]),
+    }
+    return {key: leaf for key, leaf in after.items() if key in leaves}
 
 
 def _without_next(key: Key) -> Key:

@@ -22,6 +22,10 @@ class SignalSource(Pipe):
     bootstrap_terminal: Any
 
 
+class RewardScaler:
+    """The base of ScaleRewards, which also keeps the env's reward as `ENV_REWARD`, but has no settings to follow."""
+
+
 class SignalFollower(Protocol):
     """A stage that follows the settings of the signal sources upstream."""
 
@@ -90,11 +94,16 @@ def current_setting(stage: SignalFollower, name: str, own: Any) -> Any:
     return values.pop()
 
 
-def warn_of_unseen_signals(stage_name: str, layout: Layout) -> None:
+def comes_from_signals(stage: Pipe, layout: Layout) -> bool:
+    """Whether the stage's rows seem to be those of a RewardSignals."""
+    return layout.has(ENV_REWARD) and (stage.find(SignalSource) is not None or stage.find(RewardScaler) is None)
+
+
+def warn_of_unseen_signals(stage: Pipe, layout: Layout) -> None:
     """For a stage that uses its default gamma: warns if its rows come from a RewardSignals that it could not find."""
-    if layout.has(ENV_REWARD):
+    if comes_from_signals(stage, layout):
         warnings.warn(
-            f"{stage_name} cannot see the RewardSignals that wrote {ENV_REWARD!r}; give it their gamma and "
-            "bootstrap_terminal",
+            f"{type(stage).__name__} cannot see the RewardSignals or ScaleRewards that wrote {ENV_REWARD!r}; give it "
+            "their gamma and bootstrap_terminal",
             stacklevel=2,
         )

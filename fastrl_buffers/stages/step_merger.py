@@ -126,7 +126,7 @@ class StepMerger(Windows):
         reader = StepReader(
             "StepMerger",
             needs=("obs", "next_obs", "reward"),
-            writes=("discount", "mask", "is_first"),
+            writes=("discount", "mask"),
             remedy_if_merged="use one StepMerger (was a notebook cell run twice?)",
         )
         super().__init__(source, _check_n(n), check_int("stride", stride), reader)
@@ -208,7 +208,7 @@ class StepMerger(Windows):
             key = self.gamma, self.bootstrap_terminal, log.signals
         if self._per_signal_key != key:
             if self._gamma_is_default:
-                warn_of_unseen_signals("StepMerger", log.layout)
+                warn_of_unseen_signals(self, log.layout)
             self._per_signal_arrays, self._per_signal_key = per_signal(*key), key
         return self._per_signal_arrays
 
@@ -224,6 +224,8 @@ class StepMerger(Windows):
         rows, span = window_rows(self._log_order, windows, self._n)
         steps = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
         leaves = _checked_merge_result(call_without_grad("merge", self._merge, steps, self.gamma), len(span))
+        if self._merge is first_last and "is_first" in log.layout.fields:
+            leaves["is_first"] = steps["is_first"][:, 0].contiguous()
         if signals and "discount" not in leaves and "reward" in leaves and leaves["reward"].shape != reward.shape:
             raise ValueError("merge changed the shape of 'reward', so it must give a 'discount' to match")
         defaults = {"span": span, "discount": discount} | {name: log.marks[name][rows[:, 0]] for name in IDS}

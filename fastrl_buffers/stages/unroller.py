@@ -35,9 +35,7 @@ class Unroller(Windows):
     def __init__(
         self, source: Iterable[Any], length: int, *, batch_size: int | None = None, cross_episodes: bool = True
     ) -> None:
-        reader = StepReader(
-            "Unroller", needs=("reward",), writes=("mask", "is_first"), remedy_if_merged="drop the StepMerger"
-        )
+        reader = StepReader("Unroller", needs=("reward",), writes=("mask",), remedy_if_merged="drop the StepMerger")
         length = check_int("length", length, most=MAX_WINDOW)
         super().__init__(source, n=length, stride=length, reader=reader)
         self._batch_size = None if batch_size is None else check_int("batch_size", batch_size)

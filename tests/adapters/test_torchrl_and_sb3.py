@@ -170,7 +170,7 @@ def test_sb3s_dqn_runs_on_dicts_of_pooled_frames_through_a_second_learn_and_a_sa
 def test_sb3s_dqn_runs_on_compressed_frames_with_a_sampler(tmp_path):
     def train(**options):
         given = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": options | {"seed": 0}}
-        return DQN("CnnPolicy", "fastrl_buffers.examples._catch:Catch-v0", buffer_size=90, seed=0, **given).learn(120)
+        return DQN("CnnPolicy", "fastrl_buffers.examples._tasks:Catch-v0", buffer_size=90, seed=0, **given).learn(120)
 
     plain, compressed = train(sampler=fb.Recent(5)), train(sampler=fb.Recent(5), compress=True)
     close(compressed.policy.state_dict(), plain.policy.state_dict(), rtol=0, atol=0)

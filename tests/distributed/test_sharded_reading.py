@@ -81,7 +81,7 @@ def test_compressed_shards_and_a_users_sampler_are_saved(tmp_path):
 @pytest.mark.long
 def test_actors_send_compressed_chunks_straight_to_the_shards():
     def make_pipe(first_env_id):
-        return fb.GymStepper("fastrl_buffers.examples._catch:Catch-v0", seed=0, max_steps=200)
+        return fb.GymStepper("fastrl_buffers.examples._tasks:Catch-v0", seed=0, max_steps=200)
 
     buffer = fb.ShardedBuffer(200, num_shards=1, compress=True, unit=fb.NStep(2))
     with buffer, fb.RayReplay(fb.RayStepper(make_pipe, num_actors=1, chunk_size=50), buffer, 4) as batches:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from ...core.layout import as_array
 from ..row_builder import RowBuilder
 
 
@@ -54,8 +55,8 @@ class AutoresetBackend(ABC):
         """Resets all lanes."""
 
     @abstractmethod
-    def _reset_waiting(self) -> None:
-        """Resets the lanes that are waiting for their next episode, through the env's `reset_mask`."""
+    def _reset_masked(self, mask: Any, seed: int | None, options: dict[str, Any]) -> None:
+        """Resets the lanes of the mask, which wait for their next episode, through the env's `reset_mask`."""
 
     @abstractmethod
     def _all_finished(self) -> bool:
@@ -68,6 +69,19 @@ class AutoresetBackend(ABC):
             self.reset_all(None)
         elif self.mode is AutoresetMode.DISABLED and builder.counter.waiting.any():
             self._reset_waiting()
+
+    def _reset_waiting(self, seed: int | None = None) -> None:
+        """One call of a vector env's `reset` has one set of options, so with `reset_options` each lane gets a call."""
+        builder = self.builder
+        waiting = builder.counter.waiting
+        if builder.reset_options is None:
+            return self._reset_masked(waiting, seed, {})
+        lanes = np.flatnonzero(as_array("waiting", waiting))
+        for lane, options in zip(lanes, builder.options_for(lanes)):
+            mask = np.arange(len(waiting)) == lane
+            self._reset_masked(
+                mask if isinstance(waiting, np.ndarray) else waiting.new_tensor(mask), seed, options or {}
+            )
 
     def _lanes_reset_by_step(self, ended: Any) -> Any:
         """Returns a mask of the lanes to which this step gave a first observation, or None if the env never resets.

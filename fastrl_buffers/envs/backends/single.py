@@ -24,7 +24,7 @@ _NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64))
 class SingleEnvs:
     """Steps envs one after another in this process. An env that has ended is reset just before its next step."""
 
-    before_reset: Callable[[int, int | None], None] | None = None  # If set, it is called with the lane and its seed.
+    before_reset: Callable[[int, int | None, Any], None] | None = None  # It is given the lane, seed and options.
 
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], options: Options) -> None:
         self.envs = envs
@@ -45,25 +45,26 @@ class SingleEnvs:
             builder.begin(ended, self.reset(ended))
         return None  # All lanes.
 
-    def reset(self, lanes: np.ndarray, seed: int | None = None) -> list[np.ndarray]:
-        """Resets the envs of the lanes, each with `seed + lane`, and returns their observation."""
+    def reset(self, lanes: np.ndarray, seed: int | None = None, options: list[Any] | None = None) -> list[np.ndarray]:
+        """Resets the envs of the lanes, each with `seed + lane` and its `options`, and returns their observation."""
+        options = options or self.builder.options_for(lanes)
         if timers.running is None:
-            results = self._reset_envs(lanes, seed)
+            results = self._reset_envs(lanes, seed, options)
         else:
-            results = timers.within("env.reset", self._reset_envs, lanes, seed)
+            results = timers.within("env.reset", self._reset_envs, lanes, seed, options)
         schema = self.builder.schema
         obs = schema.observations.stack([result[0] for result in results])
         if schema.extra_obs:
             obs += self._extra_obs(lanes, [result[1] for result in results], np.zeros(len(lanes), np.bool_))
         return obs
 
-    def _reset_envs(self, lanes: np.ndarray, seed: int | None) -> list[Any]:
+    def _reset_envs(self, lanes: np.ndarray, seed: int | None, options: list[Any]) -> list[Any]:
         results = []
-        for lane in lanes.tolist():
-            lane_seed = None if seed is None else seed + lane
+        for lane, own in zip(lanes.tolist(), options):
+            lane_seed, env = None if seed is None else seed + lane, self.envs[lane]
             if self.before_reset is not None:
-                self.before_reset(lane, lane_seed)
-            results.append(self.envs[lane].reset(seed=lane_seed))
+                self.before_reset(lane, lane_seed, own)
+            results.append(env.reset(seed=lane_seed) if own is None else env.reset(seed=lane_seed, options=own))
         return results
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> list[Any]:

@@ -50,7 +50,7 @@ class TensorEnvs(AutoresetBackend):
 
     builder: TensorRowBuilder
 
-    def __init__(self, host: AutoresetBackend, device: torch.device, obs: Any, infos: Any) -> None:
+    def __init__(self, host: AutoresetBackend, device: torch.device, obs: Any, infos: Any, seed: int | None) -> None:
         super().__init__(host.env, TensorRowBuilder(host.builder, device), host.mode)
         if not declares_autoreset_mode(self.env):
             warnings.warn(
@@ -64,24 +64,28 @@ class TensorEnvs(AutoresetBackend):
         self._every_lane = torch.ones(schema.num_lanes, dtype=torch.bool, device=device)
         if self.resets_within_step:
             schema.reserved = schema.reserved | {"final_obs_missing"}
-        self.builder.begin(self._every_lane, self._copy_obs(obs, infos))
+        self._begin_all(obs, infos, seed)
 
     def reset_all(self, seed: int | None) -> None:
-        self._reset(self._every_lane, seed=seed)
+        with timers.timed("env.reset"):
+            obs, infos = self.env.reset(seed=seed)
+        self._begin_all(obs, infos, seed)
 
-    def _reset_waiting(self) -> None:
-        waiting = self.builder.counter.waiting
-        beginning = torch.zeros_like(waiting) if self.builder.schema.options.sync_reset else waiting
-        self._reset(beginning, options={"reset_mask": waiting.clone()})
+    def _begin_all(self, obs: Any, infos: Any, seed: int | None) -> None:
+        if self.builder.reset_options is None:
+            self.builder.begin(self._every_lane, self._copy_obs(obs, infos))
+        else:
+            self._reset_waiting(seed)
+
+    def _reset_masked(self, mask: Tensor, seed: int | None, options: dict[str, Any]) -> None:
+        seeds = {} if seed is None else {"seed": seed}
+        with timers.timed("env.reset"):
+            obs, infos = self.env.reset(**seeds, options={**options, "reset_mask": mask.clone()})
+        beginning = torch.zeros_like(mask) if self.builder.schema.options.sync_reset else mask
+        self.builder.begin(beginning, self._copy_obs(obs, infos))
 
     def _all_finished(self) -> bool:
         return bool(self.builder.counter.waiting.all())
-
-    def _reset(self, beginning: Tensor, **arguments: Any) -> None:
-        """Calls `env.reset` with the arguments, and begins episodes in the lanes of the mask `beginning`."""
-        with timers.timed("env.reset"):
-            obs, infos = self.env.reset(**arguments)
-        self.builder.begin(beginning, self._copy_obs(obs, infos))
 
     def step(self, action: list[Tensor], lanes: Lanes) -> Any:
         return self.env.step(self.builder.schema.actions.nest(action))

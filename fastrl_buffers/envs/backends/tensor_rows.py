@@ -74,6 +74,7 @@ class TensorRowBuilder(RowBuilder):
         self.counter = copy.copy(host.counter)
         self.counter.move_to(env_device)
         self.info_watch = host.info_watch
+        self.reset_options = host.reset_options
         self.last_obs = []
 
     def begin(self, lanes: Tensor, obs: Sequence[Tensor]) -> None:
@@ -96,6 +97,8 @@ class TensorRowBuilder(RowBuilder):
     ) -> TensorDictBase:
         """Returns the rows for one step. Unless every lane is known to have a row, it waits for the device."""
         schema = self.schema
+        if self.on_step is not None:
+            self.on_step(action, reward, None)
         obs = self.last_obs
         if obs[0].is_inference() and not torch.is_inference_mode_enabled():
             obs = list(map(Tensor.clone, obs))  # Or autograd would refuse these rows.

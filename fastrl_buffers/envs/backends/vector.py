@@ -141,19 +141,22 @@ class VectorEnvs(AutoresetBackend):
             ) from error
         device = device_of(obs)
         if device is not None and not self._is_ale and takes_tensors(self.env):
-            return TensorEnvs(self, device, obs, infos)
+            return TensorEnvs(self, device, obs, infos, seed)
         self._stepping = False
         self._finished[:] = False
+        if self.builder.reset_options is not None:
+            self._reset_waiting(seed)
+            return None
         self.after_reset(np.ones_like(self._finished), obs, infos)
         if self._is_ale:
             self._new_games(infos)
         return None
 
-    def _reset_waiting(self) -> None:
-        waiting = self.builder.counter.waiting
+    def _reset_masked(self, mask: np.ndarray, seed: int | None, options: dict[str, Any]) -> None:
+        seeds = {} if seed is None else {"seed": seed}
         with timers.timed("env.reset"):
-            obs, infos = self._call_guarded(self.env.reset, options={"reset_mask": waiting.copy()})
-        self._begin(waiting, obs, infos)
+            obs, infos = self._call_guarded(self.env.reset, **seeds, options={**options, "reset_mask": mask.copy()})
+        self._begin(mask, obs, infos)
 
     def _all_finished(self) -> bool:
         return bool(self._finished.all())

@@ -87,9 +87,11 @@ class ParallelEnvs:
             )
 
     def _reset(self, envs: np.ndarray, seed: int | None) -> None:
-        for i in envs.tolist():
+        first_lanes = envs if self.joint else envs * self._num_agents
+        for i, options in zip(envs.tolist(), self.builder.options_for(first_lanes) if len(envs) else ()):
+            arguments = {"seed": None if seed is None else seed + i} | ({} if options is None else {"options": options})
             with timers.timed("env.reset"):
-                obs, infos = self.envs[i].reset(seed=None if seed is None else seed + i)
+                obs, infos = self.envs[i].reset(**arguments)
             self._keep_results(i, obs, {}, {}, {}, infos)
             if not self._alive()[i].any():
                 raise ValueError(f"env {i} has no agent with an observation after its reset; it needs at least one")

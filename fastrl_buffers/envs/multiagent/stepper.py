@@ -12,6 +12,7 @@ from ..action_limits import ActionLimits
 from ..loop import Stepper
 from ..make import check_num_envs, list_entries, make_envs
 from ..options import Options
+from ..policy_runner import PolicyOptions
 from ..resume.action_replay import RunReplay
 from ..resume.env_saver import EnvSaver, wants_replay
 from .backend import AgentLanes, JointLanes
@@ -54,9 +55,17 @@ class MultiAgentStepper(Stepper):
         render: bool = False,
         sync_reset: bool = False,
         resume: Literal["restart", "replay"] = "restart",
+        previous: bool = False,
+        obs_history: int | None = None,
+        action_chunk: int | None = None,
+        reset_options: Callable[[int, int], Any] | None = None,
+        rate: float | None = None,
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, None, action_mask, render, sync_reset).checked()
-        super().__init__(policy, seed, max_steps, options.first_env_id, hidden, limits)
+        policy_options = PolicyOptions(previous, obs_history, action_chunk)
+        super().__init__(
+            policy, seed, max_steps, options.first_env_id, hidden, limits, policy_options, reset_options, rate
+        )
         backend = JointLanes if check_bool("joint", joint) else AgentLanes
         replay = wants_replay(resume)
         entries = list_entries(env, num_envs)

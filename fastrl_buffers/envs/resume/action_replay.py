@@ -1,5 +1,6 @@
 """Implements `resume="replay"`: envs are restored exactly, by a reset and then the same actions as before."""
 
+import copy
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -61,9 +62,11 @@ class EpisodeReplay(EnvSaver):
         self._was_reset = [False] * len(envs.envs)
         envs.before_reset = self._begin_log
 
-    def _begin_log(self, lane: int, seed: int | None) -> None:
+    def _begin_log(self, lane: int, seed: int | None, options: Any) -> None:
         env_state = self._env_states[lane]
         start = {"seed": seed, "carried": env_state.save(self._was_reset[lane]), "chance": env_state.save_rng()}
+        if options is not None:
+            start["options"] = copy.deepcopy(options)
         self._logs[lane] = ActionLog(self._builder.schema.actions, start)
         self._was_reset[lane] = True
 
@@ -114,7 +117,8 @@ class EpisodeReplay(EnvSaver):
         lanes = np.array([lane])
         self._env_states[lane].load(start["carried"])
         self._env_states[lane].load_rng(start["chance"])
-        obs = envs.reset(lanes, None if start["seed"] is None else start["seed"] - lane)  # `reset` adds the lane.
+        seed = None if start["seed"] is None else start["seed"] - lane  # `reset` adds the lane.
+        obs = envs.reset(lanes, seed, [copy.deepcopy(start.get("options"))])
         log = self._logs[lane]  # The reset has begun a new one.
         log.append(actions)
         count = len(actions[0])

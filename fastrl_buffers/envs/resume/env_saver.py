@@ -73,11 +73,10 @@ class EnvSaver:
 
     def save(self, builder: RowBuilder, runner: PolicyRunner, needs_reset: bool, next_seed: int | None) -> State:
         """Returns the part of a stepper's state that `restore` reads."""
-        return {
+        return (runner.get_state() if self.replays else {"hidden": {}}) | {
             "episode_id": builder.counter.next_episode_ids(),
             "replay": self.replays,
             "next_seed": next_seed,
-            "hidden": runner.get_hidden() if self.replays else {},
             "envs": self._save_envs(builder, needs_reset),
         }
 
@@ -108,7 +107,7 @@ class EnvSaver:
         try:
             if can_replay:
                 failed = self._replay(saved_envs, envs, reset_envs)
-                runner.set_hidden(state["hidden"])
+                runner.set_state(state)
             elif self.replays and steps and not state["replay"]:
                 failed = dict.fromkeys(lanes, "it was saved without resume='replay'")
             if not can_replay or len(failed) == len(lanes):

@@ -62,7 +62,7 @@ class WorkerEnvs:
         self.builder = RowBuilder(schema)
         self._replaces_workers = restart
 
-        self._has_first_obs = np.zeros(schema.num_lanes, np.bool_)  # Waiting lanes whose worker has reset their env.
+        self._has_first_obs = np.zeros(schema.num_lanes, np.bool_)  # Waiting lanes whose env is reset, or ready to be.
         # The actions and extras of the steps that are under way, with a row for each lane.
         self._held_action = [np.zeros((schema.num_lanes, *leaf.shape), leaf.dtype) for leaf in schema.actions.leaves]
         self._held_extras: dict[Key, Tensor] = {}
@@ -96,7 +96,7 @@ class WorkerEnvs:
             if worker.needs_restart:
                 self._replace(worker, seed)
             else:
-                worker.send("reset", None if seed is None else seed + worker.lanes.start)
+                self._send_reset(worker, seed)
         self.wait(len(self.pool.workers))
         if len(self._plan) == 1:  # Only the statistics are shared, since it takes a reset to show the frames' shape.
             schema = self.builder.schema
@@ -118,7 +118,22 @@ class WorkerEnvs:
         worker.send("map", self._plan)
         if seed is None and self._seeds is not None:
             seed = int(self._seeds.integers(2**30))
-        worker.send("reset", None if seed is None else seed + worker.lanes.start)
+        self._send_reset(worker, seed)
+
+    def _send_reset(self, worker: Worker, seed: int | None) -> None:
+        options = self.builder.options_for(np.arange(worker.lanes.start, worker.lanes.stop))
+        worker.send("reset", (None if seed is None else seed + worker.lanes.start, options))
+
+    def _reset_with_options(self, lanes: np.ndarray) -> None:
+        """Has the workers reset these lanes, and waits for them. `reset_options` runs in this process."""
+        asked = []
+        for worker in self.pool.workers:
+            own = lanes[(worker.lanes.start <= lanes) & (lanes < worker.lanes.stop)]
+            if len(own):
+                worker.send("begin", (own - worker.lanes.start, self.builder.options_for(own)))
+                asked.append(worker.number)
+        while any(self.pool.workers[number].pending for number in asked):
+            self.wait(1)
 
     # Waiting for answers
 
@@ -138,7 +153,7 @@ class WorkerEnvs:
                     self._deaths[worker.number] = 0
                 elif name == "reset":
                     self.builder.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
-                else:
+                elif name == "spaces":
                     spaces, reports = result
                     self._spaces[worker.number] = spaces.fn
                     self._reports[worker.number] = reports
@@ -172,6 +187,9 @@ class WorkerEnvs:
         num_lanes = builder.schema.num_lanes
         beginning = self._has_first_obs.nonzero()[0]
         if len(beginning) and (not builder.schema.options.sync_reset or len(beginning) == num_lanes):
+            if builder.reset_options is not None:
+                self._reset_with_options(beginning)
+                beginning = beginning[self._has_first_obs[beginning]]  # A worker may have been replaced meanwhile.
             builder.begin(beginning, [leaf[beginning] for leaf in self._shared.first_obs])
             self._has_first_obs[:] = False
         idle = ~builder.counter.waiting
@@ -191,7 +209,7 @@ class WorkerEnvs:
             if own_lanes:
                 self._stepping[worker.number] = own_lanes
                 within_worker = None if len(own_lanes) == stop - start else [lane - start for lane in own_lanes]
-                worker.send("step", (within_worker, list_names))
+                worker.send("step", (within_worker, list_names, self.builder.reset_options is None))
         self.wait(self._min_ready)
 
     def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> Item:

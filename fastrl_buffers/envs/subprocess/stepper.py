@@ -20,7 +20,7 @@ from ..episode_counter import Lanes
 from ..loop import Stepper
 from ..make import check_num_envs, is_id_or_factory, list_entries
 from ..options import Options
-from ..policy_runner import Policy
+from ..policy_runner import Policy, PolicyOptions
 from ..resume.worker_env_saver import WorkerEnvSaver
 from .backend import WorkerEnvs
 from .pool import WorkerPool
@@ -70,10 +70,18 @@ class AsyncStepper(Stepper):
         limits: ActionLimits | None = None,
         render: bool = False,
         sync_reset: bool = False,
+        previous: bool = False,
+        obs_history: int | None = None,
+        action_chunk: int | None = None,
+        reset_options: Callable[[int, int], Any] | None = None,
+        rate: float | None = None,
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, action_from_info, action_mask, render, sync_reset)
         options = options.checked()
-        super().__init__(policy, seed, max_steps, options.first_env_id, hidden, limits)
+        policy_options = PolicyOptions(previous, obs_history, action_chunk)
+        super().__init__(
+            policy, seed, max_steps, options.first_env_id, hidden, limits, policy_options, reset_options, None
+        )
         if os.name != "posix":
             raise RuntimeError("AsyncStepper needs Linux or macOS; give GymStepper an AsyncVectorEnv instead")
         factories = list_entries(env, num_envs)
@@ -87,6 +95,7 @@ class AsyncStepper(Stepper):
         self._min_ready = check_int("min_ready", min_ready)
         if self._min_ready > self._num_workers:
             raise ValueError(f"min_ready must be at most the {self._num_workers} workers, not {self._min_ready}")
+        self._fb_set_rate(rate)
         self._timeout = None if timeout is None else check_float("timeout", timeout, 1e-3)
         self._restarts_workers = check_bool("restart", restart)
         start_methods = multiprocessing.get_all_start_methods()
@@ -125,6 +134,11 @@ class AsyncStepper(Stepper):
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         worker.refuse("an AsyncStepper's processes")
+
+    def _fb_set_rate(self, rate: float | None) -> None:
+        if rate is not None and self._min_ready < self._num_workers:
+            raise ValueError(f"rate needs all workers to step together; pass min_ready={self._num_workers}")
+        super()._fb_set_rate(rate)
 
     def _set_policy(self, policy: Policy | None) -> None:
         if policy is not self.policy:

@@ -6,8 +6,9 @@ an answer is `(name, result, the worker's timers or None)`:
     name      argument                                     result
     "spaces"  none, since it is sent unasked at the start  each env's spaces and its NormaliserReport
     "map"     the Plan of the shared memory                no answer is sent
-    "reset"   the seed                                     the observation
-    "step"    the lanes, and whether to list info's names  what `_step` returns
+    "reset"   the seed, and each lane's options            the observation
+    "begin"   some lanes, and each one's options           None; their first observation goes to shared memory
+    "step"    the arguments of `_step`                     what `_step` returns
 
 A worker that meets an exception answers `("error", the exception, its traceback)`.
 """
@@ -66,11 +67,13 @@ def serve(connection: Connection, factories: Any, options: Options, lanes: slice
                 command, argument, is_timed = pickle.loads(connection.recv_bytes())
             clock = timers.Timers().start() if is_timed else None
             try:
-                result: Any
+                result: Any = None
                 if command == "step":
                     result = _step(envs, normalisers, shared, *argument)
+                elif command == "begin":
+                    _begin(envs, shared, *argument)
                 else:
-                    result = _reset(envs, normalisers, shared, argument)
+                    result = _reset(envs, normalisers, shared, *argument)
                 answer = pickle.dumps((command, result, clock.to_dict() if clock else None))
             except Exception as error:
                 answer = _error_answer(error)
@@ -91,17 +94,27 @@ def _set_up_process(seed: int) -> None:
 
 
 def _reset(
-    envs: SingleEnvs, normalisers: list[Normalisers], shared: SharedArrays, seed: int | None
+    envs: SingleEnvs, normalisers: list[Normalisers], shared: SharedArrays, seed: int | None, options: list[Any]
 ) -> list[np.ndarray]:
     for env_normalisers, row in zip(normalisers, shared.statistics[FOR_RESET]):
         env_normalisers.read(row)
-    return envs.reset(np.arange(len(envs.envs)), seed)
+    return envs.reset(np.arange(len(envs.envs)), seed, options)
+
+
+def _begin(envs: SingleEnvs, shared: SharedArrays, lanes: np.ndarray, options: list[Any] | None = None) -> None:
+    for array, leaf in zip(shared.first_obs, envs.builder.copy_obs(envs.reset(lanes, None, options))):
+        array[lanes] = leaf
 
 
 def _step(
-    envs: SingleEnvs, normalisers: list[Normalisers], shared: SharedArrays, chosen: list[int] | None, list_names: bool
+    envs: SingleEnvs,
+    normalisers: list[Normalisers],
+    shared: SharedArrays,
+    chosen: list[int] | None,
+    list_names: bool,
+    resets: bool,
 ) -> tuple[Any, ...]:
-    """Steps the chosen envs, or all if None. It also resets those that end, which saves the parent a round trip.
+    """Steps the chosen envs, or all if None. If it `resets` those that end, that saves the parent a round trip.
 
     Observations go to shared memory. It returns the rewards, the two flags, the columns from info, each lane's entry
     for `action_from_info`, and the names in the infos.
@@ -115,10 +128,8 @@ def _step(
     for array, leaf in zip(shared.next_obs, envs.builder.copy_obs(next_obs)):
         array[rows] = leaf
     terminated, truncated = np.asarray(terminated).tolist(), np.asarray(truncated).tolist()
-    if any(terminated) or any(truncated):
-        ended = np.arange(len(envs.envs))[rows][np.logical_or(terminated, truncated)]
-        for array, leaf in zip(shared.first_obs, envs.builder.copy_obs(envs.reset(ended))):
-            array[ended] = leaf
+    if resets and (any(terminated) or any(truncated)):
+        _begin(envs, shared, np.arange(len(envs.envs))[rows][np.logical_or(terminated, truncated)])
     if shared.statistics[AFTER_STEP].size:
         for env_normalisers, row in zip(normalisers, shared.statistics[AFTER_STEP]):
             env_normalisers.write(row)

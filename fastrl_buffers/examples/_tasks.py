@@ -1,18 +1,19 @@
-"""Catch: a pixel game with Atari's lives, points and frame stacks, which a CPU learns in minutes."""
+"""Small envs for the examples, which a CPU learns in minutes. Importing this registers them."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
 
 CELLS, CELL_PIXELS = 9, 4
 LIVES, BALLS, POINTS = 3, 10, 5
 
 
 class Catch(gym.Env[np.ndarray, np.int64]):
-    """Balls fall one by one, and a paddle moves left, stays or moves right. A catch pays 5, and a miss costs a life.
+    """A pixel game with Atari's lives and points. Balls fall one by one, and a paddle moves left, stays or moves right.
 
-    A game has 10 balls and 3 lives, so the best score is 50. Random play scores about 2.
+    A catch pays 5, and a miss costs a life. There are 10 balls and 3 lives, so the best score is 50. Chance scores 2.
     """
 
     def __init__(self) -> None:
@@ -51,4 +52,11 @@ def stacked_catch(**options: Any) -> gym.Env[Any, Any]:
     return gym.wrappers.FrameStackObservation(Catch(**options), 4)
 
 
+def cartpole_without_velocities(**options: Any) -> gym.Env[Any, Any]:
+    """The agent sees the cart's position and the pole's angle, and must remember how they have moved."""
+    space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    return gym.wrappers.TransformObservation(CartPoleEnv(**options), lambda obs: obs[::2].copy(), space)
+
+
 gym.register("Catch-v0", stacked_catch)
+gym.register("CartPoleNoVelocity-v1", cartpole_without_velocities, max_episode_steps=500, reward_threshold=475)

@@ -1,0 +1,31 @@
+"""Whole steps: items on a device that are known to hold one row for each of a stepper's lanes, in order.
+
+To read that from the ids would wait for the device. So the stepper notes it on the item's `env_id` tensor. The note
+goes wherever that tensor goes, through generators and users' stages too. A slice or a copy has none, and so rows that
+were dropped or reordered take the general path. The note says nothing of time: `continues` finds ends and breaks.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .layout import Key
+
+_NOTE = "_fb_whole_step"
+
+
+def note_whole_step(env_id: Tensor, lanes: range) -> None:
+    setattr(env_id, _NOTE, (lanes.start, lanes.stop, lanes.step))  # `torch.load` takes a tuple, but no range.
+
+
+def whole_step_lanes(leaves: Mapping[Key, Any]) -> range | None:
+    """The `env_id` of each row, if these leaves are a whole step."""
+    note = getattr(leaves.get("env_id"), _NOTE, None)
+    return None if note is None else range(*note)
+
+
+def continues(before: Mapping[Key, Tensor], after: Mapping[Key, Tensor]) -> Tensor:
+    """As `kernels.lanes.continues`, for the marks of rows of the same lanes: no flag and no break lies between them."""
+    is_next = (after["episode_id"] == before["episode_id"]) & (after["step_id"] == before["step_id"] + 1)
+    return is_next & ~(before["terminated"] | before["truncated"])

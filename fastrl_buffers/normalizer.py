@@ -1,0 +1,241 @@
+"""Normalizer: a module that standardises observations by their running mean and variance."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+from urllib.parse import quote
+
+import torch
+from gymnasium import Space, spaces
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from .core.checks import check_float, check_int
+from .core.devices import LateAlarm, widest_float
+from .core.layout import Key, as_tensor, key_of
+from .core.moments import Moments
+
+_EPS = 1e-8
+_PIECE = 1 << 22  # An update converts this many numbers to float64 at a time.
+
+
+class Normalizer(nn.Module):
+    """Gives `(x - mean) / sqrt(var + 1e-8)`, clipped. Put it inside the agent, and let the rows stay raw.
+
+    A call never changes the statistics, and `update` does. `mean`, `var` and `count` are in the `state_dict`, and begin
+    as 0, 1 and 0. A nested normalizer has them for each leaf, as in `normalizer["state"].mean`.
+
+    Args:
+        space_or_shape: A gymnasium space, the shape of one observation, or a mapping of these. Values share their
+            statistics along a dimension of size 1, so `(3, 1, 1)` suits the channels of images.
+        clip: Results are held within plus and minus this. None leaves them as they are.
+    """
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, space_or_shape: Any, clip: float | None = 10.0) -> None:
+        super().__init__()
+        self._parts: dict[str, Normalizer] = {}  # By key. It is empty for a leaf.
+        self._alarm = LateAlarm()
+        if isinstance(space_or_shape, spaces.Tuple):
+            space_or_shape = dict(enumerate(space_or_shape))
+        if isinstance(space_or_shape, Mapping | spaces.Dict) and len(space_or_shape):
+            for name, part in space_or_shape.items():
+                self._parts[str(name)] = part = Normalizer(part)
+                self.add_module("_" + quote(str(name)).replace(".", "%2E"), part)  # torch allows no dot in a name.
+        else:
+            shape = _check_shape(space_or_shape)
+            self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+            self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
+            self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.clip = clip
+
+    @property
+    def clip(self) -> float | None:
+        return self._clip
+
+    @clip.setter
+    def clip(self, clip: float | None) -> None:
+        self._clip = None if clip is None else check_float("clip", clip)
+        for part in self._parts.values():
+            part.clip = clip
+
+    @classmethod
+    def from_stats(cls, stats: Mapping[str, Any], clip: float | None = 10.0) -> Self:
+        """A normalizer with a dataset's statistics, such as `reader.stats["action"]`, or nested ones.
+
+        Each leaf needs `mean` and `std`, and may have a `count`.
+        """
+        normalizer = cls(_shapes_of(stats, "stats"), clip)
+        for path, leaf, own in normalizer._leaves(stats, (), needs_all=True):
+            mean, std = (as_tensor(name, own[name]).double() for name in ("mean", "std"))
+            if mean.shape != std.shape or not (mean + std).isfinite().all():
+                raise ValueError(f"stats{list(path) or ''} needs a finite 'mean' and 'std' of one shape")
+            leaf.mean, leaf.var = mean.clone(), std.square()
+            leaf.count.fill_(int(as_tensor("count", own.get("count", 1)).max()))
+        return normalizer
+
+    def __getitem__(self, key: Key) -> "Normalizer":
+        """The normalizer of one part of a nested observation."""
+        if isinstance(key, tuple):
+            return self[key[0]][key[1:]] if key else self
+        if str(key) not in self._parts:
+            raise KeyError(f"this Normalizer has no part {key!r}, but only {list(self._parts)}")
+        return self._parts[str(key)]
+
+    def forward(self, obs: Any) -> Any:
+        """Any dimensions may lead. Integers give float32. Leaves that have no statistics are passed on as they are."""
+        if self._parts:
+            return self._map(obs, inverse=False)
+        mean, std = self._mean_and_std(obs := self._checked(obs))
+        result = (obs - mean) / std
+        if self._clip is not None:
+            result = result.clamp(-self._clip, self._clip)
+        return result if result.dtype is obs.dtype or not obs.is_floating_point() else result.to(obs.dtype)
+
+    def inverse(self, normalised: Any) -> Any:
+        """Undoes a call, apart from its clipping. It turns a policy's output into an action."""
+        if self._parts:
+            return self._map(normalised, inverse=True)
+        mean, std = self._mean_and_std(normalised := self._checked(normalised))
+        return normalised * std + mean
+
+    def _mean_and_std(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
+        return self.mean.to(dtype), (self.var + _EPS).sqrt().to(dtype)
+
+    def _map(self, obs: Any, inverse: bool) -> Any:
+        parts = self._parts_of(obs, (), needs_all=False)
+        results = {name: (part.inverse if inverse else part)(value) for name, part, value in parts}
+        if isinstance(obs, TensorDictBase):
+            return obs.clone(False).update(results)
+        if isinstance(obs, Mapping):
+            return {name: results.get(str(name), value) for name, value in obs.items()}
+        return tuple(results.get(str(place), value) for place, value in enumerate(obs))
+
+    def update(self, obs: Any, mask: Tensor | None = None) -> None:
+        """Adds observations to the statistics: all, or those that a bool `mask` over their leading dimensions marks.
+
+        A NaN or an infinity raises, and changes nothing. On a device, that error comes at a later update.
+        """
+        with torch.inference_mode(False), torch.no_grad():
+            leaves = list(self._leaves(obs, (), needs_all=True))
+            merged = [leaf._merged_with(leaf._checked(value, path), mask) for path, leaf, value in leaves]  # noqa: SLF001
+            are_finite = [moments.is_finite() for moments in merged]
+            all_finite = torch.stack(are_finite).all()
+            for (_, leaf, _), moments, is_finite in zip(leaves, merged, are_finite):
+                leaf._store(moments, all_finite, is_finite)  # noqa: SLF001
+        self._fb_report(wait=False)
+
+    def _store(self, moments: Moments, all_finite: Tensor, is_finite: Tensor) -> None:
+        """Writes in place, so that compiled code and captured CUDA graphs see the new statistics."""
+        if self.mean.dtype is not moments.mean.dtype:  # The agent's `float()` or `half()` has narrowed them.
+            self.mean, self.var = self.mean.to(moments.mean.dtype), self.var.to(moments.var.dtype)
+        current = Moments(self.mean, self.var, self.count)
+        for buffer, new in zip(current, moments.where(all_finite, current)):
+            buffer.copy_(new)
+        self._alarm.note(~is_finite)
+
+    def _fb_report(self, *, wait: bool, top: tuple[str, ...] = ("obs",)) -> None:
+        """Raises if an update was refused. With `wait`, it asks the device."""
+        paths = [path for path, leaf, _ in self._leaves(None, ()) if leaf._alarm.has_gone_off(wait=wait)]  # noqa: SLF001
+        if paths:
+            raise NotFinite(paths[0], top)
+
+    def _merged_with(self, values: Tensor, mask: Tensor | None) -> Moments:
+        dtype, shape = widest_float(self.mean.device), self.mean.shape
+        leading = values.shape[: values.ndim - len(shape)]
+        values = values.reshape(math.prod(leading), *values.shape[len(leading) :])
+        if mask is not None:
+            if mask.dtype is not torch.bool or mask.shape != leading[: mask.ndim]:
+                raise ValueError(f"mask must be bool of the shape {list(leading)}, not {mask.dtype} {list(mask.shape)}")
+            mask = mask.flatten().repeat_interleave(math.prod(leading[mask.ndim :])).view(-1, *[1] * len(shape))
+        moments = Moments(self.mean.to(dtype), self.var.to(dtype), self.count)
+        shared = [0, *(axis + 1 for axis, size in enumerate(shape) if size == 1)]
+        rows = max(1, _PIECE // max(1, math.prod(values.shape[1:])))
+        for start in range(0, len(values), rows):
+            piece = values[start : start + rows].to(self.mean.device).to(dtype)
+            is_real = piece.new_ones((len(piece), *[1] * len(shape)), dtype=torch.bool)
+            if mask is not None:
+                is_real = mask[start : start + rows].to(piece.device)
+            moments = moments.merged(_moments_of(piece, is_real, shared))
+        return moments
+
+    def _checked(self, value: Any, path: tuple[str, ...] = ()) -> Tensor:
+        if not isinstance(value, Tensor):
+            value = as_tensor(key_of(("obs", *path)), value).to(self.mean.device)
+        shape = self.mean.shape
+        own = value.shape[value.ndim - len(shape) :]
+        if own != shape and (len(own) != len(shape) or any(size not in (1, given) for size, given in zip(shape, own))):
+            raise ValueError(
+                f"{key_of(('obs', *path))!r} has the shape {list(value.shape)}, but this Normalizer is for values that "
+                f"end in {list(shape)}; build it from the right space"
+            )
+        return value
+
+    def _parts_of(self, obs: Any, path: tuple[str, ...], needs_all: bool) -> list[tuple[str, "Normalizer", Any]]:
+        if isinstance(obs, tuple | list):
+            obs = dict(enumerate(obs))
+        values = {str(name): value for name, value in obs.items()} if isinstance(obs, Mapping) else {}
+        missing = [name for name in self._parts if name not in values]
+        if len(missing) == len(self._parts) or (needs_all and missing):
+            raise ValueError(
+                f"{key_of(('obs', *path))!r} lacks the keys {missing}, for which this Normalizer was built"
+            )
+        return [(name, part, values[name]) for name, part in self._parts.items() if name in values]
+
+    def _leaves(
+        self, obs: Any, path: tuple[str, ...], needs_all: bool = False
+    ) -> Iterator[tuple[tuple[str, ...], "Normalizer", Any]]:
+        """The path and the normalizer of each leaf, and with `needs_all` its part of `obs`."""
+        if not self._parts:
+            yield path, self, obs
+            return
+        parts = self._parts_of(obs, path, True) if needs_all else [(*item, None) for item in self._parts.items()]
+        for name, part, value in parts:
+            yield from part._leaves(value, (*path, name), needs_all)  # noqa: SLF001
+
+    def extra_repr(self) -> str:
+        return "" if self._parts else f"{list(self.mean.shape)}, clip={self._clip}"
+
+
+class NotFinite(ValueError):
+    """An update was refused. `path` leads to the leaf within the observation, and `top` to the observation."""
+
+    def __init__(self, path: tuple[str, ...], top: tuple[str, ...]) -> None:
+        super().__init__(path, top)
+
+    def __str__(self) -> str:
+        path, top = self.args
+        return (
+            f"{key_of((*top, *path))!r} has a NaN or an infinity, so the Normalizer has left those rows out; "
+            "a NanGuard finds or drops them"
+        )
+
+
+def _moments_of(values: Tensor, is_real: Tensor, axes: list[int]) -> Moments:
+    """Of the real rows, along the `axes`, of which the first counts the rows."""
+    count = is_real.sum()
+    size = (count * math.prod(values.shape[axis] for axis in axes[1:])).clamp(min=1)
+    mean = torch.where(is_real, values, 0).sum(axes, keepdim=True) / size
+    var = torch.where(is_real, values - mean, 0).square().sum(axes, keepdim=True) / size
+    return Moments(mean[0], var[0], count)
+
+
+def _check_shape(shape: Any) -> tuple[int, ...]:
+    sizes = shape.shape if isinstance(shape, Space) else shape
+    if isinstance(sizes, str | Mapping | None):
+        raise TypeError(f"space_or_shape must be a space of numbers, a shape or a mapping of them, not {shape!r}")
+    return tuple(check_int("space_or_shape", size) for size in (sizes if isinstance(sizes, tuple | list) else [sizes]))
+
+
+def _shapes_of(stats: Any, name: str) -> Any:
+    if not isinstance(stats, Mapping) or not stats.keys():
+        raise TypeError(f"{name} must be a mapping with 'mean' and 'std', such as reader.stats['action']")
+    if "mean" in stats and "std" in stats and not isinstance(stats["mean"], Mapping):
+        return tuple(as_tensor("mean", stats["mean"]).shape)
+    if not all(isinstance(part, Mapping) for part in stats.values()):
+        raise ValueError(f"{name} needs 'mean' and 'std', but has {list(stats.keys())}")
+    return {key: _shapes_of(part, f"{name}[{key!r}]") for key, part in stats.items()}

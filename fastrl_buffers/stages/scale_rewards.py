@@ -1,0 +1,176 @@
+"""ScaleRewards: divides rewards by the running standard deviation of the discounted return."""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.blocks import Block
+from ..core.checks import check_float
+from ..core.devices import LateAlarm, send, widest_float
+from ..core.discounting import Gamma, check_gamma, per_signal
+from ..core.layout import Key, Layout, Rows, as_array, to_tensordict
+from ..core.moments import Moments
+from ..core.pipe import Item, RowPipe, State
+from ..core.setting_property import Setting, or_none
+from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
+from ..core.whole_steps import continues, whole_step_lanes
+from ..kernels.lanes import MARK
+from ..kernels.reward_scale import COUNT, EPS, VAR, scale_rewards
+from .per_signal_settings import ENV_REWARD, RewardScaler
+
+_FIRST_COUNT = 1e-4  # The first mean and variance, 0 and 1, weigh as much as this many returns.
+_NOT_FINITE = "'reward' has a NaN or an infinity, so ScaleRewards has left those rows out; a NanGuard finds them"
+_per_signal = lru_cache(maxsize=16)(per_signal)
+
+
+class _OnHost(NamedTuple):
+    """The arguments of `scale_rewards` that last from item to item."""
+
+    running: np.ndarray
+    returns: np.ndarray
+    moments: np.ndarray
+
+
+class _OnDevice(NamedTuple):
+    """The same for whole steps of these `lanes`, with an entry for each of them."""
+
+    lanes: range
+    marks: dict[Key, Tensor]
+    returns: Tensor
+    moments: Moments
+
+
+class ScaleRewards(OrderedPipe, RowPipe, RewardScaler):
+    """Divides each reward by the running standard deviation of the discounted return, as SB3's VecNormalize does.
+
+        return = gamma * return + reward      (for each lane; it begins anew after an episode's end or a break)
+        reward = clip(reward / sqrt(var(all returns so far) + 1e-8))
+
+    The env's own reward is kept as `env_reward`. With `[K]` rewards, each signal has its own scale, and `gamma` may be
+    given per signal. `clip=None` clips nothing. `std` is the present divisor.
+    """
+
+    _fb_shown = ("_gamma", "_clip")
+
+    def __init__(self, source: Iterable[Any], gamma: Gamma = 0.99, clip: float | None = 10.0) -> None:
+        super().__init__(source)
+        self._gamma = check_gamma(gamma)
+        self._clip = or_none(check_float)("clip", clip)
+        self._reader = StepReader("ScaleRewards", needs=("reward",), remedy_if_merged="put it before the StepMerger")
+        self._state: _OnHost | _OnDevice | None = None  # It is replaced, and never written to.
+        self._alarm = LateAlarm()
+        self._layouts: tuple[Layout, Layout] | None = None  # Of the rows that come in, and of those that go out.
+
+    gamma = Setting("_gamma", lambda name, gamma: check_gamma(gamma))
+    clip = Setting("_clip", or_none(check_float))
+
+    @property
+    def std(self) -> Any:
+        """The number by which the last rewards were divided, or with `[K]` rewards an array of them."""
+        std = np.ones(1) if self._state is None else np.sqrt(_to_host(self._state).moments[VAR] + EPS)
+        return std.item() if len(std) == 1 else std
+
+    def _fb_next_rows(self, block: Block | None) -> Item:
+        if self._alarm.has_gone_off():
+            raise ValueError(_NOT_FINITE)
+        try:
+            _, rows = self._reader.pull(self.source)
+        except StopIteration:
+            if self._alarm.has_gone_off(wait=True):
+                raise ValueError(_NOT_FINITE) from None
+            raise
+        leaves = dict(zip(rows.layout.keys, rows.values))
+        reward, device = leaves["reward"], rows.layout.device_or_none
+        gamma, _ = _per_signal(self._gamma, False, rows.layout.fields["reward"].shape)
+        clip = math.inf if self._clip is None else self._clip
+        lanes = whole_step_lanes(leaves)
+        if device is not None and lanes is not None:
+            leaves["reward"] = self._scale_on_device(leaves, lanes, gamma, clip)
+        else:
+            scaled = self._scale_on_host(marks_of(rows), as_array("reward", reward), gamma, clip)
+            leaves["reward"] = scaled if type(reward) is np.ndarray else send(scaled, rows.layout.device)
+
+        leaves.setdefault(ENV_REWARD, reward)
+        for name in self._reader.missing_ids:
+            del leaves[name]
+        if device is not None:
+            return to_tensordict(leaves, (rows.count,), device)
+        if self._layouts is None or self._layouts[0] is not rows.layout:
+            self._layouts = rows.layout, Layout.of(leaves)
+        return Rows(self._layouts[1], rows.count, [*leaves.values()])
+
+    def _scale_on_host(self, marks: np.ndarray, reward: np.ndarray, gamma: np.ndarray, clip: float) -> np.ndarray:
+        state = _first_state(len(gamma)) if self._state is None else _to_host(self._state)
+        scaled, shape = np.empty_like(reward), (len(marks), len(gamma))
+        state = _OnHost(*scale_rewards(*state, marks, reward.reshape(shape), gamma, clip, scaled.reshape(shape)))
+        if not math.isfinite(state.moments.sum()):
+            raise ValueError(_NOT_FINITE)
+        self._state = state
+        return scaled
+
+    def _scale_on_device(self, leaves: dict[Key, Tensor], lanes: range, gamma: np.ndarray, clip: float) -> Tensor:
+        reward, state = leaves["reward"], self._state or _first_state(len(gamma))
+        if not (isinstance(state, _OnDevice) and state.lanes == lanes):
+            state = _to_device(_to_host(state), lanes, reward.device)
+        dtype = state.returns.dtype
+        decay = (
+            self._gamma if isinstance(self._gamma, float) else send(torch.from_numpy(gamma).to(dtype), reward.device)
+        )
+        by_signal = reward.view(len(lanes), -1)
+        returns = by_signal + torch.where(continues(state.marks, leaves)[:, None], decay * state.returns, 0)
+        var, mean = torch.var_mean(returns, 0, correction=0)
+        moments = state.moments.merged(Moments(mean, var, torch.full_like(var, len(lanes))))
+        is_finite = moments.is_finite()
+        self._alarm.note(~is_finite)
+        moments = moments.where(is_finite, state.moments)
+        marks = {key: leaves[key].clone() for key in MARKS.keys[1:]}
+        self._state = _OnDevice(lanes, marks, torch.where(is_finite, returns, 0), moments)
+        return (by_signal / (moments.var + EPS).sqrt()).clamp(-clip, clip).float().view_as(reward)
+
+    def _fb_settings(self) -> dict[str, Any]:
+        return {"gamma": self._gamma, "clip": self._clip}
+
+    def get_state(self) -> State:
+        return super().get_state() | {"scale": None if self._state is None else tuple(_to_host(self._state))}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        """A restart drops the returns of the episodes in progress, and keeps the statistics."""
+        super().reset(initial_state)
+        if initial_state:
+            self._state = initial_state["scale"] and _OnHost(*initial_state["scale"])
+        elif self._state is not None:
+            running, returns, moments = _to_host(self._state)
+            self._state = _OnHost(running[:0], returns[:0], moments)
+
+
+def _first_state(signals: int) -> _OnHost:
+    return _OnHost(np.empty(0, MARK), np.empty((0, signals)), np.array([[0.0], [1], [_FIRST_COUNT]]).repeat(signals, 1))
+
+
+def _to_host(state: _OnHost | _OnDevice) -> _OnHost:
+    if isinstance(state, _OnHost):
+        return state
+    running = np.empty(len(state.lanes), MARK)
+    running["env_id"] = state.lanes
+    for key, column in state.marks.items():
+        running[str(key)] = as_array(key, column)
+    returns, moments = (
+        as_array("reward", part).astype(np.float64) for part in (state.returns, torch.stack([*state.moments]))
+    )
+    return _OnHost(running, returns, moments)
+
+
+def _to_device(state: _OnHost, lanes: range, device: torch.device) -> _OnDevice:
+    """The episodes of other lanes are dropped."""
+    running, returns = np.zeros(len(lanes), MARK), np.zeros((len(lanes), state.moments[COUNT].size))
+    running["truncated"] = True
+    _, places, rows = np.intersect1d(lanes, state.running["env_id"], return_indices=True)
+    running[places], returns[places] = state.running[rows], state.returns[rows]
+    floats = (send(torch.from_numpy(part).to(widest_float(device)), device) for part in (returns, *state.moments))
+    marks = {key: send(running[str(key)].copy(), device) for key in MARKS.keys[1:]}
+    return _OnDevice(lanes, marks, next(floats), Moments(*floats))
