@@ -16,6 +16,7 @@ RUNS = (  # The example, its env, the steps, and the floor of the median return.
     ("dqn", "CartPole-v1", 100_000, 475),
     ("ppo", "Pendulum-v1", 200_000, -250),
     ("atari", "Catch-v0", 20_000, 40),
+    ("recurrent_ppo", "CartPoleNoVelocity-v1", 100_000, 475),
     ("sac", "Pendulum-v1", 20_000, -200),
 )
 SEEDS = (0, 1, 2)

@@ -69,9 +69,14 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor) -> dict[str, Tensor]:
         """The policy. Whatever it returns besides `action` rides along in the rows."""
-        distribution = self.distribution(obs)
-        action = distribution.sample()
-        return {"action": action, "log_prob": distribution.log_prob(action)}
+        if self.discrete:
+            distribution = self.distribution(obs)
+            action = distribution.sample()
+            return {"action": action, "log_prob": distribution.log_prob(action)}
+        mean = self.actor(self.norm(obs.float())).view(-1, *self.action_shape)  # It is quicker than a Normal.
+        noise, log_std = torch.randn_like(mean), self.log_std
+        log_density = -0.5 * math.log(2 * math.pi) - log_std.addcmul(noise, noise, value=0.5)
+        return {"action": mean.addcmul(noise, log_std.exp()), "log_prob": log_density.flatten(1).sum(1)}
 
     def best_action(self, obs: Tensor) -> Tensor:
         return self.distribution(obs).mode

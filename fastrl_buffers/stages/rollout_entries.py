@@ -49,7 +49,7 @@ class RolloutEntries:
             sequence_rows, spans = self._sequences = cut_sequences(marks, length, cross_episodes)
             self.entries = len(spans)
             if cross_episodes:
-                self._broken = breaks(marks, sequence_rows) & real_steps(spans - 1, length)
+                self._broken = breaks(marks, sequence_rows)
 
     @property
     def has_single_rows(self) -> bool:

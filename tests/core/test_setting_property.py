@@ -43,6 +43,11 @@ def examples(tmp_path):
     yield fb.Recorder, [gym.make("CartPole-v1")], {"first_env_id": 2, "action_from_info": "taken"}
     yield fb.ActionLimits, [], {"low": -1, "high": 1, "mask": [True], "rest": 0.5}
     yield fb.StepMerger, [[]], {"n": 2, "gamma": 0.5, "merge": zero, "stride": 2, "bootstrap_terminal": True}
+    yield fb.GymStepper, ["CartPole-v1"], {"previous": True, "obs_history": 2, "action_chunk": 3, "rate": 9.0}
+    yield fb.ScaleRewards, [[]], {"gamma": 0.5, "clip": 2.0}
+    yield fb.Returns, [[]], {"gamma": 0.5}
+    yield fb.UpdateNormalizer, [[]], {"normalizer": fb.Normalizer(1), "key": "state"}
+    yield fb.Minibatcher, [[]], {"num_batches": 2, "sequence_length": 4, "cross_episodes": True, "drop_last": True}
     yield fb.FrameSkip, [[]], {"k": 2}
     yield fb.Unroller, [[]], {"length": 2, "batch_size": 3, "cross_episodes": False}
     yield fb.EpisodeStats, [[]], {"on_episode": print, "window": 3}

@@ -72,14 +72,14 @@ def test_hidden_may_nest_as_an_lstms_does():
     )
 
 
-REMEDY = r"\{'h': h, 'c': c\}, and have the policy read \('hidden', 'h'\).* write \('next_hidden', 'h'\)"
+REMEDY = r"have the policy read \('hidden', '0'\).* write \('next_hidden', '0'\)"
 keep_hidden = TensorDictModule(lambda hidden: (zeros(hidden), hidden), ["hidden"], ["action", "next_hidden"])
 
 
 @pytest.mark.parametrize("c", [torch.ones(4), torch.ones(3, requires_grad=True), torch.ones(3).bfloat16()])
-def test_a_tuple_for_hidden_that_cannot_be_stacked_is_refused_with_the_remedy(c):
-    with pytest.raises(TypeError, match="'hidden' is a tuple of tensors.*" + REMEDY):
-        fb.GymStepper(Counting, keep_hidden, hidden=(torch.zeros(3), c))
+def test_a_tuple_for_hidden_that_cannot_be_stacked_is_kept_apart(c):
+    rows = next(fb.GymStepper(Counting, keep_hidden, hidden=(torch.zeros(3), c)))
+    assert torch.equal(rows["next_hidden", "1"][0], c)
 
 
 @pytest.mark.parametrize("kind", [tuple, list])

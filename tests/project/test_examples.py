@@ -8,6 +8,7 @@ import time
 
 import ale_py
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
@@ -82,6 +83,18 @@ def test_atari_ends_episodes_at_lost_lives_and_clips_rewards_but_reports_true_sc
 @pytest.mark.long
 def test_atari_learns_to_catch(run):
     assert run("atari", "--env", "Catch-v0", "--steps", 8000) > 30  # Random actions score 2.
+
+
+@pytest.mark.long
+def test_recurrent_ppo_learns_without_velocities(run):
+    assert run("recurrent_ppo", "--steps", 30_000) > 80  # The plain example stays below 60.
+
+
+def test_ppo_on_mujoco_normalises_and_logs(run, tmp_path):
+    assert run("ppo", "--env", "Hopper-v5", "--steps", 300, "--checkpoint", tmp_path, "--log", tmp_path / "log.csv") > 0
+    saved = fb.load(None, tmp_path)
+    assert saved["agent"]["norm.count"] == 300
+    assert np.loadtxt(tmp_path / "log.csv", delimiter=",", skiprows=1) == pytest.approx(saved["curve"])
 
 
 def test_the_seed_decides_a_run(run):

@@ -131,3 +131,55 @@ def test_wrong_keys_are_named():
         next(fb.Minibatcher([numbered(3)], 2, keys=["x", "y"]))
     with pytest.raises(TypeError, match="keys must be a list of keys"):
         fb.Minibatcher([numbered(3)], 2, keys=[])
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.booleans())
+@pytest.mark.filterwarnings("ignore:Minibatcher leaves a batch of one row")
+def test_num_batches_gives_sizes_that_differ_by_one_at_most(count, num_batches, drop_last):
+    pipe = fb.Minibatcher([numbered(count)], num_batches=num_batches, epochs=2, drop_last=drop_last)
+    epochs = [[], []]
+    for batch in pipe:
+        epochs[pipe.epoch].append(batch)
+    for batches in epochs:
+        sizes = [
+            len(part) for part in torch.arange(count - drop_last * (count % num_batches)).tensor_split(num_batches)
+        ]
+        assert [*map(len, batches)] == [size for size in sizes if size]
+        assert len(set(column(batches, "x"))) == sum(sizes)
+
+
+def test_a_batch_of_one_row_gets_one_warning_unless_it_is_dropped():
+    pipes = (
+        fb.Minibatcher([numbered(9)] * 2, 4),
+        fb.Minibatcher([numbered(9), numbered(3)], 4, drop_last=True),
+        fb.Minibatcher([numbered(2)], 1),
+    )
+    with pytest.warns(UserWarning, match="a batch of one row out of 9.*num_batches") as caught:
+        assert [[*map(len, pipe)] for pipe in pipes] == [[4, 4, 1] * 2, [4, 4], [1, 1]]
+    assert len(caught) == 1
+
+
+def test_skip_goes_on_to_the_next_item():
+    pipe, seen = fb.Minibatcher([numbered(4), numbered(6)], num_batches=2, epochs=3), []
+    for batch in pipe:
+        seen.append((pipe.epoch, len(batch)))
+        if pipe.epoch == 1:
+            pipe.skip()
+    assert seen == [(0, 2), (0, 2), (1, 2), (0, 3), (0, 3), (1, 3)]
+
+
+def test_sequences_are_shuffled_along_their_first_dimension():
+    (unrolls,) = fb.Unroller([to_item(episode(range(18)))], 4, batch_size=5)
+    batches = list(fb.Minibatcher([unrolls], num_batches=2, keys=["obs"], seed=0))
+    assert [batch.shape for batch in batches] == [(3, 4), (2, 4)]
+    joined = torch.cat(batches)
+    assert (joined[joined["obs"][:, 0].argsort()] == unrolls.select("obs", "mask")).all()
+
+
+@given(streams(), st.integers(1, 6))
+def test_cross_episodes_cuts_as_an_unroller_does(stream, length):
+    item = to_item(*stream)
+    (found,) = fb.Minibatcher([item], num_batches=1, sequence_length=length, cross_episodes=True)
+    wanted = torch.cat(list(fb.Unroller([item], length))).exclude(*stream[1])
+    found, wanted = (each[each["action"][:, 0].argsort()] for each in (found, wanted))
+    torch.testing.assert_close(found.to_dict(), wanted.to_dict())

@@ -7,8 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
 
 

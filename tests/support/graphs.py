@@ -123,6 +123,16 @@ def on_policy(between=lambda source: source):
     return fb.Minibatcher(fb.AdvantageBuffer(steps, lambda obs: obs[:, 0], size=24), 8, epochs=2, seed=0)
 
 
+def normalised():
+    norm = fb.Normalizer((4,))
+    steps = stepper(
+        short_cartpole, lambda obs: (norm(obs)[..., 0] > 0).long(), previous=True, obs_history=2, action_chunk=2
+    )
+    rollouts = fb.AdvantageBuffer(fb.ScaleRewards(steps), lambda obs: norm(obs)[:, 0], size=24)
+    cuts = {"num_batches": 3, "sequence_length": 3, "cross_episodes": True}
+    return fb.Minibatcher(fb.UpdateNormalizer(rollouts, norm), epochs=2, seed=0, **cuts)
+
+
 def without_ids(stage):
     return lambda: stage(items(IDS))
 
@@ -151,6 +161,9 @@ GRAPHS |= {
     "minari": lambda: fb.read_minari(STORED / "minari_v1"),
     "epochs": lambda: fb.Epochs(filled(unit=fb.Offsets({"obs": [-1, 0], "action": range(3)})), 30, epochs=2, seed=0),
     "annealed": annealed,
+    "normalised": normalised,
+    "returns": lambda: fb.Returns(items(), 0.5),
+    "minibatches of unrolls": lambda: fb.Minibatcher(fb.Unroller(items(), 2, batch_size=5), num_batches=2, seed=0),
     "queue": lambda: replay(sampler=fb.OnlineQueue(fb.Prioritized()), unit=fb.Sequences(3)),
     "own sampler": lambda: replay(sampler=InTurn()),
     "compressed": partial(replay, frames, compress=True),

@@ -35,6 +35,7 @@ STAGES = {
     "merger": fb.StepMerger,
     "guard": lambda source: fb.NanGuard(source, "drop"),
     "interleave": lambda source: fb.Interleave([source]),
+    "scale": fb.ScaleRewards,
     "skip": lambda source: fb.FrameSkip(source, 2),
     "advantage": lambda source: fb.AdvantageBuffer(source, torch.sin, size=5),
     "minibatch": lambda source: fb.Minibatcher(source, 2, epochs=2, seed=0),
