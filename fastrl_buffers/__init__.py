@@ -9,6 +9,9 @@ from .checkpoint.api import load, open_buffer, save
 from .checkpoint.checkpointer import Checkpointer
 from .core.pipe import Pipe
 from .core.timers import Timers, timed
+from .datasets.arrays.reader import read_arrays
+from .datasets.base_reader import Dataset
+from .datasets.concat import concat
 from .datasets.fill import fill
 from .datasets.lerobot.reader import read_lerobot
 from .datasets.lerobot.writer import write_lerobot
@@ -73,6 +76,7 @@ __all__ = [
     "Checkpointer",
     "Cloning",
     "Curiosity",
+    "Dataset",
     "EpisodeStats",
     "Episodes",
     "Epochs",
@@ -114,6 +118,7 @@ __all__ = [
     "Unroller",
     "UpdateNormalizer",
     "audit",
+    "concat",
     "evaluate",
     "fill",
     "first_last",
@@ -124,6 +129,7 @@ __all__ = [
     "open_buffer",
     "plot_returns",
     "plot_values",
+    "read_arrays",
     "read_demo",
     "read_lerobot",
     "read_minari",

@@ -23,6 +23,7 @@ from .core.pipe import Pipe
 from .core.steps import StepReader
 from .core.unpickling import setstate_of
 from .datasets.base_reader import Dataset, ReadPosition
+from .datasets.lerobot.episode_files import EpisodeFiles
 from .datasets.lerobot.metadata import Metadata, VideoSegment
 from .datasets.lerobot.reader import LeRobotDataset
 from .datasets.minari.reader import MinariDataset
@@ -62,7 +63,7 @@ from .signals.networks import _ImageEncoder
 from .signals.reward_signals import RewardSignals
 from .stages.advantage_buffer import AdvantageBuffer
 from .stages.experience_replay import ExperienceReplay
-from .stages.interleave import _Lanes
+from .stages.joined_sources import SourceLanes
 from .stages.nan_guard import NanGuard
 from .stages.rollout_entries import RolloutEntries
 from .stages.step_merger import StepMerger
@@ -164,6 +165,7 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "signals.learned._Standardise": "signals.networks._RunningNorm",
     "signals.networks._Pixels": "signals.networks._ImageEncoder",
     "signals.networks._Standardise": "signals.networks._RunningNorm",
+    "stages.interleave._Lanes": "stages.joined_sources.SourceLanes",
     "stages.minibatch._Item": "stages.rollout_entries.RolloutEntries",
     "stages.replay.Batches": "stages.buffer_batches.Batches",
     "stages.replay.Store": "stages.store.Store",
@@ -277,7 +279,7 @@ def _upgrade_nan_guard(guard: NanGuard, state: State) -> State:
     return {"_checked_ignore": None} | state
 
 
-_renames_attributes(_Lanes, {"_place": "_source_index", "_places": "_source_count"})
+_renames_attributes(SourceLanes, {"_place": "_source_index", "_places": "_source_count"})
 _renames_attributes(RolloutEntries, {"hidden": "left_out", "_part": "_batch_layout"})
 
 
@@ -345,10 +347,14 @@ def _upgrade_dataset(dataset: Dataset, state: State) -> State:
     return state | {"_position": ReadPosition(*state["_position"])}
 
 
-_renames_attributes(
-    LeRobotDataset,
-    {"_open": "_open_files", "_columns": "_noted_columns", "_chained": "_obs_keys", "_piece": "_rows_per_piece"},
-)
+@_upgrades(LeRobotDataset)
+def _upgrade_lerobot_dataset(dataset: LeRobotDataset, state: State) -> State:
+    if "_fb_files" in state:
+        return state
+    state = _renamed(state, {"_columns": "_noted_columns", "_chained": "_obs_keys", "_piece": "_rows_per_piece"})
+    meta = state.pop("_meta")
+    lengths = {number: entry.length for number, entry in meta.entries.items()}
+    return state | {"_fb_files": EpisodeFiles(meta, None, None), "_fb_lengths": lengths, "metadata": meta.describe()}
 
 
 @_upgrades(Metadata)
@@ -358,7 +364,7 @@ def _upgrade_lerobot_metadata(metadata: Metadata, state: State) -> State:
     for entry in state["entries"].values():
         entry.videos.update({camera: VideoSegment(*segment) for camera, segment in entry.videos.items()})
     names = {"starts": "first_row", "places": "index_in_file", "rows": "rows_in_file", "held": "episodes_in_file"}
-    return _renamed(state, names)
+    return _renamed(state, names | {"_info": "info"}) | {"faults": {}}
 
 
 @_upgrades(MinariDataset)
@@ -368,7 +374,7 @@ def _upgrade_minari_dataset(dataset: MinariDataset, state: State) -> State:
     state = _renamed(state, {"_data": "_data_dir", "_main": "_hdf5_file"})
     if not state.pop("_hdf5"):
         state["_hdf5_file"] = None
-    return state
+    return state | {"_may_be_raw": False, "_fb_lengths": state["_lengths"]}
 
 
 _renames_attributes(DemoDataset, {"_masked": "_has_action_masks", "_spans": "_locations"})

@@ -1,12 +1,15 @@
-"""The command `fastrl-buffers`, with its subcommands `info`, `audit` and `convert`."""
+"""The command `fastrl-buffers`, with its subcommands `info`, `episodes`, `audit`, `convert` and `split`."""
 
 import argparse
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import NoReturn
+
+import numpy as np
 
 from . import __version__
 from .checkpoint.api import open_buffer
@@ -14,9 +17,10 @@ from .checkpoint.describe import describe
 from .checkpoint.folder import is_checkpoint
 from .core.layout import Layout, dtype_name, key_path, leaves_and_count
 from .datasets.base_reader import Dataset
+from .datasets.concat import concat
 from .datasets.detect_format import read_any
-from .datasets.lerobot.metadata import Metadata
-from .datasets.lerobot.writer import Task, write_lerobot
+from .datasets.lerobot.reader import downloaded_episodes
+from .datasets.lerobot.writer import write_lerobot
 from .datasets.minari.writer import write_minari
 from .diagnostics.audit import audit
 from .system.escaping import escaped, escaped_lines
@@ -26,7 +30,7 @@ _EXIT_ERROR = 1
 _EXIT_FINDINGS = 3
 _EXIT_INTERRUPTED = 130
 
-_LEROBOT_ONLY_FLAGS = ("fps", "task", "video")
+_LEROBOT_ONLY_FLAGS = ("fps", "task", "video", "append")
 _MOST_TASKS_SHOWN = 20
 
 
@@ -34,7 +38,15 @@ def _open_dataset(name: str, args: argparse.Namespace) -> Dataset:
     if is_checkpoint(Path(name)):
         raise ValueError(f"{name} is a checkpoint; give open_buffer's result to write_minari or write_lerobot")
     keys = [tuple(key.split("/")) for key in args.keys] if args.keys else None
-    return read_any(name, args.episodes, keys, args.follow_links)
+    source = read_any(name, args.episodes, args.follow_links, keys=keys, rename=dict(args.rename or ()))
+    return source.without(args.drop) if args.drop else source
+
+
+def _rename_entry(text: str) -> tuple[str, tuple[str, ...]]:
+    old, equals, new = text.rpartition("=")
+    if not (old and equals and new):
+        raise argparse.ArgumentTypeError(f"{text!r} must have the form OLD=NEW, as in state=obs/state")
+    return old, tuple(new.split("/"))
 
 
 # info
@@ -60,11 +72,10 @@ def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, object]]:
     """Returns the facts to print, by name. Of a LeRobot dataset that is partly downloaded, it describes that part."""
     remark = ""
     if args.episodes is None and (Path(args.path) / "meta").is_dir():
-        meta = Metadata(Path(args.path), args.follow_links)
-        downloaded = [number for number, entry in meta.entries.items() if (meta.folder / entry.data_file).is_file()]
-        if 0 < len(downloaded) < len(meta.entries):
+        downloaded, listed = downloaded_episodes(Path(args.path), args.follow_links)
+        if 0 < len(downloaded) < listed:
             args.episodes = downloaded
-            remark = f"of the {len(meta.entries):,} listed; the others' files are missing"
+            remark = f"of the {listed:,} listed; the others' files are missing"
 
     with _open_dataset(args.path, args) as source:
         facts: list[tuple[str, object]] = [
@@ -74,6 +85,8 @@ def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, object]]:
         ]
         if source.fps:
             facts.append(("fps", source.fps))
+        if source.metadata.get("robot_type"):
+            facts.append(("robot", source.metadata["robot_type"]))
         for index, text in islice(source.tasks.items(), _MOST_TASKS_SHOWN):
             facts.append((f"task {index}", repr(text)))
         if len(source.tasks) > _MOST_TASKS_SHOWN:
@@ -82,6 +95,18 @@ def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, object]]:
             leaves, _ = leaves_and_count(next(source))
             facts.append(("", Layout.of(leaves)))
     return facts
+
+
+# episodes
+
+
+def _run_episodes(args: argparse.Namespace) -> int:
+    with _open_dataset(args.path, args) as source:
+        print(f"{'episode':>8} {'length':>8} {'return':>12}  task")
+        for row in source.episode_table():
+            total = ", ".join(f"{value:g}" for value in np.ravel(row["return"]))
+            print(escaped(f"{row['episode']:8} {row['length']:8} {total:>12}  {row['task'] or ''}".rstrip()))
+    return _EXIT_OK
 
 
 # audit
@@ -95,56 +120,61 @@ def _run_audit(args: argparse.Namespace) -> int:
     return _EXIT_FINDINGS if report.findings else _EXIT_OK
 
 
-# convert
+# convert and split
 
 
 def _run_convert(args: argparse.Namespace) -> int:
-    with _open_dataset(args.src, args) as source:
-        if _target_format(source, args) == "minari":
-            _convert_to_minari(source, args)
-        else:
-            _convert_to_lerobot(source, args)
-    print(escaped(f"wrote {source.rows:,} rows to {args.dst}"))
+    if len(args.src) > 1 and (args.episodes or args.drop):
+        raise ValueError("--episodes and --drop number the episodes of one SRC; convert the others with --append")
+    with ExitStack() as stack:
+        sources = [stack.enter_context(_open_dataset(name, args)) for name in args.src]
+        _write(sources, args.dst, args, is_curation=bool(len(sources) > 1 or args.drop or args.append))
     return _EXIT_OK
+
+
+def _run_split(args: argparse.Namespace) -> int:
+    with _open_dataset(args.src, args) as source:
+        for part, path in zip(source.split(args.validation, args.seed), (args.train, args.valid)):
+            with part:
+                _write([part], path, args, is_curation=True)
+    return _EXIT_OK
+
+
+def _write(sources: list[Dataset], path: str, args: argparse.Namespace, is_curation: bool) -> None:
+    steps = sources[0] if len(sources) == 1 else concat(sources)
+    rows = sum(source.rows for source in sources)
+    if _target_format(sources[0], args, is_curation) == "minari":
+        if wrong_flags := _given_lerobot_flags(args):
+            raise ValueError(f"{wrong_flags[0]} is only for --to lerobot")
+        print(f"writing Minari, as {args.data_format or 'hdf5'}", flush=True)
+        write_minari(steps, path, data_format=args.data_format or "hdf5", overwrite=args.overwrite, progress=True)
+    else:
+        if args.data_format:
+            raise ValueError("--data-format is only for --to minari")
+        if args.fps is None and sources[0].fps is None and not args.append:
+            raise ValueError(f"a LeRobot dataset needs --fps, which {sources[0].path} does not store")
+        task = args.task if args.task is not None or steps.tasks else sources[0].path.resolve().stem
+        options = {"video": {"lossless": True, "png": False}.get(args.video, args.video), "overwrite": args.overwrite}
+        print("writing LeRobot v3.0", flush=True)
+        write_lerobot(steps, path, args.fps, task, bool(args.append), progress=True, **options)
+    print(escaped(f"wrote {rows:,} rows to {path}"))
 
 
 def _given_lerobot_flags(args: argparse.Namespace) -> list[str]:
     return [f"--{name}" for name in _LEROBOT_ONLY_FLAGS if getattr(args, name) is not None]
 
 
-def _target_format(source: Dataset, args: argparse.Namespace) -> str:
-    """Returns the format that --to names or the other flags imply. Otherwise it is Minari, unless the source is."""
+def _target_format(source: Dataset, args: argparse.Namespace, is_curation: bool) -> str:
+    """Returns the format that --to names or the other flags imply. Otherwise only curation keeps the format."""
     if args.to:
         return args.to
     if _given_lerobot_flags(args):
         return "lerobot"
-    return "lerobot" if source.format.startswith("Minari") and not args.data_format else "minari"
-
-
-def _convert_to_minari(source: Dataset, args: argparse.Namespace) -> None:
-    wrong_flags = _given_lerobot_flags(args)
-    if wrong_flags:
-        raise ValueError(f"{wrong_flags[0]} is only for --to lerobot")
-    write_minari(source, args.dst, data_format=args.data_format or "hdf5", overwrite=args.overwrite, progress=True)
-
-
-def _convert_to_lerobot(source: Dataset, args: argparse.Namespace) -> None:
-    if args.data_format:
-        raise ValueError("--data-format is only for --to minari")
-    fps = source.fps if args.fps is None else args.fps
-    if fps is None:
-        raise ValueError(f"a LeRobot dataset needs --fps, which {args.src} does not store")
-    video = True if args.video == "lossless" else args.video or False
-    task = _task_to_write(source, args)
-    write_lerobot(source, args.dst, fps=fps, task=task, video=video, overwrite=args.overwrite, progress=True)
-
-
-def _task_to_write(source: Dataset, args: argparse.Namespace) -> Task:
-    if args.task is not None:
-        return args.task
-    if source.tasks:
-        return lambda step: source.tasks[int(step["task_index"])]
-    return Path(args.src).resolve().stem
+    return (
+        "lerobot"
+        if source.format.startswith("LeRobot" if is_curation else "Minari") and not args.data_format
+        else "minari"
+    )
 
 
 # The command line
@@ -157,11 +187,12 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        "fastrl-buffers", description="Describes and audits datasets and checkpoints, and converts datasets."
+        "fastrl-buffers",
+        description="Describes and audits datasets and checkpoints, and converts and curates datasets.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    datasets = "a LeRobot folder, a Minari folder or id, or a .demo file or a folder of them"
+    datasets = "a LeRobot folder, a Minari folder or id, an .npz or HDF5 file, or a .demo file or a folder of them"
 
     info = commands.add_parser("info", help="describe a dataset or a checkpoint")
     info.set_defaults(run=_run_info)
@@ -173,39 +204,74 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--max-steps", type=int, default=0, metavar="N", help="read only N steps (default: all)")
     check.add_argument("--which", type=int, metavar="N", help="audit a checkpoint's buffer N; a dataset ignores it")
 
-    convert = commands.add_parser("convert", help="write a dataset as LeRobot v3.0 or as Minari")
-    convert.set_defaults(run=_run_convert)
-    convert.add_argument("src", metavar="SRC", help=datasets)
-    convert.add_argument("dst", metavar="DST", help="the folder to create")
-    convert.add_argument(
-        "--to",
-        choices=("lerobot", "minari"),
-        help="default: the format that the other flags imply, or else minari; lerobot if SRC is Minari",
-    )
-    convert.add_argument("--fps", type=float, help="lerobot: steps a second (default: SRC's)")
-    convert.add_argument("--task", help="lerobot: every step's task (default: SRC's tasks, or its name)")
-    convert.add_argument(
-        "--video",
-        nargs="?",
-        const="lossless",
-        choices=("lossless", "h264", "av1"),
-        help="lerobot: store cameras as video in place of PNG",
-    )
-    convert.add_argument("--data-format", choices=("hdf5", "arrow"), help="minari: the file format (default: hdf5)")
-    convert.add_argument("--overwrite", action="store_true", help="replace a dataset at DST")
+    table = commands.add_parser("episodes", help="list a dataset's episodes, with their length, return and task")
+    table.set_defaults(run=_run_episodes)
+    table.add_argument("path", metavar="PATH", help=datasets)
 
-    for command in (info, check, convert):
-        remark = "" if command is convert else "; a checkpoint ignores it"
+    convert = commands.add_parser("convert", help="write one or more datasets as LeRobot v3.0 or as Minari")
+    convert.set_defaults(run=_run_convert)
+    convert.add_argument("src", metavar="SRC", nargs="+", help=f"{datasets}; several are merged")
+    convert.add_argument("dst", metavar="DST", help="the folder to create")
+    convert.add_argument("--append", action="store_true", default=None, help="lerobot: add to a dataset at DST")
+
+    split = commands.add_parser("split", help="write a dataset's episodes as two datasets, for training and validation")
+    split.set_defaults(run=_run_split, append=None)
+    split.add_argument("src", metavar="SRC", help=datasets)
+    split.add_argument("train", metavar="TRAIN", help="the folder to create for most episodes")
+    split.add_argument("valid", metavar="VALID", help="the folder to create for the others")
+    split.add_argument("--validation", type=float, default=0.1, metavar="SHARE", help="default: %(default)s")
+    split.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+
+    for command in (convert, split):
+        command.add_argument(
+            "--to",
+            choices=("lerobot", "minari"),
+            help="default: what other flags imply; SRC's to merge, drop or split; else the one that SRC is not",
+        )
+        command.add_argument("--fps", type=float, help="lerobot: steps a second (default: SRC's)")
+        command.add_argument("--task", help="lerobot: every step's task (default: SRC's tasks, or its name)")
+        command.add_argument(
+            "--video",
+            nargs="?",
+            const="lossless",
+            choices=("lossless", "h264", "av1", "png"),
+            help="lerobot: how to encode the cameras (default: copy those of a LeRobot SRC, and else png)",
+        )
+        command.add_argument("--data-format", choices=("hdf5", "arrow"), help="minari: the file format (default: hdf5)")
+        command.add_argument("--overwrite", action="store_true", help="replace a dataset that is there")
+
+    for command in (info, check, table, convert, split):
+        remark = "; a checkpoint ignores it" if command in (info, check) else ""
+        command.add_argument("--drop", type=int, nargs="+", metavar="N", help=f"leave out these episodes{remark}")
+        command.add_argument(
+            "--rename",
+            type=_rename_entry,
+            nargs="+",
+            action="extend",
+            metavar="OLD=NEW",
+            help=f"as in state=obs/state{remark}",
+        )
         command.add_argument("--episodes", type=int, nargs="+", metavar="N", help=f"read only these episodes{remark}")
         command.add_argument("--keys", nargs="+", metavar="KEY", help=f"read only these keys, as in obs/state{remark}")
         command.add_argument("--follow-links", action="store_true", help="allow links to outside the dataset's folder")
     return parser
 
 
+def _rename_as_flag(match: re.Match[str]) -> str:
+    pairs = re.findall(r"'([^']*)': (\(.*?\)|'[^']*')", match[1])
+    return " ".join(
+        [
+            "--rename",
+            *(f"{old.replace('its name', 'NAME')}={'/'.join(re.findall(r'[A-Za-z_]+', new))}" for old, new in pairs),
+        ]
+    )
+
+
 def _arguments_as_flags(message: str) -> str:
     """Rewrites the Python arguments that an error's remedy names as this command's flags."""
     message = re.sub(r"episodes=\[(.*?)\]", lambda match: f"--episodes {match[1].replace(',', '')}", message)
     message = re.sub(r"\bvideo='(\w+)'", r"--video \1", message)
+    message = re.sub(r"rename=\{(.*?)\}", _rename_as_flag, message)
     return re.sub(
         r"\b(overwrite|follow_links|video|keys|which)=(True)?", lambda match: f"--{match[1].replace('_', '-')}", message
     )

@@ -15,7 +15,9 @@ from ..core.files import PathLike, as_path, reading
 from ..core.pipe import Pipe
 from ..replay.buffer import ReplayBuffer
 from ..replay.samplers import SamplerBase
+from ..replay.saved_parts import build_part
 from ..replay.units import Unit
+from ..storage.factory import RowsNotSaved
 from ..system.call_stack import calls_to
 from .buffer_entry import decode_annealed, settings_of
 from .buffer_saver import BufferSaver, every_buffer
@@ -23,7 +25,6 @@ from .encoding import decode, encode
 from .folder import Checkpoint, drafting, manifests, opened
 from .graph import Graph
 from .mismatches import differences
-from .saved_parts import build_part
 from .unsaved_state import warn_of_unsaved_state
 
 
@@ -98,7 +99,7 @@ def _restore_graph(graph: Graph, checkpoint: Checkpoint) -> None:
         mismatches = list(graph.differences(content))
     _require_no_mismatch(checkpoint, mismatches)
     with ExitStack() as cleanup:
-        with reading(checkpoint.file, passing=(MemoryError, OSError)):
+        with reading(checkpoint.file, passing=(MemoryError, OSError, RowsNotSaved)):
             state = decode(content["state"], checkpoint)
             for saver, entry in zip(graph.savers, content["buffers"]):
                 cleanup.callback(saver.finish)
@@ -156,7 +157,7 @@ def open_buffer(
                 if given is not None:
                     mismatches = differences("the buffer", {name: entry["settings"][name]}, settings_of(buffer))
                     _require_no_mismatch(checkpoint, list(mismatches))
-            with reading(checkpoint.file, passing=(MemoryError, OSError)):
+            with reading(checkpoint.file, passing=(MemoryError, OSError, RowsNotSaved)):
                 saver = BufferSaver(buffer)
                 saver.prepare(entry, checkpoint)
                 saver.install()

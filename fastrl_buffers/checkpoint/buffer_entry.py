@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..core.layout import Layout, dtype_name
+from ..core.tasks import tasks_of
 from ..replay.buffer import ReplayBuffer
 from ..replay.ring import Ring, RingSettings
 from ..replay.saved_ring import SavedRing, rebuild_ring, ring_state
@@ -58,6 +59,7 @@ def write_entry(buffer: ReplayBuffer, ring: Ring | None, draft: Draft) -> Buffer
         "written": written,
         "rng": internals.rng.bit_generator.state,
         "layout": None,
+        "tasks": list(tasks_of(buffer).items()),
         "storage": internals.settings.frames._asdict(),
     }
     if ring is None:

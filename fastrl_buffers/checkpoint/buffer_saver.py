@@ -13,6 +13,7 @@ from ..system import processes
 from .buffer_entry import BufferEntry, decode_annealed, describe_keys, read_ring, settings_of, user_layout, write_entry
 from .folder import Checkpoint, Draft
 from .mismatches import differences
+from .segments import write_ahead
 
 
 class BufferSaver:
@@ -29,7 +30,12 @@ class BufferSaver:
 
     def write(self, draft: Draft) -> BufferEntry:
         """Puts the buffer's files into the draft, and returns its entry for the manifest."""
-        return self._internals.use(lambda ring: write_entry(self._buffer, ring, draft))
+        internals = self._internals
+        if internals.folder is None:
+            return internals.use(lambda ring: write_entry(self._buffer, ring, draft))
+        write_ahead(internals, draft)  # Other processes may be adding, and must not wait for the disk.
+        with draft.writing_afterwards():
+            return internals.use(lambda ring: write_entry(self._buffer, ring, draft))
 
     def committed(self, file: Path) -> None:
         """Says which manifest has the entry. Only a buffer whose shards restore themselves needs to know."""
@@ -66,6 +72,7 @@ class BufferSaver:
             contents.discard()
             raise
         self._new = contents
+        self._tasks = dict(entry.get("tasks", ())), self._buffer.tasks  # Those that were saved, and its own.
 
     def install(self) -> None:
         """Replaces the buffer's contents by those that were prepared."""
@@ -78,6 +85,8 @@ class BufferSaver:
             annealed = deepcopy(internals.settings.get_state())
             self._old = _Contents(internals, ring, counters, internals.rng.bit_generator.state, annealed)
             new.install()
+            if self._tasks[0]:
+                self._buffer.tasks = self._tasks[0]
 
         internals.use(install, True)
 
@@ -86,6 +95,8 @@ class BufferSaver:
         old = self._old
         if old is not None:
             self._internals.use(lambda ring: old.install(), True)
+            if self._tasks[0]:
+                self._buffer.tasks = self._tasks[1] or {}
 
     def finish(self) -> None:
         """Lets go of the contents that are not in use."""

@@ -147,6 +147,10 @@ def _data_files_of(manifest: Path) -> dict[str, Fingerprint] | None:
         return None
 
 
+def _new_name() -> str:
+    return f"data/{secrets.token_hex(12)}.bin"
+
+
 class Draft:
     """A checkpoint that is being written. It collects data files, and `commit` adds the manifest.
 
@@ -161,13 +165,33 @@ class Draft:
         self._inventory = inventory
         self._files: dict[str, Fingerprint] = {}  # All that this checkpoint refers to, new or reused.
         self._new_names: dict[Fingerprint, str] = {}  # The files that this draft has written.
+        self._ahead: dict[str, Fingerprint] = {}  # The files that were written in case they are reused.
+        self._unwritten: dict[str, np.ndarray] | None = None  # The contents of files, inside `writing_afterwards`.
 
-    def reuse(self, names: Sequence[str]) -> bool:
-        """Adds data files of older checkpoints to this one, if all of them are still there. Returns whether it did."""
-        if not all(map(self._is_intact, names)):
-            return False
-        self._files |= {name: self._inventory.fingerprints[name] for name in names}
-        return True
+    def has(self, names: Sequence[str]) -> bool:
+        """Whether all these data files can be reused. They were written ahead, or are an older checkpoint's."""
+        return all(name in self._ahead or self._is_intact(name) for name in names)
+
+    def reuse(self, names: Sequence[str]) -> None:
+        """Adds data files that the draft `has` to this checkpoint."""
+        self._files |= {name: self._ahead.get(name) or self._inventory.fingerprints[name] for name in names}
+
+    def put_ahead(self, array: np.ndarray) -> str:
+        """As `put`, but the file is part of the checkpoint only if it is reused."""
+        self._inventory.expect_strays()
+        name, self._ahead[name] = self._store([array])
+        return name
+
+    @contextmanager
+    def writing_afterwards(self) -> Iterator[None]:
+        """Inside the block, `put` only copies its arrays. They are written when the block ends."""
+        unwritten = self._unwritten = {}
+        try:
+            yield
+        finally:
+            self._unwritten = None
+        for name, data in unwritten.items():
+            self._files[name] = self._store([data], name)[1]
 
     def _is_intact(self, name: str) -> bool:
         """Returns whether an older manifest names this file, and the file still has its size."""
@@ -181,20 +205,25 @@ class Draft:
 
     def put(self, *arrays: np.ndarray) -> str:
         """Stores the bytes of contiguous arrays as one file, and returns its name. An identical file is reused."""
+        if self._unwritten is not None:
+            self._unwritten[name := _new_name()] = np.concatenate([_byte_view(array) for array in arrays])
+        else:
+            name, self._files[name] = self._store(arrays)
+        return name
+
+    def _store(self, arrays: Sequence[np.ndarray], own_name: str | None = None) -> tuple[str, Fingerprint]:
         digest = xxh3_64()
         for array in arrays:
             digest.update(_byte_view(array).data)
         fingerprint = sum(array.nbytes for array in arrays), digest.hexdigest()
         name = self._new_names.get(fingerprint) or self._inventory.names.get(fingerprint)
-        if name is None or not self._file_equals(name, arrays):
-            name = f"data/{secrets.token_hex(12)}.bin"
-            self._new_names[fingerprint] = name
+        if own_name or name is None or not self._file_equals(name, arrays):
+            name = self._new_names[fingerprint] = own_name or _new_name()
             with (self.folder / name).open("xb") as stream:
                 stream.writelines(_byte_view(array).data for array in arrays)
                 if hasattr(os, "posix_fadvise"):  # On Linux, this starts the disk's write while the next file is made.
                     os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        self._files[name] = fingerprint
-        return name
+        return name, fingerprint
 
     def _file_equals(self, name: str, arrays: Sequence[np.ndarray]) -> bool:
         with suppress(FileNotFoundError), (self.folder / name).open("rb") as stream:

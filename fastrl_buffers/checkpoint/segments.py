@@ -5,17 +5,20 @@ A save writes only the segments that the folder does not have yet, so its cost f
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..replay.internals import BufferInternals
 from ..replay.ring import Ring
 from ..storage.table import Segment
 from .folder import Checkpoint, Draft
 
 _SEGMENTS = 32  # A segment is this share of the rows held, as far as the two limits below allow.
 _LEAST_BYTES, _MOST_BYTES = 1 << 16, 1 << 24
+_ROUNDS_AHEAD = 4  # Each writes the rows that have come or changed during the one before.
 _FOLDERS = 16  # A ring remembers its segments in this many folders.
 SegmentEntry = dict[str, Any]  # In a manifest: `start`, `stop`, and `files`, which has one for each exported blob.
 
@@ -35,17 +38,62 @@ class FileBlob(NamedTuple):
 
 def write_segments(ring: Ring, draft: Draft) -> list[SegmentEntry]:
     """Entries for the rows held, in new files or in reused ones. The first may begin with rows that have left."""
+    plan = _plan(ring, draft)
+    draft.reuse([name for _, _, entry in plan if entry for name in entry["files"]])
+    return [entry or _write(ring, start, stop, draft) for start, stop, entry in plan]
+
+
+def _plan(ring: Ring, draft: Draft) -> list[tuple[int, int, SegmentEntry | None]]:
+    """The `start` and `stop` of each segment that the rows held need, with its entry if that can be reused."""
     position, written = ring.serial_range()
     if position == written:
         return []
     size = _rows_per_segment(ring.table.nbytes, written - position)
-    entries: list[SegmentEntry] = []
+
+    def new(first: int, stop: int) -> list[tuple[int, int, SegmentEntry | None]]:
+        return [(start, min(stop, start + size), None) for start in range(first, stop, size)]
+
+    plan = []
     for entry, revision in _reusable(ring, draft.folder, size):
         start, stop = entry["start"], entry["stop"]
-        if stop > position and revision == ring.revision(start, stop) and draft.reuse(entry["files"]):
-            entries += [*_write_new(ring, position, start, size, draft), entry]
+        if stop > position and revision == ring.revision(start, stop) and draft.has(entry["files"]):
+            plan += [*new(position, start), (start, stop, entry)]
             position = stop
-    return entries + _write_new(ring, position, written, size, draft)
+    return plan + new(position, written)
+
+
+def write_ahead(internals: BufferInternals, draft: Draft) -> None:
+    """Writes most of the segments that a save will need, and locks the buffer only while it copies each one."""
+    ring = internals.use(lambda ring: ring)
+
+    def plan(current: Ring | None) -> list[tuple[int, int, SegmentEntry | None]]:
+        return _plan(current, draft) if current is not None and current is ring else []
+
+    def copy(start: int, stop: int, current: Ring | None) -> tuple[int, int, list[np.ndarray]] | None:
+        if current is None or current is not ring or (start := max(start, current.serial_range()[0])) >= stop:
+            return None
+        return (
+            start,
+            current.revision(start, stop),
+            [np.concatenate(views) for views in current.table.export(start, stop)],
+        )
+
+    for _ in range(_ROUNDS_AHEAD):
+        missing = [(start, stop) for start, stop, entry in internals.use(plan) if entry is None]
+        if ring is None or len(missing) < 2:
+            return
+        written = []
+        for start, stop in missing:
+            if (copied := internals.use(partial(copy, start, stop))) is not None:
+                first, revision, blobs = copied
+                written.append(({"start": first, "stop": stop, "files": [*map(draft.put_ahead, blobs)]}, revision))
+        name = str(draft.folder.resolve())
+        kept = [
+            (entry, revision)
+            for entry, revision in ring.saved_segments.get(name, [])
+            if not any(start < entry["stop"] and entry["start"] < stop for start, stop in missing)
+        ]
+        ring.saved_segments = ring.saved_segments | {name: sorted(kept + written, key=lambda pair: pair[0]["start"])}
 
 
 def _rows_per_segment(nbytes: int, rows: int) -> int:
@@ -63,13 +111,8 @@ def _reusable(ring: Ring, folder: Path, size: int) -> list[tuple[SegmentEntry, i
     return known
 
 
-def _write_new(ring: Ring, first: int, stop: int, size: int, draft: Draft) -> list[SegmentEntry]:
-    entries = []
-    for start in range(first, stop, size):
-        end = min(stop, start + size)
-        files = [draft.put(*arrays) for arrays in ring.table.export(start, end)]
-        entries.append({"start": start, "stop": end, "files": files})
-    return entries
+def _write(ring: Ring, start: int, stop: int, draft: Draft) -> SegmentEntry:
+    return {"start": start, "stop": stop, "files": [draft.put(*arrays) for arrays in ring.table.export(start, stop)]}
 
 
 def remember_segments(ring: Ring, folder: Path, entries: list[SegmentEntry]) -> None:

@@ -53,6 +53,12 @@ def check_keys(name: str, value: Any) -> list[str | tuple[str, ...]]:
     return [path if len(path) > 1 else path[0] for path in paths]
 
 
+def check_float_dtype(value: Any) -> torch.dtype | None:
+    if value not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise TypeError(f"float_dtype must be a torch float dtype or None, not {value!r}")
+    return value
+
+
 def check_device(value: Any, name: str = "device") -> torch.device | None:
     """Checks for a usable device. Returns it with its index filled in, or None for the CPU."""
     if value is None:

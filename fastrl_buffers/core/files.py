@@ -1,12 +1,9 @@
-"""Reading untrusted files, and writing a dataset's folder atomically."""
+"""Reading untrusted files."""
 
-import errno
 import importlib
 import json
 import os
-import shutil
 import sys
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +19,6 @@ MAX_JSON = 256 << 20  # Bytes.
 MARKERS = {"meta/info.json": b'"codebase_version"', "data/metadata.json": b'"minari_version"'}
 DATASET_FOLDERS = ("data", "meta", "videos", "images")  # All that a dataset's folder holds.
 _LFS_POINTER = b"version https://git-lfs"
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def import_optional(module: str, extra: str) -> Any:
@@ -54,10 +50,10 @@ class BadFile(ValueError):
 
 
 @contextmanager
-def reading(path: Path, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+def reading(path: Path, passing: tuple[type[Exception], ...] = (), part: str = "it") -> Iterator[None]:
     """Turns an error inside the block into a `BadFile`, since parsers raise many types of error and name no file.
 
-    The error types in `passing` are raised as they are.
+    The error types in `passing` are raised as they are. `part` says what of the file is being read.
     """
     with errors_escaped():
         try:
@@ -66,7 +62,7 @@ def reading(path: Path, passing: tuple[type[Exception], ...] = ()) -> Iterator[N
             if isinstance(error, (BadFile, ImportError, FileNotFoundError, PermissionError, *passing)):
                 raise
             cause = f"{error} is missing" if type(error) is KeyError else str(error) or type(error).__name__
-            raise BadFile(path, f"it is cut off, damaged or of another format ({cause}); get it again") from error
+            raise BadFile(path, f"{part} is cut off, damaged or of another format ({cause}); get it again") from error
 
 
 def require_file(path: Path, remedy: str = "download the whole dataset") -> Path:
@@ -111,8 +107,8 @@ def check_count(path: Path, name: str, value: Any, least: int = 0) -> int:
 class Folder:
     """A dataset's folder. `folder / relative` gives a path inside it, and refuses a path that leads outside.
 
-    In a Hugging Face cache every file is a link into a `blobs` folder. If the file `marker` is such a link, links into
-    that folder are allowed. With `follow_links`, all links are.
+    In a Hugging Face cache every file is a link into its repository's `blobs`, or on into the cache's shared `blobs`.
+    If the file `marker` is such a link, links into those folders are allowed. With `follow_links`, all links are.
     """
 
     def __init__(self, root: Path, marker: str, follow_links: bool) -> None:
@@ -122,6 +118,9 @@ class Folder:
         marker_folder = Path(os.path.realpath(root / marker)).parent
         if marker_folder.name == "blobs":
             self._homes.append(marker_folder)
+        for folder in self._homes[0].parents if (root / marker).is_symlink() else ():
+            if folder.name == "snapshots" and folder.parent.name.startswith("datasets--"):
+                self._homes += [folder.parent / "blobs", folder.parent.parent / "blobs"]
 
     def __truediv__(self, relative: str) -> Path:
         if "\0" in relative or Path(relative).anchor or ".." in Path(relative).parts:
@@ -130,54 +129,3 @@ class Folder:
         if not self._follow_links and not any(map(Path(os.path.realpath(path)).is_relative_to, self._homes)):
             raise BadFile(path, "it is a link to outside the dataset's folder; if it is yours, pass follow_links=True")
         return path
-
-
-@errors_escaped()
-def _require_free(path: Path, overwrite: bool) -> None:
-    """Raises unless `path` is unused or empty, or holds just a dataset and `overwrite` is set."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return
-    if not overwrite:
-        raise FileExistsError(f"{path} exists; choose another path, or pass overwrite=True to replace a dataset")
-    if not any((path / name).is_file() and text in (path / name).read_bytes() for name, text in MARKERS.items()):
-        raise FileExistsError(f"{path} is no dataset, so overwrite=True does not replace it; choose another path")
-    if others := sorted({entry.name for entry in path.iterdir()} - {*DATASET_FOLDERS, ".DS_Store"}):
-        raise FileExistsError(f"{path} also holds {others}, which overwrite=True would delete; choose another path")
-
-
-@signals_deferred()
-def _replace(path: Path, draft: Path) -> None:
-    """Moves the folder `draft` to `path`. If that fails, the folder that was at `path` is put back."""
-    old = draft.with_suffix(".replaced")
-    try:
-        if path.exists():
-            path.rename(old)
-        draft.rename(path)
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        shutil.rmtree(old, ignore_errors=True)
-
-
-@contextmanager
-def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields a hidden folder beside `path` to write into. It becomes `path` if the block ends without an error."""
-    path = path.resolve()
-    _require_free(path, check_bool("overwrite", overwrite))
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-        for file in filter(Path.is_file, draft.rglob("*")):
-            with file.open("rb+") as written:
-                os.fsync(written.fileno())
-        _require_free(path, overwrite)
-        _replace(path, draft)
-    except OSError as error:
-        if error.errno not in _DISK_FULL:
-            raise
-        cause = f"{path} was not written ({os.strerror(error.errno)}); make room, or choose another disk"
-        raise OSError(error.errno, escaped(cause)) from error
-    finally:
-        with signals_deferred():  # A second Ctrl-C would leave the draft behind.
-            shutil.rmtree(draft, ignore_errors=True)

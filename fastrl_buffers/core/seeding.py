@@ -25,6 +25,7 @@ class Stream(IntEnum):
     LEARNED_SIGNALS = 10
     CLONING = 11
     EPOCHS = 12
+    SPLITS = 13
 
 
 def seeded_generator(seed: int | None, stream: Stream, *branch: int) -> np.random.Generator:

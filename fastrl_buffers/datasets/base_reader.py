@@ -2,9 +2,10 @@
 
 import copy
 import zlib
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,14 +13,18 @@ from gymnasium import Space
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import check_int, check_keys
-from ..core.files import BadFile, reading
-from ..core.layout import Key, Layout, as_tensor, keys_under, to_tensordict
+from ..core.checks import check_float, check_float_dtype, check_int, check_keys
+from ..core.files import BadFile, PathLike, as_path, reading
+from ..core.layout import Key, Layout, as_tensor, flatten, key_path, keys_under, to_tensordict
 from ..core.pipe import Pipe, State
-from ..core.setting_property import Setting
+from ..core.seeding import Stream, seeded_generator
+from ..core.setting_property import Setting, is_ours
 from ..core.steps import FLAGS, IDS, count_ids, next_key
 from ..kernels import lanes
 from ..system.processes import LoaderWorker, worker_seed
+from .renaming import Rename, check_rename, renamed
+from .statistics import NAMES, Stats, has_stats, stats_of_items
+from .transitions import complete_steps
 
 _ALWAYS_READ = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")  # Whatever `keys=` says.
 
@@ -54,25 +59,55 @@ class Dataset(Pipe):
     """A source of a dataset's steps, all on one lane. Each item is an episode, or a piece of a large one.
 
     `episodes` lists the episodes that are read, by their numbers in the dataset, and `rows` counts their steps. `tasks`
-    has the text of each `task_index`. `fps` and the two spaces are None where the dataset does not store them.
+    has the text of each `task_index`, and `metadata` what the format holds besides steps. `fps` and the two spaces are
+    None where the dataset does not store them.
 
-    A format's subclass sets `format`, calls `_choose_episodes` and `_choose_keys` when it is built, and writes `_read`.
+    For a format of your own, subclass it and write `read_episode`.
+
+    Args:
+        path: The dataset's file or folder, which errors name.
+        lengths: The number of steps in each episode, as a list or by the episodes' numbers.
+        episodes: The numbers of the episodes to read. By default all.
+        env_id: The `env_id` of every row.
+        rename: `{old: new}`, for the keys that `read_episode` gives.
+        float_dtype: The dtype of all floats but the reward. By default they keep their own.
     """
 
+    # Our own formats give no `lengths`. They call `_choose_episodes` and `_choose_keys`, and write `_read`.
+
     _fb_shown = ("_name", "rows")
-    format: str
+    format = "a format of your own"
     fps: float | None = None
+    metadata: Mapping[str, Any] = MappingProxyType({})
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
+    _float_dtype: torch.dtype | None = None
+    _new_keys: Mapping[Key, Key] = MappingProxyType({})  # For the keys that `_read` gives, and that are renamed.
+    _stats: TensorDictBase | None = None
 
-    def __init__(self, path: Path, env_id: int) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        lengths: Sequence[int] | Mapping[int, int] = (),
+        episodes: Iterable[int] | None = None,
+        *,
+        env_id: int = -1,
+        rename: Rename | None = None,
+        float_dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
-        self.path = path
+        self.path = as_path("path", path)
         self.tasks: dict[int, str] = {}
-        self._name = path.resolve().name
+        self._name = self.path.resolve().name
         self._env_id = check_int("env_id", env_id, -(2**63))
         self._position = ReadPosition()
         self._layout: Layout | None = None  # Known once an item has been read.
+        self._fb_rename = check_rename(rename)
+        self._float_dtype = check_float_dtype(float_dtype)
+        if not isinstance(lengths, Iterable):
+            raise TypeError(f"lengths must list the steps of each episode, not be {lengths!r}")
+        numbered = lengths.items() if isinstance(lengths, Mapping) else enumerate(lengths)
+        self._choose_episodes(episodes, {number: check_int("lengths", length, 0) for number, length in numbered})
 
     env_id = Setting("_env_id")
 
@@ -85,30 +120,128 @@ class Dataset(Pipe):
         self._episodes = episodes
         self._chosen_in_worker = worker_seed() is not None  # A `worker_init_fn` may share out the episodes itself.
 
-    # For subclasses
+    def read_episode(self, number: int) -> Mapping[Any, Any]:
+        """Returns an episode's arrays by key: `obs`, `action` and any others, each with a row for each step.
+
+        `obs` may have one more row, the final observation. `next_obs`, `reward` and the flags are added if they are
+        missing.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define read_episode(number)")
+
+    # Curation
+
+    def episode_table(self) -> list[dict[str, Any]]:
+        """Lists each episode's own number as `episode`, and its `length`, `return` and `task`. It decodes no video."""
+        table, items = [], self._fb_cheap_items()
+        for number in self.episodes:
+            item = next(items)
+            total = item["reward"].double().sum(0).tolist()
+            task = self.tasks.get(int(item["task_index"][0])) if "task_index" in item else None
+            table.append({"episode": number, "length": len(item), "return": total, "task": task})
+        return table
+
+    def without(self, episodes: Iterable[int]) -> Self:
+        """A new reader like this one, of its other episodes."""
+        dropped = set(self._checked_episodes(episodes, self._fb_lengths))
+        return self._with_episodes([number for number in self.episodes if number not in dropped])
+
+    def split(self, validation: float = 0.1, seed: int = 0) -> tuple[Self, Self]:
+        """Two new readers, for training and for validation. The second has that share of the episodes, at least one."""
+        count = max(1, round(check_float("validation", validation, 0, 1) * len(self.episodes)))
+        if count >= len(self.episodes):
+            raise ValueError(f"validation={validation} leaves none of {len(self.episodes)} episode(s) to train on")
+        chosen = set(seeded_generator(seed, Stream.SPLITS).permutation(self.episodes)[:count].tolist())
+        return self.without(chosen), self._with_episodes([number for number in self.episodes if number in chosen])
+
+    def _with_episodes(self, episodes: list[int]) -> Self:
+        twin = self._fb_copy()
+        twin._choose_episodes(episodes, self._fb_lengths)  # noqa: SLF001
+        twin._stats = None  # noqa: SLF001
+        return twin
+
+    @property
+    def stats(self) -> TensorDictBase:
+        """The `mean`, `std`, `min`, `max` and `count` of each key, as in `stats["action", "mean"]`.
+
+        They are the dataset's own if it stores them, and are otherwise worked out in one pass. An image's are for each
+        channel, in the units of its rows.
+        """
+        if self._stats is None:
+            stored = {key: stats for key, stats in self._stored_stats().items() if has_stats(key)}
+            layout = self._fb_peek_layout()
+            missing = [key for key in (layout.keys if layout else ()) if has_stats(key) and key not in stored]
+            if missing:
+                has_images = layout is not None and any(len(layout.fields[key].shape) >= 3 for key in missing)
+                items = self._fb_copy() if has_images else self._fb_cheap_items()
+                stored |= stats_of_items({key: item[key] for key in missing} for item in items)
+            leaves: dict[Key, Tensor] = {}
+            for key, stats in stored.items():
+                leaves |= {(*key_path(key), name): torch.tensor(stats[name], dtype=torch.float32) for name in NAMES[:4]}
+                leaves[*key_path(key), "count"] = torch.tensor(int(stats["count"][0]))
+            self._stats = to_tensordict(leaves, ())
+        return self._stats
+
+    @stats.setter
+    def stats(self, stats: Any) -> None:
+        self._stats = stats
+
+    # For our own formats
 
     def _read(self, number: int, start: int) -> Episode:
         """Reads episode `number` from its row `start`, which is 0 unless the piece before had `has_more`."""
-        raise NotImplementedError
+        arrays = flatten(self.read_episode(number))
+        arrays = {new: arrays[old] for new, old in renamed(arrays, self._fb_rename).items()}
+        try:
+            return Episode(complete_steps(arrays, self._fb_lengths[number]))
+        except (TypeError, ValueError) as error:
+            raise BadFile(self.path, f"in episode {number}, {error}") from error
+
+    def _stored_stats(self) -> dict[Key, Stats]:
+        return {}
+
+    def _fb_copy(self) -> Self:
+        """A reader of the same rows, which is at their start and has no open file."""
+        self._close_files()
+        twin = copy.copy(self)
+        twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False  # noqa: SLF001
+        return twin
+
+    def _fb_cheap_items(self) -> Iterator[TensorDictBase]:
+        """Yields each episode whole, and leaves this reader where it is. It need not decode images."""
+        with self._fb_copy() as twin:
+            yield from twin
 
     def _close_files(self) -> None:
         """Closes the files that are open. The next `_read` opens them again."""
 
     def _choose_episodes(self, episodes: Iterable[int] | None, lengths: Mapping[int, int]) -> None:
         """Sets `episodes` and `rows` from the user's choice, given the length of every episode. Empty ones drop out."""
-        if isinstance(episodes, str) or not isinstance(episodes, Iterable | None):
-            raise TypeError(f"episodes must be a list of numbers, such as [0, 1], not {episodes!r}")
-        requested: Iterable[Any] = lengths if episodes is None else episodes
-        chosen = []
-        for value in requested:
-            number = check_int("episodes", value.item() if isinstance(value, Tensor) else value, 0)
-            if number not in lengths:
-                known = f"run from {min(lengths)} to {max(lengths)}" if lengths else "are none"
-                raise ValueError(f"episodes has {number}, which is not in {self.path}, whose episodes {known}")
-            if lengths[number] > 0:
-                chosen.append(number)
-        self.episodes = chosen
+        chosen = self._checked_episodes(lengths if episodes is None else episodes, lengths)
+        self._fb_lengths = lengths
+        self.episodes = [number for number in chosen if lengths[number] > 0]
         self.rows = sum(lengths[number] for number in chosen)
+
+    def _checked_episodes(self, episodes: Iterable[Any], known: Collection[int]) -> list[int]:
+        if isinstance(episodes, str) or not isinstance(episodes, Iterable):
+            raise TypeError(f"episodes must be a list of numbers, such as [0, 1], not {episodes!r}")
+        numbers = []
+        for value in episodes:
+            numbers.append(check_int("episodes", value.item() if isinstance(value, Tensor) else value, 0))
+            if numbers[-1] not in known:
+                span = f"run from {min(known)} to {max(known)}" if known else "are none"
+                raise ValueError(f"episodes has {numbers[-1]}, which is not in {self.path}, whose episodes {span}")
+        return numbers
+
+    def _choose_renamed(self, keys: Iterable[Key] | None, rename: Rename | None, present: Iterable[Key]) -> set[Key]:
+        """Returns those of `_read`'s keys `present` that the user's `keys` want, and notes their new names."""
+        old_by_new = renamed(present, check_rename(rename), drops=keys is not None)
+        for key in keys_under(old_by_new, "obs"):
+            if next_key(key) not in old_by_new:
+                raise ValueError(
+                    f"rename makes {old_by_new[key]!r} an observation, but {self.path} lacks its next value"
+                )
+        self._new_keys = {old: new for new, old in old_by_new.items() if old != new}
+        return {old_by_new[key] for key in self._choose_keys(keys, old_by_new)}
 
     def _choose_keys(self, keys: Iterable[Key] | None, available: Mapping[Key, Key]) -> list[Key]:
         """Returns the stream's keys to read for the user's `keys`.
@@ -122,7 +255,7 @@ class Dataset(Pipe):
             matches = [
                 key
                 for key, name in available.items()
-                if keys_under([key, next_key(key)], wanted) or f"{name}.".startswith(f"{wanted}.")
+                if keys_under([key, next_key(key), name], wanted) or f"{name}.".startswith(f"{wanted}.")
             ]
             if not matches and wanted not in (*_ALWAYS_READ, *IDS):
                 raise ValueError(f"keys has {wanted!r}, but {self.path} has only {list(available)}")
@@ -139,7 +272,7 @@ class Dataset(Pipe):
             raise StopIteration
         number = self.episodes[position.episode]
         try:
-            with reading(self.path):
+            with reading(self.path) if is_ours(type(self)) else nullcontext():  # A user's own errors stay as they are.
                 episode = self._read(number, position.row)
         except BaseException:
             self._close_files()
@@ -161,7 +294,9 @@ class Dataset(Pipe):
 
     def _checked_tensors(self, episode: Episode, number: int) -> dict[Key, Tensor]:
         """Returns the episode's tensors, which must have the keys, dtypes and shapes of the first episode."""
-        leaves = {key: as_tensor(key, leaf) for key, leaf in episode.leaves.items()}
+        leaves = {self._new_keys.get(key, key): as_tensor(key, leaf) for key, leaf in episode.leaves.items()}
+        if self._float_dtype is not None:
+            leaves = {key: self._with_float_dtype(key, leaf) for key, leaf in leaves.items()}
         try:
             layout = self._layout or Layout.of(leaves)
             leaves = layout.check(leaves, episode.length).leaves()
@@ -169,6 +304,11 @@ class Dataset(Pipe):
             raise BadFile(self.path, f"episode {number} does not fit: {error}. keys= leaves keys out") from error
         self._layout = layout
         return leaves
+
+    def _with_float_dtype(self, key: Key, leaf: Tensor) -> Tensor:
+        return (
+            leaf.to(self._float_dtype) if self._float_dtype and leaf.is_floating_point() and key != "reward" else leaf
+        )
 
     def _count_ids(self, episode: Episode, leaves: dict[Key, Tensor]) -> np.ndarray:
         """Returns `lanes.MARK` records with the ids of the episode's rows, and of the row that will follow them.
@@ -208,16 +348,12 @@ class Dataset(Pipe):
         return self._name
 
     def _fb_peek_layout(self) -> Layout | None:
-        """Returns the layout of the rows without their ids, or None if there are no episodes. It does not advance.
-
-        A reader that has read nothing has no open file, so it can be copied, and the copy reads one item.
-        """
+        """Returns the layout of the rows without their ids, or None if there are no episodes. It does not advance."""
         if self._layout is not None or not self.episodes:
             return self._layout
-        with copy.deepcopy(self) as duplicate:
-            duplicate.reset()
-            duplicate.next()
-            return duplicate._fb_peek_layout()
+        with self._fb_copy() as twin:
+            twin.next()
+            return twin._fb_peek_layout()
 
     # State
 

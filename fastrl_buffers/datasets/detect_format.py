@@ -2,30 +2,35 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from ..core.layout import Key
+from .arrays.reader import read_arrays
+from .arrays.sources import holds_arrays
 from .base_reader import Dataset
 from .lerobot.metadata import INFO
 from .lerobot.reader import read_lerobot
 from .minari.reader import read_minari
 from .mlagents.reader import demo_files, read_demo
-from .wrong_format import OTHER_FORMAT_REMEDY
+from .wrong_format import OTHER_FORMAT_REMEDY, enclosing_dataset
 
 _MINARI_METADATA = ("data/metadata.json", "metadata.json")
 
 
-def read_any(
-    name: str, episodes: Iterable[int] | None = None, keys: Iterable[Key] | None = None, follow_links: bool = False
-) -> Dataset:
-    """Opens a dataset of any supported format. A `name` that is no path is taken for a Minari id."""
+def read_any(name: str, episodes: Iterable[int] | None = None, follow_links: bool = False, **options: Any) -> Dataset:
+    """Opens a dataset of any supported format. A `name` that is no path is taken for a Minari id.
+
+    `options` are those that every reader takes, such as `keys` and `rename`.
+    """
     path = Path(name)
     if (path / "meta").is_dir():
-        return read_lerobot(path, episodes, keys=keys, follow_links=follow_links)
+        return read_lerobot(path, episodes, follow_links=follow_links, **options)
+    if path.is_file() and holds_arrays(path) and enclosing_dataset(path.absolute()) is None:
+        return read_arrays(path, episodes, **options)
     if path.is_file() or path.suffix == ".demo" or (path.is_dir() and demo_files(path)):
-        return read_demo(path, episodes, keys=keys)
+        return read_demo(path, episodes, **options)
     if path.is_dir() and not any((path / file).exists() for file in _MINARI_METADATA):
         raise FileNotFoundError(
             f"{path} is no dataset: it has no {INFO}, no data/metadata.json and no .demo file; give the folder that "
             f"has one, or for data of another format, {OTHER_FORMAT_REMEDY}"
         )
-    return read_minari(name, episodes, keys=keys, follow_links=follow_links)
+    return read_minari(name, episodes, follow_links=follow_links, **options)

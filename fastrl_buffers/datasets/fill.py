@@ -9,10 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from ..core.checks import check_keys
-from ..core.layout import Field, Key, Layout, as_tensor, key_of, key_path, keys_under, leaves_and_count
+from ..core.layout import Field, Key, Layout, as_tensor, flatten, keys_under, leaves_and_count
 from ..core.steps import FLAGS, IDS, MERGED, next_key
+from ..core.tasks import join_tasks, renumbered, tasks_of
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import AnyBuffer
+from .renaming import Rename, check_rename, renamed
 from .single_pass import iterate_once, known_row_count
 
 _DEDUPLICATE_ABOVE_BYTES = 4096  # For wider rows, it pays to store each observation once.
@@ -26,9 +28,12 @@ def fill(
     rename: Mapping[Key, Key] | None = None,
     keys: Iterable[Key] | None = None,
     like: Any = None,
+    defaults: Mapping[Key, Any] | None = None,
     progress: bool | None = None,
 ) -> ReplayBuffer:
     """Adds all rows of a finite source to a buffer, and returns the buffer.
+
+    The buffer's `tasks` gain the source's, and `task_index` is renumbered by their text.
 
     Args:
         source: A dataset's reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer. If both it and `buffer`
@@ -38,6 +43,7 @@ def fill(
         keys: The keys to keep, by their new names. Keeping `x` keeps `next_x`, and the ids and flags always stay.
         like: Rows to match, or a buffer that has some. Only their keys are kept, floats are cast to their dtypes, and
             dimensions of 1 are added or removed to fit their shapes.
+        defaults: With `like`, a value for each key, or top of keys, that the source lacks.
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
     """
     items = iterate_once("source", source, "fill", progress)
@@ -46,22 +52,31 @@ def fill(
         raise TypeError("buffer is needed, since only a reader's size is known; pass a ReplayBuffer")
     if not isinstance(buffer, AnyBuffer | None) or buffer is source:
         raise TypeError(f"buffer must be a ReplayBuffer other than the source, not {buffer!r:.80}")
-    converter = _Converter(rename, keys, like)
+    converter = _Converter(rename, keys, like, defaults)
+    tasks = tasks_of(buffer)
+    task_changes = join_tasks(tasks, tasks_of(source))
 
     added = 0
     for item in items:
         leaves, count = leaves_and_count(item)
         if not count:
             continue
-        chosen = converter.convert(leaves)
+        chosen = converter.convert(renumbered(leaves, task_changes), count)
         if buffer is None:
             is_wide = Layout.of(chosen).width > _DEDUPLICATE_ABOVE_BYTES
             buffer = ReplayBuffer(source_rows or 1, optimize_memory=is_wide, frame_axis=None)
         errors = _priority_errors(source, buffer, added, count)
-        if errors is None:
-            buffer.add(chosen)
-        else:
-            buffer.add(chosen, errors)
+        try:
+            if errors is None:
+                buffer.add(chosen)
+            else:
+                buffer.add(chosen, errors)
+        except MemoryError as error:
+            if not hasattr(source, "as_buffer"):
+                raise
+            raise MemoryError(f"{error}. The reader's as_buffer() leaves the frames in their files") from None
+        if tasks:
+            buffer.tasks = tasks
         added += count
 
     if buffer is None:
@@ -86,71 +101,43 @@ def _priority_errors(source: Any, buffer: Any, start: int, count: int) -> np.nda
 
 
 class _Converter:
-    """Applies `fill`'s arguments `rename`, `keys` and `like` to each item."""
+    """Applies `fill`'s arguments `rename`, `keys`, `like` and `defaults` to each item."""
 
-    def __init__(self, rename: Mapping[Key, Key] | None, keys: Iterable[Key] | None, like: Any) -> None:
-        if not isinstance(rename, Mapping | None):
-            raise TypeError(
-                f"rename must map old keys to new ones, such as {{('obs', 'state'): 'obs'}}, not {rename!r}"
-            )
+    def __init__(self, rename: Rename | None, keys: Iterable[Key] | None, like: Any, defaults: Any) -> None:
+        self._rename = check_rename(rename)
         if keys is not None and like is not None:
             raise ValueError("keys and like both choose the keys; give one of them")
-        self._rename: dict[Key, Key] = {}
-        if rename:
-            self._rename = dict(zip(check_keys("rename", rename), check_keys("rename", rename.values())))
         self._keys = None if keys is None else check_keys("keys", keys)
         self._like_fields = None if like is None else _fields_of(like)
+        self._defaults = _default_rows(defaults, self._like_fields)
         self._source_keys: set[Key] | None = None  # The keys that `_old_by_new` was worked out for.
         self._old_by_new: dict[Key, Key] = {}
 
-    def convert(self, leaves: dict[Key, Any]) -> dict[Key, Any]:
+    def convert(self, leaves: dict[Key, Any], count: int) -> dict[Key, Any]:
         if leaves.keys() != self._source_keys:
-            self._old_by_new = self._selected(self._renamed(list(leaves)))
+            chooses = self._keys is not None or self._like_fields is not None
+            self._old_by_new = self._selected(renamed(leaves, self._rename, drops=chooses))
             self._source_keys = set(leaves)
-        if self._like_fields:
-            return {new: _cast(new, leaves[old], self._like_fields[new]) for new, old in self._old_by_new.items()}
-        return {new: leaves[old] for new, old in self._old_by_new.items()}
-
-    def _renamed(self, source_keys: list[Key]) -> dict[Key, Key]:
-        """Maps each key's name after renaming to its name in the source."""
-        for old in self._rename:
-            if not keys_under(source_keys, old):
-                raise ValueError(f"rename has {old!r}, but the source has only {source_keys}")
-        rename = {next_key(old): next_key(new) for old, new in self._rename.items()} | self._rename
-
-        new_by_old: dict[Key, Key] = {}
-        for old in sorted(rename, key=lambda key: len(key_path(key))):  # The deepest entry comes last, and wins.
-            for key in keys_under(source_keys, old):
-                below_old = key_path(key)[len(key_path(old)) :]
-                new_by_old[key] = key_of((*key_path(rename[old]), *below_old))
-        old_by_new = {new: old for old, new in new_by_old.items()}
-        if len(old_by_new) < len(new_by_old):
-            raise ValueError(f"rename gives two keys one name: {new_by_old}")
-
-        for key in source_keys:
-            if key in new_by_old:
-                continue
-            is_in_the_way = any(keys_under([key], new) or keys_under([new], key) for new in new_by_old.values())
-            if not is_in_the_way:
-                old_by_new[key] = key
-            elif self._keys is None and self._like_fields is None:  # If the user chooses keys anyway, it is dropped.
-                raise ValueError(f"rename leaves no place for {key!r}; rename it too, or choose with keys= or like=")
-        return old_by_new
+        if not self._like_fields:
+            return {new: leaves[old] for new, old in self._old_by_new.items()}
+        filled = {key: row.expand(count, *row.shape) for key, row in self._defaults.items()}
+        cast = {new: _cast(new, leaves[old], self._like_fields[new]) for new, old in self._old_by_new.items()}
+        return {key: cast[key] if key in cast else filled[key] for key in self._like_fields}
 
     def _selected(self, old_by_new: dict[Key, Key]) -> dict[Key, Key]:
         """Keeps the entries that `like` or `keys` asks for."""
         available = list(old_by_new)
         if self._like_fields is not None:
-            missing = [key for key in self._like_fields if key not in old_by_new]
+            missing = [key for key in self._like_fields if key not in old_by_new and key not in self._defaults]
             if missing:
                 raise ValueError(
-                    f"like has the keys {missing}, but the source has {available}; use rename, or fewer keys"
+                    f"like has the keys {missing}, but the source has {available}; use rename, defaults or fewer keys"
                 )
             if "span" in old_by_new and "span" not in self._like_fields:
                 raise ValueError(
                     "the source's rows are merged (they have 'span'), but like's are not; merge both or none"
                 )
-            return {key: old_by_new[key] for key in self._like_fields}
+            return {key: old_by_new[key] for key in self._like_fields if key in old_by_new}
         if self._keys is not None:
             missing = [key for key in self._keys if not keys_under(available, key)]
             if missing:
@@ -159,6 +146,24 @@ class _Converter:
             kept = {key for top in tops for key in keys_under(available, top)}
             return {new: old for new, old in old_by_new.items() if new in kept}
         return old_by_new
+
+
+def _default_rows(defaults: Any, fields: dict[Key, Field] | None) -> dict[Key, Tensor]:
+    """Returns one row for each leaf that has a default."""
+    if defaults is None:
+        return {}
+    if fields is None or not isinstance(defaults, Mapping):
+        raise TypeError("defaults must map keys to values, and needs like, which gives their dtypes and shapes")
+    rows = {}
+    for top, value in flatten(defaults).items():
+        if not keys_under(fields, top):
+            raise ValueError(f"defaults has {top!r}, but like has only {list(fields)}")
+        for key in keys_under(fields, top):
+            given, (dtype, shape) = as_tensor(top, value), fields[key]
+            if given.shape not in ((), shape) or not (dtype.is_floating_point or (given.to(dtype) == given).all()):
+                raise ValueError(f"defaults gives {key!r} the value {value!r:.80}, but like has {dtype} {list(shape)}")
+            rows[key] = given.to(dtype).expand(shape)
+    return rows
 
 
 def _fields_of(like: Any) -> dict[Key, Field]:

@@ -53,6 +53,13 @@ class Notes:
             leaves["truncated"] = np.arange(episode.length) == episode.length - 1
         return leaves
 
+    def copy_episode(self, number: int, other: "Notes", other_number: int) -> None:
+        """Notes what the `other` dataset has noted of an episode that is copied from it."""
+        if other_number in other.first_steps:
+            self.first_steps[number] = other.first_steps[other_number]
+        if other_number in other.unfinished:
+            self.unfinished.add(number)
+
     def restore_episode(self, number: int, leaves: dict[Key, Any], has_more: bool = False) -> Episode:
         """Undoes `record_episode` on the arrays that were read back."""
         if number in self.unfinished and not has_more:

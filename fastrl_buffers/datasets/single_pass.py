@@ -13,6 +13,7 @@ from ..core.pipe import Pipe
 from ..replay.protocol import AnyBuffer
 from ..stages.buffer_batches import Batches
 from ..stages.epochs import Epochs
+from ..stages.joined_sources import JoinedSources
 from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.
@@ -25,6 +26,10 @@ def _is_stepper(node: object) -> bool:
 
 def _upstream_nodes(source: object) -> list[Any]:
     return graph_of(source) if isinstance(source, Pipe) else []
+
+
+def readers_of(source: object) -> list[Dataset]:
+    return [node for node in _upstream_nodes(source) if isinstance(node, Dataset)]
 
 
 def told(source: object, name: str) -> list[Any]:
@@ -52,10 +57,10 @@ def endless_source(source: object) -> Pipe | None:
 
 
 def known_row_count(source: object) -> int | None:
-    """Returns the number of rows of a buffer or a dataset's reader, and None for any other source."""
+    """Returns the number of rows of a buffer, a reader or a `concat` of readers, and None for any other source."""
     if isinstance(source, AnyBuffer):
         return len(source)
-    return source.rows if isinstance(source, Dataset) else None
+    return getattr(source, "rows", None) if isinstance(source, Dataset | JoinedSources) else None
 
 
 def iterate_once(name: str, source: Any, label: str, progress: bool | None, must_end: bool = True) -> Iterator[Any]:
@@ -75,8 +80,8 @@ def iterate_once(name: str, source: Any, label: str, progress: bool | None, must
     endless = endless_source(source) if must_end else None
     if endless is not None:
         raise ValueError(f"{name} must end, but this {type(endless).__name__} does not; give a stepper max_steps")
-    hidden = progress is not None and not check_bool("progress", progress)
-    delay = _SECONDS_BEFORE_BAR if progress is None else 0
+    if progress is not None:
+        check_bool("progress", progress)
 
     items: Iterable[Any]
     if isinstance(source, AnyBuffer):
@@ -85,11 +90,19 @@ def iterate_once(name: str, source: Any, label: str, progress: bool | None, must
         items = [source]
     else:
         items = source
-    return _with_bar(items, total=known_row_count(source), desc=label, delay=delay, disable=hidden)
+    return _with_bar(items, label, known_row_count(source), progress)
 
 
-def _with_bar(items: Iterable[Any], **bar_options: Any) -> Iterator[Any]:
-    with tqdm(unit="row", **bar_options) as bar:
+def progress_bar(label: str, rows: int | None, progress: bool | None) -> "tqdm[Any]":
+    """`progress` is as for `iterate_once`."""
+    hidden = progress is not None and not check_bool("progress", progress)
+    return tqdm(
+        unit="row", total=rows, desc=label, delay=_SECONDS_BEFORE_BAR if progress is None else 0, disable=hidden
+    )
+
+
+def _with_bar(items: Iterable[Any], label: str, rows: int | None, progress: bool | None) -> Iterator[Any]:
+    with progress_bar(label, rows, progress) as bar:
         for item in items:
             yield item
             bar.update(item.numel() if isinstance(item, TensorDictBase) else leaves_and_count(item)[1])

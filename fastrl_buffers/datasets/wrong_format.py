@@ -4,8 +4,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.files import DATASET_FOLDERS, MARKERS, BadFile
+from .arrays.sources import holds_arrays
 
-OTHER_FORMAT_REMEDY = "give its arrays to fill() or write_minari() as steps; see 'Other formats' in docs/datasets.md"
+OTHER_FORMAT_REMEDY = (
+    "give its arrays to read_arrays(), which fill() and write_minari() take; see 'Other formats' in docs/datasets.md"
+)
 
 
 class _FileType(NamedTuple):
@@ -17,13 +20,11 @@ _UNKNOWN = _FileType("a file", "load it yourself")
 _PICKLE = _FileType("a pickle", "if you trust it, load it with pickle")
 _TORCH = _FileType("a file of torch's", "load it with torch.load")
 _BY_FIRST_BYTES = {
-    b"\x89HDF\r\n\x1a\n": _FileType("an HDF5 file", "load it with h5py"),
     b"\x93NUMPY": _FileType("a numpy array", "load it with numpy.load"),
     b"PAR1": _FileType("a parquet table", "load it with pyarrow"),
     b"ARROW1": _FileType("an arrow table", "load it with pyarrow"),
 }
 _BY_SUFFIX = {
-    ".npz": _FileType("a file of numpy arrays", "load it with numpy.load"),
     ".pt": _TORCH,
     ".pth": _TORCH,
     ".pkl": _PICKLE,
@@ -34,11 +35,13 @@ _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"
 
 def wrong_format_error(file: Path) -> BadFile:
     """Returns the error for a file that may be intact, but is neither a dataset's folder nor a demonstration."""
-    folder = _enclosing_dataset(file.absolute())
+    folder = enclosing_dataset(file.absolute())
     if folder is not None:
         return BadFile(file, f"it is only a part of a dataset or a checkpoint; give the folder {folder}")
     if file.suffix.lower() in _ARCHIVE_SUFFIXES:
         return BadFile(file, f"it is an archive; unpack it and give the dataset in it, or {OTHER_FORMAT_REMEDY}")
+    if holds_arrays(file):
+        return BadFile(file, "it holds plain arrays, and is no LeRobot or Minari folder or .demo file; use read_arrays")
     description, how_to_load = _guess_type(file)
     return BadFile(
         file,
@@ -56,7 +59,7 @@ def _guess_type(file: Path) -> _FileType:
     return _BY_SUFFIX.get(file.suffix.lower(), _UNKNOWN)
 
 
-def _enclosing_dataset(file: Path) -> Path | None:
+def enclosing_dataset(file: Path) -> Path | None:
     """Returns the folder of the dataset or checkpoint that the file belongs to, if there is one."""
     for subfolder in file.parents:
         if subfolder.name in DATASET_FOLDERS:

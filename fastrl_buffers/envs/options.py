@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.checks import check_bool, check_device, check_int
+from ..core.checks import check_bool, check_device, check_float_dtype, check_int
 from ..core.setting_property import Setting
 
 
@@ -23,8 +23,7 @@ class Options(NamedTuple):
 
     def checked(self) -> "Options":
         """Returns the options with `first_env_id` as a plain int, or raises an error that names a wrong one."""
-        if self.float_dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
-            raise TypeError(f"float_dtype must be a torch float dtype or None, not {self.float_dtype!r}")
+        check_float_dtype(self.float_dtype)
         if not isinstance(self.info, Mapping | None):
             raise TypeError(f"info must map names to their defaults, such as {{'lives': 0}}, not be {self.info!r}")
         for name in ("action_from_info", "action_mask"):

@@ -8,6 +8,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 CELLS, CELL_PIXELS = 9, 4
 LIVES, BALLS, POINTS = 3, 10, 5
+SIDE, STRIDE = 32, 0.06
 
 
 class Catch(gym.Env[np.ndarray, np.int64]):
@@ -52,11 +53,37 @@ def stacked_catch(**options: Any) -> gym.Env[Any, Any]:
     return gym.wrappers.FrameStackObservation(Catch(**options), 4)
 
 
+class Reach(gym.Env[dict[str, np.ndarray], np.ndarray]):
+    """A red hand must reach a green target, which only the camera shows. That pays 1, and ends the episode."""
+
+    def __init__(self) -> None:
+        camera = gym.spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8)
+        self.observation_space = gym.spaces.Dict(image=camera, state=gym.spaces.Box(0, 1, (2,), np.float32))
+        self.action_space = gym.spaces.Box(-STRIDE, STRIDE, (2,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.hand, self.target = self.np_random.uniform(0.1, 0.9, (2, 2)).astype(np.float32)
+        return self._observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.hand = (self.hand + action.clip(-STRIDE, STRIDE)).clip(0, 1)
+        has_arrived = bool(np.linalg.norm(self.hand - self.target) < STRIDE)
+        return self._observe(), float(has_arrived), has_arrived, False, {}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        image, places = np.zeros((SIDE, SIDE, 3), np.uint8), np.linspace(0, 1, SIDE)
+        for channel, (x, y) in enumerate((self.hand, self.target)):
+            image[..., channel] = 255 * np.exp(-((places - x) ** 2 + (places[:, None] - y) ** 2) / 0.005)
+        return {"image": image, "state": self.hand.copy()}
+
+
 def cartpole_without_velocities(**options: Any) -> gym.Env[Any, Any]:
     """The agent sees the cart's position and the pole's angle, and must remember how they have moved."""
     space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
     return gym.wrappers.TransformObservation(CartPoleEnv(**options), lambda obs: obs[::2].copy(), space)
 
 
+gym.register("Reach-v0", lambda **options: Reach(**options), max_episode_steps=30)
 gym.register("Catch-v0", stacked_catch)
 gym.register("CartPoleNoVelocity-v1", cartpole_without_velocities, max_episode_steps=500, reward_threshold=475)

@@ -18,8 +18,8 @@ from ._run import Progress, make_env, parse
 
 NUM_ENVS, ROLLOUT = 8, 512  # Rows, over all envs.
 SEQUENCE_LENGTH, NUM_BATCHES, EPOCHS = 8, 2, 10
-GAMMA, LAM = 0.98, 0.8
-LEARNING_RATE, CLIP = 2e-3, 0.2  # Both fall to 0 over the run.
+GAMMA, LAM = 0.98, 0.9
+LEARNING_RATE, CLIP = 5e-4, 0.2  # Both fall to 0 over the run.
 WIDTH = 64
 
 STATE = [("hidden", "0"), ("hidden", "1")]  # The LSTM's h and c.
@@ -33,6 +33,8 @@ class Agent(nn.Module):
         self.norm = fb.Normalizer(obs_size)
         self.embed_obs, self.embed_action = nn.Linear(obs_size, WIDTH), nn.Embedding(actions, WIDTH)
         self.lstm = nn.LSTMCell(WIDTH, WIDTH)
+        nn.init.normal_(self.embed_action.weight, std=0.1)  # By default the action would drown the observation.
+        nn.init.orthogonal_(self.embed_obs.weight, 5.6)
         self.actor = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, actions))
         self.critic = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1), nn.Flatten(-2))
 

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +12,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.checks import check_bool, check_device, check_int
+from ..core.checks import check_bool, check_device, check_float, check_int
 from ..core.layout import CPU, Key, as_arrays, leaves_and_count, to_tensordict, with_batch_size
 from ..core.setting_property import Computed, Setting, WatchesNames
 from ..core.unpickling import FinishesUnpickling
+from ..storage.memmap import SharedFolder
 from ..storage.pool_choice import Compress, check_compress
 from . import argument_checks, pickling
+from .attaching import publish_arguments, published_arguments
 from .device_transfer import to_device
 from .internals import BufferInternals
 from .lookups import Lookup, ReadsByIndex, check_chosen_keys
@@ -46,7 +49,10 @@ class ReplayBuffer(ReadsByIndex, WatchesNames, FinishesUnpickling):
         freeze_when_full: Keep the first `capacity` rows, and ignore all later ones.
 
     `len(buffer)` counts the rows held, and `buffer[a:b]` copies some out, oldest first. Threads may share a buffer.
+    `tasks` has the text of each `task_index`, which `fill` takes from its source. Checkpoints keep it.
     """
+
+    tasks: Mapping[int, str] = MappingProxyType({})
 
     def __init__(
         self,
@@ -86,7 +92,9 @@ class ReplayBuffer(ReadsByIndex, WatchesNames, FinishesUnpickling):
             freeze_when_full=check_bool("freeze_when_full", freeze_when_full),
         )
         if memmap_dir is not None:
-            self._fb_internals.claim_folder(memmap_dir)
+            publish_arguments(
+                self._fb_internals.claim_folder(memmap_dir), self._fb_internals.settings, freeze_when_full
+            )
 
     def _fb_set_device(self, device: torch.device | str | None) -> None:
         internals = self._fb_internals
@@ -117,6 +125,27 @@ class ReplayBuffer(ReadsByIndex, WatchesNames, FinishesUnpickling):
     def nbytes(self) -> int:
         """The bytes that its rows take now, with their frames as they are stored."""
         return self._fb_internals.use(lambda ring: 0 if ring is None else ring.table.nbytes)
+
+    @classmethod
+    def attach(
+        cls,
+        memmap_dir: str | os.PathLike[str],
+        *,
+        timeout: float = 0,
+        unit: Unit | None = None,
+        device: torch.device | str | None = None,
+    ) -> "ReplayBuffer":
+        """Returns a copy of the buffer that another process has open in `memmap_dir`. The two share their rows.
+
+        Args:
+            timeout: The seconds to wait for such a buffer, before raising FileNotFoundError.
+            unit: The buffer's Hindsight, if it has one, since its functions are not in the folder.
+            device: The device on which this copy's samples are put.
+        """
+        folder = SharedFolder.find(memmap_dir, check_float("timeout", timeout))
+        buffer = ReplayBuffer(**published_arguments(folder, unit), device=device)
+        buffer._fb_internals.share_folder(folder, memmap_dir)
+        return buffer
 
     def add(self, steps: Mapping[Any, Any], error: Any = None) -> range:
         """Copies in the rows of a TensorDict, or of a mapping of arrays, and returns their serial numbers.

@@ -57,10 +57,11 @@ class BufferInternals:
 
     # Where the arrays live
 
-    def claim_folder(self, memmap_dir: str | os.PathLike[str]) -> None:
+    def claim_folder(self, memmap_dir: str | os.PathLike[str]) -> SharedFolder:
         """Has a new buffer keep its arrays in files of its own."""
         folder, self._remove_folder = SharedFolder.claim(memmap_dir, self)
         self.share_folder(folder, memmap_dir)
+        return folder
 
     def share_folder(self, folder: SharedFolder, memmap_dir: str | os.PathLike[str] | None) -> None:
         """Has a new buffer use the arrays in this folder, which other buffers may use too."""

@@ -1,7 +1,8 @@
 """A buffer's state for pickle and copy: plain data with a version, which names no private class.
 
-Apart from the sampler and the unit, it holds only builtin values, arrays, tensors and devices. A buffer in RAM is
-stored with its contents, in the form that a checkpoint uses. One with `memmap_dir` is stored as the path of its files.
+Apart from the sampler, the unit and any dataset's reader, it holds only builtin values, arrays, tensors and devices. A
+buffer in RAM is stored with its contents, in the form that a checkpoint uses. One with `memmap_dir` is stored as the
+path of its files.
 """
 
 import copyreg
@@ -22,7 +23,7 @@ from .position_samplers import Sampler
 from .ring import Ring, RingSettings
 from .saved_ring import SavedRing, rebuild_ring, ring_state
 
-VERSION = 3  # Version 2 lacks `compress`. `_compat.py` upgrades version 1, which held a buffer's attributes, to that.
+VERSION = 3  # Version 2 lacks `compress` and `source`. `_compat.py` upgrades version 1 to that.
 _SEGMENT_BYTES = 1 << 26  # As the rows are stored. Each segment repeats the frames that it shares with the one before.
 State = dict[str, Any]
 
@@ -43,6 +44,7 @@ def state_of(internals: BufferInternals) -> State:
         "memmap_dir": internals.memmap_dir,
         "folder": None if internals.folder is None else str(internals.folder.path),
         "closed": internals.is_closed,
+        "source": settings.source,
     }
 
     def changing_parts(ring: Ring | None) -> State:
@@ -96,6 +98,7 @@ def internals_from(state: State) -> BufferInternals:
         frame_axis=state["frame_axis"],
         storage_device=state["storage_device"],
         compress=state.get("compress", False),
+        source=state.get("source"),
     )
     internals = BufferInternals(
         settings, device=state["device"], seed=state["seed"], freeze_when_full=state["freeze_when_full"]

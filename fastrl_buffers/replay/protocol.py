@@ -1,5 +1,7 @@
 """What the rest of the package needs of anything that acts as a buffer."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,6 +32,7 @@ class RemoteBuffer(ReadsByIndex, WatchesNames):
     """The base of a buffer that has ReplayBuffer's methods, but keeps its rows in other processes."""
 
     sampler: Any
+    tasks: Mapping[int, str] = MappingProxyType({})  # The text of each `task_index`.
 
     def __len__(self) -> int:
         raise NotImplementedError

@@ -6,7 +6,7 @@ sets `counters.dirty` while it runs, and the next caller who finds it still set 
 
 import copy
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from ..storage.allocators import Allocator, SizeCounter
 from ..storage.factory import gains_from_optimize_memory, new_buffer_table, undecoded
 from ..storage.pool_choice import Compress, FrameOptions
 from ..storage.serials import Counters, batches_of, slot_views
+from ..storage.table import Table
 from .argument_checks import UnknownKey
 from .linked_rows import LinkedRows
 from .lookups import Keys
@@ -32,6 +33,11 @@ _MOST_READERS = 64
 _NO_LINKS = np.empty(0, links.LINK)
 
 
+class RowSource(Protocol):
+    def new_table(self, counters: Counters) -> Table:
+        """A table that reads the source's rows, which have all three ids."""
+
+
 class RingSettings(NamedTuple):
     """Those of ReplayBuffer's arguments that shape its ring."""
 
@@ -42,6 +48,7 @@ class RingSettings(NamedTuple):
     frame_axis: int | None
     storage_device: torch.device
     compress: Compress = False
+    source: RowSource | None = None  # Where the rows lie, if they are a dataset's.
 
     @property
     def frames(self) -> FrameOptions:
@@ -74,7 +81,11 @@ class Ring:
         stored = Layout(layout.fields | ids, settings.storage_device)
         self.layout = stored.select(layout.keys)
         by_key = self.unit is not None and self.unit._fb_reads_by_key
-        self.table = new_buffer_table(stored, self.capacity, counters, allocator, settings.frames, by_key)
+        if settings.source is None:
+            self.table = new_buffer_table(stored, self.capacity, counters, allocator, settings.frames, by_key)
+        else:
+            self.table = settings.source.new_table(counters)
+            self.layout = self.table.layout
         if self.unit:
             self.linked = LinkedRows(
                 self.table,

@@ -64,6 +64,10 @@ def gains_from_optimize_memory(layout: Layout) -> bool:
     return bool(keys_to_pool(layout))
 
 
+class RowsNotSaved(ValueError):
+    """The saved rows are a dataset's, or the table's are, and the two differ."""
+
+
 def can_absorb(table: Table, layout: Layout, encoding: Encoding) -> bool:
     """Whether the table exports its rows just as one of that layout and encoding does."""
     return table.encoding == encoding and table.layout.to_json() == layout.to_json()
@@ -74,6 +78,10 @@ def absorb_any(table: Table, layout: Layout, encoding: Encoding, segments: Seque
     if can_absorb(table, layout, encoding):
         table.absorb(segments)
         return
+    if "dataset" in (encoding or {}) or "dataset" in (table.encoding or {}):
+        raise RowsNotSaved(
+            "a buffer from as_buffer is saved without its rows, and loads only into one of the same episodes and keys"
+        )
     wanted = layout.select(table.layout.keys)
     for segment in segments:
         source = _table_of(segment, layout, encoding)

@@ -2,7 +2,8 @@
 
 memmap_dir/
   fastrl-buffer-owner.lock   locked by the buffer that owns the folder
-  fastrl-buffer-<random>/    a `SharedFolder`: the lock that processes take turns by, and the counters
+  fastrl-buffer-<random>/    a `SharedFolder`: the lock that processes take turns by, and the counters.
+                             Its owner keeps the folder itself locked too, which shows that it is alive
     <generation>/            the `MappedFiles` of one ring. A load builds the next generation beside it
 """
 
@@ -23,12 +24,14 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..core.files import as_path
 from ..core.layout import Layout
 from .allocators import Allocator, size_text
 from .locks import ThreadLock
 
 _PREFIX = "fastrl-buffer-"
-_claims: dict[Path, int] = {}  # For each folder that this process owns, the open file whose lock says so.
+ARGUMENTS = "arguments.json"  # The buffer's own, for processes that attach to it.
+_claims: dict[Path, tuple[int, ...]] = {}  # For each folder that this process owns, the open files whose locks say so.
 
 
 class MappedFiles(Allocator):
@@ -145,7 +148,8 @@ class SharedFolder:
         for leftover in parent.glob(f"{_PREFIX}*/lock"):  # An owner that was killed has left these.
             shutil.rmtree(leftover.parent, ignore_errors=True)
         path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        _claims[path] = claim
+        _claims[path] = claim, (alive := os.open(path, os.O_RDONLY))
+        fcntl.flock(alive, fcntl.LOCK_EX)
         remove = weakref.finalize(owner, _remove_claimed, path)
         return cls(path), remove
 
@@ -153,6 +157,28 @@ class SharedFolder:
     def attach(cls, path: Path) -> "SharedFolder":
         """The folder that another buffer has claimed."""
         return cls._known.get(path) or cls(path)
+
+    @classmethod
+    def find(cls, memmap_dir: Any, timeout: float) -> "SharedFolder":
+        """The folder that a living buffer has claimed inside `memmap_dir`, or claims within that many seconds."""
+        import fcntl
+
+        parent, deadline = as_path("memmap_dir", memmap_dir).resolve(), time.monotonic() + timeout
+        while True:
+            with contextlib.suppress(FileNotFoundError):  # A new owner removes the folders of dead ones.
+                for arguments in parent.glob(f"{_PREFIX}*/{ARGUMENTS}"):
+                    descriptor = os.open(arguments.parent, os.O_RDONLY)
+                    try:
+                        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        return cls.attach(arguments.parent)
+                    finally:
+                        os.close(descriptor)
+            if time.monotonic() >= deadline:
+                raise FileNotFoundError(
+                    f"no buffer is open in memmap_dir={parent}; start its process, or raise timeout"
+                )
+            time.sleep(0.05)
 
     def locked(self) -> io.FileIO:
         """Takes the lock, for `with`. Closing the file releases it, in native code that Ctrl-C cannot cut short."""
@@ -201,7 +227,7 @@ class SharedFolder:
 def _files_are_gone(memmap_dir: Path) -> FileNotFoundError:
     return FileNotFoundError(
         f"the files in memmap_dir={memmap_dir} are gone; keep the buffer that made them open "
-        "while its copies are in use, and after it was restarted, take a copy of the new one"
+        "while its copies are in use, and after it was restarted, take a copy of the new one, or attach again"
     )
 
 
@@ -210,13 +236,15 @@ def _remove_claimed(path: Path) -> None:
     if claim is not None:  # A fork inherits the finalizer, but not the claim.
         shutil.rmtree(path, ignore_errors=True)
         (path.parent / f"{_PREFIX}owner.lock").unlink(missing_ok=True)
-        os.close(claim)
+        for descriptor in claim:
+            os.close(descriptor)
 
 
 def _drop_claims_after_fork() -> None:
     """A fork that kept its parent's claims would keep a restarted owner out of the folder."""
     while _claims:
-        os.close(_claims.popitem()[1])
+        for descriptor in _claims.popitem()[1]:
+            os.close(descriptor)
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,7 +4,7 @@ pyarrow is optional and has no type hints, so its tables and arrays are typed `A
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,13 @@ class ParquetCursor:
 
     Args:
         columns: The names of the columns to read.
+        optional: Those of further columns, which are read if the file has them.
         rows: The number of rows that the metadata gives the file.
         batch_size: The number of rows to decode at a time.
     """
 
-    def __init__(self, path: Path, columns: list[str], rows: int, batch_size: int) -> None:
+    def __init__(self, path: Path, columns: list[str], optional: Iterable[str], rows: int, batch_size: int) -> None:
         self.path = path
-        self._columns = columns
         self._batch_size = batch_size
         parquet = import_optional("pyarrow.parquet", "lerobot")
         self._file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
@@ -39,6 +39,7 @@ class ParquetCursor:
         missing = set(columns).difference(self._file.schema_arrow.names)
         if missing:
             raise BadFile(path, f"it lacks the columns {sorted(missing)}, which the metadata lists")
+        self._columns = [*columns, *(name for name in optional if name in self._file.schema_arrow.names)]
         self._batches: Iterator[Any] = iter(())
         self._unread: Any = ()  # The rest of the last decoded batch.
         self._next_row = math.inf  # The row at which `_unread` begins. The first read must seek.
@@ -121,10 +122,13 @@ def column_from_numpy(array: np.ndarray) -> Any:
 
 
 class ParquetAppender:
-    """Appends rows to a new parquet file. Small additions are gathered into row groups of a few megabytes."""
+    """Appends rows to a new parquet file. Small additions are gathered into row groups of a few megabytes.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    They are given the `schema`, by default that of the first. Columns that it lacks are left out, and others are empty.
+    """
+
+    def __init__(self, path: Path, schema: Any = None) -> None:
+        self._path, self._schema = path, schema
         self._pa = import_optional("pyarrow", "lerobot")
         self._writer: Any = None
         self._pending: list[Any] = []
@@ -132,10 +136,24 @@ class ParquetAppender:
 
     def add(self, columns: dict[str, Any]) -> None:
         table = self._pa.table(columns)
+        self._schema = schema = self._schema or table.schema
+        if table.schema != schema:
+            arrays = [self._conformed(table, field) for field in schema]
+            table = self._pa.Table.from_arrays(arrays, schema=schema)
         self._pending.append(table)
         self._pending_bytes += table.nbytes + _COLUMN_OVERHEAD_BYTES * len(columns)
         if self._pending_bytes > _ROW_GROUP_BYTES:
             self._flush()
+
+    def _conformed(self, table: Any, field: Any) -> Any:
+        if field.name not in table.column_names:
+            return self._pa.nulls(len(table), field.type)
+        column = table[field.name].combine_chunks()
+        if hasattr(field.type, "value_type") and not hasattr(column.type, "value_type"):  # A scalar goes in a list.
+            column = self._pa.FixedSizeListArray.from_arrays(column, 1)
+        elif hasattr(column.type, "value_type") and not hasattr(field.type, "value_type"):
+            column = column.flatten()
+        return column.cast(field.type, safe=False)
 
     def _flush(self) -> None:
         tables = self._pending
@@ -144,7 +162,7 @@ class ParquetAppender:
         self._pending = []
         self._pending_bytes = 0
         if self._writer is None:
-            self._writer = import_optional("pyarrow.parquet", "lerobot").ParquetWriter(self._path, tables[0].schema)
+            self._writer = import_optional("pyarrow.parquet", "lerobot").ParquetWriter(self._path, self._schema)
         self._writer.write_table(self._pa.concat_tables(tables))
 
     def close(self) -> None:

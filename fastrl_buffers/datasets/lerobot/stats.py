@@ -3,10 +3,10 @@
 import numpy as np
 
 from ...core.files import import_optional
+from ..statistics import Stats
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLE_VALUES = 1 << 20  # The quantiles of a feature come from a sample of about this many numbers.
-Stats = dict[str, np.ndarray]
 
 
 class NumberStats:

@@ -1,52 +1,58 @@
-"""`write_lerobot` writes steps as a LeRobot dataset, v3.0."""
+"""`write_lerobot` writes steps as a LeRobot dataset, v3.0, or appends them to one."""
 
 import json
-import math
-import re
-from collections.abc import Callable
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from tensordict import TensorDictBase
 
-from ...core.checks import check_float
-from ...core.files import PathLike, as_path, import_optional, new_folder
-from ...core.layout import NUMPY_DTYPES, Key, as_tensor, key_path, to_tensordict
-from ...core.steps import next_key
+from ...core.checks import check_bool, check_float
+from ...core.files import PathLike, as_path, import_optional
+from ...core.layout import as_tensor, to_tensordict
+from ...core.tasks import tasks_of
 from ...core.user_code import call_without_grad
+from ...system.escaping import errors_escaped
 from ..base_reader import Episode
 from ..episode_sorter import EpisodeSorter
-from ..images import encode_png
-from ..round_trip_notes import Column, Notes
-from .metadata import FINAL_OBS, INDEX_FEATURES, INFO, NOTES, OUTCOME_KEYS, TASKS
-from .parquet import ParquetAppender, column_from_numpy
-from .stats import ImageStats, NumberStats
-from .video import CODECS, Codec, VideoEncoder
-
-DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-
-FILE_MB = 100  # New files are started once one of the current files is larger than this,
-FILE_EPISODES = 1000  # or once they hold this many episodes.
-CHUNK_FILES = 1000  # The files in one chunk folder.
-
-_OUTCOME_NAMES: dict[Key, str] = {key: name for name, key in OUTCOME_KEYS.items()}
+from ..new_folder import new_folder
+from ..round_trip_notes import Notes
+from ..single_pass import known_row_count, progress_bar, told
+from .copying import copy_episodes, notes_to_copy, readers_to_copy
+from .feature_names import plan_columns
+from .from_steps import codec_like, columns_to_append, describe_feature, new_episode
+from .metadata import DATA, INDEX_FEATURES, INFO, VIDEO, Metadata
+from .new_files import NewFiles
+from .reader import LeRobotDataset
+from .video_writers import CODECS, Codec
 
 Task = str | Callable[[TensorDictBase], str]
+
+
+class _Job(NamedTuple):
+    """The checked arguments of `write_lerobot`."""
+
+    steps: Any
+    info: dict[str, Any]  # For info.json: `fps`, `robot_type`, any `features` upstream, and whatever else is carried.
+    task: Task | None
+    video: bool | str | None
+    partial: bool
+    progress: bool | None
+    old: Metadata | None  # The dataset that is appended to.
 
 
 def write_lerobot(
     steps: Any,
     path: PathLike,
+    fps: float | None = None,
+    task: Task | None = None,
+    append: bool = False,
+    metadata: Mapping[str, Any] | None = None,
     *,
-    fps: float,
-    task: Task,
-    video: bool | str = False,
+    video: bool | str | None = None,
     robot_type: str | None = None,
     partial: bool = True,
     overwrite: bool = False,
@@ -54,316 +60,159 @@ def write_lerobot(
 ) -> Path:
     """Writes a finite stream or a buffer as a LeRobot dataset, which `read_lerobot` reads back without loss.
 
+    A LeRobot reader, or a `concat` of such, is copied: its features stay as they are, and no video is encoded again.
+
     Args:
         steps: A pipe, an iterable of TensorDicts, or a ReplayBuffer. Its envs may be interleaved.
         path: The folder to create.
-        fps: The number of steps a second.
-        task: The text of every step's task, or a function that is given one row and returns its task.
-        video: False stores images as PNG, and True as lossless H.264. "h264" and "av1" are smaller, and lossy.
-        robot_type: The name of the robot, for the metadata.
+        fps: The number of steps a second. The default is that of the reader upstream.
+        task: The text of every step's task, or a function that is given one row and returns its task. The default is
+            the text of each row's `task_index`, from the reader upstream or the buffer.
+        append: Whether to add the episodes to a dataset that is at `path`. It is left whole if that fails.
+        metadata: As a reader's, which is the default. It gives the `robot_type`, and the `names` of the `features`.
+        video: False stores images as PNG, and True as lossless H.264. "h264" and "av1" are smaller, and lossy. The
+            default is PNG, unless the episodes are copied or appended.
+        robot_type: The name of the robot, in place of the one in `metadata`.
         partial: Whether to keep episodes that lack their start or their end.
         overwrite: Whether to replace a dataset that is at `path`. That happens once the new one is complete.
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
     """
     import_optional("pyarrow.parquet", "lerobot")
     root = as_path("path", path)
-    frame_rate = Fraction(check_float("fps", fps, 1e-3, 1e4)).limit_denominator(1001)
-    if not (isinstance(task, str) or callable(task)):
+    if not (isinstance(task, str | None) or callable(task)):
         raise TypeError(f"task must be a string, or a function of a step that returns one, not {task!r}")
-    if video not in (False, True, "h264", "av1"):
+    if video not in (None, False, True, "h264", "av1"):
         raise ValueError(f"video must be False, True, 'h264' or 'av1', not {video!r}")
-    if video == "av1" and frame_rate > 240:
-        raise ValueError(f"video='av1' takes an fps of at most 240, not {fps}; pass video='h264'")
     if not isinstance(robot_type, str | None):
         raise TypeError(f"robot_type must be a string, not {robot_type!r}")
-    codec = None
-    if video:
-        codec = CODECS[video if isinstance(video, str) else "lossless"]
+    if check_bool("append", append) and overwrite:
+        raise ValueError("append and overwrite exclude each other; give one of them")
 
-    with new_folder(root, overwrite) as draft:
-        with ExitStack() as open_files:
-            sorter = EpisodeSorter("write_lerobot", steps, ["obs", "pixels"], partial, progress)
-            writer = _Writer(draft, open_files, sorter, frame_rate, codec)
-            for episode in sorter:
-                writer.add(episode, _task_of_each_step(episode, task))
-        writer.write_metadata(robot_type)
+    with errors_escaped():
+        old = _dataset_to_append_to(root) if append and root.is_dir() and any(root.iterdir()) else None
+        info = _info_for(steps, fps, metadata, robot_type, old)
+        if video == "av1" and info["fps"] > 240:
+            raise ValueError(f"video='av1' takes an fps of at most 240, not {info['fps']}; pass video='h264'")
+        job = _Job(steps, info, task, video, check_bool("partial", partial), progress, old)
+        readers = [] if callable(task) or video is not None else readers_to_copy(steps, old)
+        with new_folder(root, overwrite, extends=INFO if old else None) as draft:
+            if readers and readers[0].fps == info["fps"]:
+                _copy(readers, job, draft)
+            else:
+                _write_steps(job, draft)
     return root
 
 
-def _task_of_each_step(episode: Episode, task: Task) -> list[str]:
+def _dataset_to_append_to(root: Path) -> Metadata:
+    old = Metadata(root, follow_links=False)
+    is_usual = old.info["data_path"] == DATA and old.info.get("video_path") in (None, VIDEO)
+    if old.has_a_file_per_episode or not is_usual or list(old.entries) != list(range(len(old.entries))):
+        raise ValueError(
+            f"append needs v3.0 with LeRobot's own paths and numbers, which {root} lacks; convert it first, with "
+            "write_lerobot(read_lerobot(path), new_path)"
+        )
+    return old
+
+
+def _info_for(steps: Any, fps: Any, metadata: Any, robot_type: str | None, old: Metadata | None) -> dict[str, Any]:
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must be a mapping such as a reader's, not {type(metadata).__name__}")
+    upstream = [each for each in told(steps, "metadata") if each and "features" in each]
+    info = {"robot_type": None, **(upstream[0] if upstream else {}), **(metadata or {})}
+    if robot_type is not None:
+        info["robot_type"] = robot_type
+    if fps is None:
+        rates = [rate for rate in told(steps, "fps") if rate] or [info.get("fps") or (old and old.fps)]
+        if len(rates) > 1 or not rates[0]:
+            cause = f"the readers upstream have {rates}" if rates[0] else "no reader upstream stores it"
+            raise TypeError(f"fps must be given, since {cause}")
+        fps = rates[0]
+    rate = Fraction(check_float("fps", fps, 1e-3, 1e4)).limit_denominator(1001)
+    info["fps"] = int(rate) if rate.denominator == 1 else float(rate)
+    try:
+        json.dumps(info)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"metadata must hold only text, numbers, lists and dicts ({error})") from None
+
+    robots = {info["robot_type"], old.info.get("robot_type") if old else None}
+    if robot_type is None and metadata is None:
+        robots |= {each.get("robot_type") for each in upstream}
+    if len(robots := robots - {None}) > 1:
+        raise ValueError(
+            f"the episodes are of the robots {sorted(map(str, robots))}; if they are alike, give one as robot_type"
+        )
+    if old is not None and not abs(info["fps"] - old.fps) < 1e-3:
+        raise ValueError(f"fps is {info['fps']}, but the dataset at {old.folder.root} has {old.fps}; write a new one")
+    return info if old is None else old.info
+
+
+def _with_index_features(features: dict[str, Any]) -> dict[str, Any]:
+    types = {name: "float32" if name == "timestamp" else "int64" for name in INDEX_FEATURES}
+    return features | {name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in types.items()}
+
+
+def _copy(readers: list[LeRobotDataset], job: _Job, draft: Path) -> None:
+    names, info = readers[0]._fb_features_to_copy() or [], job.info
+    if job.old is None:
+        own, given = readers[0].metadata["features"], info.get("features", {})
+        features = {name: own[name] | given.get(name, {}) for name in names}
+        info = info | {"features": _with_index_features(features)}
+    notes = job.old.notes if job.old else notes_to_copy(readers[0], names)
+    with closing(NewFiles(draft, info, notes, {}, job.old)) as out:
+        before = out.episode_count
+        with progress_bar("write_lerobot", known_row_count(job.steps), job.progress) as bar:
+            for rows in copy_episodes(readers, out, job.task if isinstance(job.task, str) else None, job.partial):
+                bar.update(rows)
+    if out.episode_count == before:
+        raise ValueError("write_lerobot got no whole episode; choose some, or pass partial=True")
+    out.write_metadata()
+
+
+def _write_steps(job: _Job, draft: Path) -> None:
+    info, old, texts = job.info, job.old, tasks_of(job.steps)
+    if job.task is None and not texts:
+        raise TypeError("task must be given, since no reader upstream has the text of the tasks")
+    sorter = EpisodeSorter("write_lerobot", job.steps, ["obs", "pixels"], job.partial, job.progress)
+    columns = plan_columns(sorter) if old is None else columns_to_append(sorter, old)
+    notes = Notes(columns) if old is None else old.notes
+    codecs: dict[str, Codec] = {}
+    if old is None:
+        codec = CODECS[job.video if isinstance(job.video, str) else "lossless"] if job.video else None
+        known = info.get("features", {})
+        features = {str(c.name): describe_feature(c, info["fps"], codec, known.get(c.name, {})) for c in columns}
+        info = info | {"features": _with_index_features(features)}
+        codecs = {name: codec for name, feature in features.items() if codec and feature["dtype"] == "video"}
+    else:
+        codecs = {name: codec for name, feature in info["features"].items() if (codec := codec_like(feature))}
+
+    with closing(NewFiles(draft, info, notes, codecs, old)) as out:
+        for episode in sorter:
+            leaves = notes.record_episode(out.episode_count, episode) if notes else _as_others_store(episode, out)
+            tasks = _task_of_each_step(episode, job.task, texts)
+            out.add(new_episode(leaves, tasks, columns, sorter.obs_keys if notes else [], list(codecs)))
+    out.write_metadata()
+
+
+def _as_others_store(episode: Episode, out: NewFiles) -> dict[Any, Any]:
+    """Returns the leaves for another program's dataset, and warns if that has no place for the rewards."""
+    if "next.reward" not in out.features and episode.leaves["reward"].any():
+        warnings.warn("the dataset has no feature next.reward, so the steps' rewards are left out", stacklevel=4)
+    if "next.truncated" not in out.features:
+        return episode.leaves
+    return episode.leaves | {"terminated": episode.leaves["terminated"] | episode.leaves["truncated"]}
+
+
+def _task_of_each_step(episode: Episode, task: Task | None, texts: dict[int, str]) -> list[str]:
     if isinstance(task, str):
         return [task] * episode.length
+    if task is None:
+        indices: list[Any] = episode.leaves["task_index"].tolist() if "task_index" in episode.leaves else [None]
+        if unknown := set(indices).difference(texts):
+            raise ValueError(f"task must be given, since the task_index {unknown.pop()} of some steps has no text")
+        return [texts[index] for index in indices]
     rows = to_tensordict({key: as_tensor(key, leaf) for key, leaf in episode.leaves.items()}, (episode.length,))
-    texts = [call_without_grad("task", task, row) for row in rows.unbind(0)]
-    for text in texts:
+    found = [call_without_grad("task", task, row) for row in rows.unbind(0)]
+    for text in found:
         if not isinstance(text, str):
             raise TypeError(f"task must return a string, not {text!r}")
-    return texts
-
-
-# From the stream's keys to LeRobot's features
-
-
-def _is_camera(column: Column) -> bool:
-    dtype, shape = column.field
-    return dtype is torch.uint8 and len(shape) == 3 and (column.chw or shape[2] == 3)
-
-
-def _observation_parts(column: Column) -> list[str]:
-    """Returns the parts of an observation's name: `obs` is observation.state, or observation.images.image."""
-    parts = list(key_path(column.key))
-    if parts[0] == "obs":
-        parts = parts[1:] or ["image" if _is_camera(column) else "state"]
-    is_named_as_camera = parts[0] == "images" or (parts == ["image"] and column.key != "obs")
-    if _is_camera(column) and not is_named_as_camera:
-        return ["observation", "images", *parts]
-    return ["observation", *parts]
-
-
-def _feature_name(column: Column, is_observation: bool) -> str:
-    """Returns the name that LeRobot would give the key. Another key may already have it."""
-    parts = list(key_path(column.key))
-    if is_observation:
-        parts = _observation_parts(column)
-    elif parts[0].startswith("next_"):
-        parts = ["next", parts[0].removeprefix("next_"), *parts[1:]]
-    name = re.sub(r"[^\w.-]", "_", ".".join(parts))
-    if not is_observation and name.startswith(("observation", ".")):
-        return f"extra.{name}"
-    return name
-
-
-def _plan_columns(sorter: EpisodeSorter) -> list[Column]:
-    """Gives each key of the stream a feature name of its own."""
-    columns: list[Column] = []
-    taken = {*INDEX_FEATURES, "", "task", *OUTCOME_KEYS}
-    for key in sorter.stored_keys():
-        if key == "task_index":  # The tasks are numbered anew.
-            continue
-        field = sorter.layout.fields[key]
-        chw = field.dtype is torch.uint8 and len(field.shape) == 3 and field.shape[0] == 3 and field.shape[2] != 3
-        column = Column(key, key, field, chw)
-        if key in _OUTCOME_NAMES:
-            name = _OUTCOME_NAMES[key]
-        else:
-            name = _feature_name(column, is_observation=key in sorter.obs_keys)
-            while name in taken:
-                name += "_"
-        taken.add(name)
-        columns.append(column._replace(name=name))
-    return columns
-
-
-def _in_stored_shape(column: Column, values: np.ndarray) -> np.ndarray:
-    """Reshapes rows for LeRobot, which has no vectors of one entry, at most five dimensions, and channels last."""
-    shape = column.field.shape
-    if shape == (1,) or len(shape) > 5:
-        return values.reshape(len(values), -1) if math.prod(shape) > 1 else values.reshape(len(values))
-    return values.transpose(0, 2, 3, 1) if column.chw else values
-
-
-def _describe_feature(column: Column, frame_rate: Fraction, codec: Codec | None) -> dict[str, Any]:
-    """Returns the column's entry under "features" in info.json."""
-    dtype = NUMPY_DTYPES.get(column.field.dtype, np.dtype(np.float32))
-    shape = list(_in_stored_shape(column, np.empty((1, *column.field.shape), dtype)).shape[1:])
-    if not _is_camera(column):
-        return {"dtype": dtype.name, "shape": shape or [1], "names": None}
-    feature = {"dtype": "image", "shape": shape, "names": ["height", "width", "channels"]}
-    if codec is None:
-        return feature
-    height, width, _ = shape
-    if codec.pixel_format == "yuv420p" and (height % 2 or width % 2 or min(height, width) < 16):
-        raise ValueError(f"lossy video needs even sizes from 16, but {column.key!r} is {shape}; pass video=True")
-    info = {
-        "video.height": height,
-        "video.width": width,
-        "video.codec": codec.name,
-        "video.fps": _as_json_number(frame_rate),
-        "video.channels": 3,
-        "video.pix_fmt": "gbrp" if codec.pixel_format == "rgb24" else codec.pixel_format,
-        "has_audio": False,
-        "is_depth_map": False,
-    }
-    return feature | {"dtype": "video", "info": info}
-
-
-def _as_json_number(value: Fraction) -> float:
-    return int(value) if value.denominator == 1 else float(value)
-
-
-# Writing
-
-
-class _Writer:
-    """Appends episodes to a dataset's files.
-
-    An episode's data, final observations, videos and metadata all lie in files with the same number.
-    """
-
-    def __init__(
-        self, root: Path, open_files: ExitStack, sorter: EpisodeSorter, frame_rate: Fraction, codec: Codec | None
-    ) -> None:
-        self._root = root
-        self._open_files = open_files
-        self._obs_keys = sorter.obs_keys
-        self._frame_rate = frame_rate
-        self._codec = codec
-        self._notes = Notes(_plan_columns(sorter))
-        self._columns = {str(column.name): column for column in self._notes.columns}
-        self._cameras = [name for name, column in self._columns.items() if _is_camera(column)]
-        self._features = {name: _describe_feature(column, frame_rate, codec) for name, column in self._columns.items()}
-        for name in INDEX_FEATURES:
-            self._features[name] = {"dtype": "float32" if name == "timestamp" else "int64", "shape": [1], "names": None}
-        self._stats = {name: ImageStats() if name in self._cameras else NumberStats() for name in self._features}
-        self._task_indices: dict[str, int] = {}
-        self._episode_count = 0
-        self._frame_count = 0
-        self._file_count = 0
-        self._episodes_in_files = 0  # In the current files.
-        self._current_files: list[Path] = []
-
-    def _needs_new_files(self) -> bool:
-        if not self._current_files or self._episodes_in_files == FILE_EPISODES:
-            return True
-        return any(file.exists() and file.stat().st_size > FILE_MB << 20 for file in self._current_files)
-
-    def _start_new_files(self) -> None:
-        self._open_files.close()
-        chunk_index, file_index = divmod(self._file_count, CHUNK_FILES)
-        self._file_indices = {"chunk_index": chunk_index, "file_index": file_index}
-        self._file_count += 1
-        self._episodes_in_files = 0
-        self._current_files = []
-        self._data_table = self._new_table(DATA)
-        self._final_obs_table = self._new_table(FINAL_OBS)
-        self._episodes_table = self._new_table(EPISODES)
-        self._encoders: dict[str, VideoEncoder] = {}
-        if self._codec is not None:
-            for camera in self._cameras:
-                height, width, _ = self._features[camera]["shape"]
-                file = self._new_path(VIDEO, video_key=camera)
-                self._encoders[camera] = VideoEncoder(file, self._codec, self._frame_rate, height, width)
-                self._open_files.callback(self._encoders[camera].close)
-
-    def _new_path(self, template: str, **values: str) -> Path:
-        file = self._root / template.format(**values, **self._file_indices)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        self._current_files.append(file)
-        return file
-
-    def _new_table(self, template: str) -> ParquetAppender:
-        table = ParquetAppender(self._new_path(template))
-        self._open_files.callback(table.close)
-        return table
-
-    def _arrow_column(self, name: str, values: np.ndarray) -> Any:
-        if name not in self._cameras:
-            return column_from_numpy(values)
-        pa = import_optional("pyarrow", "lerobot")
-        image_type = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
-        return pa.array([{"bytes": encode_png(frame), "path": None} for frame in values], image_type)
-
-    def add(self, episode: Episode, tasks: list[str]) -> None:
-        """Writes one episode. `tasks` has the text of each step's task."""
-        if self._needs_new_files():
-            self._start_new_files()
-        leaves = self._notes.record_episode(self._episode_count, episode)
-        values = {name: _in_stored_shape(column, leaves[column.key]) for name, column in self._columns.items()}
-        values |= self._index_columns(tasks)
-        in_table = {name: rows for name, rows in values.items() if name not in self._encoders}
-        self._data_table.add({name: self._arrow_column(name, rows) for name, rows in in_table.items()})
-        self._add_final_obs(leaves)
-
-        entry = self._episode_entry(tasks) | self._add_videos(values) | self._add_stats(values)
-        self._episodes_table.add({name: [value] for name, value in entry.items()})
-        self._episode_count += 1
-        self._frame_count += episode.length
-        self._episodes_in_files += 1
-
-    def _index_columns(self, tasks: list[str]) -> dict[str, np.ndarray]:
-        frames = np.arange(len(tasks))
-        return {
-            "timestamp": (frames / float(self._frame_rate)).astype(np.float32),
-            "frame_index": frames,
-            "episode_index": np.full(len(tasks), self._episode_count),
-            "index": self._frame_count + frames,
-            "task_index": np.array([self._task_indices.setdefault(text, len(self._task_indices)) for text in tasks]),
-        }
-
-    def _add_final_obs(self, leaves: dict[Key, np.ndarray]) -> None:
-        row = {
-            name: _in_stored_shape(column, leaves[next_key(column.key)][-1:])
-            for name, column in self._columns.items()
-            if column.key in self._obs_keys
-        }
-        row["episode_index"] = np.array([self._episode_count])
-        self._final_obs_table.add({name: self._arrow_column(name, values) for name, values in row.items()})
-
-    def _episode_entry(self, tasks: list[str]) -> dict[str, Any]:
-        """Returns the columns of meta/episodes that say where the episode lies."""
-        entry = {
-            "episode_index": self._episode_count,
-            "tasks": list(dict.fromkeys(tasks)),
-            "length": len(tasks),
-            "dataset_from_index": self._frame_count,
-            "dataset_to_index": self._frame_count + len(tasks),
-        }
-        for prefix in ("data", "meta/episodes", *(f"videos/{camera}" for camera in self._encoders)):
-            entry |= {f"{prefix}/{name}": index for name, index in self._file_indices.items()}
-        return entry
-
-    def _add_videos(self, values: dict[str, np.ndarray]) -> dict[str, float]:
-        """Encodes the episode's frames, and returns their times as columns of meta/episodes."""
-        times = {}
-        for camera, encoder in self._encoders.items():
-            times[f"videos/{camera}/from_timestamp"] = float(encoder.frame_count / self._frame_rate)
-            encoder.write(values[camera])
-            times[f"videos/{camera}/to_timestamp"] = float(encoder.frame_count / self._frame_rate)
-        return times
-
-    def _add_stats(self, values: dict[str, np.ndarray]) -> dict[str, Any]:
-        """Adds the episode to the dataset's statistics, and returns its own as columns of meta/episodes."""
-        columns = {}
-        with np.errstate(all="ignore"):
-            for name, stats in self._stats.items():
-                for statistic, value in stats.add(values[name]).items():
-                    columns[f"stats/{name}/{statistic}"] = value.tolist()
-        return columns
-
-    def _write_tasks(self) -> None:
-        # LeRobot reads the texts as a pandas index. Without this metadata it silently takes the row numbers for them.
-        types = [("task_index", "int64", "int64"), ("task", "unicode", "object")]
-        columns = [
-            {"name": name, "field_name": name, "pandas_type": pandas_type, "numpy_type": numpy_type, "metadata": None}
-            for name, pandas_type, numpy_type in types
-        ]
-        metadata = {"pandas": json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": columns})}
-        tasks = {"task_index": list(self._task_indices.values()), "task": list(self._task_indices)}
-        table = import_optional("pyarrow", "lerobot").table(tasks).replace_schema_metadata(metadata)
-        import_optional("pyarrow.parquet", "lerobot").write_table(table, self._root / TASKS)
-
-    def write_metadata(self, robot_type: str | None) -> None:
-        """Completes the dataset. info.json comes last, since that is what makes a folder a dataset."""
-        self._write_tasks()
-        totals = {}
-        with np.errstate(all="ignore"):
-            for name, stats in self._stats.items():
-                totals[name] = {statistic: value.tolist() for statistic, value in stats.total().items()}
-        info = {
-            "codebase_version": "v3.0",
-            "robot_type": robot_type,
-            "fps": _as_json_number(self._frame_rate),
-            "total_episodes": self._episode_count,
-            "total_frames": self._frame_count,
-            "total_tasks": len(self._task_indices),
-            "chunks_size": CHUNK_FILES,
-            "data_files_size_in_mb": FILE_MB,
-            "video_files_size_in_mb": FILE_MB,
-            "splits": {"train": f"0:{self._episode_count}"},
-            "data_path": DATA,
-            "video_path": VIDEO if self._encoders else None,
-            "features": self._features,
-        }
-        (self._root / "meta/stats.json").write_text(json.dumps(totals), "utf-8")
-        (self._root / NOTES).write_text(json.dumps(self._notes.to_json()), "utf-8")
-        (self._root / INFO).write_text(json.dumps(info, indent=2), "utf-8")
+    return found

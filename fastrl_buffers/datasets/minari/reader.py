@@ -1,11 +1,12 @@
 """`read_minari` reads Minari datasets, through the minari package."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space, spaces
 
 from ...core.files import (
@@ -19,11 +20,14 @@ from ...core.files import (
     reading,
     require_file,
 )
-from ...core.layout import Key, key_path
+from ...core.layout import Key, key_of, key_path, nest
 from ...core.steps import next_key
 from ...system.escaping import errors_escaped
 from ...system.interrupts import signals_deferred
 from ..base_reader import Dataset, Episode, split_into_transitions
+from ..hdf5 import Hdf5File
+from ..images import open_image
+from ..renaming import Rename, as_keys
 from ..round_trip_notes import Notes
 from ..wrong_format import wrong_format_error
 from .spaces import read_space, space_leaves
@@ -31,7 +35,10 @@ from .spaces import read_space, space_leaves
 NOTES = "fastrl_buffers"  # The entry for our notes in a dataset's metadata.
 MAX_ARROW_STEPS = 32_767  # Arrow cuts a longer episode into batches, of which minari reads only the first.
 _LENGTHS_AT_ONCE = 500  # A Ctrl-C waits until this many episodes' lengths have been read.
-_MAX_COMPRESSION_RATIO = 1100  # Deflate cannot shrink data by more.
+ABOUT_FILES = (
+    "total_episodes", "total_steps", "data_format", "jpeg_encoding", "observation_space", "action_space", "dataset_id",
+    "dataset_size", "minari_version", NOTES,
+)  # fmt: skip
 
 
 def read_minari(
@@ -42,6 +49,8 @@ def read_minari(
     env_id: int = -1,
     env: Any = None,
     follow_links: bool = False,
+    rename: Rename | None = None,
+    float_dtype: torch.dtype | None = None,
 ) -> Dataset:
     """Opens a Minari dataset in hdf5, arrow or parquet as a source of steps. Each item is an episode.
 
@@ -52,6 +61,8 @@ def read_minari(
         env_id: The `env_id` of every row.
         env: An env that has the dataset's spaces. It is needed only if the dataset does not store them.
         follow_links: Whether to allow symbolic links to outside the dataset's folder.
+        rename: `{old: new}`, for keys and what lies below them, such as `{"obs": ("obs", "state")}`.
+        float_dtype: The dtype of all floats but the reward. By default they keep their own.
     """
     path = as_path("path_or_id", path_or_id)
     with errors_escaped():
@@ -63,7 +74,7 @@ def read_minari(
             )
         if path.is_file():
             raise wrong_format_error(path)
-        return MinariDataset(path, episodes, keys, env_id, env, follow_links)
+        return MinariDataset(path, episodes, keys, env_id, env, follow_links, rename, float_dtype)
 
 
 class MinariDataset(Dataset):
@@ -71,6 +82,7 @@ class MinariDataset(Dataset):
 
     observation_space: Space[Any]
     action_space: Space[Any]
+    _open_file: Hdf5File | None = None
 
     def __init__(
         self,
@@ -80,8 +92,10 @@ class MinariDataset(Dataset):
         env_id: int,
         env: Any,
         follow_links: bool,
+        rename: Rename | None,
+        float_dtype: torch.dtype | None,
     ) -> None:
-        super().__init__(path, env_id)
+        super().__init__(path, env_id=env_id, float_dtype=float_dtype)
         minari = import_optional("minari", "minari")
         self._data_dir = "." if (path / "metadata.json").is_file() else "data"  # The user may give data/ itself.
         self._folder = Folder(path, f"{self._data_dir}/metadata.json", follow_links)
@@ -102,33 +116,62 @@ class MinariDataset(Dataset):
             self._notes = Notes.from_json(file, metadata[NOTES]) if NOTES in metadata else None
         # In the other formats, each episode has a folder of its own.
         self._hdf5_file = require_file(self._data_path("main_data.hdf5")) if data_format == "hdf5" else None
-        self._storage = _open_storage(data_format, file.parent, self, bool(metadata.get("jpeg_encoding", True)))
-
-        self._lengths: dict[int, int] = {}
-        for start in range(0, total_episodes, _LENGTHS_AT_ONCE):
-            self._lengths |= self._read_lengths(range(start, min(total_episodes, start + _LENGTHS_AT_ONCE)))
-        stored_steps = sum(self._lengths.values())
-        if stored_steps != total_steps:
-            raise BadFile(file, f"it counts {total_steps} steps, but its {total_episodes} episodes have {stored_steps}")
-
-        self._choose_episodes(episodes, self._lengths)
+        self.metadata = {name: value for name, value in metadata.items() if name not in ABOUT_FILES}
         self.tasks = self._notes.tasks if self._notes else {}
-        self._keys: set[Key] = set()
-        if self.episodes:
-            first_episode = self._read_all_keys(self.episodes[0])
-            self._keys = set(self._choose_keys(keys, {key: key for key in first_episode}))
+        is_jpeg = metadata.get("jpeg_encoding")
+        self._storage = None
+        if self._hdf5_file is None:
+            self._storage = _open_storage(data_format, file.parent, self, is_jpeg is not False)
+        self._may_be_raw = is_jpeg is None  # Early versions of minari store images raw or as JPEG, and do not say.
+
+        try:
+            self._lengths: dict[int, int] = {}
+            numbers = (
+                range(total_episodes) if episodes is None else self._checked_episodes(episodes, range(total_episodes))
+            )
+            for start in range(0, len(numbers), _LENGTHS_AT_ONCE):
+                self._lengths |= self._read_lengths(numbers[start : start + _LENGTHS_AT_ONCE])
+            stored_steps = sum(self._lengths.values())
+            if len(self._lengths) == total_episodes and stored_steps != total_steps:
+                raise BadFile(
+                    file, f"it counts {total_steps} steps, but its {total_episodes} episodes have {stored_steps}"
+                )
+            self._choose_episodes(numbers, self._lengths)
+            self._keys: set[Key] = set()
+            if self.episodes:
+                present = list(self._read_all_keys(self.episodes[0]))
+                rename = as_keys(rename, {key: _name_in_file(key) for key in present}, "/")
+                self._keys = self._choose_renamed(keys, rename, present)
+        finally:
+            self._close_files()
+
+    def _hdf5(self) -> Hdf5File:
+        if self._open_file is None:
+            assert self._hdf5_file is not None
+            self._open_file = Hdf5File(self._hdf5_file, "minari")
+        return self._open_file
+
+    @signals_deferred()
+    def _close_files(self) -> None:
+        file, self._open_file = self._open_file, None
+        if file is not None:
+            file.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open_file": None}
 
     def _data_path(self, name: str) -> Path:
         return self._folder / f"{self._data_dir}/{name}"
 
     @signals_deferred()
-    def _read_lengths(self, numbers: range) -> dict[int, int]:
+    def _read_lengths(self, numbers: Sequence[int]) -> dict[int, int]:
         lengths = {}
         if self._hdf5_file is not None:
             file = self._hdf5_file
-            with reading(file), import_optional("h5py", "minari").File(file) as root:
+            with reading(file):
+                hdf5 = self._hdf5()
                 for number in numbers:
-                    steps = _hdf5_member(file, root, f"episode_{number}").attrs["total_steps"]
+                    steps = hdf5.attribute(hdf5.member(hdf5.root, f"episode_{number}"), "total_steps")
                     lengths[number] = check_count(file, "total_steps", int(steps))
         else:
             for number in numbers:
@@ -138,17 +181,36 @@ class MinariDataset(Dataset):
         return lengths
 
     def _check_episode_file(self, number: int) -> Path:
-        """Checks that an episode's file holds what it declares and points at no other file, and returns its path."""
+        """Checks that an episode's files are there, and returns the path of the last."""
         if self._hdf5_file is not None:
-            with reading(self._hdf5_file), import_optional("h5py", "minari").File(self._hdf5_file) as root:
-                _check_hdf5(self._hdf5_file, root, f"episode_{number}", visited=set())
             return self._hdf5_file
         listed = sorted(os.listdir(self._data_path(str(number))))
         names = [name for name in listed if not name.startswith(("_", ".", "metadata.json"))]
         if not names:
-            names = [f"part-0.{self._storage.FORMAT}"]  # So that the error names a missing file.
+            names = [f"part-0.{self.format.split()[1]}"]  # So that the error names a missing file.
         files = [require_file(self._data_path(f"{number}/{name}")) for name in names]
         return files[-1]
+
+    def _read_hdf5_episode(self, number: int) -> dict[str, Any]:
+        """Returns the episode as minari's storage would, which opens the file for each, and takes twice as long."""
+        hdf5 = self._hdf5()
+        arrays = hdf5.arrays(hdf5.member(hdf5.root, f"episode_{number}"))
+        tree = nest({key_of(path): hdf5.read(array) for path, array in arrays.items()})
+        return {"infos": None} | tree
+
+    def _read_arrow_episode(self, number: int) -> dict[str, Any]:
+        assert self._storage is not None
+        try:
+            (episode,) = self._storage.get_episodes([number])
+        except TypeError:  # That is what minari raises when it takes raw pixels for the bytes of a JPEG.
+            if not self._may_be_raw:
+                raise
+            self._storage, self._may_be_raw = (
+                _open_storage(self._storage.FORMAT, self._storage.data_path, self, False),
+                False,
+            )
+            return self._read_arrow_episode(number)
+        return dict(episode)
 
     def _read(self, number: int, start: int) -> Episode:
         leaves = {key: leaf for key, leaf in self._read_all_keys(number).items() if key in self._keys}
@@ -176,13 +238,16 @@ class MinariDataset(Dataset):
                     continue
                 values = nested_values
                 for subscript in leaf.route:
-                    values = values[subscript]
+                    is_in_hdf5_tuple = isinstance(values, Mapping) and isinstance(subscript, int)
+                    values = values[f"_index_{subscript}" if is_in_hdf5_tuple else subscript]
+                if _holds_jpegs(values, leaf.space):
+                    values = np.stack([np.asarray(open_image(bytes(cell), "minari")) for cell in values])
                 array = checked(leaf.key, values, (rows, *leaf.space.shape))
                 arrays[leaf.key] = array.astype(np.int64) if isinstance(leaf.space, spaces.Discrete) else array
             return arrays
 
         with reading(file):
-            (episode,) = self._storage.get_episodes([number])
+            episode = self._read_arrow_episode(number) if self._hdf5_file is None else self._read_hdf5_episode(number)
             leaves: dict[Key, Any] = {}
             for key, array in arrays_of("obs", self.observation_space, episode["observations"], length + 1).items():
                 leaves |= split_into_transitions(key, array)
@@ -213,28 +278,14 @@ def _open_storage(data_format: str, folder: Path, dataset: Dataset, jpeg: bool) 
     return storage_class(folder, dataset.observation_space, dataset.action_space, jpeg_encoding=jpeg)
 
 
-def _hdf5_member(file: Path, group: Any, name: str) -> Any:
-    """Returns `group[name]`, unless that is missing or is a link that may lead out of the file."""
-    link = group.get(name, getlink=True)
-    if not isinstance(link, import_optional("h5py", "minari").HardLink):
-        cause = "is missing, though the metadata counts it" if link is None else "is a link, which may leave the file"
-        raise BadFile(file, f"its {name} {cause}")
-    return group[name]
+def _name_in_file(key: Key) -> str:
+    top, *rest = key_path(key)
+    return "/".join([{"obs": "observations", "action": "actions", "info": "infos"}.get(top, top), *rest])
 
 
-def _check_hdf5(file: Path, group: Any, name: str, visited: set[Any]) -> None:
-    """Raises if `group[name]`, or anything in it, is a loop, lies in another file, or declares more than it holds."""
-    member = _hdf5_member(file, group, name)
-    if hasattr(member, "keys"):
-        if member.id in visited:
-            raise BadFile(file, f"its {member.name} is a link to a group that was read before")
-        visited.add(member.id)
-        for inner in member:
-            _check_hdf5(file, member, inner, visited)
-    elif member.external or member.is_virtual:
-        raise BadFile(file, f"its {member.name} lies in another file, which may be outside the dataset's folder")
-    elif member.nbytes > _MAX_COMPRESSION_RATIO * min(member.id.get_storage_size(), file.stat().st_size):
-        raise BadFile(file, f"its {member.name} declares {member.nbytes:,} bytes, which the file does not hold")
+def _holds_jpegs(values: Any, space: Any) -> bool:
+    """Whether the rows of an image space are the bytes of files, which have fewer dimensions than its pixels."""
+    return isinstance(values, np.ndarray) and space.dtype == np.uint8 and 0 < values.ndim <= 2 <= len(space.shape)
 
 
 def _numeric_infos(key: tuple[str, ...], values: Any, length: int) -> dict[Key, np.ndarray]:

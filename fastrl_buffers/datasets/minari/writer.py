@@ -1,9 +1,10 @@
 """`write_minari` writes steps as a Minari dataset, through the minari package."""
 
+import json
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,17 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import Space
 
-from ...core.files import PathLike, as_path, import_optional, new_folder
+from ...core.files import PathLike, as_path, import_optional
 from ...core.layout import Key, Layout, key_path, nest
 from ...core.steps import FLAGS, next_key
+from ...core.tasks import tasks_of
 from ...system.interrupts import signals_deferred
 from ..episode_sorter import EpisodeSorter
+from ..new_folder import new_folder
 from ..round_trip_notes import Column, Notes
-from ..single_pass import told
+from ..single_pass import readers_of, told
 from .full_disk_guard import GuardedFile
-from .reader import MAX_ARROW_STEPS, NOTES
+from .reader import ABOUT_FILES, MAX_ARROW_STEPS, NOTES, MinariDataset
 from .spaces import is_within_bounds, nested_like, space_leaves, space_to_store
 
 _BATCH_BYTES = 16 << 20
@@ -32,6 +35,7 @@ def write_minari(
     *,
     data_format: str = "hdf5",
     env: gym.Env[Any, Any] | str | None = None,
+    metadata: Mapping[str, Any] | None = None,
     partial: bool = True,
     overwrite: bool = False,
     progress: bool | None = None,
@@ -44,6 +48,7 @@ def write_minari(
         data_format: "hdf5" or "arrow".
         env: An env or its id, whose spaces and spec are stored. By default the spaces are those of the stepper or
             reader upstream, or else Boxes without bounds.
+        metadata: As a Minari reader's, which is the default: the `env_spec`, the reference scores and the credits.
         partial: Whether to keep episodes that lack their start or their end.
         overwrite: Whether to replace a dataset that is at `path`. That happens once the new one is complete.
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
@@ -59,10 +64,12 @@ def write_minari(
     if not isinstance(env, gym.Env | None):
         raise TypeError(f"env must be a gymnasium env or its id, not {type(env).__name__}")
 
+    carried = _metadata_to_store(steps, metadata, env)
+
     with new_folder(root, overwrite) as draft:
         sorter = EpisodeSorter("write_minari", steps, ["obs"], partial, progress)
         notes = Notes(_plan_columns(sorter))
-        notes.tasks = _upstream_tasks(steps)
+        notes.tasks = tasks_of(steps)
         observation_space = _choose_space("obs", "observation_space", sorter.layout, steps, env)
         action_space = _choose_space("action", "action_space", sorter.layout, steps, env)
         spec = None if env is None else env.spec
@@ -74,17 +81,29 @@ def write_minari(
             _store(storage, batch)
         # These come last, since no reader opens a dataset without them.
         storage.update_metadata(
-            {"dataset_id": _dataset_id(root), "minari_version": minari.__version__, NOTES: notes.to_json()}
+            carried | {"dataset_id": _dataset_id(root), "minari_version": minari.__version__, NOTES: notes.to_json()}
         )
     return root
 
 
-def _upstream_tasks(steps: Any) -> dict[int, str]:
-    """Returns the text of each `task_index`, if the readers upstream agree on it."""
-    distinct = [tasks for tasks in told(steps, "tasks") if tasks]
-    if len(distinct) > 1:
-        warnings.warn("the sources number their tasks differently, so no task's text is stored", stacklevel=3)
-    return distinct[0] if len(distinct) == 1 else {}
+def _metadata_to_store(steps: Any, metadata: Any, env: gym.Env[Any, Any] | None) -> dict[str, Any]:
+    """Of several Minari readers upstream, it keeps what they agree on."""
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must be a mapping such as a reader's, not {type(metadata).__name__}")
+    if metadata is None:
+        upstream = [node.metadata for node in readers_of(steps) if isinstance(node, MinariDataset)] or [{}]
+        metadata = {name: value for name, value in upstream[0].items() if all(o.get(name) == value for o in upstream)}
+    try:
+        stored = {
+            name: value for name, value in json.loads(json.dumps(dict(metadata))).items() if name not in ABOUT_FILES
+        }
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"metadata must hold only text, numbers, lists and dicts ({error})") from None
+    if env is not None:
+        stored.pop("env_spec", None)
+    for name in {"author", "author_email"} & set(stored):  # minari takes these as sets.
+        stored[name] = set(stored[name]) if isinstance(stored[name], list) else {stored[name]} - {None}
+    return {name: value for name, value in stored.items() if value is not None}
 
 
 def _choose_space(top: str, attribute: str, layout: Layout, steps: Any, env: gym.Env[Any, Any] | None) -> Space[Any]:

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ...core.files import BadFile, PathLike, as_path, reading, require_file
 from ...core.layout import Key
 from ...system.escaping import errors_escaped
 from ..base_reader import Dataset, Episode, split_into_transitions
+from ..renaming import Rename
 from ..wrong_format import wrong_format_error
 from .protobuf import Message, read_length_prefixed
 from .records import BrainSettings, HeaderField, Record
@@ -23,7 +25,13 @@ _BRAIN_OFFSET = 33  # The header is padded to this many bytes.
 
 
 def read_demo(
-    path: PathLike, episodes: Iterable[int] | None = None, *, keys: Iterable[Key] | None = None, env_id: int = -1
+    path: PathLike,
+    episodes: Iterable[int] | None = None,
+    *,
+    keys: Iterable[Key] | None = None,
+    env_id: int = -1,
+    rename: Rename | None = None,
+    float_dtype: torch.dtype | None = None,
 ) -> Dataset:
     """Opens an ML-Agents `.demo` file, or all of those in a folder, as a source of steps. Each item is an episode.
 
@@ -32,12 +40,14 @@ def read_demo(
         episodes: The numbers of the episodes to read, counted over all files. By default all.
         keys: The observations and action masks to keep. By default all.
         env_id: The `env_id` of every row.
+        rename: `{old: new}`, for keys and what lies below them, such as `{"obs": ("obs", "state")}`.
+        float_dtype: The dtype of all floats but the reward. By default they keep their own.
     """
     path = as_path("path", path)
     with errors_escaped():
         if path.is_file() and path.suffix.lower() != ".demo" and not _looks_like_demo(require_file(path)):
             raise wrong_format_error(path)
-        return DemoDataset(path, episodes, keys, env_id)
+        return DemoDataset(path, episodes, keys, env_id, rename, float_dtype)
 
 
 def demo_files(folder: Path) -> list[Path]:
@@ -81,8 +91,16 @@ class DemoDataset(Dataset):
 
     format = "ML-Agents demonstration"
 
-    def __init__(self, path: Path, episodes: Iterable[int] | None, keys: Iterable[Key] | None, env_id: int) -> None:
-        super().__init__(path, env_id)
+    def __init__(
+        self,
+        path: Path,
+        episodes: Iterable[int] | None,
+        keys: Iterable[Key] | None,
+        env_id: int,
+        rename: Rename | None,
+        float_dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__(path, env_id=env_id, float_dtype=float_dtype)
         files = demo_files(path) if path.is_dir() else [path]
         if not files:
             raise FileNotFoundError(f"{path} holds no .demo file; name a file, or the folder that has them")
@@ -91,7 +109,7 @@ class DemoDataset(Dataset):
         for file in files:
             self._locations += self._find_episodes(require_file(file, "check the path"))
         self._choose_episodes(episodes, {i: location.record_count - 1 for i, location in enumerate(self._locations)})
-        self._keys = set(self._choose_keys(keys, {key: key for key in self._common_keys()}))
+        self._keys = self._choose_renamed(keys, rename, self._common_keys())
 
     def _find_episodes(self, file: Path) -> Iterator[_EpisodeLocation]:
         """Walks through a file's records, and yields each episode that has a step."""

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ..replay.n_step import NStep
-from ..replay.offsets import Offsets
-from ..replay.online_queue import OnlineQueue
-from ..replay.parts import BufferPart
-from ..replay.position_samplers import Recent
-from ..replay.samplers import Prioritized, Uniform
-from ..replay.units import Episodes, Sequences
+from .n_step import NStep
+from .offsets import Offsets
+from .online_queue import OnlineQueue
+from .parts import BufferPart
+from .position_samplers import Recent
+from .samplers import Prioritized, Uniform
+from .units import Episodes, Sequences
 
 _KINDS: dict[str, type[BufferPart]] = {
     kind.__name__: kind for kind in (Uniform, Prioritized, Recent, Sequences, Episodes, NStep, Offsets)

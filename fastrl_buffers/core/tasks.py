@@ -1,0 +1,46 @@
+"""Tasks: the text of each `task_index`. Streams that are joined are renumbered by those texts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .graph import GRAPH_TYPES, inputs_of
+from .layout import Key, as_tensor
+
+Tasks = dict[int, str]
+
+
+def tasks_of(source: object) -> Tasks:
+    """The `tasks` of a reader, a joining stage or a buffer, or else of the nearest one upstream."""
+    tasks = getattr(source, "tasks", None)
+    if isinstance(tasks, Mapping) and all(
+        type(number) is int and isinstance(text, str) for number, text in tasks.items()
+    ):
+        return dict(tasks)
+    inputs = inputs_of(source) if isinstance(source, GRAPH_TYPES) else []
+    return tasks_of(inputs[0]) if len(inputs) == 1 else {}
+
+
+def join_tasks(joint: Tasks, more: Tasks) -> dict[int, int]:
+    """Adds the texts that `joint` lacks, under their own numbers if those are free. Returns the numbers that change."""
+    by_text, changes = {text: number for number, text in joint.items()}, {}
+    for number, text in more.items():
+        if joint.get(number) == text:
+            continue
+        if text not in by_text:
+            by_text[text] = max(joint) + 1 if number in joint else number
+            joint[by_text[text]] = text
+        if by_text[text] != number:
+            changes[number] = by_text[text]
+    return changes
+
+
+def renumbered(leaves: dict[Key, Any], changes: dict[int, int]) -> dict[Key, Any]:
+    """The leaves with those changes made to their `task_index`."""
+    if not changes or "task_index" not in leaves:
+        return leaves
+    old = as_tensor("task_index", leaves["task_index"])
+    numbers, new = torch.tensor(sorted(changes.items()), device=old.device).T.contiguous()
+    places = torch.searchsorted(numbers, old.long().contiguous()).clamp(max=len(numbers) - 1)
+    return leaves | {"task_index": torch.where(numbers[places] == old, new[places].to(old.dtype), old)}

@@ -1,0 +1,1 @@
+"""Flat arrays, as D4RL, OGBench and robomimic store them."""

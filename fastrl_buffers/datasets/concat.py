@@ -1,0 +1,70 @@
+"""`concat` plays finite sources one after another."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from ..core.layout import Layout, leaves_and_count, to_tensordict
+from ..core.pipe import State
+from ..core.tasks import renumbered
+from ..stages.joined_sources import JoinedSources
+from .single_pass import endless_source, known_row_count
+
+
+def concat(sources: Iterable[Iterable[Any]]) -> "Concat":
+    """Joins finite sources, such as readers, into one stream that plays them one after another.
+
+    `episode_id` goes on counting from source to source, so no stage joins their rows. `task_index` is renumbered by
+    the tasks' text, which the result's `tasks` has.
+    """
+    return Concat(sources)
+
+
+class Concat(JoinedSources):
+    """The source that `concat` returns. `rows` counts all rows, if each source is a reader."""
+
+    def __init__(self, sources: Iterable[Iterable[Any]]) -> None:
+        super().__init__(sources)
+        for lanes in self._lanes[:-1]:
+            if (endless := endless_source(lanes)) is not None:
+                raise ValueError(f"sources must end, but this {type(endless).__name__} does not; give it max_steps")
+        self._first_episode = 0  # What is added to the `episode_id` of the source whose turn it is.
+        self._next_episode = 0
+        self._layout: Layout | None = None
+
+    @property
+    def sources(self) -> list[Any]:
+        return [lanes.source for lanes in self._lanes]
+
+    @property
+    def rows(self) -> int | None:
+        counts = [known_row_count(source) for source in self.sources]
+        return None if None in counts else sum(filter(None, counts))
+
+    def next(self) -> TensorDictBase:
+        while self._turn < len(self._lanes):
+            item = next(self._lanes[self._turn], None)
+            if item is None:
+                self._turn, self._first_episode = self._turn + 1, self._next_episode
+                continue
+            leaves, count = leaves_and_count(item)
+            self._layout = self._layout or Layout.of(leaves)
+            try:
+                self._layout.check(leaves, count)
+            except (TypeError, ValueError) as error:
+                cause = f"source {self._turn} does not fit the first: {error}. Use the readers' keys= and rename="
+                raise type(error)(cause) from None
+            leaves["episode_id"] = leaves["episode_id"] + self._first_episode
+            self._next_episode = max(self._next_episode, int(leaves["episode_id"].max()) + 1)
+            return to_tensordict(renumbered(leaves, self._task_changes[self._turn]), (count,), item.device)
+        raise StopIteration
+
+    def get_state(self) -> State:
+        return super().get_state() | {"episodes": (self._first_episode, self._next_episode)}
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._first_episode, self._next_episode = (
+            initial_state["episodes"] if initial_state else [self._next_episode] * 2
+        )

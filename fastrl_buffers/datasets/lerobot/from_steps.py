@@ -1,0 +1,122 @@
+"""Turns the episodes of a step stream into LeRobot's features."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...core.files import import_optional
+from ...core.layout import NUMPY_DTYPES, Key
+from ...core.steps import FLAGS, next_key
+from ..episode_sorter import EpisodeSorter
+from ..images import encode_png
+from ..round_trip_notes import Column
+from .feature_names import is_camera, names_by_key, plan_columns
+from .metadata import INDEX_FEATURES, Metadata
+from .new_files import NewEpisode
+from .parquet import column_from_numpy
+from .video_writers import CODECS, Codec
+
+_NEEDING_NO_PLACE = ("reward", "final_obs_missing", *FLAGS)  # Another program's dataset may lack these.
+
+
+def in_stored_shape(column: Column, values: np.ndarray) -> np.ndarray:
+    """Reshapes rows for LeRobot, which has no vectors of one entry, at most five dimensions, and channels last."""
+    shape = column.field.shape
+    if shape == (1,) or len(shape) > 5:
+        return values.reshape(len(values), -1) if math.prod(shape) > 1 else values.reshape(len(values))
+    return values.transpose(0, 2, 3, 1) if column.chw else values
+
+
+def codec_like(feature: Mapping[str, Any]) -> Codec | None:
+    """The nearest of our codecs to that of a feature in info.json, or None if it is no video."""
+    if feature.get("dtype") != "video":
+        return None
+    details = feature.get("info") or feature.get("video_info") or {}
+    if details.get("video.pix_fmt") == "gbrp":
+        return CODECS["lossless"]
+    return CODECS["av1" if details.get("video.codec") == "av1" else "h264"]
+
+
+def describe_feature(column: Column, fps: float, codec: Codec | None, like: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the column's entry under "features" in info.json. It takes the `names` of a feature that is `like` it."""
+    dtype = NUMPY_DTYPES.get(column.field.dtype, np.dtype(np.float32))
+    shape = list(in_stored_shape(column, np.empty((1, *column.field.shape), dtype)).shape[1:])
+    if not is_camera(column):
+        if codec is not None and len(shape) == 3 and dtype.kind == "f" and 3 in (shape[0], shape[2]):
+            warnings.warn(
+                f"{column.key!r} is {dtype}, so it is stored as arrays and not as video; give images as uint8",
+                stacklevel=5,
+            )
+        has_names = list(like.get("shape", shape or [1])) == (shape or [1])
+        return {"dtype": dtype.name, "shape": shape or [1], "names": like.get("names") if has_names else None}
+    feature = {"dtype": "image", "shape": shape, "names": ["height", "width", "channels"]}
+    if codec is None:
+        return feature
+    height, width, _ = shape
+    if codec.pixel_format == "yuv420p" and (height % 2 or width % 2 or min(height, width) < 16):
+        raise ValueError(f"lossy video needs even sizes from 16, but {column.key!r} is {shape}; pass video=True")
+    info = {
+        "video.height": height,
+        "video.width": width,
+        "video.codec": codec.name,
+        "video.fps": fps,
+        "video.channels": 3,
+        "video.pix_fmt": "gbrp" if codec.pixel_format == "rgb24" else codec.pixel_format,
+        "has_audio": False,
+        "is_depth_map": False,
+    }
+    return feature | {"dtype": "video", "info": info}
+
+
+def columns_to_append(sorter: EpisodeSorter, old: Metadata) -> list[Column]:
+    """Gives each key its feature in the dataset `old`. It raises unless the steps fill just that dataset's features."""
+    planned = {column.key: column for column in plan_columns(sorter)}
+    names = {key: name for key, name in names_by_key(old).items() if name not in INDEX_FEATURES}
+    if old.notes is None:  # A plain `obs` goes where a new dataset would have it.
+        names = {next((c.key for c in planned.values() if c.name == name), key): name for key, name in names.items()}
+    where = f"the dataset at {old.folder.root}"
+    spare = () if old.notes else _NEEDING_NO_PLACE
+    if missing := [name for key, name in names.items() if key not in planned]:
+        raise ValueError(f"{where} has the features {missing}, which the steps lack; they have {list(planned)}")
+    if extra := [key for key in planned if key not in names and key not in spare]:
+        raise ValueError(f"the steps have the keys {extra}, for which {where} has no feature; exclude them")
+
+    columns = [planned[key]._replace(name=name) for key, name in names.items()]
+    noted = {column.key: column for column in old.notes.columns} if old.notes else {}
+    for column in columns:
+        dtype, shape = old.features[str(column.name)]
+        own = describe_feature(column, old.fps, None, {})
+        if dtype in ("image", "video"):
+            fits = own["dtype"] == "image" and own["shape"] in (list(shape), [*shape[1:], shape[0]])
+        else:
+            fits = (own["dtype"], own["shape"]) == (dtype, list(shape) or [1])
+        if not fits or noted.get(column.key, column) != column:
+            found = f"{column.field.dtype} {list(column.field.shape)}"
+            raise ValueError(f"{column.key!r} is {found}, but {where} has {column.name} as {dtype} {list(shape)}")
+    return columns
+
+
+def new_episode(
+    leaves: dict[Key, np.ndarray], tasks: list[str], columns: list[Column], obs_keys: list[Key], videos: list[str]
+) -> NewEpisode:
+    """`obs_keys` are those whose final value is stored, and `videos` the features that are encoded."""
+    values = {str(column.name): in_stored_shape(column, leaves[column.key]) for column in columns}
+    by_name = {str(column.name): column for column in columns}
+    in_table = {name: _arrow_column(by_name[name], rows) for name, rows in values.items() if name not in videos}
+    final_obs = {
+        name: _arrow_column(column, in_stored_shape(column, leaves[next_key(column.key)][-1:]))
+        for name, column in by_name.items()
+        if column.key in obs_keys
+    }
+    return NewEpisode(tasks, in_table, {name: values[name] for name in videos}, final_obs, values, {})
+
+
+def _arrow_column(column: Column, values: np.ndarray) -> Any:
+    if not is_camera(column):
+        return column_from_numpy(values)
+    pa = import_optional("pyarrow", "lerobot")
+    image_type = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    return pa.array([{"bytes": encode_png(frame), "path": None} for frame in values], image_type)
