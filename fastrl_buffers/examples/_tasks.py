@@ -53,7 +53,7 @@ def stacked_catch(**options: Any) -> gym.Env[Any, Any]:
     return gym.wrappers.FrameStackObservation(Catch(**options), 4)
 
 
-class Reach(gym.Env[dict[str, np.ndarray], np.ndarray]):
+class Reach(gym.Env[Any, np.ndarray]):
     """A red hand must reach a green target, which only the camera shows. That pays 1, and ends the episode."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets.lerobot import reader, stats, video
+from fastrl_buffers.datasets.lerobot import reader, stats, video_decoder
 from tests.support.datasets import SAMPLES, assert_same, copy_of, edit_json, samples, varied
 from tests.support.streams import column, episode, to_item
 
