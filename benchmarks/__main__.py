@@ -20,6 +20,7 @@ PARTS = (
     "collect",
     "streaming",
     "saving",
+    "datasets",
     "growth",
     "scaling",
     "signals",

@@ -1,19 +1,68 @@
-"""Runs in LeRobot's environment. Each input line names a dataset, and each output line is the seconds to read it."""
+"""Runs in LeRobot's environment. Each input line names a function, whose result is saved in the file `argv[1]`."""
 
 import json
 import sys
 import time
+from functools import cache
+from pathlib import Path
 
 import torch
+from lerobot.datasets.aggregate import aggregate_datasets
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from torch.utils.data import DataLoader
+from torchvision.transforms.v2 import Resize
 
-for line in sys.stdin:
-    root, backend, keep = json.loads(line)
-    dataset = LeRobotDataset("local/set", root=root, video_backend=backend, return_uint8=True)
+
+def open_dataset(root, backend, **options):
+    return LeRobotDataset("local/set", root=root, video_backend=backend, return_uint8=True, **options)
+
+
+def frames(root, backend="pyav"):
+    dataset = open_dataset(root, backend)
+    stats = {name: {k: torch.tensor(v) for k, v in each.items()} for name, each in dataset.meta.stats.items()}
+    return [dataset[i] for i in range(len(dataset))], stats
+
+
+def seconds_to_read(root, backend):
+    dataset = open_dataset(root, backend)
     start = time.perf_counter()
-    frames = [frame if keep else None for frame in map(dataset.__getitem__, range(len(dataset)))]
-    seconds = time.perf_counter() - start
-    if keep:
-        stats = {name: {k: torch.tensor(v) for k, v in each.items()} for name, each in dataset.meta.stats.items()}
-        torch.save((frames, stats), keep)
-    print(seconds, flush=True)
+    for i in range(len(dataset)):
+        dataset[i]
+    return time.perf_counter() - start
+
+
+def merge(roots, target):
+    aggregate_datasets(["local/set"] * len(roots), "local/merged", list(map(Path, roots)), Path(target))
+
+
+def chunks(root, height):
+    """Each item has 2 frames and 100 actions."""
+    offsets = {"observation.images.cam_high": [-1 / 30, 0], "action": [i / 30 for i in range(100)]}
+    resize = height and Resize((height, height * 4 // 3))
+    return open_dataset(root, "torchcodec", delta_timestamps=offsets, image_transforms=resize)
+
+
+def chunks_at(root, height, rows):
+    dataset = chunks(root, height)
+    return [dataset[i] for i in rows]
+
+
+@cache
+def loader(root, height, batch_size, workers):
+    context = "spawn" if workers else None  # A fork would inherit this process's decoders.
+    options = {"num_workers": workers, "persistent_workers": workers > 0, "multiprocessing_context": context}
+    return DataLoader(chunks(root, height), batch_size, shuffle=True, **options)
+
+
+def seconds_an_epoch(*arguments):
+    start = time.perf_counter()
+    for _ in loader(*arguments):
+        pass
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        torch.save(globals()[name](*arguments), sys.argv[1])
+        print("\ndone", flush=True)

@@ -1,9 +1,6 @@
 """`make lerobot`: LeRobot itself opens what we write, and reads videos beside us. It exits with 1 below a floor."""
 
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,10 +12,12 @@ import gymnasium as gym
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets.lerobot import writer
+from fastrl_buffers.datasets.lerobot import new_files
 from tests.support.datasets import SAMPLES, varied
 
+from . import robot_training
 from .harness import Table
+from .lerobot_process import LeRobot, hwc
 
 ROUNDS = 5
 PONG = "Pong, 210×160"
@@ -26,32 +25,10 @@ ROBOT = "a robot's camera, 480×640"
 FLOORS = {PONG: {"pyav": 5.7, "torchcodec": 1.5}, ROBOT: {"pyav": 2.3, "torchcodec": 0.6}}
 
 
-class LeRobot:
-    def __init__(self, python: str, scratch: Path) -> None:
-        variables = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "hub")}
-        command = [python, "-P", str(Path(__file__).with_name("lerobot_side.py"))]
-        self._file = scratch / "frames.pt"
-        self.process: Any = subprocess.Popen(
-            command, -1, None, subprocess.PIPE, subprocess.PIPE, env=variables, text=True
-        )
-
-    def seconds(self, root: Path, backend: str, keep: str = "") -> float:
-        print(json.dumps([str(root), backend, keep]), file=self.process.stdin, flush=True)
-        return float(self.process.stdout.readline())
-
-    def read(self, root: Path, backend: str = "pyav") -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        self.seconds(root, backend, str(self._file))
-        return torch.load(self._file)
-
-
-def hwc(image: torch.Tensor) -> torch.Tensor:
-    return (image if image.dtype is torch.uint8 else (255 * image).round().byte()).permute(1, 2, 0)
-
-
 def check(peer: LeRobot, root: Path, video: bool) -> None:
     steps, tasks = varied((34, 50)), ["push", "öffne die <Tür>", "1"]
     fb.write_lerobot(steps, root, fps=30, task=lambda step: tasks[step["step_id"] % 3], video=video)
-    frames, stats = peer.read(root)
+    frames, stats = peer.call("frames", root)
     names = {"observation.stack": ("obs", "stack"), "action.arm": ("action", "arm"), "action.grip": ("action", "grip")}
     names |= {"observation.on": ("obs", "on"), "next.reward": "reward", "next.done": "terminated"}
     for frame, step in zip(frames, steps, strict=True):
@@ -65,6 +42,25 @@ def check(peer: LeRobot, root: Path, video: bool) -> None:
     print(f"LeRobot returns the same frames, pixels and tasks, from {'videos' if video else 'images'}")
 
 
+def check_curation(peer: LeRobot, scratch: Path) -> None:
+    """Copies the samples, appends to them, and has LeRobot index the results and merge them."""
+    for version in ("v2.1", "v3.0"):
+        sample, copy = SAMPLES / f"lerobot/{version}_mixed", scratch / f"copy-{version}"
+        fb.write_lerobot(fb.read_lerobot(sample, [1]), copy)
+        fb.write_lerobot(fb.read_lerobot(sample), copy, task="copied", append=True)
+        fb.write_lerobot(fb.NanGuard(fb.read_lerobot(sample)), copy, task="encoded", append=True)
+    copies = sorted(scratch.glob("copy-*"))
+    peer.call("merge", copies, scratch / "merged")
+    for root, parts in ((copies[0], copies[:1]), (scratch / "merged", copies)):
+        ours = fb.concat([fb.read_lerobot(part) for part in parts])
+        for frame, step in zip(peer.call("frames", root)[0], torch.cat(list(ours)), strict=True):
+            assert frame["task"] == ours.tasks[int(step["task_index"])]
+            assert torch.equal(frame["action"], step["action"])
+            for camera, pixels in step["obs", "images"].items():
+                assert torch.equal(hwc(frame[f"observation.images.{camera}"]), pixels)
+    print("LeRobot indexes and merges what we have copied and appended")
+
+
 def compare(table: Table, peer: LeRobot, name: str, root: Path, key: Any, feature: str) -> None:
     """Times both readers. Ours also builds `next_obs` and copies both into a buffer, while LeRobot only reads."""
 
@@ -75,35 +71,49 @@ def compare(table: Table, peer: LeRobot, name: str, root: Path, key: Any, featur
 
     wanted = fb.fill(fb.read_lerobot(root), progress=False)[:][key]
     for backend in ("pyav", "torchcodec"):
-        for frame, pixels in zip(peer.read(root, backend)[0], wanted, strict=True):
+        for frame, pixels in zip(peer.call("frames", root, backend)[0], wanted, strict=True):
             difference = (hwc(frame[feature]).int() - pixels).abs().float()
             assert difference.mean() <= (0 if backend == "pyav" else 2)  # Its FFmpeg rounds colours another way.
-        rounds = [(ours(), peer.seconds(root, backend)) for _ in range(ROUNDS)]
+        rounds = [(ours(), peer.call("seconds_to_read", root, backend)) for _ in range(ROUNDS)]
         unit, ratio = statistics.median(us for us, _ in rounds), statistics.median(them / us for us, them in rounds)
         table.compare(name, 1e6 * unit / len(wanted), backend, 1e6 * unit * ratio / len(wanted), FLOORS[name][backend])
 
 
+def compare_reading_in_order(peer: LeRobot, scratch: Path) -> None:
+    gym.register_envs(ale_py)
+    pong = fb.GymStepper(gym.make("ALE/Pong-v5", max_episode_steps=250), seed=0, max_steps=1000)
+    robot = fb.read_lerobot(SAMPLES / "lerobot/g1_v2.1", [29, 30])
+    sets = {PONG: (pong, "obs", "image"), ROBOT: (robot, ("obs", "images", "cam_high"), "cam_high")}
+    for name, (steps, _, _) in sets.items():
+        fb.write_lerobot(steps, scratch / name, fps=30, task="play", video="av1", progress=False)
+    table = Table("Microseconds a frame of AV1", ("video", "us", "LeRobotDataset", "ratio", "floor"))
+    for name, (_, key, camera) in sets.items():
+        compare(table, peer, name, scratch / name, key, f"observation.images.{camera}")
+
+
+def check_all(peer: LeRobot, scratch: Path) -> None:
+    usual, new_files.FILE_EPISODES = new_files.FILE_EPISODES, 2  # So that there are several files.
+    for video in (False, True):
+        check(peer, scratch / f"video-{video}", video)
+    new_files.FILE_EPISODES = usual
+    check_curation(peer, scratch)
+
+
+PARTS = {
+    "check": check_all,
+    "order": compare_reading_in_order,
+    "batches": robot_training.compare_batches,
+    "large": robot_training.measure_a_large_dataset,
+}
+
+
 def main() -> None:
+    """The arguments are LeRobot's Python, and any names of parts."""
     with tempfile.TemporaryDirectory() as folder:
         peer = LeRobot(sys.argv[1], scratch := Path(folder))
         with peer.process:
-            usual = writer.FILE_EPISODES
-            writer.FILE_EPISODES = 2  # So that there are several files.
-            for video in (False, True):
-                check(peer, scratch / f"video-{video}", video)
-            writer.FILE_EPISODES = usual
-
-            gym.register_envs(ale_py)
-            pong = fb.GymStepper(gym.make("ALE/Pong-v5", max_episode_steps=250), seed=0, max_steps=1000)
-            sets = {PONG: (pong, "obs", "image")}
-            if SAMPLES.is_dir():
-                robot = fb.read_lerobot(SAMPLES / "lerobot/g1_v2.1", [29, 30])
-                sets[ROBOT] = robot, ("obs", "images", "cam_high"), "cam_high"
-            for name, (steps, _, _) in sets.items():
-                fb.write_lerobot(steps, scratch / name, fps=30, task="play", video="av1", progress=False)
-            table = Table("Microseconds a frame of AV1", ("video", "us", "LeRobotDataset", "ratio", "floor"))
-            for name, (_, key, camera) in sets.items():
-                compare(table, peer, name, scratch / name, key, f"observation.images.{camera}")
+            for part in sys.argv[2:] or PARTS:
+                PARTS[part](peer, scratch)
     sys.exit(Table.failed)
 
 

@@ -377,7 +377,12 @@ def _upgrade_minari_dataset(dataset: MinariDataset, state: State) -> State:
     return state | {"_may_be_raw": False, "_fb_lengths": state["_lengths"]}
 
 
-_renames_attributes(DemoDataset, {"_masked": "_has_action_masks", "_spans": "_locations"})
+@_upgrades(DemoDataset)
+def _upgrade_demo_dataset(dataset: DemoDataset, state: State) -> State:
+    if "_fb_lengths" in state:
+        return state
+    state = _renamed(state, {"_masked": "_has_action_masks", "_spans": "_locations"})
+    return state | {"_fb_lengths": {i: location.record_count - 1 for i, location in enumerate(state["_locations"])}}
 
 
 @_upgrades(RewardSignals)

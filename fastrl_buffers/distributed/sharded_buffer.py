@@ -339,7 +339,7 @@ class ShardedBuffer(RemoteBuffer):
         return joining.look_up(lookup, positions.ravel() - starts[shards], shards, ask), positions.shape
 
     def _fb_saver(self) -> ShardedBufferSaver:
-        return ShardedBufferSaver(self._fb_pool, self._settings, self._rng)
+        return ShardedBufferSaver(self, self._fb_pool, self._settings, self._rng)
 
     def close(self) -> None:
         """The buffer that started the shards ends them, whereas a copy only lets go of them."""

@@ -10,6 +10,7 @@ import numpy as np
 from ..checkpoint.buffer_entry import BufferEntry, decode_annealed, encode_annealed
 from ..checkpoint.folder import Checkpoint, Draft
 from ..checkpoint.mismatches import differences
+from ..core.tasks import tasks_of
 from ..replay.ring import RingSettings
 from .shard_draws import state_for_shards
 from .shard_pool import ShardPool
@@ -20,19 +21,23 @@ State = dict[str, Any]
 class ShardedBufferSaver:
     """It has the methods of BufferSaver, which documents them."""
 
-    def __init__(self, pool: ShardPool, settings: RingSettings, rng: np.random.Generator) -> None:
+    def __init__(self, buffer: Any, pool: ShardPool, settings: RingSettings, rng: np.random.Generator) -> None:
+        self._buffer = buffer
         self._pool = pool
         self._settings = settings
         self._rng = rng
         self._before_install: tuple[State, State] | None = None  # The local state, and the coordinator's facts.
 
     def _local_state(self) -> State:
-        return {"rng": self._rng.bit_generator.state, "annealed": deepcopy(self._settings.get_state())}
+        annealed = deepcopy(self._settings.get_state())
+        return {"rng": self._rng.bit_generator.state, "annealed": annealed, "tasks": tasks_of(self._buffer)}
 
     def _set_state(self, local_state: State, facts: State) -> None:
         """Sets all that is not in the shards."""
         self._rng.bit_generator.state = local_state["rng"]
         self._settings.set_state(local_state["annealed"])
+        if local_state.get("tasks"):
+            self._buffer.tasks = dict(local_state["tasks"])
         self._pool.layout = None
         self._pool.call_coordinator("facts", **facts)
 
@@ -43,6 +48,7 @@ class ShardedBufferSaver:
         entry |= {
             "added": facts["added"],
             "sampled": facts["sampled"],
+            "tasks": list(tasks_of(self._buffer).items()),
             "sampler": self._settings.sampler._fb_describe(),
         }
         shards = []

@@ -89,7 +89,7 @@ def test_the_command_converts_there_and_back(tmp_path, capsys, monkeypatch):
 def test_the_command_gives_an_arguments_value_as_a_flags(tmp_path, capsys):
     fb.write_lerobot(varied(), tmp_path / "a", fps=5, task="task")
     assert main(["convert", str(tmp_path / "a"), str(tmp_path / "b"), "--video", "av1", "--fps", "300"]) == 1
-    assert "--video av1 takes an fps of at most 240, not 300.0; pass --video h264" in capsys.readouterr().err
+    assert "--video av1 takes an fps of at most 240, not 300; pass --video h264" in capsys.readouterr().err
 
 
 @samples

@@ -11,13 +11,11 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets.lerobot import reader, stats, video_decoder
+from fastrl_buffers.datasets.lerobot import reader, stats, video_writers
+from fastrl_buffers.datasets.lerobot.video_index import VideoIndex
 from tests.support.datasets import SAMPLES, assert_same, copy_of, edit_json, samples, varied
+from tests.support.lerobot import DATA, EPISODES, G1, MOVIE, edit_table, feature, info, moving
 from tests.support.streams import column, episode, to_item
-
-G1 = SAMPLES / "lerobot/g1_v2.1"
-DATA, MOVIE = "data/chunk-000/file-000.parquet", "videos/observation.images.cam/chunk-000/file-000.mp4"
-EPISODES = "meta/episodes/chunk-000/file-000.parquet"
 
 
 @samples
@@ -61,29 +59,10 @@ def test_a_real_robots_recording_reads_as_its_files_have_it():
                 assert np.array_equal(frame.to_ndarray(format="rgb24"), found)
 
 
-def moving(episodes=3, length=25):
-    rows = [row for i in range(episodes) for row in episode([1] * length, "truncated", number=i, first_obs=30.0 * i)]
-    steps = to_item(rows).set("env_id", torch.full((len(rows),), -1))
-    return steps.update(
-        {key: (2 * steps[key]).byte().view(-1, 1, 1, 1).repeat(1, 32, 48, 3) for key in ("obs", "next_obs")}
-    )
-
-
 def test_a_video_is_decoded_once_in_order_and_episodes_can_be_picked(tmp_path, monkeypatch):
-    steps, decoded, real_open = moving(), [], av.open
+    steps, decoded, read_packet = moving(), [], VideoIndex.read_packet
     fb.write_lerobot(steps, tmp_path, fps=5, task="x", video=True)
-
-    class Watched:
-        def __init__(self, *arguments, **options):
-            self.container = real_open(*arguments, **options)
-
-        def __getattr__(self, name):
-            return getattr(self.container, name)
-
-        def decode(self, stream):
-            return (decoded.append(round(5 * frame.time)) or frame for frame in self.container.decode(stream))
-
-    monkeypatch.setattr(av, "open", Watched)
+    monkeypatch.setattr(VideoIndex, "read_packet", lambda *args: decoded.append(args[2]) or read_packet(*args))
     monkeypatch.setattr(reader, "PIECE_BYTES", 10 * 32 * 48 * 3)
     assert_same(fb.read_lerobot(tmp_path), steps)
     assert decoded == list(range(75))
@@ -112,7 +91,7 @@ def test_lossy_video_stays_close_and_refuses_odd_sizes(codec, tmp_path):
     found = torch.cat(list(fb.read_lerobot(fb.write_lerobot(steps, tmp_path / "a", fps=29.97, task="x", video=codec))))
     assert (found["obs"].int() - steps["obs"]).abs().max() < 4
     with av.open(next(tmp_path.rglob("*.mp4"))) as movie:
-        assert movie.streams.video[0].codec_context.codec.canonical_name == video.CODECS[codec].name == codec
+        assert movie.streams.video[0].codec_context.codec.canonical_name == video_writers.CODECS[codec].name == codec
     with pytest.raises(ValueError, match="even sizes"):
         fb.write_lerobot(varied(), tmp_path / "b", fps=1, task="x", video=codec)
 
@@ -140,22 +119,6 @@ def test_a_written_dataset_has_each_steps_task_and_the_right_statistics(tmp_path
     for part in np.arange(100_000.0).reshape(50, -1):
         numbers.add(part)
     assert abs(numbers.total()["q50"] - 50_000) < 4000
-
-
-def edit_table(path, **columns):
-    table = pq.read_table(path)
-    for name, values in columns.items():
-        table = table.drop_columns(name) if name in table.column_names else table
-        table = table if values is None else table.append_column(name, pa.array(values))
-    pq.write_table(table, path)
-
-
-def info(**changes):
-    return lambda root: edit_json(root / "meta/info.json", lambda value: value.update(changes))
-
-
-def feature(name, **changes):
-    return lambda root: edit_json(root / "meta/info.json", lambda x: x["features"].setdefault(name, {}).update(changes))
 
 
 def halve(name):
@@ -257,14 +220,14 @@ def test_chosen_keys_need_no_other_files_and_links_can_be_allowed(tmp_path):
 
 @samples
 def test_a_done_inside_a_recording_ends_an_episode_and_other_features_ride_along(tmp_path):
-    root, marks = copy_of("lerobot/v3.0_image", tmp_path), [False, False, False, True, True] + [False] * 7
+    root, marks = copy_of("lerobot/v3.0_image", tmp_path), [False, False, True, False, True] + [False] * 7
     names = ("next.done", "next.success", "action.grip", "observation.state.raw", "step_id")
     edit_table(root / DATA, **dict.fromkeys(names, marks))
     for name in names:
         feature(name, dtype="bool", shape=[1])(root)
     rows = torch.cat(list(fb.read_lerobot(root)))
-    assert rows["episode_id"].tolist() == [0] * 4 + [1] + [2] * 7
-    assert rows["step_id"].tolist() == [0, 1, 2, 3, 0, *range(7)]
+    assert rows["episode_id"].tolist() == [0] * 3 + [1] * 2 + [2] * 7
+    assert rows["step_id"].tolist() == [0, 1, 2, 0, 1, *range(7)]
     for key in ("terminated", "next_success", "action.grip", ("obs", "state.raw"), "lerobot_step_id"):
         assert rows[key].tolist() == marks
 

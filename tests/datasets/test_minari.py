@@ -164,14 +164,13 @@ def test_minari_lists_a_dataset_in_a_namespace(tmp_path, monkeypatch):
     assert list(minari.list_local_datasets()) == ["me/cart-v0"]
 
 
-def test_spaces_and_tasks_are_taken_only_where_the_sources_agree(tmp_path):
+def test_spaces_are_taken_only_where_the_sources_agree_and_tasks_are_joined(tmp_path):
     steppers = [fb.GymStepper(name, seed=0, max_steps=9) for name in ("FrozenLake-v1", "CliffWalking-v1")]
     read = fb.read_minari(fb.write_minari(fb.Interleave(steppers), tmp_path / "a"))
     assert (read.observation_space.contains(np.array(36)), read.action_space) == (True, steppers[0].action_space)
 
     readers = [fb.read_lerobot(fb.write_lerobot([varied()], tmp_path / task, fps=5, task=task)) for task in "xy"]
-    with pytest.warns(UserWarning, match="number their tasks differently"):
-        assert fb.read_minari(fb.write_minari(fb.Interleave(readers), tmp_path / "b")).tasks == {}
+    assert fb.read_minari(fb.write_minari(fb.Interleave(readers), tmp_path / "b")).tasks == {0: "x", 1: "y"}
 
 
 def test_values_outside_the_stored_space_bring_a_warning(tmp_path):

@@ -15,7 +15,7 @@ from torchdata.nodes import Loader
 
 import fastrl_buffers as fb
 from fastrl_buffers.datasets import episode_sorter
-from fastrl_buffers.datasets.lerobot import writer
+from fastrl_buffers.datasets.lerobot import new_files
 from tests.support import reference
 from tests.support.datasets import WRITERS, assert_same, edit_json, varied, writers
 from tests.support.streams import column, episode, ragged, sizes, to_item, to_items, to_rows
@@ -66,8 +66,8 @@ def test_ragged_lanes_are_sorted_into_episodes(kind, rows, sizes):
     write, read = WRITERS[kind]
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(episode_sorter, "BATCH_ITEMS", 2)
-        patch.setattr(writer, "FILE_EPISODES", 3)
-        patch.setattr(writer, "CHUNK_FILES", 2)
+        patch.setattr(new_files, "FILE_EPISODES", 3)
+        patch.setattr(new_files, "CHUNK_FILES", 2)
         items = list(read(write(to_items(rows, sizes), folder)))
     assert as_episodes(to_rows(items)) == as_episodes(rows)
     assert [set(item["episode_id"].tolist()) for item in items] == [{i} for i in range(len(reference.runs(rows)))]

@@ -24,10 +24,6 @@ def write_hdf5(file):
 @pytest.mark.parametrize(
     ("name", "write", "advice"),
     [
-        ("a.h5", write_hdf5, "load it with h5py"),
-        ("a.hdf5", write_hdf5, "load it with h5py"),
-        ("a", write_hdf5, "load it with h5py"),
-        ("a.npz", lambda file: np.savez(file, x=[1]), "numpy.load"),
         ("a.npy", lambda file: np.save(file, [1]), "numpy.load"),
         ("a.pkl", lambda file: file.write_bytes(pickle.dumps({"x": [1] * 99})), "if you trust it"),
         ("a.pt", lambda file: torch.save({}, file), "torch.load"),
@@ -45,6 +41,20 @@ def test_a_sound_file_of_another_format_is_not_called_damaged(name, write, advic
             read(file)
     with pytest.raises(ValueError, match="is no fastrl_buffers checkpoint"):
         fb.load(None, file)
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.hdf5", "a", "a.npz"])
+def test_plain_arrays_lead_to_their_reader_and_to_rename(name, tmp_path, capsys):
+    file = tmp_path / name
+    if name.endswith("npz"):
+        np.savez(file, observations=[1])
+    else:
+        write_hdf5(file)
+    assert main(["info", str(file)]) == 1
+    assert "--rename NAME=action" in capsys.readouterr().err
+    for read in (fb.read_demo, fb.read_minari, fb.read_lerobot):
+        with pytest.raises((ValueError, FileNotFoundError), match="use read_arrays"):
+            read(file)
 
 
 @pytest.mark.parametrize("kind", ["lerobot video", "hdf5", "arrow"])
@@ -70,7 +80,7 @@ def shown(call, *arguments):
     [
         lambda info: info["features"].update({ESCAPE: {"dtype": "odd", "shape": [1]}}),
         lambda info: info["features"].update({ESCAPE: {"dtype": "int64", "shape": [-1]}}),
-        lambda info: info.update(data_path=ESCAPE),
+        lambda info: info.update(data_path=f"../{ESCAPE}"),
         lambda info: info.update(data_path=f"{{{ESCAPE}}}"),
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples import atari
+from fastrl_buffers.examples import atari, chunks
 
 
 @pytest.fixture
@@ -88,6 +88,14 @@ def test_atari_learns_to_catch(run):
 @pytest.mark.long
 def test_recurrent_ppo_learns_without_velocities(run):
     assert run("recurrent_ppo", "--steps", 30_000) > 80  # The plain example stays below 60.
+
+
+@pytest.mark.long
+def test_chunks_clones_the_expert_from_video(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["chunks", "--demos", str(tmp_path / "demos"), "--epochs", "6"])
+    chunks.main()
+    assert list(tmp_path.rglob("*.mp4"))
+    assert float(capsys.readouterr().out.split()[-1]) > 0.85  # Random actions solve a fifth of the episodes.
 
 
 def test_ppo_on_mujoco_normalises_and_logs(run, tmp_path):

@@ -15,6 +15,7 @@ from tests.support.stages import STAGES, items
 from tests.support.streams import IDS
 
 STORED = Path(__file__).parents[1] / "stored"
+FLAT = {"observations": torch.arange(6.0), "actions": torch.arange(6), "timeouts": torch.arange(6) % 2}
 
 
 def stepper(env="CartPole-v1", policy=None, **options):
@@ -159,6 +160,8 @@ GRAPHS |= {
     ),
     "lerobot": lambda: fb.read_lerobot(STORED / "lerobot_v1"),
     "minari": lambda: fb.read_minari(STORED / "minari_v1"),
+    "concat": lambda: fb.concat([fb.read_arrays(FLAT), fb.read_arrays(FLAT, [1])]),
+    "as_buffer": lambda: fb.Epochs(fb.read_lerobot(STORED / "lerobot_v1").as_buffer(seed=0), 2, seed=0),
     "epochs": lambda: fb.Epochs(filled(unit=fb.Offsets({"obs": [-1, 0], "action": range(3)})), 30, epochs=2, seed=0),
     "annealed": annealed,
     "normalised": normalised,
