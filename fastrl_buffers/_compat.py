@@ -147,7 +147,7 @@ _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "envs.resume.Restart": "envs.resume.env_saver.EnvSaver",
     "envs.resume.Tape": "envs.resume.action_replay.ActionLog",
     "envs.roster.Roster": "envs.multiagent.padding.PaddedSpaces",
-    "envs.teams._Report": "envs.multiagent.backend._AgentResult",
+    "envs.teams._Report": "envs.multiagent.backend.AgentResult",
     "envs.tensor._TensorCodec": "envs.backends.tensor_rows.TensorCodec",
     "envs.tensor._TensorLedger": "envs.backends.tensor_rows.TensorRowBuilder",
     "envs.vector._Guard": "envs.backends.sync_guard.SyncGuard",

@@ -7,12 +7,14 @@ from operator import attrgetter
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .core.checks import check_float
+from .core.discounting import scanned_trace
 from .core.layout import as_tensor
 from .core.private_apis import Matcher, tensor_matcher
 from .core.steps import FLAGS
-from .kernels.returns import dense_gae, dense_trace, scanned_trace
+from .kernels.returns import dense_gae, dense_trace
 from .kernels.threads import share
 
 _properties = attrgetter("shape", "device", "dtype")
@@ -46,7 +48,7 @@ def gae(
     gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
     inputs = _checked(reward=reward, value=value, next_value=next_value, terminated=terminated, truncated=truncated)
     reward, value, _, _, _ = inputs
-    if not reward.is_cpu:
+    if not reward.is_cpu or is_dynamo_compiling():
         with torch.no_grad():
             trace = _trace(*_deltas(inputs, gamma, lam))
             return trace, trace + value
@@ -191,16 +193,19 @@ def _checked(**named: Tensor) -> list[Tensor]:
     All have the shape and device of `reward`. The flags are bool, and the others have one float dtype.
     """
     inputs = [*named.values()]
+    if is_dynamo_compiling():  # The checks then run once, so they need no cache.
+        _check_shapes(**named)
+        dtype = _common_dtype(tuple(named), *[(tensor.shape, tensor.device, tensor.dtype) for tensor in inputs])
+        return [tensor if tensor.dtype is torch.bool else tensor.detach().to(dtype) for tensor in inputs]
     matches = _matchers.get(len(inputs))
     if matches is None or not matches(*inputs):
         inputs = [*map(as_tensor, named, inputs)]
-        dtype = _common_dtype(tuple(named), *map(_properties, inputs))
+        dtype = _cached_dtype(tuple(named), *map(_properties, inputs))
         inputs = [(tensor if tensor.dtype is torch.bool else tensor.to(dtype)).contiguous() for tensor in inputs]
         _matchers[len(inputs)] = tensor_matcher(inputs)
     return inputs
 
 
-@lru_cache(64)
 def _common_dtype(names: tuple[str, ...], *properties: tuple[torch.Size, torch.device, torch.dtype]) -> torch.dtype:
     """Checks the inputs' shapes, devices and dtypes. Returns the float dtype to compute in."""
     shape, device, _ = properties[0]
@@ -215,6 +220,9 @@ def _common_dtype(names: tuple[str, ...], *properties: tuple[torch.Size, torch.d
         if (dtype is torch.bool) != (name in FLAGS) or dtype.is_complex:
             raise TypeError(f"{name} must be {'bool' if name in FLAGS else 'real'}, not {dtype}; cast it")
     return torch.float64 if any(dtype is torch.float64 for _, _, dtype in properties) else torch.float32
+
+
+_cached_dtype = lru_cache(64)(_common_dtype)
 
 
 def _as_lanes(arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -237,7 +245,7 @@ def _scaled(decay: Tensor, later: Tensor) -> Tensor:
 
 def _trace(delta: Tensor, decay: Tensor) -> Tensor:
     """Returns `trace[t] = delta[t] + decay[t] * trace[t + 1]`, on any device."""
-    if not delta.is_cpu:
+    if not delta.is_cpu or is_dynamo_compiling():
         return scanned_trace(delta, decay)
     arrays = [tensor.contiguous().numpy() for tensor in (delta, decay)]
     trace = np.empty_like(arrays[0])

@@ -1,26 +1,73 @@
 """Working with a device such as a GPU, without making the host wait for it."""
 
+from collections.abc import Iterable, Sequence
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from .layout import as_tensor
+from .private_apis import copy_together
 
 _NOTES_PER_READ = 100
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def as_signed(leaf: Tensor) -> Tensor:
+    """Returns a view in which uint16 and wider are signed. torch cannot index those dtypes on every device."""
+    return leaf.view(_SIGNED[leaf.dtype]) if leaf.dtype in _SIGNED else leaf
 
 
 def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Returns the values as a tensor on the device. The host does not wait, and may overwrite them at once."""
-    tensor = as_tensor("values", values)
-    if not tensor.is_cpu or device.type == "cpu":
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    if not tensor.is_cpu or device.type in ("cpu", "mps"):  # MPS does not keep the source of a copy alive.
         return tensor.to(device)
-    # A copy from ordinary memory waits for the work that is queued. torch keeps its own copy until it has arrived.
-    return (tensor.pin_memory() if device.type == "cuda" else tensor.clone()).to(device, non_blocking=True)
+    # A copy from ordinary memory waits for the work that is queued. torch keeps a pinned one until it has arrived.
+    staged = torch.empty_like(tensor, pin_memory=device.type == "cuda").copy_(tensor)
+    return staged.to(device, non_blocking=True)
 
 
+def as_bytes(tensors: Iterable[Tensor]) -> Tensor:
+    """Returns a copy of the tensors' bytes, one after the other. That is one operation on their device."""
+    return torch.cat([tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in tensors])
+
+
+def from_bytes(data: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """The inverse of `as_bytes`, for tensors with the dtypes and shapes of those in `like`."""
+    parts = data.split([tensor.nbytes for tensor in like])
+    return [part.clone().view(tensor.dtype).view(tensor.shape) for part, tensor in zip(parts, like)]
+
+
+def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns tensors of one device on the host, for which it waits once."""
+    return from_bytes(as_bytes(tensors).cpu(), tensors)
+
+
+def copy_into(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    """Copies each source into a target of its shape, dtype and device. On CUDA that is one kernel for each dtype."""
+    by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources):
+        own_targets, own_sources = by_dtype.setdefault(target.dtype, ([], []))
+        own_targets.append(as_signed(target))
+        own_sources.append(as_signed(source))
+    for own_targets, own_sources in by_dtype.values():
+        copy_together(own_targets, own_sources)
+
+
+@cache
 def widest_float(device: torch.device) -> torch.dtype:
     """Apple's MPS has no float64."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    try:
+        return torch.empty(1, dtype=torch.float64, device=device).dtype
+    except TypeError:
+        return torch.float32
+
+
+def send_floats(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """As `send`, but float64 becomes float32 for a device that lacks it."""
+    tensor = send(values, values.device if isinstance(values, Tensor) else torch.device("cpu"))
+    return send(tensor.to(widest_float(device)) if tensor.dtype is torch.float64 else tensor, device)
 
 
 class LateAlarm:

@@ -21,6 +21,7 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Size, Tensor, from_numpy
 from torch.compiler import is_dynamo_compiling
 
+from .devices import as_signed, send
 from .private_apis import (
     Allocator,
     Matcher,
@@ -38,7 +39,6 @@ NUMPY_DTYPES = {  # numpy's dtype for each of torch's that has one.
     for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
 }
 _ARRAY_DTYPES = frozenset(NUMPY_DTYPES.values())
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _LEAF_TYPES = frozenset((Tensor, ndarray))
 _HUGE_BYTES = 16 << 20  # Above this size numpy allocates faster than torch, since it asks for huge pages.
 _MAX_MATCHERS = 256
@@ -134,16 +134,11 @@ def as_array(name: Key, value: Any) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
-def as_signed(leaf: Tensor) -> Tensor:
-    """Returns a view in which uint16 and wider are signed. torch cannot index those dtypes on every device."""
-    return leaf.view(_SIGNED[leaf.dtype]) if leaf.dtype in _SIGNED else leaf
-
-
 def take_rows(leaf: Tensor, rows: Tensor) -> Tensor:
     """Returns a copy of these rows."""
-    if leaf.dtype in _SIGNED:
-        return take_rows(as_signed(leaf), rows).view(leaf.dtype)
-    return leaf.index_select(0, rows.to(leaf.device))
+    signed = as_signed(leaf)
+    taken = signed.index_select(0, rows if rows.device == leaf.device else send(rows, leaf.device))
+    return taken if signed is leaf else taken.view(leaf.dtype)
 
 
 # Items

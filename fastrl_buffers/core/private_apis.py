@@ -162,6 +162,14 @@ def _allocator_works() -> bool:
         return False
 
 
+# torch's copy of many tensors
+
+
+def copy_together(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copies each source into its target, in one call. torch's own optimisers rely on it."""
+    torch._foreach_copy_(targets, sources)
+
+
 # dynamo's list of files to skip
 
 # The other parts stay traceable, since a loss may call `combine` or `to_torchrl` under `fullgraph=True`.
@@ -172,7 +180,6 @@ _UNTRACED_PARTS = (
     "storage",
     "envs",
     "replay",
-    "returns",
     "stages",
     "datasets",
     "diagnostics",

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..kernels import lanes, memory
 from .blocks import Block
+from .devices import fetch, send
 from .layout import Field, Key, Layout, Rows, key_of, key_path, leaves_and_count
 from .pipe import Pipe, State, pull
 
@@ -99,7 +100,7 @@ def host_columns(rows: Rows, part: Layout) -> Rows:
     positions = map(rows.layout.keys.index, part.keys)
     columns = list(map(rows.values.__getitem__, positions))
     if rows.layout.device_or_none is not None:
-        columns = [column.cpu() for column in columns]
+        columns = fetch(columns)
     return Rows(part, rows.count, columns)
 
 
@@ -285,7 +286,7 @@ class StepReader:
         # Several n-step rows carry each flag, so flags cannot count their episodes; `step_id` separates them.
         episodes = "episode_id" in self.missing_ids and "span" not in leaves
         next_in_lane = count_ids(marks, episodes=episodes, steps="step_id" in self.missing_ids, known=known, gaps=gaps)
-        ids = [torch.from_numpy(marks[name][known:].copy()).to(rows.layout.device) for name in self.missing_ids]
+        ids = [send(marks[name][known:].copy(), rows.layout.device) for name in self.missing_ids]
 
         marks["step_id"][:known] += gaps[:known]  # A lane that is not in this item may have lost rows too.
         remembered = next_in_lane < 0

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .layout import Key
+from .layout import Key, Rows
 
 _NOTE = "_fb_whole_step"
 
@@ -23,6 +23,13 @@ def whole_step_lanes(leaves: Mapping[Key, Any]) -> range | None:
     """The `env_id` of each row, if these leaves are a whole step."""
     note = getattr(leaves.get("env_id"), _NOTE, None)
     return None if note is None else range(*note)
+
+
+def lanes_of_rows(rows: Rows) -> range | None:
+    """As `whole_step_lanes`, but None for rows on the host, whose ids can be read at no cost."""
+    if rows.layout.device_or_none is None:
+        return None
+    return whole_step_lanes(dict(zip(rows.layout.keys, rows.values)))
 
 
 def continues(before: Mapping[Key, Tensor], after: Mapping[Key, Tensor]) -> Tensor:

@@ -28,6 +28,8 @@ class EpisodeCounter:
     `begin_masked` and `advance_masked` take their place, since to find positions would wait for the device.
     """
 
+    lanes: range  # After `move_to`, the `env_id` of each lane.
+
     def __init__(self, num_lanes: int, first_env_id: int) -> None:
         self.ids: Any = np.zeros((3, num_lanes), np.int64)  # Those of each lane's next row. An array or a tensor.
         self.ids[_ENV] = first_env_id + np.arange(num_lanes)
@@ -66,6 +68,7 @@ class EpisodeCounter:
     def break_off_all(self, next_episode_ids: np.ndarray | Tensor) -> None:
         """Ends all episodes without a flag, and sets the ids of the next ones."""
         if isinstance(self.ids, Tensor):
+            self.ids = self.ids.clone()
             self.ids[_EPISODE] = torch.as_tensor(next_episode_ids)
             self.ids[_STEP].zero_()
             self.waiting = torch.ones_like(self.waiting)
@@ -76,24 +79,40 @@ class EpisodeCounter:
 
     def interleave_lanes(self, source: int, num_sources: int) -> None:
         """Renumbers the lanes as Interleave renumbers those of its source number `source`."""
+        if isinstance(self.ids, Tensor):
+            self.ids = self.ids.clone()
+            start, stop, step = (num_sources * each for each in (self.lanes.start, self.lanes.stop, self.lanes.step))
+            self.lanes = range(start + source, stop + source, step)
         self.ids[_ENV] = self.ids[_ENV] * num_sources + source
 
     def move_to(self, device: torch.device) -> None:
-        """Turns the counters into tensors on the device."""
-        with torch.inference_mode(False):  # Or the ids could not be written outside inference mode.
-            self.ids = torch.tensor(self.ids, device=device)
-            self.waiting = torch.tensor(self.waiting, device=device)
+        """Turns the counters into tensors on the device. These are never written to, so rows may share them."""
+        env_ids = self.ids[_ENV].tolist()
+        self.lanes = range(env_ids[0], env_ids[-1] + 1, env_ids[1] - env_ids[0] if env_ids[1:] else 1)
+        self.ids = torch.tensor(self.ids, device=device)
+        self.waiting = torch.tensor(self.waiting, device=device)
 
     def begin_masked(self, mask: Tensor) -> None:
         """Begins a new episode in each lane of the mask."""
-        self.ids[_EPISODE] += mask & ~self.at_first_step
-        self.ids[_STEP] *= ~mask
+        env_id, episode_id, step_id = self.ids
+        self.ids = torch.stack([env_id, episode_id + (mask & ~self.at_first_step), step_id * ~mask])
         self.waiting = self.waiting & ~mask
 
     def advance_masked(self, ended: Tensor) -> tuple[list[Tensor], Tensor]:
         """Counts a step of all lanes. Returns its three columns of ids, and a mask of the rows that count."""
-        columns = list(map(Tensor.clone, self.ids))
-        counted = ~self.waiting
-        self.ids[_STEP] += counted
+        (env_id, episode_id, step_id), counted = self._columns(), ~self.waiting
+        self.ids = torch.stack([env_id, episode_id, step_id + counted])
         self.waiting = self.waiting | ended
-        return columns, counted
+        return [env_id, episode_id, step_id], counted
+
+    def advance_and_begin(self, ended: Tensor) -> list[Tensor]:
+        """As `advance_masked` and then `begin_masked(ended)`, if no lane is waiting, in a third of the operations."""
+        columns, ids = self._columns(), self.ids.clone()
+        ids[_EPISODE].add_(ended)
+        ids[_STEP].add_(1).masked_fill_(ended, 0)
+        self.ids = ids
+        return columns
+
+    def _columns(self) -> list[Tensor]:
+        is_refused_by_autograd = self.ids.is_inference() and not torch.is_inference_mode_enabled()
+        return list((self.ids.clone() if is_refused_by_autograd else self.ids).unbind())

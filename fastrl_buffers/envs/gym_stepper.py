@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
-import gymnasium as gym
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from .action_limits import ActionLimits
+from .backends import pool
 from .backends.autoreset import autoreset_mode
+from .backends.kinds import as_known_env, batch_size_of
 from .backends.single import SingleEnvs
 from .backends.vector import VectorEnvs
 from .loop import Stepper
@@ -24,7 +25,7 @@ class GymStepper(Stepper):
     """Steps gymnasium envs with a policy. Each item is one step, with a row for each env that made a transition.
 
     Args:
-        env: An id, a factory, an env, a list of these, or a `VectorEnv` in any autoreset mode.
+        env: An id, a factory, an env, a list of these, a `VectorEnv` in any autoreset mode, or Isaac Lab's.
         policy: A callable of `obs`, or a TensorDictModule. It returns the actions, or a mapping with `action` and
             extras, such as `log_prob`, which are added to the rows. Without a policy, actions are random.
         num_envs: How many copies of an id or a factory to make. The default is 1.
@@ -89,7 +90,7 @@ class GymStepper(Stepper):
             policy, seed, max_steps, options.first_env_id, hidden, limits, policy_options, reset_options, rate
         )
         with ExitStack() as cleanup:  # Closes the envs made here if an argument turns out to be wrong.
-            envs = make_envs(list_entries(env, num_envs), cleanup, render, _check_env)
+            envs = [*map(as_known_env, make_envs(list_entries(env, num_envs), cleanup, render, as_known_env))]
             is_vector = any(isinstance(entry, VectorEnv) for entry in envs)
             if not envs or (is_vector and len(envs) > 1):
                 raise ValueError("env must stand for one or more single envs, or for exactly one VectorEnv")
@@ -100,7 +101,10 @@ class GymStepper(Stepper):
                         "reset_options cannot reach the resets that a vector env makes by itself, or under sync_reset; "
                         "give a list of envs, or a vector env with autoreset_mode=AutoresetMode.DISABLED"
                     )
-                self._fb_use_backend(VectorEnvs(envs[0], options))
+                is_pool = batch_size_of(envs[0]) < envs[0].num_envs
+                if is_pool and replay:
+                    raise ValueError(f"resume='replay' cannot repeat the order in which lanes were done; {pool.REMEDY}")
+                self._fb_use_backend((pool.PoolEnvs if is_pool else VectorEnvs)(envs[0], options))
                 self._resume = RunReplay(envs) if replay else EnvSaver(envs)
             else:
                 check_num_envs(num_envs, len(envs))
@@ -108,11 +112,3 @@ class GymStepper(Stepper):
                 self._fb_use_backend(backend)
                 self._resume = EpisodeReplay(backend) if replay else EnvSaver(envs)
             cleanup.pop_all()
-
-
-def _check_env(env: Any) -> None:
-    if not isinstance(env, gym.Env | VectorEnv):
-        hint = "; a PettingZoo env goes in a MultiAgentStepper" if hasattr(env, "possible_agents") else ""
-        raise TypeError(
-            f"env must be a gymnasium id, factory, env, list of these or VectorEnv, but gave {type(env).__name__}{hint}"
-        )

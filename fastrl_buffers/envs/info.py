@@ -57,9 +57,9 @@ class VectorInfo:
     reset's, and the step's own is in `final_info`. The argument `autoreset` is a mask of those lanes, or None.
     """
 
-    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: VectorEnv[Any, Any, Any], batch_size: int | None = None) -> None:
         self.guarded = False  # Whether a `SyncGuard` repairs each env's info before gymnasium merges them.
-        self._count = env.num_envs
+        self._count = batch_size or env.num_envs
         self._is_merged = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)  # From single envs' infos.
         self._final_info_is_complete = self._is_merged and env is env.unwrapped  # No wrapper adds to the outer info.
         self._came_as_floats: dict[Key, bool] = {}  # By key, whether its first values were floats.

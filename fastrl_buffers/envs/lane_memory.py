@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.devices import send
-from ..core.layout import CPU, Key, as_signed, as_tensor, key_of, key_path, take_rows
+from ..core.devices import as_signed, send
+from ..core.layout import CPU, Key, as_tensor, key_of, key_path, take_rows
 from .episode_counter import Lanes
 from .row_builder import RowBuilder
 

@@ -11,6 +11,8 @@ from tensordict import TensorDictBase
 
 from ..core.layout import as_item, as_tensor, flatten
 from ..core.setting_property import WatchesNames
+from .backends.kinds import IsaacLabEnvs, as_known_env, batch_size_of
+from .backends.pool import PoolEnvs
 from .backends.single import SingleEnvs
 from .backends.vector import VectorEnvs
 from .options import Options, option_setting
@@ -25,7 +27,7 @@ class Recorder(WatchesNames):
         recorder.reset(obs)
         steps = recorder.step(action, *env.step(action))
 
-    `env` is an env or a `VectorEnv` in any autoreset mode, and the other arguments are GymStepper's.
+    `env` is any env that GymStepper takes, and the other arguments are GymStepper's.
     `steps` counts the rows returned so far.
     """
 
@@ -39,10 +41,15 @@ class Recorder(WatchesNames):
         device: torch.device | str | None = None,
         action_from_info: str | None = None,
     ) -> None:
-        if not isinstance(env, gym.Env | VectorEnv):
+        if not isinstance(env, gym.Env | VectorEnv) and not hasattr(env, "num_envs"):
             raise TypeError(f"env must be a gymnasium Env or VectorEnv, not {type(env).__name__}")
+        env = as_known_env(env)
         options = Options(first_env_id, info, float_dtype, device, action_from_info).checked()
-        self._envs = VectorEnvs(env, options) if isinstance(env, VectorEnv) else SingleEnvs([env], options)
+        self._envs: Any
+        if isinstance(env, VectorEnv):
+            self._envs = (PoolEnvs if batch_size_of(env) < env.num_envs else VectorEnvs)(env, options)
+        else:
+            self._envs = SingleEnvs([env], options)
         self._started = False
         self.steps = 0
 
@@ -52,14 +59,25 @@ class Recorder(WatchesNames):
     device = option_setting("device")
     action_from_info = option_setting("action_from_info")
 
-    def reset(self, obs: Any, mask: Any = None) -> None:
-        """Begins new episodes. Call it after each `env.reset`, with the observation and any `reset_mask`."""
+    def reset(self, obs: Any, mask: Any = None, *, info: Mapping[str, Any] | None = None) -> None:
+        """Begins new episodes. Call it after each `env.reset`, with the observation and any `reset_mask`.
+
+        `info` is the reset's. Only envpool and ALE with `batch_size < num_envs` need it.
+        """
         envs = self._envs
         schema = envs.builder.schema
         if isinstance(envs, SingleEnvs):
             if mask is not None:
                 raise ValueError("mask chooses lanes of a vector env; leave it out for a single env")
             envs.builder.begin(np.arange(1), schema.observations.stack([obs]))
+        elif isinstance(envs, PoolEnvs):
+            if info is None or mask is not None:
+                raise ValueError(
+                    "with batch_size < num_envs, give the reset's info, which names the lanes, and no mask"
+                )
+            envs.after_reset(obs, info)
+        elif type(envs) is VectorEnvs and mask is None and (successor := envs.tensor_backend(obs, {}, None)):
+            self._envs = successor
         else:
             shape = (schema.num_lanes,)
             mask = np.ones(shape, np.bool_) if mask is None else checked_array("mask", mask, shape)
@@ -86,18 +104,24 @@ class Recorder(WatchesNames):
         """
         envs = self._envs
         schema = envs.builder.schema
-        autoresets = isinstance(envs, VectorEnvs) and envs.mode is not AutoresetMode.DISABLED
+        autoresets = not isinstance(envs, SingleEnvs) and getattr(envs, "mode", None) is not AutoresetMode.DISABLED
         if not self._started or (not autoresets and envs.builder.counter.waiting.any()):
             raise RuntimeError("an episode has not begun: call recorder.reset(obs) after each env.reset()")
         result: Any = (obs, reward, terminated, truncated, info)
-        extra_leaves = flatten(extras or {})
+        extra_leaves, count = flatten(extras or {}), schema.num_lanes
         if isinstance(envs, SingleEnvs):  # The backend takes a batch of one.
             action_leaves = schema.actions.stack([action])
             result = [result]
             extra_leaves = {key: as_tensor(key, leaf)[None] for key, leaf in extra_leaves.items()}
         else:
-            action_leaves = schema.actions.split(action, schema.num_lanes)
-        row_action = schema.actions.copy_for_rows(action_leaves)
-        rows = as_item(envs.record(row_action, result, schema.copy_extras(extra_leaves, schema.num_lanes), None))
+            count = envs.batch_size if isinstance(envs, PoolEnvs) else count
+            action_leaves = schema.actions.split(action, count)
+            if isinstance(envs.env, IsaacLabEnvs):
+                result = IsaacLabEnvs.complete(result)
+        row_action, lanes = (
+            schema.actions.copy_for_rows(action_leaves),
+            envs.acting if isinstance(envs, PoolEnvs) else None,
+        )
+        rows = as_item(envs.record(row_action, result, schema.copy_extras(extra_leaves, count), lanes))
         self.steps += len(rows)
         return rows

@@ -30,7 +30,7 @@ def check_num_envs(num_envs: int | None, count: int) -> None:
         raise ValueError(f"num_envs={num_envs} copies only an id or a factory, and env has {count}; leave it out")
 
 
-def make_envs(entries: Sequence[Any], cleanup: ExitStack, render: bool, check: Callable[[Any], None]) -> list[Any]:
+def make_envs(entries: Sequence[Any], cleanup: ExitStack, render: bool, check: Callable[[Any], object]) -> list[Any]:
     """Returns an env for each entry, and passes each to `check`. `cleanup` closes those that are made here."""
     envs = []
     for entry in entries:

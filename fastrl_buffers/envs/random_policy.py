@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+from ..core.devices import send_floats
 from .episode_counter import Lanes
 from .row_builder import RowBuilder
 from .row_schema import RowSchema
@@ -86,10 +87,10 @@ class RandomTensors(RandomActions):
     def _sampler(self, leaf: Leaf, shape: tuple[int, ...]) -> Callable[[], Any]:
         space, device = leaf.space, self._draw["device"]
         if space.dtype.kind != "f":
-            start, count = (torch.tensor(array, device=device) for array in _integer_range(space))
+            start, count = (send_floats(array, device) for array in _integer_range(space))
             return lambda: (self._uniform(shape) * count).long() + start
-        low = torch.tensor(space.low, device=device)
-        high = torch.tensor(space.high, device=device)
+        low = send_floats(space.low, device)
+        high = send_floats(space.high, device)
         bounded = low.isfinite() & high.isfinite()
         edge = torch.where(low.isfinite(), low, high.nan_to_num(posinf=0))  # The finite bound, or 0 without one.
 

@@ -36,6 +36,7 @@ class RowBuilder:
     block: Block | None = None  # While the stepper has been lent one, `record` puts rows there if it can.
     on_step: Callable[[list[Any], Any, Lanes], None] | None = None  # It is given each step's action, reward and lanes.
     reset_options: Callable[[int, int], Any] | None = None  # The stepper's argument.
+    pending: Any = None  # The `PendingActions` of a backend that has them. A replay restores their extras.
     _layout: Layout  # Of the last step's rows.
     _signature: list[Any] | None = None  # What may change from step to step: dtypes, the extras, the reward's shape.
     _exact_casts: list[tuple[int, np.dtype]]  # The values that must fit another dtype exactly, by position.

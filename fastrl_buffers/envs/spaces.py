@@ -12,23 +12,30 @@ from gymnasium import Space, spaces
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.layout import Key, as_array, as_tensor
+from ..core.layout import Key, as_array, as_tensor, key_path
 
 
 def checked_array(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the value as an array of numbers, which must have this shape. It may share the value's memory."""
     if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
         value = as_array(name, value)
-    if value.shape != shape:
-        raise wrong_shape(name, value.shape, shape)
-    return value
+    return value if value.shape == shape else as_scalars(name, value, shape)
+
+
+def as_scalars(name: Key, batch: Any, shape: tuple[int, ...]) -> Any:
+    """Takes a batch whose shape is not `shape`. It raises, unless these are scalars with a dimension of 1."""
+    if len(shape) != 1 or batch.shape != (*shape, 1):
+        raise wrong_shape(name, batch.shape, shape)
+    return batch[:, 0]
 
 
 def wrong_shape(name: Key, actual: Sequence[int], shape: tuple[int, ...]) -> ValueError:
     """Returns the error for a batch whose shape is `actual`, and should be `shape`."""
-    return ValueError(
-        f"{name!r} has shape {list(actual)}, but needs {list(shape)}: {list(shape[1:])} for each of {shape[0]} env(s)"
-    )
+    needed = f"{list(shape)}: {list(shape[1:])} for each of {shape[0]} env(s)"
+    message = f"{name!r} has shape {list(actual)}, but needs {needed}"
+    if key_path(name)[0] in ("obs", "terminated") and len(actual) == len(shape) + 1:
+        message += ". If the env is itself a batch of envs, wrap it as a gymnasium.vector.VectorEnv"
+    return ValueError(message)
 
 
 def reward_shape(actual: Sequence[int], count: int) -> tuple[int, ...]:

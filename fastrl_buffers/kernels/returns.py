@@ -7,7 +7,6 @@ cannot reach another. K is the number of reward signals.
 from typing import Any
 
 import numpy as np
-import torch
 
 from .frames import are_equal
 from .jit import inlined, kernel
@@ -178,24 +177,6 @@ def dense_trace(delta: np.ndarray, decay: np.ndarray, trace: np.ndarray) -> None
         for i in range(lanes):
             later[i] = delta[t, i] + (0.0 if decay[t, i] == 0 or t == steps - 1 else decay[t, i] * later[i])
             trace[t, i] = later[i]
-
-
-def scanned_trace(delta: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
-    """Computes `dense_trace` in torch, on any device, as a parallel scan of log2(T) rounds.
-
-    Before the round with a given `reach`, each step holds the sum of that many deltas, and the product of their
-    decays.
-    """
-    trace = delta.clone()
-    decay = decay.clone()
-    reach = 1
-    while reach < len(trace):
-        own = decay[:-reach]
-        cut = own == 0
-        trace[:-reach] += torch.where(cut, 0.0, own * trace[reach:])
-        decay[:-reach] = torch.where(cut | (decay[reach:] == 0), 0.0, own * decay[reach:])
-        reach *= 2
-    return trace
 
 
 @kernel

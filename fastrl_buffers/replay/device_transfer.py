@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..core.devices import send
 from ..core.layout import Key
 
 
@@ -20,7 +21,7 @@ def to_device(leaves: dict[Key, Tensor], device: torch.device) -> dict[Key, Tens
     is queued. Only there is `non_blocking` safe: torch keeps a pinned block until its transfer is done.
     """
     if device.type != "cuda":
-        return {key: leaf.to(device) for key, leaf in leaves.items()}
+        return {key: send(leaf, device) for key, leaf in leaves.items()}
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     with torch.cuda.stream(side):
         sent = {key: leaf.pin_memory().to(device, non_blocking=True) for key, leaf in leaves.items() if leaf.is_cpu}

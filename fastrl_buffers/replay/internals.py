@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.blocks import Block
+from ..core.devices import fetch
 from ..core.layout import Key, Rows, as_tensor, leaves_and_count
 from ..core.seeding import Stream, seeded_generator
 from ..storage.allocators import Allocator, Ram
@@ -255,6 +256,8 @@ class BufferInternals:
             if what == "priorities":
                 columns["priority"] = np.empty(0) if ring is None else ring.priorities(serials)
             elif what == "shift" and steps is not None:
+                if ring is not None:
+                    ring.require_exact_links()
                 moves = (serials, steps) if ring is None else ring.reader(None).shift(oldest, serials, steps)
                 columns["index"], columns["moved"] = moves
             leaves = {key: torch.from_numpy(column) for key, column in columns.items()}
@@ -314,6 +317,8 @@ class BufferInternals:
     # Updates are checked first and made later, so that a Mixer can check all its buffers' parts before it makes any.
 
     def check_priority_update(self, index: Any, error: Any) -> Change:
+        if type(index) is type(error) is Tensor and not index.is_cpu and index.device == error.device:
+            index, error = fetch([index, as_tensor("error", error)])
         serials, error, start = self._check_index(index, error)
         priorities = self.settings.sampler._fb_priorities(argument_checks.check_errors(error, len(serials)))
         starts = serials if serials.ndim == 1 else serials[:, start].copy()

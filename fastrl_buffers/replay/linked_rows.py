@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..core.devices import fetch
 from ..core.layout import Key, Layout, Rows, key_path
 from ..core.steps import IDS, MARKS, StepReader
+from ..core.whole_steps import lanes_of_rows, whole_step_lanes
 from ..kernels import links
 from ..kernels.memory import handles_of
 from ..kernels.starts import StartRule, link_and_count
@@ -27,7 +29,13 @@ class LinkedRows:
 
     `layout` has the keys that the user adds. The table also has those of the three ids that the user's rows lack,
     which are counted here. `counts` says by slot how many eligible starts each row stands for.
+
+    A simulator's whole steps on a device are linked `by_lane_only`, since to read their marks would wait for it. Each
+    row then leads to its lane's next, whatever lies between, and the unit finds ends and breaks on the device.
     """
+
+    by_lane_only = False
+    needs_exact_links = False  # It is set once something has followed the links on the host.
 
     def __init__(
         self,
@@ -88,13 +96,19 @@ class LinkedRows:
         oldest row that was held before they came. It returns the `env_id` of a lane whose steps go back in time, if
         there is one.
         """
-        if self.layout.device_or_none is not None:
-            marks = [column.cpu() for column in marks]
+        rules = self._rules
+        if self.by_lane_only:
+            marks, rules = _as_episodes_of_one_step(marks[0]), (1, *rules[1:])  # This rule crosses episodes.
+        elif self.layout.device_or_none is not None:
+            marks = fetch(marks)
         counters, tree, handles = self.table.counters.array, sampler.tree_arrays.handles, handles_of(marks)
         backwards = link_and_count(
-            self.links, self._heads, counters, tree, self._rules, handles, first, count, oldest_before, relinking
+            self.links, self._heads, counters, tree, rules, handles, first, count, oldest_before, relinking
         )
         return None if backwards < 0 else int(marks[0][backwards])
+
+    def may_link_by_lane(self, rows: Rows) -> bool:
+        return not (self.needs_exact_links or self._counted_ids) and lanes_of_rows(rows) is not None
 
     def forget_lanes(self) -> None:
         """Prepares for all rows to be linked again."""
@@ -133,6 +147,14 @@ class LinkedRows:
             self.links["origin"][slots] = origins
         self._reader.reset(state["reader"])
         self._after_break = state["cleared"]
+
+
+def _as_episodes_of_one_step(env_id: Tensor) -> list[np.ndarray]:
+    """Marks in these lanes. It waits for the device only if they are no whole step."""
+    lanes = whole_step_lanes({"env_id": env_id})
+    lane_ids = env_id.numpy(force=True) if lanes is None else np.arange(lanes.start, lanes.stop, lanes.step)
+    zeros, flags = np.zeros(len(lane_ids), np.int64), np.ones(len(lane_ids), np.bool_)
+    return [lane_ids, zeros, zeros, flags, flags]
 
 
 def state_without_links() -> dict[str, Any]:

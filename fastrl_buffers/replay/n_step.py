@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.checks import check_int
+from ..core.devices import send, send_floats
 from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, per_signal
 from ..core.layout import Key, Layout
 from ..core.setting_property import Setting
@@ -129,6 +130,27 @@ class NStep(Unit):
         n_step_of_runs(rewards, span, terminated, gamma, bootstraps, reward.ravel(), discount.ravel())
         computed = {"reward": reward, "span": span, "discount": discount, "index": starts, "weight": weights}
         return leaves | {key: torch.from_numpy(column) for key, column in computed.items()}
+
+    @property
+    def _fb_cuts_on_device(self) -> bool:
+        return True
+
+    def _fb_read_on_device(self, rows: RowReader, oldest: int, starts: np.ndarray) -> dict[Key, Tensor]:
+        parts, device, n = rows.parts, rows.layout.device, self._n
+        signals = parts.reward.fields["reward"].shape
+        gamma, bootstraps = _per_signal(self._gamma, self._bootstrap, signals)
+        serials, _, ahead = rows.windows_on_device(oldest, starts, 0, n)
+        leaves = rows.table.read(starts, parts.first) | rows.table.read(serials.gather(1, ahead)[:, 0], parts.last)
+
+        powers = gamma ** np.arange(n + 1)[:, None]
+        scales, if_terminated = send_floats(np.stack([powers, powers * bootstraps]), device)
+        rewards = rows.table.read(serials, parts.reward)["reward"].view(len(starts), n, -1)
+        is_real = send(np.arange(n), device) <= ahead
+        span = ahead[:, 0] + 1
+        reward = torch.where(is_real[..., None], rewards * scales[:n], 0.0).sum(1)
+        discount = torch.where(leaves["terminated"][:, None], if_terminated[span], scales[span])
+        shape = (len(starts), *signals)
+        return leaves | {"reward": reward.float().view(shape), "span": span, "discount": discount.float().view(shape)}
 
     def __repr__(self) -> str:
         bootstrap = "" if self._bootstrap is False else f", bootstrap_terminal={self._bootstrap}"

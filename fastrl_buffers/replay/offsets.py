@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.checks import check_bool, check_int, check_keys
+from ..core.devices import send
 from ..core.layout import Field, Key, Layout, key_of, key_path, keys_under
 from ..core.setting_property import Setting
 from ..core.steps import refuse_keys
@@ -119,7 +120,25 @@ class Offsets(Unit):
             leaves |= rows.table.read(serials[first * count : stop * count].reshape(count, *steps), layout)
         leaves.update(zip(added.keys, tensors))
         if is_padded and "reward" in leaves:
-            leaves["reward"][~leaves["mask", "reward"].to(rows.layout.device)] = 0
+            leaves["reward"][~send(leaves["mask", "reward"], rows.layout.device)] = 0
+        return leaves
+
+    @property
+    def _fb_cuts_on_device(self) -> bool:
+        return self._pad
+
+    def _fb_read_on_device(self, rows: RowReader, oldest: int, starts: np.ndarray) -> dict[Key, Tensor]:
+        layouts, added, places, bounds = rows.parts
+        serials, behind, ahead = rows.windows_on_device(oldest, starts, self._before, self._length)
+        wanted = send(places - self._before, rows.layout.device)
+        real = wanted.minimum(ahead) if behind is None else wanted.minimum(ahead).maximum(-behind)
+        serials, is_real = serials.gather(1, real + self._before), real == wanted
+        leaves: dict[Key, Tensor] = {}
+        for (layout, steps), mask_key, (first, stop) in zip(layouts, added.keys, pairwise(bounds.tolist())):
+            leaves |= rows.table.read(serials[:, first:stop].reshape(len(starts), *steps), layout)
+            leaves[mask_key] = is_real[:, first:stop].reshape(len(starts), *steps).contiguous()
+        if "reward" in leaves:
+            leaves["reward"][~leaves["mask", "reward"]] = 0
         return leaves
 
     def __repr__(self) -> str:

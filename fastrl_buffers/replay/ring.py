@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.devices import send
 from ..core.layout import CPU, Key, Layout, Rows, key_path, keys_under, take_rows
 from ..core.steps import IDS, MARKS, refuse_keys
 from ..kernels import links, sampling
@@ -153,6 +154,9 @@ class Ring:
         if self.unit is None:
             self.table.append(rows)
         else:
+            if self.layout.device_or_none and self.unit._fb_cuts_on_device and self.linked.may_link_by_lane(rows):
+                self._link_anew(by_lane_only=True)
+                counters.dirty = 1
             oldest, first = counters.serial_range(self.capacity)
             marks = self.linked.append(rows)
             spliced_lane = self.linked.link(marks, first, rows.count, False, oldest, self.sampler_state)
@@ -166,6 +170,17 @@ class Ring:
                 "each its own first_env_id, or their sequences will be spliced",
                 stacklevel=6,
             )
+
+    def require_exact_links(self) -> None:
+        """From now on, the links can be followed on the host."""
+        self.linked.needs_exact_links = True
+        self._link_anew(by_lane_only=False)
+
+    def _link_anew(self, *, by_lane_only: bool) -> None:
+        if self.linked.by_lane_only != by_lane_only:
+            self.counters.dirty = 1
+            self.linked.by_lane_only = by_lane_only
+            self.repair()
 
     def reader(self, keys: Keys, *, through_unit: bool = True, decoded: bool = True) -> RowReader:
         """The reader of these keys, for entries or for plain rows. Unless `decoded`, compressed frames stay numbers."""
@@ -204,7 +219,11 @@ class Ring:
         if self.unit is None:
             count = len(starts)
             return reader.rows.read(sampling.read_rows, (count,), count, (starts, weights))[0]
-        leaves = self.unit._fb_read(reader, oldest, starts, weights, rng)
+        if self.linked.by_lane_only:
+            leaves = self.unit._fb_read_on_device(reader, oldest, starts)
+            leaves |= {"index": torch.from_numpy(starts), "weight": torch.from_numpy(weights)}
+        else:
+            leaves = self.unit._fb_read(reader, oldest, starts, weights, rng)
         for key in reader.unwanted:
             del leaves[key]
         return leaves
@@ -253,7 +272,7 @@ class Ring:
         """Overwrites some keys. Rows that have left and negative numbers are skipped; of duplicates the last wins."""
         distinct, places_from_end = np.unique(serials[::-1], return_index=True)
         is_held = distinct >= self.serial_range()[0]
-        places = torch.from_numpy(len(serials) - 1 - places_from_end[is_held]).to(self.layout.device)
+        places = send(len(serials) - 1 - places_from_end[is_held], self.layout.device)
         rows = Rows(rows.layout, len(places), [take_rows(tensor, places) for tensor in rows.tensors])
         self.counters.dirty = 1
         self._updates_by_block[distinct[is_held] % self.capacity // self._block_rows] += 1

@@ -1,13 +1,15 @@
 """RowReader: reads the keys that a sample is to have. Units read their entries through it."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from ..core.devices import send
 from ..core.layout import Field, Key, Layout
-from ..core.steps import BOOL, FLOAT, INT
+from ..core.steps import BOOL, FLOAT, INT, MARKS
+from ..core.whole_steps import continues
 from ..kernels import links, sampling
 from ..kernels.memory import handles_of
 from ..kernels.threads import SHARE
@@ -48,10 +50,28 @@ class RowReader:
         arguments = self.links, oldest, starts, weights, before, length
         leaves, is_padded = self._sequences.read(sampling.read_sequences, (count, steps), count * steps, arguments)
         if self.layout.device_or_none is not None:
-            leaves["mask"] = leaves["mask"].to(self.layout.device)
+            leaves["mask"] = send(leaves["mask"], self.layout.device)
         if is_padded and "reward" in leaves:
             leaves["reward"][~leaves["mask"]] = 0
         return leaves
+
+    def windows_on_device(self, oldest: int, starts: np.ndarray, before: int, length: int) -> "DeviceWindows":
+        """For links that only order each lane. The device finds where ends and breaks cut each window short."""
+        rows = np.empty((len(starts), before + length), np.int64)
+        links.windows(self.links, oldest, starts, before, rows, *np.empty((2, *rows.shape), np.bool_))
+        serials: Any = send(rows, self.layout.device)
+        marks = self.table.read(serials, self.table.layout.select(MARKS.keys[1:]))
+        is_joined = continues(*({key: marks[key][:, part] for key in marks} for part in np.s_[:-1, 1:]))
+        behind = is_joined[:, :before].flip(1).cumprod(1).sum(1, keepdim=True) if before else None
+        return DeviceWindows(serials, behind, is_joined[:, before:].cumprod(1).sum(1, keepdim=True))
+
+
+class DeviceWindows(NamedTuple):
+    """The serial numbers `[starts, time]` around each start, and how many steps `[starts, 1]` on each side are real."""
+
+    serials: Any
+    behind: Tensor | None  # None if no window reaches back.
+    ahead: Tensor
 
 
 class SampleReader:

@@ -82,6 +82,15 @@ class Unit(BufferPart):
         """The leaves of the sample with these starts, with its `index`, and these `weights` as its `weight`."""
         raise NotImplementedError
 
+    @property
+    def _fb_cuts_on_device(self) -> bool:
+        """Whether it has `_fb_read_on_device`. For that, every row must be eligible."""
+        return False
+
+    def _fb_read_on_device(self, rows: RowReader, oldest: int, starts: np.ndarray) -> dict[Key, Tensor]:
+        """As `_fb_read` without `index` and `weight`, where the links only order each lane."""
+        raise NotImplementedError
+
 
 class Sequences(Unit):
     """Samples `[batch, burn_in + length]` consecutive steps of one lane, with `mask` and `is_first`.

@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from ..core.devices import send
 from ..core.layout import to_tensordict
 from ..envs.spaces import Leaf
 from .network_inputs import SpaceInputs, flat_width, is_image
@@ -55,12 +56,25 @@ class _ImageEncoder(nn.Module):
             nn.SiLU(),
             nn.Conv2d(16, 32, 4, 2, 1),
             nn.SiLU(),
-            nn.AdaptiveAvgPool2d(4),
+            _AveragePool(4),
         )
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.reshape(-1, *self._shape)
         return self.layers(images.movedim(3, 1) if self._channels_last else images).flatten(1)
+
+
+class _AveragePool(nn.AdaptiveAvgPool2d):
+    """MPS pools only sizes that the output's divides, so off the CPU this takes the same means by two products."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu:
+            return super().forward(input)
+        rows, columns = (
+            send(nn.functional.adaptive_avg_pool1d(torch.eye(size), 4).to(input.dtype), input.device)
+            for size in input.shape[-2:]
+        )
+        return rows.T @ input @ columns
 
 
 def _needs_standardising(leaf: Leaf) -> bool:

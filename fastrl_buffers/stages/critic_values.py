@@ -8,7 +8,8 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from ..core.layout import Key, as_array, key_of, key_path, keys_under, take_rows, to_tensordict
+from ..core.devices import as_signed, send_floats, widest_float
+from ..core.layout import CPU, Key, as_array, as_tensor, key_of, key_path, keys_under, take_rows, to_tensordict
 from ..core.steps import find_jumps, is_next
 from ..core.user_code import call_without_grad, is_module
 from ..kernels.returns import equal_rows
@@ -73,10 +74,34 @@ class CriticValues:
         return next_value
 
     def _ask(self, leaves: dict[Key, Tensor], rows: np.ndarray) -> np.ndarray:
+        return as_array("value", self._values(leaves, torch.from_numpy(rows), CPU))
+
+    def of_rows_on(self, device: torch.device) -> Tensor:
+        """As `of_rows`, in the device's widest float."""
+        return self._values(self._before, torch.arange(self._count, device=device), device)
+
+    def of_next_steps(self, value: Tensor, goes_on: Tensor, needed: Tensor) -> Tensor:
+        """As `of_next_states`, for whole steps on a device. It waits once, to count the bootstraps.
+
+        `goes_on` marks the rows whose successor is in the next step. It has no entries for the last step.
+        """
+        linked, lanes = len(goes_on), len(value) - len(goes_on)
+        for key in self._input_keys:
+            after, before = self._after[key], self._before.get(key)
+            if before is None or (before.shape, before.dtype) != (after.shape, after.dtype):
+                goes_on = torch.zeros_like(goes_on)
+            else:
+                is_equal = as_signed(after[:linked]) == as_signed(before[lanes:])
+                goes_on = goes_on & (is_equal.flatten(1).all(1) if is_equal.ndim > 1 else is_equal)
+        bootstraps = torch.cat([needed[:linked] & ~goes_on, needed[linked:]]).nonzero()[:, 0]
+        next_value = torch.cat([value[lanes:], value[:lanes]])
+        return next_value.index_copy_(0, bootstraps, self._values(self._after, bootstraps, value.device))
+
+    def _values(self, leaves: dict[Key, Tensor], rows: Tensor, device: torch.device) -> Tensor:
         """Calls the critic on these rows. It is given copies, so that it cannot change the rollout."""
-        values = np.empty((len(rows), *(self._signals or (1,))), np.float64)
+        values = torch.empty((len(rows), *(self._signals or (1,))), dtype=widest_float(device), device=device)
         for start in range(0, len(rows), self._batch_size):
-            chosen = torch.from_numpy(rows[start : start + self._batch_size])
+            chosen = rows[start : start + self._batch_size]
             count = len(chosen)
             steps = to_tensordict({key: take_rows(leaf, chosen) for key, leaf in leaves.items()}, (count,))
             result = call_without_grad("critic", self._critic, steps if is_module(self._critic) else steps["obs"])
@@ -84,17 +109,17 @@ class CriticValues:
                 if "value" not in result:
                     raise ValueError("critic must write the key 'value'; give the module out_keys=['value']")
                 result = result["value"]
-            values[start : start + count] = checked_values("critic must return", result, count, self._signals)
+            values[start : start + count] = checked_values("critic must return", result, count, self._signals, device)
         return values
 
 
-def checked_values(error_start: str, values: Any, count: int, signals: tuple[int, ...]) -> np.ndarray:
+def checked_values(error_start: str, values: Any, count: int, signals: tuple[int, ...], device: torch.device) -> Tensor:
     """Checks the values of `count` rows, and returns them as `[count, K]`. An error begins with `error_start`."""
-    array = as_array("the critic's result", values)
-    if array.shape not in ((count, *signals), (count, *signals, 1)):
+    tensor = as_tensor("the critic's result", values)
+    if tensor.shape not in ((count, *signals), (count, *signals, 1)):
         wanted = f"{[count, *signals]}, a value for each reward" if signals else f"[{count}] or [{count}, 1]"
-        raise ValueError(f"{error_start} the shape {wanted}, not {list(array.shape)}")
-    return array.reshape(count, -1)
+        raise ValueError(f"{error_start} the shape {wanted}, not {list(tensor.shape)}")
+    return send_floats(tensor.reshape(count, -1), device).to(widest_float(device))
 
 
 def _reads_only_in_keys(module: Any) -> bool:

@@ -1,19 +1,46 @@
 """EpisodeStats: the returns and lengths of episodes as they end."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..core.blocks import Block
 from ..core.checks import check_callable, check_int
-from ..core.layout import Rows, as_array, as_item
+from ..core.devices import as_bytes, fetch, from_bytes
+from ..core.layout import Layout, Rows, as_array, as_item
 from ..core.pipe import Item, RowPipe, State
 from ..core.setting_property import Setting
-from ..core.steps import OrderedPipe, StepReader, marks_of
+from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
+from ..core.whole_steps import lanes_of_rows
 from ..kernels import lanes
 from .per_signal_settings import ENV_REWARD
+
+_MOST_LATE_STEPS = 32
+_REPORTING = threading.RLock()  # For late steps, since one thread may read the statistics while another pulls.
+
+
+class _Statistic:
+    """An attribute of EpisodeStats that is brought up to date when it is read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, stats: Any, owner: type | None = None) -> Any:
+        if stats is None:
+            return self
+        if stats._fb_is_behind:
+            stats._fb_catch_up()
+        if self._name not in vars(stats):
+            raise AttributeError(self._name)
+        return vars(stats)[self._name]
+
+    def __set__(self, stats: Any, value: Any) -> None:
+        vars(stats)[self._name] = value
 
 
 class EpisodeStats(OrderedPipe, RowPipe):
@@ -25,17 +52,23 @@ class EpisodeStats(OrderedPipe, RowPipe):
 
     With `[K]` rewards, each return is an array of K. If the rows have an `env_reward`, as they do after RewardSignals,
     the returns sum that in place of `reward`.
+
+    A simulator's steps on a device are counted when a statistic is read, after 32 steps, and at the stream's end.
+    `on_episode` is called then.
     """
 
     _fb_shown = ("episodes",)
+    returns, lengths, episodes = _Statistic(), _Statistic(), _Statistic()
+    _fb_is_behind = False  # Whether it has passed on steps whose episodes it has not reported.
+    _fb_late_steps: tuple[tuple[Tensor, Rows], ...] = ()  # The bytes of each on the device, and rows without data.
 
     def __init__(
         self, source: Iterable[Any], on_episode: Callable[[dict[str, Any]], object] | None = None, *, window: int = 100
     ) -> None:
         super().__init__(source)
         self.on_episode = None if on_episode is None else check_callable("on_episode", on_episode)
-        self.returns: deque[Any] = deque(maxlen=check_int("window", window))
-        self.lengths: deque[int] = deque(maxlen=self.returns.maxlen)
+        self.returns = deque(maxlen=check_int("window", window))
+        self.lengths = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
         self._reader = StepReader("EpisodeStats", needs=("reward",), remedy_if_merged="put it before the StepMerger")
         self._running = np.empty(0, lanes.MARK)  # The newest row of each episode in progress.
@@ -48,7 +81,7 @@ class EpisodeStats(OrderedPipe, RowPipe):
         self.returns = deque(self.returns, maxlen=window)
         self.lengths = deque(self.lengths, maxlen=window)
 
-    window = Setting("returns.maxlen", assign=_set_window)
+    window = Setting(lambda self: vars(self)["returns"].maxlen, assign=_set_window)
 
     @property
     def mean_return(self) -> Any:
@@ -62,23 +95,65 @@ class EpisodeStats(OrderedPipe, RowPipe):
                 block.skips_episode_ends = True
             try:
                 item, rows = self._reader.pull(self.source, block)
+            except StopIteration:
+                self._fb_catch_up()
+                raise
             finally:
                 self._fb_settle(block)
             if item is block:
                 return item
             self._held = item
-            self._add_rewards(rows)
+            if lanes_of_rows(rows) is not None:
+                self._fb_note_late_step(rows)
+            else:
+                self._add_rewards(rows)
             if block is not None and block.count:  # The earlier rows go downstream before `on_episode` runs.
                 return block
-        while self._unreported:
-            episode = self._unreported.popleft()
-            self.returns.append(episode["return"])
-            self.lengths.append(episode["length"])
-            self.episodes += 1
-            if self.on_episode is not None:
-                self.on_episode(episode)
+        if self._fb_is_behind:
+            if not 0 < len(self._fb_late_steps) < _MOST_LATE_STEPS:
+                self._fb_catch_up()
+        elif self._unreported:
+            self._fb_report()
         item, self._held = self._held, None
         return item
+
+    def _fb_report(self) -> None:
+        statistics = self.__dict__
+        while self._unreported:
+            episode = self._unreported.popleft()
+            statistics["returns"].append(episode["return"])
+            statistics["lengths"].append(episode["length"])
+            statistics["episodes"] += 1
+            if self.on_episode is not None:
+                self.on_episode(episode)
+
+    def _fb_note_late_step(self, rows: Rows) -> None:
+        leaves = rows.leaves()
+        leaves = {key: leaves[key] for key in MARKS.keys} | {"reward": leaves.get(ENV_REWARD, leaves["reward"])}
+        if self._fb_late_steps and self._fb_late_steps[-1][1].count == rows.count:
+            blank = self._fb_late_steps[-1][1]
+        else:
+            blanks = {key: torch.empty_like(leaf, device="cpu") for key, leaf in leaves.items()}
+            blank = Layout.of(blanks).check(blanks, rows.count)
+        with _REPORTING:
+            self._fb_late_steps += ((as_bytes(leaves.values()), blank),)
+            self._fb_is_behind = True
+
+    def _fb_count_late_steps(self) -> None:
+        """Brings them to the host in one copy."""
+        with _REPORTING:
+            steps, self._fb_late_steps = self._fb_late_steps, ()
+            if steps:
+                on_host = fetch([data for data, _ in steps])
+                for data, (_, blank) in zip(on_host, steps):
+                    self._add_rewards(Rows(blank.layout, blank.count, from_bytes(data, blank.values)))
+
+    def _fb_catch_up(self) -> None:
+        if self._fb_is_behind:
+            with _REPORTING:
+                self._fb_count_late_steps()
+                self._fb_is_behind = False
+                self._fb_report()
 
     def _fb_settle(self, block: Block | None) -> None:
         if block is not None and block.count:
@@ -86,6 +161,8 @@ class EpisodeStats(OrderedPipe, RowPipe):
 
     def _add_rewards(self, rows: Rows) -> None:
         """Adds the rows to their episodes' returns, and queues the episodes that end for their report."""
+        if self._fb_late_steps:
+            self._fb_count_late_steps()
         reader = self._reader
         key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
         rewards = as_array(key, rows.values[rows.layout.keys.index(key)]).reshape(rows.count, -1)
@@ -106,22 +183,34 @@ class EpisodeStats(OrderedPipe, RowPipe):
             )
 
     def get_state(self) -> State:
+        self._fb_count_late_steps()  # A save does not call `on_episode`, so it reads the statistics as they are.
+        statistics = vars(self)
         return super().get_state() | {
             "running": (self._running, self._sums),
             "held": (as_item(self._held), list(self._unreported)),
-            "recent": (list(self.returns), list(self.lengths), self.episodes),
+            "recent": (list(statistics["returns"]), list(statistics["lengths"]), statistics["episodes"]),
         }
 
     def reset(self, initial_state: State | None = None) -> None:
+        if not initial_state:
+            self._fb_catch_up()
         super().reset(initial_state)
         if initial_state:
+            self._fb_late_steps, self._fb_is_behind = (), False
             self._running, self._sums = initial_state["running"]
             self._held, unreported = initial_state["held"]
             self._unreported = deque(unreported)
             returns, lengths, self.episodes = initial_state["recent"]
             self.returns = deque(returns, self.returns.maxlen)
             self.lengths = deque(lengths, self.lengths.maxlen)
+            self._fb_is_behind = bool(unreported) and self._held is None
         else:  # A restart drops the episodes in progress, and keeps those that ended.
             self._running, self._sums = self._running[:0], self._sums[:0]
             self._held = None
             self._unreported = deque()
+
+    def close(self) -> None:
+        try:
+            self._fb_catch_up()
+        finally:
+            super().close()

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from ..core.devices import send
 from ..core.layout import Field, Key, Layout, to_tensordict
 from ..core.steps import MERGED, comes_from_last_step
 from ..kernels.returns import n_step
@@ -41,5 +42,7 @@ class Joiner:
     def join(self, log: StepLog, ends: np.ndarray, computed: dict[Key, np.ndarray]) -> TensorDictBase:
         """Returns a row for each pair of `ends`, with the `computed` columns, which include the reward."""
         leaves = log.table.read(ends[0], self._from_first) | log.table.read(ends[1], self._from_last)
-        leaves.update({key: torch.from_numpy(column) for key, column in computed.items()})
-        return to_tensordict(leaves, ends.shape[1:], log.layout.device_or_none)
+        device = log.layout.device_or_none
+        for key, column in computed.items():
+            leaves[key] = torch.from_numpy(column) if device is None else send(column, device)
+        return to_tensordict(leaves, ends.shape[1:], device)

@@ -11,6 +11,7 @@ from ..core.checks import check_bool, check_int, check_keys
 from ..core.devices import send
 from ..core.layout import Key, Layout, Rows, flatten, keys_under, leaves_and_count
 from ..core.pipe import State, pull
+from ..core.row_device import device_for_saved_rows, stepper_device
 from ..core.seeding import Stream, seeded_generator
 from ..core.setting_property import Setting, or_none
 from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
@@ -213,6 +214,7 @@ class Minibatcher(OrderedPipe):
             "rng": self._rng.bit_generator.state,
             "item": None if self._item is None else (self._item.leaves, self._item.left_out),
             "time": () if self._item is None else self._item.time,
+            "stepper_device": stepper_device(self),
             "order": self._order,
             "epochs_left": self._epochs_left,
             "epoch": self._fb_epoch,
@@ -227,7 +229,8 @@ class Minibatcher(OrderedPipe):
             self._rng.bit_generator.state = initial_state["rng"]
             if initial_state["item"]:
                 leaves, left_out = initial_state["item"]
-                rows, time = Layout.of(leaves).check(*leaves_and_count(leaves)), initial_state.get("time", ())
+                layout = Layout.of(leaves, device_for_saved_rows(self, initial_state))
+                rows, time = layout.check(*leaves_and_count(leaves)), initial_state.get("time", ())
                 self._item = RolloutEntries(
                     rows, self._sequence_length, left_out, time=time, cross_episodes=self._fb_cross_episodes
                 )

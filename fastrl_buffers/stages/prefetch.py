@@ -12,7 +12,9 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_int
 from ..core.pipe import Pipe, State
+from ..core.row_device import device_for_saved_rows, stepper_device
 from ..core.setting_property import Setting
+from ..core.thread_settings import ThreadSettings
 
 _EXIT_WAIT_SECONDS = 2.0  # The longest that an exit or a garbage collection waits for the thread.
 
@@ -30,6 +32,7 @@ class _Puller:
         self.item_added: SimpleQueue[None] = SimpleQueue()  # Wakes the consumer.
         self.pulling = threading.RLock()  # Held during each pull from the source.
         self.stopped = False
+        self.settings = ThreadSettings.current()  # The consumer's.
         self.thread = threading.Thread(target=self._run, args=(source, ready, depth), name="Prefetch", daemon=True)
 
     def _run(self, source: Iterator[Any], ready: deque[Any], depth: int) -> None:
@@ -39,11 +42,20 @@ class _Puller:
                 continue
             with self.pulling:
                 try:
-                    ready.append(next(source))
+                    ready.append(self.settings.call(next, source))
                 except BaseException as error:
                     ready.append(error)
                     self.stopped = True
             _wake(self.item_added)
+
+    def follow_the_consumer(self) -> None:
+        settings = ThreadSettings.current()
+        if settings.stream != self.settings.stream:
+            with self.pulling:
+                settings.wait_for(self.settings)
+                self.settings = settings
+        else:
+            self.settings = settings
 
     def stop(self, timeout: float | None = None) -> None:
         self.stopped = True
@@ -62,7 +74,8 @@ class Prefetch(Pipe):
     """Reads up to `depth` items ahead in a thread, which starts when the first item is asked for.
 
     An error in the source is raised here, in its place among the items, and the next call tries again. A policy
-    upstream acts, and a buffer upstream is sampled, up to `depth` items ahead of your updates.
+    upstream acts, and a buffer upstream is sampled, up to `depth` items ahead of your updates. The thread works on
+    the CUDA stream, and under the autocast, of your last call.
     """
 
     _fb_shown = ("_depth",)
@@ -85,6 +98,8 @@ class Prefetch(Pipe):
 
     def next(self) -> TensorDictBase:
         ready = self._ready_items
+        if self._puller is not None:
+            self._puller.follow_the_consumer()
         while not ready:
             puller = self._puller
             if self._fb_halted:
@@ -112,12 +127,16 @@ class Prefetch(Pipe):
         """Returns the source's state, and the items that were read ahead and not yet taken."""
         with self._fb_pause():
             items = [item for item in self._ready_items if not isinstance(item, BaseException)]
-            return super().get_state() | {"items": items}
+            return super().get_state() | {"items": items, "stepper_device": stepper_device(self)}
 
     def reset(self, initial_state: State | None = None) -> None:
         self._fb_stop_thread()
         super().reset(initial_state)
-        self._ready_items = deque(initial_state["items"] if initial_state else ())
+        items = initial_state["items"] if initial_state else []
+        device = device_for_saved_rows(self, initial_state) if initial_state else None
+        self._ready_items = deque(
+            item.to(device) if device and isinstance(item, TensorDictBase) else item for item in items
+        )
 
     def close(self) -> None:
         """Waits for the step that is under way, and then closes the source."""

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_int, check_keys
+from ..core.devices import as_signed, send
 from ..core.layout import Key, as_tensor, flatten, keys_under
 from ..core.pipe import Pipe, State
 from ..core.seeding import Stream, seeded_generator
@@ -92,7 +93,7 @@ class RandomShift(Pipe):
         height, width = images.shape[height_dim : height_dim + 2]
         planes = images.contiguous().view(len(images), images.shape[1:height_dim].numel(), height, width, -1)
         if not images.is_cpu:
-            return gathered_shift(planes, torch.from_numpy(offsets).to(images.device)).view(images.shape)
+            return gathered_shift(as_signed(planes), send(offsets, images.device)).view(images.dtype).view(images.shape)
         # The kernel moves bytes, so it works for any dtype.
         source = planes.view(-1).view(torch.uint8).numpy().reshape(*planes.shape[:3], -1)
         result = np.empty_like(source)

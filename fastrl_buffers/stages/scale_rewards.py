@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.blocks import Block
 from ..core.checks import check_float
-from ..core.devices import LateAlarm, send, widest_float
+from ..core.devices import LateAlarm, send, send_floats
 from ..core.discounting import Gamma, check_gamma, per_signal
 from ..core.layout import Key, Layout, Rows, as_array, to_tensordict
 from ..core.moments import Moments
@@ -171,6 +171,6 @@ def _to_device(state: _OnHost, lanes: range, device: torch.device) -> _OnDevice:
     running["truncated"] = True
     _, places, rows = np.intersect1d(lanes, state.running["env_id"], return_indices=True)
     running[places], returns[places] = state.running[rows], state.returns[rows]
-    floats = (send(torch.from_numpy(part).to(widest_float(device)), device) for part in (returns, *state.moments))
+    floats = (send_floats(part, device) for part in (returns, *state.moments))
     marks = {key: send(running[str(key)].copy(), device) for key in MARKS.keys[1:]}
     return _OnDevice(lanes, marks, next(floats), Moments(*floats))

@@ -216,7 +216,7 @@ class StepMerger(Windows):
         discounting = self._fb_discounting(log)
         ends, n_step = n_step_columns(log, self._log_order, windows, discounting)
         signals, device = log.signals, log.layout.device_or_none
-        if self._merge is first_last and device is None:
+        if self._merge is first_last:
             # These are the rows that `first_last` would return, without the cost of building the windows.
             return self._fb_joiner(log).join(log, ends, n_step)
 
@@ -224,8 +224,6 @@ class StepMerger(Windows):
         rows, span = window_rows(self._log_order, windows, self._n)
         steps = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
         leaves = _checked_merge_result(call_without_grad("merge", self._merge, steps, self.gamma), len(span))
-        if self._merge is first_last and "is_first" in log.layout.fields:
-            leaves["is_first"] = steps["is_first"][:, 0].contiguous()
         if signals and "discount" not in leaves and "reward" in leaves and leaves["reward"].shape != reward.shape:
             raise ValueError("merge changed the shape of 'reward', so it must give a 'discount' to match")
         defaults = {"span": span, "discount": discount} | {name: log.marks[name][rows[:, 0]] for name in IDS}

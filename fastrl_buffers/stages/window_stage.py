@@ -128,9 +128,10 @@ class Windows(OrderedPipe, RowPipe):
 
     def _fb_new_log(self, rows: Rows) -> StepLog:
         """Replaces a full log by one that has only the rows that still wait, and room for these `rows`."""
-        waiting, ages = self._waiting()
-        log = StepLog(rows.layout, max(4 * (len(ages) + rows.count), _LOG_BYTES // rows.layout.width), waiting)
-        self._fb_use_log(log, ages)
+        old, waiting = self._log, self._fb_waiting_rows()
+        capacity = max(4 * (len(waiting) + rows.count), _LOG_BYTES // rows.layout.width)
+        log = StepLog(rows.layout, capacity) if old is None else old.with_rows(waiting, rows.layout, capacity)
+        self._fb_use_log(log, self._log_order[waiting, AGE])
         return log
 
     def _fb_cut_short(self, growing: np.ndarray) -> np.ndarray:
@@ -150,10 +151,15 @@ class Windows(OrderedPipe, RowPipe):
         """Returns copies of the rows that windows still need, in order of arrival, and their ages."""
         if self._log is None:
             return {}, np.empty(0, np.int64)
+        rows = self._fb_waiting_rows()
+        return self._log.table.read(rows), self._log_order[rows, AGE]
+
+    def _fb_waiting_rows(self) -> np.ndarray:
+        if self._log is None:
+            return np.empty(0, np.int64)
         windows = np.concatenate([self._finished_windows, self._growing[:, [FIRST, SPAN]]])
         in_windows = np.unique(lanes.all_rows(self._log_order, windows))
-        rows = np.append(in_windows, np.arange(self._first_unassigned, self._log.count))
-        return self._log.table.read(rows), self._log_order[rows, AGE]
+        return np.append(in_windows, np.arange(self._first_unassigned, self._log.count))
 
     def _fb_use_log(self, log: StepLog | None, ages: np.ndarray | None = None) -> None:
         """Forgets all windows, and takes the rows of `log` as unassigned. Their `ages` default to their step ids."""

@@ -62,6 +62,16 @@ class StepLog:
         else:
             self.count, block.count = self.count + rows.count, 0
 
+    def with_rows(self, rows: np.ndarray, layout: Layout, capacity: int) -> "StepLog":
+        """A new log that begins with some of this one's rows. It does not wait for their device."""
+        if layout is not self.layout or self._host is self.table:
+            return StepLog(layout, capacity, self.table.read(rows) if len(rows) else None)
+        log = StepLog(layout, capacity)
+        for new, old in ((log.table, self.table), (log._host, self._host)):
+            new.append(new.layout.check(old.read(rows), len(rows)))
+        log.count = len(rows)
+        return log
+
     def read(self) -> dict[Key, Tensor]:
         """Copies of all its steps."""
         return self.table.read(np.arange(self.count))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ..core.blocks import Block
+from ..core.devices import copy_into
 from ..core.layout import Key, Layout, Rows, leaves_and_count
 from ..core.steps import marks_first
+from ..core.whole_steps import lanes_of_rows
 from ..kernels.memory import FixedArrays, append_to_columns, handles_of
 
 
@@ -17,6 +19,8 @@ class RolloutLog:
 
     Each key has a column of its own, so that the finished rollout is handed out without another copy.
     """
+
+    lanes: range | None = None  # If it holds only whole steps on a device, the lanes of each.
 
     def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
         self.layout, self.capacity, self.count = layout, capacity, 0
@@ -51,8 +55,9 @@ class RolloutLog:
         if type(self._columns) is FixedArrays:
             append_to_columns(self.layout.columns, handles_of(rows.values), self._columns.handles, start, rows.count)
         else:
-            for column, tensor in zip(self._columns, rows.tensors):
-                column[start:stop] = tensor
+            copy_into([column[start:stop] for column in self._columns], rows.tensors)
+            lanes = lanes_of_rows(rows)
+            self.lanes = lanes if not start or lanes == self.lanes else None
         self.count, block.count = stop, 0
 
     def rows(self) -> Rows:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Key, Layout, Rows, as_signed, take_rows, with_batch_size
+from ..core.devices import as_signed, copy_into, send
+from ..core.layout import Key, Layout, Rows, take_rows, with_batch_size
 from .packed import PackedTable
 from .serials import Counters
 from .table import Segment, Table
@@ -37,12 +38,14 @@ class TensorTable(Table):
         while start < rows.count:
             slot = (written + start) % self.capacity
             count = min(rows.count - start, self.capacity - slot)
-            for key, tensor in rows.leaves().items():
-                self._columns[key][slot : slot + count] = tensor[start : start + count]
+            targets = [self._columns[key][slot : slot + count] for key in rows.layout.keys]
+            sources = rows.tensors if count == rows.count else [leaf[start : start + count] for leaf in rows.tensors]
+            copy_into(targets, sources)
             start += count
         self.counters.written = written + rows.count
 
-    def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
+    def read(self, serials: Any, part: Layout | None = None) -> dict[Key, Tensor]:
+        """The serial numbers are an array, or a tensor on the device."""
         self.repair()  # A signal handler may read while a write is between two keys.
         slots = self._slots(serials.ravel())
         leaves = {key: take_rows(self._columns[key], slots) for key in (part or self.layout).keys}
@@ -72,8 +75,8 @@ class TensorTable(Table):
             places = np.arange(segment.first, segment.stop) - segment.start
             self.append(self.layout.check(host.read(places), len(places)))
 
-    def _slots(self, serials: np.ndarray) -> Tensor:
-        return torch.from_numpy(serials % self.capacity).to(self.layout.device)
+    def _slots(self, serials: np.ndarray | Tensor) -> Tensor:
+        return send(serials % self.capacity, self.layout.device)
 
 
 class KeptRows(TensorTable):

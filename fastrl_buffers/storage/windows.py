@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.devices import send
 from ..core.layout import CPU, Key, Layout
 from .table import Table
 
@@ -18,7 +19,7 @@ def read_windows(table: Table, rows: np.ndarray, real: np.ndarray, part: Layout 
     leaves = table.read(rows, part)
     mask = torch.from_numpy(real)
     if table.layout.device != CPU:
-        mask = mask.to(table.layout.device)
+        mask = send(mask, table.layout.device)
     leaves["mask"] = mask
     if "reward" in leaves and np.count_nonzero(real) < real.size:
         leaves["reward"][~mask] = 0

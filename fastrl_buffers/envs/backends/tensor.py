@@ -8,12 +8,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, cast
 
+import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper, VectorWrapper
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from ...core import timers
+from ...core.devices import send
 from ...core.layout import Key, as_tensor
 from ..episode_counter import Lanes
 from ..row_builder import FLAG_DTYPE, REWARD_DTYPE
@@ -21,7 +23,7 @@ from ..spaces import reward_shape, stack_frames
 from .autoreset import AutoresetBackend, declares_autoreset_mode, has_one_object_per_lane
 from .checks import check_step_result
 from .tensor_info import TensorInfo
-from .tensor_rows import TensorRowBuilder, cast_tensor, checked_tensor, where_lanes
+from .tensor_rows import TensorCodec, TensorRowBuilder, cast_tensor, checked_tensor, where_lanes
 
 
 def device_of(obs: Any) -> torch.device | None:
@@ -77,6 +79,10 @@ class TensorEnvs(AutoresetBackend):
         else:
             self._reset_waiting(seed)
 
+    def after_reset(self, mask: np.ndarray, obs: Any, infos: Mapping[str, Any]) -> None:
+        """Begins episodes in the lanes of the mask, with what a call to `env.reset` has returned."""
+        self.builder.begin(send(mask, self._device), self._copy_obs(obs, infos))
+
     def _reset_masked(self, mask: Tensor, seed: int | None, options: dict[str, Any]) -> None:
         seeds = {} if seed is None else {"seed": seed}
         with timers.timed("env.reset"):
@@ -107,7 +113,7 @@ class TensorEnvs(AutoresetBackend):
         if self.resets_within_step:
             autoreset = ended
             next_obs = where_lanes(ended, self._final_obs(reported, obs, infos), obs)
-            extras = extras | {"final_obs_missing": ended & (reported is None)}
+            extras = extras | {"final_obs_missing": ended if reported is None else torch.zeros_like(ended)}
         elif reported is None:
             autoreset = None
             next_obs = obs
@@ -124,6 +130,7 @@ class TensorEnvs(AutoresetBackend):
             self._info.note_names(builder.info_watch, infos, ended)
 
         beginning = self._lanes_reset_by_step(ended)
+        begins_at_once = self.resets_within_step and not options.sync_reset
         rows = builder.record_tensors(
             action,
             next_obs,
@@ -134,8 +141,9 @@ class TensorEnvs(AutoresetBackend):
             extras,
             ended=ended,
             every_lane_has_a_row=self._every_lane_has_a_row(),
+            obs_after_resets=obs if begins_at_once else None,
         )
-        if beginning is not None and not options.sync_reset:
+        if beginning is not None and not options.sync_reset and not begins_at_once:
             builder.begin(beginning, obs)
         return rows
 
@@ -168,7 +176,7 @@ class TensorEnvs(AutoresetBackend):
                 for leaf, final in zip(leaves, codec.stack([reported[lane] for lane in lanes])):
                     leaf[lanes] = as_tensor("final_obs", final).to(leaf)
         else:
-            leaves = cast(list[Tensor], codec.copy_for_rows(codec.split(reported, schema.num_lanes)))
+            leaves = cast(TensorCodec, codec).cast_for_rows(codec.split(reported, schema.num_lanes))
         if schema.options.action_mask is not None:
             leaves.append(self._info.action_mask(infos.get("final_info")))
         return leaves

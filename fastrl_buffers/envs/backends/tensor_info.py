@@ -6,7 +6,8 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from ...core.layout import CPU, NUMPY_DTYPES, Key
+from ...core.devices import send_floats
+from ...core.layout import CPU, NUMPY_DTYPES, Key, as_tensor
 from ..info import VectorInfo, lookup
 from ..info_warnings import InfoWatch, names_in_vector
 from ..row_schema import RowSchema
@@ -21,7 +22,7 @@ class TensorInfo:
         self._device = device
         self._vector_info = VectorInfo(env)
         self._every_lane = torch.ones(schema.num_lanes, dtype=torch.bool, device=device)
-        self._defaults = {key: torch.tensor(default, device=device) for key, default in schema.info_defaults.items()}
+        self._defaults = {key: send_floats(default.copy(), device) for key, default in schema.info_defaults.items()}
         self._action_keys: list[Key] = []  # Where `action_from_info` finds each leaf of an action.
         name = schema.options.action_from_info
         if name is not None:
@@ -61,6 +62,9 @@ class TensorInfo:
         for source, source_lanes in self._vector_info.sources(key, infos, autoreset, self._every_lane):
             value, present = lookup(source, key)
             if value is not None:
+                value = as_tensor(key, value)
+                if not value.ndim:  # One number for all lanes, as in Isaac Lab's "log".
+                    value = value.expand(len(column))
                 value = checked_tensor(key, value, column.shape, self._device)
                 value = cast_tensor(key, value, NUMPY_DTYPES[column.dtype])
                 (column,) = where_lanes(self._lanes_with_entry(source_lanes, key, present), [value], [column])

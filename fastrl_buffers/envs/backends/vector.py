@@ -18,6 +18,7 @@ from ..row_schema import Extras, RowSchema
 from ..spaces import checked_array, reward_array, stack_frames
 from .autoreset import AutoresetBackend, autoreset_mode, has_one_object_per_lane
 from .checks import check_render_mode, check_step_result
+from .kinds import is_ale
 from .sync_guard import SyncGuard
 from .tensor import TensorEnvs, device_of, takes_tensors
 
@@ -36,7 +37,7 @@ class VectorEnvs(AutoresetBackend):
         self._filler_is_due = np.zeros(env.num_envs, np.bool_)  # Under NEXT_STEP, the lanes that have just ended.
         self._stepping = False  # It stays True if `env.step` does not return.
 
-        self._is_ale = type(env.unwrapped).__module__.startswith("ale_py.")
+        self._is_ale = is_ale(env)
         self._game_start: np.ndarray | None = None  # For ALE, the frame at which each lane's game began.
         self._final_obs_checked = self._is_ale
         self._guards: list[SyncGuard] = []
@@ -139,9 +140,8 @@ class VectorEnvs(AutoresetBackend):
                 "env is an AsyncVectorEnv that was interrupted in mid-step and cannot go on; close this "
                 "GymStepper and build a new one"
             ) from error
-        device = device_of(obs)
-        if device is not None and not self._is_ale and takes_tensors(self.env):
-            return TensorEnvs(self, device, obs, infos, seed)
+        if (successor := self.tensor_backend(obs, infos, seed)) is not None:
+            return successor
         self._stepping = False
         self._finished[:] = False
         if self.builder.reset_options is not None:
@@ -151,6 +151,13 @@ class VectorEnvs(AutoresetBackend):
         if self._is_ale:
             self._new_games(infos)
         return None
+
+    def tensor_backend(self, obs: Any, infos: Any, seed: int | None) -> TensorEnvs | None:
+        """Returns the backend that takes over if a reset of all lanes has shown that the env works on tensors."""
+        device = device_of(obs)
+        if device is None or self._is_ale or not takes_tensors(self.env):
+            return None
+        return TensorEnvs(self, device, obs, infos, seed)
 
     def _reset_masked(self, mask: np.ndarray, seed: int | None, options: dict[str, Any]) -> None:
         seeds = {} if seed is None else {"seed": seed}

@@ -21,7 +21,7 @@ from .padding import PaddedSpaces
 ByAgent = Mapping[Any, Any]  # One of the results of a ParallelEnv, by the agents' names.
 
 
-class _AgentResult(NamedTuple):
+class AgentResult(NamedTuple):
     """What an env last returned for one agent. `obs`, `reward` and `info` are None where it returned nothing."""
 
     obs: Any
@@ -48,7 +48,7 @@ class ParallelEnvs:
         self.records_state = records_state
         self._options = options
         self._num_agents = len(self.padding.names)
-        absent = _AgentResult(obs=None, reward=None, terminated=False, truncated=False, info=None, alive=False)
+        absent = AgentResult(obs=None, reward=None, terminated=False, truncated=False, info=None, alive=False)
         self._results = [absent] * (len(envs) * self._num_agents)  # By slot.
 
     @property
@@ -82,7 +82,7 @@ class ParallelEnvs:
             ended = is_terminated or is_truncated
             alive = name in listed and own_obs is not None and not ended
             vanished = self._results[slot].alive and not alive and not ended
-            self._results[slot] = _AgentResult(
+            self._results[slot] = AgentResult(
                 own_obs, reward.get(name), is_terminated, is_truncated or vanished, infos.get(name), alive
             )
 
@@ -91,10 +91,13 @@ class ParallelEnvs:
         for i, options in zip(envs.tolist(), self.builder.options_for(first_lanes) if len(envs) else ()):
             arguments = {"seed": None if seed is None else seed + i} | ({} if options is None else {"options": options})
             with timers.timed("env.reset"):
-                obs, infos = self.envs[i].reset(**arguments)
-            self._keep_results(i, obs, {}, {}, {}, infos)
+                self._reset_env(i, arguments)
             if not self._alive()[i].any():
                 raise ValueError(f"env {i} has no agent with an observation after its reset; it needs at least one")
+
+    def _reset_env(self, i: int, arguments: dict[str, Any]) -> None:
+        obs, infos = self.envs[i].reset(**arguments)
+        self._keep_results(i, obs, {}, {}, {}, infos)
 
     def _reset_finished(self) -> np.ndarray:
         """Resets the envs in which no agent is alive, and returns them. Under `sync_reset` it waits for all."""

@@ -16,10 +16,13 @@ from ..policy_runner import PolicyOptions
 from ..resume.action_replay import RunReplay
 from ..resume.env_saver import EnvSaver, wants_replay
 from .backend import AgentLanes, JointLanes
+from .turns import TurnLanes, as_turn_based
 
 
 class MultiAgentStepper(Stepper):
-    """Steps envs of PettingZoo's parallel API, with one call of the policy for all agents of all envs.
+    """Steps PettingZoo's envs, with one call of the policy for all agents that act, in all envs.
+
+    In an AEC env, a row runs from an agent's turn to its next turn or its end, with all that it earned between.
 
     Args:
         env: A factory, an env, or a list of these.
@@ -66,13 +69,17 @@ class MultiAgentStepper(Stepper):
         super().__init__(
             policy, seed, max_steps, options.first_env_id, hidden, limits, policy_options, reset_options, rate
         )
-        backend = JointLanes if check_bool("joint", joint) else AgentLanes
+        backend: type[AgentLanes | JointLanes] = JointLanes if check_bool("joint", joint) else AgentLanes
         replay = wants_replay(resume)
         entries = list_entries(env, num_envs)
         if not entries or any(isinstance(entry, str) for entry in entries):
             raise TypeError(f"env must be a factory, such as simple_spread_v4.parallel_env, or envs, not {env!r}")
         with ExitStack() as cleanup:  # Closes the envs made here if an argument turns out to be wrong.
-            envs = make_envs(entries, cleanup, render=False, check=_check_env)
+            envs = [*map(as_turn_based, make_envs(entries, cleanup, render=False, check=_check_env))]
+            if any(takes_turns := [hasattr(each, "agent_iter") for each in envs]):
+                if joint or not all(takes_turns):
+                    raise ValueError("an AEC env needs joint=False, and no ParallelEnv beside it; see aec_to_parallel")
+                backend = TurnLanes
             check_num_envs(num_envs, len(envs))
             state = bool(joint and hasattr(envs[0], "state_space")) if state is None else check_bool("state", state)
             self._fb_use_backend(backend(envs, options, state))
@@ -90,9 +97,5 @@ class MultiAgentStepper(Stepper):
 
 
 def _check_env(env: Any) -> None:
-    if hasattr(env, "agent_iter"):
-        raise TypeError("env has PettingZoo's AEC API; make it with parallel_env(), or wrap it in aec_to_parallel")
     if not getattr(env, "possible_agents", None):
-        raise TypeError(
-            f"env must be a PettingZoo ParallelEnv that lists its possible_agents, not {type(env).__name__}"
-        )
+        raise TypeError(f"env must be a PettingZoo env that lists its possible_agents, not {type(env).__name__}")

@@ -162,6 +162,8 @@ class RunReplay(EnvSaver):
         saved_envs = super()._save_envs(builder, needs_reset)
         if needs_reset:
             return saved_envs
+        if builder.pending is not None:
+            saved_envs["pending"] = builder.pending.extras
         return saved_envs | {"run": self._log.get_state(), "position": _position(builder)}
 
     def _replay(self, saved_envs: State, envs: Backend, reset_envs: ResetEnvs) -> dict[int, str]:
@@ -171,6 +173,9 @@ class RunReplay(EnvSaver):
             self._load_envs(start)
             envs = reset_envs(start["episode_id"], start["seed"])
             self._take_steps(envs, _logged_actions(saved_envs["run"]))
+            if envs.builder.pending is not None:
+                device = envs.builder.schema.device or "cpu"
+                envs.builder.pending.extras = {key: leaf.to(device) for key, leaf in saved_envs["pending"].items()}
             if self._has_arrived(envs.builder, saved_envs):
                 return {}
             envs.prepare_step()  # The run may have been saved after this call, if its policy was interrupted.

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ...core.pipe import Item, State
+from ..backends.kinds import is_envpool
 from ..backends.protocol import Backend
 from ..episode_counter import Lanes
 from ..policy_runner import PolicyRunner
@@ -44,11 +45,13 @@ class EnvSaver:
     name = "restart"  # The stepper's argument `resume`.
     replays = False  # Whether the stepper must call `log_action` and `log_reward` at each step.
     replays_whole_run = False
+    _ignores_seeds = False
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self._env_states = [EnvState(env) for env in envs]
         self._started = False  # Whether the envs have had their first reset.
         self._unsaved: list[str] = []  # What has state in other processes, until a warning has named it.
+        self._ignores_seeds = any(map(is_envpool, envs))
         if not self.replays:  # A replay rebuilds that state, or warns.
             self._unsaved = [name for env in envs for name in state_in_workers(env)]
 
@@ -118,6 +121,11 @@ class EnvSaver:
         note = _describe_failures(failed, schema.options.first_env_id) if failed else None
         if can_replay and len(failed) < len(lanes):
             return Restored(needs_reset=False, next_seed=None, restore_note=note)
+        if self._ignores_seeds and steps and not self._started:
+            note = note or (
+                "envpool ignores reset(seed=), so after this load it plays the episodes of its seed from the first "
+                "again; give envpool.make another seed in each resumed run"
+            )
         saved_just_before_a_reset = self.replays and state["replay"] and not can_replay  # So that reset is exact too.
         next_seed = state["next_seed"] if saved_just_before_a_reset else fresh_seed()
         return Restored(needs_reset=True, next_seed=next_seed, restore_note=note)
