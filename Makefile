@@ -13,6 +13,7 @@ test: .venv/has-test  ## Lint, check types and test.
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 -m 'not long'
+	SIMULATE_DEVICE=1 $(BIN)/pytest -n 2 -m device
 
 test-long: .venv/has-test  ## Run the tests that train, or that start or kill many processes.
 	$(BIN)/pytest -n 2 -m long

@@ -18,6 +18,7 @@ PARTS = (
     "reading",
     "million",
     "collect",
+    "simulator",
     "streaming",
     "saving",
     "datasets",

@@ -8,12 +8,19 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support.devices import HAS_DEVICE
+
 # The first example of a test may wait for numba, so there is no deadline.
 settings.register_profile("quick", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000)
 settings.load_profile("quick")
 torch.set_num_threads(1)
 multiprocessing.set_start_method("fork", force=True)  # Importing TorchRL would choose spawn: seconds for each worker.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("device") and not HAS_DEVICE:
+        pytest.skip("needs a CUDA device, or SIMULATE_DEVICE=1")
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 
 import fastrl_buffers as fb
-from tests.support.devices import cuda
+from tests.support.devices import devices
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -41,7 +41,7 @@ def test_each_supported_type_in_extra_loads_as_it_was_saved(tmp_path):
     assert repr(extra["steps"]) == repr(steps)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+@devices
 def test_a_model_its_optimiser_and_torchs_generator_continue_exactly_after_a_load(device, tmp_path):
     def build():
         model = torch.nn.Sequential(torch.nn.Linear(40, 40), torch.nn.BatchNorm1d(40)).to(device)

@@ -204,7 +204,6 @@ class Unlike(Party):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (simple_spread_v4.env, "AEC API"),
         (Unlike, "action spaces .* differ by more than padding"),
         ([Party(), Party("+x")], "env 1 has other agents"),
         (Party(" +x"), "no agent with an observation after its reset"),

@@ -14,7 +14,7 @@ from tensordict import TensorDict
 from torch import nn
 
 import fastrl_buffers as fb
-from tests.support.devices import cuda
+from tests.support.devices import DEVICE, needs_device
 from tests.support.envs import Echo
 from tests.support.signals import CARTPOLE, points
 from tests.support.streams import column, episode, ragged, sizes, to_item, to_items
@@ -330,14 +330,14 @@ def test_settings_that_cannot_be_followed_are_not_guessed():
     )
 
 
-@cuda
+@needs_device
 @learned
 def test_a_signal_on_the_gpu_scores_rows_from_either_device_alike(build):
     rows = rows_of(lambda: Echo(SPACES[3]), count=8)
-    signals = fb.RewardSignals([rows, rows.cuda()], {"it": build(Echo(SPACES[3]), rows, device="cuda")})
+    signals = fb.RewardSignals([rows, rows.to(DEVICE)], {"it": build(Echo(SPACES[3]), rows, device=DEVICE)})
     signals.update(rows)
-    here, there = column(signals, "reward")[:8], signals.score(rows.cuda())["reward"]
-    close(there, torch.tensor(here).cuda())
+    here, there = column(signals, "reward")[:8], signals.score(rows.to(DEVICE))["reward"]
+    close(there, torch.tensor(here).to(DEVICE))
 
 
 @pytest.mark.parametrize("name", ["_gradient_step", "_discriminate", "_penalty_weight", "_forward_error"])

@@ -1,14 +1,26 @@
-"""Marks and parameters for the tests that need a GPU."""
+"""The tests that need a second device. It is CUDA, or with SIMULATE_DEVICE=1 that of `simulated_device.py`."""
 
+import os
+import warnings
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+IS_SIMULATED = bool(os.environ.get("SIMULATE_DEVICE"))
+if IS_SIMULATED:
+    from tests.support import simulated_device
+
+DEVICE = "sim" if IS_SIMULATED else "cuda"
+HAS_DEVICE = IS_SIMULATED or torch.cuda.is_available()
+DEVICES = ["cpu", DEVICE] if HAS_DEVICE else ["cpu"]
+
+needs_device = pytest.mark.device  # conftest.py skips these if there is none.
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+simulated = pytest.mark.skipif(not IS_SIMULATED, reason="needs the simulated device")
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param(DEVICE, marks=needs_device)])
 
 
 class NoHost(TorchFunctionMode):
@@ -27,12 +39,30 @@ class NoHost(TorchFunctionMode):
 
 
 @contextmanager
+def counting():
+    """Yields a Counter that afterwards has the "waits", with blocking copies. Only the simulation has "operations"."""
+    counted = Counter()
+    if IS_SIMULATED:
+        simulated_device.counts.clear()
+        yield counted
+        counted.update(simulated_device.counts)
+        counted["waits"] += counted["blocking copies"]
+        return
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield counted
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    counted["waits"] = sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@contextmanager
 def no_waiting(device):
-    if device == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+    if device == "cpu":
         with NoHost():
             yield
-    finally:
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
+        return
+    with counting() as counted:
+        yield
+    assert counted["waits"] == 0

@@ -124,7 +124,7 @@ class CountingTensors(VectorEnv):
             final = {self.final: self.obs + 99 * ~self.over[:, None], "final_info": info}
             self.renew(self.over)
             info = self.info() | final
-        return self.obs, torch.ones_like(self.obs[:, 0]).double(), self.t < 0, self.over, info
+        return self.obs, torch.ones_like(self.obs[:, 0]).half(), self.t < 0, self.over, info
 
 
 NESTED = spaces.Dict(

@@ -13,7 +13,7 @@ import fastrl_buffers as fb
 from fastrl_buffers.storage import factory
 from fastrl_buffers.storage.tensors import TensorTable
 from tests.support import reference
-from tests.support.devices import cuda
+from tests.support.devices import DEVICE, needs_device
 from tests.support.streams import IDS, to_items
 
 
@@ -69,7 +69,7 @@ UNITS = {
     "offsets, no pad": offsets(pad=False),
 }
 HOSTS = ["ram", "memmap", "ram-pooled", "memmap-pooled", "ram-compressed", "memmap-compressed", "tensors"]
-STORAGES = [*HOSTS, pytest.param("cuda", marks=cuda)]
+STORAGES = [*HOSTS, pytest.param("device", marks=needs_device)]
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def new_buffer(storage, capacity, **options):
             patch.setattr(factory, "new_packed_table", lambda *arguments: TensorTable(*arguments[:3]))
         options |= {"optimize_memory": "pooled" in storage, "compress": "compressed" in storage}
         options |= {"memmap_dir": folder if "memmap" in storage else None}
-        with fb.ReplayBuffer(capacity, storage_device="cuda" if storage == "cuda" else "cpu", seed=0, **options) as b:
+        with fb.ReplayBuffer(capacity, storage_device=DEVICE if storage == "device" else "cpu", seed=0, **options) as b:
             yield b
 
 
