@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
+TORCH_INDEX ?=
 
 .PHONY: run test test-long test-lowest install notebook bench stress api cluster learn mujoco imitate lerobot
 
@@ -26,6 +27,7 @@ test-lowest:  ## Run `test`'s tests with each dependency at the lowest version t
 	.venv/lowest/bin/pytest -n 2 -m 'not long'
 
 install: .venv/has-all  ## Install every extra.
+	touch $(addprefix .venv/has-,core test notebook bench ray minari)
 
 notebook: .venv/has-notebook  ## Open the quickstart in JupyterLab.
 	$(BIN)/jupyter lab $(JUPYTER_FLAGS) nbs/1_quickstart.ipynb
@@ -67,6 +69,7 @@ $(BIN)/pip:
 
 # pip would compile on one core. A file of torch's tests needs Python 3.12, and fails compileall below that.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(if $(TORCH_INDEX),$(BIN)/pip install --no-compile --no-deps --constraint constraints.txt --index-url $(TORCH_INDEX) torch)
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.$(if $(filter core,$*),,[$*])'
 	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@

@@ -58,9 +58,8 @@ def scores() -> None:
 
 
 def train_ours(env: str) -> None:
-    """It also evaluates for 20 episodes, which SB3 is spared."""
     sys.argv = ["ppo", f"--env={env}", f"--steps={TIMED_STEPS}"]
-    ppo.main()
+    ppo.train()
 
 
 def train_sb3(env: str) -> None:

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import DTypeLike
 
 from .adapters.sb3_intake import Inbox
@@ -465,6 +466,9 @@ def _upgrade_row_builder(builder: RowBuilder, state: State) -> State:
         reserved=state["reserved"],
     )
     counter = EpisodeCounter(state["count"], state["options"].first_env_id)
+    if isinstance(state["_ids"], torch.Tensor):
+        counter.ids = state["_ids"].numpy(force=True)
+        counter.move_to(state["_ids"].device)
     counter.ids = state["_ids"]
     counter.waiting = state["waiting"]
     return {"schema": schema, "counter": counter, "info_watch": InfoWatch(()), "last_obs": state["seen"]}

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from .core.checks import check_float, check_int
-from .core.devices import LateAlarm, widest_float
+from .core.devices import LateAlarm, send_floats, widest_float
 from .core.layout import Key, as_tensor, key_of
 from .core.moments import Moments
 
@@ -102,6 +102,12 @@ class Normalizer(nn.Module):
         mean, std = self._mean_and_std(normalised := self._checked(normalised))
         return normalised * std + mean
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """The statistics are narrowed on their way to a device that has no float64."""
+        if not self._parts and widest_float(fn(torch.empty(0)).device) is torch.float32:
+            self.mean, self.var = self.mean.float(), self.var.float()
+        return super()._apply(fn, recurse)
+
     def _mean_and_std(self, like: Tensor) -> tuple[Tensor, Tensor]:
         dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
         return self.mean.to(dtype), (self.var + _EPS).sqrt().to(dtype)
@@ -156,7 +162,7 @@ class Normalizer(nn.Module):
         shared = [0, *(axis + 1 for axis, size in enumerate(shape) if size == 1)]
         rows = max(1, _PIECE // max(1, math.prod(values.shape[1:])))
         for start in range(0, len(values), rows):
-            piece = values[start : start + rows].to(self.mean.device).to(dtype)
+            piece = send_floats(values[start : start + rows], self.mean.device).to(dtype)
             is_real = piece.new_ones((len(piece), *[1] * len(shape)), dtype=torch.bool)
             if mask is not None:
                 is_real = mask[start : start + rows].to(piece.device)

@@ -160,7 +160,7 @@ def lambda_returns(reward: Tensor, next_value: Tensor, discount: Tensor, lam: fl
             size not in (1, own) for size, own in zip(lam.shape[::-1], reward.shape[::-1])
         ):
             raise ValueError(f"lam is {list(lam.shape)}, but must broadcast to reward's {list(reward.shape)}")
-        lam = lam.to(torch.result_type(discount * 1.0, lam))
+        lam = lam * torch.ones_like(discount * 1.0)  # It now has the full shape, and is a float.
     if not len(reward):
         return reward + discount * next_value
     later = reward[-1] + discount[-1] * next_value[-1]

@@ -311,7 +311,7 @@ class StepReader:
             if obs is None or obs.shape != next_obs.shape:
                 continue
             if self._last_next_obs:
-                leaf_jumps = find_jumps(torch.cat([self._last_next_obs[key], next_obs[:-1]]), obs)
+                leaf_jumps = find_jumps(torch.cat([self._last_next_obs[key].to(obs.device), next_obs[:-1]]), obs)
             else:
                 leaf_jumps = find_jumps(next_obs[:-1], obs[1:])
             jumps[len(jumps) - len(leaf_jumps) :] |= leaf_jumps

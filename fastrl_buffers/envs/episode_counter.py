@@ -91,6 +91,7 @@ class EpisodeCounter:
         self.lanes = range(env_ids[0], env_ids[-1] + 1, env_ids[1] - env_ids[0] if env_ids[1:] else 1)
         self.ids = torch.tensor(self.ids, device=device)
         self.waiting = torch.tensor(self.waiting, device=device)
+        self._one_step = torch.tensor([[0], [0], [1]], device=device)
 
     def begin_masked(self, mask: Tensor) -> None:
         """Begins a new episode in each lane of the mask."""
@@ -107,9 +108,9 @@ class EpisodeCounter:
 
     def advance_and_begin(self, ended: Tensor) -> list[Tensor]:
         """As `advance_masked` and then `begin_masked(ended)`, if no lane is waiting, in a third of the operations."""
-        columns, ids = self._columns(), self.ids.clone()
+        columns, ids = self._columns(), self.ids + self._one_step
         ids[_EPISODE].add_(ended)
-        ids[_STEP].add_(1).masked_fill_(ended, 0)
+        ids[_STEP].masked_fill_(ended, 0)
         self.ids = ids
         return columns
 

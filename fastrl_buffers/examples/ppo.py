@@ -60,6 +60,7 @@ class Agent(nn.Module):
         self.actor = mlp(obs_size, math.prod(self.action_shape), last_gain=0.01)
         self.critic = mlp(obs_size, 1, last_gain=1.0)
         self.log_std = nn.Parameter(torch.zeros(self.action_shape), requires_grad=not self.discrete)
+        self.log_constant = torch.tensor(-0.5 * math.log(2 * math.pi) * math.prod(self.action_shape))
 
     def distribution(self, obs: Tensor) -> Distribution:
         output = self.actor(self.norm(obs.float())).view(-1, *self.action_shape)
@@ -73,10 +74,20 @@ class Agent(nn.Module):
             distribution = self.distribution(obs)
             action = distribution.sample()
             return {"action": action, "log_prob": distribution.log_prob(action)}
-        mean = self.actor(self.norm(obs.float())).view(-1, *self.action_shape)  # It is quicker than a Normal.
-        noise, log_std = torch.randn_like(mean), self.log_std
-        log_density = -0.5 * math.log(2 * math.pi) - log_std.addcmul(noise, noise, value=0.5)
-        return {"action": mean.addcmul(noise, log_std.exp()), "log_prob": log_density.flatten(1).sum(1)}
+        mean = self.actor(self.norm(obs.float())).view(-1, *self.action_shape)
+        noise = torch.randn_like(mean)
+        return {"action": mean.addcmul(noise, self.log_std.exp()), "log_prob": self.log_density(noise)}
+
+    def log_density(self, noise: Tensor) -> Tensor:
+        """Of actions that lie this many standard deviations from the mean. It is quicker than a Normal's."""
+        return self.log_constant - self.log_std.addcmul(noise, noise, value=0.5).flatten(1).sum(1)
+
+    def log_prob_and_value(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        obs = self.norm(obs.float())
+        output, value = self.actor(obs).view(-1, *self.action_shape), self.critic(obs).squeeze(-1)
+        if self.discrete:
+            return Categorical(logits=output, validate_args=False).log_prob(action), value
+        return self.log_density((action - output) / self.log_std.exp()), value
 
     def best_action(self, obs: Tensor) -> Tensor:
         return self.distribution(obs).mode
@@ -87,13 +98,13 @@ class Agent(nn.Module):
 
 def loss(agent: Agent, batch: TensorDictBase, clip: float, like_cleanrl: bool) -> Tensor:
     """The clipped surrogate objective, plus the critic's squared error."""
-    advantage, value = batch["advantage"], agent.value(batch["obs"])
+    advantage, (log_prob, value) = batch["advantage"], agent.log_prob_and_value(batch["obs"], batch["action"])
     error = (value - batch["value_target"]).square()
     if like_cleanrl:
         advantage = (advantage - advantage.mean()) / (advantage.std(correction=int(len(batch) > 1)) + 1e-8)
         clipped_value = value.clamp(batch["value"] - clip, batch["value"] + clip)
         error = 0.5 * torch.maximum(error, (clipped_value - batch["value_target"]).square())
-    ratio = (agent.distribution(batch["obs"]).log_prob(batch["action"]) - batch["log_prob"]).exp()
+    ratio = (log_prob - batch["log_prob"]).exp()
     gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
     return -gain.mean() + 0.5 * error.mean()
 
@@ -102,7 +113,7 @@ def flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--settings", choices=SETTINGS, help="default: those that suit the env")
 
 
-def main() -> None:
+def train() -> tuple[Agent, Progress]:
     args = parse(__doc__, actions=(spaces.Discrete, spaces.Box), workers=True, more=flags)
     with make_env(args.env) as env:
         kind = "discrete" if isinstance(env.action_space, spaces.Discrete) else "continuous"
@@ -142,7 +153,11 @@ def main() -> None:
             loss(agent, batch, settings.clip * (1 if settings.like_cleanrl else left), settings.like_cleanrl).backward()
             nn.utils.clip_grad_norm_(parameters, 0.5, foreach=True)
             optimiser.step()
+    return agent, progress
 
+
+def main() -> None:
+    agent, progress = train()
     progress.finish(agent.best_action)
 
 

@@ -16,6 +16,7 @@ from ..core.steps import refuse_keys
 from ..kernels.memory import handles_of
 from ..kernels.sampling import choose_offsets
 from ..kernels.starts import StartRule
+from ..storage.windows import zero_padding
 from .row_reader import ADDED_TO_ROWS, RowReader
 from .units import MOST_STEPS, Unit
 
@@ -120,7 +121,7 @@ class Offsets(Unit):
             leaves |= rows.table.read(serials[first * count : stop * count].reshape(count, *steps), layout)
         leaves.update(zip(added.keys, tensors))
         if is_padded and "reward" in leaves:
-            leaves["reward"][~send(leaves["mask", "reward"], rows.layout.device)] = 0
+            zero_padding(leaves["reward"], leaves["mask", "reward"])
         return leaves
 
     @property
@@ -138,7 +139,7 @@ class Offsets(Unit):
             leaves |= rows.table.read(serials[:, first:stop].reshape(len(starts), *steps), layout)
             leaves[mask_key] = is_real[:, first:stop].reshape(len(starts), *steps).contiguous()
         if "reward" in leaves:
-            leaves["reward"][~leaves["mask", "reward"]] = 0
+            zero_padding(leaves["reward"], leaves["mask", "reward"])
         return leaves
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ from ..kernels import links, sampling
 from ..kernels.memory import handles_of
 from ..kernels.threads import SHARE
 from ..storage.table import Table
+from ..storage.windows import zero_padding
 
 ADDED_TO_ROWS: dict[Key, Field] = {"index": INT, "weight": FLOAT}
 ADDED_TO_SEQUENCES: dict[Key, Field] = {"mask": BOOL, "is_first": BOOL} | ADDED_TO_ROWS
@@ -52,7 +53,7 @@ class RowReader:
         if self.layout.device_or_none is not None:
             leaves["mask"] = send(leaves["mask"], self.layout.device)
         if is_padded and "reward" in leaves:
-            leaves["reward"][~leaves["mask"]] = 0
+            zero_padding(leaves["reward"], leaves["mask"])
         return leaves
 
     def windows_on_device(self, oldest: int, starts: np.ndarray, before: int, length: int) -> "DeviceWindows":

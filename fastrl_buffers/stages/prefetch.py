@@ -133,7 +133,9 @@ class Prefetch(Pipe):
         self._fb_stop_thread()
         super().reset(initial_state)
         items = initial_state["items"] if initial_state else []
-        device = device_for_saved_rows(self, initial_state) if initial_state and "stepper_device" in initial_state else None
+        device = (
+            device_for_saved_rows(self, initial_state) if initial_state and "stepper_device" in initial_state else None
+        )
         self._ready_items = deque(
             item.to(device) if device and isinstance(item, TensorDictBase) else item for item in items
         )

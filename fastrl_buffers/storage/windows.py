@@ -14,6 +14,12 @@ def real_steps(span: np.ndarray, length: int) -> np.ndarray:
     return np.arange(length) < span[:, None]
 
 
+def zero_padding(reward: Tensor, mask: Tensor) -> None:
+    """Sets the rewards of the steps that are not real to 0, in place. It does not wait for their device."""
+    is_padding = ~send(mask, reward.device)
+    reward.masked_fill_(is_padding.view(*mask.shape, *[1] * (reward.ndim - mask.ndim)), 0)
+
+
 def read_windows(table: Table, rows: np.ndarray, real: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
     """A table's `rows` as leaves `[windows, n]`, with `real` as their `mask`. The padding has reward 0."""
     leaves = table.read(rows, part)
@@ -22,7 +28,7 @@ def read_windows(table: Table, rows: np.ndarray, real: np.ndarray, part: Layout 
         mask = send(mask, table.layout.device)
     leaves["mask"] = mask
     if "reward" in leaves and np.count_nonzero(real) < real.size:
-        leaves["reward"][~mask] = 0
+        zero_padding(leaves["reward"], mask)
     return leaves
 
 

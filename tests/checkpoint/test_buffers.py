@@ -29,7 +29,7 @@ def draws(buffer):
 
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("unit", UNITS)
-@settings(max_examples=8)
+@settings(max_examples=settings().max_examples // 12)
 @given(streams(), sizes, st.sampled_from(list(SAMPLERS)), st.sampled_from(HOSTS), st.integers(4, 19), st.data())
 def test_a_loaded_buffer_goes_on_as_one_that_was_never_saved(storage, unit, stream, cut, sampler, other, size, data):
     (rows, without), options = stream, {"sampler": SAMPLERS[sampler], "unit": UNITS[unit][0]}

@@ -60,7 +60,11 @@ def test_a_recorder_takes_partial_batches():
 
 def test_after_a_reset_a_pools_lanes_begin_with_true_first_steps():
     stepper = fb.GymStepper(cartpoles(batch_size=2), balance, max_steps=13, info={"elapsed_step": 0})
-    rows = torch.cat([*stepper, *stepper, *stepper])
+    items = []
+    for _ in range(3):
+        items += stepper
+        stepper.reset()
+    rows = torch.cat(items)
     assert len(rows) >= 39
     assert torch.equal(rows["step_id"] + 1, rows["info", "elapsed_step"])
 

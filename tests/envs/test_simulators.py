@@ -47,7 +47,7 @@ def test_isaac_lab_gives_rows_and_its_log(device, rows_of, compute_final_obs):
         torch.testing.assert_close(rows[key], wanted[key])
     log = rows["info", "log"][:16]  # Lanes 0 and 7 fall in the second step.
     assert log["Episode_Termination/fell"].tolist() == [0] * 8 + [2] * 8
-    assert log["Episode_Reward/alive"][8:].tolist() == pytest.approx([wanted["reward"][8:16].mean()] * 8)
+    assert log["Episode_Reward/alive"][8:].tolist() == pytest.approx([wanted["reward"][8:16].mean().item()] * 8)
 
 
 @devices

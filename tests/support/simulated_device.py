@@ -195,5 +195,14 @@ class AnyGenerator(type):
         return isinstance(instance, cls.real)
 
 
+def to(tensor, *arguments, real_to=torch.Tensor.to, **options):
+    """A copy to the host cannot be queued, since that needs pinned memory."""
+    if is_here(tensor):
+        options.pop("non_blocking", None)
+    return real_to(tensor, *arguments, **options)
+
+
+torch.Tensor.to = to
+torch.sim.synchronize = lambda *device: counts.update(["waits"])
 install(LIBRARY := torch.library.Library("aten", "IMPL"))
 torch.Generator = AnyGenerator("Generator", (), {})

@@ -17,6 +17,7 @@ from torch import Tensor
 from ...core import timers
 from ...core.devices import send
 from ...core.layout import Key, as_tensor
+from ...core.steps import FLAGS
 from ..episode_counter import Lanes
 from ..row_builder import FLAG_DTYPE, REWARD_DTYPE
 from ..spaces import reward_shape, stack_frames
@@ -104,8 +105,11 @@ class TensorEnvs(AutoresetBackend):
         reward = as_tensor("reward", reward)
         reward = checked_tensor("reward", reward, reward_shape(reward.shape, count), device)
         reward = cast_tensor("reward", reward, REWARD_DTYPE)
-        terminated = cast_tensor("terminated", checked_tensor("terminated", terminated, (count,), device), FLAG_DTYPE)
-        truncated = cast_tensor("truncated", checked_tensor("truncated", truncated, (count,), device), FLAG_DTYPE)
+        flags = [
+            cast_tensor(name, checked_tensor(name, flag, (count,), device), FLAG_DTYPE, copy=False)
+            for name, flag in zip(FLAGS, (terminated, truncated))
+        ]
+        terminated, truncated = torch.stack(flags).unbind()  # One operation copies both.
         ended = terminated | truncated
         obs = self._copy_obs(obs, infos)
 
