@@ -14,10 +14,10 @@ test: .venv/has-test  ## Lint, check types and test.
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 -m 'not long'
-	SIMULATE_DEVICE=1 $(BIN)/pytest -n 2 -m device
 
-test-long: .venv/has-test  ## Run the tests that train, or that start or kill many processes.
+test-long: .venv/has-test  ## Run the tests that train, or that start or kill many processes, and the device tests.
 	$(BIN)/pytest -n 2 -m long
+	SIMULATE_DEVICE=1 $(BIN)/pytest -n 2 -m device
 
 test-lowest:  ## Run `test`'s tests with each dependency at the lowest version that pyproject.toml allows.
 	$(PYTHON) -m venv .venv/lowest

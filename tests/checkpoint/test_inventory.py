@@ -67,7 +67,7 @@ def test_a_shards_draft_reads_only_the_new_manifest(tmp_path, accesses):
         accesses.clear()
         draft = Draft(tmp_path)
         assert accesses == [f"checkpoint-00000{value + 1}.json"]
-        assert draft.reuse([f"data/{file.name}" for file in tmp_path.glob("data/*")])
+        assert draft.has([f"data/{file.name}" for file in tmp_path.glob("data/*")])
 
 
 def test_a_data_file_stays_while_any_manifest_refers_to_it(tmp_path):

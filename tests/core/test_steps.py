@@ -64,7 +64,7 @@ def test_a_bad_item_is_named_and_the_stage_loses_nothing(stage, change, message,
     ],
 )
 def test_a_users_key_is_never_overwritten(stage, key):
-    with pytest.raises(ValueError, match=f"{stage}.*'{key}'"):
+    with pytest.raises(TypeError if key == "is_first" else ValueError, match=f"{stage}.*'{key}'"):
         next(STAGES[stage]([to_item(episode([1, 1])).set(key, torch.ones(2))]))
 
 

@@ -210,7 +210,7 @@ one_env = Counting()
         (Counting, {"info": {"t": "none"}}, r"\('info', 't'\) must be a tensor"),
         (Counting, {"info": {"t": [0, 0]}}, r"\('info', 't'\) has shape"),
         (Counting, {"info": {"score": {"final": 0}}}, r"'final'\) holds the float64 value 0.5"),
-        (partial(Counting, rewards=[[1]]), {}, "'reward' has shape"),
+        (partial(Counting, rewards=[[[1, 2]]]), {}, "'reward' has shape"),
         (partial(Counting, rewards=[None]), {}, "'reward' must be a tensor"),
     ],
 )

@@ -102,7 +102,7 @@ def test_hidden_needs_a_module_that_writes_next_hidden():
 @pytest.mark.parametrize(
     ("policy", "message"),
     [
-        (lambda obs: zeros(obs)[:, None], r"the policy's 'action' has shape \[2, 1\], but needs \[2\]"),
+        (lambda obs: zeros(obs).expand(2, 2), r"the policy's 'action' has shape \[2, 2\], but needs \[2\]"),
         (lambda obs: 0, r"the policy's 'action' has shape \[\]"),
         (lambda obs: None, "the policy's 'action' must be a tensor"),
         (lambda obs: (zeros(obs), obs), "the policy's 'action'"),

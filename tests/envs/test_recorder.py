@@ -77,5 +77,5 @@ def test_a_refused_step_can_be_given_again():
     recorder.reset(env.reset()[0])
     result = env.step(0)
     with pytest.raises(ValueError, match="'action' has shape"):
-        recorder.step([0], *result)
+        recorder.step([0, 1], *result)
     assert to_rows([recorder.step(0, *result).select("obs", "step_id")]) == [{"obs": [10], "step_id": 0}]

@@ -102,6 +102,7 @@ for function in (fb.gae, lambda *inputs: 2 * fb.gae(*inputs)[0], traces, first_l
 """
 
 
+@pytest.mark.long
 def test_a_first_call_inside_torch_compile_gives_the_eager_result():
     done = subprocess.run([sys.executable, "-c", FIRST_CALLS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

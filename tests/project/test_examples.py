@@ -110,6 +110,7 @@ def test_the_seed_decides_a_run(run):
     assert scores[0] == scores[1] != scores[2]
 
 
+@pytest.mark.long
 def test_ppo_with_workers_is_the_same_run_in_other_processes(run):
     flags, before = ("--env", "Pendulum-v1", "--steps", 3000), sum(os.times()[2:4])
     alone = run("ppo", *flags)

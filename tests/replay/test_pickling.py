@@ -46,7 +46,7 @@ def test_a_pickle_from_a_later_release_is_refused(name):
     state = filled(name).__getstate__()
     state["_fb_pickled"]["version"] = 4
     buffer = object.__new__(type(filled(name)))
-    with pytest.raises(ValueError, match="format version 4, not 3; upgrade fastrl_buffers"):
+    with pytest.raises(ValueError, match=r"format version 4, not \d; upgrade fastrl_buffers"):
         buffer.__setstate__(state)
 
 

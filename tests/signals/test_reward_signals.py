@@ -146,7 +146,10 @@ def test_learned_signals_pay_nothing_until_updated_and_learn_nothing_from_scorin
 
 def test_a_pickle_finds_the_networks_in_their_first_module():
     signal = fb.Curiosity(Echo(SPACES[3]))
-    data = pickle.dumps(signal, 2).replace(b"signals.networks\n", b"signals.learned\n")
+    data = pickle.dumps(signal, 2).replace(
+        b"fastrl_buffers.signals.networks\n_AveragePool", b"torch.nn\nAdaptiveAvgPool2d"
+    )
+    data = data.replace(b"signals.networks\n", b"signals.learned\n")
     data = data.replace(b"\n_RunningNorm\n", b"\n_Standardise\n").replace(b"\n_ImageEncoder\n", b"\n_Pixels\n")
     close(pickle.loads(data).networks.state_dict(), signal.networks.state_dict())
 

@@ -23,6 +23,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.long
 def test_an_actor_attaches_and_does_so_again_after_the_learner_restarts(tmp_path):
     command = [sys.executable, "-c", ACTOR, tmp_path / "replay"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as actor:

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -21,9 +21,6 @@ from ...storage.table import Segment, Table
 from .cameras import stacked
 from .episode_files import EpisodeFiles
 
-if TYPE_CHECKING:
-    from .reader import LeRobotDataset
-
 _DECODING_COST = 100  # To decode a byte takes about as long as to copy this many.
 _IMAGE_CACHE_BYTES = 256 << 20  # Of encoded images. A parquet file cannot give one without its neighbours.
 
@@ -31,7 +28,7 @@ _IMAGE_CACHE_BYTES = 256 << 20  # Of encoded images. A parquet file cannot give 
 class DatasetBuffer(ReplayBuffer):
     """The buffer that `as_buffer` returns. It has priorities, but its rows cannot change."""
 
-    def __init__(self, reader: "LeRobotDataset", **options: Any) -> None:
+    def __init__(self, reader: Any, **options: Any) -> None:
         if not reader.rows:
             raise ValueError(f"as_buffer needs some rows, but no episode of {reader.path} is chosen")
         super().__init__(reader.rows, **options)
@@ -62,7 +59,7 @@ def _refuse_change() -> NoReturn:
 class DatasetRows:
     """A reader's rows, with a number in place of each frame: `episode * 2**32 + row`. Its pickle is just the reader."""
 
-    def __init__(self, reader: "LeRobotDataset") -> None:
+    def __init__(self, reader: Any) -> None:
         self._reader, own = reader, reader._fb_files
         self._files = EpisodeFiles(own.meta, own.image_size, own.tolerance, reads_ahead=False)
         self._keys_by_camera = reader._fb_keys_by_camera()
