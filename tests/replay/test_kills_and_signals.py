@@ -188,7 +188,9 @@ def at_each_line(call, then):
     return len(seen)
 
 
-@pytest.mark.parametrize("storage", ["ram-pooled", "memmap-pooled", "ram-compressed"])
+@pytest.mark.parametrize(
+    "storage", ["ram-pooled", pytest.param("memmap-pooled", marks=pytest.mark.long), "ram-compressed"]
+)
 def test_a_save_at_any_line_of_an_add_is_whole_and_harms_nothing(storage, tmp_path):
     def save_and_check():
         fb.save(buffer, tmp_path)
