@@ -22,6 +22,7 @@ from .datasets.detect_format import read_any
 from .datasets.lerobot.reader import downloaded_episodes
 from .datasets.lerobot.writer import write_lerobot
 from .datasets.minari.writer import write_minari
+from .datasets.new_folder import require_free
 from .diagnostics.audit import audit
 from .system.escaping import escaped, escaped_lines
 
@@ -39,7 +40,10 @@ def _open_dataset(name: str, args: argparse.Namespace) -> Dataset:
         raise ValueError(f"{name} is a checkpoint; give open_buffer's result to write_minari or write_lerobot")
     keys = [tuple(key.split("/")) for key in args.keys] if args.keys else None
     source = read_any(name, args.episodes, args.follow_links, keys=keys, rename=dict(args.rename or ()))
-    return source.without(args.drop) if args.drop else source
+    try:
+        return source.without(args.drop) if args.drop else source
+    except ValueError as error:
+        raise ValueError(str(error).replace("episodes", "--drop", 1)) from None
 
 
 def _rename_entry(text: str) -> tuple[str, tuple[str, ...]]:
@@ -133,7 +137,12 @@ def _run_convert(args: argparse.Namespace) -> int:
 
 
 def _run_split(args: argparse.Namespace) -> int:
+    targets = Path(args.train).resolve(), Path(args.valid).resolve()
     with _open_dataset(args.src, args) as source:
+        if len({source.path.resolve(), *targets}) < 3:
+            raise ValueError("SRC, TRAIN and VALID must be three different folders; choose new ones for the two parts")
+        for target in targets:
+            require_free(target, args.overwrite)
         for part, path in zip(source.split(args.validation, args.seed), (args.train, args.valid)):
             with part:
                 _write([part], path, args, is_curation=True)
@@ -155,7 +164,10 @@ def _write(sources: list[Dataset], path: str, args: argparse.Namespace, is_curat
             raise ValueError(f"a LeRobot dataset needs --fps, which {sources[0].path} does not store")
         task = args.task if args.task is not None or steps.tasks else sources[0].path.resolve().stem
         options = {"video": {"lossless": True, "png": False}.get(args.video, args.video), "overwrite": args.overwrite}
-        print("writing LeRobot v3.0", flush=True)
+        if args.append and Path(path).exists() and not (Path(path) / "meta").is_dir() and any(Path(path).iterdir()):
+            raise ValueError(f"--append adds only to LeRobot v3.0, which {path} is not; merge with convert SRC SRC DST")
+        is_append = args.append and (Path(path) / "meta").is_dir()
+        print("appending to LeRobot v3.0" if is_append else "writing LeRobot v3.0, as a new dataset", flush=True)
         write_lerobot(steps, path, args.fps, task, bool(args.append), progress=True, **options)
     print(escaped(f"wrote {rows:,} rows to {path}"))
 
@@ -242,7 +254,9 @@ def _parser() -> argparse.ArgumentParser:
 
     for command in (info, check, table, convert, split):
         remark = "; a checkpoint ignores it" if command in (info, check) else ""
-        command.add_argument("--drop", type=int, nargs="+", metavar="N", help=f"leave out these episodes{remark}")
+        command.add_argument(
+            "--drop", type=int, nargs="+", action="extend", metavar="N", help=f"leave out these episodes{remark}"
+        )
         command.add_argument(
             "--rename",
             type=_rename_entry,

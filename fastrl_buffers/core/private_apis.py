@@ -162,12 +162,17 @@ def _allocator_works() -> bool:
         return False
 
 
-# torch's copy of many tensors
+# torch's copy of many tensors, and its count of writes
 
 
 def copy_together(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copies each source into its target, in one call. torch's own optimisers rely on it."""
     torch._foreach_copy_(targets, sources)
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """A count that rises when the tensor is changed in place. torch keeps none for tensors of inference mode."""
+    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001
 
 
 # dynamo's list of files to skip

@@ -9,15 +9,18 @@ import torch
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps")
 
 
+def current_stream() -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+
 class ThreadSettings(NamedTuple):
     stream: torch.cuda.Stream | None  # None until CUDA is in use.
     autocast: list[tuple[str, torch.dtype]]  # For each kind of device on which it is enabled.
 
     @classmethod
     def current(cls) -> Self:
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-        return cls(stream, [(kind, torch.get_autocast_dtype(kind)) for kind in enabled])
+        return cls(current_stream(), [(kind, torch.get_autocast_dtype(kind)) for kind in enabled])
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if self.stream is None and not self.autocast:

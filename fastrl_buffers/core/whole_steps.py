@@ -1,8 +1,9 @@
 """Whole steps: items on a device that are known to hold one row for each of a stepper's lanes, in order.
 
 To read that from the ids would wait for the device. So the stepper notes it on the item's `env_id` tensor. The note
-goes wherever that tensor goes, through generators and users' stages too. A slice or a copy has none, and so rows that
-were dropped or reordered take the general path. The note says nothing of time: `continues` finds ends and breaks.
+goes wherever that tensor goes, through generators and users' stages too. A slice or a copy has none, and a write voids
+it. So rows that were dropped, reordered or renumbered take the general path.
+The note says nothing of time: `continues` finds ends and breaks.
 """
 
 from collections.abc import Mapping
@@ -11,18 +12,19 @@ from typing import Any
 from torch import Tensor
 
 from .layout import Key, Rows
+from .private_apis import writes_to
 
 _NOTE = "_fb_whole_step"
 
 
 def note_whole_step(env_id: Tensor, lanes: range) -> None:
-    setattr(env_id, _NOTE, (lanes.start, lanes.stop, lanes.step))  # `torch.load` takes a tuple, but no range.
+    setattr(env_id, _NOTE, (writes_to(env_id), lanes.start, lanes.stop, lanes.step))  # `torch.load` takes no range.
 
 
 def whole_step_lanes(leaves: Mapping[Key, Any]) -> range | None:
     """The `env_id` of each row, if these leaves are a whole step."""
     note = getattr(leaves.get("env_id"), _NOTE, None)
-    return None if note is None else range(*note)
+    return None if note is None or note[0] != writes_to(leaves["env_id"]) else range(*note[1:])
 
 
 def lanes_of_rows(rows: Rows) -> range | None:
@@ -35,4 +37,6 @@ def lanes_of_rows(rows: Rows) -> range | None:
 def continues(before: Mapping[Key, Tensor], after: Mapping[Key, Tensor]) -> Tensor:
     """As `kernels.lanes.continues`, for the marks of rows of the same lanes: no flag and no break lies between them."""
     is_next = (after["episode_id"] == before["episode_id"]) & (after["step_id"] == before["step_id"] + 1)
+    if "env_id" in before:
+        is_next &= after["env_id"] == before["env_id"]
     return is_next & ~(before["terminated"] | before["truncated"])

@@ -24,6 +24,8 @@ def read_any(name: str, episodes: Iterable[int] | None = None, follow_links: boo
     path = Path(name)
     if (path / "meta").is_dir():
         return read_lerobot(path, episodes, follow_links=follow_links, **options)
+    if path.suffix in (".h5", ".hdf5", ".npz") and not path.exists():
+        return read_arrays(path)  # Its error says that the file is missing.
     if path.is_file() and holds_arrays(path) and enclosing_dataset(path.absolute()) is None:
         return read_arrays(path, episodes, **options)
     if path.is_file() or path.suffix == ".demo" or (path.is_dir() and demo_files(path)):

@@ -19,7 +19,7 @@ _WORKING_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE.
 
 
 @errors_escaped()
-def _require_free(path: Path, overwrite: bool) -> None:
+def require_free(path: Path, overwrite: bool) -> None:
     """Raises unless `path` is unused or empty, or holds just a dataset and `overwrite` is set."""
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
@@ -69,7 +69,7 @@ def new_folder(path: Path, overwrite: bool, extends: str | None = None) -> Itera
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     if extends is None:
-        _require_free(path, check_bool("overwrite", overwrite))
+        require_free(path, check_bool("overwrite", overwrite))
     try:
         if extends is None:
             draft.mkdir(parents=True)
@@ -83,7 +83,7 @@ def new_folder(path: Path, overwrite: bool, extends: str | None = None) -> Itera
                 with file.open("rb" if os.name == "posix" else "rb+") as written:
                     os.fsync(written.fileno())
         if extends is None:
-            _require_free(path, overwrite)
+            require_free(path, overwrite)
         elif (path / extends).read_bytes() != before:
             raise FileExistsError(escaped(f"{path} was changed by another writer meanwhile; append again"))
         _replace(path, draft)

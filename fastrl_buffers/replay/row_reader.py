@@ -61,7 +61,7 @@ class RowReader:
         rows = np.empty((len(starts), before + length), np.int64)
         links.windows(self.links, oldest, starts, before, rows, *np.empty((2, *rows.shape), np.bool_))
         serials: Any = send(rows, self.layout.device)
-        marks = self.table.read(serials, self.table.layout.select(MARKS.keys[1:]))
+        marks = self.table.read(serials, self.table.layout.select(MARKS.keys))
         is_joined = continues(*({key: marks[key][:, part] for key in marks} for part in np.s_[:-1, 1:]))
         behind = is_joined[:, :before].flip(1).cumprod(1).sum(1, keepdim=True) if before else None
         return DeviceWindows(serials, behind, is_joined[:, before:].cumprod(1).sum(1, keepdim=True))

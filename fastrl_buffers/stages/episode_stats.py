@@ -1,5 +1,6 @@
 """EpisodeStats: the returns and lengths of episodes as they end."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -21,7 +22,9 @@ from ..kernels import lanes
 from .per_signal_settings import ENV_REWARD
 
 _MOST_LATE_STEPS = 32
-_REPORTING = threading.RLock()  # For late steps, since one thread may read the statistics while another pulls.
+_COUNTING = threading.RLock()  # One thread may read the statistics of late steps while another pulls.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_COUNTING.acquire, after_in_parent=_COUNTING.release, after_in_child=_COUNTING.release)
 
 
 class _Statistic:
@@ -118,12 +121,16 @@ class EpisodeStats(OrderedPipe, RowPipe):
         return item
 
     def _fb_report(self) -> None:
+        """`on_episode` runs outside the lock, since it may wait for another thread that needs that."""
         statistics = self.__dict__
-        while self._unreported:
-            episode = self._unreported.popleft()
-            statistics["returns"].append(episode["return"])
-            statistics["lengths"].append(episode["length"])
-            statistics["episodes"] += 1
+        while True:
+            with _COUNTING:
+                if not self._unreported:
+                    return
+                episode = self._unreported.popleft()
+                statistics["returns"].append(episode["return"])
+                statistics["lengths"].append(episode["length"])
+                statistics["episodes"] += 1
             if self.on_episode is not None:
                 self.on_episode(episode)
 
@@ -135,13 +142,13 @@ class EpisodeStats(OrderedPipe, RowPipe):
         else:
             blanks = {key: torch.empty_like(leaf, device="cpu") for key, leaf in leaves.items()}
             blank = Layout.of(blanks).check(blanks, rows.count)
-        with _REPORTING:
+        with _COUNTING:
             self._fb_late_steps += ((as_bytes(leaves.values()), blank),)
             self._fb_is_behind = True
 
     def _fb_count_late_steps(self) -> None:
         """Brings them to the host in one copy."""
-        with _REPORTING:
+        with _COUNTING:
             steps, self._fb_late_steps = self._fb_late_steps, ()
             if steps:
                 on_host = fetch([data for data, _ in steps])
@@ -150,10 +157,10 @@ class EpisodeStats(OrderedPipe, RowPipe):
 
     def _fb_catch_up(self) -> None:
         if self._fb_is_behind:
-            with _REPORTING:
+            with _COUNTING:
                 self._fb_count_late_steps()
                 self._fb_is_behind = False
-                self._fb_report()
+            self._fb_report()
 
     def _fb_settle(self, block: Block | None) -> None:
         if block is not None and block.count:

@@ -14,7 +14,7 @@ from ..core.checks import check_int
 from ..core.pipe import Pipe, State
 from ..core.row_device import device_for_saved_rows, stepper_device
 from ..core.setting_property import Setting
-from ..core.thread_settings import ThreadSettings
+from ..core.thread_settings import ThreadSettings, current_stream
 
 _EXIT_WAIT_SECONDS = 2.0  # The longest that an exit or a garbage collection waits for the thread.
 
@@ -49,13 +49,12 @@ class _Puller:
             _wake(self.item_added)
 
     def follow_the_consumer(self) -> None:
-        settings = ThreadSettings.current()
-        if settings.stream != self.settings.stream:
+        """Only to another stream. A change of autocast would change the rows' dtypes."""
+        settings = self.settings._replace(stream=current_stream())
+        if settings != self.settings:
             with self.pulling:
                 settings.wait_for(self.settings)
                 self.settings = settings
-        else:
-            self.settings = settings
 
     def stop(self, timeout: float | None = None) -> None:
         self.stopped = True
@@ -75,7 +74,7 @@ class Prefetch(Pipe):
 
     An error in the source is raised here, in its place among the items, and the next call tries again. A policy
     upstream acts, and a buffer upstream is sampled, up to `depth` items ahead of your updates. The thread works on
-    the CUDA stream, and under the autocast, of your last call.
+    the CUDA stream of your last call, and under the autocast of the call that started it.
     """
 
     _fb_shown = ("_depth",)

@@ -93,6 +93,12 @@ def test_the_command_renames_audits_and_converts(tmp_path, capsys):
     assert columns(fb.read_minari(tmp_path / "out"), "next_obs", "terminated") == [[1, 2, 3, 4, 5], [0, 0, 0, 0, 1]]
 
 
+@pytest.mark.parametrize(("usual", "own"), [("rewards", "rews"), ("terminals", "done"), ("timeouts", "time_outs")])
+def test_an_array_that_seems_to_be_a_missing_one_brings_a_warning(usual, own):
+    with pytest.warns(UserWarning, match=f"pass rename={{'{own}'"):
+        fb.read_arrays({own if name == usual else name: array for name, array in D4RL.items()})
+
+
 class Bomb:
     def __reduce__(self):
         return pytest.fail, ("it was unpickled",)

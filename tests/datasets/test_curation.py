@@ -91,7 +91,7 @@ def test_the_command_lists_drops_splits_and_merges(tmp_path, capsys, monkeypatch
     monkeypatch.chdir(tmp_path)
     steps = moving(5, 3)
     fb.write_lerobot(steps.set("reward", steps["episode_id"].float()), "all", 5, "push", video=True)
-    assert command("episodes", "all", "--drop", 0, 1, 3) == 0
+    assert command("episodes", "all", "--drop", 0, 1, "--drop", 3) == 0
     assert capsys.readouterr().out.split() == "episode length return task 2 3 6 push 4 3 12 push".split()  # noqa: SIM905
     assert command("split", "all", "train", "valid", "--validation", 0.5, "--drop", 2) == 0
     assert command("convert", "train", "valid", "merged") == 0
@@ -136,6 +136,27 @@ def test_an_append_that_does_not_fit_changes_nothing(steps, options, message, tm
     with pytest.raises(ValueError, match=message):
         fb.write_lerobot(steps, root, task="new", append=True, **options)
     assert files_of(tmp_path) == before
+
+
+@pytest.mark.parametrize("targets", [("set", "b", "--overwrite"), ("b", "b", "--overwrite"), ("b", "taken")])
+def test_a_split_that_would_lose_episodes_writes_nothing(targets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("set", "taken"):
+        fb.write_lerobot(moving(2, 2), name, 5, "old")
+    before = files_of(tmp_path)
+    assert command("split", "set", *targets) == 1
+    assert files_of(tmp_path) == before
+
+
+def test_joints_in_another_order_are_not_merged(tmp_path):
+    steps, readers = moving(1, 2).set("action", torch.zeros(2, 2)), []
+    for order in ("xy", "yx"):
+        names = {"features": {"action": {"names": list(order)}}}
+        readers.append(fb.read_lerobot(fb.write_lerobot(steps, tmp_path / order, 5, "task", metadata=names)))
+    with pytest.raises(ValueError, match="action has its entries in the order"):
+        fb.write_lerobot(fb.concat(readers), tmp_path / "both")
+    with pytest.raises(ValueError, match="action has its entries in the order"):
+        fb.write_lerobot(readers[0], tmp_path / "yx", append=True)
 
 
 KILLED_APPEND = """

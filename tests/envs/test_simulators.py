@@ -1,5 +1,6 @@
 """Isaac Lab and ManiSkill, by stand-ins that follow their sources."""
 
+import gc
 from itertools import islice
 
 import gymnasium as gym
@@ -48,6 +49,16 @@ def test_isaac_lab_gives_rows_and_its_log(device, rows_of, compute_final_obs):
     log = rows["info", "log"][:16]  # Lanes 0 and 7 fall in the second step.
     assert log["Episode_Termination/fell"].tolist() == [0] * 8 + [2] * 8
     assert log["Episode_Reward/alive"][8:].tolist() == pytest.approx([wanted["reward"][8:16].mean().item()] * 8)
+
+
+def test_a_simulator_is_closed_only_by_its_steppers_close():
+    env, closes = IsaacLab(), []
+    env.close = lambda: closes.append(1)
+    fb.Recorder(env)
+    with fb.GymStepper(env):
+        gc.collect()
+        assert not closes
+    assert closes == [1]
 
 
 @devices

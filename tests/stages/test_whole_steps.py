@@ -143,6 +143,16 @@ def test_breaks_and_ragged_items_give_the_cpus_results(job, change):
     assert_like_the_cpu(lambda device: build(change(steps(device)), device), 2 * batches)
 
 
+def test_lanes_that_are_renumbered_in_place_stay_apart():
+    def two_simulators(device):
+        for first, second in zip(steps(device), steps(device)):
+            second["env_id"] += LANES
+            second["reward"] *= 100
+            yield from (first, second)
+
+    assert_like_the_cpu(lambda device: replay(two_simulators(device), device, unit=fb.NStep(3)), 12)
+
+
 def test_each_signal_has_its_own_discount():
     settings = {"gamma": (0.9, 0.0), "bootstrap_terminal": (True, False)}
     module = TensorDictModule(lambda obs: obs[:, :2], ["obs"], ["value"])

@@ -1,5 +1,7 @@
 """`read_arrays` reads flat arrays of steps, and knows the layouts of D4RL, OGBench and robomimic."""
 
+import re
+import warnings
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -12,7 +14,7 @@ from ...core.files import BadFile, PathLike, as_path, reading, require_file
 from ...core.layout import Key, key_of, keys_under
 from ...core.steps import FLAGS, IDS, find_jumps, next_key
 from ...storage.serials import batches_of
-from ...system.escaping import errors_escaped
+from ...system.escaping import errors_escaped, escaped
 from ..base_reader import Dataset, Episode
 from ..renaming import Rename, as_keys, renamed
 from ..transitions import complete_steps
@@ -30,6 +32,11 @@ _OUR_NAMES = {
     "timeouts": "truncated",
     "truncations": "truncated",
     "infos": "info",
+}
+_LIKELY_NAMES = {
+    "reward": r"r|rews?",
+    "terminated": r"d|done|terminal|is_terminal",
+    "truncated": r"time_?outs?|truncation|is_last",
 }
 _ALL = slice(None)
 _ROWS_COMPARED_AT_ONCE = 1024
@@ -98,6 +105,7 @@ class ArraysDataset(Dataset):
             self.format, names["truncated"] = "OGBench", names.pop("terminated")
             is_final_obs_flagged = not keys_under(names, "next_obs")
         self._is_final_obs_flagged = is_final_obs_flagged
+        self._warn_of_likely_names(names)
         self._names = {key: names[key] for key in self._choose_keys(keys, names)}
 
         with reading(path):
@@ -131,6 +139,14 @@ class ArraysDataset(Dataset):
                     raise BadFile(self.path, f"its {name} has {lengths[name]} rows, but there are {steps} actions")
                 del names[key]
         return names
+
+    def _warn_of_likely_names(self, names: dict[Key, str]) -> None:
+        """Without its reward or a flag, a file would be read with zeros there, or as one long episode."""
+        for key, pattern in _LIKELY_NAMES.items():
+            for name in names:
+                if key not in names and isinstance(name, str) and re.fullmatch(pattern, name, re.IGNORECASE):
+                    advice = f"if {name!r} is that, pass rename={{{name!r}: {key!r}}}"
+                    warnings.warn(escaped(f"{self.path} has no array for {key!r}; {advice}"), stacklevel=4)
 
     def _find_demos(self) -> dict[int, range]:
         spans = {}

@@ -109,7 +109,7 @@ def _dataset_to_append_to(root: Path) -> Metadata:
     if old.has_a_file_per_episode or not is_usual or list(old.entries) != list(range(len(old.entries))):
         raise ValueError(
             f"append needs v3.0 with LeRobot's own paths and numbers, which {root} lacks; convert it first, with "
-            "write_lerobot(read_lerobot(path), new_path)"
+            "write_lerobot(read_lerobot(path), new_path), or the command's convert --to lerobot"
         )
     return old
 
@@ -141,9 +141,26 @@ def _info_for(steps: Any, fps: Any, metadata: Any, robot_type: str | None, old: 
         raise ValueError(
             f"the episodes are of the robots {sorted(map(str, robots))}; if they are alike, give one as robot_type"
         )
+    if metadata is None:
+        _require_same_names([*upstream, *([old.info] if old else [])])
     if old is not None and not abs(info["fps"] - old.fps) < 1e-3:
         raise ValueError(f"fps is {info['fps']}, but the dataset at {old.folder.root} has {old.fps}; write a new one")
     return info if old is None else old.info
+
+
+def _require_same_names(infos: list[Mapping[str, Any]]) -> None:
+    """Raises if datasets have the same joints in different orders."""
+    first_names: dict[str, list[Any]] = {}
+    for info in infos:
+        for name, feature in info["features"].items():
+            names = feature.get("names")
+            if feature.get("dtype") not in ("image", "video") and isinstance(names, list):
+                first = first_names.setdefault(name, names)
+                if first != names and sorted(map(str, first)) == sorted(map(str, names)):
+                    raise ValueError(
+                        f"{name} has its entries in the order {first} in one dataset, and {names} in another; "
+                        "reorder one's with a stage, and then give the names as metadata"
+                    )
 
 
 def _with_index_features(features: dict[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,9 @@ class IsaacLabEnvs(VectorEnv[Any, Any, Any]):
     def close(self, **options: Any) -> None:
         self.env.close()
 
+    def __del__(self) -> None:
+        """In gymnasium 1.2, a VectorEnv that is collected would close the user's simulator."""
+
 
 def as_known_env(env: Any) -> Any:
     """Returns a single env or a complete VectorEnv. For any other object, it raises an error that says what to use."""
