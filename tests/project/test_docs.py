@@ -50,6 +50,7 @@ def run_cells(path, order, folder):
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in order(sources)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+        patch.delenv("MPLBACKEND", raising=False)  # Importing envpool sets it, which would hide the plots.
         return NotebookClient(notebook, timeout=300).execute(cwd=folder).cells
 
 
