@@ -14,13 +14,13 @@ from tensordict import TensorDict
 import fastrl_buffers as fb
 from fastrl_buffers.cli import main
 from tests.support.datasets import SAMPLES, samples
-from tests.support.envs import Counting
+from tests.support.envs import TAXI, Counting
 from tests.support.streams import IDS, sizes, streams, to_items
 
 gym.register_envs(ale_py)
 ENVS = [
     *("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", "FrozenLake-v1"),
-    *("Taxi-v4", "Blackjack-v1", "CliffWalking-v1", "Hopper-v5", "ALE/Pong-v5", "fastrl/Endless-v0"),
+    *(TAXI, "Blackjack-v1", "CliffWalking-v1", "Hopper-v5", "ALE/Pong-v5", "fastrl/Endless-v0"),
 ]
 
 
@@ -126,7 +126,7 @@ def test_envs_that_take_turns_or_share_a_lane_are_found():
     assert kinds(rows.clone().set("next_obs", rows["obs"].clone())[torch.randperm(1200)]) == ["aliased_obs"]
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", TAXI])
 @pytest.mark.parametrize("keeps_truncated", [False, True])
 def test_time_limits_that_are_flagged_as_terminal_are_found(env, keeps_truncated):
     rows = torch.cat(recorded(env))

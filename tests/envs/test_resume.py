@@ -16,7 +16,7 @@ from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, Norm
 from gymnasium.wrappers import vector as vector_wrappers
 
 import fastrl_buffers as fb
-from tests.support.envs import VECTORS, Counting, CountingTensors, Hooked, Weather
+from tests.support.envs import TAXI, VECTORS, Counting, CountingTensors, Hooked, Weather
 from tests.support.graphs import same, short_cartpole
 from tests.support.streams import by_lane, column, to_rows
 
@@ -77,7 +77,7 @@ def normalised():
 ENVS = {
     "unseeded": lambda: ([short_cartpole] * 2, {"seed": None}),
     "sync_reset": lambda: ([short_cartpole, partial(gym.make, "CartPole-v1", 4)], {"sync_reset": True}),
-    "masked": lambda: ("Taxi-v4", {"action_mask": "action_mask", "info": {"prob": 0.0}}),
+    "masked": lambda: (TAXI, {"action_mask": "action_mask", "info": {"prob": 0.0}}),
     "nested": lambda: ("Blackjack-v1", {"num_envs": 3, "first_env_id": 7}),
     "clipped": lambda: ("Pendulum-v1", {"limits": fb.ActionLimits(), "float_dtype": torch.bfloat16}),
     "normalised": lambda: ([normalised] * 2, {}),

@@ -21,6 +21,7 @@ def test_skipped_steps_match_the_reference(rows, sizes, k):
     assert by_lane(to_rows(fb.FrameSkip(to_items(rows, sizes), k))) == by_lane(expected)
 
 
+@pytest.mark.skipif(not hasattr(gym.wrappers, "RepeatAction"), reason="this gymnasium has no RepeatAction")
 def test_frame_skip_gives_the_rows_of_an_env_that_repeats_its_action():
     def make():
         return Counting(7, "terminated", rewards=range(20))

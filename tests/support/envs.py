@@ -17,6 +17,8 @@ from pettingzoo import ParallelEnv
 
 import fastrl_buffers as fb
 
+TAXI = max(name for name in gym.registry if name.startswith("Taxi-"))  # Its version differs with gymnasium's.
+
 
 class Counting(gym.Env):
     """obs = 10 * episode + t, with episodes from 1, in one array that it overwrites. `end` names its flag."""
