@@ -3,7 +3,7 @@
 The buffer holds a million steps, compressed. It needs the extra `atari`, and uses a GPU if there is one.
 
 python -m fastrl_buffers.examples.atari                                  # Pong, which wants a GPU
-python -m fastrl_buffers.examples.atari --env Catch-v0 --steps 20000     # evaluation return: 50, on a CPU
+python -m fastrl_buffers.examples.atari --env Catch-v0 --steps 8000      # evaluation return: about 48, on a CPU
 """
 
 import copy

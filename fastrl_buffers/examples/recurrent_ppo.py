@@ -1,6 +1,6 @@
 """PPO with an LSTM, for an env that hides part of its state. The plain ppo example fails on this one.
 
-python -m fastrl_buffers.examples.recurrent_ppo  # CartPole without velocities; evaluation return: 500
+python -m fastrl_buffers.examples.recurrent_ppo  # CartPole without velocities; evaluation return: 470 to 500
 """
 
 from typing import Any

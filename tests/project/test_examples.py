@@ -95,7 +95,7 @@ def test_chunks_clones_the_expert_from_video(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["chunks", "--demos", str(tmp_path / "demos"), "--epochs", "6"])
     chunks.main()
     assert list(tmp_path.rglob("*.mp4"))
-    assert float(capsys.readouterr().out.split()[-1]) > 0.85  # Random actions solve a fifth of the episodes.
+    assert float(capsys.readouterr().out.split()[-1]) > 0.85
 
 
 def test_ppo_on_mujoco_normalises_and_logs(run, tmp_path):
