@@ -140,5 +140,9 @@ class _Contents:
 
 
 def every_buffer(content: dict[str, Any]) -> list[BufferEntry]:
-    """The entries of a manifest's buffers, where each shard of a ShardedBuffer counts as one."""
-    return [part for entry in content["buffers"] for part in entry.get("shards", [entry])]
+    """The entries of a manifest's buffers, where each shard of a ShardedBuffer counts as one, and has its tasks."""
+    return [
+        part | {"tasks": entry.get("tasks", [])}
+        for entry in content["buffers"]
+        for part in entry.get("shards", [entry])
+    ]

@@ -124,11 +124,14 @@ def test_a_ray_task_writes_to_the_shards_itself(buffer):
 def test_save_and_load_cover_it_and_a_lost_shard_is_restored_or_reported(buffer, tmp_path):
     buffer.add(numbered(5, 6, 7), torch.arange(1, 19))
     buffer.sampler.beta = 0.5
+    buffer.tasks = {3: "open the drawer"}
     fb.save(buffer, tmp_path)
     files, rows, batch = set(tmp_path.glob("data/*")), to_rows([buffer[:]]), buffer.sample(40)
     buffer.add(numbered(9, 9, 9), torch.ones(27))
     buffer.sampler.beta = 0.1
+    buffer.tasks = {}
     fb.load(buffer, tmp_path)
+    assert buffer.tasks == fb.open_buffer(tmp_path, 0).tasks == {3: "open the drawer"}
     assert to_rows([buffer[:], buffer.sample(40)]) == [*rows, *to_rows([batch])]
     fb.save(buffer, tmp_path)
     assert set(tmp_path.glob("data/*")) == files
