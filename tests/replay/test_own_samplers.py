@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
+from tests.support.graphs import InTurn
 
 
 class Returning(fb.Sampler):
@@ -16,20 +17,6 @@ class Returning(fb.Sampler):
 
     def draw(self, count, size, rng):
         return self.result
-
-
-class InTurn(fb.Sampler):
-    place = 0
-
-    def draw(self, count, size, rng):
-        self.place += count
-        return np.arange(self.place - count, self.place) % size
-
-    def state_dict(self):
-        return {"place": self.place}
-
-    def load_state_dict(self, state):
-        self.place = state["place"]
 
 
 def filled(sampler, **options):

@@ -6,8 +6,6 @@ import pickle
 import resource
 from pathlib import Path
 
-import ale_py
-import gymnasium as gym
 import lz4.block
 import numpy as np
 import pytest
@@ -19,6 +17,7 @@ import fastrl_buffers as fb
 from fastrl_buffers.core import private_apis
 from fastrl_buffers.kernels import frame_log
 from fastrl_buffers.storage import allocators
+from tests.support.buffers import add_atari_stacks
 from tests.support.grid import assert_equal
 
 fork = multiprocessing.get_context("fork")
@@ -53,14 +52,8 @@ def resident_megabytes():
 
 @pytest.mark.parametrize("axis", [0, -1])
 def test_real_atari_stacks_read_back_exactly_from_under_a_tenth_of_a_frame_a_row(axis, tmp_path):
-    gym.register_envs(ale_py)
-    env = gym.make_vec("ALE/Breakout-v5", 2, max_num_frames_per_episode=800)
     compressed, plain = fb.ReplayBuffer(500, compress=True, frame_axis=axis), fb.ReplayBuffer(500)
-    with fb.StepMerger(fb.GymStepper(env, seed=0, max_steps=900)) as items:
-        for item in items:
-            item.update({key: item[key].movedim(1, axis or 1) for key in ("obs", "next_obs")})
-            compressed.add(item)
-            plain.add(item)
+    add_atari_stacks("Breakout", axis, compressed, plain)
     fb.save(compressed, tmp_path)
     for each in (compressed, fb.open_buffer(tmp_path), pickle.loads(pickle.dumps(compressed))):
         assert (each[:] == plain[:]).all()

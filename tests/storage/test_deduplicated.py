@@ -2,15 +2,13 @@
 
 import copy
 
-import ale_py
-import gymnasium as gym
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fastrl_buffers as fb
-from tests.support.buffers import frames_used
+from tests.support.buffers import add_atari_stacks, frames_used
 
 
 def images(numbers):
@@ -77,14 +75,8 @@ def test_frames_that_have_left_make_room():
 
 @pytest.mark.parametrize("axis", [0, -1])
 def test_merged_pong_stacks_take_about_one_frame_a_row(axis):
-    gym.register_envs(ale_py)
-    env = gym.make_vec("ALE/Pong-v5", 2, max_num_frames_per_episode=800)
     pooled, plain = fb.ReplayBuffer(500, optimize_memory=True, frame_axis=axis), fb.ReplayBuffer(500)
-    with fb.StepMerger(fb.GymStepper(env, seed=0, max_steps=900)) as steps:
-        for item in steps:
-            item.update({key: item[key].movedim(1, axis or 1) for key in ("obs", "next_obs")})
-            pooled.add(item)
-            plain.add(item)
+    add_atari_stacks("Pong", axis, pooled, plain)
     assert plain[:]["truncated"].any()
     assert (pooled[:] == plain[:]).all()
     assert 250 < frames_used(pooled) <= 1.05 * 500
