@@ -10,9 +10,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from .action_limits import ActionLimits
 from .backends import pool
 from .backends.autoreset import autoreset_mode
-from .backends.kinds import as_known_env, batch_size_of
+from .backends.kinds import as_known_env, is_pool
 from .backends.single import SingleEnvs
-from .backends.vector import VectorEnvs
+from .backends.vector import vector_backend
 from .loop import Stepper
 from .make import check_num_envs, list_entries, make_envs
 from .options import Options
@@ -90,7 +90,7 @@ class GymStepper(Stepper):
             policy, seed, max_steps, options.first_env_id, hidden, limits, policy_options, reset_options, rate
         )
         with ExitStack() as cleanup:  # Closes the envs made here if an argument turns out to be wrong.
-            envs = [*map(as_known_env, make_envs(list_entries(env, num_envs), cleanup, render, as_known_env))]
+            envs = make_envs(list_entries(env, num_envs), cleanup, render, as_known_env)
             is_vector = any(isinstance(entry, VectorEnv) for entry in envs)
             if not envs or (is_vector and len(envs) > 1):
                 raise ValueError("env must stand for one or more single envs, or for exactly one VectorEnv")
@@ -101,10 +101,9 @@ class GymStepper(Stepper):
                         "reset_options cannot reach the resets that a vector env makes by itself, or under sync_reset; "
                         "give a list of envs, or a vector env with autoreset_mode=AutoresetMode.DISABLED"
                     )
-                is_pool = batch_size_of(envs[0]) < envs[0].num_envs
-                if is_pool and replay:
+                if replay and is_pool(envs[0]):
                     raise ValueError(f"resume='replay' cannot repeat the order in which lanes were done; {pool.REMEDY}")
-                self._fb_use_backend((pool.PoolEnvs if is_pool else VectorEnvs)(envs[0], options))
+                self._fb_use_backend(vector_backend(envs[0], options))
                 self._resume = RunReplay(envs) if replay else EnvSaver(envs)
             else:
                 check_num_envs(num_envs, len(envs))

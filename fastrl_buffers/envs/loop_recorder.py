@@ -11,10 +11,10 @@ from tensordict import TensorDictBase
 
 from ..core.layout import as_item, as_tensor, flatten
 from ..core.setting_property import WatchesNames
-from .backends.kinds import IsaacLabEnvs, as_known_env, batch_size_of
+from .backends.kinds import IsaacLabEnvs, as_known_env
 from .backends.pool import PoolEnvs
 from .backends.single import SingleEnvs
-from .backends.vector import VectorEnvs
+from .backends.vector import VectorEnvs, vector_backend
 from .options import Options, option_setting
 from .spaces import checked_array
 
@@ -45,11 +45,7 @@ class Recorder(WatchesNames):
             raise TypeError(f"env must be a gymnasium Env or VectorEnv, not {type(env).__name__}")
         env = as_known_env(env)
         options = Options(first_env_id, info, float_dtype, device, action_from_info).checked()
-        self._envs: Any
-        if isinstance(env, VectorEnv):
-            self._envs = (PoolEnvs if batch_size_of(env) < env.num_envs else VectorEnvs)(env, options)
-        else:
-            self._envs = SingleEnvs([env], options)
+        self._envs: Any = vector_backend(env, options) if isinstance(env, VectorEnv) else SingleEnvs([env], options)
         self._started = False
         self.steps = 0
 
@@ -108,20 +104,17 @@ class Recorder(WatchesNames):
         if not self._started or (not autoresets and envs.builder.counter.waiting.any()):
             raise RuntimeError("an episode has not begun: call recorder.reset(obs) after each env.reset()")
         result: Any = (obs, reward, terminated, truncated, info)
-        extra_leaves, count = flatten(extras or {}), schema.num_lanes
+        extra_leaves = flatten(extras or {})
+        count, lanes = (envs.batch_size, envs.acting) if isinstance(envs, PoolEnvs) else (schema.num_lanes, None)
         if isinstance(envs, SingleEnvs):  # The backend takes a batch of one.
             action_leaves = schema.actions.stack([action])
             result = [result]
             extra_leaves = {key: as_tensor(key, leaf)[None] for key, leaf in extra_leaves.items()}
         else:
-            count = envs.batch_size if isinstance(envs, PoolEnvs) else count
             action_leaves = schema.actions.split(action, count)
             if isinstance(envs.env, IsaacLabEnvs):
                 result = IsaacLabEnvs.complete(result)
-        row_action, lanes = (
-            schema.actions.copy_for_rows(action_leaves),
-            envs.acting if isinstance(envs, PoolEnvs) else None,
-        )
+        row_action = schema.actions.copy_for_rows(action_leaves)
         rows = as_item(envs.record(row_action, result, schema.copy_extras(extra_leaves, count), lanes))
         self.steps += len(rows)
         return rows

@@ -30,9 +30,12 @@ def check_num_envs(num_envs: int | None, count: int) -> None:
         raise ValueError(f"num_envs={num_envs} copies only an id or a factory, and env has {count}; leave it out")
 
 
-def make_envs(entries: Sequence[Any], cleanup: ExitStack, render: bool, check: Callable[[Any], object]) -> list[Any]:
-    """Returns an env for each entry, and passes each to `check`. `cleanup` closes those that are made here."""
-    envs = []
+def make_envs(entries: Sequence[Any], cleanup: ExitStack, render: bool, accept: Callable[[Any], Any]) -> list[Any]:
+    """Returns an env for each entry. `cleanup` closes those that are made here.
+
+    `accept` returns an env in the form in which the stepper takes it, or raises an error.
+    """
+    envs, instances = [], set()
     for entry in entries:
         env = entry
         if is_id_or_factory(entry):
@@ -40,8 +43,8 @@ def make_envs(entries: Sequence[Any], cleanup: ExitStack, render: bool, check: C
             env = entry() if callable(entry) else gym.make(entry, **options)
             if hasattr(env, "close"):
                 cleanup.callback(env.close)
-        check(env)
-        envs.append(env)
-    if len(envs) != len({id(env.unwrapped) for env in envs}):
+        envs.append(accept(env))
+        instances.add(id(env.unwrapped))
+    if len(instances) < len(envs):
         raise ValueError("env holds one instance more than once; pass a factory that makes a new env for each lane")
     return envs

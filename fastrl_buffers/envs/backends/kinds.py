@@ -79,3 +79,8 @@ def batch_size_of(env: Any) -> int:
     if is_envpool(env):
         return int(env.unwrapped.config["batch_size"])
     return int(env.unwrapped.batch_size if is_ale(env) else env.num_envs)
+
+
+def is_pool(env: Any) -> bool:
+    """Whether each step of a vector env returns only some of its lanes."""
+    return bool(batch_size_of(env) < env.num_envs)

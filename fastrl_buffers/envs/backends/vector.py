@@ -18,7 +18,8 @@ from ..row_schema import Extras, RowSchema
 from ..spaces import checked_array, reward_array, stack_frames
 from .autoreset import AutoresetBackend, autoreset_mode, has_one_object_per_lane
 from .checks import check_render_mode, check_step_result
-from .kinds import is_ale
+from .kinds import is_ale, is_pool
+from .pool import PoolEnvs
 from .sync_guard import SyncGuard
 from .tensor import TensorEnvs, device_of, takes_tensors
 
@@ -255,3 +256,8 @@ class VectorEnvs(AutoresetBackend):
                 process.join()
             inner.closed = True
         super().close()
+
+
+def vector_backend(env: VectorEnv[Any, Any, Any], options: Options) -> VectorEnvs | PoolEnvs:
+    """Returns the backend that a vector env starts with. Only its first reset shows whether it works on tensors."""
+    return PoolEnvs(env, options) if is_pool(env) else VectorEnvs(env, options)

@@ -75,7 +75,7 @@ class MultiAgentStepper(Stepper):
         if not entries or any(isinstance(entry, str) for entry in entries):
             raise TypeError(f"env must be a factory, such as simple_spread_v4.parallel_env, or envs, not {env!r}")
         with ExitStack() as cleanup:  # Closes the envs made here if an argument turns out to be wrong.
-            envs = [*map(as_turn_based, make_envs(entries, cleanup, render=False, check=_check_env))]
+            envs = make_envs(entries, cleanup, render=False, accept=_as_pettingzoo_env)
             if any(takes_turns := [hasattr(each, "agent_iter") for each in envs]):
                 if joint or not all(takes_turns):
                     raise ValueError("an AEC env needs joint=False, and no ParallelEnv beside it; see aec_to_parallel")
@@ -96,6 +96,7 @@ class MultiAgentStepper(Stepper):
         return list(self._envs.padding.names)
 
 
-def _check_env(env: Any) -> None:
+def _as_pettingzoo_env(env: Any) -> Any:
     if not getattr(env, "possible_agents", None):
         raise TypeError(f"env must be a PettingZoo env that lists its possible_agents, not {type(env).__name__}")
+    return as_turn_based(env)

@@ -49,7 +49,7 @@ def serve(connection: Connection, factories: Any, options: Options, lanes: slice
     with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
         memory = recv_handle(connection)
         try:
-            envs = SingleEnvs(make_envs(factories.fn, cleanup, options.render, _check_env), options)
+            envs = SingleEnvs(make_envs(factories.fn, cleanup, options.render, _as_single_env), options)
             normalisers = [Normalisers(env) for env in envs.envs]
             spaces = _by_value([spaces_of(env) for env in envs.envs])
             reports = [env_normalisers.report() for env_normalisers in normalisers]
@@ -136,9 +136,10 @@ def _step(
     return np.asarray(reward).tolist(), terminated, truncated, info_columns, executed_actions, names
 
 
-def _check_env(env: Any) -> None:
+def _as_single_env(env: Any) -> gym.Env[Any, Any]:
     if not isinstance(env, gym.Env):
         raise TypeError(f"env must make a single gymnasium env, but gave {type(env).__name__}")
+    return env
 
 
 def _by_value(value: Any) -> CloudpickleWrapper:
