@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .core.checks import check_float
-from .core.discounting import scanned_trace
 from .core.layout import as_tensor
 from .core.private_apis import Matcher, tensor_matcher
 from .core.steps import FLAGS
 from .kernels.returns import dense_gae, dense_trace
+from .kernels.scan import scanned_trace
 from .kernels.threads import share
 
 _properties = attrgetter("shape", "device", "dtype")

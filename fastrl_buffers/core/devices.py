@@ -20,7 +20,7 @@ def as_signed(leaf: Tensor) -> Tensor:
 
 def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Returns the values as a tensor on the device. The host does not wait, and may overwrite them at once."""
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    tensor = _as_tensor(values)
     if not tensor.is_cpu or device.type in ("cpu", "mps"):  # MPS does not keep the source of a copy alive.
         return tensor.to(device)
     # A copy from ordinary memory waits for the work that is queued. torch keeps a pinned one until it has arrived.
@@ -64,10 +64,18 @@ def widest_float(device: torch.device) -> torch.dtype:
         return torch.float32
 
 
+def fit_floats(tensor: Tensor, device: torch.device) -> Tensor:
+    """Turns float64 into float32 if the device lacks it. The tensor stays where it is."""
+    return tensor.to(widest_float(device)) if tensor.dtype is torch.float64 else tensor
+
+
 def send_floats(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """As `send`, but float64 becomes float32 for a device that lacks it."""
-    tensor = send(values, values.device if isinstance(values, Tensor) else torch.device("cpu"))
-    return send(tensor.to(widest_float(device)) if tensor.dtype is torch.float64 else tensor, device)
+    return send(fit_floats(_as_tensor(values), device), device)
+
+
+def _as_tensor(values: np.ndarray | Tensor) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
 
 class LateAlarm:

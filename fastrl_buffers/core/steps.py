@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import lanes, memory
+from ..kernels.episodes import CLOCK, count_ages
 from .blocks import Block
 from .devices import fetch, send
 from .layout import Field, Key, Layout, Rows, key_of, key_path, leaves_and_count
@@ -29,7 +30,7 @@ BOOL = Field(torch.bool, ())
 MARKS = Layout({name: INT if name in IDS else BOOL for name in IDS + FLAGS})  # As in `lanes.MARK`.
 MERGED: dict[Key, Field] = {"span": INT, "discount": FLOAT}  # The keys that an n-step row has besides.
 
-_EMPTY_CLOCK = np.empty(0, lanes.CLOCK)
+_EMPTY_CLOCK = np.empty(0, CLOCK)
 
 _Array = TypeVar("_Array", np.ndarray, Tensor)
 
@@ -241,7 +242,7 @@ class StepReader:
         The age differs from `step_id` where a flag ends an episode and the source's ids run on, as at a lost life.
         """
         marks = marks.copy()
-        self.clock = lanes.count_ages(self.clock, marks, "episode_id" in self.missing_ids)
+        self.clock = count_ages(self.clock, marks, "episode_id" in self.missing_ids)
         return marks["step_id"]
 
     def _check_first_item(self, layout: Layout) -> Layout:

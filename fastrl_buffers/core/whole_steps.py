@@ -40,3 +40,11 @@ def continues(before: Mapping[Key, Tensor], after: Mapping[Key, Tensor]) -> Tens
     if "env_id" in before:
         is_next &= after["env_id"] == before["env_id"]
     return is_next & ~(before["terminated"] | before["truncated"])
+
+
+def continues_along(marks: Mapping[Key, Tensor], dim: int, distance: int) -> Tensor:
+    """Whether the row that lies `distance` places on along `dim` continues each row. The last rows have no entry."""
+    length = marks["step_id"].shape[dim] - distance
+    before = {key: leaf.narrow(dim, 0, length) for key, leaf in marks.items()}
+    after = {key: leaf.narrow(dim, distance, length) for key, leaf in marks.items()}
+    return continues(before, after)

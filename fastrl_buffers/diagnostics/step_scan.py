@@ -12,6 +12,7 @@ from ..core.layout import Key, Layout, as_array, keys_under, leaves_and_count
 from ..core.steps import FLAGS, IDS, count_ids, find_jumps, next_key
 from ..datasets.single_pass import iterate_once
 from ..kernels import digests, lanes
+from ..kernels.episodes import CLOCK, count_ages
 from ..replay.protocol import AnyBuffer
 
 _COPIED_KEYS = (*IDS, *FLAGS, "reward", "span", "discount", "value", "advantage", "value_target", "final_obs_missing")
@@ -125,7 +126,7 @@ class StepScan:
         marks["truncated"] = False
         marks["step_id"] += (self.span - 1) * self.ends_episode
         step = marks["step_id"].copy()
-        lanes.count_ages(np.empty(0, lanes.CLOCK), marks, episodes_were_counted)  # It turns each step_id into an age.
+        count_ages(np.empty(0, CLOCK), marks, episodes_were_counted)  # It turns each step_id into an age.
         return step - marks["step_id"]
 
 

@@ -9,7 +9,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from ..core.checks import check_device
-from ..core.devices import widest_float
+from ..core.devices import fit_floats
 from ..core.layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, flatten, key_path
 from ..core.steps import FLAGS, IDS, next_key
 from .action_masks import Choices
@@ -113,10 +113,8 @@ class RowSchema:
             leaf = as_tensor(key, leaf)
         if leaf.dtype in NUMPY_DTYPES and not (self.device or self.env_device):
             return leaf.numpy(force=True).copy()
-        tensor, device = as_tensor(key, leaf), self.device or CPU
-        if tensor.dtype is torch.float64:
-            tensor = tensor.to(widest_float(device))
-        return tensor.to(device, memory_format=torch.contiguous_format, copy=True)
+        device = self.device or CPU
+        return fit_floats(as_tensor(key, leaf), device).to(device, memory_format=torch.contiguous_format, copy=True)
 
     def settings(self) -> dict[str, Any]:
         """Returns what a stepper must share with a checkpoint to load it. The keys are part of the format."""

@@ -7,7 +7,7 @@ Each lane's newest row is found through a hash table. `heads` holds the serial n
 and `chain` leads on to the newest rows of the bucket's other lanes, ever older. So a lane that ends costs nothing. The
 last entry of `heads` is no bucket: it says whether any row's origin is not 0.
 
-`origin` is the `step_id` at which a row's episode began, as in `lanes.count_ages`. A row's age is its `step_id` minus
+`origin` is the `step_id` at which a row's episode began, as in `count_ages`. A row's age is its `step_id` minus
 that. `window` is how far back the sequence that ends at the row starts, in serial numbers. If it is negative, it is
 how many steps that sequence lacks.
 """

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from . import lanes, memory
+from . import memory
 from .jit import for_kernels, kernel
 from .returns import n_step
+from .windows import SLIDING, cut_windows
 
-_cut_windows = for_kernels(lanes.cut_windows)
+_cut_windows = for_kernels(cut_windows)
 
 
 @kernel
@@ -35,7 +36,7 @@ def merge_steps(
     """
     memory.append(table, counters, columns, steps, count)
     stop = counters[memory.WRITTEN]
-    finished, growing = _cut_windows(marks, order, growing, first_unassigned, stop, (n, 1, lanes.SLIDING))
+    finished, growing = _cut_windows(marks, order, growing, first_unassigned, stop, (n, 1, SLIDING))
 
     size = len(finished) * len(gamma)
     reward = memory.numbers_in(merged, -3, size, np.float32)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .frames import are_equal
 from .jit import inlined, kernel
-from .lanes import FIRST, NEXT, SPAN
+from .windows import FIRST, NEXT, SPAN
 
 REWARD = np.dtype([("reward", np.float32)])  # As a record, it may lie at any byte of a packed row.
 _WIDE = 28  # From this many lanes on, it pays to work on them side by side.
@@ -39,7 +39,7 @@ def n_step(
     Args:
         marks: The steps' `lanes.MARK` records `[steps]`.
         rewards: The steps' `REWARD` records `[steps, K]`.
-        order, windows: As in `lanes.cut_windows`.
+        order, windows: As in `windows.cut_windows`.
         gamma: The discount per step, `[K]`.
         endless: Whether a signal bootstraps from a terminal state, `[K]`.
         reward, span, discount: Contiguous columns with at least a row for each window.

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.devices import send
 from ..core.layout import Field, Key, Layout
 from ..core.steps import BOOL, FLOAT, INT, MARKS
-from ..core.whole_steps import continues
+from ..core.whole_steps import continues_along
 from ..kernels import links, sampling
 from ..kernels.memory import handles_of
 from ..kernels.threads import SHARE
@@ -62,7 +62,7 @@ class RowReader:
         links.windows(self.links, oldest, starts, before, rows, *np.empty((2, *rows.shape), np.bool_))
         serials: Any = send(rows, self.layout.device)
         marks = self.table.read(serials, self.table.layout.select(MARKS.keys))
-        is_joined = continues(*({key: marks[key][:, part] for key in marks} for part in np.s_[:-1, 1:]))
+        is_joined = continues_along(marks, dim=1, distance=1)
         behind = is_joined[:, :before].flip(1).cumprod(1).sum(1, keepdim=True) if before else None
         return DeviceWindows(serials, behind, is_joined[:, before:].cumprod(1).sum(1, keepdim=True))
 

@@ -5,22 +5,18 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..core.blocks import Block
 from ..core.checks import check_bool, check_callable, check_float, check_int
-from ..core.devices import send_floats
-from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, check_signal_count, per_signal, scanned_trace
-from ..core.layout import CPU, Key, Layout, Rows, as_array, as_tensor, key_path, to_tensordict
+from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, check_signal_count, per_signal
+from ..core.layout import Key, Layout, Rows, as_array, key_path, to_tensordict
 from ..core.pipe import Item, RowPipe, State
 from ..core.setting_property import Setting, or_none
-from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
-from ..core.whole_steps import continues
+from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels import lanes
-from ..kernels.returns import linked_gae
 from ..storage.rollout_log import RolloutLog
-from .critic_values import CriticValues, checked_values
+from .critic_values import CriticValues
 from .per_signal_settings import (
     DEFAULT_GAMMA,
     all_signals_before,
@@ -30,6 +26,7 @@ from .per_signal_settings import (
     signals_before,
     warn_of_unseen_signals,
 )
+from .rollout_gae import estimate_on_device, estimate_on_host
 from .step_merger import StepMerger
 
 _MAX_RESERVED_BYTES = 1 << 30
@@ -136,9 +133,7 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
             if log is None:
                 log = RolloutLog(rows.layout, capacity)
             else:
-                log = RolloutLog(rows.layout, max(capacity, 2 * log.count + rows.count), log.read())
-                if self._log is not None and rows.layout.device == self._log.layout.device:
-                    log.lanes = self._log.lanes
+                log = log.copy(rows.layout, max(capacity, 2 * log.count + rows.count))
             self._log = log
         log.append(rows, block)
 
@@ -149,55 +144,32 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
         leaves = {key: leaf for key, leaf in all_leaves.items() if key_path(key)[0] != "value"}
         if self._gamma is None and "span" not in leaves:
             warn_of_unseen_signals(self, rows.layout)
-        batch_size = self._critic_chunk_size or count
-        values = CriticValues(self.critic, leaves, signals, batch_size, trusts_in_keys=self._fb_reuse_values)
+        policy_values = None
+        if self._fb_reuse_values:
+            _require_value(all_leaves)
+            policy_values = all_leaves["value"]
+        values = CriticValues(self.critic, leaves, signals, self._critic_chunk_size or count, policy_values)
         if whole_steps is None or "span" in leaves:
-            value, advantage = self._fb_estimate_on_host(rows, values)
+            marks = marks_of(rows)
+            span, discount = self._spans_and_discounts(leaves, marks, signals)
+            value, advantage = estimate_on_host(rows, values, marks, span, discount, self._lam)
         else:
-            value, advantage = self._fb_estimate_on_device(rows, values, len(whole_steps))
+            gamma, bootstrap = per_signal(self._own_gamma(), self._own_bootstrap_terminal(), signals)
+            value, advantage = estimate_on_device(rows, values, len(whole_steps), gamma, bootstrap, self._lam)
 
         target = advantage + value
         if self._normalize:
             if signals and comes_from_signals(self, rows.layout):
                 warnings.warn(_NORMALIZE_CANCELS_STRENGTHS, stacklevel=2)
-            ddof = {"ddof" if isinstance(advantage, np.ndarray) else "correction": min(1, count - 1)}
-            advantage = (advantage - advantage.mean(0)) / (advantage.std(0, **ddof) + 1e-8)
+            advantage = (advantage - advantage.mean(0)) / (advantage.std(0, correction=min(1, count - 1)) + 1e-8)
 
         for name, column in (("value", value), ("advantage", advantage), ("value_target", target)):
-            leaves[name] = as_tensor(name, column).float().reshape(-1, *signals)
+            leaves[name] = column.float().reshape(-1, *signals)
         for name in self._reader.missing_ids:  # The ids that the source's items lacked.
             del leaves[name]
         if rows.layout.device_or_none is not None:
             return to_tensordict(leaves, (count,), rows.layout.device)
         return Rows(Layout.of(leaves), count, [*leaves.values()])
-
-    def _fb_estimate_on_host(self, rows: Rows, values: CriticValues) -> tuple[Any, Any]:
-        """Returns the values and advantages `[rows, K]` of any rollout, as arrays."""
-        leaves, marks = rows.leaves(), marks_of(rows)
-        span, discount = self._spans_and_discounts(leaves, marks, rows.layout.fields["reward"].shape)
-        successor = lanes.successors(marks, span)
-        value = _policy_values(rows, CPU).numpy() if self._fb_reuse_values else values.of_rows()
-        next_value = values.of_next_states(value, successor, needed=(discount != 0).any(1))
-        reward = as_array("reward", leaves["reward"]).reshape(rows.count, -1)
-        return value, linked_gae(reward, value, next_value, discount, self._lam**span, successor)
-
-    def _fb_estimate_on_device(self, rows: Rows, values: CriticValues, num_lanes: int) -> tuple[Any, Any]:
-        """Returns them as tensors, for whole steps, where a row's successor can only be `num_lanes` rows on."""
-        leaves, device, signals = rows.leaves(), rows.layout.device, rows.layout.fields["reward"].shape
-        gamma, bootstrap = per_signal(self._own_gamma(), self._own_bootstrap_terminal(), signals)
-        usual, if_terminated = send_floats(np.stack([gamma, gamma * bootstrap]), device)
-        discount = torch.where(leaves["terminated"][:, None], if_terminated, usual)
-        marks = {key: leaves[key] for key in MARKS.keys}
-        goes_on = continues(*({key: marks[key][part] for key in marks} for part in np.s_[:-num_lanes, num_lanes:]))
-
-        value = _policy_values(rows, device) if self._fb_reuse_values else values.of_rows_on(device)
-        is_discounted = discount != 0
-        next_value = values.of_next_steps(value, goes_on, needed=is_discounted.any(1))
-        delta = leaves["reward"].view_as(value) - value + torch.where(is_discounted, discount * next_value, 0.0)
-        decay = self._lam * discount
-        decay[:-num_lanes].mul_(goes_on[:, None])
-        by_step = (-1, num_lanes, value.shape[1])
-        return value, scanned_trace(delta.view(by_step), decay.view(by_step)).view_as(value)
 
     def _spans_and_discounts(
         self, leaves: dict[Key, Tensor], marks: np.ndarray, signals: tuple[int, ...]
@@ -229,9 +201,10 @@ class AdvantageBuffer(OrderedPipe, RowPipe):
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._log = RolloutLog.of(initial_state["rows"]) if initial_state else None
-        if initial_state and initial_state.get("whole_steps") and self._log and self._log.layout.device_or_none:
-            self._log.lanes = range(*initial_state["whole_steps"])
+        self._log = None
+        if initial_state:
+            whole_steps = initial_state.get("whole_steps")
+            self._log = RolloutLog.of(initial_state["rows"], range(*whole_steps) if whole_steps else None)
 
     # Checks of merged rows
 
@@ -330,13 +303,6 @@ def _require_value(keys: Collection[Key]) -> None:
             f"reuse_values=True needs the key 'value', but the rows have only {list(keys)}; have the policy return "
             "{'action': ..., 'value': ...}, or set reuse_values=False"
         )
-
-
-def _policy_values(rows: Rows, device: torch.device) -> Tensor:
-    """Returns the values `[rows, K]` that the policy gave with its actions."""
-    leaves, signals = rows.leaves(), rows.layout.fields["reward"].shape
-    _require_value(leaves)
-    return checked_values("with reuse_values, 'value' must have", leaves["value"], rows.count, signals, device)
 
 
 def _stride_error(stride: int, n: int) -> ValueError:

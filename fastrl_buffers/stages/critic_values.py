@@ -17,12 +17,13 @@ from .per_signal_settings import ENV_REWARD
 
 
 class CriticValues:
-    """The values of one rollout, whose rows are `leaves`. Every result is float64 `[rows, K]`.
+    """The values of a rollout, whose rows are `leaves`. Every result is `[rows, K]`, in its device's widest float.
 
     Args:
         signals: The shape of one row's reward: `()` or `(K,)`.
         batch_size: The most rows that the critic is given in one call.
-        trusts_in_keys: Whether a module with a `forward` of the user's own is taken to read only its `in_keys`.
+        policy_values: The values that the policy gave with its actions, if those are to be reused. Then even a module
+            with a `forward` of the user's own is taken to read only its `in_keys`.
     """
 
     def __init__(
@@ -31,12 +32,12 @@ class CriticValues:
         leaves: dict[Key, Tensor],
         signals: tuple[int, ...],
         batch_size: int,
-        *,
-        trusts_in_keys: bool,
+        policy_values: Tensor | None,
     ) -> None:
         self._critic = critic
         self._signals = signals
         self._batch_size = batch_size
+        self._policy_values = policy_values
         self._count = len(leaves["reward"])
 
         after_step = {_without_next(key): leaf for key, leaf in leaves.items() if is_next(key)}  # `next_obs` as `obs`.
@@ -45,7 +46,8 @@ class CriticValues:
         self._before, self._after = leaves, leaves | after_step
         if is_module(critic):
             # A module is given every key. Unless it is known to read only some, all must be equal to share a value.
-            in_keys = getattr(critic, "in_keys", ()) if trusts_in_keys or _reads_only_in_keys(critic) else ()
+            trusts_in_keys = policy_values is not None or _reads_only_in_keys(critic)
+            in_keys = getattr(critic, "in_keys", ()) if trusts_in_keys else ()
             declared = [key for top in in_keys for key in keys_under(self._after, top)]
             self._input_keys = {*declared, *after_step} if declared else set(self._after)
         else:
@@ -53,9 +55,12 @@ class CriticValues:
             self._after = {key: self._after[key] for key in keys_under(self._after, "obs")}
             self._input_keys = set(self._after)
 
-    def of_rows(self) -> np.ndarray:
+    def of_rows(self, device: torch.device) -> Tensor:
         """Returns V(obs) of every row."""
-        return self._ask(self._before, np.arange(self._count))
+        if self._policy_values is None:
+            return self._values(self._before, torch.arange(self._count, device=device), device)
+        error_start = "with reuse_values, 'value' must have"
+        return _checked_values(error_start, self._policy_values, self._count, self._signals, device)
 
     def of_next_states(self, value: np.ndarray, successor: np.ndarray, needed: np.ndarray) -> np.ndarray:
         """Returns V(next_obs) of the rows that the mask `needed` marks. The other rows' entries mean nothing.
@@ -70,17 +75,11 @@ class CriticValues:
         is_bootstrap[linked] = False
 
         next_value = value[successor]
-        next_value[is_bootstrap] = self._ask(self._after, np.flatnonzero(is_bootstrap))
+        bootstraps = torch.from_numpy(np.flatnonzero(is_bootstrap))
+        next_value[is_bootstrap] = self._values(self._after, bootstraps, CPU).numpy()
         return next_value
 
-    def _ask(self, leaves: dict[Key, Tensor], rows: np.ndarray) -> np.ndarray:
-        return as_array("value", self._values(leaves, torch.from_numpy(rows), CPU))
-
-    def of_rows_on(self, device: torch.device) -> Tensor:
-        """As `of_rows`, in the device's widest float."""
-        return self._values(self._before, torch.arange(self._count, device=device), device)
-
-    def of_next_steps(self, value: Tensor, goes_on: Tensor, needed: Tensor) -> Tensor:
+    def of_next_states_on_device(self, value: Tensor, goes_on: Tensor, needed: Tensor) -> Tensor:
         """As `of_next_states`, for whole steps on a device. It waits once, to count the bootstraps.
 
         `goes_on` marks the rows whose successor is in the next step. It has no entries for the last step.
@@ -109,11 +108,13 @@ class CriticValues:
                 if "value" not in result:
                     raise ValueError("critic must write the key 'value'; give the module out_keys=['value']")
                 result = result["value"]
-            values[start : start + count] = checked_values("critic must return", result, count, self._signals, device)
+            values[start : start + count] = _checked_values("critic must return", result, count, self._signals, device)
         return values
 
 
-def checked_values(error_start: str, values: Any, count: int, signals: tuple[int, ...], device: torch.device) -> Tensor:
+def _checked_values(
+    error_start: str, values: Any, count: int, signals: tuple[int, ...], device: torch.device
+) -> Tensor:
     """Checks the values of `count` rows, and returns them as `[count, K]`. An error begins with `error_start`."""
     tensor = as_tensor("the critic's result", values)
     if tensor.shape not in ((count, *signals), (count, *signals, 1)):

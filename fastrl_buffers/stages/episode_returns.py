@@ -12,8 +12,8 @@ from ..core.layout import to_tensordict
 from ..core.pipe import State
 from ..core.setting_property import Setting
 from ..core.steps import StepReader
-from ..kernels.lanes import AGE, WITHIN_EPISODES, all_rows
 from ..kernels.returns import dense_trace
+from ..kernels.windows import AGE, WITHIN_EPISODES, all_rows
 from ..storage.pending_steps import StepLog
 from .window_stage import Windows
 

@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..core.blocks import Block
 from ..core.checks import check_callable, check_int
-from ..core.devices import as_bytes, fetch, from_bytes
-from ..core.layout import Layout, Rows, as_array, as_item
+from ..core.layout import Rows, as_array, as_item
 from ..core.pipe import Item, RowPipe, State
 from ..core.setting_property import Setting
-from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
+from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..core.whole_steps import lanes_of_rows
 from ..kernels import lanes
+from ..kernels.episodes import sum_episodes
+from .late_steps import LateSteps
 from .per_signal_settings import ENV_REWARD
 
 _MOST_LATE_STEPS = 32
@@ -63,7 +62,7 @@ class EpisodeStats(OrderedPipe, RowPipe):
     _fb_shown = ("episodes",)
     returns, lengths, episodes = _Statistic(), _Statistic(), _Statistic()
     _fb_is_behind = False  # Whether it has passed on steps whose episodes it has not reported.
-    _fb_late_steps: tuple[tuple[Tensor, Rows], ...] = ()  # The bytes of each on the device, and rows without data.
+    _fb_late_steps = LateSteps()
 
     def __init__(
         self, source: Iterable[Any], on_episode: Callable[[dict[str, Any]], object] | None = None, *, window: int = 100
@@ -135,25 +134,15 @@ class EpisodeStats(OrderedPipe, RowPipe):
                 self.on_episode(episode)
 
     def _fb_note_late_step(self, rows: Rows) -> None:
-        leaves = rows.leaves()
-        leaves = {key: leaves[key] for key in MARKS.keys} | {"reward": leaves.get(ENV_REWARD, leaves["reward"])}
-        if self._fb_late_steps and self._fb_late_steps[-1][1].count == rows.count:
-            blank = self._fb_late_steps[-1][1]
-        else:
-            blanks = {key: torch.empty_like(leaf, device="cpu") for key, leaf in leaves.items()}
-            blank = Layout.of(blanks).check(blanks, rows.count)
         with _COUNTING:
-            self._fb_late_steps += ((as_bytes(leaves.values()), blank),)
+            self._fb_late_steps = self._fb_late_steps.with_step(rows)
             self._fb_is_behind = True
 
     def _fb_count_late_steps(self) -> None:
-        """Brings them to the host in one copy."""
         with _COUNTING:
-            steps, self._fb_late_steps = self._fb_late_steps, ()
-            if steps:
-                on_host = fetch([data for data, _ in steps])
-                for data, (_, blank) in zip(on_host, steps):
-                    self._add_rewards(Rows(blank.layout, blank.count, from_bytes(data, blank.values)))
+            late_steps, self._fb_late_steps = self._fb_late_steps, LateSteps()
+            for rows in late_steps.on_host():
+                self._add_rewards(rows)
 
     def _fb_catch_up(self) -> None:
         if self._fb_is_behind:
@@ -168,12 +157,12 @@ class EpisodeStats(OrderedPipe, RowPipe):
 
     def _add_rewards(self, rows: Rows) -> None:
         """Adds the rows to their episodes' returns, and queues the episodes that end for their report."""
-        if self._fb_late_steps:
+        if self._fb_is_behind:
             self._fb_count_late_steps()
         reader = self._reader
         key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
         rewards = as_array(key, rows.values[rows.layout.keys.index(key)]).reshape(rows.count, -1)
-        self._running, self._sums, ended, sums, reader.clock = lanes.sum_episodes(
+        self._running, self._sums, ended, sums, reader.clock = sum_episodes(
             self._running, self._sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.missing_ids
         )
         if len(ended):
@@ -203,7 +192,7 @@ class EpisodeStats(OrderedPipe, RowPipe):
             self._fb_catch_up()
         super().reset(initial_state)
         if initial_state:
-            self._fb_late_steps, self._fb_is_behind = (), False
+            self._fb_late_steps, self._fb_is_behind = LateSteps(), False
             self._running, self._sums = initial_state["running"]
             self._held, unreported = initial_state["held"]
             self._unreported = deque(unreported)

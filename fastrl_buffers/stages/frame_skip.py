@@ -11,7 +11,7 @@ from ..core.discounting import per_signal
 from ..core.layout import Key, as_array
 from ..core.setting_property import Setting
 from ..core.steps import StepReader
-from ..kernels.lanes import AGE, window_rows
+from ..kernels.windows import AGE, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import real_steps
 from .joined_rows import n_step_columns

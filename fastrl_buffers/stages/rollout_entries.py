@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.devices import send
 from ..core.layout import Key, Rows, to_tensordict
 from ..core.steps import marks_of
-from ..kernels.lanes import breaks, cut_sequences
+from ..kernels.sequences import breaks, cut_sequences
 from ..storage.factory import table_of_rows
 from ..storage.windows import read_windows, real_steps
 

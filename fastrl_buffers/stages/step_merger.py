@@ -17,9 +17,9 @@ from ..core.pipe import Item
 from ..core.setting_property import Setting
 from ..core.steps import IDS, MERGED, StepReader, comes_from_last_step, refuse_keys, require_fields
 from ..core.user_code import call_without_grad
-from ..kernels.lanes import window_rows
 from ..kernels.memory import handles_of
 from ..kernels.merging import merge_steps
+from ..kernels.windows import window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
 from .joined_rows import Discounting, n_step_columns

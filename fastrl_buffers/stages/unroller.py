@@ -11,7 +11,8 @@ from ..core.checks import check_bool, check_int
 from ..core.layout import to_tensordict
 from ..core.setting_property import Setting, or_none
 from ..core.steps import StepReader
-from ..kernels.lanes import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks, window_rows
+from ..kernels.sequences import breaks
+from ..kernels.windows import ACROSS_EPISODES, AGE, WITHIN_EPISODES, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
 from .window_stage import MAX_WINDOW, Windows

@@ -23,8 +23,7 @@ from ..core.blocks import Block
 from ..core.layout import Key, Rows
 from ..core.pipe import Item, RowPipe, State
 from ..core.steps import OrderedPipe, StepReader, marks_of
-from ..kernels import lanes
-from ..kernels.lanes import AGE, FIRST, NEWEST, SPAN
+from ..kernels.windows import AGE, FIRST, NEWEST, SLIDING, SPAN, all_rows, cut_short, cut_windows
 from ..storage.pending_steps import StepLog
 from .joined_rows import Joiner
 
@@ -38,7 +37,7 @@ class Windows(OrderedPipe, RowPipe):
     """Holds steps until their windows, of up to `n` steps and one every `stride` steps, are finished.
 
     A subclass writes `_merged`, which makes an item from finished windows. This class keeps the following.
-    `kernels.lanes.cut_windows` describes the arrays.
+    `kernels.windows.cut_windows` describes the arrays.
 
         _log                Copies of the steps, in order of arrival.
         _log_order          For each row of the log, its age and the next row of its window.
@@ -47,7 +46,7 @@ class Windows(OrderedPipe, RowPipe):
         _finished_windows   The windows that are finished, but have not been emitted yet.
     """
 
-    _window_kind = lanes.SLIDING
+    _window_kind = SLIDING
     _fb_last_joiner: Joiner | None = None
     _first_unassigned: int
     _growing: np.ndarray
@@ -102,7 +101,7 @@ class Windows(OrderedPipe, RowPipe):
         log = self._log
         assert log is not None
         rule = self._n, self._stride, self._window_kind
-        finished, growing = lanes.cut_windows(
+        finished, growing = cut_windows(
             log.marks, self._log_order, self._growing, self._first_unassigned, log.count, rule
         )
         if stream_ended:  # No row was new, so none has finished a window. The end finishes all that were growing.
@@ -136,8 +135,8 @@ class Windows(OrderedPipe, RowPipe):
 
     def _fb_cut_short(self, growing: np.ndarray) -> np.ndarray:
         """Returns the windows that were still growing when the stream ended."""
-        finished = lanes.cut_short(self._log_order, growing[growing[:, NEWEST].argsort()], self._stride)
-        return finished[finished[:, FIRST].argsort()] if self._window_kind == lanes.SLIDING else finished
+        finished = cut_short(self._log_order, growing[growing[:, NEWEST].argsort()], self._stride)
+        return finished[finished[:, FIRST].argsort()] if self._window_kind == SLIDING else finished
 
     def _fb_joiner(self, log: StepLog) -> Joiner:
         joiner = self._fb_last_joiner
@@ -158,7 +157,7 @@ class Windows(OrderedPipe, RowPipe):
         if self._log is None:
             return np.empty(0, np.int64)
         windows = np.concatenate([self._finished_windows, self._growing[:, [FIRST, SPAN]]])
-        in_windows = np.unique(lanes.all_rows(self._log_order, windows))
+        in_windows = np.unique(all_rows(self._log_order, windows))
         return np.append(in_windows, np.arange(self._first_unassigned, self._log.count))
 
     def _fb_use_log(self, log: StepLog | None, ages: np.ndarray | None = None) -> None:

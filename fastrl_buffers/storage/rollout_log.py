@@ -37,10 +37,22 @@ class RolloutLog:
             self.append(layout.check(*leaves_and_count(first)), Block())
 
     @classmethod
-    def of(cls, leaves: dict[Key, Tensor]) -> "RolloutLog | None":
-        """A full log of the rows that `read` returned, or None if there are none."""
+    def of(cls, leaves: dict[Key, Tensor], lanes: range | None = None) -> "RolloutLog | None":
+        """A full log of the rows that `read` returned, or None if there are none. `lanes` is that log's."""
         count = leaves_and_count(leaves)[1]
-        return cls(marks_first(Layout.of(leaves)), count, leaves) if count else None
+        if not count:
+            return None
+        log = cls(marks_first(Layout.of(leaves)), count, leaves)
+        if log.layout.device_or_none is not None:
+            log.lanes = lanes
+        return log
+
+    def copy(self, layout: Layout, capacity: int) -> "RolloutLog":
+        """A log of the same rows with more room, or on another device."""
+        log = RolloutLog(layout, capacity, self.read())
+        if layout.device == self.layout.device:
+            log.lanes = self.lanes
+        return log
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy needs only the rows that are there."""

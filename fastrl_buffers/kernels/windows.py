@@ -1,0 +1,141 @@
+"""Windows: runs of a lane's consecutive steps, from each of which a stage makes one row or one unroll."""
+
+import numpy as np
+
+from .jit import kernel
+from .lanes import continues, ends, following
+
+# The columns of the int64 arrays that describe windows. `cut_windows` explains them.
+AGE, NEXT = 0, 1  # Of `order`.
+FIRST, SPAN, NEWEST = 0, 1, 2  # Of `growing`. A list of windows has only the first two.
+
+# The kinds of window. They are plain ints, since numba is slow to take an enum as an argument.
+SLIDING = 0  # One starts at each age that is a multiple of the stride, and ends at a flag or a break.
+WITHIN_EPISODES = 1  # One starts where the last ended, goes on across breaks, and ends at a flag.
+ACROSS_EPISODES = 2  # One starts where the last ended, and goes on across breaks and flags.
+
+
+@kernel
+def cut_windows(
+    log: np.ndarray, order: np.ndarray, growing: np.ndarray, start: int, stop: int, rule: tuple[int, int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Adds the rows `start:stop` of a log to their lanes' windows, and returns the windows that can grow no more.
+
+    A window is given by the log index of its `FIRST` row, and by its `SPAN`, the number of its rows.
+
+    Args:
+        log: The `MARK` records of all rows in the log, `[capacity]`.
+        order: `[capacity, 2]`. Each row's `AGE`, and the `NEXT` row of its window, which is filled in here.
+        growing: `[lanes, 3]`, with an entry for each lane that has a window that can still grow: the `FIRST` row and
+            the `SPAN` of its oldest such window, and the lane's `NEWEST` row.
+        rule: The windows' length, stride and kind.
+
+    Returns:
+        The finished windows `[windows, 2]`, and `growing` for the next call. The windows are in the order of the rows
+        that finished them, so the result does not depend on how the stream was cut into items.
+    """
+    length, stride, kind = rule
+
+    # `states` has an entry like those of `growing` for each lane that is known, and then for each new row.
+    known = len(growing)
+    count = known + stop - start
+    marks = np.empty(count, log.dtype)
+    states = np.zeros((count, 3), np.int64)
+    most_windows = stop - start
+    for i in range(count):
+        if i < known:
+            states[i, FIRST], states[i, SPAN] = growing[i, FIRST], growing[i, SPAN]
+            most_windows += growing[i, SPAN] // stride + 1
+        states[i, NEWEST] = growing[i, NEWEST] if i < known else start + i - known
+        marks[i] = log[states[i, NEWEST]]
+    after = following(marks)
+    before = np.full(count, -1)
+    for i in range(count):
+        if after[i] >= 0:
+            before[after[i]] = i
+
+    finished = np.empty((most_windows, 2), np.int64)
+    done = 0
+    for i in range(known, count):
+        row = states[i, NEWEST]
+        first, span = row, 0
+        previous = before[i]
+        if previous >= 0 and states[previous, SPAN]:
+            if kind != SLIDING or continues(marks[previous], marks[i]):  # The row extends its lane's windows.
+                order[states[previous, NEWEST], NEXT] = row
+                first, span = states[previous, FIRST], states[previous, SPAN] + 1
+            else:  # A break finishes them all.
+                _, _, done = _finish(order, states[previous, FIRST], states[previous, SPAN], stride, 0, finished, done)
+        if not span and (kind != SLIDING or order[row, AGE] % stride == 0):  # The row starts a window.
+            span = 1
+        longest_left = 0 if ends(marks[i]) and kind != ACROSS_EPISODES else length - 1
+        states[i, FIRST], states[i, SPAN], done = _finish(order, first, span, stride, longest_left, finished, done)
+
+    # Each lane's last state is its new entry in `growing`.
+    kept = 0
+    for i in range(count):
+        if after[i] < 0 and states[i, SPAN]:
+            for column in range(3):
+                states[kept, column] = states[i, column]
+            kept += 1
+    return finished[:done], states[:kept]
+
+
+@kernel
+def _finish(
+    order: np.ndarray, first: int, span: int, stride: int, longest_left: int, finished: np.ndarray, done: int
+) -> tuple[int, int, int]:
+    """Writes a lane's windows that are longer than `longest_left` into `finished`, from index `done` on.
+
+    `first` and `span` give the lane's oldest window. Returns them for the oldest that is left, and the next free index.
+    """
+    while span > longest_left:
+        finished[done, FIRST], finished[done, SPAN] = first, span
+        done += 1
+        span = max(0, span - stride)
+        if span:
+            for _ in range(stride):
+                first = order[first, NEXT]
+    return first, span, done
+
+
+@kernel
+def cut_short(order: np.ndarray, growing: np.ndarray, stride: int) -> np.ndarray:
+    """Finishes every window that is still `growing`, lane by lane. Returns them as `[windows, 2]`."""
+    finished = np.empty((growing[:, SPAN].sum(), 2), np.int64)
+    done = 0
+    for i in range(len(growing)):
+        _, _, done = _finish(order, growing[i, FIRST], growing[i, SPAN], stride, 0, finished, done)
+    return finished[:done]
+
+
+@kernel
+def window_rows(order: np.ndarray, windows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the log indices `[windows, length]` of the windows' rows, and their spans `[windows]`.
+
+    A short window is padded with its last real row.
+    """
+    rows = np.empty((len(windows), length), np.int64)
+    spans = np.empty(len(windows), np.int64)
+    for w in range(len(windows)):
+        row = windows[w, FIRST]
+        spans[w] = windows[w, SPAN]
+        for k in range(length):
+            rows[w, k] = row
+            if k + 1 < spans[w]:
+                row = order[row, NEXT]
+    return rows, spans
+
+
+@kernel
+def all_rows(order: np.ndarray, windows: np.ndarray) -> np.ndarray:
+    """Returns the log indices of the windows' real rows as one flat array, window after window."""
+    rows = np.empty(windows[:, SPAN].sum(), np.int64)
+    count = 0
+    for w in range(len(windows)):
+        row = windows[w, FIRST]
+        for _ in range(windows[w, SPAN]):
+            rows[count] = row
+            count += 1
+            row = order[row, NEXT]
+    return rows
