@@ -1,8 +1,11 @@
 """A million real Atari steps in one compressed buffer, and that buffer beside the peers that also save memory."""
 
+import ctypes
 import gc
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +24,7 @@ GAME = "MsPacman"  # Its frames compress about as well as the median game's.
 CAPACITY, STEPS = 1_000_000, 1_250_000
 PEER_ROWS, PIECE = 100_000, 200  # cpprb would take 7 GB for a million.
 KEYS = ("obs", "next_obs", "action", "reward", "terminated")
+BUFFERS = ("ours, compress", "ours, optimize_memory", "cpprb, stack_compress", "TorchRL, CompressedListStorage")
 
 
 def million() -> None:
@@ -60,29 +64,51 @@ def add_to_cpprb(buffer: cpprb.ReplayBuffer, rows, is_last: bool) -> None:
         buffer.on_episode_end()
 
 
+def empty_buffer(name: str, capacity: int):
+    """Returns one of `BUFFERS`, and a function that adds rows to it."""
+    if name.startswith("cpprb"):
+        fields = {"obs": {"shape": (84, 84, 4), "dtype": np.uint8}, "action": {"dtype": np.int64}, "reward": {}}
+        fields["terminated"] = {"dtype": np.bool_}
+        stacked = cpprb.ReplayBuffer(capacity, fields, next_of="obs", stack_compress="obs")
+        return stacked, partial(add_to_cpprb, stacked)
+    if name.startswith("TorchRL"):
+        zipped = torchrl.ReplayBuffer(storage=torchrl.CompressedListStorage(capacity))
+        return zipped, lambda rows, is_last: zipped.extend(rows)
+    ours = fb.ReplayBuffer(capacity, **{name.removeprefix("ours, "): True})
+    return ours, lambda rows, is_last: ours.add(rows)
+
+
+def filled(name: str, source: fb.ReplayBuffer):
+    buffer, add = empty_buffer(name, len(source))
+    for rows, is_last in lanes_in_turn(source):
+        add(rows, is_last)
+    return buffer
+
+
+def bytes_a_row(name: str, folder: str) -> float:
+    """Call it in a new process, whose heap no other buffer has used. Freed memory goes back to the system first."""
+    source, libc = fb.open_buffer(folder), ctypes.CDLL(None)
+    empty_buffer(name, PIECE)[1](*next(lanes_in_turn(source)))  # It loads libraries and kernels.
+    gc.collect()
+    libc.malloc_trim(0)
+    before = resident()
+    buffer = filled(name, source)
+    gc.collect()
+    libc.malloc_trim(0)
+    memory = resident() - before
+    del buffer
+    return memory / len(source)
+
+
 def beside_peers() -> None:
     source = fb.ReplayBuffer(PEER_ROWS, compress=True)
     fb.fill(fb.GymStepper(atari(GAME), seed=0, max_steps=PEER_ROWS - 8), source, progress=False)
     count = len(source)
-    fields = {"obs": {"shape": (84, 84, 4), "dtype": np.uint8}, "action": {"dtype": np.int64}, "reward": {}}
-    fields["terminated"] = {"dtype": np.bool_}
-    ours, pooled = fb.ReplayBuffer(count, compress=True), fb.ReplayBuffer(count, optimize_memory=True)
-    stacked = cpprb.ReplayBuffer(count, fields, next_of="obs", stack_compress="obs")
-    zipped = torchrl.ReplayBuffer(storage=torchrl.CompressedListStorage(count))
-    adds = {
-        "ours, compress": lambda rows, is_last: ours.add(rows),
-        "ours, optimize_memory": lambda rows, is_last: pooled.add(rows),
-        "cpprb, stack_compress": partial(add_to_cpprb, stacked),
-        "TorchRL, CompressedListStorage": lambda rows, is_last: zipped.extend(rows),
-    }
-    memory = {}
-    for name, add in adds.items():
-        gc.collect()
-        before = resident()
-        for rows, is_last in lanes_in_turn(source):
-            add(rows, is_last)
-        gc.collect()
-        memory[name] = (resident() - before) / count
+    with tempfile.TemporaryDirectory() as folder:
+        fb.save(source, folder)
+        with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+            memory = dict(zip(BUFFERS, pool.map(partial(bytes_a_row, folder=folder), BUFFERS)))
+    ours, pooled, stacked, zipped = (filled(name, source) for name in BUFFERS)
 
     places = np.arange(0, count, 997)
     wanted = ours[torch.from_numpy(places)]
@@ -91,7 +117,7 @@ def beside_peers() -> None:
         assert np.array_equal(np.moveaxis(stacked._encode_sample(places)[key], -1, 1), wanted[key])  # noqa: SLF001
         assert torch.equal(torch.stack([zipped[int(place)][key] for place in places]), wanted[key])
 
-    times = race({name: partial(each.sample, BATCH) for name, each in zip(adds, (ours, pooled, stacked, zipped))})
+    times = race({name: partial(each.sample, BATCH) for name, each in zip(BUFFERS, (ours, pooled, stacked, zipped))})
     table = Table(f"{count:,} single steps of {GAME}", ("buffer", "resident bytes a row", "sample 32, µs", "over ours"))
     for name, microseconds in times.items():
         table.row(

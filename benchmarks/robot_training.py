@@ -17,7 +17,7 @@ from tests.support.lerobot import G1
 from .harness import Table
 from .lerobot_process import LeRobot, hwc
 
-BATCH_SIZE, ROUNDS, LONG_RUN = 16, 3, 100
+BATCH_SIZE, ROUNDS, LONG_RUN = 16, 3, 1000
 UNIT = fb.Offsets({"obs": [-1, 0], "action": range(100)})
 KEYS = ["obs", "action"]
 
@@ -82,4 +82,4 @@ def measure_a_large_dataset(peer: LeRobot, scratch: Path) -> None:
     size = sum(file.stat().st_size for file in root.rglob("*.mp4"))
     table = Table(f"200 episodes × 450 steps × 2 cameras, {size / 1e9:.1f} GB of video", ("what", "ours", "ceiling"))
     table.row("open to first batch", f"{seconds:.1f} s", Table.verdict("10 s", seconds <= 10))
-    table.row(f"memory over {LONG_RUN} batches", f"{memory / 1e6:,.0f} MB", Table.verdict("1 GB", memory <= 1e9))
+    table.row(f"memory over {LONG_RUN:,} batches", f"{memory / 1e6:,.0f} MB", Table.verdict("1 GB", memory <= 1e9))
