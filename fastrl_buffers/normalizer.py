@@ -163,9 +163,7 @@ class Normalizer(nn.Module):
         rows = max(1, _PIECE // max(1, math.prod(values.shape[1:])))
         for start in range(0, len(values), rows):
             piece = send_floats(values[start : start + rows], self.mean.device).to(dtype)
-            is_real = piece.new_ones((len(piece), *[1] * len(shape)), dtype=torch.bool)
-            if mask is not None:
-                is_real = mask[start : start + rows].to(piece.device)
+            is_real = None if mask is None else mask[start : start + rows].to(piece.device)
             moments = moments.merged(_moments_of(piece, is_real, shared))
         return moments
 
@@ -221,8 +219,12 @@ class NotFinite(ValueError):
         )
 
 
-def _moments_of(values: Tensor, is_real: Tensor, axes: list[int]) -> Moments:
-    """Of the real rows, along the `axes`, of which the first counts the rows."""
+def _moments_of(values: Tensor, is_real: Tensor | None, axes: list[int]) -> Moments:
+    """Of the real rows, or of all, along the `axes`, of which the first counts the rows."""
+    if is_real is None:
+        mean = values.mean(axes, keepdim=True)
+        var = (values - mean).square().mean(axes, keepdim=True)
+        return Moments(mean[0], var[0], values.new_full((), len(values), dtype=torch.int64))
     count = is_real.sum()
     size = (count * math.prod(values.shape[axis] for axis in axes[1:])).clamp(min=1)
     mean = torch.where(is_real, values, 0).sum(axes, keepdim=True) / size
