@@ -15,7 +15,8 @@ def scanned_trace(delta: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
     while reach < len(trace):
         own = decay[:-reach]
         cut = own == 0
-        trace[:-reach] += torch.where(cut, 0.0, own * trace[reach:])
-        decay[:-reach] = torch.where(cut | (decay[reach:] == 0), 0.0, own * decay[reach:])
+        trace[:-reach].add_((own * trace[reach:]).masked_fill_(cut, 0))
+        if 2 * reach < len(trace):
+            own.copy_((own * decay[reach:]).masked_fill_(cut | (decay[reach:] == 0), 0))
         reach *= 2
     return trace

@@ -1,6 +1,8 @@
 """TensorTable: the table for rows on a GPU or another device, and for large rows that lie in tensors already."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,15 @@ from .table import Segment, Table
 
 
 class TensorTable(Table):
-    """Keeps one tensor `[capacity, ...]` for each key, on the layout's device. It exports packed rows."""
+    """Keeps each key's column `[capacity, ...]` on the layout's device. It exports packed rows.
+
+    The keys with one number a row, such as ids and flags, share a stack `[keys, capacity]` for each dtype. On a GPU, to
+    start a kernel costs more than to gather those numbers, and one kernel reads a whole stack.
+    """
 
     _unfinished: tuple[Tensor, dict[Key, Tensor]] | None = None  # The slots and values of a write that is under way.
+    _stacks: Mapping[torch.dtype, Tensor] = MappingProxyType({})
+    _places: Mapping[Key, int] = MappingProxyType({})  # Of each key within its stack. The other keys are in `_columns`.
 
     def __init__(
         self, layout: Layout, capacity: int, counters: Counters | None = None, columns: dict[Key, Tensor] | None = None
@@ -25,11 +33,29 @@ class TensorTable(Table):
         self.layout = layout
         self.capacity = capacity
         self.counters = Counters.new() if counters is None else counters
-        with torch.inference_mode(False):  # Tensors made in inference mode could not be written outside it.
-            self._columns = columns or {
-                key: torch.empty((capacity, *field.shape), dtype=field.dtype, device=layout.device)
-                for key, field in layout.fields.items()
-            }
+        self._columns = columns or {}
+        if not columns:
+            with torch.inference_mode(False):  # Tensors made in inference mode could not be written outside it.
+                self._allocate()
+
+    def _allocate(self) -> None:
+        device = self.layout.device
+        places, heights = {}, Counter[torch.dtype]()
+        for key, (dtype, shape) in self.layout.fields.items():
+            if shape:
+                self._columns[key] = torch.empty((self.capacity, *shape), dtype=dtype, device=device)
+            else:
+                places[key] = heights[dtype]
+                heights[dtype] += 1
+        self._places = places
+        self._stacks = {
+            dtype: torch.empty((height, self.capacity), dtype=dtype, device=device) for dtype, height in heights.items()
+        }
+
+    def _column(self, key: Key) -> Tensor:
+        if key in self._columns:
+            return self._columns[key]
+        return self._stacks[self.layout.fields[key].dtype][self._places[key]]
 
     def append(self, rows: Rows) -> None:
         oldest, written = self.counters.serial_range(self.capacity)
@@ -38,7 +64,7 @@ class TensorTable(Table):
         while start < rows.count:
             slot = (written + start) % self.capacity
             count = min(rows.count - start, self.capacity - slot)
-            targets = [self._columns[key][slot : slot + count] for key in rows.layout.keys]
+            targets = [self._column(key)[slot : slot + count] for key in rows.layout.keys]
             sources = rows.tensors if count == rows.count else [leaf[start : start + count] for leaf in rows.tensors]
             copy_into(targets, sources)
             start += count
@@ -48,7 +74,14 @@ class TensorTable(Table):
         """The serial numbers are an array, or a tensor on the device."""
         self.repair()  # A signal handler may read while a write is between two keys.
         slots = self._slots(serials.ravel())
-        leaves = {key: take_rows(self._columns[key], slots) for key in (part or self.layout).keys}
+        leaves, taken = {}, {}
+        for key, (dtype, _) in (part or self.layout).fields.items():
+            if key in self._columns:
+                leaves[key] = take_rows(self._columns[key], slots)
+                continue
+            if dtype not in taken:
+                taken[dtype] = as_signed(self._stacks[dtype]).index_select(1, slots).view(dtype)
+            leaves[key] = taken[dtype][self._places[key]].data  # Or autograd would take a write to one key for all.
         return leaves if serials.ndim == 1 else with_batch_size(leaves, serials.shape)
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
@@ -60,7 +93,7 @@ class TensorTable(Table):
         if self._unfinished is not None:
             slots, leaves = self._unfinished
             for key, tensor in leaves.items():
-                as_signed(self._columns[key])[slots] = as_signed(tensor)
+                as_signed(self._column(key))[slots] = as_signed(tensor)
             self._unfinished = None
 
     def export(self, start: int, stop: int) -> list[list[np.ndarray]]:

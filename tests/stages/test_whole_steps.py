@@ -94,7 +94,7 @@ def test_the_count_of_waits_sees_them():
 
 @simulated
 @pytest.mark.parametrize("job", ["on-policy", "uniform"])
-def test_a_step_takes_at_most_32_operations_of_ours(job):
+def test_a_step_takes_at_most_25_operations_of_ours(job):
     build, batches, _ = JOBS[job]
     pipe, env = build(steps(DEVICE), DEVICE), Simulator(DEVICE, LANES)
     list(islice(pipe, batches))
@@ -103,7 +103,7 @@ def test_a_step_takes_at_most_32_operations_of_ours(job):
     with counting() as counted:
         for _ in range(batches):
             next(pipe)
-    assert counted["operations"] / STEPS - theirs["operations"] <= 32
+    assert counted["operations"] / STEPS - theirs["operations"] <= 25
 
 
 @simulated
@@ -118,6 +118,16 @@ def test_a_device_without_float64_gives_the_same(job):
             next(fb.GymStepper(CountingTensors(DEVICE)))
     finally:
         widest_float.cache_clear()
+
+
+def test_a_write_to_one_key_of_a_batch_leaves_the_others_and_their_gradients_alone():
+    batch, weight = next(on_policy(steps(DEVICE))), torch.ones((), device=DEVICE, requires_grad=True)
+    wanted = batch.exclude("advantage").cpu()
+    loss = (weight * batch["value"]).sum()
+    batch["advantage"].zero_()
+    loss.backward()
+    torch.testing.assert_close(weight.grad.cpu(), wanted["value"].sum())
+    assert_close([batch.exclude("advantage")], [wanted])
 
 
 def with_gaps(source):

@@ -6,6 +6,7 @@ where each lane has a row at each step, nothing waits for the device.
 
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -69,6 +70,10 @@ class TensorEnvs(AutoresetBackend):
             schema.reserved = schema.reserved | {"final_obs_missing"}
         self._begin_all(obs, infos, seed)
 
+    @cached_property
+    def _no_lane(self) -> Tensor:
+        return ~self._every_lane
+
     def reset_all(self, seed: int | None) -> None:
         with timers.timed("env.reset"):
             obs, infos = self.env.reset(seed=seed)
@@ -109,7 +114,7 @@ class TensorEnvs(AutoresetBackend):
             cast_tensor(name, checked_tensor(name, flag, (count,), device), FLAG_DTYPE, copy=False)
             for name, flag in zip(FLAGS, (terminated, truncated))
         ]
-        terminated, truncated = torch.stack(flags).unbind()  # One operation copies both.
+        terminated, truncated, no_lane = torch.stack([*flags, self._no_lane]).unbind()  # One operation copies all.
         ended = terminated | truncated
         obs = self._copy_obs(obs, infos)
 
@@ -117,7 +122,7 @@ class TensorEnvs(AutoresetBackend):
         if self.resets_within_step:
             autoreset = ended
             next_obs = where_lanes(ended, self._final_obs(reported, obs, infos), obs)
-            extras = extras | {"final_obs_missing": ended if reported is None else torch.zeros_like(ended)}
+            extras = extras | {"final_obs_missing": ended if reported is None else no_lane}
         elif reported is None:
             autoreset = None
             next_obs = obs
