@@ -27,7 +27,8 @@ ADVICE = {
     ),
     "reset_next_obs": Advice(
         "The env was reset within the step, and what it returned was stored as next_obs.",
-        "Take next_obs from info['final_obs'] (SB3: 'terminal_observation'), or record with GymStepper or Recorder.",
+        "Take next_obs from info['final_obs'] (SB3: 'terminal_observation'), or record with GymStepper or Recorder. "
+        "The env must copy that observation before it resets.",
     ),
     "aliased_obs": Advice(
         "The env overwrites one array, and obs was not copied before the step.",

@@ -1,6 +1,7 @@
 """Isaac Lab and ManiSkill, by stand-ins that follow their sources."""
 
 import gc
+from contextlib import nullcontext
 from itertools import islice
 
 import gymnasium as gym
@@ -36,7 +37,8 @@ either_way = pytest.mark.parametrize("rows_of", [stepped, recorded])
 @pytest.mark.filterwarnings("error")
 def test_isaac_lab_gives_rows_and_its_log(device, rows_of, compute_final_obs):
     env = gym.wrappers.OrderEnforcing(IsaacLab(device, compute_final_obs))
-    rows = rows_of(env, info={"log": {"Episode_Reward/alive": 0.0, "Episode_Termination/fell": 0}})
+    with nullcontext() if compute_final_obs else pytest.warns(UserWarning, match="set cfg.compute_final_obs = True"):
+        rows = rows_of(env, info={"log": {"Episode_Reward/alive": 0.0, "Episode_Termination/fell": 0}})
     assert {leaf.device.type for leaf in rows.values(True, True)} == {device}
     rows, wanted = rows.cpu(), stepped(Simulator())
     ended = wanted["terminated"] | wanted["truncated"]
@@ -68,3 +70,32 @@ def test_maniskills_rows_stay_on_its_device_and_have_their_final_observations(de
     assert {leaf.device.type for leaf in rows.values(True, True)} == {device}
     assert torch.equal(rows["info", "elapsed_steps"], rows["step_id"] + 1)
     torch.testing.assert_close(rows.exclude("info").cpu().to_dict(), stepped(Simulator()).to_dict())
+
+
+class WithFinalObs(Simulator):
+    def __init__(self, device, final_obs):
+        super().__init__(device)
+        self.final_obs = final_obs
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward, terminated, truncated, {"final_obs": self.final_obs(obs, info["final_obs"], self.t == 0)}
+
+
+@devices
+@either_way
+def test_a_final_observation_that_the_reset_overwrites_is_reported_once(device, rows_of):
+    with pytest.warns(UserWarning, match="clone it before it resets") as caught:
+        rows_of(WithFinalObs(device, lambda obs, final, ended: obs[:]))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_obs_may_stand_in_for_the_final_observation_while_no_lane_ends():
+    rows = stepped(WithFinalObs("cpu", lambda obs, final, ended: final if ended.any() else obs))
+    assert torch.equal(rows["next_obs"], stepped(Simulator())["next_obs"])
+
+
+def test_final_observations_of_only_the_ended_lanes_are_refused_by_name():
+    with pytest.raises(ValueError, match=r"info\['final_obs'\] must be like obs, with a row for every lane"):
+        stepped(WithFinalObs("cpu", lambda obs, final, ended: final[ended]))

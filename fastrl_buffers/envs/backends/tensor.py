@@ -27,6 +27,15 @@ from .checks import check_step_result
 from .tensor_info import TensorInfo
 from .tensor_rows import TensorCodec, TensorRowBuilder, cast_tensor, checked_tensor, where_lanes
 
+_NO_FINAL_OBS = (
+    "env truncated an episode without info['final_obs'], so that row's next_obs repeats its obs, and its bootstrap is "
+    "only approximate. Give the observation before the reset there; in Isaac Lab, set cfg.compute_final_obs = True"
+)
+_FINAL_OBS_IS_OBS = (
+    "info['final_obs'] is the very tensor that env returns as obs, so it holds the next episode's first observation, "
+    "and bootstraps are wrong. Make the env clone it before it resets"
+)
+
 
 def device_of(obs: Any) -> torch.device | None:
     """Returns the device of an observation that is made of tensors, or None for any other observation."""
@@ -47,6 +56,15 @@ def takes_tensors(env: Any) -> bool:
     converts_actions = any(base.__name__ == "ArrayConversion" for wrapper in wrappers for base in type(wrapper).__mro__)
     converts_obs = any(isinstance(wrapper, VectorObservationWrapper) for wrapper in wrappers)
     return converts_actions or hasattr(inner, "device") or not converts_obs
+
+
+def _is_same_memory(first: Any, second: Any) -> bool:
+    """Whether two observations are, leaf for leaf, the same tensors or views of them."""
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.data_ptr() == second.data_ptr()
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return all(_is_same_memory(first.get(key), leaf) for key, leaf in second.items())
+    return isinstance(first, tuple) and isinstance(second, tuple) and all(map(_is_same_memory, first, second))
 
 
 class TensorEnvs(AutoresetBackend):
@@ -106,7 +124,7 @@ class TensorEnvs(AutoresetBackend):
         builder = self.builder
         options, count, device = builder.schema.options, builder.schema.num_lanes, self._device
 
-        obs, reward, terminated, truncated, infos = check_step_result(result)
+        env_obs, reward, terminated, truncated, infos = check_step_result(result)
         reward = as_tensor("reward", reward)
         reward = checked_tensor("reward", reward, reward_shape(reward.shape, count), device)
         reward = cast_tensor("reward", reward, REWARD_DTYPE)
@@ -116,12 +134,16 @@ class TensorEnvs(AutoresetBackend):
         ]
         terminated, truncated, no_lane = torch.stack([*flags, self._no_lane]).unbind()  # One operation copies all.
         ended = terminated | truncated
-        obs = self._copy_obs(obs, infos)
+        obs = self._copy_obs(env_obs, infos)
 
         reported = infos.get("final_obs", infos.get("final_observation")) if isinstance(infos, Mapping) else None
         if self.resets_within_step:
             autoreset = ended
             next_obs = where_lanes(ended, self._final_obs(reported, obs, infos), obs)
+            if reported is None:
+                self._info.warn_if_any(truncated, _NO_FINAL_OBS)
+            elif _is_same_memory(reported, env_obs):
+                self._info.warn_if_any(ended, _FINAL_OBS_IS_OBS)
             extras = extras | {"final_obs_missing": ended if reported is None else no_lane}
         elif reported is None:
             autoreset = None
@@ -185,7 +207,10 @@ class TensorEnvs(AutoresetBackend):
                 for leaf, final in zip(leaves, codec.stack([reported[lane] for lane in lanes])):
                     leaf[lanes] = as_tensor("final_obs", final).to(leaf)
         else:
-            leaves = cast(TensorCodec, codec).cast_for_rows(codec.split(reported, schema.num_lanes))
+            try:
+                leaves = cast(TensorCodec, codec).cast_for_rows(codec.split(reported, schema.num_lanes))
+            except ValueError as error:
+                raise ValueError(f"info['final_obs'] must be like obs, with a row for every lane: {error}") from error
         if schema.options.action_mask is not None:
             leaves.append(self._info.action_mask(infos.get("final_info")))
         return leaves

@@ -1,5 +1,7 @@
 """Reads the info of a vector env that returns tensors, without waiting for its device."""
 
+import warnings
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -51,6 +53,20 @@ class TensorInfo:
         final_info, _ = lookup(infos, ("info", "final_info"))
         names = names_in_vector(infos) | names_in_vector(final_info)
         watch.note_step(names, self._schema.num_lanes, self._has_ended.update(ended))
+
+    def warn_if_any(self, lanes: Tensor, message: str) -> None:
+        """Gives the warning once, some steps after a mask of `lanes` has first held a True."""
+        if message not in self._latches:
+            self._latches[message] = _Latch(self._device)
+        latch = self._latches[message]
+        if latch is not None and latch.update(lanes):
+            self._latches[message] = None
+            warnings.warn(message, stacklevel=2)
+
+    @cached_property
+    def _latches(self) -> dict[str, "_Latch | None"]:
+        """By warning. It is None once that has been given."""
+        return {}
 
     def _entry(self, key: Key, infos: Any, autoreset: Tensor | None, default: Tensor) -> Tensor:
         """Returns the step's own entry of the info, or else the `default`, which has a row for each lane."""

@@ -147,5 +147,6 @@ def _describe_failures(failed: dict[int, str], first_env_id: int) -> str:
     cause = next(iter(failed.values()))
     return (
         f"env_id {', '.join(env_ids)} did not come back, and restarts behind a break: {cause}. So it begins a new "
-        "episode. An env whose state is more than its np_random needs state_dict() and load_state_dict(state)"
+        "episode. Check that it is the env that was saved. An env whose state is more than its np_random needs "
+        "state_dict() and load_state_dict(state)"
     )
