@@ -2,8 +2,10 @@
 
 import argparse
 import importlib.util
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,8 @@ import torch
 from tqdm.auto import tqdm
 
 import fastrl_buffers as fb
+from fastrl_buffers.examples import _tasks  # noqa: F401 - It registers the examples' own envs.
 
-from . import _tasks  # noqa: F401 - It registers the examples' own envs.
-
-EVALUATION_EPISODES = 20
 EVALUATION_STEP_LIMIT = 10_000  # For envs that have no time limit of their own.
 
 
@@ -38,6 +38,9 @@ def parse(
     parser.add_argument("--log", type=Path, metavar="FILE", help="save each episode's last step and return, as CSV")
     parser.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="save the run there, and resume it if it is")
     parser.add_argument("--save-every", type=int, default=5000, metavar="STEPS", help="default: %(default)s")
+    parser.add_argument(
+        "--eval-episodes", type=int, default=20, metavar="N", help="to play at the end (default: %(default)s)"
+    )
     if offline:
         parser.add_argument("--offline", type=int, default=0, metavar="ROWS", help="mix in this many fixed rows")
     if workers:
@@ -49,8 +52,8 @@ def parse(
         parser.error("--workers must be at least 0")
     if offline and args.offline < 0:
         parser.error("--offline must be at least 0")
-    if min(args.steps, args.save_every) < 1 or args.seed < 0:
-        parser.error("--steps and --save-every must be at least 1, and --seed at least 0")
+    if min(args.steps, args.save_every) < 1 or min(args.seed, args.eval_episodes) < 0:
+        parser.error("--steps and --save-every must be at least 1, and --seed and --eval-episodes at least 0")
     if args.checkpoint and args.checkpoint.is_file():
         parser.error(f"--checkpoint {args.checkpoint} is a file, but must be a folder")
     if args.plot and importlib.util.find_spec("matplotlib") is None:
@@ -59,6 +62,8 @@ def parse(
         parser.error(f"--plot {args.plot} must end in .png, .svg or .pdf, and lie in a folder that exists")
     if args.log and not args.log.parent.is_dir():
         parser.error(f"--log {args.log} must lie in a folder that exists")
+    if args.env.startswith("ALE/") and importlib.util.find_spec("ale_py") is None:
+        parser.error(f"--env {args.env} needs ALE: install the extra fastrl_buffers[atari]")
     try:
         with make_env(args.env) as made:
             if not isinstance(made.action_space, actions):
@@ -95,17 +100,33 @@ class Progress:
         self._curve.append((self._stepper.steps, episode["return"]))
         self._bar.set_postfix({"return": f"{np.mean(self._curve[-20:], 0)[1]:.1f}"}, refresh=False)
 
-    def resumable(self, batches: fb.Pipe, also: Sequence[Any] = (), **parts: Any) -> fb.Pipe:
+    @contextmanager
+    def resumable(self, batches: fb.Pipe, also: Sequence[Any] = (), **parts: Any) -> Iterator[fb.Pipe]:
         """With --checkpoint, the graph is saved with the `parts`, which have state dicts, and goes on from there."""
-        if self._args.checkpoint is None:
-            return batches
+        folder = self._args.checkpoint
+        try:
+            with batches if folder is None else self._resumed(batches, also, parts) as pipe:
+                yield pipe
+        except KeyboardInterrupt:
+            self._bar.close()
+            self._save_curve()
+            advice = "the same command goes on from the last save" if folder else "--checkpoint FOLDER would save a run"
+            print(f"stopped at step {self._stepper.steps:,}; {advice}", file=sys.stderr)
+            raise SystemExit(128 + signal.SIGINT) from None
+
+    def _resumed(self, batches: fb.Pipe, also: Sequence[Any], parts: dict[str, Any]) -> fb.Pipe:
+        folder, env = self._args.checkpoint, self._args.env
 
         def extra() -> dict[str, Any]:
             states = {name: part.state_dict() for name, part in parts.items()}
-            return states | {"torch": torch.get_rng_state(), "curve": np.array(self._curve)}
+            return states | {"env": env, "torch": torch.get_rng_state(), "curve": np.array(self._curve)}
 
-        pipe = fb.Checkpointer(batches, self._args.checkpoint, every=self._args.save_every, extra=extra, also=also)
+        pipe = fb.Checkpointer(batches, folder, every=self._args.save_every, extra=extra, also=also)
         try:
+            with suppress(FileNotFoundError):  # Envs with the same spaces would pass the library's own checks.
+                saved_env = (fb.load(None, folder) or {}).get("env", env)
+                if saved_env != env:
+                    raise ValueError(f"{folder} holds a run on {saved_env}, not on {env}; choose another folder")
             saved = pipe.resume()
         except (ValueError, OSError) as error:
             raise SystemExit(f"--checkpoint {error}") from error
@@ -127,12 +148,7 @@ class Progress:
         """Saves the curve if that was asked for, and prints the policy's mean return on new episodes of `env`."""
         self.update()
         self._bar.close()
-        if self._args.plot:
-            self._plot()
-        if self._args.log:
-            np.savetxt(
-                self._args.log, np.reshape(self._curve, (-1, 2)), "%.10g", ",", header="step,return", comments=""
-            )
+        self._save_curve()
         if env is None:
             env = gym.wrappers.TimeLimit(make_env(self._args.env), EVALUATION_STEP_LIMIT)
         goal = getattr(env.unwrapped.spec, "reward_threshold", None)  # For the mean of 20 training episodes.
@@ -143,8 +159,17 @@ class Progress:
         if self._curve:
             print(f"training return: {np.mean(self._curve[-100:], 0)[1]:.1f}, over the last 100 episodes")
         with closing(env):
-            episodes = fb.evaluate(env, policy, EVALUATION_EPISODES, seed=self._args.seed + 10_000, **options)
-        print(f"evaluation return: {episodes['return'].mean():.1f}")
+            if count := self._args.eval_episodes:
+                print(f"playing {count} episodes to evaluate; --eval-episodes sets how many", file=sys.stderr)
+                episodes = fb.evaluate(env, policy, count, seed=self._args.seed + 10_000, **options)
+                print(f"evaluation return: {episodes['return'].mean():.1f}")
+
+    def _save_curve(self) -> None:
+        if self._args.plot:
+            self._plot()
+        if self._args.log:
+            curve = np.reshape(self._curve, (-1, 2))
+            np.savetxt(self._args.log, curve, "%.10g", ",", header="step,return", comments="")
 
     def _means(self) -> list[float]:
         returns = np.array(self._curve).reshape(-1, 2)[:, 1]

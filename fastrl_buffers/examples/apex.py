@@ -12,9 +12,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
-
-from ._run import Progress, make_env, parse
-from .dqn import Agent, td_error
+from fastrl_buffers.examples._run import Progress, make_env, parse
+from fastrl_buffers.examples.dqn import Agent, td_error
 
 ACTORS, ENVS_PER_ACTOR, SHARDS = 2, 8, 2
 CAPACITY = 100_000

@@ -7,17 +7,17 @@ python -m fastrl_buffers.examples.atari --env Catch-v0 --steps 8000      # evalu
 """
 
 import copy
+import importlib
+from contextlib import suppress
 from typing import Any
 
-import ale_py
 import gymnasium as gym
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
-
-from ._run import Progress, parse
+from fastrl_buffers.examples._run import Progress, parse
 
 NUM_ENVS = 8
 CAPACITY = 1_000_000
@@ -87,7 +87,8 @@ def loss_of(agent: Agent, target: Agent, batch: TensorDictBase) -> Tensor:
 
 
 def main() -> None:
-    gym.register_envs(ale_py)
+    with suppress(ImportError):  # Catch does without it.
+        gym.register_envs(importlib.import_module("ale_py"))
     args = parse(__doc__, actions=(gym.spaces.Discrete,), env="ALE/Pong-v5", steps=1_000_000)
     envs = make_envs(args.env, NUM_ENVS)
     obs_shape = envs.single_observation_space.shape or ()
@@ -120,7 +121,7 @@ def main() -> None:
 
     print(f"the buffer holds {len(buffer):,} steps in {buffer.nbytes / 1e6:,.0f} MB")
     agent.epsilon.fill_(0.001)
-    progress.finish(agent.act, make_envs(args.env, 1))
+    progress.finish(agent.act, make_envs(args.env, min(NUM_ENVS, max(1, args.eval_episodes))))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
-
-from ._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Progress, make_env, parse
 
 # After RL Baselines3 Zoo's settings for CartPole. Other envs may want their own.
 NUM_ENVS = 4

@@ -12,10 +12,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
-
-from ..datasets.detect_format import read_any
-from . import ppo
-from ._run import Progress, make_env, parse
+from fastrl_buffers.datasets.detect_format import read_any
+from fastrl_buffers.examples import ppo
+from fastrl_buffers.examples._run import Progress, make_env, parse
 
 NUM_ENVS, ROLLOUT, BATCH_SIZE, EPOCHS = 16, 1024, 256, 10
 LEARNING_RATE, CLIP, LAM = 1e-3, 0.2, 0.95  # The first falls to 0 over the run.

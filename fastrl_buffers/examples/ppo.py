@@ -2,7 +2,7 @@
 
 python -m fastrl_buffers.examples.ppo                                   # evaluation return: 500
 python -m fastrl_buffers.examples.ppo --env Pendulum-v1 --steps 200000  # about -160
-python -m fastrl_buffers.examples.ppo --env Hopper-v4 --steps 1000000   # it needs the extra `mujoco`
+python -m fastrl_buffers.examples.ppo --env Hopper-v5 --steps 1000000   # it needs the extra `mujoco`
 python -m fastrl_buffers.examples.ppo --workers 2                       # the same run, with the envs in 2 processes
 """
 
@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 import fastrl_buffers as fb
-
-from ._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Progress, make_env, parse
 
 
 class Settings(NamedTuple):

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 import fastrl_buffers as fb
-
-from ._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Progress, make_env, parse
 
 NUM_ENVS, ROLLOUT = 8, 512  # Rows, over all envs.
 SEQUENCE_LENGTH, NUM_BATCHES, EPOCHS = 8, 2, 10

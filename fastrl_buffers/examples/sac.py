@@ -15,8 +15,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
-
-from ._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Progress, make_env, parse
 
 CAPACITY = 1_000_000
 WARMUP = 500

@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +15,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples import atari, chunks
+from fastrl_buffers.examples import atari, chunks, ppo
 
 
 @pytest.fixture
@@ -103,6 +105,49 @@ def test_ppo_on_mujoco_normalises_and_logs(run, tmp_path):
     saved = fb.load(None, tmp_path)
     assert saved["agent"]["norm.count"] == 300
     assert np.loadtxt(tmp_path / "log.csv", delimiter=",", skiprows=1) == pytest.approx(saved["curve"])
+
+
+def test_a_checkpoint_of_another_env_with_the_same_spaces_is_refused_and_kept(run, tmp_path):
+    flags = "--steps", 20, "--eval-episodes", 1, "--checkpoint", tmp_path
+    run("ppo", "--env", "CartPole-v0", *flags)
+    with pytest.raises(SystemExit, match="holds a run on CartPole-v0, not on CartPole-v1"):
+        run("ppo", *flags)
+    assert fb.load(None, tmp_path)["env"] == "CartPole-v0"
+
+
+@pytest.mark.long
+def test_a_copy_of_an_example_runs_and_keeps_its_curve_after_ctrl_c(tmp_path):
+    script = shutil.copy(ppo.__file__, tmp_path / "mine.py")
+    command = [sys.executable, script, "--checkpoint", "run", "--save-every", "500", "--log", "log.csv"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not list(tmp_path.glob("run/checkpoint-*.json")):
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+        printed = process.communicate()[1]
+    assert process.returncode == 130
+    assert printed.endswith("the same command goes on from the last save\n")
+    assert len(np.loadtxt(tmp_path / "log.csv", delimiter=",", skiprows=1)) > 5
+
+
+def test_atari_without_ale_names_the_extra(run, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    with pytest.raises(SystemExit):
+        run("atari")
+    assert "fastrl_buffers[atari]" in capsys.readouterr().err
+
+
+def test_chunks_trains_on_a_robots_own_cameras_and_saves_the_policy(tmp_path, monkeypatch, capsys):
+    frames = torch.arange(0, 240, 10, dtype=torch.uint8).view(-1, 1, 1, 1).repeat(1, 48, 64, 3)
+    obs = {"images": {"top": frames, "wrist": frames.flip(0)}, "state": torch.rand(24, 5)}
+    flat = {"observations": obs, "actions": torch.rand(24, 6), "timeouts": torch.arange(24) % 6 == 5}
+    root = fb.write_lerobot(fb.read_arrays(flat), tmp_path / "robot", fps=10, task="Stack.", video="h264")
+    flags = f"--demos {root} --episodes 1 2 3 --size 12 20 --epochs 1 --save {tmp_path}/policy.pt"
+    monkeypatch.setattr(sys, "argv", ["chunks", *flags.split()])
+    chunks.main()
+    assert capsys.readouterr().out.splitlines()[-1].startswith("epoch 0: validation loss")
+    policy = chunks.Policy(fb.read_lerobot(root).stats)
+    policy.load_state_dict(torch.load(tmp_path / "policy.pt"))
+    assert policy.cameras == [("images", "top"), ("images", "wrist")]
 
 
 def test_the_seed_decides_a_run(run):
