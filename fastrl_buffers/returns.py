@@ -12,9 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from .core.checks import check_float
 from .core.layout import as_tensor
 from .core.private_apis import Matcher, tensor_matcher
+from .core.scan import scanned_trace
 from .core.steps import FLAGS
 from .kernels.returns import dense_gae, dense_trace
-from .kernels.scan import scanned_trace
 from .kernels.threads import share
 
 _properties = attrgetter("shape", "device", "dtype")

@@ -104,13 +104,14 @@ class Progress:
     def resumable(self, batches: fb.Pipe, also: Sequence[Any] = (), **parts: Any) -> Iterator[fb.Pipe]:
         """With --checkpoint, the graph is saved with the `parts`, which have state dicts, and goes on from there."""
         folder = self._args.checkpoint
+        pipe = batches if folder is None else self._resumed(batches, also, parts)
         try:
-            with batches if folder is None else self._resumed(batches, also, parts) as pipe:
+            with pipe:
                 yield pipe
         except KeyboardInterrupt:
             self._bar.close()
             self._save_curve()
-            advice = "the same command goes on from the last save" if folder else "--checkpoint FOLDER would save a run"
+            advice = "the same command resumes from any save" if folder else "--checkpoint FOLDER would save a run"
             print(f"stopped at step {self._stepper.steps:,}; {advice}", file=sys.stderr)
             raise SystemExit(128 + signal.SIGINT) from None
 

@@ -84,7 +84,7 @@ class Policy(nn.Module):
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--demos", type=Path, default="reach-demos", metavar="FOLDER", help="default: %(default)s")
-    parser.add_argument("--episodes", type=int, nargs="+", metavar="NUMBER", help="those to read (default: all)")
+    parser.add_argument("--episodes", type=int, nargs="+", metavar="NUMBER", help="read only these, such as 0 1 5")
     parser.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="resize the frames to this")
     parser.add_argument("--save", type=Path, metavar="FILE", help="save the policy's state dict after each epoch")
     parser.add_argument("--epochs", type=int, default=10, help="default: %(default)s")
@@ -101,10 +101,13 @@ def main() -> None:
     if not args.demos.exists():
         record_demos(args.demos, args.seed)
 
-    reader = fb.read_lerobot(args.demos, args.episodes, keys=["obs"], image_size=args.size and tuple(args.size))
-    if ("obs", "state") not in reader.stats.keys(True) or not cameras_of(reader.stats):
-        raise SystemExit(f"--demos {args.demos} needs a colour camera and an observation.state for this policy")
     unit = fb.Offsets({"obs": range(1 - HISTORY, 1), "action": range(HORIZON)})
+    try:
+        reader = fb.read_lerobot(args.demos, args.episodes, keys=["obs"], image_size=args.size and tuple(args.size))
+    except (ValueError, OSError) as error:
+        raise SystemExit(f"--demos {args.demos}: {error}") from error
+    if len(reader.episodes) < 2 or ("obs", "state") not in reader.stats.keys(True) or not cameras_of(reader.stats):
+        raise SystemExit(f"--demos {args.demos} needs two episodes or more, a colour camera and an observation.state")
     train, valid = (part.as_buffer(unit) for part in reader.split(validation=0.1, seed=args.seed))
     policy = Policy(reader.stats)
     optimiser = torch.optim.Adam(policy.parameters(), LEARNING_RATE)

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from ..core.devices import send_floats
 from ..core.layout import CPU, Rows, as_array
+from ..core.scan import scanned_trace
 from ..core.steps import MARKS
 from ..core.whole_steps import continues_along
 from ..kernels.lanes import successors
 from ..kernels.returns import linked_gae
-from ..kernels.scan import scanned_trace
 from .critic_values import CriticValues
 
 

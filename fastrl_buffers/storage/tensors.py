@@ -81,7 +81,8 @@ class TensorTable(Table):
                 continue
             if dtype not in taken:
                 taken[dtype] = as_signed(self._stacks[dtype]).index_select(1, slots).view(dtype)
-            leaves[key] = taken[dtype][self._places[key]].data  # Or autograd would take a write to one key for all.
+            # Without `.data` the keys would share autograd's count of writes, and a write to one would void all.
+            leaves[key] = taken[dtype][self._places[key]].data
         return leaves if serials.ndim == 1 else with_batch_size(leaves, serials.shape)
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:

@@ -125,7 +125,7 @@ def test_a_copy_of_an_example_runs_and_keeps_its_curve_after_ctrl_c(tmp_path):
         process.send_signal(signal.SIGINT)
         printed = process.communicate()[1]
     assert process.returncode == 130
-    assert printed.endswith("the same command goes on from the last save\n")
+    assert printed.endswith("the same command resumes from any save\n")
     assert len(np.loadtxt(tmp_path / "log.csv", delimiter=",", skiprows=1)) > 5
 
 

@@ -61,7 +61,7 @@ def takes_tensors(env: Any) -> bool:
 def _is_same_memory(first: Any, second: Any) -> bool:
     """Whether two observations are, leaf for leaf, the same tensors or views of them."""
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return first.data_ptr() == second.data_ptr()
+        return first is second or first.data_ptr() == second.data_ptr() != 0  # A subclass may have no address.
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return all(_is_same_memory(first.get(key), leaf) for key, leaf in second.items())
     return isinstance(first, tuple) and isinstance(second, tuple) and all(map(_is_same_memory, first, second))

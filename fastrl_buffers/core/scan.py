@@ -1,4 +1,4 @@
-"""The discounted sum of `kernels.returns` in torch, for devices and for `torch.compile`."""
+"""The discounted sum of `kernels.returns` in torch, for devices and for `torch.compile`, which skips `kernels`."""
 
 import torch
 
