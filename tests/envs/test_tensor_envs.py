@@ -12,7 +12,6 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.wrappers.vector import NumpyToTorch
 from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
@@ -102,6 +101,11 @@ def test_random_actions_fill_any_space_and_follow_the_seed(device):
     assert [len(set(values)) for values in run(0).T] == [150] * 4 + [3, 2, 2, 2]
 
 
+def numpy_to_torch(env, **options):
+    pytest.importorskip("numpy", "2.1")  # gymnasium's wrapper needs it.
+    return gym.wrappers.vector.NumpyToTorch(env, **options)
+
+
 @devices
 def test_gymnasiums_cartpole_as_tensors_feeds_the_other_stages(device):
     def run(wrap):
@@ -110,12 +114,12 @@ def test_gymnasiums_cartpole_as_tensors_feeds_the_other_stages(device):
         (rollout,) = fb.AdvantageBuffer(fb.StepMerger(fb.NanGuard(stepper)), lambda obs: obs[:, 0])
         return rollout
 
-    found = run(partial(NumpyToTorch, device=device))
+    found = run(partial(numpy_to_torch, device=device))
     assert found["advantage"].device.type == device
     torch.testing.assert_close(found.cpu().to_dict(), run(lambda env: env).to_dict())
 
 
-@pytest.mark.parametrize("wrap", [lambda env: env, NumpyToTorch])
+@pytest.mark.parametrize("wrap", [lambda env: env, numpy_to_torch])
 @pytest.mark.filterwarnings("ignore:no step's info has had 'x'")
 def test_4096_native_envs_take_no_more_lines_of_python_than_64(wrap):
     def lines(count):

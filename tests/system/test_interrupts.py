@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import h5py
 import numpy as np
 import pytest
 
@@ -34,7 +35,10 @@ def ctrl_c_at(place, skipped=0):
         signal.signal(signal.SIGINT, previous)
 
 
-H5PY_FINALIZER = "WeakValueDictionary.__init__.<locals>.remove"
+# An h5py as old as 3.11 has no finalizer in Python. There the signal comes in another of its frequent calls.
+H5PY_FINALIZER = (
+    "WeakValueDictionary.__init__.<locals>.remove" if h5py.version.version_tuple >= (3, 16) else "HLObject.id"
+)
 
 
 @pytest.mark.parametrize("place", ["ObjectRef.__del__", "ExecutionEngine._raw_object_cache_notify"])
