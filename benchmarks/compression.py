@@ -1,6 +1,5 @@
 """`compress=True` on eight real Atari games: bytes a row, and the time to sample and to add."""
 
-import gc
 import statistics
 import subprocess
 import sys
@@ -45,7 +44,6 @@ def play(game: str, buffer: fb.ReplayBuffer, steps: int) -> tuple[float, float]:
         warm_up = fb.ReplayBuffer(8, compress=True)  # It loads the kernels.
         for _ in range(100):
             warm_up.add(next(items))
-        gc.collect()
         before, env.seconds = resident(), 0.0
         for item in items:
             start = time.perf_counter()

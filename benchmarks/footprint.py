@@ -1,5 +1,7 @@
 """The time of a call at growing capacities, memory overhead and leaks, and the wait for a first batch."""
 
+import ctypes
+import gc
 import statistics
 import subprocess
 import sys
@@ -24,7 +26,12 @@ next(fb.ExperienceReplay(steps, fb.ReplayBuffer(1_000_000, sampler=fb.Prioritize
 
 
 def resident() -> int:
-    """It leaves out the pages of files, such as libraries, which the system may drop at any time."""
+    """The memory in use. It leaves out the pages of files, such as libraries, which the system may drop at any time.
+
+    Freed memory goes back to the system first, or a buffer that reuses it would seem to take none.
+    """
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     memory = psutil.Process().memory_info()
     return memory.rss - memory.shared
 

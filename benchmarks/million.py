@@ -1,7 +1,5 @@
 """A million real Atari steps in one compressed buffer, and that buffer beside the peers that also save memory."""
 
-import ctypes
-import gc
 import multiprocessing
 import tempfile
 import time
@@ -86,15 +84,11 @@ def filled(name: str, source: fb.ReplayBuffer):
 
 
 def bytes_a_row(name: str, folder: str) -> float:
-    """Call it in a new process, whose heap no other buffer has used. Freed memory goes back to the system first."""
-    source, libc = fb.open_buffer(folder), ctypes.CDLL(None)
+    """Call it in a new process, whose heap no other buffer has used."""
+    source = fb.open_buffer(folder)
     empty_buffer(name, PIECE)[1](*next(lanes_in_turn(source)))  # It loads libraries and kernels.
-    gc.collect()
-    libc.malloc_trim(0)
     before = resident()
     buffer = filled(name, source)
-    gc.collect()
-    libc.malloc_trim(0)
     memory = resident() - before
     del buffer
     return memory / len(source)

@@ -48,12 +48,16 @@ def seconds(job: Callable[[], Any]) -> float:
 
 def peak_rise(job: Callable[[], Any]) -> float:
     """Returns the bytes by which a job raises peak memory. Linux lets a process reset its high-water mark."""
-    gc.collect()
+    resident()  # It hands freed memory back.
     Path("/proc/self/clear_refs").write_text("5")
-    before = resident()
+    before = peak_memory()
     job()
+    return peak_memory() - before
+
+
+def peak_memory() -> int:
     (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    return 1024 * int(line.split()[1]) - before
+    return 1024 * int(line.split()[1])
 
 
 def write_plainly(data: np.ndarray, file: Path) -> None:
