@@ -66,7 +66,7 @@ from .stages.store import Store
 from .stages.unroller import Unroller
 from .stages.update_normalizer import UpdateNormalizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GAIL",
     "ActionLimits",
