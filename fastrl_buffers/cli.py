@@ -19,10 +19,11 @@ from .core.layout import Layout, dtype_name, key_path, leaves_and_count
 from .datasets.base_reader import Dataset
 from .datasets.concat import concat
 from .datasets.detect_format import read_any
+from .datasets.draft import Draft, drafting
 from .datasets.lerobot.reader import downloaded_episodes
 from .datasets.lerobot.writer import write_lerobot
 from .datasets.minari.writer import write_minari
-from .datasets.new_folder import require_free
+from .datasets.replacing import require_unused
 from .diagnostics.audit import audit
 from .system.escaping import escaped, escaped_lines
 
@@ -133,43 +134,59 @@ def _run_convert(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         sources = [stack.enter_context(_open_dataset(name, args)) for name in args.src]
         _write(sources, args.dst, args, is_curation=bool(len(sources) > 1 or args.drop or args.append))
+    _report(sources, args.dst)
     return _EXIT_OK
 
 
 def _run_split(args: argparse.Namespace) -> int:
-    targets = Path(args.train).resolve(), Path(args.valid).resolve()
-    with _open_dataset(args.src, args) as source:
-        if len({source.path.resolve(), *targets}) < 3:
-            raise ValueError("SRC, TRAIN and VALID must be three different folders; choose new ones for the two parts")
+    targets = [Path(args.train).expanduser().resolve(), Path(args.valid).expanduser().resolve()]
+    with ExitStack() as stack:
+        source = stack.enter_context(_open_dataset(args.src, args))
+        pairs = [targets, targets[::-1], *([source.path.resolve(), target] for target in targets)]
+        if any(inner.is_relative_to(outer) for inner, outer in pairs):
+            raise ValueError(
+                "TRAIN and VALID must be two folders apart, and neither may hold SRC; choose new ones for the two parts"
+            )
+        parts = [stack.enter_context(part) for part in source.split(args.validation, args.seed)]
+        # Neither folder changes before both parts are written. All writers take their turns in one order.
+        drafts = {target: stack.enter_context(drafting(target)) for target in sorted(targets)}
         for target in targets:
-            require_free(target, args.overwrite)
-        for part, path in zip(source.split(args.validation, args.seed), (args.train, args.valid)):
-            with part:
-                _write([part], path, args, is_curation=True)
+            require_unused(target, args.overwrite)
+        for part, target in zip(parts, targets):
+            _write([part], drafts[target], args, is_curation=True)
+    _report(parts[:1], args.train)
+    _report(parts[1:], args.valid)
     return _EXIT_OK
 
 
-def _write(sources: list[Dataset], path: str, args: argparse.Namespace, is_curation: bool) -> None:
+def _report(sources: list[Dataset], path: str) -> None:
+    print(escaped(f"wrote {sum(source.rows for source in sources):,} rows to {path}"))
+
+
+def _write(sources: list[Dataset], path: str | Draft, args: argparse.Namespace, is_curation: bool) -> None:
     steps = sources[0] if len(sources) == 1 else concat(sources)
-    rows = sum(source.rows for source in sources)
+    options = {"overwrite": args.overwrite, "rows_only": args.rows_only, "progress": True}
     if _target_format(sources[0], args, is_curation) == "minari":
         if wrong_flags := _given_lerobot_flags(args):
             raise ValueError(f"{wrong_flags[0]} is only for --to lerobot")
-        print(f"writing Minari, as {args.data_format or 'hdf5'}", flush=True)
-        write_minari(steps, path, data_format=args.data_format or "hdf5", overwrite=args.overwrite, progress=True)
+        is_copy = all(source.format.startswith("Minari") for source in sources)
+        print(
+            f"writing Minari, as {args.data_format or (sources[0].format.split()[1] if is_copy else 'hdf5')}",
+            flush=True,
+        )
+        write_minari(steps, path, data_format=args.data_format, **options)
     else:
         if args.data_format:
             raise ValueError("--data-format is only for --to minari")
         if args.fps is None and sources[0].fps is None and not args.append:
             raise ValueError(f"a LeRobot dataset needs --fps, which {sources[0].path} does not store")
         task = args.task if args.task is not None or steps.tasks else sources[0].path.resolve().stem
-        options = {"video": {"lossless": True, "png": False}.get(args.video, args.video), "overwrite": args.overwrite}
-        if args.append and Path(path).exists() and not (Path(path) / "meta").is_dir() and any(Path(path).iterdir()):
+        options["video"] = {"lossless": True, "png": False}.get(args.video, args.video)
+        if args.append and (Path(path) / "data/metadata.json").exists():
             raise ValueError(f"--append adds only to LeRobot v3.0, which {path} is not; merge with convert SRC SRC DST")
         is_append = args.append and (Path(path) / "meta").is_dir()
         print("appending to LeRobot v3.0" if is_append else "writing LeRobot v3.0, as a new dataset", flush=True)
-        write_lerobot(steps, path, args.fps, task, bool(args.append), progress=True, **options)
-    print(escaped(f"wrote {rows:,} rows to {path}"))
+        write_lerobot(steps, path, args.fps, task, bool(args.append), **options)
 
 
 def _given_lerobot_flags(args: argparse.Namespace) -> list[str]:
@@ -249,8 +266,11 @@ def _parser() -> argparse.ArgumentParser:
             choices=("lossless", "h264", "av1", "png"),
             help="lerobot: how to encode the cameras (default: copy those of a LeRobot SRC, and else png)",
         )
-        command.add_argument("--data-format", choices=("hdf5", "arrow"), help="minari: the file format (default: hdf5)")
+        command.add_argument("--data-format", choices=("hdf5", "arrow"), help="minari: default: SRC's, or else hdf5")
         command.add_argument("--overwrite", action="store_true", help="replace a dataset that is there")
+        command.add_argument(
+            "--rows-only", action="store_true", help="let a copy leave out depth videos, annotations and the like"
+        )
 
     for command in (info, check, table, convert, split):
         remark = "; a checkpoint ignores it" if command in (info, check) else ""
@@ -287,7 +307,9 @@ def _arguments_as_flags(message: str) -> str:
     message = re.sub(r"\bvideo='(\w+)'", r"--video \1", message)
     message = re.sub(r"rename=\{(.*?)\}", _rename_as_flag, message)
     return re.sub(
-        r"\b(overwrite|follow_links|video|keys|which)=(True)?", lambda match: f"--{match[1].replace('_', '-')}", message
+        r"\b(overwrite|follow_links|rows_only|video|keys|which)=(True)?",
+        lambda match: f"--{match[1].replace('_', '-')}",
+        message,
     )
 
 

@@ -14,7 +14,9 @@ from ..system.interrupts import signals_deferred
 from .checks import check_bool
 
 PathLike = str | os.PathLike[str]
-MAX_JSON = 256 << 20  # Bytes.
+MAX_JSON = 256 << 20  # The bytes of a JSON file, or of one line of a JSON Lines file.
+MAX_NESTING = 32  # The levels of a dataset's key.
+_MAX_METADATA_NESTING = 100
 # The file that marks a folder as a LeRobot or a Minari dataset, and the text that this file must contain.
 MARKERS = {"meta/info.json": b'"codebase_version"', "data/metadata.json": b'"minari_version"'}
 DATASET_FOLDERS = ("data", "meta", "videos", "images")  # All that a dataset's folder holds.
@@ -76,25 +78,50 @@ def require_file(path: Path, remedy: str = "download the whole dataset") -> Path
 
 
 def read_json(path: Path) -> Any:
-    """Returns the value in a JSON file, or the list of values in a JSON Lines file."""
+    """Returns the value in a JSON file."""
     if require_file(path).stat().st_size > MAX_JSON:
         raise BadFile(path, f"it is larger than the {MAX_JSON >> 20} MiB that metadata may have")
-    lines_read = 0
+    with _parsing_json(path):
+        return json.loads(path.read_bytes())
+
+
+def read_json_lines(path: Path) -> Iterator[Any]:
+    """Yields the values in a JSON Lines file."""
+    with require_file(path).open(encoding="utf-8-sig") as file, _parsing_json(path):
+        for number, line in enumerate(iter(lambda: file.readline(MAX_JSON), "")):
+            if len(line) == MAX_JSON:
+                raise BadFile(path, f"its line {number + 1} is larger than the {MAX_JSON >> 20} MiB that one may have")
+            try:
+                if line.strip():
+                    yield json.loads(line.rstrip())
+            except json.JSONDecodeError as error:
+                error.lineno += number
+                raise
+
+
+@contextmanager
+def _parsing_json(path: Path) -> Iterator[None]:
     with reading(path):
         try:
-            if path.suffix != ".jsonl":
-                return json.loads(path.read_bytes())
-            values = []
-            for line in path.read_text("utf-8-sig").split("\n"):
-                if line.strip():
-                    values.append(json.loads(line))
-                lines_read += 1
-            return values
+            yield
         except json.JSONDecodeError as error:
-            place = f"line {lines_read + error.lineno}, column {error.colno}"
+            place = f"line {error.lineno}, column {error.colno}"
             raise BadFile(path, f"it is cut off or no valid JSON ({error.msg} at {place}); mend it") from None
         except UnicodeDecodeError as error:
             raise BadFile(path, f"it is not UTF-8 ({error}); save it as that") from None
+        except RecursionError:
+            raise BadFile(path, "its values nest past Python's recursion limit; flatten them") from None
+
+
+def check_nesting(path: Path, metadata: Any) -> Any:
+    """Returns the `metadata` that was read from `path`, unless it nests too deep to be copied and shown."""
+    level = [metadata]
+    for _ in range(_MAX_METADATA_NESTING + 1):
+        containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return metadata
+        level = [value for container in containers for value in container]
+    raise BadFile(path, f"its values nest deeper than the limit of {_MAX_METADATA_NESTING} levels; flatten them")
 
 
 def check_count(path: Path, name: str, value: Any, least: int = 0) -> int:
@@ -112,7 +139,8 @@ class Folder:
     """
 
     def __init__(self, root: Path, marker: str, follow_links: bool) -> None:
-        self.root = root
+        self.root = root = root.absolute()  # Arrow takes a relative path with a colon for a URL.
+        self._stamps: dict[str, tuple[int, int | None]] = {}  # The size and the time of the files in `unchanged`.
         self._follow_links = check_bool("follow_links", follow_links)
         self._homes = [root.resolve()]  # The folders in which its files may really lie.
         marker_folder = Path(os.path.realpath(root / marker)).parent
@@ -129,3 +157,19 @@ class Folder:
         if not self._follow_links and not any(map(Path(os.path.realpath(path)).is_relative_to, self._homes)):
             raise BadFile(path, "it is a link to outside the dataset's folder; if it is yours, pass follow_links=True")
         return path
+
+    def unchanged(self, relative: str) -> Path:
+        """As `folder / relative`, but it raises if that file has changed since the first such call."""
+        path = self / relative
+        if not path.is_file():
+            raise FileNotFoundError(escaped(f"{path}: this file is missing; if it was replaced, open the dataset anew"))
+        status = path.stat()
+        size, time = self._stamps.get(relative, (status.st_size, None))
+        if size != status.st_size or time not in (None, status.st_mtime_ns):
+            raise BadFile(path, "it was replaced or changed after the dataset was opened; open the dataset anew")
+        self._stamps[relative] = size, status.st_mtime_ns
+        return path
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled buffer may be opened beside another download of its dataset, whose files have other times."""
+        vars(self).update(state, _stamps={name: (size, None) for name, (size, _) in state.get("_stamps", {}).items()})

@@ -25,11 +25,13 @@ def tasks_of(source: object) -> Tasks:
 def join_tasks(joint: Tasks, more: Tasks) -> dict[int, int]:
     """Adds the texts that `joint` lacks, under their own numbers if those are free. Returns the numbers that change."""
     by_text, changes = {text: number for number, text in joint.items()}, {}
+    highest = max(joint, default=-1)
     for number, text in more.items():
         if joint.get(number) == text:
             continue
         if text not in by_text:
-            by_text[text] = max(joint) + 1 if number in joint else number
+            by_text[text] = highest + 1 if number in joint else number
+            highest = max(highest, by_text[text])
             joint[by_text[text]] = text
         if by_text[text] != number:
             changes[number] = by_text[text]

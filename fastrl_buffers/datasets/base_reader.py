@@ -23,7 +23,7 @@ from ..core.steps import FLAGS, IDS, count_ids, next_key
 from ..kernels import lanes
 from ..system.processes import LoaderWorker, worker_seed
 from .renaming import Rename, check_rename, renamed
-from .statistics import NAMES, Stats, has_stats, stats_of_items
+from .statistics import Stats, stats_of_items
 from .transitions import complete_steps
 
 _ALWAYS_READ = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")  # Whatever `keys=` says.
@@ -161,23 +161,20 @@ class Dataset(Pipe):
 
     @property
     def stats(self) -> TensorDictBase:
-        """The `mean`, `std`, `min`, `max` and `count` of each key, as in `stats["action", "mean"]`.
+        """The `mean`, `std`, `min`, `max`, `count` and quantiles of each key, as in `stats["action", "q99"]`.
 
-        They are the dataset's own if it stores them, and are otherwise worked out in one pass. An image's are for each
-        channel, in the units of its rows.
+        They are those of this reader's episodes, and are worked out in one pass. The quantiles are `q01`, `q10`,
+        `q50`, `q90` and `q99`. An image's statistics are for each channel, in the units of its rows.
         """
         if self._stats is None:
-            stored = {key: stats for key, stats in self._stored_stats().items() if has_stats(key)}
-            layout = self._fb_peek_layout()
-            missing = [key for key in (layout.keys if layout else ()) if has_stats(key) and key not in stored]
-            if missing:
-                has_images = layout is not None and any(len(layout.fields[key].shape) >= 3 for key in missing)
-                items = self._fb_copy() if has_images else self._fb_cheap_items()
-                stored |= stats_of_items({key: item[key] for key in missing} for item in items)
+            known = self._camera_stats() if self.episodes else {}
+            items = map(flatten, self._fb_cheap_items())
+            known |= stats_of_items({key: item[key] for key in item if key not in known} for item in items)
             leaves: dict[Key, Tensor] = {}
-            for key, stats in stored.items():
-                leaves |= {(*key_path(key), name): torch.tensor(stats[name], dtype=torch.float32) for name in NAMES[:4]}
-                leaves[*key_path(key), "count"] = torch.tensor(int(stats["count"][0]))
+            for key, stats in known.items():
+                for name, value in stats.items():
+                    is_count = name == "count"
+                    leaves[*key_path(key), name] = torch.tensor(value[0]) if is_count else torch.tensor(value).float()
             self._stats = to_tensordict(leaves, ())
         return self._stats
 
@@ -196,7 +193,12 @@ class Dataset(Pipe):
         except (TypeError, ValueError) as error:
             raise BadFile(self.path, f"in episode {number}, {error}") from error
 
-    def _stored_stats(self) -> dict[Key, Stats]:
+    def _camera_stats(self) -> dict[Key, Stats]:
+        """The statistics of the keys whose images `_fb_cheap_items` does not decode."""
+        return {}
+
+    def _fb_entry_names(self) -> dict[Key, Any]:
+        """What the dataset calls the entries of each key, such as a robot's joints, as far as it says."""
         return {}
 
     def _fb_copy(self) -> Self:
@@ -205,6 +207,14 @@ class Dataset(Pipe):
         twin = copy.copy(self)
         twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False  # noqa: SLF001
         return twin
+
+    def _fb_rewind(self) -> None:
+        """Goes back to the first row, and to the first `episode_id`."""
+        self._position = ReadPosition()
+
+    @property
+    def _fb_has_advanced(self) -> bool:
+        return self._position[:2] != (0, 0)
 
     def _fb_cheap_items(self) -> Iterator[TensorDictBase]:
         """Yields each episode whole, and leaves this reader where it is. It need not decode images."""

@@ -1,7 +1,7 @@
 """`concat` plays finite sources one after another."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from tensordict import TensorDictBase
 
@@ -9,14 +9,18 @@ from ..core.layout import Layout, leaves_and_count, to_tensordict
 from ..core.pipe import State
 from ..core.tasks import renumbered
 from ..stages.joined_sources import JoinedSources
+from .base_reader import Dataset
 from .single_pass import endless_source, known_row_count
+
+Reader = TypeVar("Reader", bound=Dataset)
 
 
 def concat(sources: Iterable[Iterable[Any]]) -> "Concat":
     """Joins finite sources, such as readers, into one stream that plays them one after another.
 
     `episode_id` goes on counting from source to source, so no stage joins their rows. `task_index` is renumbered by
-    the tasks' text, which the result's `tasks` has.
+    the tasks' text, which the result's `tasks` has. Readers must have the same names for a key's entries, such as a
+    robot's joints, and in the same order.
     """
     return Concat(sources)
 
@@ -29,6 +33,8 @@ class Concat(JoinedSources):
         for lanes in self._lanes[:-1]:
             if (endless := endless_source(lanes)) is not None:
                 raise ValueError(f"sources must end, but this {type(endless).__name__} does not; give it max_steps")
+        readers = [reader for source in self.sources for reader in readers_played(source, Dataset)]
+        require_same_names([reader._fb_entry_names() for reader in readers], "join that")
         self._first_episode = 0  # What is added to the `episode_id` of the source whose turn it is.
         self._next_episode = 0
         self._layout: Layout | None = None
@@ -68,3 +74,40 @@ class Concat(JoinedSources):
         self._first_episode, self._next_episode = (
             initial_state["episodes"] if initial_state else [self._next_episode] * 2
         )
+
+
+def readers_played(steps: Any, kind: type[Reader]) -> list[Reader]:
+    """Returns the readers that `steps` is, or is a `concat` of, if all are of this kind. Otherwise it returns none."""
+    if not isinstance(steps, Concat):
+        return [steps] if isinstance(steps, kind) else []
+    parts = [readers_played(source, kind) for source in steps.sources]
+    return [reader for part in parts for reader in part] if all(parts) else []
+
+
+def require_same_names(datasets: Iterable[Mapping[Any, Any]], after_reordering: str) -> None:
+    """Raises if datasets name the entries of a feature differently. One that gives no names agrees with any."""
+    first_names: dict[Any, list[str]] = {}
+    for names_by_feature in datasets:
+        for feature, given in names_by_feature.items():
+            names = _flat_names(given)
+            first = first_names.setdefault(feature, names) if names else names
+            if first != names and sorted(first) == sorted(names):
+                raise ValueError(
+                    f"{feature} has its entries in the order {first} in one dataset, and {names} in another; reorder "
+                    f"one's with a stage, and {after_reordering}"
+                )
+            if first != names:
+                raise ValueError(
+                    f"{feature} has the entries {first} in one dataset, and {names} in another; if they mean the same, "
+                    "give both the same `names` in meta/info.json, or in the readers' metadata['features']"
+                )
+
+
+def _flat_names(names: Any) -> list[str]:
+    """LeRobot has them as a list, as nested lists, as lists by group, or as the place of each name."""
+    if isinstance(names, Mapping):
+        are_places = all(isinstance(place, int) for place in names.values())
+        names = sorted(names, key=names.__getitem__) if are_places else list(names.values())
+    if isinstance(names, list | tuple):
+        return [name for part in names for name in _flat_names(part)]
+    return [] if names is None else [str(names)]

@@ -7,7 +7,8 @@ from typing import Any
 from .arrays.reader import read_arrays
 from .arrays.sources import holds_arrays
 from .base_reader import Dataset
-from .lerobot.metadata import INFO
+from .draft import finish_or_undo_write
+from .lerobot.info import INFO
 from .lerobot.reader import read_lerobot
 from .minari.reader import read_minari
 from .mlagents.reader import demo_files, read_demo
@@ -22,6 +23,7 @@ def read_any(name: str, episodes: Iterable[int] | None = None, follow_links: boo
     `options` are those that every reader takes, such as `keys` and `rename`.
     """
     path = Path(name)
+    finish_or_undo_write(path)
     if (path / "meta").is_dir():
         return read_lerobot(path, episodes, follow_links=follow_links, **options)
     if path.suffix in (".h5", ".hdf5", ".npz") and not path.exists():

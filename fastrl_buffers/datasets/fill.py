@@ -15,7 +15,7 @@ from ..core.tasks import join_tasks, renumbered, tasks_of
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import AnyBuffer
 from .renaming import Rename, check_rename, renamed
-from .single_pass import iterate_once, known_row_count
+from .single_pass import is_live, iterate_once, known_row_count
 
 _DEDUPLICATE_ABOVE_BYTES = 4096  # For wider rows, it pays to store each observation once.
 _ALWAYS_KEPT = (*IDS, *FLAGS, *MERGED)  # Without these keys, rows would be put together wrongly.
@@ -33,7 +33,8 @@ def fill(
 ) -> ReplayBuffer:
     """Adds all rows of a finite source to a buffer, and returns the buffer.
 
-    The buffer's `tasks` gain the source's, and `task_index` is renumbered by their text.
+    A reader is read from its first row. It raises rather than push a row out of the buffer, except that an empty
+    buffer keeps the newest of a stepper's rows. The buffer's `tasks` gain the source's, and `task_index` is renumbered by their text.
 
     Args:
         source: A dataset's reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer. If both it and `buffer`
@@ -55,6 +56,10 @@ def fill(
     converter = _Converter(rename, keys, like, defaults)
     tasks = tasks_of(buffer)
     task_changes = join_tasks(tasks, tasks_of(source))
+    if buffer is not None and source_rows:
+        _require_room(buffer, source_rows, 0)
+
+    may_wrap = is_live(source) and not (buffer and len(buffer))
 
     added = 0
     for item in items:
@@ -65,6 +70,8 @@ def fill(
         if buffer is None:
             is_wide = Layout.of(chosen).width > _DEDUPLICATE_ABOVE_BYTES
             buffer = ReplayBuffer(source_rows or 1, optimize_memory=is_wide, frame_axis=None)
+        if not may_wrap:
+            _require_room(buffer, count, added)
         errors = _priority_errors(source, buffer, added, count)
         try:
             if errors is None:
@@ -86,6 +93,18 @@ def fill(
     if added > buffer.capacity:
         warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=2)
     return buffer
+
+
+def _require_room(buffer: Any, rows: int, added: int) -> None:
+    """`added` counts the source's rows that are in the buffer already."""
+    held = len(buffer)
+    if held + rows > buffer.capacity:
+        needed = f"more than the {added:,} rows of source that it has taken" if added else f"source's {rows:,} rows"
+        others = f", of which {held - added:,} were in use" if held > added else ""
+        raise ValueError(
+            f"buffer has no room for {needed} in its capacity of {buffer.capacity:,}{others}; "
+            "give it a larger one, or to keep only the newest rows, add the source's items in a loop"
+        )
 
 
 def _priority_errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | None:

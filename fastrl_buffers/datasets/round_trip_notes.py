@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..core.files import BadFile, check_count, reading
+from ..core.files import MAX_NESTING, BadFile, check_count, reading
 from ..core.layout import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, key_path
 from .base_reader import Episode
 
@@ -100,6 +100,8 @@ def _column_to_json(column: Column) -> dict[str, Any]:
 
 
 def _column_from_json(file: Path, entry: Mapping[str, Any]) -> Column:
+    if max(len(entry["key"]), len(entry["name"])) > MAX_NESTING:
+        raise BadFile(file, f"one of its keys nests past the limit of {MAX_NESTING} levels")
     key = key_of(entry["key"])
     name = key_of(entry["name"])
     shape = tuple(check_count(file, "a shape's entry", size, 1) for size in entry["shape"])

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
+from torchdata.nodes import BaseNode
 from tqdm import tqdm
 
 from ..core.checks import check_bool
-from ..core.graph import graph_of
+from ..core.graph import graph_of, inputs_of
 from ..core.layout import Layout, leaves_and_count
 from ..core.pipe import Pipe
 from ..replay.protocol import AnyBuffer
@@ -29,7 +30,13 @@ def _upstream_nodes(source: object) -> list[Any]:
 
 
 def readers_of(source: object) -> list[Dataset]:
-    return [node for node in _upstream_nodes(source) if isinstance(node, Dataset)]
+    return [node for node in graph_of(source) if isinstance(node, Dataset)] if isinstance(source, BaseNode) else []
+
+
+def is_live(source: object) -> bool:
+    """Whether all rows of `source` come from envs that it steps."""
+    origins = [node for node in _upstream_nodes(source) if not inputs_of(node)]
+    return bool(origins) and all(map(_is_stepper, origins))
 
 
 def told(source: object, name: str) -> list[Any]:
@@ -63,25 +70,28 @@ def known_row_count(source: object) -> int | None:
     return getattr(source, "rows", None) if isinstance(source, Dataset | JoinedSources) else None
 
 
-def iterate_once(name: str, source: Any, label: str, progress: bool | None, must_end: bool = True) -> Iterator[Any]:
+def iterate_once(name: str, source: Any, label: str, progress: bool | None, takes_all: bool = True) -> Iterator[Any]:
     """Returns an iterator over the items of a pipe, an iterable, a single TensorDict or a buffer.
 
     Args:
         name: The caller's name for the argument `source`, for error messages.
         label: The title of the progress bar.
         progress: True shows the bar at once, False never, and None once the work has taken 2 s.
-        must_end: Whether to refuse a source that is known to be endless.
+        takes_all: Whether to begin at the first row of each reader, and to refuse a source that is known to be endless.
     """
     if isinstance(source, str | bytes) or not isinstance(source, Iterable | AnyBuffer):
         raise TypeError(
             f"{name} must be a pipe, an iterable of TensorDicts or a ReplayBuffer, not {type(source).__name__}; "
             "a path needs a reader, such as read_minari"
         )
-    endless = endless_source(source) if must_end else None
+    endless = endless_source(source) if takes_all else None
     if endless is not None:
         raise ValueError(f"{name} must end, but this {type(endless).__name__} does not; give a stepper max_steps")
     if progress is not None:
         check_bool("progress", progress)
+
+    if takes_all:
+        _rewind_readers(name, source)
 
     items: Iterable[Any]
     if isinstance(source, AnyBuffer):
@@ -91,6 +101,22 @@ def iterate_once(name: str, source: Any, label: str, progress: bool | None, must
     else:
         items = source
     return _with_bar(items, label, known_row_count(source), progress)
+
+
+def _rewind_readers(name: str, node: Any) -> None:
+    """Restarts each reader upstream that has given rows, together with the stages that only readers feed."""
+    readers = readers_of(node)
+    if not any(reader._fb_has_advanced for reader in readers):
+        return
+    if all(isinstance(each, Dataset) or inputs_of(each) for each in graph_of(node)):
+        node.reset()
+        for reader in readers:
+            reader._fb_rewind()
+    elif getattr(node, "_fb_emitted", 0):
+        raise ValueError(f"{name} has given rows of {readers[0].path} already; call its reset() to take all of them")
+    else:
+        for source in inputs_of(node):
+            _rewind_readers(name, source)
 
 
 def progress_bar(label: str, rows: int | None, progress: bool | None) -> "tqdm[Any]":

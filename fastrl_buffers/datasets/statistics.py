@@ -1,52 +1,137 @@
-"""A reader's `stats`: the mean, standard deviation, least and greatest value of each key."""
+"""Statistics of each key: the mean, standard deviation, least and greatest value, and quantiles, in bounded memory."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..core.layout import Key, as_array
 from ..core.steps import FLAGS, IDS, is_next
+from ..kernels.histogram import count_values
 
-Stats = dict[str, np.ndarray]  # "mean", "std", "min", "max", "count", and perhaps quantiles.
-NAMES = ("mean", "std", "min", "max", "count")
+Stats = dict[str, np.ndarray]  # The `MOMENTS`, "count", and perhaps the `QUANTILES`.
+MOMENTS = ("mean", "std", "min", "max")
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_SAMPLE_VALUES = 1 << 24  # A reader's quantiles are exact up to this many numbers of a key.
+_LEAST_SAMPLE_ROWS = 256
 
 
 def has_stats(key: Key) -> bool:
     return not is_next(key) and key not in (*IDS, *FLAGS, "final_obs_missing", "task_index")
 
 
-def merge_stats(parts: Iterable[Stats]) -> Stats:
-    """The statistics of all their rows together. A quantile is the weighted mean of theirs, as in LeRobot."""
-    parts = list(parts)
-    counts = np.array([np.ravel(part["count"])[0] for part in parts])
-    stacks = {
-        name: np.array([part[name] for part in parts], np.float64)
-        for name in parts[0]
-        if all(name in part for part in parts)
+def merge_stats(one: Stats, other: Stats) -> Stats:
+    """The statistics of their rows together. It has no quantiles, since those do not follow from the parts'."""
+    count = one["count"] + other["count"]
+    share, shift = other["count"][0] / count[0], other["mean"] - one["mean"]
+    variance = (1 - share) * one["std"] ** 2 + share * other["std"] ** 2 + share * (1 - share) * shift**2
+    return {
+        "min": np.minimum(one["min"], other["min"]),
+        "max": np.maximum(one["max"], other["max"]),
+        "mean": one["mean"] + share * shift,
+        "std": np.sqrt(variance),
+        "count": count,
     }
-    merged = {name: np.average(stack, 0, counts) for name, stack in stacks.items()}
-    variance = np.average(stacks["std"] ** 2 + (stacks["mean"] - merged["mean"]) ** 2, 0, counts)
-    ends = {"min": stacks["min"].min(0), "max": stacks["max"].max(0)}
-    return merged | ends | {"std": np.sqrt(variance), "count": np.array([counts.sum()])}
 
 
 def stats_of_items(items: Iterable[Mapping[Key, Any]]) -> dict[Key, Stats]:
     """Works them out in one pass. An image's are for each channel."""
-    totals: dict[Key, Stats] = {}
+    totals: dict[Key, NumberStats | PixelStats] = {}
     for leaves in items:
         for key, leaf in leaves.items():
             if has_stats(key):
-                own = _stats_of_rows(as_array(key, leaf))
-                totals[key] = merge_stats([totals[key], own]) if key in totals else own
-    return totals
+                rows = as_array(key, leaf)
+                if key not in totals and rows.dtype == np.uint8 and rows.ndim == 4:
+                    totals[key] = PixelStats(channel_axis=2 if rows.shape[3] <= rows.shape[1] else 0)
+                elif key not in totals:
+                    totals[key] = NumberStats(_SAMPLE_VALUES)
+                totals[key].add(rows)
+    return {key: stats.total() for key, stats in totals.items()}
 
 
-def _stats_of_rows(rows: np.ndarray) -> Stats:
-    axes: tuple[int, ...] = (0,)
-    if rows.dtype == np.uint8 and rows.ndim == 4:
-        axes = (0, 1, 2) if rows.shape[3] <= rows.shape[1] else (0, 2, 3)
-    var, mean = torch.var_mean(torch.from_numpy(rows.astype(np.float64)), axes, correction=0, keepdim=True)
-    values = mean.numpy(), var.sqrt().numpy(), rows.min(axes, keepdims=True), rows.max(axes, keepdims=True)
-    return {name: value[0] for name, value in zip(NAMES, values)} | {"count": np.array([len(rows)])}
+class NumberStats:
+    """The running statistics of each entry of a row.
+
+    The quantiles are those of a uniform sample of the rows, which is all of them up to `sample_values` numbers.
+    """
+
+    def __init__(self, sample_values: int) -> None:
+        self._sample_values = sample_values
+        self._rng = np.random.default_rng(0)
+        self._sample = np.empty(0)
+        self._total: Stats = {}
+
+    def add(self, rows: np.ndarray) -> None:
+        self._add_to_sample(rows)
+        with np.errstate(all="ignore"):
+            own = _moments(rows.astype(np.float64))
+            self._total = merge_stats(self._total, own) if self._total else own
+
+    def _add_to_sample(self, rows: np.ndarray) -> None:
+        """Keeps the sample uniform by reservoir sampling."""
+        count = int(self._total["count"][0]) if self._total else 0
+        capacity = max(_LEAST_SAMPLE_ROWS, self._sample_values // max(1, rows[0].size))
+        if len(self._sample) < min(capacity, count + len(rows)):
+            sample = np.empty((min(capacity, 2 * count + len(rows)), *rows.shape[1:]), rows.dtype)
+            sample[:count] = self._sample[:count].reshape(count, *rows.shape[1:])
+            self._sample = sample
+        if count + len(rows) <= capacity:
+            self._sample[count : count + len(rows)] = rows
+        else:
+            serials = np.arange(count, count + len(rows))
+            slots = np.where(serials < capacity, serials, self._rng.integers(serials + 1))
+            self._sample[slots[slots < capacity]] = rows[slots < capacity]
+
+    def total(self) -> Stats:
+        return self._total | _quantiles(self._sample[: self._total["count"][0]])
+
+
+def stats_of_numbers(rows: np.ndarray) -> Stats:
+    with np.errstate(all="ignore"):
+        return _moments(rows.astype(np.float64)) | _quantiles(rows)
+
+
+def _moments(rows: np.ndarray) -> Stats:
+    count = np.array([len(rows)])
+    return {"min": rows.min(0), "max": rows.max(0), "mean": rows.mean(0), "std": rows.std(0), "count": count}
+
+
+def _quantiles(rows: np.ndarray) -> Stats:
+    with np.errstate(all="ignore"):
+        values = np.quantile(rows.astype(np.float64), list(QUANTILES.values()), 0, overwrite_input=True)
+    return dict(zip(QUANTILES, values))
+
+
+class PixelStats:
+    """The running statistics of each channel of uint8 images. They come from a histogram of its values."""
+
+    def __init__(self, channel_axis: int) -> None:
+        self._channel_axis = channel_axis  # Of one image.
+        self._histogram: Any = 0
+        self._count = 0
+
+    def add(self, frames: np.ndarray) -> None:
+        channels = frames.shape[1 + self._channel_axis]
+        histogram = np.zeros((channels, 256), np.int64)
+        pixels = np.moveaxis(frames, 1 + self._channel_axis, 3).reshape(-1, channels)
+        count_values(histogram, np.require(pixels, requirements=["C", "W"]))
+        self._histogram = self._histogram + histogram
+        self._count += len(frames)
+
+    def join(self, other: "PixelStats") -> None:
+        self._histogram, self._count = self._histogram + other._histogram, self._count + other._count  # noqa: SLF001
+
+    def total(self) -> Stats:
+        """They have the shape of an image of one pixel."""
+        histogram, levels = self._histogram, np.arange(256.0)
+        shares = histogram / histogram.sum(1, keepdims=True)
+        mean = shares @ levels
+        stats = {
+            "min": levels[(histogram > 0).argmax(1)],
+            "max": levels[255 - (histogram[:, ::-1] > 0).argmax(1)],
+            "mean": mean,
+            "std": np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)),
+        }
+        stats |= {name: levels[(shares.cumsum(1) >= share).argmax(1)] for name, share in QUANTILES.items()}
+        shape = (1, 1, -1) if self._channel_axis else (-1, 1, 1)
+        return {name: values.reshape(shape) for name, values in stats.items()} | {"count": np.array([self._count])}

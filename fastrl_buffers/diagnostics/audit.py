@@ -77,7 +77,7 @@ def audit(source: Any, max_steps: int | None = 10_000) -> Report:
     """
     if max_steps is not None:
         max_steps = check_int("max_steps", max_steps)
-    scan = StepScan(iterate_once("source", source, "audit", None, must_end=max_steps is None), max_steps)
+    scan = StepScan(iterate_once("source", source, "audit", None, takes_all=max_steps is None), max_steps)
     summary = _summary(scan)
 
     has_obs = "obs" in scan.columns

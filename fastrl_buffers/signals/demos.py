@@ -28,7 +28,7 @@ class Demos:
                     leaf_pieces.append(_checked_copy(leaf, value))
             self.count += count
         if not self.count:
-            raise ValueError("demos gave no rows; a reader that was read before needs reset()")
+            raise ValueError("demos gave no rows; a pipe that has ended needs reset()")
         self._groups = [[torch.cat(leaf_pieces) for leaf_pieces in group_pieces] for group_pieces in pieces]
 
     def read(self, rows: np.ndarray, device: torch.device) -> list[list[Tensor]]:

@@ -125,7 +125,7 @@ class DatasetRows:
             episode, own = self._reader.episodes[place], list(run)
             rows = [number % 2**32 for number in own if number not in images]
             if rows:
-                yield from cameras.video_frames(camera, episode, self._timestamps[episode][rows])
+                yield from cameras.video_frames(camera, episode, self._timestamps[episode], rows)
             for file, cell in map(images.__getitem__, own[len(rows) :]):
                 yield cameras.image(file, camera, cell)
 

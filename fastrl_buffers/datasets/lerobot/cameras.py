@@ -11,14 +11,14 @@ import numpy as np
 
 from ...core.files import BadFile, import_optional, reading, require_file
 from ..images import open_image
-from .metadata import Metadata
+from .metadata import Metadata, VideoSegment
 from .video_decoder import VideoDecoder
 from .video_index import VideoIndex
 
-_SPARE_FRAMES = 2  # A camera may stop a moment after the rest of the recording.
-_MOST_INDEXED_FRAMES = 2_000_000  # The indices of this many take 150 MB.
+_SPARE_SECONDS = 1.0  # A camera may stop a moment after the rest of the recording.
+_MOST_INDEXED_FRAMES = 2_000_000  # The indices of this many take 170 MB.
 _MOST_IDLE_DECODERS = 16
-_LEAST_TOLERANCE = 1e-4  # Seconds.
+_LEAST_TOLERANCE = 1e-4  # Seconds. LeRobot needs each frame to be this close to its timestamp.
 
 
 class Cameras:
@@ -34,6 +34,7 @@ class Cameras:
         self, meta: Metadata, image_size: tuple[int, int] | None, tolerance: float | None, reads_ahead: bool
     ) -> None:
         self._meta, self._image_size, self._reads_ahead = meta, image_size, reads_ahead
+        self._goes_by_time_alone = tolerance is not None
         self._tolerance = 0.499 / meta.fps if tolerance is None else max(tolerance, _LEAST_TOLERANCE)
         self._indices: OrderedDict[str, VideoIndex] = OrderedDict()  # By file, with the one that was last used last.
         self._indexed_frames = 0
@@ -41,22 +42,56 @@ class Cameras:
         self._lock = threading.Lock()
 
     def locate(self, camera: str, number: int, timestamps: np.ndarray) -> tuple[VideoIndex, np.ndarray]:
-        """Returns the video that has an episode's frames at these timestamps, and their numbers in it."""
-        entry = self._meta.entries[number]
-        segment = entry.videos[camera]
+        """Returns the video that has an episode's frames, and each row's frame in it. It takes all rows' timestamps."""
+        segment = self._meta.entries[number].videos[camera]
         index = self._index(segment.file)
-        if self._meta.has_a_file_per_episode and len(index.pts) > entry.length + _SPARE_FRAMES:
-            raise BadFile(index.path, f"it has {len(index.pts)} frames, but episode {number} has {entry.length}")
-        rounding = np.spacing(np.abs(timestamps).astype(np.float32))
-        return index, index.frames_at(segment.start_seconds + timestamps, self._tolerance + rounding)
+        if number not in index.frames_by_episode:
+            index.frames_by_episode[number] = self._match_frames(index, segment, number, timestamps)
+        return index, index.frames_by_episode[number]
+
+    def _match_frames(
+        self, index: VideoIndex, segment: VideoSegment, number: int, timestamps: np.ndarray
+    ) -> np.ndarray:
+        """Each row gets the nearest frame, unless the two clocks disagree and there is just one frame for each row."""
+        seconds, times = index.seconds, segment.start_seconds + timestamps
+        nearest = index.nearest_frames(times)
+        misses = np.abs(seconds[nearest] - times) - np.spacing(np.abs(timestamps).astype(np.float32))
+        if not (self._goes_by_time_alone or (misses <= _LEAST_TOLERANCE).all()):
+            own = self._frames_of(index, segment)
+            if len(own) == len(times):
+                return own
+        spare = seconds[-1] - times.max()
+        if self._meta.has_a_file_per_episode and spare > max(_SPARE_SECONDS, self._tolerance):
+            raise BadFile(
+                index.path,
+                f"it has {len(seconds)} frames, but episode {number} has {len(times)}, so it may be another's; if the "
+                f"camera ran on for {spare:.1f} s, pass tolerance={math.ceil(spare)}",
+            )
+        for row in np.flatnonzero(~(misses <= self._tolerance))[:1]:
+            if times[row] > seconds[-1]:
+                cause = f"it ends before the frame at {times[row]:.4f} s, so it is cut off or of another episode"
+            else:
+                found = seconds[nearest[row]]
+                cause = f"it has no frame at {times[row]:.4f} s; the nearest is at {found:.4f} s, see tolerance="
+            raise BadFile(index.path, cause)
+        return nearest
+
+    def _frames_of(self, index: VideoIndex, segment: VideoSegment) -> np.ndarray:
+        """The frames that the metadata gives an episode. There are none unless it begins at a frame."""
+        if self._meta.has_a_file_per_episode:
+            return np.arange(len(index.seconds))
+        bounds = np.array([segment.start_seconds, segment.end_seconds or 0])
+        first, stop = index.seconds.searchsorted(bounds - self._tolerance)
+        begins_at_frame = first < stop and abs(index.seconds[first] - segment.start_seconds) <= self._tolerance
+        return np.arange(first, stop if begins_at_frame else first)
 
     def _index(self, name: str) -> VideoIndex:
         with self._lock:
             if name in self._indices:
                 self._indices.move_to_end(name)
                 return self._indices[name]
-        with reading(file := self._meta.folder / name):
-            index = VideoIndex(require_file(file, "download it"))
+        with reading(self._meta.folder / name):
+            index = VideoIndex(self._meta.folder.unchanged(name))
         with self._lock:
             self._indexed_frames += 0 if name in self._indices else len(index.pts)
             index = self._indices.setdefault(name, index)
@@ -65,20 +100,22 @@ class Cameras:
                 self._indexed_frames -= len(self._indices.popitem(last=False)[1].pts)
         return index
 
-    def video_frames(self, camera: str, number: int, timestamps: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields an episode's frames at these timestamps. Each is valid until the next is asked for."""
+    def video_frames(self, camera: str, number: int, timestamps: np.ndarray, rows: Any) -> Iterator[np.ndarray]:
+        """Yields the frames of these rows, as `locate` finds them. Each is valid until the next is asked for."""
         index, frames = self.locate(camera, number, timestamps)
-        kind = index.kind
-        channels = _declared_channels(index.path, camera, self._meta.features[camera].shape, kind.height, kind.width)
+        kind, declared = index.kind, self._meta.features[camera].shape
+        is_declared_as_encoded = (kind.height, kind.width) in (declared[:2], declared[1:]) and not self._meta.notes
+        size = (kind.height, kind.width) if is_declared_as_encoded else kind.upright_size
+        channels = _declared_channels(index.path, camera, declared, *size)
         with self._lock:
             idle = self._idle.setdefault(camera, [])
-            decoder = next((each for each in reversed(idle) if each.kind == kind), None)
+            decoder = next((each for each in reversed(idle) if each.kind == kind and not each.is_inherited), None)
             if decoder is not None:
                 idle.remove(decoder)
         with reading(index.path):
             decoder = decoder or VideoDecoder(kind, self._reads_ahead)
             yield from decoder.decode(
-                index, frames.tolist(), (*(self._image_size or (kind.height, kind.width)), channels)
+                index, frames[rows].tolist(), (*(self._image_size or kind.upright_size), channels)
             )
         with self._lock:
             idle[:] = [*idle, decoder][-(1 if self._reads_ahead else _MOST_IDLE_DECODERS) :]

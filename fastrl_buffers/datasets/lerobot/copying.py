@@ -1,97 +1,312 @@
-"""Copies episodes from LeRobot datasets into another: the same features, and the same encoded images and videos."""
+"""Copies episodes from LeRobot datasets into another, with all that those hold of them, read by us or not."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
-from ..concat import Concat
-from ..round_trip_notes import Notes
+from ...core.files import BadFile, import_optional, reading
+from ...core.layout import Field
+from ..draft import Draft
+from ..images import encode_png
+from ..round_trip_notes import Column, Notes
+from ..side_files import Renumbering, SideFiles
 from ..statistics import Stats
-from .cameras import stacked
 from .episode_files import EpisodeFiles
-from .metadata import INDEX_FEATURES, Metadata
-from .new_files import NewEpisode, NewFiles
+from .from_steps import codec_like, describe_feature, image_column, with_index_features
+from .info import INDEX_FEATURES, Info
+from .metadata import LONGEST_LENGTH, is_annotation
+from .new_files import NewEpisode, NewFiles, has_several_splits
 from .reader import LeRobotDataset
-from .stored_stats import dataset_stats, episode_stats
-from .video_writers import Clip
+from .stats import is_possible, stored_by_episode, stored_totals
+from .video_writers import Clip, Codec
 
-_RENUMBERED = [name for name in INDEX_FEATURES if name != "timestamp"]
-
-
-def readers_to_copy(steps: Any, old: Metadata | None) -> list[LeRobotDataset]:
-    """Returns the readers that `steps` consists of, if they store the same as each other and as `old`. Else none."""
-    sources = steps.sources if isinstance(steps, Concat) else [steps]
-    if not all(isinstance(source, LeRobotDataset) and source._fb_features_to_copy() for source in sources):
-        return []
-    forms = [_form(source._fb_files.meta, source._fb_features_to_copy()) for source in sources]
-    wanted = forms[0] if old is None else _form(old, list(old.features))
-    return sources if all(form == wanted for form in forms) else []
+# The files that other programs would take for a dataset's own, though its metadata does not name them.
+_LEFTOVER = re.compile(r"(data|meta/episodes|meta/fastrl_buffers)/chunk-[^/]*/[^/]*\.parquet|videos/.*/file-\d+\.mp4")
+_NUMBERS_TASKS = re.compile(r"annotation\..*|.+[._]task_index.*|task_index.+")  # Further features that number tasks.
 
 
-def _form(meta: Metadata, names: list[str]) -> tuple[Any, ...]:
-    features = {name: meta.features[name] for name in names if name not in INDEX_FEATURES}
-    return features, meta.fps, meta.notes and {column for column in meta.notes.columns if column.name in names}
+class Source:
+    """A LeRobot reader that is written, and what its dataset holds besides the rows, unless `rows_only` is set.
+
+    Attributes:
+        episodes: The numbers of those to write.
+        features: The names of those to copy.
+        unread: Those of them that the reader's rows lack.
+        annotations: By episode, an Arrow table with its row of the further columns of meta/episodes.
+    """
+
+    def __init__(self, reader: LeRobotDataset, partial: bool, rows_only: bool) -> None:
+        self.reader, self.rows_only = reader, rows_only
+        self.meta = meta = reader._fb_files.meta
+        partial_episodes = {*meta.notes.first_steps, *meta.notes.unfinished} if meta.notes and not partial else set()
+        self.episodes = [number for number in reader.episodes if number not in partial_episodes]
+        read, unread = reader._fb_features_to_copy()
+        self.unread = [] if rows_only else unread
+        self.features = [name for name in meta.features if name in read or name in self.unread]
+        self.annotations: dict[int, Any] = {}
+        self.side_files: SideFiles | None = None
+        if not rows_only:
+            for table in meta.listed_columns(set(self.episodes), is_annotation):
+                if table.num_columns > 1:
+                    numbers, table = table["episode_index"].to_pylist(), table.drop_columns("episode_index")
+                    self.annotations |= {number: table.slice(row, 1) for row, number in enumerate(numbers)}
+            is_own = meta.own_files()
+            self.side_files = SideFiles(meta.folder, lambda name: is_own(name) or bool(_LEFTOVER.fullmatch(name)))
+
+    def beyond_rows(self) -> list[str]:
+        """Names what only a copy can carry, and a stream of the reader's rows cannot."""
+        if self.side_files is None:
+            return []
+        columns = dict.fromkeys(name for table in self.annotations.values() for name in table.column_names)
+        return [
+            *(f"the feature {name}" for name in self.unread),
+            *(f"the column {name} of meta/episodes" for name in columns if name != LONGEST_LENGTH),
+            *(f"the file {name}" for name in self.side_files.by_episode),
+            *(["the splits in info.json"] if has_several_splits(self.meta.info) else []),
+        ]
+
+    def form(self) -> tuple[Any, ...]:
+        return _form(self.meta, self.features)
 
 
-def notes_to_copy(reader: LeRobotDataset, names: list[str]) -> Notes | None:
-    notes = reader._fb_files.meta.notes
-    return notes and Notes([column for column in notes.columns if column.name in names])
+def why_not_copied(sources: list[Source], fps: float, old: Info | None) -> str | None:
+    """Returns None if the episodes can be copied as they are stored, and otherwise what stands in the way."""
+    if changes := [name for source in sources for name in source.reader._fb_changes()]:
+        return f"the reader's {changes[0]} changes the rows"
+    if any(source.meta.fps != fps for source in sources):
+        return "fps changes"
+    wanted = sources[0].form() if old is None else _form(old, list(old.features))
+    return None if all(source.form() == wanted for source in sources) else "the datasets differ in their features"
 
 
-def copy_episodes(readers: list[LeRobotDataset], out: NewFiles, task: str | None, partial: bool) -> Iterator[int]:
-    """Yields the length of each episode, once it is written."""
-    for reader in readers:
-        files = reader._fb_copy()._fb_files
-        meta, notes = files.meta, files.meta.notes
-        own_stats, total_stats = episode_stats(meta), dataset_stats(meta)
-        is_whole = len(readers) == 1 and partial and sorted(reader.episodes) == sorted(meta.entries)
-        if is_whole and not out.episode_count:
-            out.total_stats = {name: stats for name, stats in total_stats.items() if name not in _RENUMBERED}
-        try:
-            for number in reader.episodes:
-                if notes and out.notes:
-                    if not partial and (number in notes.first_steps or number in notes.unfinished):
-                        continue
-                    out.notes.copy_episode(out.episode_count, notes, number)
-                length = meta.entries[number].length
-                known = {name: stats | {"count": np.array([length])} for name, stats in total_stats.items()}
-                out.add(_episode(files, number, list(out.features), task, known | own_stats.get(number, {})))
-                yield length
-        finally:
-            files.close()
+def _form(meta: Info, names: list[str]) -> tuple[Any, ...]:
+    """What datasets must share to be joined without reading their rows."""
+    features: dict[str, Any] = {}
+    for name in set(names).difference(INDEX_FEATURES):
+        (dtype, shape), entry = meta.features[name], meta.info["features"][name]
+        if _is_colour_camera(meta, name):
+            features[name] = shape
+        else:  # The `info` of a depth video says what its values mean.
+            features[name] = dtype or entry["dtype"], shape, None if dtype else entry.get("info")
+    return features, meta.notes and {column for column in meta.notes.columns if column.name in names}
 
 
-def _episode(
-    files: EpisodeFiles, number: int, names: list[str], task: str | None, known: dict[str, Stats]
-) -> NewEpisode:
-    meta, file = files.meta, files.data_file(number)
-    names = [name for name in names if name not in INDEX_FEATURES]
-    in_table = [name for name in names if not files.is_video(name)]
-    table = files.table(number, in_table)
-    timestamps = files.timestamps(number, table)
-    tasks = [meta.tasks[index] if task is None else task for index in files.decoded(file, table, "task_index").tolist()]
+def _is_colour_camera(meta: Info, name: str) -> bool:
+    return meta.features[name].dtype in ("image", "video") and 3 in meta.features[name].shape[::2]
 
-    columns, videos, values, stats = {"timestamp": timestamps.astype(np.float32)}, {}, {}, {}
-    values["timestamp"] = columns["timestamp"]
-    for name in names:
-        if files.is_video(name):
-            start = meta.entries[number].videos[name].start_seconds
-            videos[name] = Clip(*files.cameras.locate(name, number, timestamps), start)
-        elif files.is_camera(name):  # An image may lie in a file of its own, which stays behind.
-            columns[name] = files.cameras.embedded(file, name, table[name])
+
+class Copy:
+    """One copy of `sources` into a new dataset, or onto the end of `old`.
+
+    Args:
+        info: For info.json. For a new dataset, its `features` are what the user has given of them.
+        codec: With `encodes`, how the cameras are stored. None stands for PNG.
+        encodes: Whether the cameras are encoded again, even if they are stored that way already.
+    """
+
+    def __init__(
+        self, sources: list[Source], info: dict[str, Any], old: Info | None, codec: Codec | None, encodes: bool
+    ) -> None:
+        self._sources, self._old, self._encodes = sources, old, encodes
+        first = sources[0]
+        self._cameras = [name for name in first.features if _is_colour_camera(first.meta, name)]
+        if old is None:
+            self._info: dict[str, Any] = info | {"features": self._features(info, codec), "splits": self._splits()}
+            notes = first.meta.notes
+            self._notes = notes and Notes([column for column in notes.columns if column.name in first.features])
         else:
-            columns[name] = table[name]
-        if files.is_camera(name) and name in known:
-            stats[name] = known[name]
-        elif files.is_video(name):
-            values[name] = stacked(files.cameras.video_frames(name, number, timestamps), len(table))
-        elif meta.feature(name).dtype:
-            values[name] = files.decoded(file, table, name)
-    final_obs = {}
-    if meta.notes:
-        noted = [str(column.name) for column in meta.notes.columns]
-        observed = [name for name in names if name in noted and name.startswith("observation.")]
-        row = files.final_obs(number, observed)[1]
-        final_obs = {name: row[name] for name in observed}
-    return NewEpisode(tasks, columns, {**videos}, final_obs, values, stats)
+            if any(has_several_splits(source.meta.info) and not source.rows_only for source in sources):
+                raise ValueError(
+                    "an append cannot carry the splits in info.json; pass rows_only=True to leave them out"
+                )
+            self._info, self._notes = info, old.notes
+        features = self._info["features"]
+        self._codecs = {name: codec for name in self._cameras if (codec := codec_like(features[name]))}
+        rows = (table for source in sources for table in source.annotations.values())
+        self._annotation_fields = _common_fields(list({table.schema: None for table in rows}))
+
+    def _features(self, info: dict[str, Any], codec: Codec | None) -> dict[str, Any]:
+        first, given = self._sources[0], info.get("features", {})
+        own = first.reader.metadata["features"]
+        features = {name: own[name] | given.get(name, {}) for name in first.features}
+        for name in self._cameras:
+            if self._encodes or len({source.meta.features[name].dtype for source in self._sources}) > 1:
+                with closing(first.reader._fb_copy()._fb_files) as files:
+                    shape = next(files.frames(name, first.episodes[0], np.arange(1))).shape
+                kept = {key: value for key, value in features[name].items() if key not in ("info", "video_info")}
+                column = Column(name, name, Field(torch.uint8, shape))
+                features[name] = kept | describe_feature(column, info["fps"], codec, {})
+            elif features[name].get("info", {}).get("video.pix_fmt") == "gbrp":
+                features[name] |= describe_feature(
+                    Column(name, name, Field(torch.uint8, first.meta.features[name].shape)),
+                    info["fps"],
+                    codec_like(features[name]),
+                    {},
+                )
+        return with_index_features(features) | {name: own[name] for name in ("timestamp",) if name in own}
+
+    def _splits(self) -> dict[str, str] | None:
+        """Gives each split of info.json the new numbers of its episodes."""
+        if not any(has_several_splits(source.meta.info) and not source.rows_only for source in self._sources):
+            return None
+        members: dict[str, list[int]] = {}
+        first = 0
+        for source in self._sources:
+            splits = source.meta.info["splits"] if has_several_splits(source.meta.info) else {"train": f"0:{2**62}"}
+            for name, span in splits.items():
+                with reading(source.meta.file, part=f"its split {name}"):
+                    numbers = range(*map(int, span.split(":")))
+                members.setdefault(name, []).extend(n for n, old in enumerate(source.episodes, first) if old in numbers)
+            first += len(source.episodes)
+        if scattered := [name for name, own in members.items() if any(b != a + 1 for a, b in pairwise(own))]:
+            raise ValueError(
+                f"the episodes of the split {scattered[0]!r} would not follow one another, which info.json needs; "
+                "copy each split by itself, or pass rows_only=True to leave the splits out"
+            )
+        return {name: f"{own[0]}:{own[-1] + 1}" if own else "0:0" for name, own in members.items()}
+
+    def write(self, draft: Draft, tasks: Iterator[list[str]] | None) -> Generator[int]:
+        """Yields the length of each episode, once it is written. `tasks` has new texts for the readers' episodes."""
+        with closing(NewFiles(draft, self._info, self._notes, self._codecs, self._old)) as out:
+            self._copy_side_files(draft, out)
+            task_numbers = [self._take_over_tasks(source, out, tasks is not None) for source in self._sources]
+            self._keep_total_stats(out)
+            for source, numbers in zip(self._sources, task_numbers):
+                with closing(source.reader._fb_copy()._fb_files) as files:
+                    yield from self._copy_episodes(source, files, out, numbers, tasks)
+        out.write_metadata()
+
+    def _copy_side_files(self, draft: Draft, out: NewFiles) -> None:
+        number, row = out.episode_count, out.frame_count
+        for source in self._sources:
+            lengths = {old: entry.length for old, entry in source.meta.entries.items()}
+            first_rows = dict(zip(lengths, np.cumsum([0, *lengths.values()]).tolist()))
+            keeps_numbers = source.episodes == list(lengths) == list(range(number, number + len(lengths)))
+            numbers: dict[int, list[int]] = {}
+            row_shifts = {}
+            for old in source.episodes:
+                numbers.setdefault(old, []).append(number)
+                row_shifts[number] = row - first_rows[old]
+                number, row = number + 1, row + lengths[old]
+            if source.side_files is not None:
+                source.side_files.copy_to(draft, None if keeps_numbers else Renumbering(numbers, row_shifts))
+
+    def _take_over_tasks(self, source: Source, out: NewFiles, are_replaced: bool) -> dict[int, int]:
+        numbering = [name for name in source.features if _NUMBERS_TASKS.fullmatch(name)]
+        numbering = [name for name in numbering if "int" in (source.meta.features[name].dtype or "")]
+        numbers = out.tasks.take_over(source.meta) if numbering or not are_replaced else {}
+        if numbering and any(old != new for old, new in numbers.items()):
+            raise ValueError(
+                f"{numbering[0]} of {source.reader.path} holds numbers of tasks, which would be other tasks' in the "
+                "new dataset; leave it out with keys="
+            )
+        return numbers
+
+    def _keep_total_stats(self, out: NewFiles) -> None:
+        """A copy of all episodes keeps what stats.json has, as far as it can be right."""
+        (source, *others), meta = self._sources, self._sources[0].meta
+        if not others and self._old is None and sorted(source.episodes) == list(meta.entries):
+            for name, stats in stored_totals(meta).items():
+                is_left_out = name in INDEX_FEATURES or (name in meta.features and name not in source.features)
+                is_of_all_rows = name in self._cameras or stats["count"][0] == meta.total_frames
+                if not is_left_out and is_of_all_rows and is_possible(stats):
+                    out.total_stats[name] = stats
+
+    def _copy_episodes(
+        self,
+        source: Source,
+        files: EpisodeFiles,
+        out: NewFiles,
+        task_numbers: dict[int, int],
+        tasks: Iterator[list[str]] | None,
+    ) -> Iterator[int]:
+        meta, chosen = source.meta, set(source.episodes)
+        files.require(source.episodes, source.features)
+        cameras = [name for name in source.features if meta.info["features"][name]["dtype"] in ("image", "video")]
+        stored_stats = stored_by_episode(meta, chosen, cameras)
+        for number in source.reader.episodes:
+            texts = next(tasks) if tasks else None
+            if number in chosen:
+                if meta.notes and out.notes:
+                    out.notes.copy_episode(out.episode_count, meta.notes, number)
+                episode = self._episode(source, files, number, stored_stats[number])
+                if texts is None:
+                    task_index = np.array([task_numbers[index] for index in episode.task_index.tolist()], np.int64)
+                else:
+                    task_index = out.tasks.indices_of(texts)
+                out.add(episode._replace(task_index=task_index))
+                yield len(task_index)
+
+    def _episode(self, source: Source, files: EpisodeFiles, number: int, stats: dict[str, Stats]) -> NewEpisode:
+        meta, file, videos_of_source = source.meta, files.data_file(number), source.meta.videos()
+        names = [name for name in source.features if name not in INDEX_FEATURES]
+        undeclared = [] if source.rows_only else files.undeclared_columns(number)
+        table = files.table(number, [name for name in names if name not in videos_of_source] + undeclared)
+        timestamps, rows = files.timestamps(number, table), np.arange(len(table))
+
+        columns = {name: table[name] for name in undeclared}
+        columns["timestamp"] = timestamps.astype(self._info["features"]["timestamp"]["dtype"])
+        videos: dict[str, Any] = {}
+        values: dict[str, Any] = {"timestamp": columns["timestamp"]}
+        for name in names:
+            if files.is_camera(name):
+                values[name] = files.frames_in(table, name, number, rows)
+            elif meta.features[name].dtype:
+                values[name] = files.decoded(file, table, name)
+
+            stored_as = self._info["features"][name]["dtype"]
+            if name in self._cameras and (self._encodes or stored_as != meta.features[name].dtype):
+                frames = files.frames_in(table, name, number, rows)
+                if stored_as == "video":
+                    videos[name] = frames
+                else:
+                    columns[name] = image_column(map(encode_png, frames))
+                if name in videos_of_source and not source.rows_only:
+                    _require_only_frames(files.cameras.locate(name, number, timestamps)[0])
+            elif name in videos_of_source:
+                start = meta.entries[number].videos[name].start_seconds
+                videos[name] = Clip(*files.cameras.locate(name, number, timestamps), start, not source.rows_only)
+            elif files.is_camera(name):  # An image may lie in a file of its own, which stays behind.
+                columns[name] = files.cameras.embedded(file, name, table[name])
+            else:
+                columns[name] = table[name]
+
+        final_obs = None
+        if meta.notes and files.has_final_obs(meta.entries[number]):
+            noted = [str(column.name) for column in meta.notes.columns]
+            observed = [name for name in names if name in noted and name.startswith("observation.")]
+            row = files.final_obs(number, observed)[1]
+            final_obs = {name: row[name] for name in observed}
+        task_index = files.decoded(file, table, "task_index")
+        return NewEpisode(task_index, columns, videos, final_obs, values, stats, self._annotations(source, number))
+
+    def _annotations(self, source: Source, number: int) -> dict[str, Any]:
+        pa, row = import_optional("pyarrow", "lerobot"), source.annotations.get(number)
+        columns = {}
+        for field in self._annotation_fields:
+            is_there = row is not None and field.name in row.column_names
+            columns[field.name] = row[field.name].cast(field.type) if row and is_there else pa.nulls(1, field.type)
+        if longest := source.reader._fb_longest_length:  # Which episodes ended at the time limit must not change.
+            columns[LONGEST_LENGTH] = [source.meta.entries[number].longest_length or longest]
+        return columns
+
+
+def _common_fields(schemas: list[Any]) -> list[Any]:
+    pa = import_optional("pyarrow", "lerobot")
+    try:
+        return list(pa.unify_schemas(schemas, promote_options="permissive")) if schemas else []
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise ValueError(
+            f"the datasets differ in a column of meta/episodes ({error}); pass rows_only=True to leave it out"
+        ) from None
+
+
+def _require_only_frames(index: Any) -> None:
+    if index.has_other_streams:
+        cause = "it has sound or other streams beside its frames, which encoding it again would lose"
+        raise BadFile(index.path, f"{cause}; leave out video=, or pass rows_only=True")

@@ -1,14 +1,17 @@
 """EpisodeFiles: reads the columns and frames of a LeRobot dataset's episodes, under the dataset's own names."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...core.files import BadFile, reading, require_file
+from ...core.files import BadFile, import_optional, reading, require_file
 from .cameras import Cameras, stacked
-from .metadata import INDEX_DTYPES, NOTES, EpisodeEntry, Metadata
+from .info import INDEX_DTYPES, INDEX_FEATURES, NOTES
+from .metadata import EpisodeEntry, Metadata
 from .parquet import ParquetCursor, column_to_numpy
 
 _MOST_EPISODES_LISTED = 12  # In an error message.
@@ -25,6 +28,7 @@ class EpisodeFiles:
         self.cameras = Cameras(meta, image_size, tolerance, reads_ahead)
         self._cursors: dict[str, tuple[list[str], ParquetCursor]] = {}  # For the data, and for the final observations.
         self._loaded: tuple[int, list[str], Any] | None = None  # The last result of `table`, with its arguments.
+        self._undeclared: tuple[str, list[str]] = "", []  # The last data file's columns that are no features.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EpisodeFiles, (self.meta, self.image_size, self.tolerance, self._reads_ahead)
@@ -38,22 +42,33 @@ class EpisodeFiles:
     def is_camera(self, name: str) -> bool:
         return self.meta.feature(name).dtype in ("image", "video")
 
+    def has_final_obs(self, entry: EpisodeEntry) -> bool:
+        """Only the episodes that we wrote have one. LeRobot may have recorded more into the same dataset."""
+        return entry.final_obs_file in self._final_obs_files
+
+    @cached_property
+    def _final_obs_files(self) -> set[str | None]:
+        names = {entry.final_obs_file for entry in self.meta.entries.values()} if self.meta.notes else set()
+        return {name for name in names if name and os.path.lexists(self.meta.folder.root / name)}
+
     # Checks that come before any reading, so that a long run does not fail halfway
 
-    def require(self, episodes: Iterable[int], names: Iterable[str]) -> None:
+    def require(self, episodes: Iterable[int], names: Collection[str]) -> None:
         """Raises unless the metadata and the files are there for these episodes and features."""
         meta, episodes = self.meta, list(episodes)
-        videos = [name for name in names if self.is_video(name)]
+        videos = [name for name in meta.videos() if name in names]
         meta.require_sound(episodes, videos)
         meta.find_moved_rows(episodes)
         for name in dict.fromkeys(name for number in episodes for name in self._files_of(meta.entries[number], videos)):
             file = meta.folder / name
             require_file(file, "download it" if file.is_file() else self._remedy_for_missing(name, videos))
+            meta.folder.unchanged(name)
+        meta.folder.unchanged(meta.episode_lists[0])  # Or else the dataset was replaced while it was being opened.
 
     def _files_of(self, entry: EpisodeEntry, videos: list[str]) -> list[str]:
         files = [entry.data_file]
-        if self.meta.notes and entry.final_obs_file:
-            files.append(entry.final_obs_file)
+        if self.has_final_obs(entry):
+            files.append(str(entry.final_obs_file))
         return files + [entry.videos[camera].file for camera in videos if camera in entry.videos]
 
     def _remedy_for_missing(self, name: str, videos: list[str]) -> str:
@@ -80,7 +95,7 @@ class EpisodeFiles:
             meta, file = self.meta, self.data_file(number)
             entry = meta.entries[number]
             with reading(file):
-                cursor = self._cursor("data", file, names, meta.rows_in_file[entry.data_file])
+                cursor = self._cursor("data", entry.data_file, names, meta.rows_in_file[entry.data_file])
                 table = self._with_index_columns(cursor.read(meta.first_row[number], entry.length), number)
                 self._check_index_columns(file, table, number)
             self._loaded = number, names, table
@@ -92,7 +107,7 @@ class EpisodeFiles:
         entry = meta.entries[number]
         file = meta.folder / str(entry.final_obs_file)
         with reading(file):
-            cursor = self._cursor("final obs", file, names, meta.episodes_in_file[entry.data_file])
+            cursor = self._cursor("final obs", str(entry.final_obs_file), names, meta.episodes_in_file[entry.data_file])
             table = cursor.read(meta.index_in_file[number], 1)
             if table["episode_index"].to_pylist() != [number]:
                 raise BadFile(file, f"it does not belong to this dataset's episodes; remove {NOTES}")
@@ -106,14 +121,38 @@ class EpisodeFiles:
             dtype, shape = self.meta.feature(name)
             return column_to_numpy(file, table, name, str(dtype), shape)
 
+    def frames(self, camera: str, number: int, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Yields a camera's frames at these rows of an episode. Each is valid until the next is asked for."""
+        return self.frames_in(self.table(number, [] if self.is_video(camera) else [camera]), camera, number, rows)
+
+    def frames_in(self, table: Any, camera: str, number: int, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """As `frames`, given the episode's `table`. Nothing is decoded before the first frame is asked for."""
+        if self.is_video(camera):
+            yield from self.cameras.video_frames(camera, number, self.timestamps(number, table), rows)
+        else:
+            file, cells = self.data_file(number), table[camera]
+            yield from (self.cameras.image(file, camera, cells[row].as_py()) for row in rows.tolist())
+
+    def undeclared_columns(self, number: int) -> list[str]:
+        """The columns of an episode's data file that are no features."""
+        name = self.meta.entries[number].data_file
+        if self._undeclared[0] != name:
+            with reading(file := self.meta.folder.unchanged(name)):
+                columns = import_optional("pyarrow.parquet", "lerobot").read_schema(file).names
+            known = {*self.meta.features, *INDEX_FEATURES, "__index_level_0__"}  # The last is pandas' row number.
+            self._undeclared = name, [column for column in columns if column not in known]
+        return self._undeclared[1]
+
     def timestamps(self, number: int, table: Any) -> np.ndarray:
         return column_to_numpy(self.data_file(number), table, "timestamp", "float64", ())
 
-    def _cursor(self, role: str, file: Path, names: list[str], rows: int) -> ParquetCursor:
+    def _cursor(self, role: str, file_name: str, names: list[str], rows: int) -> ParquetCursor:
+        file = self.meta.folder.root / file_name
         if role in self._cursors and (self._cursors[role][0], self._cursors[role][1].path) != (names, file):
             self._cursors.pop(role)[1].close()
         if role not in self._cursors:
-            batch_size = 16 if any(map(self.is_camera, names)) else 256
+            self.meta.folder.unchanged(file_name)
+            batch_size = 16 if any(name in self.meta.features and self.is_camera(name) for name in names) else 256
             needed = [name for name in names if name not in INDEX_DTYPES]
             self._cursors[role] = names, ParquetCursor(file, needed, INDEX_DTYPES, rows, batch_size)
         return self._cursors[role][1]

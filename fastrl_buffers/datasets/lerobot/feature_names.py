@@ -9,13 +9,13 @@ from ...core.layout import Key, key_of, key_path, keys_under
 from ...core.steps import FLAGS, IDS
 from ..episode_sorter import EpisodeSorter
 from ..round_trip_notes import Column
-from .metadata import INDEX_FEATURES, NOTES, OUTCOME_KEYS, Metadata
+from .info import INDEX_FEATURES, NOTES, OUTCOME_KEYS, Info
 
 _RESERVED_KEYS = ("obs", "next_obs", "reward", "final_obs_missing", *FLAGS, *IDS)
 _OUTCOME_NAMES: dict[Key, str] = {key: name for name, key in OUTCOME_KEYS.items()}
 
 
-def names_by_key(meta: Metadata) -> dict[Key, str]:
+def names_by_key(meta: Info) -> dict[Key, str]:
     """Returns the name of each key's feature. Our notes name their keys themselves."""
     noted = {column.key: str(column.name) for column in meta.notes.columns} if meta.notes else {}
     missing = set(noted.values()).difference(meta.features)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..episode_sorter import EpisodeSorter
 from ..images import encode_png
 from ..round_trip_notes import Column
 from .feature_names import is_camera, names_by_key, plan_columns
-from .metadata import INDEX_FEATURES, Metadata
+from .info import INDEX_FEATURES, Info
 from .new_files import NewEpisode
 from .parquet import column_from_numpy
 from .video_writers import CODECS, Codec
@@ -35,7 +35,7 @@ def codec_like(feature: Mapping[str, Any]) -> Codec | None:
     if feature.get("dtype") != "video":
         return None
     details = feature.get("info") or feature.get("video_info") or {}
-    if details.get("video.pix_fmt") == "gbrp":
+    if details.get("video.pix_fmt") == "gbrp" or details.get("video.crf") == 0:
         return CODECS["lossless"]
     return CODECS["av1" if details.get("video.codec") == "av1" else "h264"]
 
@@ -64,14 +64,22 @@ def describe_feature(column: Column, fps: float, codec: Codec | None, like: Mapp
         "video.codec": codec.name,
         "video.fps": fps,
         "video.channels": 3,
-        "video.pix_fmt": "gbrp" if codec.pixel_format == "rgb24" else codec.pixel_format,
         "has_audio": False,
         "is_depth_map": False,
     }
+    if codec is CODECS["lossless"]:  # LeRobot's tools refuse a dataset that names its pixel format, which is "gbrp".
+        info["video.crf"] = 0
+    else:
+        info["video.pix_fmt"] = codec.pixel_format
     return feature | {"dtype": "video", "info": info}
 
 
-def columns_to_append(sorter: EpisodeSorter, old: Metadata) -> list[Column]:
+def with_index_features(features: dict[str, Any]) -> dict[str, Any]:
+    types = {name: "float32" if name == "timestamp" else "int64" for name in INDEX_FEATURES}
+    return features | {name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in types.items()}
+
+
+def columns_to_append(sorter: EpisodeSorter, old: Info) -> list[Column]:
     """Gives each key its feature in the dataset `old`. It raises unless the steps fill just that dataset's features."""
     planned = {column.key: column for column in plan_columns(sorter)}
     names = {key: name for key, name in names_by_key(old).items() if name not in INDEX_FEATURES}
@@ -79,6 +87,8 @@ def columns_to_append(sorter: EpisodeSorter, old: Metadata) -> list[Column]:
         names = {next((c.key for c in planned.values() if c.name == name), key): name for key, name in names.items()}
     where = f"the dataset at {old.folder.root}"
     spare = () if old.notes else _NEEDING_NO_PLACE
+    if unread := [name for name in old.videos() if not old.features[name].dtype]:
+        raise ValueError(f"{where} has the depth videos {unread}, which steps cannot fill; write a new dataset")
     if missing := [name for key, name in names.items() if key not in planned]:
         raise ValueError(f"{where} has the features {missing}, which the steps lack; they have {list(planned)}")
     if extra := [key for key in planned if key not in names and key not in spare]:
@@ -100,23 +110,30 @@ def columns_to_append(sorter: EpisodeSorter, old: Metadata) -> list[Column]:
 
 
 def new_episode(
-    leaves: dict[Key, np.ndarray], tasks: list[str], columns: list[Column], obs_keys: list[Key], videos: list[str]
+    leaves: dict[Key, np.ndarray],
+    task_index: np.ndarray,
+    columns: list[Column],
+    obs_keys: list[Key] | None,
+    videos: list[str],
 ) -> NewEpisode:
-    """`obs_keys` are those whose final value is stored, and `videos` the features that are encoded."""
+    """`obs_keys` are those whose final value is stored, if any are, and `videos` the features that are encoded."""
     values = {str(column.name): in_stored_shape(column, leaves[column.key]) for column in columns}
     by_name = {str(column.name): column for column in columns}
     in_table = {name: _arrow_column(by_name[name], rows) for name, rows in values.items() if name not in videos}
     final_obs = {
         name: _arrow_column(column, in_stored_shape(column, leaves[next_key(column.key)][-1:]))
         for name, column in by_name.items()
-        if column.key in obs_keys
+        if column.key in (obs_keys or ())
     }
-    return NewEpisode(tasks, in_table, {name: values[name] for name in videos}, final_obs, values, {})
+    frames: dict[str, Any] = {name: values[name] for name in videos}
+    return NewEpisode(task_index, in_table, frames, None if obs_keys is None else final_obs, values, {}, {})
 
 
 def _arrow_column(column: Column, values: np.ndarray) -> Any:
-    if not is_camera(column):
-        return column_from_numpy(values)
+    return image_column(map(encode_png, values)) if is_camera(column) else column_from_numpy(values)
+
+
+def image_column(images: Iterable[bytes]) -> Any:
     pa = import_optional("pyarrow", "lerobot")
     image_type = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
-    return pa.array([{"bytes": encode_png(frame), "path": None} for frame in values], image_type)
+    return pa.array([{"bytes": image, "path": None} for image in images], image_type)

@@ -1,46 +1,30 @@
-"""Reads the metadata of a LeRobot dataset, v2.0, v2.1 or v3.0, and checks that its parts agree."""
+"""Reads where a LeRobot dataset's episodes lie, for v2.0, v2.1 and v3.0, and checks that its metadata agrees."""
 
-import copy
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.files import BadFile, Folder, check_count, import_optional, read_json, reading, require_file
+from ...core.files import BadFile, check_count, import_optional, read_json, read_json_lines, reading, require_file
 from ...system.escaping import escaped
-from ..round_trip_notes import Notes
-from .parquet import column_to_numpy
+from ..draft import is_in_mid_write
+from .info import FINAL_OBS, INDEX_DTYPES, INFO, NOTES, STATS, TASKS, TASKS_V2, Feature, Info
+from .parquet import column_to_numpy, parquet_rows
 
-INFO = "meta/info.json"
-TASKS = "meta/tasks.parquet"
-STATS = "meta/stats.json"
-DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-NOTES = "meta/fastrl_buffers.json"
-# Our own files, with each episode's last `next_obs`, for which LeRobot has no place.
-FINAL_OBS = "meta/fastrl_buffers/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-
-INDEX_FEATURES = ("timestamp", "frame_index", "episode_index", "index", "task_index")  # Every dataset has these.
-INDEX_DTYPES = {"episode_index": "int64", "frame_index": "int64", "task_index": "int64", "timestamp": "float64"}
-OUTCOME_KEYS = {"next.reward": "reward", "next.done": "terminated", "next.truncated": "truncated"}
-
-_NUMERIC_DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefd"}
+EPISODES_STATS = "meta/episodes_stats.jsonl"
+# Our own column of meta/episodes in a copy: the length of the longest episode of the dataset that it was copied from.
+LONGEST_LENGTH = "fastrl_buffers/longest_length"
+_LOCATING_COLUMN = re.compile(  # The columns of meta/episodes that say where an episode lies.
+    r"episode_index|length|dataset_(from|to)_index|(data|meta/episodes|videos/.*)/(chunk|file)_index"
+    r"|videos/.*/(from|to)_timestamp"
+)
 _MAX_TEMPLATE_LENGTH = 1024
-_ABOUT_FILES = r"total_.*|.*_path|.*_size_in_mb|chunks_size|splits|codebase_version|storage_format"  # In info.json.
-
-
-class Feature(NamedTuple):
-    """One column or camera of a dataset."""
-
-    dtype: str | None  # "image", "video", the name of a numpy dtype, or None if it cannot become a tensor.
-    shape: tuple[int, ...]
 
 
 class VideoSegment(NamedTuple):
@@ -48,6 +32,7 @@ class VideoSegment(NamedTuple):
 
     file: str
     start_seconds: float
+    end_seconds: float | None = None
 
 
 class EpisodeEntry(NamedTuple):
@@ -56,36 +41,22 @@ class EpisodeEntry(NamedTuple):
     length: int
     data_file: str
     videos: dict[str, VideoSegment]  # By camera.
-    final_obs_file: str | None
+    final_obs_file: str | None  # Only an episode that we wrote has such a file.
+    longest_length: int | None = None  # See `LONGEST_LENGTH`.
 
 
-class Metadata:
-    """All that a dataset's `meta/` folder says. `entries`, `first_row` and `index_in_file` are by episode number.
-
-    What is wrong with one feature or episode stops only a reader that asks for it. `faults` has those errors, by the
-    feature's name, the episode's number, or both.
-    """
+class Metadata(Info):
+    """All that a dataset's `meta/` folder says. `entries`, `first_row` and `index_in_file` are by episode number."""
 
     def __init__(self, root: Path, follow_links: bool) -> None:
-        self.folder = Folder(root, INFO, follow_links)
-        self.file = require_file(self.folder / INFO, "give the folder of a LeRobot dataset, which holds meta/")
-        self.info = read_json(self.file)
-        self.faults: dict[Any, Exception] = {}
-        with reading(self.file):
-            self.version = self._read_version()
-            self.fps = self._read_fps()
-            self.features = {}
-            for name, entry in self.info["features"].items():
-                self.features[name] = Feature(None, ())
-                with self._noting_fault(name, self.file):
-                    self.features[name] = self._read_feature(name, entry)
-            self._cameras = [name for name, feature in self.features.items() if feature.dtype == "video"]
-            total_episodes = check_count(self.file, "total_episodes", self.info["total_episodes"])
-            total_frames = check_count(self.file, "total_frames", self.info["total_frames"])
-        notes_file = self.folder / NOTES
-        self.notes = Notes.from_json(notes_file, read_json(notes_file)) if notes_file.exists() else None
-        self.tasks = self._read_tasks()
+        super().__init__(root, follow_links)
+        self._cameras = self.videos()
+        self.episode_lists = self._find_episode_lists()
         self.entries = self._read_entries()
+        total_episodes, total_frames = self.total_episodes, self.total_frames
+        if len(self.entries) > total_episodes and (is_in_mid_write(root) or read_json(self.file) != self.info):
+            # Episodes are being appended. This is the dataset as it was before.
+            self.entries = {number: entry for number, entry in self.entries.items() if number < total_episodes}
 
         listed_frames = sum(entry.length for entry in self.entries.values())
         if (len(self.entries), listed_frames) != (total_episodes, total_frames):
@@ -105,10 +76,6 @@ class Metadata:
             self.rows_in_file[entry.data_file] += entry.length
             self.episodes_in_file[entry.data_file] += 1
 
-    @property
-    def has_a_file_per_episode(self) -> bool:
-        return self.version != "v3.0"
-
     def feature(self, name: str) -> Feature:
         """A dataset need not declare its index columns."""
         return (
@@ -116,18 +83,6 @@ class Metadata:
             if name in INDEX_DTYPES and name not in self.features
             else self.features[name]
         )
-
-    def describe(self) -> dict[str, Any]:
-        """A copy of what info.json says of the robot and the features, and not of the files."""
-        return copy.deepcopy({name: value for name, value in self.info.items() if not re.fullmatch(_ABOUT_FILES, name)})
-
-    @contextmanager
-    def _noting_fault(self, subject: Any, file: Path) -> Iterator[None]:
-        try:
-            with reading(file):
-                yield
-        except BadFile as error:
-            self.faults[subject] = error
 
     def require_sound(self, episodes: list[int], videos: list[str]) -> None:
         """Raises if the metadata of these episodes and cameras has a fault, or gives their frames to others."""
@@ -181,67 +136,55 @@ class Metadata:
             )
             warnings.warn(escaped(f"{self.folder.root}: {cause}"), stacklevel=5)
 
-    def _read_version(self) -> str:
-        version = self.info["codebase_version"]
-        if version not in ("v2.0", "v2.1", "v3.0"):
-            raise BadFile(self.file, f"its version {version!r} is unknown; convert it to v2.1 or v3.0 with LeRobot")
-        storage = self.info.get("storage_format")
-        if storage not in (None, "lerobot"):
-            raise BadFile(self.file, f"its storage_format {storage!r} is unknown; only parquet and mp4 can be read")
-        return version
-
-    def _read_fps(self) -> float:
-        fps = self.info["fps"]
-        if type(fps) not in (int, float) or not 0 < fps < 1e9:
-            raise BadFile(self.file, f"fps must be a positive number, not {fps!r}")
-        return fps
-
-    def _read_feature(self, name: str, entry: Mapping[str, Any]) -> Feature:
-        dtype = entry["dtype"]
-        shape = tuple(check_count(self.file, f"the shape of {name}", size) for size in entry["shape"])
-        if dtype in ("image", "video"):
-            if len(shape) != 3:
-                raise BadFile(self.file, f"{name} needs a shape of three numbers, not {list(shape)}")
-            details = entry.get("info") or entry.get("video_info") or {}
-            is_depth_video = dtype == "video" and (details.get("is_depth_map") or details.get("video.is_depth_map"))
-            return Feature(None if is_depth_video else dtype, shape)
-        if dtype not in (*_NUMERIC_DTYPES, "string", "language"):
-            raise BadFile(self.file, f"{name} has the unknown dtype {dtype!r}; leave it out with keys=")
-        return Feature(dtype if dtype in _NUMERIC_DTYPES else None, () if shape == (1,) else shape)
-
-    def _read_tasks(self) -> dict[int, str]:
-        file = self.folder / ("meta/tasks.jsonl" if self.has_a_file_per_episode else TASKS)
-        tasks: dict[int, str] = {}
-        with reading(file):
-            rows = read_json(file) if self.has_a_file_per_episode else parquet_rows(file)
-            for row in rows:
-                index = check_count(file, "task_index", row["task_index"])
-                text = row.get("__index_level_0__", row.get("task"))  # The first is pandas' name for an unnamed index.
-                if not isinstance(text, str) or tasks.setdefault(index, text) != text:
-                    raise BadFile(file, f"task_index {index} needs one text, but has {text!r:.80}")
-        return tasks
-
-    def episode_list_files(self) -> list[Path]:
+    def _find_episode_lists(self) -> list[str]:
         if self.has_a_file_per_episode:
-            return [self.folder / "meta/episodes.jsonl"]
+            return ["meta/episodes.jsonl"]
         files = (self.folder / "meta/episodes").glob("chunk-*/file-*.parquet")
-        names = sorted(str(file.relative_to(self.folder.root)) for file in files)
+        names = sorted(file.relative_to(self.folder.root).as_posix() for file in files)
         if not names:
             names = ["meta/episodes/chunk-000/file-000.parquet"]  # So that the error names a missing file.
-        return [self.folder / name for name in names]
+        return names
 
     def _read_entries(self) -> dict[int, EpisodeEntry]:
         entries: dict[int, EpisodeEntry] = {}
         read_entry = self._read_v2_entry if self.has_a_file_per_episode else self._read_v3_entry
-        for file in self.episode_list_files():
-            with reading(file):
-                rows = read_json(file) if self.has_a_file_per_episode else parquet_rows(file, _locates_episode)
+        for name in self.episode_lists:
+            require_file(self.folder / name)
+            with reading(file := self.folder.unchanged(name)):
+                rows = read_json_lines(file) if self.has_a_file_per_episode else parquet_rows(file, _is_for_reading)
                 for row in rows:
                     number = check_count(file, "episode_index", row["episode_index"])
                     if number in entries:
                         raise BadFile(file, f"it lists episode {number} twice")
                     entries[number] = read_entry(file, number, row)
         return dict(sorted(entries.items()))
+
+    def listed_columns(self, episodes: Collection[int], is_wanted: Callable[[str], bool]) -> Iterator[Any]:
+        """Yields Arrow tables with these episodes' rows of meta/episodes: `episode_index` and the wanted columns."""
+        pa, parquet = import_optional("pyarrow", "lerobot"), import_optional("pyarrow.parquet", "lerobot")
+        for name in self.episode_lists:
+            with reading(file := self.folder.unchanged(name)):
+                if self.has_a_file_per_episode:
+                    rows = [row for row in read_json_lines(file) if row["episode_index"] in episodes]
+                    columns = ["episode_index", *filter(is_wanted, dict.fromkeys(key for row in rows for key in row))]
+                    yield pa.table({column: [row.get(column) for row in rows] for column in columns})
+                    continue
+                with parquet.ParquetFile(file) as table:
+                    columns = ["episode_index", *filter(is_wanted, table.schema_arrow.names)]
+                    for batch in table.iter_batches(256, columns=columns, use_threads=False):
+                        rows = [row for row, n in enumerate(batch["episode_index"].to_pylist()) if n in episodes]
+                        if rows:
+                            yield pa.Table.from_batches([batch.take(rows)])
+
+    def own_files(self) -> Callable[[str], bool]:
+        """Returns a test of whether the metadata names a file. Others in the folder may be anyone's."""
+        names = {INFO, STATS, NOTES, *self.episode_lists}
+        names |= {TASKS_V2, EPISODES_STATS} if self.has_a_file_per_episode else {TASKS}
+        for entry in self.entries.values():
+            names |= {entry.data_file, entry.final_obs_file or INFO, *(video.file for video in entry.videos.values())}
+        cameras = [re.escape(name) for name, feature in self.features.items() if feature.dtype == "image"]
+        image = re.compile(rf"images/({'|'.join(cameras)})/episode[-_]\d+/frame[-_]\d+\.(png|tiff?|jpe?g)")
+        return lambda name: name in names or bool(image.fullmatch(name))
 
     def _read_v2_entry(self, file: Path, number: int, row: Mapping[str, Any]) -> EpisodeEntry:
         """In v2.1, each episode has files of its own."""
@@ -272,9 +215,10 @@ class Metadata:
         for camera in self._cameras:
             with self._noting_fault((number, camera), file):
                 video_file = self._fill_template("video_path", video_key=camera, **indices(f"videos/{camera}"))
-                videos[camera] = VideoSegment(video_file, float(row[f"videos/{camera}/from_timestamp"]))
+                start, end = row[f"videos/{camera}/from_timestamp"], row.get(f"videos/{camera}/to_timestamp")
+                videos[camera] = VideoSegment(video_file, float(start), end and float(end))
         data_file = self._fill_template("data_path", **indices("data"))
-        return EpisodeEntry(length, data_file, videos, FINAL_OBS.format(**indices("data")))
+        return EpisodeEntry(length, data_file, videos, FINAL_OBS.format(**indices("data")), row.get(LONGEST_LENGTH))
 
     def _fill_template(self, name: str, **values: int | str) -> str:
         """Fills in the path template that info.json has under `name`.
@@ -301,12 +245,10 @@ def _count_rows(file: Path) -> int | None:
     return None
 
 
-def _locates_episode(column: str) -> bool:
-    """Returns whether a column of meta/episodes is needed to find an episode."""
-    return not column.startswith(("stats/", "tasks"))
+def _is_for_reading(column: str) -> bool:
+    return column == LONGEST_LENGTH or bool(_LOCATING_COLUMN.fullmatch(column))
 
 
-def parquet_rows(file: Path, is_wanted: Callable[[str], bool] = lambda column: True) -> Iterator[dict[str, Any]]:
-    with import_optional("pyarrow.parquet", "lerobot").ParquetFile(require_file(file)) as table:
-        for batch in table.iter_batches(1024, columns=list(filter(is_wanted, table.schema_arrow.names))):
-            yield from batch.to_pylist()
+def is_annotation(column: str) -> bool:
+    """Whether a column of meta/episodes holds something that does not follow from the episode's rows."""
+    return not (column == "tasks" or column.startswith("stats/") or _LOCATING_COLUMN.fullmatch(column))

@@ -1,7 +1,9 @@
 """NewFiles: adds episodes to a LeRobot dataset, v3.0, in files of their own."""
 
 import json
+import os
 import re
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
@@ -10,201 +12,294 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.files import import_optional
+from ..draft import Draft
 from ..round_trip_notes import Notes
-from ..statistics import Stats, merge_stats
-from .metadata import DATA, EPISODES, FINAL_OBS, INFO, NOTES, STATS, TASKS, VIDEO, Metadata
+from ..statistics import Stats
+from .episode_files import EpisodeFiles
+from .info import DATA, EPISODES, FINAL_OBS, INFO, NOTES, STATS, TASKS, VIDEO, Info
+from .metadata import LONGEST_LENGTH, Metadata
 from .parquet import ParquetAppender, column_from_numpy
-from .stats import ImageStats, NumberStats
-from .stored_stats import dataset_stats
-from .video_writers import Clip, Codec, VideoCopier, VideoEncoder
+from .stats import RunningStats, camera_stats, is_possible, stored_totals
+from .video_writers import Clip, Codec, VideoCopier, VideoEncoder, WholeVideo, needs_whole_video
 
-FILE_MB = 100  # New files are started once one of the current files is larger than this,
-FILE_EPISODES = 1000  # or once they hold this many episodes.
+FILE_MB = 100  # A new file is started once the current one is larger than this,
+FILE_EPISODES = 1000  # or once a table holds this many episodes.
 CHUNK_FILES = 1000  # The files in one chunk folder.
+_TABLES = (DATA, EPISODES, FINAL_OBS)  # An episode's rows of these lie in files with the same number.
+
+
+class FileNumber(NamedTuple):
+    chunk_index: int
+    file_index: int
 
 
 class NewEpisode(NamedTuple):
     """All of an episode by feature, but for the index columns."""
 
-    tasks: list[str]  # The text of each step's task.
+    task_index: np.ndarray  # Each step's, as the new dataset numbers its tasks.
     columns: dict[str, Any]  # Arrow columns. `timestamp` may be among them.
-    videos: dict[str, np.ndarray | Clip]
-    final_obs: dict[str, Any]  # Arrow columns of one row, if the dataset has our notes.
-    values: dict[str, np.ndarray]  # The numbers and frames from which statistics are worked out.
+    videos: dict[str, Iterable[np.ndarray] | Clip]
+    final_obs: dict[str, Any] | None  # Arrow columns of one row, if it is known.
+    values: dict[str, Any]  # The numbers, and the iterables of frames, from which statistics are worked out.
     stats: dict[str, Stats]  # Those that are known already.
+    annotations: dict[str, Any]  # Further columns of meta/episodes, as Arrow columns of one row.
 
 
 class NewFiles:
-    """An episode's data, final observations, videos and metadata all lie in files with the same number.
+    """Writes into a draft. An append touches no file of the episodes that are there, and lists few of them.
 
     Args:
         info: The entries of info.json that do not count episodes: `features`, `fps`, `robot_type` and any others.
         codecs: For each camera whose frames are encoded.
-        old: The dataset that is appended to, whose files lie under `root` too.
+        old: The dataset that is appended to.
     """
 
     def __init__(
-        self, root: Path, info: dict[str, Any], notes: Notes | None, codecs: dict[str, Codec], old: Metadata | None
+        self, draft: Draft, info: dict[str, Any], notes: Notes | None, codecs: dict[str, Codec], old: Info | None
     ) -> None:
         self.notes, self.features = notes, info["features"]
         self.frame_rate = Fraction(info["fps"]).limit_denominator(1001)
-        self.episode_count = len(old.entries) if old else 0
+        self.episode_count = old.total_episodes if old else 0
+        self.frame_count = old.total_frames if old else 0
+        self.tasks = TaskList(old)
         self.total_stats: dict[str, Stats] = {}  # Any that are set here are stored in place of the episodes'.
-        self._root, self._info, self._codecs = root, info, codecs
-        self._frame_count = sum(entry.length for entry in old.entries.values()) if old else 0
-        self._task_indices = {text: index for index, text in old.tasks.items()} if old else {}
-        self._running_stats: dict[str, NumberStats | ImageStats] = {}
-        self._known_stats = {name: [stats] for name, stats in dataset_stats(old).items()} if old else {}
+        self._root, self._info, self._codecs = draft.folder, info, codecs
+        self._stats = _stats_to_go_on_from(old) if old and old.total_episodes else {}
+        self._names_with_totals = set(self._stats if self.episode_count else self.features)
         self._chunk_files = int(info.get("chunks_size", CHUNK_FILES))
-        numbers = [re.findall(r"chunk-(\d+)/file-(\d+)\.", file.as_posix()) for file in root.glob("*/**/file-*.*")]
-        self._file_count = max(
-            (int(c) * self._chunk_files + int(f) + 1 for each in numbers for c, f in each), default=0
-        )
-        self._schemas = {template: _schema_of(root, template) for template in (DATA, FINAL_OBS, EPISODES)}
-        self._open_files = ExitStack()
-        self._current_files: list[Path] = []
-        self._episodes_in_files = 0
+        videos = [name for name, feature in self.features.items() if feature.get("dtype") == "video"]
+        templates = [*_TABLES, *map(_video_template, videos)]
+        self._last_numbers = {each: last_file_number(draft.root, each) if old else None for each in templates}
+        self._schemas = {
+            template: _schema_of(draft.root, template, self._last_numbers[template]) for template in _TABLES
+        }
+        self._last_numbers[DATA] = max(filter(None, map(self._last_numbers.get, _TABLES)), default=None)
+        self._tables: dict[str, ParquetAppender] = {}
+        self._videos: dict[str, Any] = {}
+        self._episodes_in_tables = 0
+        if old:
+            draft.updated |= {TASKS, STATS, NOTES, INFO}
+        draft.require_movable({INFO, *(template.format(**self._next(template)._asdict()) for template in templates)})
 
     def close(self) -> None:
-        self._open_files.close()
+        with ExitStack() as stack:  # Each is closed, even if another raises.
+            for writers in (self._tables, self._videos):
+                while writers:
+                    stack.callback(writers.popitem()[1].close)
 
     def add(self, episode: NewEpisode) -> None:
-        if self._needs_new_files(episode):
-            self._start_new_files(episode)
-        indices = self._index_columns(episode.tasks)
+        if self._needs_new_tables(episode):
+            self._start_tables(episode)
+        length = len(episode.task_index)
+        indices: dict[str, np.ndarray] = {
+            "timestamp": (np.arange(length) / float(self.frame_rate)).astype(np.float32),
+            "frame_index": np.arange(length),
+            "episode_index": np.full(length, self.episode_count),
+            "index": self.frame_count + np.arange(length),
+            "task_index": episode.task_index,
+        }
         columns = {name: column_from_numpy(values) for name, values in indices.items()} | episode.columns
-        self._tables[DATA].add({name: columns[name] for name in self.features if name in columns})
-        if self.notes:
+        self._tables[DATA].add({name: columns[name] for name in self.features if name in columns} | columns)
+        if episode.final_obs is not None:
             self._tables[FINAL_OBS].add(episode.final_obs | {"episode_index": [self.episode_count]})
 
-        length = len(episode.tasks)
-        entry = {"episode_index": self.episode_count, "tasks": list(dict.fromkeys(episode.tasks)), "length": length}
-        entry |= {"dataset_from_index": self._frame_count, "dataset_to_index": self._frame_count + length}
-        for prefix in ("data", "meta/episodes", *(f"videos/{camera}" for camera in episode.videos)):
-            entry |= {f"{prefix}/{name}": index for name, index in self._file_indices.items()}
+        tasks = [self.tasks.texts[index] for index in dict.fromkeys(episode.task_index.tolist())]
+        entry = {"episode_index": self.episode_count, "tasks": tasks, "length": length}
+        entry |= {"dataset_from_index": self.frame_count, "dataset_to_index": self.frame_count + length}
+        entry |= self._place("data", DATA) | self._place("meta/episodes", DATA)
         for camera, frames in episode.videos.items():
-            start = self._videos[camera].write(frames)
-            entry[f"videos/{camera}/from_timestamp"] = start
-            entry[f"videos/{camera}/to_timestamp"] = start + float(length / self.frame_rate)
+            start, end = self._video_for(camera, frames).write(frames)
+            entry |= self._place(f"videos/{camera}", _video_template(camera))
+            entry |= {f"videos/{camera}/from_timestamp": start, f"videos/{camera}/to_timestamp": end}
         entry |= self._add_stats(indices | episode.values, episode.stats)
-        self._tables[EPISODES].add({name: [value] for name, value in entry.items()})
+        self._tables[EPISODES].add({name: [value] for name, value in entry.items()} | episode.annotations)
         self.episode_count += 1
-        self._frame_count += length
-        self._episodes_in_files += 1
+        self.frame_count += length
+        self._episodes_in_tables += 1
 
-    def _needs_new_files(self, episode: NewEpisode) -> bool:
-        if not self._current_files or self._episodes_in_files == FILE_EPISODES:
-            return True
-        clips = {camera: clip for camera, clip in episode.videos.items() if isinstance(clip, Clip)}
-        if any(clip.index.kind != self._videos[camera].kind for camera, clip in clips.items()):
-            return True
-        return any(file.exists() and file.stat().st_size > FILE_MB << 20 for file in self._current_files)
+    def _place(self, prefix: str, template: str) -> dict[str, int]:
+        number = self._last_numbers[template]
+        assert number
+        return {f"{prefix}/{name}": index for name, index in number._asdict().items()}
 
-    def _start_new_files(self, episode: NewEpisode) -> None:
-        self._open_files.close()
-        chunk_index, file_index = divmod(self._file_count, self._chunk_files)
-        self._file_indices = {"chunk_index": chunk_index, "file_index": file_index}
-        self._file_count += 1
-        self._episodes_in_files, self._current_files = 0, []
-        self._tables: dict[str, ParquetAppender] = {}
-        for template in (DATA, EPISODES, FINAL_OBS) if self.notes else (DATA, EPISODES):
-            schema = self._schemas[template] or _schema_of(self._root, template)
-            self._tables[template] = ParquetAppender(self._new_path(template), schema)
-            self._open_files.callback(self._tables[template].close)
-        self._videos: dict[str, Any] = {}
-        for camera, frames in episode.videos.items():
-            file = self._new_path(VIDEO, video_key=camera)
-            if isinstance(frames, Clip):
-                self._videos[camera] = VideoCopier(file, frames.index, self.frame_rate)
-            else:
-                self._videos[camera] = VideoEncoder(file, self._codecs[camera], self.frame_rate, *frames.shape[1:3])
-            self._open_files.callback(self._videos[camera].close)
+    def _next(self, template: str) -> FileNumber:
+        chunk, file = self._last_numbers[template] or (0, -1)
+        return FileNumber(chunk, file + 1) if file + 1 < self._chunk_files else FileNumber(chunk + 1, 0)
 
-    def _new_path(self, template: str, **values: str) -> Path:
-        if any(part in ("", ".", "..") or "\0" in part for value in values.values() for part in value.split("/")):
-            raise ValueError(f"the camera {values['video_key']!r} cannot name a folder; leave it out with keys=")
-        file = self._root / template.format(**values, **self._file_indices)
-        if not file.resolve().is_relative_to(self._root):
-            raise ValueError(
-                f"{file.parent.relative_to(self._root)} is a link to outside the dataset; append to a copy"
-            )
+    def _new_path(self, template: str, number: FileNumber) -> Path:
+        file = self._root / template.format(**number._asdict())
         file.parent.mkdir(parents=True, exist_ok=True)
-        self._current_files.append(file)
         return file
 
-    def _index_columns(self, tasks: list[str]) -> dict[str, np.ndarray]:
-        frames, indices = np.arange(len(tasks)), self._task_indices
-        for text in dict.fromkeys(tasks):
-            indices.setdefault(text, max(indices.values(), default=-1) + 1)
-        return {
-            "timestamp": (frames / float(self.frame_rate)).astype(np.float32),
-            "frame_index": frames,
-            "episode_index": np.full(len(tasks), self.episode_count),
-            "index": self._frame_count + frames,
-            "task_index": np.array([indices[text] for text in tasks]),
-        }
+    def _needs_new_tables(self, episode: NewEpisode) -> bool:
+        if not self._tables or self._episodes_in_tables == FILE_EPISODES:
+            return True
+        has_final_obs = episode.final_obs is not None
+        return has_final_obs != (FINAL_OBS in self._tables) or any(map(_is_full, self._tables.values()))
 
-    def _add_stats(self, values: dict[str, np.ndarray], known: dict[str, Stats]) -> dict[str, Any]:
+    def _start_tables(self, episode: NewEpisode) -> None:
+        while self._tables:
+            template, table = self._tables.popitem()
+            table.close()
+            self._schemas[template] = table.schema  # LeRobot needs all files of a kind to have the same.
+        self._last_numbers[DATA] = number = self._next(DATA)
+        self._episodes_in_tables = 0
+        for template in _TABLES if episode.final_obs is not None else (DATA, EPISODES):
+            file, is_optional = self._new_path(template, number), _is_optional if template == EPISODES else None
+            self._tables[template] = ParquetAppender(file, self._schemas[template], is_optional)
+
+    def _video_for(self, camera: str, frames: Any) -> Any:
+        if camera in self._videos:
+            if self._videos[camera].takes(frames) and not _is_full(self._videos[camera]):
+                return self._videos[camera]
+            self._videos.pop(camera).close()
+        template = _video_template(camera)
+        self._last_numbers[template] = number = self._next(template)
+        file = self._new_path(template, number)
+        if isinstance(frames, Clip):
+            copier = WholeVideo if needs_whole_video(frames) else VideoCopier
+            self._videos[camera] = copier(file, frames.index, self.frame_rate)
+        else:
+            self._videos[camera] = VideoEncoder(file, self._codecs[camera], self.frame_rate)
+        return self._videos[camera]
+
+    def _add_stats(self, values: dict[str, Any], known: dict[str, Stats]) -> dict[str, Any]:
         """Adds the episode to the dataset's statistics, and returns its own as columns of meta/episodes."""
-        by_feature = dict(known)
-        for name, stats in known.items():
-            self._known_stats.setdefault(name, []).append(stats)
-        for name, rows in values.items():
-            if name in self.features:
-                if name not in self._running_stats:
-                    is_camera = self.features[name]["dtype"] in ("image", "video")
-                    self._running_stats[name] = ImageStats() if is_camera else NumberStats()
-                with np.errstate(all="ignore"):
-                    by_feature[name] = self._running_stats[name].add(rows)
-        return {f"stats/{name}/{s}": value.tolist() for name, stats in by_feature.items() for s, value in stats.items()}
-
-    def _write_tasks(self) -> None:
-        # LeRobot reads the texts as a pandas index. Without this metadata it silently takes the row numbers for them.
-        types = [("task_index", "int64", "int64"), ("task", "unicode", "object")]
-        columns = [
-            {"name": name, "field_name": name, "pandas_type": pandas_type, "numpy_type": numpy_type, "metadata": None}
-            for name, pandas_type, numpy_type in types
-        ]
-        metadata = {"pandas": json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": columns})}
-        by_index = dict(sorted((index, text) for text, index in self._task_indices.items()))
-        tasks = {"task_index": list(by_index), "task": list(by_index.values())}
-        table = import_optional("pyarrow", "lerobot").table(tasks).replace_schema_metadata(metadata)
-        import_optional("pyarrow.parquet", "lerobot").write_table(table, self._replaced(TASKS))
-
-    def _replaced(self, name: str) -> Path:
-        """A file that is there may be a hard link to the old dataset's, and must not be written into."""
-        (self._root / name).unlink(missing_ok=True)
-        return self._root / name
+        columns: dict[str, Any] = {}
+        for name, feature in self.features.items():
+            if name not in self._stats:
+                self._stats[name] = RunningStats()
+            running = self._stats[name]
+            if name in known:
+                stats = running.add_known(known[name])
+            elif name in values:
+                is_camera = feature["dtype"] in ("image", "video")
+                stats = running.add_frames(values[name]) if is_camera else running.add_numbers(values[name])
+            else:
+                stats = {}
+            if not stats:
+                self._names_with_totals.discard(name)
+            columns |= {f"stats/{name}/{statistic}": value.tolist() for statistic, value in stats.items()}
+        return columns
 
     def write_metadata(self) -> None:
-        """Completes the dataset. info.json comes last, since that is what makes a folder a dataset."""
-        self._write_tasks()
-        totals = {}
-        with np.errstate(all="ignore"):
-            for name in self.features:
-                running = [self._running_stats[name].total()] if name in self._running_stats else []
-                parts = [*running, *self._known_stats.get(name, ())]
-                if parts:
-                    stats = self.total_stats.get(name) or (parts[0] if len(parts) == 1 else merge_stats(parts))
-                    totals[name] = {statistic: value.tolist() for statistic, value in stats.items()}
-        has_video = any(feature["dtype"] == "video" for feature in self.features.values())
+        """Completes the dataset, once the files are closed."""
+        self.tasks.write(self._root / TASKS)
+        totals = {name: self._stats[name].total() for name in self.features if name in self._names_with_totals}
+        as_lists = {
+            name: {s: v.tolist() for s, v in each.items()} for name, each in (totals | self.total_stats).items()
+        }
+        (self._root / STATS).write_text(json.dumps(as_lists), "utf-8")
+        if self.notes:
+            (self._root / NOTES).write_text(json.dumps(self.notes.to_json()), "utf-8")
+        has_video = any(feature.get("dtype") == "video" for feature in self.features.values())
         info = {"codebase_version": "v3.0", "data_files_size_in_mb": FILE_MB, "video_files_size_in_mb": FILE_MB}
         info |= self._info | {
             "total_episodes": self.episode_count,
-            "total_frames": self._frame_count,
-            "total_tasks": len(self._task_indices),
+            "total_frames": self.frame_count,
+            "total_tasks": len(self.tasks.texts),
             "chunks_size": self._chunk_files,
-            "splits": {"train": f"0:{self.episode_count}"},
             "data_path": DATA,
             "video_path": VIDEO if has_video else None,
         }
-        self._replaced(STATS).write_text(json.dumps(totals), "utf-8")
-        if self.notes:
-            self._replaced(NOTES).write_text(json.dumps(self.notes.to_json()), "utf-8")
-        self._replaced(INFO).write_text(json.dumps(info, indent=2), "utf-8")
+        if not has_several_splits(info):
+            info["splits"] = {"train": f"0:{self.episode_count}"}
+        (self._root / INFO).write_text(json.dumps(info, indent=2), "utf-8")
 
 
-def _schema_of(root: Path, template: str) -> Any:
-    """The schema of the files of this kind that are there, if any. LeRobot needs all to have the same."""
-    file = min(root.glob(re.sub(r"\{.*?\}", "*", template)), default=None)
-    return file and import_optional("pyarrow.parquet", "lerobot").read_schema(file)
+class TaskList:
+    """The new dataset's tasks. LeRobot finds a task by its place in the list, so they are numbered without gaps."""
+
+    def __init__(self, old: Info | None) -> None:
+        self.texts = dict(sorted(old.tasks.items())) if old else {}
+        self._details = dict(old.task_details) if old else {}
+        self._indices = {text: index for index, text in reversed(self.texts.items())}
+        self._next_index = max(self.texts, default=-1) + 1
+
+    def indices_of(self, texts: list[str]) -> np.ndarray:
+        """Those that are new are added."""
+        return np.array([self._indices[text] if text in self._indices else self._add(text) for text in texts], np.int64)
+
+    def take_over(self, source: Info) -> dict[int, int]:
+        """Adds all tasks of a dataset that is copied, and returns the new number of each."""
+        is_first, numbers = not self.texts, {}
+        for index, text in sorted(source.tasks.items()):
+            if self.texts.get(index) == text:
+                numbers[index] = index
+            else:
+                numbers[index] = self._add(text) if is_first or text not in self._indices else self._indices[text]
+            self._details[numbers[index]] = source.task_details.get(index, {}) | self._details.get(numbers[index], {})
+        return numbers
+
+    def _add(self, text: str) -> int:
+        index, self._next_index = self._next_index, self._next_index + 1
+        self.texts[index] = text
+        self._indices.setdefault(text, index)
+        return index
+
+    def write(self, file: Path) -> None:
+        # LeRobot reads the texts as a pandas index. Without this metadata it silently takes the row numbers for them.
+        types = [("task_index", "int64", "int64"), ("task", "unicode", "object")]
+        described = [
+            {"name": name, "field_name": name, "pandas_type": pandas_type, "numpy_type": numpy_type, "metadata": None}
+            for name, pandas_type, numpy_type in types
+        ]
+        metadata = {"pandas": json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": described})}
+        columns: dict[str, Any] = {"task_index": list(self.texts), "task": list(self.texts.values())}
+        for name in dict.fromkeys(name for details in self._details.values() for name in details):
+            columns[name] = [self._details.get(index, {}).get(name) for index in self.texts]
+        table = import_optional("pyarrow", "lerobot").table(columns).replace_schema_metadata(metadata)
+        import_optional("pyarrow.parquet", "lerobot").write_table(table, file)
+
+
+def has_several_splits(info: Mapping[str, Any]) -> bool:
+    """A single split is all episodes, whatever it says. Recorders often fail to bring it up to date."""
+    return isinstance(info.get("splits"), Mapping) and len(info["splits"]) > 1
+
+
+def last_file_number(root: Path, template: str) -> FileNumber | None:
+    """That of the last file with such a name. It lists only the last chunk's folder."""
+    folder = (root / template.format(chunk_index=0, file_index=0)).parent.parent
+    for chunk in sorted(_numbers_in(folder, r"chunk-(\d{3,18})"), reverse=True):
+        if files := _numbers_in(folder / f"chunk-{chunk:03d}", rf"file-(\d{{3,18}})\{Path(template).suffix}"):
+            return FileNumber(chunk, max(files))
+    return None
+
+
+def _numbers_in(folder: Path, pattern: str) -> list[int]:
+    names = "\n".join(os.listdir(folder)) if folder.is_dir() else ""
+    return list(map(int, re.findall(f"^{pattern}$", names, re.MULTILINE)))
+
+
+def _video_template(camera: str) -> str:
+    if any(part in ("", ".", "..") or "\0" in part for part in camera.split("/")):
+        raise ValueError(f"the camera {camera!r} cannot name a folder; leave it out with keys=")
+    return VIDEO.replace("{video_key}", camera.replace("{", "{{").replace("}", "}}"))
+
+
+def _schema_of(root: Path, template: str, number: FileNumber | None) -> Any:
+    parquet = import_optional("pyarrow.parquet", "lerobot")
+    return parquet.read_schema(root / template.format(**number._asdict())) if number else None
+
+
+def _is_full(writer: Any) -> bool:
+    return not isinstance(writer, WholeVideo) and writer.path.exists() and writer.path.stat().st_size > FILE_MB << 20
+
+
+def _is_optional(column: str) -> bool:
+    """Whether a column of meta/episodes may be left out where the dataset's earlier files have no place for it."""
+    return column.startswith(("stats/", "meta/episodes/")) or column in ("tasks", LONGEST_LENGTH)
+
+
+def _stats_to_go_on_from(old: Info) -> dict[str, RunningStats]:
+    """Those of a camera that cannot be right are worked out again. Only the first append pays for that."""
+    running = {}
+    for name, stats in stored_totals(old).items():
+        if name in old.features:
+            if old.features[name].dtype in ("image", "video") and not is_possible(stats):
+                files = EpisodeFiles(Metadata(old.folder.root, follow_links=False), None, None)
+                stats = camera_stats(files, name, [number for number, e in files.meta.entries.items() if e.length])
+                files.close()
+            running[name] = RunningStats()
+            running[name].add_known(stats | {"count": np.array([old.total_frames])})
+    return running

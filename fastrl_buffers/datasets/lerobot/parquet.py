@@ -4,14 +4,17 @@ pyarrow is optional and has no type hints, so its tables and arrays are typed `A
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...core.files import BadFile, import_optional
+from ...core.files import BadFile, import_optional, require_file
 
+_MAX_EPISODE_STEPS = 1 << 24  # Six days at 30 steps a second.
+_MAX_EPISODE_VALUES = 1 << 31  # A file of a few bytes can expand to any number of zeros.
+_IMPLIED_COLUMNS = ("timestamp", "frame_index", "episode_index", "index")  # Some datasets leave these out.
 _ROW_GROUP_BYTES = 4 << 20
 _COLUMN_OVERHEAD_BYTES = 1024  # What Arrow needs to hold a column, however short.
 
@@ -41,12 +44,19 @@ class ParquetCursor:
             raise BadFile(path, f"it lacks the columns {sorted(missing)}, which the metadata lists")
         self._columns = [*columns, *(name for name in optional if name in self._file.schema_arrow.names)]
         self._batches: Iterator[Any] = iter(())
+        self._measured = -1, 0.0  # The last result of `_values_per_row`, with its argument.
         self._unread: Any = ()  # The rest of the last decoded batch.
         self._next_row = math.inf  # The row at which `_unread` begins. The first read must seek.
 
     def read(self, start: int, count: int) -> Any:
         """Returns an Arrow table of `count` rows from row `start`."""
         group = int(np.searchsorted(self._group_starts, start, "right")) - 1
+        if count > _MAX_EPISODE_STEPS or count * self._values_per_row(group) > _MAX_EPISODE_VALUES:
+            raise BadFile(
+                self.path,
+                f"an episode of {count:,} steps is past the limit of {_MAX_EPISODE_STEPS:,} steps or "
+                f"{_MAX_EPISODE_VALUES:,} numbers; leave it out with episodes=, or its widest features with keys=",
+            )
         if not self._group_starts[group] <= self._next_row <= start:
             self._batches = self._batches_from(group)
             self._unread = ()
@@ -57,6 +67,15 @@ class ParquetCursor:
         while self._next_row < start + count:
             parts.append(self._take(start + count - self._next_row))
         return import_optional("pyarrow", "lerobot").Table.from_batches(parts)
+
+    def _values_per_row(self, group: int) -> float:
+        """How many numbers a row of that group has on average, in the columns that are read."""
+        if self._measured[0] != group:
+            metadata, prefixes = self._file.metadata.row_group(group), tuple(f"{name}." for name in self._columns)
+            chunks = map(metadata.column, range(metadata.num_columns))
+            values = sum(chunk.num_values for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+            self._measured = group, values / max(1, metadata.num_rows)
+        return self._measured[1]
 
     def _take(self, most: float) -> Any:
         """Returns the next rows, as many as one batch still has and at most `most`."""
@@ -124,11 +143,14 @@ def column_from_numpy(array: np.ndarray) -> Any:
 class ParquetAppender:
     """Appends rows to a new parquet file. Small additions are gathered into row groups of a few megabytes.
 
-    They are given the `schema`, by default that of the first. Columns that it lacks are left out, and others are empty.
+    Args:
+        schema: What the rows are cast to, by default the schema of the first. Columns that rows lack are empty.
+        is_optional: Whether a column may be left out if the schema has no place for it. Any other then raises.
     """
 
-    def __init__(self, path: Path, schema: Any = None) -> None:
-        self._path, self._schema = path, schema
+    def __init__(self, path: Path, schema: Any, is_optional: Callable[[str], bool] | None) -> None:
+        self.path, self.schema = path, schema
+        self._is_optional = is_optional or (lambda column: False)
         self._pa = import_optional("pyarrow", "lerobot")
         self._writer: Any = None
         self._pending: list[Any] = []
@@ -136,24 +158,37 @@ class ParquetAppender:
 
     def add(self, columns: dict[str, Any]) -> None:
         table = self._pa.table(columns)
-        self._schema = schema = self._schema or table.schema
+        self.schema = schema = self.schema or table.schema
         if table.schema != schema:
-            arrays = [self._conformed(table, field) for field in schema]
-            table = self._pa.Table.from_arrays(arrays, schema=schema)
+            for name in set(columns).difference(schema.names):
+                if not (self._is_optional(name) or name in _IMPLIED_COLUMNS or table[name].null_count == len(table)):
+                    raise _no_place_for(name, "the episodes before have no such column")
+            table = self._pa.Table.from_arrays([self._conformed(table, field) for field in schema], schema=schema)
         self._pending.append(table)
         self._pending_bytes += table.nbytes + _COLUMN_OVERHEAD_BYTES * len(columns)
         if self._pending_bytes > _ROW_GROUP_BYTES:
             self._flush()
 
     def _conformed(self, table: Any, field: Any) -> Any:
-        if field.name not in table.column_names:
+        place = table.schema.get_field_index(field.name)
+        if place < 0:
             return self._pa.nulls(len(table), field.type)
-        column = table[field.name].combine_chunks()
+        column = table.column(place)
+        if column.type == field.type:
+            return column
+        column = column.combine_chunks()
         if hasattr(field.type, "value_type") and not hasattr(column.type, "value_type"):  # A scalar goes in a list.
             column = self._pa.FixedSizeListArray.from_arrays(column, 1)
         elif hasattr(column.type, "value_type") and not hasattr(field.type, "value_type"):
             column = column.flatten()
-        return column.cast(field.type, safe=False)
+        try:
+            if len(column) == len(table):
+                return column.cast(field.type)
+        except (self._pa.ArrowInvalid, self._pa.ArrowNotImplementedError, self._pa.ArrowTypeError):
+            pass
+        if self._is_optional(field.name):
+            return self._pa.nulls(len(table), field.type)
+        raise _no_place_for(field.name, f"the episodes before have {field.type} there, and not {column.type}")
 
     def _flush(self) -> None:
         tables = self._pending
@@ -162,7 +197,7 @@ class ParquetAppender:
         self._pending = []
         self._pending_bytes = 0
         if self._writer is None:
-            self._writer = import_optional("pyarrow.parquet", "lerobot").ParquetWriter(self._path, self._schema)
+            self._writer = import_optional("pyarrow.parquet", "lerobot").ParquetWriter(self.path, self.schema)
         self._writer.write_table(self._pa.concat_tables(tables))
 
     def close(self) -> None:
@@ -171,3 +206,13 @@ class ParquetAppender:
         finally:
             if self._writer is not None:
                 self._writer.close()
+
+
+def _no_place_for(column: str, cause: str) -> ValueError:
+    return ValueError(f"the column {column} would be lost, since {cause}; write a new dataset, or pass rows_only=True")
+
+
+def parquet_rows(file: Path, is_wanted: Callable[[str], bool] = lambda column: True) -> Iterator[dict[str, Any]]:
+    with import_optional("pyarrow.parquet", "lerobot").ParquetFile(require_file(file)) as table:
+        for batch in table.iter_batches(1024, columns=list(filter(is_wanted, table.schema_arrow.names))):
+            yield from batch.to_pylist()

@@ -1,8 +1,10 @@
 """`read_lerobot` reads LeRobot datasets: v2.0, v2.1 and v3.0."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -19,21 +21,24 @@ from ...replay.samplers import SamplerBase
 from ...replay.units import Unit
 from ...system.escaping import errors_escaped, escaped
 from ..base_reader import Dataset, Episode
+from ..draft import finish_or_undo_write
 from ..images import MAX_PIXELS
 from ..renaming import Rename, as_keys, renamed
 from ..round_trip_notes import Column
-from ..statistics import Stats
+from ..statistics import Stats, has_stats
 from ..wrong_format import wrong_format_error
 from .as_buffer import DatasetBuffer
 from .cameras import frame_bytes, stacked
 from .episode_files import EpisodeFiles
 from .feature_names import names_by_key
-from .metadata import INDEX_FEATURES, Metadata
-from .stored_stats import dataset_stats
+from .info import INDEX_FEATURES
+from .metadata import Metadata
+from .stats import camera_stats
 
 PIECE_BYTES = 16 << 20  # The frames in one item. Arrays of this size reuse their memory; larger ones take new pages.
 Done = Literal["terminated", "truncated", "success"]
 _SUCCESS = "next.success"
+_TEXT_DTYPES = ("string", "language")
 
 
 def read_lerobot(
@@ -45,7 +50,7 @@ def read_lerobot(
     follow_links: bool = False,
     rename: Rename | None = None,
     image_size: tuple[int, int] | None = None,
-    done: Done = "terminated",
+    done: Done | None = None,
     tolerance: float | None = None,
     float_dtype: torch.dtype | None = None,
 ) -> "LeRobotDataset":
@@ -64,7 +69,9 @@ def read_lerobot(
         rename: `{its name: our key}`, such as `{"state": ("obs", "state"), "actions": "action"}`. It is applied before
             transitions are built.
         image_size: The (height, width) to which all frames are resized.
-        done: What `next.done` means. With "success", it is terminated only where `next.success` is set.
+        done: What `next.done` means: "terminated", "truncated", or with "success" terminated only where
+            `next.success` is set. By default it terminates, but at the dataset's longest length without success, that
+            is taken for the time limit.
         tolerance: The seconds by which a video's frame may miss its timestamp. The default is half a frame's time.
         float_dtype: The dtype of all floats but the reward. By default they keep their own.
     """
@@ -72,10 +79,16 @@ def read_lerobot(
     root = as_path("path", path)
     if root.is_file():
         raise wrong_format_error(root)
-    if done not in ("terminated", "truncated", "success"):
+    if not root.exists() and re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and not root.parent.exists():
+        raise FileNotFoundError(
+            f"{path} is no folder. If it is a dataset on the Hugging Face Hub, download it first, with "
+            f"`hf download {path} --repo-type dataset --local-dir FOLDER`, and give that folder"
+        )
+    if done not in (None, "terminated", "truncated", "success"):
         raise ValueError(f"done must be 'terminated', 'truncated' or 'success', not {done!r}")
     tolerance = None if tolerance is None else check_float("tolerance", tolerance)
     with errors_escaped():
+        finish_or_undo_write(root)
         files = EpisodeFiles(Metadata(root, follow_links), _check_image_size(image_size), tolerance)
         return LeRobotDataset(files, episodes, keys, env_id, rename, done, float_dtype)
 
@@ -92,8 +105,9 @@ def _check_image_size(size: Any) -> tuple[int, int] | None:
 class LeRobotDataset(Dataset):
     """The source that `read_lerobot` returns. A feature has a `name` in the dataset, and a `key` in the stream."""
 
-    _done: Done = "terminated"
+    _done: Done | None = "terminated"
     _is_renamed = False
+    _has_chosen_keys = False
     # If it is a dict, rows have `place of their episode * 2**32 + row` for each frame, and it collects the timestamps.
     _timestamps: dict[int, np.ndarray] | None = None
 
@@ -104,7 +118,7 @@ class LeRobotDataset(Dataset):
         keys: Iterable[Key] | None,
         env_id: int,
         rename: Rename | None,
-        done: Done,
+        done: Done | None,
         float_dtype: torch.dtype | None,
     ) -> None:
         meta = files.meta
@@ -112,6 +126,7 @@ class LeRobotDataset(Dataset):
         self.format, self.fps, self.tasks = f"LeRobot {meta.version}", meta.fps, meta.tasks
         self.metadata = meta.describe()
         self._fb_files, self._done, self._is_renamed = files, done, bool(rename)
+        self._has_chosen_keys = keys is not None
         self._choose_episodes(episodes, {number: entry.length for number, entry in meta.entries.items()})
         self._names = self._choose_features(keys, rename)  # The name of each key that is read.
         if done == "success" and (_SUCCESS not in meta.features or "terminated" not in self._names):
@@ -126,7 +141,7 @@ class LeRobotDataset(Dataset):
             self._obs_keys += [key for key in keys_under(self._names, "pixels") if self._has_final_obs(key)]
         sizes = [frame_bytes(meta.features[name].shape, files.image_size) for name in self._fb_keys_by_camera()]
         self._rows_per_piece = 1 + PIECE_BYTES // (1 + sum(sizes)) if sizes else math.inf
-        files.require(self.episodes, self._names.values())
+        files.require(self.episodes, set(self._names.values()))
 
     def _choose_features(self, keys: Iterable[Key] | None, rename: Rename | None) -> dict[Key, str]:
         """Returns the feature's name for each key that is to be read."""
@@ -179,7 +194,8 @@ class LeRobotDataset(Dataset):
         length = steps - start if self._timestamps is not None else int(min(self._rows_per_piece, steps - start))
         has_more = start + length < steps
         values = self._read_features(number, start, start + length + 1)  # The extra row, if any, is the last next_obs.
-        final_obs = self._read_final_obs(number) if notes and not has_more else {}
+        is_ours = files.has_final_obs(files.meta.entries[number])
+        final_obs = self._read_final_obs(number) if is_ours and not has_more else {}
 
         leaves: dict[Key, Any] = {}
         for key, name in self._names.items():
@@ -190,13 +206,31 @@ class LeRobotDataset(Dataset):
             column = None if self._is_numbered(name) else self._noted_columns.get(key)
             for new_key, leaf in new_leaves.items():
                 leaves[new_key] = leaf if column is None else column.restore(leaf)
-        if notes and self._done == "terminated":
-            return notes.restore_episode(number, leaves, has_more)
         is_last = np.arange(start, start + length) == steps - 1
-        leaves |= self._reward_and_flags(values, is_last)
-        if notes:
-            return notes.restore_episode(number, leaves, has_more)
-        return Episode(leaves | {"final_obs_missing": is_last}, has_more=has_more)
+        if not is_ours or self._done not in (None, "terminated"):
+            leaves |= self._flags(values, is_last, self._may_end_at_time_limit(number))
+        if not notes:
+            leaves["reward"] = leaves.get("reward", np.zeros(length)).astype(np.float32)
+        if self._lacks_final_obs:
+            is_missing = as_tensor("final_obs_missing", leaves.get("final_obs_missing", False))
+            leaves["final_obs_missing"] = is_missing | torch.from_numpy(is_last & (not is_ours))
+        return notes.restore_episode(number, leaves, has_more) if notes else Episode(leaves, has_more=has_more)
+
+    @cached_property
+    def _lacks_final_obs(self) -> bool:
+        """It goes by all episodes of the dataset, so that its parts have the same keys."""
+        return not all(map(self._fb_files.has_final_obs, self._fb_files.meta.entries.values()))
+
+    @cached_property
+    def _fb_longest_length(self) -> int | None:
+        """That of the dataset's episodes, if `next.success` is the only hint of which `next.done` is a time limit."""
+        features = self._fb_files.meta.features
+        has_hint = "next.done" in features and "next.truncated" not in features and _SUCCESS in features
+        return max(self._fb_lengths.values(), default=0) if has_hint and features[_SUCCESS].dtype else None
+
+    def _may_end_at_time_limit(self, number: int) -> bool:
+        entry, longest = self._fb_files.meta.entries[number], self._fb_longest_length
+        return self._done is None and longest is not None and entry.length == (entry.longest_length or longest)
 
     def _is_numbered(self, name: str) -> bool:
         return self._timestamps is not None and self._fb_files.is_camera(name)
@@ -207,16 +241,18 @@ class LeRobotDataset(Dataset):
     def _read_features(self, number: int, start: int, stop: int) -> dict[str, np.ndarray]:
         """Returns the rows `start:stop` of an episode, by feature."""
         files = self._fb_files
-        names = list(dict.fromkeys([*self._names.values(), *([_SUCCESS] if self._done == "success" else [])]))
+        needs_success = self._done == "success" or (self._done is None and self._fb_longest_length is not None)
+        names = list(dict.fromkeys([*self._names.values(), *([_SUCCESS] if needs_success else [])]))
         in_table = [name for name in names if not (files.is_video(name) or self._is_numbered(name))]
-        table = files.table(number, in_table)[start:stop]
-        timestamps, file = files.timestamps(number, table), files.data_file(number)
+        whole = files.table(number, in_table)
+        table, timestamps, file = whole[start:stop], files.timestamps(number, whole), files.data_file(number)
         values = {name: files.decoded(file, table, name) for name in in_table}
         if self._timestamps is not None:
             self._timestamps[number] = timestamps
             return dict.fromkeys(names, self._frame_numbers(0, len(table))) | values
         for camera in filter(files.is_video, names):
-            values[camera] = stacked(files.cameras.video_frames(camera, number, timestamps), len(table))
+            frames = files.cameras.video_frames(camera, number, timestamps, slice(start, stop))
+            values[camera] = stacked(frames, len(table))
         return values
 
     def _read_final_obs(self, number: int) -> dict[str, np.ndarray]:
@@ -228,7 +264,7 @@ class LeRobotDataset(Dataset):
         numbers = dict.fromkeys(names, self._frame_numbers(steps, steps + 1))
         return numbers | {name: files.decoded(file, table, name) for name in in_table}
 
-    def _reward_and_flags(self, values: dict[str, np.ndarray], is_last: np.ndarray) -> dict[Key, np.ndarray]:
+    def _flags(self, values: dict[str, np.ndarray], is_last: np.ndarray, may_be_time_limit: bool) -> dict[Key, Any]:
         """`is_last` marks the recording's last frame, which is no evidence of a terminal state.
 
         A recorder may leave `next.done` on for some frames, so only the last of a run ends an episode.
@@ -245,11 +281,9 @@ class LeRobotDataset(Dataset):
         terminated = done & ~truncated & (self._done != "truncated")
         if self._done == "success":
             terminated &= column(_SUCCESS)[:-1].astype(np.bool_)
-        return {
-            "reward": column(self._names.get("reward"))[:-1].astype(np.float32),
-            "terminated": terminated,
-            "truncated": (truncated | done | is_last) & ~terminated,
-        }
+        elif may_be_time_limit:
+            terminated &= column(_SUCCESS)[:-1].astype(np.bool_) | ~is_last
+        return {"terminated": terminated, "truncated": (truncated | done | is_last) & ~terminated}
 
     # What the dataset says of itself
 
@@ -260,22 +294,26 @@ class LeRobotDataset(Dataset):
         with twin:
             yield from twin
 
-    def _stored_stats(self) -> dict[Key, Stats]:
-        """They are given the shapes and units of the rows. LeRobot has an image's from 0 to 1, with channels first."""
-        files, by_key = self._fb_files, {}
-        stored = dataset_stats(files.meta)
-        for key, name in self._names.items():
-            if name in stored:
-                column, shape, scale = self._noted_columns.get(key), files.meta.feature(name).shape, 1
-                if files.is_camera(name):
-                    if stored[name]["mean"].size != 3:  # The scale of depth is not known.
-                        continue
-                    shape, scale = (3, 1, 1) if column and column.chw else (1, 1, 3), 255
-                elif column is not None:
-                    shape = column.field.shape
-                if stored[name]["mean"].size == math.prod(shape):
-                    by_key[key] = {s: v if s == "count" else scale * v.reshape(shape) for s, v in stored[name].items()}
+    def _camera_stats(self) -> dict[Key, Stats]:
+        """They are given the shapes and units of the rows."""
+        by_key = {}
+        with self._fb_copy() as twin:
+            for camera, (key, *_) in self._fb_keys_by_camera().items():
+                if has_stats(key):
+                    column, stats = self._noted_columns.get(key), camera_stats(twin._fb_files, camera, self.episodes)
+                    shape = (-1, 1, 1) if column and column.chw else (1, 1, -1)
+                    is_depth = stats["mean"].size == 1 and twin._first_frame(camera).dtype != np.uint8  # noqa: SLF001
+                    in_units = {name: (1 if is_depth else 255) * value.reshape(shape) for name, value in stats.items()}
+                    by_key[key] = in_units | {"count": stats["count"]}
         return by_key
+
+    def _first_frame(self, camera: str) -> np.ndarray:
+        return next(self._fb_files.frames(camera, self.episodes[0], np.arange(1)))
+
+    def _fb_entry_names(self) -> dict[Key, Any]:
+        features = self.metadata.get("features", {})
+        in_table = {key: name for key, name in self._names.items() if not self._fb_files.is_camera(name)}
+        return {key: features.get(name, {}).get("names") for key, name in in_table.items()}
 
     # For `as_buffer` and the writer
 
@@ -299,17 +337,25 @@ class LeRobotDataset(Dataset):
         leaf = as_tensor(key, frames) if column is None else column.restore(frames).contiguous()
         return self._with_float_dtype(key, leaf)
 
-    def _fb_features_to_copy(self) -> list[str] | None:
-        """The features that hold just the rows that are left, or None if the reader changes or has passed some."""
-        is_changed = self._is_renamed or self._float_dtype or self._fb_files.image_size or self._done != "terminated"
-        if is_changed or self._position[:2] != (0, 0) or type(self) is not LeRobotDataset:
-            return None
-        meta = self._fb_files.meta
-        is_text = {
-            name for name, feature in meta.info["features"].items() if feature.get("dtype") in ("string", "language")
+    def _fb_changes(self) -> list[str]:
+        """The arguments by which its rows differ from what the dataset stores."""
+        changes = {
+            "rename": self._is_renamed,
+            "float_dtype": self._float_dtype,
+            "image_size": self._fb_files.image_size,
+            "done": self._done and (self._done != "terminated" or self._fb_longest_length),
         }
-        kept = {*self._names.values(), *INDEX_FEATURES, *is_text}
-        return [name for name in meta.features if name in kept]
+        return [name for name, is_given in changes.items() if is_given]
+
+    def _fb_features_to_copy(self) -> tuple[list[str], list[str]]:
+        """The features that it reads, and those that it cannot read and was not told to leave out."""
+        meta = self._fb_files.meta
+        needed = {*self._names.values(), *INDEX_FEATURES, *([_SUCCESS] if self._fb_longest_length else [])}
+        others = [name for name in meta.features if name not in needed]
+        if self._has_chosen_keys:  # Text is no key, and so could not have been chosen.
+            entries = meta.info["features"]
+            others = [name for name in others if name not in meta.faults and entries[name]["dtype"] in _TEXT_DTYPES]
+        return [name for name in meta.features if name in needed], others
 
 
 def downloaded_episodes(path: Path, follow_links: bool) -> tuple[list[int], int]:

@@ -1,90 +1,179 @@
-"""Gathers the statistics that LeRobot normalises by, in bounded memory."""
+"""The statistics that a LeRobot dataset stores: reading them, checking them, and gathering those of new episodes.
+
+LeRobot has a camera's for each channel, in the shape `[channels, 1, 1]`, and from 0 to 1 unless they are depths.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
-from ...core.files import import_optional
-from ..statistics import Stats
+from ...core.files import BadFile, read_json, read_json_lines, reading
+from ..statistics import MOMENTS, QUANTILES, NumberStats, PixelStats, Stats, merge_stats, stats_of_numbers
+from .episode_files import EpisodeFiles
+from .info import STATS, Info
+from .metadata import EPISODES_STATS, Metadata
 
-_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_SAMPLE_VALUES = 1 << 20  # The quantiles of a feature come from a sample of about this many numbers.
+_SAMPLE_VALUES = 1 << 20  # The stored quantiles of a feature come from a sample of about this many numbers.
+_FEW_PIXELS = 1 << 25  # This many take under a second to decode.
+_SAMPLED_FRAMES = 1000
 
 
-class NumberStats:
-    """The running statistics of each entry of a numeric feature.
+# What a dataset has stored
 
-    The quantiles are those of a uniform sample of the rows, which in a small dataset is all of them.
+
+def stored_totals(info: Info) -> dict[str, Stats]:
+    """By feature. Those that are absent or malformed are left out."""
+    with suppress(BadFile, FileNotFoundError):
+        stored = read_json(info.folder / STATS)
+        if isinstance(stored, Mapping):
+            found = {name: _as_arrays(stats) for name, stats in stored.items()}
+            return {name: {"count": np.array([info.total_frames])} | stats for name, stats in found.items() if stats}
+    return {}
+
+
+def stored_by_episode(meta: Metadata, episodes: Collection[int], names: Collection[str]) -> dict[int, dict[str, Stats]]:
+    """Those of these episodes and features that can be right. Each `count` is the episode's length."""
+    found: dict[int, dict[str, Stats]] = {number: {} for number in episodes}
+    with suppress(BadFile, FileNotFoundError):  # What is not found is worked out again.
+        for number, by_feature in _stored_rows(meta, found.keys(), names) if names else ():
+            for name in names:
+                stats = _as_arrays(by_feature.get(name))
+                if stats and is_possible(stats):
+                    found[number][name] = stats | {"count": np.array([meta.entries[number].length])}
+    return found
+
+
+def _stored_rows(meta: Metadata, episodes: Collection[int], names: Collection[str]) -> Iterator[tuple[int, Any]]:
+    if meta.has_a_file_per_episode:
+        with reading(file := meta.folder / EPISODES_STATS):
+            for row in read_json_lines(file):
+                if row["episode_index"] in episodes:
+                    yield row["episode_index"], dict(row["stats"])
+        return
+    columns = {f"stats/{name}/{each}": (name, each) for name in names for each in (*MOMENTS, *QUANTILES)}
+    for table in meta.listed_columns(episodes, columns.__contains__):
+        for row in table.to_pylist():
+            number, by_feature = row.pop("episode_index"), {name: {} for name in names}  # type: ignore[var-annotated]
+            for column, value in row.items():
+                by_feature[columns[column][0]][columns[column][1]] = value
+            yield number, by_feature
+
+
+def _as_arrays(given: Any) -> Stats:
+    try:
+        stats = {name: np.array(value, np.float64) for name, value in given.items() if value is not None}
+        count = {"count": stats.pop("count").astype(np.int64).reshape(1)} if "count" in stats else {}
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        return {}
+    is_whole = set(MOMENTS) <= set(stats) and len({value.shape for value in stats.values()}) == 1
+    return stats | count if is_whole and count.get("count", [1])[0] > 0 else {}
+
+
+def is_possible(stats: Stats) -> bool:
+    """Whether any numbers can have these statistics. Some versions of LeRobot let an image's variance overflow."""
+    mean, std, least, most = (stats[name] for name in MOMENTS)
+    slack = 0.01 * (most - least) + 1e-4 * np.maximum(abs(least), abs(most)) + 1e-6  # For rounding and histograms.
+    with np.errstate(invalid="ignore"):
+        checks = [least - slack <= mean, mean <= most + slack, std >= 0, std <= (most - least) / 2 + slack]
+        checks.append((std > 0) | (most - least <= slack))
+        for name, share in QUANTILES.items():
+            if name in stats:  # By Cantelli's inequality, a quantile lies within so many deviations of the mean.
+                below, above = std * math.sqrt((1 - share) / share), std * math.sqrt(share / (1 - share))
+                checks += [stats[name] >= mean - below - slack, stats[name] <= mean + above + slack]
+    return bool(np.isfinite(slack).all() and np.all(checks))
+
+
+def camera_stats(files: EpisodeFiles, camera: str, episodes: list[int]) -> Stats:
+    """A camera's statistics over these episodes, in LeRobot's form.
+
+    They are those of all frames if there are few. Otherwise the stored ones serve, which have no quantiles once they
+    are merged. Failing that, they are those of frames that are spread evenly over the episodes.
+    """
+    meta, shape = files.meta, files.meta.features[camera].shape
+    lengths = np.array([meta.entries[number].length for number in episodes])
+    total, few_frames = int(lengths.sum()), _FEW_PIXELS * min(shape) // max(1, math.prod(shape))
+    if total > few_frames and files.image_size is None and 3 in (shape[0], shape[2]):
+        by_episode = stored_by_episode(meta, episodes, [camera])
+        parts = [by_episode[number].get(camera) for number in episodes]
+        if meta.version == "v2.0" and sorted(episodes) == list(meta.entries):
+            parts = [stored_totals(meta).get(camera)]
+        usable = [part for part in parts if part and _is_of_colours(part)]
+        if len(usable) == len(parts):
+            merged = reduce(merge_stats, usable)
+            return {name: merged[name].reshape(3, 1, 1) for name in MOMENTS} | {"count": np.array([total])}
+
+    count = min(total, max(few_frames, _SAMPLED_FRAMES))
+    chosen, ends = (2 * np.arange(count) + 1) * total // (2 * count), lengths.cumsum()
+    running = RunningStats()
+    for number, first, rows in zip(episodes, ends - lengths, np.split(chosen, chosen.searchsorted(ends))):
+        if len(rows):
+            running.add_frames(files.frames(camera, number, rows - first))
+    return running.total() | {"count": np.array([total])}
+
+
+def _is_of_colours(stats: Stats) -> bool:
+    return stats["mean"].size == 3 and is_possible(stats) and stats["min"].min() >= 0 and stats["max"].max() <= 1.001
+
+
+# Gathering them
+
+
+class RunningStats:
+    """The statistics of one feature. Each `add_` method takes an episode, and returns that episode's own statistics.
+
+    Those are empty if they have no form in common with the earlier episodes', and there is no total then.
     """
 
     def __init__(self) -> None:
-        self._rng = np.random.default_rng(0)
-        self._count = 0
+        self._numbers, self._pixels = NumberStats(_SAMPLE_VALUES), PixelStats(channel_axis=2)
+        self._merged: Stats = {}
+        self._has_pixels = False
+        self._has_seen_all_rows = True  # Only then does the total have quantiles.
 
-    def add(self, values: np.ndarray) -> Stats:
-        """Adds one episode's rows, and returns that episode's own statistics."""
-        rows = (values if values.ndim > 1 else values[:, None]).astype(np.float64)
-        episode = {"min": rows.min(0), "max": rows.max(0), "mean": rows.mean(0), "std": rows.std(0)}
-        if not self._count:
-            self._total = dict(episode)
-            self._sample = np.empty((max(256, _SAMPLE_VALUES // rows[0].size), *rows.shape[1:]))
-        self._add_to_sample(rows)
-        self._count += len(rows)
-        self._merge(episode, share=len(rows) / self._count)
-        return episode | _count_and_quantiles(rows, len(rows))
+    def add_numbers(self, rows: np.ndarray) -> Stats:
+        count, rows = len(rows), rows if rows.ndim > 1 else rows[:, None]
+        if self._merged and self._merged["mean"].shape == rows.shape[-1:]:  # LeRobot goes by a matrix's last axis.
+            rows = rows.reshape(-1, rows.shape[-1])
+        self._numbers.add(rows)
+        return self._merge(stats_of_numbers(rows), count)
 
-    def _merge(self, episode: Stats, share: float) -> None:
-        """Updates the totals with an episode that makes up `share` of all rows so far."""
-        total = self._total
-        shift = episode["mean"] - total["mean"]
-        variance = (1 - share) * total["std"] ** 2 + share * episode["std"] ** 2 + share * (1 - share) * shift**2
-        total["min"] = np.minimum(total["min"], episode["min"])
-        total["max"] = np.maximum(total["max"], episode["max"])
-        total["mean"] = total["mean"] + share * shift
-        total["std"] = np.sqrt(variance)
+    def add_frames(self, frames: Iterable[np.ndarray]) -> Stats:
+        """Each is `[H, W, C]`."""
+        pixels, depths, count = PixelStats(channel_axis=2), NumberStats(_SAMPLE_VALUES), 0
+        for frame in frames:
+            count, self._has_pixels = count + 1, frame.dtype == np.uint8
+            if self._has_pixels:
+                pixels.add(frame[None])
+            else:
+                for total in (depths, self._numbers):
+                    total.add(frame.reshape(-1, frame.shape[2], 1, 1))
+        self._pixels.join(pixels)
+        return self._merge(_as_stored(pixels.total()) if self._has_pixels else depths.total(), count)
 
-    def _add_to_sample(self, rows: np.ndarray) -> None:
-        """Keeps the sample uniform by reservoir sampling."""
-        serials = np.arange(self._count, self._count + len(rows))
-        capacity = len(self._sample)
-        slots = np.where(serials < capacity, serials, self._rng.integers(serials + 1))
-        kept = slots < capacity
-        self._sample[slots[kept]] = rows[kept]
+    def add_known(self, stats: Stats) -> Stats:
+        self._has_seen_all_rows = False
+        return self._merge(stats, int(stats["count"][0]))
 
-    def total(self) -> Stats:
-        return self._total | _count_and_quantiles(self._sample[: self._count], self._count)
-
-
-def _count_and_quantiles(rows: np.ndarray, count: int) -> Stats:
-    return {"count": np.array([count])} | dict(zip(_QUANTILES, np.quantile(rows, list(_QUANTILES.values()), 0)))
-
-
-class ImageStats:
-    """The running statistics of each channel of a camera, from 0 to 1. They come from a histogram of its values."""
-
-    def __init__(self) -> None:
-        self._histogram = np.zeros((3, 256), np.int64)
-        self._frames = 0
-
-    def add(self, frames: np.ndarray) -> Stats:
-        """Adds one episode's frames, and returns that episode's own statistics."""
-        pillow = import_optional("PIL.Image", "lerobot")
-        histogram = np.sum([pillow.fromarray(frame).histogram() for frame in frames], 0).reshape(3, 256)
-        self._histogram += histogram
-        self._frames += len(frames)
-        return _histogram_stats(histogram, len(frames))
+    def _merge(self, stats: Stats, count: int) -> Stats:
+        earlier = self._merged.get("mean", stats["mean"])
+        if stats["mean"].size != earlier.size:
+            return {}
+        stats = {name: value.reshape(earlier.shape) for name, value in stats.items() if name != "count"}
+        stats["count"] = np.array([count])
+        with np.errstate(all="ignore"):
+            self._merged = merge_stats(self._merged, stats) if self._merged else stats
+        return stats
 
     def total(self) -> Stats:
-        return _histogram_stats(self._histogram, self._frames)
+        if not self._has_seen_all_rows:
+            return self._merged
+        exact = _as_stored(self._pixels.total()) if self._has_pixels else self._numbers.total()
+        return exact | {"count": self._merged["count"]}
 
 
-def _histogram_stats(histogram: np.ndarray, frames: int) -> Stats:
-    levels = np.arange(256) / 255
-    shares = histogram / histogram.sum(1, keepdims=True)
-    mean = shares @ levels
-    stats = {
-        "min": levels[(histogram > 0).argmax(1)],
-        "max": levels[255 - (histogram[:, ::-1] > 0).argmax(1)],
-        "mean": mean,
-        "std": np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)),
-    }
-    stats |= {name: levels[(shares.cumsum(1) >= share).argmax(1)] for name, share in _QUANTILES.items()}
-    return {name: values.reshape(3, 1, 1) for name, values in stats.items()} | {"count": np.array([frames])}
+def _as_stored(pixel_stats: Stats) -> Stats:
+    return {name: value if name == "count" else value.reshape(-1, 1, 1) / 255 for name, value in pixel_stats.items()}

@@ -1,5 +1,10 @@
 """Appends episodes to a new mp4 file with PyAV: by encoding their frames, or by copying them from another video."""
 
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +20,7 @@ class Clip(NamedTuple):
     index: VideoIndex  # type: ignore[assignment]
     frames: np.ndarray
     start_seconds: float  # The time in that video of the episode's timestamp 0.
+    keeps_other_streams: bool
 
 
 class Codec(NamedTuple):
@@ -29,38 +35,77 @@ CODECS = {  # Every second frame is a keyframe, as in LeRobot's own videos, sinc
     "h264": Codec("h264", "libx264", "yuv420p", {"crf": "23", "g": "2", "bf": "0"}),
     "av1": Codec("av1", "libsvtav1", "yuv420p", {"crf": "30", "g": "2", "preset": "12"}),
 }
+Span = tuple[float, float]  # The seconds in a video from an episode's timestamp 0 to the end of its last frame.
+
+
+@contextmanager
+def _scheduling_kept() -> Iterator[None]:
+    """Gives this thread, and those that the block starts, the scheduling that this thread had before.
+
+    Under root on Linux, the AV1 encoder takes real-time priority for its caller and its threads. They would starve
+    the machine, and so would every later fork.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    threads = set(os.listdir("/proc/self/task"))
+    try:
+        yield
+    finally:
+        if (os.sched_getscheduler(0), os.sched_getparam(0)) != (policy, priority):
+            for thread in (*(set(os.listdir("/proc/self/task")) - threads), "0"):
+                with suppress(ProcessLookupError):
+                    os.sched_setscheduler(int(thread), policy, priority)
 
 
 class VideoEncoder:
     """Appends RGB frames to a new mp4 file."""
 
-    def __init__(self, path: Path, codec: Codec, fps: Fraction, height: int, width: int) -> None:
+    def __init__(self, path: Path, codec: Codec, fps: Fraction) -> None:
+        self.path = path
         self._av = import_pyav()
         self._container = self._av.open(str(path), "w", format="mp4")
         self._stream = self._container.add_stream(codec.encoder, fps, options=dict(codec.options))
-        self._stream.height = height
-        self._stream.width = width
         self._stream.pix_fmt = codec.pixel_format
-        self._failed = False
         self._fps = fps
         self._frame_count = 0
+        self._can_flush = False  # FFmpeg crashes if it is given a packet after it failed to write.
 
-    def write(self, frames: np.ndarray) -> float:
-        """Returns the time of the first frame."""
-        start = float(self._frame_count / self._fps)
+    def takes(self, frames: object) -> bool:
+        return not isinstance(frames, Clip)
+
+    def write(self, frames: Iterable[np.ndarray]) -> Span:
+        """An episode begins with a key frame, so that it can be cut out without encoding anything again."""
+        first = self._frame_count
         for pixels in frames:
+            if not self._frame_count:
+                self._stream.height, self._stream.width = pixels.shape[:2]
+                with _scheduling_kept():
+                    self._container.start_encoding()
+            if pixels.shape[:2] != (self._stream.height, self._stream.width):
+                raise ValueError(f"{self.path.parent.parent.name} has frames of several sizes; pass image_size=")
             frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts = self._frame_count
+            if self._frame_count == first:
+                frame.pict_type = self._av.video.frame.PictureType.I
             self._frame_count += 1
-            self._failed = True  # It stays so if the next line raises.
+            self._can_flush = False  # It stays so if the next line raises.
             self._container.mux(self._stream.encode(frame))
-            self._failed = False
-        return start
+            self._can_flush = True
+        return float(first / self._fps), float(self._frame_count / self._fps)
 
     def close(self) -> None:
-        with self._container:
-            if not self._failed:  # FFmpeg crashes if it is given a packet after it failed to write the header.
-                self._container.mux(self._stream.encode())
+        """It lets go of the encoder now, since a fork that collected it later would wait for threads that it lacks."""
+        container, stream = self._container, self._stream
+        del self._container, self._stream
+        with container:
+            if self._can_flush:
+                container.mux(stream.encode())
+
+
+def _span(clip: Clip, fps: Fraction, shift_seconds: float) -> Span:
+    return clip.start_seconds + shift_seconds, float(clip.index.seconds[clip.frames].max() + shift_seconds + 1 / fps)
 
 
 class VideoCopier:
@@ -70,30 +115,73 @@ class VideoCopier:
     """
 
     def __init__(self, path: Path, like: VideoIndex, fps: Fraction) -> None:
-        self.kind = like.kind
+        self.path, self._kind, self._fps = path, like.kind, fps
         self._container = import_pyav().open(str(path), "w", format="mp4")
         with open_mp4(like.path) as template:
             self._stream = self._container.add_stream_from_template(template.streams.video[0], opaque=True)
-        self._stream.time_base = self.kind.time_base
-        self._duration = max(1, round(1 / (fps * self.kind.time_base)))  # Of a frame.
+        self._stream.time_base = self._kind.time_base
+        self._duration = max(1, round(1 / (fps * self._kind.time_base)))  # Of a frame.
+        self._source: Path | None = None  # The video that the last packets are from.
+        self._copied = range(0)  # Those packets, as far as they follow one another there.
+        self._shift = 0  # What is added to their times.
         self._next_pts = 0
         self._last_dts: int | None = None
 
-    def write(self, clip: Clip) -> float:
-        """Returns the time in this file of the clip's timestamp 0."""
+    def takes(self, clip: object) -> bool:
+        """Whether the clip can be decoded behind the frames that the file has."""
+        if not isinstance(clip, Clip) or clip.index.kind != self._kind or needs_whole_video(clip):
+            return False
+        with clip.index.path.open("rb", buffering=0) as file:
+            return self._goes_on(clip) or clip.index.restarts_decoder(file, clip.index.groups_around(clip.frames).start)
+
+    def _goes_on(self, clip: Clip) -> bool:
+        start = clip.index.groups_around(clip.frames).start
+        return clip.index.path == self._source and self._copied.start <= start <= self._copied.stop
+
+    def write(self, clip: Clip) -> Span:
         index, chosen = clip.index, clip.index.groups_around(clip.frames)
-        pts, dts = index.packets["pts"][chosen], index.packets["dts"][chosen]
-        shift = self._next_pts - int(pts.min())
-        if self._last_dts is not None:  # The times of decoding must rise too.
-            shift += self._duration * max(0, (self._last_dts - int(dts[0]) - shift) // self._duration + 1)
+        if not self._goes_on(clip):
+            self._source, self._copied = index.path, range(chosen.start, chosen.start)
+            pts, dts = (int(index.packets[name][chosen.start]) for name in ("pts", "dts"))
+            self._shift = self._next_pts - pts
+            if self._last_dts is not None:  # The times of decoding must rise too.
+                self._shift += self._duration * max(0, (self._last_dts - dts - self._shift) // self._duration + 1)
+        first_pts = index.packets["pts"][self._copied.start]
         with index.path.open("rb", buffering=0) as file:
-            for number in range(chosen.start, chosen.stop):
+            for number in range(self._copied.stop, chosen.stop):
                 packet = index.read_packet(file, number)
-                packet.pts, packet.dts, packet.duration = packet.pts + shift, packet.dts + shift, self._duration
-                packet.stream, packet.time_base = self._stream, self.kind.time_base
-                self._container.mux(packet)
-        self._next_pts, self._last_dts = int(pts.max()) + shift + self._duration, int(dts[-1]) + shift
-        return clip.start_seconds + float(shift * self.kind.time_base)
+                if packet.pts >= first_pts:  # A frame from before the first key frame needs others that are left out.
+                    packet.pts, packet.dts = packet.pts + self._shift, packet.dts + self._shift
+                    self._next_pts, self._last_dts = max(self._next_pts, packet.pts + self._duration), packet.dts
+                    packet.stream, packet.time_base, packet.duration = (
+                        self._stream,
+                        self._kind.time_base,
+                        self._duration,
+                    )
+                    self._container.mux(packet)
+        self._copied = range(self._copied.start, max(self._copied.stop, chosen.stop))
+        return _span(clip, self._fps, float(self._shift * self._kind.time_base))
 
     def close(self) -> None:
         self._container.close()
+
+
+def needs_whole_video(clip: Clip) -> bool:
+    return clip.keeps_other_streams and clip.index.has_other_streams
+
+
+class WholeVideo:
+    """A copy of a whole video, for one that has sound or other streams beside its frames."""
+
+    def __init__(self, path: Path, like: VideoIndex, fps: Fraction) -> None:
+        self.path, self._source, self._fps = path, like.path, fps
+        shutil.copyfile(like.path, path)
+
+    def takes(self, clip: object) -> bool:
+        return isinstance(clip, Clip) and clip.index.path == self._source
+
+    def write(self, clip: Clip) -> Span:
+        return _span(clip, self._fps, 0)
+
+    def close(self) -> None:
+        """The file is complete from the start."""

@@ -1,8 +1,7 @@
 """`write_lerobot` writes steps as a LeRobot dataset, v3.0, or appends them to one."""
 
 import json
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
@@ -11,24 +10,27 @@ from typing import Any, NamedTuple
 from tensordict import TensorDictBase
 
 from ...core.checks import check_bool, check_float
-from ...core.files import PathLike, as_path, import_optional
+from ...core.files import PathLike, as_path, import_optional, reading
 from ...core.layout import as_tensor, to_tensordict
 from ...core.tasks import tasks_of
 from ...core.user_code import call_without_grad
-from ...system.escaping import errors_escaped
 from ..base_reader import Episode
+from ..concat import readers_played, require_same_names
+from ..draft import Draft, drafting
 from ..episode_sorter import EpisodeSorter
-from ..new_folder import new_folder
+from ..replacing import is_unused, make_room, refuse_loss
 from ..round_trip_notes import Notes
-from ..single_pass import known_row_count, progress_bar, told
-from .copying import copy_episodes, notes_to_copy, readers_to_copy
+from ..single_pass import iterate_once, progress_bar, readers_of, told
+from .copying import Copy, Source, why_not_copied
 from .feature_names import plan_columns
-from .from_steps import codec_like, columns_to_append, describe_feature, new_episode
-from .metadata import DATA, INDEX_FEATURES, INFO, VIDEO, Metadata
-from .new_files import NewFiles
+from .from_steps import codec_like, columns_to_append, describe_feature, new_episode, with_index_features
+from .info import DATA, EPISODES, INFO, VIDEO, Info
+from .new_files import NewFiles, last_file_number
+from .parquet import parquet_rows
 from .reader import LeRobotDataset
 from .video_writers import CODECS, Codec
 
+_CAMERAS = ("image", "video")
 Task = str | Callable[[TensorDictBase], str]
 
 
@@ -41,7 +43,11 @@ class _Job(NamedTuple):
     video: bool | str | None
     partial: bool
     progress: bool | None
-    old: Metadata | None  # The dataset that is appended to.
+    old: Info | None  # The dataset that is appended to.
+
+    @property
+    def codec(self) -> Codec | None:
+        return CODECS[self.video if isinstance(self.video, str) else "lossless"] if self.video else None
 
 
 def write_lerobot(
@@ -56,11 +62,12 @@ def write_lerobot(
     robot_type: str | None = None,
     partial: bool = True,
     overwrite: bool = False,
+    rows_only: bool = False,
     progress: bool | None = None,
 ) -> Path:
     """Writes a finite stream or a buffer as a LeRobot dataset, which `read_lerobot` reads back without loss.
 
-    A LeRobot reader, or a `concat` of such, is copied: its features stay as they are, and no video is encoded again.
+    A LeRobot reader, or a `concat` of such, is copied with all that its dataset holds, and no video is encoded again.
 
     Args:
         steps: A pipe, an iterable of TensorDicts, or a ReplayBuffer. Its envs may be interleaved.
@@ -75,6 +82,7 @@ def write_lerobot(
         robot_type: The name of the robot, in place of the one in `metadata`.
         partial: Whether to keep episodes that lack their start or their end.
         overwrite: Whether to replace a dataset that is at `path`. That happens once the new one is complete.
+        rows_only: Whether a copy may leave out what the reader's rows lack, such as depth videos and annotations.
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
     """
     import_optional("pyarrow.parquet", "lerobot")
@@ -88,33 +96,60 @@ def write_lerobot(
     if check_bool("append", append) and overwrite:
         raise ValueError("append and overwrite exclude each other; give one of them")
 
-    with errors_escaped():
-        old = _dataset_to_append_to(root) if append and root.is_dir() and any(root.iterdir()) else None
+    check_bool("partial", partial)
+    check_bool("rows_only", rows_only)
+
+    with drafting(path if isinstance(path, Draft) else root) as draft:
+        old = _dataset_to_append_to(draft.root) if append and not is_unused(draft.root) else None
         info = _info_for(steps, fps, metadata, robot_type, old)
         if video == "av1" and info["fps"] > 240:
             raise ValueError(f"video='av1' takes an fps of at most 240, not {info['fps']}; pass video='h264'")
-        job = _Job(steps, info, task, video, check_bool("partial", partial), progress, old)
-        readers = [] if callable(task) or video is not None else readers_to_copy(steps, old)
-        with new_folder(root, overwrite, extends=INFO if old else None) as draft:
-            if readers and readers[0].fps == info["fps"]:
-                _copy(readers, job, draft)
-            else:
-                _write_steps(job, draft)
+        job = _Job(steps, info, task, video, partial, progress, old)
+
+        readers = readers_played(steps, LeRobotDataset)
+        replaced = [each for each in readers_of(steps) if isinstance(each, LeRobotDataset) and overwrite]
+        replaced = [reader for reader in replaced if reader.path.resolve() == draft.root]
+        sources = [Source(reader, partial, rows_only) for reader in readers or replaced]
+        side_files = [source.side_files for source in sources if source.side_files]
+        if old is None:
+            make_room(draft, overwrite, side_files)
+        obstacle = why_not_copied(sources, info["fps"], old) if readers else "a stage's rows take the dataset's place"
+        if obstacle is None:
+            _copy(sources, job, draft)
+        else:
+            for source in sources:
+                refuse_loss(source.reader.path, source.beyond_rows(), obstacle)
+            for files in side_files:
+                files.copy_to(draft, None)
+            _write_steps(job, draft)
     return root
 
 
-def _dataset_to_append_to(root: Path) -> Metadata:
-    old = Metadata(root, follow_links=False)
-    is_usual = old.info["data_path"] == DATA and old.info.get("video_path") in (None, VIDEO)
-    if old.has_a_file_per_episode or not is_usual or list(old.entries) != list(range(len(old.entries))):
+def _dataset_to_append_to(root: Path) -> Info:
+    if not (root / INFO).is_file():
+        raise FileExistsError(f"append adds only to a LeRobot dataset, and {root} has no {INFO}; choose another path")
+    old = Info(root, follow_links=False)
+    is_usual = old.info.get("data_path") == DATA and old.info.get("video_path") in (None, VIDEO)
+    if old.has_a_file_per_episode or not is_usual or _totals_listed(old) != (old.total_episodes, old.total_frames):
         raise ValueError(
-            f"append needs v3.0 with LeRobot's own paths and numbers, which {root} lacks; convert it first, with "
-            "write_lerobot(read_lerobot(path), new_path), or the command's convert --to lerobot"
+            f"append needs v3.0 with LeRobot's own paths, and episodes that are numbered up to info.json's totals, "
+            f"which {root} lacks; convert it first, with write_lerobot(read_lerobot(path), new_path), or the "
+            "command's convert --to lerobot"
         )
     return old
 
 
-def _info_for(steps: Any, fps: Any, metadata: Any, robot_type: str | None, old: Metadata | None) -> dict[str, Any]:
+def _totals_listed(old: Info) -> tuple[int, int]:
+    """The episodes and the frames that the dataset has, going by the last episode that meta/episodes lists."""
+    number = last_file_number(old.folder.root, EPISODES)
+    if number is None:
+        return 0, 0
+    with reading(file := old.folder / EPISODES.format(**number._asdict())):
+        rows = parquet_rows(file, ("episode_index", "dataset_to_index").__contains__)
+        return max(((row["episode_index"] + 1, row["dataset_to_index"]) for row in rows), default=(0, 0))
+
+
+def _info_for(steps: Any, fps: Any, metadata: Any, robot_type: str | None, old: Info | None) -> dict[str, Any]:
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata must be a mapping such as a reader's, not {type(metadata).__name__}")
     upstream = [each for each in told(steps, "metadata") if each and "features" in each]
@@ -142,50 +177,35 @@ def _info_for(steps: Any, fps: Any, metadata: Any, robot_type: str | None, old: 
             f"the episodes are of the robots {sorted(map(str, robots))}; if they are alike, give one as robot_type"
         )
     if metadata is None:
-        _require_same_names([*upstream, *([old.info] if old else [])])
+        features = [each["features"] for each in (*([old.info] if old else []), *upstream)]
+        names = [{n: f.get("names") for n, f in each.items() if f.get("dtype") not in _CAMERAS} for each in features]
+        require_same_names(names, "then give the names as metadata")
     if old is not None and not abs(info["fps"] - old.fps) < 1e-3:
         raise ValueError(f"fps is {info['fps']}, but the dataset at {old.folder.root} has {old.fps}; write a new one")
     return info if old is None else old.info
 
 
-def _require_same_names(infos: list[Mapping[str, Any]]) -> None:
-    """Raises if datasets have the same joints in different orders."""
-    first_names: dict[str, list[Any]] = {}
-    for info in infos:
-        for name, feature in info["features"].items():
-            names = feature.get("names")
-            if feature.get("dtype") not in ("image", "video") and isinstance(names, list):
-                first = first_names.setdefault(name, names)
-                if first != names and sorted(map(str, first)) == sorted(map(str, names)):
-                    raise ValueError(
-                        f"{name} has its entries in the order {first} in one dataset, and {names} in another; "
-                        "reorder one's with a stage, and then give the names as metadata"
-                    )
-
-
-def _with_index_features(features: dict[str, Any]) -> dict[str, Any]:
-    types = {name: "float32" if name == "timestamp" else "int64" for name in INDEX_FEATURES}
-    return features | {name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in types.items()}
-
-
-def _copy(readers: list[LeRobotDataset], job: _Job, draft: Path) -> None:
-    names, info = readers[0]._fb_features_to_copy() or [], job.info
-    if job.old is None:
-        own, given = readers[0].metadata["features"], info.get("features", {})
-        features = {name: own[name] | given.get(name, {}) for name in names}
-        info = info | {"features": _with_index_features(features)}
-    notes = job.old.notes if job.old else notes_to_copy(readers[0], names)
-    with closing(NewFiles(draft, info, notes, {}, job.old)) as out:
-        before = out.episode_count
-        with progress_bar("write_lerobot", known_row_count(job.steps), job.progress) as bar:
-            for rows in copy_episodes(readers, out, job.task if isinstance(job.task, str) else None, job.partial):
-                bar.update(rows)
-    if out.episode_count == before:
+def _copy(sources: list[Source], job: _Job, draft: Draft) -> None:
+    lengths = [source.meta.entries[number].length for source in sources for number in source.episodes]
+    if not lengths:
         raise ValueError("write_lerobot got no whole episode; choose some, or pass partial=True")
-    out.write_metadata()
+    tasks = None if job.task is None else _tasks_of_copied_episodes(sources, job.steps, job.task)
+    copy = Copy(sources, job.info, job.old, job.codec, encodes=job.video is not None)
+    with progress_bar("write_lerobot", sum(lengths), job.progress) as bar, closing(copy.write(draft, tasks)) as written:
+        for rows in written:
+            bar.update(rows)
 
 
-def _write_steps(job: _Job, draft: Path) -> None:
+def _tasks_of_copied_episodes(sources: list[Source], steps: Any, task: Task) -> Iterator[list[str]]:
+    items = iterate_once("steps", steps, "write_lerobot", False) if callable(task) else iter(())
+    for length in (source.meta.entries[number].length for source in sources for number in source.reader.episodes):
+        texts = [task] * length if isinstance(task, str) else []
+        while len(texts) < length and callable(task):
+            texts += _call_for_each_row(task, next(items))
+        yield texts
+
+
+def _write_steps(job: _Job, draft: Draft) -> None:
     info, old, texts = job.info, job.old, tasks_of(job.steps)
     if job.task is None and not texts:
         raise TypeError("task must be given, since no reader upstream has the text of the tasks")
@@ -194,10 +214,9 @@ def _write_steps(job: _Job, draft: Path) -> None:
     notes = Notes(columns) if old is None else old.notes
     codecs: dict[str, Codec] = {}
     if old is None:
-        codec = CODECS[job.video if isinstance(job.video, str) else "lossless"] if job.video else None
-        known = info.get("features", {})
+        codec, known = job.codec, info.get("features", {})
         features = {str(c.name): describe_feature(c, info["fps"], codec, known.get(c.name, {})) for c in columns}
-        info = info | {"features": _with_index_features(features)}
+        info = info | {"features": with_index_features(features)}
         codecs = {name: codec for name, feature in features.items() if codec and feature["dtype"] == "video"}
     else:
         codecs = {name: codec for name, feature in info["features"].items() if (codec := codec_like(feature))}
@@ -205,15 +224,19 @@ def _write_steps(job: _Job, draft: Path) -> None:
     with closing(NewFiles(draft, info, notes, codecs, old)) as out:
         for episode in sorter:
             leaves = notes.record_episode(out.episode_count, episode) if notes else _as_others_store(episode, out)
-            tasks = _task_of_each_step(episode, job.task, texts)
-            out.add(new_episode(leaves, tasks, columns, sorter.obs_keys if notes else [], list(codecs)))
+            task_index = out.tasks.indices_of(_task_of_each_step(episode, job.task, texts))
+            out.add(new_episode(leaves, task_index, columns, sorter.obs_keys if notes else None, list(codecs)))
     out.write_metadata()
 
 
 def _as_others_store(episode: Episode, out: NewFiles) -> dict[Any, Any]:
-    """Returns the leaves for another program's dataset, and warns if that has no place for the rewards."""
-    if "next.reward" not in out.features and episode.leaves["reward"].any():
-        warnings.warn("the dataset has no feature next.reward, so the steps' rewards are left out", stacklevel=4)
+    """Returns the leaves for another program's dataset, unless that has no place for what they say."""
+    for key, name in (("reward", "next.reward"), ("terminated", "next.done")):
+        if name not in out.features and episode.leaves[key].any():
+            raise ValueError(
+                f"the dataset has no feature {name}, so the steps' {key!r} would be lost; write a new dataset, or set "
+                "it to zero in a stage"
+            )
     if "next.truncated" not in out.features:
         return episode.leaves
     return episode.leaves | {"terminated": episode.leaves["terminated"] | episode.leaves["truncated"]}
@@ -228,6 +251,10 @@ def _task_of_each_step(episode: Episode, task: Task | None, texts: dict[int, str
             raise ValueError(f"task must be given, since the task_index {unknown.pop()} of some steps has no text")
         return [texts[index] for index in indices]
     rows = to_tensordict({key: as_tensor(key, leaf) for key, leaf in episode.leaves.items()}, (episode.length,))
+    return _call_for_each_row(task, rows)
+
+
+def _call_for_each_row(task: Callable[[TensorDictBase], str], rows: TensorDictBase) -> list[str]:
     found = [call_without_grad("task", task, row) for row in rows.unbind(0)]
     for text in found:
         if not isinstance(text, str):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from ...core.files import BadFile, import_optional
+from ...core.files import BadFile, check_nesting, import_optional
 from ...core.layout import NUMPY_DTYPES, Field, Key, keys_under, nest
 
 
@@ -49,7 +49,7 @@ def read_space(file: Path, metadata: Mapping[str, Any], name: str, env: object) 
         return entry
 
     serialization = import_optional("minari.serialization", "minari")
-    return serialization.deserialize_space(json.loads(metadata[name], object_hook=check_box))
+    return serialization.deserialize_space(check_nesting(file, json.loads(metadata[name], object_hook=check_box)))
 
 
 # Writing

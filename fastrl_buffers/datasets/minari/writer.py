@@ -12,19 +12,23 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import Space
 
+from ...core.checks import check_bool
 from ...core.files import PathLike, as_path, import_optional
 from ...core.layout import Key, Layout, key_path, nest
 from ...core.steps import FLAGS, next_key
 from ...core.tasks import tasks_of
-from ...system.interrupts import signals_deferred
+from ..concat import readers_played
+from ..draft import Draft, drafting
 from ..episode_sorter import EpisodeSorter
-from ..new_folder import new_folder
+from ..replacing import make_room, refuse_loss
 from ..round_trip_notes import Column, Notes
-from ..single_pass import readers_of, told
-from .full_disk_guard import GuardedFile
+from ..single_pass import progress_bar, readers_of, told
+from .copying import Source, copy_episodes, why_not_copied
+from .full_disk_guard import store_episodes
 from .reader import ABOUT_FILES, MAX_ARROW_STEPS, NOTES, MinariDataset
 from .spaces import is_within_bounds, nested_like, space_leaves, space_to_store
 
+_CREDITS = ("author", "author_email")
 _BATCH_BYTES = 16 << 20
 _EPISODE_OVERHEAD_BYTES = 1 << 16  # What an episode counts for in a batch, besides its rows.
 
@@ -33,66 +37,102 @@ def write_minari(
     steps: Any,
     path: PathLike,
     *,
-    data_format: str = "hdf5",
+    data_format: str | None = None,
     env: gym.Env[Any, Any] | str | None = None,
     metadata: Mapping[str, Any] | None = None,
     partial: bool = True,
     overwrite: bool = False,
+    rows_only: bool = False,
     progress: bool | None = None,
 ) -> Path:
     """Writes a finite stream or a buffer as a Minari dataset, which `read_minari` reads back without loss.
 
+    A Minari reader, or a `concat` of such, is copied with all that its dataset holds.
+
     Args:
         steps: A pipe, an iterable of TensorDicts, or a ReplayBuffer. Its envs may be interleaved.
         path: The folder to create.
-        data_format: "hdf5" or "arrow".
+        data_format: "hdf5" or "arrow". The default is that of a dataset that is copied, and otherwise "hdf5".
         env: An env or its id, whose spaces and spec are stored. By default the spaces are those of the stepper or
             reader upstream, or else Boxes without bounds.
         metadata: As a Minari reader's, which is the default: the `env_spec`, the reference scores and the credits.
         partial: Whether to keep episodes that lack their start or their end.
         overwrite: Whether to replace a dataset that is at `path`. That happens once the new one is complete.
+        rows_only: Whether a copy may leave out what the reader's rows lack, such as text and the episodes' seeds.
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
     """
     minari = import_optional("minari", "minari")
     root = as_path("path", path)
-    if data_format not in ("hdf5", "arrow"):
+    if data_format not in (None, "hdf5", "arrow"):
         raise ValueError(f"data_format must be 'hdf5' or 'arrow', not {data_format!r}")
-    import_optional("h5py" if data_format == "hdf5" else "pyarrow", "minari")
     if isinstance(env, str):
         env = gym.make(env)
         env.close()  # Only its spaces and spec are needed.
     if not isinstance(env, gym.Env | None):
         raise TypeError(f"env must be a gymnasium env or its id, not {type(env).__name__}")
+    check_bool("partial", partial)
+    entries = _metadata_to_store(steps, metadata, env)
+    entries |= {"dataset_id": _dataset_id(root), "minari_version": minari.__version__}
 
-    carried = _metadata_to_store(steps, metadata, env)
-
-    with new_folder(root, overwrite) as draft:
+    with drafting(path if isinstance(path, Draft) else root) as draft:
+        readers = readers_played(steps, MinariDataset)
+        data_format = data_format or (readers[0]._fb_stored.form[0] if readers else "hdf5")
+        import_optional("h5py" if data_format == "hdf5" else "pyarrow", "minari")
+        replaced = [each for each in readers_of(steps) if isinstance(each, MinariDataset) and overwrite]
+        replaced = [each for each in replaced if each._fb_stored.root and each._fb_stored.root.resolve() == draft.root]
+        sources = [] if check_bool("rows_only", rows_only) else [Source(each, partial) for each in readers or replaced]
+        side_files = [source.side_files for source in sources if source.side_files]
+        make_room(draft, overwrite, side_files)
+        obstacle = why_not_copied(sources, env) if readers and sources else "a stage's rows take the dataset's place"
+        if obstacle is None:
+            _copy(sources, draft, data_format, entries, progress)
+            return root
+        for source in sources:
+            if source.reader in replaced or "keys" not in source.reader._fb_changes():  # `keys` says what to keep.
+                refuse_loss(source.reader.path, source.beyond_rows(), obstacle)
+        for files in side_files:
+            files.copy_to(draft, None)
         sorter = EpisodeSorter("write_minari", steps, ["obs"], partial, progress)
-        notes = Notes(_plan_columns(sorter))
-        notes.tasks = tasks_of(steps)
-        observation_space = _choose_space("obs", "observation_space", sorter.layout, steps, env)
-        action_space = _choose_space("action", "action_space", sorter.layout, steps, env)
-        spec = None if env is None else env.spec
-        storage = import_optional("minari.dataset.minari_storage", "minari").MinariStorage.new(
-            draft / "data", observation_space, action_space, spec, data_format, jpeg_encoding=False
-        )
-        episodes = _episode_buffers(sorter, notes, data_format, observation_space, action_space)
-        for batch in _batches(episodes, sorter.layout.width):
-            _store(storage, batch)
-        # These come last, since no reader opens a dataset without them.
-        storage.update_metadata(
-            carried | {"dataset_id": _dataset_id(root), "minari_version": minari.__version__, NOTES: notes.to_json()}
-        )
+        _write_steps(sorter, steps, env, draft, data_format, entries)
     return root
 
 
+def _copy(sources: list[Source], draft: Draft, data_format: str, entries: Any, progress: bool | None) -> None:
+    rows = sum(source.reader._fb_lengths[number] for source in sources for number in source.episodes)
+    if not rows:
+        raise ValueError("write_minari got no whole episode; choose some, or pass partial=True")
+    with progress_bar("write_minari", rows, progress) as bar:
+        for written in copy_episodes(sources, draft, data_format, entries):
+            bar.update(written)
+
+
+def _write_steps(sorter: EpisodeSorter, steps: Any, env: Any, draft: Draft, data_format: str, entries: Any) -> None:
+    notes = Notes(_plan_columns(sorter))
+    notes.tasks = tasks_of(steps)
+    observation_space = _choose_space("obs", "observation_space", sorter.layout, steps, env)
+    action_space = _choose_space("action", "action_space", sorter.layout, steps, env)
+    storage = import_optional("minari.dataset.minari_storage", "minari").MinariStorage.new(
+        draft.folder / "data", observation_space, action_space, None, data_format, jpeg_encoding=False
+    )
+    episodes = _episode_buffers(sorter, notes, data_format, observation_space, action_space)
+    for batch in _batches(episodes, sorter.layout.width):
+        store_episodes(storage, batch)
+    storage.update_metadata(entries | {NOTES: notes.to_json()})
+
+
 def _metadata_to_store(steps: Any, metadata: Any, env: gym.Env[Any, Any] | None) -> dict[str, Any]:
-    """Of several Minari readers upstream, it keeps what they agree on."""
+    """Of several Minari readers upstream, it has all authors, and under `merged_from` what else they disagree on."""
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata must be a mapping such as a reader's, not {type(metadata).__name__}")
     if metadata is None:
         upstream = [node.metadata for node in readers_of(steps) if isinstance(node, MinariDataset)] or [{}]
         metadata = {name: value for name, value in upstream[0].items() if all(o.get(name) == value for o in upstream)}
+        differing = [{name: value for name, value in each.items() if name not in metadata} for each in upstream]
+        if any(differing):
+            metadata["merged_from"] = differing
+            for name in _CREDITS:
+                if credits := {credit for each in upstream for credit in _as_set(each.get(name))}:
+                    metadata[name] = sorted(credits)
     try:
         stored = {
             name: value for name, value in json.loads(json.dumps(dict(metadata))).items() if name not in ABOUT_FILES
@@ -100,10 +140,24 @@ def _metadata_to_store(steps: Any, metadata: Any, env: gym.Env[Any, Any] | None)
     except (TypeError, ValueError) as error:
         raise TypeError(f"metadata must hold only text, numbers, lists and dicts ({error})") from None
     if env is not None:
-        stored.pop("env_spec", None)
-    for name in {"author", "author_email"} & set(stored):  # minari takes these as sets.
-        stored[name] = set(stored[name]) if isinstance(stored[name], list) else {stored[name]} - {None}
+        stored["env_spec"] = _spec_of(env)
+    stored |= {name: _as_set(stored[name]) for name in _CREDITS if name in stored}  # minari takes these as sets.
+    for name in ("code_permalink", "algorithm_name"):
+        if not isinstance(stored.get(name), str | None):
+            raise TypeError(f"metadata's {name} must be text, not {stored[name]!r:.80}")
     return {name: value for name, value in stored.items() if value is not None}
+
+
+def _as_set(credits: Any) -> set[str]:
+    return set(map(str, credits)) if isinstance(credits, list | set) else {credits} - {None}
+
+
+def _spec_of(env: gym.Env[Any, Any]) -> str | None:
+    try:
+        return env.spec.to_json() if env.spec else None
+    except (TypeError, ValueError) as error:
+        warnings.warn(f"env's spec cannot be stored ({error}), so Minari cannot make the env again", stacklevel=4)
+        return None
 
 
 def _choose_space(top: str, attribute: str, layout: Layout, steps: Any, env: gym.Env[Any, Any] | None) -> Space[Any]:
@@ -151,7 +205,7 @@ def _episode_buffers(
             spaces_to_check[leaf.key] = leaf.space
 
     for number, episode in enumerate(sorter):
-        if data_format == "arrow" and episode.length > MAX_ARROW_STEPS:
+        if data_format != "hdf5" and episode.length > MAX_ARROW_STEPS:
             raise ValueError(
                 f"an episode has {episode.length:,} steps, but Minari reads only {MAX_ARROW_STEPS:,} back from arrow; "
                 "write it as hdf5"
@@ -202,21 +256,6 @@ def _batches(episodes: Iterator[Any], row_bytes: int) -> Iterator[list[Any]]:
             nbytes = 0
     if batch:
         yield batch
-
-
-def _store(storage: Any, episodes: list[Any]) -> None:
-    """Appends episodes to minari's storage, so that a full disk raises and does not crash HDF5.
-
-    This is the one use of the private path that minari's HDF5 storage hands to h5py. An open file can take its place.
-    """
-    if storage.FORMAT != "hdf5":
-        storage.update_episodes(episodes)
-        return
-    path = storage._file_path  # noqa: SLF001
-    with signals_deferred(), GuardedFile(path) as file:
-        storage._file_path = file  # noqa: SLF001
-        storage.update_episodes(episodes)
-    storage._file_path = path  # noqa: SLF001
 
 
 def _dataset_id(root: Path) -> str:
