@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from lerobot.datasets.aggregate import aggregate_datasets
+from lerobot.datasets.dataset_tools import delete_episodes
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from torch.utils.data import DataLoader
 from torchvision.transforms.v2 import Resize
@@ -33,6 +34,19 @@ def seconds_to_read(root, backend):
 
 def merge(roots, target):
     aggregate_datasets(["local/set"] * len(roots), "local/merged", list(map(Path, roots)), Path(target))
+
+
+def delete(root, episodes, target):
+    delete_episodes(open_dataset(root, "pyav"), episodes, Path(target), "local/fewer")
+
+
+def record(root, frames):
+    """Resumes the recording of a dataset, with an episode of the frames that `torch.save` has put in that file."""
+    dataset = LeRobotDataset.resume("local/set", root=root)
+    for frame in torch.load(frames):
+        dataset.add_frame({name: value.numpy() for name, value in frame.items()} | {"task": "resumed"})
+    dataset.save_episode()
+    dataset.finalize()
 
 
 def chunks(root, height):

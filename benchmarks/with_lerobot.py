@@ -13,7 +13,7 @@ import torch
 
 import fastrl_buffers as fb
 from fastrl_buffers.datasets.lerobot import new_files
-from tests.support.datasets import SAMPLES, varied
+from tests.support.datasets import SAMPLES, tagged, tags_in, varied
 
 from . import robot_training
 from .harness import Table
@@ -61,6 +61,28 @@ def check_curation(peer: LeRobot, scratch: Path) -> None:
     print("LeRobot indexes and merges what we have copied and appended")
 
 
+def check_lerobots_tools(peer: LeRobot, scratch: Path) -> None:
+    """LeRobot deletes an episode from our lossless video, and records another, to which we append."""
+    (steps,) = tagged(10, 20, 30)
+    steps.update({key: steps[key].repeat(1, 4, 4, 1) for key in ("obs", "next_obs")})
+    root = fb.write_lerobot(steps, scratch / "lossless", 10, "ours", video=True)
+    peer.call("delete", root, [1], scratch / "fewer")
+    assert tags_in(fb.read_lerobot, scratch / "fewer") == [10, 30]
+
+    root = fb.write_lerobot(steps, scratch / "resumed", 10, "ours")
+    frame = {"observation.images.image": steps["obs"][0] + 30, "action": torch.tensor([40.0])}
+    frame |= {"next.reward": torch.ones(1), "next.done": torch.tensor([False]), "next.truncated": torch.tensor([False])}
+    torch.save([frame] * 3, scratch / "frames.pt")
+    peer.call("record", root, scratch / "frames.pt")
+    fb.write_lerobot(steps[:3], root, task="ours", append=True)
+    copy = fb.write_lerobot(fb.read_lerobot(root).without([0]), scratch / "resumed-copy")
+    for path, tags in ((root, [10, 20, 30, 40, 10]), (copy, [20, 30, 40, 10])):
+        assert (
+            tags_in(fb.read_lerobot, path) == [int(row["action"]) for row in peer.call("frames", path)[0][::3]] == tags
+        )
+    print("LeRobot deletes episodes from our datasets, and resumes their recording")
+
+
 def compare(table: Table, peer: LeRobot, name: str, root: Path, key: Any, feature: str) -> None:
     """Times both readers. Ours also builds `next_obs` and copies both into a buffer, while LeRobot only reads."""
 
@@ -97,6 +119,7 @@ def check_all(peer: LeRobot, scratch: Path) -> None:
         check(peer, scratch / f"video-{video}", video)
     new_files.FILE_EPISODES = usual
     check_curation(peer, scratch)
+    check_lerobots_tools(peer, scratch)
 
 
 PARTS = {

@@ -34,7 +34,8 @@ def fill(
     """Adds all rows of a finite source to a buffer, and returns the buffer.
 
     A reader is read from its first row. It raises rather than push a row out of the buffer, except that an empty
-    buffer keeps the newest of a stepper's rows. The buffer's `tasks` gain the source's, and `task_index` is renumbered by their text.
+    buffer keeps the newest of a stepper's rows. The buffer's `tasks` gain the source's, and `task_index` is renumbered
+    by their text.
 
     Args:
         source: A dataset's reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer. If both it and `buffer`

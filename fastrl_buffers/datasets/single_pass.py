@@ -1,5 +1,7 @@
 """Iterates once over a finite source or a buffer, with a progress bar, and finds out what is known of a source."""
 
+import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -119,12 +121,26 @@ def _rewind_readers(name: str, node: Any) -> None:
             _rewind_readers(name, source)
 
 
+class _Bar(tqdm):
+    """tqdm's own lock is shared with forks, so one that is killed while it holds that would stop all other writers."""
+
+    monitor_interval = 0  # No thread is left behind.
+
+
+def _give_bars_a_lock() -> None:
+    _Bar.set_lock(threading.RLock())
+
+
+_give_bars_a_lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_give_bars_a_lock)
+
+
 def progress_bar(label: str, rows: int | None, progress: bool | None) -> "tqdm[Any]":
     """`progress` is as for `iterate_once`."""
     hidden = progress is not None and not check_bool("progress", progress)
-    return tqdm(
-        unit="row", total=rows, desc=label, delay=_SECONDS_BEFORE_BAR if progress is None else 0, disable=hidden
-    )
+    delay = _SECONDS_BEFORE_BAR if progress is None else 0
+    return _Bar(unit="row", total=rows, desc=label, delay=delay, disable=hidden, miniters=1)
 
 
 def _with_bar(items: Iterable[Any], label: str, rows: int | None, progress: bool | None) -> Iterator[Any]:

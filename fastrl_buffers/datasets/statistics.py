@@ -132,6 +132,7 @@ class PixelStats:
             "mean": mean,
             "std": np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)),
         }
-        stats |= {name: levels[(shares.cumsum(1) >= share).argmax(1)] for name, share in QUANTILES.items()}
+        shares_up_to = histogram.cumsum(1) / histogram.sum(1, keepdims=True)
+        stats |= {name: levels[(shares_up_to >= share).argmax(1)] for name, share in QUANTILES.items()}
         shape = (1, 1, -1) if self._channel_axis else (-1, 1, 1)
         return {name: values.reshape(shape) for name, values in stats.items()} | {"count": np.array([self._count])}

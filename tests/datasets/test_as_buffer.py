@@ -1,5 +1,6 @@
 """`as_buffer`: a read-only buffer whose frames stay in their files."""
 
+import lzma
 import multiprocessing
 import pickle
 
@@ -11,7 +12,7 @@ import fastrl_buffers as fb
 from fastrl_buffers.datasets.lerobot import new_files
 from fastrl_buffers.datasets.lerobot.video_index import VideoIndex
 from tests.support.datasets import SAMPLES, samples, varied
-from tests.support.graphs import same
+from tests.support.graphs import STORED, same
 from tests.support.lerobot import G1, moving
 
 
@@ -92,3 +93,31 @@ def test_a_video_that_is_damaged_in_mid_training_is_named_and_the_rest_is_still_
     with pytest.raises(ValueError, match=r"file-000\.mp4: its frame at 8\.0+ s is damaged"):
         buffer[40:41]
     same([buffer[:5]], [first])
+
+
+@pytest.mark.parametrize("video", [False, True])
+@pytest.mark.parametrize("has_been_read", [False, True])
+def test_no_row_gets_the_frame_of_a_dataset_that_has_taken_the_place_of_its_own(video, has_been_read, tmp_path):
+    root = fb.write_lerobot(moving(), tmp_path, 5, "x", video=video)
+    reader = fb.read_lerobot(root)
+    buffer = reader.as_buffer()
+    if has_been_read:
+        buffer[:30]
+    fb.write_lerobot(fb.read_lerobot(root, [2, 1, 0]), root, overwrite=True)
+    for read in (lambda: buffer[50:], lambda: next(reader)):
+        with pytest.raises(ValueError, match=r"replaced.*open the dataset anew"):
+            read()
+
+
+def test_an_append_leaves_an_open_buffer_as_it_was(root):
+    buffer = fb.read_lerobot(root).as_buffer()
+    fb.write_lerobot(moving(1), root, task="y", append=True)
+    assert torch.equal(buffer[:]["obs"], moving()["obs"])
+
+
+def test_one_that_the_release_pickled_still_opens(monkeypatch):
+    """0.1.0 pickled `read_lerobot("lerobot_v1", follow_links=True).as_buffer(seed=0)`, from inside `stored/`."""
+    monkeypatch.chdir(STORED)
+    old = pickle.loads(lzma.decompress((STORED / "pickled_as_buffer_v3.xz").read_bytes()))
+    new = fb.read_lerobot("lerobot_v1").as_buffer(seed=0)
+    same([old[:], old.sample(9)], [new[:], new.sample(9)])

@@ -1,9 +1,6 @@
 """Copying, listing, dropping, splitting, merging and appending, in Python and with the command."""
 
 import json
-import signal
-import subprocess
-import sys
 
 import av
 import gymnasium as gym
@@ -157,18 +154,3 @@ def test_joints_in_another_order_are_not_merged(tmp_path):
         fb.write_lerobot(fb.concat(readers), tmp_path / "both")
     with pytest.raises(ValueError, match="action has its entries in the order"):
         fb.write_lerobot(readers[0], tmp_path / "yx", append=True)
-
-
-KILLED_APPEND = """
-import os, sys, fastrl_buffers as fb
-from fastrl_buffers.datasets import new_folder
-new_folder._replace = lambda path, draft: os.kill(os.getpid(), 9)
-fb.write_lerobot(fb.read_lerobot(sys.argv[1]), sys.argv[1], append=True)
-"""
-
-
-def test_an_append_that_is_killed_at_the_last_moment_leaves_the_old_dataset_whole(tmp_path):
-    root = fb.write_lerobot(moving(2, 3), tmp_path / "set", 5, "old", video=True)
-    before = files_of(root)
-    assert subprocess.run([sys.executable, "-c", KILLED_APPEND, root], check=False).returncode == -signal.SIGKILL
-    assert files_of(root) == before

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torchdata.nodes import Mapper
 
 import fastrl_buffers as fb
 from fastrl_buffers.cli import main
 from tests.support import reference
 from tests.support.datasets import SAMPLES, assert_same, samples, varied
-from tests.support.streams import IDS, to_rows
+from tests.support.streams import IDS, column, to_rows
 
 
 def test_keys_are_renamed_and_chosen_with_their_twins():
@@ -65,6 +66,37 @@ def test_what_does_not_fit_is_named_and_adds_nothing(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fb.fill([varied()], **({"buffer": buffer} | options))
     assert len(buffer) == 0
+
+
+def counting(first=0, rows=100):
+    numbers = torch.arange(first, first + rows, dtype=torch.float32)
+    return fb.read_arrays({"observations": numbers, "actions": numbers, "timeouts": numbers % 10 == 9})
+
+
+@pytest.mark.parametrize("look", [next, fb.audit, list])
+@pytest.mark.parametrize(
+    "graph", [lambda reader: reader, fb.NanGuard, lambda reader: fb.concat([reader]), lambda x: Mapper(x, torch.clone)]
+)
+def test_all_of_a_dataset_is_taken_whatever_was_read_before(look, graph, tmp_path):
+    look(source := graph(counting()))
+    assert fb.fill(source, fb.ReplayBuffer(100))[:]["action"].tolist() == list(range(100))
+    assert column(fb.read_minari(fb.write_minari(source, tmp_path)), "action") == list(range(100))
+
+
+def test_a_reader_beside_other_rows_is_taken_whole_or_refused():
+    next(reader := counting())
+    both = fb.Interleave([reader, iter([next(counting(100))])])
+    assert sorted(fb.fill(both, fb.ReplayBuffer(110))[:]["action"].tolist()) == list(range(110))
+    with pytest.raises(ValueError, match=r"has given rows of .* call its reset"):
+        fb.fill(both, fb.ReplayBuffer(110))
+
+
+@pytest.mark.parametrize("is_size_known", [True, False])
+def test_fill_pushes_no_row_out(is_size_known):
+    buffer = fb.fill(counting(), fb.ReplayBuffer(150))
+    with pytest.raises(ValueError, match=r"no room .* capacity of 150, of which 100 were in use"):
+        fb.fill(counting(100) if is_size_known else list(counting(100)), buffer)
+    assert buffer[:]["action"].tolist() == list(range(100 if is_size_known else 150))
 
 
 def test_the_command_converts_there_and_back(tmp_path, capsys, monkeypatch):

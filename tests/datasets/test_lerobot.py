@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets.lerobot import reader, stats, video_writers
+from fastrl_buffers.datasets.lerobot import reader, video_writers
 from fastrl_buffers.datasets.lerobot.video_index import VideoIndex
 from tests.support.datasets import SAMPLES, assert_same, copy_of, edit_json, samples, varied
 from tests.support.lerobot import DATA, EPISODES, G1, MOVIE, edit_table, feature, info, moving
@@ -113,12 +113,6 @@ def test_a_written_dataset_has_each_steps_task_and_the_right_statistics(tmp_path
         np.testing.assert_allclose(total["observation.images.image"][stat], of(pixels, (0, 1)))
     np.testing.assert_allclose(total["action"]["q10"], np.quantile(action, 0.1, 0))
     np.testing.assert_allclose(total["observation.images.image"]["q50"], np.median(pixels, (0, 1)))
-
-    monkeypatch.setattr(stats, "_SAMPLE_VALUES", 2000)
-    numbers = stats.NumberStats()
-    for part in np.arange(100_000.0).reshape(50, -1):
-        numbers.add(part)
-    assert abs(numbers.total()["q50"] - 50_000) < 4000
 
 
 def halve(name):

@@ -177,3 +177,21 @@ def test_values_outside_the_stored_space_bring_a_warning(tmp_path):
     shifted = Mapper(fb.GymStepper("CartPole-v1", max_steps=5), lambda steps: steps.set("action", steps["action"] + 5))
     with pytest.warns(UserWarning, match=r"'action' has values outside Discrete\(2\)"):
         fb.write_minari(fb.NanGuard(shifted), tmp_path / "set")
+
+
+def test_rewards_and_flags_in_columns_are_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    flags = {"terminations": np.array([[False], [True]]), "truncations": np.zeros((2, 1), bool)}
+    episode = EpisodeBuffer(observations=np.arange(3), actions=np.arange(2), rewards=np.array([[0.5], [2]]), **flags)
+    space = spaces.Discrete(3)
+    minari.create_dataset_from_buffers("a-v0", [episode], observation_space=space, action_space=space)
+    (item,) = fb.read_minari("a-v0")
+    assert (item["reward"].tolist(), item["terminated"].tolist()) == ([0.5, 2], [False, True])
+
+
+@formats
+def test_a_dataset_that_was_replaced_under_its_reader_is_not_read(kind, tmp_path):
+    reader = fb.read_minari(fb.write_minari(varied(), tmp_path, data_format=kind))
+    fb.write_minari(fb.read_minari(tmp_path, [2, 1, 0]), tmp_path, overwrite=True)
+    with pytest.raises(ValueError, match=r"replaced.*open the dataset anew"):
+        next(reader)

@@ -2,6 +2,8 @@
 
 import warnings
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -162,3 +164,76 @@ def test_image_size_and_float_dtype():
     for name, full in rows_of(SAMPLES / "lerobot/v3.0_mixed")["next_obs", "images"].items():
         halved = full.float().unflatten(2, (48, 2)).unflatten(1, (32, 2)).mean((2, 4))
         assert (rows["next_obs", "images", name] - halved).abs().mean() < 2
+
+
+def with_outcomes(root, lengths, successes):
+    """Another program's dataset, with `next.done` at each episode's end, and no `next.truncated`."""
+    steps = torch.cat(
+        [moving(1, length).set("episode_id", torch.full([length], i)) for i, length in enumerate(lengths)]
+    )
+    as_another_program_writes(fb.write_lerobot(steps, root, 10, "push"))
+    ends = [(step == length - 1, won) for length, won in zip(lengths, successes) for step in range(length)]
+    flags = {"next.done": [is_end for is_end, _ in ends], "next.success": [is_end and won for is_end, won in ends]}
+    edit_table(root / DATA, **flags, **{"next.truncated": None})
+    edit_json(root / "meta/info.json", lambda value: value["features"].pop("next.truncated"))
+    feature("next.success", dtype="bool", shape=[1])(root)
+    return root
+
+
+def test_done_without_success_at_the_longest_length_is_a_time_limit_also_in_a_part_or_a_copy(tmp_path):
+    def terminated(root, *episodes, **options):
+        return [bool(item["terminated"][-1]) for item in fb.read_lerobot(root, episodes or None, **options)]
+
+    root = with_outcomes(tmp_path / "set", [3, 5, 5, 2], [False, False, True, True])
+    assert terminated(root) == terminated(root, keys=["obs"]) == [True, False, True, True]
+    assert terminated(root, done="terminated") == [True] * 4
+    copy = fb.write_lerobot(fb.read_lerobot(root, [0, 3], keys=["obs"]), tmp_path / "copy")
+    assert terminated(root, 0, 3) == terminated(copy) == [True, True]
+
+
+def test_episodes_that_lerobot_has_recorded_into_our_dataset_are_read_and_copied(tmp_path):
+    root = fb.write_lerobot(moving(1, 3), tmp_path / "set", 10, "push")
+    for _ in range(2):
+        fb.write_lerobot(moving(1, 3), root, task="push", append=True)
+    (root / "meta/fastrl_buffers/chunk-000/file-001.parquet").unlink()
+    for path in (root, fb.write_lerobot(fb.read_lerobot(root), tmp_path / "copy")):
+        rows = rows_of(path)
+        assert rows["final_obs_missing"].nonzero().tolist() == [[5]]
+        assert rows["next_obs"][:, 0, 0, 0].tolist() == [2, 4, 6, 2, 4, 4, 2, 4, 6]
+        assert_same([fb.read_lerobot(path).as_buffer()[:]], rows)
+
+
+def test_an_append_does_not_drop_rewards_for_which_the_dataset_has_no_place(foreign):
+    edit_json(foreign / "meta/info.json", lambda value: value["features"].pop("next.reward"))
+    with pytest.raises(ValueError, match=r"no feature next\.reward.* set it to zero"):
+        fb.write_lerobot(moving(1, 4), foreign, task="push", append=True)
+    fb.write_lerobot(moving(1, 4).set("reward", torch.zeros(4)), foreign, task="push", append=True)
+    assert len(rows_of(foreign)) == 16
+
+
+def test_a_relative_path_may_have_a_colon_and_a_hub_id_gets_its_remedy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_same(fb.read_lerobot(fb.write_lerobot(moving(1, 2), "at-12:30", 10, "push")), moving(1, 2))
+    assert_same(fb.read_minari(fb.write_minari(moving(1, 2), "at-12:31", data_format="arrow")), moving(1, 2))
+    with pytest.raises(FileNotFoundError, match="hf download lerobot/pusht --repo-type dataset"):
+        fb.read_lerobot("lerobot/pusht")
+
+
+def test_nesting_and_size_past_the_limits_are_refused(foreign):
+    text = (foreign / "meta/info.json").read_text()
+    for entry in ('"x": ' + "[" * 600 + "]" * 600, '"features": {"' + ".".join("a" * 3000) + '": {}}'):
+        (foreign / "meta/info.json").write_text(f"{text.rstrip()[:-1]}, {entry}}}")
+        with pytest.raises(ValueError, match=r"info\.json: .*limit of \d+ levels"):
+            fb.read_lerobot(foreign)
+
+    (foreign / "meta/info.json").write_text(text)
+    rows = 2**24 + 1
+    zeros = pa.array(np.zeros(rows, np.bool_))
+    pq.write_table(
+        pa.table(dict.fromkeys(("action", "next.reward", "next.done", "next.truncated"), zeros)), foreign / DATA
+    )
+    pq.write_table(pq.read_table(foreign / EPISODES).slice(0, 1), foreign / EPISODES)
+    edit_table(foreign / EPISODES, length=[rows], dataset_to_index=[rows])
+    info(total_episodes=1, total_frames=rows)(foreign)
+    with pytest.raises(ValueError, match="past the limit of 16,777,216 steps"):
+        next(fb.read_lerobot(foreign))

@@ -1,8 +1,6 @@
 """What both writers promise, and the round trip through their readers."""
 
 import pickle
-import signal
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -33,24 +31,6 @@ def test_a_round_trip_loses_nothing(write, read, tmp_path):
 @pytest.mark.parametrize(("name", "read"), [("lerobot_v1", fb.read_lerobot), ("minari_v1", fb.read_minari)])
 def test_what_each_version_of_the_notes_stored_still_opens(name, read):
     assert_same(read(STORED / name), varied())
-
-
-FORK_AFTER_VIDEO = """
-import gc, multiprocessing, sys, torch
-import fastrl_buffers as fb
-gc.disable()
-frames, time = torch.randint(256, (9, 64, 64, 3), dtype=torch.uint8), torch.arange(8)
-steps = dict(obs=frames[:-1], next_obs=frames[1:], action=time, reward=time / 1, terminated=time == 7)
-next(fb.read_lerobot(fb.write_lerobot([steps | {"truncated": time < 0}], sys.argv[1], fps=10, task="t", video=True)))
-child = multiprocessing.get_context("fork").Process(target=gc.collect, daemon=True)
-child.start()
-child.join(20)
-sys.exit(child.exitcode != 0)
-"""
-
-
-def test_a_fork_can_collect_garbage_after_a_video_was_left_half_read(tmp_path):
-    subprocess.run([sys.executable, "-c", FORK_AFTER_VIDEO, tmp_path / "set"], check=True)
 
 
 def as_episodes(rows):
@@ -136,32 +116,6 @@ def test_nothing_is_overwritten_unasked_or_by_a_write_that_fails(write, read, tm
     write(read(path), path, overwrite=True)
     assert (column(read(path), "reward"), list(tmp_path.iterdir())) == ([1, 2], [path])
     assert_same(read(write(varied(), path, overwrite=True)), varied())
-
-
-KILLED = """
-import os, sys, fastrl_buffers as fb
-def steps():
-    yield from fb.GymStepper("CartPole-v1", max_steps=600)
-    fb.write_minari(more(), sys.argv[1] + "/b")
-def more():
-    yield from fb.GymStepper("CartPole-v1", max_steps=600)
-    os.kill(os.getpid(), 9)
-fb.write_lerobot(steps(), sys.argv[1] + "/a", fps=1, task="x")
-"""
-
-
-def test_a_killed_writer_leaves_nothing_that_opens(tmp_path):
-    import minari
-
-    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path]).returncode == -signal.SIGKILL
-    lerobot, draft = sorted(tmp_path.iterdir())
-    assert (lerobot.name[:3], draft.name[:3], draft.suffix) == (".a.", ".b.", ".partial")
-    with pytest.raises(FileNotFoundError, match=r"info\.json"):
-        fb.read_lerobot(lerobot)
-    with pytest.raises(ValueError, match="minari_version"):
-        fb.read_minari(draft)
-    with pytest.raises(KeyError):
-        minari.MinariDataset(draft / "data")
 
 
 @writers

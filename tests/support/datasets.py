@@ -82,3 +82,27 @@ def varied(size=(6, 9)):
 def assert_same(source, steps):
     found = torch.cat(list(source)).exclude("task_index")
     torch.testing.assert_close(found.to_dict(), steps.to_dict(), rtol=0, atol=0, equal_nan=True)
+
+
+def tagged(*tags, length=3):
+    """An episode with a camera for each tag, which is its every action, and the shade of its frames."""
+    action = torch.tensor(tags, dtype=torch.float32).repeat_interleave(length)
+    frames = (action % 251).byte().view(-1, 1, 1, 1).repeat(1, 16, 16, 3)
+    is_last = torch.arange(len(action)) % length == length - 1
+    flags = {"terminated": is_last, "truncated": torch.zeros_like(is_last)}
+    return [TensorDict({"obs": frames, "next_obs": frames, "action": action, "reward": action} | flags, [len(action)])]
+
+
+def tags_in(read, path):
+    """The tag of each episode, once all its rows have been checked."""
+    tags = []
+    for item in read(path):
+        tags.append(int(item["action"][0]))
+        assert item["action"].unique().tolist() == [tags[-1]]
+        frames = torch.cat(list(item.select("obs", "next_obs").values(True, True)))
+        assert frames.unique().tolist() == [tags[-1] % 251]
+    return tags
+
+
+def hidden_in(folder):
+    return [str(path.relative_to(folder)) for path in folder.rglob(".*")]

@@ -1,5 +1,7 @@
 """Steps with a camera, and edits that make a LeRobot dataset odd."""
 
+import av
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -44,3 +46,13 @@ def as_another_program_writes(root):
 
 def files_of(root):
     return {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
+
+
+def decoded(path):
+    """All frames of a video. It asserts that each packet that is not hidden gives one, without damage."""
+    with av.open(str(path)) as file:
+        packets = list(file.demux(video=0))
+        frames = [frame for packet in packets for frame in packet.decode()]
+    assert len(frames) == sum(packet.size > 0 and not packet.is_discard for packet in packets)
+    assert not any(frame.is_corrupt for frame in frames)
+    return np.stack([frame.to_ndarray(format="rgb24") for frame in frames])

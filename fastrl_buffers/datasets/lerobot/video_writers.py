@@ -123,6 +123,7 @@ class VideoCopier:
         self._duration = max(1, round(1 / (fps * self._kind.time_base)))  # Of a frame.
         self._source: Path | None = None  # The video that the last packets are from.
         self._copied = range(0)  # Those packets, as far as they follow one another there.
+        self._last_frame = 0  # Of the last clip.
         self._shift = 0  # What is added to their times.
         self._next_pts = 0
         self._last_dts: int | None = None
@@ -135,8 +136,9 @@ class VideoCopier:
             return self._goes_on(clip) or clip.index.restarts_decoder(file, clip.index.groups_around(clip.frames).start)
 
     def _goes_on(self, clip: Clip) -> bool:
-        start = clip.index.groups_around(clip.frames).start
-        return clip.index.path == self._source and self._copied.start <= start <= self._copied.stop
+        """Whether the clip lies behind the last one in the same video, with no packet between them left out."""
+        is_later = clip.index.path == self._source and clip.frames.min() > self._last_frame
+        return is_later and self._copied.start <= clip.index.groups_around(clip.frames).start <= self._copied.stop
 
     def write(self, clip: Clip) -> Span:
         index, chosen = clip.index, clip.index.groups_around(clip.frames)
@@ -160,6 +162,7 @@ class VideoCopier:
                     )
                     self._container.mux(packet)
         self._copied = range(self._copied.start, max(self._copied.stop, chosen.stop))
+        self._last_frame = int(clip.frames.max())
         return _span(clip, self._fps, float(self._shift * self._kind.time_base))
 
     def close(self) -> None:
@@ -175,12 +178,14 @@ class WholeVideo:
 
     def __init__(self, path: Path, like: VideoIndex, fps: Fraction) -> None:
         self.path, self._source, self._fps = path, like.path, fps
+        self._starts: set[float] = set()  # Those of the clips so far. No two episodes may claim the same frames.
         shutil.copyfile(like.path, path)
 
     def takes(self, clip: object) -> bool:
-        return isinstance(clip, Clip) and clip.index.path == self._source
+        return isinstance(clip, Clip) and clip.index.path == self._source and clip.start_seconds not in self._starts
 
     def write(self, clip: Clip) -> Span:
+        self._starts.add(clip.start_seconds)
         return _span(clip, self._fps, 0)
 
     def close(self) -> None:

@@ -32,10 +32,9 @@ class Source:
         notes = self.stored.notes
         partial_episodes = {*notes.first_steps, *notes.unfinished} if notes and not partial else set()
         self.episodes = [number for number in reader.episodes if number not in partial_episodes]
-        root = self.stored.root
-        self.side_files = root and SideFiles(
-            Folder(root, METADATA, self.stored.follows_links), own_files_of_minari(root)
-        )
+        self.side_files: SideFiles | None = None
+        if root := self.stored.root:
+            self.side_files = SideFiles(Folder(root, METADATA, self.stored.follows_links), own_files_of_minari(root))
 
     def beyond_rows(self) -> list[str]:
         """Names what only a copy can carry, and a stream of the reader's rows cannot."""
