@@ -116,6 +116,8 @@ class SharedFolder:
         self._fcntl = fcntl
         self._lock_file = self.files.open("lock")
         weakref.finalize(self, os.close, self._lock_file).atexit = False
+        self._open_folder = os.open(path, os.O_RDONLY)  # To ask whether the owner still has it locked.
+        weakref.finalize(self, os.close, self._open_folder).atexit = False
         self._known[path] = self
 
     @classmethod
@@ -142,6 +144,13 @@ class SharedFolder:
                 f"memmap_dir={parent} is in use by another buffer; close that one, choose another folder, "
                 "or share that buffer by passing it to the other process"
             ) from None
+        except OSError as error:
+            os.close(claim)
+            raise OSError(
+                error.errno,
+                f"memmap_dir={parent} is on a file system without flock ({error.strerror}), by which the buffer's "
+                "processes take turns; choose a folder on a local disk, or in /dev/shm",
+            ) from error
         if not os.fstat(claim).st_nlink:  # The last owner removed the file while we were locking it.
             os.close(claim)
             return cls.claim(memmap_dir, owner)
@@ -161,17 +170,14 @@ class SharedFolder:
     @classmethod
     def find(cls, memmap_dir: Any, timeout: float) -> "SharedFolder":
         """The folder that a living buffer has claimed inside `memmap_dir`, or claims within that many seconds."""
-        import fcntl
-
         parent, deadline = as_path("memmap_dir", memmap_dir).resolve(), time.monotonic() + timeout
         while True:
             with contextlib.suppress(FileNotFoundError):  # A new owner removes the folders of dead ones.
                 for arguments in parent.glob(f"{_PREFIX}*/{ARGUMENTS}"):
                     descriptor = os.open(arguments.parent, os.O_RDONLY)
                     try:
-                        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    except BlockingIOError:
-                        return cls.attach(arguments.parent)
+                        if _has_owner(descriptor):
+                            return cls.attach(arguments.parent)
                     finally:
                         os.close(descriptor)
             if time.monotonic() >= deadline:
@@ -203,9 +209,14 @@ class SharedFolder:
             time.sleep(0.001)
 
     def require_present(self) -> None:
-        """Raises if the folder has been removed. Its files stay mapped, but no newcomer would find what is added."""
+        """Raises if the folder or its owner is gone. The files stay mapped, but nobody would find what is added."""
         if not os.fstat(self._lock_file).st_nlink:
             raise _files_are_gone(self.path.parent)
+        if self.path not in _claims and not _has_owner(self._open_folder):
+            raise FileNotFoundError(
+                f"the process that owned memmap_dir={self.path.parent} is gone, and the next will remove its files; "
+                "after it was restarted, take a copy of the new buffer, or attach again"
+            )
 
     def allocator(self, generation: int) -> MappedFiles:
         """Where the arrays of that generation's ring live."""
@@ -222,6 +233,17 @@ class SharedFolder:
                     opened.callback(os.close, descriptor)
                     self._fcntl.flock(descriptor, self._fcntl.LOCK_EX | self._fcntl.LOCK_NB)
                     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _has_owner(open_folder: int) -> bool:
+    """Whether the owner of a `SharedFolder` is alive. Its lock ends with its process, however that ends."""
+    import fcntl
+
+    try:
+        fcntl.flock(open_folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def _files_are_gone(memmap_dir: Path) -> FileNotFoundError:

@@ -337,9 +337,9 @@ def own_and_wait(folder, handles):
     buffer = fb.ReplayBuffer(10, memmap_dir=folder)
     buffer.add({"x": [1]})
     if os.fork():
-        handles.send(pickle.dumps(buffer))
         signal.pause()
-    handles.recv()
+    handles.send(pickle.dumps(buffer))
+    handles.poll(60)
     try:
         buffer.add({"x": [2]})
     except FileNotFoundError as error:
@@ -347,19 +347,21 @@ def own_and_wait(folder, handles):
     os._exit(0)
 
 
-def test_a_copy_cannot_add_once_its_owner_was_killed_and_restarted(tmp_path):
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_copy_cannot_add_once_its_owner_was_killed(tmp_path, restarted):
     ours, theirs = fork.Pipe()
     (owner := fork.Process(target=own_and_wait, args=(tmp_path, theirs))).start()
-    twin = pickle.loads(ours.recv())
+    twin, attached = pickle.loads(ours.recv()), fb.ReplayBuffer.attach(tmp_path)
+    twin.add({"x": [2]})
     owner.kill()
     os.waitpid(owner.pid, 0)
-    twin.add({"x": [2]})
-    with fb.ReplayBuffer(10, memmap_dir=tmp_path):
-        with pytest.raises(FileNotFoundError, match="take a copy of the new one"):
-            twin.add({"x": [3]})
+    with fb.ReplayBuffer(10, memmap_dir=tmp_path if restarted else None):
         ours.send(None)
         assert ours.poll(60)
-        assert "are gone" in ours.recv()
+        assert "gone" in ours.recv()
+        for each in (twin, attached):
+            with pytest.raises(FileNotFoundError, match="take a copy of the new"):
+                each.add({"x": [3]})
     assert twin[:]["x"].tolist() == [1, 2]
 
 

@@ -1,6 +1,8 @@
 """An actor that was started by itself attaches to a memmap buffer, and goes on adding while that is saved."""
 
+import errno
 import multiprocessing
+import os
 import subprocess
 import sys
 
@@ -61,3 +63,12 @@ def test_a_save_beside_an_actor_holds_whole_rows_in_order(options, tmp_path):
         finally:
             actor.kill()
             actor.join()
+
+
+def test_a_file_system_without_flock_is_named(tmp_path, monkeypatch):
+    def no_locks(*arguments):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    with pytest.raises(OSError, match=r"memmap_dir=.* without flock .* local disk"):
+        fb.ReplayBuffer(4, memmap_dir=tmp_path)
