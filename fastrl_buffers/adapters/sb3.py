@@ -89,6 +89,9 @@ class ReplayBuffer(buffers.ReplayBuffer, FinishesUnpickling):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
         intake = self._fb_intake
+        if len(infos) != self.n_envs:  # `load_replay_buffer` has given this buffer to a model with more or fewer envs.
+            intake.change_envs(len(infos), self.handle_timeout_termination)
+            self.n_envs = len(infos)
         timed_out = [info.get("TimeLimit.truncated", False) for info in infos]
         observations = [
             (value if key == "obs" else value[key[1]]).copy()

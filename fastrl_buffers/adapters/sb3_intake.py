@@ -36,11 +36,12 @@ class Inbox(Pipe):
     """A source with room for one item, since SB3 pushes steps and a stage pulls them."""
 
     item: TensorDictBase | None = None
+    has_ended = False
 
     def next(self) -> TensorDictBase:
         item, self.item = self.item, None
         if item is None:
-            raise _NoMoreSteps
+            raise StopIteration if self.has_ended else _NoMoreSteps
         return item
 
 
@@ -60,11 +61,14 @@ class Intake:
         self.observations = observations
         self.staged: list[tuple[Any, ...]] = []
         self._action = action
-        self._num_envs = num_envs
         self._inbox = Inbox()
         self._merger = StepMerger(self._inbox, n_steps, gamma=gamma) if n_steps > 1 else None
+        self._begin_lanes(num_envs, first_episode=0)
+
+    def _begin_lanes(self, num_envs: int, first_episode: int) -> None:
+        self._num_envs = num_envs
         self._last_marks = np.zeros(num_envs, lanes.MARK)  # Of each env's last row, from which ids are counted on.
-        self._last_marks["episode_id"] = -1
+        self._last_marks["episode_id"] = first_episode - 1
         self._last_marks["terminated"] = True
         self._last_next_obs: list[np.ndarray] = []
 
@@ -115,6 +119,16 @@ class Intake:
         self._last_marks = marks[-envs:].copy()
         self._last_next_obs = [arrays[next_key(key)][-envs:] for key in keys]
         return {name: marks[name][envs:].copy() for name in ("episode_id", "step_id")}
+
+    def change_envs(self, num_envs: int, handle_timeouts: bool) -> None:
+        """Stores all that the envs so far have given, with their open windows cut short, and begins new episodes."""
+        self.flush(handle_timeouts)
+        if self._merger is not None:
+            self._inbox.has_ended = True
+            for rows in self._merger:
+                self.rows.add(rows)
+            self._inbox.has_ended = False
+        self._begin_lanes(num_envs, first_episode=self._last_marks["episode_id"].max() + 1)
 
     def drop_open_windows(self) -> None:
         if self._merger is not None:

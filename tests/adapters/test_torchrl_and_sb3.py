@@ -184,6 +184,24 @@ def test_sb3s_dqn_runs_on_compressed_frames_with_a_sampler(tmp_path):
         train(sampler=fb.Prioritized())
 
 
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (3, 1)])
+def test_sb3_goes_on_with_a_saved_buffer_under_another_number_of_envs(n, before, after, tmp_path):
+    def model(envs):
+        given = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"n_steps": n, "gamma": 0.5}}
+        return DQN("MlpPolicy", DummyVecEnv([short] * envs), buffer_size=999, train_freq=1, seed=envs, **given)
+
+    model(before).learn(33).save_replay_buffer(tmp_path / "buffer")
+    (loaded := model(after)).load_replay_buffer(tmp_path / "buffer")
+    rows = loaded.learn(120).replay_buffer.buffer[:]
+    assert loaded._n_updates > 0
+    assert 153 - after * (n - 1) <= len(rows["obs"].unique(dim=0)) == len(rows) <= 153
+    assert [part["env_id"].unique().tolist() for part in (rows[:33], rows[33:])] == [[*range(before)], [*range(after)]]
+    assert rows["obs"][33].tolist() not in rows["next_obs"][:33].tolist()
+    if n > 1:
+        assert rows["episode_id"][:33].max() < rows["episode_id"][33:].min()
+
+
 def test_a_nan_in_sb3s_observations_is_no_break():
     space = gym.spaces.Box(-np.inf, np.inf, (2,))
     buffer = ReplayBuffer(99, space, gym.spaces.Discrete(2), n_steps=3, gamma=0.5)
