@@ -288,8 +288,8 @@ _renames_attributes(RolloutEntries, {"hidden": "left_out", "_part": "_batch_layo
 def _upgrade_checkpointer(checkpointer: Checkpointer, state: State) -> State:
     if "_saved_interval" in state:
         return state
-    names = {"_round": "_saved_interval", "_unsaved": "_has_unsaved_items", "_new": "_is_new_run"}
-    return {"_held_signals": HeldSignals(()), "_newest_at_start": None} | _renamed(state, names)
+    names = {"_round": "_saved_interval", "_unsaved": "_has_unsaved_items"}
+    return {"_held_signals": HeldSignals(())} | _renamed(state, names)
 
 
 _renames_attributes(ActorSlot, {"asked": "orders"})

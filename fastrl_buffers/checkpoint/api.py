@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import secrets
 import sys
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -12,60 +13,80 @@ import torch
 
 from ..core.checks import check_int
 from ..core.files import PathLike, as_path, reading
-from ..core.pipe import Pipe
 from ..replay.buffer import ReplayBuffer
 from ..replay.samplers import SamplerBase
 from ..replay.saved_parts import build_part
 from ..replay.units import Unit
 from ..storage.factory import RowsNotSaved
 from ..system.call_stack import calls_to
+from . import runs
 from .buffer_entry import decode_annealed, settings_of
 from .buffer_saver import BufferSaver, every_buffer
 from .encoding import decode, encode
-from .folder import Checkpoint, drafting, manifests, opened
+from .folder import Checkpoint, Draft, drafting, manifests, opened
 from .graph import Graph
 from .mismatches import differences
+from .retention import count_flaws, expired, keep_of_graph
+from .summary import Origin, outline_of
 from .unsaved_state import warn_of_unsaved_state
 
 
 def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 1) -> Path:
     """Adds a checkpoint to the folder `path`, and returns the path of its manifest.
 
-    The save is atomic: if it fails or is killed, the folder's earlier checkpoints still load.
+    The save is atomic: if it fails or is killed, the folder's earlier checkpoints still load. It deletes only
+    checkpoints of the same graph, and never the last whose `extra` is finite for one whose `extra` is not.
 
     Args:
         pipe_or_buffer: The last stage of a graph, a buffer, a Mixer, a Cloning, or a list of these.
         path: The checkpoint folder. Data that the folder already holds is not written again.
         extra: Anything else to save, such as the state dicts of a model and its optimiser. It may hold numbers, text,
             bytes, tensors and arrays, in dicts, lists and tuples.
-        keep: How many checkpoints to keep in the folder, including this one.
+        keep: How many checkpoints of this graph to keep, including this one. If the folder keeps more, that holds.
     """
     graph = Graph(pipe_or_buffer)
-    path = as_path("path", path)
-    keep = check_int("keep", keep)
+    return write_checkpoint(graph, as_path("path", path), extra, check_int("keep", keep), by_checkpointer=False)
+
+
+def write_checkpoint(graph: Graph, path: Path, extra: Any, keep: int, *, by_checkpointer: bool) -> Path:
+    """As `save`. A Checkpointer's `keep` may be lower than the folder's, since it deletes only its own run's."""
     folder = _resolve_folder(path, graph, "save")
     with drafting(path) as draft:
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        encoded_extra = encode(extra, draft, "extra")
-        with graph.paused():
-            warn_of_unsaved_state(graph)
-            state = encode(graph.get_state(), draft, "the graph's state")
-            buffer_entries = [saver.write(draft) for saver in graph.savers]
-        content = {
-            "saved": time,
-            "extra": encoded_extra,
-            "pipes": len(graph.roots),
-            "stages": graph.stage_entries(),
-            "mixers": graph.mixer_entries(),
-            "learners": graph.learner_entries(),
-            "state": state,
-            "buffers": buffer_entries,
-        }
-        manifest = draft.commit(content, keep)
+        older = draft.older
+        if by_checkpointer:
+            runs.require_no_rival(graph, folder, older)
+        content = _write_content(graph, extra, draft)
+        if not by_checkpointer:
+            keep = max(keep, keep_of_graph(older, outline_of(content)))
+        checkpoint_id, flaws = secrets.token_hex(8), count_flaws(extra)
+        place = runs.advance(graph, folder, older, checkpoint_id)
+        origin = Origin(checkpoint_id, place.run, by_checkpointer, place.replaces, keep, flaws)
+        manifest, summary = draft.commit(content | {"origin": origin._asdict()})
         for saver in graph.savers:
             saver.committed(manifest)
-        _remember_newest(graph, folder / manifest.name)
+        draft.delete(expired(path, older, summary))
     return manifest
+
+
+def _write_content(graph: Graph, extra: Any, draft: Draft) -> dict[str, Any]:
+    """Puts the data files into the draft, and returns what the manifest says of the graph and of `extra`."""
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    encoded_extra = encode(extra, draft, "extra")
+    with graph.paused():
+        warn_of_unsaved_state(graph)
+        state = encode(graph.get_state(), draft, "the graph's state")
+        buffer_entries = [saver.write(draft) for saver in graph.savers]
+    return {
+        "saved": time,
+        "extra": encoded_extra,
+        "pipes": len(graph.roots),
+        "stages": graph.stage_entries(),
+        "mixers": graph.mixer_entries(),
+        "mixer_settings": graph.mixer_settings(),
+        "learners": graph.learner_entries(),
+        "state": state,
+        "buffers": buffer_entries,
+    }
 
 
 def load(pipe_or_buffer: Any, path: PathLike) -> Any:
@@ -74,30 +95,41 @@ def load(pipe_or_buffer: Any, path: PathLike) -> Any:
     Args:
         pipe_or_buffer: What was given to `save`, built again by the same code. Buffers may also be loaded without
             the graph that they were saved in. With None, only `extra` is read.
-        path: A checkpoint folder, whose newest checkpoint is loaded, or one of the folder's manifests.
+        path: A checkpoint folder, whose newest checkpoint of this graph is loaded, or one of the folder's manifests.
     """
     graph = None if pipe_or_buffer is None else Graph(pipe_or_buffer)
     path = as_path("path", path)
     folder = _resolve_folder(path, graph, "load")
-    with opened(path) as checkpoint:
+
+    def is_wanted(checkpoint: Checkpoint) -> bool:
+        if graph is not None:
+            return not _mismatches(graph, checkpoint)
+        with reading(checkpoint.file):
+            return checkpoint.content["extra"] is not None
+
+    with opened(path, is_wanted) as checkpoint:
         with reading(checkpoint.file):
             extra = decode(checkpoint.content["extra"], checkpoint)
         if graph is None:
             return extra
         _restore_graph(graph, checkpoint)
-        newest = next(reversed(manifests(folder).values()), folder / checkpoint.file.name)
-        _remember_newest(graph, newest)
+        origin = checkpoint.summary.origin
+        newest = max(manifests(folder), default=0)
+        runs.set_place(graph, folder, runs.Place(origin.run, newest, replaces=origin.replaces))
     for stepper in graph.steppers_outside_foreign_threads():
         stepper._fb_restore_envs()
     return extra
 
 
+def _mismatches(graph: Graph, checkpoint: Checkpoint) -> list[str]:
+    with reading(checkpoint.file, passing=(RuntimeError, TimeoutError)):
+        return list(graph.differences(checkpoint.content))
+
+
 def _restore_graph(graph: Graph, checkpoint: Checkpoint) -> None:
     """Reads and checks everything before it changes the graph. After that, only a user's stage or Ctrl-C can fail."""
     content = checkpoint.content
-    with reading(checkpoint.file, passing=(RuntimeError, TimeoutError)):
-        mismatches = list(graph.differences(content))
-    _require_no_mismatch(checkpoint, mismatches)
+    _require_no_mismatch(checkpoint, _mismatches(graph, checkpoint))
     with ExitStack() as cleanup:
         with reading(checkpoint.file, passing=(MemoryError, OSError, RowsNotSaved)):
             state = decode(content["state"], checkpoint)
@@ -130,17 +162,17 @@ def open_buffer(
     """Builds a new ReplayBuffer with the settings and rows of one in a checkpoint.
 
     Args:
-        path: A checkpoint folder, whose newest checkpoint is read, or one of the folder's manifests.
+        path: A checkpoint folder, whose newest checkpoint with a buffer is read, or one of the folder's manifests.
         which: The number of the buffer or shard, as `fastrl-buffers info` lists it. It is needed if there are several.
         unit: The buffer's Hindsight, if it had one, since a checkpoint cannot store its reward function. Without it,
-            such a buffer samples plain rows.
-        sampler: The buffer's sampler, if that was or held a `Sampler` of your own. Without it, Uniform stands in.
+            the rows can be read, but `sample` raises.
+        sampler: Likewise the buffer's sampler, if that was or held a `Sampler` of your own.
 
     The other arguments are ReplayBuffer's.
     """
     path = as_path("path", path)
     folder = _resolve_folder(path, None, "open")  # noqa: F841 - `_resolve_folder` looks for it on the stack.
-    with opened(path) as checkpoint:
+    with opened(path, lambda checkpoint: bool(checkpoint.content["buffers"])) as checkpoint:
         entry = _choose_buffer(checkpoint, which)
         with reading(checkpoint.file):
             arguments = dict(entry["settings"])
@@ -183,7 +215,7 @@ def _resolve_folder(path: Path, graph: Graph | None, verb: Literal["save", "load
     """Returns the checkpoint's folder, and raises if this call would deadlock.
 
     That happens when a signal handler needs a lock that is held by the very call which it interrupted. Such calls are
-    found on the stack, so `save`, `load` and `open_buffer` must each keep the result in a local named `folder`.
+    found on the stack, so each function that calls this one must keep the result in a local named `folder`.
     """
     folder = (path if path.is_dir() or verb == "save" else path.parent).resolve()
     remedy = f"a signal handler should set a flag, and {verb} at the next item, as Checkpointer's save_on does"
@@ -191,7 +223,7 @@ def _resolve_folder(path: Path, graph: Graph | None, verb: Literal["save", "load
     frames = [inspect.currentframe()]
     if inside_buffer:  # Another thread's save may be waiting for the buffer that this thread is inside.
         frames = list(sys._current_frames().values())  # noqa: SLF001
-    conflicting = (save, load, open_buffer) if verb == "save" else (save,)
+    conflicting = (write_checkpoint, load, open_buffer) if verb == "save" else (write_checkpoint,)
     for frame in frames:
         for call_locals in calls_to(conflicting, frame):
             if call_locals.get("folder") == folder:
@@ -199,15 +231,3 @@ def _resolve_folder(path: Path, graph: Graph | None, verb: Literal["save", "load
     if inside_buffer and graph is not None and (verb == "load" or graph.has_prefetch()):
         raise RuntimeError(f"cannot {verb} inside another call to the same buffer; {remedy}")
     return folder
-
-
-def _remember_newest(graph: Graph, manifest: Path) -> None:
-    """Records a folder's newest manifest on the graph's pipes, so that a Checkpointer can spot other runs' saves."""
-    for root in graph.roots:
-        if isinstance(root, Pipe):
-            root._fb_checkpoints = {**root._fb_checkpoints, manifest.parent: manifest}
-
-
-def newest_seen_by(node: object, folder: Path) -> Path | None:
-    """Returns the manifest that was the folder's newest when this pipe was last saved there or loaded from there."""
-    return node._fb_checkpoints.get(folder.resolve()) if isinstance(node, Pipe) else None

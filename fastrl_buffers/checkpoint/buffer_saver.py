@@ -72,7 +72,7 @@ class BufferSaver:
             contents.discard()
             raise
         self._new = contents
-        self._tasks = dict(entry.get("tasks", ())), self._buffer.tasks  # Those that were saved, and its own.
+        self._tasks = dict(entry["tasks"]), self._buffer.tasks  # Those that were saved, and its own.
 
     def install(self) -> None:
         """Replaces the buffer's contents by those that were prepared."""
@@ -140,9 +140,14 @@ class _Contents:
 
 
 def every_buffer(content: dict[str, Any]) -> list[BufferEntry]:
-    """The entries of a manifest's buffers, where each shard of a ShardedBuffer counts as one, and has its tasks."""
-    return [
-        part | {"tasks": entry.get("tasks", [])}
-        for entry in content["buffers"]
-        for part in entry.get("shards", [entry])
-    ]
+    """The entries of a manifest's buffers, where each shard of a ShardedBuffer counts as one."""
+    entries = []
+    for entry in content["buffers"]:
+        entries += [_as_buffer(shard, entry) for shard in entry["shards"]] if "shards" in entry else [entry]
+    return entries
+
+
+def _as_buffer(shard: BufferEntry, whole: BufferEntry) -> BufferEntry:
+    """A shard knows neither its ShardedBuffer's tasks, nor a `Sampler`, which draws in the learner."""
+    shared = {name: whole[name] for name in ("tasks", "annealed") if name in whole}  # Version 1 lacks `annealed`.
+    return shard | shared | {"settings": shard["settings"] | {"sampler": whole["sampler"]}}

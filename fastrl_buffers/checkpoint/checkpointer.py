@@ -1,6 +1,5 @@
 """Checkpointer: the stage that saves its graph every so many steps."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -8,14 +7,13 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from ..core.checks import check_callable, check_int
+from ..core.checks import check_bool, check_callable, check_int
 from ..core.files import PathLike, as_path
-from ..core.graph import graph_of
 from ..core.pipe import Pipe, State
 from ..core.setting_property import Setting, or_none
-from ..system.escaping import escaped
-from .api import load, newest_seen_by, save
-from .folder import manifests
+from . import runs
+from .api import load, write_checkpoint
+from .folder import current_manifests, manifests, prepared
 from .graph import Graph
 from .preemption import HeldSignals
 
@@ -25,19 +23,27 @@ class Checkpointer(Pipe):
 
     It saves when the next item is asked for, so the checkpoint includes your update from the item before.
 
+    A folder belongs to one run. The first item raises FileExistsError if the folder holds checkpoints that this graph
+    has not resumed, or if another Checkpointer is running in it.
+
     Args:
         path: The checkpoint folder.
         every: How many rows the steppers make between saves. In a graph without a stepper, it counts items.
-        keep: How many checkpoints to keep in the folder.
+        keep: How many of this run's checkpoints to keep.
         extra: A function that returns anything else to save, such as a model's state dict.
         also: Further pipes, buffers and Clonings to save, which are not upstream.
         save_on: Signals to save on, such as `[signal.SIGTERM]`. Such a signal is held until the next item is asked
             for, and the graph is saved. The signal then goes to its previous handler, or without one ends the
             process with a SystemExit.
+        overwrite: Replace the checkpoints that the folder holds, unless they were resumed. They are deleted once this
+            run has a checkpoint of its own.
     """
 
     _fb_shown = ("_every", "_keep")
     _fb_in_checkpoint = False
+    _overwrite = False
+    _folder: Path | None = None  # `path` in full, from when this Checkpointer has first held it.
+    _takes_over: str | None = None  # The name of the hold that was on the folder when this one was built or resumed.
 
     def __init__(
         self,
@@ -49,6 +55,7 @@ class Checkpointer(Pipe):
         extra: Callable[[], Any] | None = None,
         also: Sequence[Any] = (),
         save_on: Iterable[int] = (),
+        overwrite: bool = False,
     ) -> None:
         super().__init__(source)
         self._path = as_path("path", path)
@@ -61,9 +68,9 @@ class Checkpointer(Pipe):
         self._steppers = [node for node in Graph([self, *also]).nodes if getattr(node, "_fb_steps_envs", False)]
         self._items = 0
         self._has_unsaved_items = False
-        self._is_new_run = True  # Until its first item, or until it is restored from a state.
         self._saved_interval: int | None = None  # `_fb_interval()` at the last save. None until the first item.
-        self._newest_at_start: Path | None = None  # The folder's newest manifest before the first item.
+        self._overwrite = check_bool("overwrite", overwrite)
+        self._note_predecessor()
         self._held_signals = HeldSignals(save_on)
         self._held_signals.listen()
         if self._held_signals.numbers:
@@ -75,6 +82,7 @@ class Checkpointer(Pipe):
     extra = Setting("_extra", or_none(check_callable))
     also = Setting("_also")
     save_on = Setting("_held_signals.numbers")
+    overwrite = Setting("_overwrite")
 
     def _set_every(self, every: int) -> None:
         previous = self._every
@@ -83,15 +91,43 @@ class Checkpointer(Pipe):
             self._saved_interval = self._saved_interval * previous // self._every
 
     def resume(self) -> Any:
-        """Loads the folder's newest checkpoint and returns its `extra`. If there is none yet, it returns None."""
-        return load([self, *self._also], self._path) if manifests(self._path) else None
+        """Loads this graph's newest checkpoint and returns its `extra`. In a folder without any, it returns None."""
+        path = self._folder or self._path
+        extra = load([self, *self._also], path) if manifests(path) else None
+        self._note_predecessor()
+        return extra
+
+    def _note_predecessor(self) -> None:
+        """A Checkpointer that already runs in this process, as after a notebook's cell is run again, will give way."""
+        hold = runs.hold_on(self._folder or self._path.resolve())
+        self._takes_over = None if hold is None else hold.name
+
+    def _own_hold(self) -> runs.Hold | None:
+        hold = None if self._folder is None else runs.hold_on(self._folder)
+        return hold if hold is not None and hold.owner() is self else None
+
+    def _hold_folder(self) -> Path:
+        """Returns the folder, once this Checkpointer has it to itself. It raises if the folder is another run's."""
+        folder = self._folder or self._path.resolve()
+        if self._own_hold() is None:
+            graph = Graph([self, *self._also])
+            with prepared(folder):
+                hold = runs.take_hold(folder, self, self._takes_over)
+                try:
+                    if self._folder is None:
+                        runs.begin(graph, folder, current_manifests(folder), self._overwrite)
+                    else:  # It has ended, or has given way to another. That is no reason to overwrite again.
+                        runs.require_no_rival(graph, folder, current_manifests(folder))
+                except BaseException:
+                    hold.release()
+                    raise
+            self._folder = folder
+        return folder
 
     def next(self) -> TensorDictBase:
+        self._hold_folder()
         if self._saved_interval is None:
-            self._newest_at_start = self._newest_manifest()
-            self._warn_if_not_resumed()
             self._saved_interval = self._fb_interval()
-            self._is_new_run = False
             self._held_signals.listen()
         self._handle_pending_signal()
         if self._fb_interval() > self._saved_interval:
@@ -104,7 +140,7 @@ class Checkpointer(Pipe):
         if item is None:
             if self._has_unsaved_items:
                 self._save()
-            self._stop_listening()
+            self._finish()
             raise StopIteration
         self._items += 1
         self._has_unsaved_items = True
@@ -115,25 +151,10 @@ class Checkpointer(Pipe):
         steps = sum(stepper.steps for stepper in self._steppers) if self._steppers else self._items
         return steps // self._every
 
-    def _newest_manifest(self) -> Path | None:
-        return next(reversed(manifests(self._path.resolve()).values()), None)
-
-    def _warn_if_not_resumed(self) -> None:
-        if self._is_new_run and self._newest_at_start and not any(stepper.steps for stepper in self._steppers):
-            folder = escaped(str(self._path))
-            warnings.warn(f"{folder} holds a run that this one will replace; call resume() first", stacklevel=4)
-
     def _save(self) -> None:
-        newest = self._newest_manifest()
-        expected = [self._newest_at_start, *(newest_seen_by(node, self._path) for node in graph_of(self))]
-        if newest is not None and newest not in expected:
-            warnings.warn(
-                f"another run has saved {escaped(str(newest))}, and each will resume from the other's checkpoints; "
-                "give each Checkpointer a folder of its own",
-                stacklevel=2,
-            )
+        folder = self._hold_folder()
         extra = None if self._extra is None else self._extra()
-        save([self, *self._also], self._path, extra, keep=self._keep)
+        write_checkpoint(Graph([self, *self._also]), folder, extra, self._keep, by_checkpointer=True)
         self._saved_interval = self._fb_interval()
         self._has_unsaved_items = False
 
@@ -146,15 +167,18 @@ class Checkpointer(Pipe):
             finally:
                 self._held_signals.pass_on()
 
-    def _stop_listening(self) -> None:
+    def _finish(self) -> None:
+        """Lets go of the signals and of the folder."""
         try:
             self._handle_pending_signal()
         finally:
             self._held_signals.stop()
+            if (hold := self._own_hold()) is not None:
+                hold.release()
 
     def close(self) -> None:
         try:
-            self._stop_listening()
+            self._finish()
         finally:
             super().close()
 
@@ -168,5 +192,3 @@ class Checkpointer(Pipe):
             return
         self._saved_interval = None
         self._has_unsaved_items = False
-        if initial_state is not None:
-            self._is_new_run = False

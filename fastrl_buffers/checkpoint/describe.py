@@ -9,6 +9,8 @@ from .buffer_entry import user_layout
 from .buffer_saver import every_buffer
 from .folder import FORMAT, manifests, opened
 
+_NO_ARGUMENTS = ("kind", "class", "has_state_dict", "has_compute_terminated")
+
 
 def describe(path: Path) -> list[tuple[str, str | Layout]]:
     """Returns the lines to print, as pairs of a label and a text. Each buffer's line is followed by its row layout."""
@@ -52,6 +54,8 @@ def _as_call(entry: dict[str, Any], state: dict[str, Any]) -> str:
     """Writes a saved sampler or unit as the call that builds it, such as `Uniform(replacement=True)`."""
     if entry["kind"] == "OnlineQueue":
         return f"OnlineQueue({_as_call(entry['fallback'], state)})"
-    arguments = {name: state[name] for name in ("n", "window") if name in state} | entry
-    listed = ", ".join(f"{name}={value}" for name, value in arguments.items() if name not in ("kind", "has_state_dict"))
-    return f"{entry['kind']}({listed})"
+    annealed = {name: state[name] for name in ("n", "gamma", "beta", "window") if type(state.get(name)) in (int, float)}
+    arguments = {name.removeprefix("argument "): value for name, value in entry.items() if name not in _NO_ARGUMENTS}
+    arguments |= annealed
+    listed = ", ".join(f"{name}={value}" for name, value in arguments.items())
+    return f"{entry.get('class', entry['kind'])}({listed})"

@@ -4,11 +4,13 @@ A data file is never changed. A save writes the files that are new, syncs them t
 into place, which commits the checkpoint. Only then does it delete the files that no remaining manifest refers to.
 """
 
+import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,23 @@ import numpy as np
 from xxhash import xxh3_64
 
 from ..core.files import MAX_JSON, BadFile, check_count, read_json, reading
+from ..system.disk import locked, sync_to_disk
 from ..system.escaping import errors_escaped, escaped
-from .disk import folder_lock, sync_to_disk
-from .inventory import DATA_FILE_NAME, DRAFT_NAME, MANIFEST_NAME, Fingerprint, Inventory, inventory_of
+from .inventory import (
+    DATA_FILE_NAME,
+    DRAFT_NAME,
+    MANIFEST_NAME,
+    Contents,
+    Fingerprint,
+    Inventory,
+    Manifest,
+    inventory_of,
+)
+from .summary import Summary, is_same_graph, summary_of
 
 FORMAT = "fastrl_buffers checkpoint"
-VERSION = 2  # Version 1 has no compressed frames, and of a sampler's state only `beta`.
+VERSION = 3  # docs/checkpoints.md says what the earlier ones lack.
+_LOCK = "checkpoint.lock"  # A save locks this file for itself, and loads share it.
 _BLOCK_BYTES = 1 << 19  # Files are read in blocks small enough to be in the CPU's cache when their checksum is taken.
 _DAMAGE_REMEDY = "load an older checkpoint, or a copy"
 
@@ -66,6 +79,7 @@ class Checkpoint:
         version: The version of its format.
         content: What the manifest describes: the stages, their state, the buffers and `extra`.
         files: The size and checksum of each data file that `content` names.
+        summary: Its run and its graph.
     """
 
     def __init__(self, file: Path) -> None:
@@ -91,6 +105,9 @@ class Checkpoint:
                 if not DATA_FILE_NAME.fullmatch(name):
                     raise BadFile(file, f"it names {name!r:.80}, which is none of a checkpoint's files")
                 self.files[name] = size, checksum
+            if version < 3:
+                _add_later_entries(self.content)
+            self.summary = summary_of(self.content, version)
 
     def require_files(self) -> None:
         """Raises unless every data file exists and has the size that the manifest gives it."""
@@ -123,28 +140,65 @@ class Checkpoint:
         return data
 
 
+def _add_later_entries(content: dict[str, Any]) -> None:
+    """Gives a manifest of version 1 or 2 the entries that it may lack, so that those of version 3 can be required."""
+    content["mixer_settings"] = [{"kind": "Mixer"} for _ in content["mixers"]]
+    content["state"].setdefault("assigned", [{} for _ in content["stages"]])
+    for entry in content["buffers"]:
+        for part in (entry, *entry.get("shards", ())):
+            part.setdefault("tasks", [])
+        if "shards" in entry:
+            entry.setdefault("sampler", entry["shards"][0]["settings"]["sampler"])
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[Checkpoint]:
-    """Opens a folder's newest checkpoint, or the one whose manifest is `path`. Saves wait until the block ends."""
+def opened(path: Path, is_wanted: Callable[[Checkpoint], bool] | None = None) -> Iterator[Checkpoint]:
+    """Opens the checkpoint whose manifest is `path`, or a folder's newest. Saves wait until the block ends.
+
+    In a folder with several graphs, it opens the newest of the first graph that `is_wanted`, if there is such a one.
+    """
     if not path.exists():
         raise FileNotFoundError(escaped(f"{path} does not exist; give the folder that `save` wrote"))
-    with errors_escaped(), folder_lock(path if path.is_dir() else path.parent, exclusive=False):
-        candidates = list(manifests(path).values()) if path.is_dir() else [path]
-        if not candidates:
+    lock = (path if path.is_dir() else path.parent) / _LOCK
+    with errors_escaped(), ExitStack() as stack:
+        if os.access(lock, os.R_OK):  # Only a save makes that file, so that a load writes nothing.
+            stack.enter_context(locked(lock, shared=True))
+        files = list(reversed(manifests(path).values())) if path.is_dir() else [path]
+        if not files:
             raise FileNotFoundError(f"{path} holds no finished checkpoint; give the folder that `save` wrote")
-        checkpoint = Checkpoint(candidates[-1])
+        checkpoint = next(filter(is_wanted, _newest_of_each_graph(files)), None) or Checkpoint(files[0])
         checkpoint.require_files()
         yield checkpoint
 
 
-def _data_files_of(manifest: Path) -> dict[str, Fingerprint] | None:
-    """Returns the data files that a manifest names. A damaged one gives None, as it must not stop a run from saving."""
+def _newest_of_each_graph(files: list[Path]) -> Iterator[Checkpoint]:
+    """Reads manifests, newest first, as far as they are asked for. A damaged one raises, as it may be the one meant."""
+    outlines: set[str] = set()
+    replaced: set[str] = set()  # A save that was killed may have left the checkpoints that it was to overwrite.
+    for file in files:
+        checkpoint = Checkpoint(file)
+        origin, outline = checkpoint.summary
+        if origin.run not in replaced and not any(is_same_graph(outline, newer) for newer in outlines):
+            yield checkpoint
+        outlines.add(outline)
+        replaced.update(origin.replaces)
+
+
+def _contents_of(manifest: Path) -> Contents:
+    """A damaged manifest is no error here, as it must not stop a run from saving."""
     try:
-        return Checkpoint(manifest).files
+        checkpoint = Checkpoint(manifest)
     except NewerVersion:
         raise
-    except BadFile:
-        return None
+    except (BadFile, FileNotFoundError):
+        return {}, None
+    return checkpoint.files, checkpoint.summary
+
+
+def current_manifests(folder: Path) -> list[Manifest]:
+    """Returns the manifests of a folder that has been prepared, newest first. It does not wait for a save."""
+    with inventory_of(folder, _contents_of) as inventory:
+        return inventory.newest_first()
 
 
 def _new_name() -> str:
@@ -159,14 +213,20 @@ class Draft:
 
     def __init__(self, folder: Path, inventory: Inventory | None = None) -> None:
         if inventory is None:
-            with inventory_of(folder, _data_files_of) as inventory:
+            with inventory_of(folder, _contents_of) as inventory:
                 pass
         self.folder = folder
         self._inventory = inventory
         self._files: dict[str, Fingerprint] = {}  # All that this checkpoint refers to, new or reused.
         self._new_names: dict[Fingerprint, str] = {}  # The files that this draft has written.
         self._ahead: dict[str, Fingerprint] = {}  # The files that were written in case they are reused.
+        self._verdicts: dict[str, bool] = {}  # For the older files that have been read again, whether they are whole.
         self._unwritten: dict[str, np.ndarray] | None = None  # The contents of files, inside `writing_afterwards`.
+
+    @cached_property
+    def older(self) -> list[Manifest]:
+        """The manifests that the folder had before this draft, newest first."""
+        return self._inventory.newest_first()
 
     def has(self, names: Sequence[str]) -> bool:
         """Whether all these data files can be reused. They were written ahead, or are an older checkpoint's."""
@@ -194,14 +254,22 @@ class Draft:
             self._files[name] = self._store([data], name)[1]
 
     def _is_intact(self, name: str) -> bool:
-        """Returns whether an older manifest names this file, and the file still has its size."""
+        """Returns whether an older manifest names this file. If it may have changed since that one, it is verified."""
         if name not in self._inventory.fingerprints:
             return False
-        size, _ = self._inventory.fingerprints[name]
+        size, checksum = self._inventory.fingerprints[name]
         try:
-            return (self.folder / name).stat().st_size == size
+            status = (self.folder / name).stat()
         except FileNotFoundError:
             return False
+        if status.st_size != size:
+            return False
+        if max(status.st_mtime_ns, status.st_ctime_ns) < self._inventory.whole_at[name]:
+            return True
+        if name not in self._verdicts:
+            with (self.folder / name).open("rb") as stream:
+                self._verdicts[name] = hashlib.file_digest(stream, xxh3_64).hexdigest() == checksum
+        return self._verdicts[name]
 
     def put(self, *arrays: np.ndarray) -> str:
         """Stores the bytes of contiguous arrays as one file, and returns its name. An identical file is reused."""
@@ -246,51 +314,59 @@ class Draft:
         self._files |= files
         self._inventory.expect_strays()  # That process may have been restarted in the middle of a file.
 
-    def commit(self, content: dict[str, Any], keep: int) -> Path:
-        """Writes the manifest, deletes all manifests but the newest `keep`, and returns the new one's path."""
+    def commit(self, content: dict[str, Any]) -> tuple[Path, Summary]:
+        """Writes the manifest, and returns its path and its summary."""
         content = content | {"files": self._files}
         checksum = xxh3_64(_compact_json(content)).hexdigest()
         text = _compact_json({"format": FORMAT, "version": VERSION, "xxh3": checksum, "content": content})
         if len(text) > MAX_JSON:
             raise ValueError(f"the state and extra need over {MAX_JSON >> 20} MiB of JSON; keep long lists in arrays")
+        summary = summary_of(content, VERSION)
         draft_file = self.folder / DRAFT_NAME
         draft_file.write_bytes(text)
         self.synced()
         sync_to_disk(draft_file)
-        newest = max((manifest.number for manifest in self._inventory.manifests.values()), default=0)
-        file = self.folder / f"checkpoint-{newest + 1:06d}.json"
+        file = self.folder / f"checkpoint-{self.older[0].number + 1 if self.older else 1:06d}.json"
         draft_file.rename(file)
         sync_to_disk(self.folder)
-        self._inventory.add(file.name, self._files)
-        self._inventory.keep_newest(keep)
-        return file
+        self._inventory.add(file.name, (self._files, summary))
+        return file, summary
+
+    def delete(self, expired: list[Manifest]) -> None:
+        self._inventory.delete(expired)
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Draft]:
-    """Locks the folder and yields a draft. However the block ends, files that no manifest refers to are deleted."""
+def prepared(folder: Path) -> Iterator[None]:
+    """Makes the folder if it is new. An error of the system's, also in the block, is reworded to name the folder."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(escaped(f"{folder} is a file, but a checkpoint is a folder; choose another path"))
     try:
         if not (folder / "data").is_dir():
             (folder / "data").mkdir(parents=True, exist_ok=True)
             sync_to_disk(folder.resolve().parent)
-        with folder_lock(folder, exclusive=True):
-            try:
-                with inventory_of(folder, _data_files_of) as inventory:
-                    inventory.delete_strays()  # The files of a save that was killed may be filling the disk.
-                    yield Draft(folder, inventory)
-                    inventory.delete_strays()
-            except NewerVersion:
-                raise
-            except BaseException:
-                # The error has dropped the cached inventory, so this one is read from the folder alone.
-                with inventory_of(folder, _data_files_of) as inventory:
-                    inventory.expect_strays()
-                    inventory.delete_strays()
-                raise
+        yield
     except OSError as error:
         if error.errno is None:
             raise
         message = f"{folder} cannot take the checkpoint ({error.strerror}); the finished checkpoints still load"
         raise OSError(error.errno, escaped(message)) from error
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Draft]:
+    """Locks the folder and yields a draft. However the block ends, files that no manifest refers to are deleted."""
+    with prepared(folder), locked(folder / _LOCK):
+        try:
+            with inventory_of(folder, _contents_of) as inventory:
+                inventory.delete_strays()  # The files of a save that was killed may be filling the disk.
+                yield Draft(folder, inventory)
+                inventory.delete_strays()
+        except NewerVersion:
+            raise
+        except BaseException:
+            # The error has dropped the cached inventory, so this one is read from the folder alone.
+            with inventory_of(folder, _contents_of) as inventory:
+                inventory.expect_strays()
+                inventory.delete_strays()
+            raise

@@ -20,7 +20,7 @@ from ..stages.experience_replay import ExperienceReplay
 from ..stages.prefetch import Prefetch
 from ..stages.store import Store
 from .buffer_saver import BufferSaver
-from .mismatches import stage_differences
+from .mismatches import differences, stage_differences
 from .stage_entry import assignable_settings, assigned_settings, stage_entry, without_assigned
 
 T = TypeVar("T")
@@ -69,6 +69,10 @@ class Graph:
         """Returns the nodes that a manifest lists as stages, sources first."""
         return [node for node in reversed(self.nodes) if _is_stage(node)]
 
+    def last_stage(self) -> Any:
+        """Returns the node that stands for this graph with or without a Checkpointer, or None if it has no pipe."""
+        return next(filter(_is_stage, self.nodes), self.nodes[0] if self.nodes else None)
+
     def steppers(self) -> list[Stepper]:
         return [node for node in self.nodes if isinstance(node, Stepper)]
 
@@ -97,6 +101,9 @@ class Graph:
         """Returns, for each Mixer, the positions of its buffers in `buffers`."""
         return [[self.buffers.index(buffer) for buffer in mixer.buffers] for mixer in self.mixers]
 
+    def mixer_settings(self) -> list[dict[str, Any]]:
+        return [mixer._fb_describe() for mixer in self.mixers]
+
     def learner_entries(self) -> list[str]:
         """Returns each learner's class name."""
         return [type(learner).__name__ for learner in self.learners]
@@ -120,6 +127,8 @@ class Graph:
             return
         if (self.roots or self.mixers) and content["mixers"] != self.mixer_entries():
             yield f"its mixers hold the buffers {content['mixers']}, and those here {self.mixer_entries()}"
+        for saved, current in zip(content["mixer_settings"], self.mixer_settings()):
+            yield from differences("the Mixer", {name: saved[name] for name in saved if name in current}, current)
         for i, (saver, entry) in enumerate(zip(self.savers, content["buffers"])):
             yield from saver.differences(f"buffer {i}" if len(self.buffers) > 1 else "the buffer", entry)
 
@@ -136,14 +145,14 @@ class Graph:
 
     def reset(self, state: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
-        for stage, settings in zip(self._stages(), state.get("assigned", ())):
+        for stage, settings in _each_with(self._stages(), state["assigned"]):
             for name, value in settings.items():
                 setattr(stage, name, value)
-        for learner, learner_state in zip(self.learners, state["learners"]):
+        for learner, learner_state in _each_with(self.learners, state["learners"]):
             learner.load_state_dict(learner_state)
-        for mixer, mixer_state in zip(self.mixers, state["mixers"]):
+        for mixer, mixer_state in _each_with(self.mixers, state["mixers"]):
             mixer._fb_set_state(mixer_state)
-        for root, root_state in zip(self.roots, state["pipes"]):
+        for root, root_state in _each_with(self.roots, state["pipes"]):
             root.reset(root_state)
 
     @contextmanager
@@ -195,6 +204,13 @@ def _require_saveable(node: object) -> None:
         raise TypeError(f"a {type(node.buffer).__name__} cannot be saved; use a ReplayBuffer or a Mixer")
     if isinstance(node, Pipe) and node._fb_closed:
         raise RuntimeError(f"this {type(node).__name__} is closed; save and load before the graph is closed")
+
+
+def _each_with(objects: list[T], states: list[Any]) -> Iterable[tuple[T, Any]]:
+    """Pairs objects with their states. There may be no objects, as buffers load without their graph."""
+    if objects and len(states) != len(objects):
+        raise ValueError(f"the checkpoint has {len(states)} states for {len(objects)} objects; load an older one")
+    return zip(objects, states)
 
 
 def _saved_attributes(owners: Iterable[object]) -> list[Any]:

@@ -23,13 +23,23 @@ def stage_differences(saved: list[dict[str, Any]], current: list[dict[str, Any]]
 def differences(owner: str, saved: dict[str, Any], current: dict[str, Any]) -> Iterator[str]:
     """Yields a sentence for each setting of `owner` that differs. Settings that were not saved are not compared."""
     for name, saved_value in saved.items():
-        yield from _value_differences(f"{owner}'s {name}", saved_value, current.get(name))
+        if name == "env":
+            yield from _env_differences(f"{owner}'s env", saved_value, current.get(name, {}))
+        else:
+            yield from _value_differences(f"{owner}'s {name}", saved_value, current.get(name))
+
+
+def _env_differences(name: str, saved: dict[str, list[str]], current: dict[str, list[str]]) -> Iterator[str]:
+    """Envs are compared by the first kind of name that both have: by their ids, or else by their classes."""
+    kind = next((kind for kind in saved if kind in current), None)
+    if kind is not None and saved[kind] != current[kind]:
+        yield f"{name} was {' and '.join(saved[kind])}, and is {' and '.join(current[kind])} here"
 
 
 def _value_differences(name: str, saved: Any, current: Any) -> Iterator[str]:
     if isinstance(saved, dict) and isinstance(current, dict) and saved.get("kind") == current.get("kind"):
-        # An object may have gained settings since the save. In a plain dict, a new key is a difference.
-        keys = saved if "kind" in saved else saved | current
+        # An object from an older release knows fewer of its settings. In a plain dict, a new key is a difference.
+        keys = [key for key in saved if key in current] if "kind" in saved else list(saved | current)
         for key in keys:
             yield from _value_differences(f"{name} {key}", saved.get(key, _MISSING), current.get(key, _MISSING))
     elif saved != current:

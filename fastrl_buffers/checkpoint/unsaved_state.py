@@ -16,7 +16,7 @@ def warn_of_unsaved_state(graph: Graph) -> None:
     for node in (*graph.nodes, *graph.buffers, *graph.mixers):
         unsaved = _unsaved_state(node)
         if unsaved is not None:
-            warnings.warn(f"a checkpoint cannot carry {unsaved}", stacklevel=3)
+            warnings.warn(f"a checkpoint cannot carry {unsaved}", stacklevel=5)
 
 
 def _unsaved_state(node: object) -> str | None:

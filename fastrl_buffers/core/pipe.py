@@ -69,7 +69,7 @@ class Pipe(GraphNode, HasSettings):
 
     _fb_process: processes.Process | None = None  # The process in which it last ran.
     _fb_attribute_count = 0  # How many attributes it had when they were last checked for misspelt settings.
-    _fb_checkpoints: Mapping[Path, Path] = {}  # Each folder's newest checkpoint, as of this pipe's last save or load.
+    _fb_checkpoints: Mapping[Path, Any] = {}  # By checkpoint folder, the `Place` of the graph that ends here.
 
     def __init__(self, source: Iterable[Any] = _NO_SOURCE) -> None:
         super().__init__()

@@ -36,7 +36,7 @@ class ShardedBufferSaver:
         """Sets all that is not in the shards."""
         self._rng.bit_generator.state = local_state["rng"]
         self._settings.set_state(local_state["annealed"])
-        if local_state.get("tasks"):
+        if local_state["tasks"]:
             self._buffer.tasks = dict(local_state["tasks"])
         self._pool.layout = None
         self._pool.call_coordinator("facts", **facts)
@@ -67,7 +67,7 @@ class ShardedBufferSaver:
             return [f"{name} was a ReplayBuffer, and is a ShardedBuffer here"]
         if len(entry["shards"]) != len(self._pool.statuses):
             return [f"{name}'s num_shards was {len(entry['shards'])}, and is {len(self._pool.statuses)} here"]
-        saved = {"sampler": entry.get("sampler", entry["shards"][0]["settings"]["sampler"])}  # Version 1 lacks it.
+        saved = {"sampler": entry["sampler"]}
         if sentences := list(differences(name, saved, {"sampler": self._settings.sampler._fb_describe()})):
             return sentences
         calls = {

@@ -31,6 +31,7 @@ from .episode_counter import Lanes
 from .metronome import Metronome
 from .options import option_setting
 from .policy_runner import Policy, PolicyOptions, PolicyRunner
+from .resume.env_names import joined
 from .resume.env_saver import EnvSaver
 
 ResetOptions = Callable[[int, int], Any]
@@ -316,7 +317,8 @@ class Stepper(RowPipe):
             warnings.warn(restored.restore_note, stacklevel=3)
 
     def _fb_settings(self) -> dict[str, Any]:
-        settings = {"num_envs": self.num_envs} | self._envs.builder.schema.settings()
+        settings: dict[str, Any] = {"env": joined(self._resume.env_names), "num_envs": self.num_envs}
+        settings |= self._envs.builder.schema.settings()
         if settings["lanes"] == self.num_envs:
             del settings["lanes"]
         return settings | self._fb_runner.settings() | {"stateful wrappers": self._resume.stateful_classes()}

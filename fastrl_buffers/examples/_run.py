@@ -5,7 +5,7 @@ import importlib.util
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,8 @@ class Progress:
         try:
             with pipe:
                 yield pipe
+        except FileExistsError as error:
+            raise SystemExit(f"--checkpoint {error}") from error
         except KeyboardInterrupt:
             self._bar.close()
             self._save_curve()
@@ -116,18 +118,12 @@ class Progress:
             raise SystemExit(128 + signal.SIGINT) from None
 
     def _resumed(self, batches: fb.Pipe, also: Sequence[Any], parts: dict[str, Any]) -> fb.Pipe:
-        folder, env = self._args.checkpoint, self._args.env
-
         def extra() -> dict[str, Any]:
             states = {name: part.state_dict() for name, part in parts.items()}
-            return states | {"env": env, "torch": torch.get_rng_state(), "curve": np.array(self._curve)}
+            return states | {"torch": torch.get_rng_state(), "curve": np.array(self._curve)}
 
-        pipe = fb.Checkpointer(batches, folder, every=self._args.save_every, extra=extra, also=also)
+        pipe = fb.Checkpointer(batches, self._args.checkpoint, every=self._args.save_every, extra=extra, also=also)
         try:
-            with suppress(FileNotFoundError):  # Envs with the same spaces would pass the library's own checks.
-                saved_env = (fb.load(None, folder) or {}).get("env", env)
-                if saved_env != env:
-                    raise ValueError(f"{folder} holds a run on {saved_env}, not on {env}; choose another folder")
             saved = pipe.resume()
         except (ValueError, OSError) as error:
             raise SystemExit(f"--checkpoint {error}") from error

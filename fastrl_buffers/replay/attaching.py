@@ -5,13 +5,15 @@ from typing import Any
 
 from ..core.files import read_json, reading
 from ..storage.memmap import ARGUMENTS, SharedFolder
+from .parts import BufferPart
 from .ring import RingSettings
+from .samplers import SamplerBase
 from .saved_parts import build_part
 from .units import Unit
 
 
 def publish_arguments(folder: SharedFolder, settings: RingSettings, freeze_when_full: bool) -> None:
-    """They are plain JSON, so that attaching runs no code. A user's own Sampler stays behind."""
+    """They are plain JSON, so that attaching runs no code. A user's own Sampler leaves only its description."""
     sampler, unit = settings.sampler, settings.unit
     sampler_state = {name: value for name, value in sampler._fb_get_state().items() if name != "state_dict"}
     arguments: dict[str, Any] = settings.frames._asdict() | {
@@ -24,12 +26,15 @@ def publish_arguments(folder: SharedFolder, settings: RingSettings, freeze_when_
     draft.replace(folder.path / ARGUMENTS)
 
 
-def published_arguments(folder: SharedFolder, unit: Unit | None) -> dict[str, Any]:
-    """Returns ReplayBuffer's arguments. `unit` must be given if it cannot be built from its description."""
+def published_arguments(folder: SharedFolder, sampler: SamplerBase | None, unit: Unit | None) -> dict[str, Any]:
+    """Returns ReplayBuffer's arguments. A `sampler` or `unit` that is given must be like the owner's."""
     with reading(file := folder.path / ARGUMENTS):
         arguments = read_json(file)
-        described = arguments["unit"][0]
-        arguments |= {"sampler": build_part(*arguments["sampler"]), "unit": unit or build_part(*arguments["unit"])}
-    if described != (arguments["unit"] and json.loads(json.dumps(arguments["unit"]._fb_describe()))):
-        raise ValueError(f"the buffer in {folder.path.parent} has the unit {described}; pass such a one as unit")
+        owners = {name: arguments[name][0] for name in ("sampler", "unit")}
+        arguments |= {name: build_part(*arguments[name]) for name in owners}
+    for name, given in (("sampler", sampler), ("unit", unit)):
+        if given is not None:
+            if not isinstance(given, BufferPart) or json.loads(json.dumps(given._fb_describe())) != owners[name]:
+                raise ValueError(f"the buffer in {folder.path.parent} has the {name} {owners[name]}; pass such a one")
+            arguments[name] = given
     return dict(arguments)

@@ -132,6 +132,7 @@ class ReplayBuffer(ReadsByIndex, WatchesNames, FinishesUnpickling):
         memmap_dir: str | os.PathLike[str],
         *,
         timeout: float = 0,
+        sampler: SamplerBase | None = None,
         unit: Unit | None = None,
         device: torch.device | str | None = None,
     ) -> "ReplayBuffer":
@@ -139,11 +140,12 @@ class ReplayBuffer(ReadsByIndex, WatchesNames, FinishesUnpickling):
 
         Args:
             timeout: The seconds to wait for such a buffer, before raising FileNotFoundError.
-            unit: The buffer's Hindsight, if it has one, since its functions are not in the folder.
+            sampler: The buffer's sampler, if that is or holds a `Sampler` of your own, and this copy is to sample.
+            unit: Likewise the buffer's Hindsight. Neither one's code is in the folder.
             device: The device on which this copy's samples are put.
         """
         folder = SharedFolder.find(memmap_dir, check_float("timeout", timeout))
-        buffer = ReplayBuffer(**published_arguments(folder, unit), device=device)
+        buffer = ReplayBuffer(**published_arguments(folder, sampler, unit), device=device)
         buffer._fb_internals.share_folder(folder, memmap_dir)
         return buffer
 

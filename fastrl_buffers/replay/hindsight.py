@@ -77,7 +77,12 @@ class Hindsight(Unit):
         return self._start
 
     def _fb_arguments(self) -> dict[str, Any]:
-        return {"strategy": self._strategy, "ratio": self._ratio, "length": self._fb_length}
+        return {
+            "strategy": self._strategy,
+            "ratio": self._ratio,
+            "length": self._fb_length,
+            "has_compute_terminated": "terminated" in self._functions,
+        }
 
     def _fb_requirement(self) -> str:
         return f"{self._fb_min_rows} consecutive step(s) of one episode"

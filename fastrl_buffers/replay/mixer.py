@@ -41,6 +41,8 @@ class Mixer(ReadsByIndex, WatchesNames):
     `update`, which find each row's buffer. Samples are put on the first buffer's device.
     """
 
+    _first_arguments: Mapping[str, Any] = {}  # As in BufferPart.
+
     def __init__(
         self, buffers: Sequence[ReplayBuffer], ratios: Sequence[float], *, keys: Iterable[Key] | None = None
     ) -> None:
@@ -51,6 +53,7 @@ class Mixer(ReadsByIndex, WatchesNames):
         self._buffers = tuple(buffers)
         self._keys = None if keys is None else check_keys("keys", keys)
         self.ratios = ratios
+        self._first_arguments = {"ratios": list(self._ratios)}
         self._owed = np.zeros(len(buffers))  # By buffer, the entries that rounding has cost it so far.
 
     buffers = Setting("_buffers", shared=True)
@@ -248,6 +251,10 @@ class Mixer(ReadsByIndex, WatchesNames):
                 updates.append(partial(buffer._fb_internals.change, change))
         for update in updates:
             update()
+
+    def _fb_describe(self) -> dict[str, Any]:
+        """What a load must find unchanged."""
+        return {"kind": "Mixer", **self._first_arguments}
 
     def _fb_get_state(self) -> dict[str, Any]:
         return {"ratios": self._ratios, "owed": self._owed}

@@ -47,6 +47,7 @@ class NStep(Unit):
         self.n = n
         self.gamma = gamma
         self._bootstrap = check_bootstrap(bootstrap_terminal)
+        self._first_arguments = {"n": self._n, "gamma": np.asarray(self._gamma).tolist()}
 
     bootstrap_terminal = Setting("_bootstrap")
 
@@ -86,7 +87,7 @@ class NStep(Unit):
 
     @classmethod
     def _fb_from_saved(cls, arguments: dict[str, Any], state: dict[str, Any]) -> Self:
-        return cls(**arguments, **state)
+        return cls(**state | arguments)
 
     def _fb_get_state(self) -> dict[str, Any]:
         return {"n": self._n, "gamma": self._gamma}

@@ -1,5 +1,7 @@
 """Sampler, the base of users' samplers, and Recent, which is written as one."""
 
+import inspect
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -22,8 +24,19 @@ class Sampler(SamplerBase):
                 return rng.integers(max(0, size - 1000), size, count)
 
     It sees a buffer's eligible starts as positions, so it works with every unit. If it has the methods `state_dict()`
-    and `load_state_dict(state)`, that state is in checkpoints.
+    and `load_state_dict(state)`, that state is in checkpoints. A load requires the same class, built with the same
+    numbers and texts, but for a `seed` or a `device`.
     """
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        if cls.__init__ is object.__init__ and (arguments or options):
+            raise TypeError(f"{cls.__name__}() takes no arguments")
+        sampler = super().__new__(cls)
+        with suppress(TypeError):  # `__init__` reports a wrong call, and an unpickled sampler is given no arguments.
+            call = inspect.signature(cls.__init__).bind(sampler, *arguments, **options)
+            call.apply_defaults()
+            vars(sampler)["_first_arguments"] = _numbers_and_texts(call.arguments | call.kwargs)
+        return sampler
 
     def draw(self, count: int, size: int, rng: np.random.Generator) -> Any:
         """Returns `count` positions from 0, the oldest start, to `size - 1`, or the pair `(positions, weights)`.
@@ -57,7 +70,7 @@ class Sampler(SamplerBase):
         return hasattr(self, "state_dict") and hasattr(self, "load_state_dict")
 
     def _fb_arguments(self) -> dict[str, Any]:
-        return {"has_state_dict": self._fb_has_state()}
+        return {"class": type(self).__name__, "has_state_dict": self._fb_has_state()}
 
     def _fb_new_state(self, capacity: int, allocator: Allocator, counts: np.ndarray | None) -> SamplerState:
         return _PositionState(Uniform()._fb_new_state(capacity, allocator, counts), self)
@@ -71,6 +84,16 @@ class Sampler(SamplerBase):
     def _fb_set_state(self, state: dict[str, Any]) -> None:
         if self._fb_has_state():
             self.load_state_dict(state["state_dict"])  # type: ignore[attr-defined]
+
+
+def _numbers_and_texts(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of a constructor's arguments that a load compares, as JSON."""
+    plain: dict[str, Any] = {}
+    for name, given in arguments.items():
+        value = given.item() if isinstance(given, np.generic) else given
+        if name not in ("seed", "device") and isinstance(value, int | float | str | None):
+            plain[f"argument {name}"] = str(value) if isinstance(value, float) and not np.isfinite(value) else value
+    return plain
 
 
 class _PositionState(WrappingState):
@@ -124,7 +147,7 @@ class Recent(Sampler):
 
     @classmethod
     def _fb_from_saved(cls, arguments: dict[str, Any], state: dict[str, Any]) -> Self:
-        return cls(state["window"])
+        return cls(arguments.get("argument window", state["window"]))
 
     def _fb_get_state(self) -> dict[str, Any]:
         return super()._fb_get_state() | {"window": self._window}

@@ -97,6 +97,7 @@ class Prioritized(SamplerBase):
         self._eps = check_float("eps", eps)
         self._normalize = normalize
         self.beta = beta
+        self._first_arguments = {"beta": check_float("beta", beta)}
 
     alpha = Setting("_alpha", shared=True)
     eps = Setting("_eps", shared=True)

@@ -1,4 +1,4 @@
-"""When a Checkpointer saves, and what. test_preemption.py has its signals, and other runs in its folder."""
+"""When a Checkpointer saves, and what. test_preemption.py has its signals, and test_runs.py other runs."""
 
 import lzma
 import pickle
@@ -48,7 +48,7 @@ def test_a_released_pickle_of_a_checkpointer_saves_at_its_next_interval(tmp_path
     monkeypatch.chdir(tmp_path)
     pipe = pickle.loads(lzma.decompress((STORED / "pickled_checkpointer_v1.xz").read_bytes()))
     list(islice(pipe, 3))
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.glob("run/*.json"))
     next(pipe)
     assert pipe.resume() == {}
     assert (pipe.source.steps, pipe.save_on) == (10, ())

@@ -1,11 +1,14 @@
 """A checkpoint folder survives kills, full disks and Ctrl-C, and damage to it is found."""
 
+import errno
+import fcntl
 import json
 import multiprocessing
 import os
 import random
 import resource
 import signal
+import stat
 import threading
 import time
 
@@ -51,7 +54,7 @@ def save_for_ever(folder, finished, ready):
     while True:
         extra = advance(buffer, count)
         ready.send_bytes(b"")
-        fb.save(buffer, folder, extra, keep=1 + count % 2)
+        fb.save(buffer, folder, extra, keep=2)
         finished.value = count = count + 1
 
 
@@ -167,9 +170,9 @@ def test_a_reformatted_manifest_still_loads(buffer, tmp_path):
 
 
 def test_a_checkpoint_of_a_newer_format_is_neither_read_nor_written_over(buffer, tmp_path):
-    rewrite(tmp_path, lambda manifest: manifest.update(version=3))
+    rewrite(tmp_path, lambda manifest: manifest.update(version=4))
     for verb in (fb.load, fb.save):
-        with pytest.raises(ValueError, match=r"000001.json: its format version is 3, not 2; upgrade"):
+        with pytest.raises(ValueError, match=r"000001.json: its format version is 4, not 3; upgrade"):
             verb(buffer, tmp_path)
     assert not strays(tmp_path)
 
@@ -188,6 +191,9 @@ def array(dtype, shape):
         (lambda content: content.update(extra={"$": "dtype", "text": "load"}), "no dtype of torch"),
         (lambda content: content["buffers"][0].update(written=10**12), "do not fit a capacity"),
         (lambda content: content["buffers"][0]["segments"].pop(), "its rows end at"),
+        (lambda content: content["buffers"][0].pop("tasks"), "'tasks' is missing"),
+        (lambda content: content["buffers"][0]["by_row"].clear(), "'priorities' is missing"),
+        (lambda content: content.pop("origin"), "'origin' is missing"),
     ],
 )
 def test_a_manifest_with_impossible_content_is_refused_despite_a_right_checksum(buffer, tmp_path, change, message):
@@ -206,3 +212,70 @@ def test_other_files_in_the_folder_are_left_alone(buffer, tmp_path):
         fb.save(buffer, tmp_path / "notes.json")
     with pytest.raises(FileNotFoundError, match="does not exist"):
         fb.load(buffer, os.path.join(tmp_path, "nowhere"))
+
+
+def test_a_stages_missing_state_is_not_skipped(tmp_path):
+    next(pipe := fb.GymStepper("CartPole-v1"))
+    fb.save(pipe, tmp_path)
+    rewrite(tmp_path, lambda manifest: manifest["content"]["state"]["pipes"].clear())
+    with pytest.raises(ValueError, match="0 states for 1"):
+        fb.load(pipe, tmp_path)
+
+
+def test_a_save_does_not_reuse_a_file_that_was_damaged_since(buffer, tmp_path):
+    for file in tmp_path.glob("data/*"):
+        before = file.stat()
+        file.write_bytes(flipped(file.read_bytes()))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    fb.save(buffer, tmp_path, advance(buffer, 1))
+    assert (checked_count(tmp_path), strays(tmp_path)) == (2, set())
+
+
+def test_files_that_were_only_touched_are_reused(buffer, tmp_path):
+    for file in (files := list(tmp_path.glob("data/*"))):
+        file.touch()
+    fb.save(buffer, tmp_path, {"count": 1, "weights": torch.full((2000,), 1)})
+    assert set(tmp_path.glob("data/*")) == set(files)
+
+
+def test_a_folder_that_cannot_be_synced_still_saves(buffer, tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    fb.save(buffer, tmp_path / "new", advance(buffer, 1))
+    assert checked_count(tmp_path / "new") == 2
+
+
+def load_without_rights(folder):
+    os.chdir(folder)  # The folders above it are closed to other users.
+    if os.getuid() == 0:
+        os.setuid(65534)
+    assert not os.access(".", os.W_OK)
+    assert fb.load(None, ".")["count"] == 1
+
+
+@pytest.mark.parametrize("has_lock_file", [True, False])
+def test_a_read_only_folder_loads(buffer, tmp_path, has_lock_file):
+    if not has_lock_file:
+        (tmp_path / "checkpoint.lock").unlink()
+    for path in (tmp_path, *tmp_path.rglob("*")):
+        path.chmod(0o555)
+    (process := multiprocessing.Process(target=load_without_rights, args=[tmp_path])).start()
+    process.join()
+    for path in (tmp_path, tmp_path / "data"):
+        path.chmod(0o755)
+    assert process.exitcode == 0
+
+
+def test_a_save_waits_for_the_lock_on_a_file(buffer, tmp_path):
+    """NFS passes the locks of files on to other hosts, but not those of folders."""
+    thread = threading.Thread(target=fb.save, args=(buffer, tmp_path, advance(buffer, 1)))
+    with (tmp_path / "checkpoint.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        thread.start()
+        thread.join(0.2)
+        assert checked_count(tmp_path) == 1
+    thread.join()
+    assert checked_count(tmp_path) == 2

@@ -185,12 +185,10 @@ def test_an_env_whose_load_state_dict_raises_starts_a_new_episode_and_a_modules_
     assert next(fresh)["episode_id"].tolist() == [1, 1]
 
 
-def test_another_discrete_space_is_refused_and_a_checkpointer_warns_of_a_run_that_was_not_resumed(tmp_path):
+def test_another_discrete_space_is_refused(tmp_path):
     list(fb.Checkpointer(stepper("FrozenLake-v1"), tmp_path, every=50))
     with pytest.raises(ValueError, match=r"'obs' was Discrete\(16\), and is Discrete\(48\)"):
         fb.load(stepper("CliffWalking-v1"), tmp_path)
-    with pytest.warns(UserWarning, match="resume"):
-        next(fb.Checkpointer(stepper("FrozenLake-v1"), tmp_path, every=50))
 
 
 def replay(source=None, n=3, capacity=24, sampler=None, unit=None, batch_size=4):

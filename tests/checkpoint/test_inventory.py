@@ -15,7 +15,7 @@ from fastrl_buffers.checkpoint.folder import Draft, manifests
 from tests.support.checkpoints import strays
 
 
-def save(folder, value, keep=100):
+def save(folder, value, keep=1):
     return fb.save(fb.ReplayBuffer(4), folder, torch.full((2000,), value), keep=keep)
 
 
@@ -50,12 +50,12 @@ def accesses(monkeypatch):
 
 
 def test_a_save_reads_no_manifest_twice_and_lists_no_data(tmp_path, accesses):
-    save(tmp_path, 0)
+    save(tmp_path, 0, keep=5)
     accesses.clear()
     for value in range(1, 9):
         save(tmp_path, value, keep=5)
     assert accesses == []
-    in_another_process(save, tmp_path, 9)
+    in_another_process(save, tmp_path, 9, 7)
     save(tmp_path, 10)
     assert accesses == ["checkpoint-000010.json", "data"]
     assert saved_values(tmp_path) == [4, 5, 6, 7, 8, 9, 10]
@@ -63,7 +63,7 @@ def test_a_save_reads_no_manifest_twice_and_lists_no_data(tmp_path, accesses):
 
 def test_a_shards_draft_reads_only_the_new_manifest(tmp_path, accesses):
     for value in range(3):
-        in_another_process(save, tmp_path, value)
+        in_another_process(save, tmp_path, value, 9)
         accesses.clear()
         draft = Draft(tmp_path)
         assert accesses == [f"checkpoint-00000{value + 1}.json"]
@@ -82,8 +82,8 @@ def test_a_data_file_stays_while_any_manifest_refers_to_it(tmp_path):
 def test_a_save_notices_manifests_that_the_user_has_deleted_replaced_or_damaged(tmp_path):
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     for value in (1, 2):
-        save(ours, value)
-        save(theirs, -value)
+        save(ours, value, keep=3)
+        save(theirs, -value, keep=3)
     (ours / "checkpoint-000001.json").unlink()
     save(ours, 3)
     assert saved_values(ours) == [2, 3]
@@ -93,9 +93,9 @@ def test_a_save_notices_manifests_that_the_user_has_deleted_replaced_or_damaged(
     assert saved_values(ours) == [-1, -2, 2]
     whole = (newest := ours / "checkpoint-000003.json").read_bytes()
     newest.write_text("damaged")
-    save(ours, 5, keep=2)
+    save(ours, 5)
     newest.write_bytes(whole)
-    save(ours, 6)
+    save(ours, 6, keep=4)
     assert saved_values(ours) == [-2, 2, 5, 6]
 
 
@@ -109,5 +109,5 @@ def test_a_save_deletes_the_files_that_a_killed_process_left(tmp_path):
     save(tmp_path, 1)
     assert in_another_process(die_in_a_save, tmp_path) == -signal.SIGKILL
     assert strays(tmp_path)
-    save(tmp_path, 2)
+    save(tmp_path, 2, keep=2)
     assert saved_values(tmp_path) == [1, 2]

@@ -1,4 +1,4 @@
-"""A Checkpointer saves on a scheduler's signal, and warns of another run in its folder."""
+"""A Checkpointer saves on a scheduler's signal."""
 
 import multiprocessing
 import os
@@ -69,16 +69,6 @@ def test_a_second_signal_and_a_signal_to_a_forked_child_are_not_held(tmp_path):
 def test_save_on_refuses_anything_but_signals_that_can_be_caught(tmp_path, save_on, error):
     with pytest.raises(error, match="save_on"):
         run(tmp_path, save_on=save_on)
-
-
-def test_two_runs_that_save_to_one_folder_both_get_a_warning(tmp_path):
-    first, second = run(tmp_path, "first", 5), run(tmp_path, "second", 5)
-    assert first.resume() is second.resume() is None
-    next(second)
-    list(islice(first, 8))
-    for pipe in (second, first):
-        with pytest.warns(UserWarning, match="another run has saved"):
-            list(islice(pipe, 7))
 
 
 def test_a_runs_own_saves_and_loads_are_not_mistaken_for_another_runs(tmp_path):

@@ -349,3 +349,13 @@ def test_bad_arguments_are_named_before_ray_is_started(build, message, monkeypat
     monkeypatch.setattr(ray, "is_initialized", None)
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_an_actor_refuses_the_state_of_another_env():
+    def collect(name, state):
+        recipe = ray.cloudpickle.dumps((lambda first_env_id: fb.GymStepper(name), None))
+        frames = FrameOptions(False, 0, False)
+        return Collector(recipe, 0).collect(Order(1, 0, None, False, 0, frames, Beginning(state, False, None, 0)))
+
+    with pytest.raises(ValueError, match="env was CartPole-v1, and is CartPole-v0"):
+        collect("CartPole-v0", collect("CartPole-v1", None).state)

@@ -70,6 +70,8 @@ def test_compressed_shards_and_a_users_sampler_are_saved(tmp_path):
         assert buffer.nbytes < rows["obs"].nbytes / 10
         buffer.sample(7)
         fb.save(buffer, tmp_path)
+        with pytest.raises(ValueError, match="your own sampler"):
+            fb.open_buffer(tmp_path, 0).sample(1)
         wanted = buffer.sample(60)
         assert sorted(wanted["x"].tolist()) == list(range(60))
         same([wanted.exclude("index", "weight")], [rows[wanted["x"]]])

@@ -110,9 +110,9 @@ def test_ppo_on_mujoco_normalises_and_logs(run, tmp_path):
 def test_a_checkpoint_of_another_env_with_the_same_spaces_is_refused_and_kept(run, tmp_path):
     flags = "--steps", 20, "--eval-episodes", 1, "--checkpoint", tmp_path
     run("ppo", "--env", "CartPole-v0", *flags)
-    with pytest.raises(SystemExit, match="holds a run on CartPole-v0, not on CartPole-v1"):
+    with pytest.raises(SystemExit, match="env was CartPole-v0, and is CartPole-v1"):
         run("ppo", *flags)
-    assert fb.load(None, tmp_path)["env"] == "CartPole-v0"
+    assert [file.name for file in tmp_path.glob("*.json")] == ["checkpoint-000001.json"]
 
 
 @pytest.mark.long

@@ -62,7 +62,6 @@ def test_a_samplers_state_is_in_checkpoints_and_pickles(tmp_path):
     fb.load(loaded, tmp_path)
     for each in (loaded, fb.open_buffer(tmp_path, sampler=InTurn()), pickle.loads(pickle.dumps(buffer)), buffer):
         assert drawn(each, 4) == [5, 6, 7, 3]
-    assert isinstance(fb.open_buffer(tmp_path).sampler, fb.Uniform)
     with pytest.raises(ValueError, match="has_state_dict was True"):
         fb.load(fb.ReplayBuffer(5, sampler=Returning([0])), tmp_path)
 

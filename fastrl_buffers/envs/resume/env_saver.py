@@ -13,6 +13,7 @@ from ..backends.protocol import Backend
 from ..episode_counter import Lanes
 from ..policy_runner import PolicyRunner
 from ..row_builder import RowBuilder
+from .env_names import EnvNames, names_of
 from .env_state import EnvState, state_in_workers
 
 FreshSeed = Callable[[], int | None]  # Returns a seed that the run has not used, or None if the run is not seeded.
@@ -45,9 +46,11 @@ class EnvSaver:
     name = "restart"  # The stepper's argument `resume`.
     replays = False  # Whether the stepper must call `log_action` and `log_reward` at each step.
     replays_whole_run = False
+    env_names: Sequence[EnvNames] = ({},)
     _ignores_seeds = False
 
     def __init__(self, envs: Sequence[Any]) -> None:
+        self.env_names = names_of(envs)
         self._env_states = [EnvState(env) for env in envs]
         self._started = False  # Whether the envs have had their first reset.
         self._unsaved: list[str] = []  # What has state in other processes, until a warning has named it.

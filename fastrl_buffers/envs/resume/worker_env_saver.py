@@ -16,6 +16,7 @@ class WorkerEnvSaver(EnvSaver):
 
     def __init__(self, workers: WorkerEnvs) -> None:
         super().__init__(())
+        self.env_names = workers.env_names
         self._workers = workers
         self._normalisers = [report.class_names for report in workers.normalisers]  # For each lane.
         self._unsaved = sorted({name for report in workers.normalisers for name in report.unsaved})

@@ -16,6 +16,7 @@ from ..backends.checks import common_spaces
 from ..episode_counter import Lanes
 from ..info import overwrite_actions
 from ..options import Options
+from ..resume.env_names import EnvNames
 from ..resume.normalisers import NormaliserReport
 from ..row_builder import RowBuilder
 from ..row_schema import Extras, RowSchema, Spaces
@@ -48,12 +49,13 @@ class WorkerEnvs:
         self._plan: Plan = []
         self._shared = no_arrays()
 
-        # These five are indexed by the worker's number.
+        # These six are indexed by the worker's number.
         self._deaths = [0] * len(pool.workers)  # Since its last step.
         self._stepping: dict[int, list[int]] = {}  # The lanes of its step that is not yet recorded.
         self._answers: dict[int, tuple[Any, ...]] = {}  # Its answer to that step, once that has come.
         self._spaces: dict[int, list[Spaces]] = {}
         self._reports: dict[int, list[NormaliserReport]] = {}
+        self._names: dict[int, list[EnvNames]] = {}
 
         self._replaces_workers = False  # Without the spaces, there is nothing to restart.
         self.wait(len(pool.workers))
@@ -67,6 +69,7 @@ class WorkerEnvs:
         self._held_action = [np.zeros((schema.num_lanes, *leaf.shape), leaf.dtype) for leaf in schema.actions.leaves]
         self._held_extras: dict[Key, Tensor] = {}
 
+        self.env_names = [names for worker_names in self._names.values() for names in worker_names]
         self.normalisers = [report for number in sorted(self._reports) for report in self._reports[number]]
         width = max(len(report.statistics) for report in self.normalisers)
         statistics = ((schema.num_lanes, width), np.dtype(np.float64))
@@ -154,7 +157,7 @@ class WorkerEnvs:
                 elif name == "reset":
                     self.builder.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
                 elif name == "spaces":
-                    spaces, reports = result
+                    spaces, reports, self._names[worker.number] = result
                     self._spaces[worker.number] = spaces.fn
                     self._reports[worker.number] = reports
 
