@@ -5,6 +5,7 @@ so that a run which diverges does not destroy its last good model.
 """
 
 import cmath
+import math
 import operator
 from collections import deque
 from collections.abc import Iterator
@@ -25,6 +26,9 @@ from .inventory import Manifest
 from .summary import Flaws, Summary, is_same_graph
 
 _Whole = tuple[Manifest, Summary]  # A manifest that is not damaged.
+# For each kind of flaw, how many of its lowest counts are spared. An array of scores may gain a NaN long before the
+# model does, and then the last good model is not the last checkpoint without such an array.
+_SPARED_LEVELS = (1, 1, 3)
 
 
 def keep_of_graph(manifests: list[Manifest], outline: str) -> int:
@@ -57,7 +61,7 @@ def expired(folder: Path, manifests: list[Manifest], new: Summary) -> list[Manif
 
 
 def _nearest_to_finite(folder: Path, new: Flaws | None, kept: list[_Whole], surplus: list[_Whole]) -> set[int]:
-    """For each count of flaws, returns the number of the newest checkpoint that has the least."""
+    """Returns the numbers of the checkpoints that have fewer flaws of some kind than all newer ones, and the fewest."""
     if new is not None and not any(new):
         return set()
     leaving = _judged(folder, surplus)
@@ -69,8 +73,15 @@ def _nearest_to_finite(folder: Path, new: Flaws | None, kept: list[_Whole], surp
     staying = [pair for pair in kept if not pair[1].is_old_version]
     staying += [pair for pair in kept if pair[1].is_old_version][:1]
     candidates = ([] if new is None else [(0, new)]) + _judged(folder, staying) + leaving
-    numbers, flaws = zip(*candidates)
-    return {numbers[counts.index(min(counts))] for counts in zip(*flaws)}
+    spared: set[int] = set()
+    for kind, levels in enumerate(_SPARED_LEVELS):
+        fewest, better = math.inf, []
+        for number, flaws in candidates:
+            if flaws[kind] < fewest:
+                fewest = flaws[kind]
+                better.append(number)
+        spared.update(better[-levels:])
+    return spared
 
 
 def _judged(folder: Path, checkpoints: list[_Whole]) -> list[tuple[int, Flaws]]:

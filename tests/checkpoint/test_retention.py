@@ -140,6 +140,13 @@ def test_a_schedulers_inf_and_a_growing_list_of_nans_hide_no_divergence(tmp_path
     assert [len(extra["means"]) for extra in extras(tmp_path)] == [0, 7, 11]
 
 
+def test_the_last_good_model_survives_scores_that_became_nan_long_before_it(tmp_path):
+    for step in range(12):
+        model = [torch.full((2,), step if step < 8 + layer else math.nan) for layer in range(3)]
+        fb.save(fb.ReplayBuffer(1), tmp_path, [step, model, np.array([0 if step < 2 else math.nan])])
+    assert [step for step, *_ in extras(tmp_path)] == [1, 7, 8, 11]
+
+
 def test_an_overwriting_run_that_is_nan_from_the_start_spares_the_old_model(tmp_path):
     train(graph(20), tmp_path, keep=2)
     values = iter([math.nan, math.nan, 1.0])
