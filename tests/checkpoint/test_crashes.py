@@ -17,7 +17,7 @@ import torch
 import fastrl_buffers as fb
 from tests.support.checkpoints import strays
 
-KEEP, SEEDS = 3, range(60)
+KEEP, SEEDS = 2, range(60)
 UNLIMITED = resource.RLIM_INFINITY
 
 
