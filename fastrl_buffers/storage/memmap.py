@@ -210,9 +210,12 @@ class SharedFolder:
 
     def require_present(self) -> None:
         """Raises if the folder or its owner is gone. The files stay mapped, but nobody would find what is added."""
+        is_owner = self.path in _claims
+        if not is_owner and _has_owner(self._open_folder):  # One call to the system, since every add pays for it.
+            return
         if not os.fstat(self._lock_file).st_nlink:
             raise _files_are_gone(self.path.parent)
-        if self.path not in _claims and not _has_owner(self._open_folder):
+        if not is_owner:
             raise FileNotFoundError(
                 f"the process that owned memmap_dir={self.path.parent} is gone, and the next will remove its files; "
                 "after it was restarted, take a copy of the new buffer, or attach again"
