@@ -48,6 +48,25 @@ def test_each_action_is_the_one_that_moved_the_agent(layout):
 
 
 @samples
+def test_each_action_is_the_one_that_turned_the_platform():
+    """In 3DBall, the two actions turn the platform about the axes whose angles are the first two observations."""
+    steps = torch.cat(list(fb.read_demo(SAMPLES / "mlagents/current/test.demo")))
+    steps = steps[~steps["final_obs_missing"]]
+    turned = steps["next_obs"] - steps["obs"]
+    for axis in range(2):
+        assert np.corrcoef(turned[:, axis], steps["action"][:, axis].clamp(-1, 1))[0, 1] > 0.99
+
+
+@samples
+def test_in_a_converted_demo_the_picture_changes_with_the_action():
+    """This agent decides at every fifth record, and its camera's picture changes only in the step that follows."""
+    steps = torch.cat(list(fb.read_demo(SAMPLES / "mlagents/current/testdcvis.demo")))
+    has_moved = (steps["next_obs"] != steps["obs"]).flatten(1).any(1)
+    is_new_action = (steps["action"][1:] != steps["action"][:-1]).any(1)
+    assert has_moved[1:][is_new_action].tolist() == [True] * 6
+
+
+@samples
 def test_no_transition_joins_two_files():
     rows = to_rows(fb.read_demo(SAMPLES / "mlagents/v0.9/test_demo_dir"))
     assert [len(run) for run in reference.runs(rows)] == [51, 4] * 3
@@ -123,10 +142,37 @@ def test_a_demo_gives_its_hybrid_actions_masks_and_episode_ends(tmp_path):
         [0, 1, 0],
     ]
     assert (steps["obs", "1"].tolist(), steps["next_obs", "1"].tolist()) == ([[0], [1], [4]], [[1], [1], [5]])
-    assert steps["action", "continuous"].tolist() == [[0.5], [1.5], [4.5]]
-    assert steps["action", "discrete"].tolist() == [[0, 2], [1, 2], [0, 2]]
+    assert steps["action", "continuous"].tolist() == [[1.5], [2.5], [5.5]]
+    assert steps["action", "discrete"].tolist() == [[1, 2], [0, 2], [1, 2]]
     assert steps["action_mask"].tolist() == [[1, 0, 0, 1, 1], [1] * 5, [1] * 5]
     assert steps["next_action_mask"].tolist() == [[1] * 5, [1] * 5, [0, 1, 1, 1, 1]]
+
+
+def walk(places, actions, name=b"", is_done=True):
+    """A current demo with a record for each place on a line. An action of None is left out."""
+    records = []
+    for t, (place, action) in enumerate(zip(places, actions, strict=True)):
+        seen = message((1, [1]), (4, message((1, [place]))), (8, name))
+        info = message((8, is_done and t == len(places) - 1), (13, seen))
+        records.append(message((1, info), (2, b"" if action is None else message((6, [action])))))
+    return demo(message((9, message((1, 1)))), records)
+
+
+@pytest.mark.parametrize("actions", [[0.0, 1.0, -4.0, 8.0], [1.0, -4.0, 8.0, None]], ids=["recorded", "converted"])
+def test_an_action_explains_the_step_that_follows_it(actions, tmp_path):
+    steps = read(tmp_path, walk([1.0, 2.0, -2.0, 6.0], actions, is_done=False))
+    assert torch.equal(steps["next_obs"] - steps["obs"], steps["action"])
+
+
+@pytest.mark.parametrize(
+    ("name", "recorded", "final", "is_missing"),
+    [(b"VectorSensor", 3.0, 3, False), (b"VectorSensor", 0.0, 2, True), (b"Rays", 2.0, 2, True), (b"", 3.0, 2, True)],
+    ids=["recent", "cleared", "repeated", "older"],
+)
+def test_a_done_records_observation_is_kept_where_it_is_the_final_one(name, recorded, final, is_missing, tmp_path):
+    steps = read(tmp_path, walk([1.0, 2.0, recorded], [0.0, 1.0, 1.0], name))
+    assert steps["next_obs"].tolist() == [[2], [final]]
+    assert (steps["final_obs_missing"].tolist(), steps["terminated"].tolist()) == ([False, is_missing], [False, True])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,10 @@
 """`read_demo` reads ML-Agents demonstrations, in the layout of 0.9 and in the current one.
 
 A `.demo` file is a header, the brain settings and then one record for each moment, each a protobuf message.
+
+Unity writes a record before the agent decides, so the action for an observation is in the next record. The exception
+is the demos that Unity converted from the old layout and still ships. Their actions were moved one record up, which
+left the last record without one.
 """
 
 from collections.abc import Iterable, Iterator
@@ -84,6 +88,7 @@ class _EpisodeLocation(NamedTuple):
     offset: int
     record_count: int
     brain: BrainSettings
+    is_converted: bool = False  # Whether each record holds its own action, and not the one that led to it.
 
 
 class DemoDataset(Dataset):
@@ -111,8 +116,8 @@ class DemoDataset(Dataset):
         self._choose_episodes(episodes, {i: location.record_count - 1 for i, location in enumerate(self._locations)})
         self._keys = self._choose_renamed(keys, rename, self._common_keys())
 
-    def _find_episodes(self, file: Path) -> Iterator[_EpisodeLocation]:
-        """Walks through a file's records, and yields each episode that has a step."""
+    def _find_episodes(self, file: Path) -> list[_EpisodeLocation]:
+        """Walks through a file's records, and returns each episode that has a step."""
         with _memory_mapped(file) as data:
             header = _read_message(data, 0)
             version = header.integer(HeaderField.API_VERSION)
@@ -124,6 +129,7 @@ class DemoDataset(Dataset):
                 raise BadFile(file, "its header counts no steps, so the recording was not closed; record it again")
             brain = BrainSettings.parse(Message(settings), _read_message(data, offset))
 
+            locations = []
             episode_offset = offset
             record_count = 0
             for i in range(total):
@@ -135,9 +141,11 @@ class DemoDataset(Dataset):
                 self._has_action_masks |= record.has_action_mask
                 if record.done or i == total - 1:
                     if record_count > 1:
-                        yield _EpisodeLocation(file, episode_offset, record_count, brain)
+                        locations.append(_EpisodeLocation(file, episode_offset, record_count, brain))
                     episode_offset = offset
                     record_count = 0
+            is_converted = not brain.is_old_layout and not record.has_action
+        return [location._replace(is_converted=is_converted) for location in locations]
 
     def _common_keys(self) -> list[Key]:
         """Returns the keys of the rows, and raises unless all files agree on them and on their dtypes and shapes."""
@@ -166,13 +174,15 @@ class DemoDataset(Dataset):
                 records.append(Record(record_data, location.brain))
             last = records[-1]
 
-            leaves = _observations(records)
-            acting_records = records[1:] if location.brain.is_old_layout else records[:-1]
+            seen = [record.observations() for record in records[:-1]]
+            final = _final_observations(last, seen[-1])
+            leaves = _as_transitions([*seen, final or seen[-1]])
+            acting_records = records[:-1] if location.is_converted else records[1:]
             actions = [record.action() for record in acting_records]
             leaves |= {key: np.stack([action[key] for action in actions]) for key in actions[0]}
             if self._has_action_masks:
                 leaves |= split_into_transitions("action_mask", np.stack([record.action_mask() for record in records]))
-                leaves["next_action_mask"][-1] |= last.done
+                leaves["next_action_mask"][-1] |= last.done  # A done record repeats the mask before it.
 
             done = np.zeros(len(records) - 1, np.bool_)
             done[-1] = last.done
@@ -180,17 +190,30 @@ class DemoDataset(Dataset):
                 "reward": np.array([record.reward for record in records[1:]], np.float32),
                 "terminated": done & (not last.timed_out),
                 "truncated": done & last.timed_out,
-                "final_obs_missing": done,
+                "final_obs_missing": done & (final is None),
             }
 
 
-def _observations(records: list[Record]) -> dict[Key, np.ndarray]:
-    """Returns `obs` and `next_obs` for an episode's records.
+def _final_observations(last: Record, before: list[np.ndarray]) -> list[np.ndarray] | None:
+    """Returns what the agent saw at an episode's last record, or None if the record does not tell.
 
-    A done record may hold the next episode's first observation, so the observation before it is repeated in its place.
+    What a done record holds depends on the version of Unity's package: at first the next episode's start, then a
+    repeat of the record before, then cleared sensors, and from 1.9.1 the final observation. A file has no version, but
+    sensors have names from 1.9.0, which is the only such version to clear them.
     """
-    by_record = [record.observations() for record in records[:-1]]
-    by_record.append(by_record[-1] if records[-1].done else records[-1].observations())
+    if not last.done:
+        return last.observations()
+    if not last.names_its_sensors:
+        return None
+    final = last.observations()
+    pairs = list(zip(before, final, strict=True))
+    is_cleared = any(old.any() and not new.any() for old, new in pairs)
+    is_repeated = all(np.array_equal(old, new) for old, new in pairs)
+    return None if is_cleared or is_repeated else final
+
+
+def _as_transitions(by_record: list[list[np.ndarray]]) -> dict[Key, np.ndarray]:
+    """Returns `obs` and `next_obs`, given each record's observations."""
     by_sensor = [np.stack(values) for values in zip(*by_record, strict=True)]
     leaves: dict[Key, np.ndarray] = {}
     for i, values in enumerate(by_sensor):

@@ -74,6 +74,7 @@ class _ObservationField:
     PNGS = 3
     FLOAT_DATA = 4  # A message, whose field `FLOAT_VALUES` has the numbers.
     CHANNEL_MAPPING = 5
+    NAME = 8
     FLOAT_VALUES = 1
 
 
@@ -115,7 +116,7 @@ class BrainSettings(NamedTuple):
 
 
 class Record:
-    """One moment of a demonstration: an observation, the reward and flags that came with it, and an action."""
+    """One moment of a demonstration: an observation, with its action mask, and the action and reward that led to it."""
 
     def __init__(self, data: bytes, brain: BrainSettings) -> None:
         self._brain = brain
@@ -128,6 +129,16 @@ class Record:
     @property
     def reward(self) -> float:
         return float(self._info.floats(_InfoField.REWARD)[-1:].sum())  # The last entry, or 0 if there is none.
+
+    @property
+    def has_action(self) -> bool:
+        return any(map(len, self._action_parts()))
+
+    @property
+    def names_its_sensors(self) -> bool:
+        """Whether the observations have names, as they do from version 1.9 of Unity's package."""
+        entries = self._info.entries(_InfoField.OBSERVATIONS)
+        return any(Message(entry).joined(_ObservationField.NAME) for entry in entries)
 
     def observations(self) -> list[np.ndarray]:
         """Returns the record's observations, without those of size zero."""
@@ -145,7 +156,6 @@ class Record:
         return observations
 
     def action(self) -> dict[Key, np.ndarray]:
-        """Returns the action taken at this record. In the old layout, it is the action that led to this record."""
         brain = self._brain
         continuous, discrete = self._action_parts()
         _check_size("a continuous action", continuous, brain.continuous_size)
