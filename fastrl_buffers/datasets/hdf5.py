@@ -1,5 +1,6 @@
 """Walks an HDF5 file without leaving it, through h5py's low-level API, which takes a third of the time of its other."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from ..core.files import BadFile, import_optional
 
-_MAX_COMPRESSION_RATIO = 1100  # Deflate cannot shrink data by more.
-_MAX_DEPTH = 32
+MAX_COMPRESSION_RATIO = 1100  # Deflate cannot shrink data by more.
+MAX_DEPTH = 32  # Levels of groups.
 
 
 class Hdf5File:
@@ -30,6 +31,9 @@ class Hdf5File:
             raise BadFile(self.path, f"its {name} is a link, which may leave the file")
         return self._h5py.h5o.open(group, encoded)
 
+    def has(self, group: Any, name: str) -> bool:
+        return bool(group.links.exists(name.encode()))
+
     def is_group(self, member: Any) -> bool:
         return isinstance(member, self._h5py.h5g.GroupID)
 
@@ -47,8 +51,8 @@ class Hdf5File:
     ) -> dict[tuple[str, ...], Any]:
         """All arrays in a group and below it, by their paths."""
         visited = set() if visited is None else visited
-        if group in visited or len(path) > _MAX_DEPTH:
-            cause = f"is a link to a group that was read before, or lies over {_MAX_DEPTH} groups deep"
+        if group in visited or len(path) > MAX_DEPTH:
+            cause = f"is a link to a group that was read before, or lies over {MAX_DEPTH} groups deep"
             raise BadFile(self.path, f"its {self._name_of(group)} {cause}")
         visited.add(group)
         found: dict[tuple[str, ...], Any] = {}
@@ -60,20 +64,32 @@ class Hdf5File:
                 found[*path, name] = member
         return found
 
-    def read(self, array: Any, rows: slice | None = None) -> np.ndarray:
-        """All of an array or some rows, unless it lies in another file or declares more than it holds."""
-        plist, shape, dtype = array.get_create_plist(), array.shape, array.dtype
+    def read(self, array: Any) -> np.ndarray:
+        """All of an array, if it passes `check`."""
+        shape, dtype = array.shape, array.dtype
+        self.check(array, dtype.itemsize * math.prod(shape))
+        return self.read_whole(array, shape, dtype)
+
+    def check(self, array: Any, nbytes: int) -> None:
+        """Raises if an array lies in another file, or cannot hold the `nbytes` that it declares."""
+        plist = array.get_create_plist()
         if plist.get_external_count() or plist.get_layout() == self._h5py.h5d.VIRTUAL:
             raise BadFile(
                 self.path, f"its {self._name_of(array)} lies in another file, which may be outside the dataset's folder"
             )
-        nbytes = dtype.itemsize * int(np.prod(shape, dtype=object))
-        if nbytes > 1 << 20 and nbytes > _MAX_COMPRESSION_RATIO * min(array.get_storage_size(), self._size):
+        if nbytes > 1 << 20 and nbytes > MAX_COMPRESSION_RATIO * min(array.get_storage_size(), self._size):
             raise BadFile(
                 self.path, f"its {self._name_of(array)} declares {nbytes:,} bytes, which the file does not hold"
             )
-        if rows is not None or dtype.kind not in "biuf":
-            return np.asarray(self._h5py.Dataset(array)[() if rows is None else rows])
+
+    def read_rows(self, array: Any, start: int, stop: int) -> np.ndarray:
+        """Some rows of an array that has passed `check`."""
+        return np.asarray(self._h5py.Dataset(array)[start:stop])
+
+    def read_whole(self, array: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """All of an array that has passed `check`. The caller gives its shape and dtype, which are slow to look up."""
+        if dtype.kind not in "biuf":
+            return np.asarray(self._h5py.Dataset(array)[()])
         values = np.empty(shape, dtype)
         array.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, values)
         return values

@@ -1,1 +1,1 @@
-"""Flat arrays, as D4RL, OGBench and robomimic store them."""
+"""Named arrays of steps, as D4RL, OGBench, robomimic and many others store them."""

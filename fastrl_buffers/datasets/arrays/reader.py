@@ -1,211 +1,294 @@
-"""`read_arrays` reads flat arrays of steps, and knows the layouts of D4RL, OGBench and robomimic."""
+"""`read_arrays` reads named arrays of steps, in any of the layouts that `layouts.py` describes."""
 
-import re
-import warnings
+import json
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from ...core.checks import check_keys
 from ...core.files import BadFile, PathLike, as_path, reading, require_file
-from ...core.layout import Key, key_of, keys_under
-from ...core.steps import FLAGS, IDS, find_jumps, next_key
-from ...storage.serials import batches_of
-from ...system.escaping import errors_escaped, escaped
+from ...core.layout import Key, keys_under
+from ...core.steps import IDS, next_key
+from ...system.escaping import errors_escaped
 from ..base_reader import Dataset, Episode
-from ..renaming import Rename, as_keys, renamed
-from ..transitions import complete_steps
+from ..renaming import Rename
 from ..wrong_format import wrong_format_error
-from .sources import Arrays, holds_arrays, open_arrays
+from .cameras import Frames
+from .columns import Columns, StepArrays, choose_columns, why_not_rows
+from .ends import Jumps, Marks, Span, Spans, require_rows
+from .layouts import LAYOUTS, Mark
+from .naming import find_groups, name_arrays
+from .npz import NpzFile
+from .sources import Array, Group, holds_arrays, open_hdf5, tree_of_mapping
 
-_OUR_NAMES = {
-    "observations": "obs",
-    "next_observations": "next_obs",
-    "actions": "action",
-    "rewards": "reward",
-    "terminals": "terminated",
-    "terminations": "terminated",
-    "dones": "terminated",
-    "timeouts": "truncated",
-    "truncations": "truncated",
-    "infos": "info",
-}
-_LIKELY_NAMES = {
-    "reward": r"r|rews?",
-    "terminated": r"d|done|terminal|is_terminal",
-    "truncated": r"time_?outs?|truncation|is_last",
-}
-_ALL = slice(None)
-_ROWS_COMPARED_AT_ONCE = 1024
+MAX_EPISODE_BYTES = 64 << 30
+_BYTES_ADDED_TO_A_ROW = 32  # By its ids and flags.
+_MOST_METADATA_BYTES = 8000  # In one array that becomes part of a reader's `metadata`.
 
 
 def read_arrays(
     mapping_or_path: Mapping[Any, Any] | PathLike,
     episodes: Iterable[int] | None = None,
     *,
+    layout: str | None = None,
     keys: Iterable[Key] | None = None,
     rename: Rename | None = None,
     env_id: int = -1,
     float_dtype: torch.dtype | None = None,
 ) -> Dataset:
-    """Opens flat arrays as a source of steps. Each item is an episode. Nothing is ever unpickled.
+    """Opens named arrays as a source of steps. Each item is an episode. Nothing is ever unpickled.
 
     Where there is no `next_obs`, it is built, and never across an episode's end.
 
     Args:
-        mapping_or_path: A mapping of arrays, an `.npz` file or an HDF5 file, as D4RL, OGBench and robomimic have them.
+        mapping_or_path: A mapping of arrays, an `.npz` file or an HDF5 file.
         episodes: The numbers of the episodes to read. By default all.
+        layout: How the arrays store episodes, such as "d4rl" or "ogbench". By default their names tell.
         keys: The arrays to read besides actions, rewards and flags. By default all that have a row for each step.
         rename: `{its name: our key}`, such as `{"states": "obs", "done": "terminated"}`.
         env_id: The `env_id` of every row.
         float_dtype: The dtype of all floats but the reward. By default they keep their own.
     """
+    if layout not in (None, *LAYOUTS):
+        raise ValueError(f"layout must be one of {list(LAYOUTS)}, not {layout!r}")
     with errors_escaped():
         if isinstance(mapping_or_path, Mapping):
-            path, arrays = Path("the mapping"), Arrays(mapping_or_path)
+            path = Path("the mapping")
+            tree = tree_of_mapping(path, mapping_or_path)
         else:
-            path = require_file(as_path("mapping_or_path", mapping_or_path), "give an .npz or HDF5 file")
-            if not holds_arrays(path):
+            path, tree = as_path("mapping_or_path", mapping_or_path), None
+            if path.is_dir():
+                raise BadFile(path, "it is a folder; give one .npz or HDF5 file, and join several readers with concat")
+            if not holds_arrays(require_file(path, "give an .npz or HDF5 file")):
                 raise wrong_format_error(path)
-            with reading(path):
-                arrays = open_arrays(path)
-        try:
-            return ArraysDataset(path, arrays, episodes, keys, rename, env_id, float_dtype)
-        finally:
-            arrays.close()
+        return ArraysDataset(path, tree, episodes, layout, keys, rename, env_id, float_dtype)
 
 
 class ArraysDataset(Dataset):
-    """The source that `read_arrays` returns."""
+    """The source that `read_arrays` returns. `tree` has the arrays of a mapping, and is None for a file.
+
+    Either each episode is one of the `_groups`, or all lie in the same flat arrays, at their `_spans`.
+    """
+
+    _root: Group | None = None  # While the file is open.
+    _flat_arrays: StepArrays | None = None  # Likewise.
 
     def __init__(
         self,
         path: Path,
-        arrays: Arrays,
+        tree: Group | None,
         episodes: Iterable[int] | None,
+        layout: str | None,
         keys: Iterable[Key] | None,
         rename: Rename | None,
         env_id: int,
         float_dtype: torch.dtype | None,
     ) -> None:
         super().__init__(path, env_id=env_id, float_dtype=float_dtype)
-        self._arrays, self.metadata = arrays, arrays.metadata
-        if arrays.demos:
-            with reading(path):
-                arrays.enter(next(iter(arrays.demos)))
-        names = self._name_arrays(rename, drops=keys is not None)
-        self._action = names[keys_under(names, "action")[0]]
-        self.format = "robomimic" if arrays.demos else "D4RL" if names.get("reward") == "rewards" else "flat arrays"
-        is_final_obs_flagged = False  # Whether a flag marks a row that is only an observation.
-        has_only_terminals = names.get("terminated") == "terminals" and not {"reward", "truncated"} & set(names)
-        if has_only_terminals and not arrays.demos and "terminals" not in (rename or {}):
-            self.format, names["truncated"] = "OGBench", names.pop("terminated")
-            is_final_obs_flagged = not keys_under(names, "next_obs")
-        self._is_final_obs_flagged = is_final_obs_flagged
-        self._warn_of_likely_names(names)
-        self._names = {key: names[key] for key in self._choose_keys(keys, names)}
+        self._tree = tree
+        self._wants_all_keys = keys is None
+        try:
+            self._survey(episodes, layout, None if keys is None else check_keys("keys", keys), rename)
+        finally:
+            self._close_files()
 
-        with reading(path):
-            self._spans = self._find_demos() if arrays.demos else self._find_episodes(names)
-        self._choose_episodes(episodes, {number: len(span) for number, span in self._spans.items()})
+    def _survey(
+        self, episodes: Iterable[int] | None, layout: str | None, keys: list[Key] | None, rename: Rename | None
+    ) -> None:
+        """Finds the layout, the episodes and the columns. Of a file with groups, the first gives the names."""
+        with reading(self.path):
+            candidates, self._groups = find_groups(self.path, self._opened(), layout)
+            arrays = self._group(min(self._groups, default=0)).arrays()
+        self._first_names = set(arrays)
+        self._array_layout, self._names = name_arrays(
+            self.path, arrays, candidates, layout is not None, rename, drops=keys is not None
+        )
+        self.format = self._array_layout.title
+        self._action = self._names[keys_under(self._names, "action")[0]]
+        wanted = self._choose_keys(keys, self._names)
+        with reading(self.path):
+            lengths = self._measure_groups() if self._groups else self._find_spans(arrays)
+        self._choose_episodes(episodes, lengths)
 
-    def _name_arrays(self, rename: Rename | None, drops: bool) -> dict[Key, str]:
-        """Returns the name of the array for each key. Those without a row for each step are left out."""
-        lengths, names = self._arrays.lengths, {}
-        for name in lengths:
-            top, *rest = name.split("/")
-            key = key_of((_OUR_NAMES.get(top, top), *rest))
-            names[key_of((top, *rest)) if key in names else key] = name
-        names = {new: names[old] for new, old in renamed(names, as_keys(rename, names, "/"), drops).items()}
-        for top, usual in (("obs", "observations"), ("action", "actions")):
-            if not keys_under(names, top):
-                pickled = self.metadata.get("pickled")
-                unread = (
-                    f" Its {pickled} are pickled objects, which are never loaded; save plain arrays." if pickled else ""
-                )
-                raise BadFile(
-                    self.path,
-                    f"it has no array {usual!r}, but only {list(lengths)}; say which that is with "
-                    f"rename={{'its name': {top!r}}}.{unread}",
-                )
-        steps = lengths[names[keys_under(names, "action")[0]]]
-        for key, name in list(names.items()):
-            is_obs = bool(keys_under([key], "obs"))
-            if lengths[name] != steps and not (is_obs and lengths[name] == steps + 1):
-                if any(keys_under([key], top) for top in ("obs", "next_obs", "action", "reward", *FLAGS)):
-                    raise BadFile(self.path, f"its {name} has {lengths[name]} rows, but there are {steps} actions")
-                del names[key]
-        return names
+        longest = max(self.episodes, key=lengths.__getitem__, default=min(self._groups, default=0))
+        with reading(self.path):
+            if self._groups:  # In a short episode, an array could have a row for each step by chance.
+                arrays = self._group(longest).arrays()
+            self._columns = self._choose_columns(wanted, arrays, 1 if self._groups else len(lengths), longest, keys)
+            self.metadata = self._read_metadata(arrays)
+            row_bytes = sum(array.row_bytes for array in self._step_arrays(arrays, longest).columns.values())
+        nbytes = lengths.get(longest, 0) * (row_bytes + _BYTES_ADDED_TO_A_ROW)
+        if nbytes > MAX_EPISODE_BYTES:
+            raise self._too_large(longest, f"takes {nbytes:,} bytes, past the limit of {MAX_EPISODE_BYTES >> 30} GiB")
 
-    def _warn_of_likely_names(self, names: dict[Key, str]) -> None:
-        """Without its reward or a flag, a file would be read with zeros there, or as one long episode."""
-        for key, pattern in _LIKELY_NAMES.items():
-            for name in names:
-                if key not in names and isinstance(name, str) and re.fullmatch(pattern, name, re.IGNORECASE):
-                    advice = f"if {name!r} is that, pass rename={{{name!r}: {key!r}}}"
-                    warnings.warn(escaped(f"{self.path} has no array for {key!r}; {advice}"), stacklevel=4)
+    def _measure_groups(self) -> dict[int, int]:
+        lengths = {}
+        for number in self._groups:
+            action = self._group(number).find(self._action)
+            if not isinstance(action, Array):
+                raise BadFile(self.path, f"its {self._groups[number]} lacks {self._action}; mend or delete that group")
+            lengths[number] = action.rows
+        return lengths
 
-    def _find_demos(self) -> dict[int, range]:
-        spans = {}
-        for number, group in self._arrays.demos.items():
-            self._arrays.enter(number)
-            spans[number] = range(self._arrays.lengths.get(self._action, 0))
-            if self._action not in self._arrays.lengths:
-                raise BadFile(self.path, f"its data/{group} lacks {self._action}")
-        return spans
+    def _find_spans(self, arrays: dict[str, Array]) -> dict[int, int]:
+        """Notes where the episodes lie in flat arrays, and returns their lengths."""
+        arrays[self._action].check()
+        rows, marks = arrays[self._action].rows, self._marks(arrays)
+        ids = [arrays[self._names[key]] for key in IDS[:2] if key in self._names]
+        has_final_rows = self._array_layout.has_final_rows and not keys_under(self._names, "next_obs")
+        self._spans = Spans(marks, ids, self._jumps(arrays), rows, has_final_rows)
+        lengths = self._spans.lengths()
+        obs = arrays[self._names[keys_under(self._names, "obs")[0]]]
+        if any(mark is Mark.CUTS for mark, _ in marks) and obs.rows != rows + len(lengths):
+            raise obs.error(
+                f"has {obs.rows:,} rows for {rows:,} actions, and not one more in each of the {len(lengths):,} "
+                "episodes that 'indices' gives; if that has the rows where episodes stop, pass "
+                "rename={'indices': 'episode_ends'}, and if not, rename={'indices': ('info', 'indices')}"
+            )
+        return lengths
 
-    def _find_episodes(self, names: dict[Key, str]) -> dict[int, range]:
-        """Returns the rows of each episode's steps."""
-        arrays, steps = self._arrays, self._arrays.lengths[self._action]
-        is_end = np.zeros(steps, np.bool_)
-        for name in (names[flag] for flag in FLAGS if flag in names):
-            flags = arrays.read(name, _ALL)
-            if flags.size != steps or not np.isin(flags, (0, 1)).all():
-                raise BadFile(self.path, f"its {name} must be one 0 or 1 for each step; rename it if it is no flag")
-            is_end |= flags.reshape(steps) != 0
-        if self._is_final_obs_flagged and "valids" in names:  # OGBench's compact form also flags each last step.
-            is_end = arrays.read("valids", _ALL).reshape(steps) == 0
-        for name in (names[key] for key in IDS[:2] if key in names):
-            is_end[:-1] |= np.diff(arrays.read(name, _ALL).reshape(steps)) != 0
-        first_obs = keys_under(names, "obs")[0]
-        if "truncated" not in names and next_key(first_obs) in names:  # Only the observations show a time limit.
-            for start, stop in batches_of(0, steps - 1, _ROWS_COMPARED_AT_ONCE):
-                following = arrays.read(names[first_obs], slice(start + 1, stop + 1))
-                is_end[start:stop] |= find_jumps(arrays.read(names[next_key(first_obs)], slice(start, stop)), following)
-        bounds = np.unique([0, *(np.flatnonzero(is_end) + 1), steps]).tolist()
-        return {
-            number: range(start, stop - self._is_final_obs_flagged)
-            for number, (start, stop) in enumerate(pairwise(bounds))
-        }
+    def _choose_columns(
+        self, wanted: list[Key], arrays: dict[str, Array], episodes: int, number: int, keys: list[Key] | None
+    ) -> Columns:
+        marks = {key: self._array_layout.mark_of(key) for key in wanted}
+        names = {key: self._names[key] for key in wanted if marks[key] in (None, Mark.GOES_ON) and key not in IDS}
+        self._require(names.values(), arrays, number)
+        named = [key for key, name in names.items() if keys and (key in keys or name in keys)]
+        columns = choose_columns(names, arrays, arrays[self._action].rows, episodes, named)
+        columns.left_out.update({self._names[key]: "is not needed" for key in wanted if marks[key] is Mark.UNUSED})
+        return columns
+
+    def _read_metadata(self, arrays: dict[str, Array]) -> dict[str, Any]:
+        metadata: dict[str, Any] = {}
+        left_out = dict(self._columns.left_out)
+        for name in self._names.values():
+            array = arrays.get(name) if name.startswith("metadata/") else None
+            if array and array.nbytes <= _MOST_METADATA_BYTES and not array.is_pickled:
+                metadata[name.removeprefix("metadata/")] = _plain(array.whole())
+                left_out.pop(name, None)
+        if self._groups:
+            folder = next(iter(self._groups.values())).rpartition("/")[0]
+            beside = {f"{folder}/{name}".lstrip("/") for name in self._group_named(folder).names()}
+            left_out |= dict.fromkeys(sorted(beside - set(self._groups.values())), "is in no episode's group")
+        if self._array_layout is LAYOUTS["robomimic"]:
+            metadata |= _robomimic_metadata(self._opened(), self._groups)
+        return metadata | {"left_out": left_out} if left_out else metadata
+
+    # Reading
 
     def _read(self, number: int, start: int) -> Episode:
-        arrays, span = self._arrays, self._spans[number]
-        if arrays.demos:
-            arrays.enter(number)
-        steps, leaves = arrays.lengths[self._action], {}
-        for key, name in self._names.items():
-            if name not in arrays.lengths:
-                raise BadFile(self.path, f"its episode {number} lacks {name}; leave that out with keys=")
-            has_final_obs = self._is_final_obs_flagged or arrays.lengths[name] > steps == span.stop
-            extra = has_final_obs and bool(keys_under([key], "obs"))
-            leaves[key] = arrays.read(name, slice(span.start, span.stop + extra))
-        has_one_more_obs = (
-            not self._is_final_obs_flagged and max(arrays.lengths[name] for name in self._names.values()) > steps
-        )
-        if arrays.demos and "terminated" in leaves:
-            leaves["terminated"][:-1] = 0  # It stays on after a success, while the demo goes on.
-        if self._is_final_obs_flagged:
-            del leaves["truncated"]
+        if self._groups:
+            arrays = self._step_arrays(self._group(number).arrays(), number)
+            span = Span(0, arrays.rows)
+        else:
+            arrays = self._flat_arrays = self._flat_arrays or self._step_arrays(self._opened().arrays(), number)
+            span = self._spans[number]
         try:
-            leaves = complete_steps(leaves, len(span))
-        except ValueError as error:
-            raise BadFile(self.path, f"in episode {number}, {error}") from None
-        if has_one_more_obs:  # Only the last episode has its final observation.
-            leaves.setdefault("final_obs_missing", np.zeros(len(span), np.bool_))
-        return Episode(leaves)
+            return Episode(arrays.read(span))
+        except MemoryError:
+            raise self._too_large(number, "does not fit in memory") from None
+
+    def _too_large(self, number: int, cause: str) -> BadFile:
+        return BadFile(self.path, f"its episode {number} {cause}; read fewer of its arrays with keys=")
+
+    def _step_arrays(self, arrays: dict[str, Array], number: int) -> StepArrays:
+        """Returns those of the arrays of episode `number` that its steps need."""
+        names, cameras, _ = self._columns
+        self._require([*names.values(), *self._mark_names()], arrays, number)
+        rows, marks = arrays[self._action].rows, self._marks(arrays)
+        if self._groups:
+            self._check_group(arrays, rows, marks)
+        columns = {
+            key: Frames(arrays[name], self._array_layout.swaps_colours) if name in cameras else arrays[name]
+            for key, name in names.items()
+        }
+        return StepArrays(self._array_layout, rows, columns, marks, self._jumps(arrays))
+
+    def _require(self, names: Iterable[str], arrays: dict[str, Array], number: int) -> None:
+        for name in names:
+            if name not in arrays:
+                remedy = "leave the episode out with episodes=, or an array that steps can do without with keys="
+                raise BadFile(self.path, f"its episode {number} lacks {name}; {remedy}")
+
+    def _check_group(self, arrays: dict[str, Array], rows: int, marks: Marks) -> None:
+        """Raises unless a group's arrays are like those of the others."""
+        require_rows([array for _, array in marks], rows)
+        for key, name in self._columns.names.items():
+            if cause := why_not_rows(key, arrays[name], self._columns.names, rows, 1):
+                raise arrays[name].error(f"{cause}; leave that episode out with episodes=")
+        for name in arrays.keys() - self._first_names if self._wants_all_keys else ():
+            if arrays[name].holds_numbers and arrays[name].rows >= rows:
+                raise arrays[name].error("is not in the first episode; choose arrays that all have with keys=")
+
+    def _mark_names(self) -> dict[str, Mark]:
+        marks = {name: self._array_layout.mark_of(key) for key, name in self._names.items()}
+        return {name: mark for name, mark in marks.items() if mark is not None and mark is not Mark.UNUSED}
+
+    def _marks(self, arrays: dict[str, Array]) -> Marks:
+        return [(mark, arrays[name]) for name, mark in self._mark_names().items()]
+
+    def _jumps(self, arrays: dict[str, Array]) -> Jumps | None:
+        """Jumps are looked for in the vectors among the observations, or else in the first image."""
+        if self._array_layout.declares_ends:
+            return None
+        pairs = []
+        for key in keys_under(self._names, "obs"):
+            if next_key(key) in self._names:
+                obs, next_obs = arrays[self._names[key]], arrays[self._names[next_key(key)]]
+                is_sound = obs.shape == next_obs.shape and obs.rows == arrays[self._action].rows and obs.row_bytes
+                if is_sound and obs.holds_numbers and next_obs.holds_numbers:
+                    pairs.append((obs, next_obs))
+        return Jumps([pair for pair in pairs if len(pair[0].shape) <= 2] or pairs[:1]) if pairs else None
+
+    def _group(self, number: int) -> Group:
+        """Returns the group that holds an episode's arrays."""
+        return self._group_named(self._groups[number] if self._groups else "")
+
+    def _group_named(self, name: str) -> Group:
+        group = self._opened().find(name)
+        if not isinstance(group, Group):
+            raise BadFile(self.path, f"its {name} is no group of arrays; mend or delete it")
+        return group
+
+    def _opened(self) -> Group:
+        if self._root is None:
+            self._root = self._tree or (NpzFile if self.path.suffix.lower() == ".npz" else open_hdf5)(self.path)
+        return self._root
 
     def _close_files(self) -> None:
-        self._arrays.close()
+        root, self._root, self._flat_arrays = self._root, None, None
+        if root is not None:
+            root.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_root": None, "_flat_arrays": None}
+
+
+def _robomimic_metadata(root: Group, groups: dict[int, str]) -> dict[str, Any]:
+    """Returns the env's arguments, and the episodes of each mask."""
+    metadata = {}
+    data, masks = root.member("data"), root.member("mask")
+    if isinstance(data, Group) and (text := _plain(data.attribute("env_args"))) is not None:
+        metadata["env_args"] = text
+        with suppress(ValueError, TypeError, RecursionError):
+            metadata["env_args"] = json.loads(text)
+    if isinstance(masks, Group):
+        numbers = {group.removeprefix("data/"): number for number, group in groups.items()}
+        metadata["mask"] = {
+            name: sorted(numbers[demo] for demo in _plain(array.whole().reshape(-1)) if demo in numbers)
+            for name, array in masks.arrays().items()
+        }
+    return metadata
+
+
+def _plain(value: Any) -> Any:
+    """Numbers, text and lists of them."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_plain(entry) for entry in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,167 +1,262 @@
-"""Named arrays in a mapping, an `.npz` file or an HDF5 file, behind one interface."""
+"""Named arrays in a mapping or an HDF5 file, behind one interface: a `Group` holds groups and `Array`s."""
 
-import json
-import re
-import zipfile
-from collections.abc import Mapping
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tensordict import is_non_tensor
 from torch import Tensor
 
 from ...core.files import BadFile
-from ...core.layout import as_array, flatten, key_path
-from ..hdf5 import Hdf5File
+from ...core.layout import as_array, key_path
+from ..hdf5 import MAX_DEPTH, Hdf5File
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_MOST_METADATA_ENTRIES = 1000  # In one array that becomes part of a reader's `metadata`.
+MAX_NAMES = 1 << 20  # In a mapping.
+_READ_AHEAD_BYTES = 256 << 10
 
 
-class Arrays:
-    """Arrays of numbers in memory, whose names have "/" between their levels.
+class Array:
+    """An array whose rows are fetched when they are asked for. Its `name` has "/" between its levels."""
 
-    Attributes:
-        lengths: The size of each array's first dimension.
-        demos: For robomimic's layout, the name of each demo's group by its number. The other attributes and methods
-            are then about the demo that `enter` has chosen.
-    """
+    is_pickled = False
 
-    def __init__(self, arrays: Mapping[Any, Any]) -> None:
-        self.metadata: dict[str, Any] = {}
-        self.demos: dict[int, str] = {}
-        self._arrays = {}
-        for key, value in flatten(arrays).items():
-            array = as_array(key, value) if isinstance(value, Tensor) else np.asarray(value)
-            if array.dtype.kind in "biuf" and array.ndim:
-                self._arrays["/".join(map(str, key_path(key)))] = array
-        self.lengths = {name: len(array) for name, array in self._arrays.items()}
+    def __init__(self, path: Path, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.path, self.name, self.shape, self.dtype = path, name, shape, dtype
+        self.rows = shape[0] if shape else 0
+        self.row_bytes = dtype.itemsize * math.prod(shape[1:])
+        self.nbytes = dtype.itemsize * math.prod(shape)
+        self.holds_numbers = dtype.kind in "biuf"
 
-    def enter(self, demo: int) -> None:
+    def error(self, cause: str) -> BadFile:
+        return BadFile(self.path, f"its {self.name} {cause}")
+
+    def check(self) -> None:
+        """Raises unless the file holds as much as the array declares. Reading does so too."""
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Returns rows that the caller may keep and change."""
         raise NotImplementedError
 
-    def read(self, name: str, rows: slice) -> np.ndarray:
-        """A copy of some rows."""
-        return self._arrays[name][rows].copy()
+    def whole(self) -> np.ndarray:
+        raise NotImplementedError
+
+
+class FileArray(Array):
+    """An array in a file. Short runs of rows that follow one another are fetched together."""
+
+    _is_checked = False
+    _last_stop = -2  # Of the last rows that were asked for.
+    _ahead_start = 0
+    _ahead = np.empty(0)
+
+    def check(self) -> None:
+        if not self._is_checked:
+            self._check()
+            self._is_checked = True
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        follows = abs(start - self._last_stop) <= 1
+        self._last_stop = stop
+        if not self._ahead_start <= start < stop <= self._ahead_start + len(self._ahead):
+            self.check()
+            count = _READ_AHEAD_BYTES // max(self.row_bytes, 1) if follows and self.holds_numbers else 0
+            kept = self._ahead[start - self._ahead_start :] if start >= self._ahead_start else self._ahead[:0]
+            rows = self._fetch(min(start + len(kept), stop), max(stop, min(start + count, self.rows)))
+            rows = np.concatenate([kept[: stop - start], rows]) if len(kept) else rows
+            if len(rows) == stop - start:
+                return rows
+            self._ahead_start, self._ahead = start, rows
+        return self._ahead[start - self._ahead_start : stop - self._ahead_start].copy()
+
+    def _check(self) -> None:
+        raise NotImplementedError
+
+    def _fetch(self, start: int, stop: int) -> np.ndarray:
+        raise NotImplementedError
+
+
+class Group:
+    """Arrays and further groups, by name."""
+
+    def names(self) -> list[str]:
+        raise NotImplementedError
+
+    def member(self, name: str) -> "Group | Array | None":
+        raise NotImplementedError
+
+    def arrays(self) -> dict[str, Array]:
+        """All arrays in the group and below it, by their names from here."""
+        raise NotImplementedError
+
+    def attribute(self, name: str) -> Any:
+        """Returns None if the group has none of that name."""
 
     def close(self) -> None:
-        """Closes a file. The next `read` opens it again."""
+        """Closes the group's file."""
+
+    def find(self, name: str) -> "Group | Array | None":
+        """Returns the member whose name may have several levels. The empty name is the group itself."""
+        found: Group | Array | None = self
+        for part in filter(None, name.split("/")):
+            found = found.member(part) if isinstance(found, Group) else None
+        return found
 
 
-class NpzArrays(Arrays):
-    """An array is loaded whole when it is first read, since a compressed one cannot be read in parts."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__({})
-        self._path = path
-        with zipfile.ZipFile(path) as archive:
-            for entry in archive.infolist():
-                if entry.filename.endswith(".npy"):
-                    with archive.open(entry) as stream:
-                        self._note(entry, stream)
-
-    def _note(self, entry: zipfile.ZipInfo, stream: Any) -> None:
-        formats = np.lib.format
-        is_first_version = formats.read_magic(stream) == (1, 0)
-        shape, _, dtype = (formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0)(stream)
-        name = entry.filename.removesuffix(".npy")
-        if dtype.hasobject:
-            self.metadata.setdefault("pickled", []).append(name)
-        elif dtype.kind in "biuf" and shape:
-            if dtype.itemsize * np.prod(shape, dtype=object) > entry.file_size:
-                raise BadFile(self._path, f"its {name} declares the shape {list(shape)}, which the file does not hold")
-            self.lengths[name] = shape[0]
-
-    def read(self, name: str, rows: slice) -> np.ndarray:
-        if name not in self._arrays:
-            with np.load(self._path, allow_pickle=False) as file:
-                self._arrays[name] = file[name]
-        return super().read(name, rows)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_arrays": {}}
+# Mappings
 
 
-class Hdf5Arrays(Arrays):
-    """Only the rows that are asked for are read."""
+class Tree(Group):
+    """Nested dicts, whose leaves are functions that open an array."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__({})
-        self._path = path
-        self._file: Hdf5File | None = None
-        self._group: str | None = None  # The demo that is entered.
-        file = self._opened(is_listed=False)
-        tops = file.names(file.root)
-        data = file.member(file.root, "data") if "data" in tops else None
-        if data is not None and file.is_group(data):
-            matches = (re.fullmatch(r"demo_(\d{1,18})", name) for name in file.names(data))
-            self.demos = dict(sorted((int(match[1]), match[0]) for match in matches if match))
-        if self.demos:
-            self._read_robomimic_metadata(file, data, tops)
-            return
-        self._list(file)
-        for path_in_file, array in file.arrays(file.root).items():
-            if path_in_file[0] == "metadata" and np.prod(array.shape) <= _MOST_METADATA_ENTRIES:
-                self.metadata["/".join(path_in_file[1:])] = _plain(file.read(array))
+    def __init__(self, members: dict[str, Any]) -> None:
+        self._members = members
 
-    def _read_robomimic_metadata(self, file: Hdf5File, data: Any, tops: list[str]) -> None:
-        if (text := _plain(file.attribute(data, "env_args"))) is not None:
-            self.metadata["env_args"] = text
-            with suppress(ValueError, TypeError):
-                self.metadata["env_args"] = json.loads(text)
-        if "mask" in tops:
-            numbers = {name: number for number, name in self.demos.items()}
-            self.metadata["mask"] = {
-                "/".join(path): sorted(numbers[name] for name in _plain(file.read(array)) if name in numbers)
-                for path, array in file.arrays(file.member(file.root, "mask")).items()
-            }
+    def names(self) -> list[str]:
+        return list(self._members)
 
-    def _opened(self, is_listed: bool = True) -> Hdf5File:
-        if self._file is None:
-            self._file = Hdf5File(self._path, "hdf5")
-            if is_listed:
-                self._list(self._file)
-        return self._file
+    def member(self, name: str) -> Group | Array | None:
+        found = self._members.get(name)
+        if found is None:
+            return None
+        return Tree(found) if isinstance(found, dict) else found()
 
-    def _list(self, file: Hdf5File) -> None:
-        group = file.root if self._group is None else file.member(file.member(file.root, "data"), self._group)
-        found = file.arrays(group).items()
-        self._arrays = {
-            "/".join(path): a for path, a in found if a.dtype.kind in "biuf" and a.shape and path[0] != "metadata"
-        }
-        self.lengths = {name: array.shape[0] for name, array in self._arrays.items()}
-
-    def enter(self, demo: int) -> None:
-        self._group = self.demos[demo]
-        self._list(self._opened(is_listed=False))
-
-    def read(self, name: str, rows: slice) -> np.ndarray:
-        return self._opened().read(self._arrays[name], rows)
-
-    def close(self) -> None:
-        file, self._file, self._arrays = self._file, None, {}
-        if file is not None:
-            file.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_file": None, "_arrays": {}}
+    def arrays(self) -> dict[str, Array]:
+        found = {}
+        for name, member in self._members.items():
+            if isinstance(member, dict):
+                found |= {f"{name}/{inner}": array for inner, array in Tree(member).arrays().items()}
+            else:
+                found[name] = member()
+        return found
 
 
-def _plain(value: Any) -> Any:
-    """Numbers, text and lists of them."""
-    if isinstance(value, np.ndarray | np.generic):
+def nest_by_name(path: Path, openers: Mapping[str, Callable[[], Array]]) -> dict[str, Any]:
+    """Returns the members of a `Tree`, given a function that opens each array."""
+    members: dict[str, Any] = {}
+    for name, opener in openers.items():
+        *groups, last = [part for part in name.split("/") if part] or [name]
+        if len(groups) > MAX_DEPTH:
+            raise _too_deep(path, name)
+        branch = members
+        for group in groups:
+            branch = branch.setdefault(group, {}) if isinstance(branch, dict) else branch
+        if not isinstance(branch, dict) or last in branch:
+            raise BadFile(path, f"its {name} shares its name with another array or a group; give one another name")
+        branch[last] = opener
+    return members
+
+
+def _too_deep(path: Path, name: str) -> BadFile:
+    return BadFile(path, f"its {name:.80}... is nested past the limit of {MAX_DEPTH} levels, or holds itself")
+
+
+class _MemoryArray(Array):
+    def __init__(self, path: Path, name: str, values: np.ndarray) -> None:
+        super().__init__(path, name, values.shape, values.dtype)
+        self._values = values
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._values[start:stop].copy()
+
+    def whole(self) -> np.ndarray:
+        return self._values
+
+
+def tree_of_mapping(path: Path, mapping: Mapping[Any, Any]) -> Tree:
+    """Returns the arrays that a mapping holds now. They share their memory with its own."""
+    openers = {}
+    for count, (name, value) in enumerate(_walk(path, mapping, ())):
+        if count >= MAX_NAMES:
+            raise BadFile(path, f"it has more than the limit of {MAX_NAMES:,} names; join its episodes' arrays")
+        if value is not None:
+            openers[name] = partial(_MemoryArray, path, name, _as_values(name, value))
+    return Tree(nest_by_name(path, openers))
+
+
+def _walk(path: Path, mapping: Mapping[Any, Any], above: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Yields each name with its value, which is None for a nested mapping."""
+    for key in mapping.keys():  # noqa: SIM118 (iterating over a TensorDict gives its rows)
+        parts = (*above, *map(str, key_path(key)))
+        name = "/".join(parts)
+        try:
+            value = mapping[key]
+        except ValueError:  # What np.load returns refuses to unpickle.
+            value = np.array(None)
+        if isinstance(value, Mapping) and not is_non_tensor(value):
+            if len(parts) > MAX_DEPTH:
+                raise _too_deep(path, name)
+            yield name, None
+            yield from _walk(path, value, parts)
+        else:
+            yield name, value
+
+
+def _as_values(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, Tensor):
+        return as_array(name, value)
+    if is_non_tensor(value):
         value = value.tolist()
-    if isinstance(value, list):
-        return [_plain(entry) for entry in value]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    try:
+        return np.asarray(value)
+    except ValueError:  # Its rows differ in length, as encoded images do.
+        return np.fromiter(value, object)
+
+
+# HDF5
+
+
+class Hdf5Group(Group):
+    def __init__(self, file: Hdf5File, group: Any, prefix: str = "") -> None:
+        self._file, self._group, self._prefix = file, group, prefix
+
+    def names(self) -> list[str]:
+        return self._file.names(self._group)
+
+    def member(self, name: str) -> Group | Array | None:
+        if not self._file.has(self._group, name):
+            return None
+        found = self._file.member(self._group, name)
+        if self._file.is_group(found):
+            return Hdf5Group(self._file, found, f"{self._prefix}{name}/")
+        return _Hdf5Array(self._file, self._prefix + name, found)
+
+    def arrays(self) -> dict[str, Array]:
+        found = {"/".join(parts): array for parts, array in self._file.arrays(self._group).items()}
+        return {name: _Hdf5Array(self._file, self._prefix + name, array) for name, array in found.items()}
+
+    def attribute(self, name: str) -> Any:
+        return self._file.attribute(self._group, name)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Hdf5Array(FileArray):
+    def __init__(self, file: Hdf5File, name: str, array: Any) -> None:
+        super().__init__(file.path, name, array.shape or (), array.dtype)
+        self._file, self._array = file, array
+
+    def _check(self) -> None:
+        self._file.check(self._array, self.nbytes)
+
+    def _fetch(self, start: int, stop: int) -> np.ndarray:
+        return self.whole() if stop - start == self.rows else self._file.read_rows(self._array, start, stop)
+
+    def whole(self) -> np.ndarray:
+        self.check()
+        return self._file.read_whole(self._array, self.shape, self.dtype)
+
+
+def open_hdf5(path: Path) -> Group:
+    file = Hdf5File(path, "hdf5")
+    return Hdf5Group(file, file.root)
 
 
 def holds_arrays(file: Path) -> bool:
     """Whether the file seems to be HDF5 or `.npz`."""
     with file.open("rb") as stream:
         return stream.read(8) == HDF5_SIGNATURE or file.suffix.lower() in (".npz", ".h5", ".hdf5")
-
-
-def open_arrays(file: Path) -> Arrays:
-    return NpzArrays(file) if file.suffix.lower() == ".npz" else Hdf5Arrays(file)

@@ -1,0 +1,110 @@
+"""Chooses the arrays that become columns of the steps, and puts an episode's steps together from them."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.layout import Key, key_path, keys_under
+from ...core.steps import next_key
+from ..base_reader import split_into_transitions
+from ..transitions import complete_steps
+from .cameras import holds_image_files
+from .ends import Jumps, Marks, Span, step_flags
+from .layouts import ArrayLayout
+from .sources import Array
+
+_NEEDED = ("obs", "next_obs", "action", "reward")  # An array under these is never left out unasked, unless it is text.
+_TEXT = "is text"
+
+
+class Columns(NamedTuple):
+    """What becomes of the arrays that were asked for."""
+
+    names: dict[Key, str]  # Of the array for each key.
+    cameras: set[str]  # The names of those whose rows are image files.
+    left_out: dict[str, str]  # Why each other one is no column, by its name.
+
+
+def choose_columns(
+    names: Mapping[Key, str], arrays: Mapping[str, Array], rows: int, episodes: int, named: Collection[Key]
+) -> Columns:
+    """Sorts the arrays that hold `episodes` episodes, of `rows` actions in all. The keys `named` must be columns."""
+    columns = Columns({}, set(), {})
+    wanted = {key: arrays[name] for key, name in names.items()}
+    for key, array in wanted.items():
+        cause = why_not_rows(key, array, wanted, rows, episodes)
+        if cause is None and holds_image_files(array):
+            columns.cameras.add(names[key])
+        elif not array.holds_numbers:
+            cause = _why_not_numbers(array)
+        if cause is None:
+            array.check()
+            columns.names[key] = names[key]
+            continue
+        top = key_path(key)[0]
+        can_go = top in ("obs", "next_obs") and len(keys_under(wanted, top)) > 1
+        if key in named or (top in _NEEDED and not (cause == _TEXT and can_go)):
+            raise array.error(f"{cause}; mend it" + (", or leave it out with keys=" if can_go else ""))
+        columns.left_out[names[key]] = cause
+    return columns
+
+
+def why_not_rows(key: Key, array: Array, keys: Collection[Key], rows: int, episodes: int) -> str | None:
+    """Returns None if the array has a row for each step. A state may also have its final value in each episode."""
+    top = key_path(key)[0]
+    if next_key(key) in keys or top in _NEEDED[1:]:
+        allowed = [rows]
+    else:
+        allowed = [rows, rows + episodes, rows + 1] if top == "obs" else [rows, rows + episodes]
+    if not array.shape:
+        return "is a single value"
+    return None if array.rows in allowed else f"has {array.rows} rows, but there are {rows} actions"
+
+
+def _why_not_numbers(array: Array) -> str:
+    if array.is_pickled:
+        return "holds pickled objects, which are never loaded"
+    is_text = array.dtype.kind in "SUT" or (array.rows and isinstance(array.read(0, 1).flat[0], str | bytes))
+    return _TEXT if is_text else f"is no plain array of real numbers, but has the dtype {array.dtype}"
+
+
+class StepArrays(NamedTuple):
+    """The open arrays that hold one episode or many, with `rows` actions in all."""
+
+    layout: ArrayLayout
+    rows: int
+    columns: dict[Key, Array]
+    marks: Marks
+    jumps: Jumps | None
+
+    def read(self, span: Span) -> dict[Key, np.ndarray]:
+        """Returns an episode's steps."""
+        length, may_lack_final_obs = span.stop - span.start, span.some_lack_final_row
+        leaves: dict[Key, np.ndarray] = {}
+        known = {}  # The arrays of which just the rows of the steps were read.
+        for key, array in self.columns.items():
+            start, stop, is_obs = span.start, span.stop, key_path(key)[0] == "obs"
+            if array.rows == self.rows:
+                stop += is_obs and span.has_final_row
+            elif array.rows == self.rows + span.episodes:
+                start, stop = start + span.number, stop + span.number + 1
+            else:  # Only the last episode has its final observation.
+                stop += stop == self.rows
+                may_lack_final_obs = True
+            values = array.read(start, stop)
+            if len(values) == length:
+                leaves[key] = known[array] = values
+            else:
+                leaves |= split_into_transitions(key, values)
+
+        flags = step_flags(self.marks, span, self.rows, self.layout.flags_stay_on)
+        leaves = complete_steps(leaves | flags, length)
+        if self.layout.declares_ends:
+            leaves["truncated"][-1] |= not leaves["terminated"][-1]
+        if self.jumps and "truncated" in flags and length > 1:  # Without time limits, the jumps have cut the episodes.
+            is_jump = self.jumps.between(span.start, span.stop - 1, known)
+            leaves["truncated"][:-1] |= is_jump & ~leaves["terminated"][:-1]
+        if may_lack_final_obs:
+            leaves.setdefault("final_obs_missing", np.zeros(length, np.bool_))
+        return leaves

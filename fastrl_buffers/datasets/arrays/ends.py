@@ -1,0 +1,214 @@
+"""Finds where the episodes in flat arrays end, and which steps are terminated or truncated."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.steps import find_jumps
+from ...storage.serials import batches_of
+from .layouts import ENDS, Mark
+from .sources import Array
+
+MAX_EPISODES = 10_000_000
+_BYTES_AT_ONCE = 1 << 20
+_ROWS_THAT_SHOW_NOISE = 1024
+
+Marks = list[tuple[Mark, Array]]
+
+
+class Span(NamedTuple):
+    """Where an episode's steps lie in the arrays that hold it."""
+
+    start: int
+    stop: int
+    has_final_row: bool = False  # Whether row `stop` is its final observation.
+    number: int = 0  # Among the episodes that share these arrays.
+    episodes: int = 1  # How many do.
+    some_lack_final_row: bool = False  # Whether only some of those have one.
+
+
+class Spans:
+    """Where the episodes lie in flat arrays of `rows` actions.
+
+    They are cut where the layout's own ends say. Without such, they are cut at each flag and each change of one of the
+    `ids`, and if no flag tells the time limits, at each jump. With `has_final_rows`, a row that is marked as an
+    episode's last is no step.
+    """
+
+    def __init__(self, marks: Marks, ids: list[Array], jumps: "Jumps | None", rows: int, has_final_rows: bool) -> None:
+        listed = [(mark, array) for mark, array in marks if mark in (Mark.STOPS, Mark.CUTS)]
+        flags = [(mark, array) for mark, array in marks if (mark, array) not in listed]
+        if listed:
+            self._stops, marked = _listed_stops(*listed[0], rows), np.empty(0, np.int64)
+            require_rows([array for _, array in flags], rows, len(self._stops))
+        else:
+            require_rows([*ids, *(array for _, array in flags)], rows)
+            self._stops, marked = _flagged_stops(flags, ids, jumps, rows)
+        self._has_final_row = np.isin(self._stops, marked) & has_final_rows
+        self._some_lack_final_row = bool(self._has_final_row.any() and not self._has_final_row.all())
+
+    def lengths(self) -> dict[int, int]:
+        return dict(enumerate((np.diff(self._stops, prepend=0) - self._has_final_row).tolist()))
+
+    def __getitem__(self, number: int) -> Span:
+        start, stop = int(self._stops[number - 1]) if number else 0, int(self._stops[number])
+        has_final_row = bool(self._has_final_row[number])
+        return Span(start, stop - has_final_row, has_final_row, number, len(self._stops), self._some_lack_final_row)
+
+
+def require_rows(arrays: list[Array], rows: int, episodes: int | None = None) -> None:
+    """Raises unless each array has a row for each action, or else for each of the `episodes`."""
+    for array in arrays:
+        if not array.shape or array.rows not in (rows, episodes):
+            raise array.error(f"has {array.rows} rows, but there are {rows} actions; mend it")
+
+
+def read_flags(array: Array, start: int, stop: int) -> np.ndarray:
+    """Returns some rows of an array of flags as bool `[rows]`."""
+    if array.holds_numbers and array.row_bytes == array.dtype.itemsize:
+        values = array.read(start, stop).reshape(-1)
+        flags = values.astype(np.bool_, copy=False)
+        if flags is values or (flags == values).all():
+            return flags
+    raise array.error(f"must be one 0 or 1 for each step; if it is no flag, pass {_rename(array)}")
+
+
+def _rename(array: Array, key: str | None = None) -> str:
+    """The argument that gives the array this key, or else makes it an ordinary one."""
+    name = array.name.rpartition("/")[2]
+    return "rename=" + repr({name: key or ("info", name)})
+
+
+def _flagged_stops(marks: Marks, ids: list[Array], jumps: "Jumps | None", rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the row after each episode's last, and those of them whose last row is marked as such."""
+    kinds = {mark for mark, _ in marks}
+    marked, others = np.empty(0, np.int64), [np.array([rows])]
+    for mark, array in marks:
+        if mark is Mark.FIRST:
+            others.append(_rows_where(array, True))
+        elif mark is Mark.IS_STEP or (mark is Mark.LAST and Mark.IS_STEP not in kinds):
+            marked = _rows_where(array, mark is Mark.LAST) + 1
+        elif not kinds & ENDS:
+            others.append(_rows_where(array, True) + 1)
+    if not kinds & ENDS:
+        others += [_find(array, rows - 1, partial(_changes, array)) + 1 for array in ids]
+        if jumps and Mark.TRUNCATED not in kinds and not {Mark.DONE, Mark.TERMINATED} <= kinds:
+            others.append(_find(jumps.widest, rows - 1, jumps.between) + 1)
+    stops = np.unique(np.concatenate([marked, *others]))
+    return stops[stops > 0], marked
+
+
+def _listed_stops(mark: Mark, array: Array, rows: int) -> np.ndarray:
+    if array.rows > MAX_EPISODES:
+        raise array.error(f"lists more than the limit of {MAX_EPISODES:,} episodes; read it in parts")
+    if array.holds_numbers and array.row_bytes == array.dtype.itemsize:
+        values = array.read(0, array.rows).reshape(-1)
+        is_flags = array.rows == rows > 1 and values.max() <= 1
+        is_rising = (values[1:] >= values[:-1]).all() and ((values >= 0) & (values <= rows) & (values % 1 == 0)).all()
+        if is_rising and not is_flags:
+            stops = values.astype(np.int64)
+            return np.append(stops, rows) if mark is Mark.CUTS or stops.max(initial=0) < rows else stops
+    raise array.error(
+        f"must rise, and give the row where each episode stops, up to {rows:,}; if it flags each episode's last step, "
+        f"pass {_rename(array, 'truncated')}, and if it is something else, {_rename(array)}"
+    )
+
+
+def _rows_where(array: Array, value: bool) -> np.ndarray:
+    return _find(array, array.rows, lambda start, stop: read_flags(array, start, stop) == value)
+
+
+def _changes(ids: Array, start: int, stop: int) -> np.ndarray:
+    values = ids.read(start, stop + 1)
+    return find_jumps(values[:-1], values[1:])
+
+
+def _find(array: Array, rows: int, test: Callable[[int, int], np.ndarray]) -> np.ndarray:
+    """Returns the rows that pass `test`, which is given a batch of them at a time."""
+    found, count = [np.empty(0, np.int64)], 0
+    for start, stop in batches_of(0, rows, max(1, _BYTES_AT_ONCE // max(array.row_bytes, 1))):
+        found.append(start + np.flatnonzero(test(start, stop)))
+        count += len(found[-1])
+        if count > MAX_EPISODES:
+            raise array.error(f"gives more than the limit of {MAX_EPISODES:,} episodes; read it in parts")
+    return np.concatenate(found)
+
+
+def step_flags(marks: Marks, span: Span, rows: int, flags_stay_on: bool) -> dict[str, np.ndarray]:
+    """Returns `terminated` and `truncated` of an episode's steps, as far as the marks tell them."""
+    length, flags = span.stop - span.start, {}
+    for mark, array in marks:
+        if mark in ENDS:
+            continue
+        if mark is Mark.IS_TERMINAL or array.rows != rows:  # One flag tells how the episode ends.
+            row = span.number if array.rows != rows else span.stop - (not span.has_final_row)
+            values = np.zeros(length, np.bool_)
+            values[-1] = read_flags(array, row, row + 1)[0]
+        else:
+            values = read_flags(array, span.start, span.stop) != (mark is Mark.GOES_ON)
+        if flags_stay_on:
+            values[:-1] = False
+        name = {Mark.TRUNCATED: "truncated", Mark.DONE: "done"}.get(mark, "terminated")
+        flags[name] = flags[name] | values if name in flags else values
+
+    done = flags.pop("done", None)
+    if done is not None and "terminated" in flags:
+        flags["truncated"] = flags.get("truncated", False) | (done & ~flags["terminated"])
+    elif done is not None:
+        flags["terminated"] = done & ~flags["truncated"] if "truncated" in flags else done
+    return flags
+
+
+class Jumps:
+    """Finds the steps whose `next_obs` is not the `obs` of the row after, which shows that an episode ended there.
+
+    Files that were saved with noise, or with the two arrays rounded apart, differ a little in every row. So a jump must
+    stand out from the differences in the file's first rows. `pairs` has the arrays of each observation and its next.
+    """
+
+    def __init__(self, pairs: list[tuple[Array, Array]]) -> None:
+        self.pairs = pairs
+        self.widest = max((obs for obs, _ in pairs), key=lambda obs: obs.row_bytes)
+
+    def between(self, start: int, stop: int, known: Mapping[Array, np.ndarray] | None = None) -> np.ndarray:
+        """Marks the jumps after the rows `start:stop`. `known` has rows from `start` on that were read already."""
+        known = known or {}
+        is_jump = np.zeros(stop - start, np.bool_)
+        for index, (obs, next_obs) in enumerate(self.pairs):
+            following = known[obs][1:] if obs in known else obs.read(start + 1, stop + 1)
+            claimed = known[next_obs][:-1] if next_obs in known else next_obs.read(start, stop)
+            rows = np.flatnonzero(find_jumps(claimed, following))
+            if len(rows):
+                rounding, noise = self._tolerances[index]
+                is_jump[rows] |= _gaps(claimed[rows], following[rows], rounding).max(1) > noise
+        return is_jump
+
+    @cached_property
+    def _tolerances(self) -> list[tuple[float, float]]:
+        """For each pair, the relative error of its values, and the greatest gap beyond that which is no jump."""
+        tolerances = []
+        for obs, next_obs in self.pairs:
+            count = min(obs.rows - 1, _ROWS_THAT_SHOW_NOISE, max(8, _BYTES_AT_ONCE // obs.row_bytes))
+            seen, claimed = obs.read(0, count + 1), next_obs.read(0, count)
+            rounding = 1e-6 if "f" in (obs.dtype.kind, next_obs.dtype.kind) else 0.0
+            gaps, moves = _gaps(claimed, seen[1:], rounding), _gaps(claimed, seen[:-1], 0.0)
+            # Noise is in a step's own move too. Gaps that dwarf the moves are those of shuffled rows.
+            noise = float(_median(gaps.max(1)))
+            is_noisy = 0 < noise < np.inf and (_median(gaps) <= 3 * _median(moves)).all()
+            tolerances.append((1e4 * rounding, 10 * noise) if is_noisy else (rounding, 0.0))
+        return tolerances
+
+
+def _median(values: np.ndarray) -> np.ndarray:
+    """The lower one, so that it is 0 where half of the values are."""
+    return np.sort(values, 0)[(len(values) - 1) // 2]
+
+
+def _gaps(first: np.ndarray, second: np.ndarray, rounding: float) -> np.ndarray:
+    """Returns how far the values are apart, as `[rows, values]`. That is 0 within the relative error `rounding`."""
+    first, second = (values.reshape(len(values), -1).astype(np.float64) for values in (first, second))
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf)
+        return np.where(np.isclose(first, second, rounding, 0, equal_nan=True), 0, gaps)
