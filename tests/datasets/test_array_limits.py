@@ -12,9 +12,17 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
+from fastrl_buffers.datasets.arrays import npz
 from tests.support.arrays import as_hdf5, as_npz, as_plain_npz
 
 files = pytest.mark.parametrize("store", [as_hdf5, as_npz, as_plain_npz])
+
+
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    """Runs a test also with its npz file counted as too large to be loaded whole."""
+    if request.param == "large":
+        monkeypatch.setattr(npz, "_SMALL_BYTES", 0)
 
 
 @contextmanager
@@ -82,6 +90,7 @@ def test_the_number_of_episodes_is_limited():
 
 @files
 @pytest.mark.parametrize("length", [7, 3000])
+@pytest.mark.usefixtures("any_size")
 def test_episodes_come_whole_in_any_order(store, length, tmp_path):
     arrays = random_steps(6000, 100, length)
     file, numbers = store(arrays, tmp_path), np.arange(6000 // length)
@@ -99,6 +108,7 @@ def bytes_read():
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="it needs Linux's count of the bytes read")
 @pytest.mark.parametrize("is_shuffled", [False, True])
+@pytest.mark.usefixtures("any_size")
 def test_a_pass_over_a_compressed_npz_reads_it_about_once_or_twice(is_shuffled, tmp_path):
     file = as_npz(random_steps(400, 20_000, 10), tmp_path)
     source = fb.read_arrays(file, np.random.default_rng(0).permutation(40) if is_shuffled else None)
@@ -116,6 +126,14 @@ def test_a_changed_byte_in_an_npz_is_noticed(store, tmp_path):
     file.write_bytes(data)
     with pytest.raises(ValueError, match=r"set\.npz: .*damaged"):
         list(fb.read_arrays(file))
+
+
+def test_an_array_does_not_vanish_with_a_damaged_name(tmp_path):
+    file = as_npz(random_steps(4, 1, 2), tmp_path)
+    before, _, after = file.read_bytes().rpartition(b"timeouts.npy")
+    file.write_bytes(before + b"timeouts.npx" + after)
+    with pytest.raises(ValueError, match=r"set\.npz: .*damaged"):
+        fb.read_arrays(file)
 
 
 @files

@@ -121,6 +121,17 @@ def test_arrays_that_look_like_ends_or_rewards_are_refused_with_remedies_that_wo
     assert sum(map(len, if_not)) == 6
 
 
+def test_done_beside_timeouts_is_not_advised_to_terminate_at_a_time_limit():
+    arrays = {"observations": SEEN, "actions": SEEN, "done": ENDS, "timeouts": np.arange(6) == 5}
+    source = fb.read_arrays(arrays, **remedies(arrays)[0])
+    assert columns(source, "terminated", "truncated") == [[0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 1]]
+
+
+def test_flags_for_each_agent_are_refused():
+    with pytest.raises(ValueError, match="its dones/red is nested"):
+        fb.read_arrays({"observations": SEEN, "actions": SEEN, "dones": {"red": ENDS, "blue": ENDS}})
+
+
 @pytest.mark.parametrize(
     "more",
     [{"masks": np.ones((6, 4))}, {"indices": np.arange(6)}, {"reward_ctrl": np.ones(6)}, {"done": ENDS}],

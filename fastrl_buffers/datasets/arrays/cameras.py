@@ -19,7 +19,9 @@ def holds_image_files(array: Array) -> bool:
 
 
 def _as_bytes(row: Any) -> bytes:
-    return bytes(row) if isinstance(row, bytes | bytearray | np.void | np.ndarray) else b""
+    if isinstance(row, np.void | np.ndarray):
+        return row.tobytes()
+    return bytes(row) if isinstance(row, bytes | bytearray) else b""
 
 
 class Frames(Array):

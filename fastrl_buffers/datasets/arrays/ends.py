@@ -138,7 +138,8 @@ def _find(array: Array, rows: int, test: Callable[[int, int], np.ndarray]) -> np
 
 def step_flags(marks: Marks, span: Span, rows: int, flags_stay_on: bool) -> dict[str, np.ndarray]:
     """Returns `terminated` and `truncated` of an episode's steps, as far as the marks tell them."""
-    length, flags = span.stop - span.start, {}
+    length = span.stop - span.start
+    flags: dict[str, np.ndarray] = {}
     for mark, array in marks:
         if mark in ENDS:
             continue
@@ -150,7 +151,7 @@ def step_flags(marks: Marks, span: Span, rows: int, flags_stay_on: bool) -> dict
             values = read_flags(array, span.start, span.stop) != (mark is Mark.GOES_ON)
         if flags_stay_on:
             values[:-1] = False
-        name = {Mark.TRUNCATED: "truncated", Mark.DONE: "done"}.get(mark, "terminated")
+        name = "truncated" if mark is Mark.TRUNCATED else "done" if mark is Mark.DONE else "terminated"
         flags[name] = flags[name] | values if name in flags else values
 
     done = flags.pop("done", None)
@@ -179,8 +180,7 @@ class Jumps:
         for index, (obs, next_obs) in enumerate(self.pairs):
             following = known[obs][1:] if obs in known else obs.read(start + 1, stop + 1)
             claimed = known[next_obs][:-1] if next_obs in known else next_obs.read(start, stop)
-            rows = np.flatnonzero(find_jumps(claimed, following))
-            if len(rows):
+            if len(rows := find_jumps(claimed, following).nonzero()[0]):
                 rounding, noise = self._tolerances[index]
                 is_jump[rows] |= _gaps(claimed[rows], following[rows], rounding).max(1) > noise
         return is_jump

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ class ArrayLayout:
     rest_is_obs: bool = False
     swaps_colours: bool = False
 
-    @property
+    @cached_property
     def declares_ends(self) -> bool:
         """Whether the layout has a way of its own to tell episodes apart. Otherwise each flag ends one."""
         return self.groups is not None or not ENDS.isdisjoint(self.marks.values())
@@ -148,8 +149,10 @@ _REWARD, _LIMITS, _BOTH = frozenset({"reward"}), frozenset({"ends"}), frozenset(
 _EPISODE = r"(ep|episode|traj|trajectory)"
 _LOOKALIKES = (
     _Lookalike(r"r|rews?|rewards?", "rewards", "reward", _REWARD),
-    _Lookalike(r"(is_)?(time_?outs?|timed_?out|trunc(ated|ations?)?s?|last)", "time limits", "truncated", _LIMITS),
-    _Lookalike(r"d|(is_)?(dones?(_float)?|terminals?|terminat(ed|ions?)s?)", "ends", "terminated", _BOTH),
+    _Lookalike(r"(is_)?(time_?outs?|timed_?out|trunc(ated|ations?)?s?)", "time limits", "truncated", _LIMITS),
+    _Lookalike(r"(is_)?last", "last steps", "truncated", _BOTH),
+    _Lookalike(r"(is_)?(terminals?|terminat(ed|ions?)s?)", "terminations", "terminated", _BOTH),
+    _Lookalike(r"d|(is_)?dones?(_float)?", "ends", "dones", _BOTH),
     _Lookalike(rf"(is_)?(first|init)s?|starts|({_EPISODE}|is)_starts?", "first steps", "episode_starts", _LIMITS),
     _Lookalike(rf"indices|ends|{_EPISODE}_ends?", "the rows where episodes stop", "episode_ends", _LIMITS),
     _Lookalike(rf"{_EPISODE}(_(ids?|idx|index|indices))?", "episodes' numbers", "episode_id", _LIMITS),
@@ -206,13 +209,16 @@ def _strays(layout: ArrayLayout, names: Collection[str], known: set[str]) -> dic
 
 
 def _why_none_fits(strays: dict[str, _Lookalike], names: Collection[str]) -> str:
-    looks = ", and ".join(f"its {name!r} looks like {lookalike.meaning}" for name, lookalike in strays.items())
+    looks = " and ".join(f"its {name!r} looks like {lookalike.meaning}" for name, lookalike in strays.items())
     rename: dict[str, Key] = {}
     for name, lookalike in strays.items():
-        is_free = lookalike.new_name not in (*names, *rename.values())
-        rename[name] = lookalike.new_name if lookalike.new_name and is_free else ("info", name)
+        new_name = lookalike.new_name
+        if new_name == "dones" and _FLAGS.keys().isdisjoint(names):
+            new_name = "terminated"  # Without another flag, the two are read alike.
+        rename[name] = new_name if new_name and new_name not in (*names, *rename.values()) else ("info", name)
     ordinary = {name: ("info", name) for name in strays}
-    remedies = [f"if so, pass rename={rename}"] if rename != ordinary else []
+    can_rename = rename != ordinary and all(lookalike.new_name for lookalike in strays.values())
+    remedies = [f"if so, pass rename={rename}"] if can_rename else []
     remedies += [
         f"if it is that, pass layout={name!r} ({_how_it_ends(layout, names)})"
         for name, layout in LAYOUTS.items()
@@ -221,7 +227,7 @@ def _why_none_fits(strays: dict[str, _Lookalike], names: Collection[str]) -> str
         and not _strays(layout, names, known)
     ]
     remedies = remedies or ["if so, work out 'terminated' and 'truncated' from it, and give those in its place"]
-    return f"{looks}, in no layout that fits the other arrays; {'; '.join(remedies)}; if not, pass rename={ordinary}"
+    return f"{looks}, but no layout has that beside the other arrays; {'; '.join(remedies)}; if not, pass rename={ordinary}"
 
 
 def _how_it_ends(layout: ArrayLayout, names: Collection[str]) -> str:

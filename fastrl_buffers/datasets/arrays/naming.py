@@ -20,7 +20,8 @@ def find_groups(path: Path, root: Group, layout: str | None) -> tuple[list[str],
     for name in candidates:
         if (groups := LAYOUTS[name].groups) is None:
             continue
-        parent, found = root.find(groups[0]), {}
+        parent = root.find(groups[0])
+        found: dict[int, str] = {}
         for member in parent.names() if isinstance(parent, Group) else ():
             if match := re.fullmatch(groups[1], member):
                 if int(match[1]) in found:
@@ -48,6 +49,10 @@ def name_arrays(
     layout = choose_layout(path, candidates, {*telling, *(f"/{name}" for name in arrays)}, is_named)
 
     names = _with_keys(names, layout.keys)
+    for key, name in names.items():
+        if isinstance(key, tuple) and (key[0] == "reward" or layout.mark_of(key[0])):
+            remedy = "give a mapping that has one, such as one agent's"
+            raise BadFile(path, f"its {name} is nested, but {key[0]} must be one array; {remedy}")
     if layout.rest_is_obs and not keys_under(names, "obs"):
         for key, name in list(names.items()):
             is_other = key_path(key)[0] in ("action", "reward", "info", *IDS) or is_next(key) or layout.mark_of(key)

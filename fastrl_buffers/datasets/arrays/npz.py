@@ -2,6 +2,7 @@
 
 The file is a zip archive of `.npy` files, each a header and then the values. A stored one is read in place. A deflated
 one can only be unpacked from its start, so the unpacker's state is kept at bookmarks, from which a later read goes on.
+In a small file, an array that is read out of order is loaded whole instead.
 """
 
 import io
@@ -11,7 +12,7 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,27 +26,33 @@ _MOST_BOOKMARKS = 1024  # In one file. Each takes about 50 kB.
 _LEAST_BOOKMARK_SPACING = 128 << 10
 _PACKED_PIECE_BYTES = 16 << 10
 _PIECE_BYTES = 1 << 20
-_MOST_HEADER_BYTES = 10_012  # numpy's own limit.
-# An array that has to be loaded whole may take this many bytes, or else this many times its size in the file.
-_WHOLE_BYTES, _WHOLE_RATIO = 128 << 20, 20
+_ZIP_HEADER_BYTES = 30  # Before each file. They end with the sizes of its name and of an extra field, which follow.
+_MOST_HEADER_BYTES = 10_012  # Of an `.npy` file. It is numpy's own limit.
+_SMALL_BYTES = 128 << 20  # So much may be loaded whole.
+_MOST_EXPANSION = 20  # Of a larger array that can only be loaded whole.
 
 
 class NpzFile(Tree):
     def __init__(self, path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                archive.open(entry).close()  # It raises if the archive's directory is damaged, and unpacks nothing.
             entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
         if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
             raise BadFile(path, "it is packed in a way that numpy never writes; give read_arrays what np.load returns")
-        spacing = max(_LEAST_BOOKMARK_SPACING, sum(entry.file_size for entry in entries) // _MOST_BOOKMARKS)
-        openers = {entry.filename.removesuffix(".npy"): partial(self._open, path, entry, spacing) for entry in entries}
+        self._nbytes = sum(entry.file_size for entry in entries)
+        openers = {entry.filename.removesuffix(".npy"): partial(self._open, path, entry) for entry in entries}
         super().__init__(nest_by_name(path, openers))
         self._descriptor = os.open(path, os.O_RDONLY)
         self._close = weakref.finalize(self, os.close, self._descriptor)
 
-    def _open(self, path: Path, entry: zipfile.ZipInfo, spacing: int) -> FileArray:
+    def _open(self, path: Path, entry: zipfile.ZipInfo) -> FileArray:
         if entry.compress_type == zipfile.ZIP_DEFLATED:
-            return _NpyArray(path, entry, _DeflatedEntry(self._descriptor, entry, spacing))
-        return _NpyArray(path, entry, _StoredEntry(self._descriptor, entry))
+            spacing = max(_LEAST_BOOKMARK_SPACING, self._nbytes // _MOST_BOOKMARKS)
+            content: _StoredEntry = _DeflatedEntry(self._descriptor, entry, spacing)
+        else:
+            content = _StoredEntry(self._descriptor, entry)
+        return _NpyArray(path, entry, content, is_small=self._nbytes <= _SMALL_BYTES)
 
     def close(self) -> None:
         self._close()
@@ -56,8 +63,10 @@ class _StoredEntry:
 
     def __init__(self, descriptor: int, entry: zipfile.ZipInfo) -> None:
         self._descriptor, self._entry = descriptor, entry
-        local_header = os.pread(descriptor, 30, entry.header_offset)  # It ends with the sizes of two more fields.
-        self._origin = entry.header_offset + 30 + sum(struct.unpack("<HH", local_header[26:]))
+        name_size, extra_size = struct.unpack(
+            "<HH", os.pread(descriptor, 4, entry.header_offset + _ZIP_HEADER_BYTES - 4)
+        )
+        self._origin = entry.header_offset + _ZIP_HEADER_BYTES + name_size + extra_size
         self._summed = self._checksum = 0
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -130,8 +139,10 @@ class _DeflatedEntry(_StoredEntry):
 
 
 class _NpyArray(FileArray):
-    def __init__(self, path: Path, entry: zipfile.ZipInfo, content: _StoredEntry) -> None:
-        self._entry, self._content = entry, content
+    def __init__(self, path: Path, entry: zipfile.ZipInfo, content: _StoredEntry, is_small: bool) -> None:
+        self._entry, self._content, self._is_small = entry, content, is_small
+        self._loaded: np.ndarray | None = None
+        self._fetched_to = 0
         header = io.BytesIO(b"".join(content.pieces(0, min(entry.file_size, _MOST_HEADER_BYTES))))
         formats = np.lib.format
         is_first_version = formats.read_magic(header) == (1, 0)
@@ -149,22 +160,21 @@ class _NpyArray(FileArray):
         held_bytes = min(self._entry.file_size, ratio * packed_bytes) - self._header_bytes
         if min(self.shape, default=0) < 0 or self.nbytes > held_bytes:
             raise self.error(f"declares the shape {list(self.shape)}, which the file does not hold")
-        if self._is_fortran and self.nbytes > max(_WHOLE_BYTES, _WHOLE_RATIO * packed_bytes):
+        if self._is_fortran and self.nbytes > max(_SMALL_BYTES, _MOST_EXPANSION * packed_bytes):
             raise self.error(
                 f"is in Fortran order, so all its {self.nbytes:,} bytes would be loaded to read one row; "
                 "save np.ascontiguousarray of it, or give read_arrays what np.load returns"
             )
 
     def _fetch(self, start: int, stop: int) -> np.ndarray:
-        if self._is_fortran:
+        if self._loaded is None and (self._is_fortran or (self._is_small and 0 < start < self._fetched_to)):
+            self._loaded = self.whole()
+        if self._loaded is not None:
             return self._loaded[start:stop].copy()
+        self._fetched_to = stop
         first = self._header_bytes + start * self.row_bytes
         values = self._content.read(first, first + (stop - start) * self.row_bytes)
         return np.ndarray((stop - start, *self.shape[1:]), self.dtype, values)
-
-    @cached_property
-    def _loaded(self) -> np.ndarray:
-        return self.whole()
 
     def whole(self) -> np.ndarray:
         self.check()

@@ -125,7 +125,7 @@ class Tree(Group):
         return Tree(found) if isinstance(found, dict) else found()
 
     def arrays(self) -> dict[str, Array]:
-        found = {}
+        found: dict[str, Array] = {}
         for name, member in self._members.items():
             if isinstance(member, dict):
                 found |= {f"{name}/{inner}": array for inner, array in Tree(member).arrays().items()}
