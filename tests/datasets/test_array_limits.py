@@ -27,6 +27,7 @@ def any_size(request, monkeypatch):
 
 @contextmanager
 def allocating_at_most(nbytes):
+    next(fb.read_arrays(random_steps(2, 1, 2)))  # A process's first read loads the kernels.
     tracemalloc.start()
     try:
         yield

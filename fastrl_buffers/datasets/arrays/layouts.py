@@ -227,7 +227,8 @@ def _why_none_fits(strays: dict[str, _Lookalike], names: Collection[str]) -> str
         and not _strays(layout, names, known)
     ]
     remedies = remedies or ["if so, work out 'terminated' and 'truncated' from it, and give those in its place"]
-    return f"{looks}, but no layout has that beside the other arrays; {'; '.join(remedies)}; if not, pass rename={ordinary}"
+    remedies.append(f"if not, pass rename={ordinary}")
+    return f"{looks}, but no layout has that beside the other arrays; {'; '.join(remedies)}"
 
 
 def _how_it_ends(layout: ArrayLayout, names: Collection[str]) -> str:
