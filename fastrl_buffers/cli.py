@@ -16,6 +16,7 @@ from .checkpoint.api import open_buffer
 from .checkpoint.describe import describe
 from .checkpoint.folder import is_checkpoint
 from .core.layout import Layout, dtype_name, key_path, leaves_and_count
+from .datasets.arrays.layouts import LAYOUTS
 from .datasets.base_reader import Dataset
 from .datasets.concat import concat
 from .datasets.detect_format import read_any
@@ -40,7 +41,7 @@ def _open_dataset(name: str, args: argparse.Namespace) -> Dataset:
     if is_checkpoint(Path(name)):
         raise ValueError(f"{name} is a checkpoint; give open_buffer's result to write_minari or write_lerobot")
     keys = [tuple(key.split("/")) for key in args.keys] if args.keys else None
-    source = read_any(name, args.episodes, args.follow_links, keys=keys, rename=dict(args.rename or ()))
+    source = read_any(name, args.episodes, args.follow_links, args.layout, keys=keys, rename=dict(args.rename or ()))
     try:
         return source.without(args.drop) if args.drop else source
     except ValueError as error:
@@ -287,24 +288,23 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--episodes", type=int, nargs="+", metavar="N", help=f"read only these episodes{remark}")
         command.add_argument("--keys", nargs="+", metavar="KEY", help=f"read only these keys, as in obs/state{remark}")
+        command.add_argument("--layout", choices=LAYOUTS, help="how an .npz or HDF5 file marks its episodes")
         command.add_argument("--follow-links", action="store_true", help="allow links to outside the dataset's folder")
     return parser
 
 
 def _rename_as_flag(match: re.Match[str]) -> str:
-    pairs = re.findall(r"'([^']*)': (\(.*?\)|'[^']*')", match[1])
-    return " ".join(
-        [
-            "--rename",
-            *(f"{old.replace('its name', 'NAME')}={'/'.join(re.findall(r'[A-Za-z_]+', new))}" for old, new in pairs),
-        ]
-    )
+    flags = ["--rename"]
+    for old, new in re.findall(r"'([^']*)': (\(.*?\)|'[^']*')", match[1]):
+        key = "/".join(re.findall(r"'([^']*)'", new))
+        flags.append(f"{old.replace('its name', 'NAME')}={key}")
+    return " ".join(flags)
 
 
 def _arguments_as_flags(message: str) -> str:
     """Rewrites the Python arguments that an error's remedy names as this command's flags."""
     message = re.sub(r"episodes=\[(.*?)\]", lambda match: f"--episodes {match[1].replace(',', '')}", message)
-    message = re.sub(r"\bvideo='(\w+)'", r"--video \1", message)
+    message = re.sub(r"\b(video|layout)='(\w+)'", r"--\1 \2", message)
     message = re.sub(r"rename=\{(.*?)\}", _rename_as_flag, message)
     return re.sub(
         r"\b(overwrite|follow_links|rows_only|video|keys|which)=(True)?",

@@ -167,11 +167,8 @@ class Dataset(Pipe):
         `q50`, `q90` and `q99`. An image's statistics are for each channel, in the units of its rows.
         """
         if self._stats is None:
-            known = self._camera_stats() if self.episodes else {}
-            items = map(flatten, self._fb_cheap_items())
-            known |= stats_of_items({key: item[key] for key in item if key not in known} for item in items)
             leaves: dict[Key, Tensor] = {}
-            for key, stats in known.items():
+            for key, stats in (self._work_out_stats() if self.episodes else {}).items():
                 for name, value in stats.items():
                     is_count = name == "count"
                     leaves[*key_path(key), name] = torch.tensor(value[0]) if is_count else torch.tensor(value).float()
@@ -193,9 +190,8 @@ class Dataset(Pipe):
         except (TypeError, ValueError) as error:
             raise BadFile(self.path, f"in episode {number}, {error}") from error
 
-    def _camera_stats(self) -> dict[Key, Stats]:
-        """The statistics of the keys whose images `_fb_cheap_items` does not decode."""
-        return {}
+    def _work_out_stats(self) -> dict[Key, Stats]:
+        return stats_of_items(map(flatten, self._fb_cheap_items()))
 
     def _fb_entry_names(self) -> dict[Key, Any]:
         """What the dataset calls the entries of each key, such as a robot's joints, as far as it says."""

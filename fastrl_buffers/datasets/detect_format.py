@@ -17,10 +17,16 @@ from .wrong_format import OTHER_FORMAT_REMEDY, enclosing_dataset
 _MINARI_METADATA = ("data/metadata.json", "metadata.json")
 
 
-def read_any(name: str, episodes: Iterable[int] | None = None, follow_links: bool = False, **options: Any) -> Dataset:
+def read_any(
+    name: str,
+    episodes: Iterable[int] | None = None,
+    follow_links: bool = False,
+    layout: str | None = None,
+    **options: Any,
+) -> Dataset:
     """Opens a dataset of any supported format. A `name` that is no path is taken for a Minari id.
 
-    `options` are those that every reader takes, such as `keys` and `rename`.
+    `options` are those that every reader takes, such as `keys` and `rename`. Only arrays have a `layout`.
     """
     path = Path(name)
     finish_or_undo_write(path)
@@ -29,7 +35,7 @@ def read_any(name: str, episodes: Iterable[int] | None = None, follow_links: boo
     if path.suffix in (".h5", ".hdf5", ".npz") and not path.exists():
         return read_arrays(path)  # Its error says that the file is missing.
     if path.is_file() and holds_arrays(path) and enclosing_dataset(path.absolute()) is None:
-        return read_arrays(path, episodes, **options)
+        return read_arrays(path, episodes, layout=layout, **options)
     if path.is_file() or path.suffix == ".demo" or (path.is_dir() and demo_files(path)):
         return read_demo(path, episodes, **options)
     if path.is_dir() and not any((path / file).exists() for file in _MINARI_METADATA):

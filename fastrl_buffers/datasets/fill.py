@@ -13,7 +13,7 @@ from ..core.layout import Field, Key, Layout, as_tensor, flatten, keys_under, le
 from ..core.steps import FLAGS, IDS, MERGED, next_key
 from ..core.tasks import join_tasks, renumbered, tasks_of
 from ..replay.buffer import ReplayBuffer
-from ..replay.protocol import AnyBuffer
+from ..replay.protocol import AnyBuffer, RemoteBuffer
 from .renaming import Rename, check_rename, renamed
 from .single_pass import is_live, iterate_once, known_row_count
 
@@ -73,6 +73,11 @@ def fill(
             buffer = ReplayBuffer(source_rows or 1, optimize_memory=is_wide, frame_axis=None)
         if not may_wrap:
             _require_room(buffer, count, added)
+            if isinstance(buffer, RemoteBuffer) and not buffer._fb_has_room_for(chosen, count):
+                raise ValueError(
+                    f"a shard of buffer is full after {added:,} rows of source, since each lane goes to one shard; "
+                    "give it a larger capacity, or fill it from several readers with an env_id each"
+                )
         errors = _priority_errors(source, buffer, added, count)
         try:
             if errors is None:

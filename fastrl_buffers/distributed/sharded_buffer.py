@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.checks import check_device, check_float, check_int
 from ..core.files import as_path
-from ..core.layout import CPU, Key, Layout, as_arrays, leaves_and_count, to_tensordict, with_batch_size
+from ..core.layout import CPU, Key, Layout, as_array, as_arrays, leaves_and_count, to_tensordict, with_batch_size
 from ..core.seeding import Stream, seeded_generator
 from ..core.setting_property import Computed, Setting
 from ..core.steps import MARKS, require_fields
@@ -195,6 +195,7 @@ class ShardedBuffer(RemoteBuffer):
         self._wait_for_limiter(True, count)
 
         lanes = rows["env_id"] if "env_id" in rows else self._made_up_lanes(count)
+        self._rows_without_lane += 0 if "env_id" in rows else count
         if error is not None:
             rows[_ERROR_KEY] = error
         calls = {}
@@ -206,9 +207,14 @@ class ShardedBuffer(RemoteBuffer):
             index[lanes % self._num_shards == shard] = index_of(self._fb_pool, shard, np.array(serials))
         return torch.from_numpy(index)
 
+    def _fb_has_room_for(self, leaves: Mapping[Any, Any], count: int) -> bool:
+        lanes = as_array("env_id", leaves["env_id"]) if "env_id" in leaves else self._made_up_lanes(count)
+        shards = self._num_shards
+        wanted = np.bincount(lanes % shards, minlength=shards) + self.sizes()
+        return all(rows <= len(range(shard, self._capacity, shards)) for shard, rows in enumerate(wanted))
+
     def _made_up_lanes(self, count: int) -> np.ndarray:
         first = self._rows_without_lane
-        self._rows_without_lane += count
         if self.unit is not None or self._settings.optimize_memory or self._settings.compress:
             return np.zeros(count, np.int64)
         return np.arange(first, first + count)

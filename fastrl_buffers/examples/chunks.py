@@ -106,10 +106,11 @@ def main() -> None:
         reader = fb.read_lerobot(args.demos, args.episodes, keys=["obs"], image_size=args.size and tuple(args.size))
     except (ValueError, OSError) as error:
         raise SystemExit(f"--demos {args.demos}: {error}") from error
-    if len(reader.episodes) < 2 or ("obs", "state") not in reader.stats.keys(True) or not cameras_of(reader.stats):
+    parts = reader.split(validation=0.1, seed=args.seed) if len(reader.episodes) > 1 else ()
+    if not parts or ("obs", "state") not in parts[0].stats.keys(True) or not cameras_of(parts[0].stats):
         raise SystemExit(f"--demos {args.demos} needs two episodes or more, a colour camera and an observation.state")
-    train, valid = (part.as_buffer(unit) for part in reader.split(validation=0.1, seed=args.seed))
-    policy = Policy(reader.stats)
+    train, valid = (part.as_buffer(unit) for part in parts)
+    policy = Policy(parts[0].stats)  # Those of the training episodes alone.
     optimiser = torch.optim.Adam(policy.parameters(), LEARNING_RATE)
     for epoch in range(args.epochs):
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - epoch / args.epochs)

@@ -41,6 +41,10 @@ class RemoteBuffer(ReadsByIndex, WatchesNames):
         """The priorities of the rows `self[position]`."""
         raise NotImplementedError
 
+    def _fb_has_room_for(self, leaves: Mapping[Any, Any], count: int) -> bool:
+        """Whether these rows can be added without pushing others out of the part that takes them."""
+        raise NotImplementedError
+
     def _fb_saver(self) -> Any:
         """An object with BufferSaver's methods. Its checkpoint entry lists a ReplayBuffer's entry for each shard."""
         raise NotImplementedError

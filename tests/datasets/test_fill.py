@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torchdata.nodes import Mapper
@@ -146,3 +147,13 @@ def test_rows_keep_their_errors_from_one_prioritized_buffer_to_another(tmp_path,
     larger = fb.ReplayBuffer(10, sampler=fb.Prioritized(alpha=alpha, eps=0), seed=0)
     fb.fill(fb.open_buffer(fb.save(small, tmp_path)), larger)
     assert larger.sample(100_000)["x"].float().mean() == pytest.approx(share, abs=0.004)
+
+
+def test_the_command_names_a_layout_as_a_flag_that_works(tmp_path, capsys):
+    np.savez(
+        file := str(tmp_path / "demos.npz"), observations=np.arange(4.0), actions=np.zeros(4), terminals=[0, 1, 0, 1]
+    )
+    assert main(["episodes", file]) == 1
+    assert "--layout d4rl" in capsys.readouterr().err
+    assert main(["episodes", file, "--layout", "d4rl"]) == 0
+    assert capsys.readouterr().out.split()[4:] == ["0", "2", "0", "1", "2", "0"]

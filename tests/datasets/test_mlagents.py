@@ -148,19 +148,24 @@ def test_a_demo_gives_its_hybrid_actions_masks_and_episode_ends(tmp_path):
     assert steps["next_action_mask"].tolist() == [[1] * 5, [1] * 5, [0, 1, 1, 1, 1]]
 
 
-def walk(places, actions, name=b"", is_done=True):
+def walk(places, actions, name=b"", is_done=True, field=6):
     """A current demo with a record for each place on a line. An action of None is left out."""
     records = []
     for t, (place, action) in enumerate(zip(places, actions, strict=True)):
         seen = message((1, [1]), (4, message((1, [place]))), (8, name))
         info = message((8, is_done and t == len(places) - 1), (13, seen))
-        records.append(message((1, info), (2, b"" if action is None else message((6, [action])))))
+        records.append(message((1, info), (2, b"" if action is None else message((field, [action])))))
     return demo(message((9, message((1, 1)))), records)
 
 
-@pytest.mark.parametrize("actions", [[0.0, 1.0, -4.0, 8.0], [1.0, -4.0, 8.0, None]], ids=["recorded", "converted"])
-def test_an_action_explains_the_step_that_follows_it(actions, tmp_path):
-    steps = read(tmp_path, walk([1.0, 2.0, -2.0, 6.0], actions, is_done=False))
+@pytest.mark.parametrize(
+    ("actions", "field", "count"),
+    [([0.0, 1.0, -4.0, 8.0], 6, 3), ([1.0, -4.0, 8.0, None], 1, 3), ([0.0, 1.0, -4.0, None], 6, 2)],
+    ids=["recorded", "converted", "last action lost"],
+)
+def test_an_action_explains_the_step_that_follows_it(actions, field, count, tmp_path):
+    steps = read(tmp_path, walk([1.0, 2.0, -2.0, 6.0], actions, is_done=False, field=field))
+    assert len(steps) == count
     assert torch.equal(steps["next_obs"] - steps["obs"], steps["action"])
 
 

@@ -237,3 +237,12 @@ def test_nesting_and_size_past_the_limits_are_refused(foreign):
     info(total_episodes=1, total_frames=rows)(foreign)
     with pytest.raises(ValueError, match="past the limit of 16,777,216 steps"):
         next(fb.read_lerobot(foreign))
+
+
+def test_notes_that_would_give_a_feature_another_shape_are_refused(tmp_path):
+    root = fb.write_lerobot(moving(1, 2), tmp_path, 10, "push")
+    edit_json(
+        root / "meta/fastrl_buffers.json", lambda x: [c.update(shape=[3, 32, 48]) for c in x["columns"] if c["shape"]]
+    )
+    with pytest.raises(ValueError, match=r"the shape \[3, 32, 48\], but info.json has \[32, 48, 3\]"):
+        fb.read_lerobot(root)

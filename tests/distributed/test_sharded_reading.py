@@ -97,3 +97,14 @@ def test_a_chunk_travels_in_a_tenth_of_its_bytes_and_loses_nothing(compress):
     message = pickle.dumps(parcels.parcel_of_rows(to_wire(rows), FrameOptions(compress=compress)))
     assert len(message) < rows["obs"].nbytes / 10
     torch.testing.assert_close(parcels.open_parcel(pickle.loads(message)), rows, rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_fill_pushes_no_row_out_of_the_shard_that_takes_a_lane():
+    reader = fb.read_arrays(
+        {"observations": torch.arange(8), "actions": torch.arange(8), "timeouts": torch.arange(8) % 2}
+    )
+    with fb.ShardedBuffer(8, num_shards=2) as buffer:
+        with pytest.raises(ValueError, match="a shard of buffer is full after 4 rows"):
+            fb.fill(reader, buffer)
+        assert buffer[:]["action"].tolist() == [0, 1, 2, 3]

@@ -14,6 +14,7 @@ from .info import INDEX_DTYPES, INDEX_FEATURES, NOTES
 from .metadata import EpisodeEntry, Metadata
 from .parquet import ParquetCursor, column_to_numpy
 
+_JOINED_ROWS = 2048
 _MOST_EPISODES_LISTED = 12  # In an error message.
 
 
@@ -100,6 +101,35 @@ class EpisodeFiles:
                 self._check_index_columns(file, table, number)
             self._loaded = number, names, table
         return self._loaded[2]
+
+    def joined_tables(self, episodes: list[int], names: list[str]) -> Iterator[tuple[Path, Any]]:
+        """Yields the rows of these episodes with their file, many episodes at a time where they follow one another."""
+        meta = self.meta
+        runs: list[list[int]] = []
+        file, stop, rows = None, 0, 0  # Of the last run.
+        for number in sorted(episodes):
+            entry = meta.entries[number]
+            if (entry.data_file, meta.first_row[number]) != (file, stop) or rows > _JOINED_ROWS:
+                runs.append([])
+                rows = 0
+            runs[-1].append(number)
+            file, stop, rows = entry.data_file, meta.first_row[number] + entry.length, rows + entry.length
+        for run in runs:
+            yield self.data_file(run[0]), self._joined_table(run, names)
+
+    def _joined_table(self, run: list[int], names: list[str]) -> Any:
+        meta, file, lengths = self.meta, self.data_file(run[0]), [self.meta.entries[number].length for number in run]
+        name = meta.entries[run[0]].data_file
+        with reading(file):
+            table = self._cursor("data", name, names, meta.rows_in_file[name]).read(
+                meta.first_row[run[0]], sum(lengths)
+            )
+            if {*names, "episode_index"} <= set(table.column_names):
+                numbers = column_to_numpy(file, table, "episode_index", "int64", ())
+                if np.array_equal(numbers, np.repeat(run, lengths)):
+                    return table
+        # `table` adds the index columns that a file lacks, and says what is wrong with those that it has.
+        return import_optional("pyarrow", "lerobot").concat_tables([self.table(number, names) for number in run])
 
     def final_obs(self, number: int, names: list[str]) -> tuple[Path, Any]:
         """Returns the file and the row with the observations after an episode's last action."""

@@ -1,5 +1,6 @@
 """How LeRobot's features are named as keys of the step stream, and the other way round."""
 
+import math
 import re
 
 import torch
@@ -21,6 +22,12 @@ def names_by_key(meta: Info) -> dict[Key, str]:
     missing = set(noted.values()).difference(meta.features)
     if missing:
         raise BadFile(meta.folder / NOTES, f"it lists {sorted(missing)}, but info.json does not; remove this file")
+    for column in meta.notes.columns if meta.notes else ():
+        shape, stored = column.field.shape, meta.features[str(column.name)].shape
+        sizes = [size for size in ((*shape[1:], shape[0]) if column.chw else shape) if size != 1]
+        if sizes != [size for size in stored if size != 1] and stored != (math.prod(shape),):
+            cause = f"it gives {column.name} the shape {list(shape)}, but info.json has {list(stored)}"
+            raise BadFile(meta.folder / NOTES, f"{cause}; mend whichever is wrong")
     names = dict(noted)
     other_names = [name for name in meta.features if name not in noted.values()]
     for name in other_names:

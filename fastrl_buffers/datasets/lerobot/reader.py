@@ -4,6 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -25,7 +26,7 @@ from ..draft import finish_or_undo_write
 from ..images import MAX_PIXELS
 from ..renaming import Rename, as_keys, renamed
 from ..round_trip_notes import Column
-from ..statistics import Stats, has_stats
+from ..statistics import Stats, has_stats, stats_of_items
 from ..wrong_format import wrong_format_error
 from .as_buffer import DatasetBuffer
 from .cameras import frame_bytes, stacked
@@ -294,21 +295,29 @@ class LeRobotDataset(Dataset):
         with twin:
             yield from twin
 
-    def _camera_stats(self) -> dict[Key, Stats]:
-        """They are given the shapes and units of the rows."""
-        by_key = {}
-        with self._fb_copy() as twin:
+    def _work_out_stats(self) -> dict[Key, Stats]:
+        """The stored ones are not used for numbers: LeRobot's quantiles are only means or bounds of the episodes'."""
+        with closing(self._fb_copy()._fb_files) as files:
+            stats = stats_of_items(self._numbers(files))
             for camera, (key, *_) in self._fb_keys_by_camera().items():
                 if has_stats(key):
-                    column, stats = self._noted_columns.get(key), camera_stats(twin._fb_files, camera, self.episodes)
-                    shape = (-1, 1, 1) if column and column.chw else (1, 1, -1)
-                    is_depth = stats["mean"].size == 1 and twin._first_frame(camera).dtype != np.uint8  # noqa: SLF001
-                    in_units = {name: (1 if is_depth else 255) * value.reshape(shape) for name, value in stats.items()}
-                    by_key[key] = in_units | {"count": stats["count"]}
-        return by_key
+                    stats[key] = self._camera_stats(files, camera, key)
+        return stats
 
-    def _first_frame(self, camera: str) -> np.ndarray:
-        return next(self._fb_files.frames(camera, self.episodes[0], np.arange(1)))
+    def _numbers(self, files: EpisodeFiles) -> Iterator[dict[Key, Any]]:
+        """Yields the leaves that are no frames, of many episodes at a time."""
+        names = {key: name for key, name in self._names.items() if has_stats(key) and not files.is_camera(name)}
+        for file, table in files.joined_tables(self.episodes, list(dict.fromkeys(names.values()))):
+            leaves = {key: self._fb_as_leaf(key, files.decoded(file, table, name)) for key, name in names.items()}
+            yield {"reward": np.zeros(len(table))} | leaves
+
+    def _camera_stats(self, files: EpisodeFiles, camera: str, key: Key) -> Stats:
+        """They are given the shapes and units of the rows."""
+        column, stats = self._noted_columns.get(key), camera_stats(files, camera, self.episodes)
+        shape = (-1, 1, 1) if column and column.chw else (1, 1, -1)
+        is_depth = stats["mean"].size == 1 and next(files.frames(camera, self.episodes[0], np.arange(1))).itemsize > 1
+        in_units = {name: (1 if is_depth else 255) * value.reshape(shape) for name, value in stats.items()}
+        return in_units | {"count": stats["count"]}
 
     def _fb_entry_names(self) -> dict[Key, Any]:
         features = self.metadata.get("features", {})
@@ -332,7 +341,7 @@ class LeRobotDataset(Dataset):
         return {name: [key, next_key(key)] if key in self._obs_keys else [key] for name, key in cameras.items()}
 
     def _fb_as_leaf(self, key: Key, frames: np.ndarray) -> Tensor:
-        """Frames as the rows have them under this key, or under its `next_` twin."""
+        """Frames or numbers as the rows have them under this key, or under its `next_` twin."""
         column = self._noted_columns.get(key)
         leaf = as_tensor(key, frames) if column is None else column.restore(frames).contiguous()
         return self._with_float_dtype(key, leaf)

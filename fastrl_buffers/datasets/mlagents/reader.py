@@ -4,7 +4,7 @@ A `.demo` file is a header, the brain settings and then one record for each mome
 
 Unity writes a record before the agent decides, so the action for an observation is in the next record. The exception
 is the demos that Unity converted from the old layout and still ships. Their actions were moved one record up, which
-left the last record without one.
+left the last record without one. They are older than the separate fields for continuous and discrete actions.
 """
 
 from collections.abc import Iterable, Iterator
@@ -132,6 +132,7 @@ class DemoDataset(Dataset):
             locations = []
             episode_offset = offset
             record_count = 0
+            has_typed_actions = Record(read_length_prefixed(data, offset)[0], brain).has_typed_action
             for i in range(total):
                 if offset >= len(data):
                     raise BadFile(file, f"it is cut off after {i:,} of the {total:,} records in its header")
@@ -142,10 +143,15 @@ class DemoDataset(Dataset):
                 if record.done or i == total - 1:
                     if record_count > 1:
                         locations.append(_EpisodeLocation(file, episode_offset, record_count, brain))
-                    episode_offset = offset
+                    last_episode_offset, episode_offset = episode_offset, offset
                     record_count = 0
-            is_converted = not brain.is_old_layout and not record.has_action
-        return [location._replace(is_converted=is_converted) for location in locations]
+            if brain.is_old_layout or record.has_action:
+                return locations
+            if not has_typed_actions:
+                return [location._replace(is_converted=True) for location in locations]
+        if locations and locations[-1].offset == last_episode_offset:  # The last step's action was not recorded.
+            locations[-1] = locations[-1]._replace(record_count=locations[-1].record_count - 1)
+        return [location for location in locations if location.record_count > 1]
 
     def _common_keys(self) -> list[Key]:
         """Returns the keys of the rows, and raises unless all files agree on them and on their dtypes and shapes."""

@@ -135,6 +135,12 @@ class Record:
         return any(map(len, self._action_parts()))
 
     @property
+    def has_typed_action(self) -> bool:
+        """Whether the action has a continuous or a discrete part of its own, and is not one list of floats."""
+        fields = () if self._brain.is_old_layout else self._record.message(_RecordField.ACTION).fields
+        return _ActionField.CONTINUOUS in fields or _ActionField.DISCRETE in fields
+
+    @property
     def names_its_sensors(self) -> bool:
         """Whether the observations have names, as they do from version 1.9 of Unity's package."""
         entries = self._info.entries(_InfoField.OBSERVATIONS)
