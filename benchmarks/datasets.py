@@ -1,9 +1,10 @@
-"""Reading Minari beside Minari itself, and how long a save holds up an actor that has attached to a memmap buffer."""
+"""Reading Minari beside Minari itself, appending to a growing dataset, and how long a save holds up an actor."""
 
 import multiprocessing
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,27 @@ def compare_minari(folder: Path) -> None:
     table.at_most("read_minari", 1e3 * unit, "Minari", 1e3 * unit * ratio, 1.2)
 
 
+def measure_appends(folder: Path) -> None:
+    """Appends to a dataset of 10 episodes and to one of 1,000 in turn. Both have grown an episode at a time."""
+    frames = torch.randint(256, (30, 32, 32, 3), dtype=torch.uint8)
+    episode = fb.read_arrays({"observations": {"top": frames}, "actions": torch.randn(30, 6)})
+
+    def append(size: int) -> None:
+        fb.write_lerobot(episode, folder / str(size), 30, "Reach.", append=True, video="h264", progress=False)
+
+    for size in (10, 1000):
+        for _ in range(size):
+            append(size)
+    rounds = [[seconds(partial(append, size)) for size in (1000, 10)] for _ in range(15)]
+    assert [len(fb.read_lerobot(folder / str(size)).episodes) for size in (1000, 10)] == [1015, 25]
+    unit, ratio = (
+        statistics.median(late for late, _ in rounds),
+        statistics.median(early / late for late, early in rounds),
+    )
+    table = Table("Milliseconds to append an episode to LeRobot", ("job", "ours", "beside", "ratio", "ceiling"))
+    table.at_most("after 1,000 episodes", 1e3 * unit, "after 10", 1e3 * unit * ratio, 1.5)
+
+
 def act(folder: Path, longest: Any, started: Any, stop: Any) -> None:
     buffer, row = fb.ReplayBuffer.attach(folder), {"obs": torch.zeros(1, ROW_BYTES, dtype=torch.uint8)}
     buffer.add(row)
@@ -62,6 +84,6 @@ def measure_a_save(folder: Path) -> None:
 
 
 def main() -> None:
-    for part in (compare_minari, measure_a_save):
+    for part in (compare_minari, measure_appends, measure_a_save):
         with tempfile.TemporaryDirectory() as folder:
             part(Path(folder))
