@@ -23,12 +23,6 @@ from .core.layout import Layout, to_tensordict
 from .core.pipe import Pipe
 from .core.steps import StepReader
 from .core.unpickling import setstate_of
-from .datasets.base_reader import Dataset, ReadPosition
-from .datasets.lerobot.episode_files import EpisodeFiles
-from .datasets.lerobot.metadata import Metadata, VideoSegment
-from .datasets.lerobot.reader import LeRobotDataset
-from .datasets.minari.reader import MinariDataset
-from .datasets.mlagents.reader import DemoDataset
 from .distributed.actor_pool import ActorPool, ActorSlot, Weights
 from .distributed.ray_replay import RayReplay
 from .distributed.ray_stepper import RayStepper
@@ -88,15 +82,6 @@ _MOVED_MODULES = {
     "_torchrl": "adapters.torchrl",
     "_windows": "storage.pending_steps",
     "checkpoint.periodic": "checkpoint.checkpointer",
-    "datasets.demo": "datasets.mlagents.reader",
-    "datasets.demo_records": "datasets.mlagents.records",
-    "datasets.lerobot_meta": "datasets.lerobot.metadata",
-    "datasets.lerobot_read": "datasets.lerobot.reader",
-    "datasets.lerobot_write": "datasets.lerobot.writer",
-    "datasets.minari_read": "datasets.minari.reader",
-    "datasets.minari_write": "datasets.minari.writer",
-    "datasets.notes": "datasets.round_trip_notes",
-    "datasets.source": "datasets.base_reader",
     "distributed.limiter": "distributed.rate_limiter",
     "distributed.replay": "distributed.ray_replay",
     "distributed.stepper": "distributed.ray_stepper",
@@ -136,10 +121,6 @@ _MOVED_MODULES = {
 }
 _MOVED_NAMES = {  # Those that were renamed, or that left their module.
     "_tables.TensorTable": "storage.tensors.TensorTable",
-    "datasets.demo._Span": "datasets.mlagents.reader._EpisodeLocation",
-    "datasets.demo_records.Brain": "datasets.mlagents.records.BrainSettings",
-    "datasets.lerobot_meta.Entry": "datasets.lerobot.metadata.EpisodeEntry",
-    "datasets.lerobot_meta.Meta": "datasets.lerobot.metadata.Metadata",
     "distributed.stepper._Post": "distributed.actor_pool.ActorSlot",
     "envs.actor.Actor": "envs.policy_runner.PolicyRunner",
     "envs.carry.Carry": "envs.resume.env_state.EnvState",
@@ -321,7 +302,7 @@ def _upgrade_ray_stepper(stepper: RayStepper, state: State) -> State:
 _renames_attributes(RayReplay, {"_layout": "_checked_layout", "_warm": "_warmed_up", "_waited": "_rows_without_batch"})
 
 
-# Datasets and signals
+# Streams and signals
 
 
 @_upgrades(StepReader)
@@ -338,52 +319,6 @@ def _upgrade_step_reader(reader: StepReader, state: State) -> State:
         "_disturbed": "_rows_may_be_lost",
     }
     return {"clock": StepReader("").clock, "_block": Block()} | _renamed(state, names)
-
-
-@_upgrades(Dataset)
-def _upgrade_dataset(dataset: Dataset, state: State) -> State:
-    if "_position" in state:
-        return state
-    state = {"_chosen_in_worker": False} | _renamed(state, {"episodes": "_episodes", "_place": "_position"})
-    return state | {"_position": ReadPosition(*state["_position"])}
-
-
-@_upgrades(LeRobotDataset)
-def _upgrade_lerobot_dataset(dataset: LeRobotDataset, state: State) -> State:
-    if "_fb_files" in state:
-        return state
-    state = _renamed(state, {"_columns": "_noted_columns", "_chained": "_obs_keys", "_piece": "_rows_per_piece"})
-    meta = state.pop("_meta")
-    lengths = {number: entry.length for number, entry in meta.entries.items()}
-    return state | {"_fb_files": EpisodeFiles(meta, None, None), "_fb_lengths": lengths, "metadata": meta.describe()}
-
-
-@_upgrades(Metadata)
-def _upgrade_lerobot_metadata(metadata: Metadata, state: State) -> State:
-    if "first_row" in state:
-        return state
-    for entry in state["entries"].values():
-        entry.videos.update({camera: VideoSegment(*segment) for camera, segment in entry.videos.items()})
-    names = {"starts": "first_row", "places": "index_in_file", "rows": "rows_in_file", "held": "episodes_in_file"}
-    return _renamed(state, names | {"_info": "info"}) | {"faults": {}}
-
-
-@_upgrades(MinariDataset)
-def _upgrade_minari_dataset(dataset: MinariDataset, state: State) -> State:
-    if "_hdf5_file" in state:
-        return state
-    state = _renamed(state, {"_data": "_data_dir", "_main": "_hdf5_file"})
-    if not state.pop("_hdf5"):
-        state["_hdf5_file"] = None
-    return state | {"_may_be_raw": False, "_fb_lengths": state["_lengths"]}
-
-
-@_upgrades(DemoDataset)
-def _upgrade_demo_dataset(dataset: DemoDataset, state: State) -> State:
-    if "_fb_lengths" in state:
-        return state
-    state = _renamed(state, {"_masked": "_has_action_masks", "_spans": "_locations"})
-    return state | {"_fb_lengths": {i: location.record_count - 1 for i, location in enumerate(state["_locations"])}}
 
 
 @_upgrades(RewardSignals)

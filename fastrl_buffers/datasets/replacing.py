@@ -7,7 +7,7 @@ from ..core.checks import check_bool
 from .draft import Draft
 from .lerobot.info import INFO
 from .lerobot.metadata import Metadata
-from .minari.reader import METADATA, own_files_of_minari
+from .minari.episode_files import METADATA, own_files_of_minari
 from .side_files import SideFiles, files_in
 
 _MOST_NAMES_LISTED = 8

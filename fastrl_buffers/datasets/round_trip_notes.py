@@ -53,6 +53,10 @@ class Notes:
             leaves["truncated"] = np.arange(episode.length) == episode.length - 1
         return leaves
 
+    def is_partial(self, number: int) -> bool:
+        """Whether the episode lacks its start or its end."""
+        return number in self.first_steps or number in self.unfinished
+
     def copy_episode(self, number: int, other: "Notes", other_number: int) -> None:
         """Notes what the `other` dataset has noted of an episode that is copied from it."""
         if other_number in other.first_steps:

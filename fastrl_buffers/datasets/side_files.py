@@ -8,10 +8,10 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from xxhash import xxh3_64
 
@@ -45,6 +45,14 @@ class Renumbering(NamedTuple):
 
     numbers: Mapping[int, list[int]]  # The new numbers of each episode. One may be copied more than once.
     row_shifts: Mapping[int, int]  # By new number, what is added to the `index` that counts all rows of a dataset.
+
+    @classmethod
+    def of(cls, episodes: list[int], first: int, row_shifts: Sequence[int] = ()) -> Self:
+        """That of `episodes` which get the numbers from `first` on."""
+        numbers: dict[int, list[int]] = {}
+        for new, old in enumerate(episodes, first):
+            numbers.setdefault(old, []).append(new)
+        return cls(numbers, dict(enumerate(row_shifts, first)))
 
 
 class SideFiles:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.datasets.minari import writer
+from fastrl_buffers.datasets.minari import storing
 from fastrl_buffers.datasets.minari.full_disk_guard import GuardedFile
 from tests.support.datasets import WRITERS, assert_same, varied
 
@@ -58,7 +58,7 @@ def test_a_writer_raises_on_a_full_disk_and_can_write_again(write, tmp_path):
 
 
 def test_hdf5_is_written_in_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(storing, "BATCH_BYTES", 100_000)
     assert_same(fb.read_minari(fb.write_minari([varied()], tmp_path / "set")), varied())
 
 

@@ -43,8 +43,7 @@ class Source:
     def __init__(self, reader: LeRobotDataset, partial: bool, rows_only: bool) -> None:
         self.reader, self.rows_only = reader, rows_only
         self.meta = meta = reader._fb_files.meta
-        partial_episodes = {*meta.notes.first_steps, *meta.notes.unfinished} if meta.notes and not partial else set()
-        self.episodes = [number for number in reader.episodes if number not in partial_episodes]
+        self.episodes = [n for n in reader.episodes if partial or not (meta.notes and meta.notes.is_partial(n))]
         read, unread = reader._fb_features_to_copy()
         self.unread = [] if rows_only else unread
         self.features = [name for name in meta.features if name in read or name in self.unread]
@@ -141,13 +140,9 @@ class Copy:
                 kept = {key: value for key, value in features[name].items() if key not in ("info", "video_info")}
                 column = Column(name, name, Field(torch.uint8, shape))
                 features[name] = kept | describe_feature(column, info["fps"], codec, {})
-            elif features[name].get("info", {}).get("video.pix_fmt") == "gbrp":
-                features[name] |= describe_feature(
-                    Column(name, name, Field(torch.uint8, first.meta.features[name].shape)),
-                    info["fps"],
-                    codec_like(features[name]),
-                    {},
-                )
+            elif (details := features[name].get("info") or {}).get("video.pix_fmt") == "gbrp":
+                kept = {key: value for key, value in details.items() if key != "video.pix_fmt"}
+                features[name]["info"] = kept | {"video.crf": 0}  # As `describe_feature` has it, for LeRobot's sake.
         return with_index_features(features) | {name: own[name] for name in ("timestamp",) if name in own}
 
     def _splits(self) -> dict[str, str] | None:
@@ -187,14 +182,14 @@ class Copy:
             lengths = {old: entry.length for old, entry in source.meta.entries.items()}
             first_rows = dict(zip(lengths, np.cumsum([0, *lengths.values()]).tolist()))
             keeps_numbers = source.episodes == list(lengths) == list(range(number, number + len(lengths)))
-            numbers: dict[int, list[int]] = {}
-            row_shifts = {}
+            row_shifts = []
             for old in source.episodes:
-                numbers.setdefault(old, []).append(number)
-                row_shifts[number] = row - first_rows[old]
-                number, row = number + 1, row + lengths[old]
+                row_shifts.append(row - first_rows[old])
+                row += lengths[old]
             if source.side_files is not None:
-                source.side_files.copy_to(draft, None if keeps_numbers else Renumbering(numbers, row_shifts))
+                renumbering = None if keeps_numbers else Renumbering.of(source.episodes, number, row_shifts)
+                source.side_files.copy_to(draft, renumbering)
+            number += len(source.episodes)
 
     def _take_over_tasks(self, source: Source, out: NewFiles, are_replaced: bool) -> dict[int, int]:
         numbering = [name for name in source.features if _NUMBERS_TASKS.fullmatch(name)]

@@ -2,9 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Self
-
-from ...system.interrupts import signals_deferred
+from typing import Self
 
 
 class GuardedFile:
@@ -75,24 +73,3 @@ class GuardedFile:
 
     def flush(self) -> None:
         """Does nothing, since the file has no buffer."""
-
-
-def store_episodes(storage: Any, episodes: list[Any], details: list[dict[str, Any]] | None = None) -> None:
-    """Appends episodes to minari's storage, each with its further `details`, so that a full disk raises.
-
-    This is the one use of the private path that minari's HDF5 storage hands to h5py. An open file can take its place.
-    """
-
-    def store() -> None:
-        storage.update_episodes(episodes)
-        if details and any(details):
-            storage.update_episode_metadata(details, [episode.id for episode in episodes])
-
-    if storage.FORMAT != "hdf5":
-        store()
-        return
-    path = storage._file_path  # noqa: SLF001
-    with signals_deferred(), GuardedFile(path) as file:
-        storage._file_path = file  # noqa: SLF001
-        store()
-    storage._file_path = path  # noqa: SLF001

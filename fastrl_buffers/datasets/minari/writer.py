@@ -24,13 +24,12 @@ from ..replacing import make_room, refuse_loss
 from ..round_trip_notes import Column, Notes
 from ..single_pass import progress_bar, readers_of, told
 from .copying import Source, copy_episodes, why_not_copied
-from .full_disk_guard import store_episodes
-from .reader import ABOUT_FILES, MAX_ARROW_STEPS, NOTES, MinariDataset
+from .episode_files import MAX_ARROW_STEPS, NOTES
+from .reader import ABOUT_FILES, MinariDataset
 from .spaces import is_within_bounds, nested_like, space_leaves, space_to_store
+from .storing import in_batches, store_episodes
 
 _CREDITS = ("author", "author_email")
-_BATCH_BYTES = 16 << 20
-_EPISODE_OVERHEAD_BYTES = 1 << 16  # What an episode counts for in a batch, besides its rows.
 
 
 def write_minari(
@@ -76,10 +75,10 @@ def write_minari(
 
     with drafting(path if isinstance(path, Draft) else root) as draft:
         readers = readers_played(steps, MinariDataset)
-        data_format = data_format or (readers[0]._fb_stored.form[0] if readers else "hdf5")
+        data_format = data_format or (readers[0]._fb_files.format if readers else "hdf5")
         import_optional("h5py" if data_format == "hdf5" else "pyarrow", "minari")
         replaced = [each for each in readers_of(steps) if isinstance(each, MinariDataset) and overwrite]
-        replaced = [each for each in replaced if each._fb_stored.root and each._fb_stored.root.resolve() == draft.root]
+        replaced = [each for each in replaced if each._fb_files.root and each._fb_files.root.resolve() == draft.root]
         sources = [] if check_bool("rows_only", rows_only) else [Source(each, partial) for each in readers or replaced]
         side_files = [source.side_files for source in sources if source.side_files]
         make_room(draft, overwrite, side_files)
@@ -98,7 +97,7 @@ def write_minari(
 
 
 def _copy(sources: list[Source], draft: Draft, data_format: str, entries: Any, progress: bool | None) -> None:
-    rows = sum(source.reader._fb_lengths[number] for source in sources for number in source.episodes)
+    rows = sum(source.lengths[number] for source in sources for number in source.episodes)
     if not rows:
         raise ValueError("write_minari got no whole episode; choose some, or pass partial=True")
     with progress_bar("write_minari", rows, progress) as bar:
@@ -115,9 +114,9 @@ def _write_steps(sorter: EpisodeSorter, steps: Any, env: Any, draft: Draft, data
         draft.folder / "data", observation_space, action_space, None, data_format, jpeg_encoding=False
     )
     episodes = _episode_buffers(sorter, notes, data_format, observation_space, action_space)
-    for batch in _batches(episodes, sorter.layout.width):
+    for batch in in_batches(episodes, sorter.layout.width):
         store_episodes(storage, batch)
-    storage.update_metadata(entries | {NOTES: notes.to_json()})
+    storage.update_metadata(entries | {NOTES: notes.to_json(), "dataset_size": storage.get_size()})
 
 
 def _metadata_to_store(steps: Any, metadata: Any, env: gym.Env[Any, Any] | None) -> dict[str, Any]:
@@ -238,24 +237,6 @@ def _infos(leaves: dict[Key, np.ndarray], notes: Notes) -> dict[str, Any]:
             values = np.concatenate([np.zeros_like(values[:1]), values])
             infos[column.name[1]] = values if column.field.shape else list(values)  # Arrow cannot read a 1-D array.
     return infos
-
-
-def _batches(episodes: Iterator[Any], row_bytes: int) -> Iterator[list[Any]]:
-    """Groups episodes into batches of about `_BATCH_BYTES`, for each of which the file is opened once.
-
-    HDF5's memory grows for as long as its file is open, and Minari rewrites its metadata each time it closes the file.
-    """
-    batch = []
-    nbytes = 0
-    for episode in episodes:
-        batch.append(episode)
-        nbytes += row_bytes * len(episode) + _EPISODE_OVERHEAD_BYTES
-        if nbytes >= _BATCH_BYTES:
-            yield batch
-            batch.clear()  # The caller still has the list, and must not hold two batches.
-            nbytes = 0
-    if batch:
-        yield batch
 
 
 def _dataset_id(root: Path) -> str:
