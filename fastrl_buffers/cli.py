@@ -20,7 +20,7 @@ from .datasets.arrays.layouts import LAYOUTS
 from .datasets.base_reader import Dataset
 from .datasets.concat import concat
 from .datasets.detect_format import read_any
-from .datasets.draft import Draft, drafting
+from .datasets.draft import Draft, drafting_together
 from .datasets.lerobot.reader import downloaded_episodes
 from .datasets.lerobot.writer import write_lerobot
 from .datasets.minari.writer import write_minari
@@ -134,7 +134,8 @@ def _run_convert(args: argparse.Namespace) -> int:
         raise ValueError("--episodes and --drop number the episodes of one SRC; convert the others with --append")
     with ExitStack() as stack:
         sources = [stack.enter_context(_open_dataset(name, args)) for name in args.src]
-        _write(sources, args.dst, args, is_curation=bool(len(sources) > 1 or args.drop or args.append))
+        is_in_place = sources[0].path.resolve().is_relative_to(Path(args.dst).expanduser().resolve())
+        _write(sources, args.dst, args, is_curation=bool(len(sources) > 1 or args.drop or args.append or is_in_place))
     _report(sources, args.dst)
     return _EXIT_OK
 
@@ -149,12 +150,11 @@ def _run_split(args: argparse.Namespace) -> int:
                 "TRAIN and VALID must be two folders apart, and neither may hold SRC; choose new ones for the two parts"
             )
         parts = [stack.enter_context(part) for part in source.split(args.validation, args.seed)]
-        # Neither folder changes before both parts are written. All writers take their turns in one order.
-        drafts = {target: stack.enter_context(drafting(target)) for target in sorted(targets)}
+        drafts = stack.enter_context(drafting_together(targets))
         for target in targets:
             require_unused(target, args.overwrite)
-        for part, target in zip(parts, targets):
-            _write([part], drafts[target], args, is_curation=True)
+        for part, draft in zip(parts, drafts):
+            _write([part], draft, args, is_curation=True)
     _report(parts[:1], args.train)
     _report(parts[1:], args.valid)
     return _EXIT_OK
@@ -256,7 +256,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--to",
             choices=("lerobot", "minari"),
-            help="default: what other flags imply; SRC's to merge, drop or split; else the one that SRC is not",
+            help="default: what other flags imply; SRC's to merge, drop, split or replace it; else the other",
         )
         command.add_argument("--fps", type=float, help="lerobot: steps a second (default: SRC's)")
         command.add_argument("--task", help="lerobot: every step's task (default: SRC's tasks, or its name)")

@@ -193,8 +193,8 @@ class Dataset(Pipe):
     def _work_out_stats(self) -> dict[Key, Stats]:
         return stats_of_items(map(flatten, self._fb_cheap_items()))
 
-    def _fb_entry_names(self) -> dict[Key, Any]:
-        """What the dataset calls the entries of each key, such as a robot's joints, as far as it says."""
+    def _fb_entry_names(self) -> dict[Key, tuple[str, Any]]:
+        """What the dataset calls each key and its entries, such as a robot's joints, as far as it says."""
         return {}
 
     def _fb_copy(self) -> Self:

@@ -34,7 +34,8 @@ class Concat(JoinedSources):
             if (endless := endless_source(lanes)) is not None:
                 raise ValueError(f"sources must end, but this {type(endless).__name__} does not; give it max_steps")
         readers = [reader for source in self.sources for reader in readers_played(source, Dataset)]
-        require_same_names([reader._fb_entry_names() for reader in readers], "join that")
+        by_key = [{key: names for key, (_, names) in reader._fb_entry_names().items()} for reader in readers]
+        require_same_names(by_key, "join that")
         self._first_episode = 0  # What is added to the `episode_id` of the source whose turn it is.
         self._next_episode = 0
         self._layout: Layout | None = None

@@ -36,7 +36,7 @@ _under_way: set[tuple[int, int, Path]] = set()  # The process, the thread and th
 
 
 class Draft(os.PathLike[str]):
-    """The files of one write. It can be given to a writer in place of a path, so that two datasets change together.
+    """The files of one write. It can be given to a writer in place of a path.
 
     Attributes:
         root: The dataset's folder, which does not change before the draft is complete.
@@ -50,6 +50,7 @@ class Draft(os.PathLike[str]):
         self.removed: set[str] = set()
         self.updated: set[str] = set()
         self._home = home
+        self._names: list[str] = []  # Those of the new files, with the marker last.
         self._markers_before = _markers_of(root)
 
     def __fspath__(self) -> str:
@@ -65,10 +66,10 @@ class Draft(os.PathLike[str]):
             if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
                 raise PermissionError(f"{folder} must be a folder that you may write to; or choose another path")
 
-    def commit(self) -> None:
-        """Puts the new files in place. If it raises, `_clear` puts the old ones back."""
+    def prepare(self) -> None:
+        """Does all that takes time or is likely to fail, and changes nothing in `root`."""
         names = [file.relative_to(self.folder).as_posix() for file in self.folder.rglob("*") if file.is_file()]
-        names.sort(key=MARKERS.__contains__)
+        self._names = sorted(names, key=MARKERS.__contains__)
         for name in names:
             sync_to_disk(self.folder / name)
         if _markers_of(self.root) != self._markers_before:
@@ -76,32 +77,43 @@ class Draft(os.PathLike[str]):
         may_go = self.removed | self.updated
         if taken := [name for name in names if name not in may_go and os.path.lexists(self.root / name)]:
             raise FileExistsError(f"{self.root / taken[0]} is in the way; move it, or choose another path")
-        with signals_deferred():
-            if self._home == self.root:
-                self._move_in(names)
-            else:
-                _sync_folders(self.folder, names)
-                self.folder.rename(self.root)
-                sync_to_disk(self.root.parent)
 
-    def _move_in(self, names: list[str]) -> None:
+    def move_all_but_the_marker(self) -> None:
+        """`_clear` undoes it."""
+        if self._home != self.root:
+            _sync_folders(self.folder, self._names)
+            return
         root, old, scratch = self.root, self.root / _DRAFT / "old", self.root / _DRAFT / "scratch"
-        for name in self.updated.intersection(names).difference(MARKERS):
+        for name in self.updated.intersection(self._names).difference(MARKERS):
             if os.path.lexists(root / name):
                 shutil.copy2(root / name, scratch, follow_symlinks=False)
                 _move(scratch, old / name)
-        scratch.write_text(json.dumps(names), "utf-8")
+        scratch.write_text(json.dumps(self._names), "utf-8")
         sync_to_disk(scratch)
         scratch.rename(root / _PLAN)
         for name in sorted(self.removed, key=MARKERS.__contains__, reverse=True):
             _move(root / name, old / name)
-        *others, marker = names
-        for name in others:
+        for name in self._names[:-1]:
             _move(self.folder / name, root / name)
-        _sync_folders(root, others)
-        _move(self.folder / marker, root / marker)
-        sync_to_disk((root / marker).parent)
-        _remove_empty_folders(root, self.removed)
+        _sync_folders(root, self._names[:-1])
+
+    def move_the_marker(self) -> Path:
+        """Completes the write in one step. It returns the folder in which that step must reach the disk."""
+        marker = self._names[-1] if self._home == self.root else ""
+        _move(self.folder / marker, self.root / marker)
+        return (self.root / marker).parent
+
+
+def _commit(drafts: list[Draft]) -> None:
+    for draft in drafts:
+        draft.prepare()
+    with signals_deferred():
+        for draft in drafts:
+            draft.move_all_but_the_marker()
+        for folder in [draft.move_the_marker() for draft in drafts]:
+            sync_to_disk(folder)
+        for draft in drafts:
+            _remove_empty_folders(draft.root, draft.removed)
 
 
 @contextmanager
@@ -109,22 +121,31 @@ def drafting(path: Path | Draft) -> Iterator[Draft]:
     """Waits for any other writer of `path`, and yields a draft. It is committed if the block ends without an error."""
     if isinstance(path, Draft):
         yield path
-        return
-    root = path.resolve()
+    else:
+        with drafting_together([path]) as (draft,):
+            yield draft
+
+
+@contextmanager
+def drafting_together(paths: list[Path]) -> Iterator[list[Draft]]:
+    """As `drafting`, for datasets that change together. Only a kill between two renames can part them."""
+    roots, drafts = [path.resolve() for path in paths], {}
     try:
-        with errors_escaped(), _turn_to_write(root) as home:
-            try:
-                draft = Draft(root, home)
-                draft.folder.mkdir(parents=True)
-                yield draft
-                draft.commit()
-            finally:
-                _clear(home)
+        with errors_escaped(), ExitStack() as stack:
+            for root in sorted(roots):  # All writers take their turns in one order.
+                if any((root / marker).is_symlink() for marker in MARKERS):
+                    raise ValueError(f"the files of {root} are links, as in a Hugging Face cache; write to a new path")
+                home = stack.enter_context(_turn_to_write(root))
+                stack.callback(_clear, home)
+                drafts[root] = Draft(root, home)
+                drafts[root].folder.mkdir(parents=True)
+            yield [drafts[root] for root in roots]
+            _commit(list(drafts.values()))
     except OSError as error:
         if error.errno not in _DISK_FULL:
             raise
-        cause = f"{root} was not written ({os.strerror(error.errno)}); make room, or choose another disk"
-        raise OSError(error.errno, escaped(cause)) from error
+        cause = f"{' or '.join(map(str, roots))} was not written ({os.strerror(error.errno)})"
+        raise OSError(error.errno, escaped(f"{cause}; make room, or choose another disk")) from error
 
 
 def finish_or_undo_write(root: Path) -> None:

@@ -8,24 +8,27 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
 
 from xxhash import xxh3_64
 
-from ..core.files import MARKERS, BadFile, Folder, import_optional, read_json_lines, reading
+from ..core.files import DATASET_FOLDERS, MARKERS, BadFile, Folder, read_json, reading
 from .draft import Draft
+from .side_tables import Renumbering, SideTable
 
+RECORD = ".fastrl-buffers.carried.json"  # The checksums of the side files that a copy has written.
 _CLUTTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.fastrl-buffers\..*")
-_EPISODE_IN_NAME = re.compile(r"(?<![a-z])(episode[-_]?)(\d{1,18})", re.IGNORECASE)
-_EPISODE_COLUMNS = ("episode_index", "episode_id", "episode")
-_EPISODE_IN_TEXT = re.compile(  # A field or a name of an episode, or else a map from numbers.
-    rb"\bepisode(_index|_id|[-_]?\d|s?\"?\s*[:,;\t])|\A\s*\{\s*\"\d+\"\s*:", re.IGNORECASE
-)
+_EPISODE_IN_NAME = re.compile(r"((?<![a-z])ep(?:isode)?[-_]?|^data/(?=\d+/))(\d{1,18})", re.IGNORECASE)
+_NUMBER_AS_NAME = re.compile(r"(?:^|/)(\d{1,18})(?=[./])")
 _TEXT_TABLES = (".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml")
+_NUMBERS_IN_TEXT = re.compile(  # A field that may hold numbers of episodes or tasks, or a map from numbers.
+    rb"(?<!total_)(?<!num_)(?<!max_)(?<!per_)episode(?!_(time|len|step))|task_index|\A\s*\{\s*\"\d+\"\s*:",
+    re.IGNORECASE,
+)
 _BYTES_SEARCHED = 1 << 16
+_LEAVE_OUT = "or pass rows_only=True to leave it out"
 
 
 def files_in(root: Path) -> Iterator[str]:
@@ -34,82 +37,143 @@ def files_in(root: Path) -> Iterator[str]:
     Hidden folders, such as `.git`, and the files that operating systems strew about are no part of any dataset.
     """
     for folder, folders, files in os.walk(root):
-        links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
         folders[:] = sorted(name for name in folders if name[0] != "." and not _CLUTTER.fullmatch(name))
+        links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
         yield from (prefix + name for name in sorted(files + links) if not _CLUTTER.fullmatch(name))
 
 
-class Renumbering(NamedTuple):
-    """Where a source's episodes are in its copy."""
-
-    numbers: Mapping[int, list[int]]  # The new numbers of each episode. One may be copied more than once.
-    row_shifts: Mapping[int, int]  # By new number, what is added to the `index` that counts all rows of a dataset.
-
-    @classmethod
-    def of(cls, episodes: list[int], first: int, row_shifts: Sequence[int] = ()) -> Self:
-        """That of `episodes` which get the numbers from `first` on."""
-        numbers: dict[int, list[int]] = {}
-        for new, old in enumerate(episodes, first):
-            numbers.setdefault(old, []).append(new)
-        return cls(numbers, dict(enumerate(row_shifts, first)))
-
-
 class SideFiles:
-    """Those of one dataset. `is_own` says whether a file's name is one of the format's."""
+    """Those of one dataset.
 
-    def __init__(self, folder: Folder, is_own: Callable[[str], bool]) -> None:
-        self.folder = folder
+    Args:
+        is_own: Whether a file's name is one of the format's.
+        episodes: The numbers of all the dataset's episodes.
+        rows_only: Whether to leave out the files that are `numbered`, and those that cannot be copied.
+
+    Attributes:
+        numbered: The files that refer, or may refer, to episodes, rows or tasks by their numbers.
+    """
+
+    def __init__(
+        self, folder: Folder, is_own: Callable[[str], bool], episodes: Collection[int], rows_only: bool
+    ) -> None:
+        self._folder, self._episodes, self._rows_only = folder, episodes, rows_only
         names = [name for name in files_in(folder.root) if not is_own(name)]
         markers = tuple(f"/{marker}" for marker in MARKERS)
         inner_datasets = tuple(f"{name.rsplit('/', 2)[0]}/" for name in names if name.endswith(markers))
-        self.names = [name for name in names if not name.startswith(inner_datasets) and (folder.root / name).is_file()]
-        self._name_set = set(self.names)
-        self.by_episode = [name for name in self.names if _refers_to_episodes(folder / name, name)]
+        names = [name for name in names if not name.startswith(inner_datasets)]
+        for name in names:
+            if (folder.root / name).is_dir() and name.split("/")[0] not in DATASET_FOLDERS and not rows_only:
+                raise BadFile(
+                    folder.root / name, f"it is a link to a folder; put the folder in its place, {_LEAVE_OUT}"
+                )
+        self._names = dict.fromkeys(name for name in names if (folder.root / name).is_file())
+        self.numbered = [name for name in self._names if self._is_numbered(name)]
+
+    def _episode_in(self, name: str) -> int | None:
+        match = _EPISODE_IN_NAME.search(name)
+        return int(match[2]) if match and int(match[2]) in self._episodes else None
+
+    def _is_numbered(self, name: str) -> bool:
+        if self._episode_in(name) is not None:
+            return True
+        if any(int(number) in self._episodes for number in _NUMBER_AS_NAME.findall(name)):
+            return True
+        table = SideTable.open(self._folder / name, self._episodes)
+        return table.is_numbered if table else _may_hold_numbers(self._folder / name, by_name=True)
 
     def accounts_for(self, file: Path, name: str) -> bool:
-        """Whether the copy carries this file of the dataset that it replaces."""
-        return name in self._name_set and file.is_file() and filecmp.cmp(self.folder / name, file, shallow=False)
+        """Whether this file of the dataset that a copy replaces is one of these, or equals it."""
+        return name in self._names and file.is_file() and filecmp.cmp(self._folder / name, file, shallow=False)
 
     def copy_to(self, draft: Draft, renumbering: Renumbering | None) -> None:
         """Without `renumbering`, every file is copied as it is."""
-        by_episode = set(self.by_episode)
-        for name in self.by_episode if renumbering else ():
-            if not (_EPISODE_IN_NAME.search(name) or _episode_column(self.folder / name)):
-                raise ValueError(
-                    f"{self.folder / name} refers to episodes, whose numbers change in the copy; move it out of the "
-                    "dataset and renumber it yourself, or pass rows_only=True to write just the rows"
-                )
-        for name in self.names:
-            source = self.folder / name
-            if renumbering is None or name not in by_episode:
-                _copy_beside_namesakes(source, draft, name)
-            elif match := _EPISODE_IN_NAME.search(name):
-                for number in renumbering.numbers.get(int(match[2]), ()):
-                    new_name = _EPISODE_IN_NAME.sub(rf"\g<1>{number:0{len(match[2])}d}", name)
-                    _copy_episodes_of(source, draft, new_name, renumbering._replace(numbers={int(match[2]): [number]}))
+        numbered, written = set(self.numbered), []
+        for name in self._names:
+            if name not in numbered or (renumbering is None and not self._rows_only):
+                written += self._copy(self._folder / name, draft, name)
+            elif renumbering is not None and not self._rows_only:
+                written += self._copy_renumbered(name, draft, renumbering)
+        if written:
+            checksums = _read_record(_existing(draft, RECORD)) | {n: _checksum(draft.folder / n) for n in written}
+            _new_file(draft, RECORD).write_text(json.dumps(checksums), "utf-8")
+            draft.updated.add(RECORD)
+
+    def _copy(self, source: Path, draft: Draft, name: str) -> list[str]:
+        """Returns the name that it has written, if any. A different file of the same name is kept beside the first."""
+        namesake = _existing(draft, name)
+        if namesake is None:
+            shutil.copyfile(source, target := _new_file(draft, name))
+            target.chmod(target.stat().st_mode | source.stat().st_mode & 0o111)
+            return [name]
+        if filecmp.cmp(source, namesake, shallow=False) or (name.startswith("meta/") and self._rows_only):
+            return []
+        if name.startswith("meta/"):
+            cause = f"it differs from the other dataset's {name}, and the rows of each may refer to their own"
+            raise BadFile(source, f"{cause}; make the two equal, {_LEAVE_OUT}")
+        stem, suffix = os.path.splitext(name)
+        return self._copy(source, draft, f"{stem}-{_checksum(source)[:8]}{suffix}")
+
+    def _copy_renumbered(self, name: str, draft: Draft, renumbering: Renumbering) -> list[str]:
+        source, episode = self._folder / name, self._episode_in(name)
+        table = SideTable.open(source, self._episodes)
+        if table and table.is_numbered:
+            can_renumber = table.episode_column is not None
+        else:
+            can_renumber = episode is not None and not _may_hold_numbers(source, by_name=False)
+        if not can_renumber:
+            cause = "it refers to episodes or tasks, whose numbers change in the copy"
+            raise BadFile(source, f"{cause}; move it out of the dataset and renumber it yourself, {_LEAVE_OUT}")
+
+        parts = {name: renumbering}
+        if episode is not None:
+            numbers = renumbering.numbers.get(episode, ())
+            parts = {_with_number(name, new): renumbering._replace(numbers={episode: [new]}) for new in numbers}
+        written = []
+        for new_name, part in parts.items():
+            if table and table.is_numbered:
+                table.write(_existing(draft, new_name), _new_file(draft, new_name), part)
+                draft.updated.add(new_name)
+                written.append(new_name)
             else:
-                _copy_episodes_of(source, draft, name, renumbering)
+                written += self._copy(source, draft, new_name)
+        return written
 
 
-def _refers_to_episodes(file: Path, name: str) -> bool:
-    if _EPISODE_IN_NAME.search(name) or _episode_column(file):
-        return True
+def carried_into(root: Path) -> Callable[[str], bool]:
+    """Returns a test of whether a side file of the dataset at `root` is still as a copy has written it."""
+    record = _read_record(root / RECORD)
+    return lambda name: name in record and (root / name).is_file() and record[name] == _checksum(root / name)
+
+
+def _read_record(file: Path | None) -> dict[str, str]:
+    with suppress(BadFile, FileNotFoundError), reading(file or Path()):
+        return dict(read_json(file)) if file else {}
+    return {}
+
+
+def _checksum(file: Path) -> str:
+    checksum = xxh3_64()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            checksum.update(block)
+    return checksum.hexdigest()
+
+
+def _may_hold_numbers(file: Path, by_name: bool) -> bool:
     if file.suffix not in _TEXT_TABLES:
         return False
     with file.open("rb") as stream:
-        return "episode" in file.name.lower() or bool(_EPISODE_IN_TEXT.search(stream.read(_BYTES_SEARCHED)))
+        return (by_name and "episode" in file.name.lower()) or bool(
+            _NUMBERS_IN_TEXT.search(stream.read(_BYTES_SEARCHED))
+        )
 
 
-def _episode_column(file: Path) -> str | None:
-    """Returns the column with each row's episode, if the file is a parquet or JSON Lines table that has one."""
-    columns: Any = ()
-    with suppress(BadFile), reading(file):
-        if file.suffix == ".parquet":
-            columns = import_optional("pyarrow.parquet", "lerobot").read_schema(file).names
-        elif file.suffix == ".jsonl":
-            columns = row if isinstance(row := next(read_json_lines(file), None), dict) else ()
-    return next((name for name in _EPISODE_COLUMNS if name in columns), None)
+def _with_number(name: str, number: int) -> str:
+    return _EPISODE_IN_NAME.sub(
+        lambda match: f"{match[1]}{number:0{len(match[2]) if match[2][0] == '0' else 1}d}", name
+    )
 
 
 def _existing(draft: Draft, name: str) -> Path | None:
@@ -122,58 +186,3 @@ def _existing(draft: Draft, name: str) -> Path | None:
 def _new_file(draft: Draft, name: str) -> Path:
     (draft.folder / name).parent.mkdir(parents=True, exist_ok=True)
     return draft.folder / name
-
-
-def _copy_beside_namesakes(source: Path, draft: Draft, name: str) -> None:
-    """Where datasets are merged, a different file of the same name is kept too, with its checksum in its name."""
-    namesake = _existing(draft, name)
-    if namesake is None:
-        shutil.copyfile(source, _new_file(draft, name))
-        (draft.folder / name).chmod((draft.folder / name).stat().st_mode | source.stat().st_mode & 0o111)
-    elif not filecmp.cmp(source, namesake, shallow=False):
-        if name.startswith("meta/"):
-            raise ValueError(
-                f"{source} differs from the other dataset's {name}, and the rows of each may refer to their own; "
-                "make the two equal, or pass rows_only=True to leave it out"
-            )
-        checksum = xxh3_64()
-        with source.open("rb") as stream:
-            while block := stream.read(1 << 20):
-                checksum.update(block)
-        stem, suffix = os.path.splitext(name)
-        _copy_beside_namesakes(source, draft, f"{stem}-{checksum.hexdigest()[:8]}{suffix}")
-
-
-def _copy_episodes_of(source: Path, draft: Draft, name: str, renumbering: Renumbering) -> None:
-    """Adds a table's renumbered rows to those that the new dataset has so far. Any other file is copied as it is."""
-    column = _episode_column(source)
-    if column is None:
-        _copy_beside_namesakes(source, draft, name)
-        return
-    earlier, target = _existing(draft, name), _new_file(draft, name)
-    draft.updated.add(name)
-    with reading(source, passing=(OSError,)):
-        if source.suffix == ".jsonl":
-            rows = list(read_json_lines(earlier)) if earlier else []
-            kept = [(row, new) for row in read_json_lines(source) for new in renumbering.numbers.get(row[column], ())]
-            rows += [row | {column: new} for row, new in sorted(kept, key=lambda pair: pair[1])]
-            target.write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
-        else:
-            pa, parquet = import_optional("pyarrow", "lerobot"), import_optional("pyarrow.parquet", "lerobot")
-            tables = [parquet.ParquetFile(earlier).read()] if earlier else []
-            tables.append(_renumbered(pa, parquet.ParquetFile(source).read(), column, renumbering))
-            parquet.write_table(pa.concat_tables(tables, promote_options="permissive"), target)
-
-
-def _renumbered(pa: Any, table: Any, column: str, renumbering: Renumbering) -> Any:
-    old_numbers = table[column].to_pylist()
-    kept = sorted((new, row) for row, old in enumerate(old_numbers) for new in renumbering.numbers.get(old, ()))
-    table = table.take(pa.array([row for _, row in kept], pa.int64()))
-    changed = {column: [new for new, _ in kept]}
-    if renumbering.row_shifts and "index" in table.column_names and "frame_index" in table.column_names:
-        shifts = (renumbering.row_shifts[new] for new, _ in kept)
-        changed["index"] = [index + shift for index, shift in zip(table["index"].to_pylist(), shifts)]
-    for name, values in changed.items():
-        field = table.schema.field(name)
-        table = table.set_column(table.column_names.index(name), field, pa.array(values, field.type))
-    return table

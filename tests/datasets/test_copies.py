@@ -14,7 +14,7 @@ from minari.data_collector import EpisodeBuffer
 
 import fastrl_buffers as fb
 from fastrl_buffers.cli import main
-from tests.support.datasets import copy_of, edit_json, samples, tagged, tags_in
+from tests.support.datasets import SAMPLES, copy_of, edit_json, samples, tagged, tags_in
 from tests.support.lerobot import (
     DATA,
     EPISODES,
@@ -100,11 +100,73 @@ def test_a_merge_and_an_append_keep_all_of_both(rich, tmp_path):
 
 def test_a_split_can_be_run_again_and_its_parts_number_their_tasks_alike(rich, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("meta/quality.jsonl", "scores.parquet", *rich.glob("notes/*")):
-        (rich / name).unlink()
     for seed in "01":
         assert main(["split", "set", "train", "valid", "--overwrite", "--seed", seed]) == 0
     assert fb.read_lerobot("train").tasks == fb.read_lerobot("valid").tasks == fb.read_lerobot("set").tasks
+    (tmp_path / "train/README.md").write_text("edited since")
+    assert main(["split", "set", "train", "valid", "--overwrite"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("labels.jsonl", '{"episode_index": "1"}'),
+        ("labels.jsonl", '{"episode_index": 1, "same_as_episode": 2}'),
+        ("labels.csv", "label,episode\ngood,1"),
+        ("review.json", '{"bad_episodes": [1]}'),
+        ("marks/episode_000001.json", '{"episode_index": 1}'),
+        ("marks/000001.txt", "good"),
+    ],
+)
+def test_a_file_whose_numbers_are_in_doubt_is_copied_only_if_no_number_changes(name, text, tmp_path):
+    root = fb.write_lerobot(tagged(1, 2, 3), tmp_path / "set", 10, "task")
+    (root / name).parent.mkdir(exist_ok=True)
+    (root / name).write_text(text)
+    assert (fb.write_lerobot(fb.read_lerobot(root), tmp_path / "all") / name).read_text() == text
+    with pytest.raises(ValueError, match=f"{name}: it refers to episodes"):
+        fb.write_lerobot(fb.read_lerobot(root, [1]), root, overwrite=True)
+
+
+def test_numbers_that_are_no_episodes_are_left_as_they_are(tmp_path):
+    root = fb.write_lerobot(tagged(1, 2), tmp_path, 10, "task")
+    mine = {
+        "runs.jsonl": '{"episode_id": 648649}',
+        "run_episode_20240101.log": "log",
+        "rig.json": '{"num_episodes": 1}',
+    }
+    for name, text in mine.items():
+        (root / name).write_text(text)
+    fb.write_lerobot(fb.read_lerobot(root, [1]), root, overwrite=True)
+    assert {name: (root / name).read_text() for name in mine} == mine
+
+
+def test_a_merge_renumbers_the_tasks_of_a_table_and_keeps_an_episodes_further_tasks(tmp_path):
+    first, second = (fb.write_lerobot(tagged(1), tmp_path / task, 10, task) for task in "ab")
+    (second / "marks.jsonl").write_text('{"episode_index": 0, "task_index": 0}')
+    edit_table(second / EPISODES, tasks=[["b", "in other words"]])
+    merged = fb.write_lerobot(fb.concat([fb.read_lerobot(first), fb.read_lerobot(second)]), tmp_path / "merged")
+    assert lines_of(merged / "marks.jsonl") == [{"episode_index": 1, "task_index": 1}]
+    assert pq.read_table(merged / EPISODES)["tasks"].to_pylist() == [["a"], ["b", "in other words"]]
+
+
+def test_the_command_replaces_a_dataset_by_one_of_its_format_and_loses_nothing_to_the_other(rich):
+    assert main(["convert", str(rich), str(rich), "--overwrite", "--episodes", "0", "2"]) == 0
+    assert list(rich.glob(f"videos/{DEPTH}/*/*"))
+    with pytest.raises(ValueError, match=f"{DEPTH}.*which would be lost"):
+        fb.write_minari(fb.read_lerobot(rich), rich, overwrite=True)
+
+
+def test_metadata_does_not_let_joints_in_another_order_be_appended(tmp_path):
+    (steps,), roots = tagged(1), []
+    for order in ("xy", "yx"):
+        names = {"features": {"action": {"names": list(order)}}}
+        roots.append(
+            fb.write_lerobot(steps.set("action", torch.zeros(3, 2)), tmp_path / order, 10, "t", metadata=names)
+        )
+    other = fb.read_lerobot(roots[1])
+    for metadata in (other.metadata, {"robot_type": None}):
+        with pytest.raises(ValueError, match="in the order"):
+            fb.write_lerobot(other, roots[0], append=True, metadata=metadata)
 
 
 def by_episode(root):
@@ -117,7 +179,7 @@ def by_episode(root):
         (None, lambda root: fb.read_lerobot(root, image_size=(8, 8)), f"{DEPTH}.*caption.*subtasks.*image_size"),
         (None, lambda root: fb.NanGuard(fb.read_lerobot(root)), f"{DEPTH}.*a stage's rows"),
         (None, lambda root: fb.read_lerobot(root, [0, 2, 1]), "split 'train' would not follow one another"),
-        (by_episode, lambda root: fb.read_lerobot(root, [1]), r"labels\.csv refers to episodes"),
+        (by_episode, lambda root: fb.read_lerobot(root, [1]), r"labels\.csv: it refers to episodes"),
     ],
 )
 def test_what_cannot_be_carried_is_named_and_rows_only_leaves_it_out(rich, prepare, steps, message, tmp_path):
@@ -127,8 +189,10 @@ def test_what_cannot_be_carried_is_named_and_rows_only_leaves_it_out(rich, prepa
     with pytest.raises(ValueError, match=f"{message}.*rows_only=True"):
         fb.write_lerobot(steps(rich), rich, overwrite=True)
     assert files_of(tmp_path) == before
-    copy = fb.read_lerobot(fb.write_lerobot(steps(rich), tmp_path / "copy", rows_only=True))
-    assert torch.equal(torch.cat(list(copy))["action"], torch.cat(list(steps(rich)))["action"])
+    wanted = torch.cat(list(steps(rich)))["action"]
+    fb.write_lerobot(steps(rich), rich, overwrite=True, rows_only=True)
+    assert torch.equal(torch.cat(list(fb.read_lerobot(rich)))["action"], wanted)
+    assert ((rich / "README.md").exists(), (rich / "scores.parquet").exists()) == (True, False)
 
 
 def test_an_append_refuses_annotations_for_which_the_dataset_has_no_place(tmp_path):
@@ -240,8 +304,6 @@ def test_minari_reads_a_copy_as_it_reads_its_source(source, target, minari_home)
 
 def test_a_merge_of_minari_datasets_keeps_what_they_disagree_on(minari_home):
     sources = [recorded_by_minari("a-v0", "hdf5", "Ada"), recorded_by_minari("b-v0", "arrow", "Bo")]
-    with h5py.File(minari_home / "a-v0/data/main_data.hdf5", "a") as file:
-        file.attrs["site"] = "lab"
     edit_json(minari_home / "b-v0/data/metadata.json", lambda metadata: metadata.update(ref_max_score=9))
     fb.write_minari(fb.concat([fb.read_minari(name, [1]) for name in ("a-v0", "b-v0")]), minari_home / "c-v0")
     merged = minari.load_dataset("c-v0")
@@ -262,3 +324,28 @@ def test_a_minari_reader_that_changes_its_rows_names_what_they_lack(minari_home)
         ["image", "pair"],
         ["pair"],
     ]
+
+
+def test_what_lies_beside_minaris_episodes_is_carried_or_named(minari_home):
+    for name, data_format in (("a-v0", "hdf5"), ("b-v0", "arrow")):
+        recorded_by_minari(name, data_format)
+    with h5py.File(minari_home / "a-v0/data/main_data.hdf5", "a") as file:
+        file["calibration"] = [1, 2]
+    (minari_home / "b-v0/data/2/_note.txt").write_text("mine")
+    for name in "ab":
+        fb.write_minari(fb.read_minari(f"{name}-v0", [2]), minari_home / f"{name}-v1")
+    with h5py.File(minari_home / "a-v1/data/main_data.hdf5") as file:
+        assert (file["calibration"][:].tolist(), (minari_home / "b-v1/data/0/_note.txt").read_text()) == (
+            [1, 2],
+            "mine",
+        )
+    with pytest.raises(ValueError, match=r"\['calibration'\] beside its episodes"):
+        fb.write_minari(fb.read_minari("a-v0"), minari_home / "a-v2", data_format="arrow")
+
+
+@samples
+def test_a_dataset_of_minaris_and_one_of_ours_are_merged(tmp_path):
+    theirs = fb.read_minari(SAMPLES / "minari/cartpole/hdf5-v0")
+    ours = fb.read_minari(fb.write_minari(fb.GymStepper("CartPole-v1", seed=0, max_steps=9), tmp_path / "ours"))
+    merged = fb.read_minari(fb.write_minari(fb.concat([theirs, ours]), tmp_path / "merged"))
+    assert torch.equal(torch.cat(list(merged))["next_obs"], torch.cat([*theirs, *ours])["next_obs"])

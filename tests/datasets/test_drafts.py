@@ -225,3 +225,31 @@ def test_a_split_whose_second_part_fails_leaves_the_first_as_it_was(tmp_path, mo
     before = files_of(tmp_path)
     assert main(["split", "set", "train", "valid", "--overwrite"]) == 1
     assert files_of(tmp_path) == before
+
+
+def test_ctrl_c_while_a_split_moves_into_place_never_parts_its_two_datasets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fb.write_minari(tagged(1, 2, 3, 4), "set")
+    split, real_fsync = ["split", "set", "train", "valid", "--overwrite", "--validation", "0.5", "--seed"], os.fsync
+    assert main([*split, "0"]) == 0
+    for last in itertools.count(1):
+        syncs = itertools.count(1)
+
+        def fsync(file, syncs=syncs, last=last):
+            if next(syncs) == last:
+                signal.raise_signal(signal.SIGINT)
+            real_fsync(file)
+
+        monkeypatch.setattr(os, "fsync", fsync)
+        status = main([*split, str(last)])
+        assert sorted(tags_in(fb.read_minari, "train") + tags_in(fb.read_minari, "valid")) == [1, 2, 3, 4]
+        if not status:
+            break
+    assert last > 8
+
+
+def test_a_hugging_face_cache_is_not_written_to(tmp_path):
+    root = write_video(tagged(1), tmp_path / "set")
+    (root / "meta/info.json").symlink_to((root / "meta/info.json").rename(root / "blob"))
+    with pytest.raises(ValueError, match="as in a Hugging Face cache; write to a new path"):
+        append(tagged(2), root, task="new")

@@ -96,6 +96,7 @@ def stored(root, name):
 def test_an_append_stores_true_moments_and_no_quantiles(is_copy, tmp_path):
     root, more = fb.write_lerobot(noisy([9, 3]), tmp_path / "set", 10, "sort"), noisy([1, 2, 8])
     edit_json(root / "meta/stats.json", lambda stats: stats[CAMERA].update(std=[[[0.004]]] * 3))
+    edit_json(root / "meta/stats.json", lambda stats: stats["action"].update(mean=[1e6, 1e6]))
     more = fb.read_lerobot(fb.write_lerobot(more, tmp_path / "more", 10, "sort")) if is_copy else more
     rows = torch.cat(list(fb.read_lerobot(fb.write_lerobot(more, root, task="sort", append=True))))
     assert_stats(stored(root, "action"), rows["action"], has_quantiles=False)

@@ -14,19 +14,18 @@ from ...core.layout import Field
 from ..draft import Draft
 from ..images import encode_png
 from ..round_trip_notes import Column, Notes
-from ..side_files import Renumbering, SideFiles
+from ..side_files import SideFiles
+from ..side_tables import Renumbering
 from ..statistics import Stats
 from .episode_files import EpisodeFiles
 from .from_steps import codec_like, describe_feature, image_column, with_index_features
 from .info import INDEX_FEATURES, Info
-from .metadata import LONGEST_LENGTH, is_annotation
-from .new_files import NewEpisode, NewFiles, has_several_splits
+from .metadata import LONGEST_LENGTH
+from .new_files import NewEpisode, NewFiles, has_several_splits, split_names
 from .reader import LeRobotDataset
 from .stats import is_possible, stored_by_episode, stored_totals
 from .video_writers import Clip, Codec
 
-# The files that other programs would take for a dataset's own, though its metadata does not name them.
-_LEFTOVER = re.compile(r"(data|meta/episodes|meta/fastrl_buffers)/chunk-[^/]*/[^/]*\.parquet|videos/.*/file-\d+\.mp4")
 _NUMBERS_TASKS = re.compile(r"annotation\..*|.+[._]task_index.*|task_index.+")  # Further features that number tasks.
 
 
@@ -38,6 +37,7 @@ class Source:
         features: The names of those to copy.
         unread: Those of them that the reader's rows lack.
         annotations: By episode, an Arrow table with its row of the further columns of meta/episodes.
+        listed_tasks: By episode, the tasks that meta/episodes gives it. There may be more than its rows use.
     """
 
     def __init__(self, reader: LeRobotDataset, partial: bool, rows_only: bool) -> None:
@@ -48,26 +48,42 @@ class Source:
         self.unread = [] if rows_only else unread
         self.features = [name for name in meta.features if name in read or name in self.unread]
         self.annotations: dict[int, Any] = {}
-        self.side_files: SideFiles | None = None
-        if not rows_only:
-            for table in meta.listed_columns(set(self.episodes), is_annotation):
-                if table.num_columns > 1:
-                    numbers, table = table["episode_index"].to_pylist(), table.drop_columns("episode_index")
-                    self.annotations |= {number: table.slice(row, 1) for row, number in enumerate(numbers)}
-            is_own = meta.own_files()
-            self.side_files = SideFiles(meta.folder, lambda name: is_own(name) or bool(_LEFTOVER.fullmatch(name)))
+        self.listed_tasks: dict[int, list[str]] = {}
+        for table in () if rows_only else meta.listed_columns(set(self.episodes), meta.is_annotation):
+            numbers, table = table["episode_index"].to_pylist(), table.drop_columns("episode_index")
+            if "tasks" in table.column_names:
+                self.listed_tasks |= dict(zip(numbers, table["tasks"].to_pylist()))
+                table = table.drop_columns("tasks")
+            if table.num_columns:
+                self.annotations |= {number: table.slice(row, 1) for row, number in enumerate(numbers)}
+        # Other programs would take such files for the new dataset's own, though the old one's metadata did not.
+        cameras = "|".join(map(re.escape, meta.videos()))
+        leftover = re.compile(
+            rf"(data|meta/episodes|meta/fastrl_buffers)/chunk-[^/]*/[^/]*\.parquet|videos/({cameras})/chunk-\d+/file-\d+\.mp4"
+        )
+        is_own = meta.own_files()
+        self.side_files = SideFiles(
+            meta.folder, lambda n: is_own(n) or bool(leftover.fullmatch(n)), meta.entries, rows_only
+        )
 
     def beyond_rows(self) -> list[str]:
         """Names what only a copy can carry, and a stream of the reader's rows cannot."""
-        if self.side_files is None:
+        if self.rows_only or not self.episodes:
             return []
+        meta, first = self.meta, self.episodes[0]
         columns = dict.fromkeys(name for table in self.annotations.values() for name in table.column_names)
-        return [
-            *(f"the feature {name}" for name in self.unread),
-            *(f"the column {name} of meta/episodes" for name in columns if name != LONGEST_LENGTH),
-            *(f"the file {name}" for name in self.side_files.by_episode),
-            *(["the splits in info.json"] if has_several_splits(self.meta.info) else []),
-        ]
+        lost = [f"the feature {name}" for name in self.unread]
+        lost += [f"the column {name} of meta/episodes" for name in columns if name != LONGEST_LENGTH]
+        lost += [f"the file {name}" for name in self.side_files.numbered]
+        lost += ["the splits in info.json"] if has_several_splits(meta.info) else []
+        lost += ["the further columns of its tasks"] if meta.task_details else []
+        with closing(self.reader._fb_copy()._fb_files) as files:
+            lost += [f"the column {name}" for name in files.undeclared_columns(first)]
+            timestamps = files.timestamps(first, files.table(first, []))
+            for name in filter(files.is_video, self.features):
+                if files.cameras.locate(name, first, timestamps)[0].has_other_streams:
+                    lost.append(f"the sound of {name}")
+        return lost
 
     def form(self) -> tuple[Any, ...]:
         return _form(self.meta, self.features)
@@ -148,7 +164,8 @@ class Copy:
     def _splits(self) -> dict[str, str] | None:
         """Gives each split of info.json the new numbers of its episodes."""
         if not any(has_several_splits(source.meta.info) and not source.rows_only for source in self._sources):
-            return None
+            names = {name for source in self._sources for name in split_names(source.meta.info)}
+            return {names.pop(): "all"} if len(names) == 1 else None
         members: dict[str, list[int]] = {}
         first = 0
         for source in self._sources:
@@ -168,17 +185,17 @@ class Copy:
     def write(self, draft: Draft, tasks: Iterator[list[str]] | None) -> Generator[int]:
         """Yields the length of each episode, once it is written. `tasks` has new texts for the readers' episodes."""
         with closing(NewFiles(draft, self._info, self._notes, self._codecs, self._old)) as out:
-            self._copy_side_files(draft, out)
             task_numbers = [self._take_over_tasks(source, out, tasks is not None) for source in self._sources]
+            self._copy_side_files(draft, out, task_numbers)
             self._keep_total_stats(out)
             for source, numbers in zip(self._sources, task_numbers):
                 with closing(source.reader._fb_copy()._fb_files) as files:
                     yield from self._copy_episodes(source, files, out, numbers, tasks)
         out.write_metadata()
 
-    def _copy_side_files(self, draft: Draft, out: NewFiles) -> None:
+    def _copy_side_files(self, draft: Draft, out: NewFiles, task_numbers: list[dict[int, int]]) -> None:
         number, row = out.episode_count, out.frame_count
-        for source in self._sources:
+        for source, tasks in zip(self._sources, task_numbers):
             lengths = {old: entry.length for old, entry in source.meta.entries.items()}
             first_rows = dict(zip(lengths, np.cumsum([0, *lengths.values()]).tolist()))
             keeps_numbers = source.episodes == list(lengths) == list(range(number, number + len(lengths)))
@@ -186,9 +203,8 @@ class Copy:
             for old in source.episodes:
                 row_shifts.append(row - first_rows[old])
                 row += lengths[old]
-            if source.side_files is not None:
-                renumbering = None if keeps_numbers else Renumbering.of(source.episodes, number, row_shifts)
-                source.side_files.copy_to(draft, renumbering)
+            renumbering = None if keeps_numbers else Renumbering.of(source.episodes, number, row_shifts, tasks)
+            source.side_files.copy_to(draft, renumbering)
             number += len(source.episodes)
 
     def _take_over_tasks(self, source: Source, out: NewFiles, are_replaced: bool) -> dict[int, int]:
@@ -232,6 +248,12 @@ class Copy:
                 episode = self._episode(source, files, number, stored_stats[number])
                 if texts is None:
                     task_index = np.array([task_numbers[index] for index in episode.task_index.tolist()], np.int64)
+                    used, listed = (
+                        {meta.tasks[i] for i in set(episode.task_index.tolist())},
+                        source.listed_tasks.get(number),
+                    )
+                    if isinstance(listed, list) and used < set(listed):
+                        episode.annotations["tasks"] = [listed]
                 else:
                     task_index = out.tasks.indices_of(texts)
                 out.add(episode._replace(task_index=task_index))

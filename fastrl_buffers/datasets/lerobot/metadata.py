@@ -167,6 +167,8 @@ class Metadata(Info):
                 if self.has_a_file_per_episode:
                     rows = [row for row in read_json_lines(file) if row["episode_index"] in episodes]
                     columns = ["episode_index", *filter(is_wanted, dict.fromkeys(key for row in rows for key in row))]
+                    for row in rows:  # Some programs give an episode's only task as it is.
+                        row["tasks"] = row["tasks"] if isinstance(row.get("tasks"), list) else []
                     yield pa.table({column: [row.get(column) for row in rows] for column in columns})
                     continue
                 with parquet.ParquetFile(file) as table:
@@ -175,6 +177,12 @@ class Metadata(Info):
                         rows = [row for row, n in enumerate(batch["episode_index"].to_pylist()) if n in episodes]
                         if rows:
                             yield pa.Table.from_batches([batch.take(rows)])
+
+    def is_annotation(self, column: str) -> bool:
+        """Whether a column of meta/episodes holds something that does not follow from the episode's rows."""
+        if column.startswith("videos/") and column.removeprefix("videos/").rpartition("/")[0] not in self.features:
+            return True
+        return not (column.startswith("stats/") or _LOCATING_COLUMN.fullmatch(column))
 
     def own_files(self) -> Callable[[str], bool]:
         """Returns a test of whether the metadata names a file. Others in the folder may be anyone's."""
@@ -247,8 +255,3 @@ def _count_rows(file: Path) -> int | None:
 
 def _is_for_reading(column: str) -> bool:
     return column == LONGEST_LENGTH or bool(_LOCATING_COLUMN.fullmatch(column))
-
-
-def is_annotation(column: str) -> bool:
-    """Whether a column of meta/episodes holds something that does not follow from the episode's rows."""
-    return not (column == "tasks" or column.startswith("stats/") or _LOCATING_COLUMN.fullmatch(column))

@@ -15,11 +15,10 @@ from ...core.files import import_optional
 from ..draft import Draft
 from ..round_trip_notes import Notes
 from ..statistics import Stats
-from .episode_files import EpisodeFiles
 from .info import DATA, EPISODES, FINAL_OBS, INFO, NOTES, STATS, TASKS, VIDEO, Info
-from .metadata import LONGEST_LENGTH, Metadata
+from .metadata import LONGEST_LENGTH
 from .parquet import ParquetAppender, column_from_numpy
-from .stats import RunningStats, camera_stats, is_possible, stored_totals
+from .stats import RunningStats, stats_to_go_on_from
 from .video_writers import Clip, Codec, VideoCopier, VideoEncoder, WholeVideo, needs_whole_video
 
 FILE_MB = 100  # A new file is started once the current one is larger than this,
@@ -64,7 +63,7 @@ class NewFiles:
         self.tasks = TaskList(old)
         self.total_stats: dict[str, Stats] = {}  # Any that are set here are stored in place of the episodes'.
         self._root, self._info, self._codecs = draft.folder, info, codecs
-        self._stats = _stats_to_go_on_from(old) if old and old.total_episodes else {}
+        self._stats = stats_to_go_on_from(old) if old and old.total_episodes else {}
         self._names_with_totals = set(self._stats if self.episode_count else self.features)
         self._chunk_files = int(info.get("chunks_size", CHUNK_FILES))
         videos = [name for name, feature in self.features.items() if feature.get("dtype") == "video"]
@@ -203,7 +202,7 @@ class NewFiles:
             "video_path": VIDEO if has_video else None,
         }
         if not has_several_splits(info):
-            info["splits"] = {"train": f"0:{self.episode_count}"}
+            info["splits"] = {split_names(info)[0]: f"0:{self.episode_count}"}
         (self._root / INFO).write_text(json.dumps(info, indent=2), "utf-8")
 
 
@@ -254,7 +253,12 @@ class TaskList:
 
 def has_several_splits(info: Mapping[str, Any]) -> bool:
     """A single split is all episodes, whatever it says. Recorders often fail to bring it up to date."""
-    return isinstance(info.get("splits"), Mapping) and len(info["splits"]) > 1
+    return len(split_names(info)) > 1
+
+
+def split_names(info: Mapping[str, Any]) -> list[str]:
+    splits = info.get("splits")
+    return list(splits) if isinstance(splits, Mapping) and splits else ["train"]
 
 
 def last_file_number(root: Path, template: str) -> FileNumber | None:
@@ -289,17 +293,3 @@ def _is_full(writer: Any) -> bool:
 def _is_optional(column: str) -> bool:
     """Whether a column of meta/episodes may be left out where the dataset's earlier files have no place for it."""
     return column.startswith(("stats/", "meta/episodes/")) or column in ("tasks", LONGEST_LENGTH)
-
-
-def _stats_to_go_on_from(old: Info) -> dict[str, RunningStats]:
-    """Those of a camera that cannot be right are worked out again. Only the first append pays for that."""
-    running = {}
-    for name, stats in stored_totals(old).items():
-        if name in old.features:
-            if old.features[name].dtype in ("image", "video") and not is_possible(stats):
-                files = EpisodeFiles(Metadata(old.folder.root, follow_links=False), None, None)
-                stats = camera_stats(files, name, [number for number, e in files.meta.entries.items() if e.length])
-                files.close()
-            running[name] = RunningStats()
-            running[name].add_known(stats | {"count": np.array([old.total_frames])})
-    return running

@@ -319,10 +319,10 @@ class LeRobotDataset(Dataset):
         in_units = {name: (1 if is_depth else 255) * value.reshape(shape) for name, value in stats.items()}
         return in_units | {"count": stats["count"]}
 
-    def _fb_entry_names(self) -> dict[Key, Any]:
+    def _fb_entry_names(self) -> dict[Key, tuple[str, Any]]:
         features = self.metadata.get("features", {})
         in_table = {key: name for key, name in self._names.items() if not self._fb_files.is_camera(name)}
-        return {key: features.get(name, {}).get("names") for key, name in in_table.items()}
+        return {key: (name, features.get(name, {}).get("names")) for key, name in in_table.items()}
 
     # For `as_buffer` and the writer
 

@@ -5,7 +5,7 @@ LeRobot has a camera's for each channel, in the shape `[channels, 1, 1]`, and fr
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import reduce
 from typing import Any
 
@@ -173,6 +173,29 @@ class RunningStats:
             return self._merged
         exact = _as_stored(self._pixels.total()) if self._has_pixels else self._numbers.total()
         return exact | {"count": self._merged["count"]}
+
+
+def stats_to_go_on_from(old: Info) -> dict[str, RunningStats]:
+    """By feature, for an append. Any that cannot be right are worked out again, which only one append pays for."""
+    running = {}
+    for name, stats in stored_totals(old).items():
+        dtype = old.features[name].dtype if name in old.features else None
+        is_stale = dtype not in ("image", "video") and stats["count"][0] != old.total_frames
+        if dtype and (is_stale or (np.isfinite(stats["mean"]).all() and not is_possible(stats))):
+            stats = _worked_out(Metadata(old.folder.root, follow_links=False), name)
+        running[name] = RunningStats()
+        running[name].add_known(stats | {"count": np.array([old.total_frames])})
+    return running
+
+
+def _worked_out(meta: Metadata, name: str) -> Stats:
+    episodes, numbers = [number for number, entry in meta.entries.items() if entry.length], RunningStats()
+    with closing(EpisodeFiles(meta, None, None)) as files:
+        if files.is_camera(name):
+            return camera_stats(files, name, episodes)
+        for file, table in files.joined_tables(episodes, [name]):
+            numbers.add_numbers(files.decoded(file, table, name))
+    return numbers.total()
 
 
 def _as_stored(pixel_stats: Stats) -> Stats:

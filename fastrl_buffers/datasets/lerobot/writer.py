@@ -18,7 +18,7 @@ from ..base_reader import Episode
 from ..concat import readers_played, require_same_names
 from ..draft import Draft, drafting
 from ..episode_sorter import EpisodeSorter
-from ..replacing import is_unused, make_room, refuse_loss
+from ..replacing import carry_beside_rows, is_unused, make_room, sources_replaced
 from ..round_trip_notes import Notes
 from ..single_pass import iterate_once, progress_bar, readers_of, told
 from .copying import Copy, Source, why_not_copied
@@ -30,7 +30,6 @@ from .parquet import parquet_rows
 from .reader import LeRobotDataset
 from .video_writers import CODECS, Codec
 
-_CAMERAS = ("image", "video")
 Task = str | Callable[[TensorDictBase], str]
 
 
@@ -106,21 +105,16 @@ def write_lerobot(
             raise ValueError(f"video='av1' takes an fps of at most 240, not {info['fps']}; pass video='h264'")
         job = _Job(steps, info, task, video, partial, progress, old)
 
-        readers = readers_played(steps, LeRobotDataset)
-        replaced = [each for each in readers_of(steps) if isinstance(each, LeRobotDataset) and overwrite]
-        replaced = [reader for reader in replaced if reader.path.resolve() == draft.root]
-        sources = [Source(reader, partial, rows_only) for reader in readers or replaced]
-        side_files = [source.side_files for source in sources if source.side_files]
+        played = [Source(reader, partial, rows_only) for reader in readers_played(steps, LeRobotDataset)]
+        sources = played or (sources_replaced(steps, draft, rows_only) if overwrite else [])
         if old is None:
-            make_room(draft, overwrite, side_files)
-        obstacle = why_not_copied(sources, info["fps"], old) if readers else "a stage's rows take the dataset's place"
+            make_room(draft, overwrite, [source.side_files for source in sources if source.side_files])
+        obstacle = why_not_copied(played, info["fps"], old) if played else "its rows are to take its place"
         if obstacle is None:
-            _copy(sources, job, draft)
+            _copy(played, job, draft)
         else:
             for source in sources:
-                refuse_loss(source.reader.path, source.beyond_rows(), obstacle)
-            for files in side_files:
-                files.copy_to(draft, None)
+                carry_beside_rows(source, draft, source.beyond_rows(), obstacle)
             _write_steps(job, draft)
     return root
 
@@ -176,13 +170,24 @@ def _info_for(steps: Any, fps: Any, metadata: Any, robot_type: str | None, old: 
         raise ValueError(
             f"the episodes are of the robots {sorted(map(str, robots))}; if they are alike, give one as robot_type"
         )
-    if metadata is None:
-        features = [each["features"] for each in (*([old.info] if old else []), *upstream)]
-        names = [{n: f.get("names") for n, f in each.items() if f.get("dtype") not in _CAMERAS} for each in features]
-        require_same_names(names, "then give the names as metadata")
+    _require_same_names(steps, (metadata or {}).get("features", {}), old)
     if old is not None and not abs(info["fps"] - old.fps) < 1e-3:
         raise ValueError(f"fps is {info['fps']}, but the dataset at {old.folder.root} has {old.fps}; write a new one")
     return info if old is None else old.info
+
+
+def _require_same_names(steps: Any, given: Mapping[str, Any], old: Info | None) -> None:
+    """The names that the user has `given` for a feature stand for those of all readers upstream."""
+    datasets = []
+    if old is not None:
+        in_table = [name for name, feature in old.features.items() if feature.dtype not in ("image", "video", None)]
+        datasets.append({name: old.info["features"][name].get("names") for name in in_table})
+        datasets.append({name: given[name].get("names") for name in in_table if name in given})
+    for reader in readers_of(steps):
+        if isinstance(reader, LeRobotDataset):
+            names = dict(reader._fb_entry_names().values())
+            datasets.append({name: own for name, own in names.items() if "names" not in given.get(name, {})})
+    require_same_names(datasets, "then give the names as metadata")
 
 
 def _copy(sources: list[Source], job: _Job, draft: Draft) -> None:

@@ -15,7 +15,8 @@ from ...system.interrupts import signals_deferred
 from ..draft import Draft
 from ..hdf5 import Hdf5File
 from ..round_trip_notes import Notes
-from ..side_files import Renumbering, SideFiles
+from ..side_files import SideFiles
+from ..side_tables import Renumbering
 from .episode_files import MAIN_FILE, MAX_ARROW_STEPS, METADATA, NOTES, own_files_of_minari
 from .full_disk_guard import GuardedFile
 from .reader import MinariDataset
@@ -29,17 +30,21 @@ _IMPLIED_DETAILS = ("id", "total_steps", *(f"rewards_{name}" for name in ("sum",
 class Source:
     """A Minari reader that is written, and what its dataset holds besides the rows."""
 
-    def __init__(self, reader: MinariDataset, partial: bool) -> None:
+    def __init__(self, reader: MinariDataset, partial: bool, rows_only: bool) -> None:
+        self.rows_only = rows_only
         self.reader, self.files = reader, reader._fb_copy()._fb_files
         notes = self.files.notes
         self.episodes = [n for n in reader.episodes if partial or not (notes and notes.is_partial(n))]
         self.lengths = reader._fb_lengths
         self.side_files: SideFiles | None = None
         if root := self.files.root:
-            self.side_files = SideFiles(Folder(root, METADATA, self.files.follows_links), own_files_of_minari(root))
+            folder, numbers = Folder(root, METADATA, self.files.follows_links), range(self.files.total_episodes)
+            self.side_files = SideFiles(folder, own_files_of_minari(root), numbers, rows_only)
 
     def beyond_rows(self) -> list[str]:
         """Names what only a copy can carry, and a stream of the reader's rows cannot."""
+        if self.rows_only:
+            return []
         reader = self.reader
         leaves = (*space_leaves("obs", reader.observation_space), *space_leaves("action", reader.action_space))
         lost = [f"the Text {leaf.key!r}" for leaf in leaves if isinstance(leaf.space, spaces.Text)]
@@ -48,11 +53,26 @@ class Source:
             lost += [f"each episode's {name}" for name in sorted(details.difference(_IMPLIED_DETAILS))]
             if self.episodes and not self.files.notes and files.whole_episode(self.episodes[0])["infos"]:
                 lost.append("the infos of each reset, and any that are no numbers")
-        return lost + [f"the file {name}" for name in (self.side_files.by_episode if self.side_files else ())]
+            lost += [f"{name} in {MAIN_FILE}" for name in self.beside_episodes()]
+        return lost + self.numbered_files()
+
+    def numbered_files(self) -> list[str]:
+        return (
+            [f"the file {name}" for name in self.side_files.numbered] if self.side_files and not self.rows_only else []
+        )
+
+    def beside_episodes(self) -> list[str]:
+        """The arrays, groups and attributes at the top of an HDF5 file that are no episodes."""
+        if self.files.format != "hdf5":
+            return []
+        root = import_optional("h5py", "minari").Group(self.files.hdf5().root)
+        return [*(name for name in root if not name.startswith("episode_")), *root.attrs]
 
 
 def why_not_copied(sources: list[Source], env: Any) -> str | None:
     """Returns None if the episodes can be copied as they are stored, and otherwise what stands in the way."""
+    if sources[0].rows_only:
+        return "rows_only is set"
     if changes := [name for source in sources for name in source.reader._fb_changes()]:
         return f"the reader's {changes[0]} changes the rows"
     with_spaces = [*(source.reader for source in sources), *([] if env is None else [env])]
@@ -60,6 +80,8 @@ def why_not_copied(sources: list[Source], env: Any) -> str | None:
     if any(each != spaces_of[0] for each in spaces_of):
         return "the spaces differ"
     notes = [source.files.notes for source in sources]
+    if all(each is None or (not each.tasks and all(c.key == c.name for c in each.columns)) for each in notes):
+        return None  # Minari has a place of its own for each key.
     forms = [each and (each.columns, each.tasks) for each in notes]
     return None if all(form == forms[0] for form in forms) else "the datasets differ in their keys or tasks"
 
@@ -68,6 +90,8 @@ def copy_episodes(sources: list[Source], draft: Draft, data_format: str, metadat
     """Yields the length of each episode, once it is written. `metadata` is for the new dataset's metadata.json."""
     first, folder = sources[0], draft.folder / "data"
     notes = first.files.notes and Notes(first.files.notes.columns)
+    if notes and any(not source.files.notes or source.files.notes.columns != notes.columns for source in sources):
+        notes = None
     episodes = [(source, number) for source in sources for number in source.episodes]
     for new, (source, number) in enumerate(episodes):
         if notes and source.files.notes:
@@ -82,6 +106,11 @@ def copy_episodes(sources: list[Source], draft: Draft, data_format: str, metadat
     count = 0
     for source in sources:
         with closing(source.files):
+            if (others := source.beside_episodes()) and not (is_as_stored and source is first):
+                raise ValueError(
+                    f"{source.reader.path} has {others} beside its episodes, which only a copy as hdf5 can carry, and "
+                    "in a merge only the first dataset's; pass rows_only=True to write just the rows"
+                )
             if not is_as_stored:
                 yield from _convert(source, storage, count)
             elif data_format == "hdf5":
@@ -104,7 +133,7 @@ def _copy_side_files(sources: list[Source], draft: Draft) -> None:
     for source in sources:
         keeps_numbers = not first and source.episodes == list(range(source.files.total_episodes))
         if source.side_files:
-            source.side_files.copy_to(draft, None if keeps_numbers else Renumbering.of(source.episodes, first))
+            source.side_files.copy_to(draft, None if keeps_numbers else Renumbering.of(source.episodes, first, (), {}))
         first += len(source.episodes)
 
 
@@ -142,7 +171,7 @@ def _copy_other_members(hdf5: Hdf5File, root: Any, target: Any) -> None:
 
 def _copy_folders(source: Source, folder: Path, first: int) -> Iterator[int]:
     for new, number in enumerate(source.episodes, first):
-        (folder / str(new)).mkdir()
+        (folder / str(new)).mkdir(exist_ok=True)
         for file in source.files.files_of(number):
             shutil.copyfile(file, folder / str(new) / file.name)
         details = source.files.details(number) | {"id": new}

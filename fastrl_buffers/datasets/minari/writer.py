@@ -20,7 +20,7 @@ from ...core.tasks import tasks_of
 from ..concat import readers_played
 from ..draft import Draft, drafting
 from ..episode_sorter import EpisodeSorter
-from ..replacing import make_room, refuse_loss
+from ..replacing import carry_beside_rows, make_room, sources_replaced
 from ..round_trip_notes import Column, Notes
 from ..single_pass import progress_bar, readers_of, told
 from .copying import Source, copy_episodes, why_not_copied
@@ -77,20 +77,18 @@ def write_minari(
         readers = readers_played(steps, MinariDataset)
         data_format = data_format or (readers[0]._fb_files.format if readers else "hdf5")
         import_optional("h5py" if data_format == "hdf5" else "pyarrow", "minari")
-        replaced = [each for each in readers_of(steps) if isinstance(each, MinariDataset) and overwrite]
-        replaced = [each for each in replaced if each._fb_files.root and each._fb_files.root.resolve() == draft.root]
-        sources = [] if check_bool("rows_only", rows_only) else [Source(each, partial) for each in readers or replaced]
-        side_files = [source.side_files for source in sources if source.side_files]
-        make_room(draft, overwrite, side_files)
-        obstacle = why_not_copied(sources, env) if readers and sources else "a stage's rows take the dataset's place"
+        played = [Source(reader, partial, check_bool("rows_only", rows_only)) for reader in readers]
+        replaced = sources_replaced(steps, draft, rows_only) if overwrite else []
+        make_room(draft, overwrite, [source.side_files for source in played or replaced if source.side_files])
+        obstacle = why_not_copied(played, env) if played else "its rows are to take its place"
         if obstacle is None:
-            _copy(sources, draft, data_format, entries, progress)
+            _copy(played, draft, data_format, entries, progress)
             return root
-        for source in sources:
-            if source.reader in replaced or "keys" not in source.reader._fb_changes():  # `keys` says what to keep.
-                refuse_loss(source.reader.path, source.beyond_rows(), obstacle)
-        for files in side_files:
-            files.copy_to(draft, None)
+        for source in played or replaced:
+            if isinstance(source, Source) and "keys" in source.reader._fb_changes() and not replaced:
+                carry_beside_rows(source, draft, source.numbered_files(), obstacle)  # `keys` has said what to keep.
+            else:
+                carry_beside_rows(source, draft, source.beyond_rows(), obstacle)
         sorter = EpisodeSorter("write_minari", steps, ["obs"], partial, progress)
         _write_steps(sorter, steps, env, draft, data_format, entries)
     return root
