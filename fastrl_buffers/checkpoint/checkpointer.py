@@ -93,6 +93,8 @@ class Checkpointer(Pipe):
     def resume(self) -> Any:
         """Loads this graph's newest checkpoint and returns its `extra`. In a folder without any, it returns None."""
         path = self._folder or self._path
+        if self._extra is not None and manifests(path) and (path / "data").is_dir():
+            runs.require_extra(path, current_manifests(path))
         extra = load([self, *self._also], path) if manifests(path) else None
         self._note_predecessor()
         return extra

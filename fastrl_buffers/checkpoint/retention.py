@@ -23,7 +23,7 @@ from ..core.layout import as_tensor
 from .encoding import decode
 from .folder import Checkpoint
 from .inventory import Manifest
-from .summary import Flaws, Summary, is_same_graph
+from .summary import Flaws, Summary, is_same_graph, records_all_of
 
 _Whole = tuple[Manifest, Summary]  # A manifest that is not damaged.
 # For each kind of flaw, how many of its lowest counts are spared. An array of scores may gain a NaN long before the
@@ -53,10 +53,13 @@ def expired(folder: Path, manifests: list[Manifest], new: Summary) -> list[Manif
             replaced.append((manifest, summary))
         elif origin.by_checkpointer and summary.origin.run != origin.run:
             continue
-        elif is_same_graph(summary.outline, new.outline):
+        elif is_same_graph(summary.outline, new.outline) and (
+            summary.origin.run == origin.run or records_all_of(new.outline, summary.outline)
+        ):
             own.append((manifest, summary))
     kept, surplus = own[: keep - 1], own[keep - 1 :]
-    spared = _nearest_to_finite(folder, origin.flaws, kept, surplus if origin.flaws is None else surplus + replaced)
+    has_diverged = origin.flaws is not None and origin.flaws[2] > 0  # Only then is an overwritten run worth sparing.
+    spared = _nearest_to_finite(folder, origin.flaws, kept, surplus + replaced if has_diverged else surplus)
     return [manifest for manifest, _ in surplus + replaced if manifest.number not in spared] + damaged
 
 

@@ -76,10 +76,24 @@ def begin(graph: Graph, folder: Path, manifests: list[Manifest], overwrite: bool
     else:
         raise FileExistsError(
             escaped(
-                f"{folder} holds a run that this one has not resumed; call resume() to go on with it, choose another "
-                "folder, or pass overwrite=True to replace it"
+                f"{folder} holds a run that this one has not resumed; call resume() if it is this graph's, choose "
+                "another folder, or pass overwrite=True to replace it"
             )
         )
+
+
+def require_extra(folder: Path, manifests: list[Manifest]) -> None:
+    """Raises if a plain save has left out the `extra` that the run's Checkpointer saves, which a resume would lack."""
+    newest, *older = (manifest.summary and manifest.summary.origin for manifest in manifests)
+    if newest and not newest.by_checkpointer and newest.flaws is None:
+        for manifest, origin in zip(manifests[1:], older):
+            if origin and origin.run == newest.run and origin.by_checkpointer and origin.flaws is not None:
+                raise ValueError(
+                    escaped(
+                        f"{folder / manifests[0].name} was saved without the run's extra; to go on from the last "
+                        f"checkpoint that has it, call load(pipe, {str(folder / manifest.name)!r})"
+                    )
+                )
 
 
 def require_no_rival(graph: Graph, folder: Path, manifests: list[Manifest]) -> None:

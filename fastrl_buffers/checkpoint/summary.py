@@ -53,6 +53,12 @@ def outline_of(content: dict[str, Any]) -> str:
 
 
 @lru_cache(maxsize=256)
+def records_all_of(outline: str, other_outline: str) -> bool:
+    """Whether a checkpoint records all that another of the same graph does, so that no difference can be hidden."""
+    return all(one.keys() >= other.keys() for one, other in zip(json.loads(outline), json.loads(other_outline)))
+
+
+@lru_cache(maxsize=256)
 def is_same_graph(outline: str, other_outline: str) -> bool:
     """Whether two checkpoints agree in all that both record. Neither records a setting that had been assigned."""
     objects, other_objects = json.loads(outline), json.loads(other_outline)

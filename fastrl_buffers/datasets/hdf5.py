@@ -82,6 +82,10 @@ class Hdf5File:
                 self.path, f"its {self._name_of(array)} declares {nbytes:,} bytes, which the file does not hold"
             )
 
+    def chunk_shape(self, array: Any) -> tuple[int, ...] | None:
+        plist = array.get_create_plist()
+        return plist.get_chunk() if plist.get_layout() == self._h5py.h5d.CHUNKED else None
+
     def read_rows(self, array: Any, start: int, stop: int) -> np.ndarray:
         """Some rows of an array that has passed `check`."""
         return np.asarray(self._h5py.Dataset(array)[start:stop])

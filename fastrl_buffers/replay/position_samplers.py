@@ -91,6 +91,8 @@ def _numbers_and_texts(arguments: dict[str, Any]) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for name, given in arguments.items():
         value = given.item() if isinstance(given, np.generic) else given
+        if isinstance(value, tuple) and all(isinstance(entry, int | float | str) for entry in value):
+            value = ", ".join(map(str, value))
         if name not in ("seed", "device") and isinstance(value, int | float | str | None):
             plain[f"argument {name}"] = str(value) if isinstance(value, float) and not np.isfinite(value) else value
     return plain

@@ -1,5 +1,6 @@
 """What a save keeps: other graphs' checkpoints, the folder's `keep`, and the last model that is finite."""
 
+import json
 import math
 import tempfile
 from pathlib import Path
@@ -168,3 +169,28 @@ def test_the_folder_stays_bounded_and_has_the_last_finite_model(history):
     assert len(kept) <= 4
     for is_good in (lambda *both: True, lambda weight, _: weight == 1, lambda *both: both == (1, 1)):
         assert {*[number for number, values in enumerate(history) if is_good(*values)][-1:]} <= kept
+
+
+def merging(gamma):
+    return fb.StepMerger(fb.GymStepper("CartPole-v1", seed=0, max_steps=20), gamma=gamma)
+
+
+def test_a_graph_whose_setting_was_assigned_prunes_no_other_graph(tmp_path):
+    list(fb.Checkpointer(merging(0.9), tmp_path, every=10))
+    other = merging(0.99)
+    other.gamma = 0.995
+    for _ in range(2):
+        fb.save(other, tmp_path)
+    saved = [
+        json.loads(file.read_text())["content"]["stages"][-1] for file in sorted(tmp_path.glob("checkpoint-*.json"))
+    ]
+    assert [stage.get("gamma") for stage in saved] == [0.9, None]
+
+
+def test_a_resume_does_not_start_afresh_after_a_save_that_left_the_model_out(tmp_path):
+    list(pipe := fb.Checkpointer(merging(0.9), tmp_path, every=10, extra=lambda: "trained"))
+    fb.save(pipe, tmp_path)
+    pipe = fb.Checkpointer(merging(0.9), tmp_path, every=10, extra=lambda: "fresh")
+    with pytest.raises(ValueError, match="without the run's extra") as caught:
+        pipe.resume()
+    assert fb.load(pipe, str(caught.value).split("'")[-2]) == "trained"

@@ -1,9 +1,13 @@
 """The same episodes, laid out as each project's own code does, give the same rows through `read_arrays`."""
 
+import ast
+import re
 from typing import NamedTuple
 
+import h5py
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -207,3 +211,74 @@ def test_rows_after_the_last_end_are_an_episode():
     episodes = [play(0, 2, False), play(1, 3, False)]
     source = fb.read_arrays(steps(episodes) | {"episode_ends": [2]})
     assert list(map(rows_of, source)) == list(wanted_rows(episodes, "r"))
+
+
+ROW = np.arange(12)
+PLAIN = {"observations": ROW * 1.0, "actions": ROW * 1.0, "rewards": np.ones(12)}
+JUMPING = {"next_observations": ROW + 1.0 + (ROW == 7), "terminals": ROW == 3, "masks": ROW != 3}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "terminated"),
+    [
+        (PLAIN | JUMPING, [3]),
+        (PLAIN | JUMPING | {"next_observations": ROW + 1.0, "timeouts": ROW == 7}, [3]),
+        (PLAIN | {"episode_starts": [0, 4, 8]}, []),
+        (PLAIN | {"step_id": ROW % 4}, []),
+        ({"data": {f"episode_{i}": {name: rows[:4] for name, rows in PLAIN.items()} for i in range(3)}}, []),
+        (
+            {f"traj_{i}": {"obs": ROW[:n], "actions": ROW[:n], "terminals": ROW[:n] == 3} for i, n in ((0, 8), (1, 4))},
+            [3, 11],
+        ),
+    ],
+    ids=[
+        "masks and a jump",
+        "masks and timeouts",
+        "starts as rows",
+        "step_id",
+        "groups in data",
+        "traj with terminals",
+    ],
+)
+def test_episodes_of_four_steps_are_found(arrays, terminated):
+    rows = torch.cat(list(fb.read_arrays(arrays)))
+    assert rows["step_id"].tolist() == [0, 1, 2, 3] * 3
+    assert rows["terminated"].nonzero().ravel().tolist() == terminated
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"dones": ROW % 4 == 3, "time_outs": ROW % 4 == 3}, "rename={'time_outs': 'truncated'}"),
+        ({"next": {"done": ROW % 4 == 3}}, "rename={'next/done': 'terminated'}"),
+        ({"next.done": ROW % 4 == 3}, "rename={'next.done': 'terminated'}"),
+        ({"episode_boundaries": [0, 4, 8, 12]}, "looks like ends"),
+        ({"episode_ends": [3, 7, 11]}, "add 1"),
+    ],
+)
+def test_what_looks_like_ends_is_refused_with_a_remedy_that_works(more, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        fb.read_arrays(PLAIN | more)
+    if message.startswith("rename="):
+        rename = ast.literal_eval(message.removeprefix("rename="))
+        assert [len(item) for item in fb.read_arrays(PLAIN | more, rename=rename)] == [4, 4, 4]
+
+
+def test_a_damaged_half_written_or_replaced_file_is_refused(tmp_path):
+    arrays = PLAIN | {"timeouts": ROW % 4 == 3}
+    np.savez(file := tmp_path / "set.npz", **arrays)
+    whole = file.read_bytes()
+    reader = fb.read_arrays(file)
+    for place in (whole.index(np.float64(1).tobytes()), whole.index(b"PK\1\2", whole.index(b"PK\1\2") + 1) + 32):
+        file.write_bytes(whole[:place] + b"\xff" + whole[place + 1 :])
+        with pytest.raises(ValueError, match="damaged"):
+            next(fb.read_arrays(file, [0]))
+    np.savez(file, **{name: rows[:8] for name, rows in arrays.items()})
+    with pytest.raises(ValueError, match="open the dataset anew"):
+        next(reader)
+
+    with h5py.File(tmp_path / "set.h5", "w") as crashed:
+        for name, rows in arrays.items():
+            crashed.create_dataset(name, (100,), rows.dtype, chunks=(4,))[:12] = rows
+    with pytest.raises(ValueError, match="only 3 of its 25 chunks were written"):
+        fb.read_arrays(tmp_path / "set.h5")

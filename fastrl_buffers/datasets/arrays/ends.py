@@ -32,19 +32,21 @@ class Span(NamedTuple):
 class Spans:
     """Where the episodes lie in flat arrays of `rows` actions.
 
-    They are cut where the layout's own ends say. Without such, they are cut at each flag and each change of one of the
-    `ids`, and if no flag tells the time limits, at each jump. With `has_final_rows`, a row that is marked as an
+    They are cut where the layout's own ends say. Without such, they are cut at each flag and each new value of
+    the `ids`, and if no flag tells the time limits, at each jump. With `has_final_rows`, a row that is marked as an
     episode's last is no step.
     """
 
-    def __init__(self, marks: Marks, ids: list[Array], jumps: "Jumps | None", rows: int, has_final_rows: bool) -> None:
-        listed = [(mark, array) for mark, array in marks if mark in (Mark.STOPS, Mark.CUTS)]
+    def __init__(
+        self, marks: Marks, ids: dict[str, Array], jumps: "Jumps | None", rows: int, has_final_rows: bool
+    ) -> None:
+        listed = [(m, a) for m, a in marks if m in (Mark.STOPS, Mark.CUTS) or (m is Mark.FIRST and a.rows < rows)]
         flags = [(mark, array) for mark, array in marks if (mark, array) not in listed]
         if listed:
             self._stops, marked = _listed_stops(*listed[0], rows), np.empty(0, np.int64)
             require_rows([array for _, array in flags], rows, len(self._stops))
         else:
-            require_rows([*ids, *(array for _, array in flags)], rows)
+            require_rows([*ids.values(), *(array for _, array in flags)], rows)
             self._stops, marked = _flagged_stops(flags, ids, jumps, rows)
         self._has_final_row = np.isin(self._stops, marked) & has_final_rows
         self._some_lack_final_row = bool(self._has_final_row.any() and not self._has_final_row.all())
@@ -81,7 +83,9 @@ def _rename(array: Array, key: str | None = None) -> str:
     return "rename=" + repr({name: key or ("info", name)})
 
 
-def _flagged_stops(marks: Marks, ids: list[Array], jumps: "Jumps | None", rows: int) -> tuple[np.ndarray, np.ndarray]:
+def _flagged_stops(
+    marks: Marks, ids: dict[str, Array], jumps: "Jumps | None", rows: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns the row after each episode's last, and those of them whose last row is marked as such."""
     kinds = {mark for mark, _ in marks}
     marked, others = np.empty(0, np.int64), [np.array([rows])]
@@ -93,7 +97,7 @@ def _flagged_stops(marks: Marks, ids: list[Array], jumps: "Jumps | None", rows: 
         elif not kinds & ENDS:
             others.append(_rows_where(array, True) + 1)
     if not kinds & ENDS:
-        others += [_find(array, rows - 1, partial(_changes, array)) + 1 for array in ids]
+        others += [_find(array, rows - 1, partial(_changes, name, array)) + 1 for name, array in ids.items()]
         if jumps and Mark.TRUNCATED not in kinds and not {Mark.DONE, Mark.TERMINATED} <= kinds:
             others.append(_find(jumps.widest, rows - 1, jumps.between) + 1)
     stops = np.unique(np.concatenate([marked, *others]))
@@ -109,9 +113,17 @@ def _listed_stops(mark: Mark, array: Array, rows: int) -> np.ndarray:
         is_rising = (values[1:] >= values[:-1]).all() and ((values >= 0) & (values <= rows) & (values % 1 == 0)).all()
         if is_rising and not is_flags:
             stops = values.astype(np.int64)
-            return np.append(stops, rows) if mark is Mark.CUTS or stops.max(initial=0) < rows else stops
+            if mark is Mark.FIRST and stops[:1].tolist() == [0]:
+                return np.append(stops[1:], rows)
+            if mark is Mark.CUTS:
+                return np.append(stops, rows)
+            if mark is Mark.STOPS and stops.max(initial=0) == rows:
+                return stops
+    if mark is Mark.FIRST:
+        raise array.error(f"must flag each episode's first row, or list those from 0 on; if not, pass {_rename(array)}")
     raise array.error(
-        f"must rise, and give the row where each episode stops, up to {rows:,}; if it flags each episode's last step, "
+        f"must rise, and give the row after each episode's last, up to {rows:,}. If it has the last rows, add 1, and "
+        "if it has lengths, take their cumsum. If it flags each episode's last step, "
         f"pass {_rename(array, 'truncated')}, and if it is something else, {_rename(array)}"
     )
 
@@ -120,8 +132,10 @@ def _rows_where(array: Array, value: bool) -> np.ndarray:
     return _find(array, array.rows, lambda start, stop: read_flags(array, start, stop) == value)
 
 
-def _changes(ids: Array, start: int, stop: int) -> np.ndarray:
+def _changes(name: str, ids: Array, start: int, stop: int) -> np.ndarray:
     values = ids.read(start, stop + 1)
+    if name == "step_id":
+        return np.asarray((values[1:] < values[:-1]).reshape(stop - start, -1).any(1))
     return find_jumps(values[:-1], values[1:])
 
 
@@ -136,7 +150,7 @@ def _find(array: Array, rows: int, test: Callable[[int, int], np.ndarray]) -> np
     return np.concatenate(found)
 
 
-def step_flags(marks: Marks, span: Span, rows: int, flags_stay_on: bool) -> dict[str, np.ndarray]:
+def step_flags(marks: Marks, span: Span, rows: int, flags_stay_on: tuple[str, ...]) -> dict[str, np.ndarray]:
     """Returns `terminated` and `truncated` of an episode's steps, as far as the marks tell them."""
     length = span.stop - span.start
     flags: dict[str, np.ndarray] = {}
@@ -149,7 +163,7 @@ def step_flags(marks: Marks, span: Span, rows: int, flags_stay_on: bool) -> dict
             values[-1] = read_flags(array, row, row + 1)[0]
         else:
             values = read_flags(array, span.start, span.stop) != (mark is Mark.GOES_ON)
-        if flags_stay_on:
+        if array.name.rpartition("/")[2] in flags_stay_on:
             values[:-1] = False
         name = "truncated" if mark is Mark.TRUNCATED else "done" if mark is Mark.DONE else "terminated"
         flags[name] = flags[name] | values if name in flags else values

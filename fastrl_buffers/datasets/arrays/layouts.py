@@ -51,12 +51,14 @@ class ArrayLayout:
         title: The reader's `format`.
         forms: A file of this layout has all names of one form. A name that starts with "/" is the file's own.
         may_have: Further names of rewards and ends that it may have.
+        never_has: Names that rule it out.
         marks: What each array says about episodes, where that is not as in `_FLAGS`.
         keys: The stream's keys for its own names.
-        groups: If each episode is a group: the group that holds them, and the pattern of their names.
+        groups: If each episode is a group: the groups that may hold them, and the pattern of their names.
         folders: The groups that its arrays may lie in, which are no part of the keys.
         has_final_rows: Without `next_obs`, an episode's last row is only its final observation.
-        flags_stay_on: The episode went on after a flag, so only the flags of its last step count.
+        flags_stay_on: The arrays after whose flags the episode went on, so that only their last step's count.
+        may_jump: A jump of the observations truncates, though the layout has ends of its own.
         rest_is_obs: Without `obs`, all arrays but the action, reward and marks are observations.
         swaps_colours: Its image files have red and blue exchanged.
     """
@@ -64,12 +66,14 @@ class ArrayLayout:
     title: str
     forms: tuple[tuple[str, ...], ...] = ((),)
     may_have: tuple[str, ...] = ("reward", *_FLAGS)
+    never_has: tuple[str, ...] = ()
     marks: Mapping[str, Mark] = field(default_factory=dict)
     keys: Mapping[str, Key] = field(default_factory=dict)
-    groups: tuple[str, str] | None = None
+    groups: tuple[tuple[str, ...], str] | None = None
     folders: tuple[str, ...] = ()
     has_final_rows: bool = False
-    flags_stay_on: bool = False
+    flags_stay_on: tuple[str, ...] = ()
+    may_jump: bool = False
     rest_is_obs: bool = False
     swaps_colours: bool = False
 
@@ -95,6 +99,8 @@ LAYOUTS: Mapping[str, ArrayLayout] = {
             ("terminals", "reward", "masks", "valids"),
         ),
         may_have=(),
+        never_has=("truncated",),
+        may_jump=True,
         marks={"terminals": Mark.LAST, "valids": Mark.IS_STEP, "masks": Mark.GOES_ON},
         has_final_rows=True,
     ),
@@ -130,9 +136,15 @@ LAYOUTS: Mapping[str, ArrayLayout] = {
         marks={"compress_len": Mark.UNUSED},
         swaps_colours=True,  # Its recorder hands RGB frames to OpenCV, which takes them for BGR.
     ),
-    "robomimic": ArrayLayout("robomimic", groups=("data", r"demo_(\d+)"), flags_stay_on=True),
-    "maniskill": ArrayLayout("ManiSkill", groups=("", r"traj_(\d+)"), flags_stay_on=True),
-    "groups": ArrayLayout("groups of arrays", groups=("", r"(?:demo|ep|episode|rollout|trajectory)_?(\d+)")),
+    "robomimic": ArrayLayout("robomimic", groups=(("data",), r"demo_(\d+)"), flags_stay_on=("dones",)),
+    "maniskill": ArrayLayout("ManiSkill", groups=(("",), r"traj_(\d+)"), flags_stay_on=("terminated", "truncated")),
+    "groups": ArrayLayout(
+        "groups of arrays",
+        groups=(
+            ("", "data", "demos", "episodes", "trajectories"),
+            r"(?:demo|ep|episode|rollout|traj|trajectory)_?(\d+)",
+        ),
+    ),
 }
 
 
@@ -151,12 +163,22 @@ _LOOKALIKES = (
     _Lookalike(r"r|rews?|rewards?", "rewards", "reward", _REWARD),
     _Lookalike(r"(is_)?(time_?outs?|timed_?out|trunc(ated|ations?)?s?)", "time limits", "truncated", _LIMITS),
     _Lookalike(r"(is_)?last", "last steps", "truncated", _BOTH),
-    _Lookalike(r"(is_)?(terminals?|terminat(ed|ions?)s?)", "terminations", "terminated", _BOTH),
-    _Lookalike(r"d|(is_)?dones?(_float)?", "ends", "dones", _BOTH),
-    _Lookalike(rf"(is_)?(first|init)s?|starts|({_EPISODE}|is)_starts?", "first steps", "episode_starts", _LIMITS),
+    _Lookalike(r"(is_)?(terminals?|terminat(ed|ions?)s?)(_flags?)?", "terminations", "terminated", _BOTH),
+    _Lookalike(rf"d|(is_|{_EPISODE}_)?dones?(_float|_flags?)?", "ends", "dones", _BOTH),
+    _Lookalike(
+        rf"(is_)?(first|init)s?|starts|({_EPISODE}|is)_starts?(_(idx|index|indices))?",
+        "first steps",
+        "episode_starts",
+        _LIMITS,
+    ),
     _Lookalike(rf"indices|ends|{_EPISODE}_ends?", "the rows where episodes stop", "episode_ends", _LIMITS),
     _Lookalike(rf"{_EPISODE}(_(ids?|idx|index|indices))?", "episodes' numbers", "episode_id", _LIMITS),
-    _Lookalike(rf"valids|lengths|{_EPISODE}_len(gth)?s?", "ends", None, _LIMITS),
+    _Lookalike(
+        rf"valids|lengths|end|resets?|episodes|step_type|{_EPISODE}_(len(gth)?s?|boundaries|offsets)",
+        "ends",
+        None,
+        _LIMITS,
+    ),
     _Lookalike(r"masks|not_?dones?|non_?terminals?|discounts?", "ends", None, _BOTH),
 )
 
@@ -174,7 +196,7 @@ def choose_layout(path: Path, candidates: list[str], names: Collection[str], is_
     counts = {name: len(known[name] or ()) for name in strays if not strays[name]}
     if not counts:
         closest = min(strays, key=lambda name: len(strays[name]))
-        raise BadFile(path, _why_none_fits(strays[closest], names))
+        raise BadFile(path, _why_none_fits(strays[closest], names, has_groups=LAYOUTS[closest].groups is not None))
     best = [name for name, count in counts.items() if count == max(counts.values())]
     if len(best) > 1:
         choices = " or ".join(f"layout={name!r} ({_how_it_ends(LAYOUTS[name], names)})" for name in best)
@@ -185,7 +207,7 @@ def choose_layout(path: Path, candidates: list[str], names: Collection[str], is_
 def _known_names(layout: ArrayLayout, names: Collection[str], is_named: bool) -> set[str] | None:
     """Returns those of `names` that the layout describes, or None if they make none of its forms."""
     forms = [form for form in layout.forms if all(name in names or (is_named and "/" in name) for name in form)]
-    if not forms:
+    if not forms or (not is_named and any(name in names for name in layout.never_has)):
         return None
     return set(names) & {*layout.may_have, *(name for form in (layout.forms if is_named else forms) for name in form)}
 
@@ -196,24 +218,31 @@ def _strays(layout: ArrayLayout, names: Collection[str], known: set[str]) -> dic
     told = set()
     if any(layout.keys.get(name, name) == "reward" for name in known):
         told.add("reward")
-    if layout.declares_ends or "episode_id" in names or marks & {Mark.TRUNCATED, Mark.DONE}:
+    if (
+        layout.declares_ends
+        or "episode_id" in names
+        or Mark.TRUNCATED in marks
+        or {Mark.DONE, Mark.TERMINATED} <= marks
+    ):
         told.add("ends")
     if marks & {Mark.TERMINATED, Mark.GOES_ON, Mark.IS_TERMINAL}:
         told.add("terminations")
     strays = {}
-    for name in sorted(set(names) - known):
+    for name in sorted(name for name in set(names) - known if not name.startswith("/")):
+        last_part = re.split(r"[/.]", name)[-1]
         for lookalike in _LOOKALIKES:
-            if re.fullmatch(lookalike.pattern, name, re.IGNORECASE) and not lookalike.harmless_with <= told:
+            if re.fullmatch(lookalike.pattern, last_part, re.IGNORECASE) and not lookalike.harmless_with <= told:
                 strays[name] = lookalike
     return strays
 
 
-def _why_none_fits(strays: dict[str, _Lookalike], names: Collection[str]) -> str:
+def _why_none_fits(strays: dict[str, _Lookalike], names: Collection[str], has_groups: bool) -> str:
     looks = " and ".join(f"its {name!r} looks like {lookalike.meaning}" for name, lookalike in strays.items())
     rename: dict[str, Key] = {}
+    has_terminations = any(lookalike.new_name == "terminated" for lookalike in strays.values())
     for name, lookalike in strays.items():
         new_name = lookalike.new_name
-        if new_name == "dones" and _FLAGS.keys().isdisjoint(names):
+        if new_name == "dones" and _FLAGS.keys().isdisjoint(names) and not has_terminations:
             new_name = "terminated"  # Without another flag, the two are read alike.
         rename[name] = new_name if new_name and new_name not in (*names, *rename.values()) else ("info", name)
     ordinary = {name: ("info", name) for name in strays}
@@ -222,7 +251,8 @@ def _why_none_fits(strays: dict[str, _Lookalike], names: Collection[str]) -> str
     remedies += [
         f"if it is that, pass layout={name!r} ({_how_it_ends(layout, names)})"
         for name, layout in LAYOUTS.items()
-        if set(strays) & set(layout.marks)
+        if not has_groups
+        and set(strays) & set(layout.marks)
         and (known := _known_names(layout, names, True))
         and not _strays(layout, names, known)
     ]

@@ -12,6 +12,7 @@ from .layouts import LAYOUTS, USUAL_NAMES, ArrayLayout, choose_layout
 from .sources import Array, Group
 
 _MOST_NAMES_SHOWN = 30
+_HOLD_NO_MARKS = ("obs", "next_obs", "observation", "action", "reward", "info", "metadata", "env_states")
 
 
 def find_groups(path: Path, root: Group, layout: str | None) -> tuple[list[str], dict[int, str]]:
@@ -20,15 +21,16 @@ def find_groups(path: Path, root: Group, layout: str | None) -> tuple[list[str],
     for name in candidates:
         if (groups := LAYOUTS[name].groups) is None:
             continue
-        parent = root.find(groups[0])
-        found: dict[int, str] = {}
-        for member in parent.names() if isinstance(parent, Group) else ():
-            if match := re.fullmatch(groups[1], member):
-                if int(match[1]) in found:
-                    raise BadFile(path, f"its {member} has the number of {found[int(match[1])]}; give it another")
-                found[int(match[1])] = f"{groups[0]}/{member}".lstrip("/")
-        if found and isinstance(root.find(found[min(found)]), Group):
-            return [name], dict(sorted(found.items()))
+        for folder in groups[0]:
+            parent = root.find(folder)
+            found: dict[int, str] = {}
+            for member in parent.names() if isinstance(parent, Group) else ():
+                if match := re.fullmatch(groups[1], member):
+                    if int(match[1]) in found:
+                        raise BadFile(path, f"its {member} has the number of {found[int(match[1])]}; give it another")
+                    found[int(match[1])] = f"{folder}/{member}".lstrip("/")
+            if found and isinstance(root.find(found[min(found)]), Group):
+                return [name], dict(sorted(found.items()))
         if layout is not None:
             raise BadFile(path, f"it lacks the groups of layout={layout!r}; name another layout, or none")
     return [name for name in candidates if LAYOUTS[name].groups is None], {}
@@ -46,6 +48,8 @@ def name_arrays(
     actions = [names[key] for top in ("action", "acts") for key in keys_under(names, top)]
     steps = arrays[actions[0]].rows if actions else -1
     telling = {key_path(key)[0] for key, name in names.items() if _may_tell(key, arrays[name], steps)}
+    nested = (key for key in names if isinstance(key, tuple) and key[0] not in _HOLD_NO_MARKS)
+    telling |= {"/".join(key) for key in nested if _may_tell(key[-1], arrays[names[key]], steps)}
     layout = choose_layout(path, candidates, {*telling, *(f"/{name}" for name in arrays)}, is_named)
 
     names = _with_keys(names, layout.keys)

@@ -2,7 +2,7 @@
 
 The file is a zip archive of `.npy` files, each a header and then the values. A stored one is read in place. A deflated
 one can only be unpacked from its start, so the unpacker's state is kept at bookmarks, from which a later read goes on.
-In a small file, an array that is read out of order is loaded whole instead.
+In a small file, an array is loaded whole instead, so that its checksum is tested before any row is given out.
 """
 
 import io
@@ -27,6 +27,7 @@ _LEAST_BOOKMARK_SPACING = 128 << 10
 _PACKED_PIECE_BYTES = 16 << 10
 _PIECE_BYTES = 1 << 20
 _ZIP_HEADER_BYTES = 30  # Before each file. They end with the sizes of its name and of an extra field, which follow.
+_DIRECTORY_RECORD = b"PK\x01\x02"  # The signature of a file's record in the archive's directory.
 _MOST_HEADER_BYTES = 10_012  # Of an `.npy` file. It is numpy's own limit.
 _SMALL_BYTES = 128 << 20  # So much may be loaded whole.
 _MOST_EXPANSION = 20  # Of a larger array that can only be loaded whole.
@@ -37,6 +38,8 @@ class NpzFile(Tree):
         with zipfile.ZipFile(path) as archive:
             for entry in archive.infolist():
                 archive.open(entry).close()  # It raises if the archive's directory is damaged, and unpacks nothing.
+                if _DIRECTORY_RECORD in entry.comment:  # zipfile takes the later records for this one's comment.
+                    raise zipfile.BadZipFile("its list of arrays is damaged")
             entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
         if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
             raise BadFile(path, "it is packed in a way that numpy never writes; give read_arrays what np.load returns")
@@ -142,7 +145,6 @@ class _NpyArray(FileArray):
     def __init__(self, path: Path, entry: zipfile.ZipInfo, content: _StoredEntry, is_small: bool) -> None:
         self._entry, self._content, self._is_small = entry, content, is_small
         self._loaded: np.ndarray | None = None
-        self._fetched_to = 0
         header = io.BytesIO(b"".join(content.pieces(0, min(entry.file_size, _MOST_HEADER_BYTES))))
         formats = np.lib.format
         is_first_version = formats.read_magic(header) == (1, 0)
@@ -160,6 +162,8 @@ class _NpyArray(FileArray):
         held_bytes = min(self._entry.file_size, ratio * packed_bytes) - self._header_bytes
         if min(self.shape, default=0) < 0 or self.nbytes > held_bytes:
             raise self.error(f"declares the shape {list(self.shape)}, which the file does not hold")
+        if self.nbytes < self._entry.file_size - self._header_bytes:
+            raise self.error(f"holds more than its shape {list(self.shape)} and its dtype take, so it is damaged")
         if self._is_fortran and self.nbytes > max(_SMALL_BYTES, _MOST_EXPANSION * packed_bytes):
             raise self.error(
                 f"is in Fortran order, so all its {self.nbytes:,} bytes would be loaded to read one row; "
@@ -167,11 +171,10 @@ class _NpyArray(FileArray):
             )
 
     def _fetch(self, start: int, stop: int) -> np.ndarray:
-        if self._loaded is None and (self._is_fortran or (self._is_small and 0 < start < self._fetched_to)):
+        if self._loaded is None and (self._is_fortran or self._is_small):
             self._loaded = self.whole()
         if self._loaded is not None:
             return self._loaded[start:stop].copy()
-        self._fetched_to = stop
         first = self._header_bytes + start * self.row_bytes
         values = self._content.read(first, first + (stop - start) * self.row_bytes)
         return np.ndarray((stop - start, *self.shape[1:]), self.dtype, values)

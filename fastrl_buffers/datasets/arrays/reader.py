@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...core.checks import check_keys
-from ...core.files import BadFile, PathLike, as_path, reading, require_file
+from ...core.files import BadFile, Folder, PathLike, as_path, reading, require_file
 from ...core.layout import Key, keys_under
 from ...core.steps import IDS, next_key
 from ...system.escaping import errors_escaped
@@ -89,7 +89,7 @@ class ArraysDataset(Dataset):
         float_dtype: torch.dtype | None,
     ) -> None:
         super().__init__(path, env_id=env_id, float_dtype=float_dtype)
-        self._tree = tree
+        self._tree, self._folder = tree, Folder(path.parent, path.name, follow_links=True)
         self._wants_all_keys = keys is None
         try:
             self._survey(episodes, layout, None if keys is None else check_keys("keys", keys), rename)
@@ -138,7 +138,7 @@ class ArraysDataset(Dataset):
         """Notes where the episodes lie in flat arrays, and returns their lengths."""
         arrays[self._action].check()
         rows, marks = arrays[self._action].rows, self._marks(arrays)
-        ids = [arrays[self._names[key]] for key in IDS[:2] if key in self._names]
+        ids = {key: arrays[self._names[key]] for key in IDS if key in self._names}
         has_final_rows = self._array_layout.has_final_rows and not keys_under(self._names, "next_obs")
         self._spans = Spans(marks, ids, self._jumps(arrays), rows, has_final_rows)
         lengths = self._spans.lengths()
@@ -200,6 +200,7 @@ class ArraysDataset(Dataset):
         names, cameras, _ = self._columns
         self._require([*names.values(), *self._mark_names()], arrays, number)
         rows, marks = arrays[self._action].rows, self._marks(arrays)
+        arrays[self._action].require_written()
         if self._groups:
             self._check_group(arrays, rows, marks)
         columns = {
@@ -233,7 +234,7 @@ class ArraysDataset(Dataset):
 
     def _jumps(self, arrays: dict[str, Array]) -> Jumps | None:
         """Jumps are looked for in the vectors among the observations, or else in the first image."""
-        if self._array_layout.declares_ends:
+        if self._array_layout.declares_ends and not self._array_layout.may_jump:
             return None
         pairs = []
         for key in keys_under(self._names, "obs"):
@@ -256,7 +257,8 @@ class ArraysDataset(Dataset):
 
     def _opened(self) -> Group:
         if self._root is None:
-            self._root = self._tree or (NpzFile if self.path.suffix.lower() == ".npz" else open_hdf5)(self.path)
+            open_file = NpzFile if self.path.suffix.lower() == ".npz" else open_hdf5
+            self._root = self._tree or open_file(self._folder.unchanged(self.path.name))
         return self._root
 
     def _close_files(self) -> None:

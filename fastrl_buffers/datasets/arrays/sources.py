@@ -37,6 +37,9 @@ class Array:
     def check(self) -> None:
         """Raises unless the file holds as much as the array declares. Reading does so too."""
 
+    def require_written(self) -> None:
+        """Raises if only a part of the array was ever written, so that the rest would read as zeros."""
+
     def read(self, start: int, stop: int) -> np.ndarray:
         """Returns rows that the caller may keep and change."""
         raise NotImplementedError
@@ -242,6 +245,18 @@ class _Hdf5Array(FileArray):
 
     def _check(self) -> None:
         self._file.check(self._array, self.nbytes)
+
+    def require_written(self) -> None:
+        if chunk := self._file.chunk_shape(self._array):
+            declared, written = (
+                math.prod(-(-n // size) for n, size in zip(self.shape, chunk)),
+                self._array.get_num_chunks(),
+            )
+            if 0 < written < declared:
+                raise self.error(
+                    f"declares {self.rows:,} rows, but only {written:,} of its {declared:,} chunks were written, as "
+                    "after a recorder's crash; resize the file's arrays to the rows that they have"
+                )
 
     def _fetch(self, start: int, stop: int) -> np.ndarray:
         return self.whole() if stop - start == self.rows else self._file.read_rows(self._array, start, stop)
