@@ -58,7 +58,7 @@ def expired(folder: Path, manifests: list[Manifest], new: Summary) -> list[Manif
         ):
             own.append((manifest, summary))
     kept, surplus = own[: keep - 1], own[keep - 1 :]
-    has_diverged = origin.flaws is not None and origin.flaws[2] > 0  # Only then is an overwritten run worth sparing.
+    has_diverged = origin.flaws is not None and any(origin.flaws[1:])  # Only then is an overwritten run worth sparing.
     spared = _nearest_to_finite(folder, origin.flaws, kept, surplus + replaced if has_diverged else surplus)
     return [manifest for manifest, _ in surplus + replaced if manifest.number not in spared] + damaged
 

@@ -15,7 +15,7 @@ from ..core.tasks import join_tasks, renumbered, tasks_of
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import AnyBuffer, RemoteBuffer
 from .renaming import Rename, check_rename, renamed
-from .single_pass import is_live, iterate_once, known_row_count
+from .single_pass import iterate_once, known_row_count, readers_of
 
 _DEDUPLICATE_ABOVE_BYTES = 4096  # For wider rows, it pays to store each observation once.
 _ALWAYS_KEPT = (*IDS, *FLAGS, *MERGED)  # Without these keys, rows would be put together wrongly.
@@ -34,8 +34,8 @@ def fill(
     """Adds all rows of a finite source to a buffer, and returns the buffer.
 
     A reader is read from its first row. It raises rather than push a row out of the buffer, except that an empty
-    buffer keeps the newest of a stepper's rows. The buffer's `tasks` gain the source's, and `task_index` is renumbered
-    by their text.
+    buffer keeps the newest of an env's own steps. The buffer's `tasks` gain the source's, and `task_index` is
+    renumbered by their text.
 
     Args:
         source: A dataset's reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer. If both it and `buffer`
@@ -60,7 +60,7 @@ def fill(
     if buffer is not None and source_rows:
         _require_room(buffer, source_rows, 0)
 
-    may_wrap = is_live(source) and not (buffer and len(buffer))
+    holds_no_dataset = source_rows is None and not readers_of(source) and not (buffer and len(buffer))
 
     added = 0
     for item in items:
@@ -71,7 +71,8 @@ def fill(
         if buffer is None:
             is_wide = Layout.of(chosen).width > _DEDUPLICATE_ABOVE_BYTES
             buffer = ReplayBuffer(source_rows or 1, optimize_memory=is_wide, frame_axis=None)
-        if not may_wrap:
+        if not (holds_no_dataset and _are_of_envs(leaves)):
+            holds_no_dataset = False
             _require_room(buffer, count, added)
             if isinstance(buffer, RemoteBuffer) and not buffer._fb_has_room_for(chosen, count):
                 raise ValueError(
@@ -99,6 +100,11 @@ def fill(
     if added > buffer.capacity:
         warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=2)
     return buffer
+
+
+def _are_of_envs(leaves: dict[Key, Any]) -> bool:
+    """A stepper's lanes count from 0, and a reader's is -1."""
+    return "env_id" in leaves and bool(as_tensor("env_id", leaves["env_id"]).min() >= 0)
 
 
 def _require_room(buffer: Any, rows: int, added: int) -> None:

@@ -35,12 +35,6 @@ def readers_of(source: object) -> list[Dataset]:
     return [node for node in graph_of(source) if isinstance(node, Dataset)] if isinstance(source, BaseNode) else []
 
 
-def is_live(source: object) -> bool:
-    """Whether all rows of `source` come from envs that it steps."""
-    origins = [node for node in _upstream_nodes(source) if not inputs_of(node)]
-    return bool(origins) and all(map(_is_stepper, origins))
-
-
 def told(source: object, name: str) -> list[Any]:
     """Returns the distinct values of the attribute `name` among the readers and steppers that feed `source`."""
     values: list[Any] = []

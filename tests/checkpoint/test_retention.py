@@ -103,6 +103,7 @@ def test_a_stored_run_goes_on_and_keeps_its_last_finite_model(version, tmp_path)
 
 def test_a_plain_save_into_a_folder_of_the_release_keeps_as_many_as_it_holds(tmp_path):
     pipe = stored_run(unpacked("run_v2.tar.xz", tmp_path)).source
+    next(iter(pipe))
     fb.save(pipe.buffer, tmp_path, {"steps": "buffer"})
     fb.save(pipe, tmp_path, {"steps": 0})
     assert [extra["steps"] for extra in extras(tmp_path)] == [20, 30, "buffer", 0]

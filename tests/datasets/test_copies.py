@@ -177,7 +177,7 @@ def by_episode(root):
     ("prepare", "steps", "message"),
     [
         (None, lambda root: fb.read_lerobot(root, image_size=(8, 8)), f"{DEPTH}.*caption.*subtasks.*image_size"),
-        (None, lambda root: fb.NanGuard(fb.read_lerobot(root)), f"{DEPTH}.*a stage's rows"),
+        (None, lambda root: fb.NanGuard(fb.read_lerobot(root)), f"{DEPTH}.*to take its place"),
         (None, lambda root: fb.read_lerobot(root, [0, 2, 1]), "split 'train' would not follow one another"),
         (by_episode, lambda root: fb.read_lerobot(root, [1]), r"labels\.csv: it refers to episodes"),
     ],

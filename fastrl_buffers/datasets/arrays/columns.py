@@ -102,7 +102,8 @@ class StepArrays(NamedTuple):
         leaves = complete_steps(leaves | flags, length)
         if self.layout.declares_ends:
             leaves["truncated"][-1] |= not leaves["terminated"][-1]
-        if self.jumps and "truncated" in flags and length > 1:  # Without time limits, the jumps have cut the episodes.
+        is_cut_at_jumps = "truncated" not in flags and not self.layout.declares_ends
+        if self.jumps and not is_cut_at_jumps and length > 1:
             is_jump = self.jumps.between(span.start, span.stop - 1, known)
             leaves["truncated"][:-1] |= is_jump & ~leaves["terminated"][:-1]
         if may_lack_final_obs:

@@ -119,6 +119,9 @@ def _listed_stops(mark: Mark, array: Array, rows: int) -> np.ndarray:
                 return np.append(stops, rows)
             if mark is Mark.STOPS and stops.max(initial=0) == rows:
                 return stops
+            may_be_other = stops.max(initial=0) == rows - 1 or stops.sum() == rows  # Last rows, or lengths.
+            if mark is Mark.STOPS and not may_be_other:  # The recording stopped inside its last episode.
+                return np.append(stops, rows)
     if mark is Mark.FIRST:
         raise array.error(f"must flag each episode's first row, or list those from 0 on; if not, pass {_rename(array)}")
     raise array.error(

@@ -2,7 +2,7 @@
 
 The file is a zip archive of `.npy` files, each a header and then the values. A stored one is read in place. A deflated
 one can only be unpacked from its start, so the unpacker's state is kept at bookmarks, from which a later read goes on.
-In a small file, an array is loaded whole instead, so that its checksum is tested before any row is given out.
+In a small file, an array is loaded whole instead if it is small too, or is read out of order.
 """
 
 import io
@@ -30,6 +30,7 @@ _ZIP_HEADER_BYTES = 30  # Before each file. They end with the sizes of its name 
 _DIRECTORY_RECORD = b"PK\x01\x02"  # The signature of a file's record in the archive's directory.
 _MOST_HEADER_BYTES = 10_012  # Of an `.npy` file. It is numpy's own limit.
 _SMALL_BYTES = 128 << 20  # So much may be loaded whole.
+_SMALL_ARRAY_BYTES = 16 << 20  # Its checksum is then tested before any row is given out.
 _MOST_EXPANSION = 20  # Of a larger array that can only be loaded whole.
 
 
@@ -145,6 +146,7 @@ class _NpyArray(FileArray):
     def __init__(self, path: Path, entry: zipfile.ZipInfo, content: _StoredEntry, is_small: bool) -> None:
         self._entry, self._content, self._is_small = entry, content, is_small
         self._loaded: np.ndarray | None = None
+        self._fetched_to = 0
         header = io.BytesIO(b"".join(content.pieces(0, min(entry.file_size, _MOST_HEADER_BYTES))))
         formats = np.lib.format
         is_first_version = formats.read_magic(header) == (1, 0)
@@ -171,10 +173,12 @@ class _NpyArray(FileArray):
             )
 
     def _fetch(self, start: int, stop: int) -> np.ndarray:
-        if self._loaded is None and (self._is_fortran or self._is_small):
+        pays_to_load = self.nbytes <= _SMALL_ARRAY_BYTES or 0 < start < self._fetched_to
+        if self._loaded is None and (self._is_fortran or (self._is_small and pays_to_load)):
             self._loaded = self.whole()
         if self._loaded is not None:
             return self._loaded[start:stop].copy()
+        self._fetched_to = stop
         first = self._header_bytes + start * self.row_bytes
         values = self._content.read(first, first + (stop - start) * self.row_bytes)
         return np.ndarray((stop - start, *self.shape[1:]), self.dtype, values)
