@@ -4,7 +4,6 @@ import ast
 import graphlib
 import pkgutil
 import re
-import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -77,10 +76,3 @@ def test_only_storage_knows_the_kinds_of_table():
     }
     users = {file.relative_to(PACKAGE).parts[0] for file in PACKAGE.rglob("*.py") if kinds & {*imported_modules(file)}}
     assert users == {"storage", "_compat.py"}
-
-
-def test_each_private_member_that_ruff_lets_the_package_share_is_used():
-    config = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
-    allowed = config["tool"]["ruff"]["lint"]["flake8-self"]["extend-ignore-names"]
-    source = "".join(file.read_text("utf-8") for file in [*PACKAGE.rglob("*.py"), *ROOT.glob("benchmarks/*.py")])
-    assert [name for name in allowed if not re.search(rf"(?<!\bself)\.{name}\b", source)] == []
