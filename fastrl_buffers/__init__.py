@@ -3,7 +3,6 @@
 The names in `__all__` are the public API, with `sb3.ReplayBuffer`. All else is private.
 """
 
-from . import _compat  # noqa: F401 - It makes old pickles load.
 from .adapters.torchrl import from_torchrl, to_torchrl
 from .checkpoint.api import load, open_buffer, save
 from .checkpoint.checkpointer import Checkpointer
@@ -34,6 +33,7 @@ from .envs.multiagent.stepper import MultiAgentStepper
 from .envs.subprocess.stepper import AsyncStepper
 from .evaluation import evaluate
 from .normalizer import Normalizer
+from .replay import old_pickles as _old_pickles
 from .replay.buffer import ReplayBuffer
 from .replay.hindsight import Hindsight
 from .replay.mixer import Mixer
@@ -145,4 +145,5 @@ __all__ = [
 ]
 
 _debug.register()
+_old_pickles.restore_old_names()
 _notebook_reprs.register()

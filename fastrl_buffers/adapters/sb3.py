@@ -1,7 +1,6 @@
 """Our buffer for Stable-Baselines3's off-policy algorithms. It is a module of its own, since it imports SB3."""
 
 import os
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from ..core.checks import check_bool, check_int
 from ..core.files import import_optional
 from ..core.layout import Key
 from ..core.steps import next_key
-from ..core.unpickling import FinishesUnpickling
 from ..replay.buffer import ReplayBuffer as OurReplayBuffer
+from ..replay.old_pickles import upgrade_sb3_buffer
 from ..replay.samplers import SamplerBase
 from ..storage.pool_choice import Compress
 from .sb3_intake import Column, Intake
@@ -27,7 +26,7 @@ else:
 _STAGED_SHARE = 0.005  # A sample may miss the newest steps, but no more than this share of the rows.
 
 
-class ReplayBuffer(buffers.ReplayBuffer, FinishesUnpickling):
+class ReplayBuffer(buffers.ReplayBuffer):
     """For `replay_buffer_class=`. `optimize_memory_usage` works with time limits, n-step returns and Dict spaces.
 
     `n_steps`, `gamma`, `sampler`, `compress`, `frame_axis`, `memmap_dir` and `seed` go in `replay_buffer_kwargs`.
@@ -163,23 +162,10 @@ class ReplayBuffer(buffers.ReplayBuffer, FinishesUnpickling):
         self.buffer.clear()
         self._fb_intake.drop_open_windows()
 
-    def __getstate__(self) -> Any:
-        state = super().__getstate__()
-        if not isinstance(state, dict):  # A subclass has `__slots__`, or a format of its own.
-            return state
-        others = {name: value for name, value in state.items() if name != "_fb_intake"}
+    def __getstate__(self) -> dict[str, Any]:
+        others = {name: value for name, value in vars(self).items() if name != "_fb_intake"}
         return others | {"_fb_pickled": self._fb_intake.to_state()}
 
-    def _fb_finish_unpickling(self) -> None:
-        if "_fb_pickled" in vars(self):
-            self._fb_intake = self._fb_unpickle()
-
-    def _fb_unpickle(self) -> Intake:
-        if "_fb_pickled" not in vars(self):
-            raise AttributeError(f"this {type(self).__name__} has no rows; call super().__init__ first")
-        return Intake.from_state(vars(self).pop("_fb_pickled"))
-
-    @cached_property
-    def _fb_intake(self) -> Intake:
-        """It is set by `__init__` or by unpickling. This getter is for a subclass whose `__setstate__` uses it."""
-        return self._fb_unpickle()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_sb3_buffer(state))
+        self._fb_intake = Intake.from_state(vars(self).pop("_fb_pickled"))

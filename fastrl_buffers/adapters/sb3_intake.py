@@ -16,7 +16,7 @@ from ..replay.buffer import ReplayBuffer
 from ..replay.pickling import require_known_version
 from ..stages.step_merger import StepMerger
 
-VERSION = 2  # Of `Intake.to_state`. `_compat.py` upgrades the pickles of version 1.
+VERSION = 2  # Of `Intake.to_state`. `replay/old_pickles.py` upgrades the pickles of version 1.
 _MOST_STAGED = 32
 
 

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -15,10 +14,9 @@ from torch import Tensor
 from ..core.checks import check_bool, check_device, check_float, check_int
 from ..core.layout import CPU, Key, as_arrays, leaves_and_count, to_tensordict, with_batch_size
 from ..core.setting_property import Computed, Setting, WatchesNames
-from ..core.unpickling import FinishesUnpickling
 from ..storage.memmap import SharedFolder
 from ..storage.pool_choice import Compress, check_compress
-from . import argument_checks, pickling
+from . import argument_checks, old_pickles, pickling
 from .attaching import publish_arguments, published_arguments
 from .device_transfer import to_device
 from .internals import BufferInternals
@@ -28,7 +26,7 @@ from .samplers import SamplerBase, Uniform
 from .units import Unit
 
 
-class ReplayBuffer(ReadsByIndex, WatchesNames, FinishesUnpickling):
+class ReplayBuffer(ReadsByIndex, WatchesNames):
     """Holds the newest `capacity` rows. The first `add` fixes their keys, dtypes and shapes, whatever they are.
 
     Args:
@@ -255,28 +253,8 @@ class ReplayBuffer(ReadsByIndex, WatchesNames, FinishesUnpickling):
         return {name: value for name, value in vars(self).items() if name != "_fb_internals"} | state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
-    def _fb_finish_unpickling(self) -> None:
-        if "_fb_pickled" in vars(self):
-            vars(self).pop("_fb_internals", None)  # A subclass's `__setstate__` may have called `__init__`.
-            if pickling.is_complete(vars(self)["_fb_pickled"]):
-                self._fb_internals = self._fb_unpickle()
-
-    def _fb_unpickle(self) -> BufferInternals:
-        if "_fb_pickled" not in vars(self):
-            raise AttributeError(f"this {type(self).__name__} has no rows or settings; call super().__init__ first")
-        internals = pickling.internals_from(vars(self)["_fb_pickled"])
-        del vars(self)["_fb_pickled"]
-        return internals
-
-    @cached_property
-    def _fb_internals(self) -> BufferInternals:
-        """It is set by `__init__` or `_fb_finish_unpickling`. This getter is for a pickle that is still unfinished.
-
-        That happens if a subclass's `__setstate__` uses the buffer, or if a sampler or unit refers to its buffer.
-        """
-        return self._fb_unpickle()
+        vars(self).update(old_pickles.upgrade_buffer(state))
+        self._fb_internals = pickling.internals_from(vars(self).pop("_fb_pickled"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))

@@ -5,7 +5,6 @@ buffer in RAM is stored with its contents, in the form that a checkpoint uses. O
 path of its files.
 """
 
-import copyreg
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +18,10 @@ from ..storage.serials import Counters, batches_of, slot_views
 from ..storage.table import Segment
 from ..system import processes
 from .internals import BufferInternals
-from .position_samplers import Sampler
 from .ring import Ring, RingSettings
 from .saved_ring import SavedRing, rebuild_ring, ring_state
 
-VERSION = 3  # Version 2 lacks `compress` and `source`. `_compat.py` upgrades version 1 to that.
+VERSION = 3  # Version 2 lacks `compress` and `source`. `old_pickles.py` upgrades version 1 to that.
 _SEGMENT_BYTES = 1 << 26  # As the rows are stored. Each segment repeats the frames that it shares with the one before.
 State = dict[str, Any]
 
@@ -74,11 +72,6 @@ def _contents_of(ring: Ring) -> State:
         "by_row": {name: np.concatenate(slot_views(array, oldest, written)) for name, array in by_slot.items()},
         "state": ring_state(ring),
     }
-
-
-def is_complete(state: State) -> bool:
-    """Whether the sampler and the unit have their attributes yet. One that refers to its buffer may get them later."""
-    return all(part is None or isinstance(part, Sampler) or vars(part) for part in (state["sampler"], state["unit"]))
 
 
 def require_known_version(state: State, version: int, owner: str) -> None:
@@ -134,11 +127,11 @@ class ArrayBlob(NamedTuple):
 
 
 def _saved_ring(contents: State) -> SavedRing:
-    def segment(start: int, stop: int, arrays: list[np.ndarray]) -> Segment:
-        return Segment(start, start, stop, [ArrayBlob(array) for array in arrays])
+    def segment(start: int, stop: int, blobs: list[Any]) -> Segment:
+        return Segment(start, start, stop, [ArrayBlob(blob) if type(blob) is np.ndarray else blob for blob in blobs])
 
     oldest, written = contents["oldest"], contents["written"]
-    by_row = {name: [segment(oldest, written, [array])] for name, array in contents["by_row"].items()}
+    by_row = {name: [] if a is None else [segment(oldest, written, [a])] for name, a in contents["by_row"].items()}
     return SavedRing(
         oldest=oldest,
         written=written,
@@ -149,7 +142,3 @@ def _saved_ring(contents: State) -> SavedRing:
         by_row=by_row,
         state=contents["state"],
     )
-
-
-# For a subclass of ReplayBuffer whose own `__getstate__` returns its `__dict__`.
-copyreg.pickle(BufferInternals, lambda internals: (internals_from, (state_of(internals),)))

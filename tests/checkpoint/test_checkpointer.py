@@ -1,13 +1,11 @@
 """When a Checkpointer saves, and what. test_preemption.py has its signals, and test_runs.py other runs."""
 
-import lzma
-import pickle
 from itertools import islice
 
 import pytest
 
 import fastrl_buffers as fb
-from tests.support.graphs import GRAPHS, STORED, off_policy, same
+from tests.support.graphs import GRAPHS, off_policy, same
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -41,14 +39,3 @@ def test_without_a_stepper_a_checkpointer_counts_items_and_saves_the_buffers_in_
     for i, _ in enumerate(islice(fb.Checkpointer(GRAPHS["batches"](), tmp_path, every=4, also=[other]), 11)):
         other.add({"i": [i]})
     assert fb.open_buffer(tmp_path, 1)[:]["i"].tolist() == list(range(8))
-
-
-def test_a_released_pickle_of_a_checkpointer_saves_at_its_next_interval(tmp_path, monkeypatch):
-    """The release pickled `Checkpointer(GymStepper("Pendulum-v1", seed=0), "run", every=5, extra=dict)` at step 7."""
-    monkeypatch.chdir(tmp_path)
-    pipe = pickle.loads(lzma.decompress((STORED / "pickled_checkpointer_v1.xz").read_bytes()))
-    list(islice(pipe, 3))
-    assert not list(tmp_path.glob("run/*.json"))
-    next(pipe)
-    assert pipe.resume() == {}
-    assert (pipe.source.steps, pipe.save_on) == (10, ())

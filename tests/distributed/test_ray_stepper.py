@@ -1,6 +1,5 @@
 """RayStepper and RayReplay, on a real local Ray. An actor takes seconds to start, so each test does a lot."""
 
-import lzma
 import os
 import pickle
 import signal
@@ -9,7 +8,6 @@ import time
 from contextlib import suppress
 from functools import partial
 from itertools import islice, pairwise
-from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -293,17 +291,6 @@ def reusing(first_env_id):
 def test_an_actors_source_may_reuse_its_tensors():
     order = Order(4, 0, None, False, 0, FrameOptions(), Beginning(None, False, None, 0))
     assert Collector(pickle.dumps((reusing, None)), 0).collect(order).leaves["reward"].tolist() == [1, 2, 3, 4]
-
-
-def test_a_released_pickle_of_a_ray_stepper_has_the_settings_and_state_of_a_new_one():
-    """The release pickled a RayStepper with these arguments, after the same `publish` and before its first item."""
-    arguments = {"num_actors": 2, "lanes_per_actor": 7, "chunk_size": 5, "in_flight": 3, "max_staleness": 4, "seed": 1}
-    new = fb.RayStepper(list, **arguments)
-    new.publish({"w": torch.ones(1)})
-    file = Path(__file__).parents[1] / "stored" / "pickled_ray_stepper_v1.xz"
-    with pickle.loads(lzma.decompress(file.read_bytes())) as old:
-        assert {name: getattr(old, name) for name in arguments} == arguments
-        assert old.state_dict() == new.state_dict()
 
 
 def test_a_load_forgets_the_actors_failures():

@@ -75,4 +75,4 @@ def test_only_storage_knows_the_kinds_of_table():
         if re.search(r"^class \w+\(\w*Table\)", file.read_text("utf-8"), re.M)
     }
     users = {file.relative_to(PACKAGE).parts[0] for file in PACKAGE.rglob("*.py") if kinds & {*imported_modules(file)}}
-    assert users == {"storage", "_compat.py"}
+    assert users == {"storage"}

@@ -50,62 +50,30 @@ def test_a_pickle_from_a_later_release_is_refused(name):
         buffer.__setstate__(state)
 
 
-class OwnGetState:
-    def __getstate__(self):
-        return dict(self.__dict__)
-
-
-class OwnSetState:
+class Noting:
     def __setstate__(self, state):
-        self.__dict__.update(state)
+        super().__setstate__(state)
+        self.restored = True
 
 
-class InitsAndSets(fb.ReplayBuffer):
-    def __setstate__(self, state):
-        self.__init__(1)
-        self.__dict__.update(state)
-
-
-class Gets(OwnGetState, fb.ReplayBuffer):
+class Mine(Noting, fb.ReplayBuffer):
     pass
 
 
-class Sets(OwnSetState, fb.ReplayBuffer):
-    pass
-
-
-class GetsAndSets(OwnGetState, OwnSetState, fb.ReplayBuffer):
-    pass
-
-
-class Sb3Gets(OwnGetState, sb3.ReplayBuffer):
-    pass
-
-
-class Sb3Sets(OwnSetState, sb3.ReplayBuffer):
+class MineForSb3(Noting, sb3.ReplayBuffer):
     pass
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
-@pytest.mark.parametrize("subclass", [InitsAndSets, Gets, Sets, GetsAndSets, Sb3Gets, Sb3Sets])
-def test_a_subclass_with_its_own_pickling_methods_keeps_its_rows_and_attributes(subclass, duplicate):
+@pytest.mark.parametrize("subclass", [Mine, MineForSb3])
+def test_a_subclass_keeps_its_rows_and_attributes(subclass, duplicate):
     if issubclass(subclass, sb3.ReplayBuffer):
         buffer = subclass(100, spaces.Box(0, 99, (2, 5)), spaces.Discrete(99), "cpu", 2, n_steps=3, gamma=0.5, seed=0)
     else:
         buffer = subclass(100, sampler=fb.Prioritized(), unit=fb.Sequences(3), seed=0)
     buffer.note = "mine"
     twin = duplicate(feed(buffer, range(70)))
-    assert twin.note == "mine"
-    assert_same_from_here_on(twin, buffer)
-
-
-@pytest.mark.parametrize("root", ["buffer", "sampler"])
-def test_a_sampler_that_refers_to_its_buffer_is_pickled_with_it(root):
-    buffer = filled("prioritized")
-    buffer.sampler.owner = buffer
-    twin = pickle.loads(pickle.dumps(buffer if root == "buffer" else buffer.sampler))
-    twin = twin if root == "buffer" else twin.owner
-    assert twin.sampler.owner is twin
+    assert (twin.note, twin.restored) == ("mine", True)
     assert_same_from_here_on(twin, buffer)
 
 

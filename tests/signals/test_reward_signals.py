@@ -2,7 +2,6 @@
 
 import copy
 import math
-import pickle
 from itertools import islice, repeat
 
 import numpy as np
@@ -142,16 +141,6 @@ def test_learned_signals_pay_nothing_until_updated_and_learn_nothing_from_scorin
     close(signal.networks.state_dict(), state, rtol=0, atol=0)
     assert signal.bootstrap_terminal
     assert torch.equal(chance, torch.get_rng_state())
-
-
-def test_a_pickle_finds_the_networks_in_their_first_module():
-    signal = fb.Curiosity(Echo(SPACES[3]))
-    data = pickle.dumps(signal, 2).replace(
-        b"fastrl_buffers.signals.networks\n_AveragePool", b"torch.nn\nAdaptiveAvgPool2d"
-    )
-    data = data.replace(b"signals.networks\n", b"signals.learned\n")
-    data = data.replace(b"\n_RunningNorm\n", b"\n_Standardise\n").replace(b"\n_ImageEncoder\n", b"\n_Pixels\n")
-    close(pickle.loads(data).networks.state_dict(), signal.networks.state_dict())
 
 
 @learned

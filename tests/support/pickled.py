@@ -6,9 +6,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
 from fastrl_buffers import sb3
@@ -49,22 +47,6 @@ def cartpole():
     return gym.make("CartPole-v1", max_episode_steps=9)
 
 
-def pendulum():
-    return gym.make("Pendulum-v1", max_episode_steps=9)
-
-
-def recur(obs, hidden):
-    return hidden, torch.sin(hidden + obs[:, :1])
-
-
-def recurrent_policy():
-    return TensorDictModule(recur, ["obs", "hidden"], ["action", "next_hidden"])
-
-
-def critic(obs):
-    return obs[:, 0]
-
-
 def goal_reward(achieved, desired, info):
     return -(achieved - desired).abs().sum(-1)
 
@@ -98,43 +80,7 @@ def mixed():
     return fb.ExperienceReplay(steps(), fb.Mixer([fb.ReplayBuffer(9, seed=0), fixed], [1, 2]), 5, steps_per_batch=4)
 
 
-def on_policy():
-    source = fb.NanGuard(fb.EpisodeStats(steps()))
-    return fb.Minibatcher(fb.AdvantageBuffer(source, critic, size=24), 8, epochs=2, seed=0)
-
-
-def signals():
-    env = cartpole()
-    gail = fb.GAIL(env, steps()[:20], vail=True, use_actions=True, hidden=4, seed=0)
-    chosen = {"env": fb.Extrinsic(), "curiosity": fb.Curiosity(env, hidden=4, seed=0), "gail": gail}
-    return fb.StepMerger(fb.RewardSignals(steps(), chosen))
-
-
-class Recording:
-    """A user's own loop around a Recorder."""
-
-    def __init__(self, env):
-        self.env, self.recorder, self.is_vector = env, fb.Recorder(env), isinstance(env, SyncVectorEnv)
-        self.recorder.reset(env.reset(seed=0)[0])
-
-    def __iter__(self):
-        while True:
-            action = np.array([0, 1]) if self.is_vector else 1
-            result = self.env.step(action)
-            rows = self.recorder.step(action, *result)
-            if not self.is_vector and (result[2] or result[3]):
-                self.recorder.reset(self.env.reset()[0])
-            yield rows
-
-
 GRAPHS = {
-    "single env": lambda: fb.GymStepper(pendulum, seed=0),
-    "single envs, replayed": lambda: fb.GymStepper(pendulum, num_envs=2, seed=0, resume="replay"),
-    "recurrent policy": lambda: fb.GymStepper(pendulum, recurrent_policy(), seed=0, hidden=torch.ones(1)),
-    "next-step vector env": lambda: fb.GymStepper(SyncVectorEnv([pendulum] * 2), seed=0),
-    "same-step vector env, replayed": lambda: fb.GymStepper(
-        SyncVectorEnv([pendulum] * 2, autoreset_mode=AutoresetMode.SAME_STEP), seed=0, resume="replay"
-    ),
     "3-step prioritized": lambda: replay(fb.StepMerger(steps()), sampler=fb.Prioritized(normalize="buffer")),
     "distinct rows": lambda: replay(fb.FrameSkip(steps(), 2), sampler=fb.Uniform(replacement=False)),
     "episodes": lambda: replay(steps(), unit=fb.Episodes(2)),
@@ -145,14 +91,7 @@ GRAPHS = {
         unit=fb.Sequences(3, burn_in=1, stride=2, prioritize_ends=True),
         optimize_memory=True,
     ),
-    "shifted": lambda: fb.RandomShift(replay(with_frames()), ["obs"], pad=1, layout="CHW", seed=0),
-    "stored": lambda: fb.Store(steps(), fb.ReplayBuffer(9)),
     "mixer": mixed,
-    "on-policy": on_policy,
-    "signals": signals,
-    "unrolls": lambda: fb.Unroller(steps(), 4, batch_size=2),
-    "recorder": lambda: Recording(cartpole()),
-    "vector recorder": lambda: Recording(SyncVectorEnv([cartpole] * 2, autoreset_mode=AutoresetMode.NEXT_STEP)),
 }
 
 
