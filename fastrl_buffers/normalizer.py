@@ -128,11 +128,11 @@ class Normalizer(nn.Module):
         """
         with torch.inference_mode(False), torch.no_grad():
             leaves = list(self._leaves(obs, (), needs_all=True))
-            merged = [leaf._merged_with(leaf._checked(value, path), mask) for path, leaf, value in leaves]  # noqa: SLF001
+            merged = [leaf._merged_with(leaf._checked(value, path), mask) for path, leaf, value in leaves]
             are_finite = [moments.is_finite() for moments in merged]
             all_finite = torch.stack(are_finite).all()
             for (_, leaf, _), moments, is_finite in zip(leaves, merged, are_finite):
-                leaf._store(moments, all_finite, is_finite)  # noqa: SLF001
+                leaf._store(moments, all_finite, is_finite)
         self._fb_report(wait=False)
 
     def _store(self, moments: Moments, all_finite: Tensor, is_finite: Tensor) -> None:
@@ -146,7 +146,7 @@ class Normalizer(nn.Module):
 
     def _fb_report(self, *, wait: bool, top: tuple[str, ...] = ("obs",)) -> None:
         """Raises if an update was refused. With `wait`, it asks the device."""
-        paths = [path for path, leaf, _ in self._leaves(None, ()) if leaf._alarm.has_gone_off(wait=wait)]  # noqa: SLF001
+        paths = [path for path, leaf, _ in self._leaves(None, ()) if leaf._alarm.has_gone_off(wait=wait)]
         if paths:
             raise NotFinite(paths[0], top)
 
@@ -199,7 +199,7 @@ class Normalizer(nn.Module):
             return
         parts = self._parts_of(obs, path, True) if needs_all else [(*item, None) for item in self._parts.items()]
         for name, part, value in parts:
-            yield from part._leaves(value, (*path, name), needs_all)  # noqa: SLF001
+            yield from part._leaves(value, (*path, name), needs_all)
 
     def extra_repr(self) -> str:
         return "" if self._parts else f"{list(self.mean.shape)}, clip={self._clip}"

@@ -222,7 +222,7 @@ def _resolve_folder(path: Path, graph: Graph | None, verb: Literal["save", "load
     inside_buffer = graph is not None and graph.interrupts_a_buffer()
     frames = [inspect.currentframe()]
     if inside_buffer:  # Another thread's save may be waiting for the buffer that this thread is inside.
-        frames = list(sys._current_frames().values())  # noqa: SLF001
+        frames = list(sys._current_frames().values())
     conflicting = (write_checkpoint, load, open_buffer) if verb == "save" else (write_checkpoint,)
     for frame in frames:
         for call_locals in calls_to(conflicting, frame):

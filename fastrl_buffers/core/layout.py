@@ -3,8 +3,8 @@
 Users give and get TensorDicts. Inside, an item takes these cheaper forms:
 
     leaves   A flat dict from each key to its tensor or array `[rows, ...]`. A nested key is a tuple of strings.
-    Rows     A list of values that are known to fit a `Layout`, in the order of its keys. Our stages hand them to each
-             other, so rows are checked once, where they enter from an env or from a user's code.
+    Rows     Columns that are known to fit a `Layout`. Stages hand them to each other, so rows are checked once, where
+             they enter from an env or from a user's code.
 
 A stream's `Layout` (its keys, dtypes and shapes) is worked out once, from the first item.
 """
@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy import empty, ndarray
-from tensordict import TensorDict, TensorDictBase, is_non_tensor
+from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass
 from torch import Size, Tensor, from_numpy
 from torch.compiler import is_dynamo_compiling
 
-from .devices import as_signed, send
+from ..kernels.memory import append_to_columns, handles_of, with_handle
+from .devices import as_signed, copy_into, send
 from .private_apis import (
     Allocator,
     Matcher,
@@ -31,6 +32,7 @@ from .private_apis import (
     tensor_matcher,
     unchecked_tensordict,
 )
+from .whole_steps import keep_note
 
 Key = str | tuple[str, ...]
 CPU = torch.device("cpu")
@@ -68,11 +70,25 @@ def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
     """Returns the leaves of nested mappings. A top-level leaf keeps its string key, and a nested one gets a tuple."""
     leaves: dict[Key, Any] = {}
     for key, value in tree.items():
-        if type(value) in _LEAF_TYPES or not isinstance(value, Mapping) or is_non_tensor(value):
+        if type(value) in _LEAF_TYPES or not _has_leaves(value):
             leaves[key] = value
         else:
             leaves.update({(*key_path(key), *key_path(inner)): leaf for inner, leaf in flatten(value).items()})
     return leaves
+
+
+def _has_leaves(value: object) -> bool:
+    return (isinstance(value, Mapping) or is_tensorclass(value)) and not is_non_tensor(value)
+
+
+def overwritten(leaves: dict[Key, Any], new: dict[Key, Any]) -> dict[Key, Any]:
+    """Returns `leaves | new`, where a new key also takes the place of those that are nested below or above it."""
+    merged = leaves | new
+    if len(merged) > len(leaves) and tuple in map(type, merged):
+        for key in leaves.keys() - new.keys():
+            if keys_under(new, key) or any(keys_under([key], top) for top in new):
+                del merged[key]
+    return merged
 
 
 def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
@@ -115,7 +131,8 @@ def as_tensor(name: Key, value: Any) -> Tensor:
         if is_non_tensor(value):
             raise TypeError("it is NonTensorData")
         array = np.asarray(value)
-        if not (array.flags.carray and array.dtype.isnative and min(array.strides, default=0) >= 0):
+        has_odd_stride = any(stride < 0 or stride % (array.itemsize or 1) for stride in array.strides)
+        if has_odd_stride or not (array.flags.carray and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         return from_numpy(array)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -145,8 +162,14 @@ def take_rows(leaf: Tensor, rows: Tensor) -> Tensor:
 
 
 def as_item(item: "Rows | TensorDictBase") -> TensorDictBase:
-    """Converts `Rows` on the CPU to the TensorDict that users get. Anything else is returned as it is."""
-    return to_tensordict(item.leaves(), (item.count,)) if type(item) is Rows else item
+    """Gives up `Rows` for the TensorDict that users get, which is a copy only if they share memory with others."""
+    if type(item) is not Rows:
+        return item
+    layout = item.layout
+    leaves = dict(zip(layout.keys, item.copies() if item.is_shared else item.tensors))
+    if layout.is_flat and not is_dynamo_compiling():
+        return flat_tensordict(leaves, Size((item.count, *layout.time)))
+    return to_tensordict(leaves, (item.count, *layout.time), layout.device_or_none)
 
 
 def with_batch_size(leaves: Mapping[Key, Tensor], batch_size: tuple[int, ...]) -> dict[Key, Tensor]:
@@ -179,15 +202,14 @@ def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
     """Returns the leaves and row count of `Rows`, a TensorDict with one batch dimension, or a mapping of arrays."""
     item_type = type(item)  # Exact types are tested first, since `isinstance` with an abstract class is slow.
     if item_type is Rows:
+        if item.layout.time:
+            raise _needs_one_dimension((item.count, *item.layout.time))
         return dict(zip(item.layout.keys, item.values)), item.count
 
     if item_type is TensorDict or (item_type is not dict and isinstance(item, TensorDictBase)):
         size = item.batch_size
         if len(size) != 1:
-            raise ValueError(
-                f"an item needs one batch dimension, but its batch_size is {list(size)}; "
-                "give it batch_size=[rows], or call .reshape(-1)"
-            )
+            raise _needs_one_dimension(size)
         leaves = inner_dict(item).copy() if item_type is TensorDict else dict(item.items())
         if not _LEAF_TYPES.issuperset(map(type, leaves.values())):
             leaves = flatten(leaves)
@@ -202,6 +224,13 @@ def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
             raise ValueError(f"{key!r} is a scalar, but every key needs a first dimension that counts rows")
         return leaves, shape[0]
     return leaves, 0
+
+
+def _needs_one_dimension(size: Sequence[int]) -> ValueError:
+    return ValueError(
+        f"an item needs one batch dimension, but its batch_size is {list(size)}; "
+        "give it batch_size=[rows], or call .reshape(-1)"
+    )
 
 
 # Layouts
@@ -231,12 +260,24 @@ class Layout:
         width: The bytes in a packed row.
         nbytes: The bytes of its own keys in a row, which is less than `width` in a selection.
         columns: Each key's offset and size in bytes, as the int64 `[keys, 2]` that `kernels.memory` takes.
+        time: The further batch dimensions of rows that are sequences. Each key's shape begins with them.
+        is_flat: Whether the rows are on the CPU, and no key is nested.
         fits_numpy: Whether numpy arrays can hold the rows: they are on the CPU, and numpy has all their dtypes.
     """
 
-    def __init__(self, fields: dict[Key, Field], device: torch.device = CPU, *, within: "Layout | None" = None) -> None:
+    def __init__(
+        self,
+        fields: dict[Key, Field],
+        device: torch.device = CPU,
+        *,
+        within: "Layout | None" = None,
+        time: tuple[int, ...] = (),
+    ) -> None:
         self.fields = fields
         self.keys = tuple(fields)
+        self.positions = {key: position for position, key in enumerate(fields)}
+        self.time = time
+        self.is_flat = device == CPU and tuple not in map(type, fields)
         self.device = device
         self.device_or_none = None if device == CPU else device
         self.fits_numpy = device == CPU and all(field.dtype in NUMPY_DTYPES for field in fields.values())
@@ -252,20 +293,37 @@ class Layout:
         self.nbytes = sum(size for _, size in columns)
 
         self._get_values = itemgetter(*self.keys) if len(fields) > 1 else None  # With one key it returns no tuple.
-        self._array_specs = [(field.shape, NUMPY_DTYPES.get(field.dtype)) for field in fields.values()]
+        self.array_specs = [(field.shape, NUMPY_DTYPES.get(field.dtype)) for field in fields.values()]
         self._matchers: dict[int, Matcher] = {}  # By row count, a fast test for values like the last that passed.
+        self._derived: dict[Any, Layout] = {}  # By their fields, the layouts of rows that were made from these.
         self._twin: Layout | None = None  # The last other layout that was found to have the same keys and fields.
         self._last_allocator: tuple[tuple[int, ...], Allocator] | tuple[None, None] = None, None  # With its size.
 
     @classmethod
-    def of(cls, leaves: Mapping[Key, Any], device: torch.device | None = None) -> "Layout":
+    def of(cls, leaves: Mapping[Key, Any], device: torch.device | None = None, time: tuple[int, ...] = ()) -> "Layout":
         """Returns the layout of these leaves. By default its device is that of the first leaf that is off the CPU."""
         if not leaves:
             raise ValueError("an item has no keys; it needs at least one tensor")
         _check_keys(leaves)
         tensors = as_tensors(leaves)
+        for key, leaf in tensors.items():
+            if leaf.shape[1 : 1 + len(time)] != time:
+                raise ValueError(f"{key!r} has shape {list(leaf.shape)}, but each sequence needs {list(time)} steps")
         device = device or next((leaf.device for leaf in tensors.values() if not leaf.is_cpu), CPU)
-        return cls({key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in tensors.items()}, device)
+        return cls({key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in tensors.items()}, device, time=time)
+
+    def with_fields(self, fields: dict[Key, Field]) -> "Layout":
+        """Returns the layout of rows like these that have those fields. For the same fields, it is the same object."""
+        name = tuple(fields.items())
+        layout = self._derived.get(name)
+        if layout is None:
+            if not fields:
+                raise ValueError("rows need at least one key")
+            _check_keys(fields)
+            if len(self._derived) > _MAX_MATCHERS:
+                self._derived.clear()
+            layout = self._derived[name] = Layout(fields, self.device, time=self.time)
+        return layout
 
     def to_json(self) -> list[Any]:
         """Returns `[key path, dtype name, shape]` for each key."""
@@ -298,7 +356,7 @@ class Layout:
 
         matches = self._array_matcher(count) if self.fits_numpy else None
         if matches is None or not matches(*values):
-            values = [self._conform(key, leaves[key], (count, *field.shape)) for key, field in self.fields.items()]
+            values = [self.conform(key, leaves[key], count) for key in self.keys]
             matches = tensor_matcher(values)
         if len(self._matchers) > _MAX_MATCHERS:
             self._matchers.clear()
@@ -309,10 +367,10 @@ class Layout:
         """Returns rows of another layout as rows of this one. If the two agree, the values need no second check."""
         other = rows.layout
         if other is not self._twin:
-            if (other.keys, other.fields, other.device) != (self.keys, self.fields, self.device):
+            if (other.keys, other.fields, other.device, other.time) != (self.keys, self.fields, self.device, self.time):
                 return self.check(*leaves_and_count(rows))
             self._twin = other
-        return Rows(self, rows.count, rows.values)
+        return rows.with_layout(self)
 
     def empty(self, size: tuple[int, ...]) -> list[Tensor]:
         """Returns an uninitialised CPU tensor `[*size, ...]` for each key."""
@@ -326,24 +384,25 @@ class Layout:
 
     def empty_arrays(self, size: tuple[int, ...]) -> list[np.ndarray]:
         """Returns an uninitialised numpy array `[*size, ...]` for each key. The layout must fit numpy."""
-        return [empty(size + shape, dtype) for shape, dtype in self._array_specs]
+        return [empty(size + shape, dtype) for shape, dtype in self.array_specs]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"fields": self.fields, "device": self.device, "offsets": self.offsets, "width": self.width}
+        return {name: getattr(self, name) for name in ("fields", "device", "offsets", "width", "time")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        Layout.__init__(self, self.fields, self.device, within=self)  # It keeps the offsets, and works out the rest.
+        # It keeps the offsets, and works out the rest.
+        Layout.__init__(self, self.fields, self.device, within=self, time=state.get("time", ()))
 
     def _array_matcher(self, count: int) -> Matcher:
         """Returns a function that says whether its arguments are contiguous numpy arrays of `count` of these rows."""
-        expected = [(dtype, (count, *shape), True) for shape, dtype in self._array_specs]
+        expected = [(dtype, (count, *shape), True) for shape, dtype in self.array_specs]
         return lambda *values: {*map(type, values)} == {ndarray} and [*map(_array_properties, values)] == expected
 
-    def _conform(self, key: Key, leaf: Any, shape: tuple[int, ...]) -> Tensor:
+    def conform(self, key: Key, leaf: Any, count: int) -> Tensor:
         """Converts a leaf to a contiguous tensor on this layout's device. A wrong dtype or shape raises."""
         tensor = as_tensor(key, leaf)
-        dtype = self.fields[key].dtype
+        dtype, shape = self.fields[key].dtype, (count, *self.fields[key].shape)
         if tensor.dtype is not dtype:
             raise TypeError(f"{key!r} has dtype {tensor.dtype}, but these rows store it as {dtype}; cast it")
         if tensor.shape != shape:
@@ -377,21 +436,229 @@ def _check_keys(leaves: Mapping[Key, Any]) -> None:
 
 
 class Rows:
-    """`count` rows whose `values` are contiguous, and have the dtypes, shapes and device of `layout`.
+    """Rows on their way from one stage to the next. They have been checked once, and belong to whoever receives them.
 
-    There is one value for each of the layout's keys, in order. The values are all tensors, or all numpy arrays.
+    `rows[key]` is a column as a tensor, and `rows.numpy(key)` as an array. Neither is a copy, so never write to one:
+    `replace` makes new Rows. A nested key is a tuple, as in a TensorDict. `len(rows)` counts the rows, or the
+    sequences. `Rows.of` makes them from a TensorDict.
     """
 
-    __slots__ = ("count", "layout", "values")
+    # Inside the package, `Rows(layout, count, columns)` wraps columns that are known to fit the layout: one for each
+    # key, contiguous, and all tensors or all arrays. One with more than `count` rows has these from row `start` on.
+    # `is_shared` says that other rows lie in the same memory, or that a user's code may still hold these.
 
-    def __init__(self, layout: Layout, count: int, values: Sequence[Any]) -> None:
+    __slots__ = ("_columns", "_handles", "_start", "count", "is_shared", "layout")
+
+    def __init__(
+        self,
+        layout: Layout,
+        count: int,
+        columns: Sequence[Any],
+        start: int | None = None,
+        handles: bytes | None = None,
+        is_shared: bool = False,
+    ) -> None:
         self.layout = layout
         self.count = count
-        self.values = values
+        self._columns = columns
+        self._start = start
+        self._handles = handles
+        self.is_shared = is_shared
+
+    @staticmethod
+    def of(item: Any) -> "Rows":
+        """Checks and copies a TensorDict, or a mapping of tensors or arrays whose first dimension counts the rows."""
+        return item if type(item) is Rows else rows_of(item).copy()
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self.layout.positions or bool(keys_under(self.layout.keys, key))
+
+    def keys(self) -> tuple[Key, ...]:
+        """Returns the keys of all columns."""
+        return self.layout.keys
+
+    def __getitem__(self, key: Key) -> Any:
+        if not isinstance(key, str | tuple):
+            raise TypeError(f"Rows are indexed by a key, not by {type(key).__name__}; rows.take(index) chooses rows")
+        if key in self.layout.positions:
+            column = self._column(self.layout.positions[key])
+            return from_numpy(column) if type(column) is ndarray else column
+        below = {inner: self[inner] for inner in self._keys_under(key)}
+        return to_tensordict(below, (self.count, *self.layout.time), self.layout.device_or_none)[key]
+
+    def __setitem__(self, key: Key, value: Any) -> None:
+        raise TypeError(f"Rows cannot be changed; rows.replace({{{key!r}: value}}) returns new ones")
+
+    def numpy(self, key: Key) -> np.ndarray:
+        """Returns a column as an array. It must be on the CPU."""
+        position = self.layout.positions.get(key)
+        if position is None:
+            raise KeyError(f"{key!r} is no single column; ask for one of {self._keys_under(key)}")
+        column = self._column(position)
+        if type(column) is ndarray:
+            return column
+        if not column.is_cpu or column.dtype not in NUMPY_DTYPES:
+            raise TypeError(f"{key!r} is {column.dtype} on {column.device}, which numpy cannot show; use rows[{key!r}]")
+        return column.numpy()
+
+    def replace(self, columns: Mapping[Any, Any]) -> "Rows":
+        """Returns rows with these columns in the place of their own, or added to them. They are checked, not copied."""
+        layout, count, values, handles = self.layout, self.count, [*self._columns], self._handles
+        if type(values[0]) is not ndarray:
+            return self._with_any_columns(columns)
+        for key, column in columns.items():  # The usual case is a column just like the one that it replaces.
+            position = layout.positions.get(key)
+            if type(column) is Tensor and column.is_cpu and column.dtype in NUMPY_DTYPES:
+                column = column.numpy(force=True)
+            if position is None or type(column) is not ndarray:
+                return self._with_any_columns(columns)
+            shape, dtype = layout.array_specs[position]
+            if column.dtype != dtype or column.shape != (count, *shape) or not column.flags.carray:
+                return self._with_any_columns(columns)
+            values[position] = column
+            if handles is not None:
+                handles = with_handle(handles, position, column)
+        return Rows(layout, count, values, self._start, handles, True)
+
+    def _with_any_columns(self, columns: Mapping[Any, Any]) -> "Rows":
+        """As `replace`."""
+        old, size = self.layout, (self.count, *self.layout.time)
+        given = {key_of(key_path(key)): as_tensor(key, leaf) for key, leaf in flatten(columns).items()}
+        fields = overwritten(old.fields, {key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in given.items()})
+        for key, tensor in given.items():
+            if tensor.shape[: len(size)] != size:
+                raise ValueError(f"{key!r} has shape {list(tensor.shape)}, but must begin with the rows' {list(size)}")
+        layout = old if fields == old.fields else old.with_fields(fields)
+        new: dict[Key, Any] = {key: layout.conform(key, tensor, self.count) for key, tensor in given.items()}
+        if type(self._columns[0]) is ndarray and layout.fits_numpy:
+            kept, start = self._columns, self._start
+            new = {key: tensor.numpy() for key, tensor in new.items()}
+        else:
+            kept, start = self.tensors, None
+        values = [new[key] if key in new else kept[old.positions[key]] for key in layout.keys]
+        return Rows(layout, self.count, values, start, is_shared=True)
+
+    def select(self, *keys: Key | Iterable[Key]) -> "Rows":
+        """Returns rows with only these keys, each with all that is nested below it. A list of keys serves too."""
+        tops = [top for each in keys for top in ([each] if isinstance(each, str | tuple) else each)]
+        chosen = {key for top in tops for key in ([top] if top in self.layout.positions else self._keys_under(top))}
+        layout = self.layout.with_fields({key: field for key, field in self.layout.fields.items() if key in chosen})
+        values = [self._columns[self.layout.positions[key]] for key in layout.keys]
+        return Rows(layout, self.count, values, self._start, is_shared=self.is_shared)
+
+    def take(self, index: Any) -> "Rows":
+        """Returns a copy of some rows, given their positions, a slice, or a bool for each row."""
+        if not isinstance(index, slice):
+            index = as_array("index", index)
+            if index.ndim != 1 or (index.size and index.dtype.kind not in "biu"):
+                raise TypeError(f"index must be a list of positions or of bools, not {index.dtype} {list(index.shape)}")
+            index = index if index.size else slice(0)
+        positions = np.arange(self.count)[index]
+        if type(self._columns[0]) is ndarray:
+            return Rows(self.layout, len(positions), [column.take(positions, 0) for column in self.values])
+        on_device = send(positions.copy(), self.layout.device)
+        return Rows(self.layout, len(positions), [take_rows(column, on_device) for column in self.values])
+
+    def to_tensordict(self) -> TensorDictBase:
+        """Returns a copy as a TensorDict, which may be changed."""
+        return as_item(self.shared())
+
+    def __repr__(self) -> str:
+        return f"Rows({self.count} of {list(self.layout.keys)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The handles are addresses, and the columns may hold other rows too."""
+        return Rows, (self.layout, self.count, self.copies())
+
+    def _column(self, position: int) -> Any:
+        column, start = self._columns[position], self._start
+        return column if start is None or len(column) == self.count else column[start : start + self.count]
+
+    def _keys_under(self, top: Key) -> list[Key]:
+        keys = keys_under(self.layout.keys, top)
+        if not keys:
+            raise KeyError(f"the rows have no key {top!r}, but only {list(self.layout.keys)}")
+        return keys
+
+    # For the package
+
+    @property
+    def values(self) -> Sequence[Any]:
+        """The columns, in the order of the layout's keys."""
+        start, count = self._start, self.count
+        if start is None:
+            return self._columns
+        return [column if len(column) == count else column[start : start + count] for column in self._columns]
+
+    @property
+    def handles(self) -> bytes:
+        """The columns as a kernel takes them, which are valid while these Rows live. They must be on the CPU."""
+        if self._handles is not None:
+            return self._handles
+        if self._start is not None:
+            self._columns, self._start = self.values, None
+        return handles_of(self._columns)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [from_numpy(value) if type(value) is ndarray else value for value in self.values]
+        values = self.values
+        return [*map(from_numpy, values)] if values and type(values[0]) is ndarray else [*values]
 
     def leaves(self) -> dict[Key, Tensor]:
         return dict(zip(self.layout.keys, self.tensors))
+
+    def copies(self) -> list[Tensor]:
+        """Returns a copy of each column."""
+        layout = self.layout
+        if layout.device_or_none is not None:
+            copies = [*map(torch.empty_like, self._columns)]
+            copy_into(copies, self._columns)
+            return [*map(keep_note, self._columns, copies)]
+        copies = layout.empty((self.count,))
+        append_to_columns(layout.columns, self.handles, handles_of(copies), 0, self.count)
+        return copies
+
+    def copy(self) -> "Rows":
+        return Rows(self.layout, self.count, self.copies())
+
+    def shared(self) -> "Rows":
+        """Returns the same rows, marked so that they are copied when they become a TensorDict."""
+        return Rows(self.layout, self.count, self._columns, self._start, self._handles, True)
+
+    def with_layout(self, layout: Layout) -> "Rows":
+        """Returns the same rows under a layout that has the same keys and fields."""
+        return Rows(layout, self.count, self._columns, self._start, self._handles, self.is_shared)
+
+
+def rows_of(item: Any, like: Layout | None = None) -> Rows:
+    """Checks an item, and returns it as Rows that share its memory. It is quick if they have the layout `like`."""
+    if type(item) is Rows:
+        return item
+    time: tuple[int, ...] = ()
+    if (type(item) is TensorDict or isinstance(item, TensorDictBase)) and len(size := item.batch_size) > 1:
+        leaves, count, time = flatten(item), size[0], tuple(size[1:])
+    else:
+        leaves, count = leaves_and_count(item)
+    return checked_rows(leaves, count, time, like)
+
+
+def checked_rows(leaves: dict[Key, Any], count: int, time: tuple[int, ...], like: Layout | None) -> Rows:
+    """As `rows_of`, for an item's leaves and batch size."""
+    if not (leaves or count):
+        return Rows(Layout({}), 0, [])
+    if like is not None and like.time == time:
+        try:
+            return like.check(leaves, count)
+        except (TypeError, ValueError):
+            pass  # Whether rows may change their layout is for the stage that takes them to say.
+    return Layout.of(leaves, time=time).check(leaves, count)
+
+
+def concatenated(parts: Sequence[Rows]) -> Rows:
+    """Returns a copy of the rows of all parts, which must fit the first one's layout."""
+    layout = parts[0].layout
+    columns = zip(*(layout.adopt(part).tensors for part in parts))
+    return Rows(layout, sum(part.count for part in parts), [*map(torch.cat, columns)])

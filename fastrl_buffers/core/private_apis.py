@@ -31,7 +31,7 @@ TensorSpec = tuple[tuple[int, ...], torch.dtype]  # A shape and a dtype.
 # tensordict. These two are aliases, not wrappers, since they run at every step.
 
 # Builds a TensorDict without the public constructor's checks, which take ten times as long.
-unchecked_tensordict = TensorDict._new_unsafe  # noqa: SLF001
+unchecked_tensordict = TensorDict._new_unsafe
 # Returns the dict in which a TensorDict keeps its entries. Compared with `items()`, it saves a tenth of an `add`.
 inner_dict = attrgetter("_tensordict")
 
@@ -55,7 +55,7 @@ flat_tensordict = _flat_tensordict_builder()  # As `unchecked_tensordict`, for l
 
 # torch's grad mode. The public `torch.set_grad_enabled` builds an object, and takes ten times as long.
 
-set_grad_enabled: Callable[[bool], object] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)  # noqa: SLF001
+set_grad_enabled: Callable[[bool], object] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 
 
 # torch's tensor guards
@@ -71,7 +71,7 @@ def tensor_matcher(examples: list[Tensor]) -> Matcher:
 
 
 def _guards_module() -> Any:
-    return torch._C._dynamo.guards  # noqa: SLF001
+    return torch._C._dynamo.guards
 
 
 def _private_matcher(examples: list[Tensor]) -> Matcher:
@@ -131,7 +131,7 @@ def cpu_allocator(specs: list[TensorSpec]) -> Allocator:
 
 
 def _private_allocator(specs: list[TensorSpec]) -> Allocator:
-    empty_strided = _guards_module()._empty_strided_cpu  # noqa: SLF001
+    empty_strided = _guards_module()._empty_strided_cpu
     arguments = [(shape, _contiguous_strides(shape), dtype) for shape, dtype in specs]
     return lambda: [*starmap(empty_strided, arguments)]
 
@@ -172,7 +172,7 @@ def copy_together(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> N
 
 def writes_to(tensor: torch.Tensor) -> int:
     """A count that rises when the tensor is changed in place. torch keeps none for tensors of inference mode."""
-    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001
+    return 0 if tensor.is_inference() else tensor._version
 
 
 # dynamo's list of files to skip
@@ -182,6 +182,7 @@ _UNTRACED_PARTS = (
     "kernels",
     "core.private_apis",
     "core.steps",
+    "core.rows",
     "storage",
     "envs",
     "replay",
@@ -218,7 +219,7 @@ def stop_threads(node: object) -> None:
     while isinstance(node, BaseNode) and not isinstance(node, GraphNode):
         node = getattr(node, "_it", None)
         if node is not None and hasattr(node, "_shutdown"):
-            node._shutdown()  # noqa: SLF001
+            node._shutdown()
             # The shutdown waits only half a second for a step that is under way.
             for thread in vars(node).values():
                 if isinstance(thread, Thread) and thread.is_alive():

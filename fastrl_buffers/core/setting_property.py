@@ -128,7 +128,7 @@ class Computed(property):
 
 def _is_assigned_by_own_method(owner: object) -> bool:
     """Whether the caller of `Setting._write` is one of the owner's own methods."""
-    return sys._getframe(2).f_locals.get("self") is owner  # noqa: SLF001
+    return sys._getframe(2).f_locals.get("self") is owner
 
 
 def _same(one: Any, other: Any) -> bool:

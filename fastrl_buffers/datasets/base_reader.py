@@ -155,8 +155,8 @@ class Dataset(Pipe):
 
     def _with_episodes(self, episodes: list[int]) -> Self:
         twin = self._fb_copy()
-        twin._choose_episodes(episodes, self._fb_lengths)  # noqa: SLF001
-        twin._stats = None  # noqa: SLF001
+        twin._choose_episodes(episodes, self._fb_lengths)
+        twin._stats = None
         return twin
 
     @property
@@ -201,7 +201,7 @@ class Dataset(Pipe):
         """A reader of the same rows, which is at their start and has no open file."""
         self._close_files()
         twin = copy.copy(self)
-        twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False  # noqa: SLF001
+        twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False
         return twin
 
     def _fb_rewind(self) -> None:

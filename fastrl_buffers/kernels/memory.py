@@ -32,6 +32,7 @@ _OFFSET, _SIZE = 0, 1  # The two entries of each column in `columns`.
 _BLOCK = 16  # This many rows are copied column by column while they are in the first-level cache.
 _POINTER_OFFSET = object.__basicsize__  # In numpy's C ABI, an array's data pointer follows the object's header.
 _data_ptr = torch.Tensor.data_ptr
+_read_int64 = ctypes.c_int64.from_address
 
 
 class FixedArrays(tuple[np.ndarray, ...]):
@@ -43,6 +44,34 @@ class FixedArrays(tuple[np.ndarray, ...]):
     def __reduce__(self) -> tuple[Any, ...]:
         """The handles are addresses, so a copy must work out its own."""
         return FixedArrays, ([*self],)
+
+
+class RowHandles:
+    """Gives the handles of some contiguous arrays `[rows, ...]` from any row on. The caller keeps the arrays alive."""
+
+    __slots__ = ("_first", "_size", "_step")
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        # One integer holds all addresses, 64 bits apart, so that a single addition moves them all.
+        pack = _tensor_packer(len(arrays))
+        self._first = int.from_bytes(pack(*map(address_of, arrays)), sys.byteorder)
+        self._step = int.from_bytes(pack(*(array.nbytes // len(array) for array in arrays)), sys.byteorder)
+        self._size = 8 * (len(arrays) + 1)
+
+    def at(self, row: int) -> bytes:
+        return (self._first + row * self._step).to_bytes(self._size, sys.byteorder)
+
+
+def address_of(array: np.ndarray) -> int:
+    """Returns the address of an array's data."""
+    if _pointer_offset_works():
+        return _read_int64(id(array) + _POINTER_OFFSET).value
+    return array.ctypes.data
+
+
+def with_handle(handles: bytes, column: int, array: np.ndarray) -> bytes:
+    """Returns `RowHandles`' handles with another array in the place of one column."""
+    return handles[: 8 * column] + address_of(array).to_bytes(8, sys.byteorder) + handles[8 * column + 8 :]
 
 
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:

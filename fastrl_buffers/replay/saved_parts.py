@@ -32,8 +32,8 @@ def build_part(entry: dict[str, Any] | None, state: dict[str, Any]) -> Any:
         return MissingSampler(entry, state)
     part = _KINDS[kind]._fb_from_saved({name: value for name, value in entry.items() if name != "kind"}, state)
     part._fb_set_state(state)
-    first = part._first_arguments  # noqa: SLF001 - An older checkpoint does not know them, and nor must this part.
-    part._first_arguments = {name: value for name, value in first.items() if name in entry}  # noqa: SLF001
+    first = part._first_arguments
+    part._first_arguments = {name: value for name, value in first.items() if name in entry}
     return part
 
 

@@ -291,7 +291,7 @@ class LeRobotDataset(Dataset):
     def _fb_cheap_items(self, timestamps: dict[int, np.ndarray] | None = None) -> Iterator[TensorDictBase]:
         """Its frames are numbers. `timestamps` collects those of each episode."""
         twin = self._fb_copy()
-        twin._timestamps = {} if timestamps is None else timestamps  # noqa: SLF001
+        twin._timestamps = {} if timestamps is None else timestamps
         with twin:
             yield from twin
 

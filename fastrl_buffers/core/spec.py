@@ -1,0 +1,203 @@
+"""`Spec`, which says what a stream is, and the rules by which stages and buffers go by it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from .discounting import Flags, Gamma
+from .layout import Key, Layout, key_of, keys_under
+
+DEFAULT_GAMMA = 0.99
+ENV_REWARD = "env_reward"  # The key under which RewardSignals and ScaleRewards keep the env's own reward.
+_CHOICES = {"kind": ("steps", "merged", "sequences"), "order": ("time", "shuffled", "drawn")}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a stream is. Each field is None where that is unknown.
+
+    Args:
+        kind: "steps", "merged" for n-step rows, or "sequences" for items with a time dimension.
+        order: "time" if each lane's rows come in time order, "shuffled" if each comes once an epoch, or "drawn" if they
+            are samples of a buffer.
+        gamma: The discount per step, as RewardSignals, ScaleRewards or a StepMerger has set it.
+        fps: The steps in a second.
+        tasks: The text of each `task_index`.
+        observation_space: That of one row.
+        action_space: That of one row.
+        bootstrap_terminal: Whether a terminated row keeps its discount.
+        gamma_source: The stage whose `gamma` all later ones must share, if there is one.
+        rewards: "signals" after RewardSignals, and "scaled" after ScaleRewards.
+        window: The `n` and `stride` of the StepMerger that made the rows.
+    """
+
+    kind: Literal["steps", "merged", "sequences"] | None = None
+    order: Literal["time", "shuffled", "drawn"] | None = None
+    gamma: Gamma | None = None
+    fps: float | None = None
+    tasks: Mapping[int, str] | None = None
+    observation_space: Space[Any] | None = None
+    action_space: Space[Any] | None = None
+    bootstrap_terminal: Flags | None = None
+    gamma_source: str | None = None
+    rewards: Literal["signals", "scaled"] | None = None
+    window: tuple[int, int] | None = None
+
+    def replace(self, **changes: Any) -> "Spec":
+        """Returns a spec with these fields changed."""
+        for name, value in changes.items():
+            if name not in _FIELDS:
+                raise TypeError(f"a Spec has no field {name!r}; its fields are {list(_FIELDS)}")
+            if name in _CHOICES and value is not None and value not in _CHOICES[name]:
+                raise ValueError(f"{name} must be None or one of {_CHOICES[name]}, not {value!r}")
+        if "gamma" in changes:
+            changes.setdefault("gamma_source", None)
+        changed = object.__new__(
+            Spec
+        )  # It may be read at every step, and `dataclasses.replace` takes four times as long.
+        vars(changed).update(vars(self), **changes)
+        return changed
+
+    def __repr__(self) -> str:
+        return f"Spec({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if value is not None)})"
+
+
+_FIELDS = tuple(field.name for field in fields(Spec))
+UNKNOWN = Spec()
+
+
+def spec_of(stream: object) -> Spec:
+    """Returns the spec of a pipe or a buffer. That of anything else is unknown."""
+    spec = getattr(stream, "spec", None)
+    return spec if isinstance(spec, Spec) else UNKNOWN
+
+
+def joined(specs: Sequence[Spec]) -> Spec:
+    """Returns the spec of a stream that has the rows of all these. Their `tasks` are for the caller to join."""
+    if len(specs) < 2:
+        return specs[0] if specs else UNKNOWN
+    common = {}
+    for name in _FIELDS:
+        values = [getattr(spec, name) for spec in specs]
+        if name in ("gamma", "bootstrap_terminal", "rewards"):
+            values = [value for value in values if value is not None] or [None]
+        common[name] = values[0] if all(value == values[0] for value in values[1:]) else None
+    common["order"] = (
+        next((order for order in ("drawn", "shuffled") for spec in specs if spec.order == order), None)
+        or (common["order"])
+    )
+    common["gamma_source"] = next((spec.gamma_source for spec in specs if spec.gamma_source), None)
+    if len({spec.bootstrap_terminal for spec in specs} - {None}) > 1:
+        common["gamma"] = None  # With a `gamma_source`, that says that the streams differ.
+    return Spec(**common)
+
+
+# What a stage can take
+
+
+def require_stream(owner: str, spec: Spec, *, in_time_order: bool = True, remedy_if_merged: str = "") -> None:
+    """Raises if `owner`, which reads single rows, would get this stream wrong. With a remedy, merged rows are too."""
+    otherwise = "If a stage of your own has changed that, say so in its spec, as in .map(function, {}={!r})"
+    if in_time_order and spec.order in ("shuffled", "drawn"):
+        cause = "drawn from a buffer" if spec.order == "drawn" else "shuffled"
+        raise ValueError(
+            f"{owner} needs each lane's rows in time order, but these are {cause}; put it before the stage that "
+            f"{'samples' if spec.order == 'drawn' else 'shuffles'} them. {otherwise.format('order', 'time')}"
+        )
+    if spec.kind == "sequences":
+        raise ValueError(
+            f"{owner} needs items with one batch dimension, but these are sequences; put it before the stage that "
+            f"makes them. {otherwise.format('kind', 'steps')}"
+        )
+    if spec.kind == "merged" and remedy_if_merged:
+        raise ValueError(f"{owner} got rows that are already merged; {remedy_if_merged}")
+
+
+def unfit_spaces(spec: Spec, layout: Layout) -> list[str]:
+    """Returns the names of the spec's spaces that rows of this layout do not fit."""
+    named = (("observation_space", "obs"), ("action_space", "action"))
+    return [name for name, key in named if not _fits(getattr(spec, name), key, layout)]
+
+
+def _fits(space: Space[Any] | None, top: str, layout: Layout) -> bool:
+    if space is None:
+        return True
+    expected = dict(_leaves_of(space, (top,)))
+    if expected.keys() != set(keys_under(layout.keys, top)):
+        return False
+    return all(
+        layout.fields[key].shape == (*layout.time, *(leaf.shape or ()))
+        and layout.fields[key].dtype.is_floating_point == (np.dtype(leaf.dtype).kind == "f")
+        for key, leaf in expected.items()
+    )
+
+
+def _leaves_of(space: Space[Any], path: tuple[str, ...]) -> Iterator[tuple[Key, Space[Any]]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for name, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _leaves_of(part, (*path, str(name)))
+    else:
+        yield key_of(path), space
+
+
+# Following the stream's discount. A stage or unit keeps its `own` gamma, which is None where it follows the stream's.
+
+
+def own_gamma(given: Gamma | None, spec: Spec) -> Gamma | None:
+    """Returns the `own` gamma for one that a stage or unit was given. It raises if the stream's must be another."""
+    if spec.gamma_source is None:
+        return given
+    if given is not None and _disagree(given, gamma_for(None, spec)):
+        remedy = "give both the same"
+        if spec.gamma_source != "ScaleRewards":
+            remedy = "leave it out here"
+        raise ValueError(f"gamma={given} disagrees with the {spec.gamma_source}'s {spec.gamma}; {remedy}")
+    gamma_for(None, spec)
+    return None
+
+
+def own_bootstrap(given: Flags | None, spec: Spec) -> Flags | None:
+    """As `own_gamma`, for `bootstrap_terminal`."""
+    if spec.bootstrap_terminal is None:
+        return given
+    if given is not None and _disagree(given, spec.bootstrap_terminal):
+        raise ValueError(
+            f"bootstrap_terminal={given} disagrees with the {spec.gamma_source or 'stream'}'s "
+            f"{spec.bootstrap_terminal}; leave it out here"
+        )
+    return None
+
+
+def gamma_for(own: Gamma | None, spec: Spec) -> Gamma:
+    """Returns the gamma to use on this stream."""
+    if own is not None:
+        return own
+    if spec.gamma is None and spec.gamma_source is not None:
+        raise ValueError(
+            f"the {spec.gamma_source}s of the joined streams differ in gamma or bootstrap_terminal; give them the "
+            "same, or put one after the Interleave"
+        )
+    return DEFAULT_GAMMA if spec.gamma is None else spec.gamma
+
+
+def bootstrap_for(own: Flags | None, spec: Spec) -> Flags:
+    """Returns the `bootstrap_terminal` to use on this stream."""
+    return (spec.bootstrap_terminal or False) if own is None else own
+
+
+def require_known_gamma(owner: str, own: Gamma | None, spec: Spec, layout: Layout) -> None:
+    """Raises if `owner` would use the default gamma on rows that show that a hidden stage has chosen one."""
+    if own is None and spec.gamma is None and layout.has(ENV_REWARD):
+        raise ValueError(
+            f"{owner} cannot see the RewardSignals or ScaleRewards that wrote {ENV_REWARD!r}, as behind a list or a "
+            "generator; give it their gamma, and their bootstrap_terminal if that is set"
+        )
+
+
+def _disagree(one: Gamma | Flags, other: Gamma | Flags) -> bool:
+    """Whether two values differ for any signal. A single value stands for all signals."""
+    lengths = {np.size(one), np.size(other)} - {1}
+    return len(lengths) > 1 or bool(np.not_equal(one, other).any())
