@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 import fastrl_buffers as fb
-from fastrl_buffers.core.setting_property import Setting, settings_of
+from fastrl_buffers.core.pipe import derived
+from fastrl_buffers.core.settings import Setting
 
 PAGE = Path(__file__).with_name("api.md")
 
@@ -31,15 +32,16 @@ def members(cls: type) -> list[str]:
     for name, member in inspect.getmembers(cls):
         owners = [base for base in cls.__mro__ if name in vars(base)]
         exported = any(base.__name__ in fb.__all__ for base in owners if base is not cls)
-        listed = name[0] != "_" and not exported and (inspect.isfunction(member) or isinstance(member, property))
+        is_described = inspect.isfunction(member) or isinstance(member, property | derived)
+        listed = name[0] != "_" and not exported and is_described
         if listed and not isinstance(member, Setting) and owners[0].__module__.startswith(fb.__name__):
-            title = name if isinstance(member, property) else signature(name, member)
+            title = name if isinstance(member, property | derived) else signature(name, member)
             lines.append(f"- `.{title}` {' '.join((member.__doc__ or '').split())}".rstrip())
     return lines
 
 
 def fixed_settings(cls: type) -> str:
-    settings = settings_of(cls)
+    settings = dict(inspect.getmembers(cls, lambda member: isinstance(member, Setting)))
     names = [f"`{name}`" for name in inspect.signature(cls).parameters if name in settings and settings[name].fixed]
     return f"Fixed once it is built: {', '.join(names)}." if names else ""
 

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from ..core.checks import check_bool, check_callable, check_int
 from ..core.files import PathLike, as_path
 from ..core.pipe import Pipe, State
-from ..core.setting_property import Setting, or_none
+from ..core.settings import KeptSetting, Setting, or_none
 from . import runs
 from .api import load, write_checkpoint
 from .folder import current_manifests, manifests, prepared
@@ -39,7 +39,6 @@ class Checkpointer(Pipe):
             run has a checkpoint of its own.
     """
 
-    _fb_shown = ("_every", "_keep")
     _fb_in_checkpoint = False
     _overwrite = False
     _folder: Path | None = None  # `path` in full, from when this Checkpointer has first held it.
@@ -60,8 +59,8 @@ class Checkpointer(Pipe):
         super().__init__(source)
         self._path = as_path("path", path)
         self._every = check_int("every", every)
-        self._keep = check_int("keep", keep)
-        self._extra = None if extra is None else check_callable("extra", extra)
+        self.keep = check_int("keep", keep)
+        self.extra = None if extra is None else check_callable("extra", extra)
         if not isinstance(also, list | tuple):
             raise TypeError(f"also must be a list of pipes and buffers, not {type(also).__name__}")
         self._also = list(also)
@@ -76,13 +75,13 @@ class Checkpointer(Pipe):
         if self._held_signals.numbers:
             weakref.finalize(self, self._held_signals.stop)
 
-    path = Setting("_path")
-    every = Setting("_every", assign=lambda self, every: self._set_every(every))
-    keep = Setting("_keep", check_int)
-    extra = Setting("_extra", or_none(check_callable))
-    also = Setting("_also")
-    save_on = Setting("_held_signals.numbers")
-    overwrite = Setting("_overwrite")
+    path = KeptSetting("_path")
+    every = KeptSetting("_every", assign=lambda self, every: self._set_every(every), shown=True)
+    keep = Setting(check_int, shown=True)
+    extra = Setting(or_none(check_callable))
+    also = KeptSetting("_also")
+    save_on = KeptSetting("_held_signals.numbers")
+    overwrite = KeptSetting("_overwrite")
 
     def _set_every(self, every: int) -> None:
         previous = self._every
@@ -93,7 +92,7 @@ class Checkpointer(Pipe):
     def resume(self) -> Any:
         """Loads this graph's newest checkpoint and returns its `extra`. In a folder without any, it returns None."""
         path = self._folder or self._path
-        if self._extra is not None and manifests(path) and (path / "data").is_dir():
+        if self.extra is not None and manifests(path) and (path / "data").is_dir():
             runs.require_extra(path, current_manifests(path))
         extra = load([self, *self._also], path) if manifests(path) else None
         self._note_predecessor()
@@ -155,8 +154,8 @@ class Checkpointer(Pipe):
 
     def _save(self) -> None:
         folder = self._hold_folder()
-        extra = None if self._extra is None else self._extra()
-        write_checkpoint(Graph([self, *self._also]), folder, extra, self._keep, by_checkpointer=True)
+        extra = None if self.extra is None else self.extra()
+        write_checkpoint(Graph([self, *self._also]), folder, extra, self.keep, by_checkpointer=True)
         self._saved_interval = self._fb_interval()
         self._has_unsaved_items = False
 

@@ -5,10 +5,13 @@ same value. A setting that the user has assigned since goes into the graph's sta
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from ..core.pipe import Pipe
-from ..core.setting_property import settings_of
+from ..core.settings import Setting
+
+_CODE = ("policy", "on_episode", "where")  # These may be None for a while, and a program sets them as it needs.
 
 
 def stage_entry(stage: object) -> dict[str, Any]:
@@ -33,8 +36,14 @@ def assigned_settings(stage: object) -> dict[str, Any]:
 
 def assignable_settings(stage: object) -> dict[str, Any]:
     """Returns all the settings that a load could assign, so that a failed load can put them back."""
-    names = {name for name, setting in settings_of(type(stage)).items() if not setting.fixed}
+    names = {name for name, setting in _settings_of(stage).items() if not setting.fixed}
     return _plain_values(stage, names)
+
+
+def _settings_of(stage: object) -> Mapping[str, Setting]:
+    """A stepper's `max_steps` is left out, so that a resumed run can be given more."""
+    declared = stage._fb_declared if isinstance(stage, Pipe) else {}
+    return {name: setting for name, setting in declared.items() if name != "max_steps"}
 
 
 def _assigned_names(stage: object) -> set[str]:
@@ -43,6 +52,6 @@ def _assigned_names(stage: object) -> set[str]:
 
 def _plain_values(stage: object, names: set[str]) -> dict[str, Any]:
     """Returns those of the named settings that are plain data. The program must set functions and limits again."""
-    settings = settings_of(type(stage))
-    values = {name: settings[name].in_effect(stage) for name in sorted(names) if name in settings}
-    return {name: value for name, value in values.items() if isinstance(value, int | float | tuple | list | None)}
+    values = {name: getattr(stage, name) for name in sorted(names & _settings_of(stage).keys())}
+    plain = {name: value for name, value in values.items() if isinstance(value, int | float | tuple | list | None)}
+    return {name: value for name, value in plain.items() if name not in _CODE}

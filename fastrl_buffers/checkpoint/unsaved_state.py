@@ -5,7 +5,7 @@ import warnings
 from torch.nn import Module
 
 from ..core.pipe import Pipe
-from ..core.setting_property import is_ours
+from ..core.settings import is_ours
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from .graph import Graph

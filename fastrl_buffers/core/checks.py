@@ -32,6 +32,10 @@ def check_float(name: str, value: Any, low: float = 0.0, high: float = math.inf)
     return float(value)
 
 
+def check_fraction(name: str, value: Any) -> float:
+    return check_float(name, value, 0, 1)
+
+
 def check_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")

@@ -1,6 +1,7 @@
 """`gamma` and `bootstrap_terminal`: settings that are given once for all reward signals, or once for each."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +39,7 @@ def check_signal_count(current: object, value: T) -> T:
     return value
 
 
+@lru_cache(maxsize=16)
 def per_signal(gamma: Gamma, bootstrap_terminal: Flags, signals: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Returns both settings as arrays with an entry for each signal. `signals` is a reward's shape: `()` or `(K,)`."""
     for name, value in (("gamma", gamma), ("bootstrap_terminal", bootstrap_terminal)):

@@ -1,4 +1,4 @@
-"""The adapter that lets a stage pull from a list, a generator, a DataPipe or any other iterable."""
+"""The adapters that let a stage pull from a torchdata node, a list, a generator, a DataPipe or any other iterable."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -6,11 +6,59 @@ from types import GeneratorType
 from typing import Any
 
 from tensordict import TensorDictBase
+from torch.utils.data.datapipes.iter import Shuffler
 from torchdata.nodes import BaseNode, Loader
 
 from ..system.processes import LoaderWorker
-from .graph import upstream
-from .pipe import Pipe, PipeIterator, State
+from .graph import is_foreign, upstream
+from .layout import Rows
+from .pipe import Pipe, PipeIterator, State, derived, next_rows
+from .rows import ONE_STEP, Want
+from .spec import Spec, joined, spec_of
+
+
+def spec_behind(foreign: object) -> Spec:
+    """Returns the spec of a pipe or a buffer, or of the pipes that a foreign node is known to pull from."""
+    if isinstance(foreign, Pipe) or not isinstance(foreign, Iterable):
+        return spec_of(foreign)
+    nodes = upstream(foreign, through=is_foreign)
+    spec = joined([spec_of(node) for node in nodes if isinstance(node, Pipe)])
+    is_shuffled = spec.order != "drawn" and any(isinstance(node, Shuffler) for node in nodes)
+    return spec.replace(order="shuffled") if is_shuffled else spec
+
+
+class _NodeSource(Pipe):
+    """Gives a torchdata node a `pull` and a `spec`. In all else, and in checkpoints, the node stands for itself."""
+
+    _fb_timed = False
+
+    def __init__(self, node: BaseNode) -> None:
+        super().__init__()
+        self._node = node
+
+    def next(self) -> TensorDictBase:
+        return next(self._node)
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        return next_rows(self, _NodeSource.next).copy()
+
+    @derived
+    def spec(self) -> Spec:
+        return spec_behind(self._node)
+
+    def _fb_as_input(self) -> Any:
+        return self._node
+
+    def get_state(self) -> State:
+        return self._node.state_dict()
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        if not self._fb_starting:
+            self._node.reset(initial_state)
+
+    def __repr__(self) -> str:
+        return type(self._node).__name__
 
 
 class _IterableSource(Pipe):
@@ -22,6 +70,7 @@ class _IterableSource(Pipe):
 
     _fb_timed = False
     _fb_in_checkpoint = False
+    iterable: Iterable[Any]
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         super().__init__()
@@ -53,6 +102,15 @@ class _IterableSource(Pipe):
                     "from its start; write the generator as a subclass of Pipe"
                 )
         return None
+
+    @derived
+    def spec(self) -> Spec:
+        return spec_behind(self.iterable)
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        """A list cannot write to its items between two pulls, as a generator can."""
+        rows = next_rows(self, _IterableSource.next)
+        return rows.shared() if type(self.iterable) in (list, tuple) else rows.copy()
 
     def next(self) -> TensorDictBase:
         failed_before = self._failed

@@ -40,7 +40,7 @@ NUMPY_DTYPES = {  # numpy's dtype for each of torch's that has one.
     from_numpy(empty(0, code)).dtype: np.dtype(code)
     for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
 }
-_ARRAY_DTYPES = frozenset(NUMPY_DTYPES.values())
+_TORCH_DTYPES = {array_dtype: dtype for dtype, array_dtype in NUMPY_DTYPES.items()}
 _LEAF_TYPES = frozenset((Tensor, ndarray))
 _HUGE_BYTES = 16 << 20  # Above this size numpy allocates faster than torch, since it asks for huge pages.
 _MAX_MATCHERS = 256
@@ -143,7 +143,7 @@ def as_array(name: Key, value: Any) -> np.ndarray:
     """Converts `value` to a numpy array, which may share its memory. A dtype that numpy lacks becomes float32."""
     if type(value) is Tensor and value.dtype in NUMPY_DTYPES:
         return value.numpy(force=True)
-    if type(value) is ndarray and value.dtype in _ARRAY_DTYPES and value.flags.carray:
+    if type(value) is ndarray and value.dtype in _TORCH_DTYPES and value.flags.carray:
         return value
     tensor = as_tensor(name, value)
     if tensor.dtype not in NUMPY_DTYPES:
@@ -210,10 +210,7 @@ def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
         size = item.batch_size
         if len(size) != 1:
             raise _needs_one_dimension(size)
-        leaves = inner_dict(item).copy() if item_type is TensorDict else dict(item.items())
-        if not _LEAF_TYPES.issuperset(map(type, leaves.values())):
-            leaves = flatten(leaves)
-        return leaves, size[0]
+        return leaves_of(item), size[0]
 
     if item_type is not dict and not isinstance(item, Mapping):
         raise TypeError(f"an item must be a TensorDict or a mapping of arrays, not {item_type.__name__}")
@@ -224,6 +221,12 @@ def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
             raise ValueError(f"{key!r} is a scalar, but every key needs a first dimension that counts rows")
         return leaves, shape[0]
     return leaves, 0
+
+
+def leaves_of(item: TensorDictBase) -> dict[Key, Any]:
+    """As `flatten`, and quicker."""
+    leaves = inner_dict(item).copy() if type(item) is TensorDict else dict(item.items())
+    return leaves if _LEAF_TYPES.issuperset(map(type, leaves.values())) else flatten(leaves)
 
 
 def _needs_one_dimension(size: Sequence[int]) -> ValueError:
@@ -325,6 +328,14 @@ class Layout:
             layout = self._derived[name] = Layout(fields, self.device, time=self.time)
         return layout
 
+    def with_key(self, key: str, dtype: np.dtype, shape: tuple[int, ...]) -> "Layout":
+        """As `with_fields`, for these fields and one more."""
+        layout = self._derived.get((key, dtype, shape))
+        if layout is None:
+            layout = self.with_fields(self.fields | {key: Field(_TORCH_DTYPES[dtype], shape)})
+            self._derived[key, dtype, shape] = layout
+        return layout
+
     def to_json(self) -> list[Any]:
         """Returns `[key path, dtype name, shape]` for each key."""
         return [[[*key_path(key)], dtype_name(dtype), [*shape]] for key, (dtype, shape) in self.fields.items()]
@@ -368,7 +379,8 @@ class Layout:
         other = rows.layout
         if other is not self._twin:
             if (other.keys, other.fields, other.device, other.time) != (self.keys, self.fields, self.device, self.time):
-                return self.check(*leaves_and_count(rows))
+                checked = self.check(*leaves_and_count(rows))
+                return checked.shared() if rows.is_shared else checked
             self._twin = other
         return rows.with_layout(self)
 
@@ -509,11 +521,17 @@ class Rows:
         layout, count, values, handles = self.layout, self.count, [*self._columns], self._handles
         if type(values[0]) is not ndarray:
             return self._with_any_columns(columns)
-        for key, column in columns.items():  # The usual case is a column just like the one that it replaces.
+        for key, column in columns.items():  # The usual case is an array that is new, or like the one it replaces.
             position = layout.positions.get(key)
             if type(column) is Tensor and column.is_cpu and column.dtype in NUMPY_DTYPES:
                 column = column.numpy(force=True)
-            if position is None or type(column) is not ndarray:
+            if type(column) is not ndarray or column.dtype not in _TORCH_DTYPES:
+                return self._with_any_columns(columns)
+            if position is None and layout.is_flat and type(key) is str and not layout.time:
+                layout = layout.with_key(key, column.dtype, column.shape[1:])
+                position, handles = len(values), handles and handles + bytes(8)
+                values.append(column)
+            if position is None:
                 return self._with_any_columns(columns)
             shape, dtype = layout.array_specs[position]
             if column.dtype != dtype or column.shape != (count, *shape) or not column.flags.carray:
@@ -587,25 +605,26 @@ class Rows:
 
     @property
     def values(self) -> Sequence[Any]:
-        """The columns, in the order of the layout's keys."""
+        """The columns, in the order of the layout's keys. These Rows keep them alive, as their handles need."""
         start, count = self._start, self.count
-        if start is None:
-            return self._columns
-        return [column if len(column) == count else column[start : start + count] for column in self._columns]
+        if start is not None:
+            self._columns = [each if len(each) == count else each[start : start + count] for each in self._columns]
+            self._start = None
+        return self._columns
 
     @property
     def handles(self) -> bytes:
         """The columns as a kernel takes them, which are valid while these Rows live. They must be on the CPU."""
-        if self._handles is not None:
-            return self._handles
-        if self._start is not None:
-            self._columns, self._start = self.values, None
-        return handles_of(self._columns)
+        return self._handles or handles_of(self.values)
 
     @property
     def tensors(self) -> list[Tensor]:
         values = self.values
         return [*map(from_numpy, values)] if values and type(values[0]) is ndarray else [*values]
+
+    def array(self, key: Key) -> np.ndarray:
+        """As `numpy`, but it brings a column to the host if need be."""
+        return as_array(key, self._column(self.layout.positions[key]))
 
     def leaves(self) -> dict[Key, Tensor]:
         return dict(zip(self.layout.keys, self.tensors))
@@ -623,6 +642,12 @@ class Rows:
 
     def copy(self) -> "Rows":
         return Rows(self.layout, self.count, self.copies())
+
+    def with_own_columns(self, columns: Mapping[Any, Any]) -> "Rows":
+        """As `replace`, for a stage that keeps neither these rows nor the columns."""
+        rows = self.replace(columns)
+        rows.is_shared = self.is_shared
+        return rows
 
     def shared(self) -> "Rows":
         """Returns the same rows, marked so that they are copied when they become a TensorDict."""

@@ -1,92 +1,193 @@
-"""`Pipe`, the base class of every stage, and `RowPipe`, for stages that hand each other `Rows`.
+"""`Pipe`, the base class of every stage.
 
-A graph is a chain of stages. Each call to `next()` on the last stage pulls items from the stages upstream of it. An
-item is a TensorDict of rows.
+A graph is a chain of stages. Stages hand each other `Rows`, through `pull`. A user's loop gets TensorDicts, through
+`next`. A class writes either method, and is given the other.
 """
 
+import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
-from types import MethodType
-from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias, TypeVar
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from tensordict import TensorDictBase
 from torch.utils.data import IterDataPipe
 from torchdata.nodes import BaseNode
 
 from ..system import processes
-from ..system.call_stack import calls_to
 from ..system.processes import LoaderWorker
 from . import timers
-from .blocks import Block
 from .dataloader import PipeAsDataPipe, loader_worker
 from .graph import GRAPH_TYPES, GraphNode, graph_of, is_foreign, upstream
-from .layout import Rows, as_item
+from .layout import Layout, Rows, as_item, rows_of
 from .private_apis import stop_threads
-from .setting_property import HasSettings, warn_if_misspelt
+from .rows import ONE_STEP, Want
+from .settings import HasSettings, is_ours, saved_values, shown_values
+from .spec import Spec, spec_of, unfit_spaces
 
 T = TypeVar("T")
+P = ParamSpec("P")
 State = dict[str, Any]
-Item: TypeAlias = Rows | TensorDictBase | Block  # What one of our stages hands to the next. See `RowPipe`.
 _NO_SOURCE: Any = object()
 
 
+class derived(Generic[T]):
+    """A property that is worked out whenever it is read, unless the object has been assigned a value of its own."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        self._function, self.__doc__ = function, function.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        return self if instance is None else self._function(instance)  # type: ignore[return-value]
+
+
+@dataclass(slots=True)
+class Tally:
+    """What a stage has emitted."""
+
+    items: int = 0
+    timed_items: int = 0  # Those that it emitted while timers ran.
+    seconds: float = 0.0  # The time that those took.
+    layout: Layout | None = None  # Of the last item that it had to check.
+
+
 class Pipe(GraphNode, HasSettings):
-    """The base class of every stage of a graph. Subclass it and write `next()`, pulling from `self.source`:
+    """The base class of every stage of a graph. Subclass it and write `pull`, which takes rows from `self.source`:
 
-        class ClipReward(fb.Pipe):
-            def next(self):
-                steps = next(self.source)
-                return steps.clone(False).set("reward", steps["reward"].clamp(-1, 1))
+        class Clip(fb.Pipe):
+            def pull(self, want):
+                rows = self.source.pull(want)
+                return rows.replace({"reward": rows.numpy("reward").clip(-1, 1)})
 
-    The source is another pipe, a torchdata node, or any iterable of TensorDicts. A stage with state of
-    its own extends `get_state` and `reset`, and one that holds a resource extends `close`. This class's
-    private names all begin with `_fb_`, so a subclass may use any other.
+    Or write `next`, which is given TensorDicts one step at a time by `next(self.source)`. The source is another pipe,
+    a torchdata node, or any iterable of TensorDicts. A stage with state of its own extends `get_state` and `reset`, and
+    one that holds a resource extends `close`. This class's private names are mangled or begin with `_fb_`, so a
+    subclass may use any other.
     """
 
     source: Any = None
 
     # What each class of stage declares about itself.
-    _fb_shown: ClassVar[tuple[str, ...]] = ()  # The attributes that the repr lists.
     _fb_in_checkpoint: ClassVar[bool] = True  # Whether a checkpoint lists it among the graph's stages.
     _fb_timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
     _fb_steps_envs: ClassVar[bool] = False  # Whether it steps envs. If so, its `steps` counts their rows.
     _fb_threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.
+    _fb_keeps_spaces: ClassVar[bool] = True  # Whether its `obs` and `action` are known to be like its source's.
 
     # Where the stage is in its life.
     _fb_ready = False  # It has been started, and is neither halted nor closed.
     _fb_starting = False  # It is inside the reset of its first use.
     _fb_halted = False  # It refuses further items, since a close is coming.
     _fb_closed = False
-
-    # Figures for the notebook view.
-    _fb_emitted = 0  # The items that it has returned.
-    _fb_timed_items = 0  # The items that it has returned while timers ran.
-    _fb_seconds = 0.0  # The time that those items took.
-
     _fb_process: processes.Process | None = None  # The process in which it last ran.
-    _fb_attribute_count = 0  # How many attributes it had when they were last checked for misspelt settings.
+
+    _fb_tally = Tally()
     _fb_checkpoints: Mapping[Path, Any] = {}  # By checkpoint folder, the `Place` of the graph that ends here.
+    _fb_unfit_spaces: Mapping[str, None] = {}  # The fields of its source's spec that its own rows do not fit.
 
     def __init__(self, source: Iterable[Any] = _NO_SOURCE) -> None:
         super().__init__()
-        self._fb_ready = False
-        self._fb_process = processes.current
+        for setting in self._fb_declared.values():  # A subclass may have assigned some before it came here.
+            setting.forget(self)
+        self._fb_ready, self._fb_process, self._fb_tally = False, processes.current, Tally()
         if source is not _NO_SOURCE:
-            self.source = _as_node(source)
+            self.source = _as_pipe(source)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Gives a class that defines one of `pull` and `next` the other, so that an override is always called."""
+        super().__init_subclass__(**options)
+        if cls.__iter__ is not Pipe.__iter__:
+            raise TypeError(f"{cls.__name__} overrides __iter__, which other stages would not call; override next")
+        if not is_ours(cls):
+            cls._fb_keeps_spaces = False
+        nearest = next(base for base in cls.__mro__ if vars(base).keys() & {"pull", "next"})
+        if nearest is cls or not issubclass(nearest, Pipe):
+            pull, take_next = vars(nearest).get("pull"), vars(nearest).get("next")
+            pull = _pull_from_next(take_next) if pull is None else _checked_pull(pull)
+            cls.pull = _counted(pull)  # type: ignore[method-assign]
+            if take_next is None:
+                cls.next = _next_from_pull(pull)  # type: ignore[method-assign]
+        if cls.__next__ is not Pipe.__next__:
+            cls.pull = _pull_from_next(cls.__next__)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("pull", "next"):
+            raise AttributeError(f"{name} cannot be assigned, since stages call pull or next; use a subclass, or map")
+        super().__setattr__(name, value)
+
+    # Giving rows
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        """Returns the next Rows, or raises StopIteration. `want` says how many the caller will take."""
+        return Rows.of(next(self))
 
     def next(self) -> TensorDictBase:
-        """Returns the next item, or raises StopIteration."""
-        raise NotImplementedError(f"{type(self).__name__} must define next(), which pulls from self.source")
+        """Returns the next item as a TensorDict, or raises StopIteration."""
+        raise NotImplementedError(f"{type(self).__name__} must define pull(want) or next(), which reads self.source")
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         return PipeIterator(self)
 
     def __next__(self) -> TensorDictBase:
-        return _advance(self, False, None)
+        if not self._fb_ready or self._fb_process is not processes.current:
+            self._fb_wake()
+        item = self.next() if timers.running is None else self._fb_timed_call(self.next)
+        tally = self._fb_tally
+        if not tally.items:
+            self._fb_note_first(item)
+        tally.items += 1
+        return item
+
+    @derived
+    def spec(self) -> Spec:
+        """What the stream is. Unless a stage overrides this, it is its source's."""
+        spec = spec_of(self.source)
+        return spec.replace(**self._fb_unfit_spaces) if self._fb_unfit_spaces else spec
+
+    # Composing
+
+    def map(self, function: Callable[[TensorDictBase], Mapping[Any, Any]], **spec: Any) -> "Pipe":
+        """Adds a stage that calls `function(item)`, without gradients, on a TensorDict that may hold many steps.
+
+        The function returns the new item, or a dict of keys to set. Keywords such as `fps=10` change the `spec`.
+        """
+        from .functions import Map  # It is a Pipe too, so its module imports this one.
+
+        return Map(self, function, **spec)
+
+    def filter(self, function: Callable[[TensorDictBase], Any]) -> "Pipe":
+        """Adds a stage that keeps the rows for which `function(item)` gives True. The others leave a break."""
+        from .functions import Filter
+
+        return Filter(self, function)
+
+    def demux(
+        self, branches: int, function: Callable[[TensorDictBase], Any], *, max_rows: int = 100_000
+    ) -> tuple["Pipe", ...]:
+        """Returns that many pipes, and gives each row to the one whose number `function(item)` gives for it.
+
+        Rows wait until their branch takes them. If more than `max_rows` wait for one branch, the others raise.
+        """
+        from .functions import Demux
+
+        return Demux(self, branches, function, max_rows).branches
+
+    def pipe(self, stage: Callable[Concatenate[Self, P], T], /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        """Returns `stage(self, *arguments, **keywords)`, so that a graph reads in the order in which its rows flow."""
+        return stage(self, *arguments, **keywords)
+
+    def find(self, cls: type[T]) -> T | None:
+        """Returns the nearest stage of class `cls`, searching from this stage upstream, or None."""
+        return next((node for node in graph_of(self) if isinstance(node, cls)), None)
+
+    def as_datapipe(self) -> IterDataPipe:
+        """Wraps this pipe as a torch `IterDataPipe`. As with the pipe, a new loop continues where the last stopped."""
+        return PipeAsDataPipe(self)
+
+    # State
 
     def reset(self, initial_state: State | None = None) -> None:
         """Restarts the graph, or restores a `state_dict()`. A restart resets neither RNGs nor episode ids."""
@@ -101,7 +202,6 @@ class Pipe(GraphNode, HasSettings):
 
     def state_dict(self) -> State:
         """Starts the graph if it has not run yet, and returns `get_state()`."""
-        settle_blocks()
         if not (self._fb_ready or self._fb_closed or self._fb_halted):
             self._fb_start()
         return self.get_state()
@@ -122,47 +222,28 @@ class Pipe(GraphNode, HasSettings):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def find(self, cls: type[T]) -> T | None:
-        """Returns the nearest stage of class `cls`, searching from this stage upstream, or None."""
-        return next((node for node in graph_of(self) if isinstance(node, cls)), None)
-
-    def as_datapipe(self) -> IterDataPipe:
-        """Wraps this pipe as a torch `IterDataPipe`. As with the pipe, a new loop continues where the last stopped."""
-        return PipeAsDataPipe(self)
-
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name.lstrip('_')}={getattr(self, name)!r}" for name in self._fb_shown)
+        settings = ", ".join(f"{name}={value!r}" for name, value in shown_values(self).items())
         own = f"{type(self).__name__}({settings})"
         if self.source is None:
             return own
         source = repr(self.source) if isinstance(self.source, Pipe) else type(self.source).__name__
         return f"{source} -> {own}"
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        settle_blocks()
-        return super().__reduce_ex__(protocol)
-
-    def _fb_before_change(self) -> None:
-        settle_blocks()
-
     # Hooks that the package's own stages override.
 
-    def _fb_settle(self, block: Block | None) -> None:
-        """Does now what the stage would do with its source's block at the end of this pull. `block` is lent to it."""
-
-    def _fb_is_between_rows(self) -> bool:
-        """Whether this is a stepper that waits for its policy or its envs, so that its block can be settled."""
-        return False
-
-    def _fb_end_block(self) -> None:
-        """Makes a stepper return its block after the step under way. Any thread may call it."""
-
     def _fb_inputs(self) -> list[Any]:
-        return [] if self.source is None else [self.source]
+        if self.source is None:
+            return []
+        return [self.source._fb_as_input() if isinstance(self.source, Pipe) else self.source]
+
+    def _fb_as_input(self) -> Any:
+        """Returns the node that a walk of the graph finds in this one's place."""
+        return self
 
     def _fb_settings(self) -> dict[str, Any]:
         """Returns the settings that must equal a checkpoint's for it to load. The keys are part of its format."""
-        return {}
+        return saved_values(self)
 
     def _fb_changed(self) -> set[str]:
         """Returns the names of the settings that may have changed since construction. A checkpoint restores them."""
@@ -177,6 +258,16 @@ class Pipe(GraphNode, HasSettings):
 
     # Starting and stopping.
 
+    def _fb_wake(self) -> None:
+        """Runs before the first item, and before the first in each other process."""
+        if not self._fb_ready:
+            self._fb_start()
+        if self._fb_process is not processes.current:
+            worker = loader_worker()
+            if worker is not None:
+                self._fb_enter_worker(worker)
+            self._fb_process = processes.current
+
     def _fb_start(self) -> None:
         """Does the reset that torchdata requires on first use. The source is not reset, as it may be running."""
         if self._fb_closed or self._fb_halted:
@@ -188,72 +279,28 @@ class Pipe(GraphNode, HasSettings):
             self._fb_starting = False
         self._fb_ready = True
 
-    def _fb_notice_changes(self) -> None:
-        """Runs before an item if the pipe has moved to another process, or has been given new attributes."""
-        if self._fb_process is not processes.current:
-            worker = loader_worker()
-            if worker is not None:
-                self._fb_enter_worker(worker)
-            self._fb_process = processes.current
-        checked = self._fb_attribute_count
-        self._fb_attribute_count = checked  # This creates the attribute, so that the next line lists it too.
-        names = list(vars(self))
-        self._fb_attribute_count = len(names)
-        for name in names[checked:]:
-            warn_if_misspelt(self, name)
-
     def _fb_halt(self) -> None:
         """Makes the whole graph refuse further items, so that a thread inside it leaves soon and a close can follow."""
-        for node in graph_of(self):
+        self._fb_halted, self._fb_ready = True, False
+        for node in upstream(self, through=is_foreign)[1:]:
             if isinstance(node, Pipe):
-                node._fb_halted, node._fb_ready = True, False
+                node._fb_halt()
 
+    def _fb_timed_call(self, method: Callable[..., T], *arguments: Any) -> T:
+        if not self._fb_timed:
+            return method(*arguments)
+        start, tally = perf_counter(), self._fb_tally
+        result = timers.within(type(self).__name__, method, *arguments)
+        tally.seconds += perf_counter() - start
+        tally.timed_items += 1
+        return result
 
-def _as_node(source: Iterable[Any]) -> BaseNode:
-    """Checks a stage's `source`, and wraps it if it is a plain iterable."""
-    from .iterable_source import _IterableSource  # It is a Pipe too, so its module imports this one.
-
-    if isinstance(source, Mapping | str) or not isinstance(source, Iterable):
-        raise TypeError(
-            f"source must be a pipe or an iterable of TensorDicts, not {type(source).__name__}; "
-            "put a single TensorDict in a list, and an env in a GymStepper"
-        )
-    if isinstance(source, PipeIterator):
-        source = source.pipe
-    if isinstance(source, Pipe) and type(source).__iter__ is not Pipe.__iter__:
-        warnings.warn(
-            f"{type(source).__name__} overrides __iter__, but stages pull from it through next(); override that",
-            stacklevel=4,
-        )
-    return source if isinstance(source, BaseNode) else _IterableSource(source)
-
-
-def _advance(pipe: Any, as_rows: bool, block: Block | None) -> Any:
-    """Returns the pipe's next item, from `next` or `_fb_next_rows`. It starts the pipe, and counts and times it."""
-    if not pipe._fb_ready:
-        pipe._fb_start()
-    if pipe._fb_process is not processes.current or pipe._fb_attribute_count != len(pipe.__dict__):
-        pipe._fb_notice_changes()
-    if timers.running is None or not pipe._fb_timed:
-        item = pipe._fb_next_rows(block) if as_rows else pipe.next()
-    else:
-        start = perf_counter()
-        item = timers.within(type(pipe).__name__, partial(pipe._fb_next_rows, block) if as_rows else pipe.next)
-        pipe._fb_seconds += perf_counter() - start
-        pipe._fb_timed_items += 1
-    pipe._fb_emitted += 1
-    return item
-
-
-def settle_blocks() -> None:
-    """If called from a stepper's policy or envs, passes the finished rows of its block through the stages that pull."""
-    is_settling = False
-    for call in calls_to([_advance], inspect.currentframe()):  # The calls come in the order in which rows flow.
-        pipe = call["pipe"]
-        if pipe._fb_steps_envs:
-            is_settling = pipe._fb_is_between_rows()
-        if is_settling:
-            pipe._fb_settle(call["block"])
+    def _fb_note_first(self, item: Any) -> None:
+        """Notes which of its source's spaces its rows do not fit."""
+        if self._fb_keeps_spaces:
+            return
+        with suppress(TypeError, ValueError):  # An item that a user's loop gets may be anything.
+            self._fb_unfit_spaces = dict.fromkeys(unfit_spaces(spec_of(self), rows_of(item).layout))
 
 
 class PipeIterator(Iterator[TensorDictBase]):
@@ -266,35 +313,93 @@ class PipeIterator(Iterator[TensorDictBase]):
         return next(self.pipe)
 
 
-class RowPipe(Pipe):
-    """A stage that makes its items as `Rows` where it can, in `_fb_next_rows`.
+def _as_pipe(source: Iterable[Any]) -> Pipe:
+    """Checks a stage's `source`, and wraps it unless it is a pipe."""
+    from .iterable_source import _IterableSource, _NodeSource
 
-    A stage downstream that asks through `pull` gets them as they are. Every other caller gets a TensorDict.
-    """
-
-    def _fb_next_rows(self, block: Block | None) -> Item:
-        """Returns the next item, which is the caller's to keep.
-
-        If it is lent a `block`, it may put rows there. It then returns the block, or an item that follows those rows.
-        """
-        raise NotImplementedError
-
-    def next(self) -> TensorDictBase:
-        return as_item(self._fb_next_rows(None))
+    if isinstance(source, Mapping | str) or not isinstance(source, Iterable):
+        raise TypeError(
+            f"source must be a pipe or an iterable of TensorDicts, not {type(source).__name__}; "
+            "put a single TensorDict in a list, and an env in a GymStepper"
+        )
+    if isinstance(source, Pipe | PipeIterator):
+        return source if isinstance(source, Pipe) else source.pipe
+    return _NodeSource(source) if isinstance(source, BaseNode) else _IterableSource(source)
 
 
-# A user's override or patch of these methods must be called, and with TensorDicts. `pull` compares with the originals.
-_ORIGINAL_NEXT = RowPipe.next
-_ORIGINAL_DUNDER_NEXT = Pipe.__next__
+# Pairing `pull` with `next`
+
+Pull = Callable[[Any, Want], Rows]
+
+
+def next_rows(pipe: Pipe, take_next: Callable[[Any], Any]) -> Rows:
+    """Returns the first item with rows that `take_next(pipe)` gives, checked, and not copied."""
+    tally = pipe._fb_tally
+    while True:
+        rows = rows_of(take_next(pipe), tally.layout)
+        if rows.count:
+            tally.layout = rows.layout
+            return rows
+
+
+def _pull_from_next(take_next: Any) -> Any:
+    """A user's items are copied, since their code may write to the same tensors again."""
+    copies = not is_ours(take_next)
+
+    def pull(self: Pipe, want: Want = ONE_STEP) -> Rows:
+        rows = next_rows(self, take_next)
+        return rows.copy() if copies else rows
+
+    return pull
+
+
+def _next_from_pull(pull: Pull) -> Any:
+    def next(self: Pipe) -> TensorDictBase:
+        return as_item(pull(self, ONE_STEP))
+
+    return next
+
+
+def _checked_pull(pull: Any) -> Pull:
+    """A user's stage may keep the Rows that it returns, so a TensorDict of them must be a copy."""
+    if is_ours(pull):
+        return pull
+    try:
+        inspect.signature(pull).bind(None, ONE_STEP)
+    except TypeError:
+        raise TypeError("a stage's pull must be a method pull(self, want); give anything else another name") from None
+
+    @functools.wraps(pull)
+    def checked(self: Pipe, want: Want) -> Rows:
+        rows = pull(self, want)
+        if type(rows) is not Rows:
+            raise TypeError(
+                f"{type(self).__name__}.pull must return Rows, not {type(rows).__name__}; fb.Rows.of(item) makes them"
+            )
+        return rows if rows.is_shared else rows.shared()
+
+    return checked
+
+
+def _counted(pull: Pull) -> Any:
+    """Does for `pull` what `__next__` does for `next`: it starts the stage, and counts and times its items."""
+
+    @functools.wraps(pull)
+    def counted(self: Pipe, want: Want = ONE_STEP) -> Rows:
+        if type(self).pull is not counted:  # A subclass has called this through `super()`.
+            return pull(self, want)
+        if not self._fb_ready or self._fb_process is not processes.current:
+            self._fb_wake()
+        rows = pull(self, want) if timers.running is None else self._fb_timed_call(pull, self, want)
+        tally = self._fb_tally
+        if not tally.items:
+            self._fb_note_first(rows)
+        tally.items += 1
+        return rows
+
+    return counted
 
 
 def is_not_overridden(owner: object, name: str, original: Callable[..., Any]) -> bool:
     """Whether the method `name` of `owner` is still the function `original`."""
-    return getattr(owner, name, None) == MethodType(original, owner)
-
-
-def pull(source: Any, block: Block | None = None) -> Any:
-    """Returns `next(source)`, but through `_fb_next_rows` if the source is a `RowPipe` that no user has overridden."""
-    cls = type(source)
-    is_original = getattr(cls, "next", None) is _ORIGINAL_NEXT and cls.__next__ is _ORIGINAL_DUNDER_NEXT
-    return _advance(source, True, block) if is_original and "next" not in source.__dict__ else next(source)
+    return getattr(getattr(owner, name, None), "__func__", None) is original

@@ -55,9 +55,7 @@ class Spec:
                 raise ValueError(f"{name} must be None or one of {_CHOICES[name]}, not {value!r}")
         if "gamma" in changes:
             changes.setdefault("gamma_source", None)
-        changed = object.__new__(
-            Spec
-        )  # It may be read at every step, and `dataclasses.replace` takes four times as long.
+        changed = object.__new__(Spec)  # This may run at every step, for which `dataclasses.replace` is too slow.
         vars(changed).update(vars(self), **changes)
         return changed
 
@@ -85,10 +83,9 @@ def joined(specs: Sequence[Spec]) -> Spec:
         if name in ("gamma", "bootstrap_terminal", "rewards"):
             values = [value for value in values if value is not None] or [None]
         common[name] = values[0] if all(value == values[0] for value in values[1:]) else None
-    common["order"] = (
-        next((order for order in ("drawn", "shuffled") for spec in specs if spec.order == order), None)
-        or (common["order"])
-    )
+    for order in ("shuffled", "drawn"):
+        if any(spec.order == order for spec in specs):
+            common["order"] = order
     common["gamma_source"] = next((spec.gamma_source for spec in specs if spec.gamma_source), None)
     if len({spec.bootstrap_terminal for spec in specs} - {None}) > 1:
         common["gamma"] = None  # With a `gamma_source`, that says that the streams differ.

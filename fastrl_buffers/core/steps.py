@@ -6,7 +6,8 @@ ids and flags together are its marks. Lanes may be interleaved, but each lane's 
 ids skip without a flag, rows were lost: that is a break, and no stage joins the rows on its two sides.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,10 +16,11 @@ from torch import Tensor
 
 from ..kernels import lanes, memory
 from ..kernels.episodes import CLOCK, count_ages
-from .blocks import Block
 from .devices import fetch, send
 from .layout import Field, Key, Layout, Rows, key_of, key_path, leaves_and_count
-from .pipe import Pipe, State, pull
+from .pipe import Pipe, State
+from .rows import ONE_STEP, Want
+from .spec import require_stream, spec_of
 
 IDS = ("env_id", "episode_id", "step_id")
 FLAGS = ("terminated", "truncated")
@@ -98,8 +100,8 @@ def marks_first(layout: Layout) -> Layout:
 
 def host_columns(rows: Rows, part: Layout) -> Rows:
     """Returns only those columns of the rows that `part` has, on the CPU."""
-    positions = map(rows.layout.keys.index, part.keys)
-    columns = list(map(rows.values.__getitem__, positions))
+    values, positions = rows.values, rows.layout.positions
+    columns = [values[positions[key]] for key in part.keys]
     if rows.layout.device_or_none is not None:
         columns = fetch(columns)
     return Rows(part, rows.count, columns)
@@ -108,8 +110,18 @@ def host_columns(rows: Rows, part: Layout) -> Rows:
 def marks_of(rows: Rows) -> np.ndarray:
     """Returns the ids and flags of rows that came from a `StepReader`, as an array of `lanes.MARK` records."""
     data = np.empty((rows.count, MARKS.width), np.uint8)
-    memory.scatter(data, np.arange(rows.count), MARKS.columns, host_columns(rows, MARKS).values)
+    if rows.layout.device_or_none is not None:
+        rows = host_columns(rows, MARKS)
+    memory.pack(data, _mark_columns(rows.layout), rows.handles)
     return np.frombuffer(data, lanes.MARK)
+
+
+@lru_cache(maxsize=64)
+def _mark_columns(layout: Layout) -> np.ndarray:
+    """Returns where each key of the layout lies in a `lanes.MARK` record. Other keys have the size 0."""
+    columns = np.zeros_like(layout.columns)
+    columns[[layout.positions[key] for key in MARKS.keys]] = MARKS.columns
+    return columns
 
 
 def count_ids(
@@ -157,84 +169,73 @@ class StepReader:
 
     Args:
         owner: The name of the stage that reads, for error messages.
+        source: The stream that it will read. One that is known not to be of steps in time order is refused at once.
         needs: The keys that the stage reads, besides the flags.
         writes: The keys that the stage adds, which the input must not have.
         remedy_if_merged: If given, n-step rows are refused, and the error offers this text as the remedy.
     """
 
     def __init__(
-        self, owner: str, *, needs: tuple[str, ...] = (), writes: tuple[str, ...] = (), remedy_if_merged: str = ""
+        self,
+        owner: str,
+        source: object = None,
+        *,
+        needs: tuple[str, ...] = (),
+        writes: tuple[str, ...] = (),
+        remedy_if_merged: str = "",
     ) -> None:
+        require_stream(owner, spec_of(source), remedy_if_merged=remedy_if_merged)
         self._owner = owner
         self._needs = needs
         self._writes = writes
         self._remedy_for_merged = remedy_if_merged
         self.missing_ids: tuple[str, ...] = ()  # The ids that the items lack, and that this reader adds.
         self.clock = _EMPTY_CLOCK  # What `ages` remembers of each lane. It is replaced, and never written to.
-        self._block = Block()  # `pull_into` lends it to the source.
         self._item_layout: Layout | None = None  # Known from the first item on.
         self._last_marks = np.empty(0, lanes.MARK)  # Each lane's last marks, from which its next ids are counted.
         self._last_next_obs: dict[Key, Tensor] = {}  # Of the last row, kept only if the stream has no ids at all.
         self._rows_may_be_lost = False  # Set when an exception passes through `pull`.
 
-    def pull(self, source: Iterator[Any], block: Block | None = None) -> tuple[Any, Rows]:
-        """Returns the source's next item that has rows (a TensorDict or `Rows`), and its rows with all three ids.
+    def pull(self, source: Pipe, want: Want = ONE_STEP) -> Rows:
+        """Returns the source's next rows, of which there is at least one, with all three ids.
 
-        An item that fails a check raises, and does not advance the ids. If the source was lent a `block`, and put all
-        its rows there, the item is that block.
+        Rows that fail a check raise, and do not advance the ids.
         """
-        rows_may_be_lost = self._rows_may_be_lost
-        self._rows_may_be_lost = True  # It stays so if anything below raises.
-        while True:
-            item = pull(source, block)
-            if type(item) is Block or type(item) is Rows:
-                return item, self.read_own(item)
-            leaves, count = leaves_and_count(item)
-            if count:
-                return item, self.read(leaves, count, rows_may_be_lost)
-
-    def pull_into(self, source: Iterator[Any], room: int, append: Callable[[Rows, Block], object]) -> None:
-        """Pulls one item, or several that have at most `room` rows in all, and gives their rows to `append`.
-
-        `append(rows, block)` must copy the rows, and set `block.count` to 0 in the statement that commits them. Then
-        an exception, in the source or here, neither loses nor repeats the rows that the source has put in the block.
-        """
-        block = self._block
-        block.room = room if self._item_layout else 1  # What is wrong with a stream shows at its first item.
-        try:
-            item, rows = self.pull(source, block)
-            if item is not block and block.count:
-                append(self.read_own(block), block)
-            append(rows, block)
-        except BaseException:
-            block.rescue(lambda: append(self.read_own(block), block))
-            raise
-
-    def settle(self, append: Callable[[Rows, Block], object]) -> None:
-        """During a `pull_into`, gives the rows that are finished so far to its `append`."""
-        block = self._block
-        block.settle(lambda: append(self.read_own(block), block))
-
-    def read_own(self, item: Rows | Block) -> Rows:
-        """As `read`, for rows that one of our stages has built. After the first, only their layout is compared."""
+        rows_may_be_lost, self._rows_may_be_lost = self._rows_may_be_lost, True  # It stays so if anything below raises.
         layout = self._item_layout
+        if layout is None:  # What is wrong with a stream shows at its first step.
+            want = ONE_STEP
+        rows = source.pull(want)
+        while not rows.count:
+            rows = source.pull(want)
         if layout is None or self.missing_ids:
-            return self.read(*leaves_and_count(item.rows() if type(item) is Block else item))
+            return self.read_rows(rows, rows_may_be_lost)
+        rows = layout.adopt(rows)
         self._rows_may_be_lost = False
-        return item.rows_as(layout) if type(item) is Block else layout.adopt(item)  # type: ignore[arg-type]
+        return rows
 
     def read(self, leaves: dict[Key, Any], count: int, rows_may_be_lost: bool = False) -> Rows:
         """Checks the `count` rows of an item that the caller already holds, and returns them with all three ids.
 
         `rows_may_be_lost` says that some may be missing between the item before and this one.
         """
-        layout = self._item_layout or self._check_first_item(Layout.of(leaves))
-        rows = layout.check(leaves, count)
+        return self.read_rows((self._item_layout or Layout.of(leaves)).check(leaves, count), rows_may_be_lost)
+
+    def read_rows(self, rows: Rows, rows_may_be_lost: bool = False) -> Rows:
+        """As `read`, for Rows."""
+        layout = self._item_layout or self._check_first_item(Layout.of(leaves_and_count(rows)[0]))
+        rows = layout.adopt(rows)
         if self.missing_ids:
             rows = self._add_ids(rows, rows_may_be_lost)
         self._item_layout = layout
         self._rows_may_be_lost = False
         return rows
+
+    def without_added_ids(self, rows: Rows) -> Rows:
+        """Returns the rows without the ids that this reader has added to them."""
+        if not self.missing_ids:
+            return rows
+        return rows.select([key for key in rows.layout.keys if key not in self.missing_ids])
 
     def ages(self, marks: np.ndarray) -> np.ndarray:
         """Returns each row's age: the number of steps since its episode began. Call it once for each item, in order.
@@ -295,7 +296,7 @@ class StepReader:
             remembered &= ~flagged  # After a flag, the steps count from 0 again.
         self._last_marks = marks[remembered]
         self._last_next_obs = last_next_obs
-        return Rows(self._layout_with_ids, rows.count, rows.tensors + ids)
+        return Rows(self._layout_with_ids, rows.count, rows.tensors + ids, is_shared=rows.is_shared)
 
     def _check_one_lane(self, leaves: dict[Key, Tensor], flagged: np.ndarray, gaps: np.ndarray) -> dict[Key, Tensor]:
         """Raises if the observations show that a stream without ids interleaves envs. Returns its last `next_obs`.

@@ -1,25 +1,19 @@
 """Tasks: the text of each `task_index`. Streams that are joined are renumbered by those texts."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from .graph import GRAPH_TYPES, inputs_of
+from .iterable_source import spec_behind
 from .layout import Key, as_tensor
 
 Tasks = dict[int, str]
 
 
 def tasks_of(source: object) -> Tasks:
-    """The `tasks` of a reader, a joining stage or a buffer, or else of the nearest one upstream."""
-    tasks = getattr(source, "tasks", None)
-    if isinstance(tasks, Mapping) and all(
-        type(number) is int and isinstance(text, str) for number, text in tasks.items()
-    ):
-        return dict(tasks)
-    inputs = inputs_of(source) if isinstance(source, GRAPH_TYPES) else []
-    return tasks_of(inputs[0]) if len(inputs) == 1 else {}
+    """The `tasks` of a buffer, or of a stream."""
+    is_buffer = hasattr(source, "sample") and hasattr(source, "tasks")
+    return dict((source.tasks if is_buffer else spec_behind(source).tasks) or {})  # type: ignore[attr-defined]
 
 
 def join_tasks(joint: Tasks, more: Tasks) -> dict[int, int]:

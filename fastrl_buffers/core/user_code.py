@@ -9,10 +9,10 @@ from torch import nn
 
 from . import timers
 from .private_apis import set_grad_enabled
-from .setting_property import WatchesNames
+from .settings import HasSettings
 
 
-class Learner(WatchesNames):
+class Learner(HasSettings):
     """An object that trains beside a graph, such as a reward signal. `save` and `load` find it as they do a buffer."""
 
     strength = 1.0

@@ -4,6 +4,7 @@ import copy
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -16,9 +17,10 @@ from torch import Tensor
 from ..core.checks import check_float, check_float_dtype, check_int, check_keys
 from ..core.files import BadFile, PathLike, as_path, reading
 from ..core.layout import Key, Layout, as_tensor, flatten, key_path, keys_under, to_tensordict
-from ..core.pipe import Pipe, State
+from ..core.pipe import Pipe, State, Tally, derived
 from ..core.seeding import Stream, seeded_generator
-from ..core.setting_property import Setting, is_ours
+from ..core.settings import KeptSetting, is_ours
+from ..core.spec import Spec
 from ..core.steps import FLAGS, IDS, count_ids, next_key
 from ..kernels import lanes
 from ..system.processes import LoaderWorker, worker_seed
@@ -75,7 +77,11 @@ class Dataset(Pipe):
 
     # Our own formats give no `lengths`. They call `_choose_episodes` and `_choose_keys`, and write `_read`.
 
-    _fb_shown = ("_name", "rows")
+    _fb_shown = ("name", "rows")
+    path: Path
+    name: str  # That of the dataset's file or folder.
+    tasks: dict[int, str]
+    rows: int
     format = "a format of your own"
     fps: float | None = None
     metadata: Mapping[str, Any] = MappingProxyType({})
@@ -98,7 +104,7 @@ class Dataset(Pipe):
         super().__init__()
         self.path = as_path("path", path)
         self.tasks: dict[int, str] = {}
-        self._name = self.path.resolve().name
+        self.name = self.path.resolve().name
         self._env_id = check_int("env_id", env_id, -(2**63))
         self._position = ReadPosition()
         self._layout: Layout | None = None  # Known once an item has been read.
@@ -109,7 +115,7 @@ class Dataset(Pipe):
         numbered = lengths.items() if isinstance(lengths, Mapping) else enumerate(lengths)
         self._choose_episodes(episodes, {number: check_int("lengths", length, 0) for number, length in numbered})
 
-    env_id = Setting("_env_id")
+    env_id = KeptSetting("_env_id")
 
     @property
     def episodes(self) -> list[int]:
@@ -119,6 +125,10 @@ class Dataset(Pipe):
     def episodes(self, episodes: list[int]) -> None:
         self._episodes = episodes
         self._chosen_in_worker = worker_seed() is not None  # A `worker_init_fn` may share out the episodes itself.
+
+    @derived
+    def spec(self) -> Spec:
+        return Spec("steps", "time", None, self.fps, self.tasks or None, self.observation_space, self.action_space)
 
     def read_episode(self, number: int) -> Mapping[Any, Any]:
         """Returns an episode's arrays by key: `obs`, `action` and any others, each with a row for each step.
@@ -202,6 +212,7 @@ class Dataset(Pipe):
         self._close_files()
         twin = copy.copy(self)
         twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False
+        twin._fb_tally = Tally()
         return twin
 
     def _fb_rewind(self) -> None:
@@ -347,11 +358,6 @@ class Dataset(Pipe):
         self._env_id = self._env_id * worker.workers + worker.number
 
     # For the notebook view
-
-    @property
-    def _fb_name(self) -> str:
-        """The name of the dataset's file or folder."""
-        return self._name
 
     def _fb_peek_layout(self) -> Layout | None:
         """Returns the layout of the rows without their ids, or None if there are no episodes. It does not advance."""

@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from tensordict import TensorDictBase
-
-from ..core.layout import Layout, leaves_and_count, to_tensordict
+from ..core.layout import Layout, Rows
 from ..core.pipe import State
-from ..core.tasks import renumbered
+from ..core.rows import ONE_STEP, Want
 from ..stages.joined_sources import JoinedSources
 from .base_reader import Dataset
 from .single_pass import endless_source, known_row_count
@@ -49,22 +47,21 @@ class Concat(JoinedSources):
         counts = [known_row_count(source) for source in self.sources]
         return None if None in counts else sum(filter(None, counts))
 
-    def next(self) -> TensorDictBase:
+    def pull(self, want: Want = ONE_STEP) -> Rows:
         while self._turn < len(self._lanes):
-            item = next(self._lanes[self._turn], None)
-            if item is None:
+            rows = self._pull_from(self._turn, want)
+            if rows is None:
                 self._turn, self._first_episode = self._turn + 1, self._next_episode
                 continue
-            leaves, count = leaves_and_count(item)
-            self._layout = self._layout or Layout.of(leaves)
+            self._layout = self._layout or rows.layout
             try:
-                self._layout.check(leaves, count)
+                self._layout.adopt(rows)
             except (TypeError, ValueError) as error:
                 cause = f"source {self._turn} does not fit the first: {error}. Use the readers' keys= and rename="
                 raise type(error)(cause) from None
-            leaves["episode_id"] = leaves["episode_id"] + self._first_episode
-            self._next_episode = max(self._next_episode, int(leaves["episode_id"].max()) + 1)
-            return to_tensordict(renumbered(leaves, self._task_changes[self._turn]), (count,), item.device)
+            episode_id = rows["episode_id"] + self._first_episode
+            self._next_episode = max(self._next_episode, int(episode_id.max()) + 1)
+            return rows.with_own_columns({"episode_id": episode_id})
         raise StopIteration
 
     def get_state(self) -> State:

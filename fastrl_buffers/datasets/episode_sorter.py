@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import check_bool
-from ..core.layout import Key, Layout, Rows, as_array, key_path, keys_under
+from ..core.layout import Key, Layout, Rows, as_array, key_path, keys_under, leaves_and_count
 from ..core.steps import IDS, StepReader, find_jumps, marks_of, next_key
 from ..kernels import lanes
 from .base_reader import Episode
@@ -75,11 +75,10 @@ class EpisodeSorter:
             raise ValueError(f"{self._owner} got no whole episode; collect more steps, or pass partial=True")
 
     def _pull(self) -> Rows | None:
-        try:
-            _, rows = self._reader.pull(self._items)
-        except StopIteration:
-            return None
-        return rows
+        for leaves, count in map(leaves_and_count, self._items):
+            if count:
+                return self._reader.read(leaves, count)
+        return None
 
     def _batches(self) -> Iterator[tuple[Leaves, np.ndarray]]:
         """Yields the arrays and marks of many items at once. They are copies, since a source may reuse its arrays."""

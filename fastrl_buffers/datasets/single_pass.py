@@ -108,7 +108,7 @@ def _rewind_readers(name: str, node: Any) -> None:
         node.reset()
         for reader in readers:
             reader._fb_rewind()
-    elif getattr(node, "_fb_emitted", 0):
+    elif isinstance(node, Pipe) and node._fb_tally.items:
         raise ValueError(f"{name} has given rows of {readers[0].path} already; call its reset() to take all of them")
     else:
         for source in inputs_of(node):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..stages.per_signal_settings import ENV_REWARD
+from ..core.spec import ENV_REWARD
 from .faults import Fault
 from .step_scan import StepScan
 

@@ -9,6 +9,7 @@ from torchdata.nodes import BaseNode
 from ..core.graph import inputs_of
 from ..core.layout import Field, dtype_name, key_path
 from ..core.pipe import Pipe
+from ..core.settings import shown_values
 from ..core.steps import FLAGS, IDS
 from ..datasets.base_reader import Dataset
 from ..replay.buffer import ReplayBuffer
@@ -70,22 +71,22 @@ def _stage_card(node: Any) -> html.Markup:
     if not isinstance(node, Pipe):
         return html.card(name, html.facts({"items": f"{len(node):,}"} if isinstance(node, list | tuple) else {}))
     facts: dict[str, str] = {}
-    for key in node._fb_shown:
-        if isinstance(value := getattr(node, key), ReplayBuffer | Mixer):
+    for key, value in shown_values(node).items():
+        if isinstance(value, ReplayBuffer | Mixer):
             facts[key] = f"{len(value):,} of {value.capacity:,} rows"
-        elif value is not None:
-            facts[key.lstrip("_")] = f"{value:,}" if type(value) is int else f"{value!s:.200}"
+        else:
+            facts[key] = f"{value:,}" if type(value) is int else f"{value!s:.200}"
     return html.card(name, html.facts(facts | _progress_facts(node)), html.BLUE if inputs_of(node) else html.GREEN)
 
 
 def _progress_facts(node: Pipe) -> dict[str, str]:
     """Returns how many items the stage has emitted, and its own time for each while timers ran."""
-    facts = {"emitted": f"{node._fb_emitted:,} items"}
+    facts = {"emitted": f"{node._fb_tally.items:,} items"}
     if node._fb_closed:
         facts["emitted"] += " (closed)"
-    if node._fb_timed_items:
-        own_seconds = max(0, node._fb_seconds - _upstream_seconds(node))
-        facts["time"] = f"{1e6 * own_seconds / node._fb_timed_items:,.0f} µs an item"
+    if node._fb_tally.timed_items:
+        own_seconds = max(0, node._fb_tally.seconds - _upstream_seconds(node))
+        facts["time"] = f"{1e6 * own_seconds / node._fb_tally.timed_items:,.0f} µs an item"
     return facts
 
 
@@ -94,7 +95,7 @@ def _upstream_seconds(node: Any) -> float:
     if getattr(node, "_fb_threaded", False):
         return 0.0
     return sum(
-        source._fb_seconds if isinstance(source, Pipe) else _upstream_seconds(source)
+        source._fb_tally.seconds if isinstance(source, Pipe) else _upstream_seconds(source)
         for source in _visible_inputs(node)
     )
 
@@ -111,7 +112,7 @@ def reader_html(reader: Dataset) -> str:
         facts[f"task {index}"] = f"{text!s:.200}"
     if len(reader.tasks) > _MOST_TASKS_SHOWN:
         facts["tasks"] = f"{len(reader.tasks):,} in all"
-    summary = html.card(reader._fb_name, html.facts(facts | _progress_facts(reader)), html.GREEN)
+    summary = html.card(reader.name, html.facts(facts | _progress_facts(reader)), html.GREEN)
     return str(html.page(html.row(summary, *_reader_key_cards(reader), align="flex-start")))
 
 

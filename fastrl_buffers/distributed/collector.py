@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import Space
 
 from ..checkpoint.graph import Graph
 from ..checkpoint.mismatches import stage_differences
 from ..core.files import import_optional
-from ..core.layout import Key, Layout, Rows
+from ..core.layout import Key, Layout, Rows, concatenated
+from ..core.rows import Want
 from ..core.seeding import Stream, seeded_generator
+from ..core.spec import Spec
 from ..core.steps import VERSION, OrderedPipe, StepReader
 from ..core.timers import Timers, Tree
-from ..datasets.single_pass import endless_source, told
+from ..datasets.single_pass import endless_source
 from ..stages.episode_stats import EpisodeStats
 from ..storage.pool_choice import FrameOptions
 from .parcels import parcel_of_rows
@@ -49,8 +50,7 @@ class Order(NamedTuple):
 class GraphInfo(NamedTuple):
     """What the learner needs to know of an actor's graph."""
 
-    observation_space: Space[Any] | None  # None unless all the graph's sources have the same one.
-    action_space: Space[Any] | None
+    spec: Spec
     endless: bool  # Whether the graph is known never to end.
     unsaved: list[str]  # The class names of its buffers and learning signals, which a checkpoint leaves out.
 
@@ -90,14 +90,14 @@ class _Chunks(OrderedPipe):
         return self._reader.missing_ids
 
     def take(self, count: int) -> Iterator[Rows]:
-        """Yields items until they hold `count` rows. They are copies, since a source may reuse its tensors."""
+        """Yields the source's next rows, until there are `count` of them."""
         while count > 0:
             try:
-                rows = self._reader.pull(self.source)[1]
+                rows = self._reader.pull(self.source, Want(count))
             except StopIteration:
                 return
             count -= rows.count
-            yield Rows(rows.layout, rows.count, [tensor.clone() for tensor in rows.tensors])
+            yield rows
 
 
 class Collector:
@@ -230,8 +230,7 @@ class Collector:
 
     def _concatenate(self, items: list[Rows], missing_ids: tuple[str, ...]) -> dict[Key, torch.Tensor]:
         """Joins the items' rows, and fills in the `env_id` and `policy_version` that the user's graph did not give."""
-        columns = zip(*(rows.tensors for rows in items))
-        leaves = dict(zip(items[0].layout.keys, map(torch.cat, columns)))
+        leaves = concatenated(items).leaves()
         if "env_id" in missing_ids:
             leaves["env_id"] += self._first_env_id
         leaves.setdefault(VERSION, torch.full_like(leaves["env_id"], self._version))
@@ -245,16 +244,11 @@ class Collector:
 
 
 def _graph_info(pipe: _Chunks) -> GraphInfo:
-    def only_space(name: str) -> Space[Any] | None:
-        spaces = told(pipe, name)
-        return spaces[0] if len(spaces) == 1 else None
-
     graph = Graph(pipe)
     # A signal whose only state is its strength, such as Extrinsic, learns nothing that could be lost.
     learning = [learner for learner in graph.learners if learner.state_dict().keys() != {"_strength"}]
     return GraphInfo(
-        observation_space=only_space("observation_space"),
-        action_space=only_space("action_space"),
+        spec=pipe.spec,
         endless=endless_source(pipe) is not None,
         unsaved=[type(unsaved).__name__ for unsaved in (*graph.buffers, *learning)],
     )

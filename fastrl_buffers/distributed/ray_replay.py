@@ -1,7 +1,7 @@
 """RayReplay: the stage that samples a ShardedBuffer while actors write their rows straight to its shards."""
 
-import warnings
 from contextlib import suppress
+from types import MethodType
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -9,9 +9,11 @@ from tensordict import TensorDictBase
 from ..core.checks import check_int, check_keys
 from ..core.files import import_optional
 from ..core.layout import Layout
-from ..core.pipe import Pipe, State, is_not_overridden
-from ..core.setting_property import Setting
+from ..core.pipe import Pipe, State, derived
+from ..core.settings import KeptSetting, Setting
+from ..core.spec import Spec
 from ..replay.protocol import check_warmup
+from ..stages.feeder import sample_spec
 from .collector import Chunk
 from .ray_stepper import RayStepper
 from .sharded_buffer import ShardedBuffer, row_of_zeros
@@ -31,7 +33,6 @@ class RayReplay(Pipe):
         error: The key of the rows whose values set their first priorities, such as a TD error.
     """
 
-    _fb_shown = ("buffer", "_batch_size")
     source: RayStepper
 
     def __init__(
@@ -43,12 +44,11 @@ class RayReplay(Pipe):
             raise TypeError(f"buffer must be a ShardedBuffer, not {type(buffer).__name__}; or use an ExperienceReplay")
         super().__init__(source)
         self.buffer = buffer
-        self._batch_size = check_int("batch_size", batch_size)
+        self.batch_size = batch_size
         self._warmup = check_warmup(warmup, buffer)
         self._error = None if error is None else check_keys("error", [error])[0]
-        _warn_if_overridden(source, RayStepper, "next")
-        _warn_if_overridden(buffer, ShardedBuffer, "add")
-        _warn_if_overridden(buffer, ShardedBuffer, "sample")
+        _refuse_overrides(source, RayStepper, "pull", "next")
+        _refuse_overrides(buffer, ShardedBuffer, "add", "sample")
         actors = source._fb_actors
         if actors.num_shards:
             raise ValueError("source already feeds a RayReplay; build a new RayStepper (was a cell run twice?)")
@@ -59,12 +59,14 @@ class RayReplay(Pipe):
         self._warmed_up = False
         self._rows_without_batch = 0  # Rows added while no batch could be drawn, other than for the limiter.
 
-    batch_size = Setting("_batch_size", check_int)
-    warmup = Setting("_warmup")
-    error = Setting("_error")
+    buffer = Setting(fixed=True, shown=True)
+    batch_size = Setting(check_int, shown=True, saved=True)
+    warmup = KeptSetting("_warmup", saved=True)
+    error = KeptSetting("_error")
 
-    def _fb_settings(self) -> dict[str, Any]:
-        return {"batch_size": self._batch_size, "warmup": self._warmup}
+    @derived
+    def spec(self) -> Spec:
+        return sample_spec(self.buffer)
 
     def next(self) -> TensorDictBase:
         buffer = self.buffer
@@ -75,8 +77,8 @@ class RayReplay(Pipe):
                 raise
         while True:
             self._warmed_up = self._warmed_up or len(buffer) >= self._warmup
-            allowed = self._warmed_up and buffer._fb_count(False, self._batch_size, 0)
-            if allowed and (leaves := buffer._fb_draw(self._batch_size)) is not None:
+            allowed = self._warmed_up and buffer._fb_count(False, self.batch_size, 0)
+            if allowed and (leaves := buffer._fb_draw(self.batch_size)) is not None:
                 self._rows_without_batch = 0
                 return buffer._fb_to_batch(leaves)
             rows = self._fb_forward_chunks(needed=True)
@@ -125,6 +127,7 @@ class RayReplay(Pipe):
             if self._error is not None and self._error not in layout.fields:
                 raise ValueError(f"error={self._error!r} is not a key of the rows, which have {list(layout.keys)}")
             self.buffer._fb_fix_layout(lambda: layout).check(row_of_zeros(layout), 1)
+            self.buffer.accept(self.source.spec)
             self._checked_layout = chunk.layout
 
     def _await_shards(self, calls: _ShardCalls, count: int) -> int:
@@ -149,10 +152,10 @@ class RayReplay(Pipe):
         self._checked_layout = []
 
 
-def _warn_if_overridden(owner: object, base: type, method: str) -> None:
-    if not is_not_overridden(owner, method, getattr(base, method)):
-        warnings.warn(
-            f"RayReplay does not call {type(owner).__name__}.{method}, since rows go from the actors straight "
-            "to the shards; use an ExperienceReplay, or do that work in a stage",
-            stacklevel=3,
-        )
+def _refuse_overrides(owner: object, base: type, *methods: str) -> None:
+    for method in reversed(methods):
+        if getattr(owner, method) != MethodType(getattr(base, method), owner):
+            raise TypeError(
+                f"RayReplay would not call {type(owner).__name__}.{method}, since rows go from the actors straight "
+                "to the shards; use an ExperienceReplay, or do that work in a stage"
+            )

@@ -14,8 +14,9 @@ from ..core import timers
 from ..core.checks import check_callable, check_float, check_int
 from ..core.files import import_optional
 from ..core.layout import as_tensor, to_tensordict
-from ..core.pipe import Pipe, State
-from ..core.setting_property import Setting, or_none
+from ..core.pipe import Pipe, State, derived
+from ..core.settings import KeptSetting, Setting, or_none
+from ..core.spec import UNKNOWN, Spec
 from ..core.steps import VERSION
 from ..system.processes import LoaderWorker
 from .actor_pool import ActorPool, Weights
@@ -50,7 +51,10 @@ class RayStepper(Pipe):
     died.
     """
 
-    _fb_shown = ("num_actors", "steps", "version")
+    _fb_shown = ("steps", "version")
+    steps: int
+    dropped: int
+    restarts: int
     _fb_steps_envs = True
 
     def __init__(
@@ -70,10 +74,10 @@ class RayStepper(Pipe):
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.max_steps = None if max_steps is None else check_int("max_steps", max_steps)
-        self._max_staleness = None if max_staleness is None else check_int("max_staleness", max_staleness, 0)
-        self._timeout = None if timeout is None else check_float("timeout", timeout)
-        self.on_episode = None if on_episode is None else check_callable("on_episode", on_episode)
+        self.max_steps = max_steps
+        self.max_staleness = max_staleness
+        self.timeout = timeout
+        self.on_episode = on_episode
         self._on_weights = None if on_weights is None else check_callable("on_weights", on_weights)
         self._ray_options = ray_options
         self._fb_actors = ActorPool(
@@ -91,15 +95,17 @@ class RayStepper(Pipe):
         self._steps_at_reset = 0
         self._unreported: deque[Episode] = deque()  # Episodes that `on_episode` has not been called with yet.
 
-    num_actors = Setting(lambda self: len(self._fb_actors.slots), shared=True)
-    lanes_per_actor = Setting("_fb_actors.lanes_per_actor")
-    chunk_size = Setting("_fb_actors.chunk_size", assign=lambda self, rows: self._set_chunk_size(rows))
-    in_flight = Setting("_fb_actors.in_flight")
-    max_staleness = Setting("_max_staleness", or_none(lambda name, versions: check_int(name, versions, 0)))
-    seed = Setting("_fb_actors.seed")
-    timeout = Setting("_timeout", or_none(check_float))
-    on_weights = Setting("_on_weights")
-    ray_options = Setting("_ray_options")
+    num_actors = KeptSetting(lambda self: len(self._fb_actors.slots), shown=True, saved=True)
+    lanes_per_actor = KeptSetting("_fb_actors.lanes_per_actor", saved=True)
+    chunk_size = KeptSetting("_fb_actors.chunk_size", assign=lambda self, rows: self._set_chunk_size(rows))
+    in_flight = KeptSetting("_fb_actors.in_flight")
+    max_staleness = Setting(or_none(lambda name, versions: check_int(name, versions, 0)))
+    seed = KeptSetting("_fb_actors.seed")
+    timeout = Setting(or_none(check_float))
+    max_steps = Setting(or_none(check_int))
+    on_episode = Setting(or_none(check_callable))
+    on_weights = KeptSetting("_on_weights")
+    ray_options = KeptSetting("_ray_options")
 
     def _set_chunk_size(self, rows: int) -> None:
         self._fb_actors.chunk_size = check_int("chunk_size", rows)
@@ -113,13 +119,13 @@ class RayStepper(Pipe):
     def observation_space(self) -> Space[Any] | None:
         """The observation space of the actors' envs. Reading it starts the actors, and waits for the first chunk."""
         info = self._wait_for_graph_info()
-        return None if info is None else info.observation_space
+        return None if info is None else info.spec.observation_space
 
     @property
     def action_space(self) -> Space[Any] | None:
         """The action space of the actors' envs. Reading it starts the actors, and waits for the first chunk."""
         info = self._wait_for_graph_info()
-        return None if info is None else info.action_space
+        return None if info is None else info.spec.action_space
 
     def _wait_for_graph_info(self) -> GraphInfo | None:
         """Returns what the actors report of their graph, or None if the stream is over before any of them has."""
@@ -128,8 +134,11 @@ class RayStepper(Pipe):
                 self._fb_peek(wait=True)
         return self._fb_actors.graph_info
 
-    def _fb_settings(self) -> dict[str, Any]:
-        return {"num_actors": self.num_actors, "lanes_per_actor": self._fb_actors.lanes_per_actor}
+    @derived
+    def spec(self) -> Spec:
+        """That of the actors' graphs. It is unknown until their first rows have come."""
+        info = self._fb_actors.graph_info
+        return UNKNOWN if info is None else info.spec
 
     def _fb_unsaved(self) -> str | None:
         info = self._fb_actors.graph_info
@@ -173,7 +182,7 @@ class RayStepper(Pipe):
 
     def _fb_oldest_version(self) -> int:
         """Returns the oldest `policy_version` that `max_staleness` lets through."""
-        return 0 if self._max_staleness is None else self.version - self._max_staleness
+        return 0 if self.max_staleness is None else self.version - self.max_staleness
 
     def _fb_peek(self, wait: bool) -> Chunk | None:
         """Returns the next chunk, which stays next until `_fb_take`, or None if none is ready and `wait` is false.
@@ -184,7 +193,7 @@ class RayStepper(Pipe):
             self.on_episode(self._unreported.popleft())
         if self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps:
             raise StopIteration
-        return self._fb_actors.peek(wait, self._timeout, on_death=self._count_restart)
+        return self._fb_actors.peek(wait, self.timeout, on_death=self._count_restart)
 
     def _count_restart(self) -> None:
         self.restarts += 1

@@ -8,11 +8,11 @@ import torch
 from gymnasium import spaces
 
 from ..core.layout import Key, as_array, flatten
-from ..core.setting_property import Setting, WatchesNames
+from ..core.settings import HasSettings, KeptSetting
 from .spaces import Leaf, SpaceCodec
 
 
-class ActionLimits(WatchesNames):
+class ActionLimits(HasSettings):
     """Clips Box actions on their way to the env: to the space, and to `low` and `high` if they are given.
 
     Joints whose `mask` is False are held at `rest`. Each argument is a number or one for each joint, or for a nested
@@ -23,10 +23,10 @@ class ActionLimits(WatchesNames):
         arguments = {"low": low, "high": high, "mask": mask, "rest": rest}
         self._arguments = {name: value for name, value in arguments.items() if value is not None}
 
-    low = Setting(lambda self: self._arguments.get("low"))
-    high = Setting(lambda self: self._arguments.get("high"))
-    mask = Setting(lambda self: self._arguments.get("mask"))
-    rest = Setting(lambda self: self._arguments.get("rest"))
+    low = KeptSetting(lambda self: self._arguments.get("low"))
+    high = KeptSetting(lambda self: self._arguments.get("high"))
+    mask = KeptSetting(lambda self: self._arguments.get("mask"))
+    rest = KeptSetting(lambda self: self._arguments.get("rest"))
 
     def __repr__(self) -> str:
         return f"ActionLimits({', '.join(f'{name}={value!r}' for name, value in self._arguments.items())})"

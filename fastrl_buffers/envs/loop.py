@@ -4,9 +4,9 @@ A stepper has three parts. Its `PolicyRunner` chooses actions, its `Backend` ste
 `RowBuilder` makes the rows. All that a checkpoint needs to restore the envs is in `resume/`.
 """
 
-import inspect
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
 
@@ -16,14 +16,14 @@ from gymnasium.vector import AsyncVectorEnv
 from torch import Tensor
 
 from ..core import timers
-from ..core.blocks import Block
 from ..core.checks import check_callable, check_float, check_int
-from ..core.layout import Layout, Rows, leaves_and_count
-from ..core.pipe import Item, RowPipe, State
+from ..core.layout import Rows
+from ..core.pipe import Pipe, State, derived
+from ..core.rows import ONE_STEP, Outbox, Want
 from ..core.seeding import Stream, seeded_generator
-from ..core.setting_property import Setting
+from ..core.settings import KeptSetting, Setting, or_none
+from ..core.spec import Spec
 from ..system import processes
-from ..system.call_stack import calls_to
 from ..system.processes import LoaderWorker
 from .action_limits import ActionLimits, check_limits
 from .backends.protocol import Backend
@@ -36,6 +36,7 @@ from .resume.env_saver import EnvSaver
 
 ResetOptions = Callable[[int, int], Any]
 _LOWEST_RATE = 1e-3
+_STEPS_IN_TIME_ORDER = Spec("steps", "time")
 
 
 class Phase(Enum):
@@ -63,13 +64,19 @@ _CALLING_ENVS = Phase.CALLING_ENVS
 _NEEDS_RESTORE = Phase.NEEDS_RESTORE
 
 
-class Stepper(RowPipe):
+@dataclass(slots=True)
+class _Status:
+    """A stepper's `Phase`. It changes several times a step, and a stage's own attributes are slow to assign."""
+
+    phase: Phase
+
+
+class Stepper(Pipe):
     """The base of the steppers. A subclass calls this constructor, and then gives its envs to `_fb_use_backend`."""
 
-    _fb_shown: ClassVar[tuple[str, ...]] = ("num_envs", "steps")
+    _fb_shown: ClassVar[tuple[str, ...]] = ("steps",)
     _fb_steps_envs = True
     _fb_policy_version: int | None = None  # In a Ray actor, the version of the policy's weights.
-    _fb_unsent: Rows | None = None  # Rows that were in a block when a state was taken, and that go out first.
     _fb_reset_options: ResetOptions | None = None
     _fb_metronome: Metronome | None = None
     late_steps = 0
@@ -91,8 +98,8 @@ class Stepper(RowPipe):
         if reset_options is not None:
             self._fb_reset_options = check_callable("reset_options", reset_options)
         self._fb_set_rate(rate)
-        self.max_steps = None if max_steps is None else check_int("max_steps", max_steps)
-        self.steps = 0
+        self.max_steps = max_steps
+        self._fb_outbox = Outbox()  # The rows of the pull that is under way, or that an exception has stopped.
         self._steps_at_reset = 0  # `max_steps` counts from here.
         self._first_env_id = first_env_id
         self._seed = None if seed is None else check_int("seed", seed, 0)
@@ -101,7 +108,7 @@ class Stepper(RowPipe):
         self._rng = seeded_generator(seed, Stream.RANDOM_ACTIONS, first_env_id)
         self._fb_runner = PolicyRunner(policy, hidden, self._rng, policy_options.checked())
 
-        self._fb_phase = Phase.NEEDS_RESET
+        self._fb_status = _Status(Phase.NEEDS_RESET)
         self._failures = 0  # See `_fb_reseed`.
         self._next_seed = self._fb_fresh_seed()  # For the next reset of all envs.
         self._resume = EnvSaver(())  # How the envs are saved and restored. A subclass replaces it.
@@ -116,67 +123,58 @@ class Stepper(RowPipe):
 
     # Stepping
 
-    def _fb_next_rows(self, block: Block | None) -> Item:
-        """Returns the rows of the next step that has any. Into a block it takes as many steps as there is room for."""
-        if self._fb_unsent is not None:
-            unsent, self._fb_unsent = self._fb_unsent, None
-            return unsent
-        if self._fb_has_ended():
-            self._envs.builder.info_watch.finish()
-            raise StopIteration
-        if self._fb_phase is _NEEDS_RESTORE:
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        """Takes as many steps as the caller wants, and at least one that has rows. If one raises, the rows wait."""
+        while True:
+            outbox = self._fb_outbox
+            if not outbox.queued and outbox.stop == outbox.start:
+                if self._fb_has_ended():
+                    self._envs.builder.info_watch.finish()
+                    raise StopIteration
+                try:
+                    self._fb_take_steps(want)
+                except StopIteration as error:  # It would pass for the end of the stream.
+                    raise RuntimeError("an env raised StopIteration") from error
+            elif (rows := outbox.take()).count:
+                return rows
+
+    def _fb_take_steps(self, want: Want) -> None:
+        status, outbox = self._fb_status, self._fb_outbox
+        if status.phase is _NEEDS_RESTORE:
             self._fb_restore_envs()
-        if block is not None:
-            block.counted = 0
-        try:
-            while True:
-                needs_reset = self._fb_phase is not _READY
-                self._fb_phase = _CALLING_ENVS
-                if needs_reset:
-                    self._fb_reset_envs(self._envs.builder.counter.next_episode_ids(), self._next_seed)
-                builder = self._envs.builder
-                builder.block = block
-                item = self._step(self._envs.prepare_step())
-                self._fb_phase = _READY
+        most_rows, until_episode_end = want
+        if self._fb_metronome is not None:  # In real time, the later stages must see each step as it is taken.
+            most_rows = 1
+        while True:
+            needs_reset, status.phase = status.phase is not _READY, _CALLING_ENVS
+            if needs_reset:
+                self._fb_reset_envs(self._envs.builder.counter.next_episode_ids(), self._next_seed)
+            builder = self._envs.builder
+            builder.outbox = outbox
+            count = self._step(self._envs.prepare_step())
+            status.phase = _READY
 
-                if not isinstance(item, Block):
-                    count = item.count if isinstance(item, Rows) else len(item)
-                    self.steps += count
-                    if count:
-                        return item
-                elif item.count:
-                    self.steps, item.counted = self.steps + item.count - item.counted, item.count
-                    after_next = item.count + builder.schema.num_lanes
-                    if after_next > item.room or after_next > item.capacity:
-                        return item
-                    if self._fb_has_ended() or not self._fb_ready:
-                        return item
-        except StopIteration as error:  # It would pass for the end of the stream.
-            raise RuntimeError("an env raised StopIteration") from error
-        finally:
-            self._envs.builder.block = None
-            if block is not None and block.count > block.counted:  # An exception came just after a step's rows.
-                self.steps += block.count - block.counted
-
-    def _fb_is_between_rows(self) -> bool:
-        backend = type(self._envs)
-        calls = calls_to([PolicyRunner.act, backend.step, backend.prepare_step], inspect.currentframe())
-        return any(call["self"] is self._fb_runner or call["self"] is self._envs for call in calls)
-
-    def _fb_end_block(self) -> None:
-        block = self._envs.builder.block
-        if block is not None:
-            block.room = 0
+            num_lanes = builder.schema.num_lanes
+            after_next = outbox.stop + num_lanes
+            if after_next - outbox.start > most_rows or after_next > outbox.capacity or outbox.queued:
+                return
+            if self._fb_has_ended() or not self._fb_ready or status is not self._fb_status:
+                return
+            if until_episode_end and builder.has_seen_episode_end():
+                return
+            # Where `env_id` does not rise, another step begins. That holds only after a step that has the last lane.
+            if 0 < count < num_lanes and outbox.newest(1).numpy("env_id")[0] != builder.counter.ids[0, -1]:
+                return
 
     def _fb_has_ended(self) -> bool:
-        return self.max_steps is not None and self.steps - self._steps_at_reset >= self.max_steps
+        return self.max_steps is not None and self._fb_outbox.total - self._steps_at_reset >= self.max_steps
 
-    def _step(self, lanes: Lanes) -> Item:
-        """Takes one step in these lanes, and returns its rows."""
+    def _step(self, lanes: Lanes) -> int:
+        """Takes one step in these lanes, and returns the count of its rows."""
         envs = self._envs
         schema = envs.builder.schema
 
-        self._fb_phase = _READY  # An error in the policy must not force a reset.
+        self._fb_status.phase = _READY  # An error in the policy must not force a reset.
         runner = self._fb_runner
         action, extras = runner.act(lanes, self._fb_policy_version)
         row_action = schema.actions.copy_for_rows(action)
@@ -184,7 +182,7 @@ class Stepper(RowPipe):
         if self._fb_metronome is not None:
             self.late_steps += self._fb_metronome.wait()
 
-        self._fb_phase = _CALLING_ENVS
+        self._fb_status.phase = _CALLING_ENVS
         replays = self._resume.replays
         if replays:
             self._resume.log_action(env_action, lanes)
@@ -194,20 +192,17 @@ class Stepper(RowPipe):
             result = timers.within(self._step_scope, envs.step, env_action, lanes)
         if runner.initial_hidden or runner.remembers:
             runner.advance(extras, lanes)
-        if not replays:
-            return envs.record(row_action, result, extras, lanes)
-        block = envs.builder.block
-        earlier = 0 if block is None else block.count
-        item = envs.record(row_action, result, extras, lanes)
-        self._resume.log_reward(item.rows(earlier) if type(item) is Block else item, lanes)
-        return item
+        count = envs.record(row_action, result, extras, lanes)
+        if replays and count:
+            self._resume.log_reward(envs.builder.outbox.newest(count), lanes)
+        return count
 
     # Resetting
 
     @property
     def _fb_needs_reset(self) -> bool:
         """Whether the next item begins new episodes in all lanes."""
-        return self._fb_phase in (Phase.NEEDS_RESET, Phase.CALLING_ENVS)
+        return self._fb_status.phase in (Phase.NEEDS_RESET, Phase.CALLING_ENVS)
 
     def _fb_reset_envs(self, episode_ids: np.ndarray | Tensor, seed: int | None) -> Backend:
         """Breaks off all episodes, and begins new ones with these ids. Returns the backend, which may be a new one."""
@@ -236,7 +231,7 @@ class Stepper(RowPipe):
     def _fb_reset_with_fresh_seed(self) -> None:
         """Makes the next item begin new episodes from a fresh seed."""
         self._next_seed = self._fb_fresh_seed()
-        self._fb_phase = Phase.NEEDS_RESET
+        self._fb_status.phase = Phase.NEEDS_RESET
 
     def _fb_reseed(self, failures: int) -> None:
         """Reseeds the envs after `failures` failures from this state. After the first, restored episodes go on."""
@@ -269,16 +264,17 @@ class Stepper(RowPipe):
                 f"with {num_lanes}"
             )
         super().reset(initial_state)
-        unsent = (initial_state or {}).get("unsent")
-        self._fb_unsent = None if unsent is None else Layout.of(unsent).check(*leaves_and_count(unsent))
         if initial_state is None:
             self._fb_restore_envs()
-            self._fb_phase = Phase.NEEDS_RESET
+            self._fb_status, self._fb_outbox = _Status(Phase.NEEDS_RESET), Outbox(total=self.steps)
             self._steps_at_reset = self.steps
         else:  # No env is touched yet, so a load that fails elsewhere in the graph can be undone.
-            self.steps, self._steps_at_reset = initial_state["steps"]
+            steps, self._steps_at_reset = initial_state["steps"]
+            unsent = initial_state.get("unsent", [])
+            waiting = map(Rows.of, [unsent] if isinstance(unsent, dict) else unsent)  # Version 2 has one item at most.
+            self._fb_outbox = Outbox(tuple(waiting), steps)
             self._fb_pending_state = {key: part for key, part in initial_state.items() if key != "unsent"}
-            self._fb_phase = Phase.NEEDS_RESTORE
+            self._fb_status = _Status(Phase.NEEDS_RESTORE)
             self._rng.bit_generator.state = initial_state["rng"]
 
     def close(self) -> None:
@@ -291,18 +287,16 @@ class Stepper(RowPipe):
 
     def get_state(self) -> State:
         state: State = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
-        block = self._envs.builder.block  # It has rows if a signal handler has come where it could not be settled.
-        unsent = block.rows() if block is not None and block.count else self._fb_unsent
-        if unsent is not None:
-            state["unsent"] = {key: leaf.clone() for key, leaf in unsent.leaves().items()}
-        if self._fb_phase is Phase.NEEDS_RESTORE:
+        if waiting := self._fb_outbox.waiting():
+            state["unsent"] = [rows.copy().leaves() for rows in waiting]
+        if self._fb_status.phase is Phase.NEEDS_RESTORE:
             assert self._fb_pending_state is not None
             return self._fb_pending_state | state
         return state | self._resume.save(self._envs.builder, self._fb_runner, self._fb_needs_reset, self._next_seed)
 
     def _fb_restore_envs(self) -> None:
         """Takes the envs to the state that `reset` was given, if that is still to be done."""
-        if self._fb_phase is not Phase.NEEDS_RESTORE:
+        if self._fb_status.phase is not Phase.NEEDS_RESTORE:
             return
         assert self._fb_pending_state is not None
         restored = self._resume.restore(
@@ -311,7 +305,7 @@ class Stepper(RowPipe):
         if restored.needs_reset:
             self._envs.builder.counter.break_off_all(self._fb_pending_state["episode_id"])
         self._next_seed = restored.next_seed
-        self._fb_phase = Phase.NEEDS_RESET if restored.needs_reset else Phase.READY
+        self._fb_status.phase = Phase.NEEDS_RESET if restored.needs_reset else Phase.READY
         self._fb_pending_state = None
         if restored.restore_note is not None:
             warnings.warn(restored.restore_note, stacklevel=3)
@@ -345,13 +339,19 @@ class Stepper(RowPipe):
         """The action space of one env or agent."""
         return self._envs.builder.schema.actions.space
 
-    @property
-    def policy(self) -> Policy | None:
-        return self._fb_runner.policy
+    @derived
+    def spec(self) -> Spec:
+        spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return _STEPS_IN_TIME_ORDER.replace(fps=self.rate, **spaces)
 
-    @policy.setter
-    def policy(self, policy: Policy | None) -> None:
-        self._set_policy(policy)
+    @property
+    def steps(self) -> int:
+        """The rows that it has made."""
+        return self._fb_outbox.total
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._fb_outbox.total = check_int("steps", steps, 0)
 
     def _set_policy(self, policy: Policy | None) -> None:
         self._fb_runner.set_policy(policy)
@@ -366,17 +366,19 @@ class Stepper(RowPipe):
         """The next step is the first beat."""
         self._fb_metronome = None if rate is None else Metronome(check_float("rate", rate, _LOWEST_RATE))
 
-    previous = Setting("_fb_runner.options.previous")
-    obs_history = Setting("_fb_runner.options.obs_history")
-    action_chunk = Setting("_fb_runner.options.action_chunk")
-    reset_options = Setting("_fb_reset_options")
-    rate = Setting(
+    max_steps = Setting(or_none(check_int))
+    policy = KeptSetting("_fb_runner.policy", lambda self, policy: self._set_policy(policy))
+    previous = KeptSetting("_fb_runner.options.previous")
+    obs_history = KeptSetting("_fb_runner.options.obs_history")
+    action_chunk = KeptSetting("_fb_runner.options.action_chunk")
+    reset_options = KeptSetting("_fb_reset_options")
+    rate = KeptSetting(
         lambda self: self._fb_metronome and self._fb_metronome.rate, assign=lambda self, rate: self._fb_set_rate(rate)
     )
-    num_envs = Setting("_envs.builder.schema.num_lanes", shared=True)
-    seed = Setting("_seed")
-    hidden = Setting("_hidden")
-    limits = Setting("_limits", assign=_set_limits)
+    num_envs = KeptSetting("_envs.builder.schema.num_lanes", shown=True)
+    seed = KeptSetting("_seed")
+    hidden = KeptSetting("_hidden")
+    limits = KeptSetting("_limits", assign=_set_limits)
     first_env_id = option_setting("first_env_id")
     info = option_setting("info")
     float_dtype = option_setting("float_dtype")
@@ -385,4 +387,4 @@ class Stepper(RowPipe):
     action_mask = option_setting("action_mask")
     render = option_setting("render")
     sync_reset = option_setting("sync_reset")
-    resume = Setting("_resume.name")
+    resume = KeptSetting("_resume.name")

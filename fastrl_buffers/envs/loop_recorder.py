@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDictBase
 
 from ..core.layout import as_item, as_tensor, flatten
-from ..core.setting_property import WatchesNames
+from ..core.settings import HasSettings
 from .backends.kinds import IsaacLabEnvs, as_known_env
 from .backends.pool import PoolEnvs
 from .backends.single import SingleEnvs
@@ -19,7 +19,7 @@ from .options import Options, option_setting
 from .spaces import checked_array
 
 
-class Recorder(WatchesNames):
+class Recorder(HasSettings):
     """Turns what your own calls to `env` return into rows of the step stream. It never calls the env.
 
         recorder = fb.Recorder(env)
@@ -30,6 +30,8 @@ class Recorder(WatchesNames):
     `env` is any env that GymStepper takes, and the other arguments are GymStepper's.
     `steps` counts the rows returned so far.
     """
+
+    steps: int
 
     def __init__(
         self,
@@ -115,6 +117,5 @@ class Recorder(WatchesNames):
             if isinstance(envs.env, IsaacLabEnvs):
                 result = IsaacLabEnvs.complete(result)
         row_action = schema.actions.copy_for_rows(action_leaves)
-        rows = as_item(envs.record(row_action, result, schema.copy_extras(extra_leaves, count), lanes))
-        self.steps += len(rows)
-        return rows
+        self.steps += envs.record(row_action, result, schema.copy_extras(extra_leaves, count), lanes)
+        return as_item(envs.builder.outbox.take())

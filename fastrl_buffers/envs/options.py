@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.checks import check_bool, check_device, check_float_dtype, check_int
-from ..core.setting_property import Setting
+from ..core.settings import KeptSetting
 
 
 class Options(NamedTuple):
@@ -45,6 +45,6 @@ class Options(NamedTuple):
         return keys
 
 
-def option_setting(name: str) -> Setting:
+def option_setting(name: str) -> KeptSetting:
     """Makes one of the `Options` readable as an attribute of a class that keeps its backend in `_envs`."""
-    return Setting(f"_envs.builder.schema.options.{name}")
+    return KeptSetting(f"_envs.builder.schema.options.{name}")

@@ -56,7 +56,7 @@ class PolicyRunner:
     _plans: ActionPlans | None = None
 
     def __init__(self, policy: Policy | None, hidden: Any, rng: np.random.Generator, options: PolicyOptions) -> None:
-        self.initial_hidden = hidden_leaves(hidden, policy)  # One lane's. It is empty unless the policy is recurrent.
+        self.initial_hidden = hidden_leaves(hidden)  # One lane's. It is empty unless the policy is recurrent.
         self.options = options
         self.remembers = any(options)
         self._rng = rng

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.blocks import Block
-from ..core.layout import NUMPY_DTYPES, Key, Layout, Rows, as_array, as_tensors, take_rows, to_tensordict
-from ..core.pipe import Item
+from ..core.layout import NUMPY_DTYPES, Key, Layout, as_array, as_tensors, checked_rows, take_rows
+from ..core.rows import Outbox
 from ..core.steps import FLAGS, IDS, MARKS, next_key
 from ..core.user_code import call_without_grad
 from .episode_counter import EpisodeCounter, Lanes
@@ -33,16 +31,18 @@ class RowBuilder:
     `extra_obs`, such as `pixels`.
     """
 
-    block: Block | None = None  # While the stepper has been lent one, `record` puts rows there if it can.
     on_step: Callable[[list[Any], Any, Lanes], None] | None = None  # It is given each step's action, reward and lanes.
     reset_options: Callable[[int, int], Any] | None = None  # The stepper's argument.
     pending: Any = None  # The `PendingActions` of a backend that has them. A replay restores their extras.
-    _layout: Layout  # Of the last step's rows.
+    _layout: Layout  # Of the last step's rows, as numpy holds them.
+    _tensor_layout: Layout | None = None  # Of the last step's rows, if they were made in torch.
+    _flags: tuple[Scalars, Scalars] = (), ()  # The last step's.
     _signature: list[Any] | None = None  # What may change from step to step: dtypes, the extras, the reward's shape.
     _exact_casts: list[tuple[int, np.dtype]]  # The values that must fit another dtype exactly, by position.
 
     def __init__(self, schema: RowSchema) -> None:
         self.schema = schema
+        self.outbox = Outbox()  # Where rows go. A stepper puts its own here.
         self.counter = EpisodeCounter(schema.num_lanes, schema.options.first_env_id)
         self.info_watch = InfoWatch(schema.info_keys())
         self.last_obs: list[Any] = [
@@ -79,11 +79,11 @@ class RowBuilder:
         info: list[np.ndarray],
         extras: Extras,
         lanes: Lanes = None,
-    ) -> Item:
-        """Makes the rows for one step of the lanes. A lane that is waiting for its next episode gets no row.
+    ) -> int:
+        """Puts the rows for one step of the lanes into the `outbox`, and returns their count.
 
-        It returns the `block` if it has put them there. `action` and `info` must have the rows' dtypes. The `extras`
-        must be copies.
+        A lane that is waiting for its next episode gets no row. `action` and `info` must have the rows' dtypes. The
+        `extras` must be copies.
         """
         schema = self.schema
         if schema.extra_obs:
@@ -115,17 +115,35 @@ class RowBuilder:
         for position, dtype in self._exact_casts:
             values[position] = cast(self._layout.keys[position], values[position], dtype)
 
-        block = self.block
-        if block is not None and in_numpy and self._fits(block, terminated, truncated):
-            counted = self._write(block.columns, block.count, values, further, next_obs, lanes)
-            block.count += len(terminated if counted is None else counted)
-            return block
+        self._flags = terminated, truncated
+        if in_numpy:
+            outbox = self.outbox
+            if outbox.layout is not self._layout or outbox.stop + len(terminated) > outbox.capacity:
+                outbox.make_room(self._layout, len(terminated))
+            counted = self._write(outbox.columns, outbox.stop, values, further, next_obs, lanes)
+            count = len(terminated if counted is None else counted)
+            outbox.stop += count
+            return count
         columns = self._layout.empty_arrays((len(terminated),))
         counted = self._write(columns, 0, values, further, next_obs, lanes)
+        tensors = as_tensors(extras)
         if counted is not None:
             columns = [column[: len(counted)] for column in columns]
-        rows = Rows(self._layout, len(columns[0]), columns)
-        return rows if in_numpy else self._to_tensordict(rows, as_tensors(extras), counted)
+            tensors = {key: take_rows(leaf, torch.from_numpy(counted)) for key, leaf in tensors.items()}
+        return self.put_tensors(schema.to_tensors(self._layout.keys, columns) | tensors)
+
+    def put_tensors(self, leaves: dict[Key, Tensor]) -> int:
+        """Puts one step's rows into the `outbox`, on the rows' device, and returns their count."""
+        if self.schema.device is not None:
+            leaves = {key: leaf.to(self.schema.device) for key, leaf in leaves.items()}
+        rows = checked_rows(leaves, len(leaves["reward"]), (), self._tensor_layout)
+        self._tensor_layout = rows.layout
+        self.outbox.put(rows)
+        return rows.count
+
+    def has_seen_episode_end(self) -> bool:
+        """Whether the last step had a flag."""
+        return _has_flag(self._flags[0]) or _has_flag(self._flags[1])
 
     def _plan_for(self, values: list[np.ndarray], further: dict[Key, np.ndarray], signature: list[Any]) -> None:
         """Works out the layout and the casts for steps like this one. Its `values` are the columns up to the flags."""
@@ -143,16 +161,6 @@ class RowBuilder:
         dtypes = [NUMPY_DTYPES[field.dtype] for field in fields.values()]
         casts = [(i, dtypes[i]) for i, value in enumerate(values) if dtypes[i].kind != "f" and value.dtype != dtypes[i]]
         self._exact_casts, self._signature = casts, signature
-
-    def _fits(self, block: Block, terminated: Scalars, truncated: Scalars) -> bool:
-        """Whether this step can go into the block. An empty block is given the columns that the step needs."""
-        if block.skips_episode_ends and (_has_flag(terminated) or _has_flag(truncated)):
-            return False
-        if block.layout is self._layout:
-            return block.count + len(terminated) <= block.capacity
-        if not block.count:
-            block.allocate(self._layout, self.schema.num_lanes)
-        return not block.count
 
     def _write(
         self,
@@ -183,14 +191,6 @@ class RowBuilder:
         for column in columns:
             column[start : start + len(counted)] = column[counted]
         return counted - start
-
-    def _to_tensordict(self, rows: Rows, extras: dict[Key, Tensor], counted: np.ndarray | None) -> TensorDictBase:
-        """Joins a step's rows with extras that have stayed tensors, in the rows' dtypes and on their device."""
-        if counted is not None:
-            kept = torch.from_numpy(counted)
-            extras = {key: take_rows(leaf, kept) for key, leaf in extras.items()}
-        leaves = self.schema.to_tensors(rows.layout.keys, rows.values) | extras
-        return to_tensordict(leaves, (rows.count,), self.schema.device)
 
     def copy_obs(self, obs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Returns a copy of an observation in the rows' dtypes."""

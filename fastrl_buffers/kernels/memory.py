@@ -79,6 +79,11 @@ def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values:
     _copy(table, serials, columns, handles_of(values), True, 0)
 
 
+def pack(table: np.ndarray, columns: np.ndarray, handles: bytes) -> None:
+    """Fills all rows of the table from the columns that have these handles."""
+    _copy(table, np.arange(len(table)), columns, handles, True, 0)
+
+
 def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
     """Reads the table's row `serials[i]` into row i of the values. A large read uses several threads."""
     if len(serials) * table.shape[1] < SHARE:

@@ -31,8 +31,9 @@ def merge_steps(
     """Appends `count` steps to a log, adds them to their windows, and writes the n-step row of each that they finish.
 
     `steps` and `merged` are the handles of the columns that it reads and writes. The merged columns end with `reward`,
-    `span` and `discount`, and have room for as many rows as the log then holds. The other arguments are those of the
-    four kernels that it calls. Returns the windows that are still growing, and the number of merged rows.
+    `span` and `discount`, and have room for a row for each step that is new or in a window. The other arguments are
+    those of the four kernels that it calls. Returns the windows that are still growing, and the number of merged
+    rows.
     """
     memory.append(table, counters, columns, steps, count)
     stop = counters[memory.WRITTEN]

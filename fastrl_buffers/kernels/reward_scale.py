@@ -22,8 +22,8 @@ def scale_rewards(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Fills in the `scaled` rewards of new rows, and returns the new `running`, `returns` and `moments`.
 
-    The rows are taken in rounds, each of which ends before a lane comes again. A round's returns enter the moments
-    together, and its rewards are then scaled. So one step of a vector env is one round.
+    The rows are taken in rounds, in each of which `env_id` rises. A round's returns enter the moments together, and
+    its rewards are then scaled. So one step of a vector env is one round.
 
     Args:
         running: The newest `MARK` of each episode in progress, `[episodes]`.
@@ -47,10 +47,8 @@ def scale_rewards(
 
     moments, start = moments.copy(), known
     while start < count:
-        stop, limit = start, count
-        while stop < limit:
-            if after[stop] >= 0:
-                limit = min(limit, after[stop])
+        stop = start + 1
+        while stop < count and marks[stop]["env_id"] > marks[stop - 1]["env_id"]:
             stop += 1
         for k in range(signals):
             batch = totals[start:stop, k]

@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from ..core.checks import check_callable, check_float, check_int
 from ..core.layout import flatten, to_tensordict
 from ..core.seeding import Stream, seeded_generator
-from ..core.setting_property import Setting
+from ..core.settings import KeptSetting, Setting
 from ..core.user_code import Learner, is_module
 from .demos import Demos
 from .gradient_step import gradient_step
@@ -59,24 +59,24 @@ class Cloning(Learner):
         if not parameters:
             raise TypeError("policy must be an nn.Module with parameters, or a method of one")
         self._policy = policy
-        self._lr = _check_lr("lr", lr)
+        self.lr = _check_lr("lr", lr)
         self._seed = seed
         self.strength = check_float("strength", strength)
-        self._steps = _check_steps("steps", steps)
-        self._batch_size = check_int("batch_size", batch_size)
+        self.steps = _check_steps("steps", steps)
+        self.batch_size = check_int("batch_size", batch_size)
         self._rng = seeded_generator(seed, Stream.CLONING)
         self._observations, self._actions = inputs_for(env)
         self._demos = Demos(demos, self._observations.leaves, self._actions.leaves)
         self.optimiser = torch.optim.Adam(parameters)
 
-    policy = Setting("_policy")
-    lr = Setting("_lr", _check_lr)
-    steps = Setting("_steps", _check_steps)
-    batch_size = Setting("_batch_size", check_int)
-    seed = Setting("_seed")
+    policy = KeptSetting("_policy")
+    lr = Setting(_check_lr)
+    steps = Setting(_check_steps)
+    batch_size = Setting(check_int)
+    seed = KeptSetting("_seed")
 
     def _policy_lr(self) -> float:
-        return self._lr if isinstance(self._lr, float) else float(self._lr.param_groups[0]["lr"])
+        return self.lr if isinstance(self.lr, float) else float(self.lr.param_groups[0]["lr"])
 
     def update(self, step: int = 0) -> dict[str, float]:
         """Learns from one random batch at the rate for this `step` of the run. Returns `lr`, and any `loss`.
@@ -84,11 +84,11 @@ class Cloning(Learner):
         At a rate of 0, it does nothing and returns no `loss`.
         """
         step = check_int("step", step, 0)
-        share_left = max(0.0, 1 - step / self._steps) if self._steps else 1.0
+        share_left = max(0.0, 1 - step / self.steps) if self.steps else 1.0
         lr = self._policy_lr() * self.strength * share_left
         if not lr:
             return {"lr": 0.0}
-        rows = self._rng.integers(self._demos.count, size=self._batch_size)
+        rows = self._rng.integers(self._demos.count, size=self.batch_size)
         return {"lr": lr, "loss": self._fb_learn_from_rows(rows, lr)}
 
     def pretrain(self, epochs: int) -> list[float]:
@@ -96,7 +96,7 @@ class Cloning(Learner):
         count = self._demos.count
         losses = []
         for _ in range(check_int("epochs", epochs, 0)):
-            batches = np.array_split(self._rng.permutation(count), math.ceil(count / self._batch_size))
+            batches = np.array_split(self._rng.permutation(count), math.ceil(count / self.batch_size))
             total = sum(self._fb_learn_from_rows(rows, self._policy_lr()) * len(rows) for rows in batches)
             losses.append(total / count)
         return losses

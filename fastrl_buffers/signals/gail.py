@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ..core.checks import check_bool, check_float
-from ..core.setting_property import Setting
+from ..core.settings import KeptSetting, Setting
 from .demos import Demos
 from .learned import LearnedSignal
 from .networks import mlp
@@ -56,7 +56,7 @@ class GAIL(LearnedSignal):
         super().__init__(env, seed, device, strength=strength, gamma=gamma, bootstrap_terminal=bootstrap_terminal)
         self._with_actions = check_bool("use_actions", use_actions)
         self._vail = check_bool("vail", vail)
-        self._fb_penalty_weight = check_float("gradient_penalty", gradient_penalty)
+        self.gradient_penalty = check_float("gradient_penalty", gradient_penalty)
         self.beta = 0.0
         self._fb_discriminator_inputs = [self._observations, self._actions] if use_actions else [self._observations]
         self._demos = Demos(demos, *(inputs.leaves for inputs in self._fb_discriminator_inputs))
@@ -67,9 +67,9 @@ class GAIL(LearnedSignal):
             if vail:
                 self.networks["head"] = nn.Linear(_BOTTLENECK_WIDTH, 1)
 
-    use_actions = Setting("_with_actions")
-    vail = Setting("_vail")
-    gradient_penalty = Setting("_fb_penalty_weight", check_float)
+    use_actions = KeptSetting("_with_actions")
+    vail = KeptSetting("_vail")
+    gradient_penalty = Setting(check_float)
 
     def _fb_read_groups(self, steps: TensorDictBase) -> list[list[Tensor]]:
         """Returns the steps' observations, and their actions if D sees them."""
@@ -134,8 +134,8 @@ class GAIL(LearnedSignal):
             prepared = self._fb_prepare_groups(groups, update_statistics=True)
             logits, kl = self._fb_discriminate(prepared, noisy=True)
             policy, expert = logits.chunk(2)
-            penalty = self._gradient_penalty(prepared) if self._fb_penalty_weight else logits.new_zeros(())
-            loss = softplus(policy).mean() + softplus(-expert).mean() + self._fb_penalty_weight * penalty
+            penalty = self._gradient_penalty(prepared) if self.gradient_penalty else logits.new_zeros(())
+            loss = softplus(policy).mean() + softplus(-expert).mean() + self.gradient_penalty * penalty
             loss = loss + self.beta * (kl.mean() - _KL_TARGET)
             self._fb_gradient_step(loss)
         figures = {"loss": loss, "penalty": penalty, "policy": policy.sigmoid(), "expert": expert.sigmoid()}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..core.checks import check_device, check_float, check_int
 from ..core.layout import CPU
 from ..core.seeding import Stream, seeded_generator
-from ..core.setting_property import Setting
+from ..core.settings import KeptSetting
 from .gradient_step import gradient_step
 from .network_inputs import inputs_for
 from .networks import Encoder
@@ -44,10 +44,10 @@ class LearnedSignal(RewardSignal):
     def _set_lr(self, lr: float) -> None:
         self.optimiser.param_groups[0]["lr"] = check_float("lr", lr)
 
-    lr = Setting(_get_lr, assign=_set_lr)
-    hidden = Setting("_hidden")
-    seed = Setting("_seed")
-    device = Setting("_device")
+    lr = KeptSetting(_get_lr, assign=_set_lr)
+    hidden = KeptSetting("_hidden")
+    seed = KeptSetting("_seed")
+    device = KeptSetting("_device")
 
     @contextmanager
     def _building(self, encoder: nn.Module | None, hidden: int, lr: float) -> Iterator[int]:

@@ -8,13 +8,20 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core import timers
-from ..core.checks import check_bool, check_float
+from ..core.checks import check_bool, check_float, check_fraction
 from ..core.discounting import check_bootstrap, check_gamma, check_signal_count
-from ..core.layout import Key, as_tensor, flatten, to_tensordict
-from ..core.pipe import State
-from ..core.setting_property import Setting
+from ..core.layout import Key, Rows, as_item, as_tensor, flatten, rows_of, to_tensordict
+from ..core.pipe import Pipe, State, derived
+from ..core.rows import ONE_STEP, Want
+from ..core.settings import KeptSetting, is_ours
+from ..core.spec import ENV_REWARD, Spec, spec_of
 from ..core.user_code import Learner, call_without_grad
-from ..stages.per_signal_settings import ENV_REWARD, SignalSource
+
+_MERGED = (
+    "RewardSignals got merged rows; put it before the StepMerger, or for n-step replay sample Sequences(n, pad=True) "
+    "and call first_last on its result"
+)
+_CHECKS = {"strength": check_float, "gamma": check_fraction, "bootstrap_terminal": check_bool}
 
 
 class RewardSignal(Learner):
@@ -37,11 +44,15 @@ class RewardSignal(Learner):
         self, *, strength: float | None = None, gamma: float | None = None, bootstrap_terminal: bool | None = None
     ) -> None:
         super().__init__()
-        self.strength = check_float("strength", self.strength if strength is None else strength)
-        self.gamma = check_float("gamma", self.gamma if gamma is None else gamma, 0, 1)
-        if bootstrap_terminal is None:
-            bootstrap_terminal = self.bootstrap_terminal
-        self.bootstrap_terminal = check_bool("bootstrap_terminal", bootstrap_terminal)
+        self.strength = self.strength if strength is None else strength
+        self.gamma = self.gamma if gamma is None else gamma
+        self.bootstrap_terminal = self.bootstrap_terminal if bootstrap_terminal is None else bootstrap_terminal
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """These three are no `Setting`s, since a subclass may give them other defaults."""
+        if name in _CHECKS:  # A schedule may set tensors.
+            value = _CHECKS[name](name, value.item() if hasattr(value, "item") else value)
+        super().__setattr__(name, value)
 
     def reward(self, steps: TensorDictBase) -> Any:
         """Returns one number for each of `[n]` steps, whose key `reward` is the env's. It runs without gradients."""
@@ -63,17 +74,18 @@ class Extrinsic(RewardSignal):
         return steps["reward"]
 
 
-class RewardSignals(SignalSource):
+class RewardSignals(Pipe):
     """A stage that gives each row one reward for each of the named `signals`, as `reward` of shape `[K]`.
 
     Each reward is multiplied by its signal's strength. With one signal, `reward` stays a scalar. The env's reward is
     kept as `env_reward`. Items may be steps, or replayed batches of rows or sequences, which are scored afresh.
 
-    A StepMerger or AdvantageBuffer downstream follows the signals' `gamma` and `bootstrap_terminal`. This stage has
-    both as tuples, in the form that `first_last` takes.
+    The stages and units downstream follow the signals' `gamma` and `bootstrap_terminal`. This stage has both as
+    tuples, in the form that `first_last` takes.
     """
 
     _fb_shown = ("names",)
+    signals: dict[str, RewardSignal]
 
     def __init__(self, source: Iterable[Any], signals: Mapping[str, RewardSignal]) -> None:
         super().__init__(source)
@@ -82,9 +94,14 @@ class RewardSignals(SignalSource):
         for name, signal in signals.items():
             if not isinstance(name, str) or not isinstance(signal, RewardSignal):
                 raise TypeError(f"signals needs a name and a RewardSignal instance, not {name!r} and {signal!r}")
+        spec = spec_of(self.source)
+        if spec.kind == "merged":
+            raise ValueError(_MERGED)
+        if spec.rewards == "scaled" and spec.order != "drawn":
+            raise ValueError("RewardSignals starts from the env's reward, and would undo ScaleRewards; put it first")
         self.signals = dict(signals)
         self._fb_initial_settings = {name: self._fb_get_from_signals(name) for name in ("gamma", "bootstrap_terminal")}
-        self._fb_unscored: TensorDictBase | None = None  # An item stays here until it is scored, in case that raises.
+        self._fb_unscored: Rows | None = None  # Rows stay here until they are scored, in case that raises.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -94,7 +111,6 @@ class RewardSignals(SignalSource):
     def _fb_get_from_signals(self, name: str) -> Any:
         """Returns a tuple of each signal's setting, or with one signal just its value."""
         values = [getattr(signal, name) for signal in self.signals.values()]
-        values = [value.item() if hasattr(value, "item") else value for value in values]  # A schedule may set tensors.
         return tuple(values) if len(values) > 1 else values[0]
 
     def _fb_set_on_signals(self, name: str, value: Any) -> None:
@@ -116,34 +132,39 @@ class RewardSignals(SignalSource):
     def _set_bootstrap_terminal(self, value: Any) -> None:
         self._fb_set_on_signals("bootstrap_terminal", check_bootstrap(value))
 
-    gamma = Setting(_get_gamma, assign=_set_gamma, shared=True)
-    bootstrap_terminal = Setting(_get_bootstrap_terminal, assign=_set_bootstrap_terminal, shared=True)
+    gamma = KeptSetting(_get_gamma, _set_gamma, saved=True)
+    bootstrap_terminal = KeptSetting(_get_bootstrap_terminal, _set_bootstrap_terminal, saved=True)
 
     def _fb_settings(self) -> dict[str, Any]:
-        return {"names": self.names, "gamma": self.gamma, "bootstrap_terminal": self.bootstrap_terminal}
+        return {"names": self.names} | super()._fb_settings()
 
     def _fb_changed(self) -> set[str]:
         return {
             name for name, initial in self._fb_initial_settings.items() if initial != self._fb_get_from_signals(name)
         }
 
-    def next(self) -> TensorDictBase:
+    @derived
+    def spec(self) -> Spec:
+        discounting = {"gamma": self.gamma, "bootstrap_terminal": self.bootstrap_terminal}
+        return super().spec.replace(**discounting, gamma_source="RewardSignals", rewards="signals")
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        """A signal of your own is given one step at a time, since it may remember something of each lane."""
         if self._fb_unscored is None:
-            self._fb_unscored = next(self.source)
-        if "advantage" in self._fb_unscored:
+            are_ours = all(is_ours(type(signal)) for signal in self.signals.values())
+            self._fb_unscored = self.source.pull(want if are_ours else ONE_STEP)
+        if "advantage" in self._fb_unscored.layout.fields:
             raise ValueError("RewardSignals got rows that already have 'advantage'; put it before the AdvantageBuffer")
-        scored = self.score(self._fb_unscored)
-        self._fb_unscored = None
+        tally = self._fb_tally
+        scored = rows_of(self.score(as_item(self._fb_unscored)), tally.layout)
+        self._fb_unscored, tally.layout = None, scored.layout
         return scored
 
     def score(self, batch: TensorDictBase) -> TensorDictBase:
         """Returns these rows or sequences with their rewards, as this stage would emit them. No signal learns."""
         steps, mask = _unpadded_steps(batch)
         if "span" in steps:
-            raise ValueError(
-                "RewardSignals got merged rows (they have 'span'); put it before the StepMerger, or for n-step replay "
-                "sample Sequences(n, pad=True) and call first_last on its result"
-            )
+            raise ValueError(_MERGED)
         rewards = [_scaled_reward(name, signal, steps) for name, signal in self.signals.items()]
         reward = torch.stack(rewards, 1) if len(rewards) > 1 else rewards[0]
         if mask is not None:
@@ -187,11 +208,12 @@ class RewardSignals(SignalSource):
         return gamma * (~terminated | terminated.new_tensor(self.bootstrap_terminal))
 
     def get_state(self) -> State:
-        return super().get_state() | {"held": self._fb_unscored}
+        return super().get_state() | {"held": None if self._fb_unscored is None else self._fb_unscored.to_tensordict()}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._fb_unscored = initial_state["held"] if initial_state else None
+        held = initial_state["held"] if initial_state else None
+        self._fb_unscored = None if held is None else Rows.of(held)
 
 
 def _scaled_reward(name: str, signal: RewardSignal, steps: dict[Key, Tensor]) -> Tensor:

@@ -4,50 +4,52 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
 
 from ..core.devices import send
-from ..core.discounting import Gamma, check_gamma, per_signal
-from ..core.layout import to_tensordict
+from ..core.discounting import Gamma
+from ..core.layout import Rows
 from ..core.pipe import State
-from ..core.setting_property import Setting
-from ..core.steps import StepReader
 from ..kernels.returns import dense_trace
 from ..kernels.windows import AGE, WITHIN_EPISODES, all_rows
 from ..storage.pending_steps import StepLog
+from .discounted import Discounted, gamma_setting
 from .window_stage import Windows
 
 _ANY_LENGTH = 2**62
 
 
-class Returns(Windows):
+class Returns(Windows, Discounted):
     """Holds each lane's rows until their episode ends, and then emits that episode as one item of single steps, with
 
         return_to_go[t] = reward[t] + gamma * return_to_go[t + 1]     (no last term at the episode's last step)
         episode_return  = the undiscounted sum of its rewards
 
     Nothing is bootstrapped, also at a truncation. An episode that lacks some steps, because of a break or the stream's
-    end, is dropped and counted in `dropped`. With `[K]` rewards, `gamma` may be given per signal.
+    end, is dropped and counted in `dropped`. `gamma` defaults to the stream's, or else to 0.99. With `[K]` rewards, it
+    may be given per signal.
     """
 
-    _fb_shown = ("_gamma", "dropped")
+    _fb_name = "Returns"
+    _fb_shown = ("dropped",)
     _window_kind = WITHIN_EPISODES  # A window is all of a lane's rows between two flags.
+    gamma = gamma_setting()
+    dropped: int
 
-    def __init__(self, source: Iterable[Any], gamma: Gamma = 0.99) -> None:
+    def __init__(self, source: Iterable[Any], gamma: Gamma | None = None) -> None:
         writes = "return_to_go", "episode_return"
-        reader = StepReader("Returns", needs=("reward",), writes=writes, remedy_if_merged="drop the StepMerger")
-        super().__init__(source, _ANY_LENGTH, _ANY_LENGTH, reader)
-        self._gamma = check_gamma(gamma)
+        super().__init__(source, needs=("reward",), writes=writes, remedy_if_merged="drop the StepMerger")
+        self._fb_set_discounting(gamma)
         self.dropped = 0
 
-    gamma = Setting("_gamma", lambda name, gamma: check_gamma(gamma))
+    def _length_and_stride(self) -> tuple[int, int]:
+        return _ANY_LENGTH, _ANY_LENGTH
 
     def _windows_per_item(self) -> int:
         return 1
 
-    def _merged(self, log: StepLog, windows: np.ndarray) -> TensorDictBase | None:
-        rows = all_rows(self._log_order, windows)
-        marks, ages = log.marks[rows], self._log_order[rows, AGE]
+    def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows | None:
+        rows = all_rows(order, windows)
+        marks, ages = log.marks[rows], order[rows, AGE]
         episode_starts = np.flatnonzero((np.diff(marks["episode_id"]) != 0) | (np.diff(ages) <= 0)) + 1
         first = episode_starts[-1] if len(episode_starts) else 0
         has_ended = marks[-1]["terminated"] or marks[-1]["truncated"]
@@ -58,15 +60,12 @@ class Returns(Windows):
         rows = rows[first:]
         reward = log.rewards[rows]["reward"].astype(np.float64)
         return_to_go = np.empty_like(reward)
-        dense_trace(reward, np.full(reward.shape, per_signal(self._gamma, False, log.signals)[0]), return_to_go)
+        dense_trace(reward, np.full(reward.shape, self._fb_discounting(log.layout)[0]), return_to_go)
         leaves = log.table.read(rows)
         for key, column in (("return_to_go", return_to_go), ("episode_return", np.full(reward.shape, reward.sum(0)))):
             leaves[key] = send(column.astype(np.float32).reshape(-1, *log.signals), log.layout.device)
         self.dropped += len(episode_starts)
-        return to_tensordict(leaves, rows.shape, log.layout.device_or_none)
-
-    def _fb_settings(self) -> dict[str, Any]:
-        return {"gamma": self._gamma}
+        return self._fb_checked(leaves, rows.shape)
 
     def get_state(self) -> State:
         return super().get_state() | {"dropped": self.dropped}

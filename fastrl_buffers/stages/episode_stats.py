@@ -4,26 +4,34 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..core.blocks import Block
 from ..core.checks import check_callable, check_int
-from ..core.layout import Rows, as_array, as_item
-from ..core.pipe import Item, RowPipe, State
-from ..core.setting_property import Setting
+from ..core.layout import Rows
+from ..core.pipe import State
+from ..core.rows import ONE_STEP, Want
+from ..core.settings import KeptSetting, Setting, or_none
+from ..core.spec import ENV_REWARD
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..core.whole_steps import lanes_of_rows
 from ..kernels import lanes
 from ..kernels.episodes import sum_episodes
 from .late_steps import LateSteps
-from .per_signal_settings import ENV_REWARD
 
 _MOST_LATE_STEPS = 32
 _COUNTING = threading.RLock()  # One thread may read the statistics of late steps while another pulls.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_COUNTING.acquire, after_in_parent=_COUNTING.release, after_in_child=_COUNTING.release)
+
+
+def _statistic(stats: Any, name: str) -> Any:
+    """Reads a statistic as it is."""
+    if name not in vars(stats):
+        raise AttributeError(name)
+    return vars(stats)[name]
 
 
 class _Statistic:
@@ -37,15 +45,21 @@ class _Statistic:
             return self
         if stats._fb_is_behind:
             stats._fb_catch_up()
-        if self._name not in vars(stats):
-            raise AttributeError(self._name)
-        return vars(stats)[self._name]
+        return _statistic(stats, self._name)
 
     def __set__(self, stats: Any, value: Any) -> None:
         vars(stats)[self._name] = value
 
 
-class EpisodeStats(OrderedPipe, RowPipe):
+@dataclass(slots=True)
+class _Running:
+    """The episodes in progress."""
+
+    marks: np.ndarray  # The newest row of each.
+    sums: np.ndarray  # Their returns so far.
+
+
+class EpisodeStats(OrderedPipe):
     """Passes steps on, and keeps the `returns` and `lengths` of the last `window` episodes, oldest first.
 
     `episodes` counts all the episodes that have ended. For each one, `on_episode` is called with a dict of `return`,
@@ -68,14 +82,15 @@ class EpisodeStats(OrderedPipe, RowPipe):
         self, source: Iterable[Any], on_episode: Callable[[dict[str, Any]], object] | None = None, *, window: int = 100
     ) -> None:
         super().__init__(source)
-        self.on_episode = None if on_episode is None else check_callable("on_episode", on_episode)
+        self.on_episode = on_episode
         self.returns = deque(maxlen=check_int("window", window))
         self.lengths = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
-        self._reader = StepReader("EpisodeStats", needs=("reward",), remedy_if_merged="put it before the StepMerger")
-        self._running = np.empty(0, lanes.MARK)  # The newest row of each episode in progress.
-        self._sums = np.empty((0, 1))  # Those episodes' returns so far.
-        self._held: Any = None  # An item stays here until its episodes are reported, in case `on_episode` raises.
+        self._reader = StepReader(
+            "EpisodeStats", self.source, needs=("reward",), remedy_if_merged="put it before the StepMerger"
+        )
+        self._running = _Running(np.empty(0, lanes.MARK), np.empty((0, 1)))
+        self._held: deque[Rows] = deque()  # Rows wait here while their episodes are reported, which may raise.
         self._unreported: deque[dict[str, Any]] = deque()
 
     def _set_window(self, window: int) -> None:
@@ -83,41 +98,33 @@ class EpisodeStats(OrderedPipe, RowPipe):
         self.returns = deque(self.returns, maxlen=window)
         self.lengths = deque(self.lengths, maxlen=window)
 
-    window = Setting(lambda self: vars(self)["returns"].maxlen, assign=_set_window)
+    on_episode = Setting(or_none(check_callable))
+    window = KeptSetting(lambda self: _statistic(self, "returns").maxlen, _set_window)
 
     @property
     def mean_return(self) -> Any:
         """The mean of `returns`, or NaN before the first episode ends."""
         return sum(self.returns) / len(self.returns) if self.returns else float("nan")
 
-    def _fb_next_rows(self, block: Block | None) -> Item:
-        """Passes a block on to the source. A step that ends an episode stays out of it, and is held and reported."""
-        if self._held is None:
-            if block is not None:
-                block.skips_episode_ends = True
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        """It asks for no step beyond an episode's end, so that `on_episode` runs before the next is taken."""
+        if not self._held:
             try:
-                item, rows = self._reader.pull(self.source, block)
+                rows = self._reader.pull(self.source, want if want.rows == 1 else Want(want.rows, True))
             except StopIteration:
                 self._fb_catch_up()
                 raise
-            finally:
-                self._fb_settle(block)
-            if item is block:
-                return item
-            self._held = item
+            self._held.append(self._reader.without_added_ids(rows))
             if lanes_of_rows(rows) is not None:
                 self._fb_note_late_step(rows)
             else:
                 self._add_rewards(rows)
-            if block is not None and block.count:  # The earlier rows go downstream before `on_episode` runs.
-                return block
         if self._fb_is_behind:
             if not 0 < len(self._fb_late_steps) < _MOST_LATE_STEPS:
                 self._fb_catch_up()
         elif self._unreported:
             self._fb_report()
-        item, self._held = self._held, None
-        return item
+        return self._held.popleft()
 
     def _fb_report(self) -> None:
         """`on_episode` runs outside the lock, since it may wait for another thread that needs that."""
@@ -151,19 +158,16 @@ class EpisodeStats(OrderedPipe, RowPipe):
                 self._fb_is_behind = False
             self._fb_report()
 
-    def _fb_settle(self, block: Block | None) -> None:
-        if block is not None and block.count:
-            self._add_rewards(self._reader.read_own(block))
-
     def _add_rewards(self, rows: Rows) -> None:
         """Adds the rows to their episodes' returns, and queues the episodes that end for their report."""
         if self._fb_is_behind:
             self._fb_count_late_steps()
         reader = self._reader
         key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
-        rewards = as_array(key, rows.values[rows.layout.keys.index(key)]).reshape(rows.count, -1)
-        self._running, self._sums, ended, sums, reader.clock = sum_episodes(
-            self._running, self._sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.missing_ids
+        rewards = rows.array(key).reshape(rows.count, -1)
+        running = self._running
+        running.marks, running.sums, ended, sums, reader.clock = sum_episodes(
+            running.marks, running.sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.missing_ids
         )
         if len(ended):
             returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)
@@ -182,8 +186,8 @@ class EpisodeStats(OrderedPipe, RowPipe):
         self._fb_count_late_steps()  # A save does not call `on_episode`, so it reads the statistics as they are.
         statistics = vars(self)
         return super().get_state() | {
-            "running": (self._running, self._sums),
-            "held": (as_item(self._held), list(self._unreported)),
+            "running": (self._running.marks, self._running.sums),
+            "held": (self._held[0].to_tensordict() if self._held else None, list(self._unreported)),
             "recent": (list(statistics["returns"]), list(statistics["lengths"]), statistics["episodes"]),
         }
 
@@ -193,16 +197,17 @@ class EpisodeStats(OrderedPipe, RowPipe):
         super().reset(initial_state)
         if initial_state:
             self._fb_late_steps, self._fb_is_behind = LateSteps(), False
-            self._running, self._sums = initial_state["running"]
-            self._held, unreported = initial_state["held"]
+            self._running = _Running(*initial_state["running"])
+            held, unreported = initial_state["held"]
+            self._held = deque([] if held is None else [Rows.of(held)])
             self._unreported = deque(unreported)
             returns, lengths, self.episodes = initial_state["recent"]
             self.returns = deque(returns, self.returns.maxlen)
             self.lengths = deque(lengths, self.lengths.maxlen)
-            self._fb_is_behind = bool(unreported) and self._held is None
+            self._fb_is_behind = bool(unreported) and held is None
         else:  # A restart drops the episodes in progress, and keeps those that ended.
-            self._running, self._sums = self._running[:0], self._sums[:0]
-            self._held = None
+            self._running = _Running(self._running.marks[:0], self._running.sums[:0])
+            self._held = deque()
             self._unreported = deque()
 
     def close(self) -> None:

@@ -1,9 +1,7 @@
 """Interleave: joins several step streams into one."""
 
-from tensordict import TensorDictBase
-
-from ..core.layout import flatten, to_tensordict
-from ..core.tasks import renumbered
+from ..core.layout import Rows
+from ..core.rows import ONE_STEP, Want
 from .joined_sources import JoinedSources
 
 
@@ -17,12 +15,9 @@ class Interleave(JoinedSources):
 
     _fb_separates_lanes = True
 
-    def next(self) -> TensorDictBase:
+    def pull(self, want: Want = ONE_STEP) -> Rows:
         for _ in self._lanes:
             turn, self._turn = self._turn, (self._turn + 1) % len(self._lanes)
-            item = next(self._lanes[turn], None)
-            if item is not None and any(self._task_changes):
-                return to_tensordict(renumbered(flatten(item), self._task_changes[turn]), item.shape, item.device)
-            if item is not None:
-                return item
+            if (rows := self._pull_from(turn, ONE_STEP)) is not None:
+                return rows
         raise StopIteration

@@ -2,15 +2,13 @@
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
 from ..core.devices import send
-from ..core.layout import Field, Key, Layout, to_tensordict
+from ..core.layout import Field, Key, Layout
 from ..core.steps import MERGED, comes_from_last_step
 from ..kernels.returns import n_step
 from ..storage.pending_steps import StepLog
-
-Discounting = tuple[np.ndarray, np.ndarray]  # Each signal's gamma, and whether it bootstraps from a terminal state.
+from .discounted import Discounting
 
 
 def n_step_columns(
@@ -39,10 +37,10 @@ class Joiner:
         for end, part in enumerate((self._from_first, self._from_last)):
             self.end_columns[end, [self.merged.keys.index(key) for key in part.keys]] = part.columns
 
-    def join(self, log: StepLog, ends: np.ndarray, computed: dict[Key, np.ndarray]) -> TensorDictBase:
-        """Returns a row for each pair of `ends`, with the `computed` columns, which include the reward."""
+    def join(self, log: StepLog, ends: np.ndarray, computed: dict[Key, np.ndarray]) -> dict[Key, torch.Tensor]:
+        """Returns a row for each pair of `ends`, as leaves. The `computed` columns include the reward."""
         leaves = log.table.read(ends[0], self._from_first) | log.table.read(ends[1], self._from_last)
         device = log.layout.device_or_none
         for key, column in computed.items():
             leaves[key] = torch.from_numpy(column) if device is None else send(column, device)
-        return to_tensordict(leaves, ends.shape[1:], device)
+        return leaves

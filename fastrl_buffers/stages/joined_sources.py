@@ -1,21 +1,20 @@
 """JoinedSources: the base of the stages that make one stream of several."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensordict import TensorDictBase
-
-from ..core.layout import to_tensordict
-from ..core.pipe import Pipe, State
+from ..core.layout import Rows
+from ..core.pipe import Pipe, State, derived
+from ..core.rows import ONE_STEP, Want
+from ..core.spec import Spec, joined, require_stream, spec_of
 from ..core.steps import OrderedPipe, StepReader
-from ..core.tasks import Tasks, join_tasks, tasks_of
+from ..core.tasks import Tasks, join_tasks, renumbered
 
 
 class JoinedSources(Pipe):
     """It adds the ids that a source lacks. `tasks` has the text of each `task_index` in the joint stream."""
 
-    tasks: Tasks = {}  # noqa: RUF012 - Only an old pickle has none of its own.
-    _task_changes: Sequence[dict[int, int]] = ()  # For each source, as `join_tasks` gives them.
+    tasks: Tasks
     _fb_separates_lanes = False
 
     def __init__(self, sources: Iterable[Iterable[Any]]) -> None:
@@ -33,7 +32,24 @@ class JoinedSources(Pipe):
         self._lanes = [SourceLanes(source, *place, type(self).__name__) for source, place in zip(sources, places)]
         self._turn = 0  # The index of the source to pull from next.
         self.tasks = {}
-        self._task_changes = [join_tasks(self.tasks, tasks_of(lanes)) for lanes in self._lanes]
+        specs = [lanes.spec for lanes in self._lanes]
+        if len({spec.kind for spec in specs} - {None}) > 1:
+            raise ValueError(f"{type(self).__name__} cannot join merged rows with single steps; merge after it")
+        self._task_changes = [join_tasks(self.tasks, dict(spec.tasks or {})) for spec in specs]
+
+    @derived
+    def spec(self) -> Spec:
+        return joined([lanes.spec for lanes in self._lanes]).replace(tasks=self.tasks or None)
+
+    def _pull_from(self, number: int, want: Want) -> Rows | None:
+        """Returns the next rows of one source, with the joint stream's `task_index`, or None if it has ended."""
+        try:
+            rows = self._lanes[number].pull(want)
+        except StopIteration:
+            return None
+        if self._task_changes[number] and "task_index" in rows:
+            return rows.with_own_columns(renumbered({"task_index": rows["task_index"]}, self._task_changes[number]))
+        return rows
 
     def _fb_inputs(self) -> list[Any]:
         return list(self._lanes)
@@ -67,10 +83,12 @@ class SourceLanes(OrderedPipe):
         super().__init__(source)
         self._source_index = index
         self._source_count = count
+        require_stream(owner, spec_of(self.source), in_time_order=False)
         self._reader = StepReader(owner)
 
-    def next(self) -> TensorDictBase:
-        _, rows = self._reader.pull(self.source)
-        leaves = rows.leaves()
-        leaves["env_id"] = leaves["env_id"] * self._source_count + self._source_index
-        return to_tensordict(leaves, (rows.count,), rows.layout.device_or_none)
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        rows = self._reader.pull(self.source, want)
+        if self._source_count == 1:
+            return rows
+        env_id = rows.numpy("env_id") if rows.layout.device_or_none is None else rows["env_id"]
+        return rows.with_own_columns({"env_id": env_id * self._source_count + self._source_index})

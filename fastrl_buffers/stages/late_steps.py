@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..core.devices import as_bytes, fetch, from_bytes
 from ..core.layout import Layout, Rows
+from ..core.spec import ENV_REWARD
 from ..core.steps import MARKS
-from .per_signal_settings import ENV_REWARD
 
 
 @dataclass(frozen=True)

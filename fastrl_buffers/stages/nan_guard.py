@@ -5,107 +5,132 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_keys
-from ..core.layout import Key, as_tensor, keys_under, leaves_and_count, to_tensordict
+from ..core.functions import LeavesOutRows
+from ..core.graph import graph_of
+from ..core.layout import Key, Layout, Rows, keys_under
 from ..core.pipe import State
-from ..core.setting_property import Setting
-from ..core.steps import IDS, OrderedPipe, StepReader
+from ..core.rows import ONE_STEP, Want
+from ..core.settings import Setting
+from ..core.steps import IDS
+
+_LARGE_BYTES = 1 << 20  # From this size on, torch's sum is quicker than numpy's test.
 
 
-class NanGuard(OrderedPipe):
+def _check_on_error(name: str, on_error: str) -> str:
+    if on_error not in ("raise", "drop"):
+        raise ValueError(f"{name} must be 'raise' or 'drop', not {on_error!r}")
+    return on_error
+
+
+class NanGuard(LeavesOutRows):
     """Passes items on, and reports any NaN or inf in a float key, with the key, lane, episode and step.
 
     Args:
-        on_error: With "raise", the report is a ValueError. With "drop", it is a warning, once for each key. The row is
-            then left out, which leaves a break, and is counted in `dropped`.
+        on_error: With "raise", the report is a ValueError. With "drop", it is a warning, once for each key, and
+            `dropped` counts the rows. Either way such a row is left out, which leaves a break.
         ignore: Keys that may hold anything, along with the keys nested below them.
     """
 
-    _fb_shown = ("_on_error", "dropped")
+    _fb_shown = ("dropped",)
+    on_error = Setting(_check_on_error, fixed=True, shown=True, saved=True)
+    ignore = Setting(lambda name, keys: check_keys(name, keys) if keys else [])
+    dropped: int
 
     def __init__(self, source: Iterable[Any], on_error: str = "raise", *, ignore: Iterable[Key] | None = None) -> None:
         super().__init__(source)
-        if on_error not in ("raise", "drop"):
-            raise ValueError(f"on_error must be 'raise' or 'drop', not {on_error!r}")
-        self._on_error = on_error
-        self._ignore = [] if ignore is None else check_keys("ignore", ignore)
-        self._checked_ignore: list[Key] | None = None  # The `_ignore` whose keys were last looked for in an item.
-        self._reader = StepReader("NanGuard")
-        self._warned: set[Key] = set()
+        self.on_error, self.ignore = on_error, ignore
         self.dropped = 0
+        self._checked: tuple[Layout | None, list[Key], list[Key]] = None, [], []  # A layout, `ignore`, and its keys.
+        self._warned: set[Key] = set()
+        self._sound_rows: Rows | None = None  # Those that came together with the rows of the last error.
 
-    on_error = Setting("_on_error")
-    ignore = Setting("_ignore", lambda name, keys: check_keys(name, keys) if keys else [])
-
-    def _fb_settings(self) -> dict[str, Any]:
-        return {"on_error": self._on_error}
-
-    def next(self) -> TensorDictBase:
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        if self._sound_rows is not None:
+            rows, self._sound_rows = self._sound_rows, None
+            return rows
         while True:
-            item, leaves, count = self._pull()
-            if self._checked_ignore is not self._ignore:
-                self._warn_of_unknown_ignored_keys(leaves)
-            for top in self._ignore:
-                for key in keys_under(leaves, top):
-                    del leaves[key]
-            floats = {key: leaf for key, leaf in leaves.items() if leaf.is_floating_point()}
-            if math.isfinite(sum(map(Tensor.sum, floats.values()))):  # One sum means only one wait for a GPU.
-                return item
+            rows = self._pull_with_ids(want) if self.on_error == "drop" else self._pull_or_explain(want)
+            bad_rows = self._non_finite_rows(rows)
+            if not bad_rows:
+                return rows
+            sound_rows = rows.take(~np.any([*bad_rows.values()], 0))
+            if self.on_error == "raise":
+                if want.rows > 1 and sound_rows.count and "step_id" in rows:
+                    self._sound_rows = sound_rows
+                raise _error(rows, bad_rows)
+            for key in bad_rows.keys() - self._warned:
+                self._warned.add(key)
+                warnings.warn(f"{_describe(rows, key, bad_rows[key])}; NanGuard drops such rows", stacklevel=2)
+            self.dropped += rows.count - sound_rows.count
+            if sound_rows.count:
+                return sound_rows
 
-            bad_rows = _non_finite_rows(floats, count)
-            if not bad_rows:  # The sum only overflowed.
-                return item
-            for key, is_bad in bad_rows.items():
-                self._report(item, key, floats[key], row=int(is_bad.nonzero()[0]))
-            is_dropped = torch.stack([*bad_rows.values()]).any(0)
-            kept = (~is_dropped).nonzero()[:, 0]
-            self.dropped += count - len(kept)
-            if len(kept):
-                all_leaves, _ = leaves_and_count(item)
-                return to_tensordict({key: leaf[kept] for key, leaf in all_leaves.items()}, kept.shape, item.device)
+    def _pull_or_explain(self, want: Want) -> Rows:
+        """A policy or an env may stumble on a NaN before its row has left the stepper. Then that NaN is reported."""
+        try:
+            return self.source.pull(want)
+        except StopIteration:
+            raise
+        except Exception as error:
+            for node in graph_of(self):
+                for rows in node._fb_outbox.waiting() if hasattr(node, "_fb_outbox") else ():
+                    if bad_rows := _non_finite_rows(rows, _float_keys(rows.layout, self.ignore)):
+                        raise _error(rows, bad_rows) from error
+            raise
 
-    def _warn_of_unknown_ignored_keys(self, leaves: dict[Key, Tensor]) -> None:
-        self._checked_ignore = self._ignore
-        unknown = [top for top in self._ignore if not keys_under(leaves, top)]
-        if unknown:
-            warnings.warn(f"NanGuard's ignore names {unknown}, but the keys are {list(leaves)}", stacklevel=3)
-
-    def _pull(self) -> tuple[TensorDictBase, dict[Key, Tensor], int]:
-        """Returns the source's next item, its leaves as tensors, and its row count."""
-        if self._on_error == "raise":
-            item = next(self.source)
-            leaves, count = leaves_and_count(item)
-            tensors = {key: leaf if type(leaf) is Tensor else as_tensor(key, leaf) for key, leaf in leaves.items()}
-            return item, tensors, count
-        _, rows = self._reader.pull(
-            self.source
-        )  # The reader adds any missing ids, without which a drop leaves no break.
-        return to_tensordict(rows.leaves(), (rows.count,), rows.layout.device_or_none), rows.leaves(), rows.count
-
-    def _report(self, item: TensorDictBase, key: Key, leaf: Tensor, row: int) -> None:
-        """Raises or warns about the first value in `leaf[row]` that is not finite."""
-        value = leaf[row][~leaf[row].isfinite()][0].item()
-        place = ", ".join(f"{name} {int(item[name][row])}" for name in IDS if name in item) or f"row {row} of an item"
-        if self._on_error == "raise":
-            raise ValueError(f"{key!r} holds {value} at {place}; fix its source, or pass on_error='drop' or ignore=")
-        if key not in self._warned:
-            self._warned.add(key)
-            warnings.warn(f"{key!r} holds {value} at {place}; NanGuard drops such rows", stacklevel=2)
+    def _non_finite_rows(self, rows: Rows) -> dict[Key, np.ndarray]:
+        layout, ignore, keys = self._checked
+        if layout is not rows.layout or ignore is not self.ignore:
+            if unknown := [top for top in self.ignore if rows.count and top not in rows]:
+                warnings.warn(f"NanGuard's ignore names {unknown}, but the keys are {list(rows.keys())}", stacklevel=3)
+            keys = _float_keys(rows.layout, self.ignore)
+            self._checked = rows.layout, self.ignore, keys
+        return _non_finite_rows(rows, keys)
 
     def get_state(self) -> State:
-        return super().get_state() | {"dropped": self.dropped}
+        sound_rows = self._sound_rows and self._sound_rows.to_tensordict()
+        return super().get_state() | {"dropped": self.dropped, "held": sound_rows}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
+        held = (initial_state or {}).get("held")
+        self._sound_rows = None if held is None else Rows.of(held)
         if initial_state:
             self.dropped = initial_state["dropped"]
 
 
-def _non_finite_rows(floats: dict[Key, Tensor], count: int) -> dict[Key, Tensor]:
-    """Returns a mask `[count]` of the rows that hold NaN or inf, for each key that has any."""
-    masks = {key: ~leaf.isfinite().reshape(count, -1).all(1).cpu() for key, leaf in floats.items() if leaf.numel()}
-    return {key: mask for key, mask in masks.items() if mask.any()}
+def _float_keys(layout: Layout, ignore: list[Key]) -> list[Key]:
+    ignored = {key for top in ignore for key in keys_under(layout.keys, top)}
+    return [key for key, field in layout.fields.items() if field.dtype.is_floating_point and key not in ignored]
+
+
+def _non_finite_rows(rows: Rows, keys: list[Key]) -> dict[Key, np.ndarray]:
+    """Returns a mask of the rows that hold NaN or inf, for each of the keys that has any."""
+    if rows.layout.fits_numpy and rows.count * rows.layout.nbytes < _LARGE_BYTES:
+        is_sound = all(np.count_nonzero(finite := np.isfinite(rows.numpy(key))) == finite.size for key in keys)
+    else:
+        is_sound = math.isfinite(sum(Tensor.sum(rows[key]) for key in keys))  # One sum means one wait for a GPU.
+    if is_sound:
+        return {}
+    masks = {key: ~torch.isfinite(rows[key]).reshape(rows.count, -1).all(1) for key in keys if rows[key].numel()}
+    return {key: mask.numpy(force=True) for key, mask in masks.items() if mask.any()}  # A sum may just overflow.
+
+
+def _describe(rows: Rows, key: Key, is_bad: np.ndarray) -> str:
+    """Says where the first value of this key is that is not finite."""
+    row = int(is_bad.argmax())
+    values = rows[key][row]
+    place = tuple((~values.isfinite()).nonzero()[0].tolist())
+    step = (row, *place[: len(rows.layout.time)])
+    ids = ", ".join(f"{name} {int(rows[name][step])}" for name in IDS if name in rows)
+    return f"{key!r} holds {values[place].item()} at {ids or f'row {row} of an item'}"
+
+
+def _error(rows: Rows, bad_rows: dict[Key, np.ndarray]) -> ValueError:
+    key = min(bad_rows, key=lambda key: bad_rows[key].argmax())
+    return ValueError(f"{_describe(rows, key, bad_rows[key])}; fix its source, or pass on_error='drop' or ignore=")

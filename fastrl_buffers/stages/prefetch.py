@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from ..core.checks import check_int
 from ..core.pipe import Pipe, State
 from ..core.row_device import device_for_saved_rows, stepper_device
-from ..core.setting_property import Setting
+from ..core.settings import Setting
 from ..core.thread_settings import ThreadSettings, current_stream
 
 _EXIT_WAIT_SECONDS = 2.0  # The longest that an exit or a garbage collection waits for the thread.
@@ -77,17 +77,16 @@ class Prefetch(Pipe):
     the CUDA stream of your last call, and under the autocast of the call that started it.
     """
 
-    _fb_shown = ("_depth",)
     _fb_threaded = True
 
     def __init__(self, source: Iterable[Any], depth: int = 2) -> None:
         super().__init__(source)
-        self._depth = check_int("depth", depth)
+        self.depth = depth
         self._ready_items: deque[TensorDictBase | BaseException] = deque()
         self._puller: _Puller | None = None
         self._finalizer: weakref.finalize | None = None
 
-    depth = Setting("_depth")
+    depth = Setting(check_int, fixed=True, shown=True)
 
     def _fb_stop_thread(self) -> None:
         if self._puller is not None:
@@ -108,7 +107,7 @@ class Prefetch(Pipe):
                 puller.item_added.get()
             elif not ready:  # The thread may have added a last item before it ended.
                 self._fb_stop_thread()
-                self._puller = puller = _Puller(self.source, ready, self._depth)
+                self._puller = puller = _Puller(self.source, ready, self.depth)
                 self._finalizer = weakref.finalize(self, puller.stop, timeout=_EXIT_WAIT_SECONDS)
                 puller.thread.start()
         item = ready.popleft()

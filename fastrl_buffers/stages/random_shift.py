@@ -5,18 +5,24 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_int, check_keys
 from ..core.devices import as_signed, send
-from ..core.layout import Key, as_tensor, flatten, keys_under
+from ..core.layout import Key, Rows, keys_under
 from ..core.pipe import Pipe, State
+from ..core.rows import ONE_STEP, Want
 from ..core.seeding import Stream, seeded_generator
-from ..core.setting_property import Setting
+from ..core.settings import Setting
 from ..kernels.shift import gathered_shift, shift
 from ..system import processes
 from ..system.processes import LoaderWorker
+
+
+def _check_layout(name: str, layout: str) -> str:
+    if layout not in ("CHW", "HWC"):
+        raise ValueError(f"{name} must be 'CHW' or 'HWC', not {layout!r}")
+    return layout
 
 
 def _check_pad(name: str, pad: int) -> int:
@@ -35,7 +41,10 @@ class RandomShift(Pipe):
         pad: The largest shift in each direction, in whole pixels.
     """
 
-    _fb_shown = ("_layout", "_pad")
+    keys = Setting(check_keys, saved=True)
+    layout = Setting(_check_layout, fixed=True, shown=True, saved=True)
+    pad = Setting(_check_pad, shown=True, saved=True)
+    seed = Setting(fixed=True)
 
     def __init__(
         self,
@@ -47,47 +56,31 @@ class RandomShift(Pipe):
         seed: int | None = None,
     ) -> None:
         super().__init__(source)
-        if layout not in ("CHW", "HWC"):
-            raise ValueError(f"layout must be 'CHW' or 'HWC', not {layout!r}")
-        self._keys = check_keys("keys", keys)
-        self._layout = layout
-        self._pad = _check_pad("pad", pad)
+        self.keys, self.layout, self.pad, self.seed = keys, layout, pad, seed
         self._rng = seeded_generator(seed, Stream.IMAGE_SHIFTS)
-        self._seed = seed
-
-    keys = Setting("_keys", check_keys)
-    layout = Setting("_layout")
-    pad = Setting("_pad", _check_pad)
-    seed = Setting("_seed")
-
-    def _fb_settings(self) -> dict[str, Any]:
-        return {"layout": self._layout, "pad": self._pad, "keys": self._keys}
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         processes.branch(self._rng, worker.seed)
 
-    def next(self) -> TensorDictBase:
-        item = next(self.source)
-        if not isinstance(item, TensorDictBase) or not item.ndim:
-            raise TypeError("RandomShift needs TensorDicts whose first batch dimension counts the samples")
-        leaves = flatten(item)
-        shifted = item.clone(False)
-        for top in self._keys:
-            keys = keys_under(leaves, top)
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        """It asks for one item at a time, so that a seed gives the same shifts whatever follows."""
+        rows = self.source.pull(ONE_STEP)
+        shifted: dict[Key, Tensor] = {}
+        for top in self.keys:
+            keys = keys_under(rows.keys(), top)
             if not keys:
-                raise ValueError(f"RandomShift's keys names {top!r}, but the items have only {list(leaves)}")
-            for key in keys:
-                shifted.set(key, self._shift(key, as_tensor(key, leaves[key]), item.ndim))
-        return shifted
+                raise ValueError(f"RandomShift's keys names {top!r}, but the items have only {list(rows.keys())}")
+            shifted |= {key: self._shift(key, rows[key], 1 + len(rows.layout.time)) for key in keys}
+        return rows.with_own_columns(shifted)
 
     def _shift(self, key: Key, images: Tensor, batch_dims: int) -> Tensor:
-        height_dim = images.ndim - (2 if self._layout == "CHW" else 3)
+        height_dim = images.ndim - (2 if self.layout == "CHW" else 3)
         if height_dim < batch_dims:
             raise ValueError(
                 f"{key!r} has the shape {list(images.shape[batch_dims:])} for each step, which is no "
-                f"{self._layout} image; give RandomShift only the keys of images"
+                f"{self.layout} image; give RandomShift only the keys of images"
             )
-        offsets = self._rng.integers(-self._pad, self._pad + 1, (len(images), 2))
+        offsets = self._rng.integers(-self.pad, self.pad + 1, (len(images), 2))
         if not images.numel():
             return images.clone()
         height, width = images.shape[height_dim : height_dim + 2]

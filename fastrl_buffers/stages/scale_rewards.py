@@ -2,30 +2,29 @@
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.blocks import Block
 from ..core.checks import check_float
 from ..core.devices import LateAlarm, send, send_floats
-from ..core.discounting import Gamma, check_gamma, per_signal
-from ..core.layout import Key, Layout, Rows, as_array, to_tensordict
+from ..core.discounting import Gamma
+from ..core.layout import Key, Rows, as_array
 from ..core.moments import Moments
-from ..core.pipe import Item, RowPipe, State
-from ..core.setting_property import Setting, or_none
+from ..core.pipe import State, derived
+from ..core.rows import ONE_STEP, Want
+from ..core.settings import Setting, or_none
+from ..core.spec import ENV_REWARD, Spec, gamma_for
 from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
-from ..core.whole_steps import continues, whole_step_lanes
+from ..core.whole_steps import continues, lanes_of_rows
 from ..kernels.lanes import MARK
 from ..kernels.reward_scale import COUNT, EPS, VAR, scale_rewards
-from .per_signal_settings import ENV_REWARD, RewardScaler
+from .discounted import Discounted, gamma_setting
 
 _FIRST_COUNT = 1e-4  # The first mean and variance, 0 and 1, weigh as much as this many returns.
 _NOT_FINITE = "'reward' has a NaN or an infinity, so ScaleRewards has left those rows out; a NanGuard finds them"
-_per_signal = lru_cache(maxsize=16)(per_signal)
 
 
 class _OnHost(NamedTuple):
@@ -45,29 +44,38 @@ class _OnDevice(NamedTuple):
     moments: Moments
 
 
-class ScaleRewards(OrderedPipe, RowPipe, RewardScaler):
+class ScaleRewards(OrderedPipe, Discounted):
     """Divides each reward by the running standard deviation of the discounted return, as SB3's VecNormalize does.
 
         return = gamma * return + reward      (for each lane; it begins anew after an episode's end or a break)
         reward = clip(reward / sqrt(var(all returns so far) + 1e-8))
 
-    The env's own reward is kept as `env_reward`. With `[K]` rewards, each signal has its own scale, and `gamma` may be
-    given per signal. `clip=None` clips nothing. `std` is the present divisor.
+    The env's own reward is kept as `env_reward`. `gamma` defaults to the stream's, or else to 0.99, and later stages
+    follow it. With `[K]` rewards, each signal has its own scale, and `gamma` may be given per signal.
+    `clip=None` clips nothing. `std` is the present divisor.
     """
 
-    _fb_shown = ("_gamma", "_clip")
+    gamma = gamma_setting()
+    clip = Setting(or_none(check_float), shown=True, saved=True)
 
-    def __init__(self, source: Iterable[Any], gamma: Gamma = 0.99, clip: float | None = 10.0) -> None:
+    def __init__(self, source: Iterable[Any], gamma: Gamma | None = None, clip: float | None = 10.0) -> None:
         super().__init__(source)
-        self._gamma = check_gamma(gamma)
-        self._clip = or_none(check_float)("clip", clip)
-        self._reader = StepReader("ScaleRewards", needs=("reward",), remedy_if_merged="put it before the StepMerger")
+        self._reader = StepReader(
+            "ScaleRewards", self.source, needs=("reward",), remedy_if_merged="put it before the StepMerger"
+        )
+        self._fb_set_discounting(gamma)
+        self.clip = clip
         self._state: _OnHost | _OnDevice | None = None  # It is replaced, and never written to.
         self._alarm = LateAlarm()
-        self._layouts: tuple[Layout, Layout] | None = None  # Of the rows that come in, and of those that go out.
 
-    gamma = Setting("_gamma", lambda name, gamma: check_gamma(gamma))
-    clip = Setting("_clip", or_none(check_float))
+    @derived
+    def spec(self) -> Spec:
+        """A gamma that it was given may be meant for the scale alone, so later stages may have another."""
+        steps, own = super().spec, self._fb_own_gamma
+        if steps.gamma_source is not None:
+            return steps.replace(rewards=steps.rewards or "scaled")
+        source = "ScaleRewards" if own is None else None
+        return steps.replace(gamma=gamma_for(own, steps), gamma_source=source, rewards="scaled")
 
     @property
     def std(self) -> Any:
@@ -75,34 +83,28 @@ class ScaleRewards(OrderedPipe, RowPipe, RewardScaler):
         std = np.ones(1) if self._state is None else np.sqrt(_to_host(self._state).moments[VAR] + EPS)
         return std.item() if len(std) == 1 else std
 
-    def _fb_next_rows(self, block: Block | None) -> Item:
+    def pull(self, want: Want = ONE_STEP) -> Rows:
         if self._alarm.has_gone_off():
             raise ValueError(_NOT_FINITE)
         try:
-            _, rows = self._reader.pull(self.source)
+            rows = self._reader.pull(self.source, want)
         except StopIteration:
             if self._alarm.has_gone_off(wait=True):
                 raise ValueError(_NOT_FINITE) from None
             raise
-        leaves = dict(zip(rows.layout.keys, rows.values))
-        reward, device = leaves["reward"], rows.layout.device_or_none
-        gamma, _ = _per_signal(self._gamma, False, rows.layout.fields["reward"].shape)
-        clip = math.inf if self._clip is None else self._clip
-        lanes = whole_step_lanes(leaves)
-        if device is not None and lanes is not None:
-            leaves["reward"] = self._scale_on_device(leaves, lanes, gamma, clip)
+        gamma, _ = self._fb_discounting(rows.layout)
+        clip = math.inf if self.clip is None else self.clip
+        scaled: np.ndarray | Tensor
+        if rows.layout.device_or_none is None:
+            scaled = self._scale_on_host(marks_of(rows), reward := rows.numpy("reward"), gamma, clip)
+        elif (lanes := lanes_of_rows(rows)) is not None:
+            scaled = self._scale_on_device(rows.leaves(), lanes, gamma, clip)
+            reward = rows["reward"]
         else:
-            scaled = self._scale_on_host(marks_of(rows), as_array("reward", reward), gamma, clip)
-            leaves["reward"] = scaled if type(reward) is np.ndarray else send(scaled, rows.layout.device)
-
-        leaves.setdefault(ENV_REWARD, reward)
-        for name in self._reader.missing_ids:
-            del leaves[name]
-        if device is not None:
-            return to_tensordict(leaves, (rows.count,), device)
-        if self._layouts is None or self._layouts[0] is not rows.layout:
-            self._layouts = rows.layout, Layout.of(leaves)
-        return Rows(self._layouts[1], rows.count, [*leaves.values()])
+            scaled = self._scale_on_host(marks_of(rows), as_array("reward", reward := rows["reward"]), gamma, clip)
+            scaled = send(scaled, rows.layout.device)
+        columns = {"reward": scaled} if ENV_REWARD in rows.layout.fields else {"reward": scaled, ENV_REWARD: reward}
+        return self._reader.without_added_ids(rows.with_own_columns(columns))
 
     def _scale_on_host(self, marks: np.ndarray, reward: np.ndarray, gamma: np.ndarray, clip: float) -> np.ndarray:
         state = _first_state(len(gamma)) if self._state is None else _to_host(self._state)
@@ -118,9 +120,7 @@ class ScaleRewards(OrderedPipe, RowPipe, RewardScaler):
         if not (isinstance(state, _OnDevice) and state.lanes == lanes):
             state = _to_device(_to_host(state), lanes, reward.device)
         dtype = state.returns.dtype
-        decay = (
-            self._gamma if isinstance(self._gamma, float) else send(torch.from_numpy(gamma).to(dtype), reward.device)
-        )
+        decay = gamma.item() if len(gamma) == 1 else send(torch.from_numpy(gamma).to(dtype), reward.device)
         by_signal = reward.view(len(lanes), -1)
         returns = by_signal + torch.where(continues(state.marks, leaves)[:, None], decay * state.returns, 0)
         var, mean = torch.var_mean(returns, 0, correction=0)
@@ -131,9 +131,6 @@ class ScaleRewards(OrderedPipe, RowPipe, RewardScaler):
         marks = {key: leaves[key].clone() for key in MARKS.keys[1:]}
         self._state = _OnDevice(lanes, marks, torch.where(is_finite, returns, 0), moments)
         return (by_signal / (moments.var + EPS).sqrt()).clamp(-clip, clip).float().view_as(reward)
-
-    def _fb_settings(self) -> dict[str, Any]:
-        return {"gamma": self._gamma, "clip": self._clip}
 
     def get_state(self) -> State:
         return super().get_state() | {"scale": None if self._state is None else tuple(_to_host(self._state))}

@@ -1,7 +1,6 @@
 """StepMerger: turns each window of steps into an n-step transition, or into any other summary."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,29 +8,22 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.blocks import Block
 from ..core.checks import check_callable, check_int
-from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, check_signal_count, per_signal
+from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, per_signal
 from ..core.layout import Key, Layout, Rows, as_tensor, flatten, leaves_and_count, to_tensordict
-from ..core.pipe import Item
-from ..core.setting_property import Setting
-from ..core.steps import IDS, MERGED, StepReader, comes_from_last_step, refuse_keys, require_fields
+from ..core.pipe import State, derived
+from ..core.rows import ONE_STEP, Outbox, Want
+from ..core.settings import Setting
+from ..core.spec import Spec, bootstrap_for, gamma_for
+from ..core.steps import IDS, MERGED, comes_from_last_step, refuse_keys, require_fields
 from ..core.user_code import call_without_grad
-from ..kernels.memory import handles_of
 from ..kernels.merging import merge_steps
 from ..kernels.windows import window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
-from .joined_rows import Discounting, n_step_columns
-from .per_signal_settings import (
-    DEFAULT_GAMMA,
-    all_signals_before,
-    current_setting,
-    inherited,
-    signals_before,
-    warn_of_unseen_signals,
-)
-from .window_stage import MAX_WINDOW, Windows
+from .discounted import Discounted, bootstrap_setting, gamma_setting
+from .joined_rows import n_step_columns
+from .window_stage import Windows, check_window
 
 
 def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flags = False) -> TensorDictBase:
@@ -94,7 +86,7 @@ def _checked_window(window: TensorDictBase) -> tuple[dict[Key, Tensor], tuple[in
     return leaves, signals
 
 
-class StepMerger(Windows):
+class StepMerger(Windows, Discounted):
     """Turns each window of up to `n` steps into one row, by default an n-step transition.
 
     A window starts at every `stride`-th step of an episode. The episode's end, a break or the stream's end cuts it
@@ -102,16 +94,21 @@ class StepMerger(Windows):
 
     Args:
         n: The most steps in a window.
-        gamma: The discount per step. It defaults to that of a RewardSignals upstream, or else to 0.99. With `[K]`
-            rewards, it may be given per signal.
+        gamma: The discount per step. It defaults to the stream's, or else to 0.99. With `[K]` rewards, it
+            may be given per signal.
         merge: `merge(window, gamma)` is given steps `[windows, n]` with a `mask` on the real ones, and returns rows
             `[windows]`. `span`, `discount` and the ids are added if it leaves them out.
         stride: The steps from the start of one window to the start of the next.
-        bootstrap_terminal: Whether a terminated row keeps its discount. It defaults to that of a RewardSignals
-            upstream, or else to False. With `[K]` rewards, it may be given per signal.
+        bootstrap_terminal: Whether a terminated row keeps its discount. It defaults to the stream's, or else to
+            False. With `[K]` rewards, it may be given per signal.
     """
 
-    _fb_shown = ("n", "gamma", "stride")
+    _fb_name = "StepMerger"
+    n = Setting(check_window, on_change=Windows._fb_cut_again, shown=True, saved=True)
+    gamma = gamma_setting()
+    stride = Setting(check_int, fixed=True, shown=True, saved=True)
+    bootstrap_terminal = bootstrap_setting()
+    merge = Setting(check_callable)
 
     def __init__(
         self,
@@ -123,107 +120,105 @@ class StepMerger(Windows):
         stride: int = 1,
         bootstrap_terminal: Flags | None = None,
     ) -> None:
-        reader = StepReader(
-            "StepMerger",
+        super().__init__(
+            source,
             needs=("obs", "next_obs", "reward"),
             writes=("discount", "mask"),
             remedy_if_merged="use one StepMerger (was a notebook cell run twice?)",
         )
-        super().__init__(source, _check_n(n), check_int("stride", stride), reader)
-        if gamma is not None:
-            gamma = check_gamma(gamma)
-        if bootstrap_terminal is not None:
-            bootstrap_terminal = check_bootstrap(bootstrap_terminal)
+        self.n, self.stride, self.merge = n, stride, merge
+        self._fb_set_discounting(gamma, bootstrap_terminal)
+        self._fb_outbox = Outbox()
 
-        self._fb_signals = signals_before(self)
-        self._fb_all_signals = all_signals_before(self)
-        gamma = inherited(self._fb_signals, "gamma", gamma)
-        bootstrap_terminal = inherited(self._fb_signals, "bootstrap_terminal", bootstrap_terminal)
-        self._gamma_is_default = gamma is None
-        self._gamma = check_gamma(DEFAULT_GAMMA if gamma is None else gamma)
-        self._bootstrap = check_bootstrap(bootstrap_terminal or False)
-        self._merge = check_callable("merge", merge)
-        self._per_signal_key: tuple[Any, ...] = ()  # The arguments for which `_per_signal_arrays` was computed.
+    @derived
+    def spec(self) -> Spec:
+        steps = super().spec
+        return steps.replace(
+            kind="merged",
+            gamma=gamma_for(self._fb_own_gamma, steps),
+            bootstrap_terminal=bootstrap_for(self._fb_own_bootstrap, steps),
+            gamma_source="StepMerger",
+            window=(self.n, self.stride),
+            **({} if self.merge is first_last else {"observation_space": None, "action_space": None}),
+        )
 
-    def _fb_next_rows(self, block: Block | None) -> Item:
-        """Writes n-step rows into the block, if there is one, and asks its own source for as many steps as fit."""
-        while block is not None and self._fb_can_merge_into(block):
-            # Each new step finishes one window at most, apart from the windows that are growing already.
-            room = block.room - (self._n - 1) * len(self._growing)
+    def _length_and_stride(self) -> tuple[int, int]:
+        return self.n, self.stride
+
+    def _steps_wanted(self, want: Want) -> Want:
+        """Each new step finishes one window at most, apart from the windows that are growing already."""
+        if want.rows == 1:
+            return want
+        return Want(max(1, want.rows - (self.n - 1) * len(self._fb_open.growing)), want.until_episode_end)
+
+    def _needs_ages(self) -> bool:
+        return self.stride > 1  # Otherwise a window starts at every row.
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        """The usual n-step rows on the host take one kernel call. All others are made the general way."""
+        while self._fb_fits_kernel():
             try:
-                self._reader.pull_into(self.source, room, partial(self._fb_merge_into, block))
+                steps = self._reader.pull(self.source, self._steps_wanted(want))
             except StopIteration as end:
                 return self._fb_emit_last(end)
-            if block.count:
-                return block
-        return super()._fb_next_rows(None)
+            if not self._fb_fits_kernel():  # The policy has assigned a setting.
+                self._fb_append(steps)
+            elif self._fb_merge_in_kernel(steps):
+                return self._fb_outbox.take()
+        return super().pull(want)
 
-    def _fb_settle(self, block: Block | None) -> None:
-        if block is not None:
-            self._reader.settle(partial(self._fb_merge_into, block))
-
-    def _fb_can_merge_into(self, block: Block) -> bool:
-        """Whether `merge_steps` can make the next rows. A user's `merge` is called for each item, with TensorDicts."""
-        log = self._log
-        if log is None or log.packed_rows is None or self._first_unassigned < log.count:
+    def _fb_fits_kernel(self) -> bool:
+        held = self._fb_open
+        log = held.log
+        if log is None or log.packed_rows is None or held.first_unassigned < log.count:
             return False
-        return self._merge is first_last and self._stride == 1 and not block.skips_episode_ends
+        return self.merge is first_last and self.stride == 1
 
-    def _fb_merge_into(self, block: Block, steps: Rows, steps_block: Block) -> None:
-        """Appends steps to the log, and writes the rows that they finish into the empty `block`."""
-        log = self._log
-        if log is None or not log.fits(steps):
-            log = self._fb_new_log(steps)
-        if block.count or self._merge is not first_last or log.packed_rows is None:
-            return self._append(steps, steps_block)  # The next item is then made the general way.
+    def _fb_merge_in_kernel(self, steps: Rows) -> int:
+        """Appends steps to the log, writes the rows that they finish into the outbox, and returns their count."""
+        held, outbox, n = self._fb_open, self._fb_outbox, self.n
+        if held.log is None or not held.log.fits(steps):
+            held = self._fb_open = held.with_room_for(steps)
+        log = held.log
+        assert log is not None
+        if log.packed_rows is None:  # A load has moved the rows to a device.
+            self._fb_append(steps)
+            return 0
         joiner = self._fb_joiner(log)
         stop = log.count + steps.count
-        if block.layout is not joiner.merged or block.capacity < stop:
-            block.allocate(joiner.merged, log.table.capacity)
-
+        outbox.make_room(joiner.merged, min(stop, stop - held.first_unassigned + (n - 1) * len(held.growing)))
         growing, count = merge_steps(
             log.packed_rows,
             log.table.counters.array,
             log.marks,
             log.rewards,
             log.layout.columns,
-            handles_of(steps.values),
-            self._log_order,
-            self._growing,
-            self._first_unassigned,
+            steps.handles,
+            held.order,
+            held.growing,
+            held.first_unassigned,
             steps.count,
-            self._n,
-            *self._fb_discounting(log),
+            n,
+            *self._fb_discounting(log.layout),
             joiner.end_columns,
-            block.columns.handles,
+            outbox.free_handles(),
         )
-        # One statement moves the rows on from the source's block to the log and this block, so Ctrl-C cannot tear it.
-        counts = 0, stop, stop, growing, count
-        steps_block.count, log.count, self._first_unassigned, self._growing, block.count = counts
+        # One statement commits the steps and their rows, so Ctrl-C cannot tear it.
+        log.count, held.first_unassigned, held.growing, outbox.stop = stop, stop, growing, outbox.stop + count
+        return count
 
-    def _fb_discounting(self, log: StepLog) -> Discounting:
-        if self._fb_signals is None:  # The attributes are faster to read than the settings.
-            key = self._gamma, self._bootstrap, log.signals
-        else:
-            key = self.gamma, self.bootstrap_terminal, log.signals
-        if self._per_signal_key != key:
-            if self._gamma_is_default:
-                warn_of_unseen_signals(self, log.layout)
-            self._per_signal_arrays, self._per_signal_key = per_signal(*key), key
-        return self._per_signal_arrays
-
-    def _merged(self, log: StepLog, windows: np.ndarray) -> TensorDictBase:
-        discounting = self._fb_discounting(log)
-        ends, n_step = n_step_columns(log, self._log_order, windows, discounting)
+    def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows:
+        discounting = self._fb_discounting(log.layout)
+        ends, n_step = n_step_columns(log, order, windows, discounting)
         signals, device = log.signals, log.layout.device_or_none
-        if self._merge is first_last:
+        if self.merge is first_last:
             # These are the rows that `first_last` would return, without the cost of building the windows.
-            return self._fb_joiner(log).join(log, ends, n_step)
+            return self._fb_checked(self._fb_joiner(log).join(log, ends, n_step), (len(windows),))
 
         reward, discount, signal_bootstraps = n_step["reward"], n_step["discount"], discounting[1]
-        rows, span = window_rows(self._log_order, windows, self._n)
-        steps = to_tensordict(read_windows(log.table, rows, real_steps(span, self._n)), rows.shape, device)
-        leaves = _checked_merge_result(call_without_grad("merge", self._merge, steps, self.gamma), len(span))
+        rows, span = window_rows(order, windows, self.n)
+        steps = to_tensordict(read_windows(log.table, rows, real_steps(span, self.n)), rows.shape, device)
+        leaves = _checked_merge_result(call_without_grad("merge", self.merge, steps, self.gamma), len(span))
         if signals and "discount" not in leaves and "reward" in leaves and leaves["reward"].shape != reward.shape:
             raise ValueError("merge changed the shape of 'reward', so it must give a 'discount' to match")
         defaults = {"span": span, "discount": discount} | {name: log.marks[name][rows[:, 0]] for name in IDS}
@@ -233,40 +228,13 @@ class StepMerger(Windows):
         if signal_bootstraps.any():  # `merge` is not given `bootstrap_terminal`, so it is applied here.
             bootstrapped = log.marks["terminated"][rows[:, -1], None] & signal_bootstraps
             leaves["discount"] = _restore_discount(leaves["discount"], discount, bootstrapped)
-        return to_tensordict(leaves, span.shape, device)
+        if device is not None:
+            leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
+        return self._fb_checked(leaves, span.shape)
 
-    def _needs_ages(self) -> bool:
-        return self._stride > 1  # Otherwise a window starts at every row.
-
-    # Settings
-
-    def _set_n(self, n: int) -> None:
-        self._n = _check_n(n)
-        self._assign_again()
-
-    def _set_gamma(self, gamma: Gamma) -> None:
-        self._gamma = check_signal_count(self.gamma, check_gamma(gamma))
-        self._gamma_is_default = False
-
-    def _set_bootstrap(self, bootstrap_terminal: Flags) -> None:
-        self._bootstrap = check_signal_count(self.gamma, check_bootstrap(bootstrap_terminal))
-
-    n = Setting("_n", assign=_set_n, shared=True)
-    gamma = Setting(lambda self: current_setting(self, "gamma", self._gamma), assign=_set_gamma, shared=True)
-    bootstrap_terminal = Setting(
-        lambda self: current_setting(self, "bootstrap_terminal", self._bootstrap), assign=_set_bootstrap, shared=True
-    )
-    merge = Setting("_merge", check_callable)
-    stride = Setting("_stride", shared=True)
-
-    def _fb_settings(self) -> dict[str, Any]:
-        return {"n": self._n, "gamma": self._gamma, "stride": self._stride, "bootstrap_terminal": self._bootstrap}
-
-
-def _check_n(n: int) -> int:
-    if check_int("n", n) > MAX_WINDOW:
-        raise ValueError(f"n must be at most {MAX_WINDOW:,}, not {n}; for whole episodes, pass their longest length")
-    return check_int("n", n)
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._fb_outbox = Outbox()
 
 
 def _checked_merge_result(result: object, windows: int) -> dict[Key, Tensor]:

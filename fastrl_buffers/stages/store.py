@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 
 from ..core.checks import check_callable
-from ..core.layout import as_tensor, leaves_and_count
+from ..core.functions import answer_for_each_row
+from ..core.layout import Rows
 from ..core.pipe import Pipe, State
-from ..core.user_code import call_without_grad
+from ..core.rows import ONE_STEP, Want
+from ..core.settings import Setting, or_none
 from ..replay.protocol import Buffer, check_buffer
+from .feeder import Feeder
 
 
 class Store(Pipe):
@@ -19,37 +21,39 @@ class Store(Pipe):
     `where(steps)`, if given, returns one bool for each row, and only the rows where it is True are added.
     """
 
-    _fb_shown = ("buffer",)
+    buffer = Setting(lambda name, buffer: check_buffer(buffer), on_change=lambda self, new: self._feed(new), shown=True)
+    where = Setting(or_none(check_callable))
 
     def __init__(
         self, source: Iterable[Any], buffer: Buffer, where: Callable[[TensorDictBase], Any] | None = None
     ) -> None:
         super().__init__(source)
-        self.buffer = check_buffer(buffer)
-        self.where = None if where is None else check_callable("where", where)
-        self._held: TensorDictBase | None = None  # An item stays here until `where` returns, in case that raises.
+        self.buffer, self.where = buffer, where
+        self._feed(buffer)
+        self._held: Rows | None = None  # Rows stay here until `where` returns, in case that raises.
 
-    def next(self) -> TensorDictBase:
-        item = next(self.source) if self._held is None else self._held
-        to_add = item
+    def _feed(self, buffer: Buffer) -> None:
+        self._feeder = Feeder("Store", self.source, buffer)
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        """It asks for one step at a time, so that a policy always sees a current buffer."""
+        to_add = rows = self.source.pull(ONE_STEP) if self._held is None else self._held
         if self.where is not None:
-            leaves, count = leaves_and_count(item)
-            self._held = item
-            chosen = as_tensor("the result of where", call_without_grad("where", self.where, item))
-            if chosen.dtype is not torch.bool or chosen.shape != (count,):
-                raise ValueError(
-                    f"where must return one bool for each of {count} rows, not {chosen.dtype} of shape "
-                    f"{list(chosen.shape)}"
-                )
-            tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
-            to_add = {key: leaf[chosen.to(leaf.device)] for key, leaf in tensors.items()} if chosen.any() else {}
-        self._held = None
-        self.buffer.add(to_add)
-        return item
+            self._held = rows
+            to_add = rows.take(answer_for_each_row("where", self.where, rows, "b"))
+            self._held = None
+        elif self._held is not None:
+            self._held = None
+        if to_add.count:
+            self._feeder.add(to_add)
+        self._feeder.follow_stream()
+        return rows
 
     def get_state(self) -> State:
-        return super().get_state() | {"held": self._held}
+        return super().get_state() | {"held": None if self._held is None else self._held.to_tensordict()}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._held = initial_state["held"] if initial_state else None
+        held = initial_state["held"] if initial_state else None
+        self._held = None if held is None else Rows.of(held)
+        self._feeder.tell_again()

@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
 from ..core.checks import check_bool, check_int
-from ..core.layout import to_tensordict
-from ..core.setting_property import Setting, or_none
-from ..core.steps import StepReader
+from ..core.layout import Rows
+from ..core.pipe import derived
+from ..core.rows import ONE_STEP, Want
+from ..core.settings import Setting, or_none
+from ..core.spec import Spec
 from ..kernels.sequences import breaks
-from ..kernels.windows import ACROSS_EPISODES, AGE, WITHIN_EPISODES, window_rows
+from ..kernels.windows import ACROSS_EPISODES, AGE, SPAN, WITHIN_EPISODES, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
-from .window_stage import MAX_WINDOW, Windows
+from .window_stage import Windows, check_window
 
 
 class Unroller(Windows):
@@ -31,41 +32,38 @@ class Unroller(Windows):
             reused after an episode, or their last rows will wait for the stream's end.
     """
 
-    _fb_shown = ("length", "_batch_size")
+    _fb_name = "Unroller"
+    length = Setting(check_window, on_change=Windows._fb_cut_again, shown=True, saved=True)
+    batch_size = Setting(or_none(check_int), shown=True, saved=True)
+    cross_episodes = Setting(check_bool, fixed=True, saved=True)
 
     def __init__(
         self, source: Iterable[Any], length: int, *, batch_size: int | None = None, cross_episodes: bool = True
     ) -> None:
-        reader = StepReader("Unroller", needs=("reward",), writes=("mask",), remedy_if_merged="drop the StepMerger")
-        length = check_int("length", length, most=MAX_WINDOW)
-        super().__init__(source, n=length, stride=length, reader=reader)
-        self._batch_size = None if batch_size is None else check_int("batch_size", batch_size)
-        self._cross_episodes = check_bool("cross_episodes", cross_episodes)
+        writes = "mask", "is_first"
+        super().__init__(source, needs=("reward",), writes=writes, remedy_if_merged="drop the StepMerger")
+        self.length, self.batch_size, self.cross_episodes = length, batch_size, cross_episodes
+        self._window_kind = ACROSS_EPISODES if self.cross_episodes else WITHIN_EPISODES
 
-    @property
-    def _window_kind(self) -> int:  # type: ignore[override]
-        return ACROSS_EPISODES if self._cross_episodes else WITHIN_EPISODES
+    @derived
+    def spec(self) -> Spec:
+        return super().spec.replace(kind="sequences")
+
+    def _length_and_stride(self) -> tuple[int, int]:
+        return self.length, self.length
 
     def _windows_per_item(self) -> int | None:
-        return self._batch_size
+        return self.batch_size
 
-    def _set_length(self, length: int) -> None:
-        self._n = self._stride = check_int("length", length, most=MAX_WINDOW)
-        self._assign_again()
+    def _steps_wanted(self, want: Want) -> Want:
+        """No unroll is finished before the longest has all its steps, unless an episode's end can finish it."""
+        if not self.cross_episodes:
+            return ONE_STEP
+        return Want(max(1, self.length - int(self._fb_open.growing[:, SPAN].max(initial=0))))
 
-    length = Setting("_n", assign=_set_length, shared=True)
-    batch_size = Setting("_batch_size", or_none(check_int))
-    cross_episodes = Setting("_cross_episodes")
-
-    def _fb_settings(self) -> dict[str, Any]:
-        settings = {"length": self.length, "batch_size": self._batch_size}
-        if not self._cross_episodes:  # A checkpoint that does not name it has the default.
-            settings["cross_episodes"] = False
-        return settings
-
-    def _merged(self, log: StepLog, windows: np.ndarray) -> TensorDictBase:
-        rows, span = window_rows(self._log_order, windows, self._n)
-        leaves = read_windows(log.table, rows, real_steps(span, self._n))
+    def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows:
+        rows, span = window_rows(order, windows, self.length)
+        leaves = read_windows(log.table, rows, real_steps(span, self.length))
         leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
-        leaves["is_first"] = torch.from_numpy(self._log_order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]
-        return to_tensordict(leaves, rows.shape, log.layout.device_or_none)
+        leaves["is_first"] = torch.from_numpy(order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]
+        return self._fb_checked(leaves, rows.shape)

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
-from ..core.blocks import Block
-from ..core.layout import Key, Rows
-from ..core.pipe import Item, RowPipe, State
+from ..core.checks import check_int
+from ..core.layout import Key, Rows, checked_rows
+from ..core.pipe import State
+from ..core.rows import ONE_STEP, Want
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels.windows import AGE, FIRST, NEWEST, SLIDING, SPAN, all_rows, cut_short, cut_windows
 from ..storage.pending_steps import StepLog
@@ -33,37 +33,76 @@ _NO_WINDOWS = np.empty((0, 2), np.int64)
 _NONE_GROWING = np.empty((0, 3), np.int64)
 
 
-class Windows(OrderedPipe, RowPipe):
-    """Holds steps until their windows, of up to `n` steps and one every `stride` steps, are finished.
+class OpenWindows:
+    """The steps that a stage holds, and their windows. `kernels.windows.cut_windows` describes the arrays.
 
-    A subclass writes `_merged`, which makes an item from finished windows. This class keeps the following.
-    `kernels.windows.cut_windows` describes the arrays.
+    At first no row of the `log` is in a window. Their `ages` default to their step ids.
 
-        _log                Copies of the steps, in order of arrival.
-        _log_order          For each row of the log, its age and the next row of its window.
-        _first_unassigned   The first row of the log that has not been added to windows yet.
-        _growing            The windows that more steps may extend.
-        _finished_windows   The windows that are finished, but have not been emitted yet.
+    Attributes:
+        log: Copies of the steps, in order of arrival.
+        order: For each row of the log, its age and the next row of its window.
+        first_unassigned: The first row of the log that has not been added to windows yet.
+        growing: The windows that more steps may extend.
+        finished: The windows that are finished, but have not been emitted yet.
     """
+
+    def __init__(self, log: StepLog | None = None, ages: np.ndarray | None = None) -> None:
+        self.log = log
+        self.order = np.zeros((0 if log is None else log.table.capacity, 2), np.int64)
+        if log is not None:
+            self.order[: log.count, AGE] = log.marks["step_id"][: log.count] if ages is None else ages
+        self.first_unassigned, self.growing, self.finished = 0, _NONE_GROWING, _NO_WINDOWS
+
+    def has_unassigned_rows(self) -> bool:
+        return self.log is not None and self.first_unassigned < self.log.count
+
+    def waiting_rows(self) -> np.ndarray:
+        """Returns the rows of the log that windows still need, in order of arrival."""
+        if self.log is None:
+            return np.empty(0, np.int64)
+        windows = np.concatenate([self.finished, self.growing[:, [FIRST, SPAN]]])
+        in_windows = np.unique(all_rows(self.order, windows))
+        return np.append(in_windows, np.arange(self.first_unassigned, self.log.count))
+
+    def waiting(self) -> tuple[dict[Key, torch.Tensor], np.ndarray]:
+        """Returns copies of those rows, and their ages."""
+        rows = self.waiting_rows()
+        return {} if self.log is None else self.log.table.read(rows), self.order[rows, AGE]
+
+    def with_room_for(self, rows: Rows) -> "OpenWindows":
+        """Returns windows with a new log, which has only the steps that still wait, and room for these `rows`."""
+        waiting = self.waiting_rows()
+        capacity = max(4 * (len(waiting) + rows.count), _LOG_BYTES // rows.layout.width)
+        log = StepLog(rows.layout, capacity) if self.log is None else self.log.with_rows(waiting, rows.layout, capacity)
+        return OpenWindows(log, self.order[waiting, AGE])
+
+
+class Windows(OrderedPipe):
+    """Holds steps until their windows are finished. A subclass writes `_merged`, which makes an item of those."""
 
     _window_kind = SLIDING
     _fb_last_joiner: Joiner | None = None
-    _first_unassigned: int
-    _growing: np.ndarray
-    _finished_windows: np.ndarray
 
-    def __init__(self, source: Iterable[Any], n: int, stride: int, reader: StepReader) -> None:
+    def __init__(self, source: Iterable[Any], **reader_options: Any) -> None:
         super().__init__(source)
-        self._n = n
-        self._stride = stride
-        self._reader = reader
-        self._fb_use_log(None)
+        self._reader = StepReader(self._fb_name, self.source, **reader_options)
+        self._fb_open = OpenWindows()
 
     # What a subclass defines.
 
-    def _merged(self, log: StepLog, windows: np.ndarray) -> TensorDictBase | None:
+    _fb_name: str  # For error messages.
+
+    def _length_and_stride(self) -> tuple[int, int]:
+        """Returns the most steps in a window, and the steps from the start of one to the start of the next."""
+        raise NotImplementedError
+
+    def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows | None:
         """Returns the item for some finished windows, or None to skip them."""
         raise NotImplementedError
+
+    def _steps_wanted(self, want: Want) -> Want:
+        """Returns how many steps it can take without reading ahead of a caller that has this `want`."""
+        return ONE_STEP
 
     def _windows_per_item(self) -> int | None:
         """Returns the number of windows in an item, or None for all that are finished."""
@@ -75,68 +114,58 @@ class Windows(OrderedPipe, RowPipe):
 
     # Making the next item.
 
-    def _fb_next_rows(self, block: Block | None) -> Item:
+    def pull(self, want: Want = ONE_STEP) -> Rows:
         needed = self._windows_per_item() or 1
         while True:
-            log = self._log
-            if log is None or (self._first_unassigned == log.count and len(self._finished_windows) < needed):
+            held = self._fb_open
+            if not held.has_unassigned_rows() and len(held.finished) < needed:
                 try:
-                    self._reader.pull_into(self.source, 1, self._append)
+                    steps = self._reader.pull(self.source, self._steps_wanted(want))
                 except StopIteration as end:
                     return self._fb_emit_last(end)
+                self._fb_append(steps)
             item = self._fb_emit(stream_ended=False)
             if item is not None:
                 return item
 
-    def _fb_emit_last(self, end: StopIteration) -> TensorDictBase:
+    def _fb_append(self, steps: Rows) -> None:
+        held = self._fb_open
+        if held.log is None or not held.log.fits(steps):
+            held = self._fb_open = held.with_room_for(steps)
+        assert held.log is not None
+        if self._needs_ages():
+            held.order[held.log.count : held.log.count + steps.count, AGE] = self._reader.ages(marks_of(steps))
+        held.log.append(steps)
+
+    def _fb_emit_last(self, end: StopIteration) -> Rows:
         """Returns an item of the windows that the stream's `end` has finished, or raises that end if there is none."""
-        while len(self._growing) or len(self._finished_windows):
-            item = self._fb_emit(stream_ended=True)
+        while len(self._fb_open.growing) or len(self._fb_open.finished) or self._fb_open.has_unassigned_rows():
+            item = self._fb_emit(stream_ended=not self._fb_open.has_unassigned_rows())
             if item is not None:
                 return item
         raise end
 
-    def _fb_emit(self, stream_ended: bool) -> TensorDictBase | None:
+    def _fb_emit(self, stream_ended: bool) -> Rows | None:
         """Adds the log's new rows to their windows, and returns an item if enough windows are finished."""
-        log = self._log
+        held = self._fb_open
+        log = held.log
         assert log is not None
-        rule = self._n, self._stride, self._window_kind
-        finished, growing = cut_windows(
-            log.marks, self._log_order, self._growing, self._first_unassigned, log.count, rule
-        )
+        length, stride = self._length_and_stride()
+        rule = length, stride, self._window_kind
+        finished, growing = cut_windows(log.marks, held.order, held.growing, held.first_unassigned, log.count, rule)
         if stream_ended:  # No row was new, so none has finished a window. The end finishes all that were growing.
-            finished, growing = self._fb_cut_short(growing), _NONE_GROWING
-        if len(self._finished_windows):
-            finished = np.concatenate([self._finished_windows, finished])
+            finished, growing = cut_short(held.order, growing[growing[:, NEWEST].argsort()], stride), _NONE_GROWING
+            if self._window_kind == SLIDING:
+                finished = finished[finished[:, FIRST].argsort()]
+        if len(held.finished):
+            finished = np.concatenate([held.finished, finished])
 
         item, count = None, self._windows_per_item() or len(finished)
         if len(finished) and (stream_ended or len(finished) >= count):
-            item, finished = self._merged(log, finished[:count]), finished[count:]
+            item, finished = self._merged(log, held.order, finished[:count]), finished[count:]
         # The state moves on only here, and in one statement, so that a failed merge or a Ctrl-C cannot tear it.
-        self._finished_windows, self._growing, self._first_unassigned = finished, growing, log.count
+        held.finished, held.growing, held.first_unassigned = finished, growing, log.count
         return item
-
-    def _append(self, rows: Rows, block: Block) -> None:
-        log = self._log
-        if log is None or not log.fits(rows):
-            log = self._fb_new_log(rows)
-        if self._needs_ages():
-            block.count = 0  # Ages can be counted only once, so after a Ctrl-C these rows get no second try.
-            self._log_order[log.count : log.count + rows.count, AGE] = self._reader.ages(marks_of(rows))
-        log.append(rows, block)
-
-    def _fb_new_log(self, rows: Rows) -> StepLog:
-        """Replaces a full log by one that has only the rows that still wait, and room for these `rows`."""
-        old, waiting = self._log, self._fb_waiting_rows()
-        capacity = max(4 * (len(waiting) + rows.count), _LOG_BYTES // rows.layout.width)
-        log = StepLog(rows.layout, capacity) if old is None else old.with_rows(waiting, rows.layout, capacity)
-        self._fb_use_log(log, self._log_order[waiting, AGE])
-        return log
-
-    def _fb_cut_short(self, growing: np.ndarray) -> np.ndarray:
-        """Returns the windows that were still growing when the stream ended."""
-        finished = cut_short(self._log_order, growing[growing[:, NEWEST].argsort()], self._stride)
-        return finished[finished[:, FIRST].argsort()] if self._window_kind == SLIDING else finished
 
     def _fb_joiner(self, log: StepLog) -> Joiner:
         joiner = self._fb_last_joiner
@@ -144,42 +173,34 @@ class Windows(OrderedPipe, RowPipe):
             joiner = self._fb_last_joiner = Joiner(log.layout)
         return joiner
 
-    # Replacing the log, saving and restoring.
+    def _fb_checked(self, leaves: dict[Key, torch.Tensor], size: tuple[int, ...]) -> Rows:
+        """Returns the leaves of an item that a subclass has made as Rows."""
+        rows = checked_rows(leaves, size[0], size[1:], self._fb_tally.layout)
+        self._fb_tally.layout = rows.layout
+        return rows
 
-    def _waiting(self) -> tuple[dict[Key, torch.Tensor], np.ndarray]:
-        """Returns copies of the rows that windows still need, in order of arrival, and their ages."""
-        if self._log is None:
-            return {}, np.empty(0, np.int64)
-        rows = self._fb_waiting_rows()
-        return self._log.table.read(rows), self._log_order[rows, AGE]
+    # Saving and restoring.
 
-    def _fb_waiting_rows(self) -> np.ndarray:
-        if self._log is None:
-            return np.empty(0, np.int64)
-        windows = np.concatenate([self._finished_windows, self._growing[:, [FIRST, SPAN]]])
-        in_windows = np.unique(all_rows(self._log_order, windows))
-        return np.append(in_windows, np.arange(self._first_unassigned, self._log.count))
-
-    def _fb_use_log(self, log: StepLog | None, ages: np.ndarray | None = None) -> None:
-        """Forgets all windows, and takes the rows of `log` as unassigned. Their `ages` default to their step ids."""
-        order = np.zeros((0 if log is None else log.table.capacity, 2), np.int64)
-        if log is not None:
-            order[: log.count, AGE] = log.marks["step_id"][: log.count] if ages is None else ages
-        state = log, order, 0, _NONE_GROWING, _NO_WINDOWS  # One statement assigns it, which a Ctrl-C cannot tear.
-        self._log, self._log_order, self._first_unassigned, self._growing, self._finished_windows = state
-
-    def _assign_again(self) -> None:
-        """Assigns the waiting rows to windows afresh, after the windows' length or stride has changed."""
-        rows, ages = self._waiting()
-        self._fb_use_log(StepLog.of(rows), ages)
+    def _fb_cut_again(self, *new_setting: object) -> None:
+        """Takes the waiting rows out of their windows, since the windows' length is about to change."""
+        rows, ages = self._fb_open.waiting()
+        self._fb_open = OpenWindows(StepLog.of(rows), ages)
 
     def get_state(self) -> State:
-        rows, ages = self._waiting()
+        rows, ages = self._fb_open.waiting()
         return super().get_state() | {"waiting": rows, "ages": ages}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
         if initial_state:
-            self._fb_use_log(StepLog.of(initial_state["waiting"]), initial_state.get("ages"))
+            self._fb_open = OpenWindows(StepLog.of(initial_state["waiting"]), initial_state.get("ages"))
         else:
-            self._fb_use_log(None)
+            self._fb_open = OpenWindows()
+
+
+def check_window(name: str, steps: int) -> int:
+    if check_int(name, steps) > MAX_WINDOW:
+        raise ValueError(
+            f"{name} must be at most {MAX_WINDOW:,}, not {steps}; for whole episodes, pass their longest length"
+        )
+    return check_int(name, steps)

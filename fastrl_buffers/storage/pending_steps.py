@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core.blocks import Block
 from ..core.layout import Key, Layout, Rows, leaves_and_count
 from ..core.steps import MARKS, host_columns, marks_first
 from ..kernels import lanes
@@ -52,15 +51,11 @@ class StepLog:
         table = self.table
         return rows.layout is self.layout and table.counters.written == self.count <= table.capacity - rows.count
 
-    def append(self, rows: Rows, block: Block | None = None) -> None:
-        """Copies in the rows. If they lie in a `block`, it is emptied in the statement that makes them count."""
+    def append(self, rows: Rows) -> None:
         self.table.append(rows)
         if self._host is not self.table:
             self._host.append(host_columns(rows, self._host.layout))
-        if block is None:
-            self.count += rows.count
-        else:
-            self.count, block.count = self.count + rows.count, 0
+        self.count += rows.count
 
     def with_rows(self, rows: np.ndarray, layout: Layout, capacity: int) -> "StepLog":
         """A new log that begins with some of this one's rows. It does not wait for their device."""

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.blocks import Block
 from ..core.devices import copy_into
 from ..core.layout import Key, Layout, Rows, leaves_and_count
 from ..core.steps import marks_first
 from ..core.whole_steps import lanes_of_rows
-from ..kernels.memory import FixedArrays, append_to_columns, handles_of
+from ..kernels.memory import FixedArrays, append_to_columns
 
 
 class RolloutLog:
@@ -34,7 +33,7 @@ class RolloutLog:
                     for dtype, shape in layout.fields.values()
                 ]
         if first:
-            self.append(layout.check(*leaves_and_count(first)), Block())
+            self.append(layout.check(*leaves_and_count(first)))
 
     @classmethod
     def of(cls, leaves: dict[Key, Tensor], lanes: range | None = None) -> "RolloutLog | None":
@@ -61,16 +60,16 @@ class RolloutLog:
     def fits(self, rows: Rows) -> bool:
         return rows.layout is self.layout and self.count + rows.count <= self.capacity
 
-    def append(self, rows: Rows, block: Block) -> None:
-        """Copies in rows that fit. The `block` is emptied in the statement that makes them count."""
+    def append(self, rows: Rows) -> None:
+        """Copies in rows that fit."""
         start, stop = self.count, self.count + rows.count
         if type(self._columns) is FixedArrays:
-            append_to_columns(self.layout.columns, handles_of(rows.values), self._columns.handles, start, rows.count)
+            append_to_columns(self.layout.columns, rows.handles, self._columns.handles, start, rows.count)
         else:
             copy_into([column[start:stop] for column in self._columns], rows.tensors)
             lanes = lanes_of_rows(rows)
             self.lanes = lanes if not start or lanes == self.lanes else None
-        self.count, block.count = stop, 0
+        self.count = stop
 
     def rows(self) -> Rows:
         """All its steps, as views. If those would keep much unused memory alive, they are copies."""

@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 
 from ...core.checks import check_bool, check_float
 from ...core.files import PathLike, as_path, import_optional, reading
+from ...core.iterable_source import spec_behind
 from ...core.layout import as_tensor, to_tensordict
 from ...core.tasks import tasks_of
 from ...core.user_code import call_without_grad
@@ -151,11 +152,12 @@ def _info_for(steps: Any, fps: Any, metadata: Any, robot_type: str | None, old: 
     if robot_type is not None:
         info["robot_type"] = robot_type
     if fps is None:
-        rates = [rate for rate in told(steps, "fps") if rate] or [info.get("fps") or (old and old.fps)]
-        if len(rates) > 1 or not rates[0]:
-            cause = f"the readers upstream have {rates}" if rates[0] else "no reader upstream stores it"
+        fps, rates = spec_behind(steps).fps, [rate for rate in told(steps, "fps") if rate]
+        if fps is None and not rates:
+            fps = info.get("fps") or (old and old.fps)
+        if not fps:
+            cause = f"the streams upstream differ, with {rates}" if rates else "no reader upstream stores it"
             raise TypeError(f"fps must be given, since {cause}")
-        fps = rates[0]
     rate = Fraction(check_float("fps", fps, 1e-3, 1e4)).limit_denominator(1001)
     info["fps"] = int(rate) if rate.denominator == 1 else float(rate)
     try:

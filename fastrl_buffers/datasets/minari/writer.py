@@ -14,6 +14,7 @@ from gymnasium import Space
 
 from ...core.checks import check_bool
 from ...core.files import PathLike, as_path, import_optional
+from ...core.iterable_source import spec_behind
 from ...core.layout import Key, Layout, key_path, nest
 from ...core.steps import FLAGS, next_key
 from ...core.tasks import tasks_of
@@ -22,7 +23,7 @@ from ..draft import Draft, drafting
 from ..episode_sorter import EpisodeSorter
 from ..replacing import carry_beside_rows, make_room, sources_replaced
 from ..round_trip_notes import Column, Notes
-from ..single_pass import progress_bar, readers_of, told
+from ..single_pass import progress_bar, readers_of
 from .copying import Source, copy_episodes, why_not_copied
 from .episode_files import MAX_ARROW_STEPS, NOTES
 from .reader import ABOUT_FILES, MinariDataset
@@ -161,8 +162,7 @@ def _choose_space(top: str, attribute: str, layout: Layout, steps: Any, env: gym
     """Returns the space to store for the keys under `top`: the env's, or else the one that the sources agree on."""
     if env is not None:
         return space_to_store(top, layout.fields, getattr(env, attribute), strict=True)
-    distinct = told(steps, attribute)
-    return space_to_store(top, layout.fields, distinct[0] if len(distinct) == 1 else None, strict=False)
+    return space_to_store(top, layout.fields, getattr(spec_behind(steps), attribute), strict=False)
 
 
 def _plan_columns(sorter: EpisodeSorter) -> list[Column]:

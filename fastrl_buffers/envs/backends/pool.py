@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from ...core import timers
-from ...core.pipe import Item
 from ..episode_counter import Lanes
 from ..info import VectorInfo
 from ..info_warnings import names_in_vector
@@ -76,7 +75,7 @@ class PoolEnvs:
         batch = self.builder.schema.actions.nest([leaf[acting.argsort().argsort()] for leaf in action])
         return self.env.step(batch) if self._is_ale else self.env.step(batch, acting.astype(np.int32))
 
-    def record(self, action: list[np.ndarray], result: Any, extras: Extras, lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], result: Any, extras: Extras, lanes: Lanes) -> int:
         """`action` is that of the `lanes`, whereas the `result` may be of any."""
         assert lanes is not None
         builder, count = self.builder, self.batch_size
@@ -100,13 +99,13 @@ class PoolEnvs:
         if len(plays_on):
             builder.begin(plays_on, [leaf[plays_on] for leaf in builder.last_obs])
         action, extras = self._pending.take(lanes)
-        rows = builder.record(
+        recorded = builder.record(
             action, next_obs, reward_array(reward, count)[order], terminated, truncated, info, extras, lanes
         )
         if is_first.any():
             builder.begin(lanes[is_first], [leaf[is_first] for leaf in next_obs])
         self._has_ended[lanes], self.acting = ended & ~is_first, done
-        return rows
+        return recorded
 
     def _new_games(self, lanes: np.ndarray, infos: Mapping[str, Any]) -> np.ndarray:
         """Marks the lanes that may have been reset since their last result."""

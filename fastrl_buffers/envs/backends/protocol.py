@@ -2,7 +2,6 @@
 
 from typing import Any, Protocol
 
-from ...core.pipe import Item
 from ..episode_counter import Lanes
 from ..row_builder import RowBuilder
 from ..row_schema import Extras
@@ -27,8 +26,8 @@ class Backend(Protocol):
     def step(self, action: list[Any], lanes: Lanes) -> Any:
         """Steps the envs of the lanes, and returns the `result` for `record`."""
 
-    def record(self, action: list[Any], result: Any, extras: Extras, lanes: Lanes) -> Item:
-        """Returns the rows of the step, of which there may be none."""
+    def record(self, action: list[Any], result: Any, extras: Extras, lanes: Lanes) -> int:
+        """Gives the step to the builder, and returns the count of its rows, which may be 0."""
 
     def close(self) -> None:
         """Closes the envs."""

@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 
 from ...core import timers
-from ...core.pipe import Item
 from ..episode_counter import Lanes
 from ..info import overwrite_actions, single_column
 from ..info_warnings import names_in
@@ -74,7 +73,7 @@ class SingleEnvs:
             return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(envs)]
         return [env.step(own_action) for env, own_action in zip(envs, action[0])]
 
-    def record(self, action: list[np.ndarray], results: list[Any], extras: Extras, lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], results: list[Any], extras: Extras, lanes: Lanes) -> int:
         builder = self.builder
         next_obs, reward, terminated, truncated, info_columns, executed_actions, infos = self.read(results, lanes)
         if builder.info_watch.missing:

@@ -12,7 +12,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper, VectorWrapper
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from ...core import timers
@@ -120,7 +119,7 @@ class TensorEnvs(AutoresetBackend):
     def step(self, action: list[Tensor], lanes: Lanes) -> Any:
         return self.env.step(self.builder.schema.actions.nest(action))
 
-    def record(self, action: list[Tensor], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> TensorDictBase:
+    def record(self, action: list[Tensor], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> int:
         builder = self.builder
         options, count, device = builder.schema.options, builder.schema.num_lanes, self._device
 
@@ -162,7 +161,7 @@ class TensorEnvs(AutoresetBackend):
 
         beginning = self._lanes_reset_by_step(ended)
         begins_at_once = self.resets_within_step and not options.sync_reset
-        rows = builder.record_tensors(
+        recorded = builder.record_tensors(
             action,
             next_obs,
             reward,
@@ -176,7 +175,7 @@ class TensorEnvs(AutoresetBackend):
         )
         if beginning is not None and not options.sync_reset and not begins_at_once:
             builder.begin(beginning, obs)
-        return rows
+        return recorded
 
     def _copy_obs(self, obs: Any, infos: Any) -> list[Tensor]:
         """Returns a copy of the observation's leaves, followed by any action masks and frames."""

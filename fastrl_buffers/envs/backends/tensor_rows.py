@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from ...core.devices import as_signed, send_floats
-from ...core.layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, to_tensordict
+from ...core.layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor
 from ...core.whole_steps import note_whole_step
 from ..row_builder import RowBuilder
 from ..spaces import SpaceCodec, as_scalars, cast
@@ -84,6 +83,7 @@ class TensorRowBuilder(RowBuilder):
         self.schema = schema
         self.counter = copy.copy(host.counter)
         self.counter.move_to(env_device)
+        self.outbox = host.outbox
         self.info_watch = host.info_watch
         self.reset_options = host.reset_options
         self.last_obs = []
@@ -106,8 +106,8 @@ class TensorRowBuilder(RowBuilder):
         ended: Tensor,
         every_lane_has_a_row: bool,
         obs_after_resets: list[Tensor] | None = None,
-    ) -> TensorDictBase:
-        """Returns the rows for one step. Unless every lane is known to have a row, it waits for the device.
+    ) -> int:
+        """As `record`. Unless every lane is known to have a row, it waits for the device.
 
         With `obs_after_resets`, no lane is ever waiting: those that have `ended` begin their next episodes there.
         """
@@ -133,4 +133,4 @@ class TensorRowBuilder(RowBuilder):
         elif schema.device is not None:
             columns["env_id"] = columns["env_id"].to(schema.device)
             note_whole_step(columns["env_id"], self.counter.lanes)
-        return to_tensordict(columns, columns["reward"].shape[:1], schema.device)
+        return self.put_tensors(columns)

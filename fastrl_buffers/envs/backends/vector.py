@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from ...core import timers
-from ...core.pipe import Item
 from ..episode_counter import Lanes
 from ..info import VectorInfo, overwrite_actions
 from ..options import Options
@@ -54,7 +53,7 @@ class VectorEnvs(AutoresetBackend):
         self._stepping = False
         return result
 
-    def record(self, action: list[np.ndarray], result: Any, extras: Extras, lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], result: Any, extras: Extras, lanes: Lanes) -> int:
         builder = self.builder
         schema = builder.schema
         options, count = schema.options, schema.num_lanes
@@ -94,10 +93,10 @@ class VectorEnvs(AutoresetBackend):
         if options.sync_reset:
             self._finished |= ended
         beginning = self._lanes_reset_by_step(ended)
-        rows = builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras)
+        recorded = builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras)
         if beginning is not None:
             self._begin(beginning, obs, infos)
-        return rows
+        return recorded
 
     def _extra_obs(
         self, infos: Mapping[str, Any], ended: np.ndarray, autoreset: np.ndarray | None = None

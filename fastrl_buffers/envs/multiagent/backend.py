@@ -7,7 +7,6 @@ import numpy as np
 
 from ...core import timers
 from ...core.layout import as_array
-from ...core.pipe import Item
 from ..backends.checks import check_render_mode, check_step_result
 from ..episode_counter import Lanes
 from ..info import single_column
@@ -191,7 +190,7 @@ class AgentLanes(ParallelEnvs):
         assert lanes is not None
         self._step_slots(action, lanes)
 
-    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> int:
         assert lanes is not None
         builder = self.builder
         next_obs = self._obs(lanes)
@@ -241,7 +240,7 @@ class JointLanes(ParallelEnvs):
         by_slot = [leaf.reshape(len(leaf) * self._num_agents, *leaf.shape[2:]) for leaf in action]
         self._step_slots(by_slot, self._slots(lanes))
 
-    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> int:
         assert lanes is not None
         builder = self.builder
         slots = self._slots(lanes)
@@ -268,6 +267,6 @@ class JointLanes(ParallelEnvs):
 
         # A truncated agent stays in this row's `next_alive`, so that its value is bootstrapped. It acts no more.
         next_obs[_ALIVE] = alive | (cut_short & has_obs) | obs_missing
-        rows = builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
+        recorded = builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
         builder.last_obs[_ALIVE][lanes] = alive
-        return rows
+        return recorded

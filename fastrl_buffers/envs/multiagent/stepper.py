@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from ...core.checks import check_bool
-from ...core.setting_property import Setting
+from ...core.settings import KeptSetting
 from ..action_limits import ActionLimits
 from ..loop import Stepper
 from ..make import check_num_envs, list_entries, make_envs
@@ -86,9 +86,9 @@ class MultiAgentStepper(Stepper):
             self._resume = RunReplay(envs) if replay else EnvSaver(envs)
             cleanup.pop_all()
 
-    num_envs = Setting("_envs.num_envs", shared=True)
-    joint = Setting("_envs.joint")
-    state = Setting("_envs.records_state")
+    num_envs = KeptSetting("_envs.num_envs", shown=True)
+    joint = KeptSetting("_envs.joint")
+    state = KeptSetting("_envs.records_state")
 
     @property
     def agents(self) -> list[Any]:

@@ -12,16 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ...core.layout import Layout, Rows
-from ...core.pipe import Item
-from ...core.steps import FLOAT
 from ..episode_counter import Lanes
 from ..options import Options
 from ..pending_actions import PendingActions
 from ..row_schema import Extras
 from .backend import AgentLanes, AgentResult
 
-_NO_ROWS = Rows(Layout({"reward": FLOAT}), 0, [np.empty(0, np.float32)])
 _VANISHED = AgentResult(obs=None, reward=None, terminated=False, truncated=True, info=None, alive=False)
 
 
@@ -73,11 +69,11 @@ class TurnLanes(AgentLanes):
             self._is_open[slot] = False
             self._finished.append(slot)
 
-    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> Item:
+    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> int:
         assert lanes is not None
         self._pending.put(lanes, action, extras)
         if not self._finished:
-            return _NO_ROWS
+            return 0
         finished = np.sort(self._finished)
         action, extras = self._pending.take(finished)
         return super().record(action, None, extras, finished)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.layout import as_array, leaves_and_count
-from ...core.pipe import Item, State
+from ...core.layout import as_array
+from ...core.pipe import State
+from ...core.rows import Outbox, Rows
 from ..backends.protocol import Backend
 from ..backends.single import SingleEnvs
 from ..episode_counter import Lanes
@@ -75,10 +76,9 @@ class EpisodeReplay(EnvSaver):
         for row, lane in enumerate(stepped):
             self._logs[lane].append([leaf[row : row + 1] for leaf in action])
 
-    def log_reward(self, rows: Item, lanes: Lanes) -> None:
+    def log_reward(self, rows: Rows, lanes: Lanes) -> None:
         stepped = range(len(self._logs)) if lanes is None else lanes.tolist()
-        columns, _ = leaves_and_count(rows)
-        for lane, reward in zip(stepped, _sum_each_row(columns["reward"]).tolist()):
+        for lane, reward in zip(stepped, _sum_each_row(rows["reward"]).tolist()):
             self._logs[lane].reward += reward
 
     def _save_envs(self, builder: RowBuilder, needs_reset: bool) -> State:
@@ -154,9 +154,8 @@ class RunReplay(EnvSaver):
     def log_action(self, action: Sequence[Any], lanes: Lanes) -> None:
         self._log.append([as_array("action", leaf) for leaf in action])
 
-    def log_reward(self, rows: Item, lanes: Lanes) -> None:
-        columns, _ = leaves_and_count(rows)
-        self._log.reward += _sum_each_row(columns["reward"]).sum().item()
+    def log_reward(self, rows: Rows, lanes: Lanes) -> None:
+        self._log.reward += _sum_each_row(rows["reward"]).sum().item()
 
     def _save_envs(self, builder: RowBuilder, needs_reset: bool) -> State:
         saved_envs = super()._save_envs(builder, needs_reset)
@@ -186,6 +185,7 @@ class RunReplay(EnvSaver):
     def _take_steps(self, envs: Backend, actions: list[np.ndarray]) -> None:
         """Runs the stepper's loop with the logged actions in place of the policy's, and logs them again."""
         schema = envs.builder.schema
+        outbox = envs.builder.outbox = Outbox()  # These rows went out before the save.
         done = 0
         while done < len(actions[0]):
             lanes = envs.prepare_step()
@@ -196,7 +196,9 @@ class RunReplay(EnvSaver):
                 action = [torch.from_numpy(leaf).to(schema.env_device) for leaf in action]
             row_action = schema.actions.copy_for_rows(action)
             result = envs.step(action, lanes)
-            self.log_reward(envs.record(row_action, result, {}, lanes), lanes)
+            if envs.record(row_action, result, {}, lanes):
+                self.log_reward(outbox.take(), lanes)
+            outbox.queued.clear()
             done += count
 
     def _has_arrived(self, builder: RowBuilder, saved_envs: State) -> bool:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...core.pipe import Item, State
+from ...core.pipe import State
+from ...core.rows import Rows
 from ..backends.kinds import is_envpool
 from ..backends.protocol import Backend
 from ..episode_counter import Lanes
@@ -72,7 +73,7 @@ class EnvSaver:
     def log_action(self, action: Sequence[Any], lanes: Lanes) -> None:
         """Notes the action that the lanes' envs are about to be given."""
 
-    def log_reward(self, rows: Item, lanes: Lanes) -> None:
+    def log_reward(self, rows: Rows, lanes: Lanes) -> None:
         """Notes the rewards in the rows of that step."""
 
     # Saving

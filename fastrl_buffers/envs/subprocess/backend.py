@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.layout import Key, as_tensors, to_tensordict
-from ...core.pipe import Item, Pipe
+from ...core.layout import Key, as_tensors
+from ...core.pipe import Pipe
 from ..backends.checks import common_spaces
 from ..episode_counter import Lanes
 from ..info import overwrite_actions
@@ -215,8 +215,8 @@ class WorkerEnvs:
                 worker.send("step", (within_worker, list_names, self.builder.reset_options is None))
         self.wait(self._min_ready)
 
-    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> Item:
-        """Holds the action and extras until their workers answer, and returns the rows of all who have."""
+    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> int:
+        """Holds the action and extras until their workers answer, and records the steps of all who have."""
         if lanes is None and len(self._answers) == len(self.pool.workers):  # In lockstep, nothing need be held.
             return self._record_answers(action, extras, None)
         num_lanes = self.builder.schema.num_lanes
@@ -237,16 +237,16 @@ class WorkerEnvs:
             self._held_extras[key] = self._held_extras[key].index_put((torch.from_numpy(lanes),), extra)
         return self.collect()
 
-    def collect(self) -> Item:
-        """Returns the rows of the steps that have been answered."""
+    def collect(self) -> int:
+        """Records the steps that have been answered."""
         lanes = np.array([lane for number in sorted(self._answers) for lane in self._stepping[number]], np.int64)
         if not len(lanes):
-            return to_tensordict({}, (0,))
+            return 0
         extras = {key: leaf[torch.from_numpy(lanes)] for key, leaf in self._held_extras.items()}
         return self._record_answers([leaf[lanes] for leaf in self._held_action], extras, lanes)
 
-    def _record_answers(self, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> Item:
-        """Uses up all answers, which are those of the `lanes`, and returns their rows."""
+    def _record_answers(self, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> int:
+        """Uses up all answers, which are those of the `lanes`, and records their steps."""
         builder = self.builder
         numbers = sorted(self._answers)
         # Each of these has one entry for each worker.
@@ -265,7 +265,7 @@ class WorkerEnvs:
             builder.info_watch.note_step(set(chain(*names)), len(reward), any(terminated) or any(truncated))
         overwrite_actions(builder.schema, action, [*chain(*executed_actions)])
         chosen = slice(None) if lanes is None else lanes
-        rows = builder.record(
+        recorded = builder.record(
             action,
             [leaf[chosen] for leaf in self._shared.next_obs],
             reward_array(reward, len(reward)),
@@ -276,7 +276,7 @@ class WorkerEnvs:
             lanes,
         )
         self._has_first_obs[chosen] = builder.counter.waiting[chosen]
-        return rows
+        return recorded
 
     def close(self) -> None:
         # The shared memory is let go, and a save after the close finds copies of the statistics.

@@ -11,9 +11,9 @@ import torch
 
 from ...core import timers
 from ...core.checks import check_bool, check_float, check_int
-from ...core.pipe import Item, State
+from ...core.pipe import State
 from ...core.seeding import Stream, seeded_generator
-from ...core.setting_property import Setting
+from ...core.settings import KeptSetting
 from ...system.processes import LoaderWorker
 from ..action_limits import ActionLimits
 from ..episode_counter import Lanes
@@ -121,11 +121,11 @@ class AsyncStepper(Stepper):
             pool.close()
             raise
 
-    num_workers = Setting("_num_workers", shared=True)
-    min_ready = Setting("_min_ready")
-    timeout = Setting("_timeout")
-    restart = Setting("_restarts_workers")
-    start_method = Setting("_start_method")
+    num_workers = KeptSetting("_num_workers")
+    min_ready = KeptSetting("_min_ready")
+    timeout = KeptSetting("_timeout")
+    restart = KeptSetting("_restarts_workers")
+    start_method = KeptSetting("_start_method")
 
     @property
     def restarts(self) -> int:
@@ -145,7 +145,7 @@ class AsyncStepper(Stepper):
             self._fb_policy_changed = True
         super()._set_policy(policy)
 
-    def _step(self, lanes: Lanes) -> Item:
+    def _step(self, lanes: Lanes) -> int:
         """Steps the idle lanes. If there are none, or steps of an old policy are under way, it only collects rows."""
         old_steps_are_under_way = self._fb_policy_changed and self._workers.busy
         self._fb_policy_changed = False

@@ -1,0 +1,231 @@
+"""The stages that apply a user's function: `Pipe.map`, `Pipe.filter` and `Pipe.demux`."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from .checks import check_callable, check_int
+from .layout import Key, Rows, as_array, as_item, checked_rows, flatten, leaves_of, overwritten, rows_of
+from .pipe import Pipe, State, derived
+from .rows import ONE_STEP, Want
+from .settings import KeptSetting, Setting
+from .spec import UNKNOWN, Spec, spec_of
+from .steps import FLAGS, IDS, OrderedPipe, StepReader
+from .user_code import call_without_grad
+
+Function = Callable[[TensorDictBase], Any]
+
+
+class Map(Pipe):
+    """The stage that `Pipe.map` returns."""
+
+    _fb_keeps_spaces = False
+    function = Setting(check_callable)
+
+    def __init__(self, source: Iterable[Any], function: Function, **spec: Any) -> None:
+        super().__init__(source)
+        self.function = function
+        UNKNOWN.replace(**spec)  # It raises for a wrong name or value.
+        self._spec_changes = spec
+
+    @derived
+    def spec(self) -> Spec:
+        spec = super().spec
+        if not self._spec_changes:
+            return spec
+        kept = {name: value for name, value in self._spec_changes.items() if name not in self._fb_unfit_spaces}
+        return spec.replace(**kept)
+
+    def next(self) -> TensorDictBase:
+        return as_item(self._apply(ONE_STEP)[0])
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        """The function's own tensors are copied, since it may write to them again."""
+        rows, given = self._apply(want)
+        columns = [column if column is given.get(key) else column.clone() for key, column in rows.leaves().items()]
+        return Rows(rows.layout, rows.count, columns)
+
+    def _apply(self, want: Want) -> tuple[Rows, dict[Key, Tensor]]:
+        """Returns the new rows, and the tensors that the function was given."""
+        rows = self.source.pull(want)
+        item, tally = as_item(rows), self._fb_tally
+        given = leaves_of(item)
+        result = call_without_grad("function", self.function, item)
+        try:
+            if type(result) is not dict and isinstance(result, TensorDictBase):
+                rows = rows_of(result, tally.layout)
+            elif type(result) is dict or isinstance(result, Mapping):
+                leaves = overwritten(leaves_of(item), flatten(result))
+                rows = checked_rows(leaves, rows.count, rows.layout.time, tally.layout)
+            else:
+                raise TypeError(f"it gave {type(result).__name__}")
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"map's function must return an item, or a dict of keys to set: {error}") from None
+        tally.layout = rows.layout
+        return rows, given
+
+
+def answer_for_each_row(name: str, function: Function, rows: Rows, kinds: str) -> np.ndarray:
+    """Calls a user's function on the rows. It must give one value for each, whose dtype has one of numpy's `kinds`."""
+    answer = as_array(f"the result of {name}", call_without_grad(name, function, as_item(rows)))
+    if answer.dtype.kind not in kinds or answer.shape != (rows.count,):
+        raise ValueError(
+            f"{name} must return one {'bool' if kinds == 'b' else 'integer'} for each of {rows.count} rows, not "
+            f"{torch.from_numpy(answer).dtype} of shape {list(answer.shape)}"
+        )
+    return answer
+
+
+class LeavesOutRows(OrderedPipe):
+    """The base of the stages that take rows out of a stream. Only a `step_id` shows the break, so they add one."""
+
+    def __init__(self, source: Iterable[Any]) -> None:
+        super().__init__(source)
+        self._reader = StepReader(type(self).__name__)
+
+    def _pull_with_ids(self, want: Want) -> Rows:
+        if self._reader.missing_ids:
+            return self._reader.pull(self.source, want)
+        rows = self.source.pull(want)
+        keys = rows.layout.positions
+        if "step_id" in keys or rows.layout.time or not rows.count or not all(flag in keys for flag in FLAGS):
+            return rows
+        order = spec_of(self.source).order
+        # Without ids, rows of an unknown order may be shuffled. A later stage finds the jumps in their observations.
+        is_in_time_order = order == "time" or (order is None and (keys.keys() & IDS or "next_obs" not in rows))
+        return self._reader.read_rows(rows) if is_in_time_order else rows
+
+
+class Filter(LeavesOutRows):
+    """The stage that `Pipe.filter` returns."""
+
+    function = Setting(check_callable)
+
+    def __init__(self, source: Iterable[Any], function: Function) -> None:
+        super().__init__(source)
+        self.function = function
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        while True:
+            rows = self._pull_with_ids(want)
+            is_kept = answer_for_each_row("filter's function", self.function, rows, "b")
+            if count := np.count_nonzero(is_kept):
+                return rows if count == rows.count else rows.take(is_kept)
+
+
+class Demux(LeavesOutRows):
+    """The stage that the branches of `Pipe.demux` share. It holds the rows that they have not taken yet.
+
+    It takes one step at a time, since one branch cannot say what the others want. Each may have its own thread.
+    """
+
+    function = Setting(check_callable)
+    max_rows = Setting(check_int)
+    num_branches = KeptSetting(lambda self: len(self.branches), shown=True, saved=True)
+    branches: tuple["Branch", ...]
+
+    def __init__(self, source: Iterable[Any], branches: int, function: Function, max_rows: int) -> None:
+        super().__init__(source)
+        self.function, self.max_rows = function, max_rows
+        self.branches = tuple(Branch(self, number) for number in range(check_int("branches", branches, 1, 100_000)))
+        self._lock = _Lock()
+        self._undivided: Rows | None = None  # Rows stay here until the function returns, in case it raises.
+        self._queues = [_Queue() for _ in self.branches]
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        raise TypeError("take rows from the branches of a demux, not from the stage that they share")
+
+    def take(self, number: int) -> Rows:
+        """Returns the next rows of one branch."""
+        with self._lock:
+            self._fb_wake()
+            while not self._queues[number].parts:
+                self._divide_next_step()
+            return self._queues[number].take()
+
+    def _divide_next_step(self) -> None:
+        for number, queue in enumerate(self._queues):
+            if queue.count > self.max_rows:
+                raise RuntimeError(
+                    f"{queue.count:,} rows wait for branch {number} of a demux, above max_rows={self.max_rows:,}; take "
+                    "them, close that branch, or raise max_rows"
+                )
+        if self._undivided is None:
+            self._undivided = self._pull_with_ids(ONE_STEP)
+        rows = self._undivided
+        numbers = answer_for_each_row("demux's function", self.function, rows, "biu").astype(np.int64)
+        named = np.unique(numbers).tolist()
+        if wrong := [number for number in named if not 0 <= number < len(self.branches)]:
+            raise ValueError(f"demux's function gave {wrong[0]}, but the branches are 0 to {len(self.branches) - 1}")
+        self._undivided = None
+        for number in named:
+            if not self.branches[number]._fb_closed:
+                self._queues[number].put(rows if len(named) == 1 else rows.take(numbers == number))
+
+    def get_state(self) -> State:
+        with self._lock:
+            return super().get_state() | {
+                "undivided": self._undivided and self._undivided.to_tensordict(),
+                "waiting": [[rows.to_tensordict() for rows in queue.parts] for queue in self._queues],
+            }
+
+    def reset(self, initial_state: State | None = None) -> None:
+        with self._lock:
+            super().reset(initial_state)
+            state = initial_state or {"undivided": None, "waiting": [[]] * len(self.branches)}
+            self._undivided = None if state["undivided"] is None else Rows.of(state["undivided"])
+            self._queues = [_Queue(map(Rows.of, items)) for items in state["waiting"]]
+
+    def _fb_halt(self) -> None:
+        if all(branch._fb_halted or branch._fb_closed for branch in self.branches):
+            super()._fb_halt()
+
+    def close(self) -> None:
+        """Drops the rows of the closed branches. With the last of them, it closes its source."""
+        self._queues = [_Queue() if branch._fb_closed else queue for branch, queue in zip(self.branches, self._queues)]
+        if all(branch._fb_closed for branch in self.branches):
+            super().close()
+
+
+class Branch(Pipe):
+    """One of the pipes that `Pipe.demux` returns."""
+
+    number = Setting(fixed=True, shown=True, saved=True)
+    source: Demux
+
+    def __init__(self, demux: Demux, number: int) -> None:
+        super().__init__(demux)
+        self.number = number
+
+    def pull(self, want: Want = ONE_STEP) -> Rows:
+        return self.source.take(self.number)
+
+
+class _Queue:
+    """The rows that wait for one branch."""
+
+    def __init__(self, parts: Iterable[Rows] = ()) -> None:
+        self.parts = deque(parts)
+        self.count = sum(rows.count for rows in self.parts)
+
+    def put(self, rows: Rows) -> None:
+        self.parts.append(rows)
+        self.count += rows.count
+
+    def take(self) -> Rows:
+        rows = self.parts.popleft()
+        self.count = self.count - rows.count if self.parts else 0
+        return rows
+
+
+class _Lock(type(threading.RLock())):  # type: ignore[misc]
+    """A lock of which a copy of the graph gets a new one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Lock, ()
