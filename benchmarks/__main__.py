@@ -13,6 +13,7 @@ from .harness import Table
 PARTS = (
     "footprint",
     "calls",
+    "composed",
     "pixels",
     "compression",
     "reading",

@@ -85,6 +85,8 @@ def answer_for_each_row(name: str, function: Function, rows: Rows, kinds: str) -
 class LeavesOutRows(OrderedPipe):
     """The base of the stages that take rows out of a stream. Only a `step_id` shows the break, so they add one."""
 
+    _fb_takes_any_order = True  # Whether rows that have no ids and no spec may be in any order.
+
     def __init__(self, source: Iterable[Any]) -> None:
         super().__init__(source)
         self._reader = StepReader(type(self).__name__)
@@ -97,9 +99,9 @@ class LeavesOutRows(OrderedPipe):
         if "step_id" in keys or rows.layout.time or not rows.count or not all(flag in keys for flag in FLAGS):
             return rows
         order = spec_of(self.source).order
-        # Without ids, rows of an unknown order may be shuffled. A later stage finds the jumps in their observations.
-        is_in_time_order = order == "time" or (order is None and (keys.keys() & IDS or "next_obs" not in rows))
-        return self._reader.read_rows(rows) if is_in_time_order else rows
+        if order is None and self._fb_takes_any_order and not keys.keys() & IDS and "next_obs" in rows:
+            return rows  # They may be shuffled. If they are not, a later stage finds the jumps in their observations.
+        return self._reader.read_rows(rows) if order in ("time", None) else rows
 
 
 class Filter(LeavesOutRows):

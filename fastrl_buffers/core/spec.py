@@ -31,6 +31,7 @@ class Spec:
         bootstrap_terminal: Whether a terminated row keeps its discount.
         gamma_source: The stage whose `gamma` all later ones must share, if there is one.
         rewards: "signals" after RewardSignals, and "scaled" after ScaleRewards.
+        summed_by: The stage that has summed the rewards into advantages or returns.
         window: The `n` and `stride` of the StepMerger that made the rows.
     """
 
@@ -44,6 +45,7 @@ class Spec:
     bootstrap_terminal: Flags | None = None
     gamma_source: str | None = None
     rewards: Literal["signals", "scaled"] | None = None
+    summed_by: Literal["AdvantageBuffer", "Returns"] | None = None
     window: tuple[int, int] | None = None
 
     def replace(self, **changes: Any) -> "Spec":
@@ -111,6 +113,12 @@ def require_stream(owner: str, spec: Spec, *, in_time_order: bool = True, remedy
         )
     if spec.kind == "merged" and remedy_if_merged:
         raise ValueError(f"{owner} got rows that are already merged; {remedy_if_merged}")
+
+
+def require_unsummed(owner: str, spec: Spec) -> None:
+    """Raises if `owner`, which changes rewards, would leave advantages that no longer belong to them."""
+    if spec.summed_by == "AdvantageBuffer" and spec.order != "drawn":
+        raise ValueError(f"{owner} would change rewards that are in the advantages; put it before the AdvantageBuffer")
 
 
 def unfit_spaces(spec: Spec, layout: Layout) -> list[str]:

@@ -15,7 +15,7 @@ from .settings import HasSettings
 class Learner(HasSettings):
     """An object that trains beside a graph, such as a reward signal. `save` and `load` find it as they do a buffer."""
 
-    strength = 1.0
+    strength: Any = 1.0
 
     def _fb_parts(self) -> dict[str, Any]:
         """Returns the public attributes that have a state of their own, such as modules and optimizers."""

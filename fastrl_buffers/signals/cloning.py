@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from ..core.checks import check_callable, check_float, check_int
 from ..core.layout import flatten, to_tensordict
 from ..core.seeding import Stream, seeded_generator
-from ..core.settings import KeptSetting, Setting
+from ..core.settings import Setting
 from ..core.user_code import Learner, is_module
 from .demos import Demos
 from .gradient_step import gradient_step
@@ -58,22 +58,24 @@ class Cloning(Learner):
         parameters = list(module.parameters()) if isinstance(module, nn.Module) else []
         if not parameters:
             raise TypeError("policy must be an nn.Module with parameters, or a method of one")
-        self._policy = policy
-        self.lr = _check_lr("lr", lr)
-        self._seed = seed
-        self.strength = check_float("strength", strength)
-        self.steps = _check_steps("steps", steps)
-        self.batch_size = check_int("batch_size", batch_size)
+        self.policy = policy
+        self.lr = lr
+        self.seed = seed
+        self.strength = strength
+        self.steps = steps
+        self.batch_size = batch_size
         self._rng = seeded_generator(seed, Stream.CLONING)
         self._observations, self._actions = inputs_for(env)
         self._demos = Demos(demos, self._observations.leaves, self._actions.leaves)
         self.optimiser = torch.optim.Adam(parameters)
 
-    policy = KeptSetting("_policy")
+    policy = Setting(fixed=True)
     lr = Setting(_check_lr)
     steps = Setting(_check_steps)
     batch_size = Setting(check_int)
-    seed = KeptSetting("_seed")
+    seed = Setting(fixed=True)
+    strength = Setting(check_float)
+    optimiser: torch.optim.Optimizer
 
     def _policy_lr(self) -> float:
         return self.lr if isinstance(self.lr, float) else float(self.lr.param_groups[0]["lr"])
@@ -108,7 +110,7 @@ class Cloning(Learner):
         steps = to_tensordict({leaf.key: value for leaf, value in zip(self._observations.leaves, obs)}, rows.shape)
         group["lr"] = lr
         with torch.enable_grad():
-            output = self._policy(steps)["action"] if is_module(self._policy) else self._policy(steps["obs"])
+            output = self.policy(steps)["action"] if is_module(self.policy) else self.policy(steps["obs"])
             loss = self._loss(output, action)
             gradient_step("Cloning", self.optimiser, loss)
         return loss.item()

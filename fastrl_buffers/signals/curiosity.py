@@ -43,9 +43,9 @@ class Curiosity(LearnedSignal):
 
     def _fb_read_transitions(self, steps: TensorDictBase) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the `2n` observations, first all `obs` and then all `next_obs`, and the `n` actions."""
-        obs = self._observations.read(steps, self._device)
-        next_obs = self._observations.read(steps, self._device, after_step=True)
-        return [torch.cat(pair) for pair in zip(obs, next_obs)], self._actions.read(steps, self._device)
+        obs = self._observations.read(steps, self.device)
+        next_obs = self._observations.read(steps, self.device, after_step=True)
+        return [torch.cat(pair) for pair in zip(obs, next_obs)], self._actions.read(steps, self.device)
 
     def _fb_forward_error(self, features: Tensor, next_features: Tensor, action: list[Tensor]) -> Tensor:
         predicted = self.networks["ahead"](torch.cat([features, self._actions.to_flat(action)], 1))
@@ -56,7 +56,7 @@ class Curiosity(LearnedSignal):
         features, next_features = self._encode(self._encode.prepare(observations)).chunk(2)
         reward = self._fb_forward_error(features, next_features, action)
         missing = steps.get("final_obs_missing")
-        return reward if missing is None else reward.masked_fill(missing.to(self._device), 0)
+        return reward if missing is None else reward.masked_fill(missing.to(self.device), 0)
 
     def update(self, steps: TensorDictBase) -> dict[str, float]:
         """Takes one step of Adam on `[n]` single steps. Returns the `loss`, and its `forward` and `inverse` parts."""

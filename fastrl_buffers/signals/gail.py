@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ..core.checks import check_bool, check_float
-from ..core.settings import KeptSetting, Setting
+from ..core.settings import Setting
 from .demos import Demos
 from .learned import LearnedSignal
 from .networks import mlp
@@ -54,9 +54,9 @@ class GAIL(LearnedSignal):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(env, seed, device, strength=strength, gamma=gamma, bootstrap_terminal=bootstrap_terminal)
-        self._with_actions = check_bool("use_actions", use_actions)
-        self._vail = check_bool("vail", vail)
-        self.gradient_penalty = check_float("gradient_penalty", gradient_penalty)
+        self.use_actions = use_actions
+        self.vail = vail
+        self.gradient_penalty = gradient_penalty
         self.beta = 0.0
         self._fb_discriminator_inputs = [self._observations, self._actions] if use_actions else [self._observations]
         self._demos = Demos(demos, *(inputs.leaves for inputs in self._fb_discriminator_inputs))
@@ -67,18 +67,19 @@ class GAIL(LearnedSignal):
             if vail:
                 self.networks["head"] = nn.Linear(_BOTTLENECK_WIDTH, 1)
 
-    use_actions = KeptSetting("_with_actions")
-    vail = KeptSetting("_vail")
+    use_actions = Setting(check_bool, fixed=True)
+    vail = Setting(check_bool, fixed=True)
     gradient_penalty = Setting(check_float)
+    beta: float
 
     def _fb_read_groups(self, steps: TensorDictBase) -> list[list[Tensor]]:
         """Returns the steps' observations, and their actions if D sees them."""
-        return [inputs.read(steps, self._device) for inputs in self._fb_discriminator_inputs]
+        return [inputs.read(steps, self.device) for inputs in self._fb_discriminator_inputs]
 
     def _fb_prepare_groups(self, groups: list[list[Tensor]], update_statistics: bool = False) -> list[Tensor]:
         """Returns D's input as floats: a tensor for each leaf of the observations, and then one for any actions."""
         prepared = self._encode.prepare(groups[0], update_statistics)
-        if self._with_actions:
+        if self.use_actions:
             prepared.append(self._actions.to_flat(groups[1]))
         return prepared
 
@@ -86,7 +87,7 @@ class GAIL(LearnedSignal):
         """Returns D's logits, and each row's KL divergence from the standard normal, which without VAIL is 0."""
         obs_leaves = len(self._observations.leaves)
         output = self.networks["body"](torch.cat([self._encode(prepared[:obs_leaves]), *prepared[obs_leaves:]], 1))
-        if not self._vail:
+        if not self.vail:
             return output[:, 0], output.new_zeros(len(output))
         code, log_std = output.chunk(2, 1)
         kl = (0.5 * (code.square() + (2 * log_std).exp() - 1) - log_std).sum(1)
@@ -95,7 +96,7 @@ class GAIL(LearnedSignal):
         return self.networks["head"](code)[:, 0], kl
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return torch.from_numpy(array).to(self.device)
 
     def _reward(self, steps: TensorDictBase) -> Tensor:
         logits, _ = self._fb_discriminate(self._fb_prepare_groups(self._fb_read_groups(steps)))
@@ -125,7 +126,7 @@ class GAIL(LearnedSignal):
         and `beta`.
         """
         policy_groups = self._fb_read_groups(steps)
-        expert_groups = self._demos.read(self._rng.integers(self._demos.count, size=len(steps)), self._device)
+        expert_groups = self._demos.read(self._rng.integers(self._demos.count, size=len(steps)), self.device)
         with self._training(*policy_groups):
             groups = [
                 [torch.cat(pair) for pair in zip(policy_values, expert_values)]
@@ -140,7 +141,7 @@ class GAIL(LearnedSignal):
             self._fb_gradient_step(loss)
         figures = {"loss": loss, "penalty": penalty, "policy": policy.sigmoid(), "expert": expert.sigmoid()}
         report = {name: value.mean().item() for name, value in figures.items()}
-        if self._vail:
+        if self.vail:
             mean_kl = kl.mean().item()
             self.beta = max(self.beta + _BETA_RATE * (mean_kl - _KL_TARGET), _MIN_BETA)
             report |= {"kl": mean_kl, "beta": self.beta}

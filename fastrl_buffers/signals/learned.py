@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..core.checks import check_device, check_float, check_int
 from ..core.layout import CPU
 from ..core.seeding import Stream, seeded_generator
-from ..core.settings import KeptSetting
+from ..core.settings import KeptSetting, Setting
 from .gradient_step import gradient_step
 from .network_inputs import inputs_for
 from .networks import Encoder
@@ -29,12 +29,16 @@ class LearnedSignal(RewardSignal):
     A subclass adds its networks to `networks` inside `with self._building(...)`, and writes `_reward` and `update`.
     """
 
+    networks: nn.ModuleDict
+    optimiser: torch.optim.Optimizer
+    updates: int
+
     def __init__(self, env: Any, seed: int | None, device: torch.device | str | None, **settings: Any) -> None:
         super().__init__(**settings)
         self._observations, self._actions = inputs_for(env)
         self._rng = seeded_generator(seed, Stream.LEARNED_SIGNALS)
-        self._device = check_device(device) or CPU
-        self._seed = seed
+        self.device = check_device(device) or CPU
+        self.seed = seed
         self.networks = nn.ModuleDict()
         self.updates = 0
 
@@ -44,10 +48,10 @@ class LearnedSignal(RewardSignal):
     def _set_lr(self, lr: float) -> None:
         self.optimiser.param_groups[0]["lr"] = check_float("lr", lr)
 
-    lr = KeptSetting(_get_lr, assign=_set_lr)
-    hidden = KeptSetting("_hidden")
-    seed = KeptSetting("_seed")
-    device = KeptSetting("_device")
+    lr = KeptSetting(_get_lr, _set_lr)
+    hidden = Setting(check_int, fixed=True)
+    seed = Setting(fixed=True)
+    device = Setting(fixed=True)
 
     @contextmanager
     def _building(self, encoder: nn.Module | None, hidden: int, lr: float) -> Iterator[int]:
@@ -57,20 +61,20 @@ class LearnedSignal(RewardSignal):
         """
         if not isinstance(encoder, nn.Module | None):
             raise TypeError(f"encoder must be an nn.Module, not {type(encoder).__name__}")
-        self._hidden = check_int("hidden", hidden)
+        self.hidden = hidden
         lr = check_float("lr", lr)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(self._rng.integers(2**62)))
-            self._encode = Encoder(self._observations, encoder, self._hidden)
+            self._encode = Encoder(self._observations, encoder, self.hidden)
             self.networks["encoder"] = self._encode
-            self.networks.to(self._device)
+            self.networks.to(self.device)
             yield self._fb_count_features()
-        self.optimiser = torch.optim.Adam(self.networks.to(self._device).parameters(), lr, fused=True)
+        self.optimiser = torch.optim.Adam(self.networks.to(self.device).parameters(), lr, fused=True)
 
     def _fb_count_features(self) -> int:
         """Runs the encoder on two blank observations, since a user's module does not say how wide its output is."""
         blank = [
-            torch.tensor(getattr(leaf.space, "start", 0), device=self._device).expand(2, *leaf.shape)
+            torch.tensor(getattr(leaf.space, "start", 0), device=self.device).expand(2, *leaf.shape)
             for leaf in self._observations.leaves
         ]
         with torch.no_grad(), self._fb_using_networks(training=False):

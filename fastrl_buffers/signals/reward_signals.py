@@ -14,7 +14,7 @@ from ..core.layout import Key, Rows, as_item, as_tensor, flatten, rows_of, to_te
 from ..core.pipe import Pipe, State, derived
 from ..core.rows import ONE_STEP, Want
 from ..core.settings import KeptSetting, is_ours
-from ..core.spec import ENV_REWARD, Spec, spec_of
+from ..core.spec import ENV_REWARD, Spec, require_unsummed, spec_of
 from ..core.user_code import Learner, call_without_grad
 
 _MERGED = (
@@ -99,6 +99,7 @@ class RewardSignals(Pipe):
             raise ValueError(_MERGED)
         if spec.rewards == "scaled" and spec.order != "drawn":
             raise ValueError("RewardSignals starts from the env's reward, and would undo ScaleRewards; put it first")
+        require_unsummed("RewardSignals", spec)
         self.signals = dict(signals)
         self._fb_initial_settings = {name: self._fb_get_from_signals(name) for name in ("gamma", "bootstrap_terminal")}
         self._fb_unscored: Rows | None = None  # Rows stay here until they are scored, in case that raises.

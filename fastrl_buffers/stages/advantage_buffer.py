@@ -8,10 +8,10 @@ import numpy as np
 from ..core.checks import check_bool, check_callable, check_fraction, check_int
 from ..core.discounting import Flags, Gamma, per_signal
 from ..core.layout import Key, Layout, Rows, as_array, key_path
-from ..core.pipe import State
+from ..core.pipe import State, derived
 from ..core.rows import ONE_STEP, Want
 from ..core.settings import Setting, or_none
-from ..core.spec import ENV_REWARD, spec_of
+from ..core.spec import ENV_REWARD, Spec, spec_of
 from ..core.steps import OrderedPipe, StepReader, marks_of
 from ..kernels import lanes
 from ..storage.rollout_log import RolloutLog
@@ -80,9 +80,14 @@ class AdvantageBuffer(OrderedPipe, Discounted):
         self.critic, self.size, self.lam, self.normalize = critic, size, lam, normalize
         self.critic_batch_size, self.reuse_values = critic_batch_size, reuse_values
         self._fb_set_discounting(gamma, bootstrap_terminal)
+        self._fb_refuse_twice("AdvantageBuffer")
         self._check_normalize(self.normalize)
         self._check_stride()
         self._log: RolloutLog | None = None  # The rows of the next rollout.
+
+    @derived
+    def spec(self) -> Spec:
+        return super().spec.replace(summed_by="AdvantageBuffer")
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
         self._check_stride()  # A StepMerger's `n` may have been assigned since the last rollout.

@@ -29,6 +29,10 @@ class Discounted(Pipe):
             None if bootstrap_terminal is None else check_bootstrap(bootstrap_terminal), spec
         )
 
+    def _fb_refuse_twice(self, name: str) -> None:
+        if spec_of(self.source).summed_by == name:
+            raise ValueError(f"{name} would overwrite what the {name} upstream has added (was a cell run twice?)")
+
     def _fb_discounting(self, layout: Layout) -> Discounting:
         """Returns what to apply to single steps of this layout."""
         fixed = self._fb_fixed_discounting

@@ -8,7 +8,8 @@ import numpy as np
 from ..core.devices import send
 from ..core.discounting import Gamma
 from ..core.layout import Rows
-from ..core.pipe import State
+from ..core.pipe import State, derived
+from ..core.spec import Spec
 from ..kernels.returns import dense_trace
 from ..kernels.windows import AGE, WITHIN_EPISODES, all_rows
 from ..storage.pending_steps import StepLog
@@ -39,7 +40,13 @@ class Returns(Windows, Discounted):
         writes = "return_to_go", "episode_return"
         super().__init__(source, needs=("reward",), writes=writes, remedy_if_merged="drop the StepMerger")
         self._fb_set_discounting(gamma)
+        self._fb_refuse_twice("Returns")
         self.dropped = 0
+
+    @derived
+    def spec(self) -> Spec:
+        steps = super().spec
+        return steps.replace(summed_by=steps.summed_by or "Returns")
 
     def _length_and_stride(self) -> tuple[int, int]:
         return _ANY_LENGTH, _ANY_LENGTH

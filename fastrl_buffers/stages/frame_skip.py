@@ -9,7 +9,7 @@ from ..core.discounting import per_signal
 from ..core.layout import Key, Rows, as_array
 from ..core.pipe import derived
 from ..core.settings import Setting
-from ..core.spec import ENV_REWARD, Spec, spec_of
+from ..core.spec import ENV_REWARD, Spec, require_unsummed, spec_of
 from ..kernels.windows import AGE, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import real_steps
@@ -31,6 +31,7 @@ class FrameSkip(Windows):
     def __init__(self, source: Iterable[Any], k: int) -> None:
         super().__init__(source, needs=("obs", "next_obs", "reward"), remedy_if_merged="put it before the StepMerger")
         self.k = k
+        require_unsummed("FrameSkip", spec_of(self.source))
         if spec_of(self.source).bootstrap_terminal is not None:  # Of single steps, only RewardSignals sets that.
             raise ValueError("FrameSkip would join steps that were scored one by one; put it before RewardSignals")
 

@@ -37,6 +37,7 @@ class NanGuard(LeavesOutRows):
     """
 
     _fb_shown = ("dropped",)
+    _fb_takes_any_order = False
     on_error = Setting(_check_on_error, fixed=True, shown=True, saved=True)
     ignore = Setting(lambda name, keys: check_keys(name, keys) if keys else [])
     dropped: int

@@ -16,7 +16,7 @@ from ..core.moments import Moments
 from ..core.pipe import State, derived
 from ..core.rows import ONE_STEP, Want
 from ..core.settings import Setting, or_none
-from ..core.spec import ENV_REWARD, Spec, gamma_for
+from ..core.spec import ENV_REWARD, Spec, gamma_for, require_unsummed, spec_of
 from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
 from ..core.whole_steps import continues, lanes_of_rows
 from ..kernels.lanes import MARK
@@ -63,6 +63,7 @@ class ScaleRewards(OrderedPipe, Discounted):
         self._reader = StepReader(
             "ScaleRewards", self.source, needs=("reward",), remedy_if_merged="put it before the StepMerger"
         )
+        require_unsummed("ScaleRewards", spec_of(self.source))
         self._fb_set_discounting(gamma)
         self.clip = clip
         self._state: _OnHost | _OnDevice | None = None  # It is replaced, and never written to.

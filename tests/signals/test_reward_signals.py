@@ -308,11 +308,11 @@ def test_a_shared_encoder_keeps_its_mode_and_gradients_and_another_thread_scores
 
 def test_settings_that_cannot_be_followed_are_not_guessed():
     steps = [fb.RewardSignals([rows_of()], {"env": fb.Extrinsic(gamma=gamma)}) for gamma in (0.5, 0.9)]
-    with pytest.raises(ValueError, match="upstream differ"):
+    with pytest.raises(ValueError, match="joined streams differ"):
         fb.StepMerger(fb.Interleave(steps))
     scored = list(steps[0])
     for stage in (fb.StepMerger(scored), fb.AdvantageBuffer(scored, lambda obs: obs[:, 0])):
-        with pytest.warns(UserWarning, match="cannot see the RewardSignals"):
+        with pytest.raises(ValueError, match="cannot see the RewardSignals"):
             next(stage)
     with pytest.raises(ValueError, match="before the AdvantageBuffer"):
         next(fb.RewardSignals(fb.AdvantageBuffer([rows_of()], lambda obs: obs[:, 0]), two()))

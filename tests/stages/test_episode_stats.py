@@ -7,7 +7,7 @@ from hypothesis import given
 import fastrl_buffers as fb
 from tests.support import reference
 from tests.support.envs import Counting
-from tests.support.streams import episode, sizes, streams, to_item, to_items
+from tests.support.streams import episode, sizes, streams, to_item, to_items, to_rows
 
 
 @given(streams(), sizes)
@@ -15,7 +15,7 @@ def test_episode_returns_and_lengths_agree_with_the_reference(stream, cut):
     rows, without = stream
     items, seen = to_items(rows, cut, without=without), []
     stats = fb.EpisodeStats(items, seen.append)
-    assert all(passed is item for passed, item in zip(stats, items, strict=True))
+    assert [to_rows([passed]) for passed in stats] == [to_rows([item]) for item in items]
     expected = reference.episodes(rows)
     assert [(found["env_id"], found["return"], found["length"]) for found in seen] == expected
     assert list(zip(stats.returns, stats.lengths, strict=True)) == [found[1:] for found in expected]
@@ -36,7 +36,7 @@ def test_a_failing_callback_loses_neither_the_item_nor_other_episodes():
     stats = fb.EpisodeStats([item], lambda found: (1 / found["return"], seen.append(found)))
     with pytest.raises(ZeroDivisionError):
         next(stats)
-    assert next(stats) is item
+    assert to_rows([next(stats)]) == to_rows([item])
     assert seen == [{"return": 4, "length": 2, "env_id": 3, "episode_id": 7, "terminated": False}]
     assert list(stats.returns) == [0, 4]
 

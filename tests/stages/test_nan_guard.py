@@ -1,5 +1,6 @@
 import pytest
 import torch
+from gymnasium.wrappers import TransformObservation
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,12 +19,14 @@ def test_the_error_for_a_nan_or_inf_names_the_key_lane_episode_and_step(value, d
         next(fb.NanGuard([item]))
     with pytest.raises(ValueError, match="at row 2 of an item"):
         next(fb.NanGuard([item.exclude(*IDS)]))
-    assert next(fb.NanGuard([item], ignore=["info"])) is item
+    assert len(next(fb.NanGuard([item], ignore=["info"]))) == 3
 
 
 def test_finite_values_whose_sum_overflows_pass():
     item = to_item(episode([3e38, 3e38])).set("nothing", torch.zeros(2, 0))
-    assert next(fb.NanGuard([item])) is item
+    assert to_rows(fb.NanGuard([item])) == to_rows([item])
+    large = to_item(episode([3e38, 3e38])).set("image", torch.full((2, 300_000), 3e38))
+    assert len(next(fb.NanGuard([large]))) == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*NanGuard drops")
@@ -59,3 +62,27 @@ def test_the_count_of_dropped_rows_is_part_of_the_state():
     next(guard)
     fresh.reset(guard.state_dict())
     assert (fresh.dropped, column(fresh, "reward"), fresh.dropped) == (2, [2], 3)
+
+
+def test_among_many_steps_only_the_row_with_the_nan_is_lost():
+    steps = fb.GymStepper(Counting(9, rewards=[1, 1, 1, torch.nan, 1, 1, 1, 1, 1]), max_steps=9)
+    rollouts = fb.AdvantageBuffer(fb.NanGuard(steps), lambda obs: obs[:, 0], size=20)
+    with pytest.raises(ValueError, match="step_id 3"):
+        next(rollouts)
+    assert column(rollouts, "step_id") == [0, 1, 2, 4, 5, 6, 7, 8]
+
+
+def test_a_nan_that_makes_the_policy_fail_is_reported_in_place_of_that_failure():
+    def policy(obs):
+        return torch.distributions.Categorical(logits=obs.expand(-1, 2)).sample()
+
+    env = TransformObservation(Counting(9), lambda obs: obs * (torch.nan if obs[0] == 14 else 1), None)
+    rollouts = fb.AdvantageBuffer(fb.NanGuard(fb.GymStepper(env, policy)), lambda obs: obs[:, 0], size=20)
+    with pytest.raises(ValueError, match="'next_obs' holds nan at env_id 0, episode_id 0, step_id 3"):
+        next(rollouts)
+
+
+def test_a_nan_in_a_sequence_is_named_by_its_own_step():
+    unrolls = fb.Unroller(to_items(episode([1, 1, 1, 1, torch.nan, 1])), 3)
+    with pytest.raises(ValueError, match="'reward' holds nan at env_id 0, episode_id 0, step_id 4"):
+        list(fb.NanGuard(unrolls))

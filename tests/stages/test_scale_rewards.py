@@ -46,7 +46,7 @@ def test_ragged_streams_agree_with_the_reference(rows, cut, gamma):
     for item in items:
         rounds = [[]]
         for row in (rows[serial] for serial in item["action"]):
-            if row["env_id"] in [other["env_id"] for other in rounds[-1]]:
+            if rounds[-1] and row["env_id"] <= rounds[-1][-1]["env_id"]:
                 rounds.append([])
             rounds[-1].append(row)
         for own in rounds:

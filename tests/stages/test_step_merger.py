@@ -171,5 +171,5 @@ def test_first_last_refuses_an_input_that_is_not_a_masked_window():
 
 
 def test_merging_twice_is_refused():
-    with pytest.raises(ValueError, match=r"already merged.*'span'"):
-        next(fb.StepMerger(fb.StepMerger(to_items(episode([1] * 9)))))
+    with pytest.raises(ValueError, match="already merged; use one StepMerger"):
+        fb.StepMerger(fb.StepMerger(to_items(episode([1] * 9))))

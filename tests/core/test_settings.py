@@ -1,8 +1,6 @@
-"""Nothing that a user says is ignored: a setting, a misspelt name, an override, or state that a save cannot carry."""
+"""Nothing that a user says is ignored: a setting, a misspelt name or an override."""
 
 import inspect
-import pickle
-import warnings
 
 import gymnasium as gym
 import pytest
@@ -78,7 +76,7 @@ def examples(tmp_path):
     yield fb.Cloning, [SPACES, [DEMOS]], cloning
 
 
-def test_each_setting_reads_back_and_an_assignment_takes_effect_or_warns(tmp_path):
+def test_each_setting_reads_back_and_an_assignment_takes_effect_or_raises(tmp_path):
     for kind, arguments, settings in examples(tmp_path):
         made = kind(*arguments, **settings)
         for name in inspect.signature(kind).parameters.keys() - NOT_KEPT:
@@ -86,17 +84,21 @@ def test_each_setting_reads_back_and_an_assignment_takes_effect_or_warns(tmp_pat
             assert value == settings.get(name, value), (kind, name)
             if type(value) in (bool, int, float):
                 other = not value if type(value) is bool else value + 1 if type(value) is int else value / 2
-                with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always")
+                try:
                     setattr(made, name, other)
-                assert getattr(made, name) == (value if caught else other), (kind, name)
+                except (AttributeError, ValueError):
+                    other = value
+                assert getattr(made, name) == other, (kind, name)
+                with pytest.raises((AttributeError, ValueError), match=name):
+                    setattr(made, name, "x")
+        with pytest.raises(AttributeError, match="has no setting 'other'"):
+            made.other = 1
         getattr(made, "close", dict)()
 
 
 @pytest.mark.parametrize("kind", [fb.RayStepper, fb.RayReplay, fb.ShardedBuffer, fb.MultiAgentStepper])
 def test_the_classes_that_need_an_extra_have_all_their_settings(kind):
-    plain_attributes = {"max_steps", "on_episode", "buffer"}
-    assert inspect.signature(kind).parameters.keys() - NOT_KEPT - plain_attributes <= set(dir(kind))
+    assert inspect.signature(kind).parameters.keys() - NOT_KEPT <= set(dir(kind))
 
 
 def test_an_advantage_buffer_follows_assigned_settings():
@@ -149,22 +151,39 @@ def test_stages_follow_a_signals_gamma_as_it_changes(merged):
     assert (next(rollouts)["advantage"].tolist(), rollouts.gamma) == ([1.5, 1], 0.5)
 
 
-def test_an_assignment_that_cannot_take_effect_warns_and_keeps_the_old_value():
+def test_an_assignment_that_cannot_take_effect_raises_and_keeps_the_old_value():
     unit, rollouts = fb.Sequences(4), fb.AdvantageBuffer(fb.StepMerger([], gamma=0.5), zero)
-    for owner, name, value, words in [
-        (unit, "length", 8, "Sequences.length stays 4: .*build a new one with the other length"),
-        (rollouts, "lam", 7, "lam must be from 0 to 1"),
-        (rollouts, "gamma", 0.9, "assign it to the StepMerger"),
+    for owner, name, value, error, words in [
+        (unit, "length", 8, AttributeError, "Sequences.length is fixed.*build a new one with the other length"),
+        (rollouts, "lam", 7, ValueError, "lam must be from 0 to 1"),
+        (rollouts, "size", "x", ValueError, "size must be an integer"),
+        (rollouts, "gamma", 0.9, ValueError, "assign gamma to the StepMerger"),
+        (fb.Extrinsic(), "gamma", 9.9, ValueError, "gamma must be from 0 to 1"),
+        (fb.ExperienceReplay([], fb.ReplayBuffer(9), 1, warmup=9), "buffer", fb.ReplayBuffer(8), ValueError, "warmup"),
     ]:
         before = getattr(owner, name)
-        with pytest.warns(UserWarning, match=words):
+        with pytest.raises(error, match=words):
             setattr(owner, name, value)
         assert getattr(owner, name) == before
 
     hidden = fb.AdvantageBuffer(list(fb.StepMerger(stream(), gamma=0.5)), zero)
     hidden.gamma = 0.9
-    with pytest.warns(UserWarning, match="the rows' own discount is used"):
+    with pytest.raises(ValueError, match="disagrees with merged rows"):
         next(hidden)
+
+
+def test_a_replay_stage_feeds_the_buffer_that_it_is_assigned():
+    replay = fb.ExperienceReplay(stream(), first := fb.ReplayBuffer(9), 1)
+    next(replay)
+    replay.buffer = second = fb.ReplayBuffer(9)
+    assert (next(replay)["step_id"].tolist(), len(first), len(second)) == ([1], 1, 1)
+
+
+def test_a_checkpoint_restores_a_change_from_batch_size_to_num_batches(tmp_path):
+    batches, resumed = (fb.Minibatcher([to_item(episode([1] * 6))], 6) for _ in range(2))
+    batches.num_batches = 3
+    fb.load(resumed, fb.save(batches, tmp_path))
+    assert (resumed.batch_size, [len(batch) for batch in resumed]) == (None, [2, 2, 2])
 
 
 def test_a_checkpoint_restores_the_settings_that_were_assigned(tmp_path):
@@ -183,56 +202,42 @@ def test_a_checkpoint_restores_the_settings_that_were_assigned(tmp_path):
     assert all((next(pipe) == next(resumed)).all() for _ in range(30))
 
 
-def test_a_misspelt_setting_warns():
-    with pytest.warns(UserWarning, match="Prioritized has no setting 'betta'.*did you mean 'beta'"):
+def test_a_misspelt_setting_raises():
+    with pytest.raises(AttributeError, match=r"Prioritized has no setting 'betta'.*did you mean 'beta'"):
         fb.Prioritized().betta = 1
-    rollouts = fb.AdvantageBuffer(stream(), zero, size=2)
-    next(rollouts)
-    rollouts.gae_lambda, rollouts.my_label = 0, "mine"
-    with pytest.warns(UserWarning, match="did you mean 'lam'") as caught:
-        list(rollouts)
-    assert len(caught) == 1
-    stepper = fb.GymStepper(Counting)
-    stepper.env = Counting()
-    with pytest.warns(UserWarning, match="takes env only when it is built"):
-        next(stepper)
+    with pytest.raises(AttributeError, match="did you mean 'lam'"):
+        fb.AdvantageBuffer(stream(), zero).gae_lambda = 0
+    with pytest.raises(AttributeError, match="takes env only when it is built"):
+        fb.GymStepper(Counting).env = Counting()
     with pytest.warns(UserWarning, match=r"ignore names \['ob'\]"):
         next(fb.NanGuard(stream(), ignore=["ob"]))
 
 
-def test_a_subclass_keeps_the_attributes_that_it_sets():
+def test_what_a_subclass_assigns_takes_effect_and_it_may_have_other_names():
     class Rollouts(fb.AdvantageBuffer):
         def __init__(self, source, gamma=None):
-            self.lam = "mine"
-            super().__init__(source, zero, size=4, gamma=gamma)
-            self.size, self.gamma, self.sise = 4, gamma, 0
+            self.size = 3
+            super().__init__(source, zero, size=self.size, gamma=gamma)
+            self.gamma, self.lam, self.label = gamma, 0.5, "mine"
 
-    rollouts = Rollouts(stream())
-    assert (len(next(rollouts)), rollouts.lam, rollouts.gamma) == (4, "mine", None)
-
-
-def test_a_subclass_that_counts_under_a_settings_name_warns_once_and_changes_no_setting():
-    class Counted(fb.AdvantageBuffer):
         def next(self):
             rollout = super().next()
-            self.size += len(rollout)
+            self.size -= 1
             return rollout
 
-    rollouts = Counted(stream(), zero, size=4)
-    with pytest.warns(UserWarning, match="Counted sets self.size") as caught:
-        assert [len(rollout) for rollout in rollouts] == [4, 4, 4]
-    assert (len(caught), rollouts.size) == (1, 16)
+    rollouts = fb.NanGuard(Rollouts(stream(), gamma=1))
+    assert [next(rollouts)["advantage"].tolist() for _ in range(2)] == [[1.75, 1.5, 1], [1.5, 1]]
+    assert Rollouts(stream()).gamma == 0.99
 
 
-def test_a_stage_warns_and_keeps_its_gamma_if_its_signals_gammas_are_invalid_or_differ():
+def test_a_stage_raises_while_the_gammas_of_its_signals_differ():
     signals = [fb.Extrinsic(gamma=0.5), fb.Extrinsic(gamma=0.5)]
     merger = fb.StepMerger(fb.Interleave([fb.RewardSignals(stream(), {"env": each}) for each in signals]), 1)
-    for gammas, words in (((9.9, 9.9), "from 0 to 1"), ((0.5, 0.25), "assign them alike")):
-        signals[0].gamma, signals[1].gamma = gammas
-        with pytest.warns(UserWarning, match=words):
-            assert next(merger)["discount"] == 0.5
+    signals[1].gamma = 0.25
+    with pytest.raises(ValueError, match="give them the same"):
+        next(merger)
     signals[0].gamma = torch.tensor(0.25)
-    assert next(merger)["discount"] == 0.25
+    assert next(merger)["discount"].unique() == 0.25
 
 
 def test_a_new_n_must_still_fit_the_stride_of_an_advantage_buffer():
@@ -240,22 +245,6 @@ def test_a_new_n_must_still_fit_the_stride_of_an_advantage_buffer():
     merger.n = 3
     with pytest.raises(ValueError, match="stride=2 does not divide n=3"):
         next(rollouts)
-
-
-def test_a_buffers_override_with_another_signature_is_worked_around_with_a_warning():
-    class Own(fb.ReplayBuffer):
-        def add(self, steps):
-            super().add(steps)
-
-        def sample(self, batch_size):
-            return super().sample(batch_size)["x"], None
-
-    source = fb.ReplayBuffer(5, sampler=fb.Prioritized())
-    source.add({"x": [1]})
-    with pytest.warns(UserWarning, match="lose their priorities"):
-        own = fb.fill(source, Own(5, sampler=fb.Prioritized()))
-    with pytest.warns(UserWarning, match="own `sample`"):
-        assert fb.Mixer([own, source], [1, 1]).sample(2)["x"].tolist() == [1, 1]
 
 
 def test_a_stage_may_use_any_private_name():
@@ -275,68 +264,20 @@ def test_a_stage_may_use_any_private_name():
     assert {getattr(stage, name) for name in names} == {"mine"}
 
 
-def test_a_pickled_stage_keeps_its_own_private_names():
-    stage = fb.Prefetch([])
-    stage._ready = "mine"
-    assert pickle.loads(pickle.dumps(stage))._ready == "mine"
+def test_a_class_that_overrides_a_setting_or_iter_is_refused():
+    class Mixin:
+        lam = 0.5
 
-
-def test_an_override_that_is_never_used_warns():
-    with pytest.warns(UserWarning, match="Annealed overrides gamma"):
-
-        class Annealed(fb.AdvantageBuffer):
-            gamma = property(lambda self: 0.5)
-
-    class Filtered(fb.StepMerger):
-        def __iter__(self):
-            return iter([])
-
-    with pytest.warns(UserWarning, match="Filtered overrides __iter__"):
-        fb.Prefetch(Filtered([]))
-
-
-def test_a_mixer_calls_the_methods_that_its_buffers_override():
-    class Doubled(fb.ReplayBuffer):
-        def sample(self, batch_size):
-            batch = super().sample(batch_size)
-            return batch.set("x", batch["x"] * 2)
-
-        def update_priority(self, index, error):
-            calls.append((index.tolist(), error.tolist()))
-
-        def update(self, index, values):
-            super().update(index, {"x": values["x"] + 1})
-
-    calls, buffers = [], [Doubled(5), fb.ReplayBuffer(5)]
-    for buffer in buffers:
-        buffer.add({"x": [1]})
-    mixer = fb.Mixer(buffers, [1, 1])
-    batch = mixer.sample(2)
-    mixer.update_priority(batch["index"], [3, 4])
-    mixer.update(batch["index"], {"x": [10, 10]})
-    assert (batch["x"].tolist(), calls, [each[0]["x"] for each in buffers]) == ([2, 1], [([0], [3])], [11, 10])
-
-
-def test_a_save_warns_of_state_that_it_cannot_carry(tmp_path):
-    class Forgetful(fb.Pipe):
-        def load_state_dict(self, state):
-            self.count = state["count"]
-
-    class Counted(fb.ReplayBuffer):
-        def state_dict(self):
-            return {"adds": 0}
-
-    inside = (item for item in fb.GymStepper(Counting))
-    for target, words in [
-        (Forgetful([]), r"state of Forgetful.*reset\(state\)"),
-        (Counted(5), "that Counted adds"),
-        (fb.StepMerger(inside), "GymStepper inside the generator"),
+    for bases, members, words in [
+        ((fb.AdvantageBuffer,), {"gamma": property(lambda self: 0.5)}, "Own overrides the setting gamma"),
+        ((Mixin, fb.AdvantageBuffer), {}, "Own overrides the setting lam"),
+        ((fb.StepMerger,), {"__iter__": lambda self: iter([])}, "Own overrides __iter__"),
     ]:
-        with pytest.warns(UserWarning, match=words):
-            fb.save(target, tmp_path)
+        with pytest.raises(TypeError, match=words):
+            type("Own", bases, members)
 
 
-def test_normalising_advantages_warns_if_the_rewards_come_from_signals_outside_the_graph():
+def test_normalising_advantages_raises_if_the_rewards_come_from_signals_outside_the_graph():
     signals = fb.RewardSignals(stream(), {"a": fb.Extrinsic(), "b": fb.Extrinsic(strength=9)})
-    with pytest.warns(UserWarning, match="cancel the signals' strengths"):
+    with pytest.raises(ValueError, match="cancel the signals' strengths"):
         next(fb.AdvantageBuffer(list(signals), lambda obs: torch.zeros(len(obs), 2), gamma=1, normalize=True))

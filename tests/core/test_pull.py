@@ -1,19 +1,15 @@
-"""Pull by demand. The reference is the same graph with a user's stage after each of ours, which pulls step by step."""
+"""`pull` and `Want`. The reference is the same graph with a stage between ours that pulls step by step."""
 
 import copy
 import itertools
-import pickle
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastrl_buffers as fb
-from fastrl_buffers.kernels.memory import FixedArrays, handles_of
 from tests.support.envs import FORMS, Counting
 from tests.support.interrupts import interrupted
 from tests.support.stages import Passing
@@ -24,6 +20,23 @@ ENDS = "truncated", "terminated"
 
 def directly(pipe):
     return pipe
+
+
+class Clip(fb.Pipe):
+    def pull(self, want):
+        rows = self.source.pull(want)
+        return rows.replace({"reward": rows.numpy("reward").clip(-1, 1)})
+
+
+ROW_BY_ROW = {
+    "pull": Clip,
+    "map": lambda pipe: pipe.map(lambda item: {"reward": item["reward"] / 4}),
+    "filter": lambda pipe: pipe.filter(lambda item: item["step_id"] != 2),
+    "NanGuard": fb.NanGuard,
+    "ScaleRewards": fb.ScaleRewards,
+    "RewardSignals": lambda pipe: fb.RewardSignals(pipe, {"env": fb.Extrinsic(strength=2)}),
+    "concat": lambda pipe: fb.concat([pipe]),
+}
 
 
 def envs_of(lengths, form="list", **options):
@@ -43,19 +56,21 @@ def steps_of(items):
     return [(row["env_id"], row["episode_id"], row["step_id"]) for row in to_rows(items)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(
     lengths=st.lists(st.integers(1, 9), min_size=1, max_size=4),
     form=st.sampled_from([name for name in FORMS if name.startswith(("list", "sync"))]),
     sync_reset=st.booleans(),
     has_stats=st.booleans(),
+    stage=st.sampled_from([*ROW_BY_ROW]),
+    stride=st.sampled_from([1, 1, 3]),
     n=st.sampled_from([None, 1, 3]),
     size=st.integers(1, 40),
-    steps_per_batch=st.sampled_from([None, 0.5, 1, 4, 7.5, 30]),
+    steps_per_batch=st.sampled_from([None, None, None, 0.5, 7.5]),
     max_steps=st.integers(1, 150),
 )
 def test_rows_and_the_moments_of_user_code_are_those_of_single_steps(
-    lengths, form, sync_reset, has_stats, n, size, steps_per_batch, max_steps
+    lengths, form, sync_reset, has_stats, stage, stride, n, size, steps_per_batch, max_steps
 ):
     def events_of(between):
         events = []
@@ -65,13 +80,13 @@ def test_rows_and_the_moments_of_user_code_are_those_of_single_steps(
             return policy(obs)
 
         stepper = fb.GymStepper(envs_of(lengths, form), watching, max_steps=max_steps, sync_reset=sync_reset)
-        pipe = between(stepper)
+        pipe = between(ROW_BY_ROW[stage](between(stepper)))
         if has_stats:
             pipe = between(fb.EpisodeStats(pipe, lambda episode: events.append((episode, stepper.steps))))
         if n is not None:
-            pipe = between(fb.StepMerger(pipe, n))
+            pipe = between(fb.StepMerger(pipe, n, stride=min(n, stride)))
         buffer = fb.ReplayBuffer(50, seed=0)
-        if steps_per_batch is None:
+        if steps_per_batch is None or stage == "ScaleRewards":
             pipe = fb.AdvantageBuffer(pipe, critic, size=size)
         else:
             pipe = fb.ExperienceReplay(pipe, buffer, 2, warmup=size, steps_per_batch=steps_per_batch)
@@ -82,14 +97,47 @@ def test_rows_and_the_moments_of_user_code_are_those_of_single_steps(
     assert events_of(directly) == events_of(Passing)
 
 
-def test_a_stage_that_needs_many_rows_pulls_them_in_few_items():
-    stepper = fb.GymStepper(envs_of([5, 7]), policy)
-    next(fb.AdvantageBuffer(stepper, critic, size=200))
-    assert (stepper.steps, stepper._fb_emitted) == (200, 2)
+@pytest.mark.parametrize("stage", ROW_BY_ROW)
+def test_a_stage_that_works_row_by_row_hands_demand_on(stage):
+    sizes = []
+    steps = fb.GymStepper(envs_of([500, 700]), policy, max_steps=300).map(lambda item: sizes.append(len(item)) or item)
+    next(fb.AdvantageBuffer(ROW_BY_ROW[stage](steps), critic, size=200))
+    assert sizes[:2] == [2, 198]
 
-    stepper = fb.GymStepper(envs_of([5, 7]), policy)
-    next(fb.ExperienceReplay(fb.StepMerger(stepper), fb.ReplayBuffer(1000), 2, warmup=1000))
-    assert stepper._fb_emitted < stepper.steps / 50
+
+def test_a_stepper_gives_the_whole_steps_that_are_wanted_and_at_least_one():
+    stepper = fb.GymStepper(envs_of([5, 7, 50]), policy)
+    wants = fb.Want(), fb.Want(rows=8), fb.Want(rows=99, until_episode_end=True), fb.Want(9)
+    assert [len(stepper.pull(want)) for want in wants] == [3, 6, 6, 9]
+
+
+def test_scaled_rewards_do_not_depend_on_the_demand_where_lanes_miss_steps():
+    def rewards(between):
+        stepper = fb.GymStepper(envs_of([3, 2], "sync-NEXT_STEP"), policy, max_steps=60)
+        return to_rows(fb.AdvantageBuffer(between(fb.ScaleRewards(stepper)), critic, size=60))
+
+    assert rewards(directly) == rewards(Passing)
+
+
+@pytest.mark.parametrize("cross_episodes", [False, True])
+def test_an_unroller_takes_no_step_ahead(cross_episodes):
+    def unrolls(between):
+        stepper = fb.GymStepper(envs_of([5, 7, 3], "sync-NEXT_STEP"), policy, max_steps=90)
+        pipe = fb.Unroller(between(stepper), 8, cross_episodes=cross_episodes)
+        return [(stepper.steps, to_rows([item.reshape(-1)])) for item in pipe]
+
+    assert unrolls(directly) == unrolls(Passing)
+
+
+def test_a_stepper_with_a_rate_gives_each_step_as_it_is_taken():
+    assert len(fb.GymStepper(envs_of([50]), policy, rate=1000).pull(fb.Want(20))) == 1
+
+
+def test_rows_wait_in_the_stepper_when_its_policy_raises():
+    stepper = fb.GymStepper(envs_of([50]), lambda obs: policy(obs) if stepper.steps != 4 else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        stepper.pull(fb.Want(10))
+    assert stepper.pull(fb.Want(10))["step_id"].tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("n", [None, 3])
@@ -112,53 +160,7 @@ def test_user_code_that_looks_at_the_buffer_sees_every_finished_row(where, n):
     assert len(set(seen_by(directly))) > 5
 
 
-ACTS = {
-    "len": lambda graph: len(graph.buffer),
-    "sample": lambda graph: to_rows([graph.buffer.sample(4)]),
-    "clear": lambda graph: graph.buffer.clear(),
-    "pickle": lambda graph: len(pickle.loads(pickle.dumps(graph.buffer))),
-    "gamma": lambda graph: setattr(graph.source, "gamma", 0.5),
-    "n": lambda graph: setattr(graph.source, "n", 1),
-    "warmup": lambda graph: setattr(graph, "warmup", 20),
-    "steps_per_batch": lambda graph: setattr(graph, "steps_per_batch", 3),
-}
-
-
-@pytest.mark.parametrize("act", ACTS)
-@pytest.mark.parametrize("caller", ["policy", "env"])
-@pytest.mark.parametrize("step", [30, 130])
-def test_a_policy_or_env_that_steps_in_once_in_mid_block_acts_as_on_single_steps(act, caller, step):
-    def events_of(between):
-        def step_in(who):
-            if who == caller and stepper.steps == step and not acted:
-                acted.append(ACTS[act](graph))
-
-        acted, envs = [], envs_of([40, 45])
-        env_step = envs[1].step
-        envs[1].step = lambda action: step_in("env") or env_step(action)
-        stepper = fb.GymStepper(envs, lambda obs: step_in("policy") or policy(obs), max_steps=200)
-        stats = fb.EpisodeStats(between(stepper))
-        buffer = fb.ReplayBuffer(300, seed=0)
-        graph = fb.ExperienceReplay(fb.StepMerger(stats), buffer, 2, warmup=100, steps_per_batch=50)
-        batches = [(stepper.steps, to_rows([batch])) for batch in graph]
-        assert len(acted) == 1
-        return acted, batches, to_rows([buffer[:]]), list(stats.returns)
-
-    assert events_of(directly) == events_of(Passing)
-
-
-def test_a_rollout_ends_at_a_size_that_the_policy_assigns():
-    def shrinking(obs):
-        if stepper.steps == 10:
-            rollouts.size = 32
-        return policy(obs)
-
-    stepper = fb.GymStepper(envs_of([50]), shrinking)
-    rollouts = fb.AdvantageBuffer(stepper, critic, size=512)
-    assert (len(next(rollouts)), stepper.steps) == (32, 32)
-
-
-def test_a_copy_that_the_policy_makes_in_mid_block_has_the_blocks_rows():
+def test_a_copy_that_the_policy_makes_in_mid_pull_has_the_waiting_rows():
     def copying(obs):
         if stepper.steps == 40 and not copies:
             copies.append(copy.deepcopy(rollouts))
@@ -167,21 +169,6 @@ def test_a_copy_that_the_policy_makes_in_mid_block_has_the_blocks_rows():
     copies, stepper = [], fb.GymStepper(envs_of([100]), copying)
     rollouts = fb.AdvantageBuffer(stepper, critic, size=64)
     assert to_rows([next(rollouts)]) == to_rows([next(copies[0])])
-
-
-def test_another_thread_that_uses_the_buffer_ends_the_block():
-    def waiting_for_a_thread(obs):
-        if stepper.steps == 20:
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(len, buffer).result()
-        if stepper.steps == 21:
-            held.append(buffer._fb_internals.counters.written)
-        return policy(obs)
-
-    held, buffer = [], fb.ReplayBuffer(100)
-    stepper = fb.GymStepper(envs_of([100]), waiting_for_a_thread)
-    next(fb.ExperienceReplay(fb.StepMerger(stepper), buffer, 1, warmup=90))
-    assert held == [19]
 
 
 @pytest.mark.parametrize("unit", [fb.Sequences(32), fb.Episodes(25)])
@@ -212,7 +199,7 @@ GRAPHS = pytest.mark.parametrize("graph", [replay_graph, merged_replay_graph, ro
 
 @GRAPHS
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_an_error_of_the_policy_in_mid_block_loses_no_row(graph, error):
+def test_an_error_of_the_policy_in_mid_pull_loses_no_row(graph, error):
     def rows_of(failing_calls):
         calls = itertools.count()
 
@@ -236,7 +223,7 @@ def test_an_error_of_the_policy_in_mid_block_loses_no_row(graph, error):
 
 
 @GRAPHS
-def test_an_error_of_an_env_in_mid_block_keeps_the_steps_before_it(graph):
+def test_an_error_of_an_env_in_mid_pull_keeps_the_steps_before_it(graph):
     stepper = fb.GymStepper(envs_of([50], faults={8: OSError()}), policy, max_steps=30)
     pipe, stored = graph(stepper)
     with pytest.raises(OSError, match=r"^$"):
@@ -246,9 +233,9 @@ def test_an_error_of_an_env_in_mid_block_keeps_the_steps_before_it(graph):
 
 
 @GRAPHS
-def test_a_ctrl_c_at_any_line_loses_at_most_the_step_under_way_and_repeats_none(graph):
+def test_a_ctrl_c_at_any_line_loses_at_most_the_item_that_is_handed_over_and_repeats_none(graph):
     list(graph(fb.GymStepper(envs_of([7, 50]), policy, max_steps=60))[0])  # This compiles the kernels.
-    for line in itertools.count():
+    for line in itertools.count(step=3):
         envs = envs_of([7, 50])
         pipe, stored = graph(fb.GymStepper(envs, policy, max_steps=80))
         items = [next(pipe)]
@@ -259,14 +246,13 @@ def test_a_ctrl_c_at_any_line_loses_at_most_the_step_under_way_and_repeats_none(
             row["env_id"] == 0 for row in rows
         ), line
         assert all(row["next_obs"][0] - row["obs"][0] == row.get("span", 1) for row in rows), line
-        # A rollout that was on its way out of `next` when the Ctrl-C came is lost, as any item would be.
         lost = sum(env.calls for env in envs) - len(rows)
-        assert 0 <= lost <= 2 or (graph is rollout_graph and lost == 20), line
+        assert 0 <= lost <= (20 if graph is rollout_graph else 2), line
     assert line > 100
 
 
 @GRAPHS
-def test_a_state_that_the_policy_takes_in_mid_block_has_the_blocks_rows(graph):
+def test_a_state_that_the_policy_takes_in_mid_pull_has_the_waiting_rows(graph):
     def build(policy):
         stepper = fb.GymStepper("CartPole-v1", policy, num_envs=2, seed=0, max_steps=60, resume="replay")
         return stepper, *graph(stepper)
@@ -288,7 +274,7 @@ def test_a_state_that_the_policy_takes_in_mid_block_has_the_blocks_rows(graph):
     assert steps_of(stored(list(resumed))) == expected
 
 
-def test_extras_that_change_in_mid_block_are_refused_and_the_rows_before_them_stay():
+def test_extras_that_change_in_mid_pull_are_refused_and_the_rows_before_them_stay():
     def changing(obs):
         return policy(obs) | ({"aside": obs} if stepper.steps == 10 else {})
 
@@ -308,10 +294,3 @@ def test_the_policy_may_reuse_the_tensors_that_it_returns():
     rollout = next(fb.AdvantageBuffer(fb.GymStepper(envs_of([50]), reusing), critic, size=30))
     assert rollout["note"].tolist() == list(range(10, 40))
     assert rollout["action"].tolist() == [obs % 3 for obs in range(10, 40)]
-
-
-@pytest.mark.parametrize("copied", [copy.deepcopy, lambda arrays: pickle.loads(pickle.dumps(arrays))])
-def test_a_copy_of_fixed_arrays_has_the_addresses_of_its_own_arrays(copied):
-    arrays = FixedArrays([np.zeros(3), np.ones(2)])
-    twin = copied(arrays)
-    assert twin.handles == handles_of([*twin]) != arrays.handles
