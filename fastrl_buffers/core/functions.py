@@ -2,16 +2,15 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 
 from .checks import check_callable, check_int
-from .layout import Key, Rows, as_array, as_item, checked_rows, flatten, leaves_of, overwritten, rows_of
+from .layout import Rows, as_array, as_item, as_tensor, checked_rows, flatten, leaves_of, overwritten
 from .pipe import Pipe, State, derived
 from .rows import ONE_STEP, Want
 from .settings import KeptSetting, Setting
@@ -43,32 +42,36 @@ class Map(Pipe):
         return spec.replace(**kept)
 
     def next(self) -> TensorDictBase:
-        return as_item(self._apply(ONE_STEP)[0])
+        return as_item(self._apply(ONE_STEP, copies=False))
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """The function's own tensors are copied, since it may write to them again."""
-        rows, given = self._apply(want)
-        columns = [column if column is given.get(key) else column.clone() for key, column in rows.leaves().items()]
-        return Rows(rows.layout, rows.count, columns)
+        return self._apply(want, copies=True)
 
-    def _apply(self, want: Want) -> tuple[Rows, dict[Key, Tensor]]:
-        """Returns the new rows, and the tensors that the function was given."""
+    def _apply(self, want: Want, copies: bool) -> Rows:
         rows = self.source.pull(want)
         item, tally = as_item(rows), self._fb_tally
         given = leaves_of(item)
         result = call_without_grad("function", self.function, item)
         try:
+            time: Sequence[int]
             if type(result) is not dict and isinstance(result, TensorDictBase):
-                rows = rows_of(result, tally.layout)
+                if not result.batch_size:
+                    raise ValueError("its batch_size is [], but must begin with the count of rows")
+                leaves, (count, *time) = leaves_of(result), result.batch_size
             elif type(result) is dict or isinstance(result, Mapping):
-                leaves = overwritten(leaves_of(item), flatten(result))
-                rows = checked_rows(leaves, rows.count, rows.layout.time, tally.layout)
+                leaves, count, time = overwritten(leaves_of(item), flatten(result)), rows.count, rows.layout.time
             else:
                 raise TypeError(f"it gave {type(result).__name__}")
+            if copies:
+                for key, leaf in leaves.items():
+                    if leaf is not given.get(key):
+                        leaves[key] = as_tensor(key, leaf).clone()
+            rows = checked_rows(leaves, count, tuple(time), tally.layout)
         except (TypeError, ValueError) as error:
             raise type(error)(f"map's function must return an item, or a dict of keys to set: {error}") from None
         tally.layout = rows.layout
-        return rows, given
+        return rows
 
 
 def answer_for_each_row(name: str, function: Function, rows: Rows, kinds: str) -> np.ndarray:
