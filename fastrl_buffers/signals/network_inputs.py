@@ -23,7 +23,8 @@ from ..envs.spaces import Leaf, SpaceCodec
 
 def inputs_for(env: object) -> tuple["SpaceInputs", "SpaceInputs"]:
     """Returns the inputs for the observations and for the actions of an env, a stepper or a pair of spaces."""
-    candidates = graph_of(env) if isinstance(env, Pipe) else [env]
+    # A RayStepper has no spec before its first rows, but waits for them when it is asked for its spaces.
+    candidates = [env.spec, *graph_of(env)] if isinstance(env, Pipe) else [env]
     for candidate in candidates:
         observation_space, action_space = _spaces_of(candidate)
         if isinstance(observation_space, Space) and isinstance(action_space, Space):

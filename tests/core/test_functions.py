@@ -108,7 +108,7 @@ def test_demux_gives_each_row_to_its_branch_in_whatever_order_they_are_asked(row
 
 def test_what_a_branch_has_not_taken_is_in_checkpoints_and_copies(tmp_path):
     def build():
-        stepper = fb.GymStepper("CartPole-v1", num_envs=2, seed=0, max_steps=40, resume="replay")
+        stepper = fb.GymStepper("CartPole-v1", lambda obs: [0, 1], num_envs=2, seed=0, max_steps=40, resume="replay")
         return [fb.StepMerger(branch) for branch in stepper.demux(2, lambda item: item["env_id"] == 1)]
 
     graph, resumed = build(), build()
