@@ -15,8 +15,8 @@ from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from ..core.user_code import Learner, is_module
 from .demos import Demos
-from .gradient_step import gradient_step
 from .network_inputs import branch_sizes, flat_width, inputs_for
+from .networks import gradient_step
 
 
 def _check_lr(name: str, lr: Any) -> float | torch.optim.Optimizer:

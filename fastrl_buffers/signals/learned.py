@@ -13,9 +13,8 @@ from ..core.checks import check_device, check_float, check_int
 from ..core.layout import CPU
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting, Setting
-from .gradient_step import gradient_step
 from .network_inputs import inputs_for
-from .networks import Encoder
+from .networks import Encoder, gradient_step
 from .reward_signals import RewardSignal
 
 # It is held while a signal scores or learns. All signals have one lock, because they may share an encoder, and because

@@ -1,23 +1,29 @@
 """AdvantageBuffer: gathers rollouts from a step stream, and adds their GAE advantages (Schulman et al., 2016)."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..core.checks import check_bool, check_callable, check_fraction, check_int
+from ..core.devices import copy_into, send_floats
 from ..core.discounting import Flags, Gamma, per_signal
-from ..core.layout import Key, Layout, Rows, as_array, key_path
+from ..core.layout import CPU, Key, Layout, Rows, as_array, key_path, leaves_and_count
 from ..core.pipe import State, derived
 from ..core.rows import ONE_STEP, Want
+from ..core.scan import scanned_trace
 from ..core.settings import Setting, or_none
 from ..core.spec import ENV_REWARD, Spec, spec_of
-from ..core.steps import OrderedPipe, StepReader, marks_of
+from ..core.steps import MARKS, OrderedPipe, StepReader, marks_first, marks_of
+from ..core.whole_steps import continues_along, lanes_of_rows
 from ..kernels import lanes
-from ..storage.rollout_log import RolloutLog
+from ..kernels.lanes import successors
+from ..kernels.memory import FixedArrays, append_to_columns
+from ..kernels.returns import linked_gae
 from .critic_values import CriticValues
 from .discounted import Discounted, bootstrap_setting, gamma_setting
-from .rollout_gae import estimate_on_device, estimate_on_host
 
 _MAX_RESERVED_BYTES = 1 << 30
 _NORMALIZE_CANCELS_STRENGTHS = "normalize=True would cancel the signals' strengths; give it to their combine instead"
@@ -257,3 +263,106 @@ def _check_stride_of_rows(marks: np.ndarray, span: np.ndarray) -> None:
     )
     if (span[ends_inside_next] % stride).any():
         raise _stride_error(stride, span[ends_inside_next].max())
+
+
+def estimate_on_host(
+    rows: Rows, values: CriticValues, marks: np.ndarray, span: np.ndarray, discount: np.ndarray, lam: float
+) -> tuple[Tensor, Tensor]:
+    """For any rollout, from its rows' `marks` and `span` `[rows]`, and their `discount` `[rows, K]`."""
+    successor = successors(marks, span)
+    value = values.of_rows(CPU).numpy()
+    next_value = values.of_next_states(value, successor, needed=(discount != 0).any(1))
+    reward = as_array("reward", rows.leaves()["reward"]).reshape(rows.count, -1)
+    advantage = linked_gae(reward, value, next_value, discount, lam**span, successor)
+    return torch.from_numpy(value), torch.from_numpy(advantage)
+
+
+def estimate_on_device(
+    rows: Rows, values: CriticValues, num_lanes: int, gamma: np.ndarray, bootstrap_terminal: np.ndarray, lam: float
+) -> tuple[Tensor, Tensor]:
+    """For whole steps, where a row's successor can only be `num_lanes` rows on. The two settings are `[K]`."""
+    leaves, device = rows.leaves(), rows.layout.device
+    usual, if_terminated = send_floats(np.stack([gamma, gamma * bootstrap_terminal]), device)
+    discount = torch.where(leaves["terminated"][:, None], if_terminated, usual)
+    goes_on = continues_along({key: leaves[key] for key in MARKS.keys}, dim=0, distance=num_lanes)
+
+    value = values.of_rows(device)
+    is_discounted = discount != 0
+    next_value = values.of_next_states_on_device(value, goes_on, needed=is_discounted.any(1))
+    delta = leaves["reward"].view_as(value) - value + torch.where(is_discounted, discount * next_value, 0.0)
+    decay = lam * discount
+    decay[:-num_lanes].mul_(goes_on[:, None])
+    by_step = (-1, num_lanes, value.shape[1])
+    return value, scanned_trace(delta.view(by_step), decay.view(by_step)).view_as(value)
+
+
+class RolloutLog:
+    """Copies of up to `capacity` steps, in the order of their arrival.
+
+    Each key has a column of its own, so that the finished rollout is handed out without another copy.
+    """
+
+    lanes: range | None = None  # If it holds only whole steps on a device, the lanes of each.
+
+    def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
+        self.layout, self.capacity, self.count = layout, capacity, 0
+        self._columns: Sequence[Any]
+        if layout.fits_numpy:
+            self._columns = FixedArrays(layout.empty_arrays((capacity,)))
+        else:
+            with torch.inference_mode(False):  # Tensors made in inference mode could not be written outside it.
+                self._columns = [
+                    torch.empty((capacity, *shape), dtype=dtype, device=layout.device)
+                    for dtype, shape in layout.fields.values()
+                ]
+        if first:
+            self.append(layout.check(*leaves_and_count(first)))
+
+    @classmethod
+    def of(cls, leaves: dict[Key, Tensor], lanes: range | None = None) -> "RolloutLog | None":
+        """A full log of the rows that `read` returned, or None if there are none. `lanes` is that log's."""
+        count = leaves_and_count(leaves)[1]
+        if not count:
+            return None
+        log = cls(marks_first(Layout.of(leaves)), count, leaves)
+        if log.layout.device_or_none is not None:
+            log.lanes = lanes
+        return log
+
+    def copy(self, layout: Layout, capacity: int) -> "RolloutLog":
+        """A log of the same rows with more room, or on another device."""
+        log = RolloutLog(layout, capacity, self.read())
+        if layout.device == self.layout.device:
+            log.lanes = self.lanes
+        return log
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy needs only the rows that are there."""
+        return RolloutLog, (self.layout, self.capacity, self.read() if self.count else None)
+
+    def fits(self, rows: Rows) -> bool:
+        return rows.layout is self.layout and self.count + rows.count <= self.capacity
+
+    def append(self, rows: Rows) -> None:
+        """Copies in rows that fit."""
+        start, stop = self.count, self.count + rows.count
+        if type(self._columns) is FixedArrays:
+            append_to_columns(self.layout.columns, rows.handles, self._columns.handles, start, rows.count)
+        else:
+            copy_into([column[start:stop] for column in self._columns], rows.tensors)
+            lanes = lanes_of_rows(rows)
+            self.lanes = lanes if not start or lanes == self.lanes else None
+        self.count = stop
+
+    def rows(self) -> Rows:
+        """All its steps, as views. If those would keep much unused memory alive, they are copies."""
+        if 2 * self.count >= self.capacity:
+            return self._views()
+        return Rows(self.layout, self.count, [*self.read().values()])
+
+    def read(self) -> dict[Key, Tensor]:
+        """Copies of all its steps."""
+        return {key: view.clone() for key, view in self._views().leaves().items()}
+
+    def _views(self) -> Rows:
+        return Rows(self.layout, self.count, [column[: self.count] for column in self._columns])

@@ -8,23 +8,54 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..core.checks import check_callable, check_int
-from ..core.layout import Rows
+from ..core.devices import as_bytes, fetch, from_bytes
+from ..core.layout import Layout, Rows
 from ..core.pipe import State
 from ..core.rows import ONE_STEP, Want
 from ..core.settings import KeptSetting, Setting, or_none
 from ..core.spec import ENV_REWARD
-from ..core.steps import OrderedPipe, StepReader, marks_of
+from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
 from ..core.whole_steps import lanes_of_rows
 from ..kernels import lanes
 from ..kernels.episodes import sum_episodes
-from .late_steps import LateSteps
 
 _MOST_LATE_STEPS = 32
 _COUNTING = threading.RLock()  # One thread may read the statistics of late steps while another pulls.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_COUNTING.acquire, after_in_parent=_COUNTING.release, after_in_child=_COUNTING.release)
+
+
+@dataclass(frozen=True)
+class LateSteps:
+    """Copies of the marks and rewards of steps that have been passed on, and are still to be counted."""
+
+    on_device: tuple[Tensor, ...] = ()  # The bytes of each step.
+    blanks: tuple[Rows, ...] = ()  # For each step, rows on the host with its layout and count, but not its data.
+
+    def __len__(self) -> int:
+        return len(self.on_device)
+
+    def with_step(self, rows: Rows) -> "LateSteps":
+        """Returns these steps and one more. That takes one operation on the device."""
+        leaves = rows.leaves()
+        leaves = {key: leaves[key] for key in MARKS.keys} | {"reward": leaves.get(ENV_REWARD, leaves["reward"])}
+        if self.blanks and self.blanks[-1].count == rows.count:
+            blank = self.blanks[-1]
+        else:
+            empty = {key: torch.empty_like(leaf, device="cpu") for key, leaf in leaves.items()}
+            blank = Layout.of(empty).check(empty, rows.count)
+        return LateSteps((*self.on_device, as_bytes(leaves.values())), (*self.blanks, blank))
+
+    def on_host(self) -> list[Rows]:
+        """Brings all steps to the host in one copy."""
+        steps = fetch(self.on_device) if self.on_device else []
+        return [
+            Rows(blank.layout, blank.count, from_bytes(data, blank.values)) for data, blank in zip(steps, self.blanks)
+        ]
 
 
 def _statistic(stats: Any, name: str) -> Any:

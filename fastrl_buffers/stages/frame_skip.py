@@ -13,8 +13,7 @@ from ..core.spec import ENV_REWARD, Spec, require_unsummed, spec_of
 from ..kernels.windows import AGE, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import real_steps
-from .joined_rows import n_step_columns
-from .window_stage import Windows, check_window
+from .window_stage import Windows, check_window, n_step_columns
 
 
 class FrameSkip(Windows):

@@ -2,14 +2,17 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from ..core.checks import check_bool, check_int, check_keys
 from ..core.devices import send
-from ..core.layout import Key, Layout, keys_under, leaves_and_count
+from ..core.layout import Key, Layout, Rows, keys_under, leaves_and_count, to_tensordict
 from ..core.pipe import State, derived
 from ..core.row_device import device_for_saved_rows, stepper_device
 from ..core.rows import ONE_STEP
@@ -17,9 +20,11 @@ from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
 from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
+from ..kernels.sequences import breaks, cut_sequences
+from ..storage.factory import table_of_rows
+from ..storage.windows import read_windows, real_steps
 from ..system import processes
 from ..system.processes import LoaderWorker
-from .rollout_entries import RolloutEntries
 
 
 class Minibatcher(OrderedPipe):
@@ -164,7 +169,7 @@ class Minibatcher(OrderedPipe):
             self._fb_has_warned = True
             warnings.warn(message, stacklevel=5)
 
-    def _pull(self) -> RolloutEntries:
+    def _pull(self) -> "RolloutEntries":
         if self.sequence_length is not None:
             return self._pull_for_sequences()
         rows = self.source.pull(ONE_STEP)
@@ -174,7 +179,7 @@ class Minibatcher(OrderedPipe):
         rows = rows.select(self._chosen_keys(list(rows.keys()), always=["mask"] if time else []))
         return RolloutEntries(rows, None, (), time=time, may_keep=True)
 
-    def _pull_for_sequences(self) -> RolloutEntries:
+    def _pull_for_sequences(self) -> "RolloutEntries":
         rows = self._reader.pull(self.source)
         leaves, always = rows.leaves(), ["mask"]
         if self.cross_episodes:
@@ -226,3 +231,64 @@ class Minibatcher(OrderedPipe):
             # A checkpoint of format 1 lacks these two.
             self.epoch = initial_state.get("epoch", max(0, self.epochs - self._epochs_left - 1))
             self._fb_batches_left = initial_state.get("batches_left", 1)
+
+
+class RolloutEntries:
+    """The entries are the item's rows, or its sequences. The item is copied, unless it is ours to keep.
+
+    Args:
+        length: If given, the rows are cut into sequences of this length, with `cross_episodes` as Unroller does.
+        left_out: The ids and flags that are kept only to cut those sequences: the ids that the source's item lacked,
+            and any that `keys` does not name.
+        time: The item's further batch dimensions, if its rows are sequences already.
+    """
+
+    time: tuple[int, ...] = ()
+    _broken: np.ndarray | None = None  # In sequences that cross breaks, the rows that a break follows.
+
+    def __init__(
+        self,
+        rows: Rows,
+        length: int | None,
+        left_out: tuple[Key, ...],
+        *,
+        time: tuple[int, ...] = (),
+        cross_episodes: bool = False,
+        may_keep: bool = False,
+    ) -> None:
+        self.left_out = left_out
+        self.time = time
+        self._table = table_of_rows(rows, may_keep=may_keep)
+        self._batch_layout = rows.layout.select(key for key in rows.layout.keys if key not in left_out)
+        self._sequences: tuple[np.ndarray, np.ndarray] | None = None
+        self.entries = rows.count
+        if length is not None:
+            marks = marks_of(rows)
+            sequence_rows, spans = self._sequences = cut_sequences(marks, length, cross_episodes)
+            self.entries = len(spans)
+            if cross_episodes:
+                self._broken = breaks(marks, sequence_rows)
+
+    @property
+    def has_single_rows(self) -> bool:
+        return self._sequences is None and not self.time
+
+    @cached_property
+    def leaves(self) -> dict[Key, Tensor]:
+        """All rows, for a saved state. They are copies, since the source may reuse its tensors."""
+        return self._table.read(np.arange(self._table.capacity))
+
+    def batch(self, chosen: np.ndarray) -> TensorDictBase:
+        """Returns the entries with the indices `chosen`."""
+        layout = self._batch_layout
+        if self._sequences is None:
+            size = torch.Size((len(chosen), *self.time))
+            return to_tensordict(self._table.read(chosen, layout), size, layout.device_or_none)
+        sequence_rows, spans = self._sequences
+        rows = sequence_rows[chosen]
+        leaves = read_windows(self._table, rows, real_steps(spans[chosen], rows.shape[1]), layout)
+        if self._broken is not None:
+            leaves["is_first"] &= leaves["mask"]
+            if "truncated" in leaves:
+                leaves["truncated"] |= send(self._broken[chosen], layout.device)
+        return to_tensordict(leaves, rows.shape, layout.device_or_none)

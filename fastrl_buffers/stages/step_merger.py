@@ -22,8 +22,7 @@ from ..kernels.windows import window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
 from .discounted import Discounted, bootstrap_setting, gamma_setting
-from .joined_rows import n_step_columns
-from .window_stage import Windows, check_window
+from .window_stage import Windows, check_window, n_step_columns
 
 
 def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flags = False) -> TensorDictBase:

@@ -19,13 +19,15 @@ import numpy as np
 import torch
 
 from ..core.checks import check_int
-from ..core.layout import Key, Rows, checked_rows
+from ..core.devices import send
+from ..core.layout import Field, Key, Layout, Rows, checked_rows
 from ..core.pipe import State
 from ..core.rows import ONE_STEP, Want
-from ..core.steps import OrderedPipe, StepReader, marks_of
+from ..core.steps import MERGED, OrderedPipe, StepReader, comes_from_last_step, marks_of
+from ..kernels.returns import n_step
 from ..kernels.windows import AGE, FIRST, NEWEST, SLIDING, SPAN, all_rows, cut_short, cut_windows
 from ..storage.pending_steps import StepLog
-from .joined_rows import Joiner
+from .discounted import Discounting
 
 MAX_WINDOW = 1_000_000
 _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new log is rarely needed.
@@ -81,7 +83,7 @@ class Windows(OrderedPipe):
     """Holds steps until their windows are finished. A subclass writes `_merged`, which makes an item of those."""
 
     _window_kind = SLIDING
-    _fb_last_joiner: Joiner | None = None
+    _fb_last_joiner: "Joiner | None" = None
 
     def __init__(self, source: Iterable[Any], **reader_options: Any) -> None:
         super().__init__(source)
@@ -167,7 +169,7 @@ class Windows(OrderedPipe):
         held.finished, held.growing, held.first_unassigned = finished, growing, log.count
         return item
 
-    def _fb_joiner(self, log: StepLog) -> Joiner:
+    def _fb_joiner(self, log: StepLog) -> "Joiner":
         joiner = self._fb_last_joiner
         if joiner is None or joiner.steps is not log.layout:
             joiner = self._fb_last_joiner = Joiner(log.layout)
@@ -204,3 +206,38 @@ def check_window(name: str, steps: int) -> int:
             f"{name} must be at most {MAX_WINDOW:,}, not {steps}; for whole episodes, pass their longest length"
         )
     return check_int(name, steps)
+
+
+def n_step_columns(
+    log: StepLog, order: np.ndarray, windows: np.ndarray, discounting: Discounting
+) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
+    """Returns the windows' first and last steps `[2, windows]`, and their `reward`, `span` and `discount`."""
+    reward, discount = (np.empty((len(windows), *log.signals), np.float32) for _ in range(2))
+    span = np.empty(len(windows), np.int64)
+    ends = n_step(log.marks, log.rewards, order, windows, *discounting, reward, span, discount)
+    return ends, {"reward": reward, "span": span, "discount": discount}
+
+
+class Joiner:
+    """Joins windows of steps that have the layout `steps`. See `comes_from_last_step`."""
+
+    def __init__(self, steps: Layout) -> None:
+        self.steps = steps
+        self._from_first = steps.select(key for key in steps.keys if not comes_from_last_step(key) and key != "reward")
+        self._from_last = steps.select(filter(comes_from_last_step, steps.keys))
+        reward = steps.fields["reward"]
+        computed: dict[Key, Field] = {"reward": reward, "span": MERGED["span"], "discount": reward}
+        self.merged = Layout(self._from_first.fields | self._from_last.fields | computed)  # Of n-step rows.
+
+        # Where each key of a merged row lies in the first step or in the last, as `memory.gather_ends` takes it.
+        self.end_columns = np.zeros((2, len(self.merged.keys), 2), np.int64)
+        for end, part in enumerate((self._from_first, self._from_last)):
+            self.end_columns[end, [self.merged.keys.index(key) for key in part.keys]] = part.columns
+
+    def join(self, log: StepLog, ends: np.ndarray, computed: dict[Key, np.ndarray]) -> dict[Key, torch.Tensor]:
+        """Returns a row for each pair of `ends`, as leaves. The `computed` columns include the reward."""
+        leaves = log.table.read(ends[0], self._from_first) | log.table.read(ends[1], self._from_last)
+        device = log.layout.device_or_none
+        for key, column in computed.items():
+            leaves[key] = torch.from_numpy(column) if device is None else send(column, device)
+        return leaves
