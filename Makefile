@@ -15,7 +15,7 @@ test: .venv/has-test  ## Lint, check types and test.
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 -m 'not long'
 
-test-long: .venv/has-test  ## Run the tests that train, or that start or kill many processes, and the device tests.
+test-long: .venv/has-test .venv/has-notebook  ## Run the tests that take long, those in a browser, and the device tests.
 	$(BIN)/pytest -n 2 -m long
 	SIMULATE_DEVICE=1 $(BIN)/pytest -n 2 -m device
 

@@ -12,11 +12,11 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 45
+    container:  # Debian has Chromium and its driver as plain packages, which Ubuntu has not.
+      image: python:3.11-bookworm
+      options: --init --shm-size=4g
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
       - run: bash .ci/run
         env:
           TORCH_INDEX: https://download.pytorch.org/whl/cpu

@@ -17,16 +17,19 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from tests.support.views import one_of_each_view
 
-pytestmark = [
-    pytest.mark.long,
-    pytest.mark.xdist_group("jupyterlab"),
-    pytest.mark.skipif(
-        not (find_spec("jupyterlab") and shutil.which("chromium") and shutil.which("chromedriver")),
-        reason="it needs jupyterlab, chromium and chromedriver",
-    ),
-]
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("jupyterlab")]
 CONTROL, RIGHT = "\ue009", "\ue014"  # WebDriver's codes for these keys.
 VIEWS = "[...jupyterapp.shell.currentWidget.node.querySelectorAll('.jp-RenderedHTML')]"
+
+
+def require_tools():
+    """With REQUIRE_BROWSER=1, as in CI, a missing tool fails the tests. Otherwise it skips them."""
+    found = {"jupyterlab": find_spec("jupyterlab")} | {
+        name: shutil.which(name) for name in ("chromium", "chromedriver")
+    }
+    if missing := [name for name, place in found.items() if not place]:
+        stop = pytest.fail if os.environ.get("REQUIRE_BROWSER") == "1" else pytest.skip
+        stop(f"it needs {' and '.join(missing)}")
 
 
 def wait_for(condition):
@@ -77,6 +80,7 @@ class Lab:
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
+    require_tools()
     folder = tmp_path_factory.mktemp("lab")
     views = one_of_each_view(folder)
     outputs = [new_output("display_data", {"text/html": str(view._repr_html_())}) for view in views]
@@ -91,7 +95,11 @@ def lab(tmp_path_factory):
     server = [sys.executable, "-m", "jupyterlab", folder, "--allow-root", "--no-browser", "--ip=127.0.0.1"]
     server += ["--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     server += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--ServerApp.port_retries=0"]
-    flags = ["--headless", "--no-sandbox", "--disable-dev-shm-usage", "--window-size=600,3000"]
+    flags = ["--headless", "--disable-gpu", "--disable-dev-shm-usage", "--window-size=600,3000"]
+    flags += ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    flags += ["--no-first-run", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    if os.geteuid() == 0:  # Chromium's sandbox does not start as root.
+        flags.append("--no-sandbox")
     capabilities = {"alwaysMatch": {"goog:chromeOptions": {"binary": shutil.which("chromium"), "args": flags}}}
     with ExitStack() as stack:
         address = serve(stack, server, environment | {"JUPYTER_TOKEN": token})
