@@ -51,8 +51,6 @@ class ActorPool:
     apart from `recipe`, which is Collector's.
     """
 
-    frames = FrameOptions()  # How a RayReplay's shards store frames.
-
     def __init__(
         self,
         recipe: bytes,
@@ -73,6 +71,8 @@ class ActorPool:
         self.seed = seed
         self.weights = Weights(0, {})
         self.num_shards = 0  # If not 0, the actors split their rows among that many shards, for a RayReplay.
+        self.frames = FrameOptions()  # How those shards store frames.
+        self.task_changes: dict[int, int] = {}  # How their buffer renumbers the actors' tasks.
         self.graph_info: GraphInfo | None = None  # It comes with the first chunk.
         self._stored_weights: Weights | None = None  # The weights that were last put in Ray's object store.
         self._weights_reference: Any = None
@@ -95,6 +95,8 @@ class ActorPool:
             try:
                 chunk: Chunk = fetch(slot.orders[0])
                 self._require_own_lanes(slot, chunk)
+                if chunk.graph_info is not None:
+                    self.graph_info = _with_tasks_of(self.graph_info, chunk.graph_info)
             except Exception as error:
                 self._ready.popleft()
                 slot.orders.clear()
@@ -104,8 +106,6 @@ class ActorPool:
                 on_death()
                 self._discard_dead_actor(slot, error)
             else:
-                if chunk.graph_info is not None:
-                    self.graph_info = chunk.graph_info
                 return chunk
 
     def take(self, chunk: Chunk) -> None:
@@ -151,9 +151,15 @@ class ActorPool:
         if slot.actor is None:
             first_env_id = slot.number * self.lanes_per_actor
             slot.actor = remote(Collector).options(**self._ray_options).remote(self._recipe, first_env_id)
-        timed = timers.running is not None
         order = Order(
-            self.chunk_size, weights.version, self._weights_reference, timed, self.num_shards, self.frames, beginning
+            rows=self.chunk_size,
+            version=weights.version,
+            weights=self._weights_reference,
+            timed=timers.running is not None,
+            num_shards=self.num_shards,
+            frames=self.frames,
+            beginning=beginning,
+            task_changes=self.task_changes,
         )
         slot.orders.append(slot.actor.collect.remote(order))
 
@@ -217,3 +223,17 @@ class ActorPool:
         for slot in self.slots:
             slot.actor = None
             slot.orders = deque()
+
+
+def _with_tasks_of(known: GraphInfo | None, new: GraphInfo) -> GraphInfo:
+    """Returns what an actor has reported of its graph, with the tasks of the other actors beside its own."""
+    if known is None or not known.spec.tasks:
+        return new
+    tasks = dict(known.spec.tasks)
+    for number, text in (new.spec.tasks or {}).items():
+        if tasks.setdefault(number, text) != text:
+            raise ValueError(
+                f"task_index {number} is {tasks[number]!r} in one actor, and {text!r} in another; give each actor's "
+                "tasks numbers of their own, with .map(function, tasks={number: text}) in make_pipe"
+            )
+    return new._replace(spec=new.spec.replace(tasks=tasks))

@@ -1,7 +1,7 @@
 """Collector, which runs the user's graph inside each of a RayStepper's actors, and the messages that it exchanges."""
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from ..core.rows import Want
 from ..core.seeding import Stream, seeded_generator
 from ..core.spec import Spec
 from ..core.steps import VERSION, OrderedPipe, StepReader
+from ..core.tasks import renumbered
 from ..core.timers import Timers, Tree
 from ..datasets.single_pass import endless_source
 from ..stages.episode_stats import EpisodeStats
@@ -45,6 +46,7 @@ class Order(NamedTuple):
     num_shards: int  # If not 0, the rows are split among that many shards, and stay in Ray's object store.
     frames: FrameOptions  # How those shards store frames. If they compress them, the rows travel compressed.
     beginning: Beginning | None  # None continues the graph that is running.
+    task_changes: Mapping[int, int] = {}  # The new number of each `task_index` that the shards' buffer has renumbered.
 
 
 class GraphInfo(NamedTuple):
@@ -203,6 +205,7 @@ class Collector:
             items = list(pipe.take(order.rows))
         count = sum(rows.count for rows in items)
         leaves = self._concatenate(items, pipe.missing_ids) if items else {}
+        leaves = renumbered(leaves, dict(order.task_changes))
         self._total_rows += count
         episodes = self._episodes
         self._episodes = []

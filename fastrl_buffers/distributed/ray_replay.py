@@ -10,7 +10,7 @@ from ..core.checks import check_int, check_keys
 from ..core.files import import_optional
 from ..core.layout import Layout
 from ..core.pipe import Pipe, State, derived
-from ..core.settings import KeptSetting, Setting
+from ..core.settings import Setting
 from ..core.spec import Spec
 from ..replay.protocol import check_warmup
 from ..stages.feeder import sample_spec
@@ -45,8 +45,8 @@ class RayReplay(Pipe):
         super().__init__(source)
         self.buffer = buffer
         self.batch_size = batch_size
-        self._warmup = check_warmup(warmup, buffer)
-        self._error = None if error is None else check_keys("error", [error])[0]
+        self.warmup = check_warmup(warmup, buffer)
+        self.error = None if error is None else check_keys("error", [error])[0]
         _refuse_overrides(source, RayStepper, "pull", "next")
         _refuse_overrides(buffer, ShardedBuffer, "add", "sample")
         actors = source._fb_actors
@@ -61,8 +61,8 @@ class RayReplay(Pipe):
 
     buffer = Setting(fixed=True, shown=True)
     batch_size = Setting(check_int, shown=True, saved=True)
-    warmup = KeptSetting("_warmup", saved=True)
-    error = KeptSetting("_error")
+    warmup = Setting(fixed=True, saved=True)
+    error = Setting(fixed=True)
 
     @derived
     def spec(self) -> Spec:
@@ -76,7 +76,7 @@ class RayReplay(Pipe):
             if buffer.limiter is None:
                 raise
         while True:
-            self._warmed_up = self._warmed_up or len(buffer) >= self._warmup
+            self._warmed_up = self._warmed_up or len(buffer) >= self.warmup
             allowed = self._warmed_up and buffer._fb_count(False, self.batch_size, 0)
             if allowed and (leaves := buffer._fb_draw(self.batch_size)) is not None:
                 self._rows_without_batch = 0
@@ -88,7 +88,7 @@ class RayReplay(Pipe):
                 self._rows_without_batch = 0
                 raise ValueError(
                     f"no batch can be drawn from {buffer}, whose shards stay at {buffer.sizes()} rows; lower "
-                    f"warmup={self._warmup}, give each shard a lane, or choose a unit that fits the episodes"
+                    f"warmup={self.warmup}, give each shard a lane, or choose a unit that fits the episodes"
                 )
 
     def _fb_forward_chunks(self, needed: bool) -> int:
@@ -106,11 +106,12 @@ class RayReplay(Pipe):
                 chunk = source._fb_peek(wait)
                 if chunk is None:
                     break
-                self._check_layout(chunk)
+                if not self._accept(chunk):
+                    continue
                 count = chunk.count_fresh(source._fb_oldest_version())
                 if not self.buffer._fb_count(True, count, None if needed else 0):
                     break
-                details = self._error, source._fb_oldest_version(), pool.highest_priority
+                details = self.error, source._fb_oldest_version(), pool.highest_priority
                 source._fb_take(chunk)
                 sent.append((pool.send({i: ("add_chunk", part, *details) for i, part in chunk.parts.items()}), count))
                 wait = count == 0
@@ -120,15 +121,25 @@ class RayReplay(Pipe):
                 raise
         return sum(self._await_shards(calls, count) for calls, count in sent)
 
-    def _check_layout(self, chunk: Chunk) -> None:
-        """Raises unless the chunk's rows have the `error` key, and the keys and shapes of the buffer's rows."""
-        if chunk.layout and chunk.layout != self._checked_layout:
+    def _accept(self, chunk: Chunk) -> bool:
+        """Tells the buffer of the chunk's stream, and raises unless its rows fit and have the `error` key.
+
+        If the buffer renumbers the tasks, it returns False, and the actors make their chunks again with those numbers.
+        """
+        if chunk.graph_info is None and chunk.layout in ([], self._checked_layout):
+            return True
+        task_changes, actors = self.buffer.accept(self.source.spec), self.source._fb_actors
+        if task_changes != actors.task_changes:
+            actors.task_changes = task_changes
+            actors.drop_orders()
+            return False
+        if chunk.layout:
             layout = Layout.from_json(chunk.layout)
-            if self._error is not None and self._error not in layout.fields:
-                raise ValueError(f"error={self._error!r} is not a key of the rows, which have {list(layout.keys)}")
+            if self.error is not None and self.error not in layout.fields:
+                raise ValueError(f"error={self.error!r} is not a key of the rows, which have {list(layout.keys)}")
             self.buffer._fb_fix_layout(lambda: layout).check(row_of_zeros(layout), 1)
-            self.buffer.accept(self.source.spec)
             self._checked_layout = chunk.layout
+        return True
 
     def _await_shards(self, calls: _ShardCalls, count: int) -> int:
         """Waits until the shards have added a chunk of `count` rows, and returns how many of the rows arrived.

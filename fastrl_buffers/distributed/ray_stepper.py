@@ -78,8 +78,8 @@ class RayStepper(Pipe):
         self.max_staleness = max_staleness
         self.timeout = timeout
         self.on_episode = on_episode
-        self._on_weights = None if on_weights is None else check_callable("on_weights", on_weights)
-        self._ray_options = ray_options
+        self.on_weights = on_weights
+        self.ray_options = ray_options
         self._fb_actors = ActorPool(
             num_actors=check_int("num_actors", num_actors),
             lanes_per_actor=check_int("lanes_per_actor", lanes_per_actor),
@@ -104,8 +104,8 @@ class RayStepper(Pipe):
     timeout = Setting(or_none(check_float))
     max_steps = Setting(or_none(check_int))
     on_episode = Setting(or_none(check_callable))
-    on_weights = KeptSetting("_on_weights")
-    ray_options = KeptSetting("_ray_options")
+    on_weights = Setting(or_none(check_callable), fixed=True)
+    ray_options = Setting(fixed=True)
 
     def _set_chunk_size(self, rows: int) -> None:
         self._fb_actors.chunk_size = check_int("chunk_size", rows)

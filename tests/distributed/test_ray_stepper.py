@@ -62,7 +62,8 @@ def test_actors_give_the_same_rows_as_local_graphs_despite_a_kill_a_save_and_a_l
         with fb.Timers() as timers:
             items = list(islice(pipe, 5))
         workers = timers.to_dict()["children"]["RayStepper"]["children"]["workers"]
-        assert workers["children"]["StepMerger"]["children"]["EpisodeStats"]["children"]["GymStepper"]["count"] >= 50
+        stepper = workers["children"]["StepMerger"]["children"]["EpisodeStats"]["children"]["GymStepper"]
+        assert stepper["children"]["env.step"]["count"] >= 50
 
         fb.save(pipe, tmp_path)
         reported = len(episodes)
@@ -280,6 +281,41 @@ def test_a_learner_that_outruns_max_staleness_waits_for_fresh_rows():
             stepper.publish({})
         assert len(buffer) == stepper.steps == 60
         assert stepper.dropped > 0
+
+
+def with_tasks(tasks):
+    """Returns a stream with a row for each task, whose reward is the length of the task's text."""
+    items = to_items(episode([len(text) for text in tasks.values()]), without=IDS)
+    items = [item.set("task_index", torch.tensor([number])) for item, number in zip(items, tasks, strict=True)]
+    return fb.NanGuard(items).map(lambda item: item, tasks=tasks)
+
+
+@pytest.mark.long
+def test_rows_keep_their_tasks_in_a_buffer_that_numbers_them_otherwise():
+    tasks = {0: {0: "a", 1: "bb"}, 1009: {2: "cccc"}}
+    with fb.ShardedBuffer(99, num_shards=1) as buffer:
+        buffer.accept(fb.Spec(tasks={0: "bb", 1: "other"}))
+        with fb.RayReplay(fb.RayStepper(lambda first: with_tasks(tasks[first]), num_actors=2), buffer, 1) as pipe:
+            list(pipe)
+        found = sorted((row["reward"], buffer.tasks[row["task_index"]]) for row in to_rows([buffer[:]]))
+    assert found == [(1, "a"), (2, "bb"), (4, "cccc")]
+
+
+@pytest.mark.long
+def test_actors_cannot_give_one_number_to_two_tasks():
+    pipe = fb.RayStepper(lambda first_env_id: with_tasks({0: str(first_env_id)}), num_actors=2)
+    with pipe, pytest.raises(ValueError, match=r"task_index 0 is .* in one actor"):
+        list(pipe)
+
+
+@pytest.mark.long
+def test_ray_replay_refuses_a_method_that_it_would_not_call():
+    class Clipped(fb.RayStepper):
+        def next(self):
+            return super().next().clamp(-1, 1)
+
+    with fb.ShardedBuffer(9, num_shards=1) as buffer, pytest.raises(TypeError, match=r"would not call Clipped\.next"):
+        fb.RayReplay(Clipped(merged, num_actors=1), buffer, 1)
 
 
 def reusing(first_env_id):

@@ -72,23 +72,20 @@ def test_hidden_may_nest_as_an_lstms_does():
     )
 
 
-REMEDY = r"have the policy read \('hidden', '0'\).* write \('next_hidden', '0'\)"
 keep_hidden = TensorDictModule(lambda hidden: (zeros(hidden), hidden), ["hidden"], ["action", "next_hidden"])
 
 
 @pytest.mark.parametrize("c", [torch.ones(4), torch.ones(3, requires_grad=True), torch.ones(3).bfloat16()])
-def test_a_tuple_for_hidden_that_cannot_be_stacked_is_kept_apart(c):
+def test_the_parts_of_a_tuple_for_hidden_may_differ(c):
     rows = next(fb.GymStepper(Counting, keep_hidden, hidden=(torch.zeros(3), c)))
     assert torch.equal(rows["next_hidden", "1"][0], c)
 
 
 @pytest.mark.parametrize("kind", [tuple, list])
 @pytest.mark.filterwarnings("error")
-def test_tensors_for_hidden_are_stacked_with_a_warning_and_numbers_without(kind):
-    with pytest.warns(UserWarning, match=r"stacked.*the shape \[2, 1\].*" + REMEDY) as caught:
-        stepper = fb.GymStepper(Counting, keep_hidden, hidden=kind([torch.zeros(1), torch.ones(1)]))
-    assert [each.filename for each in caught] == [__file__]
-    assert next(stepper)["hidden"].tolist() == [[[0], [1]]]
+def test_tensors_for_hidden_have_a_key_each_and_numbers_are_one_tensor(kind):
+    item = next(fb.GymStepper(Counting, keep_hidden, hidden=kind([torch.zeros(1), torch.ones(1)])))
+    assert (item["hidden", "0"].tolist(), item["hidden", "1"].tolist()) == ([[0]], [[1]])
     assert next(fb.GymStepper(Counting, keep_hidden, hidden=kind([0.0, 1.0])))["hidden"].tolist() == [[0, 1]]
 
 
