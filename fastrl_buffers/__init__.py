@@ -7,6 +7,8 @@ from .adapters.torchrl import from_torchrl, to_torchrl
 from .checkpoint.api import load, open_buffer, save
 from .checkpoint.checkpointer import Checkpointer
 from .core.pipe import Pipe
+from .core.rows import Rows, Want
+from .core.spec import Spec
 from .core.timers import Timers, timed
 from .datasets.arrays.reader import read_arrays
 from .datasets.base_reader import Dataset
@@ -39,10 +41,8 @@ from .replay.hindsight import Hindsight
 from .replay.mixer import Mixer
 from .replay.n_step import NStep
 from .replay.offsets import Offsets
-from .replay.online_queue import OnlineQueue
-from .replay.position_samplers import Recent, Sampler
-from .replay.samplers import Prioritized, Uniform
-from .replay.units import Episodes, Sequences
+from .replay.samplers import OnlineQueue, Prioritized, Recent, Sampler, Uniform
+from .replay.units import Episodes, Sequences, Unit
 from .returns import gae, lambda_returns, retrace, vtrace
 from .signals.cloning import Cloning
 from .signals.curiosity import Curiosity
@@ -65,6 +65,7 @@ from .stages.step_merger import StepMerger, first_last
 from .stages.store import Store
 from .stages.unroller import Unroller
 from .stages.update_normalizer import UpdateNormalizer
+from .storage.table import Table
 
 __version__ = "0.2.0"
 __all__ = [
@@ -107,16 +108,21 @@ __all__ = [
     "Returns",
     "RewardSignal",
     "RewardSignals",
+    "Rows",
     "Sampler",
     "ScaleRewards",
     "Sequences",
     "ShardedBuffer",
+    "Spec",
     "StepMerger",
     "Store",
+    "Table",
     "Timers",
     "Uniform",
+    "Unit",
     "Unroller",
     "UpdateNormalizer",
+    "Want",
     "audit",
     "concat",
     "evaluate",

@@ -14,7 +14,7 @@ from ..core.layout import Key
 from ..core.steps import next_key
 from ..replay.buffer import ReplayBuffer as OurReplayBuffer
 from ..replay.old_pickles import upgrade_sb3_buffer
-from ..replay.samplers import SamplerBase
+from ..replay.samplers import Sampler
 from ..storage.pool_choice import Compress
 from .sb3_intake import Column, Intake
 
@@ -45,7 +45,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         *,
         n_steps: int = 1,
         gamma: float | None = None,
-        sampler: SamplerBase | None = None,
+        sampler: Sampler | None = None,
         compress: Compress = False,
         frame_axis: int | None = 0,
         memmap_dir: str | os.PathLike[str] | None = None,
@@ -58,7 +58,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise ValueError(
                 "n_steps needs the model's gamma too, which SB3 does not pass; put both in replay_buffer_kwargs"
             )
-        if isinstance(sampler, SamplerBase) and sampler._fb_keeps_priorities:
+        if isinstance(sampler, Sampler) and (sampler.priority_of or sampler.on_update_priority):
             raise ValueError(f"SB3's algorithms set no priorities, so {sampler} would draw evenly; leave sampler out")
         if seed is None:
             seed = int(np.random.randint(2**31))  # SB3 seeds that generator again after it has built us.

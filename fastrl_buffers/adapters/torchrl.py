@@ -30,11 +30,11 @@ _OUR_KEYS = {theirs: ours for ours, theirs in _TORCHRL_KEYS.items()}
 _REDUNDANT_KEYS = ("done", "terminated", "truncated", "reward", ("next", "done"), ("next", "step_count"))
 
 
-def to_torchrl(batch: TensorDictBase, *, gamma: float | None = None) -> TensorDictBase:
+def to_torchrl(batch: TensorDictBase, *, gamma: float = 0.99) -> TensorDictBase:
     """Returns the batch's tensors under the keys that TorchRL's losses read.
 
-    The `span` of n-step rows becomes `steps_to_next_obs`, and a loss raises its own gamma to that power. Pass the
-    loss's gamma as `gamma` to have the rows' `discount` checked against it.
+    The `span` of n-step rows becomes `steps_to_next_obs`, and a loss raises its own gamma to that power. So `gamma`
+    must be the loss's, which in TorchRL is 0.99 by default. It raises unless the rows' `discount` agrees with that.
     """
     leaves = _leaves(batch)
     if "discount" in leaves and "span" in leaves and "terminated" in leaves:
@@ -112,15 +112,16 @@ def _our_key(key: Key) -> Key:
     return key_of([f"next_{name}" if is_next else name, *rest])
 
 
-def _check_discount(leaves: dict[Key, Tensor], gamma: float | None) -> None:
+def _check_discount(leaves: dict[Key, Tensor], gamma: float) -> None:
     """Raises unless the `discount` of n-step rows is what a TorchRL loss will compute from `span` and the flags."""
     discount, terminated = leaves["discount"], leaves["terminated"]
     if discount.shape != terminated.shape or discount[terminated].any():
         raise ValueError("TorchRL's losses take one 'discount' a row, and no bootstrap_terminal; merge without")
-    if gamma is not None:
-        expected = check_float("gamma", gamma, 0, 1) ** leaves["span"] * ~terminated
-        if not discount.allclose(expected):
-            raise ValueError(f"gamma={gamma} disagrees with the rows' 'discount'; give the StepMerger the same one")
+    if not discount.allclose(check_float("gamma", gamma, 0, 1) ** leaves["span"] * ~terminated):
+        raise ValueError(
+            f"gamma={gamma} disagrees with the rows' 'discount'; give to_torchrl, and the loss's "
+            "make_value_estimator, the gamma with which they were merged"
+        )
 
 
 def _as_steps(leaves: dict[Key, Tensor], batch: TensorDictBase) -> TensorDictBase:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from ..core.layout import Layout, dtype_name
-from ..core.tasks import tasks_of
+from ..core.spec import Spec
 from ..replay.buffer import ReplayBuffer
+from ..replay.feeding import plain_fields
 from ..replay.ring import Ring, RingSettings
 from ..replay.saved_ring import SavedRing, rebuild_ring, ring_state
 from ..storage.allocators import Allocator
@@ -40,6 +41,17 @@ def decode_annealed(entry: BufferEntry, checkpoint: Checkpoint) -> dict[str, Any
     return dict(decode(entry["annealed"], checkpoint))
 
 
+def spec_entries(spec: Spec) -> dict[str, Any]:
+    """The part of an entry that says what the buffer was fed."""
+    fields = plain_fields(spec)
+    return {"tasks": list(fields.pop("tasks", {}).items()), "spec": fields}
+
+
+def saved_spec(entry: BufferEntry) -> dict[str, Any]:
+    """The fields that `spec_entries` was given. Older entries have only the tasks."""
+    return dict(entry.get("spec", {})) | ({"tasks": dict(entry["tasks"])} if entry["tasks"] else {})
+
+
 def describe_keys(layout: Layout) -> dict[str, str]:
     return {repr(key): f"{dtype_name(dtype)} {list(shape)}" for key, (dtype, shape) in layout.fields.items()}
 
@@ -59,7 +71,7 @@ def write_entry(buffer: ReplayBuffer, ring: Ring | None, draft: Draft) -> Buffer
         "written": written,
         "rng": internals.rng.bit_generator.state,
         "layout": None,
-        "tasks": list(tasks_of(buffer).items()),
+        **spec_entries(internals.spec),
         "storage": internals.settings.frames._asdict(),
     }
     if ring is None:
@@ -75,7 +87,7 @@ def write_entry(buffer: ReplayBuffer, ring: Ring | None, draft: Draft) -> Buffer
         "part": rows_per_file,
         "by_row": {
             name: [draft.put(*slot_views(by_slot, start, stop)) for start, stop in batches]
-            for name, by_slot in ring.sampler_state.by_slot(oldest, written).items()
+            for name, by_slot in ring.starts.by_slot().items()
         },
     }
     remember_segments(ring, draft.folder, entry["segments"])

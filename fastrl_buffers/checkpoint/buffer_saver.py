@@ -5,12 +5,23 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from ..core.spec import Spec
 from ..replay.buffer import ReplayBuffer
+from ..replay.feeding import restored
 from ..replay.internals import BufferInternals
 from ..replay.ring import Ring
 from ..storage.serials import Counters
 from ..system import processes
-from .buffer_entry import BufferEntry, decode_annealed, describe_keys, read_ring, settings_of, user_layout, write_entry
+from .buffer_entry import (
+    BufferEntry,
+    decode_annealed,
+    describe_keys,
+    read_ring,
+    saved_spec,
+    settings_of,
+    user_layout,
+    write_entry,
+)
 from .folder import Checkpoint, Draft
 from .mismatches import differences
 from .segments import write_ahead
@@ -62,7 +73,8 @@ class BufferSaver:
         def make_room(ring: Ring | None) -> _Contents:
             if internals.folder is not None:
                 internals.folder.remove_stale_generations(internals.counters.generation)
-            return _Contents(internals, None, counters, entry["rng"], decode_annealed(entry, checkpoint))
+            spec = restored(internals.spec, saved_spec(entry))
+            return _Contents(internals, None, counters, entry["rng"], decode_annealed(entry, checkpoint), spec)
 
         contents = internals.use(make_room)
         try:
@@ -72,7 +84,6 @@ class BufferSaver:
             contents.discard()
             raise
         self._new = contents
-        self._tasks = dict(entry["tasks"]), self._buffer.tasks  # Those that were saved, and its own.
 
     def install(self) -> None:
         """Replaces the buffer's contents by those that were prepared."""
@@ -83,10 +94,10 @@ class BufferSaver:
         def install(ring: Ring | None) -> None:
             counters = Counters.new(internals.counters.array.copy())
             annealed = deepcopy(internals.settings.get_state())
-            self._old = _Contents(internals, ring, counters, internals.rng.bit_generator.state, annealed)
+            self._old = _Contents(
+                internals, ring, counters, internals.rng.bit_generator.state, annealed, internals.spec
+            )
             new.install()
-            if self._tasks[0]:
-                self._buffer.tasks = self._tasks[0]
 
         internals.use(install, True)
 
@@ -95,8 +106,6 @@ class BufferSaver:
         old = self._old
         if old is not None:
             self._internals.use(lambda ring: old.install(), True)
-            if self._tasks[0]:
-                self._buffer.tasks = self._tasks[1] or {}
 
     def finish(self) -> None:
         """Lets go of the contents that are not in use."""
@@ -116,12 +125,14 @@ class _Contents:
         counters: Counters,
         rng_state: Any,
         annealed: dict[str, Any],
+        spec: Spec,
     ) -> None:
         self.ring = ring
         self._internals = internals
         self._counters = counters
         self._rng_state = rng_state
         self._annealed = annealed
+        self._spec = spec
         self.allocator = internals.allocator(counters.generation)
         self.allocator.protect_files()
 
@@ -131,6 +142,7 @@ class _Contents:
         if internals.folder is None:  # A fork that loads goes on with the draws of the run that it resumes.
             internals.rng_process = processes.current
         internals.settings.set_state(self._annealed)
+        internals.spec = self._spec
         internals.install(self.ring, self._counters.array)
 
     def discard(self) -> None:
@@ -148,6 +160,6 @@ def every_buffer(content: dict[str, Any]) -> list[BufferEntry]:
 
 
 def _as_buffer(shard: BufferEntry, whole: BufferEntry) -> BufferEntry:
-    """A shard knows neither its ShardedBuffer's tasks, nor a `Sampler`, which draws in the learner."""
-    shared = {name: whole[name] for name in ("tasks", "annealed") if name in whole}  # Version 1 lacks `annealed`.
+    """A shard knows neither its ShardedBuffer's spec, nor a sampler that draws in the learner."""
+    shared = {name: whole[name] for name in ("tasks", "spec", "annealed") if name in whole}  # Older ones lack some.
     return shard | shared | {"settings": shard["settings"] | {"sampler": whole["sampler"]}}

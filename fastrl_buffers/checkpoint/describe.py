@@ -9,7 +9,7 @@ from .buffer_entry import user_layout
 from .buffer_saver import every_buffer
 from .folder import FORMAT, manifests, opened
 
-_NO_ARGUMENTS = ("kind", "class", "has_state_dict", "has_compute_terminated")
+_NO_ARGUMENTS = ("kind", "class", "has_state_dict", "has_compute_terminated", "keeps", "hooks", "starts", "start_step")
 
 
 def describe(path: Path) -> list[tuple[str, str | Layout]]:

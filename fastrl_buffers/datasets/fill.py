@@ -9,11 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from ..core.checks import check_keys
+from ..core.iterable_source import spec_behind
 from ..core.layout import Field, Key, Layout, as_tensor, flatten, keys_under, leaves_and_count
+from ..core.spec import Spec
 from ..core.steps import FLAGS, IDS, MERGED, next_key
-from ..core.tasks import join_tasks, renumbered, tasks_of
+from ..core.tasks import renumbered
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import AnyBuffer, RemoteBuffer
+from ..replay.samplers import prioritized_in
 from .renaming import Rename, check_rename, renamed
 from .single_pass import iterate_once, known_row_count, readers_of
 
@@ -55,19 +58,17 @@ def fill(
     if not isinstance(buffer, AnyBuffer | None) or buffer is source:
         raise TypeError(f"buffer must be a ReplayBuffer other than the source, not {buffer!r:.80}")
     converter = _Converter(rename, keys, like, defaults)
-    tasks = tasks_of(buffer)
-    task_changes = join_tasks(tasks, tasks_of(source))
     if buffer is not None and source_rows:
         _require_room(buffer, source_rows, 0)
 
     holds_no_dataset = source_rows is None and not readers_of(source) and not (buffer and len(buffer))
 
-    added = 0
+    added, task_changes = 0, None
     for item in items:
         leaves, count = leaves_and_count(item)
         if not count:
             continue
-        chosen = converter.convert(renumbered(leaves, task_changes), count)
+        chosen = converter.convert(leaves, count)
         if buffer is None:
             is_wide = Layout.of(chosen).width > _DEDUPLICATE_ABOVE_BYTES
             buffer = ReplayBuffer(source_rows or 1, optimize_memory=is_wide, frame_axis=None)
@@ -79,6 +80,10 @@ def fill(
                     f"a shard of buffer is full after {added:,} rows of source, since each lane goes to one shard; "
                     "give it a larger capacity, or fill it from several readers with an env_id each"
                 )
+        if task_changes is None:  # Some sources know their spec only from their first rows on.
+            task_changes = buffer.accept(_spec_of_rows(source, converter))
+        if task_changes:
+            chosen = converter.convert(renumbered(leaves, task_changes), count)
         errors = _priority_errors(source, buffer, added, count)
         try:
             if errors is None:
@@ -89,8 +94,6 @@ def fill(
             if not hasattr(source, "as_buffer"):
                 raise
             raise MemoryError(f"{error}. The reader's as_buffer() leaves the frames in their files") from None
-        if tasks:
-            buffer.tasks = tasks
         added += count
 
     if buffer is None:
@@ -100,6 +103,11 @@ def fill(
     if added > buffer.capacity:
         warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=2)
     return buffer
+
+
+def _spec_of_rows(source: Any, converter: "_Converter") -> Spec:
+    spec = spec_behind(source)
+    return spec.replace(observation_space=None, action_space=None) if converter.changes_keys else spec
 
 
 def _are_of_envs(leaves: dict[Key, Any]) -> bool:
@@ -121,14 +129,16 @@ def _require_room(buffer: Any, rows: int, added: int) -> None:
 
 def _priority_errors(source: Any, buffer: Any, start: int, count: int) -> np.ndarray | None:
     """For rows that go from one prioritized buffer to another, returns the errors behind their priorities."""
-    if not isinstance(source, AnyBuffer) or not all(each.sampler._fb_keeps_priorities for each in (source, buffer)):
+    prioritized = prioritized_in(source.sampler) if isinstance(source, AnyBuffer) else None
+    if prioritized is None or not prioritized.alpha or buffer.sampler.priority_of is None:
         return None
     try:
         inspect.signature(buffer.add).bind("steps", "error")
     except TypeError:
         warnings.warn(f"{type(buffer).__name__}.add takes no `error`, so the rows lose their priorities", stacklevel=3)
         return None
-    return source.sampler._fb_errors(source._fb_priorities_at(slice(start, start + count)))
+    priorities = source._fb_priorities_at(slice(start, start + count))
+    return np.maximum(priorities ** (1 / prioritized.alpha) - prioritized.eps, 0)
 
 
 class _Converter:
@@ -141,6 +151,7 @@ class _Converter:
         self._keys = None if keys is None else check_keys("keys", keys)
         self._like_fields = None if like is None else _fields_of(like)
         self._defaults = _default_rows(defaults, self._like_fields)
+        self.changes_keys = bool(self._rename or self._keys or self._like_fields)
         self._source_keys: set[Key] | None = None  # The keys that `_old_by_new` was worked out for.
         self._old_by_new: dict[Key, Key] = {}
 

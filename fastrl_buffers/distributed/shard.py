@@ -97,9 +97,9 @@ class Shard:
         if ring is None:
             return status._replace(highest_priority=FirstPriority(self._resets, self._priority_before_rows))
         return status._replace(
-            total_priority=ring.sampler_state.total_priority(oldest, written),
-            lowest_priority=ring.sampler_state.lowest_priority(oldest, written),
-            highest_priority=FirstPriority(self._resets, ring.sampler_state.highest_priority(oldest, written)),
+            total_priority=ring.starts.catch_up(),
+            lowest_priority=ring.starts.lowest_priority(),
+            highest_priority=FirstPriority(self._resets, ring.starts.highest_priority()),
         )
 
     def report(self) -> None:
@@ -152,8 +152,8 @@ class Shard:
         priorities = None
         if isinstance(settings.sampler, Prioritized):
             index = leaves["index"].numpy()
-            starts = index if settings.unit is None or index.ndim == 1 else index[:, settings.unit._fb_start_step]
-            priorities = self._internals.use(lambda ring: None if ring is None else ring.priorities(starts))
+            starts = index if settings.unit is None or index.ndim == 1 else index[:, settings.unit.start_step]
+            priorities = self._internals.use(lambda ring: None if ring is None else ring.starts.priorities(starts))
         return self._to_send(leaves, keys, through_unit=True), priorities
 
     def read_by_age(self, ages: np.ndarray, keys: Keys, state: dict[str, Any]) -> Sent | None:
@@ -163,7 +163,7 @@ class Shard:
             size = int(self._status(ring).total_priority)
             if ring is None or ages.max() >= size:
                 return None
-            return ring.sampler_state.starts_at(size - 1 - ages, ring.serial_range()[0])
+            return ring.starts.at(size - 1 - ages)
 
         starts = self._internals.use(find_starts)
         return None if starts is None else self.look_up(self._restarts, Lookup("entries", starts, starts, keys), state)

@@ -5,20 +5,21 @@ import torch
 
 from ..core.layout import take_rows
 from ..replay import joining
+from ..replay.argument_checks import as_integers
 from ..replay.joining import Sample
 from ..replay.lookups import Keys
-from ..replay.position_samplers import Sampler
 from ..replay.ring import RingSettings
 from ..replay.samplers import Prioritized
+from ..replay.samplers import draw_positions as positions_from
 from .parcels import open_parcel
 from .shard_index import index_of
 from .shard_pool import ShardPool
 
 
 def state_for_shards(settings: RingSettings) -> dict[str, dict[str, object]]:
-    """The settings that users anneal. A `Sampler` draws in the caller's process, and its shards are Uniform."""
+    """The settings that users anneal. Without `share_out`, a sampler draws here, and its shards are Uniform."""
     unit = {} if settings.unit is None else settings.unit._fb_get_state()
-    return {"sampler": {}, "unit": unit} if isinstance(settings.sampler, Sampler) else settings.get_state()
+    return {"sampler": {}, "unit": unit} if settings.sampler.share_out is None else settings.get_state()
 
 
 def draw_in_shards(
@@ -26,8 +27,11 @@ def draw_in_shards(
 ) -> Sample | None:
     """Each shard draws its share, by its sum of priorities in `totals`. The batch is shuffled."""
     sampler, state = settings.sampler, state_for_shards(settings)
-    shares = sampler._fb_share_out(rng, count, totals).tolist()
-    parts = pool.call({shard: ("draw", share, keys, state) for shard, share in enumerate(shares) if share})
+    assert sampler.share_out is not None
+    shares = as_integers("the result of share_out", sampler.share_out(count, totals, rng))
+    if shares.shape != totals.shape or shares.sum() != count or (shares < 0).any() or shares[totals == 0].any():
+        raise ValueError(f"share_out must share {count} entries among shards with the totals {totals}, not {shares}")
+    parts = pool.call({shard: ("draw", share, keys, state) for shard, share in enumerate(shares.tolist()) if share})
     if not all(parts.values()):
         return None
     samples = [open_parcel(parcel) for parcel, _ in parts.values()]
@@ -35,7 +39,7 @@ def draw_in_shards(
         lowest_drawn = min(priorities.min() for _, priorities in parts.values())
         lowest = min(lowest_drawn, *(status.lowest_priority for status in pool.statuses))
         for sample, (_, priorities) in zip(samples, parts.values()):
-            _set_weights(sample, sampler._fb_weights(priorities, lowest))
+            _set_weights(sample, ((lowest / priorities) ** sampler.beta).astype(np.float32))
     for shard, sample in zip(parts, samples):
         sample["index"] = index_of(pool, shard, sample["index"])
     order = torch.from_numpy(rng.permutation(count))
@@ -47,10 +51,9 @@ def draw_in_shards(
 def draw_positions(
     pool: ShardPool, settings: RingSettings, rng: np.random.Generator, count: int, keys: Keys, totals: np.ndarray
 ) -> Sample | None:
-    """A `Sampler` draws among the starts of all shards. From the newest position back, the shards take turns."""
-    assert isinstance(settings.sampler, Sampler)
+    """The sampler draws among the starts of all shards. From the newest position back, the shards take turns."""
     sizes = totals.astype(np.int64)
-    positions, weights = settings.sampler._fb_positions(count, int(sizes.sum()), rng)
+    positions, weights = positions_from(settings.sampler, count, int(sizes.sum()), rng)
     shards, ages = _take_turns(sizes.sum() - 1 - positions, sizes)
     places, state = joining.entries_by_buffer(shards), state_for_shards(settings)
     parts = pool.call({shard: ("read_by_age", ages[own], keys, state) for shard, own in places.items()})

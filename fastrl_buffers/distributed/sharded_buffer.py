@@ -1,8 +1,7 @@
 """ShardedBuffer: ReplayBuffers in Ray actors, sampled as one."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -12,21 +11,21 @@ from torch import Tensor
 
 from ..core.checks import check_device, check_float, check_int
 from ..core.files import as_path
-from ..core.layout import CPU, Key, Layout, as_array, as_arrays, leaves_and_count, to_tensordict, with_batch_size
+from ..core.layout import CPU, Key, Layout, Rows, as_array, leaves_and_count, to_tensordict, with_batch_size
 from ..core.seeding import Stream, seeded_generator
-from ..core.setting_property import Computed, Setting
+from ..core.settings import KeptSetting
+from ..core.spec import UNKNOWN, Spec
 from ..core.steps import MARKS, require_fields
-from ..replay import argument_checks, joining
+from ..replay import argument_checks, feeding, joining
 from ..replay.buffer import ReplayBuffer
 from ..replay.device_transfer import to_device
-from ..replay.joining import Sample
-from ..replay.lookups import Keys, Lookup, check_chosen_keys
-from ..replay.online_queue import OnlineQueue
-from ..replay.position_samplers import Sampler
+from ..replay.joining import Sample, Update
+from ..replay.lookups import Keys, Lookup
 from ..replay.protocol import RemoteBuffer
-from ..replay.samplers import SamplerBase
+from ..replay.samplers import HOOKS, Sampler, priorities_for
 from ..replay.units import Unit
 from ..storage.pool_choice import Compress, FrameOptions
+from ..storage.table import NewTable
 from . import shard_draws
 from .cluster import actor_options
 from .parcels import open_parcel, parcel_of_rows
@@ -35,7 +34,7 @@ from .shard import FirstPriority
 from .shard_index import index_of, locate
 from .shard_pool import ShardPool
 from .sharded_saver import ShardedBufferSaver
-from .wire import rows_by_shard, select_rows, to_wire
+from .wire import rows_by_shard, to_wire
 
 _ERROR_KEY: Key = ()  # No row has this key, so the errors can be split among the shards as one more leaf.
 
@@ -59,12 +58,13 @@ class ShardedBuffer(RemoteBuffer):
         capacity: int,
         *,
         num_shards: int,
-        sampler: SamplerBase | None = None,
+        sampler: Sampler | None = None,
         unit: Unit | None = None,
         optimize_memory: bool = False,
         compress: Compress = False,
         frame_axis: int | None = 0,
         memmap_dir: str | os.PathLike[str] | None = None,
+        table: NewTable | None = None,
         device: torch.device | str | None = None,
         seed: int | None = None,
         limiter: RateLimiter | None = None,
@@ -89,17 +89,22 @@ class ShardedBuffer(RemoteBuffer):
             "frame_axis": frame_axis,
             "optimize_memory": optimize_memory,
             "compress": compress,
+            "table": table,
         }
         self._settings = ReplayBuffer(self._capacity, **options)._fb_internals.settings  # This checks the options.
-        if isinstance(sampler, OnlineQueue) and isinstance(sampler.fallback, Sampler):
-            raise ValueError(
-                f"{sampler} runs in each shard, where its fallback cannot see all starts; use Uniform or Prioritized"
-            )
-        if isinstance(sampler, Sampler):  # It draws here, among the starts of all shards.
+        if table is not None and memmap_dir is not None:
+            raise ValueError("memmap_dir chooses one of our own tables, so it does not go with table; drop one")
+        if sampler is not None and sampler.share_out is None:  # It draws here, among the starts of all shards.
+            if type(sampler).choose is not Sampler.choose or sampler.keeps or any(getattr(sampler, h) for h in HOOKS):
+                raise ValueError(
+                    f"{sampler} runs in each shard, where it cannot see all starts; give it, or its fallback, a method "
+                    "share_out that says how many entries each shard chooses, or use Uniform or Prioritized"
+                )
             options["sampler"] = None
         buffer_options = [options | self._shard_options(shard) for shard in range(self._num_shards)]
         timeout = None if timeout is None else check_float("timeout", timeout)
         self._fb_pool = ShardPool(buffer_options, limiter, actor_options(ray_options), timeout)
+        self._fb_spec = UNKNOWN
         self._owns_shards = True
         self._rows_without_lane = 0  # How many rows without an `env_id` have been added.
 
@@ -110,21 +115,22 @@ class ShardedBuffer(RemoteBuffer):
             options["memmap_dir"] = as_path("memmap_dir", self._memmap_dir).absolute() / f"shard-{shard}"
         return options
 
-    capacity = Setting("_capacity", shared=True)
-    num_shards = Setting("_num_shards", shared=True)
-    sampler = Setting("_settings.sampler", shared=True)
-    unit = Setting("_settings.unit", shared=True)
-    optimize_memory = Setting("_settings.optimize_memory")
-    compress = Setting("_settings.compress")
-    frame_axis = Setting("_settings.frame_axis")
-    memmap_dir = Setting("_memmap_dir")
-    device = Setting(
-        lambda self: self._device or CPU, assign=lambda self, device: setattr(self, "_device", check_device(device))
+    capacity = KeptSetting("_capacity")
+    num_shards = KeptSetting("_num_shards")
+    sampler = KeptSetting("_settings.sampler")
+    unit = KeptSetting("_settings.unit")
+    optimize_memory = KeptSetting("_settings.optimize_memory")
+    compress = KeptSetting("_settings.compress")
+    frame_axis = KeptSetting("_settings.frame_axis")
+    memmap_dir = KeptSetting("_memmap_dir")
+    table = KeptSetting("_settings.table")
+    device = KeptSetting(
+        lambda self: self._device or CPU, lambda self, device: setattr(self, "_device", check_device(device))
     )
-    seed = Setting("_seed")
-    limiter = Setting("_limiter")
-    timeout = Setting("_fb_pool.timeout")
-    ray_options = Setting("_ray_options")
+    seed = KeptSetting("_seed")
+    limiter = KeptSetting("_limiter")
+    timeout = KeptSetting("_fb_pool.timeout")
+    ray_options = KeptSetting("_ray_options")
 
     @property
     def _fb_frames(self) -> FrameOptions:
@@ -139,22 +145,49 @@ class ShardedBuffer(RemoteBuffer):
         """How many rows each shard holds."""
         return [status.rows for status in self._fb_pool.current_statuses()]
 
-    def __len__(self) -> int:
-        return sum(self.sizes())
-
-    @Computed
-    def indices(self) -> Tensor:
-        """The index of the rows held: shard by shard, and in each oldest first."""
-        held = [np.arange(status.written - status.rows, status.written) for status in self._fb_pool.current_statuses()]
-        return torch.from_numpy(self._fb_index_of_all(held))
-
-    @Computed
+    @property
     def nbytes(self) -> int:
         """The bytes that the rows of all shards take now."""
         return sum(self._fb_pool.call_all("nbytes"))
 
-    def _fb_index_of_all(self, serials_by_shard: list[np.ndarray]) -> np.ndarray:
-        return np.concatenate([index_of(self._fb_pool, *part) for part in enumerate(serials_by_shard)])
+    def accept(self, spec: Spec) -> dict[int, int]:
+        """Tells the buffer what stream it will be fed, as `ReplayBuffer.accept` does."""
+        self._fb_spec, changes = feeding.accept(self, self._fb_spec, self.unit, spec)
+        return changes
+
+    @property
+    def spec(self) -> Spec:
+        """The spec of the rows that it was fed."""
+        return self._fb_spec
+
+    @property
+    def sample_spec(self) -> Spec:
+        """The spec of its samples."""
+        return feeding.sample_spec(self._fb_spec, self.unit)
+
+    def _fb_set_tasks(self, tasks: Mapping[int, str]) -> None:
+        self._fb_spec = feeding.with_tasks(self._fb_spec, tasks)
+
+    tasks = RemoteBuffer.tasks.setter(_fb_set_tasks)  # type: ignore[attr-defined]
+
+    @property
+    def _fb_unit(self) -> Unit | None:
+        return self._settings.unit
+
+    @property
+    def _fb_device(self) -> torch.device | None:
+        return self._device
+
+    def _fb_held(self) -> list[range]:
+        return [range(status.written - status.rows, status.written) for status in self._fb_pool.current_statuses()]
+
+    def _fb_index(self, serials: Any, buffer: int) -> Any:
+        return index_of(self._fb_pool, buffer, serials)
+
+    def _fb_locate(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rows that a shard has lost are skipped."""
+        serials, shards, is_lost = locate(self._fb_pool, index)
+        return serials, np.where(is_lost, -1, shards)
 
     # The limiter
 
@@ -179,7 +212,7 @@ class ShardedBuffer(RemoteBuffer):
             pool.layout = Layout.from_json(pool.call_coordinator("fix_layout", layout.to_json()))
         return pool.layout
 
-    def add(self, steps: Mapping[Any, Any], error: Any = None) -> Tensor:
+    def add(self, steps: Mapping[Any, Any] | Rows, error: Any = None) -> Tensor:
         """Copies each row to its lane's shard, and returns their index. `error`, one for each row, sets priorities.
 
         Rows without `env_id` are spread evenly, unless a unit or shared frames need them in order on one shard.
@@ -187,7 +220,7 @@ class ShardedBuffer(RemoteBuffer):
         leaves, count = leaves_and_count(steps)
         if error is not None:
             error = argument_checks.check_errors(error, count).astype(np.float64)
-            self.sampler._fb_priorities(error)
+            priorities_for(self.sampler, error)
         if not count and not any(map(len, leaves.values())):
             return torch.empty(0, dtype=torch.int64)
         layout = self._fb_fix_layout(lambda: Layout.of(leaves, CPU).check(leaves, count).layout)
@@ -206,6 +239,10 @@ class ShardedBuffer(RemoteBuffer):
         for shard, serials in self._fb_pool.call(calls).items():
             index[lanes % self._num_shards == shard] = index_of(self._fb_pool, shard, np.array(serials))
         return torch.from_numpy(index)
+
+    def add_rows(self, rows: Rows) -> Tensor:
+        """Adds Rows, as stages do."""
+        return ShardedBuffer.add(self, rows)
 
     def _fb_has_room_for(self, leaves: Mapping[Any, Any], count: int) -> bool:
         lanes = as_array("env_id", leaves["env_id"]) if "env_id" in leaves else self._made_up_lanes(count)
@@ -230,22 +267,7 @@ class ShardedBuffer(RemoteBuffer):
         """Whether the rows allow `sample(batch_size)`. The limiter may still make it wait."""
         return self._total_priorities(argument_checks.check_batch_shape(batch_size)[-1]) is not None
 
-    def sample(self, batch_size: int | tuple[int, int], keys: Iterable[Key] | None = None) -> TensorDictBase:
-        """Draws from all shards, as `ReplayBuffer.sample` does. Each row's `index` also says which shard holds it."""
-        return self._fb_to_batch(self._fb_sample(batch_size, keys))
-
-    def sample_numpy(self, batch_size: int | tuple[int, int], keys: Iterable[Key] | None = None) -> dict[str, Any]:
-        """Draws a sample as plain nested dicts of numpy arrays."""
-        return as_arrays(self._fb_sample(batch_size, keys))
-
-    def _fb_to_batch(self, leaves: Sample) -> TensorDictBase:
-        return to_tensordict(to_device(leaves, self._device or CPU), leaves["index"].shape, self._device)
-
-    def _fb_sample(self, batch_size: Any, keys: Iterable[Key] | None) -> Sample:
-        draw = partial(self._sample, keys=check_chosen_keys("keys", keys))
-        return joining.draw_batches(draw, argument_checks.check_batch_shape(batch_size))
-
-    def _sample(self, batch_size: int, keys: Keys) -> Sample:
+    def _fb_draw_batch(self, batch_size: int, keys: Keys) -> Sample:
         self._wait_for_limiter(False, batch_size)
         leaves = self._fb_draw(batch_size, keys)
         if leaves is None:
@@ -256,7 +278,7 @@ class ShardedBuffer(RemoteBuffer):
 
     def _fb_draw(self, batch_size: int, keys: Keys = None) -> Sample | None:
         """Draws a batch that the limiter has counted. If none is drawn, it undoes that count, and returns None."""
-        draw = shard_draws.draw_positions if isinstance(self.sampler, Sampler) else shard_draws.draw_in_shards
+        draw = shard_draws.draw_positions if self.sampler.share_out is None else shard_draws.draw_in_shards
         leaves = None
         try:
             while leaves is None and (totals := self._total_priorities(batch_size)) is not None:
@@ -270,26 +292,13 @@ class ShardedBuffer(RemoteBuffer):
 
     # Updating
 
-    def update_priority(self, index: Any, error: Any) -> None:
-        """Sets priorities as `ReplayBuffer.update_priority` does. Rows that a shard has lost are skipped."""
-        index, error = argument_checks.as_one_batch(index, error, argument_checks.dimensions_under(self.unit))
-        errors = argument_checks.check_errors(error, len(index))
-        self.sampler._fb_priorities(errors)
-        self._update_shards("update_priority", index, lambda entries: errors[entries])
-
-    def update(self, index: Any, values: Mapping[Any, Any]) -> None:
-        """Overwrites stored keys as `ReplayBuffer.update` does. Rows that a shard has lost are skipped."""
-        index, values = argument_checks.as_one_batch(index, values, argument_checks.dimensions_under(self.unit))
-        leaves = to_wire(argument_checks.check_values(values, index.shape))
-        self._update_shards("update", index, lambda entries: select_rows(leaves, entries))
-
-    def _update_shards(self, method: str, index: np.ndarray, values_of: Callable[[np.ndarray], Any]) -> None:
-        pool = self._fb_pool
-        serials, shards, is_lost = locate(pool, index)
-        calls = {
-            shard: ("update", pool.statuses[shard].restarts, method, serials[entries], values_of(entries))
-            for shard, entries in joining.entries_by_buffer(np.where(is_lost, -1, shards)).items()
-        }
+    def _fb_update_all(self, method: str, updates: dict[int, Update]) -> None:
+        pool, calls = self._fb_pool, {}
+        for shard, (serials, values) in updates.items():
+            if method == "update_priority":
+                priorities_for(self.sampler, values)  # No shard may take its part unless all will.
+            sent = to_wire(values) if method == "update" else values
+            calls[shard] = "update", pool.statuses[shard].restarts, method, serials, sent
         pool.call(calls)
 
     def reset_max_priority(self) -> None:
@@ -307,16 +316,16 @@ class ShardedBuffer(RemoteBuffer):
 
     def _fb_look_up(self, lookup: Lookup) -> Sample:
         pool, state = self._fb_pool, shard_draws.state_for_shards(self._settings)
-        serials, shards, is_lost = locate(pool, lookup.index)
-        if is_lost.any() and lookup.what != "entries":
-            raise IndexError(f"index {lookup.index[is_lost][0]} has left the buffer, since its shard was lost")
+        serials, shards = self._fb_locate(lookup.index)
+        if (shards < 0).any() and lookup.what != "entries":
+            raise IndexError(f"index {lookup.index[shards < 0][0]} has left the buffer, since its shard was lost")
 
         def ask(parts: dict[int, Lookup]) -> list[Sample]:
             calls = {shard: ("look_up", pool.statuses[shard].restarts, part, state) for shard, part in parts.items()}
             answers = {shard: open_parcel(parcel) for shard, parcel in pool.call(calls).items()}
             return [part | {"index": index_of(pool, shard, part["index"])} for shard, part in answers.items() if part]
 
-        return joining.look_up(lookup, serials, np.where(is_lost, -1, shards), ask)
+        return joining.look_up(lookup, serials, shards, ask)
 
     def _fb_starts(self) -> np.ndarray:
         return self._fb_index_of_all(self._fb_pool.call_all("eligible_starts"))

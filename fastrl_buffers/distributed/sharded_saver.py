@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint.buffer_entry import BufferEntry, decode_annealed, encode_annealed
+from ..checkpoint.buffer_entry import BufferEntry, decode_annealed, encode_annealed, saved_spec, spec_entries
 from ..checkpoint.folder import Checkpoint, Draft
 from ..checkpoint.mismatches import differences
-from ..core.tasks import tasks_of
+from ..replay.feeding import restored
 from ..replay.ring import RingSettings
 from .shard_draws import state_for_shards
 from .shard_pool import ShardPool
@@ -30,14 +30,13 @@ class ShardedBufferSaver:
 
     def _local_state(self) -> State:
         annealed = deepcopy(self._settings.get_state())
-        return {"rng": self._rng.bit_generator.state, "annealed": annealed, "tasks": tasks_of(self._buffer)}
+        return {"rng": self._rng.bit_generator.state, "annealed": annealed, "spec": self._buffer.spec}
 
     def _set_state(self, local_state: State, facts: State) -> None:
         """Sets all that is not in the shards."""
         self._rng.bit_generator.state = local_state["rng"]
         self._settings.set_state(local_state["annealed"])
-        if local_state["tasks"]:
-            self._buffer.tasks = dict(local_state["tasks"])
+        self._buffer._fb_spec = local_state["spec"]
         self._pool.layout = None
         self._pool.call_coordinator("facts", **facts)
 
@@ -48,7 +47,7 @@ class ShardedBufferSaver:
         entry |= {
             "added": facts["added"],
             "sampled": facts["sampled"],
-            "tasks": list(tasks_of(self._buffer).items()),
+            **spec_entries(self._buffer.spec),
             "sampler": self._settings.sampler._fb_describe(),
         }
         shards = []
@@ -77,7 +76,8 @@ class ShardedBufferSaver:
         return next(filter(None, self._pool.call(calls).values()), [])
 
     def prepare(self, entry: BufferEntry, checkpoint: Checkpoint) -> None:
-        self._entry = entry | {"annealed": decode_annealed(entry, checkpoint)}
+        spec = restored(self._buffer.spec, saved_spec(entry))
+        self._entry = entry | {"annealed": decode_annealed(entry, checkpoint), "spec": spec}
         self._manifest = Path(checkpoint.file).resolve()
         self._pool.call({i: ("prepare_load", shard, self._manifest) for i, shard in enumerate(entry["shards"])})
 

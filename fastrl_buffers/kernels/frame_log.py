@@ -142,6 +142,13 @@ def count_frames(log: Log, addresses: np.ndarray, change: int) -> None:
 
 
 @kernel
+def release_records(log: Log, addresses: np.ndarray) -> None:
+    """Drops one reference to each of these records, and none to its key frame."""
+    for address in addresses:
+        count_record(log, address, np.int64(-1))
+
+
+@kernel
 def is_intact(log: Log, address: int, openings: int) -> bool:
     """Whether a record and its key frame are still there. `openings` is `OPENINGS` as of just after it was appended."""
     for _ in range(2):

@@ -163,11 +163,27 @@ def assign(handles: bytes, oldest: int, serials: np.ndarray, new: np.ndarray) ->
 
 
 @kernel
-def to_priorities(error: np.ndarray, alpha: float, eps: float, priorities: np.ndarray) -> int:
-    """Fills in (|error| + eps)**alpha. Returns the position of the first error that is too large or NaN, or -1."""
+def to_priorities(error: np.ndarray, alpha: float, eps: float, priorities: np.ndarray) -> None:
+    """Fills in (|error| + eps)**alpha."""
     for i in range(len(error)):
         priorities[i] = (abs(np.float64(error[i])) + eps) ** alpha
-        if not (np.isfinite(error[i]) and priorities[i] < LARGEST):
+
+
+@kernel
+def first_bad(error: np.ndarray, priorities: np.ndarray) -> int:
+    """The position of the first error that is not finite, or whose priority, if there are any, is unfit. Or -1."""
+    for i in range(len(error)):
+        if not np.isfinite(error[i]) or (len(priorities) and not 0 <= priorities[i] < LARGEST):
+            return i
+    return -1
+
+
+@kernel
+def copy_weights(weights: np.ndarray, copy: np.ndarray) -> int:
+    """Returns the position of the first weight that is negative or is no finite float32, or -1."""
+    for i in range(len(weights)):
+        copy[i] = weights[i]
+        if not 0 <= copy[i] < np.inf:
             return i
     return -1
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..core.checks import check_int
 from ..core.layout import Key, as_array, as_tensor, flatten
 from ..kernels.sumtree import unissued
-from .units import Unit
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 
@@ -18,6 +17,10 @@ _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 class UnknownKey(ValueError):
     def __init__(self, key: Key, present: list[Key], owner: str = "the buffer") -> None:
         super().__init__(key, present, owner)
+
+    def of_buffer(self, number: int) -> "UnknownKey":
+        """Returns the same error, which says which of a Mixer's buffers lacks the key."""
+        return UnknownKey(self.args[0], self.args[1], f"buffer {number}")
 
     def __str__(self) -> str:
         key, present, owner = self.args
@@ -77,11 +80,6 @@ def check_shift(index: Any, steps: Any) -> list[np.ndarray]:
             f"steps must be a number, or one for each row, but it has shape {list(arrays[1].shape)} and index "
             f"{list(arrays[0].shape)}"
         ) from None
-
-
-def dimensions_under(unit: Unit | None) -> int:
-    """How many dimensions a sample's `index` has under this unit: `[batch]`, or `[batch, time]`."""
-    return 1 if unit is None or unit._fb_start_step is None else 2
 
 
 def require_issued(serials: np.ndarray, written: int) -> None:

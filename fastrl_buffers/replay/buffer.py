@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -12,28 +11,30 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_bool, check_device, check_float, check_int
-from ..core.layout import CPU, Key, as_arrays, leaves_and_count, to_tensordict, with_batch_size
-from ..core.setting_property import Computed, Setting, WatchesNames
+from ..core.layout import CPU, Key, Rows, leaves_and_count, to_tensordict, with_batch_size
+from ..core.settings import KeptSetting
+from ..core.spec import Spec
 from ..storage.memmap import SharedFolder
 from ..storage.pool_choice import Compress, check_compress
-from . import argument_checks, old_pickles, pickling
+from ..storage.table import NewTable
+from . import argument_checks, feeding, old_pickles, pickling
 from .attaching import publish_arguments, published_arguments
 from .device_transfer import to_device
 from .internals import BufferInternals
-from .lookups import Lookup, ReadsByIndex, check_chosen_keys
+from .lookups import BufferBase, Keys, Lookup
 from .ring import Ring, RingSettings
-from .samplers import SamplerBase, Uniform
+from .samplers import Sampler, Uniform, kept_by
 from .units import Unit
 
 
-class ReplayBuffer(ReadsByIndex, WatchesNames):
+class ReplayBuffer(BufferBase):
     """Holds the newest `capacity` rows. The first `add` fixes their keys, dtypes and shapes, whatever they are.
 
     Args:
         capacity: The most rows that it holds.
         sampler: Which rows are drawn: `Uniform()`, the default, `Prioritized`, `Recent`, `OnlineQueue`, or a `Sampler`.
         unit: What is read at each drawn row: by default that row, or else `NStep`, `Offsets`, `Sequences`, `Episodes`
-            or `Hindsight`.
+            or `Hindsight`, or a `Unit`.
         optimize_memory: Store equal frames of each key `x` and its `next_x` once. Rows read back bit for bit.
         compress: True is `optimize_memory` with each frame compressed, without loss. "jpeg" stores uint8 colour images
             as JPEG, which is lossy, and keeps other leaves exact.
@@ -41,33 +42,32 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
             None, `optimize_memory` takes each leaf as one frame.
         memmap_dir: A folder for scratch files that hold the rows in place of RAM. A copy of such a buffer,
             in this process or another, shares them.
+        table: A subclass of `Table` that is to hold the rows, or a function `(layout, capacity)` that builds one.
         storage_device: The device on which the rows are kept.
         device: The device on which samples are put. By default it is the storage device.
         seed: The seed for sampling.
         freeze_when_full: Keep the first `capacity` rows, and ignore all later ones.
 
     `len(buffer)` counts the rows held, and `buffer[a:b]` copies some out, oldest first. Threads may share a buffer.
-    `tasks` has the text of each `task_index`, which `fill` takes from its source. Checkpoints keep it.
     """
-
-    tasks: Mapping[int, str] = MappingProxyType({})
 
     def __init__(
         self,
         capacity: int,
         *,
-        sampler: SamplerBase | None = None,
+        sampler: Sampler | None = None,
         unit: Unit | None = None,
         optimize_memory: bool = False,
         compress: Compress = False,
         frame_axis: int | None = 0,
         memmap_dir: str | os.PathLike[str] | None = None,
+        table: NewTable | None = None,
         storage_device: torch.device | str = "cpu",
         device: torch.device | str | None = None,
         seed: int | None = None,
         freeze_when_full: bool = False,
     ) -> None:
-        if not isinstance(sampler, SamplerBase | None):
+        if not isinstance(sampler, Sampler | None):
             raise TypeError(f"sampler must be an instance such as Uniform() or Prioritized(), not {sampler!r}")
         if not isinstance(unit, Unit | None):
             raise TypeError(f"unit must be an instance such as Sequences(16) or Episodes(), not {unit!r}")
@@ -80,11 +80,20 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
         for name, value in (("optimize_memory", optimize_memory), ("compress", compress), ("memmap_dir", memmap_dir)):
             if accelerator and value:
                 raise ValueError(f"{name} needs storage_device='cpu'; pass device='{accelerator}' to sample onto it")
+            if table is not None and value:
+                raise ValueError(f"{name} chooses one of our own tables, so it does not go with table; drop one")
+        if table is not None and not callable(table):
+            raise TypeError(f"table must be a subclass of Table, which the first add builds, not {table!r}")
+        if table is not None and accelerator:
+            raise ValueError(f"table needs storage_device='cpu'; pass device='{accelerator}' to sample onto it")
         sampler = Uniform() if sampler is None else sampler
+        kept_by(sampler)
         if frame_axis is not None:
             frame_axis = check_int("frame_axis", frame_axis, -64)
         self._fb_internals = BufferInternals(
-            RingSettings(capacity, sampler, unit, optimize_memory, frame_axis, accelerator or CPU, compress),
+            RingSettings(
+                capacity, sampler, unit, optimize_memory, frame_axis, accelerator or CPU, compress, table=table
+            ),
             device=accelerator if device is None else check_device(device),
             seed=seed,
             freeze_when_full=check_bool("freeze_when_full", freeze_when_full),
@@ -98,31 +107,57 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
         internals = self._fb_internals
         internals.device = check_device(internals.settings.storage_device if device is None else device)
 
-    capacity = Setting("_fb_internals.settings.capacity", shared=True)
-    sampler = Setting("_fb_internals.settings.sampler", shared=True)
-    unit = Setting("_fb_internals.settings.unit", shared=True)
-    optimize_memory = Setting("_fb_internals.settings.optimize_memory")
-    compress = Setting("_fb_internals.settings.compress")
-    frame_axis = Setting("_fb_internals.settings.frame_axis")
-    memmap_dir = Setting("_fb_internals.memmap_dir")
-    storage_device = Setting("_fb_internals.settings.storage_device")
-    device = Setting(lambda self: self._fb_internals.device or CPU, assign=_fb_set_device)
-    seed = Setting("_fb_internals.seed")
-    freeze_when_full = Setting("_fb_internals.freeze_when_full")
+    capacity = KeptSetting("_fb_internals.settings.capacity")
+    sampler = KeptSetting("_fb_internals.settings.sampler")
+    unit = KeptSetting("_fb_internals.settings.unit")
+    optimize_memory = KeptSetting("_fb_internals.settings.optimize_memory")
+    compress = KeptSetting("_fb_internals.settings.compress")
+    frame_axis = KeptSetting("_fb_internals.settings.frame_axis")
+    memmap_dir = KeptSetting("_fb_internals.memmap_dir")
+    table = KeptSetting("_fb_internals.settings.table")
+    storage_device = KeptSetting("_fb_internals.settings.storage_device")
+    device = KeptSetting(lambda self: self._fb_internals.device or CPU, _fb_set_device)
+    seed = KeptSetting("_fb_internals.seed")
+    freeze_when_full = KeptSetting("_fb_internals.freeze_when_full")
 
     def __len__(self) -> int:
         oldest, written = self._fb_internals.serial_range()
         return written - oldest
 
-    @Computed
+    @property
     def indices(self) -> range:
         """The serial numbers of the rows held, oldest first."""
         return range(*self._fb_internals.serial_range())
 
-    @Computed
+    @property
     def nbytes(self) -> int:
-        """The bytes that its rows take now, with their frames as they are stored."""
-        return self._fb_internals.use(lambda ring: 0 if ring is None else ring.table.nbytes)
+        """The bytes that its rows take now, with their frames as they are stored, their links and priorities."""
+        return self._fb_internals.use(lambda ring: 0 if ring is None else ring.nbytes)
+
+    def accept(self, spec: Spec) -> dict[int, int]:
+        """Tells the buffer what stream it will be fed, as ExperienceReplay, Store and `fill` do.
+
+        It raises for a stream that its unit would get wrong. Its `tasks` gain the stream's, and it returns the changes
+        of `task_index` that the caller must make to the rows.
+        """
+        internals = self._fb_internals
+        internals.spec, changes = feeding.accept(self, internals.spec, self.unit, spec)
+        return changes
+
+    @property
+    def spec(self) -> Spec:
+        """The spec of the rows that it was fed."""
+        return self._fb_internals.spec
+
+    @property
+    def sample_spec(self) -> Spec:
+        """The spec of its samples."""
+        return feeding.sample_spec(self.spec, self.unit)
+
+    def _fb_set_tasks(self, tasks: Mapping[int, str]) -> None:
+        self._fb_internals.spec = feeding.with_tasks(self.spec, tasks)
+
+    tasks = BufferBase.tasks.setter(_fb_set_tasks)  # type: ignore[attr-defined]
 
     @classmethod
     def attach(
@@ -130,7 +165,7 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
         memmap_dir: str | os.PathLike[str],
         *,
         timeout: float = 0,
-        sampler: SamplerBase | None = None,
+        sampler: Sampler | None = None,
         unit: Unit | None = None,
         device: torch.device | str | None = None,
     ) -> "ReplayBuffer":
@@ -139,7 +174,7 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
         Args:
             timeout: The seconds to wait for such a buffer, before raising FileNotFoundError.
             sampler: The buffer's sampler, if that is or holds a `Sampler` of your own, and this copy is to sample.
-            unit: Likewise the buffer's Hindsight. Neither one's code is in the folder.
+            unit: Likewise the buffer's Hindsight, or your own `Unit`. Neither one's code is in the folder.
             device: The device on which this copy's samples are put.
         """
         folder = SharedFolder.find(memmap_dir, check_float("timeout", timeout))
@@ -147,20 +182,23 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
         buffer._fb_internals.share_folder(folder, memmap_dir)
         return buffer
 
-    def add(self, steps: Mapping[Any, Any], error: Any = None) -> range:
-        """Copies in the rows of a TensorDict, or of a mapping of arrays, and returns their serial numbers.
+    def add(self, steps: Mapping[Any, Any] | Rows, error: Any = None) -> range:
+        """Copies in the rows of a TensorDict, a mapping of arrays or Rows, and returns their serial numbers.
 
         `error`, one for each row, sets priorities.
         """
         leaves, count = leaves_and_count(steps)
-        priorities = None if error is None else self.sampler._fb_priorities(argument_checks.check_errors(error, count))
-        if count or any(map(len, leaves.values())):
-            return self._fb_internals.add(leaves, count, priorities)
-        return range(0)
+        return self._fb_internals.add(leaves, count, error)
+
+    def add_rows(self, rows: Rows) -> range:
+        """Adds Rows, as stages do. It is quicker than `add`, but calls an `add` of yours, with a TensorDict."""
+        return self._fb_internals.add_rows(rows)
 
     def can_sample(self, batch_size: int | tuple[int, int]) -> bool:
         """Whether `sample(batch_size)` would succeed."""
-        return self._fb_internals.can_sample(argument_checks.check_batch_shape(batch_size)[-1])
+        if type(batch_size) is not int or batch_size < 1:
+            batch_size = argument_checks.check_batch_shape(batch_size)[-1]
+        return self._fb_internals.can_sample(batch_size)
 
     def sample(self, batch_size: int | tuple[int, int], keys: Iterable[Key] | None = None) -> TensorDictBase:
         """Draws exactly `batch_size` entries. Each row has its serial number as `index`, and an importance `weight`.
@@ -168,31 +206,24 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
         `batch_size` may be `(updates, batch)`, for independent batches in one call. `keys` names the keys to read, each
         with all that is nested below it. What a sample adds, such as `index`, always comes.
         """
-        internals = self._fb_internals
-        if (
-            keys is None and type(batch_size) is int and 0 < batch_size < 2**31
-        ):  # The usual call needs no further check.
-            leaves = internals.sample(batch_size)
-        else:
-            leaves = self._fb_sample(batch_size, keys)
-        if internals.device is None and internals.settings.storage_device == CPU:
-            return to_tensordict(leaves, leaves["index"].shape)
-        return self._fb_to_batch(leaves)
+        if keys is None and type(batch_size) is int and 0 < batch_size < 2**31:  # The usual call needs no more checks.
+            return self._fb_to_batch(self._fb_internals.sample(batch_size))
+        return super().sample(batch_size, keys)
 
-    def sample_numpy(self, batch_size: int | tuple[int, int], keys: Iterable[Key] | None = None) -> dict[str, Any]:
-        """Draws a sample as plain nested dicts of numpy arrays. Float dtypes that numpy lacks become float32."""
-        return as_arrays(self._fb_sample(batch_size, keys))
-
-    def _fb_sample(self, batch_size: Any, keys: Iterable[Key] | None) -> dict[Key, Tensor]:
-        *updates, count = shape = argument_checks.check_batch_shape(batch_size)
-        leaves = self._fb_internals.sample(count, check_chosen_keys("keys", keys), *updates)
+    def _fb_sample(self, shape: tuple[int, ...], keys: Keys) -> dict[Key, Tensor]:
+        *updates, count = shape
+        leaves = self._fb_internals.sample(count, keys, *updates)
         return with_batch_size(leaves, shape) if updates else leaves
+
+    @property
+    def _fb_device(self) -> torch.device | None:
+        return self._fb_internals.device
 
     def _fb_to_batch(self, leaves: dict[Key, Tensor]) -> TensorDictBase:
         internals = self._fb_internals
-        if internals.device is not None or internals.settings.storage_device != CPU:
-            leaves = to_device(leaves, internals.device or CPU)
-        return to_tensordict(leaves, leaves["index"].shape, internals.device)
+        if internals.device is None and internals.settings.storage_device is CPU:
+            return to_tensordict(leaves, leaves["index"].shape)
+        return super()._fb_to_batch(leaves)
 
     def _fb_look_up(self, lookup: Lookup) -> dict[Key, Tensor]:
         return self._fb_internals.look_up(lookup)
@@ -206,7 +237,7 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
         Rows that have left the buffer are skipped. Where `index` names a row twice, the last error wins.
         """
         internals = self._fb_internals
-        internals.change(internals.check_priority_update(index, error))
+        internals.use(internals.check_priority_update(index, error), True)
 
     def reset_max_priority(self) -> None:
         """Gives new rows the highest priority of the eligible starts now held, in place of the highest ever seen."""
@@ -218,7 +249,7 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
         Rows that have left the buffer are skipped, as is a sequence's padding. Of duplicates, the last wins.
         """
         internals = self._fb_internals
-        internals.change(internals.check_value_update(index, values))
+        internals.use(internals.check_value_update(index, values), True)
 
     def clear(self) -> None:
         """Forgets all rows and priorities. The keys stay fixed, and serial numbers go on counting."""
@@ -255,6 +286,8 @@ class ReplayBuffer(ReadsByIndex, WatchesNames):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(old_pickles.upgrade_buffer(state))
         self._fb_internals = pickling.internals_from(vars(self).pop("_fb_pickled"))
+        if "tasks" in vars(self):  # Up to version 3 they were an attribute.
+            self.tasks = vars(self).pop("tasks")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))

@@ -1,6 +1,7 @@
 """Hindsight: the unit for hindsight experience replay (Andrychowicz et al., 2017). It relabels at sample time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,17 +11,25 @@ from torch import Tensor
 
 from ..core.checks import check_callable, check_float, check_int
 from ..core.layout import Field, Key, Layout, as_tensor, keys_under, to_tensordict
-from ..core.setting_property import Setting
+from ..core.settings import Setting, or_none
+from ..core.spec import Spec
 from ..core.steps import FLOAT, require_fields
 from ..core.user_code import call_without_grad
 from ..storage.windows import repad
-from .row_reader import RowReader
-from .units import Unit
+from .parts import State
+from .row_reader import Steps
+from .units import ADDED_TO_SEQUENCES, Unit
 
 _ACHIEVED = ("next_obs", "achieved_goal")
 _DESIRED = ("obs", "desired_goal")
 _NEXT_DESIRED = ("next_obs", "desired_goal")
 GoalFunction = Callable[[Any, Any, Any], Any]
+
+
+def _check_strategy(name: str, value: Any) -> str:
+    if value not in ("future", "final", "episode"):
+        raise ValueError(f"{name} must be 'future', 'final' or 'episode', not {value!r}")
+    return str(value)
 
 
 class Hindsight(Unit):
@@ -39,6 +48,12 @@ class Hindsight(Unit):
             from the sequence's last step on, and a step that becomes terminal ends the sequence's `mask`.
     """
 
+    compute_reward = Setting(check_callable, fixed=True)
+    compute_terminated = Setting(or_none(check_callable), fixed=True)
+    strategy = Setting(_check_strategy, fixed=True, saved=True)
+    ratio = Setting(lambda name, value: check_float(name, value, 0, 1), fixed=True, saved=True)
+    length = Setting(or_none(check_int), fixed=True, saved=True)
+
     def __init__(
         self,
         compute_reward: Callable[[Any, Any, Any], Any],
@@ -48,48 +63,19 @@ class Hindsight(Unit):
         ratio: float = 0.8,
         length: int | None = None,
     ) -> None:
-        if strategy not in ("future", "final", "episode"):
-            raise ValueError(f"strategy must be 'future', 'final' or 'episode', not {strategy!r}")
-        self._functions = {"reward": check_callable("compute_reward", compute_reward)}  # By the key that they give.
-        if compute_terminated is not None:
-            self._functions["terminated"] = check_callable("compute_terminated", compute_terminated)
-        self._strategy = strategy
-        self._ratio = check_float("ratio", ratio, 0, 1)
-        self._least = 1 if length is None else check_int("length", length)  # The steps in an entry.
-        self._start = None if length is None else 0  # As `_fb_start_step`.
+        self.compute_reward, self.compute_terminated = compute_reward, compute_terminated
+        self.strategy, self.ratio, self.length = strategy, ratio, length
+        super().__init__(self.length or 1)
+        self.adds, self.start_step = ((), None) if length is None else (ADDED_TO_SEQUENCES, 0)
 
-    compute_reward = Setting(lambda self: self._functions["reward"])
-    compute_terminated = Setting(lambda self: self._functions.get("terminated"))
-    strategy = Setting("_strategy")
-    ratio = Setting("_ratio")
-    length = Setting("_fb_length")
+    def _fb_fixed_arguments(self) -> State:
+        return super()._fb_fixed_arguments() | {"has_compute_terminated": self.compute_terminated is not None}
 
-    @property
-    def _fb_length(self) -> int | None:
-        return None if self._start is None else self._least
+    def sample_spec(self, spec: Spec) -> Spec:
+        return spec.replace(kind="steps" if self.length is None else "sequences")
 
-    @property
-    def _fb_min_rows(self) -> int:
-        return self._least
-
-    @property
-    def _fb_start_step(self) -> int | None:
-        return self._start
-
-    def _fb_arguments(self) -> dict[str, Any]:
-        return {
-            "strategy": self._strategy,
-            "ratio": self._ratio,
-            "length": self._fb_length,
-            "has_compute_terminated": "terminated" in self._functions,
-        }
-
-    def _fb_requirement(self) -> str:
-        return f"{self._fb_min_rows} consecutive step(s) of one episode"
-
-    def _fb_check_layout(self, layout: Layout) -> None:
-        if self._fb_length is not None:
-            super()._fb_check_layout(layout)
+    def check(self, layout: Layout) -> None:
+        super().check(layout)
         for goal in (_ACHIEVED, _DESIRED, _NEXT_DESIRED):
             if not _goal_fields(layout, goal):
                 raise ValueError(f"Hindsight needs the key {goal!r}, but the rows have only {list(layout.keys)}")
@@ -99,56 +85,55 @@ class Hindsight(Unit):
             raise ValueError(f"Hindsight needs the key 'reward', but the rows have only {list(layout.keys)}")
         require_fields("Hindsight", layout, {"reward": FLOAT}, per_signal=())
 
-    def _fb_keys_needed(self, layout: Layout) -> list[Key]:
+    def keys_needed(self, layout: Layout) -> list[Key]:
         tops = _ACHIEVED, _DESIRED, _NEXT_DESIRED, "info", "reward", "terminated"
         return [key for top in tops for key in keys_under(layout.keys, top)]
 
-    def _fb_read(
-        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-    ) -> dict[Key, Tensor]:
-        if self._fb_length is None:
+    def read(self, steps: Steps) -> Mapping[Key, Any]:
+        if self.length is None:
+            rows, starts = steps.reader, steps.starts
             leaves = rows.table.read(starts, rows.layout) | {"index": torch.from_numpy(starts)}
-            self._fb_relabel({key: leaf[:, None] for key, leaf in leaves.items()}, rows, oldest, starts, rng)
-            return leaves | {"weight": torch.from_numpy(weights)}
-        leaves = rows.read_sequences(oldest, starts, weights, 0, self._fb_length)
-        self._fb_relabel(leaves, rows, oldest, starts, rng)
-        if "terminated" in self._functions:
+            self._relabel({key: leaf[:, None] for key, leaf in leaves.items()}, steps)
+            return leaves | {"weight": torch.from_numpy(steps.weights)}
+        leaves = steps.sequences(0, self.length)
+        self._relabel(leaves, steps)
+        if self.compute_terminated is not None:
             after_end = leaves["terminated"].cumsum(1) > leaves["terminated"]
             if after_end.any():
-                return repad(leaves, (~after_end).sum(1), self._fb_length)
+                return repad(leaves, (~after_end).sum(1), self.length)
         return leaves
 
-    def _fb_relabel(
-        self, leaves: dict[Key, Tensor], rows: RowReader, oldest: int, starts: np.ndarray, rng: np.random.Generator
-    ) -> None:
+    def _relabel(self, leaves: dict[Key, Tensor], steps: Steps) -> None:
         """Gives some of the sequences `[batch, time]` a new goal, in place, and computes what follows from it."""
-        layout, length = rows.layout, self._fb_min_rows
-        picked = np.flatnonzero(rng.random(len(starts)) < self._ratio)
+        rows, length = steps.reader, self.length or 1
+        layout, picked = rows.layout, np.flatnonzero(steps.rng.random(len(steps.starts)) < self.ratio)
         if not len(picked):
             return
         entries = torch.from_numpy(picked).to(layout.device)
         achieved = layout.select(keys_under(layout.keys, _ACHIEVED))
-        goals = rows.table.read(self._goal_rows(rows, oldest, starts[picked], rng), achieved)
+        goals = rows.table.read(self._goal_rows(steps, steps.starts[picked]), achieved)
         for key, goal in goals.items():
             for desired in (_DESIRED, _NEXT_DESIRED):
                 leaves[(*desired, *key[2:])][entries] = goal[:, None]
         inputs = [*achieved.keys, *keys_under(layout.keys, _NEXT_DESIRED), *keys_under(layout.keys, "info")]
-        for name, function in self._functions.items():
-            steps = to_tensordict({key: leaves[key][entries].flatten(0, 1) for key in inputs}, (len(picked) * length,))
-            leaves[name][entries] = _compute(name, function, steps).to(leaves[name]).view(-1, length)
+        for name, function in (("reward", self.compute_reward), ("terminated", self.compute_terminated)):
+            if function is not None:
+                given = {key: leaves[key][entries].flatten(0, 1) for key in inputs}
+                result = _compute(name, function, to_tensordict(given, (len(picked) * length,)))
+                leaves[name][entries] = result.to(leaves[name]).view(-1, length)
 
-    def _goal_rows(self, rows: RowReader, oldest: int, starts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _goal_rows(self, steps: Steps, starts: np.ndarray) -> np.ndarray:
         """For each start, the row whose achieved goal becomes its desired goal."""
-        all_the_way = rows.table.capacity
-        if self._strategy == "final":
-            return rows.shift(oldest, starts, all_the_way)[0]
-        earliest, _ = rows.shift(oldest, starts, -all_the_way if self._strategy == "episode" else self._fb_min_rows - 1)
-        _, steps_to_end = rows.shift(oldest, earliest, all_the_way)
-        return rows.shift(oldest, earliest, rng.integers(steps_to_end + 1))[0]
+        shift, all_the_way = partial(steps.reader.shift, steps.oldest), steps.reader.table.capacity
+        if self.strategy == "final":
+            return shift(starts, all_the_way)[0]
+        earliest, _ = shift(starts, -all_the_way if self.strategy == "episode" else (self.length or 1) - 1)
+        _, steps_to_end = shift(earliest, all_the_way)
+        return shift(earliest, steps.rng.integers(steps_to_end + 1))[0]
 
     def __repr__(self) -> str:
-        length = "" if self._fb_length is None else f", length={self._fb_length}"
-        return f"Hindsight(strategy={self._strategy!r}, ratio={self._ratio}{length})"
+        length = "" if self.length is None else f", length={self.length}"
+        return f"{type(self).__name__}(strategy={self.strategy!r}, ratio={self.ratio}{length})"
 
 
 def _goal_fields(layout: Layout, goal: tuple[str, str]) -> dict[Key, Field]:

@@ -4,7 +4,6 @@ Checkpoints, pickles, shards, Mixer, the views and the SB3 adapter all reach a b
 touch its ring only inside `use`, which takes the locks and repairs what a stopped change has left.
 """
 
-import inspect
 import os
 import weakref
 from collections.abc import Callable, Mapping
@@ -15,22 +14,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.blocks import Block
 from ..core.devices import fetch
-from ..core.layout import Key, Rows, as_tensor, leaves_and_count
+from ..core.layout import Key, Layout, Rows, as_tensor, leaves_and_count
 from ..core.seeding import Stream, seeded_generator
+from ..core.spec import UNKNOWN
 from ..storage.allocators import Allocator, Ram
 from ..storage.locks import ThreadLock
 from ..storage.memmap import SharedFolder
 from ..storage.serials import Counters
 from ..system import processes
-from ..system.call_stack import calls_to
 from . import argument_checks
 from .lookups import Keys, Lookup
-from .ring import Ring, RingSettings
+from .ring import Errors, Ring, RingSettings
+from .samplers import choose, priorities_for
+from .units import dimensions_under
 
 T = TypeVar("T")
-Change = Callable[[Ring], None]
+Change = Callable[[Ring | None], object]
 
 
 class BufferInternals:
@@ -46,8 +46,8 @@ class BufferInternals:
         self.rng = seeded_generator(seed, Stream.SAMPLES)
         # The process in which `rng` was last seeded or branched. In any other, it is branched before a draw.
         self.rng_process: processes.Process | None = processes.current
+        self.spec = UNKNOWN  # Of what the buffer is fed.
         self.is_closed = False
-        self.before_next_use: Callable[[], object] | None = None  # ExperienceReplay sets it while rows are on the way.
 
         self.counters = Counters.new()
         self.memmap_dir: str | os.PathLike[str] | None = None
@@ -86,38 +86,32 @@ class BufferInternals:
         If it `changes` the buffer and comes from a signal handler that has interrupted another call, it is put off
         until that call is done, and None is returned.
         """
-        if self.before_next_use is not None:
-            self.announce_use()
         lock = self._lock
         with lock.mutex:
-            if lock.busy and self.calls_under_way() > 1:
+            if lock.busy:
                 return self._use_from_signal_handler(action, changes)
             try:
                 lock.busy = True
                 if self.folder is None:  # No other process can replace the ring, so it is usually ready as it is.
                     ring = self._ring
-                    return action(self._repaired_ring() if ring is None or self.counters.dirty else ring)
-                with self.folder.locked():
-                    return action(self._repaired_ring())
+                    result = action(self._repaired_ring() if ring is None or self.counters.dirty else ring)
+                else:
+                    with self.folder.locked():
+                        result = action(self._repaired_ring())
+                lock.busy = False  # Here too, so that no single interrupt can leave it set.
+                return result
             finally:
                 lock.busy = False
                 while lock.deferred:
                     lock.deferred.popleft()()
 
-    def announce_use(self) -> None:
-        """Lets an ExperienceReplay add the rows that it has gathered, before other code looks at the buffer."""
-        callback, self.before_next_use = self.before_next_use, None
-        if callback is not None:
-            callback()
-
-    def change(self, change: Change) -> None:
+    def change(self, change: Callable[[Ring], object]) -> None:
         """Makes a change to the ring under the locks. Before the first `add`, there is nothing to change."""
-        self.use(lambda ring: None if ring is None else change(ring), True)
+        self.use(lambda ring: ring and change(ring), True)
 
-    def calls_under_way(self) -> int:
-        """How many calls to `use` this thread is inside, of this buffer or of a copy that shares its files."""
-        calls = calls_to([BufferInternals.use], inspect.currentframe())
-        return sum(variables.get("lock") is self._lock for variables in calls)
+    def calls_under_way(self) -> bool:
+        """Whether this thread is inside a call to this buffer, or to a copy that shares its files."""
+        return self._lock.is_inside_a_call()
 
     def _use_from_signal_handler(self, action: Callable[[Ring | None], Any], changes: bool) -> Any:
         if changes:
@@ -158,9 +152,12 @@ class BufferInternals:
 
     def serial_range(self) -> tuple[int, int]:
         """The serial numbers of the oldest row that is held, and of the next row to be added."""
-        if self.before_next_use is not None:
-            self.announce_use()
         return self.counters.serial_range(self.settings.capacity)
+
+    def layout(self) -> Layout | None:
+        """That of the rows as they are added, or None before the first."""
+        ring = self._ring or self.use(lambda ring: ring)
+        return None if ring is None else ring.layout
 
     def create_ring(self, leaves: dict[Key, Any], count: int) -> Ring:
         """Fixes the buffer's keys as those of these rows. Call it inside `use`, if that finds no ring."""
@@ -168,8 +165,11 @@ class BufferInternals:
         self._ring = Ring.for_rows(leaves, count, self.settings, self.counters, allocator)
         return self._ring
 
-    def add(self, leaves: dict[Key, Any], count: int, priorities: np.ndarray | None) -> range:
+    def add(self, leaves: dict[Key, Any], count: int, error: Any) -> range:
         """Returns the serial numbers of the rows that went in. If the add is put off, there are none yet."""
+        errors = None if error is None else self._check_errors(error, count)
+        if not count and not any(map(len, leaves.values())):
+            return range(0)
         if self._lock.busy and self.calls_under_way():  # The add will be put off, and the caller may reuse its arrays.
             leaves = {key: as_tensor(key, leaf).clone() for key, leaf in leaves.items()}
 
@@ -180,58 +180,50 @@ class BufferInternals:
                 ring = self.create_ring(leaves, count)
             rows, first = ring.layout.check(leaves, count), self.counters.written
             if self.freeze_when_full:
-                _add_while_there_is_room(ring, rows, priorities)
+                _add_while_there_is_room(ring, rows, errors)
             else:
-                ring.add(rows, priorities)
+                ring.add(rows, errors)
             return range(first, self.counters.written)
 
         return self.use(add, True) or range(0)
 
-    def add_block(self, block: Block, batch_size: int) -> tuple[int, bool]:
-        """Adds rows that one of our stages has built, and so need no second check.
+    def add_rows(self, rows: Rows) -> range:
+        """As `add`. The usual Rows need no second check."""
+        if self._ring is None or self.freeze_when_full or self._lock.busy or not rows.count:
+            return self.add(*leaves_and_count(rows), None)
 
-        Returns the number of rows that the buffer then holds, and whether it can give a batch.
-        """
-
-        def add(ring: Ring | None) -> tuple[int, bool]:
+        def add(ring: Ring | None) -> range:
             if self.folder is not None:
                 self.folder.require_present()
             if ring is None:
-                ring = self.create_ring(*leaves_and_count(block.rows()))
-            if self.freeze_when_full:
-                _add_while_there_is_room(ring, block.rows_as(ring.layout), None)
-            else:
-                ring.add(block.rows_as(ring.layout), None)
-            oldest, written = self.counters.serial_range(ring.capacity)
-            return written - oldest, ring.sampler_state.can_draw(batch_size, oldest, written)
+                ring = self.create_ring(*leaves_and_count(rows))
+            first = self.counters.written
+            ring.add(ring.layout.adopt(rows), None)
+            return range(first, first + rows.count)
 
         return self.use(add, True)
 
     # Reading
 
     def can_sample(self, count: int) -> bool:
-        def can_sample(ring: Ring | None) -> bool:
-            oldest, written = self.counters.serial_range(self.settings.capacity)
-            return ring is not None and ring.sampler_state.can_draw(count, oldest, written)
-
-        return self.use(can_sample)
+        least = count - 1 if self.settings.sampler.distinct else 0
+        return self.use(lambda ring: ring is not None and ring.starts.catch_up() > least)
 
     def sample(self, count: int, keys: Keys = None, batches: int = 1, *, decoded: bool = True) -> dict[Key, Tensor]:
         """The leaves of that many batches, one after the other, on the storage device."""
 
         def sample(ring: Ring | None) -> dict[Key, Tensor]:
-            oldest, written = self.counters.serial_range(self.settings.capacity)
-            if ring is None or not ring.sampler_state.can_draw(count, oldest, written):
+            if ring is None or ring.starts.catch_up() <= (count - 1 if ring.sampler.distinct else 0):
                 raise ValueError(f"cannot sample batch_size={count}: {self.why_not_sample()}")
             if self.rng_process is not processes.current:
                 self._branch_rng()
             reader = ring.readers.get((keys, True, decoded)) or ring.reader(keys, decoded=decoded)
             if batches == 1:
-                starts, weights = ring.sampler_state.draw(self.rng, count, oldest, written)
+                starts, weights = choose(ring.sampler, ring.starts, count, self.rng)
             else:
-                draws = [ring.sampler_state.draw(self.rng, count, oldest, written) for _ in range(batches)]
+                draws = [choose(ring.sampler, ring.starts, count, self.rng) for _ in range(batches)]
                 starts, weights = map(np.concatenate, zip(*draws))
-            return ring.read_entries(reader, oldest, starts, weights, self.rng)
+            return ring.read_entries(reader, starts, weights, self.rng, self.spec)
 
         return self.use(sample)
 
@@ -242,19 +234,22 @@ class BufferInternals:
             raise ValueError("shift follows the links that a unit makes; give the buffer one, such as unit=NStep(1)")
 
         def entries(ring: Ring | None) -> dict[Key, Tensor]:
-            if ring is None or not len(starts := ring.eligible(serials)):
+            if ring is None:
+                return {}
+            ring.starts.catch_up()
+            if not len(starts := ring.starts.among(serials)):
                 return {}
             if self.rng_process is not processes.current:
                 self._branch_rng()
             reader, weights = ring.reader(keys, decoded=decoded), np.ones(len(starts), np.float32)
-            return ring.read_entries(reader, ring.serial_range()[0], starts.copy(), weights, self.rng)
+            return ring.read_entries(reader, starts.copy(), weights, self.rng, self.spec)
 
         def rows(ring: Ring | None) -> dict[Key, Tensor]:
             oldest, written = self.counters.serial_range(self.settings.capacity)
             argument_checks.require_held(serials, index, oldest, written)
             columns: dict[Key, np.ndarray] = {"index": serials.copy()}
             if what == "priorities":
-                columns["priority"] = np.empty(0) if ring is None else ring.priorities(serials)
+                columns["priority"] = np.empty(0) if ring is None else ring.starts.priorities(serials)
             elif what == "shift" and steps is not None:
                 if ring is not None:
                     ring.require_exact_links()
@@ -294,7 +289,9 @@ class BufferInternals:
         starts = int(self._ring.linked.counts.sum()) if unit else count
         if unit and not starts:
             return f"{unit} needs {unit._fb_requirement()}, and the buffer's {count} rows hold none; ask can_sample"
-        return self.settings.sampler._fb_why_not_draw(starts)
+        if self.settings.sampler.distinct:
+            return f"without replacement the buffer needs that many to draw from, and it has {starts}; ask can_sample"
+        return "every priority in the buffer is 0; give Prioritized an eps above 0, or let priority_of return more"
 
     def rows_at(self, position: Any) -> tuple[dict[Key, Tensor], tuple[int, ...]]:
         """The leaves of the rows at these positions, of which 0 is the oldest, and their batch size."""
@@ -310,7 +307,7 @@ class BufferInternals:
 
         def read(ring: Ring | None) -> np.ndarray:
             serials = argument_checks.serials_at(position, *self.serial_range())
-            return np.empty(0) if ring is None else ring.priorities(serials)
+            return np.empty(0) if ring is None else ring.starts.priorities(serials)
 
         return self.use(read)
 
@@ -320,9 +317,15 @@ class BufferInternals:
         if type(index) is type(error) is Tensor and not index.is_cpu and index.device == error.device:
             index, error = fetch([index, as_tensor("error", error)])
         serials, error, start = self._check_index(index, error)
-        priorities = self.settings.sampler._fb_priorities(argument_checks.check_errors(error, len(serials)))
+        errors, priorities = self._check_errors(error, len(serials))
         starts = serials if serials.ndim == 1 else serials[:, start].copy()
-        return lambda ring: ring.set_priorities(starts, priorities)
+        return lambda ring: None if ring is None else ring.set_errors(starts, errors, priorities)
+
+    def _check_errors(self, error: Any, count: int) -> Errors:
+        errors = argument_checks.check_errors(error, count)
+        if self._lock.busy:  # The change may be put off, and the caller may reuse its arrays.
+            errors = errors.copy()
+        return errors, priorities_for(self.settings.sampler, errors)
 
     def check_value_update(self, index: Any, values: Mapping[Any, Any]) -> Change:
         serials, values, start = self._check_index(index, values)
@@ -333,12 +336,13 @@ class BufferInternals:
         ring = self.use(lambda ring: ring)
         if ring is None or not leaves:
             return lambda ring: None
-        return partial(Ring.update, serials=serials, rows=ring.check_update(leaves, len(serials)))
+        rows = ring.check_update(leaves, len(serials))
+        return lambda ring: None if ring is None else ring.update(serials, rows)
 
     def _check_index(self, index: Any, per_entry: Any) -> tuple[np.ndarray, Any, int]:
         """As `as_one_batch`. If the serial numbers are `[batch, time]`, also the place in time of each one's start."""
         unit = self.settings.unit
-        serials, per_entry = argument_checks.as_one_batch(index, per_entry, argument_checks.dimensions_under(unit))
+        serials, per_entry = argument_checks.as_one_batch(index, per_entry, dimensions_under(unit))
         if self._lock.busy:  # The change may be put off, and the caller may reuse its arrays.
             serials = serials.copy()
         argument_checks.require_issued(serials, self.counters.written)
@@ -349,11 +353,11 @@ class BufferInternals:
         return serials, per_entry, unit._fb_find_start(serials.shape[1])
 
 
-def _add_while_there_is_room(ring: Ring, rows: Rows, priorities: np.ndarray | None) -> None:
+def _add_while_there_is_room(ring: Ring, rows: Rows, errors: Errors | None) -> None:
     oldest, written = ring.serial_range()
     room = ring.capacity - (written - oldest)
     if rows.count <= room:
-        ring.add(rows, priorities)
+        ring.add(rows, errors)
     elif room:
         first_rows = Rows(rows.layout, room, [tensor[:room] for tensor in rows.tensors])
-        ring.add(first_rows, None if priorities is None else priorities[:room])
+        ring.add(first_rows, errors and (errors[0][:room], errors[1][:room]))

@@ -1,7 +1,7 @@
-"""Several buffers as one, for Mixer and ShardedBuffer: their samples are joined, and updates find their way back."""
+"""JoinedBuffer: several buffers as one. Their samples are joined, and updates find their way back."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,10 +9,83 @@ from torch import Tensor
 
 from ..core.layout import Key, take_rows, with_batch_size
 from ..storage.windows import repad
-from .lookups import Lookup
+from . import argument_checks
+from .lookups import BufferBase, Keys, Lookup
+from .units import Unit, dimensions_under
 
 Sample = dict[Key, Tensor]
 _Array = TypeVar("_Array", np.ndarray, Tensor)
+
+
+Update = tuple[np.ndarray, Any]  # The serial numbers of rows in one buffer, and their errors or values.
+
+
+class JoinedBuffer(BufferBase):
+    """The base of Mixer and ShardedBuffer, whose rows lie in several buffers. Its index tells a row's buffer too."""
+
+    # What each kind defines
+
+    @property
+    def _fb_unit(self) -> Unit | None:
+        """One of the buffers' units. They all give rows, or all give sequences with the same start."""
+        raise NotImplementedError
+
+    def _fb_held(self) -> list[range]:
+        """For each buffer, the serial numbers of the rows that it holds."""
+        raise NotImplementedError
+
+    def _fb_index(self, serials: Any, buffer: int) -> Any:
+        """The index of the rows that have these serial numbers in that buffer."""
+        raise NotImplementedError
+
+    def _fb_locate(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inverse of `_fb_index`. The buffer is -1 for a row that is to be skipped."""
+        raise NotImplementedError
+
+    def _fb_draw_batch(self, batch_size: int, keys: Keys) -> Sample:
+        raise NotImplementedError
+
+    def _fb_update_all(self, method: str, updates: dict[int, Update]) -> None:
+        """Has each of these buffers make its part of an "update" or an "update_priority"."""
+        raise NotImplementedError
+
+    # What follows from that
+
+    def __len__(self) -> int:
+        return sum(map(len, self._fb_held()))
+
+    @property
+    def indices(self) -> Tensor:
+        """The index of the rows held: buffer by buffer, or shard by shard, and in each oldest first."""
+        return torch.from_numpy(self._fb_index_of_all(np.arange(held.start, held.stop) for held in self._fb_held()))
+
+    def _fb_index_of_all(self, serials_by_buffer: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate([self._fb_index(serials, i) for i, serials in enumerate(serials_by_buffer)])
+
+    def _fb_sample(self, shape: tuple[int, ...], keys: Keys) -> Sample:
+        if len(shape) == 1:
+            return self._fb_draw_batch(shape[0], keys)
+        batches = [self._fb_draw_batch(shape[1], keys) for _ in range(shape[0])]
+        return with_batch_size(concatenate(pad_to_one_length(batches)), shape)
+
+    def update_priority(self, index: Any, error: Any) -> None:
+        """Sets priorities as `ReplayBuffer.update_priority` does, in the buffer or shard of each row."""
+        index, error = argument_checks.as_one_batch(index, error, dimensions_under(self._fb_unit))
+        errors = argument_checks.check_errors(error, len(index))
+        serials, owners = self._fb_locate(index)
+        places = entries_by_buffer(owners)
+        self._fb_update_all("update_priority", {i: (serials[own], errors[own]) for i, own in places.items()})
+
+    def update(self, index: Any, values: Mapping[Any, Any]) -> None:
+        """Overwrites stored keys as `ReplayBuffer.update` does, in the buffer or shard of each row."""
+        index, values = argument_checks.as_one_batch(index, values, dimensions_under(self._fb_unit))
+        leaves = argument_checks.check_values(values, index.shape)
+        serials, owners = self._fb_locate(index)
+        updates = {
+            i: (serials[own], {key: take_rows(leaf, torch.from_numpy(own)) for key, leaf in leaves.items()})
+            for i, own in entries_by_buffer(owners).items()
+        }
+        self._fb_update_all("update", updates)
 
 
 def pad_to_one_length(samples: Sequence[Sample]) -> Sequence[Sample]:
@@ -32,13 +105,6 @@ def in_order(samples: Sequence[Sample], places: Iterable[np.ndarray]) -> Sample:
     """One sample, in which the entries of each of these lie at its `places`."""
     order = torch.from_numpy(np.argsort(np.concatenate(list(places))))
     return {key: take_rows(leaf, order) for key, leaf in concatenate(samples).items()}
-
-
-def draw_batches(draw: Callable[[int], Sample], shape: tuple[int, ...]) -> Sample:
-    """A sample `(batch,)` or `(updates, batch)`, of which `draw(batch)` draws each batch."""
-    if len(shape) == 1:
-        return draw(shape[0])
-    return with_batch_size(concatenate(pad_to_one_length([draw(shape[1]) for _ in range(shape[0])])), shape)
 
 
 def look_up(
@@ -69,4 +135,4 @@ def entries_by_buffer(owners: np.ndarray) -> dict[int, np.ndarray]:
     """
     if owners.ndim == 2:
         owners = owners.max(1, initial=-1)
-    return {buffer: np.flatnonzero(owners == buffer) for buffer in np.unique(owners).tolist() if buffer >= 0}
+    return {buffer: (owners == buffer).nonzero()[0] for buffer in np.bincount(owners + 1)[1:].nonzero()[0].tolist()}

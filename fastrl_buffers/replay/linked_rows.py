@@ -18,10 +18,10 @@ from ..kernels.starts import StartRule, link_and_count
 from ..storage.allocators import Allocator
 from ..storage.serials import slot_views
 from ..storage.table import Table
-from .sampler_state import SamplerState
+from .starts import Starts
 
 _MOST_BUCKETS = 1 << 16  # Of the hash table that finds each lane's newest row.
-_IF_MERGED = "remove the StepMerger, and sample with NStep(n), or call first_last on Sequences(n, pad=True)"
+IF_MERGED = "remove the StepMerger, and sample with NStep(n), or call first_last on Sequences(n, pad=True)"
 
 
 class LinkedRows:
@@ -54,7 +54,7 @@ class LinkedRows:
         self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + 1,), np.int64)
         self._counted_ids = [name for name in IDS if name not in layout.fields]
         self._rules = (*map(int, (cross_episodes, "episode_id" in self._counted_ids, *start_rule)),)
-        self._reader = StepReader(unit_name, remedy_if_merged=_IF_MERGED)
+        self._reader = StepReader(unit_name, remedy_if_merged=IF_MERGED)
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
     @cached_property
@@ -88,24 +88,38 @@ class LinkedRows:
         return self._marks_in(rows.values)
 
     def link(
-        self, marks: Sequence[Any], first: int, count: int, relinking: bool, oldest_before: int, sampler: SamplerState
-    ) -> int | None:
+        self, marks: Sequence[Any], first: int, count: int, relinking: bool, oldest_before: int, starts: Starts
+    ) -> int:
         """Links in the `count` rows that have these columns of marks, and counts the starts that they make eligible.
 
         `first` is their first serial number, `relinking` says that they were linked before, and `oldest_before` is the
-        oldest row that was held before they came. It returns the `env_id` of a lane whose steps go back in time, if
-        there is one.
+        oldest row that was held before they came. It returns the place among them of a row that goes back in its
+        lane's time, or -1.
         """
         rules = self._rules
         if self.by_lane_only:
             marks, rules = _as_episodes_of_one_step(marks[0]), (1, *rules[1:])  # This rule crosses episodes.
         elif self.layout.device_or_none is not None:
             marks = fetch(marks)
-        counters, tree, handles = self.table.counters.array, sampler.tree_arrays.handles, handles_of(marks)
-        backwards = link_and_count(
+        counters, tree, handles = self.table.counters.array, starts.tree_arrays.handles, handles_of(marks)
+        return link_and_count(
             self.links, self._heads, counters, tree, rules, handles, first, count, oldest_before, relinking
         )
-        return None if backwards < 0 else int(marks[0][backwards])
+
+    def refuse_second_writer(self, serial: int, oldest: int, written: int) -> None:
+        """Raises if this row, which has gone back in its lane's time, goes on from a row that nothing has followed.
+
+        Then two streams take turns in that lane, and their ids cannot tell them apart. A writer that has resumed from
+        a checkpoint goes back too, but to a row that has its next.
+        """
+        row = self.links[serial % len(self.links)]
+        for held in slot_views(self.links, oldest, written):
+            in_episode = held[(held["env_id"] == row["env_id"]) & (held["episode_id"] == row["episode_id"])]
+            if ((in_episode["step_id"] == row["step_id"] - 1) & (in_episode["next"] < 0) & ~in_episode["ended"]).any():
+                raise ValueError(
+                    f"two streams of steps take turns under env_id {row['env_id']}, so this buffer has spliced them; "
+                    "give each stepper its own first_env_id, or each stream its own env_id, and start with no rows"
+                )
 
     def may_link_by_lane(self, rows: Rows) -> bool:
         return not (self.needs_exact_links or self._counted_ids) and lanes_of_rows(rows) is not None

@@ -1,15 +1,20 @@
-"""Reading by index: the methods that ReplayBuffer, Mixer and ShardedBuffer share, and the requests that they make."""
+"""BufferBase: all that ReplayBuffer, Mixer and ShardedBuffer have in common, and the requests that it makes of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_keys
-from ..core.layout import Key, with_batch_size
+from ..core.layout import CPU, Key, Rows, as_arrays, to_tensordict, with_batch_size
+from ..core.settings import HasSettings
+from ..core.spec import Spec
 from . import argument_checks
+from .device_transfer import to_device
 
 Keys = tuple[Key, ...] | None  # The keys that a user has asked for, or None for all.
 
@@ -36,8 +41,48 @@ class Lookup(NamedTuple):
         return self._replace(index=self.index[places], serials=serials[places], steps=steps)
 
 
-class ReadsByIndex:
+def _add_through_override(buffer: "BufferBase", rows: Rows) -> Any:
+    return buffer.add(rows.to_tensordict())
+
+
+class BufferBase(HasSettings):
     """The base of our buffers. An `index` is a tensor, array, list, range or number, such as a sample's `index`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Has `add_rows` call an `add` that overrides the one which it goes with."""
+        super().__init_subclass__(**options)
+        nearest = next(vars(base) for base in cls.__mro__ if vars(base).keys() & {"add", "add_rows"})
+        if "add_rows" not in nearest:
+            cls.add_rows = _add_through_override  # type: ignore[assignment]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "add":
+            vars(self)["add_rows"] = partial(_add_through_override, self)
+
+    # What each kind of buffer defines
+
+    def add(self, steps: Any, error: Any = None) -> Any:
+        raise NotImplementedError
+
+    def add_rows(self, rows: Rows) -> Any:
+        """Adds Rows, as stages do. It is quicker than `add`, but calls an `add` of yours, with a TensorDict."""
+        return self.add(rows)
+
+    def accept(self, spec: Spec) -> dict[int, int]:
+        raise NotImplementedError
+
+    @property
+    def spec(self) -> Spec:
+        raise NotImplementedError
+
+    @property
+    def sample_spec(self) -> Spec:
+        raise NotImplementedError
+
+    def _fb_sample(self, shape: tuple[int, ...], keys: Keys) -> dict[Key, Tensor]:
+        """The leaves of a sample `(batch,)` or `(updates, batch)`."""
+        raise NotImplementedError
 
     def _fb_look_up(self, lookup: Lookup) -> dict[Key, Tensor]:
         raise NotImplementedError
@@ -46,9 +91,36 @@ class ReadsByIndex:
         """The index of each eligible start."""
         raise NotImplementedError
 
+    @property
+    def _fb_device(self) -> torch.device | None:
+        """Where samples go. None stands for the CPU."""
+        raise NotImplementedError
+
+    # What follows from that
+
+    @property
+    def tasks(self) -> Mapping[int, str]:
+        """The text of each `task_index`, which the buffer takes from what it is fed. Checkpoints keep it."""
+        return self.spec.tasks or {}
+
     def _fb_to_batch(self, leaves: dict[Key, Tensor]) -> TensorDictBase:
         """The leaves as a TensorDict on the device of samples, whose batch size is the shape of their `index`."""
-        raise NotImplementedError
+        device = self._fb_device
+        return to_tensordict(to_device(leaves, device or CPU), leaves["index"].shape, device)
+
+    def sample(self, batch_size: int | tuple[int, int], keys: Iterable[Key] | None = None) -> TensorDictBase:
+        """Draws exactly `batch_size` entries. Each row has its `index`, and an importance `weight`.
+
+        `batch_size` may be `(updates, batch)`, for independent batches in one call. `keys` names the keys to read, each
+        with all that is nested below it. What a sample adds, such as `index`, always comes.
+        """
+        shape = argument_checks.check_batch_shape(batch_size)
+        return self._fb_to_batch(self._fb_sample(shape, check_chosen_keys("keys", keys)))
+
+    def sample_numpy(self, batch_size: int | tuple[int, int], keys: Iterable[Key] | None = None) -> dict[str, Any]:
+        """Draws a sample as plain nested dicts of numpy arrays. Float dtypes that numpy lacks become float32."""
+        shape = argument_checks.check_batch_shape(batch_size)
+        return as_arrays(self._fb_sample(shape, check_chosen_keys("keys", keys)))
 
     def read(self, index: Any, keys: Iterable[Key] | None = None) -> TensorDictBase:
         """The rows as they are stored, in the shape of `index`, with their `index`. It raises for a row that has left.
@@ -71,6 +143,6 @@ class ReadsByIndex:
         return result["index"], result["moved"]
 
     def priorities(self, index: Any) -> Tensor:
-        """The rows' priorities, (|error| + eps)**alpha, as float64 on the CPU. They are 1 unless it is Prioritized."""
+        """The rows' priorities, (|error| + eps)**alpha, as float64 on the CPU. Without any, they are 1."""
         array = argument_checks.as_integers("index", index)
         return self._fb_look_up(Lookup("priorities", array.ravel(), array.ravel()))["priority"].reshape(array.shape)

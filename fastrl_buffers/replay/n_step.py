@@ -1,7 +1,8 @@
 """NStep: the unit that merges n-step transitions at sample time."""
 
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +12,23 @@ from ..core.checks import check_int
 from ..core.devices import send, send_floats
 from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, per_signal
 from ..core.layout import Key, Layout
-from ..core.setting_property import Setting
-from ..core.steps import FLOAT, MERGED, comes_from_last_step, refuse_keys, require_fields
+from ..core.settings import KeptSetting, Setting
+from ..core.spec import (
+    DEFAULT_GAMMA,
+    ENV_REWARD,
+    UNKNOWN,
+    Spec,
+    bootstrap_for,
+    gamma_for,
+    own_bootstrap,
+    own_gamma,
+    require_known_gamma,
+)
+from ..core.steps import FLOAT, comes_from_last_step, require_fields
 from ..kernels import links
 from ..kernels.returns import n_step_of_runs
-from ..kernels.starts import StartRule
-from .row_reader import RowReader
+from .parts import State
+from .row_reader import Steps
 from .units import MOST_STEPS, Unit
 
 _per_signal = lru_cache(maxsize=16)(per_signal)
@@ -41,106 +53,84 @@ class NStep(Unit):
 
     An episode's end, a break or the lane's newest row cuts a window short, so every row is eligible at once. `n` and
     `gamma` can be set at any time. With `[K]` rewards, `gamma` and `bootstrap_terminal` may be given per signal.
+    Both default to those of the stream that the buffer is fed, and otherwise to 0.99 and False.
     """
 
-    def __init__(self, n: int, gamma: Gamma = 0.99, *, bootstrap_terminal: Flags = False) -> None:
+    def _set_gamma(self, gamma: Gamma | None) -> None:
+        self._own_gamma = own_gamma(_optional_gamma(gamma), self._stream)
+
+    n = Setting(lambda name, value: check_int(name, value, 1, MOST_STEPS))
+    gamma = KeptSetting(lambda self: gamma_for(self._own_gamma, self._stream), _set_gamma)
+    bootstrap_terminal = KeptSetting(lambda self: bootstrap_for(self._own_bootstrap, self._stream))
+    adds = ("span", "discount")
+    _stream: Spec
+
+    def __init__(self, n: int, gamma: Gamma | None = None, *, bootstrap_terminal: Flags | None = None) -> None:
+        super().__init__(pad=True)
         self.n = n
-        self.gamma = gamma
-        self._bootstrap = check_bootstrap(bootstrap_terminal)
-        self._first_arguments = {"n": self._n, "gamma": np.asarray(self._gamma).tolist()}
+        # Each is None where it follows the stream. `_stream` has the discounting of the last one that told any.
+        self._own_gamma, self._own_bootstrap = _optional_gamma(gamma), _optional_bootstrap(bootstrap_terminal)
+        self._stream = UNKNOWN
+        first = {"n": self.n, "gamma": self.gamma, "bootstrap_terminal": self.bootstrap_terminal}
+        self._first_arguments = {**self._first_arguments, **{key: np.array(first[key]).tolist() for key in first}}
 
-    bootstrap_terminal = Setting("_bootstrap")
+    def accept(self, spec: Spec) -> None:
+        gamma, bootstrap = own_gamma(self._own_gamma, spec), own_bootstrap(self._own_bootstrap, spec)
+        if spec.gamma is not None:
+            self._stream = _discounting(spec.gamma, spec.bootstrap_terminal, spec.gamma_source)
+            self._own_gamma, self._own_bootstrap = gamma, bootstrap
 
-    @property
-    def n(self) -> int:
-        """The most steps in a window."""
-        return self._n
+    def sample_spec(self, spec: Spec) -> Spec:
+        stream = self._stream if spec.gamma is None else spec
+        gamma, bootstrap = gamma_for(self._own_gamma, stream), bootstrap_for(self._own_bootstrap, stream)
+        source = stream.gamma_source or "NStep"
+        return spec.replace(kind="merged", gamma=gamma, bootstrap_terminal=bootstrap, gamma_source=source)
 
-    @n.setter
-    def n(self, n: int) -> None:
-        self._n = check_int("n", n, 1, MOST_STEPS)
-
-    @property
-    def gamma(self) -> Gamma:
-        """The discount per step."""
-        return self._gamma
-
-    @gamma.setter
-    def gamma(self, gamma: Gamma) -> None:
-        self._gamma = check_gamma(gamma)
-
-    @property
-    def _fb_min_rows(self) -> int:
-        return 1
-
-    @property
-    def _fb_added_keys(self) -> tuple[Key, ...]:
-        return tuple(MERGED)
-
-    @property
-    def _fb_start_step(self) -> None:
-        return None
-
-    def _fb_arguments(self) -> dict[str, Any]:
-        bootstrap = self._bootstrap
-        return {"bootstrap_terminal": list(bootstrap) if isinstance(bootstrap, tuple) else bootstrap}
-
-    @classmethod
-    def _fb_from_saved(cls, arguments: dict[str, Any], state: dict[str, Any]) -> Self:
-        return cls(**state | arguments)
-
-    def _fb_get_state(self) -> dict[str, Any]:
-        return {"n": self._n, "gamma": self._gamma}
-
-    def _fb_set_state(self, state: dict[str, Any]) -> None:
-        self.n, self.gamma = state["n"], state["gamma"]
-
-    def _fb_requirement(self) -> str:
-        return "one step"
-
-    def _fb_check_layout(self, layout: Layout) -> None:
-        refuse_keys("NStep", layout.keys, MERGED)
+    def check(self, layout: Layout) -> None:
+        super().check(layout)
         if not layout.has("reward"):
             raise ValueError(f"NStep needs the key 'reward', but the rows have only {list(layout.keys)}")
         require_fields("NStep", layout, {"reward": FLOAT})
-        per_signal(self._gamma, self._bootstrap, layout.fields["reward"].shape)
+        per_signal(self.gamma, self.bootstrap_terminal, layout.fields["reward"].shape)
 
-    def _fb_start_rule(self) -> StartRule:
-        return StartRule(1, pad=True)
-
-    def _fb_keys_needed(self, layout: Layout) -> list[Key]:
+    def keys_needed(self, layout: Layout) -> list[Key]:
         return ["reward", "terminated"]
 
-    def _fb_parts(self, layout: Layout) -> _Parts:
+    def prepare(self, layout: Layout) -> _Parts:
         first = layout.select(key for key in layout.keys if not comes_from_last_step(key) and key != "reward")
         return _Parts(first, layout.select(filter(comes_from_last_step, layout.keys)), layout.select(["reward"]))
 
-    def _fb_read(
-        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-    ) -> dict[Key, Tensor]:
+    def _per_signal(self, steps: Steps, signals: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `gamma` and `bootstrap_terminal`. Where buffers share this unit, each follows its own stream."""
+        gamma, stream = self._own_gamma, self._stream if steps.spec.gamma is None else steps.spec
+        if gamma is None:
+            if stream.gamma is None and ENV_REWARD in steps.reader.table.layout.fields:
+                require_known_gamma("NStep", None, stream, steps.reader.table.layout)
+            gamma = gamma_for(None, stream)
+        return _per_signal(gamma, bootstrap_for(self._own_bootstrap, stream), signals)
+
+    def read(self, steps: Steps) -> Mapping[Key, Any]:
+        rows, starts = steps.reader, steps.starts
         parts, count = rows.parts, len(starts)
         signals = parts.reward.fields["reward"].shape
-        gamma, bootstraps = _per_signal(self._gamma, self._bootstrap, signals)
+        gamma, bootstraps = self._per_signal(steps, signals)
         last, span = np.empty(count, np.int64), np.empty(count, np.int64)
-        steps = links.runs(rows.links, oldest, starts, self._n, last, span)
-        rewards = rows.table.read(steps, parts.reward)["reward"].numpy(force=True).ravel()
+        runs = links.runs(rows.links, steps.oldest, starts, self.n, last, span)
+        rewards = rows.table.read(runs, parts.reward)["reward"].numpy(force=True).ravel()
         leaves = rows.table.read(starts, parts.first) | rows.table.read(last, parts.last)
 
         reward, discount = np.empty((count, *signals), np.float32), np.empty((count, *signals), np.float32)
         terminated = leaves["terminated"].numpy(force=True)
         n_step_of_runs(rewards, span, terminated, gamma, bootstraps, reward.ravel(), discount.ravel())
-        computed = {"reward": reward, "span": span, "discount": discount, "index": starts, "weight": weights}
+        computed = {"reward": reward, "span": span, "discount": discount, "index": starts, "weight": steps.weights}
         return leaves | {key: torch.from_numpy(column) for key, column in computed.items()}
 
-    @property
-    def _fb_cuts_on_device(self) -> bool:
-        return True
-
-    def _fb_read_on_device(self, rows: RowReader, oldest: int, starts: np.ndarray) -> dict[Key, Tensor]:
-        parts, device, n = rows.parts, rows.layout.device, self._n
+    def read_on_device(self, steps: Steps) -> dict[Key, Tensor]:
+        rows, starts = steps.reader, steps.starts
+        parts, device, n = rows.parts, rows.layout.device, self.n
         signals = parts.reward.fields["reward"].shape
-        gamma, bootstraps = _per_signal(self._gamma, self._bootstrap, signals)
-        serials, _, ahead = rows.windows_on_device(oldest, starts, 0, n)
+        gamma, bootstraps = self._per_signal(steps, signals)
+        serials, _, ahead = rows.windows_on_device(steps.oldest, starts, 0, n)
         leaves = rows.table.read(starts, parts.first) | rows.table.read(serials.gather(1, ahead)[:, 0], parts.last)
 
         powers = gamma ** np.arange(n + 1)[:, None]
@@ -154,5 +144,36 @@ class NStep(Unit):
         return leaves | {"reward": reward.float().view(shape), "span": span, "discount": discount.float().view(shape)}
 
     def __repr__(self) -> str:
-        bootstrap = "" if self._bootstrap is False else f", bootstrap_terminal={self._bootstrap}"
-        return f"NStep({self._n}, gamma={self._gamma}{bootstrap})"
+        bootstrap = "" if self.bootstrap_terminal is False else f", bootstrap_terminal={self.bootstrap_terminal}"
+        return f"{type(self).__name__}({self.n}, gamma={self.gamma}{bootstrap})"
+
+    def _fb_get_settings(self) -> State:
+        stream = self._stream
+        return {
+            "n": self.n,
+            "gamma": self.gamma,
+            "own": [self._own_gamma, self._own_bootstrap],
+            "stream": [stream.gamma, stream.bootstrap_terminal, stream.gamma_source],
+        }
+
+    def _fb_set_settings(self, state: State) -> None:
+        self.n = state["n"]
+        if "own" in state:
+            gamma, bootstrap = state["own"]
+            self._own_gamma, self._own_bootstrap = _optional_gamma(gamma), _optional_bootstrap(bootstrap)
+            self._stream = _discounting(*state["stream"])
+        elif self._own_gamma is not None or state["gamma"] != DEFAULT_GAMMA:  # Older states spell out the default.
+            self._own_gamma = check_gamma(state["gamma"])
+
+
+def _optional_gamma(gamma: Gamma | None) -> Gamma | None:
+    return None if gamma is None else check_gamma(gamma)
+
+
+def _optional_bootstrap(bootstrap_terminal: Flags | None) -> Flags | None:
+    return None if bootstrap_terminal is None else check_bootstrap(bootstrap_terminal)
+
+
+def _discounting(gamma: Gamma | None, bootstrap_terminal: Flags | None, source: str | None) -> Spec:
+    bootstrap = _optional_bootstrap(bootstrap_terminal)
+    return Spec(gamma=_optional_gamma(gamma), bootstrap_terminal=bootstrap, gamma_source=source)

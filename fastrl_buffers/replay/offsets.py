@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import islice, pairwise, permutations
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,17 +10,17 @@ from torch import Tensor
 
 from ..core.checks import check_bool, check_int, check_keys
 from ..core.devices import send
-from ..core.layout import Field, Key, Layout, key_of, key_path, keys_under
-from ..core.setting_property import Setting
+from ..core.layout import Field, Key, Layout, key_path, keys_under
+from ..core.settings import KeptSetting, Setting
 from ..core.steps import refuse_keys
 from ..kernels.memory import handles_of
 from ..kernels.sampling import choose_offsets
-from ..kernels.starts import StartRule
 from ..storage.windows import zero_padding
-from .row_reader import ADDED_TO_ROWS, RowReader
+from .parts import State
+from .row_reader import ADDED_TO_ROWS, Steps
 from .units import MOST_STEPS, Unit
 
-Steps = int | tuple[int, ...]
+_Offsets = int | tuple[int, ...]
 
 
 class _Parts(NamedTuple):
@@ -44,14 +44,17 @@ class Offsets(Unit):
         pad: Make every row eligible at once. Without it, only starts that need no padding are drawn.
     """
 
-    _fb_reads_by_key = True
+    offsets = KeptSetting(lambda self: dict(self._offsets))
+    pad = Setting(check_bool, fixed=True)
+    adds = ("mask",)
+    reads_by_key = True
 
     def __init__(self, offsets: Mapping[Any, int | Iterable[int]], *, pad: bool = True) -> None:
         if not isinstance(offsets, Mapping) or not offsets:
             raise TypeError(f"offsets must map keys to steps, as in {{'obs': [-1, 0], 'action': 0}}, not {offsets!r}")
         keys = check_keys("the keys of offsets", list(offsets))
         self._offsets = {key: _check_steps(key, steps) for key, steps in zip(keys, offsets.values())}
-        self._pad = check_bool("pad", pad)
+        self.pad = pad
         for key, other in permutations(keys, 2):
             if keys_under([key], other):
                 raise ValueError(f"offsets names both {other!r} and {key!r}, which is part of it; name each leaf once")
@@ -59,46 +62,25 @@ class Offsets(Unit):
         self._before, self._length = -int(every_step.min()), int(every_step.max()) + 1
         if self._before + self._length > MOST_STEPS:
             raise ValueError(f"offsets must span at most {MOST_STEPS:,} steps, not {self._before + self._length:,}")
+        super().__init__(self._length, pad=self.pad, history=0 if pad else self._before)
 
-    offsets = Setting(lambda self: dict(self._offsets))
-    pad = Setting("_pad")
-
-    @property
-    def _fb_min_rows(self) -> int:
-        return 1 if self._pad else self._before + self._length
-
-    @property
-    def _fb_added_keys(self) -> tuple[Key, ...]:
-        return ("mask",)
-
-    @property
-    def _fb_start_step(self) -> None:
-        return None
-
-    def _fb_arguments(self) -> dict[str, Any]:
+    def _fb_fixed_arguments(self) -> State:
         offsets = [[list(key_path(key)), np.array(steps).tolist()] for key, steps in self._offsets.items()]
-        return {"offsets": sorted(offsets), "pad": self._pad}
+        return {"offsets": sorted(offsets), "pad": self.pad}
 
-    @classmethod
-    def _fb_from_saved(cls, arguments: dict[str, Any], state: dict[str, Any]) -> Self:
-        return cls({key_of(path): steps for path, steps in arguments["offsets"]}, pad=arguments["pad"])
-
-    def _fb_requirement(self) -> str:
-        return "one step" if self._pad else f"{self._fb_min_rows} consecutive step(s) of one episode (or pad=True)"
-
-    def _fb_check_layout(self, layout: Layout) -> None:
+    def check(self, layout: Layout) -> None:
         for key in self._offsets:
             if not keys_under(layout.keys, key):
                 raise ValueError(f"Offsets names the key {key!r}, but the rows have only {list(layout.keys)}")
         refuse_keys("Offsets", self._offsets, ("mask",))
 
-    def _fb_start_rule(self) -> StartRule:
-        return StartRule(self._length, pad=True) if self._pad else StartRule(self._length, history=self._before)
+    def keys_needed(self, layout: Layout) -> list[Key]:
+        return []
 
-    def _fb_keys_offered(self, layout: Layout) -> list[Key]:
+    def keys_offered(self, layout: Layout) -> list[Key]:
         return [key for top in self._offsets for key in keys_under(layout.keys, top)]
 
-    def _fb_parts(self, layout: Layout) -> _Parts:
+    def prepare(self, layout: Layout) -> _Parts:
         named = {top: np.array(steps) for top, steps in self._offsets.items() if keys_under(layout.keys, top)}
         masks: dict[Key, Field] = {("mask", *key_path(top)): Field(torch.bool, named[top].shape) for top in named}
         return _Parts(
@@ -108,46 +90,44 @@ class Offsets(Unit):
             np.cumsum([0, *(steps.size for steps in named.values())]),
         )
 
-    def _fb_read(
-        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-    ) -> dict[Key, Tensor]:
+    def read(self, steps: Steps) -> Mapping[Key, Any]:
+        rows, starts = steps.reader, steps.starts
         layouts, added, places, bounds = rows.parts
         count = len(starts)
         serials, tensors = np.empty(count * len(places), np.int64), added.empty((count,))
         window = self._before, self._length, places, bounds
-        is_padded = choose_offsets(handles_of(tensors), rows.links, oldest, starts, weights, *window, serials)
+        is_padded = choose_offsets(
+            handles_of(tensors), rows.links, steps.oldest, starts, steps.weights, *window, serials
+        )
         leaves: dict[Key, Tensor] = {}
-        for (layout, steps), (first, stop) in zip(layouts, pairwise(bounds.tolist())):
-            leaves |= rows.table.read(serials[first * count : stop * count].reshape(count, *steps), layout)
+        for (layout, shape), (first, stop) in zip(layouts, pairwise(bounds.tolist())):
+            leaves |= rows.table.read(serials[first * count : stop * count].reshape(count, *shape), layout)
         leaves.update(zip(added.keys, tensors))
         if is_padded and "reward" in leaves:
             zero_padding(leaves["reward"], leaves["mask", "reward"])
         return leaves
 
-    @property
-    def _fb_cuts_on_device(self) -> bool:
-        return self._pad
-
-    def _fb_read_on_device(self, rows: RowReader, oldest: int, starts: np.ndarray) -> dict[Key, Tensor]:
+    def read_on_device(self, steps: Steps) -> dict[Key, Tensor]:
+        rows, starts = steps.reader, steps.starts
         layouts, added, places, bounds = rows.parts
-        serials, behind, ahead = rows.windows_on_device(oldest, starts, self._before, self._length)
+        serials, behind, ahead = rows.windows_on_device(steps.oldest, starts, self._before, self._length)
         wanted = send(places - self._before, rows.layout.device)
         real = wanted.minimum(ahead) if behind is None else wanted.minimum(ahead).maximum(-behind)
         serials, is_real = serials.gather(1, real + self._before), real == wanted
         leaves: dict[Key, Tensor] = {}
-        for (layout, steps), mask_key, (first, stop) in zip(layouts, added.keys, pairwise(bounds.tolist())):
-            leaves |= rows.table.read(serials[:, first:stop].reshape(len(starts), *steps), layout)
-            leaves[mask_key] = is_real[:, first:stop].reshape(len(starts), *steps).contiguous()
+        for (layout, shape), mask_key, (first, stop) in zip(layouts, added.keys, pairwise(bounds.tolist())):
+            leaves |= rows.table.read(serials[:, first:stop].reshape(len(starts), *shape), layout)
+            leaves[mask_key] = is_real[:, first:stop].reshape(len(starts), *shape).contiguous()
         if "reward" in leaves:
             zero_padding(leaves["reward"], leaves["mask", "reward"])
         return leaves
 
     def __repr__(self) -> str:
         offsets = {key: _brief(steps) for key, steps in self._offsets.items()}
-        return f"Offsets({offsets}{'' if self._pad else ', pad=False'})"
+        return f"{type(self).__name__}({offsets}{'' if self.pad else ', pad=False'})"
 
 
-def _check_steps(key: Key, steps: Any) -> Steps:
+def _check_steps(key: Key, steps: Any) -> _Offsets:
     name = f"the offset of {key!r}"
     if isinstance(steps, np.ndarray | Tensor):
         steps = steps.tolist()
@@ -163,7 +143,7 @@ def _check_steps(key: Key, steps: Any) -> Steps:
     return checked
 
 
-def _brief(steps: Steps) -> int | range | list[int]:
+def _brief(steps: _Offsets) -> int | range | list[int]:
     if isinstance(steps, int):
         return steps
     run = range(steps[0], steps[-1] + 1)

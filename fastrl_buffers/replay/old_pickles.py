@@ -47,14 +47,54 @@ _GONE = {  # The names in version 1 that no longer exist, by module.
     "replay.ring": ["Settings"],
     "replay.samplers": ["Draws", "_TreeDraws"],
 }
+_MOVED = {  # The modules by which versions 1 to 3 name a class that is still there, and where it is now.
+    "replay.position_samplers": ("replay.samplers", ["Recent", "Sampler"]),
+    "replay.online_queue": ("replay.samplers", ["OnlineQueue"]),
+}
 
 
 def restore_old_names() -> None:
     """Lets a plain `pickle.load` find the classes that old pickles name. Call it once the package is imported."""
-    package = __name__.split(".")[0]
     for name, classes in _GONE.items():
-        module = sys.modules.setdefault(f"{package}.{name}", ModuleType(f"{package}.{name}"))
-        vars(module).update(dict.fromkeys(classes, Record))
+        vars(_module(name)).update(dict.fromkeys(classes, Record))
+    for name, (home, classes) in _MOVED.items():
+        vars(_module(name)).update({cls: getattr(_module(home), cls) for cls in classes})
+
+
+def _module(name: str) -> ModuleType:
+    path = f"{__name__.split('.')[0]}.{name}"
+    return sys.modules.setdefault(path, ModuleType(path))
+
+
+# Samplers and units
+
+_ARGUMENTS = {  # For each class, the attribute that held each argument up to version 3.
+    "Uniform": {"replacement": "_replacement"},
+    "Prioritized": {"alpha": "_alpha", "beta": "_beta", "eps": "_eps", "normalize": "_normalize"},
+    "Recent": {"window": "_window"},
+    "OnlineQueue": {"fallback": "_fallback"},
+    "Sequences": {"length": "_length", "burn_in": "_burn_in", "cross_episodes": "_cross"},
+    "Episodes": {"min_length": "_least"},
+    "NStep": {"n": "_n", "gamma": "_gamma", "bootstrap_terminal": "_bootstrap"},
+    "Offsets": {"offsets": "_offsets", "pad": "_pad"},
+    "Hindsight": {"strategy": "_strategy", "ratio": "_ratio"},
+}
+
+
+def upgrade_part(kind: str, attributes: State) -> State:
+    """Turns the old attributes of a built-in sampler or unit into its arguments. Any others stay as they are."""
+    names = _ARGUMENTS.get(kind)
+    if names is None or "_fb_pickled" in attributes or not attributes.keys() >= set(names.values()):
+        return attributes
+    others = dict(attributes)
+    arguments = {argument: others.pop(name) for argument, name in names.items()}
+    if kind == "Sequences":
+        arguments |= zip(("length", "stride", "pad", "prioritize_ends"), others.pop("_rule"))
+    if kind == "Hindsight":
+        arguments |= {f"compute_{key}": function for key, function in others.pop("_functions").items()}
+        arguments["length"] = None if others.pop("_start") is None else others.pop("_least")
+    state = {"arguments": arguments, "first_arguments": others.pop("_first_arguments", {}), "settings": {}}
+    return others | {"_fb_pickled": state}
 
 
 # ReplayBuffer

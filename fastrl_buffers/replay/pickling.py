@@ -1,8 +1,8 @@
 """A buffer's state for pickle and copy: plain data with a version, which names no private class.
 
-Apart from the sampler, the unit and any dataset's reader, it holds only builtin values, arrays, tensors and devices. A
-buffer in RAM is stored with its contents, in the form that a checkpoint uses. One with `memmap_dir` is stored as the
-path of its files.
+Apart from the sampler, the unit and any table's class or dataset's reader, it holds only builtin values, arrays,
+tensors and devices. A buffer in RAM is stored with its contents, in the form that a checkpoint uses. One with
+`memmap_dir` is stored as the path of its files.
 """
 
 from collections.abc import Sequence
@@ -11,17 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.layout import Layout
+from ..core.layout import CPU, Layout
 from ..storage.allocators import Ram
 from ..storage.memmap import SharedFolder
 from ..storage.serials import Counters, batches_of, slot_views
 from ..storage.table import Segment
 from ..system import processes
+from . import feeding
 from .internals import BufferInternals
 from .ring import Ring, RingSettings
 from .saved_ring import SavedRing, rebuild_ring, ring_state
 
-VERSION = 3  # Version 2 lacks `compress` and `source`. `old_pickles.py` upgrades version 1 to that.
+# Version 3 lacks `table` and `spec`, and version 2 also `compress` and `source`. `old_pickles.py` upgrades version 1.
+VERSION = 4
 _SEGMENT_BYTES = 1 << 26  # As the rows are stored. Each segment repeats the frames that it shares with the one before.
 State = dict[str, Any]
 
@@ -43,6 +45,8 @@ def state_of(internals: BufferInternals) -> State:
         "folder": None if internals.folder is None else str(internals.folder.path),
         "closed": internals.is_closed,
         "source": settings.source,
+        "table": settings.table,
+        "spec": feeding.plain_fields(internals.spec),
     }
 
     def changing_parts(ring: Ring | None) -> State:
@@ -61,7 +65,7 @@ def _contents_of(ring: Ring) -> State:
         {"start": start, "stop": stop, "blobs": [np.concatenate(arrays) for arrays in table.export(start, stop)]}
         for start, stop in batches_of(oldest, written, rows_per_segment)
     ]
-    by_slot = ring.sampler_state.by_slot(oldest, written)
+    by_slot = ring.starts.by_slot()
     return {
         "oldest": oldest,
         "written": written,
@@ -89,14 +93,16 @@ def internals_from(state: State) -> BufferInternals:
         unit=state["unit"],
         optimize_memory=state["optimize_memory"],
         frame_axis=state["frame_axis"],
-        storage_device=state["storage_device"],
+        storage_device=CPU if state["storage_device"] == CPU else state["storage_device"],
         compress=state.get("compress", False),
         source=state.get("source"),
+        table=state.get("table"),
     )
     internals = BufferInternals(
         settings, device=state["device"], seed=state["seed"], freeze_when_full=state["freeze_when_full"]
     )
     internals.rng.bit_generator.state = state["rng"]
+    internals.spec = feeding.restored(internals.spec, state.get("spec", {}))
     internals.is_closed = state["closed"]
     if state["folder"] is not None:
         internals.share_folder(SharedFolder.attach(Path(state["folder"])), state["memmap_dir"])

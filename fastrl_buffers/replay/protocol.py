@@ -1,16 +1,15 @@
 """What the rest of the package needs of anything that acts as a buffer."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
 from tensordict import TensorDictBase
 
 from ..core.checks import check_int
-from ..core.setting_property import WatchesNames
 from .buffer import ReplayBuffer
-from .lookups import Keys, ReadsByIndex
+from .joining import JoinedBuffer
+from .lookups import Keys
 
 
 class Buffer(Protocol):
@@ -28,14 +27,10 @@ class Buffer(Protocol):
     def sample(self, batch_size: int) -> TensorDictBase: ...
 
 
-class RemoteBuffer(ReadsByIndex, WatchesNames):
+class RemoteBuffer(JoinedBuffer):
     """The base of a buffer that has ReplayBuffer's methods, but keeps its rows in other processes."""
 
     sampler: Any
-    tasks: Mapping[int, str] = MappingProxyType({})  # The text of each `task_index`.
-
-    def __len__(self) -> int:
-        raise NotImplementedError
 
     def _fb_priorities_at(self, position: slice) -> np.ndarray:
         """The priorities of the rows `self[position]`."""

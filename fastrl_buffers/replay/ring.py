@@ -5,7 +5,6 @@ sets `counters.dirty` while it runs, and the next caller who finds it still set 
 """
 
 import copy
-import warnings
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,24 +13,29 @@ from torch import Tensor
 
 from ..core.devices import send
 from ..core.layout import CPU, Key, Layout, Rows, key_path, keys_under, take_rows
+from ..core.settings import is_ours
+from ..core.spec import Spec
 from ..core.steps import IDS, MARKS, refuse_keys
 from ..kernels import links, sampling
-from ..kernels.sumtree import unissued
-from ..storage.allocators import Allocator, SizeCounter
-from ..storage.factory import gains_from_optimize_memory, new_buffer_table, undecoded
+from ..storage.allocators import Allocator, SizeCounter, Tally
+from ..storage.factory import gains_from_optimize_memory, new_buffer_table, undecoded, users_table
 from ..storage.pool_choice import Compress, FrameOptions
 from ..storage.serials import Counters, batches_of, slot_views
-from ..storage.table import Table
+from ..storage.table import NewTable, Table
 from .argument_checks import UnknownKey
 from .linked_rows import LinkedRows
 from .lookups import Keys
-from .row_reader import ADDED_TO_ROWS, RowReader
-from .samplers import SamplerBase
-from .units import Unit
+from .row_reader import ADDED_TO_ROWS, RowReader, Steps
+from .samplers import Sampler, kept_by, prioritized_in
+from .starts import Starts
+from .units import Unit, checked_entries
 
 _BLOCKS = 4096  # Updates are counted for this many parts of the ring, so that a save can skip the unchanged ones.
 _MOST_READERS = 64
 _NO_LINKS = np.empty(0, links.LINK)
+
+
+Errors = tuple[np.ndarray, np.ndarray]  # One error for each row, and their priorities if the sampler has any.
 
 
 class RowSource(Protocol):
@@ -43,13 +47,14 @@ class RingSettings(NamedTuple):
     """Those of ReplayBuffer's arguments that shape its ring."""
 
     capacity: int
-    sampler: SamplerBase
+    sampler: Sampler
     unit: Unit | None
     optimize_memory: bool
     frame_axis: int | None
     storage_device: torch.device
     compress: Compress = False
     source: RowSource | None = None  # Where the rows lie, if they are a dataset's.
+    table: NewTable | None = None  # A user's own.
 
     @property
     def frames(self) -> FrameOptions:
@@ -66,7 +71,7 @@ class RingSettings(NamedTuple):
 
 
 class Ring:
-    """A buffer's contents: its table of rows, their links under a unit, and the sampler's state.
+    """A buffer's contents: its table of rows, their links under a unit, and what the sampler sees of them.
 
     `layout` has the keys that the user adds. Under a unit, `table.layout` also has any ids that the user leaves out.
     """
@@ -81,25 +86,42 @@ class Ring:
         ids = {name: MARKS.fields[name] for name in IDS if self.unit and name not in layout.fields}
         stored = Layout(layout.fields | ids, settings.storage_device)
         self.layout = stored.select(layout.keys)
-        by_key = self.unit is not None and self.unit._fb_reads_by_key
-        if settings.source is None:
-            self.table = new_buffer_table(stored, self.capacity, counters, allocator, settings.frames, by_key)
-        else:
+        if settings.source is not None:
             self.table = settings.source.new_table(counters)
             self.layout = self.table.layout
-        if self.unit:
+        elif settings.table is not None:
+            self.table = users_table(settings.table, stored, self.capacity, counters, allocator)
+        else:
+            by_key = self.unit is not None and self.unit.reads_by_key
+            self.table = new_buffer_table(stored, self.capacity, counters, allocator, settings.frames, by_key)
+
+        beside_rows, sampler, unit = Tally(allocator), self.sampler, self.unit
+        if unit:
             self.linked = LinkedRows(
                 self.table,
                 self.layout,
-                allocator,
-                unit_name=type(self.unit).__name__,
-                cross_episodes=self.unit._fb_crosses_episodes,
-                start_rule=self.unit._fb_start_rule(),
+                beside_rows,
+                unit_name=type(unit).__name__,
+                cross_episodes=unit._fb_crosses_episodes,
+                start_rule=unit._fb_start_rule,
             )
+        prioritized = prioritized_in(sampler)
+        self.starts = self.sampler_state = Starts(
+            self.table,
+            self.capacity,
+            beside_rows,
+            self.linked.counts if unit else None,
+            keeps=kept_by(sampler),
+            has_priorities=sampler.priority_of is not None,
+            tracks_lowest=prioritized is not None and prioritized.normalize == "buffer",
+        )
+        self._bytes_beside_rows = beside_rows.nbytes
         self.readers: dict[Any, RowReader] = {}  # By the arguments of `reader`.
-        counts = self.linked.counts if self.unit else None
-        self.sampler_state = self.sampler._fb_new_state(self.capacity, allocator, counts)
-        self._add_is_atomic = self.table.appends_atomically and not (self.unit or self.sampler._fb_keeps_priorities)
+        self._add_is_atomic = self.table.appends_atomically and not (unit or sampler.priority_of or sampler.on_add)
+        self._cuts_on_device = bool(self.layout.device_or_none and unit and unit.read_on_device) and (
+            unit is not None and unit._fb_min_rows == 1
+        )
+        self._trusts_unit = is_ours(type(unit))
 
         self._block_rows = -(-self.capacity // _BLOCKS)
         self._updates_by_block = allocator.array("updates", (-(-self.capacity // self._block_rows),), np.int64)
@@ -123,7 +145,7 @@ class Ring:
         size = SizeCounter()
         cls(layout, settings, counters, size)
         if settings.unit:
-            settings.unit._fb_check_layout(layout)
+            settings.unit.check(layout)
         what = f"capacity={settings.capacity:,} rows of {layout.width:,} bytes"
         remedy = "lower capacity, store smaller dtypes"
         if settings.compress:
@@ -145,31 +167,34 @@ class Ring:
         """The serial numbers of the oldest row that is held, and of the next row to be added."""
         return self.counters.serial_range(self.capacity)
 
-    def add(self, rows: Rows, priorities: np.ndarray | None) -> None:
-        if self._add_is_atomic:
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the rows held, with their share of the links, the priorities and what the sampler keeps."""
+        oldest, written = self.serial_range()
+        return self.table.nbytes + self._bytes_beside_rows * (written - oldest) // self.capacity
+
+    def add(self, rows: Rows, errors: Errors | None) -> None:
+        if errors is None and self._add_is_atomic:
             self.table.append(rows)
             return
-        counters, spliced_lane = self.counters, None
+        counters, backwards = self.counters, -1
+        if self._cuts_on_device and self.linked.may_link_by_lane(rows):
+            self._link_anew(by_lane_only=True)
+        oldest_before, first = counters.serial_range(self.capacity)
         counters.dirty = 1
         if self.unit is None:
             self.table.append(rows)
         else:
-            if self.layout.device_or_none and self.unit._fb_cuts_on_device and self.linked.may_link_by_lane(rows):
-                self._link_anew(by_lane_only=True)
-                counters.dirty = 1
-            oldest, first = counters.serial_range(self.capacity)
             marks = self.linked.append(rows)
-            spliced_lane = self.linked.link(marks, first, rows.count, False, oldest, self.sampler_state)
-        if priorities is not None:
-            oldest, written = counters.serial_range(self.capacity)
-            self.sampler_state.set_priorities(np.arange(written - rows.count, written), priorities, oldest, written)
+            backwards = self.linked.link(marks, first, rows.count, False, oldest_before, self.starts)
         counters.dirty = 0
-        if spliced_lane is not None:
-            warnings.warn(
-                f"the steps of env_id {spliced_lane} go back in time. If several steppers add to this buffer, give "
-                "each its own first_env_id, or their sequences will be spliced",
-                stacklevel=6,
-            )
+        if (on_add := self.sampler.on_add) is not None:
+            self.starts.catch_up()
+            on_add(self.starts, np.arange(max(first, self.starts.oldest), self.starts.written))
+        if errors is not None:
+            self.set_errors(np.arange(first, first + rows.count), *errors)
+        if backwards >= 0 and rows.count - backwards <= self.capacity:
+            self.linked.refuse_second_writer(first + backwards, *self.serial_range())
 
     def require_exact_links(self) -> None:
         """From now on, the links can be followed on the host."""
@@ -188,14 +213,14 @@ class Ring:
         if purpose not in self.readers:
             unit = self.unit if through_unit else None
             wanted = self._chosen_keys(keys, unit)
-            needed = [] if unit is None else unit._fb_keys_needed(self.layout)
+            needed = [] if unit is None else unit.keys_needed(self.layout)
             reader = RowReader(
                 self.table if decoded else undecoded(self.table, except_for=needed),
                 self.layout.select(key for key in self.layout.keys if key in wanted or key in needed),
                 self.linked.links if self.unit else _NO_LINKS,
                 unwanted=(key for key in needed if key not in wanted),
             )
-            reader.parts = None if unit is None else unit._fb_parts(reader.layout)
+            reader.parts = None if unit is None else unit.prepare(reader.layout)
             if len(self.readers) > _MOST_READERS:
                 self.readers.clear()
             self.readers[purpose] = reader
@@ -203,61 +228,57 @@ class Ring:
 
     def _chosen_keys(self, keys: Keys, unit: Unit | None) -> list[Key]:
         """The stored keys that a user's `keys` name. Those that a sample adds may be named too."""
-        offered = list(self.layout.keys) if unit is None else unit._fb_keys_offered(self.layout)
+        offered = list(self.layout.keys) if unit is None else unit.keys_offered(self.layout)
         if keys is None:
             return offered
-        added = [*ADDED_TO_ROWS, *(() if unit is None else unit._fb_added_keys)]
+        added = [*ADDED_TO_ROWS, *(() if unit is None else unit.adds)]
         for top in keys:
             if key_path(top)[0] not in added and not keys_under(offered, top):
                 raise UnknownKey(top, offered)
         return [key for top in keys for key in keys_under(offered, top)]
 
     def read_entries(
-        self, reader: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+        self, reader: RowReader, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator, spec: Spec
     ) -> dict[Key, Tensor]:
-        """The leaves of the batch with these eligible starts, with its `index` and `weight`."""
-        if self.unit is None:
+        """The leaves of the batch with these eligible starts, with its `index` and `weight`. Catch up beforehand."""
+        unit = self.unit
+        if unit is None:
             count = len(starts)
             return reader.rows.read(sampling.read_rows, (count,), count, (starts, weights))[0]
-        if self.linked.by_lane_only:
-            leaves = self.unit._fb_read_on_device(reader, oldest, starts)
+        steps = Steps(reader, self.starts.oldest, starts, weights, rng, spec)
+        if self.linked.by_lane_only and unit.read_on_device:
+            leaves = unit.read_on_device(steps)
             leaves |= {"index": torch.from_numpy(starts), "weight": torch.from_numpy(weights)}
         else:
-            leaves = self.unit._fb_read(reader, oldest, starts, weights, rng)
+            leaves = unit.read(steps) if self._trusts_unit else checked_entries(unit, steps)  # type: ignore[assignment]
         for key in reader.unwanted:
-            del leaves[key]
+            leaves.pop(key, None)
         return leaves
 
-    def eligible(self, serials: np.ndarray) -> np.ndarray:
-        """Those of these rows that are held, and are eligible starts."""
-        oldest, written = self.serial_range()
-        if unissued(serials - oldest, written - oldest) >= 0:
-            serials = serials[(serials >= oldest) & (serials < written)]
-        return serials[self.linked.counts[serials % self.capacity] > 0] if self.unit else serials
-
     def eligible_starts(self) -> np.ndarray:
-        return self.eligible(np.arange(*self.serial_range()))
+        self.starts.catch_up()
+        return self.starts.among(np.arange(*self.serial_range()))
 
-    def priorities(self, serials: np.ndarray) -> np.ndarray:
-        """The priorities of rows that are held. They are all 1 under a sampler that keeps none."""
-        by_slot = self.sampler_state.by_slot(*self.serial_range()).get("priorities")
-        return np.ones(len(serials)) if by_slot is None else by_slot[serials % self.capacity]
-
-    def set_priorities(self, serials: np.ndarray, priorities: np.ndarray) -> None:
-        counters = self.counters
-        counters.dirty = 1
-        self.sampler_state.set_priorities(serials, priorities, *counters.serial_range(self.capacity))
-        counters.dirty = 0
+    def set_errors(self, serials: np.ndarray, errors: np.ndarray, priorities: np.ndarray) -> None:
+        """Sets the priorities of those of these rows that are still held, and tells the sampler their errors."""
+        starts = self.starts
+        if len(priorities):
+            self.counters.dirty = 1
+            starts.set_priorities(serials, priorities)
+            self.counters.dirty = 0
+        if (on_update_priority := self.sampler.on_update_priority) is not None:
+            starts.catch_up()
+            is_held = serials >= starts.oldest
+            on_update_priority(starts, serials[is_held], errors[is_held])
 
     def highest_held_priority(self) -> float:
         """Of the eligible starts, or 0 if there is none. Other rows keep their first priority, which says nothing."""
-        return float(self.priorities(self.eligible_starts()).max(initial=0))
+        return float(self.starts.priorities(self.eligible_starts()).max(initial=0))
 
     def set_highest_priority(self, priority: float) -> None:
         """Sets the priority of the rows that are added from now on."""
-        oldest, written = self.serial_range()
-        self.sampler_state.highest_priority(oldest, written)  # This gives the rows that are held theirs.
-        self.sampler_state.set_highest_priority(priority, written)
+        self.starts.catch_up()  # This gives the rows that are held theirs.
+        self.starts.set_highest_priority(priority)
 
     def check_update(self, leaves: dict[Key, Any], count: int) -> Rows:
         """The new values as `update` takes them. It raises unless they fit keys that may be overwritten."""
@@ -292,14 +313,14 @@ class Ring:
         self.counters.oldest = self.counters.written
         if self.unit:
             self.linked.note_break()
-        self.sampler_state.set_highest_priority(0.0, self.counters.written)
+        self.starts.set_highest_priority(0.0)
         self.repair()
 
     def repair(self) -> None:
         """Follows a clear, a Ctrl-C or a killed writer. It is the only work that grows with the rows held."""
         self.table.repair()
         self.relink()
-        self.sampler_state.repair(*self.serial_range())
+        self.starts.repair()
         self.counters.dirty = 0
 
     def relink(self) -> None:
@@ -309,12 +330,12 @@ class Ring:
             self.linked.forget_lanes()
             for start, stop in batches_of(oldest, written):
                 marks = self.linked.marks(np.arange(start, stop))
-                self.linked.link(marks, start, stop - start, True, oldest, self.sampler_state)
+                self.linked.link(marks, start, stop - start, True, oldest, self.starts)
 
     def readable_copy(self) -> "Ring":
         """A ring to read from while a change to this one is halfway. It shares the table, whose rows are whole."""
         shared = {id(part): part for part in (self.sampler, self.unit, self.table)}
         ring = copy.deepcopy(self, shared | {id(self.readers): {}})
         ring.relink()
-        ring.sampler_state.repair(*ring.serial_range())
+        ring.starts.repair()
         return ring

@@ -1,4 +1,4 @@
-"""RowReader: reads the keys that a sample is to have. Units read their entries through it."""
+"""What a unit reads its entries from: `Steps` for one sample, and the `RowReader` of the keys that it is to have."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ..core.checks import check_keys
 from ..core.devices import send
-from ..core.layout import Field, Key, Layout
+from ..core.layout import Field, Key, Layout, keys_under
+from ..core.spec import Spec
 from ..core.steps import BOOL, FLOAT, INT, MARKS
 from ..core.whole_steps import continues_along
 from ..kernels import links, sampling
@@ -15,6 +17,7 @@ from ..kernels.memory import handles_of
 from ..kernels.threads import SHARE
 from ..storage.table import Table
 from ..storage.windows import zero_padding
+from .argument_checks import UnknownKey, as_integers, check_shift, require_held
 
 ADDED_TO_ROWS: dict[Key, Field] = {"index": INT, "weight": FLOAT}
 ADDED_TO_SEQUENCES: dict[Key, Field] = {"mask": BOOL, "is_first": BOOL} | ADDED_TO_ROWS
@@ -22,11 +25,68 @@ _NO_ROWS = np.empty((0, 0), np.uint8)
 _NO_COLUMNS = np.empty((0, 2), np.int64)
 
 
+class Steps:
+    """A buffer's steps, as its unit sees them during one sample. A step is known by its `index`.
+
+    Attributes:
+        starts: The index of the starts that the sampler has drawn, as a numpy array `[batch]`.
+        weights: Their importance weights.
+        rng: The buffer's seeded generator.
+        spec: That of the stream which the buffer was fed.
+    """
+
+    __slots__ = ("oldest", "reader", "rng", "spec", "starts", "weights")
+
+    def __init__(
+        self,
+        reader: "RowReader",
+        oldest: int,
+        starts: np.ndarray,
+        weights: np.ndarray,
+        rng: np.random.Generator,
+        spec: Spec,
+    ) -> None:
+        self.reader = reader
+        self.oldest = oldest
+        self.starts = starts
+        self.weights = weights
+        self.rng = rng
+        self.spec = spec
+
+    def read(self, index: Any, keys: Iterable[Key] | None = None) -> dict[Key, Tensor]:
+        """Returns a new tensor for each key of these steps, in the shape of `index`. A nested key is a tuple."""
+        layout = self.reader.layout
+        if keys is not None:
+            chosen = {top: keys_under(layout.keys, top) for top in check_keys("keys", keys)}
+            for top, below in chosen.items():
+                if not below:
+                    raise UnknownKey(top, list(layout.keys))
+            layout = layout.select(key for below in chosen.values() for key in below)
+        return self.reader.table.read(self._held(index), layout)
+
+    def shift(self, index: Any, steps: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Moves each step along its episode, as `ReplayBuffer.shift` does. It returns the index, and the distance."""
+        serials, distances = check_shift(self._held(index), steps)
+        reached, moved = self.reader.shift(self.oldest, serials.ravel(), distances.ravel())
+        return reached.reshape(serials.shape), moved.reshape(serials.shape)
+
+    def sequences(self, before: int, length: int) -> dict[Key, Tensor]:
+        """Returns the steps `[batch, before + length]` around each start, just as Sequences gives them."""
+        if before < 0 or length < 1:
+            raise ValueError(f"before must be at least 0 and length at least 1, not {before} and {length}")
+        return self.reader.read_sequences(self.oldest, self.starts, self.weights, before, length)
+
+    def _held(self, index: Any) -> np.ndarray:
+        serials = as_integers("index", index)
+        require_held(serials.ravel(), serials.ravel(), self.oldest, self.reader.table.counters.written)
+        return serials
+
+
 class RowReader:
     """Reads the keys `layout` of a table's rows. Under a unit, it follows their `links`.
 
     Attributes:
-        parts: What the unit has worked out about these keys beforehand, in `Unit._fb_parts`.
+        parts: What the unit has worked out about these keys beforehand, in `Unit.prepare`.
         unwanted: Those of the keys that the unit needs, and the user has not asked for.
     """
 

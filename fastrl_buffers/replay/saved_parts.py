@@ -1,82 +1,94 @@
 """Builds the sampler or the unit that a manifest describes.
 
-No code is saved. So a part that had a user's code gets a stand-in, with which a buffer does all but sample.
+No code is saved. So a part that had a user's code gets a stand-in, with which a buffer does all that needs none.
 """
 
 from typing import Any, NoReturn
 
+import numpy as np
+
+from ..core.layout import key_of
 from .hindsight import Hindsight
-from .n_step import NStep
 from .offsets import Offsets
-from .online_queue import OnlineQueue
-from .parts import BufferPart
-from .position_samplers import Recent, Sampler
-from .samplers import Prioritized, Uniform
-from .units import Episodes, Sequences
-
-_KINDS: dict[str, type[BufferPart]] = {
-    kind.__name__: kind for kind in (Uniform, Prioritized, Recent, Sequences, Episodes, NStep, Offsets)
-}
+from .parts import BUILT_IN, Part, State
+from .samplers import HOOKS, OnlineQueue, Sampler
+from .units import Unit
 
 
-def build_part(entry: dict[str, Any] | None, state: dict[str, Any]) -> Any:
+def build_part(entry: State | None, state: State) -> Any:
     """`entry` is the part's `_fb_describe`, and `state` its `_fb_get_state`."""
     if entry is None:
         return None
-    kind = entry["kind"]
-    if kind == "OnlineQueue":
+    name, kind = entry["kind"], BUILT_IN[entry["kind"]]
+    if entry.get("class", name) != name:
+        return (MissingSampler if issubclass(kind, Sampler) else MissingUnit)(entry, state)
+    if kind is Hindsight:
+        return MissingHindsight(entry, state)
+    if kind is OnlineQueue:
         return OnlineQueue(build_part(entry["fallback"], state))
-    if kind == "Hindsight":
-        return MissingHindsight(entry)
-    if kind == "Sampler" or entry.get("class", kind) != kind:
-        return MissingSampler(entry, state)
-    part = _KINDS[kind]._fb_from_saved({name: value for name, value in entry.items() if name != "kind"}, state)
+    given = state | {key.removeprefix("argument "): value for key, value in entry.items()}  # Older entries lack some.
+    if kind is Offsets:
+        given["offsets"] = {key_of(path): steps for path, steps in entry["offsets"]}
+    part = kind(**{key: value for key, value in given.items() if key in kind._fb_declared})
     part._fb_set_state(state)
-    first = part._first_arguments
-    part._first_arguments = {name: value for name, value in first.items() if name in entry}
+    part._first_arguments = {key: value for key, value in part._first_arguments.items() if key in entry}
     return part
 
 
-class MissingSampler(Sampler):
-    """Stands in for a user's own Sampler. It keeps that one's entry and state, so that they can be saved again."""
+class _Missing(Part):
+    """Keeps the entry and the state of the part that it stands in for, so that they can be saved again."""
 
-    def __init__(self, entry: dict[str, Any], state: dict[str, Any]) -> None:
-        self._entry = entry
-        self._state = state
+    _entry: State
+    _state: State
 
-    def draw(self, *arguments: Any, **options: Any) -> NoReturn:
-        _refuse_to_sample(f"your own sampler {self._entry.get('class', '')}".strip(), "sampler")
-
-    def _fb_describe(self) -> dict[str, Any]:
+    def _fb_describe(self) -> State:
         return self._entry
 
-    def _fb_get_state(self) -> dict[str, Any]:
+    def _fb_get_state(self) -> State:
         return self._state
 
-    def _fb_set_state(self, state: dict[str, Any]) -> None:
+    def _fb_set_state(self, state: State) -> None:
         self._state = state
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self), (self._entry, self._state)
 
-class MissingHindsight(Hindsight):
-    """Stands in for a Hindsight, of which it has all but the functions."""
-
-    def __init__(self, entry: dict[str, Any]) -> None:
-        super().__init__(_missing_function, strategy=entry["strategy"], ratio=entry["ratio"], length=entry["length"])
-        self._entry = entry
-
-    def _fb_describe(self) -> dict[str, Any]:
-        return self._entry
-
-    def _fb_read(self, *arguments: Any, **options: Any) -> NoReturn:
-        _missing_function()
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        argument = "sampler" if isinstance(self, Sampler) else "unit"
+        part = f"your own {argument} {self._entry['class']}" if "class" in self._entry else "a Hindsight"
+        raise ValueError(
+            f"this buffer samples with {part}, whose code is not in its files; pass it as {argument}= to open_buffer "
+            "or attach. To sample the rows in another way, fill another buffer from this one"
+        )
 
 
-def _missing_function(*arguments: Any) -> NoReturn:
-    _refuse_to_sample("a Hindsight", "unit")
+class MissingSampler(_Missing, Sampler):
+    def __init__(self, entry: State, state: State) -> None:
+        self._entry, self._state = entry, state
+        self.keeps = {
+            name: np.frombuffer(bytes.fromhex(first), dtype).reshape(shape)
+            for name, dtype, shape, first in entry.get("keeps", ())
+        }
+        for hook in set(HOOKS) & set(entry.get("hooks", ())):
+            setattr(self, hook, self._refuse)
+
+    def choose(self, *arguments: Any, **options: Any) -> NoReturn:
+        self._refuse()
 
 
-def _refuse_to_sample(part: str, argument: str) -> NoReturn:
-    raise ValueError(
-        f"this buffer samples with {part}, whose code is not in its files; pass it as {argument}= to open_buffer or "
-        "attach. To sample the rows in another way, fill another buffer from this one"
-    )
+class MissingUnit(_Missing, Unit):
+    def __init__(self, entry: State, state: State) -> None:
+        Unit.__init__(self, **entry["starts"])
+        self._entry, self._state, self.start_step = entry, state, entry["start_step"]
+
+    def read(self, *arguments: Any, **options: Any) -> NoReturn:
+        self._refuse()
+
+
+class MissingHindsight(_Missing, Hindsight):
+    def __init__(self, entry: State, state: State) -> None:
+        Hindsight.__init__(self, self._refuse, strategy=entry["strategy"], ratio=entry["ratio"], length=entry["length"])
+        self._entry, self._state = entry, state
+
+    def read(self, *arguments: Any, **options: Any) -> NoReturn:
+        self._refuse()

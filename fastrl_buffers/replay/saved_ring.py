@@ -21,15 +21,15 @@ class SavedRing(NamedTuple):
     user_keys: int  # How many of that layout's keys the user added. The ids that a unit has counted come after them.
     encoding: Encoding
     rows: Sequence[Segment]
-    by_row: Mapping[str, Sequence[Segment]]  # The arrays of `SamplerState.by_slot`, with one blob a segment.
+    by_row: Mapping[str, Sequence[Segment]]  # The arrays of `Starts.by_slot`, with one blob a segment.
     state: dict[str, Any]  # As `ring_state` gave it.
 
 
 def ring_state(ring: Ring) -> dict[str, Any]:
-    """The little that is in neither the table nor `SamplerState.by_slot`, and cannot be worked out from those."""
+    """The little that is in neither the table nor `Starts.by_slot`, and cannot be worked out from those."""
     oldest, written = ring.serial_range()
     state = ring.linked.get_state(oldest, written) if ring.unit else state_without_links()
-    return state | {"first_priority": ring.sampler_state.highest_priority(oldest, written)}
+    return state | {"first_priority": ring.starts.highest_priority()}
 
 
 def rebuild_ring(saved: SavedRing, settings: RingSettings, counters: Counters, allocator: Allocator) -> Ring:
@@ -44,16 +44,15 @@ def rebuild_ring(saved: SavedRing, settings: RingSettings, counters: Counters, a
 
 def restore_ring_state(ring: Ring, state: dict[str, Any], by_row: Mapping[str, Sequence[Segment]]) -> None:
     """Gives a new ring, whose table has been filled, its links and priorities. The arguments are as in `SavedRing`."""
-    oldest, written = ring.serial_range()
     # Version 1 has "highest", the highest priority that was ever set, and gave new rows at least 1.
     first_priority = state["first_priority"] if "first_priority" in state else max(1.0, state["highest"])
-    ring.sampler_state.set_highest_priority(first_priority, written)
+    ring.starts.set_highest_priority(first_priority)
     if ring.unit:
         ring.linked.set_state(state)
         ring.relink()
-    for name, by_slot in ring.sampler_state.by_slot(oldest, written).items():
+    for name, by_slot in ring.starts.by_slot().items():
         if name == "counts" and ring.linked.has_late_origins and "origins" not in state:
             continue  # The release that saved these counts did not open an episode after each flag.
         for segment in by_row[name]:
             segment.blobs[0].read_into(slot_views(by_slot, segment.first, segment.stop))
-    ring.sampler_state.repair(oldest, written)
+    ring.starts.repair()

@@ -1,95 +1,186 @@
-"""Units say what one entry of a sample is, such as a sequence or an episode. A new unit subclasses `Unit`.
+"""Units say what one entry of a sample is: `Unit`, and the two that give sequences of steps.
 
 A sampler draws a row as the entry's start. The unit says which rows are eligible as starts, and reads the entry at
 each. It holds only settings, so one may serve several buffers.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from ..core.checks import check_bool, check_int
-from ..core.layout import Key, Layout
-from ..core.setting_property import Setting
+from ..core.layout import Key, Layout, as_tensors, flatten
+from ..core.settings import Setting
+from ..core.spec import Spec
 from ..core.steps import BOOL, refuse_keys, require_fields
 from ..kernels.starts import StartRule
-from .parts import BufferPart
-from .row_reader import RowReader
+from .parts import Part, State
+from .row_reader import Steps
 
 MOST_STEPS = 1_000_000
+ADDED_TO_SEQUENCES = ("mask", "is_first")
 
 
-class Unit(BufferPart):
-    """What the rest of the package may ask of a unit.
+class Unit(Part):
+    """The base class of all units. Subclass it and write `read`:
 
-    A unit is pickled with its buffer, by its attributes. Their names are therefore part of a stored format.
+        class Pairs(fb.Unit):
+            adds = ("later_obs",)
+
+            def read(self, steps):
+                later, _ = steps.shift(steps.starts, 10)
+                return steps.read(steps.starts) | {"later_obs": steps.read(later, ["obs"])["obs"]}
+
+    The arguments say which rows are eligible as starts. By default, all are.
+
+    Args:
+        length: How many steps from the start on the buffer must hold.
+        history: How many steps before the start it must hold. It goes only with `length`.
+        whole_episodes: Whether a start is the first step of a whole episode, of `length` steps or more.
+
+    The others are as in Sequences. With `state_dict()` and `load_state_dict(state)`, a unit's state is in checkpoints.
+
+    Attributes:
+        adds: The keys that `read` gives besides the stored ones, `index` and `weight`.
+        start_step: If samples are sequences `[batch, time]`, the start's place in time. Otherwise None.
     """
 
-    _fb_reads_by_key = False  # Whether it reads small keys at many more steps than large ones.
+    adds: tuple[str, ...] = ()
+    start_step: int | None = None
+    reads_by_key: bool = False  # Whether it reads small keys at many more steps than large ones.
+    # A method `(steps)` that does without links on the host, and leaves out `index` and `weight`. With it, a
+    # simulator's steps go in without a wait for the device. Every row must be eligible.
+    read_on_device: Callable[..., dict[Key, Tensor]] | None = None
+    _fb_rule: Mapping[str, Any] = {"length": 1}  # The constructor's arguments, by their names in a `StartRule`.
+    _fb_crosses_episodes = False
+
+    def __init__(
+        self,
+        length: int = 1,
+        *,
+        history: int = 0,
+        stride: int = 1,
+        cross_episodes: bool = False,
+        pad: bool = False,
+        prioritize_ends: bool = False,
+        whole_episodes: bool = False,
+    ) -> None:
+        self._fb_rule = {
+            "length": check_int("length", length),
+            "stride": check_int("stride", stride),
+            "pad": check_bool("pad", pad),
+            "prioritize_ends": check_bool("prioritize_ends", prioritize_ends),
+            "whole_episodes": check_bool("whole_episodes", whole_episodes),
+            "history": check_int("history", history, 0),
+        }
+        self._fb_crosses_episodes = check_bool("cross_episodes", cross_episodes)
+        if cross_episodes and prioritize_ends:
+            raise ValueError("prioritize_ends moves late starts, but with cross_episodes none is late; drop one")
+        others = stride > 1 or cross_episodes or pad or prioritize_ends
+        if bool(history) + bool(whole_episodes) + bool(others) > 1:
+            raise ValueError("history and whole_episodes each go only with length; leave out the other arguments")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        nearest = next(vars(base) for base in cls.__mro__ if vars(base).keys() & {"read", "read_on_device"})
+        if "read_on_device" not in nearest:  # An inherited one would be called in the place of this class's `read`.
+            cls.read_on_device = None
+
+    def read(self, steps: Steps) -> Mapping[Key, Any]:
+        """Returns the sample, with an entry for each of `steps.starts`. The buffer adds `index` and `weight`."""
+        raise NotImplementedError(f"{type(self).__name__} must define read(steps)")
+
+    def check(self, layout: Layout) -> None:
+        """Raises if rows of this layout cannot be read as this unit. It runs before a buffer takes its first."""
+        if self.start_step is None:
+            refuse_keys(type(self).__name__, layout.keys, self.adds)
+        else:  # A sequence has its own `is_first` in the place of the rows'.
+            refuse_keys(type(self).__name__, layout.keys, [key for key in ("mask", *self.adds) if key != "is_first"])
+            require_fields(type(self).__name__, layout, {"is_first": BOOL})
+
+    def accept(self, spec: Spec) -> None:
+        """Hears what stream the buffer is fed. It may refuse that by raising."""
+
+    def sample_spec(self, spec: Spec) -> Spec:
+        """Returns the spec of its samples, given that of the rows which are drawn."""
+        kind = None if self.start_step is None else "sequences"
+        return spec.replace(kind=kind, observation_space=None, action_space=None)
+
+    def keys_offered(self, layout: Layout) -> list[Key]:
+        """Returns those of the stored keys that a sample may have."""
+        return list(layout.keys)
+
+    def keys_needed(self, layout: Layout) -> list[Key]:
+        """Returns the stored keys that `read` needs, even where a sample's `keys` leave them out."""
+        return list(layout.keys)
+
+    def prepare(self, layout: Layout) -> Any:
+        """Returns what `read` finds as `steps.reader.parts` when it reads these keys. It is worked out once."""
+
+    # For the package
 
     @property
-    def _fb_added_keys(self) -> tuple[Key, ...]:
-        """The keys that it adds to a sample, besides `index` and `weight`."""
-        return () if self._fb_start_step is None else ("mask", "is_first")
+    def _fb_start_rule(self) -> StartRule:
+        return StartRule(**self._fb_rule)
 
     @property
     def _fb_min_rows(self) -> int:
         """The fewest rows in which a start can be eligible."""
-        raise NotImplementedError
-
-    @property
-    def _fb_start_step(self) -> int | None:
-        """The place of the start in a sample's time dimension, or None if samples have no such dimension."""
-        return 0
-
-    @property
-    def _fb_crosses_episodes(self) -> bool:
-        """Whether an entry may go on from an episode's end into the lane's next episode."""
-        return False
+        rule = self._fb_start_rule
+        return 1 if rule.pad else rule.history + rule.length
 
     def _fb_requirement(self) -> str:
         """For an error: what the buffer must hold for a start to be eligible."""
-        raise NotImplementedError
-
-    def _fb_check_layout(self, layout: Layout) -> None:
-        """Raises if rows of this layout cannot be read as this unit."""
-        refuse_keys(type(self).__name__, layout.keys, ("mask",))
-        require_fields(type(self).__name__, layout, {"is_first": BOOL})  # A sequence has its own in its place.
+        rule = self._fb_start_rule
+        if rule.whole_episodes:
+            return f"a whole episode, from step 0 to a flag, of at least {rule.length} step(s)"
+        text = f"{self._fb_min_rows} consecutive step(s) of one {'lane' if self._fb_crosses_episodes else 'episode'}"
+        if rule.stride > 1:
+            text += f", from a multiple of stride={rule.stride}"
+        return f"{text} (or pad=True)" if "pad" in self._fb_declared and not rule.pad else text
 
     def _fb_find_start(self, steps: int) -> int:
-        """The place of the start in an `index` of that many steps, which the user may have sliced."""
-        return 0
+        """Returns the place of the start in an `index` of that many steps, whose burn-in may have been cut off."""
+        before, length = self.start_step or 0, self._fb_rule["length"]
+        if before and steps < before + length:
+            if steps != length:
+                raise ValueError(
+                    f"index has {steps} steps, so its starts cannot be told; pass a sample's 'index' whole, "
+                    f"or with just its burn_in={before} steps cut off"
+                )
+            return 0
+        return before
 
-    def _fb_start_rule(self) -> StartRule:
-        """Which rows are eligible as starts."""
-        return StartRule(self._fb_min_rows)
+    def _fb_outline(self) -> State:
+        rule = {**self._fb_rule, "cross_episodes": self._fb_crosses_episodes}
+        return {"starts": rule, "start_step": self.start_step}
 
-    def _fb_keys_offered(self, layout: Layout) -> list[Key]:
-        """Those of the stored keys that a sample may have."""
-        return list(layout.keys)
 
-    def _fb_keys_needed(self, layout: Layout) -> list[Key]:
-        """Those of the stored keys whose values `_fb_read` uses, and that are therefore always read."""
-        return []
+def dimensions_under(unit: Unit | None) -> int:
+    """Returns how many dimensions a sample's `index` has under this unit: `[batch]`, or `[batch, time]`."""
+    return 1 if unit is None or unit.start_step is None else 2
 
-    def _fb_parts(self, layout: Layout) -> Any:
-        """What `_fb_read` finds as the `parts` of a reader of these keys. It is worked out once."""
 
-    def _fb_read(
-        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-    ) -> dict[Key, Tensor]:
-        """The leaves of the sample with these starts, with its `index`, and these `weights` as its `weight`."""
-        raise NotImplementedError
-
-    @property
-    def _fb_cuts_on_device(self) -> bool:
-        """Whether it has `_fb_read_on_device`. For that, every row must be eligible."""
-        return False
-
-    def _fb_read_on_device(self, rows: RowReader, oldest: int, starts: np.ndarray) -> dict[Key, Tensor]:
-        """As `_fb_read` without `index` and `weight`, where the links only order each lane."""
-        raise NotImplementedError
+def checked_entries(unit: Unit, steps: Steps) -> dict[Key, Tensor]:
+    """Returns what a user's unit reads, as tensors with an `index` and a `weight`."""
+    name, result, count = f"{type(unit).__name__}.read", unit.read(steps), len(steps.starts)
+    if not isinstance(result, Mapping):
+        raise TypeError(f"{name} must return a dict of tensors or a TensorDict, not {type(result).__name__}")
+    leaves = as_tensors(flatten(result))
+    index = leaves.setdefault("index", torch.from_numpy(steps.starts))
+    if index.ndim != dimensions_under(unit) or len(index) != count or index.dtype is not torch.int64:
+        raise ValueError(
+            f"{name} gave an 'index' of {index.dtype} {list(index.shape)} for {count} starts. A unit that gives "
+            "sequences [batch, time] sets start_step, and gives each step's int64 index; any other leaves both out"
+        )
+    weights = torch.from_numpy(steps.weights)
+    leaves.setdefault("weight", weights if index.ndim == 1 else weights[:, None].repeat(1, index.shape[1]))
+    for key, leaf in leaves.items():
+        if leaf.shape[: index.ndim] != index.shape:
+            raise ValueError(f"{name} gave {key!r} the shape {list(leaf.shape)}, which must begin {list(index.shape)}")
+    return leaves
 
 
 class Sequences(Unit):
@@ -107,6 +198,14 @@ class Sequences(Unit):
     Padding repeats the nearest real step, with reward 0.
     """
 
+    length = Setting(check_int, fixed=True, saved=True)
+    burn_in = Setting(lambda name, value: check_int(name, value, 0), fixed=True, saved=True)
+    stride = Setting(check_int, fixed=True, saved=True)
+    cross_episodes = Setting(check_bool, fixed=True, saved=True)
+    pad = Setting(check_bool, fixed=True, saved=True)
+    prioritize_ends = Setting(check_bool, fixed=True, saved=True)
+    adds = ADDED_TO_SEQUENCES
+
     def __init__(
         self,
         length: int,
@@ -117,80 +216,26 @@ class Sequences(Unit):
         pad: bool = False,
         prioritize_ends: bool = False,
     ) -> None:
-        self._length = check_int("length", length)
-        self._burn_in = check_int("burn_in", burn_in, 0)
-        self._cross = check_bool("cross_episodes", cross_episodes)
-        self._rule = (  # Which starts are eligible, as the first fields of a `StartRule`.
-            self._length,
-            check_int("stride", stride),
-            check_bool("pad", pad),
-            check_bool("prioritize_ends", prioritize_ends),
-        )
-        if self._length + self._burn_in > MOST_STEPS:
+        super().__init__(length, stride=stride, cross_episodes=cross_episodes, pad=pad, prioritize_ends=prioritize_ends)
+        self.length, self.burn_in, self.stride = length, burn_in, stride
+        self.cross_episodes, self.pad, self.prioritize_ends = cross_episodes, pad, prioritize_ends
+        self.start_step = self.burn_in
+        if self.length + self.burn_in > MOST_STEPS:
             raise ValueError(f"length and burn_in must be at most {MOST_STEPS:,} together, not {length} and {burn_in}")
-        if cross_episodes and prioritize_ends:
-            raise ValueError("prioritize_ends moves late starts, but with cross_episodes none is late; drop one")
 
-    length = Setting("_length")
-    burn_in = Setting("_burn_in")
-    stride = Setting(lambda self: self._rule[1])
-    cross_episodes = Setting("_cross")
-    pad = Setting(lambda self: self._rule[2])
-    prioritize_ends = Setting(lambda self: self._rule[3])
+    def read(self, steps: Steps) -> Mapping[Key, Any]:
+        return steps.sequences(self.burn_in, self.length)
 
-    @property
-    def _fb_min_rows(self) -> int:
-        length, _, pad, _ = self._rule
-        return 1 if pad else length
+    def keys_needed(self, layout: Layout) -> list[Key]:
+        return []
 
-    @property
-    def _fb_start_step(self) -> int:
-        return self._burn_in
-
-    @property
-    def _fb_crosses_episodes(self) -> bool:
-        return self._cross
-
-    def _fb_arguments(self) -> dict[str, Any]:
-        length, stride, pad, prioritize_ends = self._rule
-        return {
-            "length": length,
-            "burn_in": self._burn_in,
-            "stride": stride,
-            "cross_episodes": self._cross,
-            "pad": pad,
-            "prioritize_ends": prioritize_ends,
-        }
-
-    def _fb_requirement(self) -> str:
-        _, stride, pad, _ = self._rule
-        text = f"{self._fb_min_rows} consecutive step(s) of one {'lane' if self._cross else 'episode'}"
-        if stride > 1:
-            text += f", from a multiple of stride={stride}"
-        return text if pad else f"{text} (or pad=True)"
-
-    def _fb_find_start(self, steps: int) -> int:
-        if steps == self._length:
-            return 0
-        if self._burn_in and steps < self._burn_in + self._length:
-            raise ValueError(
-                f"index has {steps} steps, so its starts cannot be told; pass a sample's 'index' whole, "
-                f"or with just its burn_in={self._burn_in} steps cut off"
-            )
-        return self._burn_in
-
-    def _fb_start_rule(self) -> StartRule:
-        return StartRule(*self._rule)
-
-    def _fb_read(
-        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-    ) -> dict[Key, Tensor]:
-        return rows.read_sequences(oldest, starts, weights, self._burn_in, self._length)
+    def sample_spec(self, spec: Spec) -> Spec:
+        return spec.replace(kind="sequences")
 
     def __repr__(self) -> str:
-        defaults = Sequences(self._length)._fb_arguments()
-        changed = [f", {name}={value}" for name, value in self._fb_arguments().items() if value != defaults[name]]
-        return f"Sequences({self._length}{''.join(changed)})"
+        defaults = Sequences(self.length)._fb_fixed_arguments()
+        changed = [f", {name}={value}" for name, value in self._fb_fixed_arguments().items() if value != defaults[name]]
+        return f"{type(self).__name__}({self.length}{''.join(changed)})"
 
 
 class Episodes(Unit):
@@ -200,29 +245,24 @@ class Episodes(Unit):
     real steps.
     """
 
+    min_length = Setting(check_int, fixed=True, saved=True)
+    adds = ADDED_TO_SEQUENCES
+    start_step = 0
+
     def __init__(self, min_length: int = 1) -> None:
-        self._least = check_int("min_length", min_length)
+        self.min_length = min_length
+        super().__init__(min_length, whole_episodes=True)
 
-    min_length = Setting("_least")
+    def read(self, steps: Steps) -> Mapping[Key, Any]:
+        reader = steps.reader
+        _, steps_to_end = reader.shift(steps.oldest, steps.starts, reader.table.capacity)
+        return steps.sequences(0, int(steps_to_end.max()) + 1)
 
-    @property
-    def _fb_min_rows(self) -> int:
-        return self._least
+    def keys_needed(self, layout: Layout) -> list[Key]:
+        return []
 
-    def _fb_arguments(self) -> dict[str, Any]:
-        return {"min_length": self._least}
-
-    def _fb_requirement(self) -> str:
-        return f"a whole episode, from step 0 to a flag, of at least {self._least} step(s)"
-
-    def _fb_start_rule(self) -> StartRule:
-        return StartRule(self._least, whole_episodes=True)
-
-    def _fb_read(
-        self, rows: RowReader, oldest: int, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-    ) -> dict[Key, Tensor]:
-        _, steps_to_end = rows.shift(oldest, starts, rows.table.capacity)
-        return rows.read_sequences(oldest, starts, weights, 0, int(steps_to_end.max()) + 1)
+    def sample_spec(self, spec: Spec) -> Spec:
+        return spec.replace(kind="sequences")
 
     def __repr__(self) -> str:
-        return f"Episodes(min_length={self._least})"
+        return f"{type(self).__name__}(min_length={self.min_length})"

@@ -1,19 +1,37 @@
 """Epochs: a source that goes through a buffer's eligible starts, each once an epoch."""
 
 import secrets
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from tensordict import TensorDictBase
 
 from ..core.checks import check_bool, check_int
 from ..core.layout import Key
-from ..core.pipe import Pipe, State
+from ..core.pipe import Pipe, State, derived
 from ..core.seeding import Stream, seeded_generator
-from ..core.setting_property import Setting, or_none
-from ..replay.lookups import Lookup, ReadsByIndex, check_chosen_keys
+from ..core.settings import Setting, or_none
+from ..core.spec import Spec
+from ..replay.lookups import BufferBase, Lookup, check_chosen_keys
+from ..replay.mixer import Mixer, share_by_ratios
 from ..system.processes import LoaderWorker
+
+_NO_STARTS = np.empty(0, np.int64)
+
+
+class _Mixing(NamedTuple):
+    """How far an Epochs has got in each buffer of a Mixer. Each field has an entry for each, or else none."""
+
+    waiting: Sequence[np.ndarray] = ()  # The serial numbers that are left of its current pass.
+    passes: Sequence[int] = ()  # How many passes it has begun.
+    owed: Sequence[float] = ()  # As in `share_by_ratios`.
+
+
+def _check_buffer(name: str, buffer: Any) -> BufferBase:
+    if not isinstance(buffer, BufferBase):
+        raise TypeError(f"{name} must be a ReplayBuffer, a Mixer or a ShardedBuffer, not {type(buffer).__name__}")
+    return buffer
 
 
 class Epochs(Pipe):
@@ -21,6 +39,9 @@ class Epochs(Pipe):
 
     An epoch has the starts that were eligible when it began, less those that leave the buffer before their turn. The
     buffer's sampler is not used, and `weight` is 1. Under a DataLoader, the workers share out the batches.
+
+    Over a Mixer, each batch is shared out by its ratios. Each buffer's starts are given once before any comes again,
+    and an epoch has as many entries as all buffers with a ratio above 0 have starts.
 
     Args:
         batch_size: The size of each batch but an epoch's last.
@@ -35,7 +56,15 @@ class Epochs(Pipe):
     `epoch` is the number of the last batch's epoch, from 0.
     """
 
-    _fb_shown = ("buffer", "_batch_size", "_epochs")
+    buffer = Setting(_check_buffer, fixed=True, shown=True)
+    batch_size = Setting(check_int, shown=True, saved=True)
+    epochs = Setting(or_none(check_int), shown=True)
+    keys = Setting(check_chosen_keys)
+    drop_last = Setting(check_bool)
+    seed = Setting(fixed=True)
+    rank = Setting(fixed=True, saved=True)
+    world_size = Setting(check_int, fixed=True, saved=True)
+    _fb_repeats = True
 
     def __init__(
         self,
@@ -50,90 +79,119 @@ class Epochs(Pipe):
         world_size: int = 1,
     ) -> None:
         super().__init__()
-        if not isinstance(buffer, ReadsByIndex):
-            raise TypeError(f"buffer must be a ReplayBuffer, a Mixer or a ShardedBuffer, not {type(buffer).__name__}")
-        self.buffer = buffer
-        self._batch_size = check_int("batch_size", batch_size)
-        self._epochs = or_none(check_int)("epochs", epochs)
-        self._keys = check_chosen_keys("keys", keys)
-        self._drop_last = check_bool("drop_last", drop_last)
-        self._world_size = check_int("world_size", world_size)
-        self._rank = check_int("rank", rank, 0, self._world_size - 1)
-        if seed is None and self._world_size > 1:
+        self.buffer, self.batch_size, self.epochs, self.keys = buffer, batch_size, epochs, keys
+        self.drop_last, self.seed, self.world_size = drop_last, seed, world_size
+        self.rank = check_int("rank", rank, 0, self.world_size - 1)
+        if seed is None and self.world_size > 1:
             raise ValueError(f"world_size={world_size} needs a seed, the same on all ranks, or their shares overlap")
-        self._seed = seed
         self._entropy = secrets.randbits(63) if seed is None else check_int("seed", seed, 0)
         self._shuffles = 0  # The epochs that were ever begun. A restart does not repeat their orders.
         self._worker, self._workers = 0, 1
+        self._mixing = _Mixing()
         self._fb_rewind()
-
-    batch_size = Setting("_batch_size", check_int)
-    epochs = Setting("_epochs", or_none(check_int))
-    keys = Setting("_keys", check_chosen_keys)
-    drop_last = Setting("_drop_last", check_bool)
-    seed = Setting("_seed")
-    rank = Setting("_rank")
-    world_size = Setting("_world_size")
 
     @property
     def epoch(self) -> int:
         return max(0, self._epochs_begun - 1)
 
+    @derived
+    def spec(self) -> Spec:
+        return self.buffer.sample_spec.replace(order="shuffled")
+
     def _fb_is_endless(self) -> bool:
-        return self._epochs is None
+        return self.epochs is None
 
     def _fb_rewind(self) -> None:
         self._order = np.empty(0, np.int64)  # This rank's starts in this epoch. It is replaced, and never written to.
         self._position = 0
+        self._size = 0  # This rank's entries in this epoch. Over a Mixer, they are chosen batch by batch.
         self._epochs_begun = 0
         self._batches = 0  # Of all workers together.
 
     def next(self) -> TensorDictBase:
         while True:
-            starts = self._order[self._position : self._position + self._batch_size]
-            if len(starts) < (self._batch_size if self._drop_last else 1):
+            count = min(self.batch_size, self._size - self._position)
+            if count < (self.batch_size if self.drop_last else 1):
                 self._fb_begin_epoch()
                 continue
+            starts, mixing = self._order[self._position : self._position + count], self._mixing
+            if not len(starts):
+                starts, mixing = self._fb_mixed_starts(count)
             is_own = self._batches % self._workers == self._worker
-            leaves = self.buffer._fb_look_up(Lookup("entries", starts, starts, self._keys)) if is_own else {}
+            leaves = self.buffer._fb_look_up(Lookup("entries", starts, starts, self.keys)) if is_own else {}
             batch = self.buffer._fb_to_batch(leaves) if leaves else None
-            self._position, self._batches = self._position + len(starts), self._batches + 1
+            self._position, self._batches, self._mixing = self._position + count, self._batches + 1, mixing
             if batch is not None:
                 return batch
 
     def _fb_begin_epoch(self) -> None:
-        if self._epochs is not None and self._epochs_begun >= self._epochs:
+        if self.epochs is not None and self._epochs_begun >= self.epochs:
             raise StopIteration
-        starts = self.buffer._fb_starts()
-        if not len(starts):
-            raise ValueError(f"{self.buffer} has no eligible start, so Epochs has nothing to give; add rows first")
+        buffer = self.buffer
+        if isinstance(buffer, Mixer):
+            starts = _NO_STARTS
+            total = sum(len(each._fb_starts()) for each, ratio in zip(buffer.buffers, buffer.ratios) if ratio)
+        else:
+            starts = buffer._fb_starts()
+            total = len(starts)
+        if not total:
+            raise self._fb_no_starts_error()
         seeded_generator(self._entropy, Stream.EPOCHS, self._shuffles).shuffle(starts)
-        share = -(-len(starts) // self._world_size)
-        if self._drop_last and share < self._batch_size:
+        share = -(-total // self.world_size)
+        if self.drop_last and share < self.batch_size:
             raise ValueError(
-                f"drop_last leaves no batch, since batch_size={self._batch_size} is above {share} starts; lower it"
+                f"drop_last leaves no batch, since batch_size={self.batch_size} is above {share} starts; lower it"
             )
-        if self._world_size > 1:
-            starts = np.resize(starts, share * self._world_size)[self._rank :: self._world_size].copy()
-        counts = starts, 0, self._epochs_begun + 1, self._shuffles + 1
-        self._order, self._position, self._epochs_begun, self._shuffles = counts
+        if self.world_size > 1 and len(starts):
+            starts = np.resize(starts, share * self.world_size)[self.rank :: self.world_size].copy()
+        counts = starts, share, 0, self._epochs_begun + 1, self._shuffles + 1
+        self._order, self._size, self._position, self._epochs_begun, self._shuffles = counts
+
+    def _fb_no_starts_error(self) -> ValueError:
+        return ValueError(f"{self.buffer} has no eligible start, so Epochs has nothing to give; add rows first")
+
+    def _fb_mixed_starts(self, count: int) -> tuple[np.ndarray, _Mixing]:
+        """Returns this rank's next `count` starts of a Mixer, and how far that takes each buffer."""
+        mixer: Any = self.buffer
+        buffers, mixing = mixer.buffers, self._mixing
+        if not mixing.passes:
+            mixing = _Mixing([_NO_STARTS] * len(buffers), [0] * len(buffers), [0.0] * len(buffers))
+        waiting, passes = list(mixing.waiting), list(mixing.passes)
+
+        def begin_pass(i: int) -> bool:
+            starts = buffers[i]._fb_starts()
+            seeded_generator(self._entropy, Stream.EPOCHS, i, passes[i]).shuffle(starts)
+            waiting[i], passes[i] = starts, passes[i] + bool(len(starts))
+            return bool(len(starts))
+
+        ratios = [ratio if ratio and (len(waiting[i]) or begin_pass(i)) else 0 for i, ratio in enumerate(mixer.ratios)]
+        if not any(ratios):
+            raise self._fb_no_starts_error()
+        counts, owed = share_by_ratios(count, ratios, mixing.owed)
+        index = []
+        for i, share in enumerate(counts):
+            taken, missing = [_NO_STARTS], share * self.world_size
+            while missing and (len(waiting[i]) or begin_pass(i)):
+                taken.append(waiting[i][:missing])
+                waiting[i], missing = waiting[i][missing:], missing - len(taken[-1])
+            index.append(mixer._fb_index(np.concatenate(taken)[self.rank :: self.world_size], i))
+        return np.concatenate(index), _Mixing(waiting, passes, owed)
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         """Every worker shuffles alike, and reads its share of the batches."""
-        if self._world_size == 1:  # The workers are new in each loop over a DataLoader, and must not repeat an order.
+        if self.world_size == 1:  # The workers are new in each loop over a DataLoader, and must not repeat an order.
             self._entropy ^= worker.epoch_seed % 2**63
         if worker.shares_out:
             self._worker, self._workers = worker.number, worker.workers
         else:
             worker.warn_of_repeats("the buffer of an Epochs")
 
-    def _fb_settings(self) -> dict[str, Any]:
-        return {"batch_size": self._batch_size, "rank": self._rank, "world_size": self._world_size}
-
     def get_state(self) -> State:
         return super().get_state() | {
             "order": self._order,
             "position": self._position,
+            "size": self._size,
+            "mixing": [*map(list, self._mixing)],
             "epochs_begun": self._epochs_begun,
             "batches": self._batches,
             "entropy": self._entropy,
@@ -145,5 +203,7 @@ class Epochs(Pipe):
         self._fb_rewind()
         if initial_state:
             self._order, self._position = initial_state["order"], initial_state["position"]
+            self._size = initial_state.get("size", len(self._order))  # Older states lack these two.
+            self._mixing = _Mixing(*initial_state.get("mixing", ()))
             self._epochs_begun, self._batches = initial_state["epochs_begun"], initial_state["batches"]
             self._entropy, self._shuffles = initial_state["entropy"], initial_state["shuffles"]

@@ -72,6 +72,21 @@ class SizeCounter(Allocator):
         return array
 
 
+class Tally(Allocator):
+    """Adds up the bytes of the arrays that it passes on from another allocator, but for single numbers."""
+
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator, self.nbytes = allocator, 0
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, growing: bool = False) -> np.ndarray:
+        array = self._allocator.array(name, shape, dtype, growing)
+        self.nbytes += array.nbytes if array.size > 1 else 0
+        return array
+
+    def grow(self, name: str, array: np.ndarray, rows: int, what: str) -> np.ndarray:
+        return self._allocator.grow(name, array, rows, what)
+
+
 class Ram(Allocator):
     """Arrays in this process's memory. The system gives them pages only as they are filled."""
 

@@ -10,11 +10,16 @@ from torch import Tensor
 
 from ..core.layout import Key, Layout, Rows, key_path
 from .allocators import Allocator
+from .frame_log import FrameLog
 from .journaled import new_packed_table
 from .pool import DamagedFrame, Filling, Pool
 from .pool_choice import FrameOptions, keys_to_pool, new_pool
-from .serials import Counters, slot_views
+from .serials import Counters, batches_of, slot_views
 from .table import Segment, Table
+
+_SPARE_SHARE = 32  # Updates may make a log of compressed frames grow by one part in this many, before it is compacted.
+_LEAST_SPARE_BYTES = 1 << 16
+_MOVED_BYTES = 1 << 22  # Of the compressed frames that are moved at once.
 
 
 class _Part(NamedTuple):
@@ -82,8 +87,28 @@ class DeduplicatedTable(Table):
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         part = self._part(rows.layout.keys)
         replaced = self._packed.read(serials, part.pooled)
+        logs = [(pool, pool.nbytes) for _, pool in part.groups if isinstance(pool, FrameLog)]
         self._packed.write(serials, self._store_frames(rows, part))
         self._release(replaced)
+        for log, nbytes in logs:
+            log.growth_by_updates += log.nbytes - nbytes
+            if log.growth_by_updates > max(_LEAST_SPARE_BYTES, log.nbytes // _SPARE_SHARE):
+                self._compact(log)
+
+    def _compact(self, log: FrameLog) -> None:
+        """Moves all frames of a log, since a page is freed only once no row refers to any of its frames."""
+        oldest, written = self.counters.serial_range(self.capacity)
+        part = self._packed.layout.select(key for key, pool in self._pools.items() if pool is log)
+        for start, stop in batches_of(oldest, written, 1 + _MOVED_BYTES * (written - oldest) // log.nbytes):
+            serials = np.arange(start, stop)
+            old = self._packed.read(serials, part)
+            try:
+                moved = log.move(np.stack([numbers.numpy() for numbers in old.values()]))
+            except DamagedFrame:
+                raise _damage_error(list(part.keys)) from None
+            self._packed.write(serials, Rows(part, len(serials), list(moved)))
+            self._release(old)
+        log.growth_by_updates = 0
 
     def repair(self) -> None:
         self._packed.repair()

@@ -7,13 +7,14 @@ import torch
 
 from ..core.layout import CPU, Key, Layout, Rows
 from .allocators import Allocator, Ram, SizeCounter
+from .checked import CheckedTable
 from .columns import ColumnTable
 from .deduplicated import DeduplicatedTable
 from .journaled import new_packed_table
 from .packed import PackedTable
 from .pool_choice import FrameOptions, keys_to_pool
 from .serials import Counters, batches_of
-from .table import Encoding, Segment, Table
+from .table import Encoding, NewTable, Segment, Table
 from .tensors import KeptRows, TensorTable
 
 _BATCH_BYTES = 1 << 24  # Of the rows that are converted at once.
@@ -53,6 +54,13 @@ def new_buffer_table(
             f"capacity={capacity:,} rows of {layout.width:,} bytes need {capacity * layout.width / 1e9:,.1f} GB, "
             f"more than is free on {layout.device}; lower capacity, or leave storage_device out"
         ) from error
+
+
+def users_table(new: NewTable, layout: Layout, capacity: int, counters: Counters, allocator: Allocator) -> Table:
+    """The table of a ReplayBuffer that was given one. Where it keeps its rows is unknown, so a dry run counts none."""
+    if isinstance(allocator, SizeCounter):
+        return Table(layout, capacity, counters)
+    return CheckedTable(new, layout, capacity, counters)
 
 
 def undecoded(table: Table, except_for: Collection[Key] = ()) -> Table:

@@ -23,6 +23,7 @@ class FrameLog:
         self._state = allocator.array(f"{name}-state", (frame_log.STATE_SIZE,), np.int64)
         self._slabs: list[np.ndarray] = []
         self._log: Log = allocator.array(f"{name}-pages", (1,), PAGE_ENTRY), np.empty(0, np.int64), self._state
+        self.growth_by_updates = 0  # In bytes, since its frames were last moved.
         self._most_pages = 0  # That were in use since free pages were last given back.
 
     def _current_log(self) -> Log:
@@ -45,6 +46,16 @@ class FrameLog:
         frame_log.count_frames(self._current_log(), numbers.numpy().reshape(-1), -1)
         if self._most_pages - self._state.item(LIVE) > max(_FIRST_SLAB_PAGES, self._most_pages // _SPARE_SHARE):
             self._give_back_free_pages()
+
+    def move(self, numbers: np.ndarray) -> np.ndarray:
+        """Copies these frames to the log's end, and returns their new numbers. Each of those gets a reference."""
+        distinct, places = np.unique(numbers, return_inverse=True)
+        blob, in_blob = self.export(distinct)
+        records = self._append_all(blob)
+        moved, log = records[in_blob[places.reshape(numbers.shape)]], self._current_log()
+        frame_log.count_frames(log, moved.reshape(-1), 1)
+        frame_log.release_records(log, records)  # Each came with a reference to itself alone.
+        return moved
 
     def _give_back_free_pages(self) -> None:
         is_free, first_page = self._log[0]["references"] == 0, 0
@@ -90,14 +101,18 @@ class FrameLog:
         return blob, order[np.searchsorted(addresses, numbers, sorter=order)]
 
     def absorb(self, blob: np.ndarray, wanted: np.ndarray, filling: Filling) -> np.ndarray:
+        addresses = self._append_all(blob)
+        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < len(addresses):
+            raise DamagedFrame
+        return addresses[wanted]
+
+    def _append_all(self, blob: np.ndarray) -> np.ndarray:
+        """Appends the records of an export, and returns their addresses."""
         addresses, count, place = np.empty(len(blob) // HEADER, np.int64), 0, 0
         while True:
             count, place = frame_log.absorb(self._current_log(), blob, addresses, count, place)
             if place == len(blob):
-                break
+                return addresses[:count]
             if place < 0:
                 raise DamagedFrame
             self._add_slab()
-        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < count:
-            raise DamagedFrame
-        return addresses[wanted]

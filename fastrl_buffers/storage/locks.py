@@ -22,6 +22,15 @@ class ThreadLock:
         self.deferred: deque[Callable[[], object]] = deque()
         _ALL[id(self)] = self
 
+    def is_inside_a_call(self) -> bool:
+        """Whether this thread is, as a signal handler may find."""
+        if not (self.busy and self.mutex.acquire(blocking=False)):
+            return False
+        try:
+            return self.busy
+        finally:
+            self.mutex.release()
+
 
 _ALL: "weakref.WeakValueDictionary[int, ThreadLock]" = weakref.WeakValueDictionary()
 _forking = threading.local()
@@ -44,7 +53,7 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     for lock in _ALL.values():
-        lock.mutex = threading.RLock()
+        lock.mutex, lock.busy = threading.RLock(), False
     _forking.locks = _forking.taken = []
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..core.layout import Key, Layout, Rows
 from ..kernels import memory
-from ..kernels.memory import handles_of
 from .serials import Counters, slot_views
 from .table import Segment, Table
 
@@ -17,18 +16,19 @@ _THREADS = 4  # This many segments are absorbed at once.
 
 
 class PackedTable(Table):
-    """Each row's keys lie side by side in `data`, uint8 `[capacity, width]`, so a read touches few cache lines."""
+    """Each row's keys lie side by side in `data`, uint8 `[capacity, width]`, so a read touches few cache lines.
+
+    It needs no `repair`: each change is one call to a kernel, which Ctrl-C cannot stop halfway.
+    """
 
     def __init__(
         self, layout: Layout, capacity: int, counters: Counters | None = None, data: np.ndarray | None = None
     ) -> None:
-        self.layout = layout
-        self.capacity = capacity
-        self.counters = Counters.new() if counters is None else counters
+        super().__init__(layout, capacity, counters)
         self.data = self.packed_rows = np.empty((capacity, layout.width), np.uint8) if data is None else data
 
     def append(self, rows: Rows) -> None:
-        memory.append(self.data, self.counters.array, rows.layout.columns, handles_of(rows.values), rows.count)
+        memory.append(self.data, self.counters.array, rows.layout.columns, rows.handles, rows.count)
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
         layout = part or self.layout
@@ -38,9 +38,6 @@ class PackedTable(Table):
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         memory.scatter(self.data, serials.reshape(rows.count), rows.layout.columns, rows.values)
-
-    def repair(self) -> None:
-        """There is nothing to do: each change is one call to a kernel, which Ctrl-C cannot stop halfway."""
 
     def export(self, start: int, stop: int) -> list[list[np.ndarray]]:
         return [slot_views(self.data, start, stop)]

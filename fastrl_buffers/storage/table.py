@@ -1,16 +1,16 @@
-"""The Table protocol: all that code outside this folder knows of how rows are stored.
+"""Table: all that code outside this folder knows of how rows are stored.
 
-A new way to store rows is a class that implements it, which `factory.py` chooses by a buffer's settings, and
-recognises by the `encoding` of its exports.
+`factory.py` chooses one of our own by a buffer's settings, and recognises it by the `encoding` of its exports.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from ..core.layout import Key, Layout, Rows
+from ..kernels import memory
 from .serials import Counters
 
 Encoding = dict[str, Any] | None  # How exported rows are to be read, as JSON. None stands for plain packed rows.
@@ -35,30 +35,31 @@ class Segment(NamedTuple):
     blobs: Sequence[Blob]
 
 
-class Table(Protocol):
-    """Holds the newest `capacity` rows of one `layout`, which are addressed by serial number.
+class Table:
+    """The base class of the ways to store rows. Subclass it, and write `write` and `read`.
 
-    Wherever an `append` is stopped, by Ctrl-C or a kill, the rows that `counters` says are held are whole.
+    It holds the newest `capacity` rows. A row's index is its serial number, so it can lie in slot `index % capacity`.
+    `layout.fields` has each key's `dtype`, and its `shape` in one row.
     """
 
-    layout: Layout
-    capacity: int
-    counters: Counters
+    # Wherever an `append` is stopped, by Ctrl-C or a kill, the rows that `counters` says are held are whole.
+
     encoding: Encoding = None
     packed_rows: np.ndarray | None = None  # Its bytes, if `kernels.memory` can read rows straight from them.
     appends_atomically: bool = True  # If not, an append that was stopped must be followed by `repair`.
 
-    def append(self, rows: Rows) -> None:
-        """Adds rows under the next serial numbers. Once the table is full, they replace the oldest."""
+    def __init__(self, layout: Layout, capacity: int, counters: Counters | None = None) -> None:
+        self.layout = layout
+        self.capacity = capacity
+        self.counters = Counters.new() if counters is None else counters
 
-    def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
-        """New tensors of these rows, in the batch shape of `serials`. `part` is `layout.select` of the keys to read."""
+    def write(self, index: np.ndarray, rows: Rows, /) -> None:
+        """Stores the keys that `rows` has, which in an update are not all. The `index` has no slot twice."""
+        raise NotImplementedError(f"{type(self).__name__} must define write(index, rows)")
 
-    def write(self, serials: np.ndarray, rows: Rows) -> None:
-        """Overwrites the keys that `rows` has. The serial numbers are distinct, and there is one for each row."""
-
-    def repair(self) -> None:
-        """Makes the table sound again after an `append` or a `write` that was stopped."""
+    def read(self, index: np.ndarray, part: Any = None, /) -> dict[Key, Tensor]:
+        """Returns a new tensor of these rows for each key of the layout `part`."""
+        raise NotImplementedError(f"{type(self).__name__} must define read(index, part)")
 
     @property
     def nbytes(self) -> int:
@@ -66,14 +67,41 @@ class Table(Protocol):
         oldest, written = self.counters.serial_range(self.capacity)
         return (written - oldest) * self.layout.width
 
+    # All the rest works through `write` and `read`. Our own tables have quicker ways.
+
+    def append(self, rows: Rows) -> None:
+        """Adds rows under the next serial numbers. Once the table is full, they replace the oldest."""
+        oldest, written = self.counters.serial_range(self.capacity)
+        stop = written + rows.count
+        self.counters.oldest = min(max(oldest, stop - self.capacity), written)
+        kept = rows if rows.count <= self.capacity else rows.take(slice(-self.capacity, None))
+        self.write(np.arange(stop - kept.count, stop), kept)
+        self.counters.written = stop
+
+    def repair(self) -> None:
+        """Makes the table sound again after an `append` or a `write` that was stopped."""
+
     def export(self, start: int, stop: int) -> list[list[np.ndarray]]:
         """The rows `start:stop` as blobs that need no other rows to be read. Each blob is a list of arrays to join.
 
         The arrays may be views of the table, so they must be used before it changes.
         """
+        packed = Layout(self.layout.fields)
+        rows = packed.check(self.read(np.arange(start, stop), self.layout), stop - start)
+        data = np.empty((rows.count, packed.width), np.uint8)
+        memory.scatter(data, np.arange(rows.count), packed.columns, rows.values)
+        return [[data]]
 
     def absorb(self, segments: Sequence[Segment]) -> None:
         """Fills an empty table with consecutive segments from a table of the same layout and encoding.
 
         Both `counters.oldest` and `counters.written` are at the first row beforehand.
         """
+        packed = Layout(self.layout.fields)
+        for start, first, stop, blobs in segments:
+            tensors, data = packed.empty((stop - first,)), blobs[0].read().reshape(stop - start, packed.width)
+            memory.gather(data, np.arange(first - start, stop - start), packed.columns, tensors)
+            self.append(self.layout.check(dict(zip(packed.keys, tensors)), stop - first))
+
+
+NewTable = Callable[[Layout, int], Table]  # Such as a subclass of Table. It is given the layout and the capacity.

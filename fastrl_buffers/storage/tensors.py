@@ -1,7 +1,7 @@
 """TensorTable: the table for rows on a GPU or another device, and for large rows that lie in tensors already."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..core.devices import as_signed, copy_into, send
 from ..core.layout import Key, Layout, Rows, take_rows, with_batch_size
 from .packed import PackedTable
 from .serials import Counters
-from .table import Segment, Table
+from .table import Table
 
 
 class TensorTable(Table):
@@ -30,9 +30,7 @@ class TensorTable(Table):
     def __init__(
         self, layout: Layout, capacity: int, counters: Counters | None = None, columns: dict[Key, Tensor] | None = None
     ) -> None:
-        self.layout = layout
-        self.capacity = capacity
-        self.counters = Counters.new() if counters is None else counters
+        super().__init__(layout, capacity, counters)
         self._columns = columns or {}
         if not columns:
             with torch.inference_mode(False):  # Tensors made in inference mode could not be written outside it.
@@ -96,18 +94,6 @@ class TensorTable(Table):
             for key, tensor in leaves.items():
                 as_signed(self._column(key))[slots] = as_signed(tensor)
             self._unfinished = None
-
-    def export(self, start: int, stop: int) -> list[list[np.ndarray]]:
-        host = PackedTable(Layout(self.layout.fields), stop - start)
-        host.append(host.layout.check(self.read(np.arange(start, stop)), stop - start))
-        return [[host.data]]
-
-    def absorb(self, segments: Sequence[Segment]) -> None:
-        for segment in segments:
-            host = PackedTable(Layout(self.layout.fields), segment.stop - segment.start)
-            segment.blobs[0].read_into([host.data])
-            places = np.arange(segment.first, segment.stop) - segment.start
-            self.append(self.layout.check(host.read(places), len(places)))
 
     def _slots(self, serials: np.ndarray | Tensor) -> Tensor:
         return send(serials % self.capacity, self.layout.device)

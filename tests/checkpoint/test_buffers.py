@@ -18,7 +18,6 @@ from tests.support.grid import HOSTS, SAMPLERS, STORAGES, UNITS, fill, new_buffe
 from tests.support.streams import episode, sizes, streams, to_item
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:the steps of env_id"),
     pytest.mark.usefixtures("small_frames_are_compressed"),
 ]
 

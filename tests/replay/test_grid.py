@@ -13,7 +13,6 @@ from tests.support.grid import HOSTS, SAMPLERS, STORAGES, UNITS, check, check_en
 from tests.support.streams import ragged, sizes, streams
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:the steps of env_id"),
     pytest.mark.usefixtures("small_frames_are_compressed"),
 ]
 

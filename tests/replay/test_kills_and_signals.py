@@ -23,7 +23,6 @@ from tests.support.interrupts import interrupted
 from tests.support.streams import to_rows
 
 fork = multiprocessing.get_context("fork")
-pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")
 CAPACITY, WIDTH = 120, 600
 # Every unit under the sampler with the most state, and every sampler without a unit and with one.
 PAIRS = {*itertools.product(["prioritized"], UNITS), *itertools.product(SAMPLERS, ["rows", "ends"])}

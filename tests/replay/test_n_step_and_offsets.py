@@ -10,8 +10,6 @@ import fastrl_buffers as fb
 from tests.support.grid import OFFSETS, UNITS, check, fill
 from tests.support.streams import episode, ragged, sizes, to_item, to_items
 
-pytestmark = pytest.mark.filterwarnings("ignore:the steps of env_id")
-
 
 def in_order(buffer):
     batch = next(fb.Epochs(buffer, len(buffer)))

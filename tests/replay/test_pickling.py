@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 import fastrl_buffers as fb
 from fastrl_buffers import sb3
+from fastrl_buffers.replay.parts import new_part
 from tests.support.pickled import BUFFERS, feed, filled
 
 
@@ -25,7 +26,7 @@ def assert_same_from_here_on(one, other):
 
 
 @pytest.mark.parametrize("name", BUFFERS)
-def test_a_pickle_names_only_public_classes_of_this_package(name):
+def test_a_pickle_names_no_class_of_this_package_but_the_buffers(name):
     named = set()
 
     class Recording(pickle.Unpickler):
@@ -37,16 +38,16 @@ def test_a_pickle_names_only_public_classes_of_this_package(name):
 
     twin = Recording(io.BytesIO(pickle.dumps(filled(name)))).load()
     assert fb.ReplayBuffer in named
-    assert named <= {fb.ReplayBuffer, fb.Uniform, fb.Prioritized, fb.Sequences, sb3.ReplayBuffer}
+    assert named <= {fb.ReplayBuffer, sb3.ReplayBuffer, new_part}
     assert_same_from_here_on(twin, filled(name))
 
 
 @pytest.mark.parametrize("name", ["prioritized", "sb3"])
 def test_a_pickle_from_a_later_release_is_refused(name):
     state = filled(name).__getstate__()
-    state["_fb_pickled"]["version"] = 4
+    state["_fb_pickled"]["version"] = 99
     buffer = object.__new__(type(filled(name)))
-    with pytest.raises(ValueError, match=r"format version 4, not \d; upgrade fastrl_buffers"):
+    with pytest.raises(ValueError, match=r"format version 99, not \d; upgrade fastrl_buffers"):
         buffer.__setstate__(state)
 
 

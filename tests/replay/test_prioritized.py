@@ -6,8 +6,6 @@ from hypothesis import strategies as st
 
 import fastrl_buffers as fb
 from fastrl_buffers.kernels import sumtree
-from fastrl_buffers.replay.sampler_state import TreeState
-from fastrl_buffers.storage.allocators import Ram
 
 
 def filled(errors, capacity=None, **options):
@@ -53,9 +51,7 @@ def test_a_huge_priority_leaves_no_trace_in_the_total():
 
 @pytest.mark.parametrize("leaves", [[1, 2, 3, 0], [0, 0, 1], [0.1] * 17 + [0] * 300, [0] * 256 + [1e-300, 0]])
 def test_a_draw_at_either_end_of_the_total_finds_a_real_row(leaves):
-    state, real = TreeState(len(leaves), Ram(), None, prioritized=fb.Prioritized()), np.flatnonzero(leaves)
-    state.set_priorities(np.arange(len(leaves)), np.array(leaves, float), 0, len(leaves))
-    tree = sumtree.Tree(*state.tree_arrays)
+    tree, real = sumtree.Tree(*filled(leaves)._fb_internals._ring.starts.tree_arrays), np.flatnonzero(leaves)
     assert sumtree.find(tree.sums, tree.level_starts, np.array([0.0, 1.0])).tolist() == [real[0], real[-1]]
 
 

@@ -162,10 +162,23 @@ def test_an_index_may_have_its_burn_in_cut_off_but_no_more():
         buffer.update_priority(batch["index"][:, 1:], torch.ones(50))
 
 
-def test_two_steppers_on_one_lane_are_reported():
-    buffer, steppers = fb.ReplayBuffer(99, unit=fb.Sequences(2)), [fb.GymStepper("Pendulum-v1") for _ in range(2)]
-    with pytest.warns(UserWarning, match="env_id 0 .* first_env_id"):
-        buffer.add(torch.cat([next(stepper) for stepper in steppers * 2]))
+@pytest.mark.parametrize("turn", [1, 2, 7])
+@pytest.mark.parametrize("unit", [fb.Sequences(2), fb.NStep(3)])
+def test_two_steppers_that_take_turns_in_one_lane_are_refused(unit, turn):
+    def items(*lanes):
+        steppers = [fb.GymStepper("Pendulum-v1", first_env_id=lane) for lane in lanes]
+        return [torch.cat([next(stepper) for _ in range(turn)]) for stepper in steppers * 2]
+
+    for sharing in (items(0, 0), [torch.cat(items(0, 0))]):
+        with pytest.raises(ValueError, match=r"env_id 0.* first_env_id"):
+            fb.fill(sharing, fb.ReplayBuffer(99, unit=unit))
+    assert len(fb.fill(items(0, 1), fb.ReplayBuffer(99, unit=unit))) == 4 * turn
+
+
+def test_a_writer_that_resumes_from_an_earlier_step_leaves_a_break():
+    rows, buffer = episode(range(6)), fb.ReplayBuffer(99, unit=fb.Sequences(2))
+    buffer.add(to_item(rows[:5] + rows[2:]))
+    assert buffer.shift(buffer.indices, 9)[0].tolist() == [4] * 5 + [8] * 4
 
 
 def test_without_ids_the_rest_of_a_cleared_episode_is_no_whole_one():

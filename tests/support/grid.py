@@ -97,7 +97,7 @@ def fill(buffer, rows, cut, without=()):
 
 
 def name_of(sampler):
-    return next(name for name, each in SAMPLERS.items() if type(each) is type(sampler) and vars(each) == vars(sampler))
+    return next(name for name, each in SAMPLERS.items() if repr(each) == repr(sampler))
 
 
 def check(buffer, held, starts):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...core.layout import Key, Layout, flatten
+from ...core.spec import spec_of
 from ...kernels.threads import share
 from ...replay.buffer import ReplayBuffer
 from ...replay.ring import Ring
@@ -32,15 +33,17 @@ class DatasetBuffer(ReplayBuffer):
         if not reader.rows:
             raise ValueError(f"as_buffer needs some rows, but no episode of {reader.path} is chosen")
         super().__init__(reader.rows, **options)
+        self.accept(spec_of(reader).replace(tasks=reader.tasks))
         internals, source = self._fb_internals, DatasetRows(reader)
         internals.settings = internals.settings._replace(source=source)
         ring = Ring.allocate(source.layout, internals.settings, Counters.new(), Ram())
         ring.counters.written = reader.rows
         ring.repair()
         internals.install(ring, ring.counters.array)
-        self.tasks = reader.tasks
+        if self.sampler.on_add is not None:
+            self.sampler.on_add(ring.starts, np.arange(reader.rows))
 
-    def add(self, steps: Mapping[Any, Any], error: Any = None) -> NoReturn:
+    def add(self, steps: Any, error: Any = None) -> NoReturn:
         _refuse_change()
 
     def update(self, index: Any, values: Mapping[Any, Any]) -> NoReturn:
@@ -170,9 +173,6 @@ class _DatasetTable(Table):
 
     def write(self, serials: np.ndarray, rows: Any) -> NoReturn:
         _refuse_change()
-
-    def repair(self) -> None:
-        """Nothing ever changes."""
 
     @property
     def nbytes(self) -> int:
