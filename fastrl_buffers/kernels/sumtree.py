@@ -146,8 +146,10 @@ def catch_up(handles: bytes, oldest: int, written: int, changed: np.ndarray) -> 
 
 
 @kernel
-def assign(handles: bytes, oldest: int, serials: np.ndarray, new: np.ndarray) -> None:
-    """Sets `new` priorities for those `serials` that are still held."""
+def assign(handles: bytes, oldest: int, written: int, serials: np.ndarray, new: np.ndarray) -> None:
+    """Puts any new rows into the tree, and sets `new` priorities for those `serials` that are still held."""
+    if numbers_in(handles, _FILLED, 1, np.int64)[0] != written:
+        catch_up(handles, oldest, written, np.empty(0, np.int64))
     tree, highest = tree_from(handles), numbers_in(handles, _HIGHEST, 1, np.float64)
     _, _, priorities, _, _, capacity = tree
     slots, count = np.empty(len(serials), np.int64), 0

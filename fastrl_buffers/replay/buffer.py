@@ -206,9 +206,13 @@ class ReplayBuffer(BufferBase):
         `batch_size` may be `(updates, batch)`, for independent batches in one call. `keys` names the keys to read, each
         with all that is nested below it. What a sample adds, such as `index`, always comes.
         """
-        if keys is None and type(batch_size) is int and 0 < batch_size < 2**31:  # The usual call needs no more checks.
-            return self._fb_to_batch(self._fb_internals.sample(batch_size))
-        return super().sample(batch_size, keys)
+        if keys is not None or type(batch_size) is not int or not 0 < batch_size < 2**31:
+            return super().sample(batch_size, keys)
+        internals = self._fb_internals  # The usual call needs no further check, and mostly no move.
+        leaves = internals.sample(batch_size)
+        if internals.device is None and internals.settings.storage_device is CPU:
+            return to_tensordict(leaves, leaves["index"].shape)
+        return self._fb_to_batch(leaves)
 
     def _fb_sample(self, shape: tuple[int, ...], keys: Keys) -> dict[Key, Tensor]:
         *updates, count = shape
@@ -218,12 +222,6 @@ class ReplayBuffer(BufferBase):
     @property
     def _fb_device(self) -> torch.device | None:
         return self._fb_internals.device
-
-    def _fb_to_batch(self, leaves: dict[Key, Tensor]) -> TensorDictBase:
-        internals = self._fb_internals
-        if internals.device is None and internals.settings.storage_device is CPU:
-            return to_tensordict(leaves, leaves["index"].shape)
-        return super()._fb_to_batch(leaves)
 
     def _fb_look_up(self, lookup: Lookup) -> dict[Key, Tensor]:
         return self._fb_internals.look_up(lookup)

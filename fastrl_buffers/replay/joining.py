@@ -135,4 +135,5 @@ def entries_by_buffer(owners: np.ndarray) -> dict[int, np.ndarray]:
     """
     if owners.ndim == 2:
         owners = owners.max(1, initial=-1)
-    return {buffer: (owners == buffer).nonzero()[0] for buffer in np.bincount(owners + 1)[1:].nonzero()[0].tolist()}
+    counts = np.bincount(owners + 1).tolist()[1:]
+    return {buffer: (owners == buffer).nonzero()[0] for buffer, count in enumerate(counts) if count}

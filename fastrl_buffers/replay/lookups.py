@@ -106,7 +106,9 @@ class BufferBase(HasSettings):
     def _fb_to_batch(self, leaves: dict[Key, Tensor]) -> TensorDictBase:
         """The leaves as a TensorDict on the device of samples, whose batch size is the shape of their `index`."""
         device = self._fb_device
-        return to_tensordict(to_device(leaves, device or CPU), leaves["index"].shape, device)
+        if device is not None or not all(leaf.is_cpu for leaf in leaves.values()):
+            leaves = to_device(leaves, device or CPU)
+        return to_tensordict(leaves, leaves["index"].shape, device)
 
     def sample(self, batch_size: int | tuple[int, int], keys: Iterable[Key] | None = None) -> TensorDictBase:
         """Draws exactly `batch_size` entries. Each row has its `index`, and an importance `weight`.

@@ -16,6 +16,7 @@ from ..core.settings import KeptSetting, or_none
 from ..core.spec import Spec, joined
 from ..core.steps import MERGED, refuse_keys
 from ..core.tasks import join_tasks, renumbered
+from ..kernels.sumtree import unissued
 from . import argument_checks, joining
 from .argument_checks import UnknownKey
 from .buffer import ReplayBuffer
@@ -105,9 +106,10 @@ class Mixer(JoinedBuffer):
         return ~joining.joint_index(serials, buffer, len(self._buffers))
 
     def _fb_locate(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if index.max(initial=-1) >= 0:
+        joint = ~index
+        if unissued(joint, 2**63 - 1) >= 0 and (index >= 0).any():
             raise IndexError(f"index {index[index >= 0][0]} was never issued by a Mixer; pass its sample's 'index'")
-        return joining.split_index(~index, len(self._buffers))
+        return joining.split_index(joint, len(self._buffers))
 
     # Adding
 

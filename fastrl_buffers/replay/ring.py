@@ -117,6 +117,8 @@ class Ring:
         )
         self._bytes_beside_rows = beside_rows.nbytes
         self.readers: dict[Any, RowReader] = {}  # By the arguments of `reader`.
+        self._tells_of_adds = sampler.on_add is not None
+        self._tells_of_errors = sampler.on_update_priority is not None
         self._add_is_atomic = self.table.appends_atomically and not (unit or sampler.priority_of or sampler.on_add)
         self._cuts_on_device = bool(self.layout.device_or_none and unit and unit.read_on_device) and (
             unit is not None and unit._fb_min_rows == 1
@@ -177,24 +179,25 @@ class Ring:
         if errors is None and self._add_is_atomic:
             self.table.append(rows)
             return
-        counters, backwards = self.counters, -1
-        if self._cuts_on_device and self.linked.may_link_by_lane(rows):
-            self._link_anew(by_lane_only=True)
-        oldest_before, first = counters.serial_range(self.capacity)
-        counters.dirty = 1
+        counters, count, backwards = self.counters, rows.count, -1
         if self.unit is None:
+            counters.dirty = 1
             self.table.append(rows)
         else:
-            marks = self.linked.append(rows)
-            backwards = self.linked.link(marks, first, rows.count, False, oldest_before, self.starts)
+            if self._cuts_on_device and self.linked.may_link_by_lane(rows):
+                self._link_anew(by_lane_only=True)
+            oldest_before, first = counters.serial_range(self.capacity)
+            counters.dirty = 1
+            backwards = self.linked.link(self.linked.append(rows), first, count, False, oldest_before, self.starts)
         counters.dirty = 0
-        if (on_add := self.sampler.on_add) is not None:
+        if self._tells_of_adds:
             self.starts.catch_up()
-            on_add(self.starts, np.arange(max(first, self.starts.oldest), self.starts.written))
+            added = np.arange(counters.written - min(count, self.capacity), counters.written)
+            self.sampler.on_add(self.starts, added)  # type: ignore[misc]
         if errors is not None:
-            self.set_errors(np.arange(first, first + rows.count), *errors)
-        if backwards >= 0 and rows.count - backwards <= self.capacity:
-            self.linked.refuse_second_writer(first + backwards, *self.serial_range())
+            self.set_errors(np.arange(counters.written - count, counters.written), *errors)
+        if backwards >= 0 and count - backwards <= self.capacity:
+            self.linked.refuse_second_writer(counters.written - count + backwards, *self.serial_range())
 
     def require_exact_links(self) -> None:
         """From now on, the links can be followed on the host."""
@@ -266,10 +269,10 @@ class Ring:
             self.counters.dirty = 1
             starts.set_priorities(serials, priorities)
             self.counters.dirty = 0
-        if (on_update_priority := self.sampler.on_update_priority) is not None:
+        if self._tells_of_errors:
             starts.catch_up()
             is_held = serials >= starts.oldest
-            on_update_priority(starts, serials[is_held], errors[is_held])
+            self.sampler.on_update_priority(starts, serials[is_held], errors[is_held])  # type: ignore[misc]
 
     def highest_held_priority(self) -> float:
         """Of the eligible starts, or 0 if there is none. Other rows keep their first priority, which says nothing."""

@@ -160,7 +160,7 @@ class Recent(Sampler):
     def draw(self, count: int, size: int, rng: np.random.Generator) -> Any:
         places, weights = empty(count, _INT64), empty(count, _FLOAT32)
         sumtree.draw_evenly(max(0, size - self.window), size, rng.random(count), places, weights)
-        return places, weights
+        return Drawn((places, weights))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.window})"
@@ -280,7 +280,9 @@ def choose(sampler: Sampler, starts: Starts, count: int, rng: np.random.Generato
 
 def draw_positions(sampler: Sampler, count: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Returns the result of the sampler's `draw`, as int64 positions and as weights that are the caller's to keep."""
-    places, weights = _as_arrays(sampler, "draw", sampler.draw(count, size, rng), count)
+    drawn = sampler.draw(count, size, rng)
+    is_checked = type(drawn) is Drawn and len(drawn[0]) == count
+    places, weights = drawn if is_checked else _as_arrays(sampler, "draw", drawn, count)
     if (bad := sumtree.unissued(places, size)) >= 0:
         raise IndexError(
             f"{type(sampler).__name__}.draw returned the position {places[bad]}, but positions go from 0 to "

@@ -10,7 +10,7 @@ from ..core.layout import Key, as_array
 from ..kernels import positions, sumtree
 from ..kernels.memory import FixedArrays
 from ..storage.allocators import Allocator
-from ..storage.serials import batches_of, slot_views
+from ..storage.serials import batches_of
 from ..storage.table import Table
 from .argument_checks import as_integers, require_held
 
@@ -19,7 +19,7 @@ _NO_ROWS, _NO_COUNTS = np.empty(0, np.int64), np.empty(0, np.int32)
 
 
 class Drawn(tuple[np.ndarray, np.ndarray]):
-    """New arrays of the int64 index of eligible starts, and of their float32 weights. They need no further check."""
+    """The int64 starts and the float32 weights that our own code has drawn, as new arrays which need no check."""
 
     __slots__ = ()
 
@@ -122,8 +122,12 @@ class Starts:
         first_new = self._kept_until.item()
         if first_new != self.written:
             for array, first in self._kept.values():
-                for view in slot_views(array, max(first_new, self.oldest), self.written):
-                    view[:] = first
+                start = max(first_new, self.oldest)
+                slot = start % self._capacity
+                stop = slot + self.written - start
+                array[slot:stop] = first
+                if stop > self._capacity:
+                    array[: stop - self._capacity] = first
             self._kept_until[0] = self.written
         return self._kept[name][0]
 
@@ -179,9 +183,9 @@ class Starts:
         return self._tree.priorities[serials % self._capacity]
 
     def set_priorities(self, serials: np.ndarray, priorities: np.ndarray) -> None:
-        """Sets the priorities of those of these rows that are still held."""
-        self.catch_up()
-        sumtree.assign(self.tree_arrays.handles, self.oldest, serials, priorities)
+        """Catches up, and sets the priorities of those of these rows that are still held."""
+        oldest, written = self._table.counters.serial_range(self._capacity)
+        sumtree.assign(self.tree_arrays.handles, oldest, written, serials, priorities)
 
     def lowest_priority(self) -> float:
         """Returns the lowest priority that can be drawn, or inf if that is not tracked."""
