@@ -1,10 +1,11 @@
 """The public functions `save`, `load` and `open_buffer`."""
 
-import inspect
 import os
 import secrets
-import sys
+import threading
+import weakref
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -17,8 +18,8 @@ from ..replay.buffer import ReplayBuffer
 from ..replay.samplers import SamplerBase
 from ..replay.saved_parts import build_part
 from ..replay.units import Unit
+from ..stages.prefetch import is_reading_ahead
 from ..storage.factory import RowsNotSaved
-from ..system.call_stack import calls_to
 from . import runs
 from .buffer_entry import decode_annealed, settings_of
 from .buffer_saver import BufferSaver, every_buffer
@@ -28,11 +29,13 @@ from .graph import Graph
 from .mismatches import differences
 from .retention import count_flaws, expired, keep_of_graph
 from .summary import Origin, outline_of
-from .unsaved_state import warn_of_unsaved_state
+from .unsaved_state import require_all_state
 
 
 def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 1) -> Path:
     """Adds a checkpoint to the folder `path`, and returns the path of its manifest.
+
+    It raises a RuntimeError if the graph has state that a checkpoint cannot carry.
 
     The save is atomic: if it fails or is killed, the folder's earlier checkpoints still load. It deletes only
     checkpoints of the same graph, and never the last whose `extra` is finite for one whose `extra` is not.
@@ -50,8 +53,9 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
 
 def write_checkpoint(graph: Graph, path: Path, extra: Any, keep: int, *, by_checkpointer: bool) -> Path:
     """As `save`. A Checkpointer's `keep` may be lower than the folder's, since it deletes only its own run's."""
-    folder = _resolve_folder(path, graph, "save")
-    with drafting(path) as draft:
+    call = _begin_call(path, graph, "save")
+    folder = call.folder
+    with call.under_way, drafting(path) as draft:
         older = draft.older
         if by_checkpointer:
             runs.require_no_rival(graph, folder, older)
@@ -73,7 +77,7 @@ def _write_content(graph: Graph, extra: Any, draft: Draft) -> dict[str, Any]:
     time = datetime.now(UTC).isoformat(timespec="seconds")
     encoded_extra = encode(extra, draft, "extra")
     with graph.paused():
-        warn_of_unsaved_state(graph)
+        require_all_state(graph)
         state = encode(graph.get_state(), draft, "the graph's state")
         buffer_entries = [saver.write(draft) for saver in graph.savers]
     return {
@@ -99,7 +103,7 @@ def load(pipe_or_buffer: Any, path: PathLike) -> Any:
     """
     graph = None if pipe_or_buffer is None else Graph(pipe_or_buffer)
     path = as_path("path", path)
-    folder = _resolve_folder(path, graph, "load")
+    call = _begin_call(path, graph, "load")
 
     def is_wanted(checkpoint: Checkpoint) -> bool:
         if graph is not None:
@@ -107,15 +111,15 @@ def load(pipe_or_buffer: Any, path: PathLike) -> Any:
         with reading(checkpoint.file):
             return checkpoint.content["extra"] is not None
 
-    with opened(path, is_wanted) as checkpoint:
+    with call.under_way, opened(path, is_wanted) as checkpoint:
         with reading(checkpoint.file):
             extra = decode(checkpoint.content["extra"], checkpoint)
         if graph is None:
             return extra
         _restore_graph(graph, checkpoint)
         origin = checkpoint.summary.origin
-        newest = max(manifests(folder), default=0)
-        runs.set_place(graph, folder, runs.Place(origin.run, newest, replaces=origin.replaces))
+        newest = max(manifests(call.folder), default=0)
+        runs.set_place(graph, call.folder, runs.Place(origin.run, newest, replaces=origin.replaces))
     for stepper in graph.steppers_outside_foreign_threads():
         stepper._fb_restore_envs()
     return extra
@@ -171,8 +175,8 @@ def open_buffer(
     The other arguments are ReplayBuffer's.
     """
     path = as_path("path", path)
-    folder = _resolve_folder(path, None, "open")  # noqa: F841 - `_resolve_folder` looks for it on the stack.
-    with opened(path, lambda checkpoint: bool(checkpoint.content["buffers"])) as checkpoint:
+    call = _begin_call(path, None, "open")
+    with call.under_way, opened(path, lambda checkpoint: bool(checkpoint.content["buffers"])) as checkpoint:
         entry = _choose_buffer(checkpoint, which)
         with reading(checkpoint.file):
             arguments = dict(entry["settings"])
@@ -211,23 +215,36 @@ def _choose_buffer(checkpoint: Checkpoint, which: int | None) -> dict[str, Any]:
     return entries[number]
 
 
-def _resolve_folder(path: Path, graph: Graph | None, verb: Literal["save", "load", "open"]) -> Path:
-    """Returns the checkpoint's folder, and raises if this call would deadlock.
+@dataclass(eq=False)
+class _Call:
+    """A call of `save`, `load` or `open_buffer`. Its lock serves as a flag that no Ctrl-C can leave set."""
 
-    That happens when a signal handler needs a lock that is held by the very call which it interrupted. Such calls are
-    found on the stack, so each function that calls this one must keep the result in a local named `folder`.
-    """
-    folder = (path if path.is_dir() or verb == "save" else path.parent).resolve()
+    folder: Path
+    verb: str
+    thread: int = field(default_factory=threading.get_ident)
+    under_way: threading.Lock = field(default_factory=threading.Lock)
+
+
+_calls: set[weakref.ref[_Call]] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_calls.clear)
+
+
+def _begin_call(path: Path, graph: Graph | None, verb: Literal["save", "load", "open"]) -> _Call:
+    """Raises if this call would deadlock, as when a signal handler needs a lock of the call that it interrupted."""
+    call = _Call((path if path.is_dir() or verb == "save" else path.parent).resolve(), verb)
     remedy = f"a signal handler should set a flag, and {verb} at the next item, as Checkpointer's save_on does"
     inside_buffer = graph is not None and graph.interrupts_a_buffer()
-    frames = [inspect.currentframe()]
-    if inside_buffer:  # Another thread's save may be waiting for the buffer that this thread is inside.
-        frames = list(sys._current_frames().values())
-    conflicting = (write_checkpoint, load, open_buffer) if verb == "save" else (write_checkpoint,)
-    for frame in frames:
-        for call_locals in calls_to(conflicting, frame):
-            if call_locals.get("folder") == folder:
-                raise RuntimeError(f"cannot {verb} {folder} during a save or load of it; {remedy}")
-    if inside_buffer and graph is not None and (verb == "load" or graph.has_prefetch()):
+    for other in [reference() for reference in list(_calls)]:
+        if other is None or not other.under_way.locked() or other.folder != call.folder:
+            continue
+        # Another thread's save may be waiting for the buffer that this thread is inside.
+        if "save" in (verb, other.verb) and (other.thread == call.thread or inside_buffer):
+            raise RuntimeError(f"cannot {verb} {call.folder} during a save or load of it; {remedy}")
+    prefetches = 0 if graph is None else len(graph.prefetches())
+    if inside_buffer and (verb == "load" or prefetches):
         raise RuntimeError(f"cannot {verb} inside another call to the same buffer; {remedy}")
-    return folder
+    if prefetches > 1 and is_reading_ahead():
+        raise RuntimeError(f"cannot {verb} in a Prefetch's thread, which another may wait for; {verb} in your own loop")
+    _calls.add(weakref.ref(call, _calls.discard))
+    return call

@@ -11,17 +11,21 @@ from ..core.checks import check_bool, check_callable, check_int
 from ..core.files import PathLike, as_path
 from ..core.pipe import Pipe, State
 from ..core.settings import KeptSetting, Setting, or_none
+from ..stages.prefetch import is_reading_ahead
+from ..system.processes import LoaderWorker
 from . import runs
 from .api import load, write_checkpoint
 from .folder import current_manifests, manifests, prepared
 from .graph import Graph
 from .preemption import HeldSignals
+from .unsaved_state import require_all_state
 
 
 class Checkpointer(Pipe):
     """A last stage that passes items on, and saves the graph every so many steps and when the stream ends.
 
-    It saves when the next item is asked for, so the checkpoint includes your update from the item before.
+    It saves when the next item is asked for, so the checkpoint includes your update from the item before. Nothing
+    may read ahead of it. If the graph has state that a checkpoint cannot carry, the first item raises.
 
     A folder belongs to one run. The first item raises FileExistsError if the folder holds checkpoints that this graph
     has not resumed, or if another Checkpointer is running in it.
@@ -40,6 +44,7 @@ class Checkpointer(Pipe):
     """
 
     _fb_in_checkpoint = False
+    _fb_repeats = False
     _overwrite = False
     _folder: Path | None = None  # `path` in full, from when this Checkpointer has first held it.
     _takes_over: str | None = None  # The name of the hold that was on the folder when this one was built or resumed.
@@ -125,7 +130,18 @@ class Checkpointer(Pipe):
             self._folder = folder
         return folder
 
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        raise RuntimeError(
+            "a Checkpointer in a DataLoader's worker would save items that you have not taken yet; pass num_workers=0, "
+            "and put a Prefetch before the Checkpointer"
+        )
+
     def next(self) -> TensorDictBase:
+        if is_reading_ahead():
+            raise RuntimeError(
+                "a Checkpointer that is read ahead would save items that you have not taken yet; put the Prefetch "
+                "before the Checkpointer"
+            )
         self._hold_folder()
         if self._saved_interval is None:
             self._saved_interval = self._fb_interval()
@@ -143,6 +159,10 @@ class Checkpointer(Pipe):
                 self._save()
             self._finish()
             raise StopIteration
+        if not self._items:  # A pipe that is hidden inside a generator is known from its first item on.
+            graph = Graph([self, *self._also])
+            with graph.paused():
+                require_all_state(graph)
         self._items += 1
         self._has_unsaved_items = True
         return item

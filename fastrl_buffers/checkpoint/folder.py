@@ -31,6 +31,7 @@ from .inventory import (
     inventory_of,
 )
 from .summary import Summary, is_same_graph, summary_of
+from .upgrades import upgrade
 
 FORMAT = "fastrl_buffers checkpoint"
 VERSION = 3  # docs/checkpoints.md says what the earlier ones lack.
@@ -105,9 +106,8 @@ class Checkpoint:
                 if not DATA_FILE_NAME.fullmatch(name):
                     raise BadFile(file, f"it names {name!r:.80}, which is none of a checkpoint's files")
                 self.files[name] = size, checksum
-            if version < 3:
-                _add_later_entries(self.content)
-            self.summary = summary_of(self.content, version)
+            upgrade(self.content, version)
+            self.summary = summary_of(self.content)
 
     def require_files(self) -> None:
         """Raises unless every data file exists and has the size that the manifest gives it."""
@@ -138,17 +138,6 @@ class Checkpoint:
         data = np.empty(size, np.uint8)
         self.read_into(name, [data])
         return data
-
-
-def _add_later_entries(content: dict[str, Any]) -> None:
-    """Gives a manifest of version 1 or 2 the entries that it may lack, so that those of version 3 can be required."""
-    content["mixer_settings"] = [{"kind": "Mixer"} for _ in content["mixers"]]
-    content["state"].setdefault("assigned", [{} for _ in content["stages"]])
-    for entry in content["buffers"]:
-        for part in (entry, *entry.get("shards", ())):
-            part.setdefault("tasks", [])
-        if "shards" in entry:
-            entry.setdefault("sampler", entry["shards"][0]["settings"]["sampler"])
 
 
 @contextmanager
@@ -321,7 +310,7 @@ class Draft:
         text = _compact_json({"format": FORMAT, "version": VERSION, "xxh3": checksum, "content": content})
         if len(text) > MAX_JSON:
             raise ValueError(f"the state and extra need over {MAX_JSON >> 20} MiB of JSON; keep long lists in arrays")
-        summary = summary_of(content, VERSION)
+        summary = summary_of(content)
         draft_file = self.folder / DRAFT_NAME
         draft_file.write_bytes(text)
         self.synced()

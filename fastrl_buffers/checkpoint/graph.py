@@ -5,11 +5,14 @@ from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any, TypeVar
 
+from torch.nn import Module
 from torchdata.nodes import BaseNode, Loader
 
 from ..core.graph import among_attributes, graph_of
 from ..core.pipe import Pipe
 from ..core.private_apis import stop_threads
+from ..core.settings import is_ours
+from ..core.tally import ENDED
 from ..core.user_code import Learner
 from ..envs.loop import Stepper
 from ..replay.buffer import ReplayBuffer
@@ -82,8 +85,14 @@ class Graph:
         in_threads = {id(upstream) for node in threaded for upstream in graph_of(node)}
         return [stepper for stepper in self.steppers() if id(stepper) not in in_threads]
 
-    def has_prefetch(self) -> bool:
-        return any(isinstance(node, Prefetch) for node in self.nodes)
+    def prefetches(self) -> list[Prefetch]:
+        """The most downstream comes first."""
+        return sorted((node for node in self.nodes if isinstance(node, Prefetch)), key=_depth, reverse=True)
+
+    def subclasses(self) -> list[Any]:
+        """Returns the buffers and Mixers to which a user's subclass adds state of its own."""
+        methods = ("state_dict", "load_state_dict")
+        return [each for each in (*self.buffers, *self.mixers) if all(is_defined_by_user(each, m) for m in methods)]
 
     def interrupts_a_buffer(self) -> bool:
         """Returns whether this thread is inside a call to one of the buffers, as a signal handler may be."""
@@ -141,6 +150,8 @@ class Graph:
             "mixers": [mixer._fb_get_state() for mixer in self.mixers],
             "assigned": [assigned_settings(stage) for stage in self._stages()],
             "learners": [learner.state_dict() for learner in self.learners],
+            "subclasses": [buffer.state_dict() for buffer in self.subclasses()],
+            "ended": [isinstance(stage, Pipe) and stage._fb_tally.activity is ENDED for stage in self._stages()],
         }
 
     def reset(self, state: dict[str, Any]) -> None:
@@ -154,14 +165,19 @@ class Graph:
             mixer._fb_set_state(mixer_state)
         for root, root_state in _each_with(self.roots, state["pipes"]):
             root.reset(root_state)
+        if state["subclasses"]:
+            for buffer, own_state in _each_with(self.subclasses(), state["subclasses"]):
+                buffer.load_state_dict(own_state)
+        for stage, has_ended in _each_with(self._stages(), state["ended"]):
+            if has_ended:
+                stage._fb_tally.activity = ENDED
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Pauses every Prefetch for the block. The most downstream goes first, as it may be waiting for the others."""
         with ExitStack() as stack:
-            for node in sorted(self.nodes, key=_depth, reverse=True):
-                if isinstance(node, Prefetch):
-                    stack.enter_context(node._fb_pause())
+            for prefetch in self.prefetches():
+                stack.enter_context(prefetch._fb_pause())
             yield
 
     @contextmanager
@@ -171,7 +187,7 @@ class Graph:
             root.state_dict()  # This starts torchdata's threads, so that `_stop_threads` finds them.
         self._stop_threads()
         state = self.get_state()
-        state["learners"] = deepcopy(state["learners"])
+        state |= {name: deepcopy(state[name]) for name in ("learners", "subclasses")}
         state["assigned"] = [assignable_settings(stage) for stage in self._stages()]
         stepper_attributes = [(stepper, dict(vars(stepper))) for stepper in self.steppers()]
         try:
@@ -193,6 +209,12 @@ class Graph:
             if isinstance(node, Prefetch):
                 node._fb_stop_thread()
             stop_threads(node)
+
+
+def is_defined_by_user(owner: object, name: str) -> bool:
+    """Whether it has a method of that name which comes neither from this package nor from `nn.Module`."""
+    method = getattr(type(owner), name, None)
+    return callable(method) and not is_ours(method) and method is not getattr(Module, name, None)
 
 
 def _require_saveable(node: object) -> None:

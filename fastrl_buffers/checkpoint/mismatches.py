@@ -17,9 +17,7 @@ def stage_differences(saved: list[dict[str, Any]], current: list[dict[str, Any]]
         yield f"its stages are {saved_chain}, and here they are {current_chain}"
         return
     for saved_stage, current_stage in zip(saved, current):
-        # Up to version 3, an AdvantageBuffer recorded None for what it was not given.
-        unset = [name for name in ("gamma", "bootstrap_terminal") if saved_stage.get(name) is None]
-        compared = {name: value for name, value in saved_stage.items() if name in current_stage and name not in unset}
+        compared = {name: value for name, value in saved_stage.items() if name in current_stage}
         yield from differences(current_stage["kind"], compared, current_stage)
 
 

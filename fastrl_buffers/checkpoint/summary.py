@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from .mismatches import differences
 
-RUN_OF_OLD_VERSIONS = "unnamed"  # Versions 1 and 2 name no run, so all of a folder's count as one.
 Flaws = tuple[int, ...]  # As `retention.count_flaws` gives them.
 
 
@@ -31,9 +30,7 @@ class Summary(NamedTuple):
         return self.origin.keep is None
 
 
-def summary_of(content: dict[str, Any], version: int) -> Summary:
-    if version < 3:
-        return Summary(Origin("", RUN_OF_OLD_VERSIONS, True, (), None, None), outline_of(content))
+def summary_of(content: dict[str, Any]) -> Summary:
     saved = Origin(**content["origin"])
     flaws = None if saved.flaws is None else tuple(saved.flaws)
     return Summary(saved._replace(replaces=tuple(saved.replaces), flaws=flaws), outline_of(content))

@@ -1,65 +1,44 @@
-"""A pipe as a torch DataPipe, and how the workers of a DataLoader, each with a copy of the graph, divide its items."""
+"""A pipe as a torch DataPipe, and how the workers of a DataLoader, each with a copy of the graph, divide its rows."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 from tensordict import TensorDictBase
 from torch.utils.data import IterDataPipe, get_worker_info
 
-from ..system import processes
 from ..system.processes import LoaderWorker
-from .graph import GraphNode, graph_of, inputs_of, is_foreign, upstream
+from .checks import check_bool
+from .graph import GraphNode, can_repeat, graph_of, is_foreign
 
-_KNOWN_PACKAGES = ("fastrl_buffers", "torch", "torchdata", "builtins")
+_shares_out: bool | None = None  # In a worker, what the last `as_datapipe` has said. It holds for hidden pipes too.
 
 
 class PipeAsDataPipe(IterDataPipe):
     """The DataPipe that `Pipe.as_datapipe` returns. In a DataLoader's worker, it yields that worker's share."""
 
-    def __init__(self, pipe: GraphNode) -> None:
+    def __init__(self, pipe: GraphNode, share_out: bool = True) -> None:
         self.pipe = pipe
+        self.share_out = check_bool("share_out", share_out)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        worker = loader_worker()
-        if worker is not None and worker.shares_out and self in _outermost_datapipes():
-            yield from _worker_share(self.pipe, worker)
-        else:
-            yield from self.pipe
+        items = iter(self.pipe)
+        if get_worker_info() is not None and self.pipe._fb_tally.is_from_another_process:
+            self._enter_worker()
+        yield from items
 
-
-def _worker_share(pipe: GraphNode, worker: LoaderWorker) -> Iterator[TensorDictBase]:
-    """Returns an iterator over the items of the pipe that belong to this worker."""
-    nodes = graph_of(pipe)
-    just_copied = [node for node in nodes if not is_foreign(node) and node._fb_process is not processes.current]
-
-    if all(isinstance(node, list | tuple) for node in nodes if not inputs_of(node)):
-        # Every source is a list. To divide a list's items would cut lanes apart, so each worker runs the whole graph
-        # and keeps a part of its output.
-        for node in just_copied:
-            if any(isinstance(source, list | tuple) for source in inputs_of(node)):
-                node._fb_process = processes.current  # So it does not warn that the workers repeat its list.
-        return islice(pipe, worker.number, None, worker.workers)
-
-    # Each source takes its own share. The rows that the stages held when they were copied are left to worker 0.
-    if worker.number > 0:
-        for node in just_copied:
-            if node.source is not None:
-                node._fb_start()
-    return iter(pipe)
-
-
-def _outermost_datapipes() -> list[PipeAsDataPipe]:
-    """In a DataLoader's worker, returns our DataPipes that feed the loader's dataset with no other pipe between."""
-    dataset = getattr(get_worker_info(), "dataset", None)
-    if not isinstance(dataset, IterDataPipe):
-        return []
-    return [node for node in upstream(dataset, through=is_foreign) if isinstance(node, PipeAsDataPipe)]
-
-
-def _may_pick_rows(node: object) -> bool:
-    """Whether the node runs a user's code, which may keep only one worker's rows. To divide those again loses some."""
-    package = type(node).__module__.partition(".")[0]
-    return package not in _KNOWN_PACKAGES or "Filter" in type(node).__name__
+    def _enter_worker(self) -> None:
+        """Has each source take its share. The DataPipes further upstream then find nothing left to do."""
+        global _shares_out
+        _shares_out = self.share_out
+        worker, tally = loader_worker(), self.pipe._fb_tally
+        assert worker is not None
+        # What earlier workers have read never came back to the original, which still stands where they began.
+        if tally.visits.had_earlier_loop(worker, tally.items) and can_repeat(self.pipe):
+            self.pipe.reset()
+        for stage in graph_of(self.pipe):
+            if not is_foreign(stage) and stage._fb_tally.is_from_another_process:
+                if worker.shares_out and worker.number > 0 and stage.source is not None:
+                    stage._fb_start()  # The rows that it held when it was copied are left to worker 0.
+                stage._fb_wake()
 
 
 def loader_worker() -> LoaderWorker | None:
@@ -75,6 +54,6 @@ def loader_worker() -> LoaderWorker | None:
         workers=info.num_workers,
         seed=info.seed,
         epoch_seed=info.seed - info.id,
-        shares_out=bool(_outermost_datapipes()) and not filtered and not any(map(_may_pick_rows, nodes)),
+        shares_out=False if filtered else _shares_out,
         filtered=filtered,
     )

@@ -8,8 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from threading import get_ident
 from time import perf_counter
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -21,16 +20,18 @@ from ..system import processes
 from ..system.processes import LoaderWorker
 from . import timers
 from .dataloader import PipeAsDataPipe, loader_worker
-from .graph import GRAPH_TYPES, GraphNode, graph_of, is_foreign, upstream
-from .layout import Layout, Rows, as_item, rows_of
+from .graph import GRAPH_TYPES, GraphNode, can_repeat, graph_of, is_foreign, upstream
+from .layout import Rows, as_item, rows_of
 from .private_apis import stop_threads
 from .rows import ONE_STEP, Want
 from .settings import HasSettings, is_ours, saved_values, shown_values
 from .spec import Spec, spec_of, unfit_spaces
+from .tally import BUSY, ENDED, IDLE, Tally, listeners, take_and_tell
 
 T = TypeVar("T")
 P = ParamSpec("P")
 State = dict[str, Any]
+Pull = Callable[[Any, Want], Rows]
 _NO_SOURCE: Any = object()
 
 
@@ -42,16 +43,6 @@ class derived(Generic[T]):
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         return self if instance is None else self._function(instance)  # type: ignore[return-value]
-
-
-@dataclass(slots=True)
-class Tally:
-    """What a stage has emitted."""
-
-    items: int = 0
-    timed_items: int = 0  # Those that it emitted while timers ran.
-    seconds: float = 0.0  # The time that those took.
-    layout: Layout | None = None  # Of the last item that it had to check.
 
 
 class Pipe(GraphNode, HasSettings):
@@ -74,7 +65,6 @@ class Pipe(GraphNode, HasSettings):
     _fb_in_checkpoint: ClassVar[bool] = True  # Whether a checkpoint lists it among the graph's stages.
     _fb_timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
     _fb_steps_envs: ClassVar[bool] = False  # Whether it steps envs. If so, its `steps` counts their rows.
-    _fb_threaded: ClassVar[bool] = False  # Whether another thread pulls from its source.
     _fb_keeps_spaces: ClassVar[bool] = True  # Whether its `obs` and `action` are known to be like its source's.
 
     # Where the stage is in its life.
@@ -82,19 +72,22 @@ class Pipe(GraphNode, HasSettings):
     _fb_starting = False  # It is inside the reset of its first use.
     _fb_halted = False  # It refuses further items, since a close is coming.
     _fb_closed = False
-    _fb_process: processes.Process | None = None  # The process in which it last ran.
+    _fb_tally: Tally
 
-    _fb_tally = Tally()
-    _fb_checkpoints: Mapping[Path, Any] = {}  # By checkpoint folder, the `Place` of the graph that ends here.
-    _fb_unfit_spaces: Mapping[str, None] = {}  # The fields of its source's spec that its own rows do not fit.
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        pipe = super().__new__(cls)
+        pipe._fb_tally = Tally()  # Here, since a subclass need not call our constructor.
+        return pipe
 
     def __init__(self, source: Iterable[Any] = _NO_SOURCE) -> None:
         super().__init__()
         for setting in self._fb_declared.values():  # A subclass may have assigned some before it came here.
             setting.forget(self)
-        self._fb_ready, self._fb_process, self._fb_tally = False, processes.current, Tally()
+        self._fb_ready = False
         if source is not _NO_SOURCE:
             self.source = _as_pipe(source)
+            if self.source._fb_tally.consumer is None or not is_ours(type(self)):
+                self.source._fb_tally.consumer = self._fb_tally
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Gives a class that defines one of `pull` and `next` the other, so that an override is always called."""
@@ -107,7 +100,7 @@ class Pipe(GraphNode, HasSettings):
         if nearest is cls or not issubclass(nearest, Pipe):
             pull, take_next = vars(nearest).get("pull"), vars(nearest).get("next")
             pull = _pull_from_next(take_next) if pull is None else _checked_pull(pull)
-            cls.pull = _counted(pull)  # type: ignore[method-assign]
+            cls.pull = Pipe.__counted(pull)  # type: ignore[method-assign]
             if take_next is None:
                 cls.next = _next_from_pull(pull)  # type: ignore[method-assign]
         if cls.__next__ is not Pipe.__next__:
@@ -129,23 +122,76 @@ class Pipe(GraphNode, HasSettings):
         raise NotImplementedError(f"{type(self).__name__} must define pull(want) or next(), which reads self.source")
 
     def __iter__(self) -> Iterator[TensorDictBase]:
+        """A loop goes on where the last one stopped. After the end of Epochs or a reader, it begins a new pass."""
+        consumer = self._fb_tally.consumer
+        is_within_a_stage = consumer is not None and consumer.activity is BUSY  # As in `for item in self.source`.
+        if not is_within_a_stage and (ended := self.__ended_parts()) and can_repeat(self):
+            for pipe in ended:
+                pipe.reset()
         return PipeIterator(self)
 
+    def __ended_parts(self) -> list["Pipe"]:
+        """Returns this pipe if it has ended. If it has yet to start, it returns those of its sources."""
+        if self._fb_tally.activity is ENDED:
+            return [self]
+        if self._fb_ready:
+            return []
+        return [part for source in self._fb_inputs() if isinstance(source, Pipe) for part in source.__ended_parts()]
+
     def __next__(self) -> TensorDictBase:
-        if not self._fb_ready or self._fb_process is not processes.current:
-            self._fb_wake()
-        item = self.next() if timers.running is None else self._fb_timed_call(self.next)
+        if listeners and get_ident() in listeners:
+            return take_and_tell(Pipe.__next__, self)
         tally = self._fb_tally
+        if not self._fb_ready or tally.process is not processes.current:
+            self._fb_wake()
+        try:
+            tally.activity = BUSY
+            item = self.next() if timers.running is None else self.__timed(self.next)
+            tally.activity = IDLE
+        except BaseException as error:
+            tally.activity = ENDED if isinstance(error, StopIteration) else IDLE
+            raise
         if not tally.items:
-            self._fb_note_first(item)
+            self.__note_first(item)
         tally.items += 1
         return item
+
+    @staticmethod
+    def __counted(pull: Pull) -> Any:
+        """Does for `pull` what `__next__` does for `next`. To share their code would cost each step a call."""
+
+        @functools.wraps(pull)
+        def counted(self: Pipe, want: Want = ONE_STEP) -> Rows:
+            if type(self).pull is not counted:  # A subclass has called this through `super()`.
+                return pull(self, want)
+            if listeners and get_ident() in listeners:
+                return take_and_tell(counted, self, want)
+            tally = self._fb_tally
+            if not self._fb_ready or tally.process is not processes.current:
+                self._fb_wake()
+            try:
+                tally.activity = BUSY
+                rows = pull(self, want) if timers.running is None else self.__timed(pull, self, want)
+                tally.activity = IDLE
+            except BaseException as error:
+                tally.activity = ENDED if isinstance(error, StopIteration) else IDLE
+                raise
+            if not tally.items:
+                self.__note_first(rows)
+            tally.items += 1
+            return rows
+
+        return counted
 
     @derived
     def spec(self) -> Spec:
         """What the stream is. Unless a stage overrides this, it is its source's."""
-        spec = spec_of(self.source)
-        return spec.replace(**self._fb_unfit_spaces) if self._fb_unfit_spaces else spec
+        spec, unfit = spec_of(self.source), self._fb_tally.unfit_spaces
+        return spec.replace(**unfit) if unfit else spec
+
+    @property
+    def _fb_unfit_spaces(self) -> Mapping[str, None]:
+        return self._fb_tally.unfit_spaces
 
     # Composing
 
@@ -183,9 +229,13 @@ class Pipe(GraphNode, HasSettings):
         """Returns the nearest stage of class `cls`, searching from this stage upstream, or None."""
         return next((node for node in graph_of(self) if isinstance(node, cls)), None)
 
-    def as_datapipe(self) -> IterDataPipe:
-        """Wraps this pipe as a torch `IterDataPipe`. As with the pipe, a new loop continues where the last stopped."""
-        return PipeAsDataPipe(self)
+    def as_datapipe(self, *, share_out: bool = True) -> IterDataPipe:
+        """Wraps this pipe as a torch `IterDataPipe`. A loop over it is a loop over the pipe.
+
+        A DataLoader's workers share out the rows of its readers, Epochs and lists. With `share_out=False` each worker
+        gets all of them, for your own code to choose from.
+        """
+        return PipeAsDataPipe(self, share_out)
 
     # State
 
@@ -195,6 +245,8 @@ class Pipe(GraphNode, HasSettings):
         if self.source is not None and not self._fb_starting:
             self.source.reset(None if initial_state is None else initial_state["source"])
         self._fb_ready = not (self._fb_closed or self._fb_starting)
+        if self._fb_tally.activity is ENDED:
+            self._fb_tally.activity = IDLE
 
     def get_state(self) -> State:
         """Returns the state that `reset` needs to continue from here. Later steps do not change that state."""
@@ -262,11 +314,13 @@ class Pipe(GraphNode, HasSettings):
         """Runs before the first item, and before the first in each other process."""
         if not self._fb_ready:
             self._fb_start()
-        if self._fb_process is not processes.current:
+        tally = self._fb_tally
+        if tally.is_from_another_process:
             worker = loader_worker()
             if worker is not None:
                 self._fb_enter_worker(worker)
-            self._fb_process = processes.current
+                tally.visits.note(worker, tally.items)
+            tally.process = processes.current
 
     def _fb_start(self) -> None:
         """Does the reset that torchdata requires on first use. The source is not reset, as it may be running."""
@@ -286,7 +340,7 @@ class Pipe(GraphNode, HasSettings):
             if isinstance(node, Pipe):
                 node._fb_halt()
 
-    def _fb_timed_call(self, method: Callable[..., T], *arguments: Any) -> T:
+    def __timed(self, method: Callable[..., T], *arguments: Any) -> T:
         if not self._fb_timed:
             return method(*arguments)
         start, tally = perf_counter(), self._fb_tally
@@ -295,12 +349,12 @@ class Pipe(GraphNode, HasSettings):
         tally.timed_items += 1
         return result
 
-    def _fb_note_first(self, item: Any) -> None:
+    def __note_first(self, item: Any) -> None:
         """Notes which of its source's spaces its rows do not fit."""
         if self._fb_keeps_spaces:
             return
         with suppress(TypeError, ValueError):  # An item that a user's loop gets may be anything.
-            self._fb_unfit_spaces = dict.fromkeys(unfit_spaces(spec_of(self), rows_of(item).layout))
+            self._fb_tally.unfit_spaces = dict.fromkeys(unfit_spaces(spec_of(self), rows_of(item).layout))
 
 
 class PipeIterator(Iterator[TensorDictBase]):
@@ -328,8 +382,6 @@ def _as_pipe(source: Iterable[Any]) -> Pipe:
 
 
 # Pairing `pull` with `next`
-
-Pull = Callable[[Any, Want], Rows]
 
 
 def next_rows(pipe: Pipe, take_next: Callable[[Any], Any]) -> Rows:
@@ -379,25 +431,6 @@ def _checked_pull(pull: Any) -> Pull:
         return rows if rows.is_shared else rows.shared()
 
     return checked
-
-
-def _counted(pull: Pull) -> Any:
-    """Does for `pull` what `__next__` does for `next`: it starts the stage, and counts and times its items."""
-
-    @functools.wraps(pull)
-    def counted(self: Pipe, want: Want = ONE_STEP) -> Rows:
-        if type(self).pull is not counted:  # A subclass has called this through `super()`.
-            return pull(self, want)
-        if not self._fb_ready or self._fb_process is not processes.current:
-            self._fb_wake()
-        rows = pull(self, want) if timers.running is None else self._fb_timed_call(pull, self, want)
-        tally = self._fb_tally
-        if not tally.items:
-            self._fb_note_first(rows)
-        tally.items += 1
-        return rows
-
-    return counted
 
 
 def is_not_overridden(owner: object, name: str, original: Callable[..., Any]) -> bool:

@@ -12,7 +12,7 @@ from functools import cache, partial
 from importlib import import_module
 from itertools import accumulate, starmap
 from operator import attrgetter, mul
-from threading import Thread
+from threading import Thread, current_thread
 from typing import Any
 
 import lz4.block
@@ -224,6 +224,12 @@ def stop_threads(node: object) -> None:
             for thread in vars(node).values():
                 if isinstance(thread, Thread) and thread.is_alive():
                     thread.join()
+
+
+def in_torchdata_thread() -> bool:
+    """Whether this is the thread in which a Prefetcher, PinMemory or ParallelMapper reads ahead."""
+    target = getattr(current_thread(), "_target", None)
+    return target is not None and str(getattr(target, "__module__", "")).startswith("torchdata.")
 
 
 # lz4

@@ -17,11 +17,12 @@ from torch import Tensor
 from ..core.checks import check_float, check_float_dtype, check_int, check_keys
 from ..core.files import BadFile, PathLike, as_path, reading
 from ..core.layout import Key, Layout, as_tensor, flatten, key_path, keys_under, to_tensordict
-from ..core.pipe import Pipe, State, Tally, derived
+from ..core.pipe import Pipe, State, derived
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting, is_ours
 from ..core.spec import Spec
 from ..core.steps import FLAGS, IDS, count_ids, next_key
+from ..core.tally import Tally
 from ..kernels import lanes
 from ..system.processes import LoaderWorker, worker_seed
 from .renaming import Rename, check_rename, renamed
@@ -78,6 +79,7 @@ class Dataset(Pipe):
     # Our own formats give no `lengths`. They call `_choose_episodes` and `_choose_keys`, and write `_read`.
 
     _fb_shown = ("name", "rows")
+    _fb_repeats = True
     path: Path
     name: str  # That of the dataset's file or folder.
     tasks: dict[int, str]
@@ -90,6 +92,7 @@ class Dataset(Pipe):
     _float_dtype: torch.dtype | None = None
     _new_keys: Mapping[Key, Key] = MappingProxyType({})  # For the keys that `_read` gives, and that are renamed.
     _stats: TensorDictBase | None = None
+    _share = slice(0, None, 1)  # The indices into `episodes` that are this DataLoader worker's.
 
     def __init__(
         self,
@@ -212,7 +215,7 @@ class Dataset(Pipe):
         self._close_files()
         twin = copy.copy(self)
         twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False
-        twin._fb_tally = Tally()
+        twin._fb_tally, twin._share = Tally(), Dataset._share
         return twin
 
     def _fb_rewind(self) -> None:
@@ -284,6 +287,9 @@ class Dataset(Pipe):
 
     def next(self) -> TensorDictBase:
         position = self._position
+        if not position.row:
+            others = (self._share.start - position.episode) % self._share.step
+            position = position._replace(episode=position.episode + others)
         if position.episode >= len(self.episodes):
             self._close_files()
             raise StopIteration
@@ -346,15 +352,11 @@ class Dataset(Pipe):
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         """Gives each DataLoader worker its share of the episodes that are left, on a lane of its own."""
         self._close_files()
-        if self._chosen_in_worker:
+        if self._chosen_in_worker or not worker.takes_a_share_of(str(self.path)):
             return
-        if not worker.shares_out:
-            worker.warn_of_repeats(str(self.path))
-            return
-        done = self._position.episode
-        self.episodes = self.episodes[:done] + self.episodes[done + worker.number :: worker.workers]
-        if worker.number:
-            self._position = self._position._replace(row=0)  # Worker 0 finishes the episode that is under way.
+        self._share = slice(worker.number, None, worker.workers)
+        if worker.number and self._position.row:  # Worker 0 finishes the episode that is under way.
+            self._position = self._position._replace(episode=self._position.episode + 1, row=0)
         self._env_id = self._env_id * worker.workers + worker.number
 
     # For the notebook view

@@ -15,6 +15,7 @@ from ..datasets.base_reader import Dataset
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..replay.ring import Ring
+from ..stages.prefetch import Prefetch
 from ..storage.serials import batches_of, slot_views
 from . import html
 from .charts import Series, chart
@@ -92,7 +93,7 @@ def _progress_facts(node: Pipe) -> dict[str, str]:
 
 def _upstream_seconds(node: Any) -> float:
     """Returns the time that the node's own thread has spent in the stages that it pulls from."""
-    if getattr(node, "_fb_threaded", False):
+    if isinstance(node, Prefetch):
         return 0.0
     return sum(
         source._fb_tally.seconds if isinstance(source, Pipe) else _upstream_seconds(source)

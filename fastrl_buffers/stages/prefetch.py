@@ -3,20 +3,53 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from ..core.checks import check_int
+from ..core.functions import Map
+from ..core.iterable_source import ForeignSource
+from ..core.layout import as_item
 from ..core.pipe import Pipe, State
+from ..core.private_apis import in_torchdata_thread
 from ..core.row_device import device_for_saved_rows, stepper_device
-from ..core.settings import Setting
+from ..core.settings import Setting, is_ours
 from ..core.thread_settings import ThreadSettings, current_stream
 
 _EXIT_WAIT_SECONDS = 2.0  # The longest that an exit or a garbage collection waits for the thread.
+
+
+class _PrefetchThread(threading.Thread):
+    """A class of its own, for `is_reading_ahead`."""
+
+
+def is_reading_ahead() -> bool:
+    """Whether this thread takes items ahead of the user's loop, for a Prefetch or for one of torchdata's nodes."""
+    return type(threading.current_thread()) is _PrefetchThread or in_torchdata_thread()
+
+
+def _taker(source: Pipe) -> Callable[[], Any]:
+    """Returns a function that takes the source's next item. It copies what a user's code may write to again."""
+    if isinstance(source, Map):
+        return lambda: as_item(source.pull())
+    if isinstance(source, ForeignSource) or not is_ours(source.next):
+        return lambda: _copied(next(source))
+    return partial(next, source)
+
+
+def _copied(item: Any) -> Any:
+    if isinstance(item, TensorDictBase | Tensor):
+        return item.clone()
+    if type(item) is dict:
+        return {key: _copied(value) for key, value in item.items()}
+    return item.copy() if isinstance(item, np.ndarray) else item
 
 
 class _Puller:
@@ -27,22 +60,22 @@ class _Puller:
     be garbage collected.
     """
 
-    def __init__(self, source: Iterator[Any], ready: deque[Any], depth: int) -> None:
+    def __init__(self, take: Callable[[], Any], ready: deque[Any], depth: int) -> None:
         self.item_taken: SimpleQueue[None] = SimpleQueue()  # Wakes the thread.
         self.item_added: SimpleQueue[None] = SimpleQueue()  # Wakes the consumer.
         self.pulling = threading.RLock()  # Held during each pull from the source.
         self.stopped = False
         self.settings = ThreadSettings.current()  # The consumer's.
-        self.thread = threading.Thread(target=self._run, args=(source, ready, depth), name="Prefetch", daemon=True)
+        self.thread = _PrefetchThread(target=self._run, args=(take, ready, depth), name="Prefetch", daemon=True)
 
-    def _run(self, source: Iterator[Any], ready: deque[Any], depth: int) -> None:
+    def _run(self, take: Callable[[], Any], ready: deque[Any], depth: int) -> None:
         while not self.stopped:
             if len(ready) >= depth:
                 self.item_taken.get()
                 continue
             with self.pulling:
                 try:
-                    ready.append(self.settings.call(next, source))
+                    ready.append(self.settings.call(take))
                 except BaseException as error:
                     ready.append(error)
                     self.stopped = True
@@ -77,8 +110,6 @@ class Prefetch(Pipe):
     the CUDA stream of your last call, and under the autocast of the call that started it.
     """
 
-    _fb_threaded = True
-
     def __init__(self, source: Iterable[Any], depth: int = 2) -> None:
         super().__init__(source)
         self.depth = depth
@@ -107,7 +138,7 @@ class Prefetch(Pipe):
                 puller.item_added.get()
             elif not ready:  # The thread may have added a last item before it ended.
                 self._fb_stop_thread()
-                self._puller = puller = _Puller(self.source, ready, self.depth)
+                self._puller = puller = _Puller(_taker(self.source), ready, self.depth)
                 self._finalizer = weakref.finalize(self, puller.stop, timeout=_EXIT_WAIT_SECONDS)
                 puller.thread.start()
         item = ready.popleft()

@@ -1,8 +1,11 @@
-"""Telling processes apart, so that an object's copies in other processes can draw different random numbers."""
+"""Telling processes apart, so that an object's copies in other processes can draw and read other things."""
 
+import multiprocessing
 import os
-import warnings
-from typing import NamedTuple
+import secrets
+from functools import cache
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -53,7 +56,7 @@ class LoaderWorker(NamedTuple):
     workers: int  # How many workers the DataLoader has.
     seed: int  # Different for each worker and each epoch.
     epoch_seed: int  # The same for all workers of an epoch.
-    shares_out: bool  # Whether our sources must divide a fixed set of items among the workers, as nothing else does.
+    shares_out: bool | None  # Whether our sources must divide their rows. None if no `as_datapipe` has said.
     filtered: bool  # Whether a `sharding_filter` divides the items.
 
     def refuse(self, processes: str) -> None:
@@ -64,11 +67,56 @@ class LoaderWorker(NamedTuple):
                 "Prefetch to read ahead"
             )
 
-    def warn_of_repeats(self, source: str) -> None:
-        """Warns if several workers will each yield all the rows of `source`."""
-        if self.workers > 1 and not self.filtered:
-            warnings.warn(
-                f"each of the DataLoader's {self.workers} workers reads all of {escaped(source)}, so its rows "
-                "repeat unless your own code shares them out; give the DataLoader pipe.as_datapipe().sharding_filter()",
-                stacklevel=2,
+    def takes_a_share_of(self, source: str) -> bool:
+        """Whether a source with a fixed set of rows must give only this worker's. It raises if nobody has said."""
+        if self.shares_out is None and self.workers > 1:
+            raise RuntimeError(
+                f"each of the DataLoader's {self.workers} workers would read all of {escaped(source)}; loop over "
+                "pipe.as_datapipe(), which shares out the rows, or over pipe.as_datapipe(share_out=False) if your own "
+                "code does"
             )
+        return bool(self.shares_out)
+
+    warn_of_repeats = takes_a_share_of
+
+
+_VISIT = np.dtype([(name, np.int64) for name in ("stage", "position", "pid", "number", "epoch_seed")])
+_MOST_VISITS = 4096
+
+
+@cache
+def _table_of_visits() -> Any:
+    """One table in shared memory serves all the stages of a process. Newer entries take the place of older ones."""
+    return multiprocessing.RawArray("b", _MOST_VISITS * _VISIT.itemsize)
+
+
+class WorkerVisits:
+    """Where a DataLoader's workers note that they run a copy of a stage, for its original and later workers to see."""
+
+    def __init__(self, stage: int | None = None, table: Any = None) -> None:
+        self._stage = 1 + secrets.randbits(62) if stage is None else stage
+        self._table = _table_of_visits() if table is None else table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is another stage, unless it is made for a process that is being started."""
+        return WorkerVisits, (() if get_spawning_popen() is None else (self._stage, self._table))
+
+    def note(self, worker: LoaderWorker, position: int) -> None:
+        """Notes that this process goes on from `position`, the count of the items that the original has given."""
+        visit = self._stage, position, os.getpid(), worker.number, worker.epoch_seed % 2**63
+        np.frombuffer(self._table, _VISIT)[hash(visit) % _MOST_VISITS] = visit
+
+    def _visits(self) -> np.ndarray:
+        visits = np.frombuffer(self._table, _VISIT)
+        return visits[visits["stage"] == self._stage]
+
+    def are_under_way(self) -> bool:
+        """Whether a worker that runs a copy is still alive."""
+        pids = self._visits()["pid"].tolist()
+        return bool(pids) and any(child.pid in pids for child in multiprocessing.active_children())
+
+    def had_earlier_loop(self, worker: LoaderWorker, position: int) -> bool:
+        """Whether the workers of an earlier loop than this one's went on from the same position."""
+        visits = self._visits()
+        is_earlier = (visits["epoch_seed"] != worker.epoch_seed % 2**63) | (visits["number"] == worker.number)
+        return bool((is_earlier & (visits["position"] == position)).any())
