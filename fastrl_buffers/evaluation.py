@@ -53,7 +53,7 @@ def evaluate(
 
 
 def _play(stepper: Stepper, episodes: int) -> list[dict[str, Any]]:
-    lanes = stepper._fb_lane_ids()
+    lanes = stepper._fb_backend.tracker.env_ids.tolist()
     shares = {lane: len(range(place, episodes, len(lanes))) for place, lane in enumerate(lanes)}
     played: list[dict[str, Any]] = []
 

@@ -147,7 +147,7 @@ class Collector:
         graph = Graph(pipe)
         self._stages = graph.stage_entries()
         self._steppers = graph.steppers()
-        if any(stepper._fb_replays_whole_run() for stepper in self._steppers):
+        if any(stepper._fb_saver.replays_whole_run for stepper in self._steppers):
             raise ValueError(
                 "with resume='replay', a vector env or PettingZoo env would send all its actions with each chunk; "
                 "leave resume out, or give GymStepper an id, a factory or a list of envs"

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from ..core.layout import Key, as_array, flatten
-from ..core.settings import HasSettings, KeptSetting
+from ..core.settings import HasSettings, Setting
 from .spaces import Leaf, SpaceCodec
 
 
@@ -20,13 +20,18 @@ class ActionLimits(HasSettings):
     """
 
     def __init__(self, low: Any = None, high: Any = None, *, mask: Any = None, rest: Any = 0.0) -> None:
-        arguments = {"low": low, "high": high, "mask": mask, "rest": rest}
-        self._arguments = {name: value for name, value in arguments.items() if value is not None}
+        self.low, self.high, self.mask, self.rest = low, high, mask, rest
 
-    low = KeptSetting(lambda self: self._arguments.get("low"))
-    high = KeptSetting(lambda self: self._arguments.get("high"))
-    mask = KeptSetting(lambda self: self._arguments.get("mask"))
-    rest = KeptSetting(lambda self: self._arguments.get("rest"))
+    low = Setting(fixed=True)
+    high = Setting(fixed=True)
+    mask = Setting(fixed=True)
+    rest = Setting(fixed=True)
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        """Those that were given."""
+        arguments = {"low": self.low, "high": self.high, "mask": self.mask, "rest": self.rest}
+        return {name: value for name, value in arguments.items() if value is not None}
 
     def __repr__(self) -> str:
         return f"ActionLimits({', '.join(f'{name}={value!r}' for name, value in self._arguments.items())})"
@@ -87,7 +92,7 @@ class ActionLimits(HasSettings):
         return value
 
 
-def check_limits(limits: ActionLimits | None) -> ActionLimits | None:
+def check_limits(name: str, limits: ActionLimits | None) -> ActionLimits | None:
     if not isinstance(limits, ActionLimits | None):
-        raise TypeError(f"limits must be an ActionLimits, such as fb.ActionLimits(), not {limits!r}")
+        raise TypeError(f"{name} must be an ActionLimits, such as fb.ActionLimits(), not {limits!r}")
     return limits

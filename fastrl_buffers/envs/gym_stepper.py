@@ -16,7 +16,6 @@ from .backends.vector import vector_backend
 from .loop import Stepper
 from .make import check_num_envs, list_entries, make_envs
 from .options import Options
-from .policy_runner import PolicyOptions
 from .resume.action_replay import EpisodeReplay, RunReplay
 from .resume.env_saver import EnvSaver, wants_replay
 
@@ -54,7 +53,7 @@ class GymStepper(Stepper):
         reset_options: `reset_options(env_id, episode_id)` gives the `options` of the reset that begins that episode.
         rate: The most steps a second. `late_steps` counts those that came too late for it.
 
-    `steps` counts the rows emitted so far. `policy`, `max_steps` and `rate` may be set between items.
+    `steps` counts the rows emitted so far. `policy`, `max_steps`, `limits` and `rate` may be set between items.
     """
 
     def __init__(
@@ -85,9 +84,18 @@ class GymStepper(Stepper):
         options = Options(first_env_id, info, float_dtype, device, action_from_info, action_mask, render, sync_reset)
         options = options.checked()
         replay = wants_replay(resume)
-        policy_options = PolicyOptions(previous, obs_history, action_chunk)
         super().__init__(
-            policy, seed, max_steps, options.first_env_id, hidden, limits, policy_options, reset_options, rate
+            policy,
+            seed=seed,
+            max_steps=max_steps,
+            first_env_id=options.first_env_id,
+            hidden=hidden,
+            limits=limits,
+            previous=previous,
+            obs_history=obs_history,
+            action_chunk=action_chunk,
+            reset_options=reset_options,
+            rate=rate,
         )
         with ExitStack() as cleanup:  # Closes the envs made here if an argument turns out to be wrong.
             envs = make_envs(list_entries(env, num_envs), cleanup, render, as_known_env)
@@ -103,11 +111,9 @@ class GymStepper(Stepper):
                     )
                 if replay and is_pool(envs[0]):
                     raise ValueError(f"resume='replay' cannot repeat the order in which lanes were done; {pool.REMEDY}")
-                self._fb_use_backend(vector_backend(envs[0], options))
-                self._resume = RunReplay(envs) if replay else EnvSaver(envs)
+                self._fb_use(vector_backend(envs[0], options), RunReplay(envs) if replay else EnvSaver(envs))
             else:
                 check_num_envs(num_envs, len(envs))
                 backend = SingleEnvs(envs, options)
-                self._fb_use_backend(backend)
-                self._resume = EpisodeReplay(backend) if replay else EnvSaver(envs)
+                self._fb_use(backend, EpisodeReplay(backend) if replay else EnvSaver(envs))
             cleanup.pop_all()

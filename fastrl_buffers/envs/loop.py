@@ -1,9 +1,13 @@
-"""The loop that all steppers share: ask the policy, step the envs, record the rows.
+"""Stepper: the loop that all steppers share. Each step goes through three parts:
 
-A stepper has three parts. Its `PolicyRunner` chooses actions, its `Backend` steps one kind of env, and the backend's
-`RowBuilder` makes the rows. All that a checkpoint needs to restore the envs is in `resume/`.
+    PolicyRunner.act          chooses the actions, from each lane's last observation and the runner's memories
+    Backend.step and .read    step one kind of env, and return what it gave as `StepColumns`
+    RowWriter.write           makes rows of those in the stepper's outbox, from which `pull` hands them over
+
+All three know where each lane stands from the backend's `LaneTracker`. An `EnvSaver` restores the envs after a load.
 """
 
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,26 +20,27 @@ from gymnasium.vector import AsyncVectorEnv
 from torch import Tensor
 
 from ..core import timers
-from ..core.checks import check_callable, check_float, check_int
+from ..core.checks import check_bool, check_callable, check_float, check_int
 from ..core.layout import Rows
 from ..core.pipe import Pipe, State, derived
 from ..core.rows import ONE_STEP, Outbox, Want
 from ..core.seeding import Stream, seeded_generator
-from ..core.settings import KeptSetting, Setting, or_none
+from ..core.settings import KeptSetting, Setting, WrongType, or_none
 from ..core.spec import Spec
 from ..system import processes
 from ..system.processes import LoaderWorker
 from .action_limits import ActionLimits, check_limits
-from .backends.protocol import Backend
-from .episode_counter import Lanes
-from .metronome import Metronome
+from .backends.base import Backend, ResetOptions
+from .lanes import Lanes
+from .memories import memories_for
 from .options import option_setting
-from .policy_runner import Policy, PolicyOptions, PolicyRunner
+from .policy_runner import Policy, PolicyRunner
 from .resume.env_names import joined
 from .resume.env_saver import EnvSaver
+from .writer import StepColumns, writer_for
 
-ResetOptions = Callable[[int, int], Any]
 _LOWEST_RATE = 1e-3
+_MOST_STEPS = 10_000  # Of a history or a chunk.
 _STEPS_IN_TIME_ORDER = Spec("steps", "time")
 
 
@@ -53,9 +58,9 @@ class Phase(Enum):
     """
 
     NEEDS_RESET = auto()  # All envs must begin new episodes. A new stepper starts here.
-    READY = auto()  # The envs are at the row builder's last observations.
-    CALLING_ENVS = auto()  # The envs may be ahead of the row builder.
-    NEEDS_RESTORE = auto()  # The envs have yet to be taken to `_fb_pending_state`.
+    READY = auto()  # The envs are at the tracker's last observations.
+    CALLING_ENVS = auto()  # The envs may be ahead of the tracker.
+    NEEDS_RESTORE = auto()  # The envs have yet to be taken to a loaded state.
 
 
 # Every step reads these, and a global is quicker to read than an enum's member.
@@ -65,199 +70,156 @@ _NEEDS_RESTORE = Phase.NEEDS_RESTORE
 
 
 @dataclass(slots=True)
-class _Status:
-    """A stepper's `Phase`. It changes several times a step, and a stage's own attributes are slow to assign."""
+class Run:
+    """A stepper's state since its last `reset`, which replaces this object. So a load that fails can be undone."""
 
     phase: Phase
+    outbox: Outbox  # The rows of the pull that is under way, or that an exception has stopped.
+    steps_before: int  # `max_steps` counts from here.
+    loaded: State | None = None  # In the phase NEEDS_RESTORE, the state that `reset` was given.
+
+    @property
+    def needs_reset(self) -> bool:
+        """Whether the next item begins new episodes in all lanes."""
+        return self.phase in (Phase.NEEDS_RESET, Phase.CALLING_ENVS)
 
 
 class Stepper(Pipe):
-    """The base of the steppers. A subclass calls this constructor, and then gives its envs to `_fb_use_backend`."""
+    """The base of the steppers. A subclass calls this constructor, and then gives its envs to `_fb_use`."""
 
     _fb_shown: ClassVar[tuple[str, ...]] = ("steps",)
     _fb_steps_envs = True
     _fb_policy_version: int | None = None  # In a Ray actor, the version of the policy's weights.
-    _fb_reset_options: ResetOptions | None = None
-    _fb_metronome: Metronome | None = None
-    late_steps = 0
-    _step_scope = "env.step"  # The timers' name for the time that a backend's `step` takes.
+    _fb_step_scope = "env.step"  # The timers' name for the time that a backend's `step` takes.
+    late_steps: int
 
     def __init__(
         self,
         policy: Policy | None,
+        *,
         seed: int | None,
         max_steps: int | None,
         first_env_id: int,
         hidden: Any,
         limits: ActionLimits | None,
-        policy_options: PolicyOptions,
+        previous: bool,
+        obs_history: int | None,
+        action_chunk: int | None,
         reset_options: ResetOptions | None,
         rate: float | None,
     ) -> None:
         super().__init__()
-        if reset_options is not None:
-            self._fb_reset_options = check_callable("reset_options", reset_options)
-        self._fb_set_rate(rate)
-        self.max_steps = max_steps
-        self._fb_outbox = Outbox()  # The rows of the pull that is under way, or that an exception has stopped.
-        self._steps_at_reset = 0  # `max_steps` counts from here.
-        self._first_env_id = first_env_id
-        self._seed = None if seed is None else check_int("seed", seed, 0)
-        self._limits = check_limits(limits)
-        self._hidden = hidden
-        self._rng = seeded_generator(seed, Stream.RANDOM_ACTIONS, first_env_id)
-        self._fb_runner = PolicyRunner(policy, hidden, self._rng, policy_options.checked())
+        self.seed, self.max_steps, self.limits, self.reset_options = seed, max_steps, limits, reset_options
+        self.hidden, self.previous, self.obs_history, self.action_chunk = hidden, previous, obs_history, action_chunk
+        self.rate, self.late_steps = rate, 0
+        self.__start_metronome(self.rate)
 
-        self._fb_status = _Status(Phase.NEEDS_RESET)
-        self._failures = 0  # See `_fb_reseed`.
-        self._next_seed = self._fb_fresh_seed()  # For the next reset of all envs.
-        self._resume = EnvSaver(())  # How the envs are saved and restored. A subclass replaces it.
-        self._fb_pending_state: State | None = None
+        self.__run = Run(Phase.NEEDS_RESET, Outbox(), 0)
+        self.__rng = seeded_generator(seed, Stream.RANDOM_ACTIONS, first_env_id)
+        self._fb_runner = PolicyRunner(policy, self.__rng)
+        self.__first_env_id = first_env_id
+        self.__seed = self.seed  # A DataLoader's worker replaces it.
+        self.__failures = 0  # See `_fb_reseed`.
+        self.__next_seed = self.__fresh_seed()  # For the next reset of all envs.
 
-    def _fb_use_backend(self, envs: Backend) -> None:
-        schema = envs.builder.schema
-        self._clip = self._limits._fb_clipper(schema.actions, schema.env_device) if self._limits else None
-        envs.builder.reset_options = self._fb_reset_options
-        self._fb_runner.bind(envs.builder)
-        self._envs = envs
+    def _fb_use(self, backend: Backend, saver: EnvSaver) -> None:
+        """Makes it step this backend's envs, and save them in that way."""
+        self._fb_backend, self._fb_saver = backend, saver
+        backend.reset_options = self.reset_options
+        memories = memories_for(backend.tracker, self.hidden, self.previous, self.obs_history, self.action_chunk)
+        self._fb_runner.bind(backend.tracker, memories)
+        self.__writer = writer_for(backend.tracker)
+        self.__apply_limits(self.limits)
 
     # Stepping
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """Takes as many steps as the caller wants, and at least one that has rows. If one raises, the rows wait."""
         while True:
-            outbox = self._fb_outbox
-            if not outbox.queued and outbox.stop == outbox.start:
-                if self._fb_has_ended():
-                    self._envs.builder.info_watch.finish()
+            run = self.__run
+            outbox = run.outbox
+            if outbox.stop == outbox.start and not outbox.queued:
+                if self.max_steps is not None and self.__has_ended():
+                    self._fb_backend.info_watch.finish()
                     raise StopIteration
+                if run.phase is _NEEDS_RESTORE:
+                    self._fb_restore_envs()
                 try:
-                    self._fb_take_steps(want)
+                    self.__take_steps(run, want)
                 except StopIteration as error:  # It would pass for the end of the stream.
                     raise RuntimeError("an env raised StopIteration") from error
             elif (rows := outbox.take()).count:
                 return rows
 
-    def _fb_take_steps(self, want: Want) -> None:
-        status, outbox = self._fb_status, self._fb_outbox
-        if status.phase is _NEEDS_RESTORE:
-            self._fb_restore_envs()
+    def __take_steps(self, run: Run, want: Want) -> None:
+        """Takes steps for as long as their rows can go out together."""
         most_rows, until_episode_end = want
-        if self._fb_metronome is not None:  # In real time, the later stages must see each step as it is taken.
+        if self.__metronome is not None:  # In real time, the later stages must see each step as it is taken.
             most_rows = 1
+        outbox = run.outbox
         while True:
-            needs_reset, status.phase = status.phase is not _READY, _CALLING_ENVS
+            needs_reset, run.phase = run.phase is not _READY, _CALLING_ENVS
             if needs_reset:
-                self._fb_reset_envs(self._envs.builder.counter.next_episode_ids(), self._next_seed)
-            builder = self._envs.builder
-            builder.outbox = outbox
-            count = self._step(self._envs.prepare_step())
-            status.phase = _READY
+                self.__reset_envs(self._fb_backend.tracker.next_episode_ids(), self.__next_seed)
+            backend = self._fb_backend
+            lanes = backend.prepare_step()
+            step = self._fb_step(run, lanes)
+            count = 0
+            if step is not None:
+                for memory in self._fb_runner.memories:
+                    memory.observe(step)
+                count = self.__writer.write(step, outbox)
+                if count and self._fb_saver.replays:
+                    self._fb_saver.log_reward(outbox.newest(count), lanes)
+            run.phase = _READY
 
-            num_lanes = builder.schema.num_lanes
+            num_lanes = backend.schema.num_lanes
             after_next = outbox.stop + num_lanes
             if after_next - outbox.start > most_rows or after_next > outbox.capacity or outbox.queued:
                 return
-            if self._fb_has_ended() or not self._fb_ready or status is not self._fb_status:
+            if run is not self.__run or not self._fb_ready or (self.max_steps is not None and self.__has_ended()):
                 return
-            if until_episode_end and builder.has_seen_episode_end():
+            if until_episode_end and count and step is not None and step.has_flag():
                 return
             # Where `env_id` does not rise, another step begins. That holds only after a step that has the last lane.
-            if 0 < count < num_lanes and outbox.newest(1).numpy("env_id")[0] != builder.counter.ids[0, -1]:
+            if 0 < count < num_lanes and outbox.newest(1).numpy("env_id")[0] != backend.tracker.env_ids[-1]:
                 return
 
-    def _fb_has_ended(self) -> bool:
-        return self.max_steps is not None and self._fb_outbox.total - self._steps_at_reset >= self.max_steps
+    def _fb_step(self, run: Run, lanes: Lanes) -> StepColumns | None:
+        """Asks the policy about these lanes, gives its actions to their envs, and returns what has come back."""
+        backend, runner = self._fb_backend, self._fb_runner
+        actions = backend.schema.actions
 
-    def _step(self, lanes: Lanes) -> int:
-        """Takes one step in these lanes, and returns the count of its rows."""
-        envs = self._envs
-        schema = envs.builder.schema
-
-        self._fb_status.phase = _READY  # An error in the policy must not force a reset.
-        runner = self._fb_runner
+        run.phase = _READY  # An error in the policy must not force a reset.
         action, extras = runner.act(lanes, self._fb_policy_version)
-        row_action = schema.actions.copy_for_rows(action)
-        env_action = schema.actions.copy_for_env(action if self._clip is None else self._clip(action))
-        if self._fb_metronome is not None:
-            self.late_steps += self._fb_metronome.wait()
+        row_action = actions.copy_for_rows(action)
+        env_action = actions.copy_for_env(action if self.__clip is None else self.__clip(action))
+        if self.__metronome is not None:
+            self.late_steps += self.__metronome.wait()
 
-        self._fb_status.phase = _CALLING_ENVS
-        replays = self._resume.replays
-        if replays:
-            self._resume.log_action(env_action, lanes)
+        run.phase = _CALLING_ENVS
+        if self._fb_saver.replays:
+            self._fb_saver.log_action(env_action, lanes)
         if timers.running is None:
-            result = envs.step(env_action, lanes)
+            result = backend.step(env_action, lanes)
         else:
-            result = timers.within(self._step_scope, envs.step, env_action, lanes)
-        if runner.initial_hidden or runner.remembers:
-            runner.advance(extras, lanes)
-        count = envs.record(row_action, result, extras, lanes)
-        if replays and count:
-            self._resume.log_reward(envs.builder.outbox.newest(count), lanes)
-        return count
+            result = timers.within(self._fb_step_scope, backend.step, env_action, lanes)
+        for memory in runner.memories:
+            memory.advance()
+        return backend.read(result, row_action, extras, lanes)
+
+    def __has_ended(self) -> bool:
+        return self.max_steps is not None and self.steps - self.__run.steps_before >= self.max_steps
+
+    @property
+    def _fb_outbox(self) -> Outbox:
+        return self.__run.outbox
 
     # Resetting
 
-    @property
-    def _fb_needs_reset(self) -> bool:
-        """Whether the next item begins new episodes in all lanes."""
-        return self._fb_status.phase in (Phase.NEEDS_RESET, Phase.CALLING_ENVS)
-
-    def _fb_reset_envs(self, episode_ids: np.ndarray | Tensor, seed: int | None) -> Backend:
-        """Breaks off all episodes, and begins new ones with these ids. Returns the backend, which may be a new one."""
-        builder = self._envs.builder
-        builder.counter.break_off_all(episode_ids)
-        seed = self._resume.before_reset(builder, seed, self._fb_fresh_seed)
-        replacement = self._envs.reset_all(seed)
-        if replacement is not None:
-            self._fb_use_backend(replacement)
-        self._next_seed = None
-        if self._fb_metronome is not None:
-            self._fb_set_rate(self._fb_metronome.rate)
-        return self._envs
-
-    def _fb_fresh_seed(self) -> int | None:
-        """Returns a seed for the first lane. It depends on `steps`, or a resume would repeat its first episodes."""
-        if self._seed is None:
-            return None
-        if not self.steps and not self._failures:
-            return self._seed + self._first_env_id
-        position = [self._first_env_id, self.steps]
-        if self._failures:
-            position.append(self._failures)
-        return int(seeded_generator(self._seed, Stream.ENV_RESTARTS, *position).integers(2**30))
-
-    def _fb_reset_with_fresh_seed(self) -> None:
-        """Makes the next item begin new episodes from a fresh seed."""
-        self._next_seed = self._fb_fresh_seed()
-        self._fb_status.phase = Phase.NEEDS_RESET
-
-    def _fb_reseed(self, failures: int) -> None:
-        """Reseeds the envs after `failures` failures from this state. After the first, restored episodes go on."""
-        self._failures = failures
-        self._fb_restore_envs()
-        if self._fb_needs_reset or failures > 1:
-            self._fb_reset_with_fresh_seed()
-
-    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
-        """Gives this copy of the stepper seeds and lanes that no other worker of the DataLoader has.
-
-        A `sharding_filter` takes items from the workers in turn, so under one all workers make the same stream.
-        """
-        vector_env = getattr(self._envs, "env", None)
-        if isinstance(getattr(vector_env, "unwrapped", None), AsyncVectorEnv):
-            worker.refuse("an AsyncVectorEnv's processes")
-        self._fb_restore_envs()
-        processes.branch(self._rng, worker.epoch_seed if worker.filtered else worker.seed)
-        self._seed = int(self._rng.integers(2**30))
-        self._fb_reset_with_fresh_seed()
-        if not worker.filtered:
-            self._envs.builder.counter.interleave_lanes(worker.number, worker.workers)
-
     def reset(self, initial_state: State | None = None) -> None:
         """Begins new episodes after a break, and allows `max_steps` more rows. Given a state, it goes back to that."""
-        num_lanes = self._envs.builder.schema.num_lanes
+        num_lanes = self._fb_backend.schema.num_lanes
         if initial_state is not None and len(initial_state["episode_id"]) != num_lanes:
             raise ValueError(
                 f"the state is of {len(initial_state['episode_id'])} lanes, but num_envs is {self.num_envs}, "
@@ -266,78 +228,119 @@ class Stepper(Pipe):
         super().reset(initial_state)
         if initial_state is None:
             self._fb_restore_envs()
-            self._fb_status, self._fb_outbox = _Status(Phase.NEEDS_RESET), Outbox(total=self.steps)
-            self._steps_at_reset = self.steps
+            self.__run = Run(Phase.NEEDS_RESET, Outbox(total=self.steps), self.steps)
         else:  # No env is touched yet, so a load that fails elsewhere in the graph can be undone.
-            steps, self._steps_at_reset = initial_state["steps"]
+            steps, steps_before = initial_state["steps"]
             unsent = initial_state.get("unsent", [])
             waiting = map(Rows.of, [unsent] if isinstance(unsent, dict) else unsent)  # Version 2 has one item at most.
-            self._fb_outbox = Outbox(tuple(waiting), steps)
-            self._fb_pending_state = {key: part for key, part in initial_state.items() if key != "unsent"}
-            self._fb_status = _Status(Phase.NEEDS_RESTORE)
-            self._rng.bit_generator.state = initial_state["rng"]
+            loaded = {key: part for key, part in initial_state.items() if key != "unsent"}
+            self.__run = Run(Phase.NEEDS_RESTORE, Outbox(tuple(waiting), steps), steps_before, loaded)
+            self.__rng.bit_generator.state = initial_state["rng"]
+
+    def __reset_envs(self, episode_ids: np.ndarray | Tensor, seed: int | None) -> Backend:
+        """Breaks off all episodes, and begins new ones with these ids. Returns the backend, which may be a new one."""
+        backend = self._fb_backend
+        backend.tracker.break_off_all(episode_ids)
+        successor = backend.reset_all(self._fb_saver.before_reset(backend, seed, self.__fresh_seed))
+        if successor is not None:
+            self._fb_use(successor, self._fb_saver)
+        self.__next_seed = None
+        self.__start_metronome(self.rate)
+        return self._fb_backend
+
+    def __fresh_seed(self) -> int | None:
+        """Returns a seed for the first lane. It depends on `steps`, or a resume would repeat its first episodes."""
+        if self.__seed is None:
+            return None
+        if not self.steps and not self.__failures:
+            return self.__seed + self.__first_env_id
+        position = [self.__first_env_id, self.steps]
+        if self.__failures:
+            position.append(self.__failures)
+        return int(seeded_generator(self.__seed, Stream.ENV_RESTARTS, *position).integers(2**30))
+
+    def __reset_with_fresh_seed(self) -> None:
+        """Makes the next item begin new episodes from a fresh seed."""
+        self.__next_seed = self.__fresh_seed()
+        self.__run.phase = Phase.NEEDS_RESET
+
+    def _fb_reseed(self, failures: int) -> None:
+        """Reseeds the envs after `failures` failures from this state. After the first, restored episodes go on."""
+        self.__failures = failures
+        self._fb_restore_envs()
+        if self.__run.needs_reset or failures > 1:
+            self.__reset_with_fresh_seed()
+
+    def _fb_enter_worker(self, worker: LoaderWorker) -> None:
+        """Gives this copy of the stepper seeds and lanes that no other worker of the DataLoader has.
+
+        A `sharding_filter` takes items from the workers in turn, so under one all workers make the same stream.
+        """
+        vector_env = getattr(self._fb_backend, "env", None)
+        if isinstance(getattr(vector_env, "unwrapped", None), AsyncVectorEnv):
+            worker.refuse("an AsyncVectorEnv's processes")
+        self._fb_restore_envs()
+        processes.branch(self.__rng, worker.epoch_seed if worker.filtered else worker.seed)
+        self.__seed = int(self.__rng.integers(2**30))
+        self.__reset_with_fresh_seed()
+        if not worker.filtered:
+            self._fb_backend.tracker.interleave(worker.number, worker.workers)
 
     def close(self) -> None:
         """Closes the envs, also those that were passed in."""
         if not self._fb_closed:
             super().close()
-            self._envs.close()
+            self._fb_backend.close()
+            self._fb_backend.info_watch.finish()
 
     # Checkpoints
 
     def get_state(self) -> State:
-        state: State = {"steps": (self.steps, self._steps_at_reset), "rng": self._rng.bit_generator.state}
-        if waiting := self._fb_outbox.waiting():
+        run = self.__run
+        state: State = {"steps": (self.steps, run.steps_before), "rng": self.__rng.bit_generator.state}
+        if waiting := run.outbox.waiting():
             state["unsent"] = [rows.copy().leaves() for rows in waiting]
-        if self._fb_status.phase is Phase.NEEDS_RESTORE:
-            assert self._fb_pending_state is not None
-            return self._fb_pending_state | state
-        return state | self._resume.save(self._envs.builder, self._fb_runner, self._fb_needs_reset, self._next_seed)
+        if run.loaded is not None:
+            return run.loaded | state
+        return state | self._fb_saver.save(self._fb_backend, self._fb_runner, run.needs_reset, self.__next_seed)
 
     def _fb_restore_envs(self) -> None:
         """Takes the envs to the state that `reset` was given, if that is still to be done."""
-        if self._fb_status.phase is not Phase.NEEDS_RESTORE:
+        run = self.__run
+        state = run.loaded
+        if state is None:
             return
-        assert self._fb_pending_state is not None
-        restored = self._resume.restore(
-            self._fb_pending_state, self._envs, self._fb_runner, self._fb_reset_envs, self._fb_fresh_seed
+        restored = self._fb_saver.restore(
+            state, self._fb_backend, self._fb_runner, self.__reset_envs, self.__fresh_seed
         )
         if restored.needs_reset:
-            self._envs.builder.counter.break_off_all(self._fb_pending_state["episode_id"])
-        self._next_seed = restored.next_seed
-        self._fb_status.phase = Phase.NEEDS_RESET if restored.needs_reset else Phase.READY
-        self._fb_pending_state = None
+            self._fb_backend.tracker.break_off_all(state["episode_id"])
+        self.__next_seed = restored.next_seed
+        run.phase, run.loaded = Phase.NEEDS_RESET if restored.needs_reset else Phase.READY, None
         if restored.restore_note is not None:
             warnings.warn(restored.restore_note, stacklevel=3)
 
     def _fb_settings(self) -> dict[str, Any]:
-        settings: dict[str, Any] = {"env": joined(self._resume.env_names), "num_envs": self.num_envs}
-        settings |= self._envs.builder.schema.settings()
+        settings: dict[str, Any] = {"env": joined(self._fb_saver.env_names), "num_envs": self.num_envs}
+        settings |= self._fb_backend.schema.settings()
         if settings["lanes"] == self.num_envs:
             del settings["lanes"]
-        return settings | self._fb_runner.settings() | {"stateful wrappers": self._resume.stateful_classes()}
-
-    def _fb_lane_ids(self) -> list[int]:
-        return list(self._envs.builder.counter.ids[0].tolist())
+        return settings | self._fb_runner.settings() | {"stateful wrappers": self._fb_saver.stateful_classes()}
 
     def _fb_is_endless(self) -> bool:
         return self.max_steps is None
-
-    def _fb_replays_whole_run(self) -> bool:
-        """Whether a state holds every action since the start, and so grows without bound."""
-        return self._resume.replays_whole_run
 
     # Settings
 
     @property
     def observation_space(self) -> Space[Any]:
         """The observation space of one env or agent."""
-        return self._envs.builder.schema.observations.space
+        return self._fb_backend.schema.observations.space
 
     @property
     def action_space(self) -> Space[Any]:
         """The action space of one env or agent."""
-        return self._envs.builder.schema.actions.space
+        return self._fb_backend.schema.actions.space
 
     @derived
     def spec(self) -> Spec:
@@ -347,38 +350,42 @@ class Stepper(Pipe):
     @property
     def steps(self) -> int:
         """The rows that it has made."""
-        return self._fb_outbox.total
+        return self.__run.outbox.total
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        self._fb_outbox.total = check_int("steps", steps, 0)
+        try:
+            self.__run.outbox.total = check_int("steps", steps, 0)
+        except TypeError as error:
+            raise WrongType(str(error)) from None
 
-    def _set_policy(self, policy: Policy | None) -> None:
-        self._fb_runner.set_policy(policy)
+    def __apply_limits(self, limits: ActionLimits | None) -> None:
+        schema = self._fb_backend.schema
+        self.__clip: Callable[[list[Any]], list[Any]] | None = (
+            None if limits is None else limits._fb_clipper(schema.actions, schema.env_device)
+        )
 
-    def _set_limits(self, limits: ActionLimits | None) -> None:
-        schema = self._envs.builder.schema
-        limits = check_limits(limits)
-        self._clip = limits._fb_clipper(schema.actions, schema.env_device) if limits else None
-        self._limits = limits
+    def __start_metronome(self, rate: float | None) -> None:
+        self.__metronome = None if rate is None else _Metronome(rate)
 
     def _fb_set_rate(self, rate: float | None) -> None:
-        """The next step is the first beat."""
-        self._fb_metronome = None if rate is None else Metronome(check_float("rate", rate, _LOWEST_RATE))
+        self.__start_metronome(rate)
 
+    policy = KeptSetting("_fb_runner.policy", lambda self, policy: self._fb_runner.set_policy(policy))
     max_steps = Setting(or_none(check_int))
-    policy = KeptSetting("_fb_runner.policy", lambda self, policy: self._set_policy(policy))
-    previous = KeptSetting("_fb_runner.options.previous")
-    obs_history = KeptSetting("_fb_runner.options.obs_history")
-    action_chunk = KeptSetting("_fb_runner.options.action_chunk")
-    reset_options = KeptSetting("_fb_reset_options")
-    rate = KeptSetting(
-        lambda self: self._fb_metronome and self._fb_metronome.rate, assign=lambda self, rate: self._fb_set_rate(rate)
+    limits = Setting(check_limits, on_change=__apply_limits)
+    rate = Setting(
+        or_none(lambda name, rate: check_float(name, rate, _LOWEST_RATE)),
+        on_change=lambda self, rate: self._fb_set_rate(rate),
     )
-    num_envs = KeptSetting("_envs.builder.schema.num_lanes", shown=True)
-    seed = KeptSetting("_seed")
-    hidden = KeptSetting("_hidden")
-    limits = KeptSetting("_limits", assign=_set_limits)
+    seed = Setting(or_none(lambda name, seed: check_int(name, seed, 0)), fixed=True)
+    reset_options = Setting(or_none(check_callable), fixed=True)
+    hidden = Setting(fixed=True)
+    previous = Setting(check_bool, fixed=True)
+    obs_history = Setting(or_none(lambda name, steps: check_int(name, steps, 1, _MOST_STEPS)), fixed=True)
+    action_chunk = Setting(or_none(lambda name, steps: check_int(name, steps, 1, _MOST_STEPS)), fixed=True)
+    num_envs = KeptSetting("_fb_backend.schema.num_lanes", shown=True)
+    resume = KeptSetting("_fb_saver.name")
     first_env_id = option_setting("first_env_id")
     info = option_setting("info")
     float_dtype = option_setting("float_dtype")
@@ -387,4 +394,29 @@ class Stepper(Pipe):
     action_mask = option_setting("action_mask")
     render = option_setting("render")
     sync_reset = option_setting("sync_reset")
-    resume = KeptSetting("_resume.name")
+
+
+class _Metronome:
+    """The beats lie on a fixed grid, so the time that a step takes, or that a sleep overshoots, does not add up.
+
+    A step that misses its beat is taken at once. If it has missed the next beat too, the grid begins anew, so that no
+    burst of steps makes up for a pause.
+    """
+
+    def __init__(self, rate: float) -> None:
+        self.rate = rate
+        self._next_beat: float | None = None
+
+    def wait(self) -> bool:
+        """Sleeps until the next beat. Returns whether that had passed already."""
+        now, period = time.monotonic(), 1 / self.rate
+        beat = now if self._next_beat is None else self._next_beat
+        if beat > now:
+            with timers.timed("rate"):
+                time.sleep(beat - now)
+        self._next_beat = (beat if now - beat < period else now) + period
+        return now > beat
+
+    def __reduce__(self) -> tuple[type["_Metronome"], tuple[float]]:
+        """A copy may be in another process, with another clock."""
+        return _Metronome, (self.rate,)

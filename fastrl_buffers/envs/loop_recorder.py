@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from tensordict import TensorDictBase
 
-from ..core.layout import as_item, as_tensor, flatten
+from ..core.layout import as_item, flatten
+from ..core.rows import Outbox
 from ..core.settings import HasSettings
-from .backends.kinds import IsaacLabEnvs, as_known_env
-from .backends.pool import PoolEnvs
+from .backends.base import GymBackend
+from .backends.kinds import as_known_env
 from .backends.single import SingleEnvs
-from .backends.vector import VectorEnvs, vector_backend
+from .backends.vector import vector_backend
 from .options import Options, option_setting
-from .spaces import checked_array
+from .writer import writer_for
 
 
 class Recorder(HasSettings):
@@ -47,9 +47,13 @@ class Recorder(HasSettings):
             raise TypeError(f"env must be a gymnasium Env or VectorEnv, not {type(env).__name__}")
         env = as_known_env(env)
         options = Options(first_env_id, info, float_dtype, device, action_from_info).checked()
-        self._envs: Any = vector_backend(env, options) if isinstance(env, VectorEnv) else SingleEnvs([env], options)
-        self._started = False
+        self.__use(vector_backend(env, options) if isinstance(env, VectorEnv) else SingleEnvs([env], options))
+        self.__outbox = Outbox()
+        self.__started = False
         self.steps = 0
+
+    def __use(self, backend: GymBackend) -> None:
+        self._fb_backend, self.__writer = backend, writer_for(backend.tracker)
 
     first_env_id = option_setting("first_env_id")
     info = option_setting("info")
@@ -62,27 +66,9 @@ class Recorder(HasSettings):
 
         `info` is the reset's. Only envpool and ALE with `batch_size < num_envs` need it.
         """
-        envs = self._envs
-        schema = envs.builder.schema
-        if isinstance(envs, SingleEnvs):
-            if mask is not None:
-                raise ValueError("mask chooses lanes of a vector env; leave it out for a single env")
-            envs.builder.begin(np.arange(1), schema.observations.stack([obs]))
-        elif isinstance(envs, PoolEnvs):
-            if info is None or mask is not None:
-                raise ValueError(
-                    "with batch_size < num_envs, give the reset's info, which names the lanes, and no mask"
-                )
-            envs.after_reset(obs, info)
-        elif type(envs) is VectorEnvs and mask is None and (successor := envs.tensor_backend(obs, {}, None)):
-            self._envs = successor
-        else:
-            shape = (schema.num_lanes,)
-            mask = np.ones(shape, np.bool_) if mask is None else checked_array("mask", mask, shape)
-            if mask.dtype != np.bool_:
-                raise TypeError(f"mask must be bool, one entry for each env, not {mask.dtype}")
-            envs.after_reset(mask, obs, {})
-        self._started = True
+        if (successor := self._fb_backend.follow_reset(obs, mask, info)) is not None:
+            self.__use(successor)
+        self.__started = True
 
     def step(
         self,
@@ -100,22 +86,9 @@ class Recorder(HasSettings):
         All arguments are shaped as the env takes and gives them. If every env took the filler step of NEXT_STEP
         autoreset, the result has no rows; stages and buffers accept and skip such an item.
         """
-        envs = self._envs
-        schema = envs.builder.schema
-        autoresets = not isinstance(envs, SingleEnvs) and getattr(envs, "mode", None) is not AutoresetMode.DISABLED
-        if not self._started or (not autoresets and envs.builder.counter.waiting.any()):
+        backend = self._fb_backend
+        if not self.__started or (not backend.resets_by_itself and backend.tracker.waiting.any()):
             raise RuntimeError("an episode has not begun: call recorder.reset(obs) after each env.reset()")
-        result: Any = (obs, reward, terminated, truncated, info)
-        extra_leaves = flatten(extras or {})
-        count, lanes = (envs.batch_size, envs.acting) if isinstance(envs, PoolEnvs) else (schema.num_lanes, None)
-        if isinstance(envs, SingleEnvs):  # The backend takes a batch of one.
-            action_leaves = schema.actions.stack([action])
-            result = [result]
-            extra_leaves = {key: as_tensor(key, leaf)[None] for key, leaf in extra_leaves.items()}
-        else:
-            action_leaves = schema.actions.split(action, count)
-            if isinstance(envs.env, IsaacLabEnvs):
-                result = IsaacLabEnvs.complete(result)
-        row_action = schema.actions.copy_for_rows(action_leaves)
-        self.steps += envs.record(row_action, result, schema.copy_extras(extra_leaves, count), lanes)
-        return as_item(envs.builder.outbox.take())
+        step = backend.follow_step((obs, reward, terminated, truncated, info), action, flatten(extras or {}))
+        self.steps += self.__writer.write(step, self.__outbox)
+        return as_item(self.__outbox.take())

@@ -46,5 +46,5 @@ class Options(NamedTuple):
 
 
 def option_setting(name: str) -> KeptSetting:
-    """Makes one of the `Options` readable as an attribute of a class that keeps its backend in `_envs`."""
-    return KeptSetting(f"_envs.builder.schema.options.{name}")
+    """Makes one of the `Options` readable as an attribute of a class that keeps its backend in `_fb_backend`."""
+    return KeptSetting(f"_fb_backend.schema.options.{name}")

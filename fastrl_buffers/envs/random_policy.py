@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from ..core.devices import send_floats
-from .episode_counter import Lanes
-from .row_builder import RowBuilder
+from .lanes import Lanes, LaneTracker
 from .row_schema import RowSchema
 from .spaces import Leaf
 
@@ -19,29 +20,28 @@ from .spaces import Leaf
 class RandomActions:
     """Draws random actions as arrays, among those that any action mask allows."""
 
-    def __init__(self, builder: RowBuilder, rng: np.random.Generator) -> None:
-        schema = builder.schema
-        self._builder = builder
+    def __init__(self, tracker: LaneTracker, rng: np.random.Generator) -> None:
+        schema = tracker.schema
+        self._tracker = tracker
         self._rng = rng
         self._masks = find_masks(schema)
         self._samplers = [self._sampler(leaf, (schema.num_lanes, *leaf.shape)) for leaf in schema.actions.leaves]
 
-    def __call__(self, lanes: Lanes) -> list[Any]:
+    def draw(self, lanes: Lanes) -> list[Any]:
         """Returns the leaves of an action for the lanes."""
-        action = [sample() for sample in self._samplers]
+        action = [*map(call, self._samplers)]
         if self._masks:
-            last_obs = self._builder.last_obs
+            last_obs = self._tracker.last_obs
             mask = (last_obs[self._masks[0]] != 0) & (last_obs[self._masks[-1]] != 0)
             self._check_mask(mask, lanes)
-            self._builder.schema.choices.draw_allowed(action, mask, self._uniform(mask.shape))
+            self._tracker.schema.choices.draw_allowed(action, mask, self._uniform(mask.shape))
         return action if lanes is None else [leaf[lanes] for leaf in action]
 
     def _check_mask(self, mask: Any, lanes: Lanes) -> None:
         """Raises an error if the mask allows nothing to a lane, or to an agent, whose action will count."""
-        builder = self._builder
-        schema, waiting = builder.schema, builder.counter.waiting
+        schema, waiting = self._tracker.schema, self._tracker.waiting
         if "alive" in schema.extra_obs:
-            acting = builder.last_obs[schema.all_obs_keys.index("alive")] & ~waiting[:, None]
+            acting = self._tracker.last_obs[schema.all_obs_keys.index("alive")] & ~waiting[:, None]
         else:
             acting = ~waiting if lanes is None else lanes
         schema.choices.check_allows_an_action(mask[acting])
@@ -60,7 +60,7 @@ class RandomActions:
             )
             return box.sample
         start, count = _integer_range(space)
-        return lambda: (self._rng.random(shape) * count).astype(np.int64) + start
+        return partial(_draw_integers, self._rng, shape, start if start.any() else None, count)
 
 
 class RandomTensors(RandomActions):
@@ -69,14 +69,14 @@ class RandomTensors(RandomActions):
     torch's generator is seeded from the stepper's at each step, so a checkpoint needs only the stepper's.
     """
 
-    def __init__(self, builder: RowBuilder, rng: np.random.Generator) -> None:
-        device = builder.schema.env_device
+    def __init__(self, tracker: LaneTracker, rng: np.random.Generator) -> None:
+        device = tracker.schema.env_device
         self._draw: dict[str, Any] = {"device": device, "generator": torch.Generator(device)}  # For `torch.rand`.
-        super().__init__(builder, rng)
+        super().__init__(tracker, rng)
 
-    def __call__(self, lanes: Lanes) -> list[Any]:
+    def draw(self, lanes: Lanes) -> list[Any]:
         self._draw["generator"].manual_seed(int(self._rng.integers(2**63)))
-        return super().__call__(lanes)
+        return super().draw(lanes)
 
     def _check_mask(self, mask: Any, lanes: Lanes) -> None:
         """Checks nothing, since that would wait for the device."""
@@ -115,6 +115,13 @@ def find_masks(schema: RowSchema) -> list[int]:
     if "action_mask" in schema.extra_obs:
         positions.append(schema.all_obs_keys.index("action_mask"))
     return positions
+
+
+def _draw_integers(
+    rng: np.random.Generator, shape: tuple[int, ...], start: np.ndarray | None, count: np.ndarray
+) -> np.ndarray:
+    drawn = (rng.random(shape) * count).astype(np.int64)
+    return drawn if start is None else drawn + start
 
 
 def _integer_range(space: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """RowSchema: the keys, shapes and dtypes of a stepper's rows."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..core.layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, flatten, 
 from ..core.steps import FLAGS, IDS, next_key
 from .action_masks import Choices
 from .options import Options
-from .spaces import codec_of
+from .spaces import TensorCodec, codec_of
 
 Spaces = tuple[Space[Any], Space[Any]]  # The observation space and the action space of one env or agent.
 Extras = dict[Key, Any]  # Further columns of one step. Each is a tensor, or a numpy array if the envs give arrays.
@@ -73,6 +74,16 @@ class RowSchema:
         ]
         self.reserved = {key_path(key)[0] for key in self.row_keys} - {"info"}  # Names that no extra may have.
 
+    def for_tensors(self, env_device: torch.device) -> "RowSchema":
+        """Returns the schema of the same rows, for an env that has turned out to return tensors on this device."""
+        schema = copy.copy(self)
+        schema.env_device = env_device
+        row_device = env_device if self.options.device is None else self.device or CPU
+        schema.device = None if row_device == env_device == CPU else row_device
+        schema.observations = TensorCodec(self.observations, env_device)
+        schema.actions = TensorCodec(self.actions, env_device)
+        return schema
+
     def stored_dtype(self, array: np.ndarray) -> np.dtype:
         """Returns the dtype in which rows hold such an array."""
         return self.float_dtype if array.dtype.kind == "f" and self.float_dtype else array.dtype
@@ -93,16 +104,23 @@ class RowSchema:
                     tensors[key] = tensor.bfloat16()
         return tensors
 
+    def copy_rows(self, keys: Sequence[Key], arrays: Sequence[Any], lanes: np.ndarray | None) -> dict[Key, Tensor]:
+        """Returns copies of the lanes' rows of the first arrays, as tensors under these keys."""
+        arrays = arrays[: len(keys)]
+        if lanes is not None:
+            return self.to_tensors(keys, [array[lanes] for array in arrays])
+        return self.to_tensors(keys, [array.copy() if self.env_device is None else array.clone() for array in arrays])
+
     def copy_extras(self, extras: Mapping[Key, Any], count: int) -> Extras:
         """Checks and copies the extras of one step of `count` lanes: further columns, such as a `log_prob`."""
         copies = {}
         for key, leaf in extras.items():
-            copy = copies[key] = self._copy_of(key, leaf)
+            column = copies[key] = self._copy_of(key, leaf)
             if key_path(key)[0] in self.reserved or key in self.info_defaults or (key == "info" and self.info_defaults):
                 raise ValueError(f"the extra {key!r} would replace a key of the step itself; rename it")
-            if copy.shape[:1] != (count,):
+            if column.shape[:1] != (count,):
                 raise ValueError(
-                    f"the extra {key!r} has shape {list(copy.shape)}, but needs a first dimension of "
+                    f"the extra {key!r} has shape {list(column.shape)}, but needs a first dimension of "
                     f"{count}, one entry for each env"
                 )
         return copies

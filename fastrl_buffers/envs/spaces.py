@@ -8,11 +8,15 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import Space, spaces
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.layout import Key, as_array, as_tensor, key_path
+from ..core.devices import as_signed, send_floats
+from ..core.layout import NUMPY_DTYPES, Key, as_array, as_tensor, key_path
+
+_TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 
 
 def checked_array(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -234,3 +238,55 @@ def stack(name: Key, values: Sequence[Any], shape: tuple[int, ...]) -> np.ndarra
     except (ValueError, TypeError, RuntimeError):  # Ragged, or tensors that numpy cannot read.
         array = np.concatenate([checked_array(name, as_array(name, value)[None], (1, *shape)) for value in values])
     return checked_array(name, array, (len(values), *shape))
+
+
+# The same for envs that return tensors, whose values stay on their device.
+
+
+def checked_tensor(name: Key, value: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Returns the value as a tensor on the device, which must have this shape. It may share the value's memory."""
+    tensor = as_tensor(name, value)
+    if tensor.shape != shape:
+        tensor = as_scalars(name, tensor, shape)
+    return tensor if tensor.device == device else send_floats(tensor, device)
+
+
+def cast_tensor(name: Key, tensor: Tensor, dtype: np.dtype, copy: bool = True) -> Tensor:
+    """Returns a contiguous copy in the dtype. Floats become integers only on the CPU, where they can be checked."""
+    if tensor.is_floating_point() and dtype.kind != "f":
+        if tensor.is_cpu:
+            return torch.from_numpy(cast(name, as_array(name, tensor), dtype))
+        raise TypeError(f"{name!r} is {tensor.dtype}, but needs the dtype {dtype}; cast it")
+    return tensor.to(_TORCH_DTYPES[dtype], memory_format=torch.contiguous_format, copy=copy)
+
+
+def where_lanes(mask: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
+    """Returns `chosen` in the lanes of the mask, and `others` in the other lanes."""
+    mask = mask.view(-1, *[1] * (others.ndim - 1))
+    return torch.where(mask, as_signed(chosen), as_signed(others)).view(others.dtype).contiguous()
+
+
+class TensorCodec(SpaceCodec):
+    """A `SpaceCodec` whose leaves are tensors on a device."""
+
+    def __init__(self, codec: SpaceCodec, device: torch.device) -> None:
+        self.name = codec.name
+        self.space = codec.space
+        self.leaves = codec.leaves
+        self._device = device
+
+    def split(self, batch: Any, count: int) -> list[Any]:
+        return [
+            checked_tensor(leaf.key, self._pick(leaf, batch), (count, *leaf.shape), self._device)
+            for leaf in self.leaves
+        ]
+
+    def copy_for_rows(self, arrays: Sequence[Any]) -> list[Any]:
+        return [cast_tensor(leaf.key, tensor, leaf.dtype) for leaf, tensor in zip(self.leaves, arrays)]
+
+    def cast_for_rows(self, tensors: Sequence[Any]) -> list[Tensor]:
+        """As `copy_for_rows`, but the results may share the tensors' memory."""
+        return [cast_tensor(leaf.key, tensor, leaf.dtype, copy=False) for leaf, tensor in zip(self.leaves, tensors)]
+
+    def copy_for_env(self, arrays: Sequence[Any]) -> list[Any]:
+        return [cast_tensor(leaf.key, tensor, leaf.space.dtype) for leaf, tensor in zip(self.leaves, arrays)]

@@ -11,14 +11,20 @@ Under `sync_reset`, none of these begins an episode. A lane that has ended is st
 ended and the backend resets the whole env.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from ...core.layout import as_array
-from ..row_builder import RowBuilder
+from ...core.layout import Key, as_array
+from ..lanes import Lanes
+from ..row_schema import Extras, RowSchema
+from ..spaces import checked_array
+from ..writer import StepColumns
+from .base import GymBackend
+from .kinds import IsaacLabEnvs
 
 
 def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
@@ -37,22 +43,27 @@ def has_one_object_per_lane(final_obs: Any) -> bool:
     return isinstance(final_obs, list) or (isinstance(final_obs, np.ndarray) and final_obs.dtype == object)
 
 
-class AutoresetBackend(ABC):
+class AutoresetBackend(GymBackend):
     """The base of the backends for a vector env. It decides when envs are reset, and where episodes begin.
 
     Its masks are arrays or tensors, with one bool for each lane.
     """
 
-    def __init__(self, env: VectorEnv[Any, Any, Any], builder: RowBuilder, mode: AutoresetMode) -> None:
+    def __init__(self, env: VectorEnv[Any, Any, Any], schema: RowSchema, mode: AutoresetMode) -> None:
+        super().__init__(schema)
         self.env = env
-        self.builder = builder
         self.mode = mode
         self.resets_within_step = mode is AutoresetMode.SAME_STEP
         self.takes_filler_steps = mode is AutoresetMode.NEXT_STEP
+        self.resets_by_itself = mode is not AutoresetMode.DISABLED
 
     @abstractmethod
-    def reset_all(self, seed: int | None) -> Any:
-        """Resets all lanes."""
+    def read(self, result: Any, action: list[Any], extras: Extras, lanes: Lanes) -> StepColumns:
+        """Each step has all lanes."""
+
+    @abstractmethod
+    def _after_reset(self, mask: np.ndarray, obs: Any, infos: Mapping[str, Any]) -> None:
+        """Begins episodes in the lanes of the mask, with what a call to `env.reset` has returned."""
 
     @abstractmethod
     def _reset_masked(self, mask: Any, seed: int | None, options: dict[str, Any]) -> None:
@@ -64,39 +75,43 @@ class AutoresetBackend(ABC):
 
     def prepare_step(self) -> None:
         """Makes the resets that the env does not make by itself. All lanes of a vector env need an action."""
-        builder = self.builder
-        if builder.schema.options.sync_reset and self._all_finished():
+        if self.schema.options.sync_reset and self._all_finished():
             self.reset_all(None)
-        elif self.mode is AutoresetMode.DISABLED and builder.counter.waiting.any():
+        elif not self.resets_by_itself and self.tracker.waiting.any():
             self._reset_waiting()
 
     def _reset_waiting(self, seed: int | None = None) -> None:
         """One call of a vector env's `reset` has one set of options, so with `reset_options` each lane gets a call."""
-        builder = self.builder
-        waiting = builder.counter.waiting
-        if builder.reset_options is None:
+        waiting = self.tracker.waiting
+        if self.reset_options is None:
             return self._reset_masked(waiting, seed, {})
         lanes = np.flatnonzero(as_array("waiting", waiting))
-        for lane, options in zip(lanes, builder.options_for(lanes)):
+        for lane, options in zip(lanes, self.options_for(lanes)):
             mask = np.arange(len(waiting)) == lane
             self._reset_masked(
                 mask if isinstance(waiting, np.ndarray) else waiting.new_tensor(mask), seed, options or {}
             )
 
     def _lanes_reset_by_step(self, ended: Any) -> Any:
-        """Returns a mask of the lanes to which this step gave a first observation, or None if the env never resets.
-
-        Call it before the step is recorded, which changes the lanes that are waiting.
-        """
+        """Returns a mask of the lanes to which this step gave a first observation, or None if the env never resets."""
         if self.takes_filler_steps:
-            waiting = self.builder.counter.waiting
-            return waiting.copy() if isinstance(waiting, np.ndarray) else waiting  # A tensor is replaced, not written.
+            return self.tracker.waiting
         return ended if self.resets_within_step else None
 
-    def _every_lane_has_a_row(self) -> bool:
-        """Whether no lane is ever waiting during a step."""
-        return not self.takes_filler_steps and not self.builder.schema.options.sync_reset
+    def follow_reset(self, obs: Any, mask: Any, info: Mapping[str, Any] | None) -> GymBackend | None:
+        shape = (self.schema.num_lanes,)
+        mask = np.ones(shape, np.bool_) if mask is None else checked_array("mask", mask, shape)
+        if mask.dtype != np.bool_:
+            raise TypeError(f"mask must be bool, one entry for each env, not {mask.dtype}")
+        self._after_reset(mask, obs, {})
+        return None
+
+    def follow_step(self, result: Any, action: Any, extras: dict[Key, Any]) -> StepColumns:
+        schema = self.schema
+        if isinstance(self.env, IsaacLabEnvs):
+            result = IsaacLabEnvs.complete(result)
+        row_action = schema.actions.copy_for_rows(schema.actions.split(action, schema.num_lanes))
+        return self.read(result, row_action, schema.copy_extras(extras, schema.num_lanes), None)
 
     def close(self) -> None:
         self.env.close()
-        self.builder.info_watch.finish()

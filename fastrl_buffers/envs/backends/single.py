@@ -1,57 +1,57 @@
 """The backend for a list of single gymnasium envs, each of which is one lane."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from ...core import timers
-from ..episode_counter import Lanes
+from ...core.layout import Key, as_tensor
 from ..info import overwrite_actions, single_column
 from ..info_warnings import names_in
+from ..lanes import Lanes
 from ..options import Options
-from ..row_builder import RowBuilder
 from ..row_schema import Extras, RowSchema, Spaces
 from ..spaces import reward_array, stack, stack_frames
-from .checks import check_render_mode, check_step_result, common_spaces
+from ..writer import StepColumns
+from .base import GymBackend, check_render_mode, check_step_result, common_spaces
 
 _BOOLS = frozenset((bool, np.bool_))
 _NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64))
 
 
-class SingleEnvs:
+class SingleEnvs(GymBackend):
     """Steps envs one after another in this process. An env that has ended is reset just before its next step."""
 
-    before_reset: Callable[[int, int | None, Any], None] | None = None  # It is given the lane, seed and options.
+    resets_by_itself = False
 
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], options: Options) -> None:
+        super().__init__(RowSchema(len(envs), common_spaces([spaces_of(env) for env in envs]), options))
         self.envs = envs
-        spaces = common_spaces([spaces_of(env) for env in envs])
-        self.builder = RowBuilder(RowSchema(len(envs), spaces, options))
+        self.before_reset: Callable[[int, int | None, Any], None] | None = None  # It gets the lane, seed and options.
         check_render_mode(envs, options)
 
     def reset_all(self, seed: int | None) -> None:
         lanes = np.arange(len(self.envs))
-        self.builder.begin(lanes, self.reset(lanes, seed))
+        self.tracker.begin(lanes, self.reset(lanes, seed))
 
     def prepare_step(self) -> Lanes:
-        builder = self.builder
-        ended = builder.counter.waiting.nonzero()[0]
+        ended = self.tracker.waiting.nonzero()[0]
         if len(ended):
-            if builder.schema.options.sync_reset and len(ended) < len(self.envs):
-                return (~builder.counter.waiting).nonzero()[0]
-            builder.begin(ended, self.reset(ended))
+            if self.schema.options.sync_reset and len(ended) < len(self.envs):
+                return (~self.tracker.waiting).nonzero()[0]
+            self.tracker.begin(ended, self.reset(ended))
         return None  # All lanes.
 
     def reset(self, lanes: np.ndarray, seed: int | None = None, options: list[Any] | None = None) -> list[np.ndarray]:
         """Resets the envs of the lanes, each with `seed + lane` and its `options`, and returns their observation."""
-        options = options or self.builder.options_for(lanes)
+        options = options or self.options_for(lanes)
         if timers.running is None:
             results = self._reset_envs(lanes, seed, options)
         else:
             results = timers.within("env.reset", self._reset_envs, lanes, seed, options)
-        schema = self.builder.schema
+        schema = self.schema
         obs = schema.observations.stack([result[0] for result in results])
         if schema.extra_obs:
             obs += self._extra_obs(lanes, [result[1] for result in results], np.zeros(len(lanes), np.bool_))
@@ -67,32 +67,24 @@ class SingleEnvs:
         return results
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> list[Any]:
-        actions = self.builder.schema.actions
+        actions = self.schema.actions
         envs = self.envs if lanes is None else self._envs_of(lanes)
         if actions.leaves[0].route:  # The action is nested.
             return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(envs)]
         return [env.step(own_action) for env, own_action in zip(envs, action[0])]
 
-    def record(self, action: list[np.ndarray], results: list[Any], extras: Extras, lanes: Lanes) -> int:
-        builder = self.builder
-        next_obs, reward, terminated, truncated, info_columns, executed_actions, infos = self.read(results, lanes)
-        if builder.info_watch.missing:
-            builder.info_watch.note_step(names_in(infos), len(infos), any(terminated) or any(truncated))
-        if executed_actions:
-            overwrite_actions(builder.schema, action, executed_actions)
-        return builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
+    def read(self, results: list[Any], action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
+        step = self.stack(results, action, extras, lanes)
+        if self.info_watch.missing:
+            self.info_watch.note_step(names_in(infos_of(results)), len(results), step.has_flag())
+        if self.schema.options.action_from_info is not None:
+            overwrite_actions(self.schema, action, self.executed_actions(results))
+        return step
 
-    def read(self, results: list[Any], lanes: Lanes) -> tuple[Any, ...]:
-        """Turns the results of `step` into columns. They are a plain tuple, which is quicker to make than a named one.
-
-        It holds the next observation, the reward, the two flags, the columns from info, each lane's entry for
-        `action_from_info`, and the infos themselves. Rewards and flags that are plain scalars stay in tuples.
-        """
-        schema = self.builder.schema
-        obs, reward, terminated, truncated, infos = check_step_result((*zip(*results, strict=True),))
-        info_columns = []
-        if schema.info_defaults:
-            info_columns = [single_column(key, default, infos) for key, default in schema.info_defaults.items()]
+    def stack(self, results: list[Any], action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
+        """Turns the envs' results into columns. Rewards and flags that are plain scalars stay in tuples."""
+        schema = self.schema
+        obs, reward, terminated, truncated, infos = check_step_result([*zip(*results)])
         if not (_BOOLS.issuperset(map(type, terminated + truncated)) and _NUMBERS.issuperset(map(type, reward))):
             terminated = stack("terminated", terminated, ())
             truncated = stack("truncated", truncated, ())
@@ -100,13 +92,30 @@ class SingleEnvs:
         next_obs = schema.observations.stack(obs)
         if schema.extra_obs:
             next_obs += self._extra_obs(lanes, infos, np.logical_or(terminated, truncated))
-        name = schema.options.action_from_info
-        executed_actions = () if name is None else [info.get(name) for info in infos]
-        return next_obs, reward, terminated, truncated, info_columns, executed_actions, infos
+        info = []
+        if schema.info_defaults:
+            info = [single_column(key, default, infos) for key, default in schema.info_defaults.items()]
+        return StepColumns(lanes, action, extras, next_obs, reward, terminated, truncated, info)
+
+    def executed_actions(self, results: list[Any]) -> list[Any]:
+        """Returns each env's entry for `action_from_info`, if that is set."""
+        name = self.schema.options.action_from_info
+        return [] if name is None else [info.get(name) for info in infos_of(results)]
+
+    def follow_reset(self, obs: Any, mask: Any, info: Mapping[str, Any] | None) -> None:
+        if mask is not None:
+            raise ValueError("mask chooses lanes of a vector env; leave it out for a single env")
+        self.tracker.begin(np.arange(1), self.schema.observations.stack([obs]))
+
+    def follow_step(self, result: Any, action: Any, extras: dict[Key, Any]) -> StepColumns:
+        schema = self.schema
+        row_action = schema.actions.copy_for_rows(schema.actions.stack([action]))
+        extras = {key: as_tensor(key, leaf)[None] for key, leaf in extras.items()}
+        return self.read([result], row_action, schema.copy_extras(extras, 1), None)
 
     def _extra_obs(self, lanes: Lanes, infos: Sequence[Any], ended: np.ndarray) -> list[np.ndarray]:
         """Returns the lanes' action masks and frames, as far as the options ask for them."""
-        schema = self.builder.schema
+        schema = self.schema
         extra_obs = []
         if schema.options.action_mask is not None:
             extra_obs.append(np.array([*map(schema.choices.read_single, infos, ended)]))
@@ -121,8 +130,11 @@ class SingleEnvs:
     def close(self) -> None:
         for env in self.envs:
             env.close()
-        self.builder.info_watch.finish()
 
 
 def spaces_of(env: gym.Env[Any, Any]) -> Spaces:
     return env.observation_space, env.action_space
+
+
+def infos_of(results: list[Any]) -> list[Any]:
+    return [info for *_, info in results]

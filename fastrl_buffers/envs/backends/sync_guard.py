@@ -9,7 +9,8 @@ import numpy as np
 
 from ...core.layout import Key, key_path
 from ..info import lookup
-from ..row_builder import RowBuilder
+from ..info_warnings import InfoWatch
+from ..row_schema import RowSchema
 
 
 class SyncGuard(gym.Wrapper[Any, Any, Any, Any]):
@@ -20,16 +21,15 @@ class SyncGuard(gym.Wrapper[Any, Any, Any, Any]):
     does that to their ints, and a None becomes NaN or an error.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], builder: RowBuilder) -> None:
+    def __init__(self, env: gym.Env[Any, Any], schema: RowSchema, info_watch: InfoWatch) -> None:
         super().__init__(env)
-        schema = builder.schema
         self._floats = [key for key, default in schema.info_defaults.items() if default.dtype.kind == "f"]
         self._ints = [key for key, default in schema.info_defaults.items() if default.dtype.kind in "iu"]
         name = schema.options.action_from_info
         if name:
             self._floats += [("info", name, *leaf.route) for leaf in schema.actions.leaves if leaf.dtype.kind == "f"]
         self._routes = [key_path(key)[1:] for key in schema.info_keys()]
-        self._info_watch = builder.info_watch
+        self._info_watch = info_watch
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)

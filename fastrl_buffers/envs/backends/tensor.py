@@ -6,7 +6,6 @@ where each lane has a row at each step, nothing waits for the device.
 
 import warnings
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -18,13 +17,12 @@ from ...core import timers
 from ...core.devices import send
 from ...core.layout import Key, as_tensor
 from ...core.steps import FLAGS
-from ..episode_counter import Lanes
-from ..row_builder import FLAG_DTYPE, REWARD_DTYPE
-from ..spaces import reward_shape, stack_frames
+from ..lanes import Lanes, TensorTracker
+from ..spaces import TensorCodec, cast_tensor, checked_tensor, reward_shape, stack_frames, where_lanes
+from ..writer import FLAG_DTYPE, REWARD_DTYPE, StepColumns
 from .autoreset import AutoresetBackend, declares_autoreset_mode, has_one_object_per_lane
-from .checks import check_step_result
+from .base import check_step_result
 from .tensor_info import TensorInfo
-from .tensor_rows import TensorCodec, TensorRowBuilder, cast_tensor, checked_tensor, where_lanes
 
 _NO_FINAL_OBS = (
     "env truncated an episode without info['final_obs'], so that row's next_obs repeats its obs, and its bootstrap is "
@@ -69,27 +67,25 @@ def _is_same_memory(first: Any, second: Any) -> bool:
 class TensorEnvs(AutoresetBackend):
     """Takes over from the `host` backend, whose first reset has returned `obs` and `infos` as tensors."""
 
-    builder: TensorRowBuilder
-
     def __init__(self, host: AutoresetBackend, device: torch.device, obs: Any, infos: Any, seed: int | None) -> None:
-        super().__init__(host.env, TensorRowBuilder(host.builder, device), host.mode)
+        super().__init__(host.env, host.schema.for_tensors(device), host.mode)
+        lanes_may_wait = self.takes_filler_steps or self.schema.options.sync_reset
+        self.tracker = TensorTracker(host.tracker, self.schema, lanes_may_wait)
+        self.info_watch, self.reset_options = host.info_watch, host.reset_options
         if not declares_autoreset_mode(self.env):
             warnings.warn(
                 "env declares no autoreset mode, so it counts as NEXT_STEP. If it resets within the step, as most "
                 "simulators do, set env.unwrapped.autoreset_mode = AutoresetMode.SAME_STEP",
                 stacklevel=2,
             )
-        schema = self.builder.schema
+        schema = self.schema
         self._device = device
         self._info = TensorInfo(self.env, schema, device)
         self._every_lane = torch.ones(schema.num_lanes, dtype=torch.bool, device=device)
+        self._no_lane = ~self._every_lane
         if self.resets_within_step:
             schema.reserved = schema.reserved | {"final_obs_missing"}
         self._begin_all(obs, infos, seed)
-
-    @cached_property
-    def _no_lane(self) -> Tensor:
-        return ~self._every_lane
 
     def reset_all(self, seed: int | None) -> None:
         with timers.timed("env.reset"):
@@ -97,31 +93,29 @@ class TensorEnvs(AutoresetBackend):
         self._begin_all(obs, infos, seed)
 
     def _begin_all(self, obs: Any, infos: Any, seed: int | None) -> None:
-        if self.builder.reset_options is None:
-            self.builder.begin(self._every_lane, self._copy_obs(obs, infos))
+        if self.reset_options is None:
+            self.tracker.begin(self._every_lane, self._copy_obs(obs, infos))
         else:
             self._reset_waiting(seed)
 
-    def after_reset(self, mask: np.ndarray, obs: Any, infos: Mapping[str, Any]) -> None:
-        """Begins episodes in the lanes of the mask, with what a call to `env.reset` has returned."""
-        self.builder.begin(send(mask, self._device), self._copy_obs(obs, infos))
+    def _after_reset(self, mask: np.ndarray, obs: Any, infos: Mapping[str, Any]) -> None:
+        self.tracker.begin(send(mask, self._device), self._copy_obs(obs, infos))
 
     def _reset_masked(self, mask: Tensor, seed: int | None, options: dict[str, Any]) -> None:
         seeds = {} if seed is None else {"seed": seed}
         with timers.timed("env.reset"):
             obs, infos = self.env.reset(**seeds, options={**options, "reset_mask": mask.clone()})
-        beginning = torch.zeros_like(mask) if self.builder.schema.options.sync_reset else mask
-        self.builder.begin(beginning, self._copy_obs(obs, infos))
+        beginning = torch.zeros_like(mask) if self.schema.options.sync_reset else mask
+        self.tracker.begin(beginning, self._copy_obs(obs, infos))
 
     def _all_finished(self) -> bool:
-        return bool(self.builder.counter.waiting.all())
+        return bool(self.tracker.waiting.all())
 
     def step(self, action: list[Tensor], lanes: Lanes) -> Any:
-        return self.env.step(self.builder.schema.actions.nest(action))
+        return self.env.step(self.schema.actions.nest(action))
 
-    def record(self, action: list[Tensor], result: Any, extras: dict[Key, Tensor], lanes: Lanes) -> int:
-        builder = self.builder
-        options, count, device = builder.schema.options, builder.schema.num_lanes, self._device
+    def read(self, result: Any, action: list[Tensor], extras: dict[Key, Tensor], lanes: Lanes) -> StepColumns:
+        options, count, device = self.schema.options, self.schema.num_lanes, self._device
 
         env_obs, reward, terminated, truncated, infos = check_step_result(result)
         reward = as_tensor("reward", reward)
@@ -138,7 +132,8 @@ class TensorEnvs(AutoresetBackend):
         reported = infos.get("final_obs", infos.get("final_observation")) if isinstance(infos, Mapping) else None
         if self.resets_within_step:
             autoreset = ended
-            next_obs = where_lanes(ended, self._final_obs(reported, obs, infos), obs)
+            final_obs = self._final_obs(reported, obs, infos)
+            next_obs = [where_lanes(ended, final, leaf) for final, leaf in zip(final_obs, obs)]
             if reported is None:
                 self._info.warn_if_any(truncated, _NO_FINAL_OBS)
             elif _is_same_memory(reported, env_obs):
@@ -156,30 +151,18 @@ class TensorEnvs(AutoresetBackend):
         info_columns = self._info.columns(infos, autoreset)
         if options.action_from_info is not None:
             action = self._info.executed_action(action, infos, autoreset)
-        if builder.info_watch.missing:
-            self._info.note_names(builder.info_watch, infos, ended)
+        if self.info_watch.missing:
+            self._info.note_names(self.info_watch, infos, ended)
 
-        beginning = self._lanes_reset_by_step(ended)
-        begins_at_once = self.resets_within_step and not options.sync_reset
-        recorded = builder.record_tensors(
-            action,
-            next_obs,
-            reward,
-            terminated,
-            truncated,
-            info_columns,
-            extras,
-            ended=ended,
-            every_lane_has_a_row=self._every_lane_has_a_row(),
-            obs_after_resets=obs if begins_at_once else None,
-        )
-        if beginning is not None and not options.sync_reset and not begins_at_once:
-            builder.begin(beginning, obs)
-        return recorded
+        step = StepColumns(None, action, extras, next_obs, reward, terminated, truncated, info_columns)
+        if not options.sync_reset:
+            step.began = self._lanes_reset_by_step(ended)
+            step.obs_after = obs if self.resets_within_step else None
+        return step
 
     def _copy_obs(self, obs: Any, infos: Any) -> list[Tensor]:
         """Returns a copy of the observation's leaves, followed by any action masks and frames."""
-        schema = self.builder.schema
+        schema = self.schema
         leaves: list[Any] = schema.observations.copy_for_rows(schema.observations.split(obs, schema.num_lanes))
         if schema.options.action_mask is not None:
             schema.choices.check_present(schema.options.action_mask in infos)
@@ -194,11 +177,11 @@ class TensorEnvs(AutoresetBackend):
 
     def _final_obs(self, reported: Any, obs: list[Tensor], infos: Any) -> list[Tensor]:
         """Returns the final observation and action mask. Only the rows of the lanes that have ended mean anything."""
-        schema = self.builder.schema
+        schema = self.schema
         codec = schema.observations
         leaves: list[Tensor]
         if reported is None:  # The observation before the step stands in for it.
-            leaves = cast(list[Tensor], self.builder.last_obs[: len(codec.leaves)])
+            leaves = cast(list[Tensor], self.tracker.last_obs[: len(codec.leaves)])
         elif has_one_object_per_lane(reported):
             leaves = [leaf.clone() for leaf in obs[: len(codec.leaves)]]
             lanes = [lane for lane, final in enumerate(reported) if final is not None]

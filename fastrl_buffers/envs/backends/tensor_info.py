@@ -1,7 +1,6 @@
 """Reads the info of a vector env that returns tensors, without waiting for its device."""
 
 import warnings
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ...core.layout import CPU, NUMPY_DTYPES, Key, as_tensor
 from ..info import VectorInfo, lookup
 from ..info_warnings import InfoWatch, names_in_vector
 from ..row_schema import RowSchema
-from .tensor_rows import cast_tensor, checked_tensor, where_lanes
+from ..spaces import cast_tensor, checked_tensor, where_lanes
 
 
 class TensorInfo:
@@ -30,6 +29,7 @@ class TensorInfo:
         if name is not None:
             self._action_keys = [("info", name, *leaf.route) for leaf in schema.actions.leaves]
         self._has_ended = _Latch(device)
+        self._latches: dict[str, _Latch | None] = {}  # By warning. It is None once that has been given.
         self._was_lost = {key: _Latch(device) for key in (*self._defaults, *self._action_keys)}
 
     def columns(self, infos: Any, autoreset: Tensor | None) -> list[Tensor]:
@@ -63,11 +63,6 @@ class TensorInfo:
             self._latches[message] = None
             warnings.warn(message, stacklevel=2)
 
-    @cached_property
-    def _latches(self) -> dict[str, "_Latch | None"]:
-        """By warning. It is None once that has been given."""
-        return {}
-
     def _entry(self, key: Key, infos: Any, autoreset: Tensor | None, default: Tensor) -> Tensor:
         """Returns the step's own entry of the info, or else the `default`, which has a row for each lane."""
         if autoreset is not None and self._vector_info.may_lose(key, infos):
@@ -83,7 +78,7 @@ class TensorInfo:
                     value = value.expand(len(column))
                 value = checked_tensor(key, value, column.shape, self._device)
                 value = cast_tensor(key, value, NUMPY_DTYPES[column.dtype])
-                (column,) = where_lanes(self._lanes_with_entry(source_lanes, key, present), [value], [column])
+                column = where_lanes(self._lanes_with_entry(source_lanes, key, present), value, column)
         return column
 
     def _lanes_with_entry(self, lanes: Tensor, key: Key, present: Any) -> Tensor:

@@ -9,14 +9,14 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from ...core import timers
-from ..episode_counter import Lanes
 from ..info import VectorInfo, overwrite_actions
+from ..lanes import Lanes
 from ..options import Options
-from ..row_builder import RowBuilder
 from ..row_schema import Extras, RowSchema
 from ..spaces import checked_array, reward_array, stack_frames
+from ..writer import StepColumns
 from .autoreset import AutoresetBackend, autoreset_mode, has_one_object_per_lane
-from .checks import check_render_mode, check_step_result
+from .base import GymBackend, check_render_mode, check_step_result
 from .kinds import is_ale, is_pool
 from .pool import PoolEnvs
 from .sync_guard import SyncGuard
@@ -28,7 +28,7 @@ class VectorEnvs(AutoresetBackend):
 
     def __init__(self, env: VectorEnv[Any, Any, Any], options: Options) -> None:
         schema = RowSchema(env.num_envs, (env.single_observation_space, env.single_action_space), options)
-        super().__init__(env, RowBuilder(schema), autoreset_mode(env))
+        super().__init__(env, schema, autoreset_mode(env))
         check_render_mode([env], options)
         if options.render and self.resets_within_step:
             raise ValueError("render=True cannot see an episode's last frame under SAME_STEP autoreset; use NEXT_STEP")
@@ -42,20 +42,19 @@ class VectorEnvs(AutoresetBackend):
         self._final_obs_checked = self._is_ale
         self._guards: list[SyncGuard] = []
         if isinstance(env.unwrapped, SyncVectorEnv) and (schema.info_keys() or self.resets_within_step):
-            self._guards = [SyncGuard(single, self.builder) for single in env.unwrapped.envs]
+            self._guards = [SyncGuard(single, schema, self.info_watch) for single in env.unwrapped.envs]
 
     # Stepping
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> Any:
-        batch = self.builder.schema.actions.nest(action)
+        batch = self.schema.actions.nest(action)
         self._stepping = True
         result = self._call_guarded(self.env.step, batch) if self._guards else self.env.step(batch)
         self._stepping = False
         return result
 
-    def record(self, action: list[np.ndarray], result: Any, extras: Extras, lanes: Lanes) -> int:
-        builder = self.builder
-        schema = builder.schema
+    def read(self, result: Any, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
+        schema = self.schema
         options, count = schema.options, schema.num_lanes
 
         obs, reward, terminated, truncated, infos = check_step_result(result)
@@ -74,35 +73,39 @@ class VectorEnvs(AutoresetBackend):
             autoreset = ended if new_games is None else ended & new_games
             next_obs = self._with_final_obs(next_obs, infos, autoreset)
 
-        waiting = builder.counter.waiting
+        waiting = self.tracker.waiting
         info_columns = []
         for key, default in schema.info_defaults.items():
             info_columns.append(self._info.column(key, default, infos, autoreset))
         if options.action_from_info is not None:
             overwrite_actions(schema, action, self._info.entries(options.action_from_info, infos, autoreset, waiting))
-        if builder.info_watch.missing:
+        if self.info_watch.missing:
             names = self._info.names(infos, autoreset, waiting)
-            builder.info_watch.note_step(names, int((~waiting).sum()), bool(ended.any()))
-        if schema.extra_obs:
-            next_obs += self._extra_obs(infos, ended | waiting, autoreset)
+            self.info_watch.note_step(names, int((~waiting).sum()), bool(ended.any()))
 
         if self.takes_filler_steps:
             self._filler_is_due = ended
-            if new_games is not None:
-                self._continue_games(waiting & ~new_games & ~self._finished)
+            if new_games is not None:  # ALE plays on after a lost life, so this was no filler step.
+                self.tracker.begin((waiting & ~new_games & ~self._finished).nonzero()[0])
+        step = StepColumns(None, action, extras, next_obs, reward, terminated, truncated, info_columns)
+        was_reset = self._lanes_reset_by_step(ended)
         if options.sync_reset:
             self._finished |= ended
-        beginning = self._lanes_reset_by_step(ended)
-        recorded = builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras)
-        if beginning is not None:
-            self._begin(beginning, obs, infos)
-        return recorded
+            was_reset = None if was_reset is None else was_reset & ~self._finished
+        if schema.extra_obs:
+            idle = waiting if was_reset is None else waiting & ~was_reset
+            step.next_obs += self._extra_obs(infos, ended | idle, autoreset)
+        if was_reset is not None and len(began := was_reset.nonzero()[0]):
+            step.began = began
+            if self.resets_within_step:
+                step.obs_after = self.tracker.copy_obs(self._first_obs(was_reset, obs, infos))
+        return step
 
     def _extra_obs(
         self, infos: Mapping[str, Any], ended: np.ndarray, autoreset: np.ndarray | None = None
     ) -> list[np.ndarray]:
         """Returns all lanes' action masks and frames, as far as the options ask for them."""
-        schema = self.builder.schema
+        schema = self.schema
         extra_obs = []
         if schema.options.action_mask is not None:
             masks = schema.choices.read_vector(infos, ended)
@@ -140,19 +143,23 @@ class VectorEnvs(AutoresetBackend):
                 "env is an AsyncVectorEnv that was interrupted in mid-step and cannot go on; close this "
                 "GymStepper and build a new one"
             ) from error
-        if (successor := self.tensor_backend(obs, infos, seed)) is not None:
+        if (successor := self._tensor_backend(obs, infos, seed)) is not None:
             return successor
         self._stepping = False
         self._finished[:] = False
-        if self.builder.reset_options is not None:
+        if self.reset_options is not None:
             self._reset_waiting(seed)
             return None
-        self.after_reset(np.ones_like(self._finished), obs, infos)
+        self._after_reset(np.ones_like(self._finished), obs, infos)
         if self._is_ale:
             self._new_games(infos)
         return None
 
-    def tensor_backend(self, obs: Any, infos: Any, seed: int | None) -> TensorEnvs | None:
+    def follow_reset(self, obs: Any, mask: Any, info: Mapping[str, Any] | None) -> GymBackend | None:
+        successor = self._tensor_backend(obs, {}, None) if mask is None else None
+        return successor or super().follow_reset(obs, mask, info)
+
+    def _tensor_backend(self, obs: Any, infos: Any, seed: int | None) -> TensorEnvs | None:
         """Returns the backend that takes over if a reset of all lanes has shown that the env works on tensors."""
         device = device_of(obs)
         if device is None or self._is_ale or not takes_tensors(self.env):
@@ -168,8 +175,7 @@ class VectorEnvs(AutoresetBackend):
     def _all_finished(self) -> bool:
         return bool(self._finished.all())
 
-    def after_reset(self, mask: np.ndarray, obs: Any, infos: Mapping[str, Any]) -> None:
-        """Begins episodes in the lanes of the mask, with what a call to `env.reset` has returned."""
+    def _after_reset(self, mask: np.ndarray, obs: Any, infos: Mapping[str, Any]) -> None:
         inner = self.env.unwrapped
         if isinstance(inner, AsyncVectorEnv) and not inner.shared_memory:
             # Such workers still take the filler step of an env that has ended, even if it was reset since.
@@ -179,21 +185,22 @@ class VectorEnvs(AutoresetBackend):
 
     def _begin(self, mask: np.ndarray, obs: Any, infos: Mapping[str, Any]) -> None:
         """Begins episodes in the lanes of the mask, from the observation and the info of all lanes."""
-        schema = self.builder.schema
-        if schema.options.sync_reset:
+        if self.schema.options.sync_reset:
             mask = mask & ~self._finished
         lanes = mask.nonzero()[0]
         if len(lanes):
-            first_obs = schema.observations.split(obs, len(mask))
-            if schema.extra_obs:
-                first_obs += self._extra_obs(infos, ~mask)
-            self.builder.begin(lanes, [leaf[lanes] for leaf in first_obs])
+            self.tracker.begin(lanes, [leaf[lanes] for leaf in self._first_obs(mask, obs, infos)])
+
+    def _first_obs(self, mask: np.ndarray, obs: Any, infos: Mapping[str, Any]) -> list[np.ndarray]:
+        """Returns the observation of all lanes, after those of the mask have been reset."""
+        leaves = self.schema.observations.split(obs, len(mask))
+        return leaves + self._extra_obs(infos, ~mask) if self.schema.extra_obs else leaves
 
     # Final observations under SAME_STEP
 
     def _with_final_obs(self, obs: list[np.ndarray], infos: Mapping[str, Any], mask: np.ndarray) -> list[np.ndarray]:
         """Returns `obs` with `info["final_obs"]` in the lanes of the mask."""
-        codec = self.builder.schema.observations
+        codec = self.schema.observations
         lanes = mask.nonzero()[0]
         if not len(lanes):
             return obs
@@ -220,8 +227,8 @@ class VectorEnvs(AutoresetBackend):
 
         That shows at the first end of an episode at which the observation changes, so later ends are not checked.
         """
-        leaves = self.builder.schema.observations.leaves
-        for leaf, previous, first, final in zip(leaves, self.builder.last_obs, first_obs, final_obs):
+        leaves = self.schema.observations.leaves
+        for leaf, previous, first, final in zip(leaves, self.tracker.last_obs, first_obs, final_obs):
             if leaf.shape and not np.array_equal(previous[lanes], final):
                 self._final_obs_checked = True
                 if np.array_equal(first[lanes], final):
@@ -241,10 +248,6 @@ class VectorEnvs(AutoresetBackend):
         previous = self._game_start
         self._game_start = infos["frame_number"] - infos["episode_frame_number"]
         return None if previous is None else self._game_start != previous
-
-    def _continue_games(self, mask: np.ndarray) -> None:
-        """Begins new episodes in the lanes of the mask, from the observations at which their last ones ended."""
-        self.builder.begin(mask.nonzero()[0], [leaf[mask] for leaf in self.builder.last_obs])
 
     def close(self) -> None:
         inner = self.env.unwrapped

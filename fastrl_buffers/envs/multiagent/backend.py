@@ -1,5 +1,6 @@
 """The backends for envs of PettingZoo's parallel API: one with a lane for each agent, and one for each env."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,14 +8,14 @@ import numpy as np
 
 from ...core import timers
 from ...core.layout import as_array
-from ..backends.checks import check_render_mode, check_step_result
-from ..episode_counter import Lanes
+from ..backends.base import Backend, check_render_mode, check_step_result
 from ..info import single_column
 from ..info_warnings import names_in
+from ..lanes import Lanes
 from ..options import Options
-from ..row_builder import RowBuilder
 from ..row_schema import Extras, RowSchema
 from ..spaces import reward_array, stack, stack_frames
+from ..writer import StepColumns
 from .padding import PaddedSpaces
 
 ByAgent = Mapping[Any, Any]  # One of the results of a ParallelEnv, by the agents' names.
@@ -31,11 +32,10 @@ class AgentResult(NamedTuple):
     alive: bool  # Whether the agent acts in the next step.
 
 
-class ParallelEnvs:
+class ParallelEnvs(Backend):
     """Resets and steps the envs, for both backends. Agent `a` of env `i` has the slot `i * num_agents + a`."""
 
     joint: ClassVar[bool]
-    builder: RowBuilder
 
     def __init__(self, envs: Sequence[Any], options: Options, records_state: bool) -> None:
         self.envs = envs
@@ -49,6 +49,11 @@ class ParallelEnvs:
         self._num_agents = len(self.padding.names)
         absent = AgentResult(obs=None, reward=None, terminated=False, truncated=False, info=None, alive=False)
         self._results = [absent] * (len(envs) * self._num_agents)  # By slot.
+        super().__init__(self._make_schema())
+        self.schema.reserved |= {"final_obs_missing"}
+
+    @abstractmethod
+    def _make_schema(self) -> RowSchema: ...
 
     @property
     def num_envs(self) -> int:
@@ -87,7 +92,7 @@ class ParallelEnvs:
 
     def _reset(self, envs: np.ndarray, seed: int | None) -> None:
         first_lanes = envs if self.joint else envs * self._num_agents
-        for i, options in zip(envs.tolist(), self.builder.options_for(first_lanes) if len(envs) else ()):
+        for i, options in zip(envs.tolist(), self.options_for(first_lanes) if len(envs) else ()):
             arguments = {"seed": None if seed is None else seed + i} | ({} if options is None else {"options": options})
             with timers.timed("env.reset"):
                 self._reset_env(i, arguments)
@@ -144,20 +149,19 @@ class ParallelEnvs:
     def _read_step(self, slots: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
         """Returns each slot's reward, its two flags and its columns from info, for a step that makes so many `rows`."""
         _, rewards, terminated, truncated, infos, _ = zip(*[self._results[slot] for slot in slots])
-        if self.builder.info_watch.missing:
-            self.builder.info_watch.note_step(names_in(infos), rows, any(terminated) or any(truncated))
+        if self.info_watch.missing:
+            self.info_watch.note_step(names_in(infos), rows, any(terminated) or any(truncated))
         no_reward = np.zeros_like(next((reward for reward in rewards if reward is not None), 0.0))
         return (
             reward_array([no_reward if reward is None else reward for reward in rewards], len(slots)),
             np.array(terminated, np.bool_),
             np.array(truncated, np.bool_),
-            [single_column(key, default, infos) for key, default in self.builder.schema.info_defaults.items()],
+            [single_column(key, default, infos) for key, default in self.schema.info_defaults.items()],
         )
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
-        self.builder.info_watch.finish()
 
 
 class AgentLanes(ParallelEnvs):
@@ -165,12 +169,11 @@ class AgentLanes(ParallelEnvs):
 
     joint = False
 
-    def __init__(self, envs: Sequence[Any], options: Options, records_state: bool) -> None:
-        super().__init__(envs, options, records_state)
-        schema = RowSchema(len(self._results), self.padding.spaces, options, self._extra_obs_keys())
+    def _make_schema(self) -> RowSchema:
+        schema = RowSchema(len(self._results), self.padding.spaces, self._options, self._extra_obs_keys())
         schema.lane_labels["agent_id"] = np.arange(schema.num_lanes) % self._num_agents
-        schema.reserved |= {"agent_id", "final_obs_missing"}
-        self.builder = RowBuilder(schema)
+        schema.reserved |= {"agent_id"}
+        return schema
 
     def _obs(self, slots: np.ndarray) -> list[np.ndarray]:
         return self._agent_obs(slots) + self._shared_obs(slots // self._num_agents)
@@ -181,25 +184,24 @@ class AgentLanes(ParallelEnvs):
     def prepare_step(self) -> np.ndarray:
         self._reset_finished()
         alive = self._alive().reshape(-1)
-        newcomers = (alive & self.builder.counter.waiting).nonzero()[0]
+        newcomers = (alive & self.tracker.waiting).nonzero()[0]
         if len(newcomers):
-            self.builder.begin(newcomers, self._obs(newcomers))
+            self.tracker.begin(newcomers, self._obs(newcomers))
         return alive.nonzero()[0]
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> None:
         assert lanes is not None
         self._step_slots(action, lanes)
 
-    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> int:
+    def read(self, result: None, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns | None:
         assert lanes is not None
-        builder = self.builder
         next_obs = self._obs(lanes)
         obs_missing = np.array([self._results[slot].obs is None for slot in lanes])
-        for leaf, last in zip(next_obs[: len(builder.schema.obs_keys)], builder.last_obs):
+        for leaf, last in zip(next_obs[: len(self.schema.obs_keys)], self.tracker.last_obs):
             leaf[obs_missing] = last[lanes[obs_missing]]
         extras = extras | {"final_obs_missing": obs_missing}
         reward, terminated, truncated, info_columns = self._read_step(lanes, len(lanes))
-        return builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
+        return StepColumns(lanes, action, extras, next_obs, reward, terminated, truncated, info_columns)
 
 
 _ALIVE = -1  # Where `alive` lies in an observation of JointLanes.
@@ -210,12 +212,9 @@ class JointLanes(ParallelEnvs):
 
     joint = True
 
-    def __init__(self, envs: Sequence[Any], options: Options, records_state: bool) -> None:
-        super().__init__(envs, options, records_state)
+    def _make_schema(self) -> RowSchema:
         extra_obs = [*self._extra_obs_keys(), "alive"]
-        schema = RowSchema(len(envs), self.padding.spaces, options, extra_obs, agent_shape=(self._num_agents,))
-        schema.reserved |= {"final_obs_missing"}
-        self.builder = RowBuilder(schema)
+        return RowSchema(len(self.envs), self.padding.spaces, self._options, extra_obs, agent_shape=(self._num_agents,))
 
     def _by_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Reshapes arrays from `[slots, ...]` to `[envs, agents, ...]`."""
@@ -227,22 +226,21 @@ class JointLanes(ParallelEnvs):
     def reset_all(self, seed: int | None) -> None:
         envs = np.arange(len(self.envs))
         self._reset(envs, seed)
-        self.builder.begin(envs, self._obs(envs))
+        self.tracker.begin(envs, self._obs(envs))
 
     def prepare_step(self) -> np.ndarray:
         envs = self._reset_finished()
         if len(envs):
-            self.builder.begin(envs, self._obs(envs))
-        return (~self.builder.counter.waiting).nonzero()[0]
+            self.tracker.begin(envs, self._obs(envs))
+        return (~self.tracker.waiting).nonzero()[0]
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> None:
         assert lanes is not None
         by_slot = [leaf.reshape(len(leaf) * self._num_agents, *leaf.shape[2:]) for leaf in action]
         self._step_slots(by_slot, self._slots(lanes))
 
-    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> int:
+    def read(self, result: None, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns | None:
         assert lanes is not None
-        builder = self.builder
         slots = self._slots(lanes)
         next_obs = self._obs(lanes)
         reward, agent_terminated, agent_truncated, info_columns = self._read_step(slots, len(lanes))
@@ -256,17 +254,17 @@ class JointLanes(ParallelEnvs):
 
         alive = next_obs[_ALIVE]
         ended: np.ndarray = np.logical_not(alive.any(1))
-        cut_short &= builder.last_obs[_ALIVE][lanes]  # Only an agent that acted can be truncated.
+        cut_short &= self.tracker.last_obs[_ALIVE][lanes]  # Only an agent that acted can be truncated.
         truncated: np.ndarray = ended & cut_short.any(1)
         terminated = ended & ~truncated
 
         obs_missing = cut_short & ~has_obs & ended[:, None]
-        for leaf, last in zip(next_obs[: len(builder.schema.obs_keys)], builder.last_obs):
+        for leaf, last in zip(next_obs[: len(self.schema.obs_keys)], self.tracker.last_obs):
             leaf[obs_missing] = last[lanes][obs_missing]
         extras = extras | {"final_obs_missing": obs_missing.any(1)}
 
         # A truncated agent stays in this row's `next_alive`, so that its value is bootstrapped. It acts no more.
-        next_obs[_ALIVE] = alive | (cut_short & has_obs) | obs_missing
-        recorded = builder.record(action, next_obs, reward, terminated, truncated, info_columns, extras, lanes)
-        builder.last_obs[_ALIVE][lanes] = alive
-        return recorded
+        shown = [*next_obs[:_ALIVE], alive | (cut_short & has_obs) | obs_missing]
+        return StepColumns(
+            lanes, action, extras, shown, reward, terminated, truncated, info_columns, obs_after=next_obs
+        )

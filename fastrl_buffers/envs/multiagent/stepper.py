@@ -12,7 +12,6 @@ from ..action_limits import ActionLimits
 from ..loop import Stepper
 from ..make import check_num_envs, list_entries, make_envs
 from ..options import Options
-from ..policy_runner import PolicyOptions
 from ..resume.action_replay import RunReplay
 from ..resume.env_saver import EnvSaver, wants_replay
 from .backend import AgentLanes, JointLanes
@@ -36,7 +35,7 @@ class MultiAgentStepper(Stepper):
     an `action_mask` then marks each agent's own choices. `agents` names the agents in order.
     """
 
-    _envs: AgentLanes | JointLanes
+    _fb_backend: AgentLanes | JointLanes
 
     def __init__(
         self,
@@ -65,9 +64,18 @@ class MultiAgentStepper(Stepper):
         rate: float | None = None,
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, None, action_mask, render, sync_reset).checked()
-        policy_options = PolicyOptions(previous, obs_history, action_chunk)
         super().__init__(
-            policy, seed, max_steps, options.first_env_id, hidden, limits, policy_options, reset_options, rate
+            policy,
+            seed=seed,
+            max_steps=max_steps,
+            first_env_id=options.first_env_id,
+            hidden=hidden,
+            limits=limits,
+            previous=previous,
+            obs_history=obs_history,
+            action_chunk=action_chunk,
+            reset_options=reset_options,
+            rate=rate,
         )
         backend: type[AgentLanes | JointLanes] = JointLanes if check_bool("joint", joint) else AgentLanes
         replay = wants_replay(resume)
@@ -82,18 +90,17 @@ class MultiAgentStepper(Stepper):
                 backend = TurnLanes
             check_num_envs(num_envs, len(envs))
             state = bool(joint and hasattr(envs[0], "state_space")) if state is None else check_bool("state", state)
-            self._fb_use_backend(backend(envs, options, state))
-            self._resume = RunReplay(envs) if replay else EnvSaver(envs)
+            self._fb_use(backend(envs, options, state), RunReplay(envs) if replay else EnvSaver(envs))
             cleanup.pop_all()
 
-    num_envs = KeptSetting("_envs.num_envs", shown=True)
-    joint = KeptSetting("_envs.joint")
-    state = KeptSetting("_envs.records_state")
+    num_envs = KeptSetting("_fb_backend.num_envs", shown=True)
+    joint = KeptSetting("_fb_backend.joint")
+    state = KeptSetting("_fb_backend.records_state")
 
     @property
     def agents(self) -> list[Any]:
         """The agents' names, in the order of `agent_id` or of the agent axis."""
-        return list(self._envs.padding.names)
+        return list(self._fb_backend.padding.names)
 
 
 def _as_pettingzoo_env(env: Any) -> Any:

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ..episode_counter import Lanes
+from ..backends.base import PendingActions
+from ..lanes import Lanes
 from ..options import Options
-from ..pending_actions import PendingActions
 from ..row_schema import Extras
+from ..writer import StepColumns
 from .backend import AgentLanes, AgentResult
 
 _VANISHED = AgentResult(obs=None, reward=None, terminated=False, truncated=True, info=None, alive=False)
@@ -26,7 +27,7 @@ class TurnLanes(AgentLanes):
 
     def __init__(self, envs: Sequence[Any], options: Options, records_state: bool) -> None:
         super().__init__(envs, options, records_state)
-        self.builder.pending = self._pending = PendingActions(self.builder.schema)
+        self.pending = self._pending = PendingActions(self.schema)
         self._is_open = np.zeros(len(self._results), np.bool_)  # By slot, whether an action waits for its result.
         self._finished: list[int] = []  # The slots whose rows this step has finished.
 
@@ -69,14 +70,14 @@ class TurnLanes(AgentLanes):
             self._is_open[slot] = False
             self._finished.append(slot)
 
-    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> int:
+    def read(self, result: None, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns | None:
         assert lanes is not None
         self._pending.put(lanes, action, extras)
         if not self._finished:
-            return 0
+            return None
         finished = np.sort(self._finished)
         action, extras = self._pending.take(finished)
-        return super().record(action, None, extras, finished)
+        return super().read(None, action, extras, finished)
 
 
 def as_turn_based(env: Any) -> Any:

@@ -11,11 +11,11 @@ import torch
 from ...core.layout import as_array
 from ...core.pipe import State
 from ...core.rows import Outbox, Rows
-from ..backends.protocol import Backend
+from ..backends.base import Backend
 from ..backends.single import SingleEnvs
-from ..episode_counter import Lanes
-from ..row_builder import RowBuilder
+from ..lanes import Lanes, LaneTracker
 from ..spaces import SpaceCodec, reward_array
+from ..writer import writer_for
 from .env_saver import EnvSaver, FreshSeed, ResetEnvs
 
 _CHUNK_BYTES = 1 << 20
@@ -58,8 +58,8 @@ class EpisodeReplay(EnvSaver):
 
     def __init__(self, envs: SingleEnvs) -> None:
         super().__init__(envs.envs)
-        self._builder = envs.builder
-        self._logs = [ActionLog(envs.builder.schema.actions, None) for _ in envs.envs]
+        self._tracker = envs.tracker
+        self._logs = [ActionLog(envs.schema.actions, None) for _ in envs.envs]
         self._was_reset = [False] * len(envs.envs)
         envs.before_reset = self._begin_log
 
@@ -68,7 +68,7 @@ class EpisodeReplay(EnvSaver):
         start = {"seed": seed, "carried": env_state.save(self._was_reset[lane]), "chance": env_state.save_rng()}
         if options is not None:
             start["options"] = copy.deepcopy(options)
-        self._logs[lane] = ActionLog(self._builder.schema.actions, start)
+        self._logs[lane] = ActionLog(self._tracker.schema.actions, start)
         self._was_reset[lane] = True
 
     def log_action(self, action: Sequence[Any], lanes: Lanes) -> None:
@@ -81,11 +81,11 @@ class EpisodeReplay(EnvSaver):
         for lane, reward in zip(stepped, _sum_each_row(rows["reward"]).tolist()):
             self._logs[lane].reward += reward
 
-    def _save_envs(self, builder: RowBuilder, needs_reset: bool) -> State:
-        saved_envs = super()._save_envs(builder, needs_reset)
+    def _save_envs(self, envs: Backend, needs_reset: bool) -> State:
+        saved_envs = super()._save_envs(envs, needs_reset)
         if needs_reset:
             return saved_envs | {"chance": [env_state.save_rng() for env_state in self._env_states]}
-        return saved_envs | {"episodes": [log.get_state() for log in self._logs], "position": _position(builder)}
+        return saved_envs | {"episodes": [log.get_state() for log in self._logs], "position": _position(envs.tracker)}
 
     def _load_envs(self, saved_envs: State) -> None:
         super()._load_envs(saved_envs)
@@ -105,10 +105,10 @@ class EpisodeReplay(EnvSaver):
                     failed[lane] = _DIVERGED
             except Exception as error:
                 failed[lane] = f"a replay of its actions raised {error!r}"
-        _move_to(self._builder, position)
+        _move_to(self._tracker, position)
         for lane in failed:
             self._env_states[lane].load(saved_envs["carried"][lane])
-            self._builder.counter.break_off(lane)
+            self._tracker.break_off(lane)
         return failed
 
     def _replay_episode(self, envs: SingleEnvs, lane: int, saved_log: State) -> list[np.ndarray]:
@@ -127,10 +127,10 @@ class EpisodeReplay(EnvSaver):
             _, reward, terminated, truncated, _ = results[0]
             log.reward += _sum_each_row(reward_array([reward], 1)).item()
             if t == count - 1:
-                obs, *_ = envs.read(results, lanes)
+                obs = envs.stack(results, [], {}, lanes).next_obs
             elif terminated or truncated:
                 return []
-        return self._builder.copy_obs(obs)
+        return self._tracker.copy_obs(obs)
 
 
 class RunReplay(EnvSaver):
@@ -141,13 +141,13 @@ class RunReplay(EnvSaver):
     replays_whole_run = True
     _log: ActionLog  # The first reset makes it.
 
-    def before_reset(self, builder: RowBuilder, seed: int | None, fresh_seed: FreshSeed) -> int:
+    def before_reset(self, envs: Backend, seed: int | None, fresh_seed: FreshSeed) -> int:
         if seed is None:
             seed = fresh_seed()
         if seed is None:
             seed = secrets.randbits(30)
-        start = {"seed": seed, "episode_id": as_array("episode_id", builder.counter.next_episode_ids())}
-        self._log = ActionLog(builder.schema.actions, start | super()._save_envs(builder, needs_reset=True))
+        start = {"seed": seed, "episode_id": as_array("episode_id", envs.tracker.next_episode_ids())}
+        self._log = ActionLog(envs.schema.actions, start | super()._save_envs(envs, needs_reset=True))
         self._started = True
         return seed
 
@@ -157,35 +157,34 @@ class RunReplay(EnvSaver):
     def log_reward(self, rows: Rows, lanes: Lanes) -> None:
         self._log.reward += _sum_each_row(rows["reward"]).sum().item()
 
-    def _save_envs(self, builder: RowBuilder, needs_reset: bool) -> State:
-        saved_envs = super()._save_envs(builder, needs_reset)
+    def _save_envs(self, envs: Backend, needs_reset: bool) -> State:
+        saved_envs = super()._save_envs(envs, needs_reset)
         if needs_reset:
             return saved_envs
-        if builder.pending is not None:
-            saved_envs["pending"] = builder.pending.extras
-        return saved_envs | {"run": self._log.get_state(), "position": _position(builder)}
+        if envs.pending is not None:
+            saved_envs["pending"] = envs.pending.extras
+        return saved_envs | {"run": self._log.get_state(), "position": _position(envs.tracker)}
 
     def _replay(self, saved_envs: State, envs: Backend, reset_envs: ResetEnvs) -> dict[int, str]:
-        lanes = range(envs.builder.schema.num_lanes)
+        lanes = range(envs.schema.num_lanes)
         try:
             start = saved_envs["run"]["start"]
             self._load_envs(start)
             envs = reset_envs(start["episode_id"], start["seed"])
             self._take_steps(envs, _logged_actions(saved_envs["run"]))
-            if envs.builder.pending is not None:
-                device = envs.builder.schema.device or "cpu"
-                envs.builder.pending.extras = {key: leaf.to(device) for key, leaf in saved_envs["pending"].items()}
-            if self._has_arrived(envs.builder, saved_envs):
+            if envs.pending is not None:
+                device = envs.schema.device or "cpu"
+                envs.pending.extras = {key: leaf.to(device) for key, leaf in saved_envs["pending"].items()}
+            if self._has_arrived(envs.tracker, saved_envs):
                 return {}
             envs.prepare_step()  # The run may have been saved after this call, if its policy was interrupted.
-            return {} if self._has_arrived(envs.builder, saved_envs) else dict.fromkeys(lanes, _DIVERGED)
+            return {} if self._has_arrived(envs.tracker, saved_envs) else dict.fromkeys(lanes, _DIVERGED)
         except Exception as error:
             return dict.fromkeys(lanes, f"a replay of its actions raised {error!r}")
 
     def _take_steps(self, envs: Backend, actions: list[np.ndarray]) -> None:
         """Runs the stepper's loop with the logged actions in place of the policy's, and logs them again."""
-        schema = envs.builder.schema
-        outbox = envs.builder.outbox = Outbox()  # These rows went out before the save.
+        schema, writer, outbox = envs.schema, writer_for(envs.tracker), Outbox()  # These rows went out before the save.
         done = 0
         while done < len(actions[0]):
             lanes = envs.prepare_step()
@@ -195,34 +194,34 @@ class RunReplay(EnvSaver):
             if schema.env_device is not None:
                 action = [torch.from_numpy(leaf).to(schema.env_device) for leaf in action]
             row_action = schema.actions.copy_for_rows(action)
-            result = envs.step(action, lanes)
-            if envs.record(row_action, result, {}, lanes):
+            step = envs.read(envs.step(action, lanes), row_action, {}, lanes)
+            if step is not None and writer.write(step, outbox):
                 self.log_reward(outbox.take(), lanes)
             outbox.queued.clear()
             done += count
 
-    def _has_arrived(self, builder: RowBuilder, saved_envs: State) -> bool:
+    def _has_arrived(self, tracker: LaneTracker, saved_envs: State) -> bool:
         """Whether the ids, the observations and the sum of rewards are the saved ones."""
-        current, saved = _position(builder), saved_envs["position"]
+        current, saved = _position(tracker), saved_envs["position"]
         return _all_equal(
             [current["ids"], current["waiting"], *current["seen"], self._log.reward],
             [saved["ids"], saved["waiting"], *saved["seen"], saved_envs["run"]["reward"]],
         )
 
 
-def _position(builder: RowBuilder) -> State:
+def _position(tracker: LaneTracker) -> State:
     """Returns copies on the host of each lane's ids and last observation."""
     return {
-        "ids": as_array("episode_id", builder.counter.ids).copy(),
-        "waiting": as_array("waiting", builder.counter.waiting).copy(),
-        "seen": [as_array("obs", leaf).copy() for leaf in builder.last_obs],
+        "ids": as_array("episode_id", tracker.ids).copy(),
+        "waiting": as_array("waiting", tracker.waiting).copy(),
+        "seen": [as_array("obs", leaf).copy() for leaf in tracker.last_obs],
     }
 
 
-def _move_to(builder: RowBuilder, position: State) -> None:
-    builder.counter.ids[:] = position["ids"]
-    builder.counter.waiting[:] = position["waiting"]
-    builder.last_obs = [leaf.copy() for leaf in position["seen"]]
+def _move_to(tracker: LaneTracker, position: State) -> None:
+    tracker.ids[:] = position["ids"]
+    tracker.waiting[:] = position["waiting"]
+    tracker.last_obs = [leaf.copy() for leaf in position["seen"]]
 
 
 def _logged_actions(saved_log: State) -> list[np.ndarray]:

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from ...core.pipe import State
 from ...core.rows import Rows
+from ..backends.base import Backend
 from ..backends.kinds import is_envpool
-from ..backends.protocol import Backend
-from ..episode_counter import Lanes
+from ..lanes import Lanes
 from ..policy_runner import PolicyRunner
-from ..row_builder import RowBuilder
 from .env_names import EnvNames, names_of
 from .env_state import EnvState, state_in_workers
 
@@ -65,7 +64,7 @@ class EnvSaver:
 
     # While the stepper runs
 
-    def before_reset(self, builder: RowBuilder, seed: int | None, fresh_seed: FreshSeed) -> int | None:
+    def before_reset(self, envs: Backend, seed: int | None, fresh_seed: FreshSeed) -> int | None:
         """Is called before all envs are reset with `seed`, and returns the seed to use in its place."""
         self._started = True
         return seed
@@ -78,16 +77,16 @@ class EnvSaver:
 
     # Saving
 
-    def save(self, builder: RowBuilder, runner: PolicyRunner, needs_reset: bool, next_seed: int | None) -> State:
+    def save(self, envs: Backend, runner: PolicyRunner, needs_reset: bool, next_seed: int | None) -> State:
         """Returns the part of a stepper's state that `restore` reads."""
         return (runner.get_state() if self.replays else {"hidden": {}}) | {
-            "episode_id": builder.counter.next_episode_ids(),
+            "episode_id": envs.tracker.next_episode_ids(),
             "replay": self.replays,
             "next_seed": next_seed,
-            "envs": self._save_envs(builder, needs_reset),
+            "envs": self._save_envs(envs, needs_reset),
         }
 
-    def _save_envs(self, builder: RowBuilder, needs_reset: bool) -> State:
+    def _save_envs(self, envs: Backend, needs_reset: bool) -> State:
         if self._unsaved and self._started:
             names = ", ".join(self._unsaved)
             self._unsaved = []
@@ -105,7 +104,7 @@ class EnvSaver:
         self, state: State, envs: Backend, runner: PolicyRunner, reset_envs: ResetEnvs, fresh_seed: FreshSeed
     ) -> Restored:
         """Takes the envs to a stepper's state: exactly if they can be replayed, and else to just before a reset."""
-        schema = envs.builder.schema
+        schema = envs.schema
         lanes = range(schema.num_lanes)
         saved_envs = state["envs"]
         steps, _ = state["steps"]
@@ -140,7 +139,7 @@ class EnvSaver:
             env_state.load(carried)
 
     def _replay(self, saved_envs: State, envs: Backend, reset_envs: ResetEnvs) -> dict[int, str]:
-        """Restores the envs and the row builder exactly. Returns, by lane, why that failed."""
+        """Restores the envs and their tracker exactly. Returns, by lane, why that failed."""
         raise NotImplementedError
 
 

@@ -3,7 +3,7 @@
 import warnings
 
 from ...core.pipe import State
-from ..row_builder import RowBuilder
+from ..backends.base import Backend
 from ..subprocess.backend import WorkerEnvs
 from .env_saver import EnvSaver
 
@@ -21,8 +21,8 @@ class WorkerEnvSaver(EnvSaver):
         self._normalisers = [report.class_names for report in workers.normalisers]  # For each lane.
         self._unsaved = sorted({name for report in workers.normalisers for name in report.unsaved})
 
-    def _save_envs(self, builder: RowBuilder, needs_reset: bool) -> State:
-        saved_envs = super()._save_envs(builder, needs_reset)
+    def _save_envs(self, envs: Backend, needs_reset: bool) -> State:
+        saved_envs = super()._save_envs(envs, needs_reset)
         if any(self._normalisers):
             saved_envs |= {"normalisers": self._normalisers, "statistics": self._workers.statistics.copy()}
         return saved_envs

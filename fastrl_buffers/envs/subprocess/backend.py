@@ -7,28 +7,26 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ...core.layout import Key, as_tensors
 from ...core.pipe import Pipe
-from ..backends.checks import common_spaces
-from ..episode_counter import Lanes
+from ..backends.base import Backend, PendingActions, common_spaces
 from ..info import overwrite_actions
+from ..lanes import Lanes
 from ..options import Options
 from ..resume.env_names import EnvNames
 from ..resume.normalisers import NormaliserReport
-from ..row_builder import RowBuilder
 from ..row_schema import Extras, RowSchema, Spaces
 from ..spaces import reward_array
+from ..writer import StepColumns
 from .pool import Worker, WorkerPool
 from .shared_memory import AFTER_STEP, FOR_RESET, Plan, map_arrays, no_arrays, size_of
 
 _MOST_RESTARTS = 3  # A worker is replaced at most this often without a step between.
 
 
-class WorkerEnvs:
-    """Sends actions to the idle workers of a pool, and makes rows of the answers that have come.
+class WorkerEnvs(Backend):
+    """Sends actions to the idle workers of a pool, and reads the answers that have come.
 
     Args:
         min_ready: How many answers a step waits for.
@@ -61,13 +59,11 @@ class WorkerEnvs:
         self.wait(len(pool.workers))
         spaces = [env_spaces for number in sorted(self._spaces) for env_spaces in self._spaces[number]]
         schema = RowSchema(len(spaces), common_spaces(spaces), options)
-        self.builder = RowBuilder(schema)
+        super().__init__(schema)
         self._replaces_workers = restart
 
         self._has_first_obs = np.zeros(schema.num_lanes, np.bool_)  # Waiting lanes whose env is reset, or ready to be.
-        # The actions and extras of the steps that are under way, with a row for each lane.
-        self._held_action = [np.zeros((schema.num_lanes, *leaf.shape), leaf.dtype) for leaf in schema.actions.leaves]
-        self._held_extras: dict[Key, Tensor] = {}
+        self._under_way = PendingActions(schema)
 
         self.env_names = [names for worker_names in self._names.values() for names in worker_names]
         self.normalisers = [report for number in sorted(self._reports) for report in self._reports[number]]
@@ -102,9 +98,9 @@ class WorkerEnvs:
                 self._send_reset(worker, seed)
         self.wait(len(self.pool.workers))
         if len(self._plan) == 1:  # Only the statistics are shared, since it takes a reset to show the frames' shape.
-            schema = self.builder.schema
+            schema = self.schema
             action = [((schema.num_lanes, *leaf.shape), leaf.space.dtype) for leaf in schema.actions.leaves]
-            obs = [(leaf.shape, leaf.dtype) for leaf in self.builder.last_obs]
+            obs = [(leaf.shape, leaf.dtype) for leaf in self.tracker.last_obs]
             self._share([*self._plan, action, obs, obs])
 
     def _share(self, plan: Plan) -> None:
@@ -124,7 +120,7 @@ class WorkerEnvs:
         self._send_reset(worker, seed)
 
     def _send_reset(self, worker: Worker, seed: int | None) -> None:
-        options = self.builder.options_for(np.arange(worker.lanes.start, worker.lanes.stop))
+        options = self.options_for(np.arange(worker.lanes.start, worker.lanes.stop))
         worker.send("reset", (None if seed is None else seed + worker.lanes.start, options))
 
     def _reset_with_options(self, lanes: np.ndarray) -> None:
@@ -133,7 +129,7 @@ class WorkerEnvs:
         for worker in self.pool.workers:
             own = lanes[(worker.lanes.start <= lanes) & (lanes < worker.lanes.stop)]
             if len(own):
-                worker.send("begin", (own - worker.lanes.start, self.builder.options_for(own)))
+                worker.send("begin", (own - worker.lanes.start, self.options_for(own)))
                 asked.append(worker.number)
         while any(self.pool.workers[number].pending for number in asked):
             self.wait(1)
@@ -155,7 +151,7 @@ class WorkerEnvs:
                     self._answers[worker.number] = result
                     self._deaths[worker.number] = 0
                 elif name == "reset":
-                    self.builder.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
+                    self.tracker.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
                 elif name == "spaces":
                     spaces, reports, self._names[worker.number] = result
                     self._spaces[worker.number] = spaces.fn
@@ -177,7 +173,7 @@ class WorkerEnvs:
             raise self.fault
         self._answers.pop(worker.number, None)
         self._stepping.pop(worker.number, None)
-        self.builder.counter.break_off(worker.lanes)
+        self.tracker.break_off(worker.lanes)
         self._has_first_obs[worker.lanes] = False
         self.restarts += 1
         self._replace(worker)
@@ -186,16 +182,15 @@ class WorkerEnvs:
     # Stepping
 
     def prepare_step(self) -> Lanes:
-        builder = self.builder
-        num_lanes = builder.schema.num_lanes
+        num_lanes = self.schema.num_lanes
         beginning = self._has_first_obs.nonzero()[0]
-        if len(beginning) and (not builder.schema.options.sync_reset or len(beginning) == num_lanes):
-            if builder.reset_options is not None:
+        if len(beginning) and (not self.schema.options.sync_reset or len(beginning) == num_lanes):
+            if self.reset_options is not None:
                 self._reset_with_options(beginning)
                 beginning = beginning[self._has_first_obs[beginning]]  # A worker may have been replaced meanwhile.
-            builder.begin(beginning, [leaf[beginning] for leaf in self._shared.first_obs])
+            self.tracker.begin(beginning, [leaf[beginning] for leaf in self._shared.first_obs])
             self._has_first_obs[:] = False
-        idle = ~builder.counter.waiting
+        idle = ~self.tracker.waiting
         for number in self._stepping:
             idle[self.pool.workers[number].lanes] = False
         lanes = idle.nonzero()[0]
@@ -204,50 +199,39 @@ class WorkerEnvs:
     def step(self, action: list[np.ndarray], lanes: Lanes) -> None:
         for array, leaf in zip(self._shared.action, action):
             array[slice(None) if lanes is None else lanes] = leaf
-        chosen = range(self.builder.schema.num_lanes) if lanes is None else set(lanes.tolist())
-        list_names = bool(self.builder.info_watch.missing)
+        chosen = range(self.schema.num_lanes) if lanes is None else set(lanes.tolist())
+        list_names = bool(self.info_watch.missing)
         for worker in self.pool.workers:
             start, stop = worker.lanes.start, worker.lanes.stop
             own_lanes = [lane for lane in range(start, stop) if lane in chosen]
             if own_lanes:
                 self._stepping[worker.number] = own_lanes
                 within_worker = None if len(own_lanes) == stop - start else [lane - start for lane in own_lanes]
-                worker.send("step", (within_worker, list_names, self.builder.reset_options is None))
+                worker.send("step", (within_worker, list_names, self.reset_options is None))
         self.wait(self._min_ready)
 
-    def record(self, action: list[np.ndarray], result: None, extras: Extras, lanes: Lanes) -> int:
-        """Holds the action and extras until their workers answer, and records the steps of all who have."""
+    def read(self, result: None, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns | None:
+        """Holds the action and extras until their workers answer, and returns the steps of all who have."""
         if lanes is None and len(self._answers) == len(self.pool.workers):  # In lockstep, nothing need be held.
-            return self._record_answers(action, extras, None)
-        num_lanes = self.builder.schema.num_lanes
+            return self._read_answers(action, extras, None)
         if lanes is None:
-            lanes = np.arange(num_lanes)
-        extras = as_tensors(extras)
-        if _dtypes_and_shapes(extras) != _dtypes_and_shapes(self._held_extras):
+            lanes = np.arange(self.schema.num_lanes)
+        given, held = _dtypes_and_shapes(as_tensors(extras)), _dtypes_and_shapes(self._under_way.extras)
+        if given != held:
             earlier_steps_are_under_way = sum(map(len, self._stepping.values())) > len(lanes)
             if earlier_steps_are_under_way:
-                raise ValueError(
-                    f"policy gave the extras {_dtypes_and_shapes(extras)} after "
-                    f"{_dtypes_and_shapes(self._held_extras)}; keep them alike"
-                )
-            self._held_extras = {key: leaf.new_empty((num_lanes, *leaf.shape[1:])) for key, leaf in extras.items()}
-        for held, leaf in zip(self._held_action, action):
-            held[lanes] = leaf
-        for key, extra in extras.items():
-            self._held_extras[key] = self._held_extras[key].index_put((torch.from_numpy(lanes),), extra)
+                raise ValueError(f"policy gave the extras {given} after {held}; keep them alike")
+            self._under_way.extras = {}
+        self._under_way.put(lanes, action, extras)
         return self.collect()
 
-    def collect(self) -> int:
-        """Records the steps that have been answered."""
+    def collect(self) -> StepColumns | None:
+        """Returns the steps that have been answered."""
         lanes = np.array([lane for number in sorted(self._answers) for lane in self._stepping[number]], np.int64)
-        if not len(lanes):
-            return 0
-        extras = {key: leaf[torch.from_numpy(lanes)] for key, leaf in self._held_extras.items()}
-        return self._record_answers([leaf[lanes] for leaf in self._held_action], extras, lanes)
+        return self._read_answers(*self._under_way.take(lanes), lanes) if len(lanes) else None
 
-    def _record_answers(self, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> int:
-        """Uses up all answers, which are those of the `lanes`, and records their steps."""
-        builder = self.builder
+    def _read_answers(self, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
+        """Uses up all answers, which are those of the `lanes`."""
         numbers = sorted(self._answers)
         # Each of these has one entry for each worker.
         rewards, terminations, truncations, columns, executed_actions, names = zip(*map(self._answers.pop, numbers))
@@ -258,31 +242,28 @@ class WorkerEnvs:
                 own_lanes = self.pool.workers[number].lanes
                 self.statistics[own_lanes] = self._shared.statistics[AFTER_STEP][own_lanes]
 
-        reward = [*chain(*rewards)]
-        terminated = [*chain(*terminations)]
-        truncated = [*chain(*truncations)]
-        if builder.info_watch.missing:
-            builder.info_watch.note_step(set(chain(*names)), len(reward), any(terminated) or any(truncated))
-        overwrite_actions(builder.schema, action, [*chain(*executed_actions)])
         chosen = slice(None) if lanes is None else lanes
-        recorded = builder.record(
-            action,
-            [leaf[chosen] for leaf in self._shared.next_obs],
-            reward_array(reward, len(reward)),
-            np.array(terminated),
-            np.array(truncated),
-            [np.concatenate(parts) for parts in zip(*columns)],
-            extras,
+        reward = [*chain(*rewards)]
+        step = StepColumns(
             lanes,
+            action,
+            extras,
+            next_obs=[leaf[chosen] for leaf in self._shared.next_obs],
+            reward=reward_array(reward, len(reward)),
+            terminated=np.array([*chain(*terminations)]),
+            truncated=np.array([*chain(*truncations)]),
+            info=[np.concatenate(parts) for parts in zip(*columns)],
         )
-        self._has_first_obs[chosen] = builder.counter.waiting[chosen]
-        return recorded
+        if self.info_watch.missing:
+            self.info_watch.note_step(set(chain(*names)), len(reward), step.has_flag())
+        overwrite_actions(self.schema, action, [*chain(*executed_actions)])
+        self._has_first_obs[chosen] = np.logical_or(step.terminated, step.truncated)
+        return step
 
     def close(self) -> None:
         # The shared memory is let go, and a save after the close finds copies of the statistics.
         self._shared = no_arrays()._replace(statistics=[array.copy() for array in self._shared.statistics])
         self.pool.close()
-        self.builder.info_watch.finish()
 
 
 def _dtypes_and_shapes(extras: Extras) -> dict[Key, tuple[Any, ...]]:

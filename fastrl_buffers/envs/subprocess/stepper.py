@@ -13,17 +13,23 @@ from ...core import timers
 from ...core.checks import check_bool, check_float, check_int
 from ...core.pipe import State
 from ...core.seeding import Stream, seeded_generator
-from ...core.settings import KeptSetting
+from ...core.settings import Setting, or_none
 from ...system.processes import LoaderWorker
 from ..action_limits import ActionLimits
-from ..episode_counter import Lanes
-from ..loop import Stepper
+from ..lanes import Lanes
+from ..loop import Run, Stepper
 from ..make import check_num_envs, is_id_or_factory, list_entries
 from ..options import Options
-from ..policy_runner import Policy, PolicyOptions
 from ..resume.worker_env_saver import WorkerEnvSaver
+from ..writer import StepColumns
 from .backend import WorkerEnvs
 from .pool import WorkerPool
+
+
+def _check_start_method(name: str, method: str) -> str:
+    if method not in (methods := multiprocessing.get_all_start_methods()):
+        raise ValueError(f"{name} must be one of {methods}, not {method!r}")
+    return method
 
 
 class AsyncStepper(Stepper):
@@ -45,7 +51,8 @@ class AsyncStepper(Stepper):
     """
 
     _fb_shown = ("num_envs", "num_workers", "steps")
-    _step_scope = "wait"
+    _fb_step_scope = "wait"
+    _fb_backend: WorkerEnvs
 
     def __init__(
         self,
@@ -78,9 +85,18 @@ class AsyncStepper(Stepper):
     ) -> None:
         options = Options(first_env_id, info, float_dtype, device, action_from_info, action_mask, render, sync_reset)
         options = options.checked()
-        policy_options = PolicyOptions(previous, obs_history, action_chunk)
         super().__init__(
-            policy, seed, max_steps, options.first_env_id, hidden, limits, policy_options, reset_options, None
+            policy,
+            seed=seed,
+            max_steps=max_steps,
+            first_env_id=options.first_env_id,
+            hidden=hidden,
+            limits=limits,
+            previous=previous,
+            obs_history=obs_history,
+            action_chunk=action_chunk,
+            reset_options=reset_options,
+            rate=rate,
         )
         if os.name != "posix":
             raise RuntimeError("AsyncStepper needs Linux or macOS; give GymStepper an AsyncVectorEnv instead")
@@ -89,78 +105,68 @@ class AsyncStepper(Stepper):
             raise TypeError("env must be an id, a factory or a list of these, since each worker makes its own envs")
         count = len(factories)
         check_num_envs(num_envs, count)
-        self._num_workers = count if num_workers is None else check_int("num_workers", num_workers)
-        if self._num_workers > count:
+        self.num_workers = count if num_workers is None else num_workers
+        self.min_ready, self.timeout, self.restart, self.start_method = min_ready, timeout, restart, start_method
+        if self.num_workers > count:
             raise ValueError(f"num_workers must be at most the {count} envs, not {num_workers}; raise num_envs")
-        self._min_ready = check_int("min_ready", min_ready)
-        if self._min_ready > self._num_workers:
-            raise ValueError(f"min_ready must be at most the {self._num_workers} workers, not {self._min_ready}")
-        self._fb_set_rate(rate)
-        self._timeout = None if timeout is None else check_float("timeout", timeout, 1e-3)
-        self._restarts_workers = check_bool("restart", restart)
-        start_methods = multiprocessing.get_all_start_methods()
-        if start_method not in (None, *start_methods):
-            raise ValueError(f"start_method must be one of {start_methods}, not {start_method!r}")
-        self._start_method = start_method
-        self._fb_policy_changed = False  # If so, steps of the old policy may be under way, whose extras can differ.
+        if self.min_ready > self.num_workers:
+            raise ValueError(f"min_ready must be at most the {self.num_workers} workers, not {self.min_ready}")
+        self._fb_set_rate(self.rate)
+        self.__acting_policy = policy  # That of the steps which are under way.
 
         # A spawned worker has not seen this process's calls to `gym.register`, so it is sent each id's spec.
         factories = [gym.registry.get(entry, entry) if isinstance(entry, str) else entry for entry in factories]
         env_seeds = seeded_generator(seed, Stream.WORKER_ENVS, options.first_env_id)
         process_seeds = seeded_generator(seed, Stream.WORKER_PROCESSES, options.first_env_id)
-        self._seeders = [env_seeds, process_seeds]
-        pool = WorkerPool(factories, self._num_workers, options, start_method, self._timeout, process_seeds)
+        self.__seeders = [env_seeds, process_seeds]
+        pool = WorkerPool(factories, self.num_workers, options, start_method, self.timeout, process_seeds)
         try:
-            self._workers = WorkerEnvs(
-                pool, options, self._min_ready, self._restarts_workers, None if seed is None else env_seeds
-            )
-            self._workers.stepper = weakref.ref(self)
-            self._fb_use_backend(self._workers)
-            self._resume = WorkerEnvSaver(self._workers)
+            workers = WorkerEnvs(pool, options, self.min_ready, restart, None if seed is None else env_seeds)
+            workers.stepper = weakref.ref(self)
+            self._fb_use(workers, WorkerEnvSaver(workers))
         except BaseException:
             pool.close()
             raise
 
-    num_workers = KeptSetting("_num_workers")
-    min_ready = KeptSetting("_min_ready")
-    timeout = KeptSetting("_timeout")
-    restart = KeptSetting("_restarts_workers")
-    start_method = KeptSetting("_start_method")
+    num_workers = Setting(check_int, fixed=True)
+    min_ready = Setting(check_int, fixed=True)
+    timeout = Setting(or_none(lambda name, seconds: check_float(name, seconds, 1e-3)), fixed=True)
+    restart = Setting(check_bool, fixed=True)
+    start_method = Setting(or_none(_check_start_method), fixed=True)
 
     @property
     def restarts(self) -> int:
         """How many workers `restart` has replaced."""
-        return self._workers.restarts
+        return self._fb_backend.restarts
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         worker.refuse("an AsyncStepper's processes")
 
     def _fb_set_rate(self, rate: float | None) -> None:
-        if rate is not None and self._min_ready < self._num_workers:
-            raise ValueError(f"rate needs all workers to step together; pass min_ready={self._num_workers}")
+        if rate is not None and self.min_ready < self.num_workers:
+            raise ValueError(f"rate needs all workers to step together; pass min_ready={self.num_workers}")
         super()._fb_set_rate(rate)
 
-    def _set_policy(self, policy: Policy | None) -> None:
-        if policy is not self.policy:
-            self._fb_policy_changed = True
-        super()._set_policy(policy)
+    def _fb_step(self, run: Run, lanes: Lanes) -> StepColumns | None:
+        """Steps the idle lanes. If there are none, it only collects the steps that are under way.
 
-    def _step(self, lanes: Lanes) -> int:
-        """Steps the idle lanes. If there are none, or steps of an old policy are under way, it only collects rows."""
-        old_steps_are_under_way = self._fb_policy_changed and self._workers.busy
-        self._fb_policy_changed = False
-        if not old_steps_are_under_way and (lanes is None or len(lanes)):
-            return super()._step(lanes)
-        timers.within("wait", self._workers.wait, self._num_workers if old_steps_are_under_way else 1)
-        return self._workers.collect()
+        So it does after the policy has been replaced, since the new one's extras may differ.
+        """
+        workers, old_policy_is_acting = self._fb_backend, False
+        if self.policy is not self.__acting_policy:
+            self.__acting_policy, old_policy_is_acting = self.policy, workers.busy
+        if not old_policy_is_acting and (lanes is None or len(lanes)):
+            return super()._fb_step(run, lanes)
+        timers.within("wait", workers.wait, self.num_workers if old_policy_is_acting else 1)
+        return workers.collect()
 
     def get_state(self) -> State:
-        return super().get_state() | {"seeders": [rng.bit_generator.state for rng in self._seeders]}
+        return super().get_state() | {"seeders": [rng.bit_generator.state for rng in self.__seeders]}
 
     def reset(self, initial_state: State | None = None) -> None:
         """Begins new episodes after a break, and replaces the workers that have died or passed the timeout."""
         super().reset(initial_state)
-        self._workers.fault = None
+        self._fb_backend.fault = None
         if initial_state:
-            for rng, state in zip(self._seeders, initial_state["seeders"]):
+            for rng, state in zip(self.__seeders, initial_state["seeders"]):
                 rng.bit_generator.state = state

@@ -33,7 +33,7 @@ import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from ...core import timers
-from ..backends.single import SingleEnvs, spaces_of
+from ..backends.single import SingleEnvs, infos_of, spaces_of
 from ..info_warnings import names_in
 from ..make import make_envs
 from ..options import Options
@@ -103,7 +103,7 @@ def _reset(
 
 
 def _begin(envs: SingleEnvs, shared: SharedArrays, lanes: np.ndarray, options: list[Any] | None = None) -> None:
-    for array, leaf in zip(shared.first_obs, envs.builder.copy_obs(envs.reset(lanes, None, options))):
+    for array, leaf in zip(shared.first_obs, envs.tracker.copy_obs(envs.reset(lanes, None, options))):
         array[lanes] = leaf
 
 
@@ -124,17 +124,18 @@ def _step(
     rows = slice(None) if lanes is None else lanes
     with timers.timed("env.step"):
         results = envs.step([leaf[rows].copy() for leaf in shared.action], lanes)
-    next_obs, reward, terminated, truncated, info_columns, executed_actions, infos = envs.read(results, lanes)
-    names = names_in(infos) if list_names else ()
-    for array, leaf in zip(shared.next_obs, envs.builder.copy_obs(next_obs)):
+    step = envs.stack(results, [], {}, lanes)  # The parent has the actions and extras.
+    executed_actions = envs.executed_actions(results)
+    names = names_in(infos_of(results)) if list_names else ()
+    for array, leaf in zip(shared.next_obs, envs.tracker.copy_obs(step.next_obs)):
         array[rows] = leaf
-    terminated, truncated = np.asarray(terminated).tolist(), np.asarray(truncated).tolist()
+    terminated, truncated = np.asarray(step.terminated).tolist(), np.asarray(step.truncated).tolist()
     if resets and (any(terminated) or any(truncated)):
         _begin(envs, shared, np.arange(len(envs.envs))[rows][np.logical_or(terminated, truncated)])
     if shared.statistics[AFTER_STEP].size:
         for env_normalisers, row in zip(normalisers, shared.statistics[AFTER_STEP]):
             env_normalisers.write(row)
-    return np.asarray(reward).tolist(), terminated, truncated, info_columns, executed_actions, names
+    return np.asarray(step.reward).tolist(), terminated, truncated, step.info, executed_actions, names
 
 
 def _as_single_env(env: Any) -> gym.Env[Any, Any]:
