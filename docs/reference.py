@@ -9,6 +9,23 @@ from fastrl_buffers.core.pipe import derived
 from fastrl_buffers.core.settings import Setting
 
 PAGE = Path(__file__).with_name("api.md")
+TOPICS = {  # Each topic's public names, in the order of the page.
+    "Pipes": "Pipe Rows Want Spec",
+    "Stepping envs": "GymStepper AsyncStepper MultiAgentStepper Recorder ActionLimits EpisodeStats evaluate",
+    "Reshaping a stream": "Interleave concat FrameSkip NanGuard Unroller Minibatcher RandomShift Prefetch",
+    "Returns and advantages": "StepMerger first_last AdvantageBuffer Returns gae lambda_returns vtrace retrace",
+    "Normalising": "Normalizer UpdateNormalizer ScaleRewards",
+    "Buffers": "ReplayBuffer Mixer Table",
+    "Filling and sampling": "ExperienceReplay Store fill Batches Epochs",
+    "Samplers": "Uniform Prioritized Recent OnlineQueue Sampler",
+    "Units": "NStep Offsets Sequences Episodes Hindsight Unit",
+    "Datasets": "read_lerobot read_minari read_demo read_arrays write_lerobot write_minari Dataset",
+    "Reward signals and imitation": "RewardSignals RewardSignal Extrinsic Curiosity GAIL Cloning",
+    "Checkpoints": "save load open_buffer Checkpointer",
+    "Ray": "RayStepper ShardedBuffer RayReplay RateLimiter",
+    "Diagnostics": "audit view_episode plot_returns plot_values write_scalars Timers timed",
+    "Adapters": "to_torchrl from_torchrl",
+}
 
 
 def signature(name: str, function: object) -> str:
@@ -46,16 +63,36 @@ def fixed_settings(cls: type) -> str:
     return f"Fixed once it is built: {', '.join(names)}." if names else ""
 
 
+def anchors() -> dict[str, str]:
+    """Returns the anchor of each topic and name. Of headings that differ only in case, the later gets a number."""
+    found: dict[str, str] = {}
+    for heading in (heading for topic, names in TOPICS.items() for heading in (topic, *names.split())):
+        anchor = heading.lower().replace(" ", "-")
+        found[heading] = f"{anchor}-1" if anchor in found.values() else anchor
+    return found
+
+
+def contents() -> str:
+    link = {heading: f"[{heading}](#{anchor})" for heading, anchor in anchors().items()}
+    rows = [f"| {link[topic]} | {', '.join(link[name] for name in names.split())} |" for topic, names in TOPICS.items()]
+    return "\n".join(["| topic | names |", "|---|---|", *rows])
+
+
+def entry(name: str) -> list[str]:
+    value = getattr(fb, name)
+    parts = [f"### {name}", f"`{signature(name, value)}`", prose(inspect.getdoc(value))]
+    return [*parts, fixed_settings(value), "\n".join(members(value))] if inspect.isclass(value) else parts
+
+
 def page() -> str:
     parts = [
         "# API reference",
         "`make api` generates this page from the docstrings. All names are in `fastrl_buffers`. A class's arguments "
         "[read back, and can be assigned](pipes.md#settings) unless they are listed as fixed.",
+        contents(),
     ]
-    for name in sorted(fb.__all__, key=str.lower):
-        value = getattr(fb, name)
-        parts += [f"## {name}", f"`{signature(name, value)}`", prose(inspect.getdoc(value))]
-        parts += [fixed_settings(value), "\n".join(members(value))] if inspect.isclass(value) else []
+    for topic, names in TOPICS.items():
+        parts += [f"## {topic}", *(part for name in names.split() for part in entry(name))]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

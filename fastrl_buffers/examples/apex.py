@@ -8,7 +8,6 @@ import copy
 
 import torch
 from gymnasium import spaces
-from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
@@ -22,6 +21,7 @@ BATCH_SIZE = 256
 SAMPLES_PER_INSERT = 16
 BATCHES_PER_TARGET = 50
 LEARNING_RATE = 2e-3  # It falls to 0 over the run.
+ONE_STEP = fb.Want()
 
 
 def make_agent(obs_size: int, actions: int) -> Agent:
@@ -53,10 +53,10 @@ class Scored(fb.Pipe):
         super().__init__(source)
         self.agent = agent
 
-    def next(self) -> TensorDictBase:
-        steps = next(self.source)
+    def pull(self, want: fb.Want = ONE_STEP) -> fb.Rows:
+        rows = self.source.pull(want)
         with torch.no_grad():
-            return steps.clone(False).set("error", td_error(self.agent, self.agent, steps))
+            return rows.replace({"error": td_error(self.agent, self.agent, rows)})
 
 
 def main() -> None:
@@ -70,8 +70,8 @@ def main() -> None:
     def make_pipe(first_env_id: int) -> fb.Pipe:
         """It runs in each actor, on a copy of the agent."""
         envs, policy = [lambda: make_env(args.env)] * ENVS_PER_ACTOR, Explorer(agent, first_env_id // ENVS_PER_ACTOR)
-        steps = fb.EpisodeStats(fb.GymStepper(envs, policy, seed=args.seed, first_env_id=first_env_id))
-        return Scored(fb.StepMerger(steps, n=3), agent)
+        steps = fb.GymStepper(envs, policy, seed=args.seed, first_env_id=first_env_id)
+        return steps.pipe(fb.EpisodeStats).pipe(fb.StepMerger, n=3).pipe(Scored, agent)
 
     stepper = fb.RayStepper(
         make_pipe,

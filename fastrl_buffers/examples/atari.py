@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -31,6 +32,7 @@ FIRST_N, FINAL_N = 10, 3
 FIRST_GAMMA, FINAL_GAMMA = 0.97, 0.99
 ANNEALING = 0.25  # The share of the run over which epsilon, n and gamma reach their final values.
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ONE_STEP = fb.Want()
 
 
 def make_envs(env_id: str, count: int) -> gym.vector.VectorEnv[Any, Any, Any]:
@@ -44,14 +46,15 @@ class LivesAndClippedRewards(fb.Pipe):
 
     def __init__(self, source: fb.Pipe) -> None:
         super().__init__(source)
-        self.lives = torch.zeros(NUM_ENVS, dtype=torch.int64)
+        self.lives = np.zeros(NUM_ENVS, np.int64)
 
-    def next(self) -> TensorDictBase:
-        steps = next(self.source)
-        lanes, lives = steps["env_id"], steps["info", "lives"]
-        has_lost_a_life = (lives < self.lives[lanes]) & (steps["step_id"] > 0)
+    def pull(self, want: fb.Want = ONE_STEP) -> fb.Rows:
+        rows = self.source.pull(ONE_STEP)  # In one step, each lane has one row at most.
+        lanes, lives = rows.numpy("env_id"), rows.numpy(("info", "lives"))
+        has_lost_a_life = (lives < self.lives[lanes]) & (rows.numpy("step_id") > 0)
         self.lives[lanes] = lives
-        return steps.update({"terminated": steps["terminated"] | has_lost_a_life, "reward": steps["reward"].sign()})
+        terminated = rows.numpy("terminated") | has_lost_a_life
+        return rows.replace({"terminated": terminated, "reward": np.sign(rows.numpy("reward"))})
 
 
 class Agent(nn.Module):

@@ -18,9 +18,10 @@ from tests.support.envs import TAXI, Counting
 from tests.support.streams import IDS, sizes, streams, to_items
 
 gym.register_envs(ale_py)
-ENVS = [
-    *("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", "FrozenLake-v1"),
-    *(TAXI, "Blackjack-v1", "CliffWalking-v1", "Hopper-v5", "ALE/Pong-v5", "fastrl/Endless-v0"),
+ENVS = ["CartPole-v1", "FrozenLake-v1", "fastrl/Endless-v0"]  # Episodes that end, sparse rewards, and only time limits.
+MORE_ENVS = [
+    *("Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", TAXI, "Blackjack-v1"),
+    *("CliffWalking-v1", "Hopper-v5", "ALE/Pong-v5"),
 ]
 
 
@@ -39,7 +40,7 @@ def recorded(env, limit=25, count=1200):
     return list(fb.GymStepper(lambda: gym.make(env, **options), num_envs=3, seed=0, max_steps=count))
 
 
-@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize("env", [*ENVS, *(pytest.param(env, marks=pytest.mark.long) for env in MORE_ENVS)])
 def test_sound_streams_give_no_finding(env):
     for items in [recorded(env, count=300)] if "Pong" in env else (recorded(env), recorded(env, None)):
         for n, normalize in ((0, False), (0, True), (3, False), (3, True)):

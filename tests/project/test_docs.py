@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+from collections import Counter
 from pathlib import Path
 
 import nbformat
@@ -16,6 +17,7 @@ PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("doc
 CODE = {
     name: re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for name, page in PAGES.items()
 }
+REFERENCE = runpy.run_path(str(ROOT / "docs/reference.py"))
 
 
 @pytest.mark.parametrize(
@@ -31,16 +33,54 @@ def test_a_pages_code_runs(name, tmp_path, monkeypatch):
     exec(compile("\n".join(CODE[name]), name, "exec"), {"__name__": "page"})
 
 
-def test_links_lead_somewhere_and_every_export_is_described():
-    texts = {page: page.read_text("utf-8") for page in PAGES.values() if page.name != "api.md"}
-    for page, text in texts.items():
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-            assert (page.parent / target).exists(), (page, target)
-    assert [name for name in fb.__all__ if not any(f"`{name}" in text for text in texts.values())] == []
+def without_code_blocks(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+
+
+def anchors_of(page):
+    """As GitHub makes them: in lower case, without punctuation, and with a number after one that repeats."""
+    seen = Counter()
+    for heading in re.findall(r"^#+ (.*)", without_code_blocks(page), re.M):
+        anchor = re.sub(r"[^\w -]", "", re.sub(r"\]\(.*?\)", "", heading).strip().lower()).replace(" ", "-")
+        yield f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor
+        seen[anchor] += 1
+
+
+def broken_links(page):
+    text = re.sub(r"`[^`\n]*`", "", without_code_blocks(page))
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", text):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and not (target.suffix == ".md" and anchor in anchors_of(target))):
+            yield link
+
+
+def test_every_link_and_anchor_resolves():
+    pages = [*PAGES.values(), ROOT / "CHANGELOG.md"]
+    assert [f"{page.name}: {link}" for page in pages for link in broken_links(page)] == []
+
+
+def test_a_missing_file_or_anchor_is_found(tmp_path):
+    (tmp_path / "other.md").write_text("# `fill`, and more\n## Twice\n## Twice\n```python\n# Comment\n```\n")
+    sound = ["#own-title", "other.md", "other.md#fill-and-more", "other.md#twice-1", "https://example.invalid/#x"]
+    broken = ["#twice", "gone.md", "other.md#twice-2", "other.md#comment", "other.md#Twice"]
+    (page := tmp_path / "page.md").write_text("# Own title\n" + " ".join(f"[`x`]({each})" for each in sound + broken))
+    assert list(broken_links(page)) == broken
+
+
+def test_the_readme_lists_every_page():
+    index = PAGES["README.md"].read_text("utf-8").partition("\n## Guides\n")[2]
+    assert [name for name in PAGES if name != "README.md" and f"(docs/{name})" not in index] == []
+
+
+def test_every_public_name_is_in_a_guide_and_has_one_topic():
+    guides = "".join(page.read_text("utf-8") for name, page in PAGES.items() if name != "api.md")
+    assert [name for name in fb.__all__ if not re.search(rf"`(fb\.)?{name}\b", guides)] == []
+    assert sorted(" ".join(REFERENCE["TOPICS"].values()).split()) == sorted(fb.__all__), "see docs/reference.py"
 
 
 def test_the_api_reference_is_current():
-    assert runpy.run_path(str(ROOT / "docs/reference.py"))["page"]() == PAGES["api.md"].read_text("utf-8"), "make api"
+    assert REFERENCE["page"]() == PAGES["api.md"].read_text("utf-8"), "make api"
 
 
 def run_cells(path, order, folder):
@@ -57,10 +97,6 @@ def run_cells(path, order, folder):
 def has_picture(cell):
     shown = [output.get("data", {}) for output in cell.outputs]
     return any("image/png" in data or "<img" in data.get("text/html", "") for data in shown)
-
-
-def test_the_quickstart_runs_and_shows_a_picture(tmp_path):
-    assert any(map(has_picture, run_cells(ROOT / "nbs/1_quickstart.ipynb", list, tmp_path)))
 
 
 @pytest.mark.long

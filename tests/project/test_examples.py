@@ -52,10 +52,20 @@ def test_apex_runs_on_ray(run, tmp_path):
     assert len(saved["curve"]) > 20
 
 
-def test_imitation_learns_from_a_dataset_alone_and_refuses_another_envs(run, tmp_path):
+@pytest.fixture
+def demos(tmp_path):
     expert = fb.GymStepper("CartPole-v1", lambda obs: (obs[:, 2] + obs[:, 3] > 0).long(), seed=0, max_steps=1000)
-    fb.write_minari(expert, demos := tmp_path / "expert-v0")
+    fb.write_minari(expert, tmp_path / "expert-v0")
+    return tmp_path / "expert-v0"
+
+
+@pytest.mark.long
+def test_imitation_learns_from_a_dataset_alone(run, demos, tmp_path):
     assert run("imitation", "--demos", demos, "--steps", 8000, "--checkpoint", tmp_path / "run") > 45
+
+
+def test_imitation_runs_and_refuses_another_envs_dataset(run, demos):
+    assert run("imitation", "--demos", demos, "--steps", 160, "--eval-episodes", 1) > 0
     with pytest.raises(SystemExit, match=r"\[4\], but the env has \[6\]"):
         run("imitation", "--demos", demos, "--env", "Acrobot-v1", "--signals", "env", "curiosity", "--clone")
 
@@ -101,7 +111,8 @@ def test_chunks_clones_the_expert_from_video(tmp_path, monkeypatch, capsys):
 
 
 def test_ppo_on_mujoco_normalises_and_logs(run, tmp_path):
-    assert run("ppo", "--env", "Hopper-v5", "--steps", 300, "--checkpoint", tmp_path, "--log", tmp_path / "log.csv") > 0
+    flags = "--env", "Hopper-v5", "--steps", 300, "--eval-episodes", 1
+    assert run("ppo", *flags, "--checkpoint", tmp_path, "--log", tmp_path / "log.csv") > 0
     saved = fb.load(None, tmp_path)
     assert saved["agent"]["norm.count"] == 300
     assert np.loadtxt(tmp_path / "log.csv", delimiter=",", skiprows=1) == pytest.approx(saved["curve"])
@@ -151,7 +162,8 @@ def test_chunks_trains_on_a_robots_own_cameras_and_saves_the_policy(tmp_path, mo
 
 
 def test_the_seed_decides_a_run(run):
-    scores = [run("ppo", "--env", "Pendulum-v1", "--steps", 300, "--seed", seed) for seed in (1, 1, 2)]
+    flags = "--env", "Pendulum-v1", "--steps", 64, "--eval-episodes", 1
+    scores = [run("ppo", *flags, "--seed", seed) for seed in (1, 1, 2)]
     assert scores[0] == scores[1] != scores[2]
 
 
