@@ -431,8 +431,3 @@ def _checked_pull(pull: Any) -> Pull:
         return rows if rows.is_shared else rows.shared()
 
     return checked
-
-
-def is_not_overridden(owner: object, name: str, original: Callable[..., Any]) -> bool:
-    """Whether the method `name` of `owner` is still the function `original`."""
-    return getattr(getattr(owner, name, None), "__func__", None) is original
