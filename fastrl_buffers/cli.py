@@ -15,7 +15,8 @@ from . import __version__
 from .checkpoint.api import open_buffer
 from .checkpoint.describe import describe
 from .checkpoint.folder import is_checkpoint
-from .core.layout import Layout, dtype_name, key_path, leaves_and_count
+from .core.layout import Layout, leaves_and_count
+from .core.leaves import dtype_name, key_path
 from .datasets.arrays.layouts import LAYOUTS
 from .datasets.base_reader import Dataset
 from .datasets.concat import concat

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from .core.checks import check_int
-from .core.layout import Key, to_tensordict
+from .core.leaves import Key, to_tensordict
 from .envs.gym_stepper import GymStepper
 from .envs.loop import Stepper
 from .envs.make import is_id_or_factory, list_entries

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .core.checks import check_float, check_int
 from .core.devices import LateAlarm, send_floats, widest_float
-from .core.layout import Key, as_tensor, key_of
+from .core.leaves import Key, as_tensor, key_of
 from .core.moments import Moments
 
 _EPS = 1e-8

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .core.checks import check_float
-from .core.layout import as_tensor
+from .core.leaves import as_tensor
 from .core.private_apis import Matcher, tensor_matcher
 from .core.scan import scanned_trace
 from .core.steps import FLAGS

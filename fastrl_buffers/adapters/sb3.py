@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.checks import check_bool, check_int
 from ..core.files import import_optional
-from ..core.layout import Key
+from ..core.leaves import Key
 from ..core.steps import next_key
 from ..replay.buffer import ReplayBuffer as OurReplayBuffer
 from ..replay.old_pickles import upgrade_sb3_buffer

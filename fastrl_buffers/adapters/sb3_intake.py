@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from ..core.layout import Key, to_tensordict
+from ..core.leaves import Key, to_tensordict
 from ..core.pipe import Pipe, State
 from ..core.steps import count_ids, find_jumps, next_key
 from ..kernels import lanes

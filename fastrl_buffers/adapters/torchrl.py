@@ -5,7 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_bool, check_float
-from ..core.layout import Key, flatten, key_of, key_path, to_tensordict
+from ..core.leaves import Key, flatten, key_of, key_path, to_tensordict
 
 # TorchRL's key for each of ours. It gives these a last dimension of 1.
 _UNSQUEEZED_KEYS: dict[Key, Key] = {

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..core.layout import Layout, dtype_name
+from ..core.layout import Layout
+from ..core.leaves import dtype_name
 from ..core.spec import Spec
 from ..replay.buffer import ReplayBuffer
 from ..replay.feeding import plain_fields

@@ -18,7 +18,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_device
-from ..core.layout import as_tensor, dtype_name, dtype_named
+from ..core.leaves import as_tensor, dtype_name, dtype_named
 from .folder import Checkpoint, Draft
 
 MAX_DEPTH = 200

@@ -19,7 +19,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.files import BadFile, reading
-from ..core.layout import as_tensor
+from ..core.leaves import as_tensor
 from .encoding import decode
 from .folder import Checkpoint
 from .inventory import Manifest

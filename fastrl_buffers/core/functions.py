@@ -10,9 +10,10 @@ import torch
 from tensordict import TensorDictBase
 
 from .checks import check_callable, check_int
-from .layout import Rows, as_array, as_item, as_tensor, checked_rows, flatten, leaves_of, overwritten
+from .layout import checked_rows
+from .leaves import as_array, as_tensor, flatten, leaves_of, overwritten
 from .pipe import Pipe, State, derived
-from .rows import ONE_STEP, Want
+from .rows import ONE_STEP, Rows, Want, as_item
 from .settings import KeptSetting, Setting
 from .spec import UNKNOWN, Spec, spec_of
 from .steps import FLAGS, IDS, OrderedPipe, StepReader

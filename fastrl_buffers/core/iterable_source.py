@@ -11,9 +11,8 @@ from torchdata.nodes import BaseNode, Loader
 
 from ..system.processes import LoaderWorker
 from .graph import graph_of, is_foreign, upstream
-from .layout import Rows
 from .pipe import Pipe, State, derived, next_rows
-from .rows import ONE_STEP, Want
+from .rows import ONE_STEP, Rows, Want
 from .spec import Spec, joined, spec_of
 from .tally import call_with_listener
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from threading import get_ident
 from time import perf_counter
+from types import MethodType
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from tensordict import TensorDictBase
@@ -21,9 +22,9 @@ from ..system.processes import LoaderWorker
 from . import timers
 from .dataloader import PipeAsDataPipe, loader_worker
 from .graph import GRAPH_TYPES, GraphNode, can_repeat, graph_of, is_foreign, upstream
-from .layout import Rows, as_item, rows_of
+from .layout import rows_of
 from .private_apis import stop_threads
-from .rows import ONE_STEP, Want
+from .rows import ONE_STEP, Rows, Want, as_item
 from .settings import HasSettings, is_ours, saved_values, shown_values
 from .spec import Spec, spec_of, unfit_spaces
 from .tally import BUSY, ENDED, IDLE, Tally, listeners, take_and_tell
@@ -107,9 +108,12 @@ class Pipe(GraphNode, HasSettings):
             cls.pull = _pull_from_next(cls.__next__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("pull", "next"):
-            raise AttributeError(f"{name} cannot be assigned, since stages call pull or next; use a subclass, or map")
+        """A `next` that is assigned to one pipe, as a spy is, gets its `pull` too."""
+        if name == "pull":
+            raise AttributeError("pull cannot be assigned, since a loop would not call it; use a subclass, or map")
         super().__setattr__(name, value)
+        if name == "next":
+            vars(self)["pull"] = MethodType(Pipe.pull, self)
 
     # Giving rows
 

@@ -6,7 +6,7 @@ import torch
 
 from .checks import check_device
 from .graph import graph_of
-from .layout import CPU
+from .leaves import CPU
 
 
 def stepper_device(stage: Any) -> str | None:

@@ -1,14 +1,37 @@
-"""How rows are asked for and handed over: `Want`, and the `Outbox` in which a stage gathers the rows that it makes."""
+"""`Rows`, the form in which rows travel between stages, and `Want`, which says how many a stage asks for."""
 
-from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..kernels.memory import RowHandles
-from .layout import Layout, Rows
+import numpy as np
+import torch
+from numpy import ndarray
+from tensordict import TensorDictBase
+from torch import Size, Tensor, from_numpy
+from torch.compiler import is_dynamo_compiling
 
-__all__ = ["ONE_STEP", "Outbox", "Rows", "Want"]
+from ..kernels.memory import append_to_columns, handles_of, with_handle
+from .devices import copy_into, send
+from .leaves import (
+    NUMPY_DTYPES,
+    TORCH_DTYPES,
+    Field,
+    Key,
+    as_array,
+    as_tensor,
+    flatten,
+    key_of,
+    key_path,
+    keys_under,
+    overwritten,
+    take_rows,
+    to_tensordict,
+)
+from .private_apis import flat_tensordict
+from .whole_steps import keep_note
 
-_BYTES = 1 << 18  # Of an outbox's columns. At this size they stay in the cache.
+if TYPE_CHECKING:
+    from .layout import Layout
 
 
 class Want(NamedTuple):
@@ -27,76 +50,232 @@ class Want(NamedTuple):
 ONE_STEP = Want()
 
 
-class Outbox:
-    """The rows that a stage has made, and has not handed over yet.
+def as_item(item: "Rows | TensorDictBase") -> TensorDictBase:
+    """Gives up `Rows` for the TensorDict that users get, which is a copy only if they share memory with others."""
+    if type(item) is not Rows:
+        return item
+    layout = item.layout
+    leaves = dict(zip(layout.keys, item.copies() if item.is_shared else item.tensors))
+    if layout.is_flat and not is_dynamo_compiling():
+        return flat_tensordict(leaves, Size((item.count, *layout.time)))
+    return to_tensordict(leaves, (item.count, *layout.time), layout.device_or_none)
 
-    To allocate columns for each step would cost more than the step. So the stage writes into `columns` from row `stop`
-    on, and then moves `stop`. Each row is written once, so those that were handed over belong to their receiver.
+
+class Rows:
+    """Rows on their way from one stage to the next. They have been checked once, and belong to whoever receives them.
+
+    `rows[key]` is a column as a tensor, and `rows.numpy(key)` as an array. Neither is a copy, so never write to one:
+    `replace` makes new Rows. A nested key is a tuple, as in a TensorDict. `len(rows)` counts the rows, or the
+    sequences. `Rows.of` makes them from a TensorDict.
     """
 
-    __slots__ = ("_handles", "_passed", "capacity", "columns", "layout", "queued", "start", "stop")
+    # Inside the package, `Rows(layout, count, columns)` wraps columns that are known to fit the layout: one for each
+    # key, contiguous, and all tensors or all arrays. One with more than `count` rows has these from row `start` on.
+    # `is_shared` says that other rows lie in the same memory, or that a user's code may still hold these.
 
-    def __init__(self, first: tuple[Rows, ...] = (), total: int = 0) -> None:
-        self.queued = deque(first)  # Rows that go out before those in the columns.
-        self.layout: Layout | None = None
-        self.columns: list[Any] = []
-        self.capacity = self.start = self.stop = 0
-        self._passed = total  # The rows that it has been given, apart from those in the present columns.
+    __slots__ = ("_columns", "_handles", "_start", "count", "is_shared", "layout")
+
+    def __init__(
+        self,
+        layout: "Layout",
+        count: int,
+        columns: Sequence[Any],
+        start: int | None = None,
+        handles: bytes | None = None,
+        is_shared: bool = False,
+    ) -> None:
+        self.layout = layout
+        self.count = count
+        self._columns = columns
+        self._start = start
+        self._handles = handles
+        self.is_shared = is_shared
+
+    @staticmethod
+    def of(item: Any) -> "Rows":
+        """Checks and copies a TensorDict, or a mapping of tensors or arrays whose first dimension counts the rows."""
+        from .layout import rows_of  # A Layout makes Rows, so its module imports this one.
+
+        return item if type(item) is Rows else rows_of(item).copy()
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self.layout.positions or bool(keys_under(self.layout.keys, key))
+
+    def keys(self) -> tuple[Key, ...]:
+        """Returns the keys of all columns."""
+        return self.layout.keys
+
+    def __getitem__(self, key: Key) -> Any:
+        if not isinstance(key, str | tuple):
+            raise TypeError(f"Rows are indexed by a key, not by {type(key).__name__}; rows.take(index) chooses rows")
+        if key in self.layout.positions:
+            column = self._column(self.layout.positions[key])
+            return from_numpy(column) if type(column) is ndarray else column
+        below = {inner: self[inner] for inner in self._keys_under(key)}
+        return to_tensordict(below, (self.count, *self.layout.time), self.layout.device_or_none)[key]
+
+    def __setitem__(self, key: Key, value: Any) -> None:
+        raise TypeError(f"Rows cannot be changed; rows.replace({{{key!r}: value}}) returns new ones")
+
+    def numpy(self, key: Key) -> np.ndarray:
+        """Returns a column as an array. It must be on the CPU."""
+        position = self.layout.positions.get(key)
+        if position is None:
+            raise KeyError(f"{key!r} is no single column; ask for one of {self._keys_under(key)}")
+        column = self._column(position)
+        if type(column) is ndarray:
+            return column
+        if not column.is_cpu or column.dtype not in NUMPY_DTYPES:
+            raise TypeError(f"{key!r} is {column.dtype} on {column.device}, which numpy cannot show; use rows[{key!r}]")
+        return column.numpy()
+
+    def replace(self, columns: Mapping[Any, Any]) -> "Rows":
+        """Returns rows with these columns in the place of their own, or added to them. They are checked, not copied."""
+        layout, count, values, handles = self.layout, self.count, [*self._columns], self._handles
+        if type(values[0]) is not ndarray:
+            return self._with_any_columns(columns)
+        for key, column in columns.items():  # The usual case is an array that is new, or like the one it replaces.
+            position = layout.positions.get(key)
+            if type(column) is Tensor and column.is_cpu and column.dtype in NUMPY_DTYPES:
+                column = column.numpy(force=True)
+            if type(column) is not ndarray or column.dtype not in TORCH_DTYPES:
+                return self._with_any_columns(columns)
+            if position is None and layout.is_flat and type(key) is str and not layout.time:
+                layout = layout.with_key(key, column.dtype, column.shape[1:])
+                position, handles = len(values), handles and handles + bytes(8)
+                values.append(column)
+            if position is None:
+                return self._with_any_columns(columns)
+            shape, dtype = layout.array_specs[position]
+            if column.dtype != dtype or column.shape != (count, *shape) or not column.flags.carray:
+                return self._with_any_columns(columns)
+            values[position] = column
+            if handles is not None:
+                handles = with_handle(handles, position, column)
+        return Rows(layout, count, values, self._start, handles, True)
+
+    def _with_any_columns(self, columns: Mapping[Any, Any]) -> "Rows":
+        """As `replace`."""
+        old, size = self.layout, (self.count, *self.layout.time)
+        given = {key_of(key_path(key)): as_tensor(key, leaf) for key, leaf in flatten(columns).items()}
+        fields = overwritten(old.fields, {key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in given.items()})
+        for key, tensor in given.items():
+            if tensor.shape[: len(size)] != size:
+                raise ValueError(f"{key!r} has shape {list(tensor.shape)}, but must begin with the rows' {list(size)}")
+        layout = old if fields == old.fields else old.with_fields(fields)
+        new: dict[Key, Any] = {key: layout.conform(key, tensor, self.count) for key, tensor in given.items()}
+        if type(self._columns[0]) is ndarray and layout.fits_numpy:
+            kept, start = self._columns, self._start
+            new = {key: tensor.numpy() for key, tensor in new.items()}
+        else:
+            kept, start = self.tensors, None
+        values = [new[key] if key in new else kept[old.positions[key]] for key in layout.keys]
+        return Rows(layout, self.count, values, start, is_shared=True)
+
+    def select(self, *keys: Key | Iterable[Key]) -> "Rows":
+        """Returns rows with only these keys, each with all that is nested below it. A list of keys serves too."""
+        tops = [top for each in keys for top in ([each] if isinstance(each, str | tuple) else each)]
+        chosen = {key for top in tops for key in ([top] if top in self.layout.positions else self._keys_under(top))}
+        layout = self.layout.with_fields({key: field for key, field in self.layout.fields.items() if key in chosen})
+        values = [self._columns[self.layout.positions[key]] for key in layout.keys]
+        return Rows(layout, self.count, values, self._start, is_shared=self.is_shared)
+
+    def take(self, index: Any) -> "Rows":
+        """Returns a copy of some rows, given their positions, a slice, or a bool for each row."""
+        if not isinstance(index, slice):
+            index = as_array("index", index)
+            if index.ndim != 1 or (index.size and index.dtype.kind not in "biu"):
+                raise TypeError(f"index must be a list of positions or of bools, not {index.dtype} {list(index.shape)}")
+            index = index if index.size else slice(0)
+        positions = np.arange(self.count)[index]
+        if type(self._columns[0]) is ndarray:
+            return Rows(self.layout, len(positions), [column.take(positions, 0) for column in self.values])
+        on_device = send(positions.copy(), self.layout.device)
+        return Rows(self.layout, len(positions), [take_rows(column, on_device) for column in self.values])
+
+    def to_tensordict(self) -> TensorDictBase:
+        """Returns a copy as a TensorDict, which may be changed."""
+        return as_item(self.shared())
+
+    def __repr__(self) -> str:
+        return f"Rows({self.count} of {list(self.layout.keys)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Outbox, (self.waiting(), self.total)
+        """The handles are addresses, and the columns may hold other rows too."""
+        return Rows, (self.layout, self.count, self.copies())
+
+    def _column(self, position: int) -> Any:
+        column, start = self._columns[position], self._start
+        return column if start is None or len(column) == self.count else column[start : start + self.count]
+
+    def _keys_under(self, top: Key) -> list[Key]:
+        keys = keys_under(self.layout.keys, top)
+        if not keys:
+            raise KeyError(f"the rows have no key {top!r}, but only {list(self.layout.keys)}")
+        return keys
+
+    # For the package
 
     @property
-    def total(self) -> int:
-        """How many rows it has ever been given."""
-        return self._passed + self.stop
+    def values(self) -> Sequence[Any]:
+        """The columns, in the order of the layout's keys. These Rows keep them alive, as their handles need."""
+        start, count = self._start, self.count
+        if start is not None:
+            self._columns = [each if len(each) == count else each[start : start + count] for each in self._columns]
+            self._start = None
+        return self._columns
 
-    @total.setter
-    def total(self, total: int) -> None:
-        self._passed = total - self.stop
+    @property
+    def handles(self) -> bytes:
+        """The columns as a kernel takes them, which are valid while these Rows live. They must be on the CPU."""
+        return self._handles or handles_of(self.values)
 
-    def make_room(self, layout: Layout, count: int) -> None:
-        """Sees to it that the columns have this layout, and room for `count` more rows."""
-        if layout is not self.layout or self.stop + count > self.capacity:
-            self._queue_written()
-            capacity = max(count, _BYTES // max(1, layout.nbytes))
-            columns = layout.empty_arrays((capacity,))
-            fresh = layout, columns, RowHandles(columns), capacity, self.total, 0, 0
-            self.layout, self.columns, self._handles, self.capacity, self._passed, self.start, self.stop = fresh
+    @property
+    def tensors(self) -> list[Tensor]:
+        values = self.values
+        return [*map(from_numpy, values)] if values and type(values[0]) is ndarray else [*values]
 
-    def free_handles(self) -> bytes:
-        """Returns the handles by which a kernel writes from row `stop` on."""
-        return self._handles.at(self.stop)
+    def array(self, key: Key) -> np.ndarray:
+        """As `numpy`, but it brings a column to the host if need be."""
+        return as_array(key, self._column(self.layout.positions[key]))
 
-    def put(self, rows: Rows) -> None:
-        """Takes rows that were made elsewhere."""
-        self._queue_written()
-        self.queued.append(rows)
-        self._passed += rows.count
+    def leaves(self) -> dict[Key, Tensor]:
+        return dict(zip(self.layout.keys, self.tensors))
 
-    def written(self, start: int) -> Rows:
-        """Returns the rows of the columns from `start` on, without handing them over."""
-        assert self.layout is not None
-        count = self.stop - start
-        return Rows(self.layout, count, self.columns, start, self._handles.at(start), 2 * count < self.capacity)
+    def copies(self) -> list[Tensor]:
+        """Returns a copy of each column."""
+        layout = self.layout
+        if layout.device_or_none is not None:
+            copies = [*map(torch.empty_like, self._columns)]
+            copy_into(copies, self._columns)
+            return [*map(keep_note, self._columns, copies)]
+        copies = layout.empty((self.count,))
+        append_to_columns(layout.columns, self.handles, handles_of(copies), 0, self.count)
+        return copies
 
-    def newest(self, count: int) -> Rows:
-        """Returns the `count` rows that it has just been given, without handing them over."""
-        return self.written(self.stop - count) if self.stop > self.start else self.queued[-1]
+    def copy(self) -> "Rows":
+        return Rows(self.layout, self.count, self.copies())
 
-    def waiting(self) -> tuple[Rows, ...]:
-        return (*self.queued, self.written(self.start)) if self.stop > self.start else tuple(self.queued)
-
-    def take(self) -> Rows:
-        """Hands over the oldest of the waiting rows."""
-        if self.queued:
-            return self.queued.popleft()
-        rows = self.written(self.start)
-        self.start = self.stop
+    def with_own_columns(self, columns: Mapping[Any, Any]) -> "Rows":
+        """As `replace`, for a stage that keeps neither these rows nor the columns."""
+        rows = self.replace(columns)
+        rows.is_shared = self.is_shared
         return rows
 
-    def _queue_written(self) -> None:
-        if self.stop > self.start:
-            rows = self.written(self.start)
-            self.start = self.stop
-            self.queued.append(rows)
+    def shared(self) -> "Rows":
+        """Returns the same rows, marked so that they are copied when they become a TensorDict."""
+        return Rows(self.layout, self.count, self._columns, self._start, self._handles, True)
+
+    def with_layout(self, layout: "Layout") -> "Rows":
+        """Returns the same rows under a layout that has the same keys and fields."""
+        return Rows(layout, self.count, self._columns, self._start, self._handles, self.is_shared)
+
+
+def concatenated(parts: Sequence[Rows]) -> Rows:
+    """Returns a copy of the rows of all parts, which must fit the first one's layout."""
+    layout = parts[0].layout
+    columns = zip(*(layout.adopt(part).tensors for part in parts))
+    return Rows(layout, sum(part.count for part in parts), [*map(torch.cat, columns)])

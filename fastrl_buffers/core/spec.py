@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from .discounting import Flags, Gamma
-from .layout import Key, Layout, key_of, keys_under
+from .layout import Layout
+from .leaves import Key, key_of, keys_under
 
 DEFAULT_GAMMA = 0.99
 ENV_REWARD = "env_reward"  # The key under which RewardSignals and ScaleRewards keep the env's own reward.

@@ -17,9 +17,10 @@ from torch import Tensor
 from ..kernels import lanes, memory
 from ..kernels.episodes import CLOCK, count_ages
 from .devices import fetch, send
-from .layout import Field, Key, Layout, Rows, key_of, key_path, leaves_and_count
+from .layout import Layout, leaves_and_count
+from .leaves import Field, Key, key_of, key_path
 from .pipe import Pipe, State
-from .rows import ONE_STEP, Want
+from .rows import ONE_STEP, Rows, Want
 from .spec import require_stream, spec_of
 
 IDS = ("env_id", "episode_id", "step_id")

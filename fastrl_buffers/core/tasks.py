@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .iterable_source import spec_behind
-from .layout import Key, as_tensor
+from .leaves import Key, as_tensor
 
 Tasks = dict[int, str]
 

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..core.checks import check_float, check_float_dtype, check_int, check_keys
 from ..core.files import BadFile, PathLike, as_path, reading
-from ..core.layout import Key, Layout, as_tensor, flatten, key_path, keys_under, to_tensordict
+from ..core.layout import Layout
+from ..core.leaves import Key, as_tensor, flatten, key_path, keys_under, to_tensordict
 from ..core.pipe import Pipe, State, derived
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting, is_ours

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import check_bool
-from ..core.layout import Key, Layout, Rows, as_array, key_path, keys_under, leaves_and_count
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import Key, as_array, key_path, keys_under
+from ..core.rows import Rows
 from ..core.steps import IDS, StepReader, find_jumps, marks_of, next_key
 from ..kernels import lanes
 from .base_reader import Episode

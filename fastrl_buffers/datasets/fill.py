@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..core.checks import check_keys
 from ..core.iterable_source import spec_behind
-from ..core.layout import Field, Key, Layout, as_tensor, flatten, keys_under, leaves_and_count
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import Field, Key, as_tensor, flatten, keys_under
 from ..core.spec import Spec
 from ..core.steps import FLAGS, IDS, MERGED, next_key
 from ..core.tasks import renumbered

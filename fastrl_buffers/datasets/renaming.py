@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from ..core.checks import check_keys
-from ..core.layout import Key, key_of, key_path, keys_under
+from ..core.leaves import Key, key_of, key_path, keys_under
 from ..core.steps import next_key
 
 Rename = Mapping[Key, Key]

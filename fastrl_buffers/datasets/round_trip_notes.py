@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..core.files import MAX_NESTING, BadFile, check_count, reading
-from ..core.layout import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, key_path
+from ..core.leaves import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, key_path
 from .base_reader import Episode
 
 VERSION = 1

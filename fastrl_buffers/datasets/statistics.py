@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.layout import Key, as_array
+from ..core.leaves import Key, as_array
 from ..core.steps import FLAGS, IDS, is_next
 from ..kernels.histogram import count_values
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.layout import Key, as_array, flatten, keys_under
+from ..core.leaves import Key, as_array, flatten, keys_under
 from ..core.steps import FLAGS, IDS, next_key
 
 

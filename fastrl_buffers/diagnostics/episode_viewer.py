@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from ..core.checks import check_int, check_keys
-from ..core.layout import Key, as_array, as_tensor, key_path, keys_under, leaves_and_count
+from ..core.layout import leaves_and_count
+from ..core.leaves import Key, as_array, as_tensor, key_path, keys_under
 from ..core.steps import FLAGS
 from ..datasets.images import encode_png
 from . import html

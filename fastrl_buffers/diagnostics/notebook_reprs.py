@@ -7,7 +7,7 @@ import numpy as np
 from torchdata.nodes import BaseNode
 
 from ..core.graph import inputs_of
-from ..core.layout import Field, dtype_name, key_path
+from ..core.leaves import Field, dtype_name, key_path
 from ..core.pipe import Pipe
 from ..core.settings import shown_values
 from ..core.steps import FLAGS, IDS

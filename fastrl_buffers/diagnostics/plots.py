@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core.checks import check_float, check_int
-from ..core.layout import as_array
+from ..core.leaves import as_array
 from ..core.timers import Timers, Tree
 from ..kernels.returns import linked_gae
 from ..stages.episode_stats import EpisodeStats

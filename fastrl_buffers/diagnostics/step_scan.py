@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from ..core.layout import Key, Layout, as_array, keys_under, leaves_and_count
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import Key, as_array, keys_under
 from ..core.steps import FLAGS, IDS, count_ids, find_jumps, next_key
 from ..datasets.single_pass import iterate_once
 from ..kernels import digests, lanes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..core import timers
-from ..core.layout import Key
+from ..core.leaves import Key
 from ..storage.pool_choice import FrameOptions
 from .cluster import connected, dismiss, fetch, remote
 from .collector import Beginning, Chunk, Collector, GraphInfo, Order

@@ -11,8 +11,9 @@ import torch
 from ..checkpoint.graph import Graph
 from ..checkpoint.mismatches import stage_differences
 from ..core.files import import_optional
-from ..core.layout import Key, Layout, Rows, concatenated
-from ..core.rows import Want
+from ..core.layout import Layout
+from ..core.leaves import Key
+from ..core.rows import Rows, Want, concatenated
 from ..core.seeding import Stream, seeded_generator
 from ..core.spec import Spec
 from ..core.steps import VERSION, OrderedPipe, StepReader

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..core.layout import CPU, Key, Layout, leaves_and_count
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import CPU, Key
 from ..storage.compressed_frames import CompressedFrames, undecoded_table_of
 from ..storage.pool_choice import FrameOptions
 from ..storage.table import Table

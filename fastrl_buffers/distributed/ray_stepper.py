@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core import timers
 from ..core.checks import check_callable, check_float, check_int
 from ..core.files import import_optional
-from ..core.layout import as_tensor, to_tensordict
+from ..core.leaves import as_tensor, to_tensordict
 from ..core.pipe import Pipe, State, derived
 from ..core.settings import KeptSetting, Setting, or_none
 from ..core.spec import UNKNOWN, Spec

@@ -10,7 +10,8 @@ from ..checkpoint.buffer_entry import BufferEntry
 from ..checkpoint.buffer_saver import BufferSaver
 from ..checkpoint.folder import Checkpoint, Draft
 from ..core.files import import_optional, reading
-from ..core.layout import Key, leaves_and_count
+from ..core.layout import leaves_and_count
+from ..core.leaves import Key
 from ..core.steps import VERSION
 from ..replay.buffer import ReplayBuffer
 from ..replay.lookups import Keys, Lookup

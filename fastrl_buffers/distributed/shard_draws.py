@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ..core.layout import take_rows
+from ..core.leaves import take_rows
 from ..replay import joining
 from ..replay.argument_checks import as_integers
 from ..replay.joining import Sample

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ..core.checks import check_device, check_float, check_int
 from ..core.files import as_path
-from ..core.layout import CPU, Key, Layout, Rows, as_array, leaves_and_count, to_tensordict, with_batch_size
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import CPU, Key, as_array, to_tensordict, with_batch_size
+from ..core.rows import Rows
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting
 from ..core.spec import UNKNOWN, Spec

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import NUMPY_DTYPES, Key, as_tensor
+from ..core.leaves import NUMPY_DTYPES, Key, as_tensor
 from ..core.steps import VERSION
 
 WireLeaves = dict[Key, Any]  # Each value is a numpy array, or a CPU tensor if numpy lacks its dtype.

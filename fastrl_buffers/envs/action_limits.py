@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from ..core.layout import Key, as_array, flatten
+from ..core.leaves import Key, as_array, flatten
 from ..core.settings import HasSettings, Setting
 from .spaces import Leaf, SpaceCodec
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from ..core.layout import as_array
+from ..core.leaves import as_array
 from .spaces import SpaceCodec, checked_array
 
 

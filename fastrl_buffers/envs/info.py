@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from ..core.layout import Key, key_path
+from ..core.leaves import Key, key_path
 from .info_warnings import Name, names_in_vector
 from .row_schema import RowSchema
 from .spaces import cast, checked_array, stack

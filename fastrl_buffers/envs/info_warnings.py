@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.layout import Key, key_path
+from ..core.leaves import Key, key_path
 
 Name = tuple[Any, ...]  # The subscripts that lead to an entry of an info.
 

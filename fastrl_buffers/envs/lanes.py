@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import as_array
+from ..core.leaves import as_array
 from ..kernels import lane_ids
 from .row_schema import RowSchema
 from .spaces import cast, checked_array, where_lanes

@@ -21,9 +21,9 @@ from torch import Tensor
 
 from ..core import timers
 from ..core.checks import check_bool, check_callable, check_float, check_int
-from ..core.layout import Rows
+from ..core.outbox import Outbox
 from ..core.pipe import Pipe, State, derived
-from ..core.rows import ONE_STEP, Outbox, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting, Setting, WrongType, or_none
 from ..core.spec import Spec

@@ -8,8 +8,9 @@ import torch
 from gymnasium.vector import VectorEnv
 from tensordict import TensorDictBase
 
-from ..core.layout import as_item, flatten
-from ..core.rows import Outbox
+from ..core.leaves import flatten
+from ..core.outbox import Outbox
+from ..core.rows import as_item
 from ..core.settings import HasSettings
 from .backends.base import GymBackend
 from .backends.kinds import as_known_env

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.devices import as_signed, send
-from ..core.layout import CPU, Key, as_tensor, as_tensors, dtype_name, flatten, key_of, key_path, take_rows
+from ..core.leaves import CPU, Key, as_tensor, as_tensors, dtype_name, flatten, key_of, key_path, take_rows
 from ..core.steps import next_key
 from .lanes import Lanes, LaneTracker
 from .row_schema import Extras

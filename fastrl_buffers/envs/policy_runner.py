@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, from_numpy
 
 from ..core.checks import check_callable
-from ..core.layout import CPU, Key, flatten, key_path, to_tensordict
+from ..core.leaves import CPU, Key, flatten, key_path, to_tensordict
 from ..core.steps import IDS, VERSION
 from ..core.user_code import call_without_grad, is_module
 from .lanes import Lanes, LaneTracker

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.checks import check_device
 from ..core.devices import fit_floats
-from ..core.layout import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, flatten, key_path
+from ..core.leaves import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, flatten, key_path
 from ..core.steps import FLAGS, IDS, next_key
 from .action_masks import Choices
 from .options import Options

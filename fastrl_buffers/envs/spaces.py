@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.devices import as_signed, send_floats
-from ..core.layout import NUMPY_DTYPES, Key, as_array, as_tensor, key_path
+from ..core.leaves import NUMPY_DTYPES, Key, as_array, as_tensor, key_path
 
 _TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 

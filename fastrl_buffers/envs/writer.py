@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import NUMPY_DTYPES, Key, Layout, as_array, as_tensors, checked_rows, take_rows
-from ..core.rows import Outbox
+from ..core.layout import Layout, checked_rows
+from ..core.leaves import NUMPY_DTYPES, Key, as_array, as_tensors, take_rows
+from ..core.outbox import Outbox
 from ..core.steps import FLAGS, IDS, MARKS, next_key
 from ..core.whole_steps import note_whole_step
 from .lanes import Lanes, LaneTracker, TensorTracker

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_int
-from ..core.layout import Key, as_array, as_tensor, flatten
+from ..core.leaves import Key, as_array, as_tensor, flatten
 from ..kernels.sumtree import unissued
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)

@@ -11,7 +11,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_bool, check_device, check_float, check_int
-from ..core.layout import CPU, Key, Rows, leaves_and_count, to_tensordict, with_batch_size
+from ..core.layout import leaves_and_count
+from ..core.leaves import CPU, Key, to_tensordict, with_batch_size
+from ..core.rows import Rows
 from ..core.settings import KeptSetting
 from ..core.spec import Spec
 from ..storage.memmap import SharedFolder

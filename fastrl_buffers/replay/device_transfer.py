@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core.devices import send
-from ..core.layout import Key
+from ..core.leaves import Key
 
 
 @cache

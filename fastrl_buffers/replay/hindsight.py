@@ -10,7 +10,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_callable, check_float, check_int
-from ..core.layout import Field, Key, Layout, as_tensor, keys_under, to_tensordict
+from ..core.layout import Layout
+from ..core.leaves import Field, Key, as_tensor, keys_under, to_tensordict
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
 from ..core.steps import FLOAT, require_fields

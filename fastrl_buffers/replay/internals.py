@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from ..core.devices import fetch
-from ..core.layout import Key, Layout, Rows, as_tensor, leaves_and_count
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import Key, as_tensor
+from ..core.rows import Rows
 from ..core.seeding import Stream, seeded_generator
 from ..core.spec import UNKNOWN
 from ..storage.allocators import Allocator, Ram

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Key, take_rows, with_batch_size
+from ..core.leaves import Key, take_rows, with_batch_size
 from ..storage.windows import repad
 from . import argument_checks
 from .lookups import BufferBase, Keys, Lookup

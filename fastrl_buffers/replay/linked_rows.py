@@ -9,7 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from ..core.devices import fetch
-from ..core.layout import Key, Layout, Rows, key_path
+from ..core.layout import Layout
+from ..core.leaves import Key, key_path
+from ..core.rows import Rows
 from ..core.steps import IDS, MARKS, StepReader
 from ..core.whole_steps import lanes_of_rows, whole_step_lanes
 from ..kernels import links

@@ -10,7 +10,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_keys
-from ..core.layout import CPU, Key, Rows, as_arrays, to_tensordict, with_batch_size
+from ..core.leaves import CPU, Key, as_arrays, to_tensordict, with_batch_size
+from ..core.rows import Rows
 from ..core.settings import HasSettings
 from ..core.spec import Spec
 from . import argument_checks

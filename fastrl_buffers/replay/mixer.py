@@ -11,7 +11,8 @@ from torch import Tensor
 from ..core.checks import check_float, check_keys
 from ..core.devices import send, send_floats
 from ..core.discounting import per_signal
-from ..core.layout import CPU, Key, Rows, flatten, keys_under
+from ..core.leaves import CPU, Key, flatten, keys_under
+from ..core.rows import Rows
 from ..core.settings import KeptSetting, or_none
 from ..core.spec import Spec, joined
 from ..core.steps import MERGED, refuse_keys

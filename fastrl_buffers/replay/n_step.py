@@ -11,7 +11,8 @@ from torch import Tensor
 from ..core.checks import check_int
 from ..core.devices import send, send_floats
 from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, per_signal
-from ..core.layout import Key, Layout
+from ..core.layout import Layout
+from ..core.leaves import Key
 from ..core.settings import KeptSetting, Setting
 from ..core.spec import (
     DEFAULT_GAMMA,

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..core.checks import check_bool, check_int, check_keys
 from ..core.devices import send
-from ..core.layout import Field, Key, Layout, key_path, keys_under
+from ..core.layout import Layout
+from ..core.leaves import Field, Key, key_path, keys_under
 from ..core.settings import KeptSetting, Setting
 from ..core.steps import refuse_keys
 from ..kernels.memory import handles_of

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from ..core.layout import Field, Key, Layout
+from ..core.layout import Layout
+from ..core.leaves import Field, Key
 from ..kernels import lanes
 from ..storage.serials import batches_of, slot_views
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.layout import CPU, Layout
+from ..core.layout import Layout
+from ..core.leaves import CPU
 from ..storage.allocators import Ram
 from ..storage.memmap import SharedFolder
 from ..storage.serials import Counters, batches_of, slot_views

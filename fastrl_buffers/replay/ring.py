@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from ..core.devices import send
-from ..core.layout import CPU, Key, Layout, Rows, key_path, keys_under, take_rows
+from ..core.layout import Layout
+from ..core.leaves import CPU, Key, key_path, keys_under, take_rows
+from ..core.rows import Rows
 from ..core.settings import is_ours
 from ..core.spec import Spec
 from ..core.steps import IDS, MARKS, refuse_keys

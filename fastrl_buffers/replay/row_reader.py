@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..core.checks import check_keys
 from ..core.devices import send
-from ..core.layout import Field, Key, Layout, keys_under
+from ..core.layout import Layout
+from ..core.leaves import Field, Key, keys_under
 from ..core.spec import Spec
 from ..core.steps import BOOL, FLOAT, INT, MARKS
 from ..core.whole_steps import continues_along

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import empty, ndarray
 
 from ..core.checks import check_bool, check_float, check_int
-from ..core.layout import as_array
+from ..core.leaves import as_array
 from ..core.settings import Setting, is_ours
 from ..kernels import sumtree
 from ..kernels.positions import take_waiting

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..core.layout import key_of
+from ..core.leaves import key_of
 from .hindsight import Hindsight
 from .offsets import Offsets
 from .parts import BUILT_IN, Part, State

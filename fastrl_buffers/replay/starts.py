@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import empty
 
-from ..core.layout import Key, as_array
+from ..core.leaves import Key, as_array
 from ..kernels import positions, sumtree
 from ..kernels.memory import FixedArrays
 from ..storage.allocators import Allocator

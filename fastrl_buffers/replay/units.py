@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..core.checks import check_bool, check_int
-from ..core.layout import Key, Layout, as_tensors, flatten
+from ..core.layout import Layout
+from ..core.leaves import Key, as_tensors, flatten
 from ..core.settings import Setting
 from ..core.spec import Spec
 from ..core.steps import BOOL, refuse_keys, require_fields

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..core.checks import check_callable, check_float, check_int
-from ..core.layout import flatten, to_tensordict
+from ..core.leaves import flatten, to_tensordict
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from ..core.user_code import Learner, is_module

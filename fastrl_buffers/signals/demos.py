@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Key, as_tensor, key_path, keys_under, leaves_and_count
+from ..core.layout import leaves_and_count
+from ..core.leaves import Key, as_tensor, key_path, keys_under
 from ..datasets.single_pass import iterate_once
 from ..envs.spaces import Leaf
 from .network_inputs import branch_sizes, choice_indices, is_image

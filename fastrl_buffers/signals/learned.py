@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from ..core.checks import check_device, check_float, check_int
-from ..core.layout import CPU
+from ..core.leaves import CPU
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting, Setting
 from .network_inputs import inputs_for

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..core.graph import graph_of
-from ..core.layout import Key
+from ..core.leaves import Key
 from ..core.pipe import Pipe
 from ..core.steps import next_key
 from ..envs.spaces import Leaf, SpaceCodec

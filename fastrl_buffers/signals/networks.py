@@ -7,7 +7,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from ..core.devices import send
-from ..core.layout import to_tensordict
+from ..core.leaves import to_tensordict
 from ..envs.spaces import Leaf
 from .network_inputs import SpaceInputs, flat_width, is_image
 

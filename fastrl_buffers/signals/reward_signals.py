@@ -10,9 +10,10 @@ from torch import Tensor
 from ..core import timers
 from ..core.checks import check_bool, check_float, check_fraction
 from ..core.discounting import check_bootstrap, check_gamma, check_signal_count
-from ..core.layout import Key, Rows, as_item, as_tensor, flatten, rows_of, to_tensordict
+from ..core.layout import rows_of
+from ..core.leaves import Key, as_tensor, flatten, to_tensordict
 from ..core.pipe import Pipe, State, derived
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want, as_item
 from ..core.settings import KeptSetting, is_ours
 from ..core.spec import ENV_REWARD, Spec, require_unsummed, spec_of
 from ..core.user_code import Learner, call_without_grad

@@ -10,9 +10,10 @@ from torch import Tensor
 from ..core.checks import check_bool, check_callable, check_fraction, check_int
 from ..core.devices import copy_into, send_floats
 from ..core.discounting import Flags, Gamma, per_signal
-from ..core.layout import CPU, Key, Layout, Rows, as_array, key_path, leaves_and_count
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import CPU, Key, as_array, key_path
 from ..core.pipe import State, derived
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.scan import scanned_trace
 from ..core.settings import Setting, or_none
 from ..core.spec import ENV_REWARD, Spec, spec_of

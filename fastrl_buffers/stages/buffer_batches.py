@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tensordict import TensorDictBase
 
 from ..core.checks import check_int
-from ..core.layout import Key
+from ..core.leaves import Key
 from ..core.pipe import Pipe, derived
 from ..core.settings import Setting
 from ..core.spec import Spec

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from ..core.devices import as_signed, send_floats, widest_float
-from ..core.layout import CPU, Key, as_array, as_tensor, key_of, key_path, keys_under, take_rows, to_tensordict
+from ..core.leaves import CPU, Key, as_array, as_tensor, key_of, key_path, keys_under, take_rows, to_tensordict
 from ..core.spec import ENV_REWARD
 from ..core.steps import find_jumps, is_next
 from ..core.user_code import call_without_grad, is_module

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..core.devices import send
 from ..core.discounting import Gamma
-from ..core.layout import Rows
 from ..core.pipe import State, derived
+from ..core.rows import Rows
 from ..core.spec import Spec
 from ..kernels.returns import dense_trace
 from ..kernels.windows import AGE, WITHIN_EPISODES, all_rows

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..core.checks import check_callable, check_int
 from ..core.devices import as_bytes, fetch, from_bytes
-from ..core.layout import Layout, Rows
+from ..core.layout import Layout
 from ..core.pipe import State
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import KeptSetting, Setting, or_none
 from ..core.spec import ENV_REWARD
 from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of

@@ -8,7 +8,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from ..core.checks import check_bool, check_int
-from ..core.layout import Key
+from ..core.leaves import Key
 from ..core.pipe import Pipe, State, derived
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting, or_none

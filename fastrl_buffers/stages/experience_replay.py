@@ -9,7 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from ..core.checks import check_float, check_int
-from ..core.layout import Key
+from ..core.leaves import Key
 from ..core.pipe import Pipe, State, derived
 from ..core.rows import ONE_STEP
 from ..core.settings import KeptSetting, Setting

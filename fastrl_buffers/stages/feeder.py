@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..core.layout import Rows
+from ..core.rows import Rows
 from ..core.spec import Spec, require_stream, spec_of
 from ..core.tasks import renumbered
 

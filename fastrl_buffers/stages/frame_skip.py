@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..core.discounting import per_signal
-from ..core.layout import Key, Rows, as_array
+from ..core.leaves import Key, as_array
 from ..core.pipe import derived
+from ..core.rows import Rows
 from ..core.settings import Setting
 from ..core.spec import ENV_REWARD, Spec, require_unsummed, spec_of
 from ..kernels.windows import AGE, window_rows

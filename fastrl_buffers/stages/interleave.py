@@ -1,7 +1,6 @@
 """Interleave: joins several step streams into one."""
 
-from ..core.layout import Rows
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from .joined_sources import JoinedSources
 
 

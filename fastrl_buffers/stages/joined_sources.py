@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..core.layout import Rows
 from ..core.pipe import Pipe, State, derived
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.spec import Spec, joined, require_stream, spec_of
 from ..core.steps import OrderedPipe, StepReader
 from ..core.tasks import Tasks, join_tasks, renumbered

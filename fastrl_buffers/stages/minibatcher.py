@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ..core.checks import check_bool, check_int, check_keys
 from ..core.devices import send
-from ..core.layout import Key, Layout, Rows, keys_under, leaves_and_count, to_tensordict
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import Key, keys_under, to_tensordict
 from ..core.pipe import State, derived
 from ..core.row_device import device_for_saved_rows, stepper_device
-from ..core.rows import ONE_STEP
+from ..core.rows import ONE_STEP, Rows
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec

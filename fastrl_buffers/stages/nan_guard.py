@@ -12,9 +12,10 @@ from torch import Tensor
 from ..core.checks import check_keys
 from ..core.functions import LeavesOutRows
 from ..core.graph import graph_of
-from ..core.layout import Key, Layout, Rows, keys_under
+from ..core.layout import Layout
+from ..core.leaves import Key, keys_under
 from ..core.pipe import State
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting
 from ..core.steps import IDS
 

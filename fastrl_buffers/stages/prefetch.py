@@ -16,10 +16,10 @@ from torch import Tensor
 from ..core.checks import check_int
 from ..core.functions import Map
 from ..core.iterable_source import ForeignSource
-from ..core.layout import as_item
 from ..core.pipe import Pipe, State
 from ..core.private_apis import in_torchdata_thread
 from ..core.row_device import device_for_saved_rows, stepper_device
+from ..core.rows import as_item
 from ..core.settings import Setting, is_ours
 from ..core.thread_settings import ThreadSettings, current_stream
 

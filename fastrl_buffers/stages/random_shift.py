@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..core.checks import check_int, check_keys
 from ..core.devices import as_signed, send
-from ..core.layout import Key, Rows, keys_under
+from ..core.leaves import Key, keys_under
 from ..core.pipe import Pipe, State
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
 from ..kernels.shift import gathered_shift, shift

@@ -11,10 +11,10 @@ from torch import Tensor
 from ..core.checks import check_float
 from ..core.devices import LateAlarm, send, send_floats
 from ..core.discounting import Gamma
-from ..core.layout import Key, Rows, as_array
+from ..core.leaves import Key, as_array
 from ..core.moments import Moments
 from ..core.pipe import State, derived
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..core.spec import ENV_REWARD, Spec, gamma_for, require_unsummed, spec_of
 from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of

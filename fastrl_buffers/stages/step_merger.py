@@ -10,9 +10,11 @@ from torch import Tensor
 
 from ..core.checks import check_callable, check_int
 from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, per_signal
-from ..core.layout import Key, Layout, Rows, as_tensor, flatten, leaves_and_count, to_tensordict
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import Key, as_tensor, flatten, to_tensordict
+from ..core.outbox import Outbox
 from ..core.pipe import State, derived
-from ..core.rows import ONE_STEP, Outbox, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting
 from ..core.spec import Spec, bootstrap_for, gamma_for
 from ..core.steps import IDS, MERGED, comes_from_last_step, refuse_keys, require_fields

@@ -7,9 +7,8 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_callable
 from ..core.functions import answer_for_each_row
-from ..core.layout import Rows
 from ..core.pipe import Pipe, State
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..replay.protocol import Buffer, check_buffer
 from .feeder import Feeder

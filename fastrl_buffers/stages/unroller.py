@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from ..core.checks import check_bool, check_int
-from ..core.layout import Rows
 from ..core.pipe import derived
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
 from ..kernels.sequences import breaks

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ..core.checks import check_keys
-from ..core.layout import Key, Rows, key_path, keys_under, nest
+from ..core.leaves import Key, key_path, keys_under, nest
 from ..core.pipe import Pipe, State
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting
 from ..core.spec import spec_of
 from ..normalizer import Normalizer, NotFinite

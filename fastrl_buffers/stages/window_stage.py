@@ -20,9 +20,10 @@ import torch
 
 from ..core.checks import check_int
 from ..core.devices import send
-from ..core.layout import Field, Key, Layout, Rows, checked_rows
+from ..core.layout import Layout, checked_rows
+from ..core.leaves import Field, Key
 from ..core.pipe import State
-from ..core.rows import ONE_STEP, Want
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.steps import MERGED, OrderedPipe, StepReader, comes_from_last_step, marks_of
 from ..kernels.returns import n_step
 from ..kernels.windows import AGE, FIRST, NEWEST, SLIDING, SPAN, all_rows, cut_short, cut_windows

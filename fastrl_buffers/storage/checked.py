@@ -3,7 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from ..core.layout import Key, Layout, Rows, with_batch_size
+from ..core.layout import Layout
+from ..core.leaves import Key, with_batch_size
+from ..core.rows import Rows
 from .serials import Counters
 from .table import NewTable, Table
 

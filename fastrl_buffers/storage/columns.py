@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import CPU, Key, Layout
+from ..core.layout import Layout
+from ..core.leaves import CPU, Key
 from ..kernels import memory
 from .allocators import Allocator
 from .serials import Counters

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..core.layout import Key, Layout, Rows
+from ..core.layout import Layout
+from ..core.leaves import Key
+from ..core.rows import Rows
 from .allocators import Ram
 from .deduplicated import DeduplicatedTable
 from .pool_choice import FrameOptions

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Key, Layout, Rows, key_path
+from ..core.layout import Layout
+from ..core.leaves import Key, key_path
+from ..core.rows import Rows
 from .allocators import Allocator
 from .frame_log import FrameLog
 from .journaled import new_packed_table

@@ -5,7 +5,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import torch
 
-from ..core.layout import CPU, Key, Layout, Rows
+from ..core.layout import Layout
+from ..core.leaves import CPU, Key
+from ..core.rows import Rows
 from .allocators import Allocator, Ram, SizeCounter
 from .checked import CheckedTable
 from .columns import ColumnTable

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from ..core.layout import Key
+from ..core.leaves import Key
 from ..kernels import frame_log
 from ..kernels.frame_log import FREE, HEADER, LIVE, NO_KEY, PAGE_BYTES, PAGE_ENTRY, SLABS, TAIL, USED, Log
 from .allocators import Allocator

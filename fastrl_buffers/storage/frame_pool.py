@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Field, Key
+from ..core.leaves import Field, Key
 from ..kernels import frames, memory
 from ..kernels.frames import FREE, SIZE, USED
 from .allocators import Allocator

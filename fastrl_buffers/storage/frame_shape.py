@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..core.layout import Field, Key
+from ..core.leaves import Field, Key
 
 
 class FrameShape(NamedTuple):

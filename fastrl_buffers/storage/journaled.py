@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..core.layout import Layout, Rows
+from ..core.layout import Layout
+from ..core.rows import Rows
 from ..kernels import memory
 from .allocators import Allocator
 from .packed import PackedTable

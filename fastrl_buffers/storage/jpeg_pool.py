@@ -8,7 +8,7 @@ from torch import Tensor
 from xxhash import xxh3_128_digest
 
 from ..core.files import import_optional
-from ..core.layout import Field, Key
+from ..core.leaves import Field, Key
 from ..kernels import frame_log
 from ..kernels.frame_log import HEADER, NO_KEY, OPENINGS
 from ..kernels.threads import share

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.layout import Field, Key
+from ..core.leaves import Field, Key
 from ..core.private_apis import lz4_functions
 from ..kernels import lz4_frames
 from ..kernels.memory import handles_of

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from torch import Tensor
 
-from ..core.layout import Key, Layout, Rows
+from ..core.layout import Layout
+from ..core.leaves import Key
+from ..core.rows import Rows
 from ..kernels import memory
 from .serials import Counters, slot_views
 from .table import Segment, Table

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core.layout import Key, Layout, Rows, leaves_and_count
+from ..core.layout import Layout, leaves_and_count
+from ..core.leaves import Key
+from ..core.rows import Rows
 from ..core.steps import MARKS, host_columns, marks_first
 from ..kernels import lanes
 from ..kernels.returns import REWARD

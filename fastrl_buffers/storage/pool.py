@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from ..core.layout import Field, Layout
+from ..core.layout import Layout
+from ..core.leaves import Field
 
 
 class Filling(NamedTuple):

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..core.files import import_optional
-from ..core.layout import Field, Key, Layout, key_path
+from ..core.layout import Layout
+from ..core.leaves import Field, Key, key_path
 from ..core.steps import is_next, next_key
 from .allocators import Allocator
 from .frame_pool import FramePool

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from ..core.layout import Key, Layout, Rows
+from ..core.layout import Layout
+from ..core.leaves import Key
+from ..core.rows import Rows
 from ..kernels import memory
 from .serials import Counters
 

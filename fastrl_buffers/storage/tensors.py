@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ..core.devices import as_signed, copy_into, send
-from ..core.layout import Key, Layout, Rows, take_rows, with_batch_size
+from ..core.layout import Layout
+from ..core.leaves import Key, take_rows, with_batch_size
+from ..core.rows import Rows
 from .packed import PackedTable
 from .serials import Counters
 from .table import Table

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from ..core.devices import send
-from ..core.layout import CPU, Key, Layout
+from ..core.layout import Layout
+from ..core.leaves import CPU, Key
 from .table import Table
 
 

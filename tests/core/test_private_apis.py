@@ -16,7 +16,8 @@ from tensordict import TensorDict
 import fastrl_buffers as fb
 from fastrl_buffers import returns
 from fastrl_buffers.core import private_apis
-from fastrl_buffers.core.layout import flatten, leaves_and_count, to_tensordict
+from fastrl_buffers.core.layout import leaves_and_count
+from fastrl_buffers.core.leaves import flatten, to_tensordict
 from fastrl_buffers.core.private_apis import cpu_allocator, tensor_matcher
 from fastrl_buffers.kernels import memory
 from tests.support.returns import random_inputs

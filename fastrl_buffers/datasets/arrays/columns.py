@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.layout import Key, key_path, keys_under
+from ...core.leaves import Key, key_path, keys_under
 from ...core.steps import next_key
 from ..base_reader import split_into_transitions
 from ..transitions import complete_steps

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...core.files import BadFile
-from ...core.layout import Key
+from ...core.leaves import Key
 
 
 class Mark(Enum):

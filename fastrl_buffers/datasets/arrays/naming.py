@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ...core.files import BadFile
-from ...core.layout import Key, key_of, key_path, keys_under
+from ...core.leaves import Key, key_of, key_path, keys_under
 from ...core.steps import IDS, is_next
 from ..renaming import Rename, as_keys, renamed
 from .layouts import LAYOUTS, USUAL_NAMES, ArrayLayout, choose_layout

@@ -11,7 +11,7 @@ import torch
 
 from ...core.checks import check_keys
 from ...core.files import BadFile, Folder, PathLike, as_path, reading, require_file
-from ...core.layout import Key, keys_under
+from ...core.leaves import Key, keys_under
 from ...core.steps import IDS, next_key
 from ...system.escaping import errors_escaped
 from ..base_reader import Dataset, Episode

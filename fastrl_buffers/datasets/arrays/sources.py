@@ -11,7 +11,7 @@ from tensordict import is_non_tensor
 from torch import Tensor
 
 from ...core.files import BadFile
-from ...core.layout import as_array, key_path
+from ...core.leaves import as_array, key_path
 from ..hdf5 import MAX_DEPTH, Hdf5File
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.layout import Key, Layout, flatten
+from ...core.layout import Layout
+from ...core.leaves import Key, flatten
 from ...core.spec import spec_of
 from ...kernels.threads import share
 from ...replay.buffer import ReplayBuffer

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...core.files import BadFile, import_optional, reading
-from ...core.layout import Field
+from ...core.leaves import Field
 from ..draft import Draft
 from ..images import encode_png
 from ..round_trip_notes import Column, Notes

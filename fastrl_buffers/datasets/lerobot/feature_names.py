@@ -6,7 +6,7 @@ import re
 import torch
 
 from ...core.files import BadFile
-from ...core.layout import Key, key_of, key_path, keys_under
+from ...core.leaves import Key, key_of, key_path, keys_under
 from ...core.steps import FLAGS, IDS
 from ..episode_sorter import EpisodeSorter
 from ..round_trip_notes import Column

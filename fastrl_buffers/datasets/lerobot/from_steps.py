@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...core.files import import_optional
-from ...core.layout import NUMPY_DTYPES, Key
+from ...core.leaves import NUMPY_DTYPES, Key
 from ...core.steps import FLAGS, next_key
 from ..episode_sorter import EpisodeSorter
 from ..images import encode_png

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...core.checks import check_float, check_int, check_keys
 from ...core.files import PathLike, as_path, import_optional
-from ...core.layout import Field, Key, as_tensor, keys_under
+from ...core.leaves import Field, Key, as_tensor, keys_under
 from ...core.steps import next_key
 from ...replay.samplers import SamplerBase
 from ...replay.units import Unit

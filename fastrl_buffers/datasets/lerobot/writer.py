@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from ...core.checks import check_bool, check_float
 from ...core.files import PathLike, as_path, import_optional, reading
 from ...core.iterable_source import spec_behind
-from ...core.layout import as_tensor, to_tensordict
+from ...core.leaves import as_tensor, to_tensordict
 from ...core.tasks import tasks_of
 from ...core.user_code import call_without_grad
 from ..base_reader import Episode

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ...core.files import BadFile, Folder, check_count, check_nesting, import_optional, read_json, reading, require_file
-from ...core.layout import key_of, nest
+from ...core.leaves import key_of, nest
 from ...system.interrupts import signals_deferred
 from ..hdf5 import Hdf5File
 from ..images import open_image

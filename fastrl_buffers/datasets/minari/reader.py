@@ -16,7 +16,7 @@ from ...core.files import (
     import_optional,
     reading,
 )
-from ...core.layout import Key, key_of, key_path
+from ...core.leaves import Key, key_of, key_path
 from ...core.steps import next_key
 from ...system.escaping import errors_escaped
 from ...system.interrupts import signals_deferred

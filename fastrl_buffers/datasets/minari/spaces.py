@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from ...core.files import BadFile, check_nesting, import_optional
-from ...core.layout import NUMPY_DTYPES, Field, Key, keys_under, nest
+from ...core.leaves import NUMPY_DTYPES, Field, Key, keys_under, nest
 
 
 class SpaceLeaf(NamedTuple):

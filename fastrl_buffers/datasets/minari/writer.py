@@ -15,7 +15,8 @@ from gymnasium import Space
 from ...core.checks import check_bool
 from ...core.files import PathLike, as_path, import_optional
 from ...core.iterable_source import spec_behind
-from ...core.layout import Key, Layout, key_path, nest
+from ...core.layout import Layout
+from ...core.leaves import Key, key_path, nest
 from ...core.steps import FLAGS, next_key
 from ...core.tasks import tasks_of
 from ..concat import readers_played

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from ...core.files import BadFile, PathLike, as_path, reading, require_file
-from ...core.layout import Key
+from ...core.leaves import Key
 from ...system.escaping import errors_escaped
 from ..base_reader import Dataset, Episode, split_into_transitions
 from ..renaming import Rename

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.layout import Key
+from ...core.leaves import Key
 from ..images import open_image
 from .protobuf import Message
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from ...core.layout import Key, as_array
+from ...core.leaves import Key, as_array
 from ..lanes import Lanes
 from ..row_schema import Extras, RowSchema
 from ..spaces import checked_array

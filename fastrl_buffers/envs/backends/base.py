@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
-from ...core.layout import Key, as_array, as_tensors
+from ...core.leaves import Key, as_array, as_tensors
 from ...core.user_code import call_without_grad
 from ..info_warnings import InfoWatch
 from ..lanes import Lanes, LaneTracker

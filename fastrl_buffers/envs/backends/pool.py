@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from ...core import timers
-from ...core.layout import Key
+from ...core.leaves import Key
 from ..info import VectorInfo
 from ..info_warnings import names_in_vector
 from ..lanes import Lanes

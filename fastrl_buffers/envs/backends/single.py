@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from ...core import timers
-from ...core.layout import Key, as_tensor
+from ...core.leaves import Key, as_tensor
 from ..info import overwrite_actions, single_column
 from ..info_warnings import names_in
 from ..lanes import Lanes

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ...core.layout import Key, key_path
+from ...core.leaves import Key, key_path
 from ..info import lookup
 from ..info_warnings import InfoWatch
 from ..row_schema import RowSchema

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...core import timers
 from ...core.devices import send
-from ...core.layout import Key, as_tensor
+from ...core.leaves import Key, as_tensor
 from ...core.steps import FLAGS
 from ..lanes import Lanes, TensorTracker
 from ..spaces import TensorCodec, cast_tensor, checked_tensor, reward_shape, stack_frames, where_lanes

@@ -8,7 +8,7 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from ...core.devices import send_floats
-from ...core.layout import CPU, NUMPY_DTYPES, Key, as_tensor
+from ...core.leaves import CPU, NUMPY_DTYPES, Key, as_tensor
 from ..info import VectorInfo, lookup
 from ..info_warnings import InfoWatch, names_in_vector
 from ..row_schema import RowSchema

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ...core import timers
-from ...core.layout import as_array
+from ...core.leaves import as_array
 from ..backends.base import Backend, check_render_mode, check_step_result
 from ..info import single_column
 from ..info_warnings import names_in

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.layout import as_array
+from ...core.leaves import as_array
+from ...core.outbox import Outbox
 from ...core.pipe import State
-from ...core.rows import Outbox, Rows
+from ...core.rows import Rows
 from ..backends.base import Backend
 from ..backends.single import SingleEnvs
 from ..lanes import Lanes, LaneTracker

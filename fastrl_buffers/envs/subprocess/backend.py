@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.layout import Key, as_tensors
+from ...core.leaves import Key, as_tensors
 from ...core.pipe import Pipe
 from ..backends.base import Backend, PendingActions, common_spaces
 from ..info import overwrite_actions

@@ -1,0 +1,194 @@
+"""Leaves: an item as a flat dict from each key to its tensor or array. A nested key is a tuple of strings."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import empty, ndarray
+from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass
+from torch import Size, Tensor, from_numpy
+from torch.compiler import is_dynamo_compiling
+
+from .devices import as_signed, send
+from .private_apis import flat_tensordict, inner_dict, unchecked_tensordict
+
+Key = str | tuple[str, ...]
+CPU = torch.device("cpu")
+NUMPY_DTYPES = {  # numpy's dtype for each of torch's that has one.
+    from_numpy(empty(0, code)).dtype: np.dtype(code)
+    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
+}
+TORCH_DTYPES = {array_dtype: dtype for dtype, array_dtype in NUMPY_DTYPES.items()}
+_LEAF_TYPES = frozenset((Tensor, ndarray))
+
+
+# Keys
+
+
+def key_path(key: Key) -> tuple[str, ...]:
+    """Returns the key as a tuple: "obs" gives ("obs",)."""
+    return key if isinstance(key, tuple) else (key,)
+
+
+def key_of(parts: Sequence[str]) -> Key:
+    """Returns the key with these parts. It is the inverse of `key_path`."""
+    return tuple(parts) if parts[1:] else parts[0]
+
+
+def keys_under(keys: Iterable[Key], top: Key) -> list[Key]:
+    """Returns the keys that are `top` or are nested below it."""
+    prefix = key_path(top)
+    return [key for key in keys if key_path(key)[: len(prefix)] == prefix]
+
+
+def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
+    """Returns the leaves of nested mappings. A top-level leaf keeps its string key, and a nested one gets a tuple."""
+    leaves: dict[Key, Any] = {}
+    for key, value in tree.items():
+        if type(value) in _LEAF_TYPES or not _has_leaves(value):
+            leaves[key] = value
+        else:
+            leaves.update({(*key_path(key), *key_path(inner)): leaf for inner, leaf in flatten(value).items()})
+    return leaves
+
+
+def _has_leaves(value: object) -> bool:
+    return (isinstance(value, Mapping) or is_tensorclass(value)) and not is_non_tensor(value)
+
+
+def overwritten(leaves: dict[Key, Any], new: dict[Key, Any]) -> dict[Key, Any]:
+    """Returns `leaves | new`, where a new key also takes the place of those that are nested below or above it."""
+    merged = leaves | new
+    if len(merged) > len(leaves) and tuple in map(type, merged):
+        for key in leaves.keys() - new.keys():
+            if keys_under(new, key) or any(keys_under([key], top) for top in new):
+                del merged[key]
+    return merged
+
+
+def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
+    """Returns the leaves as nested plain dicts. It is the inverse of `flatten`."""
+    tree: dict[str, Any] = {}
+    for key, leaf in leaves.items():
+        *parents, name = key_path(key)
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = leaf
+    return tree
+
+
+# Single values
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Returns the name under which files store a dtype, such as "float32"."""
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    """Returns the dtype that has this `dtype_name`."""
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} names no dtype of torch")
+    return dtype
+
+
+def as_tensor(name: Key, value: Any) -> Tensor:
+    """Converts `value` to a plain dense tensor without gradients, which may share its memory. Errors cite `name`."""
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_nested or value.is_quantized:
+            raise TypeError(f"{name!r} is a sparse, nested or quantized tensor; make it a plain dense one")
+        if type(value) is Tensor and not (value.requires_grad or value.is_conj() or value.is_neg()):
+            return value
+        return value.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
+    try:
+        if is_non_tensor(value):
+            raise TypeError("it is NonTensorData")
+        array = np.asarray(value)
+        has_odd_stride = any(stride < 0 or stride % (array.itemsize or 1) for stride in array.strides)
+        if has_odd_stride or not (array.flags.carray and array.dtype.isnative):
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        return from_numpy(array)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name!r} must be a tensor or an array of numbers ({error}); encode or drop it") from error
+
+
+def as_array(name: Key, value: Any) -> np.ndarray:
+    """Converts `value` to a numpy array, which may share its memory. A dtype that numpy lacks becomes float32."""
+    if type(value) is Tensor and value.dtype in NUMPY_DTYPES:
+        return value.numpy(force=True)
+    if type(value) is ndarray and value.dtype in TORCH_DTYPES and value.flags.carray:
+        return value
+    tensor = as_tensor(name, value)
+    if tensor.dtype not in NUMPY_DTYPES:
+        tensor = tensor.float()
+    return tensor.numpy(force=True)
+
+
+def take_rows(leaf: Tensor, rows: Tensor) -> Tensor:
+    """Returns a copy of these rows."""
+    signed = as_signed(leaf)
+    taken = signed.index_select(0, rows if rows.device == leaf.device else send(rows, leaf.device))
+    return taken if signed is leaf else taken.view(leaf.dtype)
+
+
+# Items
+
+
+def with_batch_size(leaves: Mapping[Key, Tensor], batch_size: tuple[int, ...]) -> dict[Key, Tensor]:
+    """Returns leaves `[rows, ...]` as `[*batch_size, ...]`."""
+    return {key: leaf.reshape((*batch_size, *leaf.shape[1:])) for key, leaf in leaves.items()}
+
+
+def as_tensors(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
+    return {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+
+
+def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
+    """Converts leaves to nested plain dicts of numpy arrays."""
+    return nest({key: as_array(key, leaf) for key, leaf in leaves.items()})
+
+
+def to_tensordict(
+    leaves: dict[Key, Tensor], batch_size: tuple[int, ...], device: torch.device | None = None
+) -> TensorDict:
+    """Builds a TensorDict of the leaves, moved to `device`. It does not check that they fit `batch_size`."""
+    if device is not None:
+        leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
+    nested = tuple in map(type, leaves)  # Whether any key is a tuple.
+    if device is None and not nested and not is_dynamo_compiling():
+        return flat_tensordict(leaves, Size(batch_size))
+    return unchecked_tensordict(nest(leaves) if nested else leaves, Size(batch_size), device, nested=nested)
+
+
+def leaves_of(item: TensorDictBase) -> dict[Key, Any]:
+    """As `flatten`, and quicker."""
+    leaves = inner_dict(item).copy() if type(item) is TensorDict else dict(item.items())
+    return leaves if _LEAF_TYPES.issuperset(map(type, leaves.values())) else flatten(leaves)
+
+
+# Fields
+
+
+class Field(NamedTuple):
+    """One key's dtype, and its shape per row."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+def check_leaf_keys(leaves: Mapping[Key, Any]) -> None:
+    """Raises unless each key is a string or a tuple of several, and no key is both a leaf and the parent of others."""
+    parents = {key_path(key)[:depth] for key in leaves for depth in range(1, len(key_path(key)))}
+    for key in leaves:
+        path = key_path(key)
+        is_short_tuple = isinstance(key, tuple) and len(key) < 2
+        if is_short_tuple or path in parents or not all(type(part) is str for part in path):
+            raise TypeError(f"{key!r} cannot be a key: use a string, or a tuple of them for a nested leaf")

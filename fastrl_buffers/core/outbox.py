@@ -1,0 +1,85 @@
+"""`Outbox`, in which a stage that makes rows gathers them until they are pulled."""
+
+from collections import deque
+from typing import Any
+
+from ..kernels.memory import RowHandles
+from .layout import Layout
+from .rows import Rows
+
+_BYTES = 1 << 18  # Of an outbox's columns. At this size they stay in the cache.
+
+
+class Outbox:
+    """The rows that a stage has made, and has not handed over yet.
+
+    To allocate columns for each step would cost more than the step. So the stage writes into `columns` from row `stop`
+    on, and then moves `stop`. Each row is written once, so those that were handed over belong to their receiver.
+    """
+
+    __slots__ = ("_handles", "_passed", "capacity", "columns", "layout", "queued", "start", "stop")
+
+    def __init__(self, first: tuple[Rows, ...] = (), total: int = 0) -> None:
+        self.queued = deque(first)  # Rows that go out before those in the columns.
+        self.layout: Layout | None = None
+        self.columns: list[Any] = []
+        self.capacity = self.start = self.stop = 0
+        self._passed = total  # The rows that it has been given, apart from those in the present columns.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outbox, (self.waiting(), self.total)
+
+    @property
+    def total(self) -> int:
+        """How many rows it has ever been given."""
+        return self._passed + self.stop
+
+    @total.setter
+    def total(self, total: int) -> None:
+        self._passed = total - self.stop
+
+    def make_room(self, layout: Layout, count: int) -> None:
+        """Sees to it that the columns have this layout, and room for `count` more rows."""
+        if layout is not self.layout or self.stop + count > self.capacity:
+            self._queue_written()
+            capacity = max(count, _BYTES // max(1, layout.nbytes))
+            columns = layout.empty_arrays((capacity,))
+            fresh = layout, columns, RowHandles(columns), capacity, self.total, 0, 0
+            self.layout, self.columns, self._handles, self.capacity, self._passed, self.start, self.stop = fresh
+
+    def free_handles(self) -> bytes:
+        """Returns the handles by which a kernel writes from row `stop` on."""
+        return self._handles.at(self.stop)
+
+    def put(self, rows: Rows) -> None:
+        """Takes rows that were made elsewhere."""
+        self._queue_written()
+        self.queued.append(rows)
+        self._passed += rows.count
+
+    def written(self, start: int) -> Rows:
+        """Returns the rows of the columns from `start` on, without handing them over."""
+        assert self.layout is not None
+        count = self.stop - start
+        return Rows(self.layout, count, self.columns, start, self._handles.at(start), 2 * count < self.capacity)
+
+    def newest(self, count: int) -> Rows:
+        """Returns the `count` rows that it has just been given, without handing them over."""
+        return self.written(self.stop - count) if self.stop > self.start else self.queued[-1]
+
+    def waiting(self) -> tuple[Rows, ...]:
+        return (*self.queued, self.written(self.start)) if self.stop > self.start else tuple(self.queued)
+
+    def take(self) -> Rows:
+        """Hands over the oldest of the waiting rows."""
+        if self.queued:
+            return self.queued.popleft()
+        rows = self.written(self.start)
+        self.start = self.stop
+        return rows
+
+    def _queue_written(self) -> None:
+        if self.stop > self.start:
+            rows = self.written(self.start)
+            self.start = self.stop
+            self.queued.append(rows)
