@@ -113,7 +113,7 @@ class Pipe(GraphNode, HasSettings):
             raise AttributeError("pull cannot be assigned, since a loop would not call it; use a subclass, or map")
         super().__setattr__(name, value)
         if name == "next":
-            vars(self)["pull"] = MethodType(Pipe.pull, self)
+            super().__setattr__("pull", MethodType(Pipe.pull, self))
 
     # Giving rows
 

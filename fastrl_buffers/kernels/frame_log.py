@@ -145,7 +145,7 @@ def count_frames(log: Log, addresses: np.ndarray, change: int) -> None:
 def release_records(log: Log, addresses: np.ndarray) -> None:
     """Drops one reference to each of these records, and none to its key frame."""
     for address in addresses:
-        count_record(log, address, np.int64(-1))
+        count_record(log, address, -1)
 
 
 @kernel

@@ -181,10 +181,8 @@ class Epochs(Pipe):
         """Every worker shuffles alike, and reads its share of the batches."""
         if self.world_size == 1:  # The workers are new in each loop over a DataLoader, and must not repeat an order.
             self._entropy ^= worker.epoch_seed % 2**63
-        if worker.shares_out:
+        if worker.takes_a_share_of("the buffer of an Epochs"):
             self._worker, self._workers = worker.number, worker.workers
-        else:
-            worker.warn_of_repeats("the buffer of an Epochs")
 
     def get_state(self) -> State:
         return super().get_state() | {

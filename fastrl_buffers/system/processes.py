@@ -77,8 +77,6 @@ class LoaderWorker(NamedTuple):
             )
         return bool(self.shares_out)
 
-    warn_of_repeats = takes_a_share_of
-
 
 _VISIT = np.dtype([(name, np.int64) for name in ("stage", "position", "pid", "number", "epoch_seed")])
 _MOST_VISITS = 4096
