@@ -233,11 +233,11 @@ class Pipe(GraphNode, HasSettings):
         """Returns the nearest stage of class `cls`, searching from this stage upstream, or None."""
         return next((node for node in graph_of(self) if isinstance(node, cls)), None)
 
-    def as_datapipe(self, *, share_out: bool = True) -> IterDataPipe:
+    def as_datapipe(self, *, share_out: bool | None = None) -> IterDataPipe:
         """Wraps this pipe as a torch `IterDataPipe`. A loop over it is a loop over the pipe.
 
-        A DataLoader's workers share out the rows of its readers, Epochs and lists. With `share_out=False` each worker
-        gets all of them, for your own code to choose from.
+        A DataLoader's workers share out the rows of its readers, Epochs and lists. A class of your own in the graph, or
+        a DataPipe's `filter`, might do that too. Then say `share_out=True`, or False to give each worker all rows.
         """
         return PipeAsDataPipe(self, share_out)
 

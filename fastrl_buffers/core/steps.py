@@ -67,6 +67,11 @@ def refuse_keys(owner: str, keys: Iterable[Key], names: Iterable[Key]) -> None:
             )
 
 
+def has_own_is_first(layout: Layout) -> bool:
+    """Whether a user has given the rows an `is_first`. A stepper's comes with `prev_reward`, and needs no check."""
+    return "is_first" in layout.positions and "prev_reward" not in layout.positions
+
+
 def require_fields(
     owner: str, layout: Layout, fields: dict[Key, Field], per_signal: Iterable[Key] = ("reward", "discount")
 ) -> None:
@@ -246,6 +251,19 @@ class StepReader:
         marks = marks.copy()
         self.clock = count_ages(self.clock, marks, "episode_id" in self.missing_ids)
         return marks["step_id"]
+
+    def ages_for_is_first(self, rows: Rows) -> np.ndarray:
+        """As `ages`, for an owner that makes `is_first` of them. It raises if the rows' own says something else."""
+        marks = marks_of(rows)
+        ages = self.ages(marks)
+        if has_own_is_first(rows.layout):
+            given = rows.array("is_first")
+            if ((given != (ages == 0)) & (given != (marks["step_id"] == 0))).any():
+                raise ValueError(
+                    f"{self._owner} marks each episode's first step in 'is_first', and would overwrite the other "
+                    "values that the rows have there; rename or exclude that key"
+                )
+        return ages
 
     def _check_first_item(self, layout: Layout) -> Layout:
         """Checks the first item's keys, and returns the layout that every item must have."""

@@ -5,7 +5,7 @@ when a row leaves. A row's `next` is younger than it, and so never leaves first.
 
 Each lane's newest row is found through a hash table. `heads` holds the serial number of a bucket's newest row plus 1,
 and `chain` leads on to the newest rows of the bucket's other lanes, ever older. So a lane that ends costs nothing. The
-last entry of `heads` is no bucket: it says whether any row's origin is not 0.
+last three entries of `heads` are no buckets, and are named below.
 
 `origin` is the `step_id` at which a row's episode began, as in `count_ages`. A row's age is its `step_id` minus
 that. `window` is how far back the sequence that ends at the row starts, in serial numbers. If it is negative, it is
@@ -24,6 +24,10 @@ LINK = np.dtype(
     + [("window", np.int32), ("ended", np.bool_)],
     align=True,
 )
+LATE_ORIGINS = -1  # Whether any row's origin is not 0.
+LEFT_OFF = -2  # The serial number plus 1 of the last row after which its lane went back in time, in mid-episode.
+TWIN = -3  # The same for a later row with the very ids of that one. A next step's ids would fit both.
+NO_BUCKETS = 3
 
 
 @inlined
@@ -35,7 +39,8 @@ def link_of(links: np.ndarray, serial: int) -> Any:
 def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: int) -> int:
     """Makes this row its lane's newest. It returns the row that was the newest before, or -1."""
     row = link_of(links, serial)
-    bucket = np.int64(np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % (len(heads) - 1)
+    hashed = np.int64(np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32))
+    bucket = hashed % (len(heads) - NO_BUCKETS)
     row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
     younger = row
     while younger["chain"] >= oldest:
@@ -76,7 +81,7 @@ def extend(
     cross: bool,
     counted: bool,
     again: bool,
-) -> int:
+) -> None:
     """Links in `count` rows from serial `first` on, each to the one that it `lanes.continues`.
 
     Args:
@@ -86,15 +91,12 @@ def extend(
         counted: Whether the episode ids were counted from the flags.
         again: Whether these rows have been linked before. A lane's oldest row then keeps its origin, which no older
             row can tell.
-
-    Returns the position of a row that goes back into the middle of its lane's open episode, or -1.
     """
     env_id = numbers_in(marks, 0, count, np.int64)
     episode_id = numbers_in(marks, 1, count, np.int64)
     step_id = numbers_in(marks, 2, count, np.int64)
     terminated = numbers_in(marks, 3, count, np.uint8)
     truncated = numbers_in(marks, 4, count, np.uint8)
-    backwards = -1
     for i in range(count):
         row = link_of(links, first + i)
         same_lane = row["env_id"] == env_id[i]
@@ -109,11 +111,14 @@ def extend(
             goes_on = row["episode_id"] == before["episode_id"] and row["step_id"] == before["step_id"] + 1
             if (cross and age_of(row) == 0) if before["ended"] else goes_on:
                 before["next"], row["previous"] = first + i, serial
-            elif row["episode_id"] == before["episode_id"] and 0 < row["step_id"] <= before["step_id"]:
-                backwards = backwards if before["ended"] else i
+            elif not before["ended"] and (episode_id[i], step_id[i]) <= (before["episode_id"], before["step_id"]):
+                heads[LEFT_OFF], heads[TWIN] = serial + 1, 0
+        if heads[LEFT_OFF] > max(oldest, first + i + 1 - len(links)):
+            left = link_of(links, heads[LEFT_OFF] - 1)
+            if (left["env_id"], left["episode_id"], left["step_id"]) == (env_id[i], episode_id[i], step_id[i]):
+                heads[TWIN] = first + i + 1
         if row["origin"]:
-            heads[-1] = 1
-    return backwards
+            heads[LATE_ORIGINS] = 1
 
 
 @inlined

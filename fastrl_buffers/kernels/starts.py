@@ -33,11 +33,11 @@ def link_and_count(
     count: int,
     oldest_before: int,
     again: bool,
-) -> int:
+) -> None:
     """Links in `count` rows, counts the starts that they make eligible, and brings the sum tree up to date.
 
     `counters` are the table's. `rules` is `cross` and `counted`, followed by a `StartRule`. `oldest_before` is the
-    oldest row that was held before these came. The other arguments and the result are those of `links.extend`.
+    oldest row that was held before these came. The other arguments are those of `links.extend`.
     """
     cross, counted, length, stride, pad, ends, whole_episodes, history = rules
     written = counters[WRITTEN]
@@ -46,7 +46,7 @@ def link_and_count(
     if history:  # This comes first, since the new rows' links replace those of the rows that have left.
         dropped = _drop_starts_without_history(links, counts, oldest_before, min(oldest, first), history)
         catch_up(tree, oldest, written, dropped)
-    backwards = extend(links, heads, oldest_before, first, count, marks, cross != 0, counted != 0, again)
+    extend(links, heads, oldest_before, first, count, marks, cross != 0, counted != 0, again)
     if whole_episodes:
         changed = _count_episode_starts(links, counts, oldest, start, stop, length)
     elif history:
@@ -54,7 +54,6 @@ def link_and_count(
     else:
         changed = _count_sequence_starts(links, counts, oldest, start, stop, length, stride, pad != 0, ends != 0)
     catch_up(tree, oldest, written, changed)
-    return backwards
 
 
 @kernel

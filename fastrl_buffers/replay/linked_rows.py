@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..core.devices import fetch
 from ..core.layout import Layout
-from ..core.leaves import Key, key_path
+from ..core.leaves import Key, key_path, keys_under
 from ..core.rows import Rows
-from ..core.steps import IDS, MARKS, StepReader
+from ..core.steps import IDS, MARKS, StepReader, find_jumps, has_own_is_first, next_key
 from ..core.whole_steps import lanes_of_rows, whole_step_lanes
 from ..kernels import links
 from ..kernels.memory import handles_of
@@ -47,16 +47,18 @@ class LinkedRows:
         *,
         unit_name: str,
         cross_episodes: bool,
+        gives_is_first: bool,
         start_rule: StartRule,
     ) -> None:
         self.table = table
         self.layout = layout
         self.links = allocator.array("links", (table.capacity,), links.LINK)
         self.counts = allocator.array("counts", (table.capacity,), np.int32)
-        self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + 1,), np.int64)
+        self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + links.NO_BUCKETS,), np.int64)
         self._counted_ids = [name for name in IDS if name not in layout.fields]
         self._rules = (*map(int, (cross_episodes, "episode_id" in self._counted_ids, *start_rule)),)
         self._reader = StepReader(unit_name, remedy_if_merged=IF_MERGED)
+        self._gives_is_first = gives_is_first
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
     @cached_property
@@ -91,12 +93,11 @@ class LinkedRows:
 
     def link(
         self, marks: Sequence[Any], first: int, count: int, relinking: bool, oldest_before: int, starts: Starts
-    ) -> int:
+    ) -> None:
         """Links in the `count` rows that have these columns of marks, and counts the starts that they make eligible.
 
         `first` is their first serial number, `relinking` says that they were linked before, and `oldest_before` is the
-        oldest row that was held before they came. It returns the place among them of a row that goes back in its
-        lane's time, or -1.
+        oldest row that was held before they came.
         """
         rules = self._rules
         if self.by_lane_only:
@@ -104,24 +105,42 @@ class LinkedRows:
         elif self.layout.device_or_none is not None:
             marks = fetch(marks)
         counters, tree, handles = self.table.counters.array, starts.tree_arrays.handles, handles_of(marks)
-        return link_and_count(
-            self.links, self._heads, counters, tree, rules, handles, first, count, oldest_before, relinking
-        )
+        link_and_count(self.links, self._heads, counters, tree, rules, handles, first, count, oldest_before, relinking)
 
-    def refuse_second_writer(self, serial: int, oldest: int, written: int) -> None:
-        """Raises if this row, which has gone back in its lane's time, goes on from a row that nothing has followed.
+    def check(self, rows: Rows) -> None:
+        """Raises if sequences would get these rows wrong."""
+        if self._counted_ids:
+            return
+        if self._heads.item(links.TWIN):
+            self._refuse_splice(rows)
+        if self._gives_is_first and has_own_is_first(rows.layout):
+            self._reader.ages_for_is_first(rows)
 
-        Then two streams take turns in that lane, and their ids cannot tell them apart. A writer that has resumed from
-        a checkpoint goes back too, but to a row that has its next.
-        """
-        row = self.links[serial % len(self.links)]
-        for held in slot_views(self.links, oldest, written):
-            in_episode = held[(held["env_id"] == row["env_id"]) & (held["episode_id"] == row["episode_id"])]
-            if ((in_episode["step_id"] == row["step_id"] - 1) & (in_episode["next"] < 0) & ~in_episode["ended"]).any():
+    def _refuse_splice(self, rows: Rows) -> None:
+        """Two rows in a lane have the same ids. It raises if a new row would follow the later, but fits the earlier."""
+        serials = self._heads[[links.LEFT_OFF, links.TWIN]] - 1
+        twin = self.links[serials[1] % len(self.links)]
+        if serials[0] >= self.table.counters.serial_range(len(self.links))[0] and twin["next"] < 0:
+            in_lane = np.flatnonzero(rows.array("env_id") == twin["env_id"])
+            if not len(in_lane):
+                return
+            row = rows.take(in_lane[:1])
+            goes_on = row["episode_id"].item() == twin["episode_id"] and row["step_id"].item() == twin["step_id"] + 1
+            if goes_on and self._jumps_before(row, serials).tolist() == [False, True]:
                 raise ValueError(
-                    f"two streams of steps take turns under env_id {row['env_id']}, so this buffer has spliced them; "
-                    "give each stepper its own first_env_id, or each stream its own env_id, and start with no rows"
+                    f"two streams of steps take turns under env_id {twin['env_id']}, and this buffer would splice "
+                    "them; give each stepper its own first_env_id, or each stream its own env_id"
                 )
+        self._heads[links.TWIN] = 0
+
+    def _jumps_before(self, row: Rows, serials: np.ndarray) -> np.ndarray:
+        """For each of these held rows, whether its `next_obs` is not the `obs` of `row`."""
+        fields, jumps = self.layout.fields, np.zeros(len(serials), np.bool_)
+        for key in keys_under(fields, "obs"):
+            if fields.get(next_key(key)) == fields[key]:
+                next_obs = self.table.read(serials, self.table.layout.select([next_key(key)]))[next_key(key)]
+                jumps |= find_jumps(next_obs, row[key].expand_as(next_obs))
+        return jumps
 
     def may_link_by_lane(self, rows: Rows) -> bool:
         return not (self.needs_exact_links or self._counted_ids) and lanes_of_rows(rows) is not None
@@ -142,7 +161,7 @@ class LinkedRows:
     @property
     def has_late_origins(self) -> bool:
         """Whether some episode has begun at another `step_id` than 0, as one does after a lost life."""
-        return bool(self._heads[-1])
+        return bool(self._heads[links.LATE_ORIGINS])
 
     def get_state(self, oldest: int, written: int) -> dict[str, Any]:
         """What cannot be worked out from the rows that are held."""

@@ -105,6 +105,7 @@ class Ring:
                 beside_rows,
                 unit_name=type(unit).__name__,
                 cross_episodes=unit._fb_crosses_episodes,
+                gives_is_first="is_first" in unit.adds,
                 start_rule=unit._fb_start_rule,
             )
         prioritized = prioritized_in(sampler)
@@ -181,16 +182,17 @@ class Ring:
         if errors is None and self._add_is_atomic:
             self.table.append(rows)
             return
-        counters, count, backwards = self.counters, rows.count, -1
+        counters, count = self.counters, rows.count
         if self.unit is None:
             counters.dirty = 1
             self.table.append(rows)
         else:
+            self.linked.check(rows)
             if self._cuts_on_device and self.linked.may_link_by_lane(rows):
                 self._link_anew(by_lane_only=True)
             oldest_before, first = counters.serial_range(self.capacity)
             counters.dirty = 1
-            backwards = self.linked.link(self.linked.append(rows), first, count, False, oldest_before, self.starts)
+            self.linked.link(self.linked.append(rows), first, count, False, oldest_before, self.starts)
         counters.dirty = 0
         if self._tells_of_adds:
             self.starts.catch_up()
@@ -198,8 +200,6 @@ class Ring:
             self.sampler.on_add(self.starts, added)  # type: ignore[misc]
         if errors is not None:
             self.set_errors(np.arange(counters.written - count, counters.written), *errors)
-        if backwards >= 0 and count - backwards <= self.capacity:
-            self.linked.refuse_second_writer(counters.written - count + backwards, *self.serial_range())
 
     def require_exact_links(self) -> None:
         """From now on, the links can be followed on the host."""

@@ -14,7 +14,7 @@ from ..core.layout import rows_of
 from ..core.leaves import Key, as_tensor, flatten, to_tensordict
 from ..core.pipe import Pipe, State, derived
 from ..core.rows import ONE_STEP, Rows, Want, as_item
-from ..core.settings import KeptSetting, is_ours
+from ..core.settings import KeptSetting, WrongType, is_ours
 from ..core.spec import ENV_REWARD, Spec, require_unsummed, spec_of
 from ..core.user_code import Learner, call_without_grad
 
@@ -52,7 +52,10 @@ class RewardSignal(Learner):
     def __setattr__(self, name: str, value: Any) -> None:
         """These three are no `Setting`s, since a subclass may give them other defaults."""
         if name in _CHECKS:  # A schedule may set tensors.
-            value = _CHECKS[name](name, value.item() if hasattr(value, "item") else value)
+            try:
+                value = _CHECKS[name](name, value.item() if hasattr(value, "item") else value)
+            except TypeError as error:
+                raise WrongType(str(error)) from None
         super().__setattr__(name, value)
 
     def reward(self, steps: TensorDictBase) -> Any:

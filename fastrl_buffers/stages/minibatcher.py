@@ -75,7 +75,7 @@ class Minibatcher(OrderedPipe):
             "Minibatcher with sequence_length",
             None if sequence_length is None else self.source,
             needs=("reward",),
-            writes=("mask", "is_first") if cross_episodes else ("mask",),
+            writes=("mask",),
             remedy_if_merged="remove the StepMerger or sequence_length",
         )
         self._item: RolloutEntries | None = None
@@ -184,7 +184,7 @@ class Minibatcher(OrderedPipe):
         rows = self._reader.pull(self.source)
         leaves, always = rows.leaves(), ["mask"]
         if self.cross_episodes:
-            leaves["is_first"] = send(self._reader.ages(marks_of(rows)) == 0, rows.layout.device)
+            leaves["is_first"] = send(self._reader.ages_for_is_first(rows) == 0, rows.layout.device)
             always.append("is_first")
         chosen = self._chosen_keys([key for key in leaves if key not in self._reader.missing_ids], always)
         leaves = {key: leaf for key, leaf in leaves.items() if key in chosen or key in MARKS.keys}

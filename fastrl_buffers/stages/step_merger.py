@@ -152,8 +152,8 @@ class StepMerger(Windows, Discounted):
             return want
         return Want(max(1, want.rows - (self.n - 1) * len(self._fb_open.growing)), want.until_episode_end)
 
-    def _needs_ages(self) -> bool:
-        return self.stride > 1  # Otherwise a window starts at every row.
+    def _ages_of(self, steps: Rows) -> np.ndarray | None:
+        return super()._ages_of(steps) if self.stride > 1 else None  # Otherwise a window starts at every row.
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """The usual n-step rows on the host take one kernel call. All others are made the general way."""

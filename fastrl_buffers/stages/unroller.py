@@ -39,8 +39,7 @@ class Unroller(Windows):
     def __init__(
         self, source: Iterable[Any], length: int, *, batch_size: int | None = None, cross_episodes: bool = True
     ) -> None:
-        writes = "mask", "is_first"
-        super().__init__(source, needs=("reward",), writes=writes, remedy_if_merged="drop the StepMerger")
+        super().__init__(source, needs=("reward",), writes=("mask",), remedy_if_merged="drop the StepMerger")
         self.length, self.batch_size, self.cross_episodes = length, batch_size, cross_episodes
         self._window_kind = ACROSS_EPISODES if self.cross_episodes else WITHIN_EPISODES
 
@@ -50,6 +49,9 @@ class Unroller(Windows):
 
     def _length_and_stride(self) -> tuple[int, int]:
         return self.length, self.length
+
+    def _ages_of(self, steps: Rows) -> np.ndarray:
+        return self._reader.ages_for_is_first(steps)
 
     def _windows_per_item(self) -> int | None:
         return self.batch_size

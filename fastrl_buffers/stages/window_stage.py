@@ -111,9 +111,9 @@ class Windows(OrderedPipe):
         """Returns the number of windows in an item, or None for all that are finished."""
         return None
 
-    def _needs_ages(self) -> bool:
-        """Whether the stage must know each row's age, the number of steps since its episode began."""
-        return True
+    def _ages_of(self, steps: Rows) -> np.ndarray | None:
+        """Returns the number of steps since each row's episode began, or None if the stage does without that."""
+        return self._reader.ages(marks_of(steps))
 
     # Making the next item.
 
@@ -136,8 +136,8 @@ class Windows(OrderedPipe):
         if held.log is None or not held.log.fits(steps):
             held = self._fb_open = held.with_room_for(steps)
         assert held.log is not None
-        if self._needs_ages():
-            held.order[held.log.count : held.log.count + steps.count, AGE] = self._reader.ages(marks_of(steps))
+        if (ages := self._ages_of(steps)) is not None:
+            held.order[held.log.count : held.log.count + steps.count, AGE] = ages
         held.log.append(steps)
 
     def _fb_emit_last(self, end: StopIteration) -> Rows:

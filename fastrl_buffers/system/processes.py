@@ -71,9 +71,8 @@ class LoaderWorker(NamedTuple):
         """Whether a source with a fixed set of rows must give only this worker's. It raises if nobody has said."""
         if self.shares_out is None and self.workers > 1:
             raise RuntimeError(
-                f"each of the DataLoader's {self.workers} workers would read all of {escaped(source)}; loop over "
-                "pipe.as_datapipe(), which shares out the rows, or over pipe.as_datapipe(share_out=False) if your own "
-                "code does"
+                f"your own code may be sharing out {escaped(source)} among the DataLoader's {self.workers} workers; "
+                "if it is, loop over pipe.as_datapipe(share_out=False), and otherwise pass share_out=True there"
             )
         return bool(self.shares_out)
 

@@ -76,7 +76,7 @@ def test_torchrls_dqn_has_our_n_step_targets_and_learns():
 
     steps = fb.StepMerger(fb.GymStepper("CartPole-v1", num_envs=8, seed=0, max_steps=3200), gamma=0.9)
     for batch in fb.ExperienceReplay(steps, fb.ReplayBuffer(4000, seed=0), 128, steps_per_batch=8):
-        descend(optimiser, loss(fb.to_torchrl(batch)))
+        descend(optimiser, loss(fb.to_torchrl(batch, gamma=0.9)))
         updater.step()
     trial = fb.EpisodeStats(fb.GymStepper("CartPole-v1", lambda obs: net(obs).argmax(1), seed=0, max_steps=1000))
     list(trial)

@@ -191,8 +191,8 @@ def test_another_discrete_space_is_refused(tmp_path):
         fb.load(stepper("CliffWalking-v1"), tmp_path)
 
 
-def replay(source=None, n=3, capacity=24, sampler=None, unit=None, batch_size=4):
-    buffer = fb.ReplayBuffer(capacity, sampler=sampler or fb.Prioritized(), unit=unit)
+def replay(source=None, n=3, capacity=24, sampler=None, batch_size=4):
+    buffer = fb.ReplayBuffer(capacity, sampler=sampler or fb.Prioritized())
     return Learner(
         fb.ExperienceReplay(
             fb.StepMerger(fb.EpisodeStats(source or stepper()), n), buffer, batch_size, steps_per_batch=3
@@ -208,7 +208,6 @@ def replay(source=None, n=3, capacity=24, sampler=None, unit=None, batch_size=4)
         (lambda: replay(batch_size=2), "ExperienceReplay's batch_size was 4, and is 2"),
         (lambda: replay(sampler=fb.Uniform()), "sampler was Prioritized, and is Uniform"),
         (lambda: replay(sampler=fb.Prioritized(alpha=1)), "sampler alpha was 0.6, and is 1.0"),
-        (lambda: replay(unit=fb.Episodes()), "unit was None, and is Episodes"),
         (lambda: replay(stepper(num_envs=3)), "GymStepper's num_envs was 2, and is 3"),
         (lambda: replay(stepper("Acrobot-v1")), r"key 'obs' was float32 \[4\], and is float32 \[6\]"),
         (lambda: replay(stepper(info={"x": 0})), r"key \('info', 'x'\) was missing"),

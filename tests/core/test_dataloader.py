@@ -1,7 +1,6 @@
 """Each of a DataLoader's workers gets its own draws, or its own share, from every source."""
 
 import multiprocessing
-import warnings
 from itertools import islice
 
 import gymnasium as gym
@@ -11,6 +10,7 @@ from tensordict import TensorDict
 from torch.utils.data import DataLoader, IterableDataset
 
 import fastrl_buffers as fb
+from tests.support.stages import Passing
 from tests.support.streams import column, episode, to_item, to_items
 
 fork = multiprocessing.get_context("fork")
@@ -137,9 +137,14 @@ def test_a_graph_over_a_list_gives_each_row_once_and_keeps_its_windows():
     assert distinct(batches, "x") == 8
 
 
-def test_a_reader_inside_a_users_own_dataset_warns_that_workers_repeat_its_rows(reader):
-    with pytest.raises(UserWarning, match=r"workers reads all of .*five"):
-        loaded(Wrapped(reader), worker_init_fn=lambda number: warnings.simplefilter("error", UserWarning))
+def test_beside_a_users_own_code_it_must_be_said_who_shares_out_the_rows(reader):
+    for unclear in (Wrapped(reader), Wrapped(reader.as_datapipe()), Passing(reader), reader.as_datapipe().filter(len)):
+        with pytest.raises(RuntimeError, match=r"may be sharing out .*five.*share_out=True"):
+            loaded(unclear)
+    for clear in (Wrapped(reader.as_datapipe(share_out=True)), Passing(reader).as_datapipe(share_out=True)):
+        assert sorted(column(loaded(clear), "obs")) == EVERY_OBS
+    assert sorted(column(loaded(reader.map(same).filter(lambda item: item["obs"] >= 0)), "obs")) == EVERY_OBS
+    assert sorted(column(loaded(Passing(reader), num_workers=1), "obs")) == EVERY_OBS
 
 
 class OwnShare(fb.Pipe):
@@ -148,14 +153,13 @@ class OwnShare(fb.Pipe):
         return next(item for item in self.source if item["episode_id"][0] % worker.num_workers == worker.id)
 
 
-@pytest.mark.filterwarnings("ignore:each of the DataLoader")
 def test_rows_that_the_user_shares_out_are_not_shared_out_again(reader):
     def choose_episodes(number):
         reader.episodes = reader.episodes[number::2]
 
     assert sorted(column(loaded(reader, worker_init_fn=choose_episodes), "obs")) == EVERY_OBS
-    assert sorted(column(loaded(OwnShare(reader)), "obs")) == EVERY_OBS
-    assert sorted(column(loaded(OwnShare(list(reader))), "obs")) == EVERY_OBS
+    assert sorted(column(loaded(OwnShare(reader).as_datapipe(share_out=False)), "obs")) == EVERY_OBS
+    assert sorted(column(loaded(OwnShare(list(reader)).as_datapipe(share_out=False)), "obs")) == EVERY_OBS
 
 
 def test_under_a_sharding_filter_the_workers_make_one_stream():

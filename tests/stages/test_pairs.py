@@ -108,7 +108,7 @@ def test_each_stage_after_this_one_is_right_or_refused(first):
     assert refused == {second for second, firsts in REFUSES.items() if first in firsts}
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.combinations(["StepMerger", "Unroller", "Returns"], 2))
+@pytest.mark.parametrize(("first", "second"), [*itertools.combinations(["StepMerger", "Unroller", "Returns"], 2)])
 def test_behind_a_list_a_stage_goes_by_the_keys_of_the_rows(first, second):
     items = list(STAGES[first](steps()))
     with pytest.raises(ValueError, match=r"already merged|one batch dimension"):
