@@ -15,7 +15,7 @@ import torch
 from ..core.checks import check_int
 from ..core.files import PathLike, as_path, reading
 from ..replay.buffer import ReplayBuffer
-from ..replay.samplers import SamplerBase
+from ..replay.samplers import Sampler
 from ..replay.saved_parts import build_part
 from ..replay.units import Unit
 from ..stages.prefetch import is_reading_ahead
@@ -158,7 +158,7 @@ def open_buffer(
     which: int | None = None,
     *,
     unit: Unit | None = None,
-    sampler: SamplerBase | None = None,
+    sampler: Sampler | None = None,
     memmap_dir: str | os.PathLike[str] | None = None,
     storage_device: torch.device | str = "cpu",
     device: torch.device | str | None = None,

@@ -9,7 +9,6 @@ def upgrade(content: dict[str, Any], version: int) -> None:
     """Changes `content` in place."""
     if version < 3:
         _from_version_2(content)
-    _from_early_version_3(content)
 
 
 def _from_version_2(content: dict[str, Any]) -> None:
@@ -29,11 +28,7 @@ def _from_version_2(content: dict[str, Any]) -> None:
             part.setdefault("tasks", [])
         if "shards" in entry:
             entry.setdefault("sampler", entry["shards"][0]["settings"]["sampler"])
-
-
-def _from_early_version_3(content: dict[str, Any]) -> None:
-    content["state"].setdefault("ended", [False for _ in content["stages"]])
-    content["state"].setdefault("subclasses", [])
+    content["state"] |= {"ended": [False for _ in content["stages"]], "subclasses": []}
     for stage in content["stages"]:  # A stage that follows the stream's discount recorded None, and now leaves it out.
         for name in ("gamma", "bootstrap_terminal"):
             if stage.get(name) is None:

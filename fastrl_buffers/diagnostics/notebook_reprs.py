@@ -148,7 +148,7 @@ def _episodes(ring: Ring, oldest: int, written: int) -> dict[str, str]:
 
 def _priorities(ring: Ring, oldest: int, written: int) -> list[html.Markup]:
     """Returns a histogram of a buffer's priorities, or no chart if it has none."""
-    by_slot = ring.sampler_state.by_slot(oldest, written).get("priorities")
+    by_slot = ring.starts.by_slot().get("priorities")
     if by_slot is None:
         return []
     priorities = np.concatenate(slot_views(by_slot, oldest, written))

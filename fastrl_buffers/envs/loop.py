@@ -327,6 +327,14 @@ class Stepper(Pipe):
             del settings["lanes"]
         return settings | self._fb_runner.settings() | {"stateful wrappers": self._fb_saver.stateful_classes()}
 
+    def _fb_unsaved(self) -> str | None:
+        if not self._fb_saver.out_of_reach:
+            return None
+        return (
+            f"the state of {', '.join(self._fb_saver.out_of_reach)} in worker processes; give GymStepper a list of "
+            "envs or a SyncVectorEnv. AsyncStepper keeps that of gymnasium's NormalizeObservation and NormalizeReward"
+        )
+
     def _fb_is_endless(self) -> bool:
         return self.max_steps is None
 

@@ -109,7 +109,7 @@ class Ring:
                 start_rule=unit._fb_start_rule,
             )
         prioritized = prioritized_in(sampler)
-        self.starts = self.sampler_state = Starts(
+        self.starts = Starts(
             self.table,
             self.capacity,
             beside_rows,

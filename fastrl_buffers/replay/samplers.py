@@ -322,6 +322,3 @@ def _as_arrays(sampler: Sampler, method: str, result: Any, count: int) -> tuple[
             "least 0"
         )
     return numbers, checked
-
-
-SamplerBase = Sampler

@@ -204,7 +204,7 @@ class Starts:
             self._tree.highest[0] = priority
             self._tree.filled[0] = self._table.counters.written
 
-    def by_slot(self, *_: int) -> dict[str, np.ndarray]:
+    def by_slot(self) -> dict[str, np.ndarray]:
         """Returns "priorities", "counts" and what the sampler keeps, as far as they exist. All else follows."""
         self.catch_up()
         arrays = {} if self._tree is None else {"priorities": self._tree.priorities, "counts": self._tree.counts}

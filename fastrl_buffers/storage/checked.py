@@ -22,7 +22,7 @@ class CheckedTable(Table):
             raise TypeError(f"table(layout, capacity) must return a Table, not {type(self._own).__name__}")
 
     def write(self, index: np.ndarray, rows: Rows) -> None:
-        self._unfinished = index, rows
+        self._unfinished = index, rows.copy()  # The table may keep them, and the caller may write to its own.
         try:
             self.repair()
         except Exception:  # The table has refused these rows, and would do so again.

@@ -1,4 +1,4 @@
-"""The state of envs in worker processes comes back from a checkpoint, or the save warns."""
+"""The state of envs in worker processes comes back from a checkpoint, or the save raises."""
 
 import os
 import signal
@@ -107,18 +107,16 @@ def test_a_checkpoint_without_statistics_loads_with_a_warning(tmp_path):
         (lambda: fb.GymStepper(AsyncVectorEnv([normalised])), "NormalizeObservation, NormalizeReward"),
     ],
 )
-def test_the_first_save_warns_of_state_that_it_cannot_reach(build, named, tmp_path):
-    with build() as stepper, build() as fresh:
+def test_a_save_refuses_state_that_it_cannot_reach(build, named, tmp_path):
+    with build() as stepper:
         next(stepper)
-        with pytest.warns(UserWarning, match=f"^the state of {named} lies in worker processes and is not saved"):
+        with pytest.raises(RuntimeError, match=f"cannot carry the state of {named} in worker processes"):
             fb.save(stepper, tmp_path)
-        fb.save(stepper, tmp_path)
-        fb.load(fresh, tmp_path)
-        assert fresh.steps == stepper.steps
+        assert not list(tmp_path.glob("*.json"))
 
 
 @pytest.mark.parametrize(("make", "resume"), [(partial(gym.make, "Pendulum-v1"), "restart"), (normalised, "replay")])
-def test_an_async_vector_env_that_loses_nothing_does_not_warn(make, resume, tmp_path):
+def test_an_async_vector_env_that_loses_nothing_is_saved(make, resume, tmp_path):
     def build():
         return fb.GymStepper(AsyncVectorEnv([make]), seed=0, resume=resume)
 

@@ -18,7 +18,7 @@ from ...core.checks import check_float, check_int, check_keys
 from ...core.files import PathLike, as_path, import_optional
 from ...core.leaves import Field, Key, as_tensor, keys_under
 from ...core.steps import next_key
-from ...replay.samplers import SamplerBase
+from ...replay.samplers import Sampler
 from ...replay.units import Unit
 from ...system.escaping import errors_escaped, escaped
 from ..base_reader import Dataset, Episode
@@ -329,7 +329,7 @@ class LeRobotDataset(Dataset):
     def as_buffer(
         self,
         unit: Unit | None = None,
-        sampler: SamplerBase | None = None,
+        sampler: Sampler | None = None,
         seed: int | None = None,
         device: torch.device | str | None = None,
     ) -> DatasetBuffer:

@@ -1,6 +1,5 @@
 """How a stepper's envs are saved and restored. By default they begin new episodes; `action_replay.py` is exact."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,10 +52,10 @@ class EnvSaver:
         self.env_names = names_of(envs)
         self._env_states = [EnvState(env) for env in envs]
         self._started = False  # Whether the envs have had their first reset.
-        self._unsaved: list[str] = []  # What has state in other processes, until a warning has named it.
+        self.out_of_reach: list[str] = []  # What has state in other processes, which cannot be saved.
         self._ignores_seeds = any(map(is_envpool, envs))
         if not self.replays:  # A replay rebuilds that state, or warns.
-            self._unsaved = [name for env in envs for name in state_in_workers(env)]
+            self.out_of_reach = [name for env in envs for name in state_in_workers(env)]
 
     def stateful_classes(self) -> list[str]:
         """Returns the names of the envs and wrappers whose state is saved."""
@@ -87,15 +86,6 @@ class EnvSaver:
         }
 
     def _save_envs(self, envs: Backend, needs_reset: bool) -> State:
-        if self._unsaved and self._started:
-            names = ", ".join(self._unsaved)
-            self._unsaved = []
-            warnings.warn(
-                f"the state of {names} lies in worker processes and is not saved, so it starts anew after a load. "
-                "To keep it, give GymStepper a list of envs or a SyncVectorEnv. AsyncStepper keeps that of "
-                "gymnasium's own NormalizeObservation and NormalizeReward",
-                stacklevel=2,
-            )
         return {"carried": [env_state.save(self._started) for env_state in self._env_states]}
 
     # Restoring

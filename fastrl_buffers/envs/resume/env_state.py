@@ -12,7 +12,7 @@ from torch.nn import Module
 
 MOMENTS = ("mean", "var", "count")  # The attributes of a RunningMeanStd.
 REWARD_SUMS = ("discounted_reward", "accumulated_reward")  # What NormalizeReward keeps beside its statistics.
-_SIGNS_OF_STATE = {  # An attribute that shows state in an env of another process, and what a warning calls that.
+_SIGNS_OF_STATE = {  # An attribute that shows state in an env of another process, and what an error calls that.
     "obs_rms": "NormalizeObservation",
     "return_rms": "NormalizeReward",
     "load_state_dict": "an env or wrapper with load_state_dict",

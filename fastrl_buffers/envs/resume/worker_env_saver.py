@@ -19,7 +19,7 @@ class WorkerEnvSaver(EnvSaver):
         self.env_names = workers.env_names
         self._workers = workers
         self._normalisers = [report.class_names for report in workers.normalisers]  # For each lane.
-        self._unsaved = sorted({name for report in workers.normalisers for name in report.unsaved})
+        self.out_of_reach = sorted({name for report in workers.normalisers for name in report.unsaved})
 
     def _save_envs(self, envs: Backend, needs_reset: bool) -> State:
         saved_envs = super()._save_envs(envs, needs_reset)
