@@ -2,7 +2,9 @@ import gc
 import multiprocessing
 import signal
 import sys
+from collections import defaultdict
 from functools import partial
+from itertools import combinations
 
 import pytest
 import torch
@@ -17,6 +19,27 @@ settings.register_profile("simulated", settings.get_profile("quick"), max_exampl
 settings.load_profile("simulated" if IS_SIMULATED else "quick")
 torch.set_num_threads(1)
 multiprocessing.set_start_method("fork", force=True)  # Importing TorchRL would choose spawn: seconds for each worker.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `grid(n)` test, the quick run has each combination of n parameters' values once. The rest are long."""
+    grids = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("grid") and not item.get_closest_marker("device"):
+            grids[item.function].append(item)
+    for cases in grids.values():
+        (size,) = cases[0].get_closest_marker("grid").args
+        uncovered = {case: set(combinations(values_of(case), size)) for case in cases}
+        while any(uncovered.values()):
+            covered = uncovered.pop(max(uncovered, key=lambda case: len(uncovered[case])))
+            uncovered = {case: left - covered for case, left in uncovered.items()}
+        for case in uncovered:
+            case.add_marker(pytest.mark.long)
+
+
+def values_of(case):
+    return [(name, repr(value)) for name, value in case.callspec.params.items()]
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from torchdata.nodes import BaseNode, Loader
 
-from ..core.graph import among_attributes, graph_of
+from ..core.graph import among_attributes, graph_of, is_foreign
 from ..core.pipe import Pipe
 from ..core.private_apis import stop_threads
 from ..core.settings import is_ours
@@ -208,7 +208,8 @@ class Graph:
         for node in self.nodes:
             if isinstance(node, Prefetch):
                 node._fb_stop_thread()
-            stop_threads(node)
+            if is_foreign(node):
+                stop_threads(node)
 
 
 def is_defined_by_user(owner: object, name: str) -> bool:

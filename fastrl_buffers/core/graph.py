@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.nodes import BaseNode, Loader
 
+from .private_apis import dataset_of
+
 # An attribute of these types is a foreign node's input.
 GRAPH_TYPES = (BaseNode, Loader, DataLoader, IterableDataset, GeneratorType)
 
@@ -31,6 +33,8 @@ def is_foreign(node: object) -> bool:
 
 def inputs_of(node: object) -> list[Any]:
     """Returns what `node` pulls from. Foreign nodes have no common name for that, so their attributes are searched."""
+    if isinstance(node, DataLoader):
+        return [dataset_of(node)]
     return node._fb_inputs() if isinstance(node, GraphNode) else among_attributes(node, GRAPH_TYPES)
 
 

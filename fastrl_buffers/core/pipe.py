@@ -268,7 +268,8 @@ class Pipe(GraphNode, HasSettings):
             return
         self._fb_closed, self._fb_ready = True, False
         for node in upstream(self, through=is_foreign)[1:]:  # A pipe closes its own sources.
-            stop_threads(node)
+            if is_foreign(node):
+                stop_threads(node)
             if isinstance(node, GRAPH_TYPES) and hasattr(node, "close"):
                 node.close()
 

@@ -21,8 +21,6 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchdata.nodes import BaseNode
 
-from .graph import GraphNode
-
 Matcher = Callable[..., bool]
 Allocator = Callable[[], list[Tensor]]
 TensorSpec = tuple[tuple[int, ...], torch.dtype]  # A shape and a dtype.
@@ -214,9 +212,9 @@ _hide_from_torch_compile()
 def stop_threads(node: object) -> None:
     """Ends the threads of torchdata's Prefetcher, PinMemory or ParallelMapper, which have no `close`.
 
-    Any other node is left alone.
+    Any other foreign node is left alone.
     """
-    while isinstance(node, BaseNode) and not isinstance(node, GraphNode):
+    while isinstance(node, BaseNode):
         node = getattr(node, "_it", None)
         if node is not None and hasattr(node, "_shutdown"):
             node._shutdown()
@@ -224,6 +222,12 @@ def stop_threads(node: object) -> None:
             for thread in vars(node).values():
                 if isinstance(thread, Thread) and thread.is_alive():
                     thread.join()
+
+
+def dataset_of(loader: Any) -> Any:
+    """Returns the dataset that a DataLoader was given. It keeps a DataPipe inside a wrapper of its own."""
+    is_wrapped = type(loader.dataset).__name__.endswith("DataPipeSerializationWrapper")
+    return loader.dataset._datapipe if is_wrapped else loader.dataset
 
 
 def in_torchdata_thread() -> bool:

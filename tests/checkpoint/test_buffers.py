@@ -26,6 +26,7 @@ def draws(buffer):
     return [buffer[:], *(buffer.sample(2) for _ in range(4) if buffer.can_sample(2))]
 
 
+@pytest.mark.grid(1)
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("unit", UNITS)
 @settings(max_examples=settings().max_examples // 12)

@@ -12,6 +12,9 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.utils.data import DataLoader
+from torch.utils.data.datapipes.iter import IterableWrapper
+from torchdata import nodes
 
 import fastrl_buffers as fb
 from fastrl_buffers import returns
@@ -259,6 +262,19 @@ def test_a_tensordicts_private_dict_holds_its_items_and_is_not_handed_out():
     assert ([(key, id(leaf)) for key, leaf in leaves.items()], count) == ([(k, id(v)) for k, v in item.items()], 2)
     leaves.clear()
     assert set(item.keys()) == {"b", "c"}
+
+
+def test_a_dataloaders_datapipe_is_found_inside_its_wrapper():
+    for dataset in ([1], IterableWrapper([1])):
+        assert private_apis.dataset_of(DataLoader(dataset)) is dataset
+
+
+def test_the_threads_in_which_torchdata_reads_ahead_are_told_from_others():
+    def ask(item):
+        return private_apis.in_torchdata_thread()
+
+    assert list(nodes.Mapper(nodes.IterableWrapper([1]), ask)) == [False]
+    assert list(nodes.Prefetcher(nodes.Mapper(nodes.IterableWrapper([1]), ask), 1)) == [True]
 
 
 FINALIZER = """

@@ -3,7 +3,8 @@
 `stored/pickles_v1.xz` holds each `filled(name)`, and some stages, from the release with version 1 of the buffers'
 pickles. `stored/pickled_graphs_v1.xz` holds the pickle of each `pickled.in_mid_run(name)`, and others, from the same.
 `stored/pickles_v2.xz` holds each `filled(name)` in version 2 of the buffers' pickles, and `stored/pickles_v3.xz` the
-buffer of each graph of `NEWER_BUFFERS` after two items, in version 3.
+buffer of each graph of `NEWER_BUFFERS` after two items, in version 3. `stored/pickles_v4.xz` holds all of those in
+version 4.
 """
 
 import io
@@ -42,7 +43,7 @@ def stored(name, file):
     return WithoutStages(io.BytesIO(lzma.decompress((STORED / file).read_bytes()))).load()[name]
 
 
-@pytest.mark.parametrize("file", ["pickles_v1.xz", "pickles_v2.xz"])
+@pytest.mark.parametrize("file", ["pickles_v1.xz", "pickles_v2.xz", "pickles_v4.xz"])
 @pytest.mark.parametrize("name", BUFFERS)
 def test_a_released_pickle_goes_on_like_a_new_buffer(name, file):
     pair = [feed(buffer, range(70, 90)) for buffer in (stored(name, file), filled(name))]
@@ -52,11 +53,12 @@ def test_a_released_pickle_goes_on_like_a_new_buffer(name, file):
     torch.testing.assert_close(old.sample(50).to_dict(), new.sample(50).to_dict())
 
 
+@pytest.mark.parametrize("file", ["pickles_v3.xz", "pickles_v4.xz"])
 @pytest.mark.parametrize("name", NEWER_BUFFERS)
-def test_a_pickle_of_version_3_draws_like_a_new_buffer(name):
+def test_a_pickle_of_a_later_version_draws_like_a_new_buffer(name, file):
     pipe = GRAPHS[name]()
     next(pipe), next(pipe)
-    same([stored(name, "pickles_v3.xz").sample(50)], [pipe.buffer.sample(50)])
+    same([stored(name, file).sample(50)], [pipe.buffer.sample(50)])
 
 
 @pytest.mark.parametrize("name", pickled.GRAPHS)

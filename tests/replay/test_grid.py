@@ -17,15 +17,16 @@ pytestmark = [
 ]
 
 
+@pytest.mark.grid(2)
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("unit", UNITS)
-@settings(max_examples=settings().max_examples // 16)
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@settings(max_examples=settings().max_examples // 25)
 @given(ragged(lanes=(0, -1), least=20), sizes, st.integers(8, 30))
-def test_every_sampler_unit_and_storage_agrees_with_the_reference(unit, storage, rows, cut, capacity):
-    for sampler in SAMPLERS.values():
-        with new_buffer(storage, capacity, sampler=sampler, unit=UNITS[unit][0]) as buffer:
-            held = fill(buffer, rows, cut)
-            check(buffer, held, UNITS[unit][1](held))
+def test_every_sampler_unit_and_storage_agrees_with_the_reference(sampler, unit, storage, rows, cut, capacity):
+    with new_buffer(storage, capacity, sampler=SAMPLERS[sampler], unit=UNITS[unit][0]) as buffer:
+        held = fill(buffer, rows, cut)
+        check(buffer, held, UNITS[unit][1](held))
 
 
 @pytest.mark.parametrize("unit", UNITS)

@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictModule
 from torchdata import nodes
 
 import fastrl_buffers as fb
+from tests.support.own_parts import ByError, Pairs, RowByRow
 from tests.support.pickled import frames
 from tests.support.stages import STAGES, items
 from tests.support.streams import IDS
@@ -134,6 +135,20 @@ def normalised():
     return fb.Minibatcher(fb.UpdateNormalizer(rollouts, norm), epochs=2, seed=0, **cuts)
 
 
+def halved(item):
+    return {"reward": item["reward"] / 2}
+
+
+def mixed_epochs():
+    small = fb.fill(stepper(max_steps=6), fb.ReplayBuffer(6))
+    return fb.Epochs(fb.Mixer([filled(), small], [2, 1]), 20, seed=0)
+
+
+def two_branches():
+    rare, usual = stepper().demux(2, lambda item: item["env_id"].bool() | (item["step_id"] % 2 == 1))
+    return fb.Interleave([fb.StepMerger(usual, 2), fb.StepMerger(rare, 2)])
+
+
 def without_ids(stage):
     return lambda: stage(items(IDS))
 
@@ -169,6 +184,10 @@ GRAPHS |= {
     "minibatches of unrolls": lambda: fb.Minibatcher(fb.Unroller(items(), 2, batch_size=5), num_batches=2, seed=0),
     "queue": lambda: replay(sampler=fb.OnlineQueue(fb.Prioritized()), unit=fb.Sequences(3)),
     "own sampler": lambda: replay(sampler=InTurn()),
+    "own parts": lambda: replay(sampler=ByError(), unit=Pairs(), table=RowByRow),
+    "map and filter": partial(on_policy, lambda source: source.map(halved).filter(lambda item: item["step_id"] != 3)),
+    "demux": two_branches,
+    "mixed epochs": mixed_epochs,
     "compressed": partial(replay, frames, compress=True),
     "jpeg": partial(replay, frames, compress="jpeg"),
 }

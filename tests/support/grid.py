@@ -14,6 +14,7 @@ from fastrl_buffers.storage import factory
 from fastrl_buffers.storage.tensors import TensorTable
 from tests.support import reference
 from tests.support.devices import DEVICE, needs_device
+from tests.support.own_parts import ByError, Pairs, RowByRow
 from tests.support.streams import IDS, to_items
 
 
@@ -31,6 +32,7 @@ SAMPLERS = {
     "recent": fb.Recent(5),
     "queue": fb.OnlineQueue(),
     "own": EverySecond(),
+    "own, by error": ByError(),
 }
 
 
@@ -67,8 +69,9 @@ UNITS = {
     "n-step": (fb.NStep(3, 0.5), partial(reference.sequences, length=3, pad=True)),
     "offsets": offsets(pad=True),
     "offsets, no pad": offsets(pad=False),
+    "own": (Pairs(), partial(reference.sequences, length=2)),
 }
-HOSTS = ["ram", "memmap", "ram-pooled", "memmap-pooled", "ram-compressed", "memmap-compressed", "tensors"]
+HOSTS = ["ram", "memmap", "ram-pooled", "memmap-pooled", "ram-compressed", "memmap-compressed", "tensors", "own"]
 STORAGES = [*HOSTS, pytest.param("device", marks=needs_device)]
 
 
@@ -79,6 +82,7 @@ def new_buffer(storage, capacity, **options):
             patch.setattr(factory, "new_packed_table", lambda *arguments: TensorTable(*arguments[:3]))
         options |= {"optimize_memory": "pooled" in storage, "compress": "compressed" in storage}
         options |= {"memmap_dir": folder if "memmap" in storage else None}
+        options |= {"table": RowByRow if storage == "own" else None}
         with fb.ReplayBuffer(capacity, storage_device=DEVICE if storage == "device" else "cpu", seed=0, **options) as b:
             yield b
 
@@ -109,12 +113,12 @@ def check(buffer, held, starts):
     assert buffer.can_sample(len(starts) + 1) != (sampler == "distinct")
     if sampler == "queue":  # Once it is empty, its fallback draws.
         check_entries(buffer.sample(len(starts)).cpu(), buffer.unit, held, starts)
-    batch = buffer.sample(len(starts) if sampler == "distinct" else 3000).cpu()
+    batch = buffer.sample(len(starts) if sampler == "distinct" else 1000).cpu()
     drawn = check_entries(batch, buffer.unit, held, starts)
 
     oldest_first = sorted(after[0]["action"] for _, after in starts)
     drawable = {"recent": oldest_first[-5:], "own": oldest_first[::2]}.get(sampler, oldest_first)
-    priority = {start: start % 4 + 1 if sampler == "prioritized" else 1 for start in drawable}
+    priority = {start: start % 4 + 1 if sampler in ("prioritized", "own, by error") else 1 for start in drawable}
     expected, found = Counter(start for start in drawable for _ in range(priority[start])), Counter(drawn)
     assert set(found) <= set(expected)
     for start, share in expected.items():
