@@ -30,8 +30,8 @@ from .distributed.sharded_buffer import ShardedBuffer
 from .envs import debug as _debug
 from .envs.action_limits import ActionLimits
 from .envs.gym_stepper import GymStepper
-from .envs.loop_recorder import Recorder
 from .envs.multiagent.stepper import MultiAgentStepper
+from .envs.recorder import Recorder
 from .envs.subprocess.stepper import AsyncStepper
 from .evaluation import evaluate
 from .normalizer import Normalizer
@@ -49,7 +49,7 @@ from .signals.curiosity import Curiosity
 from .signals.gail import GAIL
 from .signals.reward_signals import Extrinsic, RewardSignal, RewardSignals
 from .stages.advantage_buffer import AdvantageBuffer
-from .stages.buffer_batches import Batches
+from .stages.batches import Batches
 from .stages.episode_returns import Returns
 from .stages.episode_stats import EpisodeStats
 from .stages.epochs import Epochs

@@ -12,8 +12,8 @@ from torch import Tensor
 from .core.checks import check_int
 from .core.leaves import Key, to_tensordict
 from .envs.gym_stepper import GymStepper
-from .envs.loop import Stepper
 from .envs.make import is_id_or_factory, list_entries
+from .envs.stepper import Stepper
 from .stages.episode_stats import EpisodeStats
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
 import torch
@@ -13,10 +13,32 @@ from torch import Tensor, nn
 from .core.checks import check_float, check_int
 from .core.devices import LateAlarm, send_floats, widest_float
 from .core.leaves import Key, as_tensor, key_of
-from .core.moments import Moments
 
 _EPS = 1e-8
 _PIECE = 1 << 22  # An update converts this many numbers to float64 at a time.
+
+
+class Moments(NamedTuple):
+    """The running mean and variance of a stream of batches (Chan et al., 1979)."""
+
+    mean: Tensor
+    var: Tensor  # The mean squared deviation, without Bessel's correction.
+    count: Tensor  # type: ignore[assignment]
+
+    def merged(self, batch: "Moments") -> "Moments":
+        """The moments of both sets of values together."""
+        count = self.count + batch.count
+        share = batch.count.to(self.mean.dtype) / count.clamp(min=1)
+        shift = batch.mean - self.mean
+        var = (1 - share) * (self.var + share * shift.square()) + share * batch.var
+        return Moments(self.mean + share * shift, var, count)
+
+    def is_finite(self) -> Tensor:
+        return (self.mean + self.var).isfinite().all()
+
+    def where(self, condition: Tensor, other: "Moments") -> "Moments":
+        """These moments if the condition holds, and else the others. It does not wait for a device."""
+        return Moments(*(torch.where(condition, own, others) for own, others in zip(self, other)))
 
 
 class Normalizer(nn.Module):

@@ -12,7 +12,6 @@ from torch.compiler import is_dynamo_compiling
 from .core.checks import check_float
 from .core.leaves import as_tensor
 from .core.private_apis import Matcher, tensor_matcher
-from .core.scan import scanned_trace
 from .core.steps import FLAGS
 from .kernels.returns import dense_gae, dense_trace
 from .kernels.threads import share
@@ -251,3 +250,25 @@ def _trace(delta: Tensor, decay: Tensor) -> Tensor:
     trace = np.empty_like(arrays[0])
     dense_trace(*_as_lanes([*arrays, trace]))
     return torch.from_numpy(trace)
+
+
+# The discounted sum of `kernels.returns` in torch, for devices and for `torch.compile`, which skips `kernels`.
+
+
+def scanned_trace(delta: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
+    """Computes `trace[t] = delta[t] + decay[t] * trace[t + 1]` in torch, as a parallel scan of log2(T) rounds.
+
+    Before the round with a given `reach`, each step holds the sum of that many deltas, and the product of their
+    decays.
+    """
+    trace = delta.clone()
+    decay = decay.clone()
+    reach = 1
+    while reach < len(trace):
+        own = decay[:-reach]
+        cut = own == 0
+        trace[:-reach].add_((own * trace[reach:]).masked_fill_(cut, 0))
+        if 2 * reach < len(trace):
+            own.copy_((own * decay[reach:]).masked_fill_(cut | (decay[reach:] == 0), 0))
+        reach *= 2
+    return trace

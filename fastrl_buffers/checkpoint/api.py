@@ -26,9 +26,8 @@ from .buffer_saver import BufferSaver, every_buffer
 from .encoding import decode, encode
 from .folder import Checkpoint, Draft, drafting, manifests, opened
 from .graph import Graph
-from .mismatches import differences
+from .mismatches import Origin, differences, outline_of
 from .retention import count_flaws, expired, keep_of_graph
-from .summary import Origin, outline_of
 from .unsaved_state import require_all_state
 
 

@@ -7,8 +7,7 @@ from ..core.leaves import dtype_name
 from ..core.spec import Spec
 from ..replay.buffer import ReplayBuffer
 from ..replay.feeding import plain_fields
-from ..replay.ring import Ring, RingSettings
-from ..replay.saved_ring import SavedRing, rebuild_ring, ring_state
+from ..replay.ring import Ring, RingSettings, SavedRing, rebuild_ring, ring_state
 from ..storage.allocators import Allocator
 from ..storage.factory import can_absorb
 from ..storage.serials import Counters, batches_of, slot_views

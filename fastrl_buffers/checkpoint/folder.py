@@ -30,7 +30,7 @@ from .inventory import (
     Manifest,
     inventory_of,
 )
-from .summary import Summary, is_same_graph, summary_of
+from .mismatches import Summary, is_same_graph, summary_of
 from .upgrades import upgrade
 
 FORMAT = "fastrl_buffers checkpoint"

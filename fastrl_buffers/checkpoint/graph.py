@@ -1,6 +1,7 @@
 """Finds everything that a checkpoint covers, and gets and restores its state."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any, TypeVar
@@ -11,20 +12,19 @@ from torchdata.nodes import BaseNode, Loader
 from ..core.graph import among_attributes, graph_of, is_foreign
 from ..core.pipe import Pipe
 from ..core.private_apis import stop_threads
-from ..core.settings import is_ours
+from ..core.settings import Setting, is_ours
 from ..core.tally import ENDED
 from ..core.user_code import Learner
-from ..envs.loop import Stepper
+from ..envs.stepper import Stepper
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..replay.protocol import RemoteBuffer
-from ..stages.buffer_batches import Batches
+from ..stages.batches import Batches
 from ..stages.experience_replay import ExperienceReplay
 from ..stages.prefetch import Prefetch
 from ..stages.store import Store
 from .buffer_saver import BufferSaver
 from .mismatches import differences, stage_differences
-from .stage_entry import assignable_settings, assigned_settings, stage_entry, without_assigned
 
 T = TypeVar("T")
 _SAVED_BESIDE_STAGES = (ReplayBuffer, Mixer, RemoteBuffer, Learner)
@@ -262,3 +262,55 @@ def _is_stage(node: object) -> bool:
 
 def _may_have_foreign_threads(node: object) -> bool:
     return isinstance(node, BaseNode) and not isinstance(node, Pipe) and getattr(node, "num_workers", 1) != 0
+
+
+# A stage's settings in a checkpoint.
+#
+# A setting that still has the value it was built with goes into the stage's manifest entry, and a load requires the
+# same value. A setting that the user has assigned since goes into the graph's state, and a load restores it.
+
+
+_CODE = ("policy", "on_episode", "where")  # These may be None for a while, and a program sets them as it needs.
+
+
+def stage_entry(stage: object) -> dict[str, Any]:
+    """Returns a stage's manifest entry: the name of its class, and the settings that a load must find unchanged."""
+    entry = {"kind": type(stage).__name__}
+    if isinstance(stage, Pipe):
+        as_loaded = json.loads(json.dumps(stage._fb_settings()))  # Tuples become lists, as they are in a manifest.
+        entry |= without_assigned(as_loaded, stage)
+    return entry
+
+
+def without_assigned(settings: dict[str, Any], stage: object) -> dict[str, Any]:
+    """Returns `settings` without those that have been assigned to the stage since it was built."""
+    assigned = _assigned_names(stage)
+    return {name: value for name, value in settings.items() if name not in assigned}
+
+
+def assigned_settings(stage: object) -> dict[str, Any]:
+    """Returns the settings that have been assigned to the stage since it was built."""
+    return _plain_values(stage, _assigned_names(stage))
+
+
+def assignable_settings(stage: object) -> dict[str, Any]:
+    """Returns all the settings that a load could assign, so that a failed load can put them back."""
+    names = {name for name, setting in _settings_of(stage).items() if not setting.fixed}
+    return _plain_values(stage, names)
+
+
+def _settings_of(stage: object) -> Mapping[str, Setting]:
+    """A stepper's `max_steps` is left out, so that a resumed run can be given more."""
+    declared = stage._fb_declared if isinstance(stage, Pipe) else {}
+    return {name: setting for name, setting in declared.items() if name != "max_steps"}
+
+
+def _assigned_names(stage: object) -> set[str]:
+    return stage._fb_changed() if isinstance(stage, Pipe) else set()
+
+
+def _plain_values(stage: object, names: set[str]) -> dict[str, Any]:
+    """Returns those of the named settings that are plain data. The program must set functions and limits again."""
+    values = {name: getattr(stage, name) for name in sorted(names & _settings_of(stage).keys())}
+    plain = {name: value for name, value in values.items() if isinstance(value, int | float | tuple | list | None)}
+    return {name: value for name, value in plain.items() if name not in _CODE}

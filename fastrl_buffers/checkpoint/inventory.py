@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from .summary import Summary
+from .mismatches import Summary
 
 MANIFEST_NAME = re.compile(r"checkpoint-(?P<number>\d{6,18})\.json")
 DATA_FILE_NAME = re.compile(r"data/[0-9a-f]{24}\.bin")

@@ -23,7 +23,7 @@ from ..core.leaves import as_tensor
 from .encoding import decode
 from .folder import Checkpoint
 from .inventory import Manifest
-from .summary import Flaws, Summary, is_same_graph, records_all_of
+from .mismatches import Flaws, Summary, is_same_graph, records_all_of
 
 _Whole = tuple[Manifest, Summary]  # A manifest that is not damaged.
 # For each kind of flaw, how many of its lowest counts are spared. An array of scores may gain a NaN long before the

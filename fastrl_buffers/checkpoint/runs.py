@@ -17,7 +17,7 @@ from ..system.disk import locked
 from ..system.escaping import escaped
 from .graph import Graph
 from .inventory import Manifest
-from .summary import Origin
+from .mismatches import Origin
 
 _RUN_LOCK = "run.lock"
 _OWN_FOLDER = "give each run a folder of its own"

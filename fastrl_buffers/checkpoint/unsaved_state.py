@@ -13,9 +13,9 @@ from ..core.graph import fills_a_buffer, graph_of, is_foreign, upstream
 from ..core.iterable_source import ForeignSource
 from ..core.pipe import Pipe
 from ..core.settings import is_ours
-from ..stages.buffer_batches import Batches
+from ..stages.batches import Batches
 from ..stages.epochs import Epochs
-from ..stages.joined_sources import JoinedSources, SourceLanes
+from ..stages.interleave import JoinedSources, SourceLanes
 from ..stages.window_stage import Windows
 from .graph import Graph, is_defined_by_user
 

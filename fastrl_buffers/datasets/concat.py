@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from ..core.layout import Layout
 from ..core.pipe import State
 from ..core.rows import ONE_STEP, Rows, Want
-from ..stages.joined_sources import JoinedSources
+from ..stages.interleave import JoinedSources
 from .base_reader import Dataset
 from .single_pass import endless_source, known_row_count
 

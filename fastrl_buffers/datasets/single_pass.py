@@ -14,9 +14,9 @@ from ..core.graph import graph_of, inputs_of
 from ..core.layout import Layout, leaves_and_count
 from ..core.pipe import Pipe
 from ..replay.protocol import AnyBuffer
-from ..stages.buffer_batches import Batches
+from ..stages.batches import Batches
 from ..stages.epochs import Epochs
-from ..stages.joined_sources import JoinedSources
+from ..stages.interleave import JoinedSources
 from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.

@@ -14,7 +14,7 @@ from ..core.leaves import Key
 from ..storage.pool_choice import FrameOptions
 from .cluster import connected, dismiss, fetch, remote
 from .collector import Beginning, Chunk, Collector, GraphInfo, Order
-from .wire import to_wire
+from .parcels import to_wire
 
 _MAX_DEATHS = 3  # An actor that dies this often without delivering a chunk is given up.
 _MAX_TRACKED_LANES = 1 << 16  # Beyond this many, only the lanes in an actor's first chunk have their owner recorded.

@@ -22,8 +22,7 @@ from ..core.timers import Timers, Tree
 from ..datasets.single_pass import endless_source
 from ..stages.episode_stats import EpisodeStats
 from ..storage.pool_choice import FrameOptions
-from .parcels import parcel_of_rows
-from .wire import WireLeaves, from_wire, rows_by_shard, to_wire
+from .parcels import WireLeaves, from_wire, parcel_of_rows, rows_by_shard, to_wire
 
 Episode = dict[str, Any]  # What EpisodeStats reports of a finished episode.
 

@@ -4,14 +4,90 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..core.layout import Layout, leaves_and_count
-from ..core.leaves import CPU, Key
-from ..storage.compressed_frames import CompressedFrames, undecoded_table_of
+from ..core.leaves import CPU, NUMPY_DTYPES, Key, as_tensor
+from ..core.rows import Rows
+from ..core.steps import VERSION
+from ..storage.allocators import Ram
+from ..storage.deduplicated import DeduplicatedTable
 from ..storage.pool_choice import FrameOptions
+from ..storage.serials import Counters
 from ..storage.table import Table
-from .wire import WireLeaves, from_wire, to_wire
+
+# CompressedFrames: the frames of some rows, as a table has compressed them, on their way to another process.
+
+
+class CompressedFrames(NamedTuple):
+    """They go with leaves that hold the numbers of these frames under the `keys`."""
+
+    keys: list[Key]
+    layout: list[Any]  # Of the table that exported them, as JSON.
+    options: FrameOptions
+    blobs: list[np.ndarray]
+
+    @classmethod
+    def export(cls, table: Table, options: FrameOptions, leaves: Mapping[Key, Any]) -> "CompressedFrames | None":
+        """The frames of leaves from an `undecoded` table, if it has any. It overwrites the leaves' frame numbers."""
+        if not (isinstance(table, DeduplicatedTable) and table.undecoded_keys):
+            return None
+        numbers = {key: leaves[key] for key in table.undecoded_keys if key in leaves}
+        return cls(list(numbers), table.layout.to_json(), options, table.export_frames(numbers))
+
+    def decode(self, leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
+        table = DeduplicatedTable(Layout.from_json(self.layout), 1, Counters.new(), Ram(), self.options)
+        return table.decode_frames({key: leaves[key] for key in self.keys}, self.blobs)
+
+
+def undecoded_table_of(rows: Rows, options: FrameOptions) -> Table:
+    """A table with just these rows, which reads the numbers of their compressed frames."""
+    table = DeduplicatedTable(rows.layout, rows.count, Counters.new(), Ram(), options)
+    table.append(rows)
+    return table.undecoded()
+
+
+# Rows whose frames travel compressed, between the processes of a ShardedBuffer with `compress`.
+
+
+# Rows in the form in which they travel between Ray's processes: a flat dict of arrays, called leaves.
+
+
+WireLeaves = dict[Key, Any]  # Each value is a numpy array, or a CPU tensor if numpy lacks its dtype.
+
+
+def to_wire(leaves: Mapping[Key, Tensor]) -> WireLeaves:
+    """Converts tensors to numpy arrays, which Ray sends as they are. It would pickle tensors, which is slow."""
+    return {key: leaf.numpy(force=True) if leaf.dtype in NUMPY_DTYPES else leaf.cpu() for key, leaf in leaves.items()}
+
+
+def from_wire(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
+    """Converts the leaves back to tensors. Arrays in Ray's object store are read-only, so they are copied."""
+    return {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+
+
+def select_rows(leaves: Mapping[Key, Any], rows: np.ndarray) -> WireLeaves:
+    """Returns these rows, which are given as positions or as a mask."""
+    return {key: leaf[rows if isinstance(leaf, np.ndarray) else torch.from_numpy(rows)] for key, leaf in leaves.items()}
+
+
+def rows_by_shard(leaves: Mapping[Key, Any], lanes: np.ndarray, num_shards: int) -> dict[int, WireLeaves]:
+    """Splits rows among shards: lane `e` goes to shard `e % num_shards`. Shards that get no row are left out."""
+    shard_of_row = lanes % num_shards
+    shards = np.unique(shard_of_row).tolist()
+    if len(shards) == 1:
+        return {shards[0]: dict(leaves)}
+    return {shard: select_rows(leaves, shard_of_row == shard) for shard in shards}
+
+
+def fresh(leaves: Mapping[Key, Any], oldest_version: int) -> WireLeaves:
+    """Returns the rows whose `policy_version` is `oldest_version` or later."""
+    is_fresh = leaves[VERSION] >= oldest_version
+    return dict(leaves) if is_fresh.all() else select_rows(leaves, is_fresh)
+
+
+# Rows whose frames travel compressed, between the processes of a ShardedBuffer with `compress`.
 
 
 class Parcel(NamedTuple):

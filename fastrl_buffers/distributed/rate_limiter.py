@@ -1,5 +1,11 @@
 """RateLimiter: the rule that keeps a ShardedBuffer's samples in proportion to its inserts."""
 
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
 from ..core.checks import check_float, check_int
 from ..core.settings import HasSettings, Setting
 
@@ -39,3 +45,63 @@ class RateLimiter(HasSettings):
 
     def __repr__(self) -> str:
         return f"RateLimiter({self.samples_per_insert:g}, band={self.band:g}, warmup={self.warmup})"
+
+
+# Coordinator: the Ray actor that holds the state shared by all users and shards of one ShardedBuffer.
+
+
+class Coordinator:
+    """Enforces the rate limiter, counts the shards' restarts, and holds the buffer's shared facts.
+
+    The facts are `added` and `sampled`, the limiter's totals; `layout`, the keys and shapes of a row; and
+    `checkpoint`, the manifest of the last save or load, paired with the id of this buffer's entry in it.
+
+    Its methods run in one event loop, so a caller that waits does not block the others.
+    """
+
+    def __init__(self, limiter: RateLimiter | None) -> None:
+        self._limiter = limiter
+        self._changed = asyncio.Condition()
+        self._shard_starts: Counter[int] = Counter()
+        self._facts: dict[str, Any] = {"added": 0, "sampled": 0, "layout": None, "checkpoint": None}
+
+    async def count(self, adding: bool, count: int, wait: float | None) -> bool:
+        """Counts added rows or sampled entries if the limiter allows it within `wait` seconds. Returns whether it did.
+
+        With `wait=None` they are counted whatever the limiter says.
+        """
+
+        def is_allowed() -> bool:
+            if wait is None or self._limiter is None:
+                return True
+            return self._limiter._fb_allows(adding, self._facts["added"], self._facts["sampled"])
+
+        async with self._changed:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait):
+                    await self._changed.wait_for(is_allowed)
+            if not is_allowed():
+                return False
+            self._facts["added" if adding else "sampled"] += count
+            self._changed.notify_all()
+            return True
+
+    async def note_shard_start(self, shard: int) -> tuple[int, tuple[Path, str] | None]:
+        """Records that a shard has started. Returns how often it had started before, and the last checkpoint."""
+        earlier_starts = self._shard_starts[shard]
+        self._shard_starts[shard] += 1
+        return earlier_starts, self._facts["checkpoint"]
+
+    async def fix_layout(self, layout: list[Any]) -> list[Any]:
+        """Returns the buffer's row layout. The first layout that any user proposes becomes the buffer's."""
+        if not self._facts["layout"]:
+            self._facts["layout"] = layout
+        return list(self._facts["layout"])
+
+    async def facts(self, **changes: Any) -> dict[str, Any]:
+        """Applies any changes to the shared facts, and returns the facts as they were before."""
+        async with self._changed:
+            before = dict(self._facts)
+            self._facts.update(changes)
+            self._changed.notify_all()
+        return before

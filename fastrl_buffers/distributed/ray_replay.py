@@ -13,7 +13,7 @@ from ..core.pipe import Pipe, State, derived
 from ..core.settings import Setting
 from ..core.spec import Spec
 from ..replay.protocol import check_warmup
-from ..stages.feeder import sample_spec
+from ..stages.store import sample_spec
 from .collector import Chunk
 from .ray_stepper import RayStepper
 from .sharded_buffer import ShardedBuffer, row_of_zeros

@@ -22,7 +22,7 @@ from ..system.processes import LoaderWorker
 from .actor_pool import ActorPool, Weights
 from .cluster import actor_options
 from .collector import Chunk, Episode, GraphInfo
-from .wire import fresh, from_wire
+from .parcels import fresh, from_wire
 
 
 class RayStepper(Pipe):

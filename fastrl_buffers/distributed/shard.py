@@ -13,12 +13,11 @@ from ..core.files import import_optional, reading
 from ..core.layout import leaves_and_count
 from ..core.leaves import Key
 from ..core.steps import VERSION
+from ..replay.base import Keys, Lookup
 from ..replay.buffer import ReplayBuffer
-from ..replay.lookups import Keys, Lookup
 from ..replay.ring import Ring
 from ..replay.samplers import Prioritized
-from .parcels import Parcel, open_parcel, parcel_of_sample
-from .wire import WireLeaves, fresh, to_wire
+from .parcels import Parcel, WireLeaves, fresh, open_parcel, parcel_of_sample, to_wire
 
 MAX_RESTARTS = 1 << 14  # After this many, the count of restarts begins again at 0.
 _REMEMBERED_ADDS = 1024

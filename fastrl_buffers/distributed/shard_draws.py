@@ -6,14 +6,13 @@ import torch
 from ..core.leaves import take_rows
 from ..replay import joining
 from ..replay.argument_checks import as_integers
+from ..replay.base import Keys
 from ..replay.joining import Sample
-from ..replay.lookups import Keys
 from ..replay.ring import RingSettings
 from ..replay.samplers import Prioritized
 from ..replay.samplers import draw_positions as positions_from
 from .parcels import open_parcel
-from .shard_index import index_of
-from .shard_pool import ShardPool
+from .shard_pool import ShardPool, index_of
 
 
 def state_for_shards(settings: RingSettings) -> dict[str, dict[str, object]]:

@@ -19,10 +19,9 @@ from ..core.settings import KeptSetting
 from ..core.spec import UNKNOWN, Spec
 from ..core.steps import MARKS, require_fields
 from ..replay import argument_checks, feeding, joining
+from ..replay.base import Keys, Lookup, to_device
 from ..replay.buffer import ReplayBuffer
-from ..replay.device_transfer import to_device
 from ..replay.joining import Sample, Update
-from ..replay.lookups import Keys, Lookup
 from ..replay.protocol import RemoteBuffer
 from ..replay.samplers import HOOKS, Sampler, priorities_for
 from ..replay.units import Unit
@@ -30,13 +29,11 @@ from ..storage.pool_choice import Compress, FrameOptions
 from ..storage.table import NewTable
 from . import shard_draws
 from .cluster import actor_options
-from .parcels import open_parcel, parcel_of_rows
+from .parcels import open_parcel, parcel_of_rows, rows_by_shard, to_wire
 from .rate_limiter import RateLimiter
 from .shard import FirstPriority
-from .shard_index import index_of, locate
-from .shard_pool import ShardPool
+from .shard_pool import ShardPool, index_of, locate
 from .sharded_saver import ShardedBufferSaver
-from .wire import rows_by_shard, to_wire
 
 _ERROR_KEY: Key = ()  # No row has this key, so the errors can be split among the shards as one more leaf.
 

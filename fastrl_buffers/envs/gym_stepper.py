@@ -9,15 +9,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from .action_limits import ActionLimits
 from .backends import pool
-from .backends.autoreset import autoreset_mode
-from .backends.kinds import as_known_env, is_pool
+from .backends.kinds import as_known_env, autoreset_mode, is_pool
 from .backends.single import SingleEnvs
 from .backends.vector import vector_backend
-from .loop import Stepper
 from .make import check_num_envs, list_entries, make_envs
 from .options import Options
 from .resume.action_replay import EpisodeReplay, RunReplay
 from .resume.env_saver import EnvSaver, wants_replay
+from .stepper import Stepper
 
 
 class GymStepper(Stepper):

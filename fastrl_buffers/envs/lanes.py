@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.leaves import as_array
-from ..kernels import lane_ids
+from ..kernels.lanes import advance_ids, begin_episodes
 from .row_schema import RowSchema
 from .spaces import cast, checked_array, where_lanes
 
@@ -59,7 +59,7 @@ class LaneTracker:
             rows = slice(lanes.item(), lanes.item() + 1) if len(lanes) == 1 else lanes  # A slice is far faster.
             for last, first in zip(self.last_obs, self.copy_obs(obs)):
                 last[rows] = first
-        lane_ids.begin(self.ids, self.waiting, lanes)
+        begin_episodes(self.ids, self.waiting, lanes)
 
     def advance(self, lanes: Lanes, obs: Sequence[Any], marks: Sequence[np.ndarray], start: int) -> np.ndarray | None:
         """Moves the lanes one step on, to `obs`. Returns the rows that count, or None if all do.
@@ -72,7 +72,7 @@ class LaneTracker:
             rows, lanes = ..., self._all_lanes
         for last, leaf in zip(self.last_obs, obs):
             last[rows] = leaf
-        count = lane_ids.advance(self.ids, self.waiting, lanes, start, self._counted, *marks)
+        count = advance_ids(self.ids, self.waiting, lanes, start, self._counted, *marks)
         return None if count == len(lanes) else self._counted[:count]
 
     def break_off(self, lanes: int | slice) -> None:

@@ -20,12 +20,11 @@ from ..storage.memmap import SharedFolder
 from ..storage.pool_choice import Compress, check_compress
 from ..storage.table import NewTable
 from . import argument_checks, feeding, old_pickles, pickling
-from .attaching import publish_arguments, published_arguments
-from .device_transfer import to_device
+from .base import BufferBase, Keys, Lookup, to_device
 from .internals import BufferInternals
-from .lookups import BufferBase, Keys, Lookup
 from .ring import Ring, RingSettings
 from .samplers import Sampler, Uniform, kept_by
+from .saved_parts import publish_arguments, published_arguments
 from .units import Unit
 
 

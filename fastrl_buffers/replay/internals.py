@@ -26,7 +26,7 @@ from ..storage.memmap import SharedFolder
 from ..storage.serials import Counters
 from ..system import processes
 from . import argument_checks
-from .lookups import Keys, Lookup
+from .base import Keys, Lookup
 from .ring import Errors, Ring, RingSettings
 from .samplers import choose, priorities_for
 from .units import dimensions_under

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.leaves import Key, take_rows, with_batch_size
 from ..storage.windows import repad
 from . import argument_checks
-from .lookups import BufferBase, Keys, Lookup
+from .base import BufferBase, Keys, Lookup
 from .units import Unit, dimensions_under
 
 Sample = dict[Key, Tensor]

@@ -10,20 +10,18 @@ from torch import Tensor
 
 from ..core.checks import check_float, check_keys
 from ..core.devices import send, send_floats
-from ..core.discounting import per_signal
 from ..core.leaves import CPU, Key, flatten, keys_under
 from ..core.rows import Rows
 from ..core.settings import KeptSetting, or_none
-from ..core.spec import Spec, joined
+from ..core.spec import Spec, joined, per_signal
 from ..core.steps import MERGED, refuse_keys
 from ..core.tasks import join_tasks, renumbered
 from ..kernels.sumtree import unissued
 from . import argument_checks, joining
 from .argument_checks import UnknownKey
+from .base import Keys, Lookup, to_device
 from .buffer import ReplayBuffer
-from .device_transfer import to_device
 from .joining import JoinedBuffer, Sample, Update
-from .lookups import Keys, Lookup
 from .n_step import NStep
 from .units import Unit
 

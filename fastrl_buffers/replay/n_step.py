@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..core.checks import check_int
 from ..core.devices import send, send_floats
-from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, per_signal
 from ..core.layout import Layout
 from ..core.leaves import Key
 from ..core.settings import KeptSetting, Setting
@@ -18,11 +17,16 @@ from ..core.spec import (
     DEFAULT_GAMMA,
     ENV_REWARD,
     UNKNOWN,
+    Flags,
+    Gamma,
     Spec,
     bootstrap_for,
+    check_bootstrap,
+    check_gamma,
     gamma_for,
     own_bootstrap,
     own_gamma,
+    per_signal,
     require_known_gamma,
 )
 from ..core.steps import FLOAT, comes_from_last_step, require_fields

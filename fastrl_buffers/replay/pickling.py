@@ -20,8 +20,7 @@ from ..storage.table import Segment
 from ..system import processes
 from . import feeding
 from .internals import BufferInternals
-from .ring import Ring, RingSettings
-from .saved_ring import SavedRing, rebuild_ring, ring_state
+from .ring import Ring, RingSettings, SavedRing, rebuild_ring, ring_state
 
 # Version 3 lacks `table` and `spec`, and version 2 also `compress` and `source`. `old_pickles.py` upgrades version 1.
 VERSION = 4

@@ -7,9 +7,9 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from ..core.checks import check_int
+from .base import Keys
 from .buffer import ReplayBuffer
 from .joining import JoinedBuffer
-from .lookups import Keys
 
 
 class Buffer(Protocol):

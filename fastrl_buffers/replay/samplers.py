@@ -16,7 +16,7 @@ from ..core.checks import check_bool, check_float, check_int
 from ..core.leaves import as_array
 from ..core.settings import Setting, is_ours
 from ..kernels import sumtree
-from ..kernels.positions import take_waiting
+from ..kernels.sumtree import take_waiting
 from .parts import Part, State
 from .starts import Drawn, Starts
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import empty
 
 from ..core.leaves import Key, as_array
-from ..kernels import positions, sumtree
+from ..kernels import sumtree
 from ..kernels.memory import FixedArrays
 from ..storage.allocators import Allocator
 from ..storage.serials import batches_of
@@ -166,7 +166,7 @@ class Starts:
             return places + self.oldest
         if self._has_priorities:
             return self.index[places]
-        return positions.starts_at(self.tree_arrays.handles, self.oldest, places)
+        return sumtree.starts_at(self.tree_arrays.handles, self.oldest, places)
 
     def among(self, serials: np.ndarray) -> np.ndarray:
         """Returns those of these rows that are held, and are eligible starts."""

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from ..core import timers
 from ..core.checks import check_bool, check_float, check_fraction
-from ..core.discounting import check_bootstrap, check_gamma, check_signal_count
 from ..core.layout import rows_of
 from ..core.leaves import Key, as_tensor, flatten, to_tensordict
 from ..core.pipe import Pipe, State, derived
 from ..core.rows import ONE_STEP, Rows, Want, as_item
 from ..core.settings import KeptSetting, WrongType, is_ours
-from ..core.spec import ENV_REWARD, Spec, require_unsummed, spec_of
+from ..core.spec import ENV_REWARD, Spec, check_bootstrap, check_gamma, check_signal_count, require_unsummed, spec_of
 from ..core.user_code import Learner, call_without_grad
 
 _MERGED = (

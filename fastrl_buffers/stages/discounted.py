@@ -4,11 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, check_signal_count, per_signal
 from ..core.layout import Layout
 from ..core.pipe import Pipe
 from ..core.settings import KeptSetting
-from ..core.spec import bootstrap_for, gamma_for, own_bootstrap, own_gamma, require_known_gamma, spec_of
+from ..core.spec import (
+    Flags,
+    Gamma,
+    bootstrap_for,
+    check_bootstrap,
+    check_gamma,
+    check_signal_count,
+    gamma_for,
+    own_bootstrap,
+    own_gamma,
+    per_signal,
+    require_known_gamma,
+    spec_of,
+)
 
 Discounting = tuple[np.ndarray, np.ndarray]  # Each signal's gamma, and whether it bootstraps from a terminal state.
 

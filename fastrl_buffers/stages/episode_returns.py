@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..core.devices import send
-from ..core.discounting import Gamma
 from ..core.pipe import State, derived
 from ..core.rows import Rows
-from ..core.spec import Spec
+from ..core.spec import Gamma, Spec
 from ..kernels.returns import dense_trace
 from ..kernels.windows import AGE, WITHIN_EPISODES, all_rows
 from ..storage.pending_steps import StepLog

@@ -13,7 +13,7 @@ from ..core.pipe import Pipe, State, derived
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
-from ..replay.lookups import BufferBase, Lookup, check_chosen_keys
+from ..replay.base import BufferBase, Lookup, check_chosen_keys
 from ..replay.mixer import Mixer, share_by_ratios
 from ..system.processes import LoaderWorker
 

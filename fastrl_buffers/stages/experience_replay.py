@@ -14,10 +14,10 @@ from ..core.pipe import Pipe, State, derived
 from ..core.rows import ONE_STEP
 from ..core.settings import KeptSetting, Setting
 from ..core.spec import Spec
+from ..replay.base import check_chosen_keys
 from ..replay.buffer import ReplayBuffer
-from ..replay.lookups import check_chosen_keys
 from ..replay.protocol import Buffer, check_buffer, check_warmup, sample_from
-from .feeder import Feeder, sample_spec
+from .store import Feeder, sample_spec
 
 _MIN_WARMUP_ROWS_ALLOWED = 10_000
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.discounting import per_signal
 from ..core.leaves import Key, as_array
 from ..core.pipe import derived
 from ..core.rows import Rows
 from ..core.settings import Setting
-from ..core.spec import ENV_REWARD, Spec, require_unsummed, spec_of
+from ..core.spec import ENV_REWARD, Spec, per_signal, require_unsummed, spec_of
 from ..kernels.windows import AGE, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import real_steps

@@ -21,7 +21,7 @@ from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
 from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
-from ..kernels.sequences import breaks, cut_sequences
+from ..kernels.windows import breaks, cut_sequences
 from ..storage.factory import table_of_rows
 from ..storage.windows import read_windows, real_steps
 from ..system import processes

@@ -10,17 +10,16 @@ from torch import Tensor
 
 from ..core.checks import check_float
 from ..core.devices import LateAlarm, send, send_floats
-from ..core.discounting import Gamma
 from ..core.leaves import Key, as_array
-from ..core.moments import Moments
 from ..core.pipe import State, derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
-from ..core.spec import ENV_REWARD, Spec, gamma_for, require_unsummed, spec_of
+from ..core.spec import ENV_REWARD, Gamma, Spec, gamma_for, require_unsummed, spec_of
 from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
 from ..core.whole_steps import continues, lanes_of_rows
 from ..kernels.lanes import MARK
 from ..kernels.reward_scale import COUNT, EPS, VAR, scale_rewards
+from ..normalizer import Moments
 from .discounted import Discounted, gamma_setting
 
 _FIRST_COUNT = 1e-4  # The first mean and variance, 0 and 1, weigh as much as this many returns.

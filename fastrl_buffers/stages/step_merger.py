@@ -9,14 +9,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_callable, check_int
-from ..core.discounting import Flags, Gamma, check_bootstrap, check_gamma, per_signal
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import Key, as_tensor, flatten, to_tensordict
 from ..core.outbox import Outbox
 from ..core.pipe import State, derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting
-from ..core.spec import Spec, bootstrap_for, gamma_for
+from ..core.spec import Flags, Gamma, Spec, bootstrap_for, check_bootstrap, check_gamma, gamma_for, per_signal
 from ..core.steps import IDS, MERGED, comes_from_last_step, refuse_keys, require_fields
 from ..core.user_code import call_without_grad
 from ..kernels.merging import merge_steps

@@ -11,8 +11,7 @@ from ..core.pipe import derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
-from ..kernels.sequences import breaks
-from ..kernels.windows import ACROSS_EPISODES, AGE, SPAN, WITHIN_EPISODES, window_rows
+from ..kernels.windows import ACROSS_EPISODES, AGE, SPAN, WITHIN_EPISODES, breaks, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
 from .window_stage import Windows, check_window

@@ -13,7 +13,7 @@ from ..core.leaves import Key, key_path
 from ..core.rows import Rows
 from .allocators import Allocator
 from .frame_log import FrameLog
-from .journaled import new_packed_table
+from .packed import new_packed_table
 from .pool import DamagedFrame, Filling, Pool
 from .pool_choice import FrameOptions, keys_to_pool, new_pool
 from .serials import Counters, batches_of, slot_views

@@ -9,15 +9,12 @@ from ..core.layout import Layout
 from ..core.leaves import CPU, Key
 from ..core.rows import Rows
 from .allocators import Allocator, Ram, SizeCounter
-from .checked import CheckedTable
-from .columns import ColumnTable
 from .deduplicated import DeduplicatedTable
-from .journaled import new_packed_table
-from .packed import PackedTable
+from .packed import PackedTable, new_packed_table
 from .pool_choice import FrameOptions, keys_to_pool
 from .serials import Counters, batches_of
-from .table import Encoding, NewTable, Segment, Table
-from .tensors import KeptRows, TensorTable
+from .table import CheckedTable, Encoding, NewTable, Segment, Table
+from .tensors import ColumnTable, KeptRows, TensorTable
 
 _BATCH_BYTES = 1 << 24  # Of the rows that are converted at once.
 _LARGE_ROW_BYTES = 4096  # Smaller rows are read so much faster from a packed table that the copy pays.

@@ -10,8 +10,7 @@ from ..core.leaves import Field, Key
 from ..kernels import frames, memory
 from ..kernels.frames import FREE, SIZE, USED
 from .allocators import Allocator
-from .frame_shape import FrameShape
-from .pool import Filling, Pool, layouts_by_count
+from .pool import Filling, FrameShape, Pool, layouts_by_count
 
 _MOST_FRAMES = 2**31 - 1  # Frame numbers are int32.
 _BATCH_BYTES = 1 << 20  # Of the rows whose frames are stored at once.

@@ -11,8 +11,7 @@ from ..kernels.memory import handles_of
 from ..kernels.threads import share
 from .allocators import Allocator
 from .frame_log import FrameLog
-from .frame_shape import FrameShape
-from .pool import DamagedFrame, Filling, Pool, layouts_by_count
+from .pool import DamagedFrame, Filling, FrameShape, Pool, layouts_by_count
 
 _RAW_FRAMES_BYTES = 1 << 22  # The newest frames are also kept raw, in up to this much memory, to compare new ones with.
 _DECODING_COST = 4  # To decode a byte takes about as long as to copy this many.

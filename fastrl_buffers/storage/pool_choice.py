@@ -10,10 +10,9 @@ from ..core.leaves import Field, Key, key_path
 from ..core.steps import is_next, next_key
 from .allocators import Allocator
 from .frame_pool import FramePool
-from .frame_shape import FrameShape
 from .jpeg_pool import JpegPool, channel_axis
 from .lz4_pool import Lz4Pool
-from .pool import Pool
+from .pool import FrameShape, Pool
 
 Compress = bool | Literal["jpeg"]
 _SMALL = 16  # A leaf of no more bytes than this is cheaper to store twice than to refer to.

@@ -11,7 +11,7 @@ import torch
 
 import fastrl_buffers as fb
 from fastrl_buffers.datasets.minari import storing
-from fastrl_buffers.datasets.minari.full_disk_guard import GuardedFile
+from fastrl_buffers.datasets.minari.storing import GuardedFile
 from tests.support.datasets import WRITERS, assert_same, varied
 
 ALL_WRITERS = {name: write for name, (write, _) in WRITERS.items()}

@@ -7,7 +7,7 @@ import torch
 
 import fastrl_buffers as fb
 from fastrl_buffers.distributed import parcels
-from fastrl_buffers.distributed.wire import to_wire
+from fastrl_buffers.distributed.parcels import to_wire
 from fastrl_buffers.storage.pool_choice import FrameOptions
 from tests.support.graphs import InTurn, same
 from tests.support.grid import UNITS, check_entries, fill

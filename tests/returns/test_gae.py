@@ -8,8 +8,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 import fastrl_buffers as fb
-from fastrl_buffers.core.scan import scanned_trace
-from fastrl_buffers.returns import _deltas
+from fastrl_buffers.returns import _deltas, scanned_trace
 from tests.support.returns import random_inputs
 from tests.support.streams import fractions
 

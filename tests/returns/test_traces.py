@@ -8,7 +8,7 @@ from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 import fastrl_buffers as fb
 from fastrl_buffers import returns as estimators
-from fastrl_buffers.core.scan import scanned_trace
+from fastrl_buffers.returns import scanned_trace
 from tests.support.returns import random_inputs
 from tests.support.streams import fractions
 

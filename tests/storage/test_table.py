@@ -12,16 +12,14 @@ from hypothesis import strategies as st
 
 from fastrl_buffers.core.layout import Layout
 from fastrl_buffers.storage.allocators import Ram
-from fastrl_buffers.storage.columns import ColumnTable
 from fastrl_buffers.storage.deduplicated import DeduplicatedTable
 from fastrl_buffers.storage.factory import absorb_any
-from fastrl_buffers.storage.journaled import JournaledTable
 from fastrl_buffers.storage.memmap import MappedFiles
-from fastrl_buffers.storage.packed import PackedTable
+from fastrl_buffers.storage.packed import JournaledTable, PackedTable
 from fastrl_buffers.storage.pool_choice import FrameOptions
 from fastrl_buffers.storage.serials import Counters
 from fastrl_buffers.storage.table import Segment
-from fastrl_buffers.storage.tensors import TensorTable
+from fastrl_buffers.storage.tensors import ColumnTable, TensorTable
 
 CAPACITY = 7
 

@@ -17,8 +17,7 @@ from ...system.escaping import errors_escaped
 from ..base_reader import Dataset, Episode
 from ..renaming import Rename
 from ..wrong_format import wrong_format_error
-from .cameras import Frames
-from .columns import Columns, StepArrays, choose_columns, why_not_rows
+from .columns import Columns, Frames, StepArrays, choose_columns, why_not_rows
 from .ends import Jumps, Marks, Span, Spans, require_rows
 from .layouts import LAYOUTS, Mark
 from .naming import find_groups, name_arrays

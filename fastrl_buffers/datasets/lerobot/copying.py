@@ -14,8 +14,7 @@ from ...core.leaves import Field
 from ..draft import Draft
 from ..images import encode_png
 from ..round_trip_notes import Column, Notes
-from ..side_files import SideFiles
-from ..side_tables import Renumbering
+from ..side_files import Renumbering, SideFiles
 from ..statistics import Stats
 from .episode_files import EpisodeFiles
 from .from_steps import codec_like, describe_feature, image_column, with_index_features

@@ -15,13 +15,11 @@ from ...system.interrupts import signals_deferred
 from ..draft import Draft
 from ..hdf5 import Hdf5File
 from ..round_trip_notes import Notes
-from ..side_files import SideFiles
-from ..side_tables import Renumbering
+from ..side_files import Renumbering, SideFiles
 from .episode_files import MAIN_FILE, MAX_ARROW_STEPS, METADATA, NOTES, own_files_of_minari
-from .full_disk_guard import GuardedFile
 from .reader import MinariDataset
 from .spaces import space_leaves
-from .storing import BATCH_BYTES, EPISODE_OVERHEAD_BYTES, store_episodes
+from .storing import BATCH_BYTES, EPISODE_OVERHEAD_BYTES, GuardedFile, store_episodes
 
 _EPISODE_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 _IMPLIED_DETAILS = ("id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mean", "std", "min", "max")))

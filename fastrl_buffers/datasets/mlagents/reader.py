@@ -22,8 +22,7 @@ from ...system.escaping import errors_escaped
 from ..base_reader import Dataset, Episode, split_into_transitions
 from ..renaming import Rename
 from ..wrong_format import wrong_format_error
-from .protobuf import Message, read_length_prefixed
-from .records import BrainSettings, HeaderField, Record
+from .records import BrainSettings, HeaderField, Message, Record, read_length_prefixed
 
 _BRAIN_OFFSET = 33  # The header is padded to this many bytes.
 

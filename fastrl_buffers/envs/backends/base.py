@@ -9,7 +9,7 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
 from ...core.leaves import Key, as_array, as_tensors
 from ...core.user_code import call_without_grad
-from ..info_warnings import InfoWatch
+from ..info import InfoWatch
 from ..lanes import Lanes, LaneTracker
 from ..memories import Leaves, take, with_rows
 from ..options import Options

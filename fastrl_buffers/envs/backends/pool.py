@@ -8,16 +8,14 @@ from gymnasium.vector import AutoresetMode
 
 from ...core import timers
 from ...core.leaves import Key
-from ..info import VectorInfo
-from ..info_warnings import names_in_vector
+from ..info import VectorInfo, names_in_vector
 from ..lanes import Lanes
 from ..options import Options
 from ..row_schema import Extras, RowSchema
 from ..spaces import checked_array, reward_array
 from ..writer import StepColumns
-from .autoreset import autoreset_mode
 from .base import GymBackend, PendingActions, check_step_result
-from .kinds import batch_size_of, is_ale
+from .kinds import autoreset_mode, batch_size_of, is_ale
 
 REMEDY = "make the env with batch_size=num_envs"
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from ...core import timers
 from ...core.leaves import Key, as_tensor
-from ..info import overwrite_actions, single_column
-from ..info_warnings import names_in
+from ..info import names_in, overwrite_actions, single_column
 from ..lanes import Lanes
 from ..options import Options
 from ..row_schema import Extras, RowSchema, Spaces

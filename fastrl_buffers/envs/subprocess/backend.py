@@ -15,12 +15,12 @@ from ..info import overwrite_actions
 from ..lanes import Lanes
 from ..options import Options
 from ..resume.env_names import EnvNames
-from ..resume.normalisers import NormaliserReport
+from ..resume.env_state import NormaliserReport
 from ..row_schema import Extras, RowSchema, Spaces
 from ..spaces import reward_array
 from ..writer import StepColumns
 from .pool import Worker, WorkerPool
-from .shared_memory import AFTER_STEP, FOR_RESET, Plan, map_arrays, no_arrays, size_of
+from .worker import AFTER_STEP, FOR_RESET, Plan, map_arrays, no_arrays, size_of
 
 _MOST_RESTARTS = 3  # A worker is replaced at most this often without a step between.
 

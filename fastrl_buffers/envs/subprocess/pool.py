@@ -19,8 +19,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from ...core import timers
 from ..options import Options
-from .shared_memory import open_memory
-from .worker import GRACE, serve
+from .worker import GRACE, open_memory, serve
 
 _STARTUP = 120.0  # Seconds beyond the timeout, in which a worker imports its modules and makes its envs.
 

@@ -1,7 +1,7 @@
 """BufferBase: all that ReplayBuffer, Mixer and ShardedBuffer have in common, and the requests that it makes of them."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,12 +10,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_keys
+from ..core.devices import send
 from ..core.leaves import CPU, Key, as_arrays, to_tensordict, with_batch_size
 from ..core.rows import Rows
 from ..core.settings import HasSettings
 from ..core.spec import Spec
 from . import argument_checks
-from .device_transfer import to_device
 
 Keys = tuple[Key, ...] | None  # The keys that a user has asked for, or None for all.
 
@@ -149,3 +149,28 @@ class BufferBase(HasSettings):
         """The rows' priorities, (|error| + eps)**alpha, as float64 on the CPU. Without any, they are 1."""
         array = argument_checks.as_integers("index", index)
         return self._fb_look_up(Lookup("priorities", array.ravel(), array.ravel()))["priority"].reshape(array.shape)
+
+
+# Moving a sample to its device.
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def to_device(leaves: dict[Key, Tensor], device: torch.device) -> dict[Key, Tensor]:
+    """The leaves on `device`. Their sources may be overwritten as soon as this returns.
+
+    To CUDA they go through pinned copies on a side stream, so that the host does not wait for the work that
+    is queued. Only there is `non_blocking` safe: torch keeps a pinned block until its transfer is done.
+    """
+    if device.type != "cuda":
+        return {key: send(leaf, device) for key, leaf in leaves.items()}
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    with torch.cuda.stream(side):
+        sent = {key: leaf.pin_memory().to(device, non_blocking=True) for key, leaf in leaves.items() if leaf.is_cpu}
+    main.wait_stream(side)
+    for leaf in sent.values():
+        leaf.record_stream(main)
+    return {key: sent.get(key, leaf).to(device) for key, leaf in leaves.items()}

@@ -9,9 +9,9 @@ from ..core.leaves import Key
 from ..core.pipe import Pipe, derived
 from ..core.settings import Setting
 from ..core.spec import Spec
-from ..replay.lookups import check_chosen_keys
+from ..replay.base import check_chosen_keys
 from ..replay.protocol import Buffer, check_buffer, sample_from
-from .feeder import sample_spec
+from .store import sample_spec
 
 
 class Batches(Pipe):
