@@ -108,7 +108,7 @@ def beside_peers() -> None:
     wanted = ours[torch.from_numpy(places)]
     for key in ("obs", "next_obs"):
         assert torch.equal(pooled[torch.from_numpy(places)][key], wanted[key])
-        assert np.array_equal(np.moveaxis(stacked._encode_sample(places)[key], -1, 1), wanted[key])
+        assert np.array_equal(np.moveaxis(stacked._encode_sample(places)[key], -1, 1), wanted[key])  # noqa: SLF001
         assert torch.equal(torch.stack([zipped[int(place)][key] for place in places]), wanted[key])
 
     times = race({name: partial(each.sample, BATCH) for name, each in zip(BUFFERS, (ours, pooled, stacked, zipped))})

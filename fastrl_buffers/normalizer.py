@@ -150,11 +150,11 @@ class Normalizer(nn.Module):
         """
         with torch.inference_mode(False), torch.no_grad():
             leaves = list(self._leaves(obs, (), needs_all=True))
-            merged = [leaf._merged_with(leaf._checked(value, path), mask) for path, leaf, value in leaves]
+            merged = [leaf._merged_with(leaf._checked(value, path), mask) for path, leaf, value in leaves]  # noqa: SLF001
             are_finite = [moments.is_finite() for moments in merged]
             all_finite = torch.stack(are_finite).all()
             for (_, leaf, _), moments, is_finite in zip(leaves, merged, are_finite):
-                leaf._store(moments, all_finite, is_finite)
+                leaf._store(moments, all_finite, is_finite)  # noqa: SLF001
         self._fb_report(wait=False)
 
     def _store(self, moments: Moments, all_finite: Tensor, is_finite: Tensor) -> None:
@@ -168,7 +168,7 @@ class Normalizer(nn.Module):
 
     def _fb_report(self, *, wait: bool, top: tuple[str, ...] = ("obs",)) -> None:
         """Raises if an update was refused. With `wait`, it asks the device."""
-        paths = [path for path, leaf, _ in self._leaves(None, ()) if leaf._alarm.has_gone_off(wait=wait)]
+        paths = [path for path, leaf, _ in self._leaves(None, ()) if leaf._alarm.has_gone_off(wait=wait)]  # noqa: SLF001
         if paths:
             raise NotFinite(paths[0], top)
 
@@ -221,7 +221,7 @@ class Normalizer(nn.Module):
             return
         parts = self._parts_of(obs, path, True) if needs_all else [(*item, None) for item in self._parts.items()]
         for name, part, value in parts:
-            yield from part._leaves(value, (*path, name), needs_all)
+            yield from part._leaves(value, (*path, name), needs_all)  # noqa: SLF001
 
     def extra_repr(self) -> str:
         return "" if self._parts else f"{list(self.mean.shape)}, clip={self._clip}"

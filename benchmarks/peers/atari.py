@@ -84,7 +84,7 @@ def with_sb3(ours: TensorDict) -> Callable[[], object]:
         buffer.add(obs, next_obs, action, reward, done, [{}])
 
     job = filled(add, partial(buffer.sample, BATCH))
-    rows = buffer._get_samples(CHECKED)
+    rows = buffer._get_samples(CHECKED)  # noqa: SLF001
     check(ours, rows.observations, rows.next_observations, rows.rewards, rows.discounts * (1 - rows.dones))
     return job
 

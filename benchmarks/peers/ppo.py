@@ -107,7 +107,7 @@ def pixels() -> Jobs:
 def data_path(make_env: Callable[[], gym.Env], policy_class: type, *, reuse_values: bool) -> Jobs:
     env = DummyVecEnv([make_env] * ENVS)
     model = PPO(policy_class, env, n_steps=STEPS, gamma=GAMMA, gae_lambda=LAM, seed=0, device="cpu")
-    callback = model._setup_learn(STEPS * ENVS, ConvertCallback(None))[1]
+    callback = model._setup_learn(STEPS * ENVS, ConvertCallback(None))[1]  # noqa: SLF001
     policy, critic = model.policy.act, model.policy.predict_values
 
     def their_batches() -> Any:

@@ -1,4 +1,4 @@
-"""The sentences that tell a user how a graph's settings differ from those in a checkpoint.
+"""Compares graphs: the sentences that say how one differs from a checkpoint, and the summary that saves go by.
 
 Settings are compared as they appear in a manifest. A dict with a "kind" stands for an object of that class.
 """

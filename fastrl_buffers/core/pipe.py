@@ -140,7 +140,7 @@ class Pipe(GraphNode, HasSettings):
             return [self]
         if self._fb_ready:
             return []
-        return [part for source in self._fb_inputs() if isinstance(source, Pipe) for part in source.__ended_parts()]
+        return [part for source in self._fb_inputs() if isinstance(source, Pipe) for part in source.__ended_parts()]  # noqa: SLF001
 
     def __next__(self) -> TensorDictBase:
         if listeners and get_ident() in listeners:

@@ -29,7 +29,7 @@ TensorSpec = tuple[tuple[int, ...], torch.dtype]  # A shape and a dtype.
 # tensordict. These two are aliases, not wrappers, since they run at every step.
 
 # Builds a TensorDict without the public constructor's checks, which take ten times as long.
-unchecked_tensordict = TensorDict._new_unsafe
+unchecked_tensordict = TensorDict._new_unsafe  # noqa: SLF001
 # Returns the dict in which a TensorDict keeps its entries. Compared with `items()`, it saves a tenth of an `add`.
 inner_dict = attrgetter("_tensordict")
 
@@ -53,7 +53,7 @@ flat_tensordict = _flat_tensordict_builder()  # As `unchecked_tensordict`, for l
 
 # torch's grad mode. The public `torch.set_grad_enabled` builds an object, and takes ten times as long.
 
-set_grad_enabled: Callable[[bool], object] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
+set_grad_enabled: Callable[[bool], object] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)  # noqa: SLF001
 
 
 # torch's tensor guards
@@ -69,7 +69,7 @@ def tensor_matcher(examples: list[Tensor]) -> Matcher:
 
 
 def _guards_module() -> Any:
-    return torch._C._dynamo.guards
+    return torch._C._dynamo.guards  # noqa: SLF001
 
 
 def _private_matcher(examples: list[Tensor]) -> Matcher:
@@ -129,7 +129,7 @@ def cpu_allocator(specs: list[TensorSpec]) -> Allocator:
 
 
 def _private_allocator(specs: list[TensorSpec]) -> Allocator:
-    empty_strided = _guards_module()._empty_strided_cpu
+    empty_strided = _guards_module()._empty_strided_cpu  # noqa: SLF001
     arguments = [(shape, _contiguous_strides(shape), dtype) for shape, dtype in specs]
     return lambda: [*starmap(empty_strided, arguments)]
 
@@ -170,7 +170,7 @@ def copy_together(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> N
 
 def writes_to(tensor: torch.Tensor) -> int:
     """A count that rises when the tensor is changed in place. torch keeps none for tensors of inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001
 
 
 # dynamo's list of files to skip
@@ -217,7 +217,7 @@ def stop_threads(node: object) -> None:
     while isinstance(node, BaseNode):
         node = getattr(node, "_it", None)
         if node is not None and hasattr(node, "_shutdown"):
-            node._shutdown()
+            node._shutdown()  # noqa: SLF001
             # The shutdown waits only half a second for a step that is under way.
             for thread in vars(node).values():
                 if isinstance(thread, Thread) and thread.is_alive():
@@ -227,7 +227,7 @@ def stop_threads(node: object) -> None:
 def dataset_of(loader: Any) -> Any:
     """Returns the dataset that a DataLoader was given. It keeps a DataPipe inside a wrapper of its own."""
     is_wrapped = type(loader.dataset).__name__.endswith("DataPipeSerializationWrapper")
-    return loader.dataset._datapipe if is_wrapped else loader.dataset
+    return loader.dataset._datapipe if is_wrapped else loader.dataset  # noqa: SLF001
 
 
 def in_torchdata_thread() -> bool:

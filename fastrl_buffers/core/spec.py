@@ -58,7 +58,7 @@ def per_signal(gamma: Gamma, bootstrap_terminal: Flags, signals: tuple[int, ...]
     return np.full(signals or 1, gamma), np.full(signals or 1, bootstrap_terminal)
 
 
-# `Spec`, which says what a stream is, and the rules by which stages and buffers go by it.
+# The spec
 
 
 DEFAULT_GAMMA = 0.99

@@ -117,7 +117,7 @@ class Timers:
         self._threads.append(root)
         return root
 
-    def _fb_add_worker(self, tree: Tree) -> None:
+    def add_worker(self, tree: Tree) -> None:
         """Merges a worker process's tree below the calling thread's open scope."""
         workers = (self._fb_thread.scope or self._fb_add_thread()).child("workers")
         workers.count += 1

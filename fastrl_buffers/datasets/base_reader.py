@@ -168,8 +168,8 @@ class Dataset(Pipe):
 
     def _with_episodes(self, episodes: list[int]) -> Self:
         twin = self._fb_copy()
-        twin._choose_episodes(episodes, self._fb_lengths)
-        twin._stats = None
+        twin._choose_episodes(episodes, self._fb_lengths)  # noqa: SLF001
+        twin._stats = None  # noqa: SLF001
         return twin
 
     @property
@@ -214,8 +214,8 @@ class Dataset(Pipe):
         """A reader of the same rows, which is at their start and has no open file."""
         self._close_files()
         twin = copy.copy(self)
-        twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False
-        twin._fb_tally, twin._share = Tally(), Dataset._share
+        twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False  # noqa: SLF001
+        twin._fb_tally, twin._share = Tally(), Dataset._share  # noqa: SLF001
         return twin
 
     def _fb_rewind(self) -> None:

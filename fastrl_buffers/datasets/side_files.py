@@ -118,7 +118,7 @@ def _write_parquet(file: Path, rows: list[int], changed: dict[str, Any], earlier
     _parquet().write_table(pa.concat_tables(tables, promote_options="permissive"), target)
 
 
-# The files in a dataset's folder that its format does not name, such as a README, a licence or annotations.
+# Side files
 
 
 RECORD = ".fastrl-buffers.carried.json"  # The checksums of the side files that a copy has written.

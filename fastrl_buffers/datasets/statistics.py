@@ -119,7 +119,7 @@ class PixelStats:
         self._count += len(frames)
 
     def join(self, other: "PixelStats") -> None:
-        self._histogram, self._count = self._histogram + other._histogram, self._count + other._count
+        self._histogram, self._count = self._histogram + other._histogram, self._count + other._count  # noqa: SLF001
 
     def total(self) -> Stats:
         """They have the shape of an image of one pixel."""

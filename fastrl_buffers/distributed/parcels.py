@@ -1,4 +1,4 @@
-"""Rows whose frames travel compressed, between the processes of a ShardedBuffer with `compress`."""
+"""The forms in which rows travel between Ray's processes: flat dicts of arrays, or with their frames compressed."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -48,9 +48,6 @@ def undecoded_table_of(rows: Rows, options: FrameOptions) -> Table:
     return table.undecoded()
 
 
-# Rows whose frames travel compressed, between the processes of a ShardedBuffer with `compress`.
-
-
 # Rows in the form in which they travel between Ray's processes: a flat dict of arrays, called leaves.
 
 
@@ -87,7 +84,7 @@ def fresh(leaves: Mapping[Key, Any], oldest_version: int) -> WireLeaves:
     return dict(leaves) if is_fresh.all() else select_rows(leaves, is_fresh)
 
 
-# Rows whose frames travel compressed, between the processes of a ShardedBuffer with `compress`.
+# Rows whose frames travel compressed
 
 
 class Parcel(NamedTuple):

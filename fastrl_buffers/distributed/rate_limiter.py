@@ -1,4 +1,4 @@
-"""RateLimiter: the rule that keeps a ShardedBuffer's samples in proportion to its inserts."""
+"""RateLimiter, which keeps a ShardedBuffer's samples in proportion to its inserts, and the actor that applies it."""
 
 import asyncio
 from collections import Counter
@@ -28,7 +28,7 @@ class RateLimiter(HasSettings):
     def __init__(self, samples_per_insert: float, band: float, *, warmup: int = 0, timeout: float = 60) -> None:
         self.samples_per_insert, self.band, self.warmup, self.timeout = samples_per_insert, band, warmup, timeout
 
-    def _fb_allows(self, adding: bool, added: int, sampled: int) -> bool:
+    def allows(self, adding: bool, added: int, sampled: int) -> bool:
         """Returns whether an add, or else a sample, may proceed after these totals."""
         balance = (added - self.warmup) * self.samples_per_insert - sampled
         if adding:
@@ -74,7 +74,7 @@ class Coordinator:
         def is_allowed() -> bool:
             if wait is None or self._limiter is None:
                 return True
-            return self._limiter._fb_allows(adding, self._facts["added"], self._facts["sampled"])
+            return self._limiter.allows(adding, self._facts["added"], self._facts["sampled"])
 
         async with self._changed:
             with suppress(TimeoutError):

@@ -206,7 +206,7 @@ class RayStepper(Pipe):
         self.steps += fresh_rows
         self.dropped += stale_rows
         if timers.running is not None and chunk.timers is not None:
-            timers.running._fb_add_worker(chunk.timers)
+            timers.running.add_worker(chunk.timers)
         if self.on_episode:
             self._unreported.extend(chunk.episodes)
 

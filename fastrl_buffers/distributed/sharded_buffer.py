@@ -71,7 +71,7 @@ class ShardedBuffer(RemoteBuffer):
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._num_shards = check_int("num_shards", num_shards)
-        min_rows = unit._fb_min_rows if isinstance(unit, Unit) else 1
+        min_rows = unit.start_rule.least_rows if isinstance(unit, Unit) else 1
         self._capacity = check_int("capacity", capacity, self._num_shards * min_rows)
         if not isinstance(limiter, RateLimiter | None):
             raise TypeError(f"limiter must be a RateLimiter, not {limiter!r}")
@@ -206,7 +206,7 @@ class ShardedBuffer(RemoteBuffer):
         if pool.layout is None:
             layout = propose()
             require_fields("ShardedBuffer", layout, {"env_id": MARKS.fields["env_id"]})
-            trial = ReplayBuffer(self.unit._fb_min_rows if self.unit else 1, unit=self.unit)
+            trial = ReplayBuffer(self.unit.start_rule.least_rows if self.unit else 1, unit=self.unit)
             trial.add(row_of_zeros(layout))  # Rows that a shard would refuse must not fix the layout.
             pool.layout = Layout.from_json(pool.call_coordinator("fix_layout", layout.to_json()))
         return pool.layout
@@ -260,7 +260,7 @@ class ShardedBuffer(RemoteBuffer):
     def _total_priorities(self, batch_size: int) -> np.ndarray | None:
         """Each shard's sum of priorities, or None if the batch cannot be drawn."""
         totals = np.array([status.total_priority for status in self._fb_pool.current_statuses()], np.float64)
-        return totals if totals.sum() > self.sampler._fb_rows_needed(batch_size) - 1 else None
+        return totals if totals.sum() > (batch_size - 1 if self.sampler.distinct else 0) else None
 
     def can_sample(self, batch_size: int | tuple[int, int]) -> bool:
         """Whether the rows allow `sample(batch_size)`. The limiter may still make it wait."""

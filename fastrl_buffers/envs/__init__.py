@@ -1,1 +1,1 @@
-"""Steps envs, and turns what they return into the rows of the step stream. Start reading at `loop.py`."""
+"""Steps envs, and turns what they return into the rows of the step stream. Start reading at `stepper.py`."""

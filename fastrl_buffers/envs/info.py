@@ -107,7 +107,7 @@ def _listed(names: Iterable[Name]) -> str:
     return ", ".join(shown)
 
 
-# Reads entries of the envs' info dicts as columns of the rows.
+# Columns
 
 
 def lookup(infos: Any, key: Key, present: Any = True) -> tuple[Any, Any]:

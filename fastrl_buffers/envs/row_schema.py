@@ -93,7 +93,7 @@ class Choices:
             action[leaf].reshape(*mask.shape[:-1], -1)[..., position] = scores[..., columns].argmax(-1) + first_value
 
 
-# RowSchema: the keys, shapes and dtypes of a stepper's rows.
+# The schema
 
 
 Spaces = tuple[Space[Any], Space[Any]]  # The observation space and the action space of one env or agent.

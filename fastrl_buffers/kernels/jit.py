@@ -36,9 +36,9 @@ def _guard_compilation(dispatcher: Any) -> None:
     It patches private parts of numba's dispatcher. A call to code that is already compiled passes through none of them.
     """
     with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder is writable.
-        dispatcher._cache = _OptionalCache(dispatcher.py_func)
-    compile_for_args = signals_deferred()(dispatcher._compile_for_args)
-    dispatcher._compile_for_args = torch.compiler.disable(compile_for_args)
+        dispatcher._cache = _OptionalCache(dispatcher.py_func)  # noqa: SLF001
+    compile_for_args = signals_deferred()(dispatcher._compile_for_args)  # noqa: SLF001
+    dispatcher._compile_for_args = torch.compiler.disable(compile_for_args)  # noqa: SLF001
     dispatcher.typeof_pyval = torch.compiler.disable(dispatcher.typeof_pyval)
 
 
@@ -67,7 +67,7 @@ class _OptionalCache(FunctionCache):
     def _discard(self) -> None:
         """Deletes the cache's index. numba writes it before the code, so it may point to an older version's code."""
         with suppress(OSError):
-            os.remove(self._cache_file._index_path)
+            os.remove(self._cache_file._index_path)  # noqa: SLF001
 
 
 @cache

@@ -19,6 +19,12 @@ class StartRule(NamedTuple):
     prioritize_ends: bool = False
     whole_episodes: bool = False  # If so, a start is the first step of a whole episode of `length` steps or more.
     history: int = 0  # The steps that must be held before a start. It goes only with `length`.
+    cross_episodes: bool = False  # Whether an episode's end leads on to its lane's next episode.
+
+    @property
+    def least_rows(self) -> int:
+        """The fewest rows in which a start can be eligible."""
+        return 1 if self.pad else self.history + self.length
 
 
 @kernel
@@ -36,10 +42,10 @@ def link_and_count(
 ) -> None:
     """Links in `count` rows, counts the starts that they make eligible, and brings the sum tree up to date.
 
-    `counters` are the table's. `rules` is `cross` and `counted`, followed by a `StartRule`. `oldest_before` is the
+    `counters` are the table's. `rules` is `counted`, followed by a `StartRule`. `oldest_before` is the
     oldest row that was held before these came. The other arguments are those of `links.extend`.
     """
-    cross, counted, length, stride, pad, ends, whole_episodes, history = rules
+    counted, length, stride, pad, ends, whole_episodes, history, cross = rules
     written = counters[WRITTEN]
     oldest = max(counters[OLDEST], written - len(links))
     counts, start, stop = tree_from(tree)[3], max(first, oldest), first + count

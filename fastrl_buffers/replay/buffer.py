@@ -25,7 +25,7 @@ from .internals import BufferInternals
 from .ring import Ring, RingSettings
 from .samplers import Sampler, Uniform, kept_by
 from .saved_parts import publish_arguments, published_arguments
-from .units import Unit
+from .units import Unit, requirement_of
 
 
 class ReplayBuffer(BufferBase):
@@ -74,8 +74,8 @@ class ReplayBuffer(BufferBase):
             raise TypeError(f"unit must be an instance such as Sequences(16) or Episodes(), not {unit!r}")
         capacity = check_int("capacity", capacity)
         accelerator = check_device(storage_device, "storage_device")  # None for the CPU.
-        if unit and unit._fb_min_rows > capacity:
-            raise ValueError(f"capacity={capacity} is too small for {unit}, which needs {unit._fb_requirement()}")
+        if unit and unit.start_rule.least_rows > capacity:
+            raise ValueError(f"capacity={capacity} is too small for {unit}, which needs {requirement_of(unit)}")
         check_bool("optimize_memory", optimize_memory)
         compress = check_compress(compress)
         for name, value in (("optimize_memory", optimize_memory), ("compress", compress), ("memmap_dir", memmap_dir)):

@@ -29,7 +29,7 @@ from . import argument_checks
 from .base import Keys, Lookup
 from .ring import Errors, Ring, RingSettings
 from .samplers import choose, priorities_for
-from .units import dimensions_under
+from .units import dimensions_under, find_start, requirement_of
 
 T = TypeVar("T")
 Change = Callable[[Ring | None], object]
@@ -290,7 +290,7 @@ class BufferInternals:
             return "the buffer is empty; add rows first, or ask can_sample"
         starts = int(self._ring.linked.counts.sum()) if unit else count
         if unit and not starts:
-            return f"{unit} needs {unit._fb_requirement()}, and the buffer's {count} rows hold none; ask can_sample"
+            return f"{unit} needs {requirement_of(unit)}, and the buffer's {count} rows hold none; ask can_sample"
         if self.settings.sampler.distinct:
             return f"without replacement the buffer needs that many to draw from, and it has {starts}; ask can_sample"
         return "every priority in the buffer is 0; give Prioritized an eps above 0, or let priority_of return more"
@@ -352,7 +352,7 @@ class BufferInternals:
             return serials, per_entry, 0
         if not serials.shape[1]:
             raise ValueError(f"index has the shape {list(serials.shape)}, but each sequence needs a step")
-        return serials, per_entry, unit._fb_find_start(serials.shape[1])
+        return serials, per_entry, find_start(unit, serials.shape[1])
 
 
 def _add_while_there_is_room(ring: Ring, rows: Rows, errors: Errors | None) -> None:

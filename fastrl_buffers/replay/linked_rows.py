@@ -46,7 +46,6 @@ class LinkedRows:
         allocator: Allocator,
         *,
         unit_name: str,
-        cross_episodes: bool,
         gives_is_first: bool,
         start_rule: StartRule,
     ) -> None:
@@ -56,7 +55,7 @@ class LinkedRows:
         self.counts = allocator.array("counts", (table.capacity,), np.int32)
         self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + links.NO_BUCKETS,), np.int64)
         self._counted_ids = [name for name in IDS if name not in layout.fields]
-        self._rules = (*map(int, (cross_episodes, "episode_id" in self._counted_ids, *start_rule)),)
+        self._rules = (*map(int, ("episode_id" in self._counted_ids, *start_rule)),)
         self._reader = StepReader(unit_name, remedy_if_merged=IF_MERGED)
         self._gives_is_first = gives_is_first
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
@@ -101,7 +100,7 @@ class LinkedRows:
         """
         rules = self._rules
         if self.by_lane_only:
-            marks, rules = _as_episodes_of_one_step(marks[0]), (1, *rules[1:])  # This rule crosses episodes.
+            marks, rules = _as_episodes_of_one_step(marks[0]), (*rules[:-1], 1)  # This rule crosses episodes.
         elif self.layout.device_or_none is not None:
             marks = fetch(marks)
         counters, tree, handles = self.table.counters.array, starts.tree_arrays.handles, handles_of(marks)

@@ -105,9 +105,8 @@ class Ring:
                 self.layout,
                 beside_rows,
                 unit_name=type(unit).__name__,
-                cross_episodes=unit._fb_crosses_episodes,
                 gives_is_first="is_first" in unit.adds,
-                start_rule=unit._fb_start_rule,
+                start_rule=unit.start_rule,
             )
         prioritized = prioritized_in(sampler)
         self.starts = Starts(
@@ -125,7 +124,7 @@ class Ring:
         self._tells_of_errors = sampler.on_update_priority is not None
         self._add_is_atomic = self.table.appends_atomically and not (unit or sampler.priority_of or sampler.on_add)
         self._cuts_on_device = bool(self.layout.device_or_none and unit and unit.read_on_device) and (
-            unit is not None and unit._fb_min_rows == 1
+            unit is not None and unit.start_rule.least_rows == 1
         )
         self._trusts_unit = is_ours(type(unit))
 

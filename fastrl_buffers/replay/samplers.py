@@ -74,10 +74,6 @@ class Sampler(Part):
         places, weights = draw_positions(self, count, len(starts), rng)
         return Drawn((starts.at(places), weights))
 
-    def _fb_rows_needed(self, batch_size: int) -> int:
-        """Returns the fewest eligible starts from which such a batch can be drawn."""
-        return batch_size if self.distinct else 1
-
     def _fb_outline(self) -> State:
         keeps = [
             [name, first.dtype.str, list(first.shape), first.tobytes().hex()] for name, first in kept_by(self).items()

@@ -1,4 +1,4 @@
-"""Builds the sampler or the unit that a manifest describes.
+"""Builds the sampler or the unit that a manifest or a `memmap_dir` describes.
 
 No code is saved. So a part that had a user's code gets a stand-in, with which a buffer does all that needs none.
 """
@@ -35,7 +35,7 @@ def build_part(entry: State | None, state: State) -> Any:
         given["offsets"] = {key_of(path): steps for path, steps in entry["offsets"]}
     part = kind(**{key: value for key, value in given.items() if key in kind._fb_declared})
     part._fb_set_state(state)
-    part._first_arguments = {key: value for key, value in part._first_arguments.items() if key in entry}
+    part._first_arguments = {key: value for key, value in part._first_arguments.items() if key in entry}  # noqa: SLF001
     return part
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core.checks import check_bool, check_int
 from ..core.layout import Layout
 from ..core.leaves import Key, as_tensors, flatten
-from ..core.settings import Setting
+from ..core.settings import Setting, saved_values
 from ..core.spec import Spec
 from ..core.steps import BOOL, refuse_keys, require_fields
 from ..kernels.starts import StartRule
@@ -55,7 +55,6 @@ class Unit(Part):
     # simulator's steps go in without a wait for the device. Every row must be eligible.
     read_on_device: Callable[..., dict[Key, Tensor]] | None = None
     _fb_rule: Mapping[str, Any] = {"length": 1}  # The constructor's arguments, by their names in a `StartRule`.
-    _fb_crosses_episodes = False
 
     def __init__(
         self,
@@ -75,8 +74,8 @@ class Unit(Part):
             "prioritize_ends": check_bool("prioritize_ends", prioritize_ends),
             "whole_episodes": check_bool("whole_episodes", whole_episodes),
             "history": check_int("history", history, 0),
+            "cross_episodes": check_bool("cross_episodes", cross_episodes),
         }
-        self._fb_crosses_episodes = check_bool("cross_episodes", cross_episodes)
         if cross_episodes and prioritize_ends:
             raise ValueError("prioritize_ends moves late starts, but with cross_episodes none is late; drop one")
         others = stride > 1 or cross_episodes or pad or prioritize_ends
@@ -120,43 +119,37 @@ class Unit(Part):
     def prepare(self, layout: Layout) -> Any:
         """Returns what `read` finds as `steps.reader.parts` when it reads these keys. It is worked out once."""
 
-    # For the package
-
     @property
-    def _fb_start_rule(self) -> StartRule:
+    def start_rule(self) -> StartRule:
+        """Which rows are eligible as starts: the constructor's arguments, under their names."""
         return StartRule(**self._fb_rule)
 
-    @property
-    def _fb_min_rows(self) -> int:
-        """The fewest rows in which a start can be eligible."""
-        rule = self._fb_start_rule
-        return 1 if rule.pad else rule.history + rule.length
-
-    def _fb_requirement(self) -> str:
-        """For an error: what the buffer must hold for a start to be eligible."""
-        rule = self._fb_start_rule
-        if rule.whole_episodes:
-            return f"a whole episode, from step 0 to a flag, of at least {rule.length} step(s)"
-        text = f"{self._fb_min_rows} consecutive step(s) of one {'lane' if self._fb_crosses_episodes else 'episode'}"
-        if rule.stride > 1:
-            text += f", from a multiple of stride={rule.stride}"
-        return f"{text} (or pad=True)" if "pad" in self._fb_declared and not rule.pad else text
-
-    def _fb_find_start(self, steps: int) -> int:
-        """Returns the place of the start in an `index` of that many steps, whose burn-in may have been cut off."""
-        before, length = self.start_step or 0, self._fb_rule["length"]
-        if before and steps < before + length:
-            if steps != length:
-                raise ValueError(
-                    f"index has {steps} steps, so its starts cannot be told; pass a sample's 'index' whole, "
-                    f"or with just its burn_in={before} steps cut off"
-                )
-            return 0
-        return before
-
     def _fb_outline(self) -> State:
-        rule = {**self._fb_rule, "cross_episodes": self._fb_crosses_episodes}
-        return {"starts": rule, "start_step": self.start_step}
+        return {"starts": self.start_rule._asdict(), "start_step": self.start_step}
+
+
+def requirement_of(unit: Unit) -> str:
+    """For an error: what the buffer must hold for a start to be eligible."""
+    rule = unit.start_rule
+    if rule.whole_episodes:
+        return f"a whole episode, from step 0 to a flag, of at least {rule.length} step(s)"
+    text = f"{rule.least_rows} consecutive step(s) of one {'lane' if rule.cross_episodes else 'episode'}"
+    if rule.stride > 1:
+        text += f", from a multiple of stride={rule.stride}"
+    return f"{text} (or pad=True)" if hasattr(unit, "pad") and not rule.pad else text
+
+
+def find_start(unit: Unit, steps: int) -> int:
+    """Returns the place of the start in an `index` of that many steps, whose burn-in may have been cut off."""
+    before, length = unit.start_step or 0, unit.start_rule.length
+    if before and steps < before + length:
+        if steps != length:
+            raise ValueError(
+                f"index has {steps} steps, so its starts cannot be told; pass a sample's 'index' whole, "
+                f"or with just its burn_in={before} steps cut off"
+            )
+        return 0
+    return before
 
 
 def dimensions_under(unit: Unit | None) -> int:
@@ -234,8 +227,8 @@ class Sequences(Unit):
         return spec.replace(kind="sequences")
 
     def __repr__(self) -> str:
-        defaults = Sequences(self.length)._fb_fixed_arguments()
-        changed = [f", {name}={value}" for name, value in self._fb_fixed_arguments().items() if value != defaults[name]]
+        defaults = saved_values(Sequences(self.length))
+        changed = [f", {name}={value}" for name, value in saved_values(self).items() if value != defaults[name]]
         return f"{type(self).__name__}({self.length}{''.join(changed)})"
 
 

@@ -177,7 +177,7 @@ def _bytes_of(leaf: Tensor) -> np.ndarray:
     return as_array("obs", leaf).reshape(len(leaf), -1).view(np.uint8)
 
 
-# AdvantageBuffer: gathers rollouts from a step stream, and adds their GAE advantages (Schulman et al., 2016).
+# The stage
 
 
 _MAX_RESERVED_BYTES = 1 << 30

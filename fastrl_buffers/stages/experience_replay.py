@@ -137,5 +137,5 @@ class ExperienceReplay(Pipe):
 
 
 def _check_batch_size(batch_size: int, buffer: Buffer) -> None:
-    if isinstance(buffer, ReplayBuffer) and buffer.sampler._fb_rows_needed(batch_size) > buffer.capacity:
+    if isinstance(buffer, ReplayBuffer) and buffer.sampler.distinct and batch_size > buffer.capacity:
         raise ValueError(f"batch_size={batch_size} distinct rows never fit a capacity of {buffer.capacity}; lower it")

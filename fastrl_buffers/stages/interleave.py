@@ -1,4 +1,4 @@
-"""Interleave: joins several step streams into one."""
+"""Interleave, and the base that it shares with `concat`. Both join several step streams into one."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -95,7 +95,7 @@ class SourceLanes(OrderedPipe):
         return rows.with_own_columns({"env_id": env_id * self._source_count + self._source_index})
 
 
-# Interleave: joins several step streams into one.
+# The stage
 
 
 class Interleave(JoinedSources):

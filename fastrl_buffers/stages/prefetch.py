@@ -58,7 +58,7 @@ class ThreadSettings(NamedTuple):
             self.stream.wait_stream(earlier.stream or torch.cuda.default_stream(self.stream.device))
 
 
-# Prefetch: reads items ahead in a thread.
+# The stage
 
 
 _EXIT_WAIT_SECONDS = 2.0  # The longest that an exit or a garbage collection waits for the thread.

@@ -144,7 +144,7 @@ class DeduplicatedTable(Table):
     def undecoded(self, except_for: Collection[Key] = ()) -> "DeduplicatedTable":
         """A view for reading, which gives the numbers of compressed frames in their place."""
         view = copy.copy(self)
-        view._parts = {}
+        view._parts = {}  # noqa: SLF001
         groups = [keys for keys, pool in self._groups if pool.codec and not set(keys) & set(except_for)]
         view.undecoded_keys = [key for keys in groups for key in keys]
         return view

@@ -1,4 +1,4 @@
-"""PackedTable: the usual table, for rows on the host."""
+"""The usual tables, whose rows are packed into bytes on the host: in RAM, or in files that processes share."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""TensorTable: the table for rows on a GPU or another device, and for large rows that lie in tensors already."""
+"""The tables with a tensor for each key: for rows on a device, and for large rows that are read key by key."""
 
 from collections import Counter
 from collections.abc import Mapping

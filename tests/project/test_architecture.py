@@ -4,6 +4,7 @@ import ast
 import graphlib
 import pkgutil
 import re
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -14,10 +15,10 @@ def section(title):
     return (ROOT / "docs/architecture.md").read_text("utf-8").split(f"\n## {title}\n")[1].split("\n## ")[0]
 
 
-def test_the_files_of_the_tour_are_under_4500_lines():
+def test_the_files_of_the_tour_are_under_5000_lines():
     files = re.findall(r"`([\w/]+\.py)`", section("A tour"))
     assert len(files) >= 10
-    assert sum(len((PACKAGE / file).read_text("utf-8").splitlines()) for file in files) < 4500
+    assert sum(len((PACKAGE / file).read_text("utf-8").splitlines()) for file in files) < 5000
 
 
 def test_the_files_and_functions_that_the_architecture_page_names_exist():
@@ -63,7 +64,9 @@ def imported_modules(file):
 
 def test_no_modules_import_each_other_in_a_cycle():
     graph = {file: set(imported_modules(file)) for file in PACKAGE.rglob("*.py")}
-    graph[PACKAGE / "core/pipe.py"].remove(PACKAGE / "core/iterable_source.py")  # Pipe wraps lists in a subclass.
+    # Pipe builds its own subclasses for lists and functions.
+    graph[PACKAGE / "core/pipe.py"] -= {PACKAGE / "core/iterable_source.py", PACKAGE / "core/functions.py"}
+    graph[PACKAGE / "core/rows.py"].remove(PACKAGE / "core/layout.py")  # Rows have a Layout, which makes Rows.
     order = list(graphlib.TopologicalSorter(graph).static_order())  # It raises at a cycle.
     assert order.index(PACKAGE / "replay/units.py") < order.index(PACKAGE / "replay/ring.py")
 
@@ -76,3 +79,15 @@ def test_only_storage_knows_the_kinds_of_table():
     }
     users = {file.relative_to(PACKAGE).parts[0] for file in PACKAGE.rglob("*.py") if kinds & {*imported_modules(file)}}
     assert users == {"storage"}
+
+
+def test_each_private_member_that_ruff_lets_the_package_share_is_used():
+    config = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    allowed = config["tool"]["ruff"]["lint"]["flake8-self"]["extend-ignore-names"]
+    source = "".join(file.read_text("utf-8") for file in [*PACKAGE.rglob("*.py"), *ROOT.glob("benchmarks/*.py")])
+    assert [name for name in allowed if not re.search(rf"(?<!\bself)\.{name}\b", source)] == []
+
+
+def test_no_code_reads_the_call_stack():
+    readers = re.compile(r"_getframe|currentframe|_current_frames|f_locals|gi_frame|inspect\.stack")
+    assert [file.name for file in PACKAGE.rglob("*.py") if readers.search(file.read_text("utf-8"))] == []

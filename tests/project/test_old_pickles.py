@@ -15,6 +15,7 @@ import re
 import pytest
 import torch
 
+import fastrl_buffers as fb
 from tests.support import pickled
 from tests.support.graphs import GRAPHS, STORED, same
 from tests.support.pickled import BUFFERS, feed, filled
@@ -74,3 +75,15 @@ def test_rows_that_a_released_buffer_had_not_yet_given_a_priority_get_the_highes
     """The release pickled it under `Prioritized(alpha=1, eps=0)` after adding errors 2 and 9, and a third row."""
     buffer = pickle.loads(lzma.decompress((STORED / "pickled_new_rows_v1.xz").read_bytes()))
     assert buffer.priorities(buffer.indices).tolist() == [2, 9, 9]
+
+
+def test_a_released_model_with_a_normalizer_loads_whole_and_as_a_state_dict():
+    """It had seen the states [1, 10] and [3, 30], and the x 0 and 4."""
+    saved = torch.load(io.BytesIO(lzma.decompress((STORED / "normalizer_v1.pt.xz").read_bytes())), weights_only=False)
+    rebuilt = torch.nn.Sequential(fb.Normalizer({"state": (2,), "a.b": {"x": (1,)}}, clip=1.5))
+    rebuilt.load_state_dict(saved["state_dict"])
+    obs = {"state": torch.tensor([[3.0, 90]]), "a.b": {"x": torch.tensor([[0.0]])}}
+    for model in (saved["whole"], rebuilt):
+        torch.testing.assert_close(model(obs), {"state": torch.tensor([[1, 1.5]]), "a.b": {"x": -torch.ones(1, 1)}})
+        model[0].update(obs)
+        assert (model[0]["state"].count, model[0]["a.b", "x"].mean) == (3, pytest.approx(4 / 3))

@@ -59,7 +59,7 @@ class Frames(Array):
         return frame[..., ::-1] if self._is_swapped and image.mode == "RGB" else frame
 
 
-# Chooses the arrays that become columns of the steps, and puts an episode's steps together from them.
+# Columns
 
 
 _NEEDED = ("obs", "next_obs", "action", "reward")  # An array under these is never left out unasked, unless it is text.

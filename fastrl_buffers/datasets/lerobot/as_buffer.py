@@ -1,5 +1,6 @@
 """A read-only buffer over a LeRobot dataset, whose frames stay in their files."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -66,13 +67,15 @@ class DatasetRows:
     def __init__(self, reader: Any) -> None:
         self._reader, own = reader, reader._fb_files
         self._files = EpisodeFiles(own.meta, own.image_size, own.tolerance, reads_ahead=False)
-        self._keys_by_camera = reader._fb_keys_by_camera()
+        self._keys_by_camera = reader.keys_by_camera()
         self._first_frames: dict[str, np.ndarray] = {}  # By camera. They show the shape and dtype of all.
         self._timestamps: dict[int, np.ndarray] = {}  # By episode.
         self._images: OrderedDict[tuple[str, int], Any] = OrderedDict()  # Arrow columns, by camera and episode.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DatasetRows, (self._reader,)
+        reader = copy.copy(self._reader)
+        del reader._fb_tally  # It tells of this process, and is no part of the stored format.
+        return DatasetRows, (reader,)
 
     @cached_property
     def small_columns(self) -> Table:
@@ -87,7 +90,7 @@ class DatasetRows:
         for camera, keys in self._keys_by_camera.items():
             number = first[keys[0]].numpy()
             self._first_frames[camera] = stacked(self._decode(camera, number, self._load_images(camera, number)), 1)
-            first |= dict.fromkeys(keys, self._reader._fb_as_leaf(keys[0], self._first_frames[camera]))
+            first |= dict.fromkeys(keys, self._reader.as_leaf(keys[0], self._first_frames[camera]))
         return Layout.of(first)
 
     def new_table(self, counters: Counters) -> Table:
@@ -101,7 +104,7 @@ class DatasetRows:
             if wanted:
                 frames = self._frames(camera, np.stack([leaves[key].numpy().ravel() for key in wanted]))
                 for key, own in zip(wanted, frames):
-                    leaf = self._reader._fb_as_leaf(camera_keys[0], own)
+                    leaf = self._reader.as_leaf(camera_keys[0], own)
                     leaves[key] = leaf.reshape(*serials.shape, *leaf.shape[1:])
         return leaves
 

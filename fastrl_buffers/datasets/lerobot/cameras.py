@@ -126,7 +126,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_decoders)
 
 
-# Cameras: reads any frames of a LeRobot dataset, from its videos or from the images in its data files.
+# Cameras
 
 
 _SPARE_SECONDS = 1.0  # A camera may stop a moment after the rest of the recording.

@@ -43,7 +43,7 @@ class Source:
         self.reader, self.rows_only = reader, rows_only
         self.meta = meta = reader._fb_files.meta
         self.episodes = [n for n in reader.episodes if partial or not (meta.notes and meta.notes.is_partial(n))]
-        read, unread = reader._fb_features_to_copy()
+        read, unread = reader.features_to_copy()
         self.unread = [] if rows_only else unread
         self.features = [name for name in meta.features if name in read or name in self.unread]
         self.annotations: dict[int, Any] = {}
@@ -90,7 +90,7 @@ class Source:
 
 def why_not_copied(sources: list[Source], fps: float, old: Info | None) -> str | None:
     """Returns None if the episodes can be copied as they are stored, and otherwise what stands in the way."""
-    if changes := [name for source in sources for name in source.reader._fb_changes()]:
+    if changes := [name for source in sources for name in source.reader.changing_arguments()]:
         return f"the reader's {changes[0]} changes the rows"
     if any(source.meta.fps != fps for source in sources):
         return "fps changes"
@@ -307,7 +307,7 @@ class Copy:
         for field in self._annotation_fields:
             is_there = row is not None and field.name in row.column_names
             columns[field.name] = row[field.name].cast(field.type) if row and is_there else pa.nulls(1, field.type)
-        if longest := source.reader._fb_longest_length:  # Which episodes ended at the time limit must not change.
+        if longest := source.reader.longest_length:  # Which episodes ended at the time limit must not change.
             columns[LONGEST_LENGTH] = [source.meta.entries[number].longest_length or longest]
         return columns
 

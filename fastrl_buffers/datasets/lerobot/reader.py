@@ -140,7 +140,7 @@ class LeRobotDataset(Dataset):
         self._obs_keys = keys_under(self._names, "obs")  # The keys that also get a `next_` key.
         if meta.notes:
             self._obs_keys += [key for key in keys_under(self._names, "pixels") if self._has_final_obs(key)]
-        sizes = [frame_bytes(meta.features[name].shape, files.image_size) for name in self._fb_keys_by_camera()]
+        sizes = [frame_bytes(meta.features[name].shape, files.image_size) for name in self.keys_by_camera()]
         self._rows_per_piece = 1 + PIECE_BYTES // (1 + sum(sizes)) if sizes else math.inf
         files.require(self.episodes, set(self._names.values()))
 
@@ -223,14 +223,14 @@ class LeRobotDataset(Dataset):
         return not all(map(self._fb_files.has_final_obs, self._fb_files.meta.entries.values()))
 
     @cached_property
-    def _fb_longest_length(self) -> int | None:
+    def longest_length(self) -> int | None:
         """That of the dataset's episodes, if `next.success` is the only hint of which `next.done` is a time limit."""
         features = self._fb_files.meta.features
         has_hint = "next.done" in features and "next.truncated" not in features and _SUCCESS in features
         return max(self._fb_lengths.values(), default=0) if has_hint and features[_SUCCESS].dtype else None
 
     def _may_end_at_time_limit(self, number: int) -> bool:
-        entry, longest = self._fb_files.meta.entries[number], self._fb_longest_length
+        entry, longest = self._fb_files.meta.entries[number], self.longest_length
         return self._done is None and longest is not None and entry.length == (entry.longest_length or longest)
 
     def _is_numbered(self, name: str) -> bool:
@@ -242,7 +242,7 @@ class LeRobotDataset(Dataset):
     def _read_features(self, number: int, start: int, stop: int) -> dict[str, np.ndarray]:
         """Returns the rows `start:stop` of an episode, by feature."""
         files = self._fb_files
-        needs_success = self._done == "success" or (self._done is None and self._fb_longest_length is not None)
+        needs_success = self._done == "success" or (self._done is None and self.longest_length is not None)
         names = list(dict.fromkeys([*self._names.values(), *([_SUCCESS] if needs_success else [])]))
         in_table = [name for name in names if not (files.is_video(name) or self._is_numbered(name))]
         whole = files.table(number, in_table)
@@ -291,7 +291,7 @@ class LeRobotDataset(Dataset):
     def _fb_cheap_items(self, timestamps: dict[int, np.ndarray] | None = None) -> Iterator[TensorDictBase]:
         """Its frames are numbers. `timestamps` collects those of each episode."""
         twin = self._fb_copy()
-        twin._timestamps = {} if timestamps is None else timestamps
+        twin._timestamps = {} if timestamps is None else timestamps  # noqa: SLF001
         with twin:
             yield from twin
 
@@ -299,7 +299,7 @@ class LeRobotDataset(Dataset):
         """The stored ones are not used for numbers: LeRobot's quantiles are only means or bounds of the episodes'."""
         with closing(self._fb_copy()._fb_files) as files:
             stats = stats_of_items(self._numbers(files))
-            for camera, (key, *_) in self._fb_keys_by_camera().items():
+            for camera, (key, *_) in self.keys_by_camera().items():
                 if has_stats(key):
                     stats[key] = self._camera_stats(files, camera, key)
         return stats
@@ -308,7 +308,7 @@ class LeRobotDataset(Dataset):
         """Yields the leaves that are no frames, of many episodes at a time."""
         names = {key: name for key, name in self._names.items() if has_stats(key) and not files.is_camera(name)}
         for file, table in files.joined_tables(self.episodes, list(dict.fromkeys(names.values()))):
-            leaves = {key: self._fb_as_leaf(key, files.decoded(file, table, name)) for key, name in names.items()}
+            leaves = {key: self.as_leaf(key, files.decoded(file, table, name)) for key, name in names.items()}
             yield {"reward": np.zeros(len(table))} | leaves
 
     def _camera_stats(self, files: EpisodeFiles, camera: str, key: Key) -> Stats:
@@ -336,30 +336,30 @@ class LeRobotDataset(Dataset):
         """A read-only ReplayBuffer of all the reader's rows. Frames are decoded when a sample needs them."""
         return DatasetBuffer(self._fb_copy(), unit=unit, sampler=sampler, seed=seed, device=device)
 
-    def _fb_keys_by_camera(self) -> dict[str, list[Key]]:
+    def keys_by_camera(self) -> dict[str, list[Key]]:
         cameras = {name: key for key, name in self._names.items() if self._fb_files.is_camera(name)}
         return {name: [key, next_key(key)] if key in self._obs_keys else [key] for name, key in cameras.items()}
 
-    def _fb_as_leaf(self, key: Key, frames: np.ndarray) -> Tensor:
+    def as_leaf(self, key: Key, frames: np.ndarray) -> Tensor:
         """Frames or numbers as the rows have them under this key, or under its `next_` twin."""
         column = self._noted_columns.get(key)
         leaf = as_tensor(key, frames) if column is None else column.restore(frames).contiguous()
         return self._with_float_dtype(key, leaf)
 
-    def _fb_changes(self) -> list[str]:
+    def changing_arguments(self) -> list[str]:
         """The arguments by which its rows differ from what the dataset stores."""
         changes = {
             "rename": self._is_renamed,
             "float_dtype": self._float_dtype,
             "image_size": self._fb_files.image_size,
-            "done": self._done and (self._done != "terminated" or self._fb_longest_length),
+            "done": self._done and (self._done != "terminated" or self.longest_length),
         }
         return [name for name, is_given in changes.items() if is_given]
 
-    def _fb_features_to_copy(self) -> tuple[list[str], list[str]]:
+    def features_to_copy(self) -> tuple[list[str], list[str]]:
         """The features that it reads, and those that it cannot read and was not told to leave out."""
         meta = self._fb_files.meta
-        needed = {*self._names.values(), *INDEX_FEATURES, *([_SUCCESS] if self._fb_longest_length else [])}
+        needed = {*self._names.values(), *INDEX_FEATURES, *([_SUCCESS] if self.longest_length else [])}
         others = [name for name in meta.features if name not in needed]
         if self._has_chosen_keys:  # Text is no key, and so could not have been chosen.
             entries = meta.info["features"]

@@ -71,7 +71,7 @@ def why_not_copied(sources: list[Source], env: Any) -> str | None:
     """Returns None if the episodes can be copied as they are stored, and otherwise what stands in the way."""
     if sources[0].rows_only:
         return "rows_only is set"
-    if changes := [name for source in sources for name in source.reader._fb_changes()]:
+    if changes := [name for source in sources for name in source.reader.changing_arguments()]:
         return f"the reader's {changes[0]} changes the rows"
     with_spaces = [*(source.reader for source in sources), *([] if env is None else [env])]
     spaces_of = [(each.observation_space, each.action_space) for each in with_spaces]

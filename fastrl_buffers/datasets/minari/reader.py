@@ -117,7 +117,7 @@ class MinariDataset(Dataset):
         finally:
             files.close()
 
-    def _fb_changes(self) -> list[str]:
+    def changing_arguments(self) -> list[str]:
         """The arguments by which its rows differ from what the dataset stores."""
         return self._changes
 

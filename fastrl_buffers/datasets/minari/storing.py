@@ -39,10 +39,10 @@ def store_episodes(storage: Any, episodes: list[Any], details: list[dict[str, An
         storage.get_size = lambda: 0.0  # minari would measure all the dataset's files again after each episode.
         stack.callback(delattr, storage, "get_size")
         if storage.FORMAT == "hdf5":
-            path = storage._file_path
+            path = storage._file_path  # noqa: SLF001
             stack.callback(setattr, storage, "_file_path", path)
             stack.enter_context(signals_deferred())
-            storage._file_path = stack.enter_context(GuardedFile(path))
+            storage._file_path = stack.enter_context(GuardedFile(path))  # noqa: SLF001
         storage.update_episodes(episodes)
         if details and any(details):
             storage.update_episode_metadata(details, [episode.id for episode in episodes])

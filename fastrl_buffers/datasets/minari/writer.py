@@ -87,7 +87,7 @@ def write_minari(
             _copy(played, draft, data_format, entries, progress)
             return root
         for source in played or replaced:
-            if isinstance(source, Source) and "keys" in source.reader._fb_changes() and not replaced:
+            if isinstance(source, Source) and "keys" in source.reader.changing_arguments() and not replaced:
                 carry_beside_rows(source, draft, source.numbered_files(), obstacle)  # `keys` has said what to keep.
             else:
                 carry_beside_rows(source, draft, source.beyond_rows(), obstacle)

@@ -87,7 +87,7 @@ class Message:
         return values[-1] if values else 0
 
 
-# Decodes the protobuf messages of an ML-Agents demonstration into settings, observations and actions.
+# Messages
 
 
 MAX_CHOICES = 1 << 16  # Over all branches of a discrete action.

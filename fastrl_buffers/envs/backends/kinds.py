@@ -1,4 +1,4 @@
-"""Recognises the envs that hold a batch of envs in a way of their own."""
+"""Recognises the kinds of vector env, and says what each autoreset mode means for the rows."""
 
 from abc import abstractmethod
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The backend for a gymnasium vector env that returns numpy arrays. `autoreset.py` explains the three modes."""
+"""The backend for a gymnasium vector env that returns numpy arrays. `kinds.py` explains the three modes."""
 
 import copy
 import warnings

@@ -123,7 +123,7 @@ def _is_corner_of(part: spaces.Box, box: spaces.Box) -> bool:
     return np.array_equal(part.low, box.low[corner]) and np.array_equal(part.high, box.high[corner])
 
 
-# The backends for envs of PettingZoo's parallel API: one with a lane for each agent, and one for each env.
+# Backends
 
 
 ByAgent = Mapping[Any, Any]  # One of the results of a ParallelEnv, by the agents' names.

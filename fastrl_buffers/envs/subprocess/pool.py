@@ -137,7 +137,7 @@ class WorkerPool:
                 raise error
             if not worker.pending:
                 if details and timers.running is not None:
-                    timers.running._fb_add_worker(details)
+                    timers.running.add_worker(details)
                 yield worker, name, result
         now = monotonic()
         if now >= self._next_health_check:

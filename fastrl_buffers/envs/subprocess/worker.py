@@ -95,7 +95,7 @@ def _padded_size(shape: Sequence[int], dtype: np.dtype) -> int:
     return (math.prod(shape) * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
 
 
-# The code that runs in a worker process.
+# The worker
 
 
 GRACE = 5.0  # The seconds that a worker has for closing its envs.
