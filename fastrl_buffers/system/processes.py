@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import pickle
 import secrets
 from functools import cache
 from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -87,6 +90,14 @@ def _table_of_visits() -> Any:
     return multiprocessing.RawArray("b", _MOST_VISITS * _VISIT.itemsize)
 
 
+_sent_tables: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()  # By the process that is being started.
+_received_table = cache(pickle.loads)
+
+
+def _visits_in_new_process(stage: int, table: bytes) -> "WorkerVisits":
+    return WorkerVisits(stage, _received_table(table))
+
+
 class WorkerVisits:
     """Where a DataLoader's workers note that they run a copy of a stage, for its original and later workers to see."""
 
@@ -96,7 +107,12 @@ class WorkerVisits:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is another stage, unless it is made for a process that is being started."""
-        return WorkerVisits, (() if get_spawning_popen() is None else (self._stage, self._table))
+        process = get_spawning_popen()
+        if process is None:
+            return WorkerVisits, ()
+        if process not in _sent_tables:  # Shared memory can be sent just once, and not by the pickler of a DataPipe.
+            _sent_tables[process] = bytes(ForkingPickler.dumps(_table_of_visits()))
+        return _visits_in_new_process, (self._stage, _sent_tables[process])
 
     def note(self, worker: LoaderWorker, position: int) -> None:
         """Notes that this process goes on from `position`, the count of the items that the original has given."""

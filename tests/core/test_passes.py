@@ -57,6 +57,13 @@ def test_each_loop_is_a_whole_pass(source, after):
     assert (len(set(map(tuple, passes))) > 1) == (source is epochs)
 
 
+@pytest.mark.long
+def test_spawned_workers_finish_a_pass_that_was_begun_and_then_begin_another():
+    first = next(graph := epochs().map(torch.clone))
+    batches = loader(graph, num_workers=1, multiprocessing_context="spawn")
+    assert sorted(column([first, *batches], "obs")) == sorted(column(batches, "obs")) == list(range(6))
+
+
 @pytest.mark.parametrize("source", [epochs, reader])
 def test_a_loop_that_was_left_goes_on_and_next_begins_no_pass(source):
     graph = source().map(torch.clone)

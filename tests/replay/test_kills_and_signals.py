@@ -140,7 +140,8 @@ def use_from_a_handler(buffer, unit, folder, copies):
 
 
 def assert_survived(buffer, unit, folder, copies):
-    for each in (buffer, *copies, *[fb.open_buffer(folder, unit=UNITS[unit][0])] * bool(copies)):
+    parts = {"sampler": buffer.sampler, "unit": buffer.unit}
+    for each in (buffer, *copies, *[fb.open_buffer(folder, **parts)] * bool(copies)):
         assert_whole(each, unit)
     work(buffer, 50, rounds=3)
     assert_whole(buffer, unit)
