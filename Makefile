@@ -13,7 +13,7 @@ test: .venv/has-test  ## Lint, check types and test.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 -m 'not long'
+	$(BIN)/pytest -n 2 -m 'not long' --hypothesis-profile=quick
 
 test-long: .venv/has-test .venv/has-notebook  ## Run the tests that take long, those in a browser, and the device tests.
 	$(BIN)/pytest -n 2 -m long

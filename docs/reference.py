@@ -26,6 +26,10 @@ TOPICS = {  # Each topic's public names, in the order of the page.
     "Diagnostics": "audit view_episode plot_returns plot_values write_scalars Timers timed",
     "Adapters": "to_torchrl from_torchrl",
 }
+FOR_THE_PACKAGE = {  # Members that users neither call nor override.
+    fb.Rows: "values handles tensors array leaves copies copy with_own_columns shared with_layout",
+    fb.Table: "append repair export absorb",
+}
 
 
 def signature(name: str, function: object) -> str:
@@ -49,8 +53,8 @@ def members(cls: type) -> list[str]:
     for name, member in inspect.getmembers(cls):
         owners = [base for base in cls.__mro__ if name in vars(base)]
         exported = any(base.__name__ in fb.__all__ for base in owners if base is not cls)
-        is_described = inspect.isfunction(member) or isinstance(member, property | derived)
-        listed = name[0] != "_" and not exported and is_described
+        is_described = inspect.isfunction(member) or inspect.ismethod(member) or isinstance(member, property | derived)
+        listed = name[0] != "_" and not exported and is_described and name not in FOR_THE_PACKAGE.get(cls, "").split()
         if listed and not isinstance(member, Setting) and owners[0].__module__.startswith(fb.__name__):
             title = name if isinstance(member, property | derived) else signature(name, member)
             lines.append(f"- `.{title}` {' '.join((member.__doc__ or '').split())}".rstrip())

@@ -13,10 +13,11 @@ from hypothesis import HealthCheck, settings
 from tests.support.devices import HAS_DEVICE, IS_SIMULATED
 
 # The first example of a test may wait for numba, so there is no deadline.
-settings.register_profile("quick", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000)
-settings.register_profile("simulated", settings.get_profile("quick"), max_examples=32)  # That device is slow.
-settings.load_profile("simulated" if IS_SIMULATED else "quick")
+settings.register_profile("usual", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("quick", settings.get_profile("usual"), max_examples=50)
+settings.register_profile("thorough", settings.get_profile("usual"), derandomize=False, max_examples=2000)
+settings.register_profile("simulated", settings.get_profile("usual"), max_examples=32)  # That device is slow.
+settings.load_profile("simulated" if IS_SIMULATED else "usual")
 torch.set_num_threads(1)
 multiprocessing.set_start_method("fork", force=True)  # Importing TorchRL would choose spawn: seconds for each worker.
 

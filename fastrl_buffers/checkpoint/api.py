@@ -143,6 +143,7 @@ def _restore_graph(graph: Graph, checkpoint: Checkpoint) -> None:
             for saver in graph.savers:
                 saver.install()
             graph.reset(state)
+            _require_no_mismatch(checkpoint, list(graph.followed_gamma_differences(content)))
 
 
 def _require_no_mismatch(checkpoint: Checkpoint, mismatches: list[str]) -> None:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any, TypeVar
 
+import numpy as np
 from torch.nn import Module
 from torchdata.nodes import BaseNode, Loader
 
@@ -13,6 +14,7 @@ from ..core.graph import among_attributes, graph_of, is_foreign
 from ..core.pipe import Pipe
 from ..core.private_apis import stop_threads
 from ..core.settings import Setting, is_ours
+from ..core.spec import DEFAULT_GAMMA
 from ..core.tally import ENDED
 from ..core.user_code import Learner
 from ..envs.stepper import Stepper
@@ -20,6 +22,7 @@ from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..replay.protocol import RemoteBuffer
 from ..stages.batches import Batches
+from ..stages.discounted import Discounted
 from ..stages.experience_replay import ExperienceReplay
 from ..stages.prefetch import Prefetch
 from ..stages.store import Store
@@ -140,6 +143,17 @@ class Graph:
             yield from differences("the Mixer", {name: saved[name] for name in saved if name in current}, current)
         for i, (saver, entry) in enumerate(zip(self.savers, content["buffers"])):
             yield from saver.differences(f"buffer {i}" if len(self.buffers) > 1 else "the buffer", entry)
+
+    def followed_gamma_differences(self, content: dict[str, Any]) -> Iterator[str]:
+        """The same for stages that now follow their stream's gamma, which is known only once the graph is restored.
+
+        A saved 0.99 is passed over, since up to version 2 a stage recorded that if it had been given none.
+        """
+        for saved, stage in zip(content["stages"], self._stages()):
+            if isinstance(stage, Discounted) and saved.get("gamma", DEFAULT_GAMMA) != DEFAULT_GAMMA:
+                in_use = without_assigned({"gamma": stage.gamma}, stage)
+                if in_use and np.not_equal(saved["gamma"], stage.gamma).any():
+                    yield f"{saved['kind']}'s gamma was {saved['gamma']}, and is {stage.gamma} here"
 
     # Its state
 

@@ -58,12 +58,20 @@ def _unsaved_state(graph: Graph) -> Iterator[str]:
         if (has_state or is_defined_by_user(buffer, "get_state")) and buffer not in graph.subclasses():
             name = type(buffer).__name__
             yield f"the state that {name} adds to its base class; give it both state_dict() and load_state_dict(state)"
+        for part in (getattr(buffer, "sampler", None), getattr(buffer, "unit", None)):
+            if hasattr(part, "state_dict") != hasattr(part, "load_state_dict"):
+                yield f"the state of {type(part).__name__}; give it both state_dict() and load_state_dict(state)"
 
 
 def _of_a_stage(stage: Pipe) -> Iterator[str]:
     name = type(stage).__name__
     if not is_defined_by_user(stage, "reset") and _has_own_state(stage):
         yield f"the state of {name}, since a load only calls reset(state); extend both get_state and reset"
+    if stage.source is not None and (is_defined_by_user(stage, "get_state") or is_defined_by_user(stage, "reset")):
+        if "source" not in stage.state_dict():
+            yield f"the stages before {name}; have its get_state return super().get_state() | {{...}}"
+        if not stage._fb_tally.resets_its_source:
+            yield f"the stages before {name}; have its reset call super().reset(initial_state)"
     if stage._fb_tally.visits.are_under_way() and _has_a_position(stage):
         yield (
             f"the position of this {stage if isinstance(stage, ForeignSource) else name} in a DataLoader's workers; "

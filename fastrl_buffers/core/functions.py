@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from .leaves import as_array, as_tensor, flatten, leaves_of, overwritten
 from .pipe import Pipe, State, derived
 from .rows import ONE_STEP, Rows, Want, as_item
 from .settings import KeptSetting, Setting
-from .spec import UNKNOWN, Spec, spec_of
+from .spec import Spec, checked_fields, spec_of
 from .steps import FLAGS, IDS, OrderedPipe, StepReader
+from .tally import ENDED
 from .user_code import call_without_grad
 
 Function = Callable[[TensorDictBase], Any]
@@ -31,8 +33,7 @@ class Map(Pipe):
     def __init__(self, source: Iterable[Any], function: Function, **spec: Any) -> None:
         super().__init__(source)
         self.function = function
-        UNKNOWN.replace(**spec)  # It raises for a wrong name or value.
-        self._spec_changes = spec
+        self._spec_changes = checked_fields(spec)
 
     @derived
     def spec(self) -> Spec:
@@ -42,14 +43,8 @@ class Map(Pipe):
         kept = {name: value for name, value in self._spec_changes.items() if name not in self._fb_unfit_spaces}
         return spec.replace(**kept)
 
-    def next(self) -> TensorDictBase:
-        return as_item(self._apply(ONE_STEP, copies=False))
-
     def pull(self, want: Want = ONE_STEP) -> Rows:
-        """The function's own tensors are copied, since it may write to them again."""
-        return self._apply(want, copies=True)
-
-    def _apply(self, want: Want, copies: bool) -> Rows:
+        """The function's own tensors are copied, since it may write to them again, or give one under two keys."""
         rows = self.source.pull(want)
         item, tally = as_item(rows), self._fb_tally
         given = leaves_of(item)
@@ -64,20 +59,35 @@ class Map(Pipe):
                 leaves, count, time = overwritten(leaves_of(item), flatten(result)), rows.count, rows.layout.time
             else:
                 raise TypeError(f"it gave {type(result).__name__}")
-            if copies:
-                for key, leaf in leaves.items():
-                    if leaf is not given.get(key):
-                        leaves[key] = as_tensor(key, leaf).clone()
+            for key, leaf in leaves.items():
+                if leaf is not given.get(key):
+                    leaves[key] = as_tensor(key, leaf).clone()
             rows = checked_rows(leaves, count, tuple(time), tally.layout)
         except (TypeError, ValueError) as error:
             raise type(error)(f"map's function must return an item, or a dict of keys to set: {error}") from None
         tally.layout = rows.layout
         return rows
 
+    def get_state(self) -> State:
+        function: Any = self.function
+        return super().get_state() | ({"function": deepcopy(function.state_dict())} if _has_state(function) else {})
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        function: Any = self.function
+        if initial_state and "function" in initial_state:
+            function.load_state_dict(deepcopy(initial_state["function"]))
+
+
+def _has_state(function: object) -> bool:
+    """A module's weights do not count, since users save those with their model."""
+    has_methods = hasattr(function, "state_dict") and hasattr(function, "load_state_dict")
+    return has_methods and not isinstance(function, torch.nn.Module)
+
 
 def answer_for_each_row(name: str, function: Function, rows: Rows, kinds: str) -> np.ndarray:
     """Calls a user's function on the rows. It must give one value for each, whose dtype has one of numpy's `kinds`."""
-    answer = as_array(f"the result of {name}", call_without_grad(name, function, as_item(rows)))
+    answer = as_array(f"the result of {name}", call_without_grad(name, function, rows.to_tensordict()))
     if answer.dtype.kind not in kinds or answer.shape != (rows.count,):
         raise ValueError(
             f"{name} must return one {'bool' if kinds == 'b' else 'integer'} for each of {rows.count} rows, not "
@@ -155,6 +165,19 @@ class Demux(LeavesOutRows):
                 self._divide_next_step()
             return self._queues[number].take()
 
+    def restart(self, number: int) -> None:
+        """Takes one branch to the start of a new pass. Once the source has ended, the others still finish theirs."""
+        with self._lock:
+            queue = self._queues[number]
+            if None in queue.parts:  # Another branch has begun the new pass already.
+                queue.skip_to_next_pass()
+            elif self.source._fb_tally.activity is ENDED and (queue.has_given or not queue.parts):
+                queues = [_Queue([*each.parts, None], each.has_given) for each in self._queues]
+                self.reset()
+                self._queues = [_Queue() if each is queues[number] else each for each in queues]
+            elif queue.has_given:
+                self.reset()
+
     def _divide_next_step(self) -> None:
         for number, queue in enumerate(self._queues):
             if queue.count > self.max_rows:
@@ -178,15 +201,18 @@ class Demux(LeavesOutRows):
         with self._lock:
             return super().get_state() | {
                 "undivided": self._undivided and self._undivided.to_tensordict(),
-                "waiting": [[rows.to_tensordict() for rows in queue.parts] for queue in self._queues],
+                "waiting": [[rows and rows.to_tensordict() for rows in queue.parts] for queue in self._queues],
+                "have_given": [queue.has_given for queue in self._queues],
             }
 
     def reset(self, initial_state: State | None = None) -> None:
         with self._lock:
             super().reset(initial_state)
-            state = initial_state or {"undivided": None, "waiting": [[]] * len(self.branches)}
-            self._undivided = None if state["undivided"] is None else Rows.of(state["undivided"])
-            self._queues = [_Queue(map(Rows.of, items)) for items in state["waiting"]]
+            self._undivided, self._queues = None, [_Queue() for _ in self.branches]
+            if state := initial_state:
+                self._undivided = _rows_or_none(state["undivided"])
+                queues = zip(state["waiting"], state["have_given"])
+                self._queues = [_Queue(map(_rows_or_none, items), has_given) for items, has_given in queues]
 
     def _fb_halt(self) -> None:
         if all(branch._fb_halted or branch._fb_closed for branch in self.branches):
@@ -212,22 +238,41 @@ class Branch(Pipe):
     def pull(self, want: Want = ONE_STEP) -> Rows:
         return self.source.take(self.number)
 
+    def reset(self, initial_state: State | None = None) -> None:
+        if initial_state is not None or self._fb_starting or self._fb_closed:
+            super().reset(initial_state)
+        else:
+            self.source.restart(self.number)
+            self._fb_start()
+
+
+def _rows_or_none(item: TensorDictBase | None) -> Rows | None:
+    return None if item is None else Rows.of(item)
+
 
 class _Queue:
-    """The rows that wait for one branch."""
+    """The rows that wait for one branch. A None among them marks the end of a pass."""
 
-    def __init__(self, parts: Iterable[Rows] = ()) -> None:
+    def __init__(self, parts: Iterable[Rows | None] = (), has_given: bool = False) -> None:
         self.parts = deque(parts)
-        self.count = sum(rows.count for rows in self.parts)
+        self.count = sum(rows.count for rows in self.parts if rows is not None)
+        self.has_given = has_given  # Whether the branch has taken any rows of its present pass.
 
     def put(self, rows: Rows) -> None:
         self.parts.append(rows)
         self.count += rows.count
 
     def take(self) -> Rows:
-        rows = self.parts.popleft()
-        self.count = self.count - rows.count if self.parts else 0
+        if (rows := self.parts[0]) is None:
+            raise StopIteration
+        self.parts.popleft()
+        self.count, self.has_given = self.count - rows.count if self.parts else 0, True
         return rows
+
+    def skip_to_next_pass(self) -> None:
+        while (rows := self.parts.popleft()) is not None:
+            self.count -= rows.count
+        self.has_given = False
 
 
 class _Lock(type(threading.RLock())):  # type: ignore[misc]

@@ -68,10 +68,12 @@ def graph_of(pipe: object) -> list[Any]:
 
 
 def fills_a_buffer(node: object) -> bool:
-    """Whether it is a stage that takes rows and holds a buffer. A user's stage that only reads one looks the same."""
+    """Whether it is a stage that takes rows and holds a buffer, other than one that those rows come from."""
     if is_foreign(node) or not inputs_of(node):
         return False
-    return any(hasattr(type(held), "add") and hasattr(type(held), "sample") for held in among_attributes(node))
+    drawn_from = [held for source in graph_of(node) if not inputs_of(source) for held in among_attributes(source)]
+    buffers = [held for held in among_attributes(node) if hasattr(type(held), "add") and hasattr(type(held), "sample")]
+    return any(all(buffer is not each for each in drawn_from) for buffer in buffers)
 
 
 def can_repeat(pipe: object) -> bool:

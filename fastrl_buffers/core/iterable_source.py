@@ -11,6 +11,7 @@ from torchdata.nodes import BaseNode, Loader
 
 from ..system.processes import LoaderWorker
 from .graph import graph_of, is_foreign, upstream
+from .leaves import copied
 from .pipe import Pipe, State, derived, next_rows
 from .rows import ONE_STEP, Rows, Want
 from .spec import Spec, joined, spec_of
@@ -136,10 +137,15 @@ class _IterableSource(ForeignSource):
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """A list cannot write to its items between two pulls, as a generator can."""
-        rows = next_rows(self, _IterableSource.next)
+        rows = next_rows(self, _IterableSource._next_item)
         return rows.shared() if type(self.foreign) in (list, tuple) else rows.copy()
 
     def next(self) -> TensorDictBase:
+        """A list's items are copied, since a stage may change what it is given."""
+        item = self._next_item()
+        return copied(item) if type(self.foreign) in (list, tuple) else item
+
+    def _next_item(self) -> Any:
         if self._is_another_workers or (self._has_ended and self._items is None):
             raise StopIteration
         return self._take(_IterableSource._advance, self)

@@ -138,6 +138,15 @@ def take_rows(leaf: Tensor, rows: Tensor) -> Tensor:
 # Items
 
 
+def copied(item: Any) -> Any:
+    """Returns a copy of the tensors and arrays of any item, which need not have rows."""
+    if isinstance(item, TensorDictBase | Tensor):
+        return item.clone()
+    if type(item) is dict:
+        return {key: copied(value) for key, value in item.items()}
+    return item.copy() if isinstance(item, ndarray) else item
+
+
 def with_batch_size(leaves: Mapping[Key, Tensor], batch_size: tuple[int, ...]) -> dict[Key, Tensor]:
     """Returns leaves `[rows, ...]` as `[*batch_size, ...]`."""
     return {key: leaf.reshape((*batch_size, *leaf.shape[1:])) for key, leaf in leaves.items()}

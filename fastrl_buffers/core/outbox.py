@@ -61,7 +61,8 @@ class Outbox:
         """Returns the rows of the columns from `start` on, without handing them over."""
         assert self.layout is not None
         count = self.stop - start
-        return Rows(self.layout, count, self.columns, start, self._handles.at(start), 2 * count < self.capacity)
+        is_shared = 2 * count < self.capacity  # If so, a TensorDict gets a copy, or it would pin the whole columns.
+        return Rows(self.layout, count, self.columns, start, self._handles.at(start), is_shared)
 
     def newest(self, count: int) -> Rows:
         """Returns the `count` rows that it has just been given, without handing them over."""

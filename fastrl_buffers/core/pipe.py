@@ -87,8 +87,6 @@ class Pipe(GraphNode, HasSettings):
         self._fb_ready = False
         if source is not _NO_SOURCE:
             self.source = _as_pipe(source)
-            if self.source._fb_tally.consumer is None or not is_ours(type(self)):
-                self.source._fb_tally.consumer = self._fb_tally
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Gives a class that defines one of `pull` and `next` the other, so that an override is always called."""
@@ -108,11 +106,17 @@ class Pipe(GraphNode, HasSettings):
             cls.pull = _pull_from_next(cls.__next__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A `next` that is assigned to one pipe, as a spy is, gets its `pull` too."""
+        """Connects a new `source`. A `next` that is assigned to one pipe, as a spy is, gets its `pull` too."""
         if name == "pull":
             raise AttributeError("pull cannot be assigned, since a loop would not call it; use a subclass, or map")
+        if name == "source" and value is not None and is_ours(type(self)):
+            value = _as_pipe(value)
         super().__setattr__(name, value)
-        if name == "next":
+        # Only a user's stage loops over its source, which `__iter__` must not take for the user's own loop.
+        if name == "source" and isinstance(value, Pipe):
+            if value._fb_tally.consumer is None or not is_ours(type(self)):
+                value._fb_tally.consumer = self._fb_tally
+        elif name == "next":
             super().__setattr__("pull", MethodType(Pipe.pull, self))
 
     # Giving rows
@@ -168,6 +172,8 @@ class Pipe(GraphNode, HasSettings):
         def counted(self: Pipe, want: Want = ONE_STEP) -> Rows:
             if type(self).pull is not counted:  # A subclass has called this through `super()`.
                 return pull(self, want)
+            if type(want) is not Want:
+                raise TypeError(f"pull takes a Want, such as fb.Want(rows=4), not {want!r}")
             if listeners and get_ident() in listeners:
                 return take_and_tell(counted, self, want)
             tally = self._fb_tally
@@ -246,6 +252,7 @@ class Pipe(GraphNode, HasSettings):
     def reset(self, initial_state: State | None = None) -> None:
         """Restarts the graph, or restores a `state_dict()`. A restart resets neither RNGs nor episode ids."""
         super().reset(initial_state)
+        self._fb_tally.resets_its_source = True
         if self.source is not None and not self._fb_starting:
             self.source.reset(None if initial_state is None else initial_state["source"])
         self._fb_ready = not (self._fb_closed or self._fb_starting)
@@ -380,6 +387,11 @@ def _as_pipe(source: Iterable[Any]) -> Pipe:
         raise TypeError(
             f"source must be a pipe or an iterable of TensorDicts, not {type(source).__name__}; "
             "put a single TensorDict in a list, and an env in a GymStepper"
+        )
+    if isinstance(source, list | tuple) and source and isinstance(source[0], BaseNode):
+        raise TypeError(
+            "source must be one pipe, not a list of them; Interleave joins several, and a Checkpointer takes the "
+            "others as also=[...]"
         )
     if isinstance(source, Pipe | PipeIterator):
         return source if isinstance(source, Pipe) else source.pipe

@@ -38,8 +38,9 @@ class Want(NamedTuple):
     """What a call to `pull` asks for. A stage that works row by row hands it on to its source.
 
     Args:
-        rows: How many rows the caller will take before any code downstream runs. A stepper takes as many whole steps
-            as fit, and at least one. A source may give fewer rows, and one whose items are larger gives an item.
+        rows: How many rows the caller will take before any code downstream runs. A stepper takes as many steps of
+            all its lanes as fit, and at least one. A source may give fewer rows, and one whose items are larger gives
+            an item.
         until_episode_end: Whether the rows must stop with the first step in which an episode ends.
     """
 
@@ -145,7 +146,8 @@ class Rows:
                 return self._with_any_columns(columns)
             if position is None and layout.is_flat and type(key) is str and not layout.time:
                 layout = layout.with_key(key, column.dtype, column.shape[1:])
-                position, handles = len(values), handles and handles + bytes(8)
+                position = len(values)
+                handles = handles and handles + bytes(8)  # This makes room for the new column's address.
                 values.append(column)
             if position is None:
                 return self._with_any_columns(columns)

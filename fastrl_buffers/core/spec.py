@@ -120,6 +120,26 @@ _FIELDS = tuple(field.name for field in fields(Spec))
 UNKNOWN = Spec()
 
 
+def checked_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a user's changes to a spec. It raises for a wrong name or value."""
+    UNKNOWN.replace(**given)
+    checked = dict(given)
+    for name, value in given.items():
+        if value is None:
+            continue
+        if name == "gamma":
+            checked[name] = check_gamma(value)
+        elif name == "bootstrap_terminal":
+            checked[name] = check_bootstrap(value)
+        elif name == "fps":
+            checked[name] = check_float(name, value, 1e-9)
+        elif name == "tasks" and not isinstance(value, Mapping):
+            raise TypeError(f"tasks must map each task_index to its text, not {value!r:.80}")
+        elif name.endswith("_space") and not isinstance(value, Space):
+            raise TypeError(f"{name} must be a gymnasium space, not {type(value).__name__}")
+    return checked
+
+
 def spec_of(stream: object) -> Spec:
     """Returns the spec of a pipe or a buffer. That of anything else is unknown."""
     spec = getattr(stream, "spec", None)

@@ -32,6 +32,7 @@ class Tally:
     layout: Layout | None = None  # Of the last item that it had to check.
     unfit_spaces: Mapping[str, None] = field(default_factory=dict)  # The spec's spaces that its rows do not fit.
     activity: Activity = IDLE
+    resets_its_source: bool = False  # Whether its `reset` has been seen to call that of Pipe.
     consumer: "Tally | None" = None  # That of the stage which has this one as its source.
     process: processes.Process = field(default_factory=lambda: processes.current)  # The one in which it last ran.
     visits: WorkerVisits = field(default_factory=WorkerVisits)

@@ -181,7 +181,8 @@ class Stepper(Pipe):
                 return
             if until_episode_end and count and step is not None and step.has_flag():
                 return
-            # Where `env_id` does not rise, another step begins. That holds only after a step that has the last lane.
+            # Later stages tell the steps of one pull apart by where `env_id` stops rising. After a step that lacks the
+            # last lane, the next one might begin with a higher `env_id`, and so it must wait for the next pull.
             if 0 < count < num_lanes and outbox.newest(1).numpy("env_id")[0] != backend.tracker.env_ids[-1]:
                 return
 

@@ -146,7 +146,7 @@ class RowWriter:
             for column, value in zip(columns[first_id + len(IDS) :], further.values()):
                 column[rows] = value
 
-        flags_and_ids = columns[first_id - 2 : first_id + 3]
+        flags_and_ids = columns[first_id - len(FLAGS) : first_id + len(IDS)]
         kept = self._tracker.advance(step.lanes, step.obs_after or step.next_obs, flags_and_ids, start)
         if step.began is not None:
             self._tracker.begin(step.began)

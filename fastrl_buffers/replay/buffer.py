@@ -142,7 +142,10 @@ class ReplayBuffer(BufferBase):
         of `task_index` that the caller must make to the rows.
         """
         internals = self._fb_internals
+        gamma_before = internals.spec.gamma
         internals.spec, changes = feeding.accept(self, internals.spec, self.unit, spec)
+        if internals.owns_folder and internals.folder is not None and internals.spec.gamma != gamma_before:
+            publish_arguments(internals.folder, internals.settings, internals.freeze_when_full)  # An NStep follows it.
         return changes
 
     @property

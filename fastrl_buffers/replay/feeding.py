@@ -26,6 +26,8 @@ def accept(buffer: Sized, own: Spec, unit: Unit | None, spec: Spec) -> tuple[Spe
     fields = vars(own) | {name: value for name, value in vars(spec).items() if value is not None}
     if spec.gamma is not None:
         fields |= {"gamma_source": spec.gamma_source, "bootstrap_terminal": spec.bootstrap_terminal}
+    if not len(buffer):  # A stream's spaces become unknown with its first rows, if those do not fit them.
+        fields |= {name: getattr(spec, name) for name in _SPACES}
     differing = [name for name in _OF_EVERY_ROW if getattr(own, name) != getattr(spec, name)]
     if differing and len(buffer):
         fields |= dict.fromkeys(differing)

@@ -19,7 +19,7 @@ from ..core.user_code import call_without_grad
 from ..storage.windows import repad
 from .parts import State
 from .row_reader import Steps
-from .units import ADDED_TO_SEQUENCES, Unit
+from .units import SEQUENCE_KEYS, Unit
 
 _ACHIEVED = ("next_obs", "achieved_goal")
 _DESIRED = ("obs", "desired_goal")
@@ -67,7 +67,7 @@ class Hindsight(Unit):
         self.compute_reward, self.compute_terminated = compute_reward, compute_terminated
         self.strategy, self.ratio, self.length = strategy, ratio, length
         super().__init__(self.length or 1)
-        self.adds, self.start_step = ((), None) if length is None else (ADDED_TO_SEQUENCES, 0)
+        self.adds, self.start_step = ((), None) if length is None else (SEQUENCE_KEYS, 0)
 
     def _fb_fixed_arguments(self) -> State:
         return super()._fb_fixed_arguments() | {"has_compute_terminated": self.compute_terminated is not None}

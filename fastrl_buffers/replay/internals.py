@@ -66,6 +66,10 @@ class BufferInternals:
         self.share_folder(folder, memmap_dir)
         return folder
 
+    @property
+    def owns_folder(self) -> bool:
+        return self._remove_folder is not None
+
     def share_folder(self, folder: SharedFolder, memmap_dir: str | os.PathLike[str] | None) -> None:
         """Has a new buffer use the arrays in this folder, which other buffers may use too."""
         self.folder, self.memmap_dir, self._lock = folder, memmap_dir, folder.thread_lock
@@ -352,7 +356,7 @@ class BufferInternals:
             return serials, per_entry, 0
         if not serials.shape[1]:
             raise ValueError(f"index has the shape {list(serials.shape)}, but each sequence needs a step")
-        return serials, per_entry, find_start(unit, serials.shape[1])
+        return serials, per_entry, find_start(unit, serials.shape[1], self._ring.fewest_steps if self._ring else 0)
 
 
 def _add_while_there_is_room(ring: Ring, rows: Rows, errors: Errors | None) -> None:

@@ -62,13 +62,14 @@ class NStep(Unit):
     """
 
     def _set_gamma(self, gamma: Gamma | None) -> None:
-        self._own_gamma = own_gamma(_optional_gamma(gamma), self._stream)
+        self._own_gamma, self._gamma_holds = _optional_gamma(gamma), gamma is not None
 
     n = Setting(lambda name, value: check_int(name, value, 1, MOST_STEPS))
     gamma = KeptSetting(lambda self: gamma_for(self._own_gamma, self._stream), _set_gamma)
     bootstrap_terminal = KeptSetting(lambda self: bootstrap_for(self._own_bootstrap, self._stream))
     adds = ("span", "discount")
     _stream: Spec
+    _gamma_holds = False  # An assigned gamma holds whatever the stream's is, as it does in a stage.
 
     def __init__(self, n: int, gamma: Gamma | None = None, *, bootstrap_terminal: Flags | None = None) -> None:
         super().__init__(pad=True)
@@ -80,7 +81,8 @@ class NStep(Unit):
         self._first_arguments = {**self._first_arguments, **{key: np.array(first[key]).tolist() for key in first}}
 
     def accept(self, spec: Spec) -> None:
-        gamma, bootstrap = own_gamma(self._own_gamma, spec), own_bootstrap(self._own_bootstrap, spec)
+        gamma = self._own_gamma if self._gamma_holds else own_gamma(self._own_gamma, spec)
+        bootstrap = own_bootstrap(self._own_bootstrap, spec)
         if spec.gamma is not None:
             self._stream = _discounting(spec.gamma, spec.bootstrap_terminal, spec.gamma_source)
             self._own_gamma, self._own_bootstrap = gamma, bootstrap
@@ -158,6 +160,7 @@ class NStep(Unit):
             "n": self.n,
             "gamma": self.gamma,
             "own": [self._own_gamma, self._own_bootstrap],
+            "holds": self._gamma_holds,
             "stream": [stream.gamma, stream.bootstrap_terminal, stream.gamma_source],
         }
 
@@ -166,9 +169,10 @@ class NStep(Unit):
         if "own" in state:
             gamma, bootstrap = state["own"]
             self._own_gamma, self._own_bootstrap = _optional_gamma(gamma), _optional_bootstrap(bootstrap)
-            self._stream = _discounting(*state["stream"])
+            self._stream, self._gamma_holds = _discounting(*state["stream"]), state["holds"]
         elif self._own_gamma is not None or state["gamma"] != DEFAULT_GAMMA:  # Older states spell out the default.
-            self._own_gamma = check_gamma(state["gamma"])
+            gamma = check_gamma(state["gamma"])
+            self._own_gamma, self._gamma_holds = gamma, gamma != self.gamma
 
 
 def _optional_gamma(gamma: Gamma | None) -> Gamma | None:

@@ -42,7 +42,8 @@ class Part(HasSettings):
         return part
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+        arguments = (f"{name.removeprefix('argument ')}={value!r}" for name, value in self._first_arguments.items())
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
     # Checkpoints
 

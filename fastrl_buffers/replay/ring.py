@@ -20,7 +20,7 @@ from ..core.settings import is_ours
 from ..core.spec import Spec
 from ..core.steps import IDS, MARKS, refuse_keys
 from ..kernels import links, sampling
-from ..storage.allocators import Allocator, SizeCounter, Tally
+from ..storage.allocators import Allocator, CountingAllocator, SizeCounter
 from ..storage.factory import absorb_any, gains_from_optimize_memory, new_buffer_table, undecoded, users_table
 from ..storage.pool_choice import Compress, FrameOptions
 from ..storage.serials import Counters, batches_of, slot_views
@@ -31,7 +31,7 @@ from .linked_rows import LinkedRows, state_without_links
 from .row_reader import ADDED_TO_ROWS, RowReader, Steps
 from .samplers import Sampler, kept_by, prioritized_in
 from .starts import Starts
-from .units import Unit, checked_entries
+from .units import MOST_STEPS, Unit, checked_entries
 
 _BLOCKS = 4096  # Updates are counted for this many parts of the ring, so that a save can skip the unchanged ones.
 _MOST_READERS = 64
@@ -80,6 +80,7 @@ class Ring:
     """
 
     linked: LinkedRows  # Only under a unit.
+    fewest_steps = 0  # Of the sequences that a user's unit has given. An `index` with fewer has been cut.
 
     def __init__(self, layout: Layout, settings: RingSettings, counters: Counters, allocator: Allocator) -> None:
         self.capacity, self.sampler, self.unit = settings.capacity, settings.sampler, settings.unit
@@ -98,7 +99,7 @@ class Ring:
             by_key = self.unit is not None and self.unit.reads_by_key
             self.table = new_buffer_table(stored, self.capacity, counters, allocator, settings.frames, by_key)
 
-        beside_rows, sampler, unit = Tally(allocator), self.sampler, self.unit
+        beside_rows, sampler, unit = CountingAllocator(allocator), self.sampler, self.unit
         if unit:
             self.linked = LinkedRows(
                 self.table,
@@ -254,8 +255,11 @@ class Ring:
         if self.linked.by_lane_only and unit.read_on_device:
             leaves = unit.read_on_device(steps)
             leaves |= {"index": torch.from_numpy(starts), "weight": torch.from_numpy(weights)}
+        elif self._trusts_unit:
+            leaves = unit.read(steps)  # type: ignore[assignment]
         else:
-            leaves = unit.read(steps) if self._trusts_unit else checked_entries(unit, steps)  # type: ignore[assignment]
+            leaves = checked_entries(unit, steps)
+            self.fewest_steps = min(self.fewest_steps or MOST_STEPS, leaves["index"].shape[-1])
         for key in reader.unwanted:
             leaves.pop(key, None)
         return leaves

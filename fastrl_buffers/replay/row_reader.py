@@ -57,7 +57,8 @@ class Steps:
     def read(self, index: Any, keys: Iterable[Key] | None = None) -> dict[Key, Tensor]:
         """Returns a new tensor for each key of these steps, in the shape of `index`. A nested key is a tuple."""
         layout = self.reader.layout
-        if keys is not None:
+        if keys is not None:  # These may be others than a sample's `keys` have asked for.
+            layout = self.reader.table.layout
             chosen = {top: keys_under(layout.keys, top) for top in check_keys("keys", keys)}
             for top, below in chosen.items():
                 if not below:
@@ -65,9 +66,9 @@ class Steps:
             layout = layout.select(key for below in chosen.values() for key in below)
         return self.reader.table.read(self._held(index), layout)
 
-    def shift(self, index: Any, steps: Any) -> tuple[np.ndarray, np.ndarray]:
+    def shift(self, index: Any, distance: Any) -> tuple[np.ndarray, np.ndarray]:
         """Moves each step along its episode, as `ReplayBuffer.shift` does. It returns the index, and the distance."""
-        serials, distances = check_shift(self._held(index), steps)
+        serials, distances = check_shift(self._held(index), distance)
         reached, moved = self.reader.shift(self.oldest, serials.ravel(), distances.ravel())
         return reached.reshape(serials.shape), moved.reshape(serials.shape)
 

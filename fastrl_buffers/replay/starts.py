@@ -106,7 +106,13 @@ class Starts:
 
     def set(self, name: str, index: Any, values: Any) -> None:
         """Changes what the sampler `keeps` under this name for these rows."""
-        self.kept(name)[self._held(index) % self._capacity] = as_array("values", values)
+        kept, array = self.kept(name), as_array("values", values)
+        if not np.can_cast(array.dtype, kept.dtype, "same_kind"):
+            raise TypeError(
+                f"{name!r} is kept as {kept.dtype}, which cannot hold {array.dtype}; its first value in `keeps` gives "
+                "its dtype, so write 0.0 there for floats"
+            )
+        kept[self._held(index) % self._capacity] = array
 
     def read(self, key: Key, index: Any) -> np.ndarray:
         """Returns one stored key of these rows."""

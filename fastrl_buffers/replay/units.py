@@ -7,6 +7,7 @@ each. It holds only settings, so one may serve several buffers.
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from .parts import Part, State
 from .row_reader import Steps
 
 MOST_STEPS = 1_000_000
-ADDED_TO_SEQUENCES = ("mask", "is_first")
+SEQUENCE_KEYS = ("mask", "is_first")
 
 
 class Unit(Part):
@@ -139,17 +140,16 @@ def requirement_of(unit: Unit) -> str:
     return f"{text} (or pad=True)" if hasattr(unit, "pad") and not rule.pad else text
 
 
-def find_start(unit: Unit, steps: int) -> int:
-    """Returns the place of the start in an `index` of that many steps, whose burn-in may have been cut off."""
-    before, length = unit.start_step or 0, unit.start_rule.length
-    if before and steps < before + length:
-        if steps != length:
-            raise ValueError(
-                f"index has {steps} steps, so its starts cannot be told; pass a sample's 'index' whole, "
-                f"or with just its burn_in={before} steps cut off"
-            )
+def find_start(unit: Unit, steps: int, fewest_sampled: int) -> int:
+    """Returns the place of the start in an `index` of that many steps. That of Sequences may lack its burn-in."""
+    before = unit.start_step or 0
+    is_sequences = isinstance(unit, Sequences)
+    if not before or steps >= (before + unit.start_rule.length if is_sequences else max(fewest_sampled, before + 1)):
+        return before
+    if is_sequences and steps == unit.start_rule.length:
         return 0
-    return before
+    also = f", or with just its burn_in={before} steps cut off" if is_sequences else ""
+    raise ValueError(f"index has {steps} steps, so its starts cannot be told; pass a sample's 'index' whole{also}")
 
 
 def dimensions_under(unit: Unit | None) -> int:
@@ -169,6 +169,9 @@ def checked_entries(unit: Unit, steps: Steps) -> dict[Key, Tensor]:
             f"{name} gave an 'index' of {index.dtype} {list(index.shape)} for {count} starts. A unit that gives "
             "sequences [batch, time] sets start_step, and gives each step's int64 index; any other leaves both out"
         )
+    place = unit.start_step
+    if place is not None and not (place < index.shape[1] and np.array_equal(index[:, place].cpu(), steps.starts)):
+        raise ValueError(f"{name} gave an 'index' whose step {place} is not the start; set start_step to its place")
     weights = torch.from_numpy(steps.weights)
     leaves.setdefault("weight", weights if index.ndim == 1 else weights[:, None].repeat(1, index.shape[1]))
     for key, leaf in leaves.items():
@@ -198,7 +201,7 @@ class Sequences(Unit):
     cross_episodes = Setting(check_bool, fixed=True, saved=True)
     pad = Setting(check_bool, fixed=True, saved=True)
     prioritize_ends = Setting(check_bool, fixed=True, saved=True)
-    adds = ADDED_TO_SEQUENCES
+    adds = SEQUENCE_KEYS
 
     def __init__(
         self,
@@ -240,7 +243,7 @@ class Episodes(Unit):
     """
 
     min_length = Setting(check_int, fixed=True, saved=True)
-    adds = ADDED_TO_SEQUENCES
+    adds = SEQUENCE_KEYS
     start_step = 0
 
     def __init__(self, min_length: int = 1) -> None:

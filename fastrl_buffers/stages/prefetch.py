@@ -9,18 +9,15 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 
 from ..core.checks import check_int
-from ..core.functions import Map
 from ..core.iterable_source import ForeignSource
+from ..core.leaves import copied
 from ..core.pipe import Pipe, State
 from ..core.private_apis import in_torchdata_thread
 from ..core.row_device import device_for_saved_rows, stepper_device
-from ..core.rows import as_item
 from ..core.settings import Setting, is_ours
 
 # The settings that torch keeps for each thread, and that a thread which works for another must take over.
@@ -75,19 +72,9 @@ def is_reading_ahead() -> bool:
 
 def _taker(source: Pipe) -> Callable[[], Any]:
     """Returns a function that takes the source's next item. It copies what a user's code may write to again."""
-    if isinstance(source, Map):
-        return lambda: as_item(source.pull())
     if isinstance(source, ForeignSource) or not is_ours(source.next):
-        return lambda: _copied(next(source))
+        return lambda: copied(next(source))
     return partial(next, source)
-
-
-def _copied(item: Any) -> Any:
-    if isinstance(item, TensorDictBase | Tensor):
-        return item.clone()
-    if type(item) is dict:
-        return {key: _copied(value) for key, value in item.items()}
-    return item.copy() if isinstance(item, np.ndarray) else item
 
 
 class _Puller:

@@ -72,7 +72,7 @@ class SizeCounter(Allocator):
         return array
 
 
-class Tally(Allocator):
+class CountingAllocator(Allocator):
     """Adds up the bytes of the arrays that it passes on from another allocator, but for single numbers."""
 
     def __init__(self, allocator: Allocator) -> None:

@@ -41,7 +41,8 @@ class Table:
     """The base class of the ways to store rows. Subclass it, and write `write` and `read`.
 
     It holds the newest `capacity` rows. A row's index is its serial number, so it can lie in slot `index % capacity`.
-    `layout.fields` has each key's `dtype`, and its `shape` in one row.
+    `layout.fields` has each key's `dtype`, and its `shape` in one row. A buffer calls only those two methods of a
+    table of yours, and its `nbytes`.
     """
 
     # Wherever an `append` is stopped, by Ctrl-C or a kill, the rows that `counters` says are held are whole.
@@ -65,11 +66,11 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        """The bytes that the rows held take."""
+        """The bytes that the rows held take. By default it counts them in the layout's dtypes."""
         oldest, written = self.counters.serial_range(self.capacity)
         return (written - oldest) * self.layout.width
 
-    # All the rest works through `write` and `read`. Our own tables have quicker ways.
+    # For the package. These work through `write` and `read`, and our own tables have quicker ways.
 
     def append(self, rows: Rows) -> None:
         """Adds rows under the next serial numbers. Once the table is full, they replace the oldest."""

@@ -224,6 +224,7 @@ def test_sb3s_sac_learns():
     assert model.predict(np.zeros(1, np.float32), deterministic=True)[0] > 0.8
 
 
+@pytest.mark.long
 def test_no_extra_is_imported_with_the_package():
     code = "from fastrl_buffers import *; import sys; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

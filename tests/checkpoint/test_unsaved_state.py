@@ -15,6 +15,24 @@ class Counting(Passing):
         return super().get_state() | {"count": 1}
 
 
+class Alone(Counting):
+    def reset(self, initial_state=None):
+        pass
+
+
+class Forgetting(Passing):
+    def get_state(self):
+        return {}
+
+    def reset(self, initial_state=None):
+        super().reset(initial_state)
+
+
+class Unloadable(fb.Uniform):
+    def state_dict(self):
+        return {}
+
+
 class Noting(fb.ReplayBuffer):
     def state_dict(self):
         return {"note": self.note}
@@ -48,6 +66,9 @@ LOSING = {
     "rows that a ShufflerIterDataPipe may hold": lambda: Passing(stepper().as_datapipe().shuffle(buffer_size=3)),
     "rows that a Wrapping may hold": lambda: Passing(Wrapping(stepper())),
     "state of Counting.*extend both": lambda: Counting(stepper()),
+    "stages before Alone.*super.*reset": lambda: Alone(stepper()),
+    "stages before Forgetting.*super.*get_state": lambda: Forgetting(stepper()),
+    "state of Unloadable": lambda: replay(sampler=Unloadable()),
     "state that Noting adds": lambda: fb.Store(stepper(), Noting(9)),
     "position of this Epochs in a DataLoader's workers": lambda: in_workers(fb.Epochs(filled(), 2)),
     "position of this GymStepper in a DataLoader's workers": lambda: in_workers(stepper()),
@@ -63,6 +84,11 @@ def test_a_save_names_what_it_would_lose(lost, tmp_path):
         with pytest.raises(RuntimeError, match=f"cannot carry .*{lost}"):
             fb.save(graph, tmp_path)
     assert not list(tmp_path.glob("*.json"))
+
+
+def test_a_checkpointer_takes_one_pipe(tmp_path):
+    with pytest.raises(TypeError, match=r"not a list.*also="):
+        fb.Checkpointer([replay(), replay()], tmp_path, every=1)
 
 
 def test_a_checkpointer_raises_at_its_first_item(tmp_path):

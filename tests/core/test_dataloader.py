@@ -73,6 +73,7 @@ def test_each_fork_of_a_buffer_draws_its_own_batches():
     assert len({tuple(each) for each in (results.get(), results.get(), buffer.sample(16)["x"].tolist())}) == 3
 
 
+@pytest.mark.grid(1)
 @pytest.mark.parametrize("env", [lambda: ["CartPole-v1"] * 2, lambda: gym.make_vec("CartPole-v1", 2, "sync")])
 @pytest.mark.parametrize("seed", [0, None])
 @pytest.mark.parametrize("started", [False, True])

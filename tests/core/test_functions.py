@@ -155,3 +155,47 @@ def test_rows_stay_if_the_function_of_a_demux_raises():
     with pytest.raises(ZeroDivisionError):
         next(first)
     assert next(first)["step_id"].tolist() == [1]
+
+
+def test_no_function_or_stage_changes_rows_that_are_not_its_own():
+    kept = fb.GymStepper("CartPole-v1", num_envs=4).filter(lambda item: item["reward"].mul_(5) > 0)
+    assert next(fb.AdvantageBuffer(kept, lambda obs: obs[:, 0], size=8000))["reward"].unique().tolist() == [1]
+
+    goal = torch.zeros(1)
+    item = next(fb.GymStepper("CartPole-v1").map(lambda item: {"raw": item["reward"], "goal": goal}))
+    item["reward"].add_(1), item["goal"].add_(1)
+    assert (item["raw"], goal) == (1, 0)
+
+    class InPlace(fb.Pipe):
+        def next(self):
+            return next(self.source).apply_(torch.Tensor.zero_)
+
+    next(InPlace([item]))
+    assert item["raw"] == 1
+
+
+def test_the_state_of_a_maps_function_is_in_checkpoints(tmp_path):
+    class Counter:
+        count = 0
+
+        def __call__(self, item):
+            self.count += 1
+            return {"count": torch.tensor([self.count])}
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    saved, loaded = (fb.GymStepper("CartPole-v1").map(Counter()) for _ in range(2))
+    next(saved)
+    fb.save(saved, tmp_path)
+    fb.load(loaded, tmp_path)
+    assert next(loaded)["count"] == 2
+
+
+@pytest.mark.parametrize("change", [{"gamma": 7}, {"fps": "x"}, {"tasks": ["a"]}, {"action_space": 2}])
+def test_a_map_refuses_a_bad_value_for_its_spec(change):
+    with pytest.raises((TypeError, ValueError), match=next(iter(change))):
+        fb.GymStepper("CartPole-v1").map(dict, **change)

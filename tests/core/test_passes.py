@@ -48,6 +48,7 @@ AFTER = {
 }
 
 
+@pytest.mark.grid(1)
 @pytest.mark.parametrize("after", AFTER)
 @pytest.mark.parametrize("source", [epochs, reader])
 def test_each_loop_is_a_whole_pass(source, after):
@@ -98,6 +99,31 @@ def test_a_graph_that_steps_envs_fills_a_buffer_or_has_a_checkpointer_stays_ende
     graph = build(tmp_path)
     assert list(graph)
     assert not list(graph)
+
+
+def test_a_new_pass_of_one_branch_leaves_the_other_its_own(tmp_path):
+    def build():
+        return epochs().demux(2, lambda item: item["obs"].long() % 2)
+
+    even, odd = build()
+    first = next(odd)
+    assert [sorted(column(even, "obs")) for _ in range(3)] == [[0, 2, 4]] * 3
+    fb.save([even, odd], tmp_path)
+    fb.load(list(loaded := build()), tmp_path)
+    for branch in (odd, loaded[1]):
+        assert sorted(column([first, *branch], "obs")) == [1, 3, 5]
+        assert [sorted(column(branch, "obs")) for _ in range(3)] == [[1, 3, 5]] * 3
+
+
+def test_torchdatas_nodes_on_two_branches_do_not_restart_their_stepper():
+    branches = fb.GymStepper("CartPole-v1", num_envs=2, max_steps=8).demux(2, lambda item: item["env_id"])
+    assert [column(nodes.Mapper(branch, torch.clone), "step_id") for branch in branches] == [[0, 1, 2, 3]] * 2
+
+
+def test_a_stage_that_holds_the_buffer_of_its_epochs_gets_new_passes():
+    graph = Passing(source := epochs())
+    graph.buffer = source.buffer
+    assert len(list(graph)) == len(list(graph)) == 3
 
 
 def test_each_branch_of_a_demux_gives_a_whole_pass_in_each_loop():

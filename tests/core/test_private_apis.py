@@ -296,6 +296,7 @@ del collected
 """
 
 
+@pytest.mark.long
 def test_multiprocessings_finalizer_runs_once_in_the_parent_and_before_children_are_awaited():
     done = subprocess.run([sys.executable, "-uc", FINALIZER], capture_output=True, text=True, timeout=60, check=True)
     assert done.stdout.split() == ["called", "collected", "exit"]

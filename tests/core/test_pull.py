@@ -232,6 +232,7 @@ def test_an_error_of_an_env_in_mid_pull_keeps_the_steps_before_it(graph):
     assert steps_of(stored(list(pipe))) == [(0, 0, t) for t in range(7)] + [(0, 1, t) for t in range(23)]
 
 
+@pytest.mark.long
 @GRAPHS
 def test_a_ctrl_c_at_any_line_loses_at_most_the_item_that_is_handed_over_and_repeats_none(graph):
     list(graph(fb.GymStepper(envs_of([7, 50]), policy, max_steps=60))[0])  # This compiles the kernels.

@@ -30,6 +30,7 @@ def packets_of(files):
     return found
 
 
+@pytest.mark.long
 @samples
 def test_a_real_recording_is_copied_with_its_names_and_its_encoded_video(tmp_path, capsys):
     assert command("convert", G1, tmp_path, "--to", "lerobot", "--episodes", 29, 30) == 0

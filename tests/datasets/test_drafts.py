@@ -38,6 +38,7 @@ def is_killed_at_move(number, work):
     return bool(child.exitcode)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "change", "wanted"),
     [
@@ -80,6 +81,7 @@ def append_each(root, tags):
         append(tagged(tag), root, task=f"task {tag}")
 
 
+@pytest.mark.long
 def test_processes_and_threads_append_at_once_to_a_new_dataset_while_it_is_read(tmp_path):
     root = tmp_path / "set"
     append(tagged(0), tmp_path / "warm", task="warm")

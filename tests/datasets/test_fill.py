@@ -100,6 +100,7 @@ def test_fill_pushes_no_row_out(is_size_known):
     assert buffer[:]["action"].tolist() == list(range(100 if is_size_known else 150))
 
 
+@pytest.mark.long
 def test_the_command_converts_there_and_back(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fb.write_lerobot(varied(), "a", fps=5, task=lambda step: f"task {int(step['terminated'])}")

@@ -49,6 +49,7 @@ def fail_at_each_size(write, steps, folder, sizes):
     write(steps, folder / "set")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("write", ALL_WRITERS.values(), ids=ALL_WRITERS)
 def test_a_writer_raises_on_a_full_disk_and_can_write_again(write, tmp_path):
     steps = noise()

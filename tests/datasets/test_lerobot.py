@@ -44,6 +44,7 @@ def test_the_samples_read_to_their_check_values(version, kind):
         assert (column([item], "env_id"), column([item], "step_id")) == ([-1] * length, time.tolist())
 
 
+@pytest.mark.long
 @samples
 def test_a_real_robots_recording_reads_as_its_files_have_it():
     with pytest.raises(FileNotFoundError, match=r"episode_000000\.parquet.*episodes=\[29, 30\]"):

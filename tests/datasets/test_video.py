@@ -222,5 +222,6 @@ sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
 
 
+@pytest.mark.long
 def test_a_fork_is_left_alone_and_can_go_on_with_a_video_that_was_half_read(tmp_path):
     subprocess.run([sys.executable, "-c", FORK_AFTER_VIDEO, tmp_path / "set"], check=True, timeout=120)

@@ -52,6 +52,7 @@ def assert_in_order(rows):
                 assert row["next_obs"] == after["obs"]
 
 
+@pytest.mark.long
 def test_actors_give_the_same_rows_as_local_graphs_despite_a_kill_a_save_and_a_load(tmp_path):
     make_pipe, episodes, own_episodes = partial(merged, max_steps=400, resume="replay"), [], []
     expected = []

@@ -54,6 +54,7 @@ def buffer(started):
     return started
 
 
+@pytest.mark.long
 def test_draws_and_weights_over_unequal_shards_are_one_buffers(buffer):
     rows = numbered(30, 8, 2)
     errors = torch.tensor([0.5, 1, 2, 4]).repeat(10) * torch.tensor([1, 3, 20])[rows["env_id"]]
@@ -75,6 +76,7 @@ def test_draws_and_weights_over_unequal_shards_are_one_buffers(buffer):
     assert single["weight"].item() == pytest.approx(expected[single["x"].item()])
 
 
+@pytest.mark.long
 def test_updates_find_their_shard_and_new_rows_get_the_highest_priority_of_any(buffer):
     buffer.sampler.beta = 1
     buffer.add(numbered(2, 2))
@@ -100,6 +102,7 @@ def test_updates_find_their_shard_and_new_rows_get_the_highest_priority_of_any(b
     assert buffer.sample_numpy(99)["weight"].min() >= 1 / 8
 
 
+@pytest.mark.long
 def test_an_add_that_ray_repeats_is_made_once(buffer):
     call = buffer._fb_pool._shards[0].call.remote
     rows = {key: leaf.numpy() for key, leaf in numbered(2).items()}
@@ -107,6 +110,7 @@ def test_an_add_that_ray_repeats_is_made_once(buffer):
     assert len(buffer) == 4
 
 
+@pytest.mark.long
 def test_a_ray_task_writes_to_the_shards_itself(buffer):
     @ray.remote(num_cpus=0)
     def write(copy):
@@ -121,6 +125,7 @@ def test_a_ray_task_writes_to_the_shards_itself(buffer):
     assert buffer.sizes() == [2, 2, 2]
 
 
+@pytest.mark.long
 def test_save_and_load_cover_it_and_a_lost_shard_is_restored_or_reported(buffer, tmp_path):
     buffer.add(numbered(5, 6, 7), torch.arange(1, 19))
     buffer.sampler.beta = 0.5

@@ -180,6 +180,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("trouble", "kind", "message"), LOSSES.values(), ids=LOSSES)
 def test_a_lost_worker_is_named_until_reset(trouble, kind, message):
     envs = [Troubled, Troubled, partial(Troubled, at=3, trouble=trouble), Troubled]
@@ -191,6 +192,7 @@ def test_a_lost_worker_is_named_until_reset(trouble, kind, message):
         assert sound(to_rows([next(stepper)]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("min_ready", [1, 2])
 @pytest.mark.parametrize("loss", ["kill", "hang"])
 def test_a_lost_worker_is_restarted_behind_a_break(loss, min_ready):
@@ -214,6 +216,7 @@ def test_a_worker_that_never_gets_anywhere_is_given_up():
         assert stepper.restarts == 3
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_moment_is_a_break(ctrl_c_in):
     items = []

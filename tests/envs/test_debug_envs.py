@@ -56,6 +56,7 @@ def trained(env_id, graph, change=lambda steps: steps):
 graphs = pytest.mark.parametrize("graph", [on_policy, merged_on_policy, off_policy])
 
 
+@pytest.mark.long
 @envs
 @graphs
 def test_a_critic_reaches_the_true_values_of_a_debug_env(env_id, graph):

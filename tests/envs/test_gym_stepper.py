@@ -84,6 +84,7 @@ def test_the_native_cartpole_vector_env_gives_only_real_transitions():
         assert row["terminated"] == (abs(row["next_obs"][2]) > np.radians(12))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("life_loss_info", [False, True])
 @pytest.mark.filterwarnings("ignore:.*'episode_frame_number'. is lost")
 def test_ales_autoreset_modes_agree(life_loss_info):

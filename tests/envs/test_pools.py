@@ -69,6 +69,7 @@ def test_after_a_reset_a_pools_lanes_begin_with_true_first_steps():
     assert torch.equal(rows["step_id"] + 1, rows["info", "elapsed_step"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("life_loss_info", [False, True])
 def test_ales_partial_batches_give_each_lane_the_rows_of_whole_batches(life_loss_info):
     def rows(steps, **options):

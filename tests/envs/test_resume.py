@@ -57,6 +57,7 @@ def finish(folder):
         fb.save([], Path(folder, name, "rest"), list(pipe))
 
 
+@pytest.mark.long
 def test_a_new_process_continues_cartpole_hopper_and_pong_bit_for_bit(tmp_path):
     rests = {}
     for name in REAL:

@@ -57,6 +57,7 @@ def test_wide_gae_follows_the_recurrence_and_reads_nothing_beyond_an_end(lanes):
     torch.testing.assert_close(found, (expected, expected + value))
 
 
+@pytest.mark.long
 def test_a_job_is_done_after_the_main_thread_has_ended():
     script = (
         "import atexit, torch; from fastrl_buffers.kernels.threads import SHARE, share; torch.set_num_threads(2); "

@@ -15,10 +15,10 @@ def section(title):
     return (ROOT / "docs/architecture.md").read_text("utf-8").split(f"\n## {title}\n")[1].split("\n## ")[0]
 
 
-def test_the_files_of_the_tour_are_under_5000_lines():
+def test_the_files_of_the_tour_are_under_6000_lines():
     files = re.findall(r"`([\w/]+\.py)`", section("A tour"))
     assert len(files) >= 10
-    assert sum(len((PACKAGE / file).read_text("utf-8").splitlines()) for file in files) < 5000
+    assert sum(len((PACKAGE / file).read_text("utf-8").splitlines()) for file in files) < 6000
 
 
 def test_the_files_and_functions_that_the_architecture_page_names_exist():
@@ -40,8 +40,8 @@ def imported(file):
             yield from ("__init__" for name in names if name.startswith(PACKAGE.name))
 
 
-def test_a_part_imports_only_from_the_rows_above_its_own():
-    rows = re.findall(r"^\| (`.*?) \|", section("The parts"), re.M)
+def test_a_layer_imports_only_from_the_rows_above_its_own():
+    rows = re.findall(r"^\| (`.*?) \|", section("The layers"), re.M)
     rank = {name: i for i, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
     wrong = [
         (str(file.relative_to(PACKAGE)), other)

@@ -183,3 +183,35 @@ def test_updates_of_compressed_frames_give_back_the_memory_of_the_old_ones():
             wanted[key][index] = leaf
     assert buffer.nbytes < 1.3 * 2 * 2000 * 1024
     assert all(np.array_equal(buffer[:][key], leaf) for key, leaf in wanted.items())
+
+
+def test_an_attached_copy_follows_the_gamma_that_the_owner_was_fed(tmp_path):
+    with fb.ReplayBuffer(9, unit=fb.NStep(2), memmap_dir=tmp_path) as buffer:
+        fb.fill(signals(0.5), buffer)
+        assert discounts(fb.ReplayBuffer.attach(tmp_path)) == {0.25}
+
+
+def test_a_gamma_that_is_assigned_to_n_step_holds_also_after_a_load(tmp_path):
+    saved, loaded = (fb.ExperienceReplay(signals(0.5), fb.ReplayBuffer(9, unit=fb.NStep(2)), 1) for _ in range(2))
+    next(saved)
+    saved.buffer.unit.gamma = 0.25
+    fb.save(saved, tmp_path)
+    fb.load(loaded, tmp_path)
+    for batches in (saved, loaded):
+        list(batches)
+        assert discounts(batches.buffer) == {0.0625}
+
+
+def test_a_load_refuses_a_stage_that_would_follow_another_gamma_than_was_saved(tmp_path):
+    def build(**options):
+        return fb.Returns(fb.ScaleRewards(to_items(episode([1], "terminated")), gamma=0.5), **options)
+
+    fb.save(build(gamma=0.9), tmp_path)
+    with pytest.raises(ValueError, match=r"Returns's gamma was 0\.9, and is 0\.5 here"):
+        fb.load(build(), tmp_path)
+
+
+def test_a_buffer_drops_a_space_that_its_rows_do_not_fit():
+    steps = fb.GymStepper("CartPole-v1").map(lambda item: {key: item[key][:, :2] for key in ("obs", "next_obs")})
+    next(fb.Store(steps, buffer := fb.ReplayBuffer(9)))
+    assert (buffer.spec.observation_space, buffer.spec.action_space.n) == (None, 2)

@@ -188,6 +188,7 @@ def at_each_line(call, then):
     return len(seen)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "storage", ["ram-pooled", pytest.param("memmap-pooled", marks=pytest.mark.long), "ram-compressed"]
 )
@@ -239,6 +240,7 @@ def test_a_save_or_load_that_would_hang_in_a_handler_is_an_error(tmp_path):
     assert fb.open_buffer(tmp_path)[:]["x"].tolist() == [1, 2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("storage", ["tensors", "memmap"])
 @pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
 def test_an_interrupt_at_any_line_tears_no_row(storage, sampler):
@@ -304,6 +306,7 @@ def beside_a_writer(buffer):
         thread.join()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
 @pytest.mark.parametrize("storage", ["ram", "ram-pooled", "tensors"])
 def test_a_copy_is_a_snapshot_while_a_thread_adds(storage, duplicate):

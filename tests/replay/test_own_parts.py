@@ -125,6 +125,32 @@ def test_what_a_unit_gets_wrong_is_named(read, message):
         fb.fill([STEPS], fb.ReplayBuffer(9, unit=unit)).sample(2)
 
 
+class Spread(fb.Unit):
+    start_step = 1
+
+    def read(self, steps):
+        index, _ = steps.shift(steps.starts[:, None], [-2, 0, 2])
+        return steps.read(index) | {"index": index}
+
+
+def test_an_update_finds_the_start_of_a_users_sequences():
+    buffer = fb.fill([STEPS], fb.ReplayBuffer(9, sampler=fb.Prioritized(1, eps=0), unit=Spread(length=3)))
+    index = buffer.sample(1)["index"]
+    buffer.update_priority(index, [7])
+    assert (buffer.priorities(buffer.indices) == 7).nonzero().tolist() == [[index[0, 1]]]
+    with pytest.raises(ValueError, match="pass a sample's 'index' whole"):
+        buffer.update_priority(index[:, 1:], [9])
+    buffer.unit.start_step = 0
+    with pytest.raises(ValueError, match="step 0 is not the start"):
+        buffer.sample(99)
+
+
+def test_a_sampler_cannot_keep_floats_as_integers():
+    sampler = type("Whole", (ByError,), {"keeps": {"error": 1}})()
+    with pytest.raises(TypeError, match=r"'error' is kept as int64.*write 0\.0"):
+        fb.ReplayBuffer(9, sampler=sampler).add(STEPS, error=torch.full((6,), 0.5))
+
+
 def test_a_unit_may_not_overwrite_a_stored_key():
     with pytest.raises(ValueError, match="Earlier reserves the key 'earlier'"):
         fb.ReplayBuffer(9, unit=Earlier(1)).add(STEPS.clone().set("earlier", STEPS["obs"]))

@@ -40,6 +40,7 @@ def test_read_and_shift_agree_with_the_reference(storage, rows, cut, capacity, u
         assert torch.equal(buffer[torch.tensor(places)]["action"].cpu(), torch.tensor(places) + held[0]["action"])
 
 
+@pytest.mark.grid(1)
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("unit", UNITS)
 def test_keys_choose_among_the_leaves_of_the_same_sample(storage, unit):

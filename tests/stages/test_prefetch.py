@@ -74,6 +74,7 @@ def test_ctrl_c_at_any_moment_is_raised_once_and_next_still_works(ctrl_c_in):
     assert all(1 <= later - earlier <= 2 for earlier, later in itertools.pairwise(found))
 
 
+@pytest.mark.long
 def test_no_thread_outlives_its_pipe_or_holds_up_the_exit():
     threads, pipe = set(threading.enumerate()), fb.Prefetch(fb.GymStepper(Counting))
     next(pipe)

@@ -47,6 +47,7 @@ def add_for_ever(folder):
         buffer.add(steps(1, start % 100_000, 10, 5000))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"optimize_memory": True}, {"compress": True}], ids=str)
 def test_a_save_beside_an_actor_holds_whole_rows_in_order(options, tmp_path):
     with fb.ReplayBuffer(2000, memmap_dir=tmp_path / "replay", **options) as buffer:

@@ -50,6 +50,7 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("axis", [0, -1])
 def test_real_atari_stacks_read_back_exactly_from_under_a_tenth_of_a_frame_a_row(axis, tmp_path):
     compressed, plain = fb.ReplayBuffer(500, compress=True, frame_axis=axis), fb.ReplayBuffer(500)

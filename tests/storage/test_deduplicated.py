@@ -73,6 +73,7 @@ def test_frames_that_have_left_make_room():
     assert frames_used(buffer) == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("axis", [0, -1])
 def test_merged_pong_stacks_take_about_one_frame_a_row(axis):
     pooled, plain = fb.ReplayBuffer(500, optimize_memory=True, frame_axis=axis), fb.ReplayBuffer(500)

@@ -61,6 +61,7 @@ def test_processes_add_and_sample_with_no_torn_row(tmp_path, method, options):
     assert (len(buffer), buffer.sample(5000)["index"].max()) == (200, 6002)
 
 
+@pytest.mark.long
 @options
 def test_a_writer_that_is_killed_blocks_nobody_and_tears_nothing(tmp_path, options):
     buffer, unsettled = fb.ReplayBuffer(100, memmap_dir=tmp_path, **options), 0
@@ -145,6 +146,7 @@ def own_and_die(folder):
     os.kill(os.getpid(), 9)
 
 
+@pytest.mark.long
 def test_files_go_at_exit_and_those_of_a_killed_owner_with_the_next(tmp_path):
     owner = fork.Process(target=own_and_die, args=(tmp_path,))
     owner.start()

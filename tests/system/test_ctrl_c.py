@@ -80,6 +80,7 @@ def test_a_real_signal_arrives_as_a_keyboard_interrupt(ctrl_c_in):
     assert_sound(to_rows([buffer[:]]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shared", [False, True])
 def test_links_frames_and_priorities_are_repaired_after_ctrl_c_in_an_add(tmp_path, shared):
     options = {"sampler": fb.Prioritized(), "unit": fb.Sequences(3), "optimize_memory": True, "seed": 0}
