@@ -121,6 +121,22 @@ def extend(
             heads[LATE_ORIGINS] = 1
 
 
+@kernel
+def goes_back(marks: bytes, count: int) -> bool:
+    """Whether a row may go back to a step that its lane has had, in the same episode and among these rows."""
+    env_id = numbers_in(marks, 0, count, np.int64)
+    episode_id = numbers_in(marks, 1, count, np.int64)
+    step_id = numbers_in(marks, 2, count, np.int64)
+    newest = np.full(2 * min(count, 1 << 16), -1, np.int64)  # By a lane's bucket, which later lanes may take over.
+    for i in range(count):
+        bucket = env_id[i] % len(newest)
+        last, newest[bucket] = newest[bucket], i
+        in_one_episode = last >= 0 and env_id[last] == env_id[i] and episode_id[last] == episode_id[i]
+        if in_one_episode and step_id[i] <= step_id[last]:
+            return True
+    return False
+
+
 @inlined
 def _near(links: np.ndarray, lap: int, serial: int) -> Any:
     """`link_of` for a row that is held, without its slow division. `lap` is the oldest row's serial minus its slot."""

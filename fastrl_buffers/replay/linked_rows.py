@@ -12,9 +12,10 @@ from ..core.devices import fetch
 from ..core.layout import Layout
 from ..core.leaves import Key, key_path, keys_under
 from ..core.rows import Rows
-from ..core.steps import IDS, MARKS, StepReader, find_jumps, has_own_is_first, next_key
+from ..core.steps import IDS, MARKS, StepReader, find_jumps, has_own_is_first, marks_of, next_key
 from ..core.whole_steps import lanes_of_rows, whole_step_lanes
-from ..kernels import links
+from ..kernels import lanes, links
+from ..kernels.links import goes_back
 from ..kernels.memory import handles_of
 from ..kernels.starts import StartRule, link_and_count
 from ..storage.allocators import Allocator
@@ -112,6 +113,9 @@ class LinkedRows:
             return
         if self._heads.item(links.TWIN):
             self._refuse_splice(rows)
+        is_on_host = rows.layout.device_or_none is None
+        if rows.count > 2 and is_on_host and goes_back(handles_of(self._marks_in(rows.values)), rows.count):
+            self._refuse_splice_within(rows)
         if self._gives_is_first and has_own_is_first(rows.layout):
             self._reader.ages_for_is_first(rows)
 
@@ -125,21 +129,23 @@ class LinkedRows:
                 return
             row = rows.take(in_lane[:1])
             goes_on = row["episode_id"].item() == twin["episode_id"] and row["step_id"].item() == twin["step_id"] + 1
-            if goes_on and self._jumps_before(row, serials).tolist() == [False, True]:
-                raise ValueError(
-                    f"two streams of steps take turns under env_id {twin['env_id']}, and this buffer would splice "
-                    "them; give each stepper its own first_env_id, or each stream its own env_id"
-                )
+            held = self.table.read(serials, self.table.layout.select(keys_under(self.layout.keys, "next_obs")))
+            if goes_on and _jumps(held, row).tolist() == [False, True]:
+                raise _splice_error(twin["env_id"])
         self._heads[links.TWIN] = 0
 
-    def _jumps_before(self, row: Rows, serials: np.ndarray) -> np.ndarray:
-        """For each of these held rows, whether its `next_obs` is not the `obs` of `row`."""
-        fields, jumps = self.layout.fields, np.zeros(len(serials), np.bool_)
-        for key in keys_under(fields, "obs"):
-            if fields.get(next_key(key)) == fields[key]:
-                next_obs = self.table.read(serials, self.table.layout.select([next_key(key)]))[next_key(key)]
-                jumps |= find_jumps(next_obs, row[key].expand_as(next_obs))
-        return jumps
+    def _refuse_splice_within(self, rows: Rows) -> None:
+        """The same, where both of those rows are among these."""
+        marks = marks_of(rows)
+        following, open_ends = lanes.following(marks), {}
+        for i in np.flatnonzero(following >= 0).tolist():
+            ids, after = marks[i].item()[:3], marks[following[i]]
+            if after.item()[:3] != (*ids[:2], ids[2] + 1):
+                open_ends[ids] = i
+            elif ids in open_ends:
+                ends = rows.take([open_ends.pop(ids), i]).leaves()
+                if _jumps(ends, rows.take([following[i]])).tolist() == [False, True]:
+                    raise _splice_error(after["env_id"])
 
     def may_link_by_lane(self, rows: Rows) -> bool:
         return not (self.needs_exact_links or self._counted_ids) and lanes_of_rows(rows) is not None
@@ -183,10 +189,27 @@ class LinkedRows:
         self._after_break = state["cleared"]
 
 
+def _jumps(two_rows: dict[Key, Tensor], row: Rows) -> np.ndarray:
+    """For each of two rows, whether its `next_obs` is not the `obs` of `row`."""
+    jumps = np.zeros(2, np.bool_)
+    for key in keys_under(row.keys(), "obs"):
+        next_obs = two_rows.get(next_key(key))
+        if next_obs is not None and next_obs.shape[1:] == row[key].shape[1:]:
+            jumps |= find_jumps(next_obs, row[key].expand_as(next_obs))
+    return jumps
+
+
+def _splice_error(env_id: int) -> ValueError:
+    return ValueError(
+        f"two streams of steps take turns under env_id {env_id}, and this buffer would splice them; give each stepper "
+        "its own first_env_id, or each stream its own env_id"
+    )
+
+
 def _as_episodes_of_one_step(env_id: Tensor) -> list[np.ndarray]:
     """Marks in these lanes. It waits for the device only if they are no whole step."""
-    lanes = whole_step_lanes({"env_id": env_id})
-    lane_ids = env_id.numpy(force=True) if lanes is None else np.arange(lanes.start, lanes.stop, lanes.step)
+    whole = whole_step_lanes({"env_id": env_id})
+    lane_ids = env_id.numpy(force=True) if whole is None else np.arange(whole.start, whole.stop, whole.step)
     zeros, flags = np.zeros(len(lane_ids), np.int64), np.ones(len(lane_ids), np.bool_)
     return [lane_ids, zeros, zeros, flags, flags]
 

@@ -61,6 +61,7 @@ def test_torchrls_own_rollout_becomes_a_sound_stream():
         fb.from_torchrl(MultiStep(0.9, 3)(theirs))
 
 
+@pytest.mark.long
 def test_torchrls_dqn_has_our_n_step_targets_and_learns():
     net = mlp(4, 2)
     loss = DQNLoss(QValueActor(net, in_keys=["observation"], action_space="categorical"), action_space="categorical")

@@ -19,23 +19,23 @@ from tests.support.stages import Double, items
 from tests.support.streams import by_lane, column, to_rows
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Minibatcher leaves a batch of one row")
-MAX_ITEMS = 40
 
 
 @pytest.mark.parametrize("build", GRAPHS.values(), ids=GRAPHS)
-def test_every_stage_resumes_bit_for_bit_at_every_point(build, tmp_path):
+@pytest.mark.parametrize("most_items", [8, pytest.param(40, marks=pytest.mark.long)])
+def test_every_stage_resumes_bit_for_bit_at_every_point(build, most_items, tmp_path):
     pipe, untouched = build(), build()
     outputs, files = [], [fb.save(pipe, tmp_path, 0, keep=99)]
-    for output in islice(pipe, MAX_ITEMS):
+    for output in islice(pipe, most_items):
         outputs.append(output)
         files.append(fb.save(pipe, tmp_path, len(outputs), keep=99))
     assert len(outputs) > 2
-    same(outputs, islice(untouched, MAX_ITEMS))
+    same(outputs, islice(untouched, most_items))
     for done, file in enumerate(files):
         fresh = build()
         for graph in (fresh, pipe) if done % 3 == 1 else (fresh,):  # A graph that has run ahead is restored too.
             assert fb.load(graph, file) == done
-            same(islice(graph, MAX_ITEMS - done), outputs[done:])
+            same(islice(graph, most_items - done), outputs[done:])
         fb.Pipe(fresh).close()
     fb.Pipe(pipe).close()
     fb.Pipe(untouched).close()

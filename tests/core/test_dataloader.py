@@ -86,6 +86,7 @@ def test_each_workers_stepper_gets_its_own_episodes_and_lanes(env, seed, started
     assert rows["env_id"].unique().tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.long
 def test_workers_cannot_share_the_processes_of_a_stepper():
     with fb.AsyncStepper("CartPole-v1") as stepper, pytest.raises(RuntimeError, match="pass num_workers=0"):
         loaded(stepper, 1)
@@ -138,6 +139,7 @@ def test_a_graph_over_a_list_gives_each_row_once_and_keeps_its_windows():
     assert distinct(batches, "x") == 8
 
 
+@pytest.mark.long
 def test_beside_a_users_own_code_it_must_be_said_who_shares_out_the_rows(reader):
     for unclear in (Wrapped(reader), Wrapped(reader.as_datapipe()), Passing(reader), reader.as_datapipe().filter(len)):
         with pytest.raises(RuntimeError, match=r"may be sharing out .*five.*share_out=True"):

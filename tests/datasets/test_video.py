@@ -157,6 +157,7 @@ def recording(request, tmp_path_factory):
     return root, decoded(video)
 
 
+@pytest.mark.long
 @settings(max_examples=12)
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=6))
 def test_any_episodes_of_any_encoding_are_copied_with_their_very_frames(recording, episodes):

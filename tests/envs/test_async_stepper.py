@@ -243,6 +243,7 @@ def test_a_state_resumes_behind_a_break():
         assert [(row["episode_id"], row["step_id"]) for row in to_rows(other)] == [(1, 0), (1, 1), (1, 2)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["close", "collect"])
 def test_closing_closes_the_envs_and_leaves_nothing(how, tmp_path):
     gc.collect()

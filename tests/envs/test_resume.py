@@ -91,7 +91,10 @@ ENVS |= {name: partial(lambda make: (make([short_cartpole] * 2), {}), make) for 
 ENVS |= {f"tensors-{mode.name}": partial(lambda mode: (CountingTensors(mode=mode), {}), mode) for mode in AutoresetMode}
 
 
-@pytest.mark.parametrize("name", ENVS)
+SLOW = [name for name in ENVS if "Atari" in name or "async" in name]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name in SLOW)) for name in ENVS])
 def test_each_kind_of_env_comes_back(name, tmp_path):
     def build():
         env, options = ENVS[name]()

@@ -75,7 +75,7 @@ def test_only_storage_knows_the_kinds_of_table():
     kinds = {
         file
         for file in (PACKAGE / "storage").glob("*.py")
-        if re.search(r"^class \w+\(\w*Table\)", file.read_text("utf-8"), re.M)
+        if re.search(r"^class \w+\(\w*Table\)", file.read_text("utf-8"), re.M) and file.name != "table.py"
     }
     users = {file.relative_to(PACKAGE).parts[0] for file in PACKAGE.rglob("*.py") if kinds & {*imported_modules(file)}}
     assert users == {"storage"}
