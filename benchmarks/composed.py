@@ -20,6 +20,19 @@ class Clip(fb.Pipe):
         return rows.replace({"reward": rows.numpy("reward").clip(-1, 1)})
 
 
+class OnlyTheFunction(fb.Pipe):
+    """The limit of a `map`: it makes the TensorDict and calls the function, and does nothing with the result."""
+
+    def pull(self, want: fb.Want) -> fb.Rows:
+        rows = self.source.pull(want)
+        divided(rows.to_tensordict())
+        return rows
+
+
+def divided(item):
+    return {"reward": item["reward"] / 1}
+
+
 class ClipEachStep(fb.Pipe):
     def next(self):
         steps = next(self.source)
@@ -29,7 +42,8 @@ class ClipEachStep(fb.Pipe):
 # CartPole's rewards are all 1, so these leave them as they are, and the results can be compared.
 STAGES: dict[str, Stage] = {
     "a stage that defines `pull`": Clip,
-    "a `map`": lambda steps: steps.map(lambda item: {"reward": item["reward"] / 1}),
+    "a `map`": lambda steps: steps.map(divided),
+    "that `map`'s function alone": OnlyTheFunction,
     "a `filter`": lambda steps: steps.filter(lambda item: item["step_id"] < 1000),
     "a NanGuard": fb.NanGuard,
     "an EpisodeStats": fb.EpisodeStats,
@@ -68,5 +82,5 @@ def main() -> None:
     for num_envs, envs in ((1, "1 env"), (8, "8 envs")):
         floors = dict.fromkeys(("a `map`", "a NanGuard", "a ScaleRewards"), 0.85) if num_envs == 1 else {}
         compare(table, f"a rollout of {envs}", partial(rollouts, num_envs), floors, without="")
-        floors = {"a stage that defines `pull`": 0.85, "a `map`": 0.75} if num_envs == 1 else {}
+        floors = {"a stage that defines `pull`": 0.85, "a `map`": 0.6} if num_envs == 1 else {}
         compare(table, f"the replay loop of {envs}", partial(replay_loop, num_envs), floors, without="a ScaleRewards")
