@@ -22,7 +22,8 @@ from .datasets.mlagents.reader import read_demo
 from .diagnostics import notebook_reprs as _notebook_reprs
 from .diagnostics.audit import audit
 from .diagnostics.episode_viewer import view_episode
-from .diagnostics.plots import plot_returns, plot_values, write_scalars
+from .diagnostics.plots import plot_returns, plot_values
+from .diagnostics.scalars import scalars, write_scalars
 from .distributed.rate_limiter import RateLimiter
 from .distributed.ray_replay import RayReplay
 from .distributed.ray_stepper import RayStepper
@@ -33,7 +34,7 @@ from .envs.gym_stepper import GymStepper
 from .envs.multiagent.stepper import MultiAgentStepper
 from .envs.recorder import Recorder
 from .envs.subprocess.stepper import AsyncStepper
-from .evaluation import evaluate
+from .evaluation.play import evaluate
 from .normalizer import Normalizer
 from .replay import old_pickles as _old_pickles
 from .replay.buffer import ReplayBuffer
@@ -52,6 +53,7 @@ from .stages.advantage_buffer import AdvantageBuffer
 from .stages.batches import Batches
 from .stages.episode_returns import Returns
 from .stages.episode_stats import EpisodeStats
+from .stages.episodic_life import EpisodicLife
 from .stages.epochs import Epochs
 from .stages.experience_replay import ExperienceReplay
 from .stages.frame_skip import FrameSkip
@@ -59,6 +61,7 @@ from .stages.interleave import Interleave
 from .stages.minibatcher import Minibatcher
 from .stages.nan_guard import NanGuard
 from .stages.prefetch import Prefetch
+from .stages.progress import Progress
 from .stages.random_shift import RandomShift
 from .stages.scale_rewards import ScaleRewards
 from .stages.step_merger import StepMerger, first_last
@@ -80,6 +83,7 @@ __all__ = [
     "Dataset",
     "EpisodeStats",
     "Episodes",
+    "EpisodicLife",
     "Epochs",
     "ExperienceReplay",
     "Extrinsic",
@@ -98,6 +102,7 @@ __all__ = [
     "Pipe",
     "Prefetch",
     "Prioritized",
+    "Progress",
     "RandomShift",
     "RateLimiter",
     "RayReplay",
@@ -141,6 +146,7 @@ __all__ = [
     "read_minari",
     "retrace",
     "save",
+    "scalars",
     "timed",
     "to_torchrl",
     "view_episode",

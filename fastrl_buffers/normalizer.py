@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
 import torch
 from gymnasium import Space, spaces
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
+from .core import ranks
 from .core.checks import check_float, check_int
 from .core.devices import LateAlarm, send_floats, widest_float
 from .core.leaves import Key, as_tensor, key_of
@@ -45,17 +47,20 @@ class Normalizer(nn.Module):
     """Gives `(x - mean) / sqrt(var + 1e-8)`, clipped. Put it inside the agent, and let the rows stay raw.
 
     A call never changes the statistics, and `update` does. `mean`, `var` and `count` are in the `state_dict`, and begin
-    as 0, 1 and 0. A nested normalizer has them for each leaf, as in `normalizer["state"].mean`.
+    as 0, 1 and 0. A nested normalizer has them for each leaf, as in `normalizer["state"].mean`. They stay float64
+    whatever the agent is cast to. The discrete and binary leaves of a space are passed on as they are.
 
     Args:
         space_or_shape: A gymnasium space, the shape of one observation, or a mapping of these. Values share their
             statistics along a dimension of size 1, so `(3, 1, 1)` suits the channels of images.
-        clip: Results are held within plus and minus this. None leaves them as they are.
+        clip: From the first update on, results are held within plus and minus this. None clips nothing.
     """
 
     mean: Tensor
     var: Tensor
     count: Tensor
+    _is_left_alone = False
+    _half_dtype: torch.dtype | None = None  # What its results are cast to, if the agent has been cast to 16 bits.
 
     def __init__(self, space_or_shape: Any, clip: float | None = 10.0) -> None:
         super().__init__()
@@ -65,10 +70,13 @@ class Normalizer(nn.Module):
             space_or_shape = dict(enumerate(space_or_shape))
         if isinstance(space_or_shape, Mapping | spaces.Dict) and len(space_or_shape):
             for name, part in space_or_shape.items():
+                if isinstance(part, spaces.Dict | spaces.Tuple) and not len(part):
+                    continue
                 self._parts[str(name)] = part = Normalizer(part)
                 self.add_module("_" + quote(str(name)).replace(".", "%2E"), part)  # torch allows no dot in a name.
         else:
             shape = _check_shape(space_or_shape)
+            self._is_left_alone = _is_discrete(space_or_shape)
             self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
             self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
             self.register_buffer("count", torch.zeros((), dtype=torch.int64))
@@ -85,10 +93,10 @@ class Normalizer(nn.Module):
             part.clip = clip
 
     @classmethod
-    def from_stats(cls, stats: Mapping[str, Any], clip: float | None = 10.0) -> Self:
+    def from_stats(cls, stats: Mapping[str, Any], clip: float | None = None) -> Self:
         """A normalizer with a dataset's statistics, such as `reader.stats["action"]`, or nested ones.
 
-        Each leaf needs `mean` and `std`, and may have a `count`.
+        Each leaf needs `mean` and `std`, and may have a `count`. By default it clips nothing, so `inverse` is exact.
         """
         normalizer = cls(_shapes_of(stats, "stats"), clip)
         for path, leaf, own in normalizer._leaves(stats, (), needs_all=True):
@@ -96,7 +104,7 @@ class Normalizer(nn.Module):
             if mean.shape != std.shape or not (mean + std).isfinite().all():
                 raise ValueError(f"stats{list(path) or ''} needs a finite 'mean' and 'std' of one shape")
             leaf.mean, leaf.var = mean.clone(), std.square()
-            leaf.count.fill_(int(as_tensor("count", own.get("count", 1)).max()))
+            leaf.count.fill_(max(1, int(as_tensor("count", own.get("count", 1)).max())))
         return normalizer
 
     def __getitem__(self, key: Key) -> "Normalizer":
@@ -111,24 +119,43 @@ class Normalizer(nn.Module):
         """Any dimensions may lead. Integers give float32. Leaves that have no statistics are passed on as they are."""
         if self._parts:
             return self._map(obs, inverse=False)
+        if self._is_left_alone:
+            return self._checked(obs)
         mean, std = self._mean_and_std(obs := self._checked(obs))
         result = (obs - mean) / std
         if self._clip is not None:
-            result = result.clamp(-self._clip, self._clip)
+            result = torch.where(self.count.bool(), result.clamp(-self._clip, self._clip), result)
+        if self._half_dtype is not None:
+            return result.to(self._half_dtype)
         return result if result.dtype is obs.dtype or not obs.is_floating_point() else result.to(obs.dtype)
 
     def inverse(self, normalised: Any) -> Any:
         """Undoes a call, apart from its clipping. It turns a policy's output into an action."""
         if self._parts:
             return self._map(normalised, inverse=True)
+        if self._is_left_alone:
+            return self._checked(normalised)
         mean, std = self._mean_and_std(normalised := self._checked(normalised))
         return normalised * std + mean
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        """The statistics are narrowed on their way to a device that has no float64."""
-        if not self._parts and widest_float(fn(torch.empty(0)).device) is torch.float32:
-            self.mean, self.var = self.mean.float(), self.var.float()
-        return super()._apply(fn, recurse)
+        """The statistics follow the agent to a device, where they keep its widest float."""
+        if self._parts:
+            return super()._apply(fn, recurse)
+        probe = fn(torch.empty(0, dtype=self._half_dtype or torch.float32, device=self.mean.device))
+        self._half_dtype = probe.dtype if probe.dtype in (torch.float16, torch.bfloat16) else None
+        widest = widest_float(probe.device)
+        for name, dtype in (("mean", widest), ("var", widest), ("count", torch.int64)):
+            exact = getattr(self, name).to(dtype)
+            moved = fn(exact)
+            setattr(self, name, moved if moved.dtype is dtype else exact.to(probe.device))
+        return self
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *others: Any, **options: Any) -> None:
+        """A network that has learned from a discrete leaf's standardised values must go on getting those."""
+        super()._load_from_state_dict(state, prefix, *others, **options)
+        if self._is_left_alone and state.get(f"{prefix}count", 0) > 0:
+            self._is_left_alone = False
 
     def _mean_and_std(self, like: Tensor) -> tuple[Tensor, Tensor]:
         dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
@@ -143,14 +170,21 @@ class Normalizer(nn.Module):
             return {name: results.get(str(name), value) for name, value in obs.items()}
         return tuple(results.get(str(place), value) for place, value in enumerate(obs))
 
-    def update(self, obs: Any, mask: Tensor | None = None) -> None:
+    def update(self, obs: Any, mask: Any = None, *, sync: bool = False) -> None:
         """Adds observations to the statistics: all, or those that a bool `mask` over their leading dimensions marks.
 
+        For a nested observation, `mask` may also be nested like it, with a mask for some or all of its leaves.
+        With `sync`, every rank of the `torch.distributed` group must make this call, and each adds the rows of all.
         A NaN or an infinity raises, and changes nothing. On a device, that error comes at a later update.
         """
         with torch.inference_mode(False), torch.no_grad():
-            leaves = list(self._leaves(obs, (), needs_all=True))
-            merged = [leaf._merged_with(leaf._checked(value, path), mask) for path, leaf, value in leaves]  # noqa: SLF001
+            leaves = [each for each in self._leaves(obs, (), needs_all=True) if not each[1]._is_left_alone]  # noqa: SLF001
+            if not leaves:
+                return
+            merged = [
+                leaf._merged_with(leaf._checked(value, path), _mask_at(mask, path), sync)  # noqa: SLF001
+                for path, leaf, value in leaves
+            ]
             are_finite = [moments.is_finite() for moments in merged]
             all_finite = torch.stack(are_finite).all()
             for (_, leaf, _), moments, is_finite in zip(leaves, merged, are_finite):
@@ -159,7 +193,7 @@ class Normalizer(nn.Module):
 
     def _store(self, moments: Moments, all_finite: Tensor, is_finite: Tensor) -> None:
         """Writes in place, so that compiled code and captured CUDA graphs see the new statistics."""
-        if self.mean.dtype is not moments.mean.dtype:  # The agent's `float()` or `half()` has narrowed them.
+        if self.mean.dtype is not moments.mean.dtype:  # Narrower ones have been loaded, or assigned.
             self.mean, self.var = self.mean.to(moments.mean.dtype), self.var.to(moments.var.dtype)
         current = Moments(self.mean, self.var, self.count)
         for buffer, new in zip(current, moments.where(all_finite, current)):
@@ -172,7 +206,7 @@ class Normalizer(nn.Module):
         if paths:
             raise NotFinite(paths[0], top)
 
-    def _merged_with(self, values: Tensor, mask: Tensor | None) -> Moments:
+    def _merged_with(self, values: Tensor, mask: Tensor | None, sync: bool) -> Moments:
         dtype, shape = widest_float(self.mean.device), self.mean.shape
         leading = values.shape[: values.ndim - len(shape)]
         values = values.reshape(math.prod(leading), *values.shape[len(leading) :])
@@ -180,14 +214,16 @@ class Normalizer(nn.Module):
             if mask.dtype is not torch.bool or mask.shape != leading[: mask.ndim]:
                 raise ValueError(f"mask must be bool of the shape {list(leading)}, not {mask.dtype} {list(mask.shape)}")
             mask = mask.flatten().repeat_interleave(math.prod(leading[mask.ndim :])).view(-1, *[1] * len(shape))
-        moments = Moments(self.mean.to(dtype), self.var.to(dtype), self.count)
+        moments = before = Moments(self.mean.to(dtype), self.var.to(dtype), self.count)
+        if is_shared := sync and ranks.world_size() > 1:
+            moments = Moments(*map(torch.zeros_like, before))
         shared = [0, *(axis + 1 for axis, size in enumerate(shape) if size == 1)]
         rows = max(1, _PIECE // max(1, math.prod(values.shape[1:])))
         for start in range(0, len(values), rows):
             piece = send_floats(values[start : start + rows], self.mean.device).to(dtype)
             is_real = None if mask is None else mask[start : start + rows].to(piece.device)
             moments = moments.merged(_moments_of(piece, is_real, shared))
-        return moments
+        return reduce(Moments.merged, _of_all_ranks(moments), before) if is_shared else moments
 
     def _checked(self, value: Any, path: tuple[str, ...] = ()) -> Tensor:
         if not isinstance(value, Tensor):
@@ -223,8 +259,22 @@ class Normalizer(nn.Module):
         for name, part, value in parts:
             yield from part._leaves(value, (*path, name), needs_all)  # noqa: SLF001
 
-    def extra_repr(self) -> str:
-        return "" if self._parts else f"{list(self.mean.shape)}, clip={self._clip}"
+    def _fb_summary(self) -> dict[str, str]:
+        """Returns a line on each leaf's statistics, by its key."""
+        return {"/".join(path): leaf._describe() for path, leaf, _ in self._leaves(None, ())}  # noqa: SLF001
+
+    def _describe(self) -> str:
+        shape = list(self.mean.shape)
+        if self._is_left_alone or self.mean.is_meta or not self.count:
+            return f"{shape}, {'left alone' if self._is_left_alone else 'not updated yet'}"
+        return f"{shape}, mean {_span(self.mean)}, std {_span(self.var.sqrt())}, count {int(self.count):,}"
+
+    def __repr__(self) -> str:
+        summary = self._fb_summary()
+        if not self._parts:
+            return f"{type(self).__name__}({summary['']}, clip={self._clip})"
+        lines = "".join(f"  {key!r}: {line}\n" for key, line in summary.items())
+        return f"{type(self).__name__}(\n{lines}  clip={self._clip}\n)"
 
 
 class NotFinite(ValueError):
@@ -252,6 +302,32 @@ def _moments_of(values: Tensor, is_real: Tensor | None, axes: list[int]) -> Mome
     mean = torch.where(is_real, values, 0).sum(axes, keepdim=True) / size
     var = torch.where(is_real, values - mean, 0).square().sum(axes, keepdim=True) / size
     return Moments(mean[0], var[0], count)
+
+
+def _mask_at(mask: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        mask = mask.get(name, None) if isinstance(mask, Mapping) else mask
+    return mask
+
+
+def _of_all_ranks(own: Moments) -> list[Moments]:
+    """Returns each rank's moments, in the order of the ranks."""
+    packed = torch.stack([own.mean, own.var, own.count.to(own.mean.dtype).expand_as(own.mean)])
+    gathered = [torch.empty_like(packed) for _ in range(ranks.world_size())]
+    distributed.all_gather(gathered, packed)
+    return [Moments(mean, var, count.flatten()[0].long()) for mean, var, count in gathered]
+
+
+def _span(values: Tensor) -> str:
+    low, high = (f"{bound:.3g}" for bound in values.aminmax())
+    return low if low == high else f"{low} to {high}"
+
+
+def _is_discrete(space: Any) -> bool:
+    """Whether its values are choices or bits, such as a mask of actions."""
+    if isinstance(space, spaces.Box):
+        return space.dtype is not None and space.dtype.kind != "f" and space.low.min() >= 0 and space.high.max() <= 1
+    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
 
 
 def _check_shape(shape: Any) -> tuple[int, ...]:

@@ -26,6 +26,8 @@ class Stream(IntEnum):
     CLONING = 11
     EPOCHS = 12
     SPLITS = 13
+    EVALUATION_ENVS = 14
+    EVALUATION_POLICY = 15
 
 
 def seeded_generator(seed: int | None, stream: Stream, *branch: int) -> np.random.Generator:

@@ -1,6 +1,10 @@
 """Calling a user's functions, such as policies and critics, and the base class of objects that learn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -10,6 +14,9 @@ from torch import nn
 from . import timers
 from .private_apis import set_grad_enabled
 from .settings import HasSettings
+
+_DEEPEST = 3  # As in a lambda that calls a function, which names an agent, which holds a network.
+_MOST_ENTRIES = 64  # Of a list or dict that is searched for modules.
 
 
 class Learner(HasSettings):
@@ -64,3 +71,46 @@ def call_without_grad(name: str, function: Callable[..., Any], *arguments: Any) 
             raise RuntimeError(f"{name} raised StopIteration") from error
         raise
     return result
+
+
+@contextmanager
+def in_eval_mode(function: Callable[..., Any] | None) -> Iterator[None]:
+    """Puts the modules that a policy or a critic uses in eval mode, and afterwards each part back in its own."""
+    modules = [module for module in _modules_in(function, _DEEPEST) if any(part.training for part in module.modules())]
+    modes = [(module, module.training) for module in modules]
+    parts = [(part, part.training) for module in modules for part in module.modules()]
+    try:
+        for module in modules:
+            with suppress(NotImplementedError):  # An exported module has one mode.
+                module.eval()
+        yield
+    finally:
+        for module, was_training in modes:
+            with suppress(NotImplementedError):
+                module.train(was_training)
+        for part, was_training in parts:
+            part.training = was_training
+
+
+def _modules_in(holder: Any, depth: int) -> list[nn.Module]:
+    """Returns the holder if it is a module, and else those that it names or holds, up to `depth` steps away."""
+    if isinstance(holder, nn.Module):
+        return [holder]
+    if not depth or isinstance(holder, type | ModuleType):
+        return []
+    held: list[Any]
+    if isinstance(holder, MethodType):
+        held = [holder.__self__, holder.__func__]
+    elif isinstance(holder, partial):
+        held = [holder.func, *holder.args, *holder.keywords.values()]
+    elif isinstance(holder, FunctionType):
+        held = [holder.__globals__.get(name) for name in holder.__code__.co_names]
+        held += holder.__defaults__ or ()
+        for cell in holder.__closure__ or ():
+            with suppress(ValueError):  # Its variable has no value yet.
+                held.append(cell.cell_contents)
+    elif type(holder) in (list, tuple, dict):
+        held = [*islice(holder.values() if type(holder) is dict else holder, _MOST_ENTRIES)]
+    else:
+        held = [*getattr(holder, "__dict__", {}).values()]
+    return [*{id(module): module for each in held for module in _modules_in(each, depth - 1)}.values()]

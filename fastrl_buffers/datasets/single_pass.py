@@ -1,13 +1,10 @@
 """Iterates once over a finite source or a buffer, with a progress bar, and finds out what is known of a source."""
 
-import os
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
 from torchdata.nodes import BaseNode
-from tqdm import tqdm
 
 from ..core.checks import check_bool
 from ..core.graph import graph_of, inputs_of
@@ -17,6 +14,7 @@ from ..replay.protocol import AnyBuffer
 from ..stages.batches import Batches
 from ..stages.epochs import Epochs
 from ..stages.interleave import JoinedSources
+from ..system.bars import Bar
 from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.
@@ -115,26 +113,11 @@ def _rewind_readers(name: str, node: Any) -> None:
             _rewind_readers(name, source)
 
 
-class _Bar(tqdm):
-    """tqdm's own lock is shared with forks, so one that is killed while it holds that would stop all other writers."""
-
-    monitor_interval = 0  # No thread is left behind.
-
-
-def _give_bars_a_lock() -> None:
-    _Bar.set_lock(threading.RLock())
-
-
-_give_bars_a_lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_give_bars_a_lock)
-
-
-def progress_bar(label: str, rows: int | None, progress: bool | None) -> "tqdm[Any]":
+def progress_bar(label: str, rows: int | None, progress: bool | None) -> Bar:
     """`progress` is as for `iterate_once`."""
     hidden = progress is not None and not check_bool("progress", progress)
     delay = _SECONDS_BEFORE_BAR if progress is None else 0
-    return _Bar(unit="row", total=rows, desc=label, delay=delay, disable=hidden, miniters=1)
+    return Bar(unit="row", total=rows, desc=label, delay=delay, disable=hidden, miniters=1)
 
 
 def _with_bar(items: Iterable[Any], label: str, rows: int | None, progress: bool | None) -> Iterator[Any]:

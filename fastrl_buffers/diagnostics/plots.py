@@ -1,14 +1,14 @@
-"""Plots of returns and values for notebooks, and scalars for TensorBoard."""
+"""Plots of returns and values for notebooks."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_float, check_int
 from ..core.leaves import as_array
-from ..core.timers import Timers, Tree
 from ..kernels.returns import linked_gae
 from ..stages.episode_stats import EpisodeStats
 from . import html
@@ -20,8 +20,10 @@ from .step_scan import StepScan, stored_items
 def plot_returns(returns: EpisodeStats | Iterable[Any], window: int = 20) -> View:
     """Plots each episode's return, with the running mean over `window` episodes.
 
-    `returns` is an EpisodeStats, a list of numbers, or a list of the dicts that `on_episode` is called with.
+    `returns` is an EpisodeStats, the result of `evaluate`, or a list of numbers or of `on_episode`'s dicts.
     """
+    if isinstance(returns, TensorDictBase) and "return" in returns:
+        returns = returns["return"]
     if isinstance(returns, EpisodeStats):
         values = _total_returns(returns.returns)
         earlier_episodes = returns.episodes - len(values)  # It keeps only the recent ones.
@@ -29,7 +31,7 @@ def plot_returns(returns: EpisodeStats | Iterable[Any], window: int = 20) -> Vie
         values = _total_returns(returns)
         earlier_episodes = 0
     else:
-        raise TypeError(f"returns must be an EpisodeStats or a list, not {type(returns).__name__}")
+        raise TypeError(f"returns must be an EpisodeStats, evaluate's result or a list, not {type(returns).__name__}")
     window = check_int("window", window)
     means = _running_mean(values, window)
     episodes = earlier_episodes + np.arange(1, len(values) + 1)
@@ -87,39 +89,3 @@ def plot_values(steps: Any, gamma: float = 0.99, *, signal: int = 0) -> View:
     diagonal = [returns.min(), returns.max()]
     series = [Series("dots", returns, value, html.BLUE), Series("line", diagonal, diagonal, html.GREY)]
     return View(f"{title}, in {len(value):,} rows", html.page(chart(title, "discounted return", series, 224)))
-
-
-def write_scalars(writer: Any, step: int, *sources: EpisodeStats | Timers | Mapping[str, Any]) -> None:
-    """Logs scalars to a TensorBoard `SummaryWriter` at `step`.
-
-    An EpisodeStats gives its recent episodes' means, Timers give each scope's own seconds so far, and a dict gives its
-    numbers.
-    """
-    scalars: dict[str, Any] = {}
-    for source in sources:
-        if isinstance(source, EpisodeStats):
-            scalars.update(_episode_scalars(source))
-        elif isinstance(source, Timers):
-            scalars.update(_own_seconds("seconds", source.to_dict()))
-        elif isinstance(source, Mapping):
-            scalars.update(source)
-        else:
-            raise TypeError(f"sources must be EpisodeStats, Timers or dicts of numbers, not {type(source).__name__}")
-    for name, value in scalars.items():
-        writer.add_scalar(name, value, check_int("step", step, 0))
-
-
-def _episode_scalars(stats: EpisodeStats) -> Iterator[tuple[str, Any]]:
-    if stats.returns:
-        means = np.atleast_1d(stats.mean_return)
-        for signal, mean in enumerate(means):
-            yield (f"episodes/return_{signal}" if len(means) > 1 else "episodes/return"), mean
-    if stats.lengths:
-        yield "episodes/length", np.mean(stats.lengths)
-    yield "episodes/count", stats.episodes
-
-
-def _own_seconds(prefix: str, tree: Tree) -> Iterator[tuple[str, float]]:
-    for name, child in tree["children"].items():
-        yield f"{prefix}/{name}", child["self"]
-        yield from _own_seconds(f"{prefix}/{name}", child)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core import timers
+from ..core import ranks, timers
 from ..core.leaves import Key
 from ..storage.pool_choice import FrameOptions
 from .cluster import connected, dismiss, fetch, remote
@@ -63,6 +63,7 @@ class ActorPool:
         ray_options: dict[str, Any],
     ) -> None:
         self._recipe = recipe
+        self._rank = ranks.rank()
         self._ray_options = ray_options
         self.slots = [ActorSlot(number) for number in range(num_actors)]
         self.lanes_per_actor = lanes_per_actor
@@ -149,7 +150,7 @@ class ActorPool:
             self._weights_reference = ray.put(to_wire(weights.state_dict))
             self._stored_weights = weights
         if slot.actor is None:
-            first_env_id = slot.number * self.lanes_per_actor
+            first_env_id = (self._rank * len(self.slots) + slot.number) * self.lanes_per_actor
             slot.actor = remote(Collector).options(**self._ray_options).remote(self._recipe, first_env_id)
         order = Order(
             rows=self.chunk_size,

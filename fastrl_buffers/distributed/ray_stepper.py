@@ -35,6 +35,7 @@ class RayStepper(Pipe):
         make_pipe: A function that builds a stream of steps. It is pickled when the RayStepper is built, and each actor
             imports the modules that it uses.
         lanes_per_actor: Actor i gets `i * lanes_per_actor` as its `first_env_id`. A prime spreads lanes over shards.
+            In a `torch.distributed` group, each rank's actors are counted on from those of the rank before.
         chunk_size: The least number of rows in a chunk.
         in_flight: How many chunks an actor may be ahead of the learner.
         max_steps: The stream ends with the item that brings it to this many rows or more, or when every actor's
@@ -93,6 +94,7 @@ class RayStepper(Pipe):
         self.dropped = 0
         self.restarts = 0
         self._steps_at_reset = 0
+        self._returns: deque[Any] = deque(maxlen=100)
         self._unreported: deque[Episode] = deque()  # Episodes that `on_episode` has not been called with yet.
 
     num_actors = KeptSetting(lambda self: len(self._fb_actors.slots), shown=True, saved=True)
@@ -109,6 +111,10 @@ class RayStepper(Pipe):
 
     def _set_chunk_size(self, rows: int) -> None:
         self._fb_actors.chunk_size = check_int("chunk_size", rows)
+
+    @property
+    def _fb_recent_returns(self) -> Iterable[Any]:
+        return self._returns
 
     @property
     def version(self) -> int:
@@ -207,6 +213,7 @@ class RayStepper(Pipe):
         self.dropped += stale_rows
         if timers.running is not None and chunk.timers is not None:
             timers.running.add_worker(chunk.timers)
+        self._returns.extend(episode["return"] for episode in chunk.episodes)
         if self.on_episode:
             self._unreported.extend(chunk.episodes)
 

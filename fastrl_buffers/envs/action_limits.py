@@ -1,12 +1,13 @@
 """ActionLimits: clips the policy's actions before the env is given them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
+from ..core.devices import send_floats
 from ..core.leaves import Key, as_array, flatten
 from ..core.settings import HasSettings, Setting
 from .spaces import Leaf, SpaceCodec
@@ -36,26 +37,9 @@ class ActionLimits(HasSettings):
     def __repr__(self) -> str:
         return f"ActionLimits({', '.join(f'{name}={value!r}' for name, value in self._arguments.items())})"
 
-    def _fb_clipper(self, actions: SpaceCodec, device: torch.device | None) -> Callable[[list[Any]], list[Any]]:
-        """Returns a function that clips the leaves of an action. They are arrays, or with a `device` tensors."""
-        boxes = {i: leaf for i, leaf in enumerate(actions.leaves) if isinstance(leaf.space, spaces.Box)}
-        if not boxes:
-            raise ValueError(f"limits needs Box actions, but they are {actions.space}; use action_mask for choices")
+    def _fb_bounds(self, boxes: dict[int, Leaf]) -> dict[int, list[np.ndarray]]:
         self._check_keys([leaf.key for leaf in boxes.values()])
-        bounds: dict[int, Any] = {i: self._bounds(leaf) for i, leaf in boxes.items()}
-        if device is not None:
-            bounds = {i: [torch.as_tensor(bound, device=device) for bound in pair] for i, pair in bounds.items()}
-
-        def clip(action: list[Any]) -> list[Any]:
-            if device is None:  # To search tensors for NaN would wait for their device.
-                for i, leaf in boxes.items():
-                    if np.isnan(action[i]).any():
-                        raise ValueError(
-                            f"the policy's {leaf.key!r} holds nan, which cannot be clipped; fix the policy"
-                        )
-            return [part.clip(*bounds[i]) if i in bounds else part for i, part in enumerate(action)]
-
-        return clip
+        return {position: self._bounds(leaf) for position, leaf in boxes.items()}
 
     def _check_keys(self, box_keys: list[Key]) -> None:
         """Raises an error if an argument that is a mapping names something other than a Box action."""
@@ -92,7 +76,40 @@ class ActionLimits(HasSettings):
         return value
 
 
-def check_limits(name: str, limits: ActionLimits | None) -> ActionLimits | None:
-    if not isinstance(limits, ActionLimits | None):
-        raise TypeError(f"{name} must be an ActionLimits, such as fb.ActionLimits(), not {limits!r}")
+def check_limits(name: str, limits: ActionLimits | bool | None) -> ActionLimits | bool | None:
+    if not isinstance(limits, ActionLimits | bool | None):
+        raise TypeError(f"{name} must be an ActionLimits, or False to clip nothing, not {limits!r}")
     return limits
+
+
+class Clipper:
+    """Clips the leaves of an action that have `bounds`. They are arrays, or with a `device` tensors."""
+
+    def __init__(self, bounds: dict[int, list[np.ndarray]], actions: SpaceCodec, device: torch.device | None) -> None:
+        self._keys, self._is_on_host = [leaf.key for leaf in actions.leaves], device is None
+        self._bounds: dict[int, Any] = bounds
+        if device is not None:
+            self._bounds = {i: [send_floats(bound, device) for bound in pair] for i, pair in bounds.items()}
+
+    def __call__(self, action: list[Any]) -> list[Any]:
+        clipped = [*action]
+        for i, (low, high) in self._bounds.items():
+            if not self._is_on_host:  # To search tensors for NaN would wait for their device.
+                clipped[i] = action[i].clamp(low, high)
+                continue
+            clipped[i] = np.minimum(np.maximum(action[i], low), high)
+            if np.count_nonzero(np.isnan(clipped[i])):
+                raise ValueError(f"the policy's {self._keys[i]!r} holds nan, which cannot be clipped; fix the policy")
+        return clipped
+
+
+def clipper_for(limits: ActionLimits | bool | None, actions: SpaceCodec, device: torch.device | None) -> Clipper | None:
+    """Returns what a stepper's argument `limits` stands for, or None if there is nothing to clip."""
+    boxes = {i: leaf for i, leaf in enumerate(actions.leaves) if isinstance(leaf.space, spaces.Box)}
+    if isinstance(limits, ActionLimits):
+        if not boxes:
+            raise ValueError(f"limits needs Box actions, but they are {actions.space}; use action_mask for choices")
+        return Clipper(limits._fb_bounds(boxes), actions, device)
+    bounds = {i: [leaf.space.low, leaf.space.high] for i, leaf in boxes.items()}
+    bounds = {i: pair for i, pair in bounds.items() if np.isfinite(pair).any()}
+    return Clipper(bounds, actions, device) if bounds and limits is not False else None

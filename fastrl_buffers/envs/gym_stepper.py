@@ -29,7 +29,8 @@ class GymStepper(Stepper):
         num_envs: How many copies of an id or a factory to make. The default is 1.
         seed: Each env is first reset with `seed + env_id`, and later with no seed. It also seeds random actions.
         max_steps: The stream ends with the item that brings it to this many rows or more.
-        first_env_id: The `env_id` of the first env.
+        first_env_id: The `env_id` of the first env. The default is 0, or in a `torch.distributed` group the rank times
+            the number of lanes, so that each rank has lanes and seeds of its own.
         info: `{name: default}` for the entries of each step's info to record as `("info", name)`.
         float_dtype: The dtype of float observations, actions and info in the rows. None keeps the spaces' own.
         device: Where the policy's input and the rows are put.
@@ -37,7 +38,8 @@ class GymStepper(Stepper):
         action_from_info: Where a step's info has an entry of this name, that entry is recorded as the `action`.
         action_mask: The entry of info that says which discrete actions are allowed. Random actions obey it, and it
             is recorded as `action_mask` and `next_action_mask`.
-        limits: An `ActionLimits`, which clips actions and masks joints on their way to the env.
+        limits: Box actions reach the env clipped to its space, and rows keep the policy's own. An `ActionLimits` clips
+            them further and masks joints, and False clips nothing.
         render: Records the envs' frames as `pixels` and `next_pixels`.
         sync_reset: Finished envs wait until all have finished, and then all are reset.
         resume: What the envs do when a checkpoint is loaded. With "restart" they begin new episodes, after a break in
@@ -63,14 +65,14 @@ class GymStepper(Stepper):
         num_envs: int | None = None,
         seed: int | None = None,
         max_steps: int | None = None,
-        first_env_id: int = 0,
+        first_env_id: int | None = None,
         info: Mapping[str, Any] | None = None,
         float_dtype: torch.dtype | None = torch.float32,
         device: torch.device | str | None = None,
         hidden: Any = None,
         action_from_info: str | None = None,
         action_mask: str | None = None,
-        limits: ActionLimits | None = None,
+        limits: ActionLimits | bool | None = None,
         render: bool = False,
         sync_reset: bool = False,
         resume: Literal["restart", "replay"] = "restart",
@@ -87,7 +89,6 @@ class GymStepper(Stepper):
             policy,
             seed=seed,
             max_steps=max_steps,
-            first_env_id=options.first_env_id,
             hidden=hidden,
             limits=limits,
             previous=previous,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..core import ranks
 from ..core.checks import check_bool, check_device, check_float_dtype, check_int
 from ..core.settings import KeptSetting
 
@@ -12,7 +13,7 @@ from ..core.settings import KeptSetting
 class Options(NamedTuple):
     """The arguments of a stepper that decide what its rows hold. GymStepper's docstring explains each."""
 
-    first_env_id: int
+    first_env_id: Any  # An int, or until `with_lanes` also None.
     info: Mapping[str, Any] | None
     float_dtype: torch.dtype | None
     device: torch.device | str | None
@@ -32,7 +33,12 @@ class Options(NamedTuple):
         check_device(self.device)
         check_bool("render", self.render)
         check_bool("sync_reset", self.sync_reset)
-        return self._replace(first_env_id=check_int("first_env_id", self.first_env_id, 0))
+        first = self.first_env_id
+        return self._replace(first_env_id=None if first is None else check_int("first_env_id", first, 0))
+
+    def with_lanes(self, count: int) -> "Options":
+        """Returns the options for this many lanes. By default, each rank's lanes follow those of the rank before."""
+        return self._replace(first_env_id=ranks.rank() * count) if self.first_env_id is None else self
 
     @property
     def extra_obs(self) -> list[str]:

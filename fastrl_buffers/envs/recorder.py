@@ -38,7 +38,7 @@ class Recorder(HasSettings):
         self,
         env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any],
         *,
-        first_env_id: int = 0,
+        first_env_id: int | None = None,
         info: Mapping[str, Any] | None = None,
         float_dtype: torch.dtype | None = torch.float32,
         device: torch.device | str | None = None,

@@ -119,7 +119,7 @@ class RowSchema:
     ) -> None:
         self.num_lanes = num_lanes
         self.reward_shape = () if agent_shape == (1,) else agent_shape  # Unless the env gives several signals.
-        self.options = options
+        self.options = options.with_lanes(num_lanes)
         self.device = check_device(options.device)  # Where the rows and the policy's input are put.
         self.env_device: torch.device | None = None  # Where the env's tensors lie. None if it gives numpy arrays.
 

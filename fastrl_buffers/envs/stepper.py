@@ -9,10 +9,12 @@ All three know where each lane stands from the backend's `LaneTracker`. An `EnvS
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from gymnasium import Space
@@ -29,7 +31,7 @@ from ..core.settings import KeptSetting, Setting, WrongType, or_none
 from ..core.spec import Spec
 from ..system import processes
 from ..system.processes import LoaderWorker
-from .action_limits import ActionLimits, check_limits
+from .action_limits import ActionLimits, check_limits, clipper_for
 from .backends.base import Backend, ResetOptions
 from .lanes import Lanes
 from .memories import memories_for
@@ -42,6 +44,8 @@ from .writer import StepColumns, writer_for
 _LOWEST_RATE = 1e-3
 _MOST_STEPS = 10_000  # Of a history or a chunk.
 _STEPS_IN_TIME_ORDER = Spec("steps", "time")
+# By the `id` of an env, the stepper that has last reset it. If another resets it, the first one's episodes break off.
+_USERS: WeakValueDictionary[int, "Stepper"] = WeakValueDictionary()
 
 
 class Phase(Enum):
@@ -99,9 +103,8 @@ class Stepper(Pipe):
         *,
         seed: int | None,
         max_steps: int | None,
-        first_env_id: int,
         hidden: Any,
-        limits: ActionLimits | None,
+        limits: ActionLimits | bool | None,
         previous: bool,
         obs_history: int | None,
         action_chunk: int | None,
@@ -115,16 +118,22 @@ class Stepper(Pipe):
         self.__start_metronome(self.rate)
 
         self.__run = Run(Phase.NEEDS_RESET, Outbox(), 0)
-        self.__rng = seeded_generator(seed, Stream.RANDOM_ACTIONS, first_env_id)
+        self.__rng = seeded_generator(seed, Stream.RANDOM_ACTIONS)
         self._fb_runner = PolicyRunner(policy, self.__rng)
-        self.__first_env_id = first_env_id
         self.__seed = self.seed  # A DataLoader's worker replaces it.
         self.__failures = 0  # See `_fb_reseed`.
-        self.__next_seed = self.__fresh_seed()  # For the next reset of all envs.
+        self.__evaluations = 0
 
     def _fb_use(self, backend: Backend, saver: EnvSaver) -> None:
         """Makes it step this backend's envs, and save them in that way."""
-        self._fb_backend, self._fb_saver = backend, saver
+        self._fb_saver = saver
+        self.__bind(backend)
+        random_actions = seeded_generator(self.seed, Stream.RANDOM_ACTIONS, self.first_env_id)
+        self.__rng.bit_generator.state = random_actions.bit_generator.state
+        self.__next_seed = self.__fresh_seed()  # For the next reset of all envs.
+
+    def __bind(self, backend: Backend) -> None:
+        self._fb_backend = backend
         backend.reset_options = self.reset_options
         memories = memories_for(backend.tracker, self.hidden, self.previous, self.obs_history, self.action_chunk)
         self._fb_runner.bind(backend.tracker, memories)
@@ -240,22 +249,52 @@ class Stepper(Pipe):
 
     def __reset_envs(self, episode_ids: np.ndarray | Tensor, seed: int | None) -> Backend:
         """Breaks off all episodes, and begins new ones with these ids. Returns the backend, which may be a new one."""
+        for other in self._fb_other_users().values():
+            if other.__run.phase is _READY:  # noqa: SLF001
+                other.__reset_with_fresh_seed()  # noqa: SLF001
+        _USERS.update(dict.fromkeys(map(id, self._fb_saver.base_envs), self))
         backend = self._fb_backend
         backend.tracker.break_off_all(episode_ids)
         successor = backend.reset_all(self._fb_saver.before_reset(backend, seed, self.__fresh_seed))
         if successor is not None:
-            self._fb_use(successor, self._fb_saver)
+            self.__bind(successor)
         self.__next_seed = None
         self.__start_metronome(self.rate)
         return self._fb_backend
+
+    def _fb_other_users(self) -> dict[int, "Stepper"]:
+        """Returns the entries of `_USERS` for those of its envs that another stepper has reset since this one did."""
+        users = {id(env): _USERS.get(id(env), self) for env in self._fb_saver.base_envs}
+        return {number: user for number, user in users.items() if user is not self}
+
+    @contextmanager
+    def _fb_lent_for_evaluation(self) -> Iterator[None]:
+        """Has it play new episodes from other seeds. A run on its envs then goes on as it was, behind a break."""
+        self._fb_restore_envs()
+        run, others, consumer = self.__run, self._fb_other_users(), self._fb_tally.consumer
+        random_actions = self.__rng.bit_generator.state
+        lasting = self._fb_saver.lasting_state() if self.steps or others else None
+        self.__evaluations += 1
+        try:
+            self.reset()
+            if self.__seed is not None:
+                seeds = seeded_generator(self.__seed, Stream.EVALUATION_ENVS, self.first_env_id, self.__evaluations)
+                self.__next_seed = int(seeds.integers(2**30))
+            yield
+        finally:
+            self.__run, self._fb_tally.consumer, self.__rng.bit_generator.state = run, consumer, random_actions
+            self.__reset_with_fresh_seed()
+            _USERS.update(others)
+            if lasting is not None:
+                self._fb_saver.load_lasting_state(lasting)
 
     def __fresh_seed(self) -> int | None:
         """Returns a seed for the first lane. It depends on `steps`, or a resume would repeat its first episodes."""
         if self.__seed is None:
             return None
         if not self.steps and not self.__failures:
-            return self.__seed + self.__first_env_id
-        position = [self.__first_env_id, self.steps]
+            return self.__seed + self.first_env_id
+        position = [self.first_env_id, self.steps]
         if self.__failures:
             position.append(self.__failures)
         return int(seeded_generator(self.__seed, Stream.ENV_RESTARTS, *position).integers(2**30))
@@ -292,7 +331,6 @@ class Stepper(Pipe):
         if not self._fb_closed:
             super().close()
             self._fb_backend.close()
-            self._fb_backend.info_watch.finish()
 
     # Checkpoints
 
@@ -368,11 +406,9 @@ class Stepper(Pipe):
         except TypeError as error:
             raise WrongType(str(error)) from None
 
-    def __apply_limits(self, limits: ActionLimits | None) -> None:
+    def __apply_limits(self, limits: ActionLimits | bool | None) -> None:
         schema = self._fb_backend.schema
-        self.__clip: Callable[[list[Any]], list[Any]] | None = (
-            None if limits is None else limits._fb_clipper(schema.actions, schema.env_device)
-        )
+        self.__clip = clipper_for(limits, schema.actions, schema.env_device)
 
     def __start_metronome(self, rate: float | None) -> None:
         self.__metronome = None if rate is None else _Metronome(rate)

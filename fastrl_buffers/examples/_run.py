@@ -1,4 +1,4 @@
-"""What the examples share that is no algorithm: the command line, checkpoints, the progress bar and the report."""
+"""What the examples share that is no algorithm: the command line, checkpoints and the report."""
 
 import argparse
 import importlib.util
@@ -12,7 +12,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 import fastrl_buffers as fb
 from fastrl_buffers.examples import _tasks  # noqa: F401 - It registers the examples' own envs.
@@ -27,6 +26,8 @@ def parse(
     steps: int = 100_000,
     offline: bool = False,
     workers: bool = False,
+    video: bool = True,
+    eval_episodes: int = 20,
     more: Callable[[argparse.ArgumentParser], None] | None = None,
 ) -> argparse.Namespace:
     """Reads the command line, refuses at once what would fail later, and seeds torch."""
@@ -39,8 +40,15 @@ def parse(
     parser.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="save the run there, and resume it if it is")
     parser.add_argument("--save-every", type=int, default=5000, metavar="STEPS", help="default: %(default)s")
     parser.add_argument(
-        "--eval-episodes", type=int, default=20, metavar="N", help="to play at the end (default: %(default)s)"
+        "--eval-episodes",
+        type=int,
+        default=eval_episodes,
+        metavar="N",
+        help="to play at the end (default: %(default)s)",
     )
+    if video:
+        parser.add_argument("--video", type=Path, metavar="FILE", help="film those episodes, as .mp4")
+    parser.set_defaults(video=None)
     if offline:
         parser.add_argument("--offline", type=int, default=0, metavar="ROWS", help="mix in this many fixed rows")
     if workers:
@@ -60,12 +68,18 @@ def parse(
         parser.error("--plot needs matplotlib: install the extra fastrl_buffers[plot]")
     if args.plot and not (args.plot.suffix.lower() in (".png", ".svg", ".pdf") and args.plot.parent.is_dir()):
         parser.error(f"--plot {args.plot} must end in .png, .svg or .pdf, and lie in a folder that exists")
+    if args.video and not (args.video.suffix.lower() == ".mp4" and args.video.parent.is_dir()):
+        parser.error(f"--video {args.video} must end in .mp4, and lie in a folder that exists")
+    if args.video and importlib.util.find_spec("av") is None:
+        parser.error("--video needs PyAV: pip install av")
     if args.log and not args.log.parent.is_dir():
         parser.error(f"--log {args.log} must lie in a folder that exists")
     if args.env.startswith("ALE/") and importlib.util.find_spec("ale_py") is None:
         parser.error(f"--env {args.env} needs ALE: install the extra fastrl_buffers[atari]")
     try:
         with make_env(args.env) as made:
+            if args.video and "rgb_array" not in made.metadata.get("render_modes", ()):
+                parser.error(f"--env {args.env} renders no frames for --video")
             if not isinstance(made.action_space, actions):
                 kinds = " or ".join(kind.__name__ for kind in actions)
                 parser.error(f"--env {args.env} has the actions {made.action_space}, but this example needs {kinds}")
@@ -76,29 +90,27 @@ def parse(
     return args
 
 
-def make_env(env_id: str) -> gym.Env[Any, Any]:
-    """The env with vectors for observations, and with continuous actions clipped to its bounds."""
-    env = gym.make(env_id)
+def make_env(env_id: str, **options: Any) -> gym.Env[Any, Any]:
+    """The env with vectors for observations."""
+    env = gym.make(env_id, **options)
     if not (isinstance(env.observation_space, gym.spaces.Box) and len(env.observation_space.shape) == 1):
         env = gym.wrappers.FlattenObservation(env)
-    return gym.wrappers.ClipAction(env) if isinstance(env.action_space, gym.spaces.Box) else env
+    return env
 
 
-class Progress:
-    """A stepper's progress bar and learning curve. `pipe` passes the steps on, unless they are in Ray actors."""
+class Run:
+    """A stepper's learning curve and checkpoints. `stats` passes the steps on, unless they are in Ray actors."""
 
     def __init__(self, stepper: fb.GymStepper | fb.AsyncStepper | fb.RayStepper, args: argparse.Namespace) -> None:
         self._stepper, self._args = stepper, args
         self._curve: list[tuple[int, float]] = []
-        self._bar = tqdm(total=args.steps, desc=args.env, unit="step")
         if isinstance(stepper, fb.RayStepper):
             stepper.on_episode = self._on_episode
         else:
-            self.pipe = fb.EpisodeStats(stepper, self._on_episode)
+            self.stats = fb.EpisodeStats(stepper, self._on_episode)
 
     def _on_episode(self, episode: dict[str, Any]) -> None:
         self._curve.append((self._stepper.steps, episode["return"]))
-        self._bar.set_postfix({"return": f"{np.mean(self._curve[-20:], 0)[1]:.1f}"}, refresh=False)
 
     @contextmanager
     def resumable(self, batches: fb.Pipe, also: Sequence[Any] = (), **parts: Any) -> Iterator[fb.Pipe]:
@@ -106,12 +118,11 @@ class Progress:
         folder = self._args.checkpoint
         pipe = batches if folder is None else self._resumed(batches, also, parts)
         try:
-            with pipe:
-                yield pipe
+            with fb.Progress(pipe, self._args.env) as shown:
+                yield shown
         except FileExistsError as error:
             raise SystemExit(f"--checkpoint {error}") from error
         except KeyboardInterrupt:
-            self._bar.close()
             self._save_curve()
             advice = "the same command resumes from any save" if folder else "--checkpoint FOLDER would save a run"
             print(f"stopped at step {self._stepper.steps:,}; {advice}", file=sys.stderr)
@@ -132,22 +143,20 @@ class Progress:
                 part.load_state_dict(saved[name])
             torch.set_rng_state(saved["torch"])
             self._curve = saved["curve"].tolist()
-            self._bar.write(f"resumed at step {self._stepper.steps:,}")
+            print(f"resumed at step {self._stepper.steps:,}")
         return pipe
 
-    def update(self) -> float:
-        """Moves the bar, and returns the share of the run that is done."""
-        steps = min(self._stepper.steps, self._args.steps)
-        self._bar.update(steps - self._bar.n)
-        return steps / self._args.steps
+    @property
+    def done(self) -> float:
+        """The share of the run that is done."""
+        return min(1, self._stepper.steps / self._args.steps)
 
     def finish(self, policy: Callable[[Any], Any], env: Any = None, **options: Any) -> None:
         """Saves the curve if that was asked for, and prints the policy's mean return on new episodes of `env`."""
-        self.update()
-        self._bar.close()
         self._save_curve()
         if env is None:
-            env = gym.wrappers.TimeLimit(make_env(self._args.env), EVALUATION_STEP_LIMIT)
+            env = make_env(self._args.env, render_mode="rgb_array") if self._args.video else make_env(self._args.env)
+            env = gym.wrappers.TimeLimit(env, EVALUATION_STEP_LIMIT)
         goal = getattr(env.unwrapped.spec, "reward_threshold", None)  # For the mean of 20 training episodes.
         for (step, _), mean in list(zip(self._curve, self._means()))[19:]:
             if goal is not None and mean >= goal:
@@ -158,7 +167,7 @@ class Progress:
         with closing(env):
             if count := self._args.eval_episodes:
                 print(f"playing {count} episodes to evaluate; --eval-episodes sets how many", file=sys.stderr)
-                episodes = fb.evaluate(env, policy, count, seed=self._args.seed + 10_000, **options)
+                episodes = fb.evaluate(env, policy, count, seed=self._args.seed, video=self._args.video, **options)
                 print(f"evaluation return: {episodes['return'].mean():.1f}")
 
     def _save_curve(self) -> None:

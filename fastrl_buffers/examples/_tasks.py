@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
-CELLS, CELL_PIXELS = 9, 4
+CELLS, CELL_PIXELS = 9, 9
 LIVES, BALLS, POINTS = 3, 10, 5
 SIDE, STRIDE = 32, 0.06
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Run, make_env, parse
 from fastrl_buffers.examples.dqn import Agent, td_error
 
 ACTORS, ENVS_PER_ACTOR, SHARDS = 2, 8, 2
@@ -83,11 +83,11 @@ def main() -> None:
     )
     limiter = fb.RateLimiter(SAMPLES_PER_INSERT, band=4 * BATCH_SIZE, warmup=WARMUP)
     buffer = fb.ShardedBuffer(CAPACITY, num_shards=SHARDS, sampler=fb.Prioritized(), limiter=limiter, seed=args.seed)
-    progress = Progress(stepper, args)
+    run = Run(stepper, args)
     replay = fb.RayReplay(stepper, buffer, BATCH_SIZE, error="error")
-    with buffer, progress.resumable(replay, agent=agent, target=target, optimiser=optimiser) as batches:
+    with buffer, run.resumable(replay, agent=agent, target=target, optimiser=optimiser) as batches:
         for batch in batches:
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - progress.update())
+            optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - run.done)
             error = td_error(agent, target, batch)
             huber = nn.functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="none")
             optimiser.zero_grad()
@@ -99,7 +99,7 @@ def main() -> None:
             if agent.updates.add_(1) % BATCHES_PER_TARGET == 0:
                 target.load_state_dict(agent.state_dict())
 
-    progress.finish(agent.best_action)
+    run.finish(agent.best_action)
 
 
 if __name__ == "__main__":

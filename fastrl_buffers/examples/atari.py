@@ -1,9 +1,11 @@
-"""Double DQN on Atari (Mnih et al., 2015), with n and gamma annealed as in BBF (Schwarzer et al., 2023).
+"""Data-Efficient Rainbow (van Hasselt et al., 2019) on Atari, with the settings of Dopamine's DER.gin.
 
-The buffer holds a million steps, compressed. It needs the extra `atari`, and uses a GPU if there is one.
+Its network is the paper's small one, which a CPU trains in half an hour. It needs the extra `atari`, and uses a GPU if
+there is one. The buffer can hold a million steps, compressed.
 
-python -m fastrl_buffers.examples.atari                                  # Pong, which wants a GPU
-python -m fastrl_buffers.examples.atari --env Catch-v0 --steps 8000      # evaluation return: about 48, on a CPU
+python -m fastrl_buffers.examples.atari                                  # MsPacman, for 100,000 steps
+python -m fastrl_buffers.examples.atari --env ALE/RoadRunner-v5
+python -m fastrl_buffers.examples.atari --env Catch-v0 --steps 5000      # a small task that needs no ALE
 """
 
 import copy
@@ -12,119 +14,125 @@ from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples._run import Progress, parse
+from fastrl_buffers.examples._run import Run, parse
 
-NUM_ENVS = 8
 CAPACITY = 1_000_000
-WARMUP = 20_000  # Or a tenth of a short run.
-BATCH_SIZE = 32
-STEPS_PER_BATCH = 4
-LEARNING_RATE = 2.5e-4
-TARGET_RATE = 0.005  # How far the target network moves towards the agent after each batch.
-FINAL_EPSILON = 0.01
-FIRST_N, FINAL_N = 10, 3
-FIRST_GAMMA, FINAL_GAMMA = 0.97, 0.99
-ANNEALING = 0.25  # The share of the run over which epsilon, n and gamma reach their final values.
+WARMUP = 1_600
+BATCH_SIZE = 32  # One batch follows each step.
+N_STEP, GAMMA = 10, 0.99
+LEARNING_RATE = 1e-4
+BATCHES_PER_TARGET = 2_000
+TRAINING_EPSILON, EVALUATION_EPSILON = 0.01, 0.001
+EXPLORATION = 2_000  # The batches over which epsilon falls from 1.
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-ONE_STEP = fb.Want()
+ATOMS = torch.linspace(-10, 10, 51, device=DEVICE)  # The returns over which each action has a distribution.
 
 
 def make_envs(env_id: str, count: int) -> gym.vector.VectorEnv[Any, Any, Any]:
     """ALE's vector env skips, shrinks and stacks the frames. It would also clip the rewards, and so hide the score."""
-    options: dict[str, Any] = {"reward_clipping": False} if env_id.startswith("ALE/") else {}
-    return gym.make_vec(env_id, count, **options)
+    options: dict[str, Any] = {"reward_clipping": False, "repeat_action_probability": 0.0}
+    return gym.make_vec(env_id, count, **options if env_id.startswith("ALE/") else {})
 
 
-class LivesAndClippedRewards(fb.Pipe):
-    """Ends an episode at each lost life, and clips rewards to their sign. The game itself goes on."""
+class NoisyLinear(nn.Linear):
+    """In training, its weights get factorised Gaussian noise of a size that is learned (Fortunato et al., 2018)."""
 
-    def __init__(self, source: fb.Pipe) -> None:
-        super().__init__(source)
-        self.lives = np.zeros(NUM_ENVS, np.int64)
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.weight_spread = nn.Parameter(torch.full((outputs, inputs), 0.1 / inputs**0.5))
+        self.bias_spread = nn.Parameter(torch.full((outputs,), 0.1 / inputs**0.5))
 
-    def pull(self, want: fb.Want = ONE_STEP) -> fb.Rows:
-        rows = self.source.pull(ONE_STEP)  # In one step, each lane has one row at most.
-        lanes, lives = rows.numpy("env_id"), rows.numpy(("info", "lives"))
-        has_lost_a_life = (lives < self.lives[lanes]) & (rows.numpy("step_id") > 0)
-        self.lives[lanes] = lives
-        terminated = rows.numpy("terminated") | has_lost_a_life
-        return rows.replace({"terminated": terminated, "reward": np.sign(rows.numpy("reward"))})
+    def forward(self, features: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(features)
+        noise = torch.randn(self.in_features + self.out_features, device=features.device)
+        before, after = (noise.sign() * noise.abs().sqrt()).split([self.in_features, self.out_features])
+        return super().forward(features) + after * linear(features * before, self.weight_spread, self.bias_spread)
 
 
 class Agent(nn.Module):
     def __init__(self, obs_shape: tuple[int, ...], actions: int) -> None:
         super().__init__()
-        self.actions, self.epsilon = actions, nn.Buffer(torch.tensor(1.0))  # A buffer is saved with the agent.
-        self.net = nn.Sequential()
-        channels = obs_shape[0]
-        for width, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            self.net.extend([nn.Conv2d(channels, width, kernel, stride), nn.ReLU()])
-            channels = width
-        features = self.net(torch.zeros(obs_shape)).numel()
-        self.net.extend([nn.Flatten(), nn.Linear(features, 512), nn.ReLU(), nn.Linear(512, actions)])
+        self.actions = actions
+        self.epsilon, self.updates = nn.Buffer(torch.tensor(1.0)), nn.Buffer(torch.tensor(0))  # They are saved with it.
+        self.encoder = nn.Sequential(nn.Conv2d(obs_shape[0], 32, 5, 5), nn.ReLU(), nn.Conv2d(32, 64, 6, 5), nn.ReLU())
+        features = self.encoder(torch.zeros(obs_shape)).numel()
+        self.value, self.advantage = (
+            nn.Sequential(NoisyLinear(features, 256), nn.ReLU(), NoisyLinear(256, heads * len(ATOMS)))
+            for heads in (1, actions)
+        )
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.net(obs.to(DEVICE) / 255)
+        """The logits `[batch, actions, atoms]` of each action's return."""
+        frames = obs.to(DEVICE, torch.float32, memory_format=torch.channels_last)  # A CPU is quicker on that order.
+        features = self.encoder(frames / 255).flatten(1)
+        advantage = self.advantage(features).view(len(obs), self.actions, -1)
+        return self.value(features)[:, None] + advantage - advantage.mean(1, keepdim=True)
 
-    def q(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self(obs).gather(1, action[:, None]).squeeze(1)
+    def logits_of(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self(obs)[torch.arange(len(obs)), action]
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return (self(obs).softmax(2) @ ATOMS).argmax(1)
 
     def act(self, obs: Tensor) -> Tensor:
         """The policy: the best action, or with probability epsilon any."""
         explore = torch.rand(len(obs), device=DEVICE) < self.epsilon
-        return torch.where(explore, torch.randint(self.actions, (len(obs),), device=DEVICE), self(obs).argmax(1)).cpu()
+        any_action = torch.randint(self.actions, (len(obs),), device=DEVICE)
+        return torch.where(explore, any_action, self.best_action(obs)).cpu()
 
 
-def loss_of(agent: Agent, target: Agent, batch: TensorDictBase) -> Tensor:
-    """`discount` is gamma**span, or 0 after a lost life, so no flag is needed here."""
+def losses(agent: Agent, target: Agent, batch: TensorDictBase) -> Tensor:
+    """Each row's cross-entropy. `discount` is gamma**span, or 0 after a lost life, so no flag is needed here."""
     with torch.no_grad():
-        next_value = target.q(batch["next_obs"], agent(batch["next_obs"]).argmax(1))
-    wanted = batch["reward"] + batch["discount"] * next_value
-    return nn.functional.smooth_l1_loss(agent.q(batch["obs"], batch["action"]), wanted)
+        chances = target.logits_of(batch["next_obs"], agent.best_action(batch["next_obs"])).softmax(1)
+        returns = (batch["reward"][:, None] + batch["discount"][:, None] * ATOMS).clamp(ATOMS[0], ATOMS[-1])
+        nearness = (1 - (returns[:, :, None] - ATOMS).abs() / (ATOMS[1] - ATOMS[0])).relu()
+        wanted = (chances[:, None] @ nearness)[:, 0]  # Each return's chance goes to the two atoms beside it.
+    return nn.functional.cross_entropy(agent.logits_of(batch["obs"], batch["action"]), wanted, reduction="none")
 
 
 def main() -> None:
     with suppress(ImportError):  # Catch does without it.
         gym.register_envs(importlib.import_module("ale_py"))
-    args = parse(__doc__, actions=(gym.spaces.Discrete,), env="ALE/Pong-v5", steps=1_000_000)
-    envs = make_envs(args.env, NUM_ENVS)
+    args = parse(__doc__, actions=(gym.spaces.Discrete,), env="ALE/MsPacman-v5", video=False, eval_episodes=50)
+    envs = make_envs(args.env, 1)
     obs_shape = envs.single_observation_space.shape or ()
-    if len(obs_shape) != 3 or min(obs_shape[1:]) < 36:
+    if len(obs_shape) != 3 or min(obs_shape[1:]) < 30:
         raise SystemExit(f"--env {args.env} gives no stacks of frames; choose Catch-v0, or one such as ALE/Pong-v5")
-    agent = Agent(obs_shape, gym.spaces.flatdim(envs.single_action_space)).to(DEVICE)
+    agent = Agent(obs_shape, gym.spaces.flatdim(envs.single_action_space))
+    agent.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
     target = copy.deepcopy(agent)
     optimiser = torch.optim.Adam(agent.parameters(), LEARNING_RATE, eps=1.5e-4, fused=True)
-    move_target = torch.optim.swa_utils.get_ema_multi_avg_fn(1 - TARGET_RATE)
     torch.set_flush_denormal(True)  # Adam's averages for dead units sink to numbers that CPUs are slow on.
 
-    n_step = fb.NStep(FIRST_N, FIRST_GAMMA)
-    buffer = fb.ReplayBuffer(CAPACITY, unit=n_step, compress=True, device=DEVICE, seed=args.seed)
-    stepper = fb.GymStepper(envs, agent.act, seed=args.seed, max_steps=args.steps, info={"lives": 0})
-    progress = Progress(stepper, args)  # It comes first, and so sees whole games and their true scores.
-    steps = LivesAndClippedRewards(progress.pipe)
-    warmup = min(WARMUP, args.steps // 10)
-    replay = fb.ExperienceReplay(steps, buffer, BATCH_SIZE, warmup=warmup, steps_per_batch=STEPS_PER_BATCH)
-    with progress.resumable(replay, agent=agent, target=target, optimiser=optimiser) as batches:
+    sampler, unit = fb.Prioritized(alpha=0.5, beta=0.5), fb.NStep(N_STEP, GAMMA)
+    buffer = fb.ReplayBuffer(CAPACITY, sampler=sampler, unit=unit, compress=True, device=DEVICE, seed=args.seed)
+    run = Run(fb.GymStepper(envs, agent.act, seed=args.seed, max_steps=args.steps, info={"lives": 0}), args)
+    # The statistics come first, and so see whole games and their true scores.
+    steps = fb.EpisodicLife(run.stats).map(lambda item: {"reward": item["reward"].sign()})
+    replay = fb.ExperienceReplay(steps, buffer, BATCH_SIZE, warmup=WARMUP)
+    with run.resumable(replay, agent=agent, target=target, optimiser=optimiser) as batches:
         for batch in batches:
-            annealed = min(1, progress.update() / ANNEALING)
-            agent.epsilon.fill_(1 - (1 - FINAL_EPSILON) * annealed)
-            n_step.n = round(FIRST_N * (FINAL_N / FIRST_N) ** annealed)
-            n_step.gamma = 1 - (1 - FIRST_GAMMA) * ((1 - FINAL_GAMMA) / (1 - FIRST_GAMMA)) ** annealed
-
+            loss = losses(agent, target, batch)
             optimiser.zero_grad()
-            loss_of(agent, target, batch).backward()
+            (batch["weight"] * loss).mean().backward()
             optimiser.step()
-            move_target([*target.parameters()], [*agent.parameters()], 0)
+
+            buffer.update_priority(batch["index"], loss)
+            agent.epsilon.copy_((1 - agent.updates / EXPLORATION).clamp(min=TRAINING_EPSILON))
+            if agent.updates.add_(1) % BATCHES_PER_TARGET == 0:
+                target.load_state_dict(agent.state_dict())
 
     print(f"the buffer holds {len(buffer):,} steps in {buffer.nbytes / 1e6:,.0f} MB")
-    agent.epsilon.fill_(0.001)
-    progress.finish(agent.act, make_envs(args.env, min(NUM_ENVS, max(1, args.eval_episodes))))
+    agent.epsilon.fill_(EVALUATION_EPSILON)
+    run.finish(agent.act, make_envs(args.env, min(10, max(1, args.eval_episodes))))
 
 
 if __name__ == "__main__":

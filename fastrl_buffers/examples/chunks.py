@@ -125,7 +125,7 @@ def main() -> None:
             torch.save(policy.state_dict(), args.save)
 
     if list(reader.tasks.values()) == [TASK] and not args.size:  # A robot's dataset comes without an env.
-        options = {"obs_history": HISTORY, "action_chunk": PLAYED, "num_envs": 10, "seed": args.seed + 10_000}
+        options = {"obs_history": HISTORY, "action_chunk": PLAYED, "num_envs": 10, "seed": args.seed}
         print(f"evaluation return: {fb.evaluate(ENV, policy.act, 100, **options)['return'].mean():.2f}")
 
 

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Run, make_env, parse
 
 # After RL Baselines3 Zoo's settings for CartPole. Other envs may want their own.
 NUM_ENVS = 4
@@ -70,12 +70,12 @@ def main() -> None:
     buffer = fb.ReplayBuffer(CAPACITY, sampler=sampler, seed=args.seed)
     envs = [lambda: make_env(args.env)] * NUM_ENVS
     stepper = fb.GymStepper(envs, agent.act, seed=args.seed, max_steps=args.steps, resume="replay")
-    progress = Progress(stepper, args)
-    steps = fb.StepMerger(progress.pipe, n=3, gamma=GAMMA)
+    run = Run(stepper, args)
+    steps = fb.StepMerger(run.stats, n=3, gamma=GAMMA)
     replay = fb.ExperienceReplay(steps, buffer, BATCH_SIZE, warmup=WARMUP, steps_per_batch=STEPS_PER_BATCH)
-    with progress.resumable(replay, agent=agent, target=target, optimiser=optimiser) as batches:
+    with run.resumable(replay, agent=agent, target=target, optimiser=optimiser) as batches:
         for batch in batches:
-            done = progress.update()
+            done = run.done
             agent.epsilon.fill_(max(FINAL_EPSILON, 1 - (1 - FINAL_EPSILON) * done / EXPLORATION))
             sampler.beta = FIRST_BETA + (1 - FIRST_BETA) * done
             optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - done)
@@ -91,7 +91,7 @@ def main() -> None:
             if agent.updates.add_(1) % BATCHES_PER_TARGET == 0:
                 target.load_state_dict(agent.state_dict())
 
-    progress.finish(agent.best_action)
+    run.finish(agent.best_action)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import fastrl_buffers as fb
 from fastrl_buffers.datasets.detect_format import read_any
 from fastrl_buffers.examples import ppo
-from fastrl_buffers.examples._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Run, make_env, parse
 
 NUM_ENVS, ROLLOUT, BATCH_SIZE, EPOCHS = 16, 1024, 256, 10
 LEARNING_RATE, CLIP, LAM = 1e-3, 0.2, 0.95  # The first falls to 0 over the run.
@@ -70,13 +70,13 @@ def main() -> None:
             clonings[0].pretrain(PRETRAINING)
     except (ValueError, TypeError, OSError, ImportError) as error:
         raise SystemExit(f"--demos: {error}") from error
-    progress = Progress(stepper, args)
-    signals = fb.RewardSignals(progress.pipe, chosen)
+    run = Run(stepper, args)
+    signals = fb.RewardSignals(run.stats, chosen)
     rollouts = fb.AdvantageBuffer(signals, agent.value, size=ROLLOUT, lam=LAM)
     epochs = fb.Minibatcher(rollouts, BATCH_SIZE, epochs=EPOCHS, seed=args.seed)
-    with progress.resumable(epochs, clonings, agent=agent, optimiser=optimiser) as batches:
+    with run.resumable(epochs, clonings, agent=agent, optimiser=optimiser) as batches:
         for batch in batches:
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - progress.update())
+            optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - run.done)
             optimiser.zero_grad()
             loss(agent, batch, signals.combine(batch["advantage"], normalize=True)).backward()
             nn.utils.clip_grad_norm_(agent.parameters(), 0.5, foreach=True)
@@ -86,7 +86,7 @@ def main() -> None:
             for cloning in clonings:
                 cloning.update(stepper.steps)
 
-    progress.finish(agent.best_action)
+    run.finish(agent.best_action)
 
 
 if __name__ == "__main__":

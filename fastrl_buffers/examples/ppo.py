@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Run, make_env, parse
 
 
 class Settings(NamedTuple):
@@ -100,7 +100,7 @@ def loss(agent: Agent, batch: TensorDictBase, clip: float, like_cleanrl: bool) -
     advantage, (log_prob, value) = batch["advantage"], agent.log_prob_and_value(batch["obs"], batch["action"])
     error = (value - batch["value_target"]).square()
     if like_cleanrl:
-        advantage = (advantage - advantage.mean()) / (advantage.std(correction=int(len(batch) > 1)) + 1e-8)
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         clipped_value = value.clamp(batch["value"] - clip, batch["value"] + clip)
         error = 0.5 * torch.maximum(error, (clipped_value - batch["value_target"]).square())
     ratio = (log_prob - batch["log_prob"]).exp()
@@ -112,7 +112,7 @@ def flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--settings", choices=SETTINGS, help="default: those that suit the env")
 
 
-def train() -> tuple[Agent, Progress]:
+def train() -> tuple[Agent, Run]:
     args = parse(__doc__, actions=(spaces.Discrete, spaces.Box), workers=True, more=flags)
     with make_env(args.env) as env:
         kind = "discrete" if isinstance(env.action_space, spaces.Discrete) else "continuous"
@@ -129,8 +129,8 @@ def train() -> tuple[Agent, Progress]:
         if workers
         else fb.GymStepper(envs, agent.act, resume="replay" if args.checkpoint else "restart", **common)
     )
-    progress = Progress(stepper, args)
-    pipe: fb.Pipe = fb.ScaleRewards(progress.pipe, settings.gamma) if settings.like_cleanrl else progress.pipe
+    run = Run(stepper, args)
+    pipe: fb.Pipe = fb.ScaleRewards(run.stats, settings.gamma) if settings.like_cleanrl else run.stats
     pipe = fb.AdvantageBuffer(
         pipe,
         agent.value,
@@ -144,20 +144,20 @@ def train() -> tuple[Agent, Progress]:
     pipe = fb.Minibatcher(
         pipe, settings.batch_size, num_batches=settings.num_batches, epochs=settings.epochs, seed=args.seed
     )
-    with progress.resumable(pipe, agent=agent, optimiser=optimiser) as batches:
+    with run.resumable(pipe, agent=agent, optimiser=optimiser) as batches:
         for batch in batches:
-            left = 1 - progress.update()
+            left = 1 - run.done
             optimiser.param_groups[0]["lr"] = settings.learning_rate * left
             optimiser.zero_grad()
             loss(agent, batch, settings.clip * (1 if settings.like_cleanrl else left), settings.like_cleanrl).backward()
             nn.utils.clip_grad_norm_(parameters, 0.5, foreach=True)
             optimiser.step()
-    return agent, progress
+    return agent, run
 
 
 def main() -> None:
-    agent, progress = train()
-    progress.finish(agent.best_action)
+    agent, run = train()
+    run.finish(agent.best_action)
 
 
 if __name__ == "__main__":

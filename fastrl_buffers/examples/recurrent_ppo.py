@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Run, make_env, parse
 
 NUM_ENVS, ROLLOUT = 8, 512  # Rows, over all envs.
 SEQUENCE_LENGTH, NUM_BATCHES, EPOCHS = 8, 2, 10
@@ -85,8 +85,8 @@ def main() -> None:
     policy, critic = TensorDictModule(agent.act, INPUTS, OUTPUTS), TensorDictModule(agent.value, INPUTS, ["value"])
     envs = [lambda: make_env(args.env)] * NUM_ENVS
     stepper = fb.GymStepper(envs, policy, seed=args.seed, max_steps=args.steps, resume="replay", **memory)
-    progress = Progress(stepper, args)
-    steps = fb.ScaleRewards(progress.pipe, GAMMA)
+    run = Run(stepper, args)
+    steps = fb.ScaleRewards(run.stats, GAMMA)
     rollouts = fb.AdvantageBuffer(steps, critic, size=ROLLOUT, gamma=GAMMA, lam=LAM, normalize=True)
     sequences = fb.Minibatcher(
         fb.UpdateNormalizer(rollouts, agent.norm),
@@ -97,9 +97,9 @@ def main() -> None:
         seed=args.seed,
     )
     real_shares = []
-    with progress.resumable(sequences, agent=agent, optimiser=optimiser) as batches:
+    with run.resumable(sequences, agent=agent, optimiser=optimiser) as batches:
         for batch in batches:
-            left = 1 - progress.update()
+            left = 1 - run.done
             optimiser.param_groups[0]["lr"] = LEARNING_RATE * left
             optimiser.zero_grad()
             loss(agent, batch, CLIP * left).backward()
@@ -108,7 +108,7 @@ def main() -> None:
             real_shares.append(batch["mask"].float().mean().item())
 
     print(f"real steps in the batches: {torch.tensor(real_shares).mean():.1%}")
-    progress.finish(TensorDictModule(agent.best_action, INPUTS, ["action", *OUTPUTS[2:]]), **memory)
+    run.finish(TensorDictModule(agent.best_action, INPUTS, ["action", *OUTPUTS[2:]]), **memory)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples._run import Progress, make_env, parse
+from fastrl_buffers.examples._run import Run, make_env, parse
 
 CAPACITY = 1_000_000
 WARMUP = 500
@@ -90,12 +90,10 @@ class Learner(nn.Module):
             slow.detach().lerp_(fast.detach(), TAU)
 
 
-def offline_buffer(env_id: str, actions: Any, rows: int, seed: int) -> fb.ReplayBuffer:
+def offline_buffer(env_id: str, rows: int, seed: int) -> fb.ReplayBuffer:
     """Steps of random actions stand in for a dataset. Any source of steps could fill this buffer."""
     buffer = fb.ReplayBuffer(rows, seed=seed + 1)
-    env = make_env(env_id)
-    env.action_space = actions
-    with fb.GymStepper(env, seed=seed + 1, max_steps=rows) as source:
+    with fb.GymStepper(make_env(env_id), seed=seed + 1, max_steps=rows) as source:
         for steps in source:
             buffer.add(steps)
     return buffer
@@ -112,17 +110,16 @@ def main() -> None:
     torch.set_flush_denormal(True)  # Adam's averages for dead units sink to numbers that CPUs are slow on.
 
     online = fb.ReplayBuffer(CAPACITY, seed=args.seed)
-    offline = offline_buffer(args.env, actions, args.offline, args.seed) if args.offline else None
+    offline = offline_buffer(args.env, args.offline, args.seed) if args.offline else None
     buffer = online if offline is None else fb.Mixer([online, offline], ratios=[1, 1])
     stepper = fb.GymStepper(make_env(args.env), actor.act, seed=args.seed, max_steps=args.steps, resume="replay")
-    progress = Progress(stepper, args)
-    replay = fb.ExperienceReplay(progress.pipe, buffer, BATCH_SIZE, warmup=args.offline + WARMUP)
-    with progress.resumable(replay, learner=learner, optimiser=learner.optimiser) as batches:
+    run = Run(stepper, args)
+    replay = fb.ExperienceReplay(run.stats, buffer, BATCH_SIZE, warmup=args.offline + WARMUP)
+    with run.resumable(replay, learner=learner, optimiser=learner.optimiser) as batches:
         for batch in batches:
-            progress.update()
             learner.update(batch)
 
-    progress.finish(actor.best_action)
+    run.finish(actor.best_action)
 
 
 if __name__ == "__main__":

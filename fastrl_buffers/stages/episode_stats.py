@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from ..core.checks import check_callable, check_int
 from ..core.devices import as_bytes, fetch, from_bytes
 from ..core.layout import Layout
+from ..core.leaves import Key, key_path
 from ..core.pipe import State
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import KeptSetting, Setting, or_none
@@ -22,6 +24,7 @@ from ..core.steps import MARKS, OrderedPipe, StepReader, marks_of
 from ..core.whole_steps import lanes_of_rows
 from ..kernels import lanes
 from ..kernels.episodes import sum_episodes
+from .episode_info import OWN_FIELDS, EpisodeInfo, check_info_names
 
 _MOST_LATE_STEPS = 32
 _COUNTING = threading.RLock()  # One thread may read the statistics of late steps while another pulls.
@@ -31,7 +34,7 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass(frozen=True)
 class LateSteps:
-    """Copies of the marks and rewards of steps that have been passed on, and are still to be counted."""
+    """Copies of the marks, rewards and info of steps that have been passed on, and are still to be counted."""
 
     on_device: tuple[Tensor, ...] = ()  # The bytes of each step.
     blanks: tuple[Rows, ...] = ()  # For each step, rows on the host with its layout and count, but not its data.
@@ -39,10 +42,11 @@ class LateSteps:
     def __len__(self) -> int:
         return len(self.on_device)
 
-    def with_step(self, rows: Rows) -> "LateSteps":
+    def with_step(self, rows: Rows, info_keys: Iterable[Key]) -> "LateSteps":
         """Returns these steps and one more. That takes one operation on the device."""
         leaves = rows.leaves()
-        leaves = {key: leaves[key] for key in MARKS.keys} | {"reward": leaves.get(ENV_REWARD, leaves["reward"])}
+        reward = leaves.get(ENV_REWARD, leaves["reward"])
+        leaves = {key: leaves[key] for key in (*MARKS.keys, *info_keys)} | {"reward": reward}
         if self.blanks and self.blanks[-1].count == rows.count:
             blank = self.blanks[-1]
         else:
@@ -87,7 +91,7 @@ class _Running:
     """The episodes in progress."""
 
     marks: np.ndarray  # The newest row of each.
-    sums: np.ndarray  # Their returns so far.
+    sums: np.ndarray  # Their returns so far, and then the sums of `EpisodeInfo.addends`.
 
 
 class EpisodeStats(OrderedPipe):
@@ -97,6 +101,9 @@ class EpisodeStats(OrderedPipe):
     `length`, `env_id`, `episode_id` and `terminated`. An episode is left out if it has a break or its first step was
     not seen, since its return is then unknown.
 
+    `info` names entries that the stepper records, as in `info=["success"]`. The dict then also has `success`, the
+    episode's last value, and `success_once`, whether that was ever set. `recent_info` has both for the last episodes.
+
     With `[K]` rewards, each return is an array of K. If the rows have an `env_reward`, as they do after RewardSignals,
     the returns sum that in place of `reward`.
 
@@ -105,18 +112,25 @@ class EpisodeStats(OrderedPipe):
     """
 
     _fb_shown = ("episodes",)
-    returns, lengths, episodes = _Statistic(), _Statistic(), _Statistic()
+    returns, lengths, episodes, recent_info = _Statistic(), _Statistic(), _Statistic(), _Statistic()
     _fb_is_behind = False  # Whether it has passed on steps whose episodes it has not reported.
     _fb_late_steps = LateSteps()
 
     def __init__(
-        self, source: Iterable[Any], on_episode: Callable[[dict[str, Any]], object] | None = None, *, window: int = 100
+        self,
+        source: Iterable[Any],
+        on_episode: Callable[[dict[str, Any]], object] | None = None,
+        *,
+        window: int = 100,
+        info: Iterable[Key] = (),
     ) -> None:
         super().__init__(source)
         self.on_episode = on_episode
         self.returns = deque(maxlen=check_int("window", window))
         self.lengths = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
+        self.info, self.recent_info = info, {}
+        self._info: EpisodeInfo | None = None  # It is known from the first rows on.
         self._reader = StepReader(
             "EpisodeStats", self.source, needs=("reward",), remedy_if_merged="put it before the StepMerger"
         )
@@ -128,14 +142,21 @@ class EpisodeStats(OrderedPipe):
         window = check_int("window", window)
         self.returns = deque(self.returns, maxlen=window)
         self.lengths = deque(self.lengths, maxlen=window)
+        self.recent_info = {name: deque(values, window) for name, values in self.recent_info.items()}
 
     on_episode = Setting(or_none(check_callable))
+    info = Setting(check_info_names, fixed=True)
     window = KeptSetting(lambda self: _statistic(self, "returns").maxlen, _set_window)
 
     @property
     def mean_return(self) -> Any:
         """The mean of `returns`, or NaN before the first episode ends."""
         return sum(self.returns) / len(self.returns) if self.returns else float("nan")
+
+    @property
+    def _fb_recent_returns(self) -> Iterable[Any]:
+        """As `returns`, but without a wait for the device."""
+        return _statistic(self, "returns")
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """It asks for no step beyond an episode's end, so that `on_episode` runs before the next is taken."""
@@ -145,6 +166,8 @@ class EpisodeStats(OrderedPipe):
             except StopIteration:
                 self._fb_catch_up()
                 raise
+            if self.info and self._info is None:
+                self._info = EpisodeInfo(self.info, rows.layout)
             self._held.append(self._reader.without_added_ids(rows))
             if lanes_of_rows(rows) is not None:
                 self._fb_note_late_step(rows)
@@ -168,12 +191,14 @@ class EpisodeStats(OrderedPipe):
                 statistics["returns"].append(episode["return"])
                 statistics["lengths"].append(episode["length"])
                 statistics["episodes"] += 1
+                for name in islice(episode, len(OWN_FIELDS), None):
+                    statistics["recent_info"].setdefault(name, deque(maxlen=self.window)).append(episode[name])
             if self.on_episode is not None:
                 self.on_episode(episode)
 
     def _fb_note_late_step(self, rows: Rows) -> None:
         with _COUNTING:
-            self._fb_late_steps = self._fb_late_steps.with_step(rows)
+            self._fb_late_steps = self._fb_late_steps.with_step(rows, self._info.keys if self._info else ())
             self._fb_is_behind = True
 
     def _fb_count_late_steps(self) -> None:
@@ -196,12 +221,15 @@ class EpisodeStats(OrderedPipe):
         reader = self._reader
         key = ENV_REWARD if ENV_REWARD in rows.layout.fields else "reward"
         rewards = rows.array(key).reshape(rows.count, -1)
-        running = self._running
+        running, marks, signals = self._running, marks_of(rows), rewards.shape[1]
+        if self._info is not None:
+            rewards = np.hstack([rewards, self._info.addends(rows, marks)])
         running.marks, running.sums, ended, sums, reader.clock = sum_episodes(
-            running.marks, running.sums, marks_of(rows), rewards, reader.clock, "episode_id" in reader.missing_ids
+            running.marks, running.sums, marks, rewards, reader.clock, "episode_id" in reader.missing_ids
         )
         if len(ended):
-            returns = sums[:, 0].tolist() if sums.shape[1] == 1 else map(np.ndarray.copy, sums)
+            returns = sums[:, 0].tolist() if signals == 1 else map(np.ndarray.copy, sums[:, :signals])
+            infos = [{}] * len(ended) if self._info is None else map(self._info.of_episode, sums[:, signals:])
             self._unreported.extend(
                 {
                     "return": total,
@@ -209,8 +237,9 @@ class EpisodeStats(OrderedPipe):
                     "env_id": env_id,
                     "episode_id": episode_id,
                     "terminated": terminated,
+                    **info,
                 }
-                for (env_id, episode_id, age, terminated, _), total in zip(ended.tolist(), returns, strict=True)
+                for (env_id, episode_id, age, terminated, _), total, info in zip(ended.tolist(), returns, infos)
             )
 
     def get_state(self) -> State:
@@ -220,6 +249,7 @@ class EpisodeStats(OrderedPipe):
             "running": (self._running.marks, self._running.sums),
             "held": (self._held[0].to_tensordict() if self._held else None, list(self._unreported)),
             "recent": (list(statistics["returns"]), list(statistics["lengths"]), statistics["episodes"]),
+            "info": (list(self.info), {name: list(values) for name, values in statistics["recent_info"].items()}),
         }
 
     def reset(self, initial_state: State | None = None) -> None:
@@ -229,6 +259,10 @@ class EpisodeStats(OrderedPipe):
         if initial_state:
             self._fb_late_steps, self._fb_is_behind = LateSteps(), False
             self._running = _Running(*initial_state["running"])
+            names, recent_info = initial_state.get("info", ((), {}))
+            if [*map(key_path, names)] != [*map(key_path, self.info)]:  # The episodes in progress lack its sums.
+                self._running, recent_info = _Running(self._running.marks[:0], self._running.sums[:0]), {}
+            self.recent_info = {name: deque(values, self.window) for name, values in recent_info.items()}
             held, unreported = initial_state["held"]
             self._held = deque([] if held is None else [Rows.of(held)])
             self._unreported = deque(unreported)

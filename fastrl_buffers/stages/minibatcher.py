@@ -1,6 +1,5 @@
 """Minibatcher: cuts each rollout into shuffled minibatches, for several epochs."""
 
-import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -27,6 +26,8 @@ from ..storage.windows import read_windows, real_steps
 from ..system import processes
 from ..system.processes import LoaderWorker
 
+_MOST_ITEMS_WITHOUT_BATCH = 100
+
 
 class Minibatcher(OrderedPipe):
     """Cuts each item into shuffled minibatches, `epochs` times over. Each row appears once in each epoch.
@@ -34,8 +35,10 @@ class Minibatcher(OrderedPipe):
     An item `[B, T]` is shuffled along its first dimension. `epoch` is the number of the last batch's epoch, from 0.
 
     Args:
-        batch_size: The size of each batch but an epoch's last. With sequences, it counts those.
-        num_batches: In place of `batch_size`, the batches in an epoch. Their sizes differ by one at most.
+        batch_size: The size of each batch but an epoch's last. With sequences, it counts those. A single row that is
+            left over joins the last batch, since its standard deviation would be NaN.
+        num_batches: In place of `batch_size`, the batches in an epoch. Their sizes differ by one at most. There are
+            fewer if each could not have two rows.
         drop_last: Leave out what does not fill a batch, so that all batches of an item have one size.
         sequence_length: Batches are sequences `[batch, sequence_length]` of one lane, which stop at an episode's end or
             a break. A short one is padded on the right with its last step and reward 0. `mask` marks its real steps.
@@ -47,7 +50,6 @@ class Minibatcher(OrderedPipe):
 
     epoch: int
     _fb_batches_left = 1  # In this epoch, under `num_batches`.
-    _fb_has_warned = False
 
     def __init__(
         self,
@@ -138,20 +140,16 @@ class Minibatcher(OrderedPipe):
             is_new_item = self._item is None or not self._epochs_left
             if is_new_item:
                 self._item = None  # This frees its memory while the next rollout is gathered.
-                self._item, self._epochs_left, self.epoch = self._pull(), self.epochs, -1
+                self._item, self._epochs_left, self.epoch = self._pull_after(items_pulled), self.epochs, -1
                 items_pulled += 1
-            if items_pulled == 3:
-                self._fb_warn_once("drop_last leaves no batch of these items; lower batch_size or num_batches")
             self._fb_begin_epoch()
         assert self._item is not None
         size = self.batch_size or -(-len(self._order) // self._fb_batches_left)
+        avoids_one_row = self._item.has_single_rows and self.batch_size != 1
+        size += avoids_one_row and len(self._order) == size + 1
         chosen = self._order[:size]
-        if len(chosen) == 1 and self.batch_size != 1 and self._item.has_single_rows:
-            remedy = "pass num_batches in place of batch_size" if self.batch_size else "lower num_batches"
-            self._fb_warn_once(
-                f"Minibatcher leaves a batch of one row out of {self._item.entries}, whose standard deviation is NaN; "
-                f"{remedy}"
-            )
+        if avoids_one_row and len(chosen) == 1 and self._item.has_advantages:
+            chosen = chosen.repeat(2)  # A rollout of one row. Twice that row has the same means, and a finite spread.
         batch = self._item.batch(chosen)
         self._order, self._fb_batches_left = self._order[size:], max(1, self._fb_batches_left - 1)
         return batch
@@ -159,16 +157,27 @@ class Minibatcher(OrderedPipe):
     def _fb_begin_epoch(self) -> None:
         assert self._item is not None
         order, batches = self._rng.permutation(self._item.entries), self.num_batches or 1
+        if self._item.has_single_rows:
+            batches = max(1, min(batches, len(order) // 2))
         if self.drop_last:
             order = order[len(order) % (self.batch_size or batches) :]
         counts = order, batches, self._epochs_left - 1, self.epoch + 1
         # One statement assigns these, so that a Ctrl-C neither repeats nor skips an epoch.
         self._order, self._fb_batches_left, self._epochs_left, self.epoch = counts
 
-    def _fb_warn_once(self, message: str) -> None:
-        if not self._fb_has_warned:
-            self._fb_has_warned = True
-            warnings.warn(message, stacklevel=5)
+    def _pull_after(self, fruitless_items: int) -> "RolloutEntries":
+        """Pulls an item. It raises if `drop_last` has left no batch of all items so far, and they are many or all."""
+        has_given_nothing = fruitless_items and not self._fb_tally.items
+        try:
+            if not (has_given_nothing and fruitless_items >= _MOST_ITEMS_WITHOUT_BATCH):
+                return self._pull()
+        except StopIteration:
+            if not has_given_nothing:
+                raise
+        raise ValueError(
+            f"drop_last has left no batch of {fruitless_items} item(s), which are too small; lower batch_size or "
+            "num_batches"
+        )
 
     def _pull(self) -> "RolloutEntries":
         if self.sequence_length is not None:
@@ -273,6 +282,10 @@ class RolloutEntries:
     @property
     def has_single_rows(self) -> bool:
         return self._sequences is None and not self.time
+
+    @property
+    def has_advantages(self) -> bool:
+        return "advantage" in self._batch_layout.fields
 
     @cached_property
     def leaves(self) -> dict[Key, Tensor]:

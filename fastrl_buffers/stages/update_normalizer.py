@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.checks import check_keys
+from ..core import ranks
+from ..core.checks import check_bool, check_keys
 from ..core.leaves import Key, key_path, keys_under, nest
 from ..core.pipe import Pipe, State
 from ..core.rows import ONE_STEP, Rows, Want
-from ..core.settings import Setting
+from ..core.settings import Setting, or_none
 from ..core.spec import spec_of
 from ..normalizer import Normalizer, NotFinite
 
@@ -19,12 +20,18 @@ class UpdateNormalizer(Pipe):
 
     So a rollout is learned from under the statistics that it was gathered with. `key` names what is fed, and may be the
     top of nested keys. The padding of sequences is left out. A checkpoint of the graph has the normalizer's statistics.
+
+    In a `torch.distributed` group it needs `sync`. With True, every rank's normalizer is fed the rows of all ranks,
+    which must take equally many items. With False it is fed only its own, and DDP keeps only those of rank 0.
     """
 
     normalizer = Setting(fixed=True)
     key = Setting(lambda name, key: check_keys(name, [key])[0], fixed=True)
+    sync = Setting(or_none(check_bool), fixed=True)
 
-    def __init__(self, source: Iterable[Any], normalizer: Normalizer, key: Key = "obs") -> None:
+    def __init__(
+        self, source: Iterable[Any], normalizer: Normalizer, key: Key = "obs", *, sync: bool | None = None
+    ) -> None:
         super().__init__(source)
         if not isinstance(normalizer, Normalizer):
             raise TypeError(f"normalizer must be a Normalizer, not {type(normalizer).__name__}")
@@ -33,8 +40,21 @@ class UpdateNormalizer(Pipe):
                 "UpdateNormalizer would count each row as often as it is drawn from the buffer; put it before the "
                 "stage that samples, or behind an Epochs"
             )
-        self.normalizer, self.key = normalizer, key
-        self._unfed: tuple[dict[Key, Tensor], Tensor | None] | None = None  # The last item's leaves, and their mask.
+        self.normalizer, self.key, self.sync = normalizer, key, sync
+        self._require_sync_among_ranks()
+        # The last item's leaves, and their mask. After Offsets, each leaf may have a mask of its own.
+        self._unfed: tuple[dict[Key, Tensor], Tensor | dict[Key, Tensor] | None] | None = None
+
+    def _require_sync_among_ranks(self) -> None:
+        if self.sync is None and ranks.world_size() > 1:
+            raise ValueError(
+                f"UpdateNormalizer runs on {ranks.world_size()} ranks, whose statistics would differ; pass sync=True "
+                "to merge the rows of all ranks, or sync=False if each is to count only its own"
+            )
+
+    def _fb_wake(self) -> None:
+        self._require_sync_among_ranks()  # The group may be younger than this stage.
+        super()._fb_wake()
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """It asks for one step at a time, since the policy may use the normalizer."""
@@ -48,23 +68,20 @@ class UpdateNormalizer(Pipe):
         if not chosen and rows.keys():
             raise ValueError(f"UpdateNormalizer has key={self.key!r}, but its items have only {list(rows.keys())}")
         if chosen:
-            mask = "mask" if rows.layout.time else ("mask", *key_path(self.key))
             copies = {key: rows[key].clone() for key in chosen}  # The consumer may write to the item.
-            self._unfed = copies, rows[mask].clone() if mask in rows.layout.fields else None
+            self._unfed = copies, _masks_of(rows, chosen)
         return rows
 
     def _feed(self) -> None:
         if self._unfed is None:
             return
         (leaves, mask), self._unfed = self._unfed, None
-        value: Any = nest(leaves)
-        for name in key_path(self.key):
-            value = value[name]
+        arguments = [_part_at(leaves, self.key)]
+        if mask is not None:
+            arguments.append(_part_at(mask, self.key) if isinstance(mask, dict) else mask)
+        options: dict[str, Any] = {"sync": True} if self.sync else {}
         try:
-            if mask is None:
-                self.normalizer.update(value)
-            else:
-                self.normalizer.update(value, mask)
+            self.normalizer.update(*arguments, **options)
         except NotFinite as error:
             raise NotFinite(error.args[0], key_path(self.key)) from None
 
@@ -81,3 +98,24 @@ class UpdateNormalizer(Pipe):
         if initial_state:
             self.normalizer.load_state_dict(initial_state["statistics"])
             self._unfed = initial_state["unfed"]
+
+
+def _masks_of(rows: Rows, keys: list[Key]) -> Tensor | dict[Key, Tensor] | None:
+    """Returns a copy of the mask of the real steps: that of sequences, or those that Offsets has given these keys."""
+    fields = rows.layout.fields
+    if rows.layout.time:
+        return rows["mask"].clone() if "mask" in fields else None
+    masks = {}
+    for key in keys:
+        path = key_path(key)
+        for name in (("mask", *path[:depth]) for depth in range(1, len(path) + 1)):
+            if name in fields:
+                masks[key] = rows[name].clone()
+    return masks or None
+
+
+def _part_at(leaves: dict[Key, Tensor], key: Key) -> Any:
+    part: Any = nest(leaves)
+    for name in key_path(key):
+        part = part[name]
+    return part

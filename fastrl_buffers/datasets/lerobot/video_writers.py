@@ -79,21 +79,24 @@ class VideoEncoder:
         """An episode begins with a key frame, so that it can be cut out without encoding anything again."""
         first = self._frame_count
         for pixels in frames:
-            if not self._frame_count:
-                self._stream.height, self._stream.width = pixels.shape[:2]
-                with _scheduling_kept():
-                    self._container.start_encoding()
-            if pixels.shape[:2] != (self._stream.height, self._stream.width):
+            if self._frame_count and pixels.shape[:2] != (self._stream.height, self._stream.width):
                 raise ValueError(f"{self.path.parent.parent.name} has frames of several sizes; pass image_size=")
-            frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
-            frame.pts = self._frame_count
-            if self._frame_count == first:
-                frame.pict_type = self._av.video.frame.PictureType.I
-            self._frame_count += 1
-            self._can_flush = False  # It stays so if the next line raises.
-            self._container.mux(self._stream.encode(frame))
-            self._can_flush = True
+            self.write_frame(pixels, is_key_frame=self._frame_count == first)
         return float(first / self._fps), float(self._frame_count / self._fps)
+
+    def write_frame(self, pixels: np.ndarray, is_key_frame: bool = False) -> None:
+        if not self._frame_count:
+            self._stream.height, self._stream.width = pixels.shape[:2]
+            with _scheduling_kept():
+                self._container.start_encoding()
+        frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+        frame.pts = self._frame_count
+        if is_key_frame:
+            frame.pict_type = self._av.video.frame.PictureType.I
+        self._frame_count += 1
+        self._can_flush = False  # It stays so if the next line raises.
+        self._container.mux(self._stream.encode(frame))
+        self._can_flush = True
 
     def close(self) -> None:
         """It lets go of the encoder now, since a fork that collected it later would wait for threads that it lacks."""

@@ -52,13 +52,13 @@ class MultiAgentStepper(Stepper):
         num_envs: int | None = None,
         seed: int | None = None,
         max_steps: int | None = None,
-        first_env_id: int = 0,
+        first_env_id: int | None = None,
         info: Mapping[str, Any] | None = None,
         float_dtype: torch.dtype | None = torch.float32,
         device: torch.device | str | None = None,
         hidden: Any = None,
         action_mask: str | None = None,
-        limits: ActionLimits | None = None,
+        limits: ActionLimits | bool | None = None,
         render: bool = False,
         sync_reset: bool = False,
         resume: Literal["restart", "replay"] = "restart",
@@ -73,7 +73,6 @@ class MultiAgentStepper(Stepper):
             policy,
             seed=seed,
             max_steps=max_steps,
-            first_env_id=options.first_env_id,
             hidden=hidden,
             limits=limits,
             previous=previous,
@@ -133,6 +132,8 @@ class TurnLanes(AgentLanes):
         self.pending = self._pending = PendingActions(self.schema)
         self._is_open = np.zeros(len(self._results), np.bool_)  # By slot, whether an action waits for its result.
         self._finished: list[int] = []  # The slots whose rows this step has finished.
+        # It hears of what an agent has earned before its first move, which no row holds.
+        self.on_first_turn: Callable[[int, AgentResult], None] | None = None
 
     def _reset_env(self, i: int, arguments: dict[str, Any]) -> None:
         self.envs[i].reset(**arguments)
@@ -172,6 +173,8 @@ class TurnLanes(AgentLanes):
         if self._is_open[slot]:
             self._is_open[slot] = False
             self._finished.append(slot)
+        elif self.on_first_turn is not None:
+            self.on_first_turn(slot, result)
 
     def read(self, result: None, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns | None:
         assert lanes is not None

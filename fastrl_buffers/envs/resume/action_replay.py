@@ -88,8 +88,8 @@ class EpisodeReplay(EnvSaver):
             return saved_envs | {"chance": [env_state.save_rng() for env_state in self._env_states]}
         return saved_envs | {"episodes": [log.get_state() for log in self._logs], "position": _position(envs.tracker)}
 
-    def _load_envs(self, saved_envs: State) -> None:
-        super()._load_envs(saved_envs)
+    def load_lasting_state(self, saved_envs: State) -> None:
+        super().load_lasting_state(saved_envs)
         for env_state, rng_state in zip(self._env_states, saved_envs.get("chance", ())):
             env_state.load_rng(rng_state)
 
@@ -170,7 +170,7 @@ class RunReplay(EnvSaver):
         lanes = range(envs.schema.num_lanes)
         try:
             start = saved_envs["run"]["start"]
-            self._load_envs(start)
+            self.load_lasting_state(start)
             envs = reset_envs(start["episode_id"], start["seed"])
             self._take_steps(envs, _logged_actions(saved_envs["run"]))
             if envs.pending is not None:

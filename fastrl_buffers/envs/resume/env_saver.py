@@ -12,8 +12,9 @@ from ..backends.base import Backend
 from ..backends.kinds import is_envpool
 from ..lanes import Lanes
 from ..policy_runner import PolicyRunner
+from ..scoring import Scoring, scoring_of
 from .env_names import EnvNames, names_of
-from .env_state import EnvState, state_in_workers
+from .env_state import EnvState, bases_of, state_in_workers
 
 FreshSeed = Callable[[], int | None]  # Returns a seed that the run has not used, or None if the run is not seeded.
 ResetEnvs = Callable[[np.ndarray | Tensor, int | None], Backend]  # Takes the episode ids and the seed.
@@ -50,6 +51,9 @@ class EnvSaver:
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.env_names = names_of(envs)
+        self.envs = envs  # Those in this process.
+        self.base_envs = [base for env in envs for base in bases_of(env)]
+        self.scoring = scoring_of(envs[0]) if envs else Scoring()
         self._env_states = [EnvState(env) for env in envs]
         self._started = False  # Whether the envs have had their first reset.
         self.out_of_reach: list[str] = []  # What has state in other processes, which cannot be saved.
@@ -86,6 +90,10 @@ class EnvSaver:
         }
 
     def _save_envs(self, envs: Backend, needs_reset: bool) -> State:
+        return self.lasting_state()
+
+    def lasting_state(self) -> State:
+        """Returns a copy of the state that the envs keep from one episode to the next."""
         return {"carried": [env_state.save(self._started) for env_state in self._env_states]}
 
     # Restoring
@@ -106,10 +114,10 @@ class EnvSaver:
                 runner.set_state(state)
             elif self.replays and steps and not state["replay"]:
                 failed = dict.fromkeys(lanes, "it was saved without resume='replay'")
-            if not can_replay or len(failed) == len(lanes):
-                self._load_envs(saved_envs)
         except Exception as error:
             failed = dict.fromkeys(lanes, f"taking its state raised {error!r}")
+        if not can_replay or len(failed) == len(lanes):
+            self.load_lasting_state(saved_envs)
 
         note = _describe_failures(failed, schema.options.first_env_id) if failed else None
         if can_replay and len(failed) < len(lanes):
@@ -123,7 +131,7 @@ class EnvSaver:
         next_seed = state["next_seed"] if saved_just_before_a_reset else fresh_seed()
         return Restored(needs_reset=True, next_seed=next_seed, restore_note=note)
 
-    def _load_envs(self, saved_envs: State) -> None:
+    def load_lasting_state(self, saved_envs: State) -> None:
         """Gives the envs the state that lasts between episodes. A reset of all of them follows."""
         for env_state, carried in zip(self._env_states, saved_envs["carried"], strict=True):
             env_state.load(carried)

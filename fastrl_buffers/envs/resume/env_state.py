@@ -11,6 +11,8 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from gymnasium.wrappers.utils import RunningMeanStd
 from torch.nn import Module
 
+from ..backends.kinds import IsaacLabEnvs
+
 MOMENTS = ("mean", "var", "count")  # The attributes of a RunningMeanStd.
 REWARD_SUMS = ("discounted_reward", "accumulated_reward")  # What NormalizeReward keeps beside its statistics.
 _SIGNS_OF_STATE = {  # An attribute that shows state in an env of another process, and what an error calls that.
@@ -85,6 +87,14 @@ def layers_of(env: Any) -> list[Any]:
         for single in env.unwrapped.envs:
             layers += layers_of(single)
     return layers
+
+
+def bases_of(env: Any) -> list[Any]:
+    """Returns the envs that lie at the bottom of this one, which are those that a reset changes."""
+    base = env.unwrapped
+    if isinstance(base, SyncVectorEnv):
+        return [single.unwrapped for single in base.envs]
+    return [base.env.unwrapped if isinstance(base, IsaacLabEnvs) else base]
 
 
 def is_stateful(layer: Any) -> bool:

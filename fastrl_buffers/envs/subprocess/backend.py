@@ -153,7 +153,7 @@ class WorkerEnvs(Backend):
                 elif name == "reset":
                     self.tracker.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
                 elif name == "spaces":
-                    spaces, reports, self._names[worker.number] = result
+                    spaces, reports, self._names[worker.number], self.scoring = result
                     self._spaces[worker.number] = spaces.fn
                     self._reports[worker.number] = reports
 

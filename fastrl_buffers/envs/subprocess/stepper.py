@@ -17,7 +17,6 @@ from ...core.seeding import Stream, seeded_generator
 from ...core.settings import Setting, or_none
 from ...system.processes import LoaderWorker
 from ..action_limits import ActionLimits
-from ..backends.base import Backend
 from ..lanes import Lanes
 from ..make import check_num_envs, is_id_or_factory, list_entries
 from ..options import Options
@@ -55,6 +54,7 @@ class AsyncStepper(Stepper):
     _fb_shown = ("num_envs", "num_workers", "steps")
     _fb_step_scope = "wait"
     _fb_backend: WorkerEnvs
+    _fb_saver: "WorkerEnvSaver"
 
     def __init__(
         self,
@@ -69,14 +69,14 @@ class AsyncStepper(Stepper):
         start_method: str | None = None,
         seed: int | None = None,
         max_steps: int | None = None,
-        first_env_id: int = 0,
+        first_env_id: int | None = None,
         info: Mapping[str, Any] | None = None,
         float_dtype: torch.dtype | None = torch.float32,
         device: torch.device | str | None = None,
         hidden: Any = None,
         action_from_info: str | None = None,
         action_mask: str | None = None,
-        limits: ActionLimits | None = None,
+        limits: ActionLimits | bool | None = None,
         render: bool = False,
         sync_reset: bool = False,
         previous: bool = False,
@@ -91,7 +91,6 @@ class AsyncStepper(Stepper):
             policy,
             seed=seed,
             max_steps=max_steps,
-            first_env_id=options.first_env_id,
             hidden=hidden,
             limits=limits,
             previous=previous,
@@ -107,6 +106,7 @@ class AsyncStepper(Stepper):
             raise TypeError("env must be an id, a factory or a list of these, since each worker makes its own envs")
         count = len(factories)
         check_num_envs(num_envs, count)
+        options = options.with_lanes(count)
         self.num_workers = count if num_workers is None else num_workers
         self.min_ready, self.timeout, self.restart, self.start_method = min_ready, timeout, restart, start_method
         if self.num_workers > count:
@@ -167,6 +167,8 @@ class AsyncStepper(Stepper):
 
     def reset(self, initial_state: State | None = None) -> None:
         """Begins new episodes after a break, and replaces the workers that have died or passed the timeout."""
+        if initial_state:
+            self._fb_saver.require_same_normalisers(initial_state["envs"])
         super().reset(initial_state)
         self._fb_backend.fault = None
         if initial_state:
@@ -185,27 +187,32 @@ class WorkerEnvSaver(EnvSaver):
 
     def __init__(self, workers: WorkerEnvs) -> None:
         super().__init__(())
-        self.env_names = workers.env_names
+        self.env_names, self.scoring = workers.env_names, workers.scoring
         self._workers = workers
         self._normalisers = [report.class_names for report in workers.normalisers]  # For each lane.
         self.out_of_reach = sorted({name for report in workers.normalisers for name in report.unsaved})
 
-    def _save_envs(self, envs: Backend, needs_reset: bool) -> State:
-        saved_envs = super()._save_envs(envs, needs_reset)
+    def lasting_state(self) -> State:
+        saved_envs = super().lasting_state()
         if any(self._normalisers):
             saved_envs |= {"normalisers": self._normalisers, "statistics": self._workers.statistics.copy()}
         return saved_envs
 
-    def _load_envs(self, saved_envs: State) -> None:
-        saved = saved_envs.get("normalisers", [])
-        statistics = self._workers.statistics
-        if saved == self._normalisers and saved_envs["statistics"].shape == statistics.shape:
-            statistics[:] = saved_envs["statistics"]
-        elif saved or any(self._normalisers):
+    def require_same_normalisers(self, saved_envs: State) -> None:
+        saved = saved_envs.get("normalisers")
+        if saved and (saved != self._normalisers or saved_envs["statistics"].shape != self._workers.statistics.shape):
+            raise ValueError(
+                f"the state has the statistics of {_distinct(saved)}, which do not fit the envs here, whose "
+                f"normalisers are {_distinct(self._normalisers)}; wrap the envs as they were when it was saved"
+            )
+
+    def load_lasting_state(self, saved_envs: State) -> None:
+        if "statistics" in saved_envs:
+            self._workers.statistics[:] = saved_envs["statistics"]
+        elif any(self._normalisers):
             warnings.warn(
-                f"the statistics of the envs' normalisers are not restored: the state has those of {_distinct(saved)}, "
-                f"and the envs here need those of {_distinct(self._normalisers)}. It was saved with other wrappers, or "
-                "by an older version",
+                f"the state has no statistics for {_distinct(self._normalisers)}, which therefore begin anew. It was "
+                "saved without those wrappers, or in version 1 of the format",
                 stacklevel=2,
             )
 

@@ -4,7 +4,7 @@ Messages are plain tuples, which are the quickest to pickle. A command is `(name
 an answer is `(name, result, the worker's timers or None)`:
 
     name      argument                                     result
-    "spaces"  none, since it is sent unasked at the start  each env's spaces, NormaliserReport and EnvNames
+    "spaces"  none, since it is sent unasked at the start  each env's spaces, NormaliserReport and EnvNames; a Scoring
     "map"     the Plan of the shared memory                no answer is sent
     "reset"   the seed, and each lane's options            the observation
     "begin"   some lanes, and each one's options           None; their first observation goes to shared memory
@@ -43,6 +43,7 @@ from ..make import make_envs
 from ..options import Options
 from ..resume.env_names import names_of
 from ..resume.env_state import Normalisers
+from ..scoring import scoring_of
 
 # The arrays that a stepper shares with its workers. Their memory has no name, so it ends with the last process.
 
@@ -111,7 +112,7 @@ def serve(connection: Connection, factories: Any, options: Options, lanes: slice
             normalisers = [Normalisers(env) for env in envs.envs]
             spaces = _by_value([spaces_of(env) for env in envs.envs])
             reports = [env_normalisers.report() for env_normalisers in normalisers]
-            answer = pickle.dumps(("spaces", (spaces, reports, names_of(envs.envs)), None))
+            answer = pickle.dumps(("spaces", (spaces, reports, names_of(envs.envs), scoring_of(envs.envs[0])), None))
         except Exception as error:
             connection.send_bytes(_error_answer(error))
             return

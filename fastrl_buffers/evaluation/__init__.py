@@ -1,0 +1,1 @@
+"""`evaluate`, with the scores that it returns and the video that it can make."""
