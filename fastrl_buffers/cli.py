@@ -167,7 +167,7 @@ def _report(sources: list[Dataset], path: str) -> None:
 
 def _write(sources: list[Dataset], path: str | Draft, args: argparse.Namespace, is_curation: bool) -> None:
     steps = sources[0] if len(sources) == 1 else concat(sources)
-    options = {"overwrite": args.overwrite, "rows_only": args.rows_only, "progress": True}
+    options = {"overwrite": args.overwrite, "rows_only": args.rows_only}
     if _target_format(sources[0], args, is_curation) == "minari":
         if wrong_flags := _given_lerobot_flags(args):
             raise ValueError(f"{wrong_flags[0]} is only for --to lerobot")

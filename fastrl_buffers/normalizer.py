@@ -151,10 +151,10 @@ class Normalizer(nn.Module):
             setattr(self, name, moved if moved.dtype is dtype else exact.to(probe.device))
         return self
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *others: Any, **options: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any, **options: Any) -> None:
         """A network that has learned from a discrete leaf's standardised values must go on getting those."""
-        super()._load_from_state_dict(state, prefix, *others, **options)
-        if self._is_left_alone and state.get(f"{prefix}count", 0) > 0:
+        super()._load_from_state_dict(state_dict, prefix, *others, **options)
+        if self._is_left_alone and state_dict.get(f"{prefix}count", 0) > 0:
             self._is_left_alone = False
 
     def _mean_and_std(self, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -191,7 +191,7 @@ class Graph:
         """Pauses every Prefetch for the block. The most downstream goes first, as it may be waiting for the others."""
         with ExitStack() as stack:
             for prefetch in self.prefetches():
-                stack.enter_context(prefetch._fb_pause())
+                stack.enter_context(prefetch.paused())
             yield
 
     @contextmanager

@@ -273,3 +273,20 @@ def _decompress_in_python(source: int, target: int, source_size: int, room: int)
         return -1
     ctypes.memmove(target, data, len(data))
     return len(data)
+
+
+def call_with_each_info(vector_env: Any, repair: Callable[[Any], Any], call: Callable[[], Any]) -> Any:
+    """Makes a call in which gymnasium's sync or async vector env merges `repair(info)` of each single env's info."""
+    attributes = vars(vector_env)
+
+    def add_info(merged: Any, info: Any, lane: int) -> Any:
+        del attributes["_add_info"]  # The method calls itself for nested entries.
+        merged = vector_env._add_info(merged, repair(info), lane)  # noqa: SLF001
+        attributes["_add_info"] = add_info
+        return merged
+
+    try:
+        attributes["_add_info"] = add_info
+        return call()
+    finally:
+        attributes.pop("_add_info", None)

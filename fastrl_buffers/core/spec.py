@@ -58,11 +58,17 @@ def per_signal(gamma: Gamma, bootstrap_terminal: Flags, signals: tuple[int, ...]
     return np.full(signals or 1, gamma), np.full(signals or 1, bootstrap_terminal)
 
 
+def env_gamma(gamma: np.ndarray, count: int) -> np.ndarray:
+    """Returns the gammas with which `count` numbers of `env_reward` are summed: the signals' own, or the first's."""
+    return gamma if len(gamma) == count else gamma[:1].repeat(count)
+
+
 # The spec
 
 
 DEFAULT_GAMMA = 0.99
 ENV_REWARD = "env_reward"  # The key under which RewardSignals and ScaleRewards keep the env's own reward.
+REWARDS = ("reward", ENV_REWARD)  # Whatever sums or pads one of these does the same to the other.
 _CHOICES = {"kind": ("steps", "merged", "sequences"), "order": ("time", "shuffled", "drawn")}
 
 
@@ -81,7 +87,8 @@ class Spec:
         action_space: That of one row.
         bootstrap_terminal: Whether a terminated row keeps its discount.
         gamma_source: The stage whose `gamma` all later ones must share, if there is one.
-        rewards: "signals" after RewardSignals, and "scaled" after ScaleRewards.
+        rewards: "signals" after RewardSignals.
+        scaled: After ScaleRewards, True if the rewards are scaled, and False if it only tracks their scale.
         summed_by: The stage that has summed the rewards into advantages or returns.
         window: The `n` and `stride` of the StepMerger that made the rows.
     """
@@ -95,7 +102,8 @@ class Spec:
     action_space: Space[Any] | None = None
     bootstrap_terminal: Flags | None = None
     gamma_source: str | None = None
-    rewards: Literal["signals", "scaled"] | None = None
+    rewards: Literal["signals"] | None = None
+    scaled: bool | None = None
     summed_by: Literal["AdvantageBuffer", "Returns"] | None = None
     window: tuple[int, int] | None = None
 
@@ -159,6 +167,7 @@ def joined(specs: Sequence[Spec]) -> Spec:
     for order in ("shuffled", "drawn"):
         if any(spec.order == order for spec in specs):
             common["order"] = order
+    common["scaled"] = max((spec.scaled for spec in specs if spec.scaled is not None), default=None)
     common["gamma_source"] = next((spec.gamma_source for spec in specs if spec.gamma_source), None)
     if len({spec.bootstrap_terminal for spec in specs} - {None}) > 1:
         common["gamma"] = None  # With a `gamma_source`, that says that the streams differ.
@@ -190,6 +199,15 @@ def require_unsummed(owner: str, spec: Spec) -> None:
     """Raises if `owner`, which changes rewards, would leave advantages that no longer belong to them."""
     if spec.summed_by == "AdvantageBuffer" and spec.order != "drawn":
         raise ValueError(f"{owner} would change rewards that are in the advantages; put it before the AdvantageBuffer")
+
+
+def require_unscaled(owner: str, spec: Spec) -> None:
+    """Raises if `owner` would keep rewards in a buffer under a scale that goes on changing."""
+    if spec.scaled and spec.order != "drawn":
+        raise ValueError(
+            f"{owner} would store rewards from ScaleRewards, whose scale goes stale in a buffer. Leave them raw with "
+            "scaler = fb.ScaleRewards(steps, track_only=True), and scale each batch with batches.map(scaler.apply)"
+        )
 
 
 def unfit_spaces(spec: Spec, layout: Layout) -> list[str]:

@@ -6,7 +6,7 @@ ids and flags together are its marks. Lanes may be interleaved, but each lane's 
 ids skip without a flag, rows were lost: that is a break, and no stage joins the rows on its two sides.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -21,10 +21,11 @@ from .layout import Layout, leaves_and_count
 from .leaves import Field, Key, key_of, key_path
 from .pipe import Pipe, State
 from .rows import ONE_STEP, Rows, Want
-from .spec import require_stream, spec_of
+from .spec import ENV_REWARD, REWARDS, require_stream, spec_of
 
 IDS = ("env_id", "episode_id", "step_id")
 FLAGS = ("terminated", "truncated")
+FINAL_OBS_MISSING = "final_obs_missing"  # The key that marks a row whose `next_obs` only repeats its `obs`.
 VERSION = "policy_version"  # The key that says which version of the policy chose a row's action.
 
 FLOAT = Field(torch.float32, ())
@@ -48,7 +49,12 @@ def is_next(key: Key) -> bool:
 
 def comes_from_last_step(key: Key) -> bool:
     """Whether a merged row takes this key from its window's last step, and not from the first."""
-    return key in FLAGS or key == "final_obs_missing" or is_next(key)
+    return key in FLAGS or key == FINAL_OBS_MISSING or is_next(key)
+
+
+def reads_next(keys: Iterable[Key] | None) -> bool:
+    """Whether a learner that is given these keys, or with None all, can bootstrap."""
+    return keys is None or any(map(is_next, keys))
 
 
 def next_key(key: Key) -> Key:
@@ -73,7 +79,7 @@ def has_own_is_first(layout: Layout) -> bool:
 
 
 def require_fields(
-    owner: str, layout: Layout, fields: dict[Key, Field], per_signal: Iterable[Key] = ("reward", "discount")
+    owner: str, layout: Layout, fields: dict[Key, Field], per_signal: Iterable[Key] = (*REWARDS, "discount")
 ) -> None:
     """Raises unless each key of `fields` that the layout has is one scalar a row, of that field's dtype.
 
@@ -128,6 +134,17 @@ def _mark_columns(layout: Layout) -> np.ndarray:
     columns = np.zeros_like(layout.columns)
     columns[[layout.positions[key] for key in MARKS.keys]] = MARKS.columns
     return columns
+
+
+def dead_ends(leaves: Mapping[Key, Any]) -> Any:
+    """Marks the rows that have no successor: they are not terminated, and their true `next_obs` is missing.
+
+    Nothing may bootstrap from such a row. The leaves are arrays or tensors. It returns None if they lack the mark.
+    """
+    missing, terminated = leaves.get(FINAL_OBS_MISSING), leaves.get("terminated")
+    if missing is None:
+        return None
+    return missing != 0 if terminated is None else (missing != 0) & (terminated == 0)
 
 
 def count_ids(
@@ -276,7 +293,7 @@ class StepReader:
         required_keys = [*self._needs, *FLAGS]
         fields = MARKS.fields | ({"is_first": BOOL} if "mask" in self._writes else {})
         if "reward" in self._needs:
-            fields["reward"] = FLOAT
+            fields |= {"reward": FLOAT, ENV_REWARD: FLOAT, FINAL_OBS_MISSING: BOOL}
         if merged:
             required_keys += ["discount", "step_id"]
             fields |= MERGED

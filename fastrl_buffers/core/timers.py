@@ -144,14 +144,19 @@ class Timers:
         Path(path).write_text(json.dumps(self.to_dict(), indent=2), "utf-8")
 
     def __repr__(self) -> str:
-        root = self.to_dict()
-        lines = list(_lines(root, 0, root["total"] or 1.0))
-        width = max(len(label) for label, _ in lines)
-        head = f"{'count':>11}{'total s':>11}{'self s':>11}{'self %':>8}{'µs each':>13}"
-        return "\n".join(label.ljust(width) + figures for label, figures in [("", head), *lines])
+        table = table_of(self.to_dict())
+        label_width, *widths = (max(map(len, column)) for column in zip(*table))
+        return "\n".join(
+            "  ".join([label.ljust(label_width), *map(str.rjust, figures, widths)]) for label, *figures in table
+        )
 
 
-def _lines(tree: Tree, depth: int, run_seconds: float, parent_is_parallel: bool = False) -> Iterator[tuple[str, str]]:
+def table_of(root: Tree) -> list[tuple[str, ...]]:
+    """Returns the cells of the printed table, with its head."""
+    return [("", "count", "total s", "self s", "self %", "µs each"), *_lines(root, 0, root["total"] or 1.0)]
+
+
+def _lines(tree: Tree, depth: int, run_seconds: float, parent_is_parallel: bool = False) -> Iterator[tuple[str, ...]]:
     """Yields the label and the figures of each line of the printed table, slowest scopes first."""
     label = "  " * depth + tree["name"]
     if tree["is_parallel"] and not parent_is_parallel:
@@ -159,7 +164,14 @@ def _lines(tree: Tree, depth: int, run_seconds: float, parent_is_parallel: bool 
     total, own, count = tree["total"], tree["self"], tree["count"]
     percent = 100 * own / run_seconds
     microseconds_each = 1e6 * total / (count or 1)
-    yield label, f"{count:>11,}{total:>11.3f}{own:>11.3f}{percent:>8.1f}{microseconds_each:>13,.1f}"
+    yield (
+        label,
+        f"{count:,}",
+        f"{total:.3f}",
+        f"{own:.3f}",
+        f"{percent:.1f}",
+        f"{microseconds_each:,.{int(microseconds_each < 1000)}f}",
+    )
     for branch in sorted(tree["children"].values(), key=lambda branch: -branch["total"]):
         yield from _lines(branch, depth + 1, run_seconds, tree["is_parallel"])
 

@@ -1,7 +1,6 @@
 """Sorts the rows of interleaved lanes into episodes, for the writers."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,7 +35,6 @@ class EpisodeSorter:
     def __init__(self, owner: str, steps: Any, obs_names: Sequence[str], partial: bool, progress: bool | None) -> None:
         self._owner = owner
         self._keeps_partial = check_bool("partial", partial)
-        self._warned_of_jump = False
         self._reader = StepReader(
             owner,
             needs=("obs", "next_obs", "action", "reward"),
@@ -134,12 +132,10 @@ class EpisodeSorter:
             # They are compared as bytes, so that even the sign of a zero survives the round trip.
             obs, next_obs = (leaves[name].reshape(len(step_id), -1).view(np.uint8) for name in (key, next_key(key)))
             jumps = np.flatnonzero(find_jumps(next_obs[:-1], obs[1:]))
-            if len(jumps) and not self._warned_of_jump:
-                self._warned_of_jump = True
-                warnings.warn(
-                    f"{next_key(key)!r} at step_id {step_id[jumps[0]]} is not the next row's {key!r}, so "
-                    f"{self._owner} cuts the episode there, and wherever else that happens",
-                    stacklevel=2,
+            if len(jumps) and not self._keeps_partial:
+                raise ValueError(
+                    f"{next_key(key)!r} at step_id {step_id[jumps[0]]} is not the next row's {key!r}, and "
+                    f"{self._owner} can keep only one; pass partial=True to cut the episode wherever that happens"
                 )
             cuts.update((jumps + 1).tolist())
         for start, stop in itertools.pairwise(sorted(cuts)):

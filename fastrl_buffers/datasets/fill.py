@@ -11,9 +11,9 @@ from torch import Tensor
 from ..core.checks import check_keys
 from ..core.iterable_source import spec_behind
 from ..core.layout import Layout, leaves_and_count
-from ..core.leaves import Field, Key, as_tensor, flatten, keys_under
-from ..core.spec import Spec
-from ..core.steps import FLAGS, IDS, MERGED, next_key
+from ..core.leaves import Field, Key, as_tensor, as_tensors, flatten, keys_under, take_rows
+from ..core.spec import Spec, require_unscaled
+from ..core.steps import FINAL_OBS_MISSING, FLAGS, IDS, MERGED, dead_ends, next_key, reads_next
 from ..core.tasks import renumbered
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import AnyBuffer, RemoteBuffer
@@ -22,7 +22,7 @@ from .renaming import Rename, check_rename, renamed
 from .single_pass import iterate_once, known_row_count, readers_of
 
 _DEDUPLICATE_ABOVE_BYTES = 4096  # For wider rows, it pays to store each observation once.
-_ALWAYS_KEPT = (*IDS, *FLAGS, *MERGED)  # Without these keys, rows would be put together wrongly.
+_ALWAYS_KEPT = (*IDS, *FLAGS, *MERGED, FINAL_OBS_MISSING)  # Without these keys, rows would be put together wrongly.
 
 
 def fill(
@@ -46,9 +46,11 @@ def fill(
             are Prioritized, the rows keep the errors that their priorities stand for.
         buffer: By default a new buffer that is just large enough for a reader's rows, and stores each image once.
         rename: `{old: new}`. It also renames the keys nested under `old`, and `next_old` to `next_new`.
-        keys: The keys to keep, by their new names. Keeping `x` keeps `next_x`, and the ids and flags always stay.
+        keys: The keys to keep, by their new names. Keeping `x` keeps `next_x`, and the ids, the flags and
+            `final_obs_missing` always stay.
         like: Rows to match, or a buffer that has some. Only their keys are kept, floats are cast to their dtypes, and
-            dimensions of 1 are added or removed to fit their shapes.
+            dimensions of 1 are added or removed to fit their shapes. If they lack `final_obs_missing`, the rows whose
+            `next_obs` it marks as made up are left out.
         defaults: With `like`, a value for each key, or top of keys, that the source lacks.
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
     """
@@ -64,7 +66,7 @@ def fill(
 
     holds_no_dataset = source_rows is None and not readers_of(source) and not (buffer and len(buffer))
 
-    added, task_changes = 0, None
+    read, added, task_changes = 0, 0, None
     for item in items:
         leaves, count = leaves_and_count(item)
         if not count:
@@ -85,7 +87,13 @@ def fill(
             task_changes = buffer.accept(_spec_of_rows(source, converter))
         if task_changes:
             chosen = converter.convert(renumbered(leaves, task_changes), count)
-        errors = _priority_errors(source, buffer, added, count)
+        errors = _priority_errors(source, buffer, read, count)
+        read += count
+        if FINAL_OBS_MISSING in leaves and FINAL_OBS_MISSING not in chosen and reads_next(chosen):
+            flags = as_tensors({key: leaves[key] for key in (FINAL_OBS_MISSING, "terminated") if key in leaves})
+            kept = (~dead_ends(flags)).nonzero()[:, 0]
+            chosen = {key: take_rows(leaf, kept) for key, leaf in as_tensors(chosen).items()}
+            errors, count = None if errors is None else errors[kept.numpy(force=True)], len(kept)
         try:
             if errors is None:
                 buffer.add(chosen)
@@ -99,7 +107,7 @@ def fill(
 
     if buffer is None:
         buffer = ReplayBuffer(source_rows or 1)
-    if not added:
+    if not read:
         warnings.warn("source gave no rows; a pipe that has ended needs reset()", stacklevel=2)
     if added > buffer.capacity:
         warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=2)
@@ -108,6 +116,8 @@ def fill(
 
 def _spec_of_rows(source: Any, converter: "_Converter") -> Spec:
     spec = spec_behind(source)
+    if not isinstance(source, AnyBuffer):
+        require_unscaled("fill", spec)
     return spec.replace(observation_space=None, action_space=None) if converter.changes_keys else spec
 
 
@@ -136,8 +146,10 @@ def _priority_errors(source: Any, buffer: Any, start: int, count: int) -> np.nda
     try:
         inspect.signature(buffer.add).bind("steps", "error")
     except TypeError:
-        warnings.warn(f"{type(buffer).__name__}.add takes no `error`, so the rows lose their priorities", stacklevel=3)
-        return None
+        raise TypeError(
+            f"{type(buffer).__name__}.add takes no `error`, so the rows would lose their priorities; give it one, or "
+            "to do without them, fill from source[:]"
+        ) from None
     priorities = source._fb_priorities_at(slice(start, start + count))
     return np.maximum(priorities ** (1 / prioritized.alpha) - prioritized.eps, 0)
 
@@ -171,6 +183,8 @@ class _Converter:
         """Keeps the entries that `like` or `keys` asks for."""
         available = list(old_by_new)
         if self._like_fields is not None:
+            if FINAL_OBS_MISSING in self._like_fields and FINAL_OBS_MISSING not in old_by_new:
+                self._defaults.setdefault(FINAL_OBS_MISSING, as_tensor(FINAL_OBS_MISSING, False))
             missing = [key for key in self._like_fields if key not in old_by_new and key not in self._defaults]
             if missing:
                 raise ValueError(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.spec import ENV_REWARD
+from ..core.steps import dead_ends
 from .faults import Fault
 from .step_scan import StepScan
 
@@ -172,6 +173,8 @@ class _GaeFit:
         """Looks for the common mistakes at terminations, and then at truncations."""
         scan = self._scan
         ends = np.flatnonzero(scan.ends_episode & (scan.next_in_lane >= 0))
+        if (is_dead_end := dead_ends(scan.columns)) is not None:  # Such a row is right not to bootstrap.
+            ends = ends[~is_dead_end[ends]]
         if "obs" in scan.columns:  # If the next episode starts in the final state, right and wrong look alike.
             ends = ends[scan.jumps(ends, scan.next_in_lane)]
         terminations = ends[scan.terminated[ends]]

@@ -1,4 +1,4 @@
-"""Renders pipes, dataset readers and buffers for a notebook. Nothing here advances a pipe or draws a random number."""
+"""Renders pipes, readers, buffers and results for a notebook. Nothing here advances a pipe or draws a random number."""
 
 from itertools import islice
 from typing import Any
@@ -11,7 +11,10 @@ from ..core.leaves import Field, dtype_name, key_path
 from ..core.pipe import Pipe
 from ..core.settings import shown_values
 from ..core.steps import FLAGS, IDS
+from ..core.timers import Timers, table_of
 from ..datasets.base_reader import Dataset
+from ..evaluation.scores import Scores
+from ..normalizer import Normalizer
 from ..replay.buffer import ReplayBuffer
 from ..replay.mixer import Mixer
 from ..replay.ring import Ring
@@ -19,13 +22,20 @@ from ..stages.prefetch import Prefetch
 from ..storage.serials import batches_of, slot_views
 from . import html
 from .charts import Series, chart
+from .scalars import columns_by_agent
 
 _MOST_TASKS_SHOWN = 10
 
 
 def _format_bytes(count: float) -> str:
-    power = min(4, int(np.log10(max(count, 1)) // 3))
+    power = min(4, int(np.log10(max(count / 0.9995, 1)) // 3))  # 999.5 and more would print as 1e+03.
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _format_setting(value: Any) -> str:
+    if type(value) is int:
+        return f"{value:,}"
+    return f"{value:.6g}" if type(value) is float else f"{value!s:.200}"
 
 
 def _format_field(field: Field) -> str:
@@ -76,13 +86,14 @@ def _stage_card(node: Any) -> html.Markup:
         if isinstance(value, ReplayBuffer | Mixer):
             facts[key] = f"{len(value):,} of {value.capacity:,} rows"
         else:
-            facts[key] = f"{value:,}" if type(value) is int else f"{value!s:.200}"
+            facts[key] = _format_setting(value)
     return html.card(name, html.facts(facts | _progress_facts(node)), html.BLUE if inputs_of(node) else html.GREEN)
 
 
 def _progress_facts(node: Pipe) -> dict[str, str]:
     """Returns how many items the stage has emitted, and its own time for each while timers ran."""
-    facts = {"emitted": f"{node._fb_tally.items:,} items"}
+    count = node._fb_tally.items
+    facts = {"emitted": "1 item" if count == 1 else f"{count:,} items"}
     if node._fb_closed:
         facts["emitted"] += " (closed)"
     if node._fb_tally.timed_items:
@@ -172,6 +183,8 @@ def _buffer_page(buffer: ReplayBuffer, ring: Ring | None) -> str:
     facts = {"sampler": repr(buffer.sampler)}
     if buffer.unit:
         facts["unit"] = repr(buffer.unit)
+    if buffer.compress:
+        facts["frames"] = "JPEG, which is lossy" if buffer.compress == "jpeg" else "compressed without loss"
     keys, charts = [], []
     oldest, written = buffer._fb_internals.serial_range()
     count = written - oldest
@@ -195,14 +208,69 @@ def _buffer_page(buffer: ReplayBuffer, ring: Ring | None) -> str:
 
 
 def mixer_html(mixer: Mixer) -> str:
-    """Renders each of a Mixer's buffers under its share of a batch."""
+    """Renders each of a Mixer's buffers under the share of a batch that it can give now."""
+    ratios = [
+        ratio if not buffer._fb_internals.is_closed and buffer.can_sample(1) else 0
+        for buffer, ratio in zip(mixer.buffers, mixer.ratios)
+    ]
     sources = []
-    for i, (buffer, ratio) in enumerate(zip(mixer.buffers, mixer.ratios)):
-        sources.append(html.tag("div", f"source {i}: {ratio / sum(mixer.ratios):.0%} of a batch", buffer_html(buffer)))
+    for i, (buffer, now, meant) in enumerate(zip(mixer.buffers, ratios, mixer.ratios)):
+        share, meant_share = f"{now / (sum(ratios) or 1):.0%}", f"{meant / sum(mixer.ratios):.0%}"
+        note = "" if share == meant_share else f", and {meant_share} once all can be sampled"
+        sources.append(html.tag("div", f"source {i}: {share} of a batch{note}", buffer_html(buffer)))
     return str(html.page(*sources))
+
+
+# Normalizer, evaluate's result and Timers
+
+
+def normalizer_html(normalizer: Normalizer) -> str:
+    lines = {key or "values": line for key, line in normalizer._fb_summary().items()}
+    return str(html.page(html.row(html.card("Normalizer", html.facts(lines | {"clip": str(normalizer.clip)})))))
+
+
+def scores_html(scores: Scores) -> str | None:
+    """Renders each column's mean and range, and each episode's return."""
+    if scores.ndim != 1 or not len(scores) or "return" not in scores:
+        return None
+    cards = []
+    for agent, columns in columns_by_agent(scores).items():
+        lines: list[tuple[str, ...]] = [("", "mean", "lowest", "highest")]
+        for name, column in columns.items():
+            if column.dtype == np.bool_:
+                lines.append((name, f"{column.mean():.0%}", "", ""))
+            else:
+                lines.append((name, *(f"{number:,.5g}" for number in (column.mean(), column.min(), column.max()))))
+        returns = columns["return"].reshape(len(columns["return"]), -1).sum(1)
+        dots = chart("return", "episode", [Series("dots", np.arange(1, len(returns) + 1), returns, html.BLUE)], 110)
+        title = "1 episode" if len(returns) == 1 else f"{len(returns):,} episodes"
+        cards.append(
+            html.card(f"{agent}: {title}" if agent else title, html.tag("div", html.grid(lines, 4), dots), html.GREEN)
+        )
+    return str(html.page(html.row(*cards, align="flex-start")))
+
+
+def timers_html(timers: Timers) -> str:
+    """Renders the printed table, with labels that wrap where the pane is narrow."""
+    cells = []
+    for label, *figures in table_of(timers.to_dict()):
+        indent = len(label) - len(label.lstrip())
+        cells.append(html.tag("div", label.lstrip(), style=f"padding-left:{4 * indent}px;overflow-wrap:anywhere"))
+        cells += [html.tag("div", figure, style="text-align:right;white-space:nowrap") for figure in figures]
+    style = "display:grid;grid-template-columns:repeat(6,auto);gap:0 12px;justify-content:start"
+    return str(html.page(html.tag("div", *cells, style=style)))
 
 
 def register() -> None:
     """Attaches each view to its class. The classes lie in lower layers, so they cannot import the views themselves."""
-    for cls, view in ((Pipe, pipe_html), (Dataset, reader_html), (ReplayBuffer, buffer_html), (Mixer, mixer_html)):
-        cls._repr_html_ = view  # type: ignore[union-attr]
+    views: dict[Any, Any] = {
+        Pipe: pipe_html,
+        Dataset: reader_html,
+        ReplayBuffer: buffer_html,
+        Mixer: mixer_html,
+        Normalizer: normalizer_html,
+        Scores: scores_html,
+        Timers: timers_html,
+    }
+    for cls, view in views.items():
+        cls._repr_html_ = view

@@ -16,6 +16,8 @@ from .cluster import connected, dismiss, fetch, remote
 from .collector import Beginning, Chunk, Collector, GraphInfo, Order
 from .parcels import to_wire
 
+# Ray's errors which say that an actor, its node or its chunk is gone. The memory monitor's kill is an OutOfMemoryError.
+_DEATHS = ("RayActorError", "ObjectLostError", "OutOfMemoryError", "NodeDiedError", "WorkerCrashedError")
 _MAX_DEATHS = 3  # An actor that dies this often without delivering a chunk is given up.
 _MAX_TRACKED_LANES = 1 << 16  # Beyond this many, only the lanes in an actor's first chunk have their owner recorded.
 
@@ -102,7 +104,7 @@ class ActorPool:
                 self._ready.popleft()
                 slot.orders.clear()
                 slot.failures += 1
-                if not isinstance(error, ray.exceptions.RayActorError | ray.exceptions.ObjectLostError):
+                if not isinstance(error, tuple(getattr(ray.exceptions, name) for name in _DEATHS)):
                     raise
                 on_death()
                 self._discard_dead_actor(slot, error)

@@ -11,7 +11,7 @@ from ..core.files import import_optional
 from ..core.layout import Layout
 from ..core.pipe import Pipe, State, derived
 from ..core.settings import Setting
-from ..core.spec import Spec
+from ..core.spec import Spec, require_unscaled
 from ..replay.protocol import check_warmup
 from ..stages.store import sample_spec
 from .collector import Chunk
@@ -128,6 +128,7 @@ class RayReplay(Pipe):
         """
         if chunk.graph_info is None and chunk.layout in ([], self._checked_layout):
             return True
+        require_unscaled("RayReplay", self.source.spec)
         task_changes, actors = self.buffer.accept(self.source.spec), self.source._fb_actors
         if task_changes != actors.task_changes:
             actors.task_changes = task_changes

@@ -186,8 +186,8 @@ class Shard:
 
         return self._internals.use(pack)
 
-    def eligible_starts(self) -> np.ndarray:
-        return self._internals.eligible_starts()
+    def eligible_starts(self, keys: Keys) -> np.ndarray:
+        return self._internals.eligible_starts(keys)
 
     def nbytes(self) -> int:
         return self._buffer.nbytes

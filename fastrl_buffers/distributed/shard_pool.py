@@ -52,10 +52,14 @@ class ShardPool:
         if not self._shards:
             raise RuntimeError("this ShardedBuffer is closed; build a new one")
 
-    def send(self, calls: Mapping[int, Call]) -> dict[int, Any]:
-        """Starts a call on each of these shards, and returns Ray's references to their answers."""
+    def send(self, calls: Mapping[int, Call], token: int | None = None) -> dict[int, Any]:
+        """Starts a call on each of these shards, and returns Ray's references to their answers.
+
+        A shard makes an add only once for each `token`. By default, each call has a new one.
+        """
         self._require_open()
-        return {i: self._shards[i].call.remote(secrets.randbits(63), *call) for i, call in calls.items()}
+        token = secrets.randbits(63) if token is None else token
+        return {i: self._shards[i].call.remote(token, *call) for i, call in calls.items()}
 
     def receive(self, sent: Mapping[int, Any]) -> dict[int, Any]:
         """Waits for the results, by shard. It warns of a lost shard, and tells the others a new highest priority."""

@@ -1,6 +1,9 @@
 """ShardedBuffer: ReplayBuffers in Ray actors, sampled as one."""
 
+import hashlib
 import os
+import pickle
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -106,6 +109,7 @@ class ShardedBuffer(RemoteBuffer):
         self._fb_spec = UNKNOWN
         self._owns_shards = True
         self._rows_without_lane = 0  # How many rows without an `env_id` have been added.
+        self._unanswered_adds: dict[bytes, tuple[int, np.ndarray]] = {}  # By their rows' digest, the token and lanes.
 
     def _shard_options(self, shard: int) -> dict[str, Any]:
         capacity = len(range(shard, self._capacity, self._num_shards))
@@ -215,6 +219,7 @@ class ShardedBuffer(RemoteBuffer):
         """Copies each row to its lane's shard, and returns their index. `error`, one for each row, sets priorities.
 
         Rows without `env_id` are spread evenly, unless a unit or shared frames need them in order on one shard.
+        After a TimeoutError the rows may still go in. A retry with the same rows waits for that, and adds none twice.
         """
         leaves, count = leaves_and_count(steps)
         if error is not None:
@@ -224,18 +229,26 @@ class ShardedBuffer(RemoteBuffer):
             return torch.empty(0, dtype=torch.int64)
         layout = self._fb_fix_layout(lambda: Layout.of(leaves, CPU).check(leaves, count).layout)
         rows = to_wire(layout.check(leaves, count).leaves())
-        self._wait_for_limiter(True, count)
-
-        lanes = rows["env_id"] if "env_id" in rows else self._made_up_lanes(count)
-        self._rows_without_lane += 0 if "env_id" in rows else count
-        if error is not None:
-            rows[_ERROR_KEY] = error
-        calls = {}
-        for shard, part in rows_by_shard(rows, lanes, self._num_shards).items():
+        if self._unanswered_adds and (retried := self._unanswered_adds.pop(_digest_of(rows), None)):
+            token, lanes = retried
+        else:
+            self._wait_for_limiter(True, count)
+            token, lanes = (
+                secrets.randbits(63),
+                rows["env_id"].copy() if "env_id" in rows else self._made_up_lanes(count),
+            )
+            self._rows_without_lane += 0 if "env_id" in rows else count
+        calls, sent = {}, rows | ({} if error is None else {_ERROR_KEY: error})
+        for shard, part in rows_by_shard(sent, lanes, self._num_shards).items():
             errors = part.pop(_ERROR_KEY, None)
             calls[shard] = ("add", parcel_of_rows(part, self._settings.frames), errors, self._fb_pool.highest_priority)
         index = np.empty(count, np.int64)
-        for shard, serials in self._fb_pool.call(calls).items():
+        try:
+            answers = self._fb_pool.receive(self._fb_pool.send(calls, token))
+        except TimeoutError:
+            self._unanswered_adds[_digest_of(rows)] = token, lanes
+            raise
+        for shard, serials in answers.items():
             index[lanes % self._num_shards == shard] = index_of(self._fb_pool, shard, np.array(serials))
         return torch.from_numpy(index)
 
@@ -326,8 +339,8 @@ class ShardedBuffer(RemoteBuffer):
 
         return joining.look_up(lookup, serials, shards, ask)
 
-    def _fb_starts(self) -> np.ndarray:
-        return self._fb_index_of_all(self._fb_pool.call_all("eligible_starts"))
+    def _fb_starts(self, keys: Keys) -> np.ndarray:
+        return self._fb_index_of_all(self._fb_pool.call_all("eligible_starts", keys))
 
     def __getitem__(self, position: int | slice | Tensor) -> TensorDictBase:
         """A copy of the rows at these positions. They go shard by shard, and in each oldest first."""
@@ -372,6 +385,10 @@ class ShardedBuffer(RemoteBuffer):
         unit = f", {self.unit}" if self.unit else ""
         rows = sum(status.rows for status in self._fb_pool.statuses)
         return f"ShardedBuffer({rows:,} of {self._capacity:,} rows in {self._num_shards} shards, {self.sampler}{unit})"
+
+
+def _digest_of(rows: Mapping[Key, Any]) -> bytes:
+    return hashlib.sha256(pickle.dumps(rows)).digest()
 
 
 def row_of_zeros(layout: Layout) -> dict[Key, Tensor]:

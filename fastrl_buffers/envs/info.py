@@ -3,8 +3,8 @@
 A column's key is `("info", name, ...)`, and its default fixes its dtype and shape.
 """
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,14 @@ from ..core.leaves import Key, key_path
 from .row_schema import RowSchema
 from .spaces import cast, checked_array, stack
 
-# Warns of the names in `info` and `action_from_info` that the envs never report, such as misspelt ones.
+# Finds the misspelt names in `info` and `action_from_info`.
 
 
 Name = tuple[Any, ...]  # The subscripts that lead to an entry of an info.
 
-_ENOUGH_ROWS = 2000  # A name that is missing from this many rows is taken to be wrong.
+_ENOUGH_ROWS = 2000  # A stream with so many is judged at its end, even if no episode has ended.
 _LONGEST_EPISODE = 30_000  # After this many steps, no end of an episode is waited for. Atari's limit is 27,000.
-_MOST_SHOWN = 30  # Names in a warning.
+_SIMILAR = 0.75  # As difflib measures it. "success" and "is_success" have 0.82.
 _AUTORESET_ENTRIES = ("final_info", "final_obs", "final_observation")
 
 
@@ -61,16 +61,18 @@ def _any_lane_has(mask: Any, lanes: np.ndarray) -> bool:
 
 
 class InfoWatch:
-    """Warns once of the names that no step's info has had. A backend calls `note_step` while any are `missing`.
+    """Raises for a name that no step's info has had, if a similar one has come. Any other may just be rare.
 
-    Some names come only with an episode's last step, so the warning waits for an episode to end.
+    A backend calls `note_step` while any are `missing`. Some names come only with an episode's last step, so the error
+    waits for an episode to end.
     """
 
     def __init__(self, keys: Iterable[Key]) -> None:
-        self.missing: list[Name] = [key_path(key)[1:] for key in keys]
+        self._wanted: list[Name] = [key_path(key)[1:] for key in keys]
+        self.missing = self._wanted
         self.appeared: set[Name] = set()
-        self._rows = 0
-        self._steps = 0
+        self._compared: set[Name] = set()  # Those that have appeared, and are like none that is missing.
+        self._rows = self._steps = 0
         self._ended = False
 
     def note_step(self, names: set[Name], rows: int, ended: bool) -> None:
@@ -80,31 +82,35 @@ class InfoWatch:
         self._rows += rows
         self._steps += 1
         self._ended |= ended
-        if (self._ended and self._rows >= _ENOUGH_ROWS) or self._steps >= _LONGEST_EPISODE:
-            self._warn()
+        if self._ended or self._steps >= _LONGEST_EPISODE:
+            self._refuse_misspelt()
 
     def finish(self) -> None:
-        """Warns at the end of the stream, if enough steps were seen to tell."""
-        if self._ended or self._rows >= _ENOUGH_ROWS:
-            self._warn()
+        """Is called at the end of the stream."""
+        if self._rows >= _ENOUGH_ROWS:
+            self._refuse_misspelt()
 
-    def _warn(self) -> None:
-        missing = self.missing
-        self.missing = []
-        if missing:
-            warnings.warn(
-                f"no step's info has had {_listed(missing)} in {self._rows:,} steps, so the rows hold the default "
-                f"from `info`, or under `action_from_info` the policy's action. The names that did appear: "
-                f"{_listed(self.appeared) or 'none'}. Correct the name, unless the entry is only rare",
-                stacklevel=2,
-            )
+    def _refuse_misspelt(self) -> None:
+        for seen in self.appeared - self._compared:
+            for name in self.missing:
+                if _are_similar(name, seen) and not any(seen == wanted[: len(seen)] for wanted in self._wanted):
+                    raise ValueError(
+                        f"no step's info has had {_shown(name)} in {self._rows:,} steps, but {_shown(seen)} has come; "
+                        "correct the name. If it is right and only rare, name both in the stepper's info"
+                    )
+            self._compared.add(seen)
 
 
-def _listed(names: Iterable[Name]) -> str:
-    shown = sorted({repr(name if len(name) > 1 else name[0]) for name in names})
-    if len(shown) > _MOST_SHOWN:
-        shown[_MOST_SHOWN:] = [f"and {len(shown) - _MOST_SHOWN} more"]
-    return ", ".join(shown)
+def _are_similar(one: Name, other: Name) -> bool:
+    """Whether two names differ by a slip of the pen, or only in how they are nested."""
+    if len(one) != len(other):
+        return bool(one[-1] == other[-1])
+    slips = [(str(a).lower(), str(b).lower()) for a, b in zip(one, other) if a != b]
+    return all(SequenceMatcher(None, *slip).ratio() >= _SIMILAR for slip in slips)
+
+
+def _shown(name: Name) -> str:
+    return repr(name if len(name) > 1 else name[0])
 
 
 # Columns
@@ -144,20 +150,19 @@ def overwrite_actions(schema: RowSchema, action: list[np.ndarray], entries: Sequ
 
 
 class VectorInfo:
-    """Finds what each lane's step has reported in a vector env's info, and warns where the env has lost it.
+    """Finds what each lane's step has reported in a vector env's info, and raises where the env has lost it.
 
     Under SAME_STEP autoreset, a lane that ends is reset within the step. Its part of the outer info is then the
     reset's, and the step's own is in `final_info`. The argument `autoreset` is a mask of those lanes, or None.
     """
 
     def __init__(self, env: VectorEnv[Any, Any, Any], batch_size: int | None = None) -> None:
-        self.guarded = False  # Whether a `SyncGuard` repairs each env's info before gymnasium merges them.
+        self.guarded = False  # Whether an `InfoGuard` repairs each env's info before gymnasium merges them.
         self._count = batch_size or env.num_envs
         self._is_merged = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)  # From single envs' infos.
         self._final_info_is_complete = self._is_merged and env is env.unwrapped  # No wrapper adds to the outer info.
         self._came_as_floats: dict[Key, bool] = {}  # By key, whether its first values were floats.
-        self._checked_for_loss: set[Key] = set()  # The keys that `final_info` has had, or whose loss was reported.
-        self._warned: set[str] = set()
+        self._checked_for_loss: set[Key] = set()  # The keys that `final_info` has had.
         self._has_statistics = False
         while isinstance(env, VectorWrapper):
             self._has_statistics |= isinstance(env, RecordEpisodeStatistics)
@@ -178,9 +183,8 @@ class VectorInfo:
                 values = stack(key, [default if value is None else value for value in values[lanes]], default.shape)
             else:
                 values = checked_array(key, values, column.shape)[lanes]
-                self._check_dtype(key, values.dtype.kind == "f")
-                if self._is_merged and not self.guarded:
-                    self._check_nan(key, values, default)
+                if self._is_merged and not self.guarded and self._count > 1:
+                    self._refuse_if_corrupted(key, values, default)
             column[lanes] = cast(key, values, default.dtype)
         return column
 
@@ -216,14 +220,6 @@ class VectorInfo:
             return False
         return lookup(infos, key)[0] is not None
 
-    def report_loss(self, key: Key) -> None:
-        self._checked_for_loss.add(key)
-        self._warn_once(
-            f"{key!r} is lost on each episode's last row: under SAME_STEP autoreset, the env gives it beside the next "
-            "episode's first observation, and not in info['final_info']. That row holds the default, or under "
-            "`action_from_info` the policy's action. Use NEXT_STEP autoreset, or put the entry in final_info"
-        )
-
     def _is_episode_statistic(self, key: Key) -> bool:
         """Whether the entry is RecordEpisodeStatistics', which is in the outer info and describes the ended episode."""
         return self._has_statistics and key[1] == "episode"
@@ -232,27 +228,28 @@ class VectorInfo:
         if autoreset is not None and self.may_lose(key, infos):
             _, lost = lookup(infos, key, autoreset)
             if lost.any():
-                self.report_loss(key)
+                raise lost_entry(key)
 
-    def _check_dtype(self, key: Key, is_float: bool) -> None:
+    def _refuse_if_corrupted(self, key: Key, values: np.ndarray, default: np.ndarray) -> None:
+        """For values that gymnasium has merged unguarded, as it does under a Recorder."""
+        is_float = values.dtype.kind == "f"
         if self._came_as_floats.setdefault(key, is_float) != is_float:
-            self._warn_once(
+            raise ValueError(
                 f"{key!r} comes now as ints and now as floats, and a vector env cuts floats down when its first "
-                "lane reports an int; make the env always report a float, or pass a list of envs"
+                "lane reports an int; make the env always report a float"
+            )
+        if is_float and np.isnan(values).any() and not np.isnan(default).all():
+            raise ValueError(
+                f"{key!r} holds nan, which is also what a vector env makes of a None among floats; make the env leave "
+                "the entry out in place of None, or give it the default nan"
             )
 
-    def _check_nan(self, key: Key, values: np.ndarray, default: np.ndarray) -> None:
-        if values.dtype.kind == "f" and np.isnan(values).any() and not np.isnan(default).all():
-            self._warn_once(
-                f"{key!r} holds nan, which is also what a vector env makes of a None among floats, so the default "
-                "cannot take its place; make the env leave the entry out instead of reporting None, or pass a "
-                "list of envs"
-            )
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=3)
+def lost_entry(key: Key) -> ValueError:
+    return ValueError(
+        f"{key!r} is lost on each episode's last row: under SAME_STEP autoreset, the env gives it beside the next "
+        "episode's first observation, and not in info['final_info']; use NEXT_STEP autoreset, or put it in final_info"
+    )
 
 
 def _final_info_has_all_lanes(infos: Mapping[str, Any]) -> bool:

@@ -124,7 +124,7 @@ class SpaceCodec:
     def _walk(self, space: Any, route: tuple[Any, ...], float_dtype: np.dtype | None) -> Iterator[Leaf]:
         """Yields the leaves of the part of the space that lies at `route`."""
         key = (self.name, *map(str, route)) if route else self.name
-        if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
+        if isinstance(space, spaces.Dict | spaces.Tuple) and (len(space) or route):  # An empty part has no leaf.
             children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
             for name, child in children:
                 yield from self._walk(child, (*route, name), float_dtype)

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
 from gymnasium import Space
 from gymnasium.vector import AsyncVectorEnv
 from torch import Tensor
@@ -235,6 +236,8 @@ class Stepper(Pipe):
                 f"the state is of {len(initial_state['episode_id'])} lanes, but num_envs is {self.num_envs}, "
                 f"with {num_lanes}"
             )
+        if initial_state is not None:
+            self._fb_saver.require_fit(initial_state)
         super().reset(initial_state)
         if initial_state is None:
             self._fb_restore_envs()
@@ -373,6 +376,14 @@ class Stepper(Pipe):
             f"the state of {', '.join(self._fb_saver.out_of_reach)} in worker processes; give GymStepper a list of "
             "envs or a SyncVectorEnv. AsyncStepper keeps that of gymnasium's NormalizeObservation and NormalizeReward"
         )
+
+    @property
+    def _fb_env_device(self) -> torch.device | None:
+        """Where a simulator's tensors lie. Before its first reset, only its attribute `device` can tell."""
+        if self._fb_backend.schema.env_device is not None:
+            return self._fb_backend.schema.env_device
+        declared = (getattr(env, "device", None) for env in (*self._fb_saver.envs, *self._fb_saver.base_envs))
+        return next((torch.device(device) for device in declared if isinstance(device, str | torch.device)), None)
 
     def _fb_is_endless(self) -> bool:
         return self.max_steps is None

@@ -82,7 +82,8 @@ def _build_stepper(env: Any, policy: Any, options: dict[str, Any], renders: bool
     info = options.get("info") or {}
     if envs and scoring_of(envs[0]).is_recorded and isinstance(info, Mapping):
         options["info"] = {**info, "episode": {**info.get("episode", {}), "r": math.nan}}
-    stepper = GymStepper(envs, policy, **{"first_env_id": 0} | options)
+    options.setdefault("first_env_id", 0)  # All ranks of a group play the same episodes.
+    stepper = GymStepper(envs, policy, **options)
     if stepper._fb_other_users():  # A factory has returned the training run's env.
         made.pop_all()
     return stepper

@@ -1,7 +1,7 @@
 """Data-Efficient Rainbow (van Hasselt et al., 2019) on Atari, with the settings of Dopamine's DER.gin.
 
-Its network is the paper's small one, which a CPU trains in half an hour. It needs the extra `atari`, and uses a GPU if
-there is one. The buffer can hold a million steps, compressed.
+Its network is like the paper's small one, without noisy layers, so that a CPU trains it in half an hour. It needs the
+extra `atari`, and uses a GPU if there is one. The buffer can hold a million steps, compressed.
 
 python -m fastrl_buffers.examples.atari                                  # MsPacman, for 100,000 steps
 python -m fastrl_buffers.examples.atari --env ALE/RoadRunner-v5
@@ -17,7 +17,6 @@ import gymnasium as gym
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 import fastrl_buffers as fb
 from fastrl_buffers.examples._run import Run, parse
@@ -40,22 +39,6 @@ def make_envs(env_id: str, count: int) -> gym.vector.VectorEnv[Any, Any, Any]:
     return gym.make_vec(env_id, count, **options if env_id.startswith("ALE/") else {})
 
 
-class NoisyLinear(nn.Linear):
-    """In training, its weights get factorised Gaussian noise of a size that is learned (Fortunato et al., 2018)."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs)
-        self.weight_spread = nn.Parameter(torch.full((outputs, inputs), 0.1 / inputs**0.5))
-        self.bias_spread = nn.Parameter(torch.full((outputs,), 0.1 / inputs**0.5))
-
-    def forward(self, features: Tensor) -> Tensor:
-        if not self.training:
-            return super().forward(features)
-        noise = torch.randn(self.in_features + self.out_features, device=features.device)
-        before, after = (noise.sign() * noise.abs().sqrt()).split([self.in_features, self.out_features])
-        return super().forward(features) + after * linear(features * before, self.weight_spread, self.bias_spread)
-
-
 class Agent(nn.Module):
     def __init__(self, obs_shape: tuple[int, ...], actions: int) -> None:
         super().__init__()
@@ -63,17 +46,14 @@ class Agent(nn.Module):
         self.epsilon, self.updates = nn.Buffer(torch.tensor(1.0)), nn.Buffer(torch.tensor(0))  # They are saved with it.
         self.encoder = nn.Sequential(nn.Conv2d(obs_shape[0], 32, 5, 5), nn.ReLU(), nn.Conv2d(32, 64, 6, 5), nn.ReLU())
         features = self.encoder(torch.zeros(obs_shape)).numel()
-        self.value, self.advantage = (
-            nn.Sequential(NoisyLinear(features, 256), nn.ReLU(), NoisyLinear(256, heads * len(ATOMS)))
-            for heads in (1, actions)
-        )
+        self.head = nn.Sequential(nn.Linear(features, 256), nn.ReLU(), nn.Linear(256, (1 + actions) * len(ATOMS)))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The logits `[batch, actions, atoms]` of each action's return."""
-        frames = obs.to(DEVICE, torch.float32, memory_format=torch.channels_last)  # A CPU is quicker on that order.
-        features = self.encoder(frames / 255).flatten(1)
-        advantage = self.advantage(features).view(len(obs), self.actions, -1)
-        return self.value(features)[:, None] + advantage - advantage.mean(1, keepdim=True)
+        """The logits `[batch, actions, atoms]` of each action's return: the state's, plus the action's advantage."""
+        order = torch.channels_last if torch.is_grad_enabled() else torch.preserve_format  # For a CPU's backward pass.
+        features = self.encoder(obs.to(DEVICE, torch.float32, memory_format=order).div_(255)).flatten(1)
+        value, advantage = self.head(features).view(len(obs), -1, len(ATOMS)).split([1, self.actions], 1)
+        return value + advantage - advantage.mean(1, keepdim=True)
 
     def logits_of(self, obs: Tensor, action: Tensor) -> Tensor:
         return self(obs)[torch.arange(len(obs)), action]
@@ -106,8 +86,7 @@ def main() -> None:
     obs_shape = envs.single_observation_space.shape or ()
     if len(obs_shape) != 3 or min(obs_shape[1:]) < 30:
         raise SystemExit(f"--env {args.env} gives no stacks of frames; choose Catch-v0, or one such as ALE/Pong-v5")
-    agent = Agent(obs_shape, gym.spaces.flatdim(envs.single_action_space))
-    agent.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    agent = Agent(obs_shape, gym.spaces.flatdim(envs.single_action_space)).to(DEVICE)
     target = copy.deepcopy(agent)
     optimiser = torch.optim.Adam(agent.parameters(), LEARNING_RATE, eps=1.5e-4, fused=True)
     torch.set_flush_denormal(True)  # Adam's averages for dead units sink to numbers that CPUs are slow on.

@@ -182,16 +182,22 @@ _shift = for_kernels(shift)
 
 
 @kernel
-def runs(links: np.ndarray, oldest: int, starts: np.ndarray, n: int, last: np.ndarray, span: np.ndarray) -> np.ndarray:
-    """The serial numbers of up to `n` steps from each start, run after run. It fills in `last` and `span`."""
-    reached, moved = _shift(links, oldest, starts, np.full(len(starts), n - 1, np.int64))
+def runs(
+    links: np.ndarray, counts: np.ndarray, oldest: int, starts: np.ndarray, n: int, last: np.ndarray, span: np.ndarray
+) -> np.ndarray:
+    """The serial numbers of up to `n` steps from each start, run after run. It fills in `last` and `span`.
+
+    If there are `counts`, a run stops before a row that has 0 there.
+    """
+    _, moved = _shift(links, oldest, starts, np.full(len(starts), n - 1, np.int64))
     rows, count, lap = np.empty(moved.sum() + len(starts), np.int64), 0, oldest - oldest % len(links)
     for w, serial in enumerate(starts):
-        last[w], span[w] = reached[w], moved[w] + 1
-        for _ in range(span[w]):
-            rows[count], serial = serial, _near(links, lap, serial)["next"]
-            count += 1
-    return rows
+        for step in range(moved[w] + 1):
+            if step and len(counts) and not counts[serial % len(counts)]:
+                break
+            rows[count], last[w], span[w] = serial, serial, step + 1
+            serial, count = _near(links, lap, serial)["next"], count + 1
+    return rows[:count]
 
 
 @inlined

@@ -4,7 +4,7 @@ import numpy as np
 
 from . import memory
 from .jit import for_kernels, kernel
-from .returns import n_step
+from .returns import n_step, sum_windows
 from .windows import SLIDING, cut_windows
 
 _cut_windows = for_kernels(cut_windows)
@@ -16,6 +16,8 @@ def merge_steps(
     counters: np.ndarray,
     marks: np.ndarray,
     rewards: np.ndarray,
+    env_rewards: np.ndarray,
+    missing: np.ndarray,
     columns: np.ndarray,
     steps: bytes,
     order: np.ndarray,
@@ -30,19 +32,22 @@ def merge_steps(
 ) -> tuple[np.ndarray, int]:
     """Appends `count` steps to a log, adds them to their windows, and writes the n-step row of each that they finish.
 
-    `steps` and `merged` are the handles of the columns that it reads and writes. The merged columns end with `reward`,
-    `span` and `discount`, and have room for a row for each step that is new or in a window. The other arguments are
-    those of the four kernels that it calls. Returns the windows that are still growing, and the number of merged
-    rows.
+    `steps` and `merged` are the handles of the columns that it reads and writes. The merged columns end with any
+    `env_reward`, `reward`, `span` and `discount`, and have room for a row for each step that is new or in a window. The
+    other arguments are those of the kernels that it calls. Returns the windows that are still growing, and the number
+    of merged rows.
     """
     memory.append(table, counters, columns, steps, count)
     stop = counters[memory.WRITTEN]
-    finished, growing = _cut_windows(marks, order, growing, first_unassigned, stop, (n, 1, SLIDING))
+    finished, growing = _cut_windows(marks, missing, order, growing, first_unassigned, stop, (n, 1, SLIDING))
 
     size = len(finished) * len(gamma)
     reward = memory.numbers_in(merged, -3, size, np.float32)
     span = memory.numbers_in(merged, -2, len(finished), np.int64)
     discount = memory.numbers_in(merged, -1, size, np.float32)
     ends = n_step(marks, rewards, order, finished, gamma, endless, reward, span, discount)
+    if env_rewards.shape[1]:
+        sums = memory.numbers_in(merged, -4, len(finished) * env_rewards.shape[1], np.float32)
+        sum_windows(env_rewards, order, finished, gamma, sums)
     memory.gather_ends(table, ends, end_columns, merged)
     return growing, len(finished)

@@ -63,6 +63,21 @@ def n_step(
 
 
 @kernel
+def sum_windows(
+    rewards: np.ndarray, order: np.ndarray, windows: np.ndarray, gamma: np.ndarray, sums: np.ndarray
+) -> None:
+    """Writes the flat `sums` of further `rewards` as `n_step` does. Unless each has a gamma, all take the first."""
+    count = rewards.shape[1]
+    for w in range(len(windows)):
+        for s in range(count):
+            row, total, scale = windows[w, FIRST], 0.0, 1.0
+            for _ in range(windows[w, SPAN]):
+                total += scale * rewards[row, s]["reward"]
+                row, scale = order[row, NEXT], scale * gamma[s if count == len(gamma) else 0]
+            sums[w * count + s] = total
+
+
+@kernel
 def n_step_of_runs(
     rewards: np.ndarray,
     span: np.ndarray,

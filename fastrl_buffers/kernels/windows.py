@@ -17,7 +17,13 @@ ACROSS_EPISODES = 2  # One starts where the last ended, and goes on across break
 
 @kernel
 def cut_windows(
-    log: np.ndarray, order: np.ndarray, growing: np.ndarray, start: int, stop: int, rule: tuple[int, int, int]
+    log: np.ndarray,
+    missing: np.ndarray,
+    order: np.ndarray,
+    growing: np.ndarray,
+    start: int,
+    stop: int,
+    rule: tuple[int, int, int],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Adds the rows `start:stop` of a log to their lanes' windows, and returns the windows that can grow no more.
 
@@ -25,6 +31,8 @@ def cut_windows(
 
     Args:
         log: The `MARK` records of all rows in the log, `[capacity]`.
+        missing: Their `final_obs_missing` as `[capacity, 1]`, if windows are to stop before a row that has no
+            successor, and to leave it out. Otherwise `[capacity, 0]`.
         order: `[capacity, 2]`. Each row's `AGE`, and the `NEXT` row of its window, which is filled in here.
         growing: `[lanes, 3]`, with an entry for each lane that has a window that can still grow: the `FIRST` row and
             the `SPAN` of its oldest such window, and the lane's `NEWEST` row.
@@ -60,13 +68,14 @@ def cut_windows(
         row = states[i, NEWEST]
         first, span = row, 0
         previous = before[i]
+        is_left_out = missing.shape[1] > 0 and missing[row, 0] and not marks[i]["terminated"]
         if previous >= 0 and states[previous, SPAN]:
-            if kind != SLIDING or continues(marks[previous], marks[i]):  # The row extends its lane's windows.
+            if not is_left_out and (kind != SLIDING or continues(marks[previous], marks[i])):  # It extends them.
                 order[states[previous, NEWEST], NEXT] = row
                 first, span = states[previous, FIRST], states[previous, SPAN] + 1
             else:  # A break finishes them all.
                 _, _, done = _finish(order, states[previous, FIRST], states[previous, SPAN], stride, 0, finished, done)
-        if not span and (kind != SLIDING or order[row, AGE] % stride == 0):  # The row starts a window.
+        if not (span or is_left_out) and (kind != SLIDING or order[row, AGE] % stride == 0):  # It starts a window.
             span = 1
         longest_left = 0 if ends(marks[i]) and kind != ACROSS_EPISODES else length - 1
         states[i, FIRST], states[i, SPAN], done = _finish(order, first, span, stride, longest_left, finished, done)

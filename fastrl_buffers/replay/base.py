@@ -88,8 +88,8 @@ class BufferBase(HasSettings):
     def _fb_look_up(self, lookup: Lookup) -> dict[Key, Tensor]:
         raise NotImplementedError
 
-    def _fb_starts(self) -> np.ndarray:
-        """The index of each eligible start."""
+    def _fb_starts(self, keys: Keys) -> np.ndarray:
+        """The index of each start that is eligible where these keys are read."""
         raise NotImplementedError
 
     @property

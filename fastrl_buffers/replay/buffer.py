@@ -50,6 +50,7 @@ class ReplayBuffer(BufferBase):
         freeze_when_full: Keep the first `capacity` rows, and ignore all later ones.
 
     `len(buffer)` counts the rows held, and `buffer[a:b]` copies some out, oldest first. Threads may share a buffer.
+    Without a unit, a row that has `final_obs_missing` and is not terminated is kept, and never drawn.
     """
 
     def __init__(
@@ -230,8 +231,8 @@ class ReplayBuffer(BufferBase):
     def _fb_look_up(self, lookup: Lookup) -> dict[Key, Tensor]:
         return self._fb_internals.look_up(lookup)
 
-    def _fb_starts(self) -> np.ndarray:
-        return self._fb_internals.eligible_starts()
+    def _fb_starts(self, keys: Keys) -> np.ndarray:
+        return self._fb_internals.eligible_starts(keys)
 
     def update_priority(self, index: Any, error: Any) -> None:
         """Sets priorities from one error for each row or sequence of `index`. Under Uniform it only checks them.

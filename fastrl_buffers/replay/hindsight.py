@@ -41,7 +41,8 @@ class Hindsight(Unit):
 
     Args:
         compute_reward: A function `(achieved, desired, info)` of batches of tensors, which returns rewards `[n]`.
-        compute_terminated: Such a function for `terminated`. Without it, that flag stays as it was stored.
+        compute_terminated: Such a function for `terminated`. An env that ends at its goal needs one, and is refused
+            without. With False, the flag stays as it was stored, as suits ends that do not depend on the goal.
         strategy: Take the goal of a random step from this one on ("future"), of the last step ("final"), or of
             any step ("episode").
         ratio: The probability that a row is relabelled.
@@ -50,7 +51,9 @@ class Hindsight(Unit):
     """
 
     compute_reward = Setting(check_callable, fixed=True)
-    compute_terminated = Setting(or_none(check_callable), fixed=True)
+    compute_terminated = Setting(
+        lambda name, value: value if value in (None, False) else check_callable(name, value), fixed=True
+    )
     strategy = Setting(_check_strategy, fixed=True, saved=True)
     ratio = Setting(lambda name, value: check_float(name, value, 0, 1), fixed=True, saved=True)
     length = Setting(or_none(check_int), fixed=True, saved=True)
@@ -59,7 +62,7 @@ class Hindsight(Unit):
         self,
         compute_reward: Callable[[Any, Any, Any], Any],
         *,
-        compute_terminated: Callable[[Any, Any, Any], Any] | None = None,
+        compute_terminated: Callable[[Any, Any, Any], Any] | Literal[False] | None = None,
         strategy: Literal["future", "final", "episode"] = "future",
         ratio: float = 0.8,
         length: int | None = None,
@@ -68,9 +71,10 @@ class Hindsight(Unit):
         self.strategy, self.ratio, self.length = strategy, ratio, length
         super().__init__(self.length or 1)
         self.adds, self.start_step = ((), None) if length is None else (SEQUENCE_KEYS, 0)
+        self._fb_bootstraps = length is None
 
     def _fb_fixed_arguments(self) -> State:
-        return super()._fb_fixed_arguments() | {"has_compute_terminated": self.compute_terminated is not None}
+        return super()._fb_fixed_arguments() | {"has_compute_terminated": callable(self.compute_terminated)}
 
     def sample_spec(self, spec: Spec) -> Spec:
         return spec.replace(kind="steps" if self.length is None else "sequences")
@@ -90,6 +94,9 @@ class Hindsight(Unit):
         tops = _ACHIEVED, _DESIRED, _NEXT_DESIRED, "info", "reward", "terminated"
         return [key for top in tops for key in keys_under(layout.keys, top)]
 
+    def prepare(self, layout: Layout) -> Layout:
+        return layout.select(["reward", "terminated"])
+
     def read(self, steps: Steps) -> Mapping[Key, Any]:
         if self.length is None:
             rows, starts = steps.reader, steps.starts
@@ -98,7 +105,7 @@ class Hindsight(Unit):
             return leaves | {"weight": torch.from_numpy(steps.weights)}
         leaves = steps.sequences(0, self.length)
         self._relabel(leaves, steps)
-        if self.compute_terminated is not None:
+        if callable(self.compute_terminated):
             after_end = leaves["terminated"].cumsum(1) > leaves["terminated"]
             if after_end.any():
                 return repad(leaves, (~after_end).sum(1), self.length)
@@ -118,7 +125,7 @@ class Hindsight(Unit):
                 leaves[(*desired, *key[2:])][entries] = goal[:, None]
         inputs = [*achieved.keys, *keys_under(layout.keys, _NEXT_DESIRED), *keys_under(layout.keys, "info")]
         for name, function in (("reward", self.compute_reward), ("terminated", self.compute_terminated)):
-            if function is not None:
+            if callable(function):
                 given = {key: leaves[key][entries].flatten(0, 1) for key in inputs}
                 result = _compute(name, function, to_tensordict(given, (len(picked) * length,)))
                 leaves[name][entries] = result.to(leaves[name]).view(-1, length)
@@ -126,15 +133,28 @@ class Hindsight(Unit):
     def _goal_rows(self, steps: Steps, starts: np.ndarray) -> np.ndarray:
         """For each start, the row whose achieved goal becomes its desired goal."""
         shift, all_the_way = partial(steps.reader.shift, steps.oldest), steps.reader.table.capacity
-        if self.strategy == "final":
-            return shift(starts, all_the_way)[0]
         earliest, _ = shift(starts, -all_the_way if self.strategy == "episode" else (self.length or 1) - 1)
-        _, steps_to_end = shift(earliest, all_the_way)
-        return shift(earliest, steps.rng.integers(steps_to_end + 1))[0]
+        last, steps_to_end = shift(earliest, all_the_way)
+        if self.compute_terminated is None:
+            _refuse_ends_at_goals(steps, last)
+        return last if self.strategy == "final" else shift(earliest, steps.rng.integers(steps_to_end + 1))[0]
 
     def __repr__(self) -> str:
         length = "" if self.length is None else f", length={self.length}"
         return f"{type(self).__name__}(strategy={self.strategy!r}, ratio={self.ratio}{length})"
+
+
+def _refuse_ends_at_goals(steps: Steps, last: np.ndarray) -> None:
+    """Raises if one of these last steps is terminated and pays more than the step before, as one at its goal does."""
+    reader = steps.reader
+    ends = reader.table.read(last, reader.parts)
+    if ends["terminated"].any():
+        before = reader.table.read(reader.shift(steps.oldest, last, -1)[0], reader.parts)
+        if (ends["terminated"] & (ends["reward"] > before["reward"])).any():
+            raise ValueError(
+                "episodes end where they reach their goal, so a row that reaches a new goal must end too; give "
+                "Hindsight compute_terminated(achieved, desired, info), or False if no end depends on the goal"
+            )
 
 
 def _goal_fields(layout: Layout, goal: tuple[str, str]) -> dict[Key, Field]:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core import ranks
 from ..core.devices import fetch
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import Key, as_tensor
@@ -45,7 +46,7 @@ class BufferInternals:
         self.device = device  # Where samples go. None stands for the CPU.
         self.seed = seed
         self.freeze_when_full = freeze_when_full
-        self.rng = seeded_generator(seed, Stream.SAMPLES)
+        self.rng = seeded_generator(seed, Stream.SAMPLES, *filter(None, [ranks.rank()]))  # Each rank draws others.
         # The process in which `rng` was last seeded or branched. In any other, it is branched before a draw.
         self.rng_process: processes.Process | None = processes.current
         self.spec = UNKNOWN  # Of what the buffer is fed.
@@ -219,6 +220,10 @@ class BufferInternals:
         """The leaves of that many batches, one after the other, on the storage device."""
 
         def sample(ring: Ring | None) -> dict[Key, Tensor]:
+            swaps = False
+            if ring is not None and ring.starts.skips_dead_ends and not (swaps := ring.swaps_dead_ends):
+                ring.starts.catch_up()
+                ring.starts.find_dead_ends()
             if ring is None or ring.starts.catch_up() <= (count - 1 if ring.sampler.distinct else 0):
                 raise ValueError(f"cannot sample batch_size={count}: {self.why_not_sample()}")
             if self.rng_process is not processes.current:
@@ -229,7 +234,7 @@ class BufferInternals:
             else:
                 draws = [choose(ring.sampler, ring.starts, count, self.rng) for _ in range(batches)]
                 starts, weights = map(np.concatenate, zip(*draws))
-            return ring.read_entries(reader, starts, weights, self.rng, self.spec)
+            return (ring.read_swapped if swaps else ring.read_entries)(reader, starts, weights, self.rng, self.spec)
 
         return self.use(sample)
 
@@ -242,8 +247,7 @@ class BufferInternals:
         def entries(ring: Ring | None) -> dict[Key, Tensor]:
             if ring is None:
                 return {}
-            ring.starts.catch_up()
-            if not len(starts := ring.starts.among(serials)):
+            if not len(starts := ring.eligible_starts(keys, serials)):
                 return {}
             if self.rng_process is not processes.current:
                 self._branch_rng()
@@ -269,8 +273,8 @@ class BufferInternals:
 
         return self.use(entries if what == "entries" else rows)
 
-    def eligible_starts(self) -> np.ndarray:
-        return self.use(lambda ring: np.empty(0, np.int64) if ring is None else ring.eligible_starts())
+    def eligible_starts(self, keys: Keys = None) -> np.ndarray:
+        return self.use(lambda ring: np.empty(0, np.int64) if ring is None else ring.eligible_starts(keys))
 
     def _branch_rng(self) -> None:
         """Gives a copy a random stream of its own, or it would draw the same batches as its original.
@@ -292,7 +296,9 @@ class BufferInternals:
         count, unit = written - oldest, self.settings.unit
         if self._ring is None or not count:
             return "the buffer is empty; add rows first, or ask can_sample"
-        starts = int(self._ring.linked.counts.sum()) if unit else count
+        starts = len(self._ring.starts)
+        if self._ring.starts.skips_dead_ends and not starts:
+            return f"its {count} rows all have final_obs_missing, and so no successor; ask can_sample"
         if unit and not starts:
             return f"{unit} needs {requirement_of(unit)}, and the buffer's {count} rows hold none; ask can_sample"
         if self.settings.sampler.distinct:
@@ -321,7 +327,7 @@ class BufferInternals:
 
     def check_priority_update(self, index: Any, error: Any) -> Change:
         if type(index) is type(error) is Tensor and not index.is_cpu and index.device == error.device:
-            index, error = fetch([index, as_tensor("error", error)])
+            index, error = self.use(partial(_fetch_with_dead_ends, [index, as_tensor("error", error)]))
         serials, error, start = self._check_index(index, error)
         errors, priorities = self._check_errors(error, len(serials))
         starts = serials if serials.ndim == 1 else serials[:, start].copy()
@@ -357,6 +363,14 @@ class BufferInternals:
         if not serials.shape[1]:
             raise ValueError(f"index has the shape {list(serials.shape)}, but each sequence needs a step")
         return serials, per_entry, find_start(unit, serials.shape[1], self._ring.fewest_steps if self._ring else 0)
+
+
+def _fetch_with_dead_ends(tensors: list[Tensor], ring: Ring | None) -> list[Tensor]:
+    """Brings the tensors to the host. The same wait serves to find the ring's new dead ends."""
+    if ring is None or ring.layout.device != tensors[0].device:
+        return fetch(tensors)
+    ring.starts.catch_up()
+    return ring.starts.find_dead_ends(*tensors)
 
 
 def _add_while_there_is_room(ring: Ring, rows: Rows, errors: Errors | None) -> None:

@@ -16,6 +16,7 @@ from ..core.settings import KeptSetting, Setting
 from ..core.spec import (
     DEFAULT_GAMMA,
     ENV_REWARD,
+    REWARDS,
     UNKNOWN,
     Flags,
     Gamma,
@@ -23,6 +24,7 @@ from ..core.spec import (
     bootstrap_for,
     check_bootstrap,
     check_gamma,
+    env_gamma,
     gamma_for,
     own_bootstrap,
     own_gamma,
@@ -32,6 +34,7 @@ from ..core.spec import (
 from ..core.steps import FLOAT, comes_from_last_step, require_fields
 from ..kernels import links
 from ..kernels.returns import n_step_of_runs
+from .dead_ends import dead_ends_at
 from .parts import State
 from .row_reader import Steps
 from .units import MOST_STEPS, Unit
@@ -56,8 +59,10 @@ class NStep(Unit):
         span     = k
         discount = gamma**k, or 0 if terminated and not `bootstrap_terminal`
 
-    An episode's end, a break or the lane's newest row cuts a window short, so every row is eligible at once. `n` and
-    `gamma` can be set at any time. With `[K]` rewards, `gamma` and `bootstrap_terminal` may be given per signal.
+    An episode's end, a break or the lane's newest row cuts a window short, so every row is eligible at once. Only a
+    row that has `final_obs_missing` and is not terminated is never drawn, and windows stop before it. Any `env_reward`
+    is summed as `reward` is. `n` and `gamma` can be set at any time.
+    With `[K]` rewards, `gamma` and `bootstrap_terminal` may be given per signal.
     Both default to those of the stream that the buffer is fed, and otherwise to 0.99 and False.
     """
 
@@ -68,6 +73,7 @@ class NStep(Unit):
     gamma = KeptSetting(lambda self: gamma_for(self._own_gamma, self._stream), _set_gamma)
     bootstrap_terminal = KeptSetting(lambda self: bootstrap_for(self._own_bootstrap, self._stream))
     adds = ("span", "discount")
+    _fb_bootstraps = True
     _stream: Spec
     _gamma_holds = False  # An assigned gamma holds whatever the stream's is, as it does in a stage.
 
@@ -97,15 +103,16 @@ class NStep(Unit):
         super().check(layout)
         if not layout.has("reward"):
             raise ValueError(f"NStep needs the key 'reward', but the rows have only {list(layout.keys)}")
-        require_fields("NStep", layout, {"reward": FLOAT})
+        require_fields("NStep", layout, dict.fromkeys(REWARDS, FLOAT))
         per_signal(self.gamma, self.bootstrap_terminal, layout.fields["reward"].shape)
 
     def keys_needed(self, layout: Layout) -> list[Key]:
         return ["reward", "terminated"]
 
     def prepare(self, layout: Layout) -> _Parts:
-        first = layout.select(key for key in layout.keys if not comes_from_last_step(key) and key != "reward")
-        return _Parts(first, layout.select(filter(comes_from_last_step, layout.keys)), layout.select(["reward"]))
+        first = layout.select(key for key in layout.keys if not comes_from_last_step(key) and key not in REWARDS)
+        rewards = layout.select(key for key in REWARDS if key in layout.fields)
+        return _Parts(first, layout.select(filter(comes_from_last_step, layout.keys)), rewards)
 
     def _per_signal(self, steps: Steps, signals: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """Returns `gamma` and `bootstrap_terminal`. Where buffers share this unit, each follows its own stream."""
@@ -122,14 +129,21 @@ class NStep(Unit):
         signals = parts.reward.fields["reward"].shape
         gamma, bootstraps = self._per_signal(steps, signals)
         last, span = np.empty(count, np.int64), np.empty(count, np.int64)
-        runs = links.runs(rows.links, steps.oldest, starts, self.n, last, span)
-        rewards = rows.table.read(runs, parts.reward)["reward"].numpy(force=True).ravel()
+        runs = links.runs(rows.links, rows.counts, steps.oldest, starts, self.n, last, span)
         leaves = rows.table.read(starts, parts.first) | rows.table.read(last, parts.last)
-
-        reward, discount = np.empty((count, *signals), np.float32), np.empty((count, *signals), np.float32)
         terminated = leaves["terminated"].numpy(force=True)
-        n_step_of_runs(rewards, span, terminated, gamma, bootstraps, reward.ravel(), discount.ravel())
-        computed = {"reward": reward, "span": span, "discount": discount, "index": starts, "weight": steps.weights}
+        computed: dict[Key, np.ndarray] = {}
+        for key, rewards in rows.table.read(runs, parts.reward).items():
+            shape = (count, *parts.reward.fields[key].shape)
+            total, discount = np.empty(shape, np.float32), np.empty(shape, np.float32)
+            key_gamma, key_bootstraps = gamma, bootstraps
+            if key != "reward":
+                key_gamma = env_gamma(gamma, total.size // count)
+                key_bootstraps = np.zeros(len(key_gamma), np.bool_)
+            flat = rewards.numpy(force=True).ravel()
+            n_step_of_runs(flat, span, terminated, key_gamma, key_bootstraps, total.ravel(), discount.ravel())
+            computed |= {key: total, "span": span, "discount": discount} if key == "reward" else {key: total}
+        computed |= {"index": starts, "weight": steps.weights}
         return leaves | {key: torch.from_numpy(column) for key, column in computed.items()}
 
     def read_on_device(self, steps: Steps) -> dict[Key, Tensor]:
@@ -138,17 +152,24 @@ class NStep(Unit):
         signals = parts.reward.fields["reward"].shape
         gamma, bootstraps = self._per_signal(steps, signals)
         serials, _, ahead = rows.windows_on_device(steps.oldest, starts, 0, n)
-        leaves = rows.table.read(starts, parts.first) | rows.table.read(serials.gather(1, ahead)[:, 0], parts.last)
+        if steps.chosen is not None:
+            serials, ahead = serials[steps.chosen], ahead[steps.chosen]
+        if len(rows.counts):
+            ahead = ahead.minimum((~dead_ends_at(rows.table, serials)[:, 1:]).cumprod(1).sum(1, keepdim=True))
+        count, span = len(serials), ahead[:, 0] + 1
+        leaves = rows.table.read(serials[:, 0], parts.first) | rows.table.read(
+            serials.gather(1, ahead)[:, 0], parts.last
+        )
 
         powers = gamma ** np.arange(n + 1)[:, None]
         scales, if_terminated = send_floats(np.stack([powers, powers * bootstraps]), device)
-        rewards = rows.table.read(serials, parts.reward)["reward"].view(len(starts), n, -1)
-        is_real = send(np.arange(n), device) <= ahead
-        span = ahead[:, 0] + 1
-        reward = torch.where(is_real[..., None], rewards * scales[:n], 0.0).sum(1)
+        is_real = (send(np.arange(n), device) <= ahead)[..., None]
+        for key, rewards in rows.table.read(serials, parts.reward).items():
+            own_scales = scales if rewards.shape[2:] == signals else scales[:, :1]
+            discounted = rewards.view(count, n, -1) * own_scales[:n]
+            leaves[key] = torch.where(is_real, discounted, 0.0).sum(1).float().view(count, *rewards.shape[2:])
         discount = torch.where(leaves["terminated"][:, None], if_terminated[span], scales[span])
-        shape = (len(starts), *signals)
-        return leaves | {"reward": reward.float().view(shape), "span": span, "discount": discount.float().view(shape)}
+        return leaves | {"span": span, "discount": discount.float().view(count, *signals)}
 
     def __repr__(self) -> str:
         bootstrap = "" if self.bootstrap_terminal is False else f", bootstrap_terminal={self.bootstrap_terminal}"

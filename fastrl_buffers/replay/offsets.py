@@ -104,8 +104,8 @@ class Offsets(Unit):
         for (layout, shape), (first, stop) in zip(layouts, pairwise(bounds.tolist())):
             leaves |= rows.table.read(serials[first * count : stop * count].reshape(count, *shape), layout)
         leaves.update(zip(added.keys, tensors))
-        if is_padded and "reward" in leaves:
-            zero_padding(leaves["reward"], leaves["mask", "reward"])
+        if is_padded:
+            zero_padding(leaves)
         return leaves
 
     def read_on_device(self, steps: Steps) -> dict[Key, Tensor]:
@@ -119,8 +119,7 @@ class Offsets(Unit):
         for (layout, shape), mask_key, (first, stop) in zip(layouts, added.keys, pairwise(bounds.tolist())):
             leaves |= rows.table.read(serials[:, first:stop].reshape(len(starts), *shape), layout)
             leaves[mask_key] = is_real[:, first:stop].reshape(len(starts), *shape).contiguous()
-        if "reward" in leaves:
-            zero_padding(leaves["reward"], leaves["mask", "reward"])
+        zero_padding(leaves)
         return leaves
 
     def __repr__(self) -> str:

@@ -93,6 +93,7 @@ def upgrade_part(kind: str, attributes: State) -> State:
         arguments |= zip(("length", "stride", "pad", "prioritize_ends"), others.pop("_rule"))
     if kind == "Hindsight":
         arguments |= {f"compute_{key}": function for key, function in others.pop("_functions").items()}
+        arguments["compute_terminated"] = arguments.get("compute_terminated") or False  # It kept the stored flags.
         arguments["length"] = None if others.pop("_start") is None else others.pop("_least")
     state = {"arguments": arguments, "first_arguments": others.pop("_first_arguments", {}), "settings": {}}
     return others | {"_fb_pickled": state}

@@ -18,7 +18,7 @@ from ..core.leaves import CPU, Key, key_path, keys_under, take_rows
 from ..core.rows import Rows
 from ..core.settings import is_ours
 from ..core.spec import Spec
-from ..core.steps import IDS, MARKS, refuse_keys
+from ..core.steps import FINAL_OBS_MISSING, IDS, MARKS, reads_next, refuse_keys
 from ..kernels import links, sampling
 from ..storage.allocators import Allocator, CountingAllocator, SizeCounter
 from ..storage.factory import absorb_any, gains_from_optimize_memory, new_buffer_table, undecoded, users_table
@@ -27,6 +27,7 @@ from ..storage.serials import Counters, batches_of, slot_views
 from ..storage.table import Encoding, NewTable, Segment, Table
 from .argument_checks import UnknownKey
 from .base import Keys
+from .dead_ends import dead_ends_at, may_have_dead_ends, swapped, with_spares
 from .linked_rows import LinkedRows, state_without_links
 from .row_reader import ADDED_TO_ROWS, RowReader, Steps
 from .samplers import Sampler, kept_by, prioritized_in
@@ -118,6 +119,7 @@ class Ring:
             keeps=kept_by(sampler),
             has_priorities=sampler.priority_of is not None,
             tracks_lowest=prioritized is not None and prioritized.normalize == "buffer",
+            skips_dead_ends=may_have_dead_ends(self.layout) and (unit is None or unit._fb_bootstraps),
         )
         self._bytes_beside_rows = beside_rows.nbytes
         self.readers: dict[Any, RowReader] = {}  # By the arguments of `reader`.
@@ -226,6 +228,8 @@ class Ring:
                 self.linked.links if self.unit else _NO_LINKS,
                 unwanted=(key for key in needed if key not in wanted),
             )
+            if self.starts.skips_dead_ends:
+                reader.counts = self.starts.counts
             reader.parts = None if unit is None else unit.prepare(reader.layout)
             if len(self.readers) > _MOST_READERS:
                 self.readers.clear()
@@ -264,9 +268,37 @@ class Ring:
             leaves.pop(key, None)
         return leaves
 
-    def eligible_starts(self) -> np.ndarray:
+    @property
+    def swaps_dead_ends(self) -> bool:
+        """Whether a sample must be read without a wait for the device, and so may have drawn dead ends."""
+        reads_on_device = self.layout.device_or_none is not None and (self.unit is None or self.linked.by_lane_only)
+        return reads_on_device and not self.sampler.distinct
+
+    def read_swapped(
+        self, reader: RowReader, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator, spec: Spec
+    ) -> dict[Key, Tensor]:
+        """As `read_entries`, with other starts in the places of any dead ends. Without any other, the weight is 0."""
+        starts, weights = with_spares(starts, weights, self.starts.oldest, self.starts.written)
+        index, weight = send(starts, self.layout.device), send(weights, self.layout.device)
+        is_dead_end = dead_ends_at(self.table, index)
+        chosen = swapped(is_dead_end)
+        added: dict[Key, Tensor] = {"index": index[chosen], "weight": (weight * ~is_dead_end)[chosen]}
+        if self.unit is None:
+            return reader.table.read(added["index"], reader.layout) | added  # type: ignore[arg-type]
+        steps = Steps(reader, self.starts.oldest, starts, weights, rng, spec)
+        steps.chosen = chosen
+        leaves = self.unit.read_on_device(steps)  # type: ignore[misc]
+        return {key: leaf for key, leaf in leaves.items() if key not in reader.unwanted} | added
+
+    def eligible_starts(self, keys: Keys = None, among: np.ndarray | None = None) -> np.ndarray:
+        """Those of all rows, or `among` these, at which such keys can be read. Dead ends lack only the `next_` keys."""
         self.starts.catch_up()
-        return self.starts.among(np.arange(*self.serial_range()))
+        self.starts.find_dead_ends()
+        oldest, written = self.serial_range()
+        serials = np.arange(oldest, written) if among is None else among
+        if self.starts.skips_dead_ends and not reads_next(keys):
+            return serials[(serials >= oldest) & (serials < written)]
+        return self.starts.among(serials)
 
     def set_errors(self, serials: np.ndarray, errors: np.ndarray, priorities: np.ndarray) -> None:
         """Sets the priorities of those of these rows that are still held, and tells the sampler their errors."""
@@ -307,6 +339,8 @@ class Ring:
         self.counters.dirty = 1
         self._updates_by_block[distinct[is_held] % self.capacity // self._block_rows] += 1
         self.table.write(distinct[is_held], rows)
+        if self.starts.skips_dead_ends and rows.layout.fields.keys() & {FINAL_OBS_MISSING, "terminated"}:
+            self.repair()
         self.counters.dirty = 0
 
     def revision(self, start: int, stop: int) -> int:

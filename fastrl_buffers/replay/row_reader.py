@@ -22,6 +22,7 @@ from .argument_checks import UnknownKey, as_integers, check_shift, require_held
 
 ADDED_TO_ROWS: dict[Key, Field] = {"index": INT, "weight": FLOAT}
 ADDED_TO_SEQUENCES: dict[Key, Field] = {"mask": BOOL, "is_first": BOOL} | ADDED_TO_ROWS
+_NO_COUNTS = np.empty(0, np.int32)
 _NO_ROWS = np.empty((0, 0), np.uint8)
 _NO_COLUMNS = np.empty((0, 2), np.int64)
 
@@ -36,7 +37,7 @@ class Steps:
         spec: That of the stream which the buffer was fed.
     """
 
-    __slots__ = ("oldest", "reader", "rng", "spec", "starts", "weights")
+    __slots__ = ("chosen", "oldest", "reader", "rng", "spec", "starts", "weights")
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class Steps:
         self.weights = weights
         self.rng = rng
         self.spec = spec
+        self.chosen: Tensor | None = None  # On a device, the places of those starts that the sample is to have.
 
     def read(self, index: Any, keys: Iterable[Key] | None = None) -> dict[Key, Tensor]:
         """Returns a new tensor for each key of these steps, in the shape of `index`. A nested key is a tuple."""
@@ -98,6 +100,7 @@ class RowReader:
         self.links = links
         self.unwanted = list(unwanted)
         self.parts: Any = None
+        self.counts = _NO_COUNTS  # If the buffer may hold dead ends, they have 0 here.
         self.rows = SampleReader(table, layout, ADDED_TO_ROWS)
         self._sequences = SampleReader(table, layout, ADDED_TO_SEQUENCES)
 
@@ -114,8 +117,8 @@ class RowReader:
         leaves, is_padded = self._sequences.read(sampling.read_sequences, (count, steps), count * steps, arguments)
         if self.layout.device_or_none is not None:
             leaves["mask"] = send(leaves["mask"], self.layout.device)
-        if is_padded and "reward" in leaves:
-            zero_padding(leaves["reward"], leaves["mask"])
+        if is_padded:
+            zero_padding(leaves)
         return leaves
 
     def windows_on_device(self, oldest: int, starts: np.ndarray, before: int, length: int) -> "DeviceWindows":

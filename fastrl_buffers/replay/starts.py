@@ -4,15 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import empty
+from torch import Tensor
 
+from ..core.devices import fetch
 from ..core.leaves import Key, as_array
 from ..kernels import sumtree
 from ..kernels.memory import FixedArrays
 from ..storage.allocators import Allocator
-from ..storage.serials import batches_of
+from ..storage.serials import batches_of, slot_views
 from ..storage.table import Table
 from .argument_checks import as_integers, require_held
+from .dead_ends import dead_ends_at
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _NO_ROWS, _NO_COUNTS = np.empty(0, np.int64), np.empty(0, np.int32)
@@ -31,7 +35,7 @@ class Starts:
     """
 
     # The arrays come from the allocator, so that processes share them. A checkpoint or pickle keeps only `by_slot` and
-    # `highest_priority`, from which `repair` works out the rest. There is a sum tree if there are priorities or a unit.
+    # `highest_priority`, from which `repair` works out the rest. There is a sum tree if there are priorities or counts.
     # Without a unit, an `add` touches nothing here: new rows are taken in by the next `catch_up`.
 
     tree_arrays: FixedArrays
@@ -46,9 +50,15 @@ class Starts:
         keeps: Mapping[str, np.ndarray],
         has_priorities: bool,
         tracks_lowest: bool,
+        skips_dead_ends: bool,
     ) -> None:
         self._table, self._capacity, self._has_priorities = table, capacity, has_priorities
         self.oldest = self.written = 0  # The rows that are held, as of the last `catch_up`.
+        self.skips_dead_ends = skips_dead_ends
+        self._counts_rows = skips_dead_ends and counts is None  # Whether it counts the starts, as no unit does.
+        if self._counts_rows:
+            counts = allocator.array("counts", (capacity,), np.int32)
+        self._searched_until = allocator.array("searched-until", (1,), np.int64)  # Later dead ends still count.
         self.counts = _NO_COUNTS if counts is None else counts  # By slot, the starts that each row stands for.
         # No row before this one has become eligible since a sampler last moved it on.
         self.earliest_change = allocator.array("earliest-change", (1,), np.int64)
@@ -94,7 +104,9 @@ class Starts:
         """
         index, weights = empty(count, _INT64), empty(count, _FLOAT32)
         fractions = self._distinct_fractions(count, rng) if distinct else rng.random(count)
-        if self._tree is None:
+        if self._tree is None or (
+            self._counts_rows and not self._has_priorities and len(self) == self.written - self.oldest
+        ):
             sumtree.draw_evenly(self.oldest, self.written, fractions, index, weights)
         else:
             sumtree.draw(self.tree_arrays.handles, self.oldest, fractions, beta, index, weights)
@@ -158,8 +170,34 @@ class Starts:
         if tree is None:
             return written - oldest
         if tree.filled.item() != written:
+            if self._counts_rows:
+                self._count_all_from(tree.filled.item())
             sumtree.catch_up(self.tree_arrays.handles, oldest, written, _NO_ROWS)
+        if self.skips_dead_ends and self._table.layout.device_or_none is None:
+            self.find_dead_ends()
         return tree.sums.item(-1)
+
+    def _count_all_from(self, first: int) -> None:
+        for counts in slot_views(self.counts, max(first, self.oldest), self.written):
+            counts[:] = 1
+
+    def find_dead_ends(self, *others: Tensor) -> list[Tensor]:
+        """Stops counting the dead ends among the rows that are new to it. Catch up beforehand.
+
+        On a device it waits once, and brings any `others` of that device along to the host.
+        """
+        first = max(self._searched_until.item(), self.oldest)
+        if not self.skips_dead_ends or first >= self.written:
+            return fetch(others) if others else []
+        marks = [dead_ends_at(self._table, np.arange(start, stop)) for start, stop in batches_of(first, self.written)]
+        is_dead_end, fetched = marks[0] if len(marks) == 1 else torch.cat(marks), []
+        if not is_dead_end.is_cpu:
+            is_dead_end, *fetched = fetch([is_dead_end, *others])
+        if len(found := first + is_dead_end.numpy().nonzero()[0]):
+            self.counts[found % self._capacity] = 0
+            sumtree.catch_up(self.tree_arrays.handles, self.oldest, self.written, found)
+        self._searched_until[0] = self.written
+        return fetched
 
     @property
     def total(self) -> float:
@@ -190,6 +228,9 @@ class Starts:
 
     def set_priorities(self, serials: np.ndarray, priorities: np.ndarray) -> None:
         """Catches up, and sets the priorities of those of these rows that are still held."""
+        if self.skips_dead_ends:  # A dead end is never given an error, and would keep the highest priority for good.
+            self.catch_up()
+            self.find_dead_ends()
         oldest, written = self._table.counters.serial_range(self._capacity)
         sumtree.assign(self.tree_arrays.handles, oldest, written, serials, priorities)
 
@@ -214,6 +255,8 @@ class Starts:
         """Returns "priorities", "counts" and what the sampler keeps, as far as they exist. All else follows."""
         self.catch_up()
         arrays = {} if self._tree is None else {"priorities": self._tree.priorities, "counts": self._tree.counts}
+        if self._counts_rows:
+            del arrays["counts"]
         kept = {name: self.kept(name) for name in self._kept}
         return {name: array[: self._capacity] for name, array in arrays.items() if len(array)} | kept
 
@@ -222,6 +265,9 @@ class Starts:
         self.catch_up()
         tree, oldest, written = self._tree, self.oldest, self.written
         if tree is not None:
+            self._searched_until[0] = 0
+            if self._counts_rows:
+                self._count_all_from(oldest)
             first = max(0, written - self._capacity)
             dropped_slots = np.arange(first, oldest) % self._capacity  # No row has replaced those that have left.
             (tree.counts if len(tree.counts) else tree.priorities)[dropped_slots] = 0

@@ -55,6 +55,7 @@ class Unit(Part):
     # A method `(steps)` that does without links on the host, and leaves out `index` and `weight`. With it, a
     # simulator's steps go in without a wait for the device. Every row must be eligible.
     read_on_device: Callable[..., dict[Key, Tensor]] | None = None
+    _fb_bootstraps = False  # Whether its entries are transitions, so that no dead end may be a start.
     _fb_rule: Mapping[str, Any] = {"length": 1}  # The constructor's arguments, by their names in a `StartRule`.
 
     def __init__(

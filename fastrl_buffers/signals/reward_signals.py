@@ -100,7 +100,7 @@ class RewardSignals(Pipe):
         spec = spec_of(self.source)
         if spec.kind == "merged":
             raise ValueError(_MERGED)
-        if spec.rewards == "scaled" and spec.order != "drawn":
+        if spec.scaled is not None and spec.order != "drawn":
             raise ValueError("RewardSignals starts from the env's reward, and would undo ScaleRewards; put it first")
         require_unsummed("RewardSignals", spec)
         self.signals = dict(signals)

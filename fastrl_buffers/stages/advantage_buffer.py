@@ -9,15 +9,15 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from ..core.checks import check_bool, check_callable, check_fraction, check_int
-from ..core.devices import as_signed, copy_into, send_floats, widest_float
+from ..core.devices import as_signed, copy_into, fetch, send_floats, widest_float
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import CPU, Key, as_array, as_tensor, key_of, key_path, keys_under, take_rows, to_tensordict
 from ..core.pipe import State, derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..core.spec import ENV_REWARD, Flags, Gamma, Spec, per_signal, spec_of
-from ..core.steps import MARKS, OrderedPipe, StepReader, find_jumps, is_next, marks_first, marks_of
-from ..core.user_code import call_without_grad, is_module
+from ..core.steps import IDS, MARKS, OrderedPipe, StepReader, dead_ends, find_jumps, is_next, marks_first, marks_of
+from ..core.user_code import call_without_grad, in_eval_mode, is_module
 from ..core.whole_steps import continues_along, lanes_of_rows
 from ..kernels import lanes
 from ..kernels.lanes import successors
@@ -34,7 +34,7 @@ class CriticValues:
 
     Args:
         signals: The shape of one row's reward: `()` or `(K,)`.
-        batch_size: The most rows that the critic is given in one call.
+        batch_size: The most rows that the critic is given in one call. On a device, it is given just so many.
         policy_values: The values that the policy gave with its actions, if those are to be reused. Then even a module
             with a `forward` of the user's own is taken to read only its `in_keys`.
     """
@@ -44,14 +44,14 @@ class CriticValues:
         critic: Callable[[Any], Any],
         leaves: dict[Key, Tensor],
         signals: tuple[int, ...],
-        batch_size: int,
+        batch_size: int | None,
         policy_values: Tensor | None,
     ) -> None:
         self._critic = critic
         self._signals = signals
         self._batch_size = batch_size
         self._policy_values = policy_values
-        self._count = len(leaves["reward"])
+        self._reward, self._count = leaves["reward"], len(leaves["reward"])
 
         after_step = {_without_next(key): leaf for key, leaf in leaves.items() if is_next(key)}  # `next_obs` as `obs`.
         if is_module(critic) and "prev_reward" in leaves:
@@ -71,7 +71,7 @@ class CriticValues:
     def of_rows(self, device: torch.device) -> Tensor:
         """Returns V(obs) of every row."""
         if self._policy_values is None:
-            return self._values(self._before, torch.arange(self._count, device=device), device)
+            return self._values(self._before, torch.arange(self._count, device=device), device, self._count)
         error_start = "with reuse_values, 'value' must have"
         return _checked_values(error_start, self._policy_values, self._count, self._signals, device)
 
@@ -89,13 +89,14 @@ class CriticValues:
 
         next_value = value[successor]
         bootstraps = torch.from_numpy(np.flatnonzero(is_bootstrap))
-        next_value[is_bootstrap] = self._values(self._after, bootstraps, CPU).numpy()
+        next_value[is_bootstrap] = self._values(self._after, bootstraps, CPU, max(1, len(bootstraps))).numpy()
         return next_value
 
-    def of_next_states_on_device(self, value: Tensor, goes_on: Tensor, needed: Tensor) -> Tensor:
+    def of_next_states_on_device(self, value: Tensor, goes_on: Tensor, needed: Tensor) -> tuple[Tensor, bool]:
         """As `of_next_states`, for whole steps on a device. It waits once, to count the bootstraps.
 
-        `goes_on` marks the rows whose successor is in the next step. It has no entries for the last step.
+        `goes_on` marks the rows whose successor is in the next step. It has no entries for the last step. It also
+        returns whether the rewards, the values and the bootstraps' inputs are all finite, which that wait tells too.
         """
         linked, lanes = len(goes_on), len(value) - len(goes_on)
         for key in self._input_keys:
@@ -105,15 +106,26 @@ class CriticValues:
             else:
                 is_equal = as_signed(after[:linked]) == as_signed(before[lanes:])
                 goes_on = goes_on & (is_equal.flatten(1).all(1) if is_equal.ndim > 1 else is_equal)
-        bootstraps = torch.cat([needed[:linked] & ~goes_on, needed[linked:]]).nonzero()[:, 0]
+        is_bootstrap = torch.cat([needed[:linked] & ~goes_on, needed[linked:]])
+        inputs = [self._after[key] for key in self._input_keys if self._after[key].is_floating_point()]
+        total = sum((leaf.sum() for leaf in (self._reward, *inputs)), value.sum())
+        count, is_finite = fetch([is_bootstrap.sum(), total.isfinite()])
+        bootstraps = (~is_bootstrap).byte().argsort(stable=True)[: int(count)]
         next_value = torch.cat([value[lanes:], value[:lanes]])
-        return next_value.index_copy_(0, bootstraps, self._values(self._after, bootstraps, value.device))
+        next_value.index_copy_(0, bootstraps, self._values(self._after, bootstraps, value.device, lanes))
+        return next_value, bool(is_finite)
 
-    def _values(self, leaves: dict[Key, Tensor], rows: Tensor, device: torch.device) -> Tensor:
-        """Calls the critic on these rows. It is given copies, so that it cannot change the rollout."""
+    def _values(self, leaves: dict[Key, Tensor], rows: Tensor, device: torch.device, usual_size: int) -> Tensor:
+        """Calls the critic on these rows. It is given copies, so that it cannot change the rollout.
+
+        On a device the last call is filled up with repeats, since a captured CUDA graph takes only one shape.
+        """
+        wanted, size = len(rows), min(self._batch_size or usual_size, self._count)
+        if not self._reward.is_cpu and (lacking := -wanted % size):
+            rows = torch.cat([rows, rows[-1:].expand(lacking)])
         values = torch.empty((len(rows), *(self._signals or (1,))), dtype=widest_float(device), device=device)
-        for start in range(0, len(rows), self._batch_size):
-            chosen = rows[start : start + self._batch_size]
+        for start in range(0, len(rows), size):
+            chosen = rows[start : start + size]
             count = len(chosen)
             steps = to_tensordict({key: take_rows(leaf, chosen) for key, leaf in leaves.items()}, (count,))
             result = call_without_grad("critic", self._critic, steps if is_module(self._critic) else steps["obs"])
@@ -122,7 +134,7 @@ class CriticValues:
                     raise ValueError("critic must write the key 'value'; give the module out_keys=['value']")
                 result = result["value"]
             values[start : start + count] = _checked_values("critic must return", result, count, self._signals, device)
-        return values
+        return values[:wanted]
 
 
 def _checked_values(
@@ -193,10 +205,11 @@ class AdvantageBuffer(OrderedPipe, Discounted):
 
     A row's successor is the row of the same rollout that starts where it ends. A single step has span 1 and the
     discount `gamma`, or 0 if it is terminated. Rows from a StepMerger bring their own `span` and `discount`.
-    With `[K]` rewards, the critic's values and the results are `[K]` too.
+    With `[K]` rewards, the critic's values and the results are `[K]` too. A row that has `final_obs_missing` and is not
+    terminated gets the advantage 0. An advantage that is not finite raises.
 
     The critic sees each row once: V(next_obs) is the successor's value wherever the critic's inputs are the same. It
-    is asked for the other next states, the bootstraps, in a call of their own.
+    is asked for the other next states, the bootstraps, in a call of their own. Its modules are in eval mode meanwhile.
 
     Args:
         critic: V, as a callable of `obs`, or as a TensorDictModule that writes `value`.
@@ -205,7 +218,8 @@ class AdvantageBuffer(OrderedPipe, Discounted):
             may be given per signal.
         lam: GAE's lambda.
         normalize: Whether to standardise `advantage` over each rollout. `value_target` is left alone.
-        critic_batch_size: The most rows that the critic is given in one call.
+        critic_batch_size: The most rows that the critic is given in one call. If the rows are on a device, every call
+            has just so many.
         bootstrap_terminal: Whether a terminated row keeps its discount. It defaults to the stream's, or else to
             False. With `[K]` rewards, it may be given per signal.
         reuse_values: Whether to keep the `value` that the policy gave with each action, so that the critic is asked
@@ -285,24 +299,28 @@ class AdvantageBuffer(OrderedPipe, Discounted):
         count, signals = rows.count, rows.layout.fields["reward"].shape
         all_leaves = rows.leaves()
         leaves = {key: leaf for key, leaf in all_leaves.items() if key_path(key)[0] != "value"}
-        if self.normalize and signals and spec_of(self.source).rewards != "scaled" and ENV_REWARD in rows:
+        if self.normalize and signals and ENV_REWARD in rows and not _is_only_scaled(spec_of(self.source)):
             raise ValueError(_NORMALIZE_CANCELS_STRENGTHS)
         policy_values = None
         if self.reuse_values:
             _require_value(all_leaves)
             policy_values = all_leaves["value"]
-        values = CriticValues(self.critic, leaves, signals, self.critic_batch_size or count, policy_values)
-        if whole_steps is None or "span" in leaves:
-            marks = marks_of(rows)
-            span, discount = self._spans_and_discounts(rows, marks)
-            value, advantage = estimate_on_host(rows, values, marks, span, discount, self.lam)
-        else:
-            gamma, bootstrap = self._fb_discounting(rows.layout)
-            value, advantage = estimate_on_device(rows, values, len(whole_steps), gamma, bootstrap, self.lam)
+        values = CriticValues(self.critic, leaves, signals, self.critic_batch_size, policy_values)
+        is_dead_end = dead_ends(leaves)
+        with in_eval_mode(self.critic):
+            if whole_steps is None or "span" in leaves:
+                marks = marks_of(rows)
+                span, discount = self._spans_and_discounts(rows, marks)
+                value, advantage = estimate_on_host(rows, values, marks, span, discount, self.lam, is_dead_end)
+            else:
+                gamma, bootstrap = self._fb_discounting(rows.layout)
+                value, advantage = estimate_on_device(
+                    rows, values, len(whole_steps), gamma, bootstrap, self.lam, is_dead_end
+                )
 
         target = advantage + value
         if self.normalize:
-            advantage = (advantage - advantage.mean(0)) / (advantage.std(0, correction=min(1, count - 1)) + 1e-8)
+            advantage = _standardised(advantage, is_dead_end)
 
         for name, column in (("value", value), ("advantage", advantage), ("value_target", target)):
             leaves[name] = column.float().reshape(-1, *signals)
@@ -388,6 +406,38 @@ class AdvantageBuffer(OrderedPipe, Discounted):
             raise ValueError(_NORMALIZE_CANCELS_STRENGTHS)
 
 
+def _is_only_scaled(spec: Spec) -> bool:
+    return bool(spec.scaled) and spec.rewards is None
+
+
+def _standardised(advantage: Tensor, is_dead_end: Tensor | None) -> Tensor:
+    """Dead ends keep their 0, and do not count."""
+    if is_dead_end is None:
+        return (advantage - advantage.mean(0)) / (advantage.std(0, correction=min(1, len(advantage) - 1)) + 1e-8)
+    is_real = ~is_dead_end.to(advantage.device)[:, None]
+    count = is_real.sum()
+    centred = (advantage - advantage.sum(0) / count.clamp(min=1)) * is_real
+    return centred / ((centred.square().sum(0) / (count - 1).clamp(min=1)).sqrt() + 1e-8)
+
+
+def _require_finite(rows: Rows, value: Tensor, advantage: Tensor) -> None:
+    """Raises an error that names the cause of any NaN or infinity. A trace carries one back, so the last row has it."""
+    is_bad = ~advantage.float().isfinite().all(1)
+    if not is_bad.any():
+        return
+    row = int(is_bad.nonzero()[-1])
+    cause = "the critic's value of its 'next_obs'"
+    if not rows["reward"][row].isfinite().all():
+        cause = "its 'reward'"
+    elif not value[row].isfinite().all():
+        cause = "the critic's value of its 'obs'"
+    ids = ", ".join(f"{name} {int(rows[name][row])}" for name in IDS)
+    raise ValueError(
+        f"the 'advantage' at {ids} is not finite, because of {cause}; a NanGuard before the AdvantageBuffer finds or "
+        "drops rows with NaN and inf. If there are none, the critic has diverged"
+    )
+
+
 def _require_value(keys: Collection[Key]) -> None:
     if "value" not in keys:
         raise ValueError(
@@ -421,19 +471,36 @@ def _check_stride_of_rows(marks: np.ndarray, span: np.ndarray) -> None:
 
 
 def estimate_on_host(
-    rows: Rows, values: CriticValues, marks: np.ndarray, span: np.ndarray, discount: np.ndarray, lam: float
+    rows: Rows,
+    values: CriticValues,
+    marks: np.ndarray,
+    span: np.ndarray,
+    discount: np.ndarray,
+    lam: float,
+    is_dead_end: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """For any rollout, from its rows' `marks` and `span` `[rows]`, and their `discount` `[rows, K]`."""
     successor = successors(marks, span)
     value = values.of_rows(CPU).numpy()
+    reward = rows.array("reward").reshape(rows.count, -1)
+    if is_dead_end is not None and (stops := is_dead_end.numpy(force=True)[:, None]).any():
+        reward, discount = np.where(stops, value, reward), np.where(stops, 0.0, discount)  # This makes their delta 0.
     next_value = values.of_next_states(value, successor, needed=(discount != 0).any(1))
-    reward = as_array("reward", rows.leaves()["reward"]).reshape(rows.count, -1)
     advantage = linked_gae(reward, value, next_value, discount, lam**span, successor)
-    return torch.from_numpy(value), torch.from_numpy(advantage)
+    result = torch.from_numpy(value), torch.from_numpy(advantage)
+    if not np.abs(advantage).max() <= np.finfo(np.float32).max:
+        _require_finite(rows, *result)
+    return result
 
 
 def estimate_on_device(
-    rows: Rows, values: CriticValues, num_lanes: int, gamma: np.ndarray, bootstrap_terminal: np.ndarray, lam: float
+    rows: Rows,
+    values: CriticValues,
+    num_lanes: int,
+    gamma: np.ndarray,
+    bootstrap_terminal: np.ndarray,
+    lam: float,
+    is_dead_end: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """For whole steps, where a row's successor can only be `num_lanes` rows on. The two settings are `[K]`."""
     leaves, device = rows.leaves(), rows.layout.device
@@ -442,12 +509,17 @@ def estimate_on_device(
     goes_on = continues_along({key: leaves[key] for key in MARKS.keys}, dim=0, distance=num_lanes)
 
     value = values.of_rows(device)
+    reward = leaves["reward"].view_as(value)
+    if is_dead_end is not None:
+        reward, discount = torch.where(is_dead_end[:, None], value, reward), discount * ~is_dead_end[:, None]
     is_discounted = discount != 0
-    next_value = values.of_next_states_on_device(value, goes_on, needed=is_discounted.any(1))
-    delta = leaves["reward"].view_as(value) - value + torch.where(is_discounted, discount * next_value, 0.0)
+    next_value, is_finite = values.of_next_states_on_device(value, goes_on, needed=is_discounted.any(1))
+    delta = reward - value + torch.where(is_discounted, discount * next_value, 0.0)
     decay = lam * discount
     decay[:-num_lanes].mul_(goes_on[:, None])
     by_step = (-1, num_lanes, value.shape[1])
+    if not is_finite:  # Only then does it wait a second time.
+        _require_finite(rows, value, delta)
     return value, scanned_trace(delta.view(by_step), decay.view(by_step)).view_as(value)
 
 

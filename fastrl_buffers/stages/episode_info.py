@@ -42,7 +42,7 @@ class EpisodeInfo:
     def addends(self, rows: Rows, marks: np.ndarray) -> np.ndarray:
         """Returns the float64 columns `[rows, ...]` that are to be summed."""
         is_last = (marks["terminated"] | marks["truncated"])[:, None]
-        columns = []
+        columns: list[np.ndarray] = []
         for key in self.keys:
             values = rows.array(key).reshape(rows.count, -1).astype(np.float64)
             columns += np.where(is_last, values, 0), (values != 0) & ~np.isnan(values)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensordict import TensorDictBase
 
+from ..core import ranks
 from ..core.checks import check_bool, check_int
 from ..core.leaves import Key
 from ..core.pipe import Pipe, State, derived
@@ -38,7 +39,8 @@ class Epochs(Pipe):
     """Gives each eligible start of `buffer` once an epoch, shuffled, and read through the buffer's unit.
 
     An epoch has the starts that were eligible when it began, less those that leave the buffer before their turn. The
-    buffer's sampler is not used, and `weight` is 1. Under a DataLoader, the workers share out the batches.
+    buffer's sampler is not used, and `weight` is 1. Under a DataLoader, the workers share out the batches. Rows with
+    `final_obs_missing` that no sample would have are given if `keys` leaves out `next_obs`.
 
     Over a Mixer, each batch is shared out by its ratios. Each buffer's starts are given once before any comes again,
     and an epoch has as many entries as all buffers with a ratio above 0 have starts.
@@ -49,9 +51,9 @@ class Epochs(Pipe):
         keys: The keys to read, as in `ReplayBuffer.sample`.
         drop_last: Leave out an epoch's last batch if it is smaller than the others.
         seed: The seed for shuffling. All ranks need the same one.
-        rank: This process's number among `world_size`.
+        rank: This process's number among `world_size`. In a `torch.distributed` group, both must be given.
         world_size: How many processes share out each epoch. All get equally many starts, for which up to
-            `world_size - 1` are given twice.
+            `world_size - 1` are given twice. The state of any rank serves all.
 
     `epoch` is the number of the last batch's epoch, from 0.
     """
@@ -62,7 +64,7 @@ class Epochs(Pipe):
     keys = Setting(check_chosen_keys)
     drop_last = Setting(check_bool)
     seed = Setting(fixed=True)
-    rank = Setting(fixed=True, saved=True)
+    rank = Setting(fixed=True)
     world_size = Setting(check_int, fixed=True, saved=True)
     _fb_repeats = True
 
@@ -75,13 +77,15 @@ class Epochs(Pipe):
         keys: Iterable[Key] | None = None,
         drop_last: bool = False,
         seed: int | None = None,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         super().__init__()
         self.buffer, self.batch_size, self.epochs, self.keys = buffer, batch_size, epochs, keys
-        self.drop_last, self.seed, self.world_size = drop_last, seed, world_size
-        self.rank = check_int("rank", rank, 0, self.world_size - 1)
+        self.drop_last, self.seed, self.world_size = drop_last, seed, 1 if world_size is None else world_size
+        self.rank = check_int("rank", rank or 0, 0, self.world_size - 1)
+        self._knows_its_share = world_size is not None and (rank is not None or world_size == 1)
+        self._require_share_among_ranks()
         if seed is None and self.world_size > 1:
             raise ValueError(f"world_size={world_size} needs a seed, the same on all ranks, or their shares overlap")
         self._entropy = secrets.randbits(63) if seed is None else check_int("seed", seed, 0)
@@ -89,6 +93,17 @@ class Epochs(Pipe):
         self._worker, self._workers = 0, 1
         self._mixing = _Mixing()
         self._fb_rewind()
+
+    def _require_share_among_ranks(self) -> None:
+        if not self._knows_its_share and (count := ranks.world_size()) > 1:
+            raise ValueError(
+                f"Epochs runs on {count} ranks, which would all get the same rows; to share them out, pass "
+                f"rank=torch.distributed.get_rank(), world_size={count} and one seed. For all rows, pass world_size=1"
+            )
+
+    def _fb_wake(self) -> None:
+        self._require_share_among_ranks()  # The group may be younger than this stage.
+        super()._fb_wake()
 
     @property
     def epoch(self) -> int:
@@ -102,7 +117,7 @@ class Epochs(Pipe):
         return self.epochs is None
 
     def _fb_rewind(self) -> None:
-        self._order = np.empty(0, np.int64)  # This rank's starts in this epoch. It is replaced, and never written to.
+        self._order = np.empty(0, np.int64)  # This epoch's starts, for the ranks in turn. It is never written to.
         self._position = 0
         self._size = 0  # This rank's entries in this epoch. Over a Mixer, they are chosen batch by batch.
         self._epochs_begun = 0
@@ -114,7 +129,11 @@ class Epochs(Pipe):
             if count < (self.batch_size if self.drop_last else 1):
                 self._fb_begin_epoch()
                 continue
-            starts, mixing = self._order[self._position : self._position + count], self._mixing
+            starts, mixing = (
+                self._order[self.rank :: self.world_size][self._position : self._position + count],
+                self._mixing,
+            )
+            starts = np.ascontiguousarray(starts)
             if not len(starts):
                 starts, mixing = self._fb_mixed_starts(count)
             is_own = self._batches % self._workers == self._worker
@@ -130,9 +149,13 @@ class Epochs(Pipe):
         buffer = self.buffer
         if isinstance(buffer, Mixer):
             starts = _NO_STARTS
-            total = sum(len(each._fb_starts()) for each, ratio in zip(buffer.buffers, buffer.ratios) if ratio)
+            total = sum(
+                len(each._fb_starts(self._fb_keys_read()))
+                for each, ratio in zip(buffer.buffers, buffer.ratios)
+                if ratio
+            )
         else:
-            starts = buffer._fb_starts()
+            starts = buffer._fb_starts(self.keys)
             total = len(starts)
         if not total:
             raise self._fb_no_starts_error()
@@ -143,9 +166,13 @@ class Epochs(Pipe):
                 f"drop_last leaves no batch, since batch_size={self.batch_size} is above {share} starts; lower it"
             )
         if self.world_size > 1 and len(starts):
-            starts = np.resize(starts, share * self.world_size)[self.rank :: self.world_size].copy()
+            starts = np.resize(starts, share * self.world_size)
         counts = starts, share, 0, self._epochs_begun + 1, self._shuffles + 1
         self._order, self._size, self._position, self._epochs_begun, self._shuffles = counts
+
+    def _fb_keys_read(self) -> Any:
+        """Of a Mixer."""
+        return self.keys or self.buffer.keys
 
     def _fb_no_starts_error(self) -> ValueError:
         return ValueError(f"{self.buffer} has no eligible start, so Epochs has nothing to give; add rows first")
@@ -159,7 +186,7 @@ class Epochs(Pipe):
         waiting, passes = list(mixing.waiting), list(mixing.passes)
 
         def begin_pass(i: int) -> bool:
-            starts = buffers[i]._fb_starts()
+            starts = buffers[i]._fb_starts(self._fb_keys_read())
             seeded_generator(self._entropy, Stream.EPOCHS, i, passes[i]).shuffle(starts)
             waiting[i], passes[i] = starts, passes[i] + bool(len(starts))
             return bool(len(starts))
@@ -186,7 +213,8 @@ class Epochs(Pipe):
 
     def get_state(self) -> State:
         return super().get_state() | {
-            "order": self._order,
+            "order_of_all_ranks": self._order,
+            "world_size": self.world_size,
             "position": self._position,
             "size": self._size,
             "mixing": [*map(list, self._mixing)],
@@ -197,11 +225,17 @@ class Epochs(Pipe):
         }
 
     def reset(self, initial_state: State | None = None) -> None:
+        if initial_state and (saved := initial_state.get("world_size", self.world_size)) != self.world_size:
+            raise ValueError(f"the state is of world_size={saved}, but here that is {self.world_size}; build it alike")
         super().reset(initial_state)
         self._fb_rewind()
         if initial_state:
-            self._order, self._position = initial_state["order"], initial_state["position"]
-            self._size = initial_state.get("size", len(self._order))  # Older states lack these two.
+            self._position = initial_state["position"]
+            if "order" in initial_state:  # An older state has only its own rank's starts.
+                self._order = initial_state["order"].repeat(self.world_size)
+            else:
+                self._order = initial_state["order_of_all_ranks"]
+            self._size = initial_state.get("size", len(self._order) // self.world_size)  # Older states lack these two.
             self._mixing = _Mixing(*initial_state.get("mixing", ()))
             self._epochs_begun, self._batches = initial_state["epochs_begun"], initial_state["batches"]
             self._entropy, self._shuffles = initial_state["entropy"], initial_state["shuffles"]

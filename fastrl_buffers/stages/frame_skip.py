@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..core.leaves import Key, as_array
+from ..core.leaves import Key
 from ..core.pipe import derived
 from ..core.rows import Rows
 from ..core.settings import Setting
-from ..core.spec import ENV_REWARD, Spec, per_signal, require_unsummed, spec_of
-from ..kernels.windows import AGE, window_rows
+from ..core.spec import REWARDS, Spec, per_signal, require_unsummed, spec_of
+from ..kernels.windows import AGE
 from ..storage.pending_steps import StepLog
-from ..storage.windows import real_steps
 from .window_stage import Windows, check_window, n_step_columns
 
 
@@ -50,13 +49,6 @@ class FrameSkip(Windows):
         if not len(complete):
             return None
         ends = ends.take(complete, 1)
-        computed: dict[Key, np.ndarray] = {
-            "step_id": order[ends[0], AGE] // self.k,
-            "reward": n_step["reward"][complete],
-        }
-        if ENV_REWARD in log.layout.fields:
-            rows, span = window_rows(order, windows[complete], self.k)
-            env_rewards = as_array(ENV_REWARD, log.table.read(rows, log.layout.select([ENV_REWARD]))[ENV_REWARD])
-            env_rewards[~real_steps(span, self.k)] = 0
-            computed[ENV_REWARD] = env_rewards.sum(1, env_rewards.dtype)
+        computed: dict[Key, np.ndarray] = {key: n_step[key][complete] for key in REWARDS if key in n_step}
+        computed["step_id"] = order[ends[0], AGE] // self.k
         return self._fb_checked(self._fb_joiner(log).join(log, ends, computed), complete.shape)

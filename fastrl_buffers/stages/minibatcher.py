@@ -14,7 +14,7 @@ from ..core.devices import send
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import Key, keys_under, to_tensordict
 from ..core.pipe import State, derived
-from ..core.row_device import device_for_saved_rows, stepper_device
+from ..core.row_device import device_for_saved_rows, saved_devices
 from ..core.rows import ONE_STEP, Rows
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting, or_none
@@ -216,7 +216,7 @@ class Minibatcher(OrderedPipe):
             "rng": self._rng.bit_generator.state,
             "item": None if self._item is None else (self._item.leaves, self._item.left_out),
             "time": () if self._item is None else self._item.time,
-            "stepper_device": stepper_device(self),
+            **saved_devices(self),
             "order": self._order,
             "epochs_left": self._epochs_left,
             "epoch": self.epoch,

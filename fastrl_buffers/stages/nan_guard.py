@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..core.checks import check_keys
 from ..core.functions import LeavesOutRows
 from ..core.graph import graph_of
 from ..core.layout import Layout
-from ..core.leaves import Key, keys_under
+from ..core.leaves import Key, key_path, keys_under
 from ..core.pipe import State
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting
@@ -88,8 +89,10 @@ class NanGuard(LeavesOutRows):
     def _non_finite_rows(self, rows: Rows) -> dict[Key, np.ndarray]:
         layout, ignore, keys = self._checked
         if layout is not rows.layout or ignore is not self.ignore:
-            if unknown := [top for top in self.ignore if rows.count and top not in rows]:
-                warnings.warn(f"NanGuard's ignore names {unknown}, but the keys are {list(rows.keys())}", stacklevel=3)
+            names = {"/".join(key_path(key)): key for key in rows.keys()}  # noqa: SIM118
+            for top in self.ignore:
+                if top not in rows and (similar := get_close_matches("/".join(key_path(top)), names, 1, 0.8)):
+                    raise ValueError(f"ignore has {top!r}, which the rows lack; did you mean {names[similar[0]]!r}?")
             keys = _float_keys(rows.layout, self.ignore)
             self._checked = rows.layout, self.ignore, keys
         return _non_finite_rows(rows, keys)

@@ -14,10 +14,10 @@ from tensordict import TensorDictBase
 
 from ..core.checks import check_int
 from ..core.iterable_source import ForeignSource
-from ..core.leaves import copied
+from ..core.leaves import copied, flatten
 from ..core.pipe import Pipe, State
 from ..core.private_apis import in_torchdata_thread
-from ..core.row_device import device_for_saved_rows, stepper_device
+from ..core.row_device import device_for_saved_rows, saved_devices
 from ..core.settings import Setting, is_ours
 
 # The settings that torch keeps for each thread, and that a thread which works for another must take over.
@@ -44,6 +44,7 @@ class ThreadSettings(NamedTuple):
             return function(*arguments)
         with ExitStack() as entered:
             if self.stream is not None:
+                torch.cuda.set_device(self.stream.device)  # A new thread is on device 0, and would get a context there.
                 entered.enter_context(torch.cuda.stream(self.stream))
             for kind, dtype in self.autocast:
                 entered.enter_context(torch.autocast(kind, dtype))
@@ -106,12 +107,17 @@ class _Puller:
                     self.stopped = True
             _wake(self.item_added)
 
-    def follow_the_consumer(self) -> None:
+    def follow_the_consumer(self, ready: deque[Any]) -> None:
         """Only to another stream. A change of autocast would change the rows' dtypes."""
         settings = self.settings._replace(stream=current_stream())
         if settings != self.settings:
             with self.pulling:
                 settings.wait_for(self.settings)
+                for item in ready:  # Their memory must not be reused while the new stream still reads it.
+                    if isinstance(item, TensorDictBase) and settings.stream is not None:
+                        for leaf in flatten(item).values():
+                            if isinstance(leaf, torch.Tensor) and leaf.device == settings.stream.device:
+                                leaf.record_stream(settings.stream)
                 self.settings = settings
 
     def stop(self, timeout: float | None = None) -> None:
@@ -153,7 +159,7 @@ class Prefetch(Pipe):
     def next(self) -> TensorDictBase:
         ready = self._ready_items
         if self._puller is not None:
-            self._puller.follow_the_consumer()
+            self._puller.follow_the_consumer(ready)
         while not ready:
             puller = self._puller
             if self._fb_halted:
@@ -173,15 +179,18 @@ class Prefetch(Pipe):
             _wake(self._puller.item_taken)
         return item
 
-    def _fb_pause(self) -> AbstractContextManager[Any]:
-        """Returns a context manager that waits for the pull that is under way, and holds off the next one."""
+    def paused(self) -> AbstractContextManager[Any]:
+        """Returns a context manager that waits for the pull that is under way, and holds off the next one.
+
+        Capture a CUDA graph inside it, since the thread's calls to CUDA would void the capture. Take no item inside.
+        """
         return self._puller.pulling if self._puller else nullcontext()
 
     def get_state(self) -> State:
         """Returns the source's state, and the items that were read ahead and not yet taken."""
-        with self._fb_pause():
+        with self.paused():
             items = [item for item in self._ready_items if not isinstance(item, BaseException)]
-            return super().get_state() | {"items": items, "stepper_device": stepper_device(self)}
+            return super().get_state() | {"items": items, **saved_devices(self)}
 
     def reset(self, initial_state: State | None = None) -> None:
         self._fb_stop_thread()

@@ -1,16 +1,16 @@
 """ScaleRewards: divides rewards by the running standard deviation of the discounted return."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.checks import check_float
+from ..core.checks import check_bool, check_float
 from ..core.devices import LateAlarm, send, send_floats
-from ..core.leaves import Key, as_array
+from ..core.leaves import Key, as_array, as_tensor
 from ..core.pipe import State, derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
@@ -52,19 +52,32 @@ class ScaleRewards(OrderedPipe, Discounted):
     The env's own reward is kept as `env_reward`. `gamma` defaults to the stream's, or else to 0.99, and later stages
     follow it. With `[K]` rewards, each signal has its own scale, and `gamma` may be given per signal.
     `clip=None` clips nothing. `std` is the present divisor.
+
+    Scaled rewards would go stale in a replay buffer. There, `track_only=True` leaves the rewards raw, and
+    `batches.map(scaler.apply)` scales each batch by the present divisor.
     """
+
+    _fb_shown = ("std",)
+    track_only = Setting(check_bool, fixed=True)
 
     gamma = gamma_setting()
     clip = Setting(or_none(check_float), shown=True, saved=True)
 
-    def __init__(self, source: Iterable[Any], gamma: Gamma | None = None, clip: float | None = 10.0) -> None:
+    def __init__(
+        self,
+        source: Iterable[Any],
+        gamma: Gamma | None = None,
+        clip: float | None = 10.0,
+        *,
+        track_only: bool = False,
+    ) -> None:
         super().__init__(source)
         self._reader = StepReader(
             "ScaleRewards", self.source, needs=("reward",), remedy_if_merged="put it before the StepMerger"
         )
         require_unsummed("ScaleRewards", spec_of(self.source))
         self._fb_set_discounting(gamma)
-        self.clip = clip
+        self.clip, self.track_only = clip, track_only
         self._state: _OnHost | _OnDevice | None = None  # It is replaced, and never written to.
         self._alarm = LateAlarm()
 
@@ -72,16 +85,28 @@ class ScaleRewards(OrderedPipe, Discounted):
     def spec(self) -> Spec:
         """A gamma that it was given may be meant for the scale alone, so later stages may have another."""
         steps, own = super().spec, self._fb_own_gamma
+        scaled = steps.scaled or not self.track_only
         if steps.gamma_source is not None:
-            return steps.replace(rewards=steps.rewards or "scaled")
+            return steps.replace(scaled=scaled)
         source = "ScaleRewards" if own is None else None
-        return steps.replace(gamma=gamma_for(own, steps), gamma_source=source, rewards="scaled")
+        return steps.replace(gamma=gamma_for(own, steps), gamma_source=source, scaled=scaled)
 
     @property
     def std(self) -> Any:
         """The number by which the last rewards were divided, or with `[K]` rewards an array of them."""
         std = np.ones(1) if self._state is None else np.sqrt(_to_host(self._state).moments[VAR] + EPS)
         return std.item() if len(std) == 1 else std
+
+    def apply(self, batch: Mapping[Any, Any]) -> dict[str, Tensor]:
+        """Returns a batch's `reward` under the present divisor, and its `env_reward`. It never waits for a device."""
+        if not self.track_only:
+            raise ValueError("apply would scale the rewards a second time; build the ScaleRewards with track_only=True")
+        reward, state = as_tensor("reward", batch["reward"]), self._state or _first_state(1)
+        variance = state.moments.var if isinstance(state, _OnDevice) else state.moments[VAR]
+        scaled = (reward / (send_floats(variance, reward.device) + EPS).sqrt()).to(reward.dtype).view_as(reward)
+        if self.clip is not None:
+            scaled = scaled.clamp(-self.clip, self.clip)
+        return {"reward": scaled, ENV_REWARD: batch.get(ENV_REWARD, reward)}
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
         if self._alarm.has_gone_off():
@@ -103,6 +128,8 @@ class ScaleRewards(OrderedPipe, Discounted):
         else:
             scaled = self._scale_on_host(marks_of(rows), as_array("reward", reward := rows["reward"]), gamma, clip)
             scaled = send(scaled, rows.layout.device)
+        if self.track_only:
+            return self._reader.without_added_ids(rows)
         columns = {"reward": scaled} if ENV_REWARD in rows.layout.fields else {"reward": scaled, ENV_REWARD: reward}
         return self._reader.without_added_ids(rows.with_own_columns(columns))
 

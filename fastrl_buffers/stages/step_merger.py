@@ -15,8 +15,19 @@ from ..core.outbox import Outbox
 from ..core.pipe import State, derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting
-from ..core.spec import Flags, Gamma, Spec, bootstrap_for, check_bootstrap, check_gamma, gamma_for, per_signal
-from ..core.steps import IDS, MERGED, comes_from_last_step, refuse_keys, require_fields
+from ..core.spec import (
+    REWARDS,
+    Flags,
+    Gamma,
+    Spec,
+    bootstrap_for,
+    check_bootstrap,
+    check_gamma,
+    env_gamma,
+    gamma_for,
+    per_signal,
+)
+from ..core.steps import IDS, MERGED, comes_from_last_step, dead_ends, refuse_keys, require_fields
 from ..core.user_code import call_without_grad
 from ..kernels.merging import merge_steps
 from ..kernels.windows import window_rows
@@ -29,8 +40,9 @@ from .window_stage import Windows, check_window, n_step_columns
 def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flags = False) -> TensorDictBase:
     """Merges windows of steps `[windows, n]` into n-step transitions `[windows]`.
 
-    The bool key `mask` marks the k real steps of each window. The flags, `final_obs_missing` and every `next_*` key
-    come from the last real step, and the other keys from the first.
+    The bool key `mask` marks the k real steps of each window. The flags and every `next_*` key come from the last real
+    step, and the other keys from the first. Any `env_reward` is summed as `reward` is. A window stops before a step
+    that has `final_obs_missing` and is not terminated, and one that begins with such a step gives no row.
 
         reward   = sum over i < k of gamma**i * r[i]
         span     = k
@@ -48,6 +60,10 @@ def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flag
     leaves.pop("is_first", None)
     if not mask.any(1).all():
         raise ValueError("each window needs a real step, but a row of 'mask' is all False")
+    if (is_dead_end := dead_ends(leaves)) is not None and (is_dead_end := is_dead_end & mask).any():
+        mask = mask & (is_dead_end.cumsum(1) == 0)
+        has_steps = mask.any(1)
+        leaves, mask = {key: leaf[has_steps] for key, leaf in leaves.items()}, mask[has_steps]
     count, n = mask.shape
 
     real_so_far = mask.cumsum(1)  # [windows, n]
@@ -57,13 +73,17 @@ def first_last(window: TensorDictBase, gamma: Gamma, *, bootstrap_terminal: Flag
     every_window = torch.arange(count, device=mask.device)
     merged = {key: leaf[every_window, last if comes_from_last_step(key) else first] for key, leaf in leaves.items()}
 
-    reward = leaves["reward"].reshape(count, n, len(signal_gamma))  # [windows, n, K]
-    gamma_powers = reward.new_tensor(signal_gamma ** np.arange(n + 1)[:, None])  # [n + 1, K]
-    discounted = torch.where(mask[..., None], reward * gamma_powers[real_so_far - 1], 0.0)
+    def powers_of(gamma: np.ndarray) -> Tensor:
+        return leaves["reward"].new_tensor(gamma ** np.arange(n + 1)[:, None])  # [n + 1, K]
+
+    for key in filter(leaves.__contains__, REWARDS):
+        shape = leaves[key].shape[2:]
+        reward = leaves[key].reshape(count, n, shape.numel())  # [windows, n, K]
+        discounted = reward * powers_of(env_gamma(signal_gamma, shape.numel()))[real_so_far - 1]
+        merged[key] = torch.where(mask[..., None], discounted, 0.0).sum(1).view(count, *shape)
     no_bootstrap = merged["terminated"][:, None] & mask.new_tensor(~signal_bootstraps)  # [windows, K]
-    merged["reward"] = discounted.sum(1).view(count, *signals)
     merged["span"] = span
-    merged["discount"] = gamma_powers[span].masked_fill(no_bootstrap, 0).view(count, *signals)
+    merged["discount"] = powers_of(signal_gamma)[span].masked_fill(no_bootstrap, 0).view(count, *signals)
     return to_tensordict(merged, span.shape, window.device)
 
 
@@ -90,7 +110,7 @@ class StepMerger(Windows, Discounted):
     """Turns each window of up to `n` steps into one row, by default an n-step transition.
 
     A window starts at every `stride`-th step of an episode. The episode's end, a break or the stream's end cuts it
-    short.
+    short. A row that has `final_obs_missing` and is not terminated is left out, so that nothing bootstraps from it.
 
     Args:
         n: The most steps in a window.
@@ -104,6 +124,7 @@ class StepMerger(Windows, Discounted):
     """
 
     _fb_name = "StepMerger"
+    _stops_before_dead_ends = True
     n = Setting(check_window, on_change=Windows._fb_cut_again, shown=True, saved=True)
     gamma = gamma_setting()
     stride = Setting(check_int, fixed=True, shown=True, saved=True)
@@ -192,6 +213,8 @@ class StepMerger(Windows, Discounted):
             log.table.counters.array,
             log.marks,
             log.rewards,
+            log.env_rewards,
+            log.final_obs_missing,
             log.layout.columns,
             steps.handles,
             held.order,

@@ -10,7 +10,7 @@ from ..core.functions import answer_for_each_row
 from ..core.pipe import Pipe, State
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
-from ..core.spec import Spec, require_stream, spec_of
+from ..core.spec import Spec, require_stream, require_unscaled, spec_of
 from ..core.tasks import renumbered
 from ..replay.protocol import Buffer, check_buffer
 
@@ -67,17 +67,18 @@ class Feeder:
 
     def __init__(self, owner: str, source: object, buffer: Any) -> None:
         require_stream(owner, spec_of(source), in_time_order=False)
-        self._source, self._buffer = source, buffer
+        self._owner, self._source, self._buffer = owner, source, buffer
         self._is_ours = hasattr(buffer, "add_rows")
         self._tell()
         self._may_change = True  # The spec of a RayStepper is known only from its first rows on.
 
     def _tell(self) -> None:
         spec = spec_of(self._source)
+        require_unscaled(self._owner, spec)
         self._task_changes = self._buffer.accept(spec) if self._is_ours else {}
         self._told = spec.gamma, spec.bootstrap_terminal
         self._may_change = False
-        self._has_signals = spec.rewards is not None  # Their gamma may be annealed.
+        self._has_signals = spec.rewards is not None or spec.scaled is not None  # Their gamma may be annealed.
 
     def follow_stream(self) -> None:
         """Tells the buffer if the stream's discounting has changed."""

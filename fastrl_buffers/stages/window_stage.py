@@ -24,8 +24,9 @@ from ..core.layout import Layout, checked_rows
 from ..core.leaves import Field, Key
 from ..core.pipe import State
 from ..core.rows import ONE_STEP, Rows, Want
+from ..core.spec import ENV_REWARD, REWARDS
 from ..core.steps import MERGED, OrderedPipe, StepReader, comes_from_last_step, marks_of
-from ..kernels.returns import n_step
+from ..kernels.returns import n_step, sum_windows
 from ..kernels.windows import AGE, FIRST, NEWEST, SLIDING, SPAN, all_rows, cut_short, cut_windows
 from ..storage.pending_steps import StepLog
 from .discounted import Discounting
@@ -84,6 +85,7 @@ class Windows(OrderedPipe):
     """Holds steps until their windows are finished. A subclass writes `_merged`, which makes an item of those."""
 
     _window_kind = SLIDING
+    _stops_before_dead_ends = False
     _fb_last_joiner: "Joiner | None" = None
 
     def __init__(self, source: Iterable[Any], **reader_options: Any) -> None:
@@ -155,7 +157,10 @@ class Windows(OrderedPipe):
         assert log is not None
         length, stride = self._length_and_stride()
         rule = length, stride, self._window_kind
-        finished, growing = cut_windows(log.marks, held.order, held.growing, held.first_unassigned, log.count, rule)
+        missing = log.final_obs_missing if self._stops_before_dead_ends else log.final_obs_missing[:, :0]
+        finished, growing = cut_windows(
+            log.marks, missing, held.order, held.growing, held.first_unassigned, log.count, rule
+        )
         if stream_ended:  # No row was new, so none has finished a window. The end finishes all that were growing.
             finished, growing = cut_short(held.order, growing[growing[:, NEWEST].argsort()], stride), _NONE_GROWING
             if self._window_kind == SLIDING:
@@ -212,11 +217,15 @@ def check_window(name: str, steps: int) -> int:
 def n_step_columns(
     log: StepLog, order: np.ndarray, windows: np.ndarray, discounting: Discounting
 ) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
-    """Returns the windows' first and last steps `[2, windows]`, and their `reward`, `span` and `discount`."""
+    """Returns the windows' first and last steps `[2, windows]`, and their rewards, `span` and `discount`."""
     reward, discount = (np.empty((len(windows), *log.signals), np.float32) for _ in range(2))
     span = np.empty(len(windows), np.int64)
     ends = n_step(log.marks, log.rewards, order, windows, *discounting, reward, span, discount)
-    return ends, {"reward": reward, "span": span, "discount": discount}
+    columns: dict[Key, np.ndarray] = {}
+    if ENV_REWARD in log.layout.fields:
+        columns[ENV_REWARD] = np.empty((len(windows), *log.layout.fields[ENV_REWARD].shape), np.float32)
+        sum_windows(log.env_rewards, order, windows, discounting[0], columns[ENV_REWARD].ravel())
+    return ends, columns | {"reward": reward, "span": span, "discount": discount}
 
 
 class Joiner:
@@ -224,10 +233,12 @@ class Joiner:
 
     def __init__(self, steps: Layout) -> None:
         self.steps = steps
-        self._from_first = steps.select(key for key in steps.keys if not comes_from_last_step(key) and key != "reward")
+        self._from_first = steps.select(
+            key for key in steps.keys if not comes_from_last_step(key) and key not in REWARDS
+        )
         self._from_last = steps.select(filter(comes_from_last_step, steps.keys))
-        reward = steps.fields["reward"]
-        computed: dict[Key, Field] = {"reward": reward, "span": MERGED["span"], "discount": reward}
+        computed: dict[Key, Field] = {key: steps.fields[key] for key in (ENV_REWARD, "reward") if key in steps.fields}
+        computed |= {"span": MERGED["span"], "discount": steps.fields["reward"]}
         self.merged = Layout(self._from_first.fields | self._from_last.fields | computed)  # Of n-step rows.
 
         # Where each key of a merged row lies in the first step or in the last, as `memory.gather_ends` takes it.
@@ -236,7 +247,7 @@ class Joiner:
             self.end_columns[end, [self.merged.keys.index(key) for key in part.keys]] = part.columns
 
     def join(self, log: StepLog, ends: np.ndarray, computed: dict[Key, np.ndarray]) -> dict[Key, torch.Tensor]:
-        """Returns a row for each pair of `ends`, as leaves. The `computed` columns include the reward."""
+        """Returns a row for each pair of `ends`, as leaves. The `computed` columns include the rewards."""
         leaves = log.table.read(ends[0], self._from_first) | log.table.read(ends[1], self._from_last)
         device = log.layout.device_or_none
         for key, column in computed.items():

@@ -123,7 +123,7 @@ class Ram(Allocator):
         limit = _memory_limit()
         if nbytes > limit:
             raise MemoryError(
-                f"{what} need {size_text(nbytes)}, but this machine has {limit / 1e9:,.1f} GB of memory; "
+                f"{what} need {size_text(nbytes)}, but this machine or job has {limit / 1e9:,.1f} GB of memory; "
                 f"{remedy}, or use memmap_dir"
             )
 
@@ -133,13 +133,31 @@ def size_text(nbytes: int) -> str:
 
 
 def _memory_limit() -> float:
-    """The machine's memory in bytes, or its container's. Windows tells neither, but refuses to overcommit."""
+    """The machine's memory in bytes, or the job's. Windows tells neither, but refuses to overcommit."""
     limits = [math.inf]
     with contextlib.suppress(AttributeError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with contextlib.suppress(OSError):
+        limits += cgroup_limits(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
     return min(limits)
+
+
+def cgroup_limits(memberships: str, root: Path) -> list[int]:
+    """The memory limits of this process's control groups and their parents, by which SLURM, systemd and Docker kill.
+
+    `memberships` has a line "number:controllers:path" for each group. That of cgroup v2 names no controller.
+    """
+    limits = []
+    for line in memberships.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, name = (root / controllers, "memory.limit_in_bytes") if controllers else (root, "memory.max")
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # "max" stands for no limit.
+                limits.append(int((mount / folder / name).read_text()))
+    return limits
 
 
 def _memory_available() -> float:

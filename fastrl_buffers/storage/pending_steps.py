@@ -8,18 +8,22 @@ from torch import Tensor
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import Key
 from ..core.rows import Rows
-from ..core.steps import MARKS, host_columns, marks_first
+from ..core.spec import ENV_REWARD, REWARDS
+from ..core.steps import FINAL_OBS_MISSING, MARKS, host_columns, marks_first
 from ..kernels import lanes
 from ..kernels.returns import REWARD
 from .factory import new_table
 from .packed import PackedTable
 
+_ON_HOST = (*REWARDS, FINAL_OBS_MISSING)  # Besides the marks.
+
 
 class StepLog:
     """Copies of up to `capacity` steps, in the order of their arrival. It does not wrap around.
 
-    `marks` (each step's ids and flags) and `rewards` are numpy views on the host, whatever device the table is on.
-    Their first `count` entries are real. `packed_rows` is the table's bytes, if numpy can hold all the rows.
+    `marks` (each step's ids and flags), `rewards`, `env_rewards` and `final_obs_missing` are numpy views on the host,
+    whatever device the table is on. Their first `count` entries are real. The last three are `[capacity, numbers]`,
+    with no numbers if the steps lack that key. `packed_rows` is the table's bytes, if numpy can hold all the rows.
     """
 
     def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
@@ -30,11 +34,19 @@ class StepLog:
         if isinstance(self.table, PackedTable):
             self._host = self.table
         else:
-            self._host = PackedTable(Layout(MARKS.fields | {"reward": reward}), capacity)
+            self._host = PackedTable(
+                Layout(MARKS.fields | {key: layout.fields[key] for key in _ON_HOST if key in layout.fields}), capacity
+            )
         self.packed_rows = self._host.data if layout.fits_numpy and self._host is self.table else None
         data, host = self._host.data, self._host.layout
         self.marks = np.ndarray(capacity, lanes.MARK, data, strides=(host.width,))
-        self.rewards = np.ndarray((capacity, reward.nbytes // 4), REWARD, data, host.offsets["reward"], (host.width, 4))
+
+        def view(key: str, dtype: np.dtype) -> np.ndarray:
+            numbers = host.fields[key].nbytes // dtype.itemsize if key in host.fields else 0
+            return np.ndarray((capacity, numbers), dtype, data, host.offsets.get(key, 0), (host.width, dtype.itemsize))
+
+        self.rewards, self.env_rewards = view("reward", REWARD), view(ENV_REWARD, REWARD)
+        self.final_obs_missing = view(FINAL_OBS_MISSING, np.dtype(np.bool_))
         if first:
             self.append(layout.check(*leaves_and_count(first)))
 

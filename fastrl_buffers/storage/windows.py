@@ -7,6 +7,7 @@ from torch import Tensor
 from ..core.devices import send
 from ..core.layout import Layout
 from ..core.leaves import CPU, Key
+from ..core.spec import REWARDS
 from .table import Table
 
 
@@ -15,10 +16,17 @@ def real_steps(span: np.ndarray, length: int) -> np.ndarray:
     return np.arange(length) < span[:, None]
 
 
-def zero_padding(reward: Tensor, mask: Tensor) -> None:
-    """Sets the rewards of the steps that are not real to 0, in place. It does not wait for their device."""
-    is_padding = ~send(mask, reward.device)
-    reward.masked_fill_(is_padding.view(*mask.shape, *[1] * (reward.ndim - mask.ndim)), 0)
+def zero_padding(leaves: dict[Key, Tensor]) -> None:
+    """Sets the rewards of the steps that are not real to 0, in place. It does not wait for their device.
+
+    The leaves have one `mask`, or as from Offsets a mask for each key.
+    """
+    for key in REWARDS:
+        if (reward := leaves.get(key)) is not None:
+            mask = leaves.get("mask", leaves.get(("mask", key)))
+            assert mask is not None
+            is_padding = ~send(mask, reward.device)
+            reward.masked_fill_(is_padding.view(*mask.shape, *[1] * (reward.ndim - mask.ndim)), 0)
 
 
 def read_windows(table: Table, rows: np.ndarray, real: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
@@ -28,8 +36,8 @@ def read_windows(table: Table, rows: np.ndarray, real: np.ndarray, part: Layout 
     if table.layout.device != CPU:
         mask = send(mask, table.layout.device)
     leaves["mask"] = mask
-    if "reward" in leaves and np.count_nonzero(real) < real.size:
-        zero_padding(leaves["reward"], mask)
+    if np.count_nonzero(real) < real.size:
+        zero_padding(leaves)
     return leaves
 
 
@@ -40,6 +48,6 @@ def repad(windows: dict[Key, Tensor], kept: Tensor | int, length: int) -> dict[K
     time = torch.arange(length, device=device)
     last = torch.as_tensor(kept, device=device).expand(count)[:, None] - 1
     leaves = {key: leaf[window.to(leaf.device), time.minimum(last).to(leaf.device)] for key, leaf in windows.items()}
-    for name in {"mask", "is_first", "reward"} & set(leaves):
+    for name in {"mask", "is_first", *REWARDS} & set(leaves):
         leaves[name][(time > last).to(leaves[name].device)] = 0
     return leaves

@@ -1,12 +1,13 @@
 """Recognises the kinds of vector env, and says what each autoreset mode means for the rows."""
 
+import sys
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from ...core.leaves import Key, as_array
 from ..lanes import Lanes
@@ -36,7 +37,7 @@ class IsaacLabEnvs(VectorEnv[Any, Any, Any]):
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: Any) -> Any:
-        return self.complete(self.env.step(actions))
+        return self.complete(self.env.step(_with_discrete_columns(self.single_action_space, actions)))
 
     @staticmethod
     def complete(result: Any) -> Any:
@@ -54,9 +55,22 @@ class IsaacLabEnvs(VectorEnv[Any, Any, Any]):
         """In gymnasium 1.2, a VectorEnv that is collected would close the user's simulator."""
 
 
+def _with_discrete_columns(space: gym.Space[Any], action: Any) -> Any:
+    """Isaac Lab takes a Discrete action as `[num_envs, 1]`."""
+    if isinstance(space, gym.spaces.Dict):
+        return {name: _with_discrete_columns(part, action[name]) for name, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(map(_with_discrete_columns, space, action))
+    return action[:, None] if isinstance(space, gym.spaces.Discrete) else action
+
+
 def as_known_env(env: Any) -> Any:
     """Returns a single env or a complete VectorEnv. For any other object, it raises an error that says what to use."""
     name = type(env).__name__
+    if type(env).__module__.startswith("supersuit.vector"):
+        raise TypeError(
+            f"env is SuperSuit's {name}, whose lanes are agents; give its PettingZoo env to a MultiAgentStepper"
+        )
     if isinstance(env, VectorEnv):
         if missing := [part for part in ("num_envs", *_SPACES) if not hasattr(env, part)]:
             raise TypeError(f"env is a VectorEnv without {missing}; set them on this {name}")
@@ -109,14 +123,61 @@ def is_pool(env: Any) -> bool:
 
 
 def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
-    """Returns the env's autoreset mode. An env that declares none counts as NEXT_STEP."""
-    # `metadata` can be one dict that all classes share, so the attribute is the more reliable of the two.
-    in_metadata = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", in_metadata))
+    """Returns the env's autoreset mode. It raises if the env does not say, since a wrong guess gives wrong rows."""
+    resets = maniskill_auto_reset(env)
+    if resets is False:  # It declares SAME_STEP all the same.
+        return AutoresetMode.DISABLED
+    if hasattr(env.unwrapped, "autoreset_mode"):
+        return AutoresetMode(env.unwrapped.autoreset_mode)
+    # ALE writes its own mode into the `metadata` that all vector envs share unless they have their own.
+    may_be_ales = env.metadata is VectorEnv.metadata and "ale_py" in sys.modules
+    if "autoreset_mode" in env.metadata and not may_be_ales:
+        return AutoresetMode(env.metadata["autoreset_mode"])
+    if resets:
+        return AutoresetMode.SAME_STEP
+    raise ValueError(
+        f"env is a {type(env.unwrapped).__name__} that does not say how it resets; set env.unwrapped.autoreset_mode to "
+        "gymnasium.vector.AutoresetMode.SAME_STEP if the step that ends an episode returns the next one's first "
+        "observation, as in most simulators, to NEXT_STEP if the step after it does, or else to DISABLED"
+    )
 
 
-def declares_autoreset_mode(env: VectorEnv[Any, Any, Any]) -> bool:
-    return "autoreset_mode" in env.metadata or hasattr(env.unwrapped, "autoreset_mode")
+def maniskill_auto_reset(env: Any) -> bool | None:
+    """Returns ManiSkillVectorEnv's argument `auto_reset`, or None for another env."""
+    while isinstance(env, VectorWrapper):
+        env = env.env
+    resets = getattr(env, "auto_reset", None)
+    return resets if isinstance(resets, bool) else None
+
+
+class FinalObsCheck:
+    """Raises if an env's reset overwrites its final observation. It stops looking once one has been seen to survive."""
+
+    def __init__(self, keys: list[Key]) -> None:
+        self.is_done, self._keys, self._equal_lanes = False, keys, 0
+
+    def look_at(self, previous: Sequence[Any], final: Sequence[Any], first: Sequence[Any]) -> None:
+        """Takes the leaves of the lanes that have ended: before the step, after it, and after the reset."""
+        for key, *leaves in zip(self._keys, previous, final, first):
+            before, at_end, after_reset = (as_array(key, leaf).reshape(len(leaf), -1) for leaf in leaves)
+            has_moved = (before != at_end).any(1)  # Other lanes tell nothing.
+            if leaves[0].ndim == 1 or not has_moved.any():  # A single number is not reused.
+                continue
+            if (at_end != after_reset)[has_moved].any():
+                self.is_done = True
+                continue
+            self._equal_lanes += has_moved.sum()
+            if self._equal_lanes > 1:  # One episode may well end where the next begins.
+                raise overwritten_final_obs(key)
+            self.is_done = False
+            return
+
+
+def overwritten_final_obs(key: Key) -> ValueError:
+    return ValueError(
+        f"info['final_obs'] holds the next episode's first {key!r}, since the env's reset has overwritten it; have the "
+        "env return a copy of its observation, or use NEXT_STEP autoreset"
+    )
 
 
 def has_one_object_per_lane(final_obs: Any) -> bool:

@@ -4,7 +4,6 @@ Lanes are chosen by masks and never by positions, which only the host could coun
 where each lane has a row at each step, nothing waits for the device.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -15,30 +14,21 @@ from torch import Tensor
 
 from ...core import timers
 from ...core.devices import send, send_floats
-from ...core.leaves import CPU, NUMPY_DTYPES, Key, as_tensor
+from ...core.leaves import CPU, NUMPY_DTYPES, Key, as_tensor, take_rows
 from ...core.steps import FLAGS
-from ..info import InfoWatch, VectorInfo, lookup, names_in_vector
+from ..info import InfoWatch, VectorInfo, lookup, lost_entry, names_in_vector
 from ..lanes import Lanes, TensorTracker
 from ..row_schema import RowSchema
 from ..spaces import TensorCodec, cast_tensor, checked_tensor, reward_shape, stack_frames, where_lanes
 from ..writer import FLAG_DTYPE, REWARD_DTYPE, StepColumns
 from .base import check_step_result
-from .kinds import AutoresetBackend, declares_autoreset_mode, has_one_object_per_lane
-
-_NO_FINAL_OBS = (
-    "env truncated an episode without info['final_obs'], so that row's next_obs repeats its obs, and its bootstrap is "
-    "only approximate. Give the observation before the reset there; in Isaac Lab, set cfg.compute_final_obs = True"
-)
-_FINAL_OBS_IS_OBS = (
-    "info['final_obs'] is the very tensor that env returns as obs, so it holds the next episode's first observation, "
-    "and bootstraps are wrong. Make the env clone it before it resets"
-)
+from .kinds import AutoresetBackend, FinalObsCheck, has_one_object_per_lane, maniskill_auto_reset, overwritten_final_obs
 
 
 def device_of(obs: Any) -> torch.device | None:
     """Returns the device of an observation that is made of tensors, or None for any other observation."""
-    while isinstance(obs, Mapping | tuple) and len(obs):
-        obs = next(iter(obs.values() if isinstance(obs, Mapping) else obs))
+    if isinstance(obs, Mapping | tuple):
+        return next(filter(None, map(device_of, obs.values() if isinstance(obs, Mapping) else obs)), None)
     return obs.device if isinstance(obs, Tensor) else None
 
 
@@ -73,17 +63,12 @@ class TensorEnvs(AutoresetBackend):
         lanes_may_wait = self.takes_filler_steps or self.schema.options.sync_reset
         self.tracker = TensorTracker(host.tracker, self.schema, lanes_may_wait)
         self.info_watch, self.reset_options = host.info_watch, host.reset_options
-        if not declares_autoreset_mode(self.env):
-            warnings.warn(
-                "env declares no autoreset mode, so it counts as NEXT_STEP. If it resets within the step, as most "
-                "simulators do, set env.unwrapped.autoreset_mode = AutoresetMode.SAME_STEP",
-                stacklevel=2,
-            )
         schema = self.schema
         self._device = device
         self._info = TensorInfo(self.env, schema, device)
         self._every_lane = torch.ones(schema.num_lanes, dtype=torch.bool, device=device)
         self._no_lane = ~self._every_lane
+        self._final_obs_check = FinalObsCheck(schema.obs_keys)
         if self.resets_within_step:
             schema.reserved = schema.reserved | {"final_obs_missing"}
         self._begin_all(obs, infos, seed)
@@ -104,8 +89,13 @@ class TensorEnvs(AutoresetBackend):
 
     def _reset_masked(self, mask: Tensor, seed: int | None, options: dict[str, Any]) -> None:
         seeds = {} if seed is None else {"seed": seed}
+        lanes = (
+            {"reset_mask": mask.clone()}
+            if maniskill_auto_reset(self.env) is None
+            else {"env_idx": mask.nonzero()[:, 0]}
+        )
         with timers.timed("env.reset"):
-            obs, infos = self.env.reset(**seeds, options={**options, "reset_mask": mask.clone()})
+            obs, infos = self.env.reset(**seeds, options={**options, **lanes})
         beginning = torch.zeros_like(mask) if self.schema.options.sync_reset else mask
         self.tracker.begin(beginning, self._copy_obs(obs, infos))
 
@@ -135,10 +125,13 @@ class TensorEnvs(AutoresetBackend):
             autoreset = ended
             final_obs = self._final_obs(reported, obs, infos)
             next_obs = [where_lanes(ended, final, leaf) for final, leaf in zip(final_obs, obs)]
-            if reported is None:
-                self._info.warn_if_any(truncated, _NO_FINAL_OBS)
-            elif _is_same_memory(reported, env_obs):
-                self._info.warn_if_any(ended, _FINAL_OBS_IS_OBS)
+            if reported is not None and _is_same_memory(reported, env_obs) and ended.any():
+                raise overwritten_final_obs("obs")
+            if reported is not None and ended.is_cpu and not self._final_obs_check.is_done and ended.any():
+                moments = self.tracker.last_obs, final_obs, obs
+                self._final_obs_check.look_at(
+                    *([take_rows(leaf, ended.nonzero()[:, 0]) for leaf in leaves] for leaves in moments)
+                )
             extras = extras | {"final_obs_missing": ended if reported is None else no_lane}
         elif reported is None:
             autoreset = None
@@ -216,7 +209,6 @@ class TensorInfo:
         if name is not None:
             self._action_keys = [("info", name, *leaf.route) for leaf in schema.actions.leaves]
         self._has_ended = _Latch(device)
-        self._latches: dict[str, _Latch | None] = {}  # By warning. It is None once that has been given.
         self._was_lost = {key: _Latch(device) for key in (*self._defaults, *self._action_keys)}
 
     def columns(self, infos: Any, autoreset: Tensor | None) -> list[Tensor]:
@@ -241,21 +233,12 @@ class TensorInfo:
         names = names_in_vector(infos) | names_in_vector(final_info)
         watch.note_step(names, self._schema.num_lanes, self._has_ended.update(ended))
 
-    def warn_if_any(self, lanes: Tensor, message: str) -> None:
-        """Gives the warning once, some steps after a mask of `lanes` has first held a True."""
-        if message not in self._latches:
-            self._latches[message] = _Latch(self._device)
-        latch = self._latches[message]
-        if latch is not None and latch.update(lanes):
-            self._latches[message] = None
-            warnings.warn(message, stacklevel=2)
-
     def _entry(self, key: Key, infos: Any, autoreset: Tensor | None, default: Tensor) -> Tensor:
         """Returns the step's own entry of the info, or else the `default`, which has a row for each lane."""
         if autoreset is not None and self._vector_info.may_lose(key, infos):
             _, present = lookup(infos, key)
             if self._was_lost[key].update(self._lanes_with_entry(autoreset, key, present)):
-                self._vector_info.report_loss(key)
+                raise lost_entry(key)
         column = default.clone(memory_format=torch.contiguous_format)
         for source, source_lanes in self._vector_info.sources(key, infos, autoreset, self._every_lane):
             value, present = lookup(source, key)

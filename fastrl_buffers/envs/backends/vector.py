@@ -1,16 +1,18 @@
 """The backend for a gymnasium vector env that returns numpy arrays. `kinds.py` explains the three modes."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from torch import Tensor
 
 from ...core import timers
-from ...core.leaves import Key, key_path
+from ...core.leaves import Key, as_array, key_path
+from ...core.private_apis import call_with_each_info
 from ..info import InfoWatch, VectorInfo, lookup, overwrite_actions
 from ..lanes import Lanes
 from ..options import Options
@@ -18,7 +20,7 @@ from ..row_schema import Extras, RowSchema
 from ..spaces import checked_array, reward_array, stack_frames
 from ..writer import StepColumns
 from .base import GymBackend, check_render_mode, check_step_result
-from .kinds import AutoresetBackend, autoreset_mode, has_one_object_per_lane, is_ale, is_pool
+from .kinds import AutoresetBackend, FinalObsCheck, autoreset_mode, has_one_object_per_lane, is_ale, is_pool
 from .pool import PoolEnvs
 from .tensor import TensorEnvs, device_of, takes_tensors
 
@@ -39,17 +41,21 @@ class VectorEnvs(AutoresetBackend):
 
         self._is_ale = is_ale(env)
         self._game_start: np.ndarray | None = None  # For ALE, the frame at which each lane's game began.
-        self._final_obs_checked = self._is_ale
-        self._guards: list[SyncGuard] = []
-        if isinstance(env.unwrapped, SyncVectorEnv) and (schema.info_keys() or self.resets_within_step):
-            self._guards = [SyncGuard(single, schema, self.info_watch) for single in env.unwrapped.envs]
+        self._gives_tensors = False  # Whether a wrapper makes tensors of the arrays in its info too.
+        self._final_obs_check = FinalObsCheck(schema.obs_keys)
+        self._final_obs_check.is_done = self._is_ale
+        self._guard: InfoGuard | None = None
+        if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv) and (
+            schema.info_keys() or self.resets_within_step
+        ):
+            self._guard = InfoGuard(schema, self.info_watch)
 
     # Stepping
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> Any:
         batch = self.schema.actions.nest(action)
         self._stepping = True
-        result = self._call_guarded(self.env.step, batch) if self._guards else self.env.step(batch)
+        result = self._call_guarded(self.env.step, batch) if self._guard else self.env.step(batch)
         self._stepping = False
         return result
 
@@ -58,6 +64,8 @@ class VectorEnvs(AutoresetBackend):
         options, count = schema.options, schema.num_lanes
 
         obs, reward, terminated, truncated, infos = check_step_result(result)
+        if self._gives_tensors:
+            infos = _with_arrays(infos)
         reads_info = options.info or options.action_from_info or options.action_mask or self.resets_within_step
         if reads_info and not isinstance(infos, Mapping):
             raise TypeError("env must give its info as one dict for all lanes; remove the wrapper DictInfoToList")
@@ -119,18 +127,12 @@ class VectorEnvs(AutoresetBackend):
         return extra_obs
 
     def _call_guarded(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """Calls the env's `step` or `reset`, with any guards in the place of its single envs."""
-        if not self._guards:
+        """Calls the env's `step` or `reset`. Any guard sees each single env's info before gymnasium merges them."""
+        if self._guard is None:
             return method(*arguments, **keywords)
-        self._final_obs_checked = True
         self._info.guarded = True
-        inner: Any = self.env.unwrapped
-        singles = inner.envs
-        try:
-            inner.envs = self._guards
-            return method(*arguments, **keywords)
-        finally:
-            inner.envs = singles
+        self._final_obs_check.is_done |= isinstance(self.env.unwrapped, SyncVectorEnv)
+        return call_with_each_info(self.env.unwrapped, self._guard, partial(method, *arguments, **keywords))
 
     # Resetting
 
@@ -145,6 +147,7 @@ class VectorEnvs(AutoresetBackend):
             ) from error
         if (successor := self._tensor_backend(obs, infos, seed)) is not None:
             return successor
+        infos = _with_arrays(infos)
         self._stepping = False
         self._finished[:] = False
         if self.reset_options is not None:
@@ -162,6 +165,7 @@ class VectorEnvs(AutoresetBackend):
     def _tensor_backend(self, obs: Any, infos: Any, seed: int | None) -> TensorEnvs | None:
         """Returns the backend that takes over if a reset of all lanes has shown that the env works on tensors."""
         device = device_of(obs)
+        self._gives_tensors = device is not None
         if device is None or self._is_ale or not takes_tensors(self.env):
             return None
         return TensorEnvs(self, device, obs, infos, seed)
@@ -170,7 +174,7 @@ class VectorEnvs(AutoresetBackend):
         seeds = {} if seed is None else {"seed": seed}
         with timers.timed("env.reset"):
             obs, infos = self._call_guarded(self.env.reset, **seeds, options={**options, "reset_mask": mask.copy()})
-        self._begin(mask, obs, infos)
+        self._begin(mask, obs, _with_arrays(infos))
 
     def _all_finished(self) -> bool:
         return bool(self._finished.all())
@@ -216,28 +220,12 @@ class VectorEnvs(AutoresetBackend):
             final_obs = [leaf[lanes] for leaf in codec.split(reported, len(mask))]
         obs = codec.copy_for_rows(obs)
         final_obs = codec.copy_for_rows(final_obs)
-        if not self._final_obs_checked:
-            self._check_final_obs(lanes, obs, final_obs)
+        if not self._final_obs_check.is_done:
+            previous, first = ([leaf[lanes] for leaf in leaves] for leaves in (self.tracker.last_obs, obs))
+            self._final_obs_check.look_at(previous, final_obs, first)
         for leaf, final in zip(obs, final_obs, strict=True):
             leaf[lanes] = final
         return obs
-
-    def _check_final_obs(self, lanes: np.ndarray, first_obs: list[np.ndarray], final_obs: list[np.ndarray]) -> None:
-        """Warns if the env's reset has overwritten the final observation, which only a `SyncGuard` can prevent.
-
-        That shows at the first end of an episode at which the observation changes, so later ends are not checked.
-        """
-        leaves = self.schema.observations.leaves
-        for leaf, previous, first, final in zip(leaves, self.tracker.last_obs, first_obs, final_obs):
-            if leaf.shape and not np.array_equal(previous[lanes], final):
-                self._final_obs_checked = True
-                if np.array_equal(first[lanes], final):
-                    warnings.warn(
-                        f"info['final_obs'] equals the next episode's first {leaf.key!r}. If the env reuses one array, "
-                        "SAME_STEP autoreset has overwritten it: make the env return copies, or use NEXT_STEP",
-                        stacklevel=2,
-                    )
-                    return
 
     # ALE's vector env. With `life_loss_info`, it reports a lost life as `terminated`, but plays on without a reset.
 
@@ -265,19 +253,22 @@ def vector_backend(env: VectorEnv[Any, Any, Any], options: Options) -> VectorEnv
     return PoolEnvs(env, options) if is_pool(env) else VectorEnvs(env, options)
 
 
-# SyncGuard: keeps a SyncVectorEnv from losing its envs' final observations and entries of their infos.
+def _with_arrays(infos: Any) -> Any:
+    """Returns a vector env's info with arrays in the place of its tensors."""
+    if isinstance(infos, Mapping):
+        return {name: _with_arrays(entry) for name, entry in infos.items()}
+    return as_array("info", infos) if isinstance(infos, Tensor) else infos
 
 
-class SyncGuard(gym.Wrapper[Any, Any, Any, Any]):
-    """Wraps one env of a SyncVectorEnv for the length of a step or a reset, and saves what that call would lose.
+class InfoGuard:
+    """Repairs one env's info before a SyncVectorEnv or an AsyncVectorEnv merges it with the others'.
 
-    A SyncVectorEnv keeps no copy of a final observation, which the env's reset may overwrite. It also stores each
-    entry of info in the dtype of the first env to report it. So one env's int cuts the others' floats down, a bool
-    does that to their ints, and a None becomes NaN or an error.
+    They store each entry in the dtype of the first env to report it. So one env's int cuts the others' floats down, a
+    bool does that to their ints, and a None becomes NaN or an error. A SyncVectorEnv also keeps no copy of a final
+    observation, which the env's reset may overwrite.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], schema: RowSchema, info_watch: InfoWatch) -> None:
-        super().__init__(env)
+    def __init__(self, schema: RowSchema, info_watch: InfoWatch) -> None:
         self._floats = [key for key, default in schema.info_defaults.items() if default.dtype.kind == "f"]
         self._ints = [key for key, default in schema.info_defaults.items() if default.dtype.kind in "iu"]
         name = schema.options.action_from_info
@@ -286,15 +277,12 @@ class SyncGuard(gym.Wrapper[Any, Any, Any, Any]):
         self._routes = [key_path(key)[1:] for key in schema.info_keys()]
         self._info_watch = info_watch
 
-    def reset(self, **options: Any) -> Any:
-        obs, info = self.env.reset(**options)
-        return obs, self._repaired(info)
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            obs = copy.deepcopy(obs)
-        return obs, reward, terminated, truncated, self._repaired(info)
+    def __call__(self, info: Any) -> Any:
+        if "final_info" in info:
+            info = {**info, "final_info": self._repaired(info["final_info"])}
+        if "final_obs" in info:
+            info = {**info, "final_obs": copy.deepcopy(info["final_obs"])}
+        return self._repaired(info)
 
     def _repaired(self, info: Any) -> Any:
         """Returns the info with each recorded entry in its column's kind of number, or left out if it is None."""

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ...core.leaves import as_array
 from ...core.pipe import State
 from ...core.rows import Rows
 from ..backends.base import Backend
-from ..backends.kinds import is_envpool
+from ..backends.kinds import is_envpool, is_pool
 from ..lanes import Lanes
 from ..policy_runner import PolicyRunner
 from ..scoring import Scoring, scoring_of
@@ -47,7 +48,6 @@ class EnvSaver:
     replays = False  # Whether the stepper must call `log_action` and `log_reward` at each step.
     replays_whole_run = False
     env_names: Sequence[EnvNames] = ({},)
-    _ignores_seeds = False
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.env_names = names_of(envs)
@@ -57,7 +57,8 @@ class EnvSaver:
         self._env_states = [EnvState(env) for env in envs]
         self._started = False  # Whether the envs have had their first reset.
         self.out_of_reach: list[str] = []  # What has state in other processes, which cannot be saved.
-        self._ignores_seeds = any(map(is_envpool, envs))
+        self._envpool = next((env.unwrapped for env in envs if is_envpool(env)), None)
+        self._extra_resets = 0  # The most that any of envpool's lanes has had, beyond one for each episode.
         if not self.replays:  # A replay rebuilds that state, or warns.
             self.out_of_reach = [name for env in envs for name in state_in_workers(env)]
 
@@ -82,7 +83,10 @@ class EnvSaver:
 
     def save(self, envs: Backend, runner: PolicyRunner, needs_reset: bool, next_seed: int | None) -> State:
         """Returns the part of a stepper's state that `restore` reads."""
-        return (runner.get_state() if self.replays else {"hidden": {}}) | {
+        state: State = runner.get_state() if self.replays else {"hidden": {}}
+        if self._envpool is not None:
+            state["envpool"] = {"seed": self._envpool.config["seed"], "extra_resets": self._extra_resets}
+        return state | {
             "episode_id": envs.tracker.next_episode_ids(),
             "replay": self.replays,
             "next_seed": next_seed,
@@ -97,6 +101,31 @@ class EnvSaver:
         return {"carried": [env_state.save(self._started) for env_state in self._env_states]}
 
     # Restoring
+
+    def require_fit(self, state: State) -> None:
+        """Raises, before anything is changed, if the envs cannot go on from this state."""
+        pool, seed = self._envpool, state.get("envpool", {}).get("seed")
+        if (
+            pool is not None
+            and is_pool(pool)
+            and not self._started
+            and state["steps"][0]
+            and pool.config["seed"] == seed
+        ):
+            raise ValueError(
+                f"envpool ignores reset(seed=), so with batch_size < num_envs it would play the episodes of "
+                f"seed={seed} again; give envpool.make another seed in each resumed run"
+            )
+
+    def _skip_played_episodes(self, state: State) -> None:
+        """envpool ignores `reset(seed=)`, so a new one is reset until it is past the starts that the run has had."""
+        assert self._envpool is not None
+        episode_ids = as_array("episode_id", state["episode_id"])
+        resets = state.get("envpool", {}).get("extra_resets", 0) + int(episode_ids.max()) + bool(state["steps"][0])
+        if not is_pool(self._envpool):
+            for _ in range(resets):
+                self._envpool.reset()
+            self._extra_resets = resets - int(episode_ids.min())
 
     def restore(
         self, state: State, envs: Backend, runner: PolicyRunner, reset_envs: ResetEnvs, fresh_seed: FreshSeed
@@ -122,11 +151,8 @@ class EnvSaver:
         note = _describe_failures(failed, schema.options.first_env_id) if failed else None
         if can_replay and len(failed) < len(lanes):
             return Restored(needs_reset=False, next_seed=None, restore_note=note)
-        if self._ignores_seeds and steps and not self._started:
-            note = note or (
-                "envpool ignores reset(seed=), so after this load it plays the episodes of its seed from the first "
-                "again; give envpool.make another seed in each resumed run"
-            )
+        if self._envpool is not None and not self._started and not can_replay:
+            self._skip_played_episodes(state)
         saved_just_before_a_reset = self.replays and state["replay"] and not can_replay  # So that reset is exact too.
         next_seed = state["next_seed"] if saved_just_before_a_reset else fresh_seed()
         return Restored(needs_reset=True, next_seed=next_seed, restore_note=note)

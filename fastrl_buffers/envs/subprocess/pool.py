@@ -10,7 +10,6 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import send_handle
 from time import monotonic
 from typing import IO, Any
 
@@ -82,20 +81,17 @@ class WorkerPool:
 
     def _start(self, number: int, lanes: slice) -> Worker:
         parent_end, worker_end = self._context.Pipe()
-        factories: Any = self._factories[lanes]
-        arguments = worker_end, CloudpickleWrapper(factories), self._options, lanes, int(self._rng.integers(2**32))
-        process = self._context.Process(target=serve, args=arguments, name=f"AsyncStepper-{number}", daemon=True)
-        worker = Worker(number, lanes, process, parent_end)
-        self.workers[number : number + 1] = [worker]  # Appends it, or replaces the worker of that number.
-        with worker_end:
-            try:
-                process.start()
-            except (pickle.PicklingError, TypeError) as error:
-                raise TypeError(
-                    f"env cannot be sent to a worker ({error}); make that object inside the factory"
-                ) from error
-        with suppress(ConnectionError):
-            send_handle(parent_end, self.memory.fileno(), process.pid)
+        # Whatever is large goes by a file that the worker inherits. To send it would wait until the worker had started.
+        with worker_end, open_memory() as recipe, _handle_of(recipe) as recipe_end, _handle_of(self.memory) as memory:
+            factories: Any = self._factories[lanes]
+            if self._context.get_start_method() != "fork":
+                _write_factories(factories, recipe)
+                factories = recipe_end
+            arguments = worker_end, memory, factories, self._options, lanes, int(self._rng.integers(2**32))
+            process = self._context.Process(target=serve, args=arguments, name=f"AsyncStepper-{number}", daemon=True)
+            worker = Worker(number, lanes, process, parent_end)
+            self.workers[number : number + 1] = [worker]  # Appends it, or replaces the worker of that number.
+            process.start()
         self._by_descriptor[parent_end.fileno()] = worker
         self._poller.register(parent_end, select.POLLIN)
         return worker
@@ -170,6 +166,19 @@ class WorkerPool:
         last = self._options.first_env_id + worker.lanes.stop - 1
         env_ids = f"{first} to {last}" if last > first else f"{first}"
         return f"worker {worker.number} (env_id {env_ids}, pid {worker.process.pid})"
+
+
+def _handle_of(file: IO[bytes]) -> Connection:
+    """Returns the file in the one form that every start method hands to a new process."""
+    return Connection(os.dup(file.fileno()))
+
+
+def _write_factories(factories: Any, file: IO[bytes]) -> None:
+    try:
+        pickle.dump(CloudpickleWrapper(factories), file)
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(f"env cannot be sent to a worker ({error}); make that object inside the factory") from error
+    file.seek(0)
 
 
 def _finalizer(owner: object, function: Callable[..., None], *arguments: Any) -> Callable[[], None]:

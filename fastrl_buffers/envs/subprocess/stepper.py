@@ -54,7 +54,6 @@ class AsyncStepper(Stepper):
     _fb_shown = ("num_envs", "num_workers", "steps")
     _fb_step_scope = "wait"
     _fb_backend: WorkerEnvs
-    _fb_saver: "WorkerEnvSaver"
 
     def __init__(
         self,
@@ -167,8 +166,6 @@ class AsyncStepper(Stepper):
 
     def reset(self, initial_state: State | None = None) -> None:
         """Begins new episodes after a break, and replaces the workers that have died or passed the timeout."""
-        if initial_state:
-            self._fb_saver.require_same_normalisers(initial_state["envs"])
         super().reset(initial_state)
         self._fb_backend.fault = None
         if initial_state:
@@ -198,7 +195,8 @@ class WorkerEnvSaver(EnvSaver):
             saved_envs |= {"normalisers": self._normalisers, "statistics": self._workers.statistics.copy()}
         return saved_envs
 
-    def require_same_normalisers(self, saved_envs: State) -> None:
+    def require_fit(self, state: State) -> None:
+        saved_envs = state["envs"]
         saved = saved_envs.get("normalisers")
         if saved and (saved != self._normalisers or saved_envs["statistics"].shape != self._workers.statistics.shape):
             raise ValueError(

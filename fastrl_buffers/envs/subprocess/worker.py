@@ -27,7 +27,6 @@ import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 from types import FrameType
 from typing import IO, Any, NamedTuple
 
@@ -102,13 +101,20 @@ def _padded_size(shape: Sequence[int], dtype: np.dtype) -> int:
 GRACE = 5.0  # The seconds that a worker has for closing its envs.
 
 
-def serve(connection: Connection, factories: Any, options: Options, lanes: slice, seed: int) -> None:
-    """Makes the envs of these lanes, and answers commands until the worker is terminated or the parent is gone."""
+def serve(
+    connection: Connection, memory: Connection, factories: Any, options: Options, lanes: slice, seed: int
+) -> None:
+    """Makes the envs of these lanes, and answers commands until the worker is terminated or the parent is gone.
+
+    `memory` stands for the file of the shared arrays. `factories` is a list, or stands for a file with its pickle.
+    """
     _set_up_process(seed)
     with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
-        memory = recv_handle(connection)
         try:
-            envs = SingleEnvs(make_envs(factories.fn, cleanup, options.render, _as_single_env), options)
+            if isinstance(factories, Connection):
+                with factories, open(factories.fileno(), "rb", closefd=False) as recipe:
+                    factories = pickle.load(recipe).fn
+            envs = SingleEnvs(make_envs(factories, cleanup, options.render, _as_single_env), options)
             normalisers = [Normalisers(env) for env in envs.envs]
             spaces = _by_value([spaces_of(env) for env in envs.envs])
             reports = [env_normalisers.report() for env_normalisers in normalisers]
@@ -122,7 +128,7 @@ def serve(connection: Connection, factories: Any, options: Options, lanes: slice
             connection.send_bytes(answer)
             command, argument, is_timed = pickle.loads(connection.recv_bytes())
             while command == "map":
-                shared = map_arrays(memory, argument, lanes)
+                shared = map_arrays(memory.fileno(), argument, lanes)
                 command, argument, is_timed = pickle.loads(connection.recv_bytes())
             clock = timers.Timers().start() if is_timed else None
             try:
