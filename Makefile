@@ -4,7 +4,7 @@ BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
 TORCH_INDEX ?=
 
-.PHONY: run test test-long test-lowest install notebook bench stress api cluster learn mujoco imitate lerobot
+.PHONY: run test test-long test-lowest install notebook bench stress api cluster learn mujoco atari imitate lerobot gpu
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -25,6 +25,11 @@ test-lowest:  ## Run `test`'s tests with each dependency at the lowest version t
 		| sed -n 's/^@//p' > .venv/lowest/constraints.txt
 	.venv/lowest/bin/pip install --constraint .venv/lowest/constraints.txt --editable '.[test]'
 	.venv/lowest/bin/pytest -n 2 -m 'not long'
+
+gpu: .venv/has-test  ## Run the tests and the benchmark that need CUDA, within eight minutes.
+	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA device")'
+	timeout 300 $(BIN)/pytest -n 4 -m device --hypothesis-profile=quick
+	timeout 150 $(BIN)/python -m benchmarks.simulator cuda
 
 install: .venv/has-all  ## Install every extra.
 	touch $(addprefix .venv/has-,core test notebook bench ray minari)
@@ -49,6 +54,9 @@ learn: .venv/has-ray  ## Train the examples with three seeds each.
 
 mujoco: .venv/has-bench  ## Train PPO on MuJoCo for a million steps, and time it beside SB3.
 	$(BIN)/python -m benchmarks.on_policy
+
+atari: .venv/has-test  ## Train Data-Efficient Rainbow on two games for 100,000 steps.
+	$(BIN)/python -m benchmarks.learn games
 
 imitate: .venv/has-minari  ## Train with GAIL, VAIL, curiosity and cloning, with three seeds each.
 	$(BIN)/python -m benchmarks.imitation

@@ -44,6 +44,14 @@ def apex() -> None:
         table.row(machine, each, verdict, f"{(time.perf_counter() - start) / 5:.0f}")
 
 
+def games() -> None:
+    """One seed takes half an hour, so this runs only when it is named."""
+    table = Table("The score of 50 episodes after 100,000 steps", ("game", "seed 0", "floor"))
+    for game, floor in (("MsPacman", 800), ("RoadRunner", 4000)):
+        score = train("atari", f"ALE/{game}-v5", 100_000, 0)
+        table.row(game, f"{score:,.0f}", Table.verdict(f"{floor:,}", score >= floor))
+
+
 def main() -> None:
     table = Table("Evaluation return", ("example", "env", "steps", "seeds 0, 1, 2", "median", "floor", "seconds a run"))
     for example, env, steps, floor in (run for run in RUNS if run[0] in sys.argv or not sys.argv[1:]):
@@ -55,6 +63,8 @@ def main() -> None:
         table.row(example, env, f"{steps:,}", each, f"{median:.0f}", verdict, f"{seconds:.0f}")
     if "apex" in sys.argv or not sys.argv[1:]:
         apex()
+    if "games" in sys.argv:
+        games()
     sys.exit(Table.failed)
 
 

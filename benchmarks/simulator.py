@@ -5,8 +5,9 @@ at truncations, and hand out 5 epochs of 4 minibatches. Nothing is learned, whic
 It runs on the CPU, and on CUDA if there is one.
 """
 
+import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -111,9 +112,9 @@ def run(batches: Any, device: str) -> None:
         torch.cuda.synchronize()
 
 
-def main() -> None:
+def main(devices: Sequence[str] = ()) -> None:
     table = Table("Microseconds for a rollout and its minibatches", ("job", "ours", "peer", "ratio", "ceiling"))
-    for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
+    for device in devices or ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
         for name, widths in (("a linear policy", ()), ("MLPs of 128×3", (128, 128, 128))):
             agent = Agent(widths).to(device)
             check(agent, device)
@@ -124,4 +125,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])
+    sys.exit(Table.failed)

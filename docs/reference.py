@@ -11,8 +11,9 @@ from fastrl_buffers.core.settings import Setting
 PAGE = Path(__file__).with_name("api.md")
 TOPICS = {  # Each topic's public names, in the order of the page.
     "Pipes": "Pipe Rows Want Spec",
-    "Stepping envs": "GymStepper AsyncStepper MultiAgentStepper Recorder ActionLimits EpisodeStats evaluate",
-    "Reshaping a stream": "Interleave concat FrameSkip NanGuard Unroller Minibatcher RandomShift Prefetch",
+    "Stepping envs": "GymStepper AsyncStepper MultiAgentStepper Recorder ActionLimits",
+    "Scores and logging": "EpisodeStats evaluate scalars write_scalars Progress",
+    "Reshaping a stream": "Interleave concat FrameSkip EpisodicLife NanGuard Unroller Minibatcher RandomShift Prefetch",
     "Returns and advantages": "StepMerger first_last AdvantageBuffer Returns gae lambda_returns vtrace retrace",
     "Normalising": "Normalizer UpdateNormalizer ScaleRewards",
     "Buffers": "ReplayBuffer Mixer Table",
@@ -23,7 +24,7 @@ TOPICS = {  # Each topic's public names, in the order of the page.
     "Reward signals and imitation": "RewardSignals RewardSignal Extrinsic Curiosity GAIL Cloning",
     "Checkpoints": "save load open_buffer Checkpointer",
     "Ray": "RayStepper ShardedBuffer RayReplay RateLimiter",
-    "Diagnostics": "audit view_episode plot_returns plot_values write_scalars Timers timed",
+    "Diagnostics": "audit view_episode plot_returns plot_values Timers timed",
     "Adapters": "to_torchrl from_torchrl",
 }
 FOR_THE_PACKAGE = {  # Members that users neither call nor override.

@@ -171,8 +171,7 @@ def _check_fallback(name: str, value: Any) -> Sampler:
 class OnlineQueue(Sampler):
     """Gives each start once as it becomes eligible, oldest first, and fills the rest of a batch from `fallback`.
 
-    That is DreamerV3's sampling (Hafner et al., 2023). `fallback` is any other sampler, by default `Uniform()`. Starts
-    from the queue come first, and have the `weight` 1.
+    `fallback` is any other sampler, by default `Uniform()`. Starts from the queue come first, and have the `weight` 1.
     """
 
     fallback = Setting(_check_fallback, fixed=True)

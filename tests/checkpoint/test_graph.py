@@ -168,7 +168,7 @@ def test_a_failed_load_takes_nothing_from_a_generator(tmp_path):
 
 
 @pytest.mark.parametrize("resume", ["restart", "replay"])
-def test_an_env_whose_load_state_dict_raises_starts_a_new_episode_and_a_modules_methods_are_ignored(resume, tmp_path):
+def test_an_env_whose_load_state_dict_raises_is_refused_and_a_modules_methods_are_ignored(resume, tmp_path):
     class Faulty(gym.Wrapper):
         state_dict, load_state_dict = lambda self: 1, lambda self, state: 1 / 0
 
@@ -180,9 +180,8 @@ def test_an_env_whose_load_state_dict_raises_starts_a_new_episode_and_a_modules_
 
     next(pipe := build())
     fb.save(pipe, tmp_path)
-    with pytest.warns(UserWarning, match="ZeroDivisionError"):
-        fb.load(fresh := build(), tmp_path)
-    assert next(fresh)["episode_id"].tolist() == [1, 1]
+    with pytest.raises(ValueError, match=r"could not take their saved state \(ZeroDivisionError"):
+        fb.load(build(), tmp_path)
 
 
 def test_another_discrete_space_is_refused(tmp_path):

@@ -68,8 +68,9 @@ def test_a_buffer_that_has_wrapped_is_written_with_or_without_its_partial_episod
 def test_an_episode_is_cut_where_next_obs_is_not_the_next_obs(write, read, tmp_path):
     rows = episode([1] * 4, "terminated")
     rows[1]["next_obs"] = 99.0
-    with pytest.warns(UserWarning, match="'next_obs' at step_id 1"):
-        write(to_items(rows), tmp_path)
+    with pytest.raises(ValueError, match=r"'next_obs' at step_id 1 .* pass partial=True"):
+        write(to_items(rows), tmp_path, partial=False)
+    write(to_items(rows), tmp_path, partial=True)
     assert [item["next_obs"].tolist() for item in read(tmp_path)] == [[1, 99], [3, 4]]
 
 

@@ -347,7 +347,7 @@ def test_the_processes_of_a_crashed_env_go_with_it(tmp_path):
     assert gone([int((tmp_path / "pid").read_text())], 10)
 
 
-@pytest.mark.parametrize("where", ["send_handle", "map", "reset"])
+@pytest.mark.parametrize("where", ["_handle_of", "map", "reset"])
 def test_ctrl_c_while_a_worker_is_replaced_loses_no_process(where):
     def interrupt(frame, event, argument):
         if where == (frame.f_locals["command"] if frame.f_code.co_name == "send" else frame.f_code.co_name):

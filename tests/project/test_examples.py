@@ -81,20 +81,19 @@ def test_sac_learns_with_and_without_offline_rows(run, offline):
     assert run("sac", "--env", "fastrl/Walk-v0", "--steps", 1500, "--offline", offline) > -1.4
 
 
-def test_atari_ends_episodes_at_lost_lives_and_clips_rewards_but_reports_true_scores():
+def test_atari_ends_episodes_at_lost_lives_but_reports_true_scores():
     gym.register_envs(ale_py)
     envs, games = atari.make_envs("ALE/SpaceInvaders-v5", 1), []
     stats = fb.EpisodeStats(fb.GymStepper(envs, seed=0, max_steps=1200, info={"lives": 0}), games.append)
-    rows = torch.cat(list(atari.LivesAndClippedRewards(stats)))
+    rows = torch.cat(list(fb.EpisodicLife(stats)))
     first_game = rows[rows["episode_id"] == 0]
     assert first_game["info", "lives"][first_game["terminated"]].tolist() == [2, 1, 0]
-    assert set(rows["reward"].tolist()) == {0, 1}
-    assert games[0]["return"] > 5 * first_game["reward"].sum() > 0  # The cheapest invader is worth 5.
+    assert games[0]["return"] == first_game["reward"].sum() >= 5 * first_game["reward"].count_nonzero() > 0
 
 
 @pytest.mark.long
 def test_atari_learns_to_catch(run):
-    assert run("atari", "--env", "Catch-v0", "--steps", 8000) > 30  # Random actions score 2.
+    assert run("atari", "--env", "Catch-v0", "--steps", 5000) > 30  # Random actions score 2.
 
 
 @pytest.mark.long

@@ -112,6 +112,7 @@ def test_prefetch_works_under_its_consumers_autocast():
         assert {next(ahead)["x"].dtype for _ in range(4)} == {torch.bfloat16}
 
 
+@needs_device
 @cuda
 def test_prefetch_works_on_its_consumers_stream():
     streams = []
@@ -124,6 +125,7 @@ def test_prefetch_works_on_its_consumers_stream():
                 assert streams[-1] == stream
 
 
+@needs_device
 @cuda
 @pytest.mark.parametrize("storage_device", ["cpu", "cuda"])
 def test_a_source_may_be_overwritten_as_soon_as_it_is_sent(storage_device):

@@ -149,6 +149,15 @@ def two_branches():
     return fb.Interleave([fb.StepMerger(usual, 2), fb.StepMerger(rare, 2)])
 
 
+def with_lives():
+    return [item.set(("info", "lives"), 9 - item["step_id"] // 2) for item in items()]
+
+
+def tracked_scale():
+    scaler = fb.ScaleRewards(stepper(), track_only=True)
+    return fb.ExperienceReplay(scaler, fb.ReplayBuffer(40, seed=0), 3, steps_per_batch=4).map(scaler.apply)
+
+
 def without_ids(stage):
     return lambda: stage(items(IDS))
 
@@ -187,6 +196,9 @@ GRAPHS |= {
     "own parts": lambda: replay(sampler=ByError(), unit=Pairs(), table=RowByRow),
     "map and filter": partial(on_policy, lambda source: source.map(halved).filter(lambda item: item["step_id"] != 3)),
     "demux": two_branches,
+    "lives": lambda: fb.Progress(fb.EpisodicLife(fb.EpisodeStats(with_lives(), info=["lives"]))),
+    "tracked scale": tracked_scale,
+    "missing final observations": lambda: fb.StepMerger(fb.read_arrays(FLAT), 2),
     "mixed epochs": mixed_epochs,
     "compressed": partial(replay, frames, compress=True),
     "jpeg": partial(replay, frames, compress="jpeg"),

@@ -61,9 +61,12 @@ UNITS = {
     "crossing": sequences(4, burn_in=1, cross_episodes=True, pad=True),
     "ends": sequences(2, prioritize_ends=True),
     "episodes": (fb.Episodes(2), partial(reference.whole_episodes, min_length=2)),
-    "hindsight": (fb.Hindsight(goal_distance, strategy="final", ratio=1), partial(reference.sequences, length=1)),
+    "hindsight": (
+        fb.Hindsight(goal_distance, compute_terminated=False, strategy="final", ratio=1),
+        partial(reference.sequences, length=1),
+    ),
     "hindsight2": (
-        fb.Hindsight(goal_distance, strategy="final", ratio=1, length=2),
+        fb.Hindsight(goal_distance, compute_terminated=False, strategy="final", ratio=1, length=2),
         partial(reference.sequences, length=2),
     ),
     "n-step": (fb.NStep(3, 0.5), partial(reference.sequences, length=3, pad=True)),

@@ -146,7 +146,13 @@ class EnvSaver:
         except Exception as error:
             failed = dict.fromkeys(lanes, f"taking its state raised {error!r}")
         if not can_replay or len(failed) == len(lanes):
-            self.load_lasting_state(saved_envs)
+            try:
+                self.load_lasting_state(saved_envs)
+            except Exception as error:
+                raise ValueError(
+                    f"the envs could not take their saved state ({error!r}); build them and their wrappers as they "
+                    "were, and have each load_state_dict take what its state_dict gave"
+                ) from error
 
         note = _describe_failures(failed, schema.options.first_env_id) if failed else None
         if can_replay and len(failed) < len(lanes):
