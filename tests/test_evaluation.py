@@ -157,15 +157,15 @@ def test_modules_and_global_generators_are_left_as_they_were(form):
 @pytest.mark.parametrize("given", ["env", "factory", "stepper"])
 def test_a_training_run_on_the_same_env_goes_on_behind_a_break(given):
     env = NormalizeObservation(inner := Counting(9))
-    stats = fb.EpisodeStats(stepper := fb.GymStepper(env, seed=0, max_steps=12))
+    stats = fb.EpisodeStats(stepper := fb.GymStepper(env, seed=0, max_steps=21))
     before = [next(stats) for _ in range(3)]
     count = env.obs_rms.count
     for _ in range(2):
         fb.evaluate({"env": env, "factory": lambda: env, "stepper": stepper}[given], episodes=2)
     assert (env.obs_rms.count, stepper.steps, inner.closes) == (count, 3, 0)
     rows = torch.cat([*before, *stats])
-    assert rows["step_id"].tolist() == [0, 1, 2, *range(9)]
-    assert list(stats.lengths) == [9]
+    assert rows["step_id"].tolist() == [0, 1, 2, *range(9), *range(9)]
+    assert list(stats.lengths) == [9, 9]
 
 
 def test_two_steppers_on_one_env_splice_no_false_step():

@@ -69,9 +69,9 @@ def test_nested_observations_keep_their_form(device):
     obs = torch.cat(list(fb.GymStepper(lambda: Echo(NESTED), max_steps=50, device=device)))["obs"]
     norm.update(obs)
     result = norm(obs.set("other", torch.full((50,), 99, device=device))).cpu()
-    for key in (("a", "b"), ("t", "0"), ("t", "1")):
-        close(norm[key].mean.cpu(), obs[key].cpu().double().mean(0))
-        close(result[key].std(0, correction=0), torch.ones(result[key].shape[1:]))
+    close(norm["a", "b"].mean.cpu(), obs["a", "b"].cpu().double().mean(0))
+    close(result["a", "b"].std(0, correction=0), torch.ones(2))
+    close(result["t"].to_dict(), obs["t"].cpu().to_dict())  # These are discrete.
     assert (result["other"] == 99).all()
     plain = norm({"t": (obs["t", "0"], obs["t", "1"])})
     close(plain["t"][1].cpu(), result["t", "1"])
@@ -147,3 +147,20 @@ def test_padding_is_not_fed_and_a_nan_is_named_by_the_stages_key():
     with pytest.raises(ValueError, match="'reward' has a NaN"):
         list(pipe)
     assert (len(list(pipe)), norm.count, norm.mean) == (1, 7, 4.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_agent_of_16_bits_keeps_exact_statistics(dtype):
+    agent, rows = torch.nn.Sequential(fb.Normalizer((2,)), torch.nn.Linear(2, 1)), 1000 + torch.randn(99, 2)
+    agent[0].update(rows)
+    wanted = agent[0](rows).to(dtype)
+    agent.to(dtype)
+    close(agent[0].mean, rows.double().mean(0))
+    close(agent[0](rows), wanted)
+    assert agent(rows).dtype is dtype
+
+
+def test_a_discrete_leaf_that_a_saved_model_has_standardised_stays_so():
+    norm = fb.Normalizer(spaces.Discrete(9))
+    norm.load_state_dict({"mean": torch.tensor(4.0), "var": torch.tensor(4.0), "count": torch.tensor(10)})
+    assert norm(torch.tensor([8])).tolist() == [2]

@@ -14,14 +14,14 @@ from ..core.steps import IDS, StepReader, find_jumps, marks_of, next_key
 from ..kernels import lanes
 from .base_reader import Episode
 from .round_trip_notes import STORABLE_DTYPES
-from .single_pass import BATCH_BYTES, iterate_once
+from .single_pass import BATCH_BYTES
 
 BATCH_ITEMS = 256  # At most this many items are sorted at once.
 Leaves = dict[Key, np.ndarray]
 
 
 class EpisodeSorter:
-    """Yields the episodes of `steps` in the order in which they end. It holds only those that are under way.
+    """Yields the episodes of `items` in the order in which they end. It holds only those that are under way.
 
     `layout` describes the rows without their ids. `obs_keys` are the keys that a format stores as T+1 values an
     episode, in place of both `x` and `next_x`.
@@ -32,7 +32,7 @@ class EpisodeSorter:
         partial: Whether to keep episodes that lack their start or their end.
     """
 
-    def __init__(self, owner: str, steps: Any, obs_names: Sequence[str], partial: bool, progress: bool | None) -> None:
+    def __init__(self, owner: str, items: Iterator[Any], obs_names: Sequence[str], partial: bool) -> None:
         self._owner = owner
         self._keeps_partial = check_bool("partial", partial)
         self._reader = StepReader(
@@ -40,7 +40,7 @@ class EpisodeSorter:
             needs=("obs", "next_obs", "action", "reward"),
             remedy_if_merged="write the steps before the StepMerger",
         )
-        self._items = iterate_once("steps", steps, owner, progress)
+        self._items = items
         self._pieces_by_lane: dict[int, list[Leaves]] = {}  # Of the episodes that are under way.
         self._last_marks = np.empty(0, lanes.MARK)  # The last row of each of those episodes.
 

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,12 @@ def fill(
     converter = _Converter(rename, keys, like, defaults)
     if buffer is not None and source_rows:
         _require_room(buffer, source_rows, 0)
+    with closing(items):
+        return _add_all(source, items, buffer, converter)
 
+
+def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Converter") -> ReplayBuffer:
+    source_rows = known_row_count(source)
     holds_no_dataset = source_rows is None and not readers_of(source) and not (buffer and len(buffer))
 
     read, added, task_changes = 0, 0, None
@@ -108,9 +114,9 @@ def fill(
     if buffer is None:
         buffer = ReplayBuffer(source_rows or 1)
     if not read:
-        warnings.warn("source gave no rows; a pipe that has ended needs reset()", stacklevel=2)
+        warnings.warn("source gave no rows; a pipe that has ended needs reset()", stacklevel=3)
     if added > buffer.capacity:
-        warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=2)
+        warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=3)
     return buffer
 
 

@@ -1,6 +1,6 @@
 """Iterates once over a finite source or a buffer, with a progress bar, and finds out what is known of a source."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -19,6 +19,7 @@ from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.
 _SECONDS_BEFORE_BAR = 2
+Items = Generator[Any, None, None]
 
 
 def _is_stepper(node: object) -> bool:
@@ -64,8 +65,10 @@ def known_row_count(source: object) -> int | None:
     return getattr(source, "rows", None) if isinstance(source, Dataset | JoinedSources) else None
 
 
-def iterate_once(name: str, source: Any, label: str, progress: bool | None, takes_all: bool = True) -> Iterator[Any]:
+def iterate_once(name: str, source: Any, label: str, progress: bool | None, takes_all: bool = True) -> Items:
     """Returns an iterator over the items of a pipe, an iterable, a single TensorDict or a buffer.
+
+    Close it, or an exception in the caller would leave its progress bar on the screen.
 
     Args:
         name: The caller's name for the argument `source`, for error messages.
@@ -120,7 +123,7 @@ def progress_bar(label: str, rows: int | None, progress: bool | None) -> Bar:
     return Bar(unit="row", total=rows, desc=label, delay=delay, disable=hidden, miniters=1)
 
 
-def _with_bar(items: Iterable[Any], label: str, rows: int | None, progress: bool | None) -> Iterator[Any]:
+def _with_bar(items: Iterable[Any], label: str, rows: int | None, progress: bool | None) -> Items:
     with progress_bar(label, rows, progress) as bar:
         for item in items:
             yield item

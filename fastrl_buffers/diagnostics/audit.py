@@ -1,5 +1,6 @@
 """`audit` looks for faults in a stream of steps, and reports each with its likely cause and its fix."""
 
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,7 +78,8 @@ def audit(source: Any, max_steps: int | None = 10_000) -> Report:
     """
     if max_steps is not None:
         max_steps = check_int("max_steps", max_steps)
-    scan = StepScan(iterate_once("source", source, "audit", None, takes_all=max_steps is None), max_steps)
+    with closing(iterate_once("source", source, "audit", None, takes_all=max_steps is None)) as items:
+        scan = StepScan(items, max_steps)
     summary = _summary(scan)
 
     has_obs = "obs" in scan.columns

@@ -77,7 +77,7 @@ class ActionLimits(HasSettings):
 
 
 def check_limits(name: str, limits: ActionLimits | bool | None) -> ActionLimits | bool | None:
-    if not isinstance(limits, ActionLimits | bool | None):
+    if not (limits is False or isinstance(limits, ActionLimits | None)):
         raise TypeError(f"{name} must be an ActionLimits, or False to clip nothing, not {limits!r}")
     return limits
 

@@ -8,7 +8,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from ..core.graph import graph_of
-from ..core.pipe import Pipe
+from ..core.pipe import Pipe, State
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting
 from ..system.bars import Bar
@@ -83,6 +83,12 @@ class Progress(Pipe):
             self._draw()
             self._bar.close()
             self._bar = None
+
+    def get_state(self) -> State:
+        return self.source.state_dict()
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(None if initial_state is None else {"source": initial_state})
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes a bar of its own."""

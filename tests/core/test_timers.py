@@ -47,7 +47,7 @@ def test_timers_record_a_tree_of_totals_counts_and_self_times(wait, tmp_path):
     written = json.loads((tmp_path / "timers.json").read_text("utf-8"))
     children = timers.to_dict()["children"]
     assert written == {"name": "root", "total": 14, "count": 1, "self": 4, "is_parallel": False, "children": children}
-    assert str(timers).splitlines()[2].split() == ["outer", "2", "10.000", "6.000", "42.9", "5,000,000.0"]
+    assert str(timers).splitlines()[2].split() == ["outer", "2", "10.000", "6.000", "42.9", "5,000,000"]
 
 
 def test_exceptions_and_abandoned_scopes_leave_the_tree_right(wait):

@@ -169,3 +169,17 @@ def test_overwrite_spares_a_folder_with_more_than_a_dataset(marker, tmp_path):
 def test_an_endless_stepper_is_refused_behind_our_stages(write, read, tmp_path):
     with pytest.raises(ValueError, match="this GymStepper does not"):
         write(fb.EpisodeStats(fb.GymStepper("CartPole-v1")), tmp_path / "set")
+
+
+@writers
+def test_an_interrupted_write_takes_its_bar_off_the_screen(write, read, tmp_path, monkeypatch, capsys):
+    def interrupt(parts):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(episode_sorter, "BATCH_ITEMS", 1)
+    monkeypatch.setattr(episode_sorter, "_join_and_clear", interrupt)
+    with pytest.raises(KeyboardInterrupt) as caught:  # Like a notebook, it keeps the traceback.
+        write(varied().split(2), tmp_path, progress=True)
+    *_, drawn, erased, rest = capsys.readouterr().err.split("\r")
+    assert caught.traceback
+    assert (drawn[:6], erased.strip(), rest) == ("write_", "", "")

@@ -83,7 +83,7 @@ def test_a_buffer_shows_keys_bytes_fill_episodes_and_priorities():
         assert part in text
     buffer.close()
     assert "closed" in Page(buffer).text
-    assert "source 1: 67% of a batch" in Page(mixed().buffer).text
+    assert "source 1: 100% of a batch, and 67% once all can be sampled" in Page(mixed().buffer).text
 
 
 def test_the_viewer_has_each_step_of_one_episode_with_its_frame():

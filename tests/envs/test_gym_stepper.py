@@ -112,9 +112,9 @@ def test_the_mode_of_a_wrapped_env_survives_shared_metadata():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_final_obs_that_a_worker_overwrote_is_reported():
-    env = gym.vector.AsyncVectorEnv([Counting], autoreset_mode=AutoresetMode.SAME_STEP)
-    with fb.GymStepper(env, max_steps=2) as stepper, pytest.warns(UserWarning, match="make the env return copies"):
+def test_a_final_obs_that_a_worker_overwrote_is_refused():
+    env = gym.vector.AsyncVectorEnv([Counting] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+    with fb.GymStepper(env, max_steps=4) as stepper, pytest.raises(ValueError, match="have the env return a copy"):
         list(stepper)
     with fb.GymStepper(VECTORS["async-SAME_STEP"]([Counting]), max_steps=2) as stepper:
         assert pairs(to_rows(stepper)) == [(10, 11), (11, 12)]
@@ -130,11 +130,10 @@ def test_a_vector_wrappers_episode_statistics_reach_the_last_rows(mode):
 def test_an_int_in_one_lanes_info_does_not_cut_down_the_floats_of_others():
     """FrozenLake reports `prob` as the int 1 at a reset, and as 1/3 at a step."""
     options = {"info": {"prob": -1.0}, "max_steps": 200, "seed": 0}
-    rows = to_rows(fb.GymStepper(gym.make_vec("FrozenLake-v1", 4, "sync"), **options))
-    assert [row["info", "prob"] for row in rows] == pytest.approx([1 / 3] * len(rows))
-    with fb.GymStepper(gym.make_vec("FrozenLake-v1", 2, "async"), **options) as stepper:  # noqa: SIM117
-        with pytest.warns(UserWarning, match="'prob'.* now as ints"):
-            list(stepper)
+    for mode in ("sync", "async"):
+        with fb.GymStepper(gym.make_vec("FrozenLake-v1", 3, mode), **options) as stepper:
+            rows = to_rows(stepper)
+        assert [row["info", "prob"] for row in rows] == pytest.approx([1 / 3] * len(rows))
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", gym.spec("CartPole-v1"), partial(gym.make, "CartPole-v1")])
@@ -235,3 +234,11 @@ def test_a_subclass_may_use_everyday_private_names(name):
     stepper = Curriculum("CartPole-v1", seed=0)
     assert rows(stepper) == rows(fb.GymStepper("CartPole-v1", seed=0))
     assert getattr(stepper, name) == "mine"
+
+
+@pytest.mark.parametrize(("options", "paid_for"), [({}, 2), ({"limits": False}, 9)])
+def test_the_env_gets_a_clipped_action_and_the_row_keeps_the_policys(options, paid_for):
+    env, taken = gym.make("Pendulum-v1"), []
+    env = gym.wrappers.TransformAction(env, lambda action: taken.append(action.item()) or action, env.action_space)
+    assert next(fb.GymStepper(env, lambda obs: [[9.0]], **options))["action"].item() == 9
+    assert taken == [paid_for]

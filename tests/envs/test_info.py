@@ -1,7 +1,7 @@
-"""An entry of info is the step's own value, on every kind of env, or a warning says why it cannot be."""
+"""An entry of info is the step's own value, on every kind of env, or an error says why it cannot be."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 
@@ -23,11 +23,8 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastrl_buffers")
 SAME_STEP = AutoresetMode.SAME_STEP
 
 
-@contextmanager
-def one_warning(text):
-    with pytest.warns(UserWarning, match=text) as caught:
-        yield
-    assert len([each for each in caught if "fastrl_buffers" in each.filename]) == 1
+def refused(text):
+    return pytest.raises(ValueError, match=text)
 
 
 class Reporting(Counting):
@@ -64,8 +61,8 @@ def test_ale_loses_the_last_lives_under_same_step_autoreset_and_next_step_keeps_
         with fb.GymStepper(env, lambda obs: [1], seed=0, max_steps=300, info={"lives": -1}) as stepper:
             return [int(item["info", "lives"]) for item in stepper if item["terminated"]]
 
-    with one_warning("'lives'.* is lost on each episode's last row.*Use NEXT_STEP"):
-        assert last_lives(SAME_STEP) == [-1, -1]
+    with refused("'lives'.* is lost on each episode's last row.*use NEXT_STEP"):
+        last_lives(SAME_STEP)
     assert last_lives(AutoresetMode.NEXT_STEP) == [0, 0]
 
 
@@ -79,7 +76,7 @@ def test_an_entry_that_a_vector_wrapper_adds_is_reported_as_lost(run, options):
             *results, info = self.env.step(action)
             return *results, info | {"bonus": np.array([1]), "_bonus": np.array([True])}
 
-    with one_warning("'bonus'.* is lost"):
+    with refused("'bonus'.* is lost"):
         run(Bonus(SyncVectorEnv([partial(Reporting, {})], autoreset_mode=SAME_STEP)), 6, **options)
 
 
@@ -96,7 +93,7 @@ def test_a_tensor_env_whose_final_info_lacks_an_entry_is_reported_without_a_wait
     stepper = fb.GymStepper(env, info={"t": -1})
     list(islice(stepper, 3))  # No episode has ended, so nothing is lost yet.
     stepper = copy.deepcopy(stepper) if device == "cpu" and final_info else stepper
-    with one_warning("'t'.* is lost"), no_waiting(device):
+    with refused("'t'.* is lost"), nullcontext() if device == "cpu" else no_waiting(device):
         list(islice(stepper, 100))
 
 
@@ -126,18 +123,20 @@ def test_a_none_in_a_sync_vector_env_leaves_the_policys_action():
     assert next(fb.GymStepper(env, lambda obs: [1, 1], action_from_info="taken"))["action"].tolist() == [2, 1]
 
 
-@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
-def test_a_none_that_gymnasium_has_merged_gives_the_default_or_a_warning(kind):
+def test_a_none_in_an_async_vector_env_gives_the_default():
+    env = AsyncVectorEnv([partial(Reporting, {"x": value}) for value in (2.5, None)])
+    with fb.GymStepper(env, info={"x": 0.0}, max_steps=4) as stepper:
+        assert column(list(stepper), ("info", "x")) == [2.5, 0] * 2
+
+
+def test_a_none_that_gymnasium_has_merged_for_a_recorder_gives_the_default_or_an_error():
     def run(*values, default=0.0):
-        env = kind([partial(Reporting, {"x": value}) for value in values])
-        if kind is SyncVectorEnv:
-            return column(recorded(env, 4, info={"x": default}), ("info", "x"))
-        with fb.GymStepper(env, info={"x": default}, max_steps=4) as stepper:
-            return column(list(stepper), ("info", "x"))
+        env = SyncVectorEnv([partial(Reporting, {"x": value}) for value in values])
+        return column(recorded(env, 4, info={"x": default}), ("info", "x"))
 
     assert run(None, 2.5) == [0, 2.5] * 2
-    with one_warning("'x'.* holds nan.*leave the entry out"):
-        np.testing.assert_equal(run(2.5, None), [2.5, np.nan] * 2)
+    with refused("'x'.* holds nan.*leave the entry out"):
+        run(2.5, None)
     np.testing.assert_equal(run(2.5, None, default=np.nan), [2.5, np.nan] * 2)
 
 
@@ -194,14 +193,15 @@ steppers = pytest.mark.parametrize("make", STEPPERS.values(), ids=STEPPERS)
 
 
 @steppers
-def test_names_that_never_appear_get_one_warning_with_those_that_did(make):
-    info = {"t": 0, "tt": 0, "only_at_reset": 0, "score": {"final": 0.0, "last": 0.0}}
-    with make([partial(Counting, 50)] * 2, info=info, action_from_info="taken", max_steps=2200) as stepper:
-        while stepper.steps < 1990:
+def test_a_misspelt_name_raises_when_an_episode_ends_and_a_rare_one_does_not(make):
+    factories = [partial(Reporting, {"success": 1}, 5)] * 2
+    with make(factories, info={"sucess": 0}) as stepper:
+        while stepper.steps < 6:
             next(stepper)
-        missing = r"had 'only_at_reset', 'taken', 'tt', \('score', 'last'\) in 2,000 steps"
-        with one_warning(missing + r".*did appear: 'score', 't', \('score', 'final'\)\. "):
-            list(stepper)
+        with refused("had 'sucess' in .* but 'success' has come"):
+            list(islice(stepper, 9))
+    with make(factories, info={"crashed": -1}, max_steps=30) as stepper:
+        assert set(column(list(stepper), ("info", "crashed"))) == {-1}
 
 
 @steppers
@@ -220,39 +220,30 @@ def test_a_name_that_comes_at_the_end_of_a_long_episode_is_waited_for(make):
 
 @pytest.mark.long
 def test_an_episode_that_never_ends_is_not_waited_for_for_ever():
-    with one_warning("had 'tt' in 30,000 steps"):
-        assert sum(1 for _ in fb.GymStepper(Counting(10**9), info={"tt": 0}, max_steps=30_100)) == 30_100
+    with refused("had 'T' in 30,000 steps"):
+        list(fb.GymStepper(Counting(10**9), info={"T": 0}, max_steps=30_100))
 
 
 @pytest.mark.parametrize(
-    "make",
+    "run",
     [
-        *(partial(STEPPERS[name], [partial(Counting, 3)] * 2) for name in ("list", "workers", "sync-NEXT_STEP")),
-        lambda **options: fb.GymStepper(LikeManiSkill(), **options),
-        partial(fb.MultiAgentStepper, Party),
-        partial(fb.MultiAgentStepper, Party, joint=True),
+        lambda info: list(fb.GymStepper(LikeManiSkill(), info=info, max_steps=300)),
+        lambda info: list(fb.MultiAgentStepper(Party, info=info, max_steps=300)),
+        lambda info: list(fb.MultiAgentStepper(Party, info=info, max_steps=300, joint=True)),
+        lambda info: recorded(Counting(), 300, info=info),
+        lambda info: recorded(SyncVectorEnv([Counting] * 8), 300, info=info),
     ],
 )
-def test_a_short_stream_warns_when_it_is_closed_if_an_episode_has_ended(make):
-    with make(info={"tt": 0}) as stepper:
-        next(stepper)
-    stepper = make(info={"tt": 0})
-    list(islice(stepper, 4))
-    with one_warning("had 'tt' in .*did appear: '(t|score|elapsed_steps)'"):
-        stepper.close()
-
-
-@pytest.mark.parametrize("make", [Counting, lambda: SyncVectorEnv([Counting] * 8)])
-def test_a_recorder_warns_of_a_name_that_never_appears(make):
-    with one_warning("had 'tt' in 2,000 steps"):
-        recorded(make(), 2100, info={"t": 0, "tt": 0})
+def test_every_source_refuses_a_misspelt_name(run):
+    with refused("no step's info has had '(T|Paid)' in .* but '(t|paid)' has come"):
+        run({"T": 0, "Paid": 0})
 
 
 @devices
-def test_a_tensor_env_warns_of_a_name_without_a_wait(device):
-    stepper = fb.GymStepper(CountingTensors(device), info={"t": 0, "tt": 0}, max_steps=2100)
+def test_a_tensor_env_refuses_a_misspelt_name_without_a_wait(device):
+    stepper = fb.GymStepper(CountingTensors(device), info={"T": 0}, max_steps=2100)
     next(stepper)
-    with one_warning(r"had 'tt' in 2,001 steps.*did appear: 'legal', 't'\. "), no_waiting(device):
+    with refused("had 'T' in .* but 't' has come"), nullcontext() if device == "cpu" else no_waiting(device):
         list(stepper)
 
 

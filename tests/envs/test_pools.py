@@ -88,11 +88,24 @@ def test_what_needs_whole_batches_says_so(options):
         fb.GymStepper(cartpoles(batch_size=2), **options)
 
 
-def test_a_load_warns_that_envpool_ignores_its_seed(tmp_path):
-    list(islice(stepper := fb.GymStepper(cartpoles()), 3))
+def test_a_resumed_envpool_plays_no_episode_again(tmp_path):
+    def starts(stepper):
+        return {tuple(row["obs"]) for row in to_rows(islice(stepper, 30)) if row["step_id"] == 0}
+
+    played = starts(stepper := fb.GymStepper(cartpoles()))
+    for _ in range(2):
+        fb.save(stepper, tmp_path)
+        fb.load(stepper := fb.GymStepper(cartpoles()), tmp_path)
+        assert len(new := starts(stepper)) > 10
+        assert not played & new
+        played |= new
+
+
+def test_a_resumed_envpool_with_partial_batches_needs_another_seed(tmp_path):
+    list(islice(stepper := fb.GymStepper(cartpoles(batch_size=2)), 9))
     fb.save(stepper, tmp_path)
-    with pytest.warns(UserWarning, match=r"envpool ignores reset\(seed=\)"):
-        fb.load(fb.GymStepper(cartpoles()), tmp_path)
+    with pytest.raises(ValueError, match="give envpool.make another seed"):
+        fb.load(fb.GymStepper(cartpoles(batch_size=2)), tmp_path)
 
 
 class Wrapped(Counting):

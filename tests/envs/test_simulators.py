@@ -1,7 +1,6 @@
 """Isaac Lab and ManiSkill, by stand-ins that follow their sources."""
 
 import gc
-from contextlib import nullcontext
 from itertools import islice
 
 import gymnasium as gym
@@ -37,8 +36,7 @@ either_way = pytest.mark.parametrize("rows_of", [stepped, recorded])
 @pytest.mark.filterwarnings("error")
 def test_isaac_lab_gives_rows_and_its_log(device, rows_of, compute_final_obs):
     env = gym.wrappers.OrderEnforcing(IsaacLab(device, compute_final_obs))
-    with nullcontext() if compute_final_obs else pytest.warns(UserWarning, match="set cfg.compute_final_obs = True"):
-        rows = rows_of(env, info={"log": {"Episode_Reward/alive": 0.0, "Episode_Termination/fell": 0}})
+    rows = rows_of(env, info={"log": {"Episode_Reward/alive": 0.0, "Episode_Termination/fell": 0}})
     assert {leaf.device.type for leaf in rows.values(True, True)} == {device}
     rows, wanted = rows.cpu(), stepped(Simulator())
     ended = wanted["terminated"] | wanted["truncated"]
@@ -84,10 +82,9 @@ class WithFinalObs(Simulator):
 
 @devices
 @either_way
-def test_a_final_observation_that_the_reset_overwrites_is_reported_once(device, rows_of):
-    with pytest.warns(UserWarning, match="clone it before it resets") as caught:
+def test_a_final_observation_that_the_reset_overwrites_is_refused(device, rows_of):
+    with pytest.raises(ValueError, match="have the env return a copy"):
         rows_of(WithFinalObs(device, lambda obs, final, ended: obs[:]))
-    assert len(caught) == 1
 
 
 @pytest.mark.filterwarnings("error")
@@ -99,3 +96,30 @@ def test_obs_may_stand_in_for_the_final_observation_while_no_lane_ends():
 def test_final_observations_of_only_the_ended_lanes_are_refused_by_name():
     with pytest.raises(ValueError, match=r"info\['final_obs'\] must be like obs, with a row for every lane"):
         stepped(WithFinalObs("cpu", lambda obs, final, ended: final[ended]))
+
+
+def test_isaac_lab_takes_a_discrete_action_as_a_column():
+    env = IsaacLab()
+    env.single_action_space = gym.spaces.Discrete(3)
+    rows = next(fb.GymStepper(env, lambda obs: torch.arange(8) % 3))
+    assert rows["action"].tolist() == (rows["reward"] - 1).tolist() == [0, 1, 2, 0, 1, 2, 0, 1]
+
+
+def test_maniskills_empty_extra_has_no_column():
+    class WithExtra(Simulator):
+        def __init__(self):
+            super().__init__()
+            self.single_observation_space = gym.spaces.Dict(
+                agent=self.single_observation_space, extra=gym.spaces.Dict()
+            )
+
+        def reset(self, **options):
+            return {"agent": super().reset(**options)[0], "extra": {}}, {}
+
+        def step(self, action):
+            obs, *results, info = super().step(action)
+            return {"agent": obs, "extra": {}}, *results, {"final_obs": {"agent": info["final_obs"], "extra": {}}}
+
+    rows = torch.cat(list(islice(fb.GymStepper(WithExtra(), lambda obs: policy(obs["agent"])), 12)))
+    assert list(rows["obs"].keys()) == ["agent"]
+    assert torch.equal(rows["next_obs", "agent"], stepped(Simulator())["next_obs"])

@@ -160,7 +160,7 @@ def test_final_observations_may_be_an_array_of_objects():
     assert found == wanted
 
 
-def test_a_tensor_env_that_declares_no_autoreset_mode_is_warned_of():
+def test_a_tensor_env_that_declares_no_autoreset_mode_is_refused():
     class Silent(CountingTensors):
         metadata = MappingProxyType({})  # gymnasium's wrappers write into the dict that all classes share.
 
@@ -169,7 +169,7 @@ def test_a_tensor_env_that_declares_no_autoreset_mode_is_warned_of():
 
     env = Silent()
     del env.autoreset_mode
-    with pytest.warns(UserWarning, match="declares no autoreset mode"):
+    with pytest.raises(ValueError, match="does not say how it resets; set env.unwrapped.autoreset_mode"):
         next(fb.GymStepper(env))
 
 

@@ -94,7 +94,7 @@ def test_a_checkpoint_without_statistics_loads_with_a_warning(tmp_path):
         next(stepper)
         fb.save(stepper, tmp_path)
     with fb.AsyncStepper(partial(normalised, Counting), info={"seen": 0}) as fresh:
-        with pytest.warns(UserWarning, match=r"not restored: the state has those of \[\]"):
+        with pytest.warns(UserWarning, match="the state has no statistics for"):
             fb.load(fresh, tmp_path)
         assert (next(fresh)["info", "seen"], fresh.steps) == (2, 2)
 

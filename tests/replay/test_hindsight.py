@@ -159,3 +159,13 @@ def test_an_agent_learns_to_flip_bits_with_hindsight_and_fails_without():
 
 def test_rows_may_have_a_mask_of_their_own():
     assert sample(goal_rows().set("mask", torch.zeros(3, 5)))["mask"].shape == (6000, 5)
+
+
+def test_an_env_that_ends_at_its_goal_needs_compute_terminated():
+    item = goal_rows()
+    item["terminated"], item["truncated"] = item["truncated"], item["terminated"]
+    item["reward"][-1] = 0
+    with pytest.raises(ValueError, match="give Hindsight compute_terminated"):
+        sample(item)
+    batch = sample(item, compute_terminated=False)
+    assert torch.equal(batch["terminated"], batch["step_id"] == 2)

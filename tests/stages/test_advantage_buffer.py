@@ -159,9 +159,20 @@ def test_a_module_with_its_own_forward_may_read_keys_that_it_does_not_declare(de
     assert next(fb.AdvantageBuffer(steps, critic, size=4, gamma=1, lam=0))["advantage"].tolist() == [1] * 4
 
 
-def test_lam_0_does_not_read_a_later_nan():
-    rollout = next(fb.AdvantageBuffer(to_items(episode([1, 2, math.nan])), identity, size=3, gamma=0.5, lam=0))
-    assert rollout["advantage"][:2].tolist() == [1.5, 2]
+@pytest.mark.parametrize(
+    ("rewards", "critic", "cause"),
+    [([1, 2, math.nan], identity, "step_id 2 .* its 'reward'"), ([1, 2, 3], lambda obs: 1 / obs, "value of its 'obs'")],
+)
+def test_an_advantage_that_is_not_finite_raises_with_its_cause(rewards, critic, cause):
+    with pytest.raises(ValueError, match=cause):
+        next(fb.AdvantageBuffer(to_items(episode(rewards)), critic, size=3, gamma=0.5, lam=0))
+
+
+def test_the_critic_is_asked_in_eval_mode():
+    critic = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+    next(fb.AdvantageBuffer(fb.GymStepper("CartPole-v1", seed=0), critic, size=9))
+    assert critic.training
+    assert critic[0].num_batches_tracked == 0
 
 
 def recording(seen):

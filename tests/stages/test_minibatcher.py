@@ -134,29 +134,25 @@ def test_wrong_keys_are_named():
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.booleans())
-@pytest.mark.filterwarnings("ignore:Minibatcher leaves a batch of one row")
 def test_num_batches_gives_sizes_that_differ_by_one_at_most(count, num_batches, drop_last):
     pipe = fb.Minibatcher([numbered(count)], num_batches=num_batches, epochs=2, drop_last=drop_last)
     epochs = [[], []]
     for batch in pipe:
         epochs[pipe.epoch].append(batch)
     for batches in epochs:
-        sizes = [
-            len(part) for part in torch.arange(count - drop_last * (count % num_batches)).tensor_split(num_batches)
-        ]
+        rows = count - drop_last * (count % num_batches)
+        sizes = [len(part) for part in torch.arange(rows).tensor_split(max(1, min(num_batches, rows // 2)))]
         assert [*map(len, batches)] == [size for size in sizes if size]
         assert len(set(column(batches, "x"))) == sum(sizes)
 
 
-def test_a_batch_of_one_row_gets_one_warning_unless_it_is_dropped():
+def test_a_batch_of_one_row_joins_the_one_before_unless_it_is_dropped_or_asked_for():
     pipes = (
         fb.Minibatcher([numbered(9)] * 2, 4),
         fb.Minibatcher([numbered(9), numbered(3)], 4, drop_last=True),
         fb.Minibatcher([numbered(2)], 1),
     )
-    with pytest.warns(UserWarning, match="a batch of one row out of 9.*num_batches") as caught:
-        assert [[*map(len, pipe)] for pipe in pipes] == [[4, 4, 1] * 2, [4, 4], [1, 1]]
-    assert len(caught) == 1
+    assert [[*map(len, pipe)] for pipe in pipes] == [[4, 5] * 2, [4, 4], [1, 1]]
 
 
 def test_skip_goes_on_to_the_next_item():

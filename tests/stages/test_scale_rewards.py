@@ -78,3 +78,18 @@ def test_a_nan_is_named_and_stays_out_of_the_statistics(value):
 def test_merged_rows_are_refused():
     with pytest.raises(ValueError, match="put it before the StepMerger"):
         next(fb.ScaleRewards(fb.StepMerger(fb.GymStepper(gym.make("CartPole-v1")))))
+
+
+@pytest.mark.parametrize("stage", [fb.Store, partial(fb.ExperienceReplay, batch_size=2), fb.fill])
+def test_scaled_rewards_are_kept_out_of_a_replay_buffer(stage):
+    with pytest.raises(ValueError, match="track_only=True"):
+        stage(fb.ScaleRewards(fb.GymStepper(FACTORIES, max_steps=9)), fb.ReplayBuffer(99))
+
+
+def test_a_tracked_scale_leaves_the_rows_raw_and_scales_each_batch_alike():
+    scaler, twin = (fb.ScaleRewards(fb.GymStepper(FACTORIES), clip=None, track_only=only) for only in (True, False))
+    batches = fb.ExperienceReplay(scaler, buffer := fb.ReplayBuffer(99), 16, steps_per_batch=3).map(scaler.apply)
+    for _ in range(20):
+        batch, _ = next(batches), next(twin)
+        assert batch["env_reward"].tolist() == buffer.read(batch["index"])["reward"].tolist()
+        np.testing.assert_allclose(batch["reward"] * twin.std, batch["env_reward"], rtol=1e-6)

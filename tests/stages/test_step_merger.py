@@ -86,12 +86,12 @@ def test_a_quiet_lanes_window_survives_a_long_stream_of_wide_rows(merge):
 
 @both_paths
 def test_next_keys_come_from_the_last_step_and_other_keys_from_the_first(merge):
-    item = to_item(episode([1, 1, 1], "truncated"))
+    item = to_item(episode([1, 1, 1], "terminated"))
     for key in ("obs", "next_obs"):
         item[key] = {"a": {"b": item[key]}}
     item["hidden"], item["next_hidden"] = torch.arange(3).bfloat16(), torch.arange(1, 4).bfloat16()
     item["info", "next_level"] = torch.arange(3)
-    item["final_obs_missing"] = item["truncated"]
+    item["final_obs_missing"] = item["terminated"]
     (rows,) = fb.StepMerger([item], 2, merge=merge)
     assert rows["final_obs_missing"].tolist() == [False, True, True]
     assert rows["obs", "a", "b"].tolist() == rows["hidden"].tolist() == rows["info", "next_level"].tolist() == [0, 1, 2]

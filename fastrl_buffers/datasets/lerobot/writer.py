@@ -116,7 +116,8 @@ def write_lerobot(
         else:
             for source in sources:
                 carry_beside_rows(source, draft, source.beyond_rows(), obstacle)
-            _write_steps(job, draft)
+            with closing(iterate_once("steps", steps, "write_lerobot", progress)) as items:
+                _write_steps(job, items, draft)
     return root
 
 
@@ -212,11 +213,11 @@ def _tasks_of_copied_episodes(sources: list[Source], steps: Any, task: Task) -> 
         yield texts
 
 
-def _write_steps(job: _Job, draft: Draft) -> None:
+def _write_steps(job: _Job, items: Iterator[Any], draft: Draft) -> None:
     info, old, texts = job.info, job.old, tasks_of(job.steps)
     if job.task is None and not texts:
         raise TypeError("task must be given, since no reader upstream has the text of the tasks")
-    sorter = EpisodeSorter("write_lerobot", job.steps, ["obs", "pixels"], job.partial, job.progress)
+    sorter = EpisodeSorter("write_lerobot", items, ["obs", "pixels"], job.partial)
     columns = plan_columns(sorter) if old is None else columns_to_append(sorter, old)
     notes = Notes(columns) if old is None else old.notes
     codecs: dict[str, Codec] = {}

@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from ..draft import Draft, drafting
 from ..episode_sorter import EpisodeSorter
 from ..replacing import carry_beside_rows, make_room, sources_replaced
 from ..round_trip_notes import Column, Notes
-from ..single_pass import progress_bar, readers_of
+from ..single_pass import iterate_once, progress_bar, readers_of
 from .copying import Source, copy_episodes, why_not_copied
 from .episode_files import MAX_ARROW_STEPS, NOTES
 from .reader import ABOUT_FILES, MinariDataset
@@ -91,8 +92,10 @@ def write_minari(
                 carry_beside_rows(source, draft, source.numbered_files(), obstacle)  # `keys` has said what to keep.
             else:
                 carry_beside_rows(source, draft, source.beyond_rows(), obstacle)
-        sorter = EpisodeSorter("write_minari", steps, ["obs"], partial, progress)
-        _write_steps(sorter, steps, env, draft, data_format, entries)
+        with closing(iterate_once("steps", steps, "write_minari", progress)) as items:
+            _write_steps(
+                EpisodeSorter("write_minari", items, ["obs"], partial), steps, env, draft, data_format, entries
+            )
     return root
 
 
