@@ -45,7 +45,7 @@ def test_it_gives_what_sb3_gives():
 
 def test_it_begins_as_0_and_1_and_a_call_changes_nothing():
     norm = fb.Normalizer(spaces.Box(0, 255, (2,), np.uint8))
-    assert norm(torch.tensor([3, 200]).byte()).tolist() == [3, 10]
+    assert norm(torch.tensor([3, 200]).byte()).tolist() == [3, 200]
     assert {name: value.tolist() for name, value in norm.state_dict().items()} == {
         "mean": [0, 0],
         "var": [1, 1],

@@ -136,7 +136,7 @@ def _mark_columns(layout: Layout) -> np.ndarray:
     return columns
 
 
-def dead_ends(leaves: Mapping[Key, Any]) -> Any:
+def dead_ends(leaves: Mapping[Any, Any]) -> Any:
     """Marks the rows that have no successor: they are not terminated, and their true `next_obs` is missing.
 
     Nothing may bootstrap from such a row. The leaves are arrays or tensors. It returns None if they lack the mark.

@@ -209,7 +209,7 @@ def test_a_misspelt_setting_raises():
         fb.AdvantageBuffer(stream(), zero).gae_lambda = 0
     with pytest.raises(AttributeError, match="takes env only when it is built"):
         fb.GymStepper(Counting).env = Counting()
-    with pytest.raises(ValueError, match="ignore has 'ob'.*did you mean 'obs'"):
+    with pytest.raises(ValueError, match=r"ignore has 'ob'.*did you mean 'obs'"):
         next(fb.NanGuard(stream(), ignore=["ob"]))
 
 

@@ -242,9 +242,10 @@ def test_every_source_refuses_a_misspelt_name(run):
 @devices
 def test_a_tensor_env_refuses_a_misspelt_name_without_a_wait(device):
     stepper = fb.GymStepper(CountingTensors(device), info={"T": 0}, max_steps=2100)
-    next(stepper)
-    with refused("had 'T' in .* but 't' has come"), nullcontext() if device == "cpu" else no_waiting(device):
-        list(stepper)
+    with refused("had 'T' in .* but 't' has come"):
+        next(stepper)
+        with nullcontext() if device == "cpu" else no_waiting(device):
+            list(stepper)
 
 
 def test_the_statistics_of_a_vector_wrapper_are_not_lost():

@@ -96,7 +96,8 @@ def test_a_resumed_envpool_plays_no_episode_again(tmp_path):
     for _ in range(2):
         fb.save(stepper, tmp_path)
         fb.load(stepper := fb.GymStepper(cartpoles()), tmp_path)
-        assert len(new := starts(stepper)) > 10
+        new = starts(stepper)
+        assert len(new) > 10
         assert not played & new
         played |= new
 
@@ -104,7 +105,7 @@ def test_a_resumed_envpool_plays_no_episode_again(tmp_path):
 def test_a_resumed_envpool_with_partial_batches_needs_another_seed(tmp_path):
     list(islice(stepper := fb.GymStepper(cartpoles(batch_size=2)), 9))
     fb.save(stepper, tmp_path)
-    with pytest.raises(ValueError, match="give envpool.make another seed"):
+    with pytest.raises(ValueError, match=r"give envpool\.make another seed"):
         fb.load(fb.GymStepper(cartpoles(batch_size=2)), tmp_path)
 
 

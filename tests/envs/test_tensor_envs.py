@@ -169,7 +169,7 @@ def test_a_tensor_env_that_declares_no_autoreset_mode_is_refused():
 
     env = Silent()
     del env.autoreset_mode
-    with pytest.raises(ValueError, match="does not say how it resets; set env.unwrapped.autoreset_mode"):
+    with pytest.raises(ValueError, match=r"does not say how it resets; set env.unwrapped.autoreset_mode"):
         next(fb.GymStepper(env))
 
 

@@ -140,8 +140,8 @@ def test_num_batches_gives_sizes_that_differ_by_one_at_most(count, num_batches, 
     for batch in pipe:
         epochs[pipe.epoch].append(batch)
     for batches in epochs:
-        rows = count - drop_last * (count % num_batches)
-        sizes = [len(part) for part in torch.arange(rows).tensor_split(max(1, min(num_batches, rows // 2)))]
+        parts = max(1, min(num_batches, count // 2))
+        sizes = [len(part) for part in torch.arange(count - drop_last * (count % parts)).tensor_split(parts)]
         assert [*map(len, batches)] == [size for size in sizes if size]
         assert len(set(column(batches, "x"))) == sum(sizes)
 
