@@ -56,6 +56,7 @@ from .stages.episode_stats import EpisodeStats
 from .stages.episodic_life import EpisodicLife
 from .stages.epochs import Epochs
 from .stages.experience_replay import ExperienceReplay
+from .stages.first_last import first_last
 from .stages.frame_skip import FrameSkip
 from .stages.interleave import Interleave
 from .stages.minibatcher import Minibatcher
@@ -64,7 +65,7 @@ from .stages.prefetch import Prefetch
 from .stages.progress import Progress
 from .stages.random_shift import RandomShift
 from .stages.scale_rewards import ScaleRewards
-from .stages.step_merger import StepMerger, first_last
+from .stages.step_merger import StepMerger
 from .stages.store import Store
 from .stages.unroller import Unroller
 from .stages.update_normalizer import UpdateNormalizer

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
+import numpy as np
 import torch
 from gymnasium import Space, spaces
 from tensordict import TensorDictBase
@@ -13,15 +14,16 @@ from torch import Tensor, distributed, nn
 
 from .core import ranks
 from .core.checks import check_float, check_int
-from .core.devices import LateAlarm, send_floats, widest_float
+from .core.devices import LateAlarm, is_recorded, send_floats, widest_float
 from .core.leaves import Key, as_tensor, key_of
+from .core.private_apis import Matcher, cpu_allocator, tensor_matcher
+from .kernels.moments import EPS, merge_moments, merge_rows, standardise, store_merged
 
-_EPS = 1e-8
 _PIECE = 1 << 22  # An update converts this many numbers to float64 at a time.
 
 
 class Moments(NamedTuple):
-    """The running mean and variance of a stream of batches (Chan et al., 1979)."""
+    """The running mean and variance of a stream of batches."""
 
     mean: Tensor
     var: Tensor  # The mean squared deviation, without Bessel's correction.
@@ -31,9 +33,7 @@ class Moments(NamedTuple):
         """The moments of both sets of values together."""
         count = self.count + batch.count
         share = batch.count.to(self.mean.dtype) / count.clamp(min=1)
-        shift = batch.mean - self.mean
-        var = (1 - share) * (self.var + share * shift.square()) + share * batch.var
-        return Moments(self.mean + share * shift, var, count)
+        return Moments(*merge_moments(self.mean, self.var, batch.mean, batch.var, share), count)
 
     def is_finite(self) -> Tensor:
         return (self.mean + self.var).isfinite().all()
@@ -121,13 +121,28 @@ class Normalizer(nn.Module):
             return self._map(obs, inverse=False)
         if self._is_left_alone:
             return self._checked(obs)
-        mean, std = self._mean_and_std(obs := self._checked(obs))
-        result = (obs - mean) / std
-        if self._clip is not None:
-            result = torch.where(self.count.bool(), result.clamp(-self._clip, self._clip), result)
+        if arguments := self._kernel_arguments(obs):
+            result = torch.empty_like(obs)
+            standardise(obs.data_ptr(), *arguments, math.inf if self._clip is None else self._clip, result.data_ptr())
+        else:
+            mean, std = self._mean_and_std(obs := self._checked(obs))
+            result = (obs - mean) / std
+            if self._clip is not None:
+                result = torch.where(self.count.bool(), result.clamp(-self._clip, self._clip), result)
         if self._half_dtype is not None:
             return result.to(self._half_dtype)
         return result if result.dtype is obs.dtype or not obs.is_floating_point() else result.to(obs.dtype)
+
+    def _kernel_arguments(self, obs: Any) -> tuple[int, ...] | None:
+        """What `kernels.moments` takes of this leaf, for plain float32 rows on the CPU that nothing is recording."""
+        if type(obs) is not Tensor or is_recorded(obs):
+            return None
+        buffers: Any = self._buffers  # As attributes, they would take longer than the kernel.
+        mean, var, count = buffers["mean"], buffers["var"], buffers["count"]
+        matches, rows, size = _matcher_for(obs.shape, mean.shape)
+        if not (matches and matches(obs, mean, var, count)):
+            return None
+        return rows, size, mean.data_ptr(), var.data_ptr(), count.data_ptr()
 
     def inverse(self, normalised: Any) -> Any:
         """Undoes a call, apart from its clipping. It turns a policy's output into an action."""
@@ -159,7 +174,7 @@ class Normalizer(nn.Module):
 
     def _mean_and_std(self, like: Tensor) -> tuple[Tensor, Tensor]:
         dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
-        return self.mean.to(dtype), (self.var + _EPS).sqrt().to(dtype)
+        return self.mean.to(dtype), (self.var + EPS).sqrt().to(dtype)
 
     def _map(self, obs: Any, inverse: bool) -> Any:
         parts = self._parts_of(obs, (), needs_all=False)
@@ -177,10 +192,10 @@ class Normalizer(nn.Module):
         With `sync`, every rank of the `torch.distributed` group must make this call, and each adds the rows of all.
         A NaN or an infinity raises, and changes nothing. On a device, that error comes at a later update.
         """
+        leaves = [each for each in self._leaves(obs, (), needs_all=True) if not each[1]._is_left_alone]  # noqa: SLF001
+        if not leaves or (mask is None and not (sync and ranks.world_size() > 1) and self._update_in_kernel(leaves)):
+            return
         with torch.inference_mode(False), torch.no_grad():
-            leaves = [each for each in self._leaves(obs, (), needs_all=True) if not each[1]._is_left_alone]  # noqa: SLF001
-            if not leaves:
-                return
             merged = [
                 leaf._merged_with(leaf._checked(value, path), _mask_at(mask, path), sync)  # noqa: SLF001
                 for path, leaf, value in leaves
@@ -190,6 +205,22 @@ class Normalizer(nn.Module):
             for (_, leaf, _), moments, is_finite in zip(leaves, merged, are_finite):
                 leaf._store(moments, all_finite, is_finite)  # noqa: SLF001
         self._fb_report(wait=False)
+
+    @staticmethod
+    def _update_in_kernel(leaves: list[tuple[tuple[str, ...], "Normalizer", Any]]) -> bool:
+        """Updates all leaves, or returns False and changes nothing. torch then takes the rows, or refuses them."""
+        results = []
+        for _, leaf, values in leaves:
+            arguments = leaf._kernel_arguments(values)  # noqa: SLF001
+            if not arguments:
+                return False
+            merged = np.empty((2, arguments[1]))
+            if not merge_rows(values.data_ptr(), *arguments, merged):
+                return False
+            results.append((*arguments, merged))
+        for result in results:
+            store_merged(*result)
+        return True
 
     def _store(self, moments: Moments, all_finite: Tensor, is_finite: Tensor) -> None:
         """Writes in place, so that compiled code and captured CUDA graphs see the new statistics."""
@@ -289,6 +320,18 @@ class NotFinite(ValueError):
             f"{key_of((*top, *path))!r} has a NaN or an infinity, so the Normalizer has left those rows out; "
             "a NanGuard finds or drops them"
         )
+
+
+@lru_cache(maxsize=256)
+def _matcher_for(given: tuple[int, ...], shape: tuple[int, ...]) -> tuple[Matcher | None, int, int]:
+    """A test for rows of the `given` shape and statistics of this `shape`, and the rows and the size of each."""
+    size = math.prod(shape)
+    rows = math.prod(given) // size
+    if given[len(given) - len(shape) :] != shape or not 0 < rows * size <= _PIECE:
+        return None, 0, 0
+    dtypes = torch.float32, torch.float64, torch.float64, torch.int64
+    with torch.inference_mode(False):
+        return tensor_matcher(cpu_allocator([*zip(map(tuple, (given, shape, shape, ())), dtypes)])()), rows, size
 
 
 def _moments_of(values: Tensor, is_real: Tensor | None, axes: list[int]) -> Moments:

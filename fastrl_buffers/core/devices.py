@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .private_apis import copy_together
 
@@ -76,6 +77,13 @@ def send_floats(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 def _as_tensor(values: np.ndarray | Tensor) -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements=["C", "W"]))
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether torch is compiling, tracing or differentiating what is done to the tensor, and so must see that."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function_unary(tensor):
+        return True
+    return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
 
 
 class LateAlarm:

@@ -92,7 +92,7 @@ class _NodeSource(ForeignSource):
         return self._take(next, self.foreign)
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
-        return next_rows(self, _NodeSource.next).copy()
+        return self._fb_tally.copies.copy_of(next_rows(self, _NodeSource.next))
 
     def _fb_as_input(self) -> Any:
         return self.foreign
@@ -138,7 +138,7 @@ class _IterableSource(ForeignSource):
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """A list cannot write to its items between two pulls, as a generator can."""
         rows = next_rows(self, _IterableSource._next_item)
-        return rows.shared() if type(self.foreign) in (list, tuple) else rows.copy()
+        return rows.shared() if type(self.foreign) in (list, tuple) else self._fb_tally.copies.copy_of(rows)
 
     def next(self) -> TensorDictBase:
         """A list's items are copied, since a stage may change what it is given."""

@@ -5,7 +5,8 @@ Rows are checked once, where they enter from an env or from a user's code. From 
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from operator import attrgetter, itemgetter
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy import empty, ndarray
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, from_numpy
 
+from ..kernels.objects import SMALL_BYTES, Plan, Wanted, are_columns, copy_values, count_rows
 from .leaves import (
     CPU,
     NUMPY_DTYPES,
@@ -30,12 +32,11 @@ from .leaves import (
     key_path,
     leaves_of,
 )
-from .private_apis import Allocator, Matcher, cpu_allocator, tensor_matcher
+from .private_apis import Allocator, Matcher, cpu_allocator, inner_dict, tensor_matcher
 from .rows import Rows
 
 _HUGE_BYTES = 16 << 20  # Above this size numpy allocates faster than torch, since it asks for huge pages.
 _MAX_MATCHERS = 256
-_array_properties = attrgetter("dtype", "shape", "flags.carray")
 
 
 def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
@@ -115,7 +116,10 @@ class Layout:
         self.columns = np.array(columns, np.int64).reshape(-1, 2)
         self.nbytes = sum(size for _, size in columns)
 
-        self._get_values = itemgetter(*self.keys) if len(fields) > 1 else None  # With one key it returns no tuple.
+        self._top_names = {key_path(key)[0] for key in fields}
+        self._has_plain_keys = tuple not in map(type, fields)
+        # With one key, an itemgetter would return no tuple.
+        self._get_values = itemgetter(*self.keys) if len(fields) > 1 else lambda leaves: [leaves[key] for key in fields]
         self.array_specs = [(field.shape, NUMPY_DTYPES.get(field.dtype)) for field in fields.values()]
         self._matchers: dict[int, Matcher] = {}  # By row count, a fast test for values like the last that passed.
         self._derived: dict[Any, Layout] = {}  # By their fields, the layouts of rows that were made from these.
@@ -170,12 +174,12 @@ class Layout:
 
     def has(self, name: str) -> bool:
         """Whether `name` is a key, or has keys nested below it."""
-        return any(key_path(key)[0] == name for key in self.keys)
+        return name in self._top_names
 
     def check(self, leaves: Mapping[Key, Any], count: int) -> "Rows":
         """Checks that the leaves are `count` rows of this layout, and makes them safe to copy by address."""
         try:
-            values = self._get_values(leaves) if self._get_values else [leaves[key] for key in self.keys]
+            values = self._get_values(leaves)
         except KeyError:
             raise self._wrong_keys_error(leaves) from None
         if len(leaves) != len(values):
@@ -185,7 +189,7 @@ class Layout:
         if matches is not None and matches(*values):  # The usual case: the values are just like the last ones.
             return Rows(self, count, values)
 
-        matches = self._array_matcher(count) if self.fits_numpy else None
+        matches = self._array_matcher(count) if self.fits_numpy and values and type(values[0]) is ndarray else None
         if matches is None or not matches(*values):
             values = [self.conform(key, leaves[key], count) for key in self.keys]
             matches = tensor_matcher(values)
@@ -194,9 +198,35 @@ class Layout:
         self._matchers[count] = matches
         return Rows(self, count, values)
 
+    def usual_tensors(self, item: TensorDict) -> Sequence[Tensor] | None:
+        """Returns the leaves of a TensorDict that is just like the last of its size that `check` has passed."""
+        size, leaves = item.batch_size, inner_dict(item) if self._has_plain_keys else leaves_of(item)
+        matches = self._matchers.get(size[0]) if size and size[1:] == self.time else None
+        if matches is None or len(leaves) != len(self.keys):
+            return None
+        try:
+            values = self._get_values(leaves)
+        except KeyError:
+            return None
+        return values if matches(*values) else None
+
+    def take_usual(self, item: Any, is_list_of_rows: bool = False) -> "Rows | None":
+        """Returns the rows of an item that has a usual form, or None. Small ones of arrays and numbers are copied."""
+        if type(item) is TensorDict:
+            tensors = self.usual_tensors(item)
+            return None if tensors is None else Rows(self, item.batch_size[0], tensors)
+        count = count_rows(self.plan.table, id(item), is_list_of_rows) if self.fits_numpy else 0
+        if not 0 < count * self.nbytes <= SMALL_BYTES:
+            return None
+        columns = self.empty_arrays((count,))
+        is_copied = copy_values(self.plan.table, id(item), is_list_of_rows, count, id(columns), 0)
+        return Rows(self, count, columns) if is_copied else None
+
     def adopt(self, rows: "Rows") -> "Rows":
         """Returns rows of another layout as rows of this one. If the two agree, the values need no second check."""
         other = rows.layout
+        if other is self:
+            return rows
         if other is not self._twin:
             if (other.keys, other.fields, other.device, other.time) != (self.keys, self.fields, self.device, self.time):
                 checked = self.check(*leaves_and_count(rows))
@@ -228,8 +258,14 @@ class Layout:
 
     def _array_matcher(self, count: int) -> Matcher:
         """Returns a function that says whether its arguments are contiguous numpy arrays of `count` of these rows."""
-        expected = [(dtype, (count, *shape), True) for shape, dtype in self.array_specs]
-        return lambda *values: {*map(type, values)} == {ndarray} and [*map(_array_properties, values)] == expected
+        plan = self.plan.table
+        return lambda *values: are_columns(plan, id(values), count)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """How a kernel finds these rows in nested dicts that have nothing else. The layout must fit numpy."""
+        specs = zip(self.keys, self.array_specs)
+        return Plan.of_all([Wanted(key_path(key), dtype, shape) for key, (shape, dtype) in specs])
 
     def conform(self, key: Key, leaf: Any, count: int) -> Tensor:
         """Converts a leaf to a contiguous tensor on this layout's device. A wrong dtype or shape raises."""
@@ -261,6 +297,8 @@ def rows_of(item: Any, like: Layout | None = None) -> Rows:
     """Checks an item, and returns it as Rows that share its memory. It is quick if they have the layout `like`."""
     if type(item) is Rows:
         return item
+    if like is not None and type(item) is TensorDict and (tensors := like.usual_tensors(item)) is not None:
+        return Rows(like, item.batch_size[0], tensors)
     time: tuple[int, ...] = ()
     if (type(item) is TensorDict or isinstance(item, TensorDictBase)) and len(size := item.batch_size) > 1:
         leaves, count, time = flatten(item), size[0], tuple(size[1:])

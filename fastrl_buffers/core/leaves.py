@@ -46,15 +46,19 @@ def keys_under(keys: Iterable[Key], top: Key) -> list[Key]:
 def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
     """Returns the leaves of nested mappings. A top-level leaf keeps its string key, and a nested one gets a tuple."""
     leaves: dict[Key, Any] = {}
-    for key, value in tree.items():
+    for key, value in (inner_dict(tree) if type(tree) is TensorDict else tree).items():
         if type(value) in _LEAF_TYPES or not _has_leaves(value):
             leaves[key] = value
         else:
-            leaves.update({(*key_path(key), *key_path(inner)): leaf for inner, leaf in flatten(value).items()})
+            top = key_path(key)
+            for inner, leaf in flatten(value).items():
+                leaves[top + inner if isinstance(inner, tuple) else (*top, inner)] = leaf
     return leaves
 
 
 def _has_leaves(value: object) -> bool:
+    if type(value) is dict or type(value) is TensorDict:  # The other tests are slow.
+        return True
     return (isinstance(value, Mapping) or is_tensorclass(value)) and not is_non_tensor(value)
 
 
@@ -133,6 +137,11 @@ def take_rows(leaf: Tensor, rows: Tensor) -> Tensor:
     signed = as_signed(leaf)
     taken = signed.index_select(0, rows if rows.device == leaf.device else send(rows, leaf.device))
     return taken if signed is leaf else taken.view(leaf.dtype)
+
+
+def put_rows(leaf: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Overwrites these rows."""
+    as_signed(leaf).index_copy_(0, send(rows, leaf.device), send(as_signed(values), leaf.device))
 
 
 # Items

@@ -3,11 +3,12 @@
 from collections import deque
 from typing import Any
 
-from ..kernels.memory import RowHandles
+from ..kernels.memory import RowHandles, append_to_columns
 from .layout import Layout
 from .rows import Rows
 
 _BYTES = 1 << 18  # Of an outbox's columns. At this size they stay in the cache.
+_LEAST_SHARERS = 8  # Columns pay for copies only if this many fit into them.
 
 
 class Outbox:
@@ -56,6 +57,19 @@ class Outbox:
         self._queue_written()
         self.queued.append(rows)
         self._passed += rows.count
+
+    def copy_of(self, rows: Rows) -> Rows:
+        """Returns a copy of rows that are made elsewhere. Nothing may be waiting."""
+        layout, count = rows.layout, rows.count
+        if not (layout.fits_numpy and 0 < _LEAST_SHARERS * count * layout.nbytes <= _BYTES):
+            return rows.copy()
+        if layout is not self.layout or self.stop + count > self.capacity:
+            self.make_room(layout, count)
+        start = self.stop
+        self.start = self.stop = start + count
+        handles = self._handles.at(start)
+        append_to_columns(layout.columns, rows.handles, handles, 0, count)
+        return Rows(layout, count, self.columns, start, handles, True)
 
     def written(self, start: int) -> Rows:
         """Returns the rows of the columns from `start` on, without handing them over."""

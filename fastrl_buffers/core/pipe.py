@@ -417,7 +417,7 @@ def _pull_from_next(take_next: Any) -> Any:
 
     def pull(self: Pipe, want: Want = ONE_STEP) -> Rows:
         rows = next_rows(self, take_next)
-        return rows.copy() if copies else rows
+        return self._fb_tally.copies.copy_of(rows) if copies else rows
 
     return pull
 

@@ -147,7 +147,6 @@ class Rows:
             if position is None and layout.is_flat and type(key) is str and not layout.time:
                 layout = layout.with_key(key, column.dtype, column.shape[1:])
                 position = len(values)
-                handles = handles and handles + bytes(8)  # This makes room for the new column's address.
                 values.append(column)
             if position is None:
                 return self._with_any_columns(columns)
@@ -233,7 +232,10 @@ class Rows:
     @property
     def handles(self) -> bytes:
         """The columns as a kernel takes them, which are valid while these Rows live. They must be on the CPU."""
-        return self._handles or handles_of(self.values)
+        handles = self._handles
+        if handles is None:
+            handles = self._handles = handles_of(self.values)
+        return handles
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -23,12 +23,14 @@ Flags = bool | Sequence[bool]
 
 def check_gamma(value: Any) -> float | tuple[float, ...]:
     """Checks a `gamma`, which is one number or one for each signal."""
+    if type(value) is float and 0 <= value <= 1:
+        return value
     return _one_or_each("gamma", value, lambda name, entry: check_float(name, entry, 0, 1))
 
 
 def check_bootstrap(value: Any) -> bool | tuple[bool, ...]:
     """Checks a `bootstrap_terminal`, which is one bool or one for each signal."""
-    return _one_or_each("bootstrap_terminal", value, check_bool)
+    return value if type(value) is bool else _one_or_each("bootstrap_terminal", value, check_bool)
 
 
 def _one_or_each(name: str, value: Any, check: Callable[[str, Any], T]) -> T | tuple[T, ...]:

@@ -6,7 +6,7 @@ ids and flags together are its marks. Lanes may be interleaved, but each lane's 
 ids skip without a flag, rows were lost: that is a break, and no stage joins the rows on its two sides.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from ..kernels import lanes, memory
 from ..kernels.episodes import CLOCK, count_ages
 from .devices import fetch, send
 from .layout import Layout, leaves_and_count
-from .leaves import Field, Key, key_of, key_path
+from .leaves import Field, Key, as_tensor, as_tensors, copied, key_path, keys_under
 from .pipe import Pipe, State
 from .rows import ONE_STEP, Rows, Want
 from .spec import ENV_REWARD, REWARDS, require_stream, spec_of
@@ -136,6 +136,12 @@ def _mark_columns(layout: Layout) -> np.ndarray:
     return columns
 
 
+@lru_cache(maxsize=64)
+def mark_places(layout: Layout) -> np.ndarray:
+    """Returns the positions of the three ids and the two flags among a layout's keys, with -1 for those it lacks."""
+    return np.array([layout.positions.get(key, -1) for key in MARKS.keys], np.int64)
+
+
 def dead_ends(leaves: Mapping[Any, Any]) -> Any:
     """Marks the rows that have no successor: they are not terminated, and their true `next_obs` is missing.
 
@@ -181,6 +187,11 @@ def find_jumps(next_obs: _Array, following_obs: _Array) -> np.ndarray:
     return jumps.numpy(force=True) if isinstance(jumps, Tensor) else np.asarray(jumps)
 
 
+def _has_same_bytes(first: Any, second: Any) -> bool:
+    """A quick test, which says False for tensors."""
+    return type(first) is type(second) is np.ndarray and first.tobytes() == second.tobytes()
+
+
 # Reading in time order
 
 
@@ -216,7 +227,7 @@ class StepReader:
         self.clock = _EMPTY_CLOCK  # What `ages` remembers of each lane. It is replaced, and never written to.
         self._item_layout: Layout | None = None  # Known from the first item on.
         self._last_marks = np.empty(0, lanes.MARK)  # Each lane's last marks, from which its next ids are counted.
-        self._last_next_obs: dict[Key, Tensor] = {}  # Of the last row, kept only if the stream has no ids at all.
+        self._last_next_obs: dict[Key, Any] = {}  # Of the last row, kept only if the stream has no ids at all.
         self._rows_may_be_lost = False  # Set when an exception passes through `pull`.
 
     def pull(self, source: Pipe, want: Want = ONE_STEP) -> Rows:
@@ -253,6 +264,12 @@ class StepReader:
         self._item_layout = layout
         self._rows_may_be_lost = False
         return rows
+
+    def undo(self) -> Callable[[], None]:
+        """Returns a function that takes the count of ids back to where it is now."""
+        names = "_last_marks", "_last_next_obs", "_rows_may_be_lost"
+        counted = self._last_marks, self._last_next_obs, self._rows_may_be_lost
+        return lambda: vars(self).update(zip(names, counted))
 
     def without_added_ids(self, rows: Rows) -> Rows:
         """Returns the rows without the ids that this reader has added to them."""
@@ -304,72 +321,64 @@ class StepReader:
 
         self.missing_ids = tuple(name for name in IDS if name not in layout.fields)
         self._layout_with_ids = marks_first(layout)
+        self._added_ids = Layout(dict.fromkeys(self.missing_ids, INT))
+        self._given_marks = Layout({key: field for key, field in MARKS.fields.items() if key in layout.fields})
+        self._obs_pairs = [  # Only a stream without any ids is checked for jumps.
+            (key, next_key(key))
+            for key in keys_under(layout.keys, "obs") * (self.missing_ids == IDS)
+            if next_key(key) in layout.fields and layout.fields[next_key(key)].shape == layout.fields[key].shape
+        ]
         return layout if self.missing_ids else self._layout_with_ids
 
     def _add_ids(self, rows: Rows, rows_may_be_lost: bool) -> Rows:
         """Counts the missing ids on from each lane's last row, and returns the rows with them."""
-        leaves = rows.leaves()
-        known = len(self._last_marks)
-        marks = np.zeros(known + rows.count, lanes.MARK)
-        marks[:known] = self._last_marks
-        for name in (*IDS, *FLAGS):
-            if name in leaves:
-                marks[name][known:] = leaves[name].numpy(force=True)
-        flagged = marks["terminated"] | marks["truncated"]
+        layout, count, last_next_obs = rows.layout, rows.count, self._last_next_obs
+        if self._obs_pairs:
+            last_next_obs, has_jumped = self._check_one_lane(rows, rows_may_be_lost)
+            rows_may_be_lost &= has_jumped
 
-        gaps = np.zeros(len(marks), np.bool_)
-        gaps[:known] = rows_may_be_lost  # Without step ids, lost rows would leave no trace.
-        last_next_obs = self._check_one_lane(leaves, flagged, gaps) if self.missing_ids == IDS else {}
-
+        on_host = rows if layout.device_or_none is None else host_columns(rows, self._given_marks)
+        is_arrays = type(rows.values[0]) is np.ndarray
+        ids = self._added_ids.empty_arrays((count,)) if is_arrays else self._added_ids.empty((count,))
         # Several n-step rows carry each flag, so flags cannot count their episodes; `step_id` separates them.
-        episodes = "episode_id" in self.missing_ids and "span" not in leaves
-        next_in_lane = count_ids(marks, episodes=episodes, steps="step_id" in self.missing_ids, known=known, gaps=gaps)
-        ids = [send(marks[name][known:].copy(), rows.layout.device) for name in self.missing_ids]
+        episodes = "episode_id" in self.missing_ids and "span" not in layout.positions
+        places = mark_places(on_host.layout)
+        last_marks = lanes.add_ids(
+            self._last_marks, on_host.handles, places, count, episodes, rows_may_be_lost, memory.handles_of(ids)
+        )
+        if layout.device_or_none is not None:
+            ids = [send(column, layout.device) for column in ids]
+        self._last_marks, self._last_next_obs = last_marks, last_next_obs
+        return Rows(self._layout_with_ids, count, [*rows.values, *ids], is_shared=rows.is_shared)
 
-        marks["step_id"][:known] += gaps[:known]  # A lane that is not in this item may have lost rows too.
-        remembered = next_in_lane < 0
-        if not episodes:
-            remembered &= ~flagged  # After a flag, the steps count from 0 again.
-        self._last_marks = marks[remembered]
-        self._last_next_obs = last_next_obs
-        return Rows(self._layout_with_ids, rows.count, rows.tensors + ids, is_shared=rows.is_shared)
+    def _check_one_lane(self, rows: Rows, rows_may_be_lost: bool) -> tuple[dict[Key, Any], bool]:
+        """Raises if the observations show that a stream without ids interleaves envs.
 
-    def _check_one_lane(self, leaves: dict[Key, Tensor], flagged: np.ndarray, gaps: np.ndarray) -> dict[Key, Tensor]:
-        """Raises if the observations show that a stream without ids interleaves envs. Returns its last `next_obs`.
-
-        Where the observations go on without a jump, no row was lost, so `gaps` is cleared there.
+        It returns the last `next_obs`, and whether the first `obs` may be another than the one before these rows.
         """
-        jumps = np.zeros(len(flagged) - 1, np.bool_)  # Between each row and the next.
-        last_next_obs = {}
-        for key, next_obs in leaves.items():
-            top, *rest = key_path(key)
-            if top != "next_obs":
-                continue
-            obs = leaves.get(key_of(("obs", *rest)))
-            if obs is None or obs.shape != next_obs.shape:
-                continue
-            if self._last_next_obs:
-                leaf_jumps = find_jumps(torch.cat([self._last_next_obs[key].to(obs.device), next_obs[:-1]]), obs)
-            else:
-                leaf_jumps = find_jumps(next_obs[:-1], obs[1:])
-            jumps[len(jumps) - len(leaf_jumps) :] |= leaf_jumps
-            last_next_obs[key] = next_obs[-1:].detach().clone()
+        column = rows.numpy if rows.layout.fits_numpy else rows.__getitem__
+        last_next_obs, has_jumped, is_broken = {}, not self._last_next_obs, False
+        for obs_key, key in self._obs_pairs:
+            obs, next_obs, last = column(obs_key), column(key), self._last_next_obs.get(key)
+            if last is not None and not _has_same_bytes(last, obs[:1]):
+                has_jumped |= bool(find_jumps(as_tensor(key, last).to(rows.layout.device), rows[obs_key][:1])[0])
+            if rows.count > 1 and (jumps := find_jumps(next_obs[:-1], obs[1:])).any():
+                is_broken |= bool((jumps & ~(rows.array("terminated") | rows.array("truncated"))[:-1]).any())
+            last_next_obs[key] = copied(next_obs[-1:])
 
-        if last_next_obs:
-            jumps &= ~flagged[:-1]
-            if (jumps & ~gaps[:-1]).any():
-                raise ValueError(
-                    f"{self._owner} needs time order, but an unflagged row's 'next_obs' is not the next row's "
-                    "'obs'. If the stream interleaves envs, give each row an int64 'env_id'; if rows are "
-                    "missing, a 'step_id'"
-                )
-            gaps[:-1] &= jumps
-        return last_next_obs
+        if has_jumped and self._last_next_obs and len(self._last_marks) and not rows_may_be_lost:
+            is_broken |= not any(self._last_marks[name][-1] for name in FLAGS)
+        if is_broken:
+            raise ValueError(
+                f"{self._owner} needs time order, but an unflagged row's 'next_obs' is not the next row's 'obs'. If "
+                "the stream interleaves envs, give each row an int64 'env_id'; if rows are missing, a 'step_id'"
+            )
+        return last_next_obs, has_jumped
 
     def get_state(self) -> State:
         return {
             "newest": self._last_marks,
-            "next_obs": self._last_next_obs,
+            "next_obs": as_tensors(self._last_next_obs),
             "disturbed": self._rows_may_be_lost,
             "clock": self.clock,
         }

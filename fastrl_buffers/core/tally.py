@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from ..system import processes
 from ..system.processes import WorkerVisits
 from .layout import Layout
+from .outbox import Outbox
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class Tally:
     timed_items: int = 0  # Those that it emitted while timers ran.
     seconds: float = 0.0  # The time that those took.
     layout: Layout | None = None  # Of the last item that it had to check.
+    copies: Outbox = field(default_factory=Outbox)  # Of the items that a user's code has given it.
     unfit_spaces: Mapping[str, None] = field(default_factory=dict)  # The spec's spaces that its rows do not fit.
     activity: Activity = IDLE
     resets_its_source: bool = False  # Whether its `reset` has been seen to call that of Pipe.

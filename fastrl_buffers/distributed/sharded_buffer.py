@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core.checks import check_device, check_float, check_int
 from ..core.files import as_path
-from ..core.layout import Layout, leaves_and_count
+from ..core.layout import Layout
 from ..core.leaves import CPU, Key, as_array, to_tensordict, with_batch_size
 from ..core.rows import Rows
 from ..core.seeding import Stream, seeded_generator
@@ -24,6 +24,7 @@ from ..core.steps import MARKS, require_fields
 from ..replay import argument_checks, feeding, joining
 from ..replay.base import Keys, Lookup, to_device
 from ..replay.buffer import ReplayBuffer
+from ..replay.intake import batch_leaves
 from ..replay.joining import Sample, Update
 from ..replay.protocol import RemoteBuffer
 from ..replay.samplers import HOOKS, Sampler, priorities_for
@@ -221,7 +222,7 @@ class ShardedBuffer(RemoteBuffer):
         Rows without `env_id` are spread evenly, unless a unit or shared frames need them in order on one shard.
         After a TimeoutError the rows may still go in. A retry with the same rows waits for that, and adds none twice.
         """
-        leaves, count = leaves_and_count(steps)
+        leaves, count = batch_leaves(steps, self._fb_pool.layout)
         if error is not None:
             error = argument_checks.check_errors(error, count).astype(np.float64)
             priorities_for(self.sampler, error)

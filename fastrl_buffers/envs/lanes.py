@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..core.leaves import as_array
-from ..kernels.lanes import advance_ids, begin_episodes
+from ..kernels.stepping import begin_episodes
+from .lane_values import Lanes as Lanes
+from .lane_values import where_lanes
 from .row_schema import RowSchema
-from .spaces import cast, checked_array, where_lanes
+from .spaces import cast, checked_array
 
-Lanes = np.ndarray | None  # The positions of some lanes in rising order, or None for all lanes.
 _ENV, _EPISODE, _STEP = range(3)  # The rows of `LaneTracker.ids`.
 
 
@@ -21,7 +22,7 @@ class LaneTracker:
 
     A lane is `waiting` from the end of an episode until the next one begins, and its steps meanwhile do not count:
 
-        call          begin  advance  advance, with a flag  advance  begin  advance
+        event         begin  a step   a step with a flag    a step   begin  a step
         episode_id           0        0                     no row          1
         step_id              0        1                     no row          0
         then waiting  no     no       yes                   yes      no     no
@@ -37,8 +38,6 @@ class LaneTracker:
         self.ids: Any = np.zeros((3, count), np.int64)  # The `env_id`, `episode_id` and `step_id` of the next rows.
         self.ids[_ENV] = schema.options.first_env_id + np.arange(count)
         self.waiting: Any = np.ones(count, np.bool_)
-        self._all_lanes = np.arange(count)
-        self._counted = np.empty(count, np.int64)  # Room for a result of `advance`.
 
     @property
     def env_ids(self) -> Any:
@@ -61,19 +60,10 @@ class LaneTracker:
                 last[rows] = first
         begin_episodes(self.ids, self.waiting, lanes)
 
-    def advance(self, lanes: Lanes, obs: Sequence[Any], marks: Sequence[np.ndarray], start: int) -> np.ndarray | None:
-        """Moves the lanes one step on, to `obs`. Returns the rows that count, or None if all do.
-
-        `marks` are the columns of the two flags, which it reads, and of the three ids, which it writes. They have a row
-        for each of the lanes, from `start` on.
-        """
-        rows: Any = lanes
-        if lanes is None:
-            rows, lanes = ..., self._all_lanes
+    def continue_from(self, lanes: Lanes, obs: Sequence[Any]) -> None:
+        """Has the lanes act on this observation next."""
         for last, leaf in zip(self.last_obs, obs):
-            last[rows] = leaf
-        count = advance_ids(self.ids, self.waiting, lanes, start, self._counted, *marks)
-        return None if count == len(lanes) else self._counted[:count]
+            last[... if lanes is None else lanes] = leaf
 
     def break_off(self, lanes: int | slice) -> None:
         """Ends the episodes of these lanes without a flag, which makes a break in their rows."""

@@ -4,18 +4,15 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..core.devices import as_signed, send
-from ..core.leaves import CPU, Key, as_tensor, as_tensors, dtype_name, flatten, key_of, key_path, take_rows
+from ..core.leaves import Key, as_array, as_tensor, as_tensors, dtype_name, flatten, key_of, key_path
 from ..core.steps import next_key
-from .lanes import Lanes, LaneTracker
+from .lane_values import Lanes, Leaves, joined_in_time, take, where_lanes, with_rows, zeros_for
+from .lanes import LaneTracker
 from .row_schema import Extras
-from .spaces import where_lanes
 from .writer import StepColumns
 
-Leaves = dict[Key, Tensor]
 Choice = tuple[Any, Extras]  # An action in the form in which a policy gives it, and the further columns of its rows.
 Ask = Callable[[Lanes, Leaves], Choice]  # Asks the policy about some lanes, and gives it these leaves as well.
 
@@ -23,7 +20,7 @@ Ask = Callable[[Lanes, Leaves], Choice]  # Asks the policy about some lanes, and
 class Memory:
     """Something that is remembered of each lane. The stepper calls its three methods in this order at each step.
 
-    Its tensors `[lanes, ...]` are in `state`. That dict is replaced and never written to, so it is a snapshot too.
+    Its values `[lanes, ...]` are in `state`. That dict is replaced and never written to, so it is a snapshot too.
     """
 
     name: ClassVar[str]  # The stepper's argument, and the key of the `state` in a checkpoint.
@@ -36,7 +33,7 @@ class Memory:
         self._next_state: Leaves | None = None
         self._tracker = tracker
         self._schema = tracker.schema
-        self._device = tracker.schema.device or CPU
+        self._held = tracker.schema.held
 
     def choose(self, ask: Ask, lanes: Lanes, given: Leaves) -> Choice:
         """Gets the lanes' action through `ask`, and adds to what that is `given` or returns.
@@ -53,9 +50,19 @@ class Memory:
     def observe(self, step: StepColumns) -> None:
         """Sees the result of a step. It may be of other lanes than have just acted."""
 
-    def _at_first_step(self, lanes: Lanes) -> Tensor:
+    def _at_first_step(self, lanes: Lanes) -> Any:
         mask = self._tracker.at_first_step
-        return send(mask if lanes is None else mask[lanes], self._device)
+        return self._held("is_first", mask if lanes is None else mask[lanes])
+
+    def _kept(self, lanes: Lanes) -> Leaves:
+        """Returns the lanes' rows of `state`, which may share its memory."""
+        return self.state if lanes is None else take(self.state, lanes)
+
+    def _narrowed(self, key: Key, value: Any) -> Any:
+        """Returns an observation or an action as the rows have it."""
+        if self._schema.is_bfloat16 and (tensor := as_tensor(key, value)).is_floating_point():
+            value = tensor.bfloat16()
+        return self._held(key, value)
 
     def _with_rows(self, lanes: Lanes, rows: Leaves) -> Leaves:
         return with_rows(self.state, lanes, rows, self._schema.num_lanes)
@@ -70,20 +77,18 @@ class HiddenState(Memory):
     def __init__(self, tracker: LaneTracker, initial: Leaves) -> None:
         setting = {repr(key): f"{dtype_name(leaf.dtype)} {list(leaf.shape)}" for key, leaf in initial.items()}
         super().__init__(tracker, setting)
-        self._initial = {key: leaf.to(self._device) for key, leaf in initial.items()}
-        self.state = {key: leaf.new_zeros((self._schema.num_lanes, *leaf.shape)) for key, leaf in self._initial.items()}
+        self._initial = {key: self._held(key, leaf) for key, leaf in initial.items()}
+        self.state = {key: zeros_for(self._schema.num_lanes, leaf) for key, leaf in self._initial.items()}
 
     def choose(self, ask: Ask, lanes: Lanes, given: Leaves) -> Choice:
-        is_first, kept = self._at_first_step(lanes), take(self.state, lanes)
+        is_first, kept = self._at_first_step(lanes), self._kept(lanes)
         hidden = {key: where_lanes(is_first, initial, kept[key]) for key, initial in self._initial.items()}
         action, extras = ask(lanes, given | hidden)
-        extras = as_tensors(extras)
         for key, leaf in hidden.items():
-            written = extras.get(next_key(key))
-            if written is None or (written.shape, written.dtype) != (leaf.shape, leaf.dtype):
-                raise ValueError(
-                    f"policy must write {next_key(key)!r} like {key!r}: {leaf.dtype}, shape {list(leaf.shape)}"
-                )
+            written: Any = extras.get(next_key(key))
+            if type(written) is not type(leaf) or (written.shape, written.dtype) != (leaf.shape, leaf.dtype):
+                like = f"{as_tensor(key, leaf).dtype}, shape {list(leaf.shape)}"
+                raise ValueError(f"policy must write {next_key(key)!r} like {key!r}: {like}")
         self._next_state = self._with_rows(lanes, {key: extras[next_key(key)] for key in hidden})
         return action, hidden | extras
 
@@ -97,12 +102,13 @@ class PreviousStep(Memory):
         super().__init__(tracker, True)
         schema = self._schema
         schema.reserved = schema.reserved | {"prev_action", "prev_reward", "is_first"}
+        self._action_keys = [key_of(("prev_action", *key_path(leaf.key)[1:])) for leaf in schema.actions.leaves]
         action = [np.zeros((schema.num_lanes, *leaf.shape), leaf.dtype) for leaf in schema.actions.leaves]
         self.state = self._as_leaves(action, np.zeros((schema.num_lanes, *schema.reward_shape), np.float32))
 
     def choose(self, ask: Ask, lanes: Lanes, given: Leaves) -> Choice:
-        is_first, kept = self._at_first_step(lanes), take(self.state, lanes)
-        previous = {key: where_lanes(is_first, leaf.new_zeros(()), leaf) for key, leaf in kept.items()}
+        is_first, kept = self._at_first_step(lanes), self._kept(lanes)
+        previous = {key: where_lanes(is_first, 0, leaf) for key, leaf in kept.items()}
         previous["is_first"] = is_first
         action, extras = ask(lanes, given | previous)
         return action, extras | previous
@@ -114,13 +120,9 @@ class PreviousStep(Memory):
         self.state = self._with_rows(step.lanes, rows)
 
     def _as_leaves(self, action: list[Any], reward: Any) -> Leaves:
-        schema, leaves = self._schema, {}
-        for leaf, value in zip(schema.actions.leaves, action):
-            tensor = as_tensor(leaf.key, value)
-            is_narrowed = schema.is_bfloat16 and tensor.is_floating_point()
-            leaves[key_of(("prev_action", *key_path(leaf.key)[1:]))] = tensor.bfloat16() if is_narrowed else tensor
-        leaves["prev_reward"] = as_tensor("reward", reward).float()
-        return {key: send(leaf, self._device) for key, leaf in leaves.items()}
+        leaves = {key: self._narrowed(key, value) for key, value in zip(self._action_keys, action)}
+        reward = reward.float() if isinstance(reward, Tensor) else reward.astype(np.float32, copy=False)
+        return leaves | {"prev_reward": self._held("reward", reward)}
 
 
 class ObsHistory(Memory):
@@ -129,13 +131,11 @@ class ObsHistory(Memory):
     name = "obs_history"
 
     def choose(self, ask: Ask, lanes: Lanes, given: Leaves) -> Choice:
-        is_first, earlier, histories = self._at_first_step(lanes), take(self.state, lanes), {}
-        for key, leaf in self._schema.copy_rows(self._schema.obs_keys, self._tracker.last_obs, lanes).items():
-            newest = send(leaf, self._device)[:, None]
-            history = newest.expand(-1, self.setting, *leaf.shape[1:])
-            if earlier:
-                history = where_lanes(is_first, history, torch.cat([earlier[key][:, 1:], newest], 1))
-            histories[key] = history.contiguous()
+        is_first, earlier, histories = self._at_first_step(lanes), self._kept(lanes), {}
+        for key, leaf in zip(self._schema.obs_keys, self._tracker.last_obs):
+            newest = self._narrowed(key, leaf if lanes is None else leaf[lanes])[:, None]
+            before = [earlier[key][:, 1:]] if earlier else [newest] * (self.setting - 1)
+            histories[key] = where_lanes(is_first, newest, joined_in_time(*before, newest))
         self._next_state = self._with_rows(lanes, histories)
         return ask(lanes, given | histories)
 
@@ -157,7 +157,8 @@ class ActionPlans(Memory):
             plans = self._with_rows(due, self._new_plans(due, *ask(due, take(given, places))))
         own = take(plans, lanes)
         extras = {key: leaf for key, leaf in own.items() if key_path(key)[0] != "action"}
-        rest = {leaf.key: own[leaf.key].roll(-1, 1) for leaf in actions.leaves} | {self.LEFT: own[self.LEFT] - 1}
+        rest = {leaf.key: joined_in_time(own[leaf.key][:, 1:], own[leaf.key][:, :1]) for leaf in actions.leaves}
+        rest[self.LEFT] = own[self.LEFT] - 1
         self._next_state = with_rows(plans, lanes, extras | rest, self._schema.num_lanes)
         return actions.nest([own[leaf.key][:, 0] for leaf in actions.leaves]), extras
 
@@ -166,9 +167,9 @@ class ActionPlans(Memory):
         if not self.state:
             return None
         tracker, left = self._tracker, self.state[self.LEFT]
-        is_due = (send(tracker.at_first_step, left.device) | (left <= 0)) & ~send(tracker.waiting, left.device)
-        chosen = is_due.numpy(force=True) if lanes is None else is_due.numpy(force=True)[lanes]
-        return None if chosen.all() else np.flatnonzero(chosen)
+        is_due = as_array("left", (self._at_first_step(None) | (left <= 0)) & ~self._held("waiting", tracker.waiting))
+        places = (is_due if lanes is None else is_due[lanes]).nonzero()[0]
+        return None if len(places) == len(is_due if lanes is None else lanes) else places
 
     def _new_plans(self, lanes: Lanes, action: Any, extras: Extras) -> Leaves:
         """Returns the rows of `state` for what the policy has just given."""
@@ -177,8 +178,9 @@ class ActionPlans(Memory):
             chunks = actions.split_chunks(action, count, self.setting)
         except (TypeError, ValueError) as error:
             raise type(error)(f"the policy's {error}") from error
-        plans = {leaf.key: send(chunk, self._device)[:, : self.setting] for leaf, chunk in zip(actions.leaves, chunks)}
-        return plans | as_tensors(extras) | {self.LEFT: torch.full((count,), self.setting, device=self._device)}
+        plans = {leaf.key: chunk[:, : self.setting] for leaf, chunk in zip(actions.leaves, chunks)}
+        plans |= extras | {self.LEFT: np.full(count, self.setting)}
+        return {key: self._held(key, leaf) for key, leaf in plans.items()}
 
 
 def memories_for(
@@ -211,23 +213,3 @@ def _holds_arrays(value: Any) -> bool:
     """Whether the value is a tuple or list of tensors, and not one of numbers."""
     is_sequence = isinstance(value, tuple | list)
     return is_sequence and any(isinstance(part, Tensor | np.ndarray) or _holds_arrays(part) for part in value)
-
-
-def take(leaves: Leaves, lanes: Lanes) -> Leaves:
-    """Returns copies of the lanes' rows."""
-    if lanes is None:
-        return {key: leaf.clone() for key, leaf in leaves.items()}
-    return {key: take_rows(leaf, send(lanes, leaf.device)) for key, leaf in leaves.items()}
-
-
-def with_rows(leaves: Leaves, lanes: Lanes, rows: Leaves, num_lanes: int) -> Leaves:
-    """Returns the leaves with these rows in the lanes. A key that they lacked has zeros in the other lanes."""
-    if lanes is None:
-        return take(rows, None)
-    merged = {}
-    for key, new in rows.items():
-        old = leaves[key] if key in leaves else new.new_zeros((num_lanes, *new.shape[1:]))
-        if (old.shape[1:], old.dtype) != (new.shape[1:], new.dtype):
-            raise ValueError(f"policy gave {key!r} another shape or dtype than before; keep them alike")
-        merged[key] = as_signed(old).index_put((send(lanes, new.device),), as_signed(new)).view(new.dtype)
-    return merged

@@ -6,18 +6,22 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from tensordict import TensorDict
 from torch import Tensor, from_numpy
 
 from ..core.checks import check_callable
-from ..core.leaves import CPU, Key, flatten, key_path, to_tensordict
+from ..core.leaves import Key, as_tensors, flatten, to_tensordict
+from ..core.private_apis import inner_dict
 from ..core.steps import IDS, VERSION
 from ..core.user_code import call_without_grad, is_module
+from .lane_values import Leaves, tensor_copy
 from .lanes import Lanes, LaneTracker
-from .memories import Ask, Choice, Leaves, Memory
+from .memories import Ask, Choice, Memory
 from .random_policy import RandomActions, RandomTensors
 from .row_schema import Extras
 
 Policy = Callable[[Any], Any]
+_MAPPINGS = (dict, TensorDict)
 _ARRAYS = (Tensor, np.ndarray)
 
 
@@ -85,7 +89,9 @@ class PolicyRunner:
             inputs = self._module_inputs(lanes, given) if self._is_module else {}
             argument = to_tensordict(dict(inputs), (count,), schema.device) if inputs else self._obs(lanes, given)
             action = call_without_grad("policy", self.policy, argument)
-            if type(action) is dict or (type(action) not in _ARRAYS and isinstance(action, Mapping)):  # Quickest first.
+            if type(action) in _MAPPINGS or (
+                type(action) not in _ARRAYS and isinstance(action, Mapping)
+            ):  # Quickest first.
                 action, extras = self._action_and_extras(action, inputs)
         if version is not None:
             extras = extras | {VERSION: np.full(count, version)}
@@ -95,7 +101,7 @@ class PolicyRunner:
         """Returns a plain callable's argument. It is a copy, since the policy may write to it."""
         schema, last_obs = self._schema, self._tracker.last_obs
         if schema.obs_keys[0] in given:
-            obs = {key: given[key] for key in schema.obs_keys}
+            obs = {key: tensor_copy(given[key]) for key in schema.obs_keys}
         elif lanes is None and self._obs_is_one_array:
             return from_numpy(last_obs[0].copy())
         else:
@@ -109,19 +115,19 @@ class PolicyRunner:
         schema, tracker = self._schema, self._tracker
         keys = [*schema.all_obs_keys, *IDS, *schema.lane_labels]
         arrays = [*tracker.last_obs, *tracker.ids, *schema.lane_labels.values()]
-        return schema.copy_rows(keys, arrays, lanes) | {key: leaf.clone() for key, leaf in given.items()}
+        return schema.copy_rows(keys, arrays, lanes) | {key: tensor_copy(leaf) for key, leaf in given.items()}
 
     def _action_and_extras(self, result: Mapping[Any, Any], inputs: Leaves) -> tuple[Any, dict[Key, Any]]:
         """Takes apart a mapping that the policy has returned. `inputs` are a module's."""
         if not inputs and self._schema.actions.leaves[0].route and self._is_nested_action(result):
             return result, {}
-        extras = dict(result.items())
+        extras = inner_dict(result).copy() if type(result) is TensorDict else dict(result.items())
         if "action" not in extras:
             raise ValueError(f"policy must give the key 'action', but gave {list(extras)}")
         action = extras.pop("action")
         for key in inputs:  # A module returns its input too, perhaps changed. The row keeps the original.
-            extras.pop(key_path(key)[0], None)
-        return action, flatten(extras)
+            extras.pop(key if type(key) is str else key[0], None)
+        return action, extras and flatten(extras)
 
     def _is_nested_action(self, result: Mapping[Any, Any]) -> bool:
         """Whether the mapping is itself a value of the Dict or Tuple action space, and not `action` with extras."""
@@ -138,8 +144,8 @@ class PolicyRunner:
         return {"hidden": {}} | {memory.name: memory.setting for memory in self.memories}
 
     def get_state(self) -> dict[str, Leaves]:
-        return {"hidden": {}} | {memory.name: dict(memory.state) for memory in self.memories}
+        return {"hidden": {}} | {memory.name: as_tensors(memory.state) for memory in self.memories}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         for memory in self.memories:
-            memory.state = {key: leaf.to(self._schema.device or CPU) for key, leaf in state[memory.name].items()}
+            memory.state = {key: self._schema.held(key, leaf) for key, leaf in state[memory.name].items()}

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from ..core.checks import check_device
-from ..core.devices import fit_floats
+from ..core.devices import fit_floats, send
 from ..core.leaves import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, flatten, key_path
 from ..core.steps import FLAGS, IDS, next_key
 from .options import Options
@@ -182,6 +182,13 @@ class RowSchema:
                 if tensor.is_floating_point() and key != "reward":
                     tensors[key] = tensor.bfloat16()
         return tensors
+
+    def held(self, key: Key, value: Any) -> Any:
+        """Returns a value in the form in which it is kept between steps: an array if it can be, as the extras are."""
+        if self.device or self.env_device:
+            return send(as_tensor(key, value), self.device or CPU)
+        is_array = type(value) is np.ndarray or value.dtype in NUMPY_DTYPES
+        return as_array(key, value) if is_array else value.cpu()
 
     def copy_rows(self, keys: Sequence[Key], arrays: Sequence[Any], lanes: np.ndarray | None) -> dict[Key, Tensor]:
         """Returns copies of the lanes' rows of the first arrays, as tensors under these keys."""

@@ -13,7 +13,7 @@ from gymnasium import Space, spaces
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..core.devices import as_signed, send_floats
+from ..core.devices import send_floats
 from ..core.leaves import NUMPY_DTYPES, Key, as_array, as_tensor, key_path
 
 _TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
@@ -258,12 +258,6 @@ def cast_tensor(name: Key, tensor: Tensor, dtype: np.dtype, copy: bool = True) -
             return torch.from_numpy(cast(name, as_array(name, tensor), dtype))
         raise TypeError(f"{name!r} is {tensor.dtype}, but needs the dtype {dtype}; cast it")
     return tensor.to(_TORCH_DTYPES[dtype], memory_format=torch.contiguous_format, copy=copy)
-
-
-def where_lanes(mask: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
-    """Returns `chosen` in the lanes of the mask, and `others` in the other lanes."""
-    mask = mask.view(-1, *[1] * (others.ndim - 1))
-    return torch.where(mask, as_signed(chosen), as_signed(others)).view(others.dtype).contiguous()
 
 
 class TensorCodec(SpaceCodec):

@@ -1,8 +1,8 @@
 """RowWriter: joins what a backend has read of a step with the observations before it, which makes the step's rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,23 @@ from ..core.leaves import NUMPY_DTYPES, Key, as_array, as_tensors, take_rows
 from ..core.outbox import Outbox
 from ..core.steps import FLAGS, IDS, MARKS, next_key
 from ..core.whole_steps import note_whole_step
+from ..kernels.objects import Plan, Wanted
+from ..kernels.stepping import DECLINED, write_step
 from .lanes import Lanes, LaneTracker, TensorTracker
 from .row_schema import Extras
 from .spaces import cast
 
 REWARD_DTYPE = np.dtype(np.float32)
 FLAG_DTYPE = np.dtype(np.bool_)
-_dtype_of = attrgetter("dtype")
+_NO_COLUMNS: dict[Key, np.ndarray] = {}
 
 
 @dataclass(slots=True)
 class StepColumns:
     """One step of some lanes, as a backend has read it. Each array has a row for each of the `lanes`.
 
-    `action` and `info` have the rows' dtypes, and the `extras` are copies. The reward and the flags are arrays, or all
-    three are tuples of numbers. A tensor env's columns are tensors on its device, and all of them are copies.
+    `action` and `info` have the rows' dtypes, and the `extras` are copies. A tensor env's columns are tensors on its
+    device, and all of them are copies.
     """
 
     lanes: Lanes
@@ -44,8 +46,6 @@ class StepColumns:
 
     def has_flag(self) -> bool:
         """Whether an episode ended."""
-        if type(self.terminated) is tuple:
-            return any(self.terminated) or any(self.truncated)
         return bool(np.count_nonzero(self.terminated) or np.count_nonzero(self.truncated))
 
 
@@ -56,9 +56,13 @@ class RowWriter:
         self._tracker = tracker
         self._schema = tracker.schema
         self._fits_numpy = not (self._schema.device or self._schema.is_bfloat16)
-        self._signature: list[Any] = []  # What may change from step to step: dtypes, the extras, the reward's shape.
-        self._layout = Layout({})  # Of steps with that signature, as numpy holds them.
-        self._exact_casts: list[tuple[int, np.dtype]] = []  # By position, the values that must fit another dtype.
+        self._all_lanes = np.arange(self._schema.num_lanes)
+        self._kept = np.empty(self._schema.num_lanes, np.int64)  # Room for a result of `write_step`.
+        # These follow the dtypes of the steps, their extras and the shape of their reward, which may all change.
+        self._layout = Layout({})  # As numpy holds the rows.
+        self._plan = Plan([], {})
+        self._further_keys: list[Key] = []
+        self._in_kernel_order: Callable[[Sequence[Any]], Sequence[Any]] = tuple  # It sorts the layout's columns.
         self._tensor_layout: Layout | None = None  # Of the last rows that were made in torch.
 
     def write(self, step: StepColumns, outbox: Outbox) -> int:
@@ -66,34 +70,47 @@ class RowWriter:
         schema, tracker, lanes = self._schema, self._tracker, step.lanes
         if schema.extra_obs:
             tracker.check_extra_obs(step.next_obs)
-
-        # The values go in the order of the rows' keys. The ids follow them, and then the further columns.
-        obs = tracker.last_obs if lanes is None else [leaf[lanes] for leaf in tracker.last_obs]
-        values = [*obs, *step.action, *step.next_obs, *step.info]
-        signature = [*map(_dtype_of, values)]
-        values += step.reward, step.terminated, step.truncated
-        if type(step.reward) is not tuple:
-            signature += *map(_dtype_of, values[-3:]), step.reward.shape[1:]
-        further: dict[Key, np.ndarray] = {}
-        in_numpy = self._fits_numpy  # Rows stay in numpy wherever it can hold them, since that is quicker.
+        last_obs = tracker.last_obs
+        obs = last_obs if lanes is None else [leaf.take(lanes, 0) for leaf in last_obs]
+        values = [*obs, *step.next_obs, step.terminated, step.truncated, step.reward, *step.action, *step.info]
+        further, in_numpy = _NO_COLUMNS, self._fits_numpy  # Rows stay in numpy if it can hold them, which is quicker.
         if step.extras or schema.lane_labels:
             further, in_numpy = self._further_columns(step)
-            for key, column in further.items():
-                signature += key, column.dtype, column.shape[1:]
-        if signature != self._signature:
-            self._plan_for(values, further, signature)
-        for position, dtype in self._exact_casts:
-            values[position] = cast(self._layout.keys[position], values[position], dtype)
+            values += further.values()
+        positions = self._all_lanes if lanes is None else lanes
+        if not self._plan.wanted or ((further or self._further_keys) and [*further] != self._further_keys):
+            values = self._conformed(values, further, len(positions))
 
-        count = len(step.reward)
+        while True:
+            if not in_numpy:
+                columns, start = self._layout.empty_arrays((len(positions),)), 0
+            else:
+                if outbox.layout is not self._layout or outbox.stop + len(positions) > outbox.capacity:
+                    outbox.make_room(self._layout, len(positions))
+                columns, start = outbox.columns, outbox.stop
+            targets = self._in_kernel_order(columns)
+            count = write_step(
+                self._plan.table,
+                id(values),
+                id(targets),
+                start,
+                id(last_obs),
+                len(last_obs),
+                tracker.ids,
+                tracker.waiting,
+                positions,
+                self._kept,
+            )
+            if count != DECLINED:
+                break
+            values = self._conformed(values, further, len(positions))
+
+        if step.obs_after is not None:
+            tracker.continue_from(lanes, step.obs_after)
+        if step.began is not None:
+            tracker.begin(step.began)
         if not in_numpy:
-            columns = self._layout.empty_arrays((count,))
-            return self._put_with_extras(columns, self._fill(columns, 0, values, further, step), step.extras, outbox)
-        if outbox.layout is not self._layout or outbox.stop + count > outbox.capacity:
-            outbox.make_room(self._layout, count)
-        kept = self._fill(outbox.columns, outbox.stop, values, further, step)
-        if kept is not None:
-            count = len(kept)
+            return self._put_with_extras(columns, self._kept[:count], step.extras, outbox)
         outbox.stop += count
         return count
 
@@ -106,64 +123,35 @@ class RowWriter:
                 extras = {key: as_array(key, extra) for key, extra in extras.items()}
         further = extras if in_numpy else {}
         if labels := self._schema.lane_labels:
-            further = {key: column if lanes is None else column[lanes] for key, column in labels.items()} | further
+            further = {key: column if lanes is None else column.take(lanes) for key, column in labels.items()} | further
         return further, in_numpy
 
-    def _plan_for(self, values: list[Any], further: dict[Key, np.ndarray], signature: list[Any]) -> None:
-        """Works out the layout and the casts for steps like this one."""
-        schema = self._schema
-        values = [*map(np.asarray, values)]
-        leaves: dict[Key, Any] = dict(zip(schema.row_keys, values))
-        leaves.update(zip(map(next_key, schema.all_obs_keys), self._tracker.last_obs))  # These have the rows' dtypes.
-        leaves["reward"] = leaves["reward"].astype(REWARD_DTYPE)
-        stored = Layout.of({key: leaf for key, leaf in leaves.items() if key not in FLAGS} | further).fields
-        fields = {key: stored.get(key) or MARKS.fields[key] for key in (*schema.row_keys, *further)}
-        if [*fields.items()] != [*self._layout.fields.items()]:
-            self._layout = Layout(fields)
+    def _conformed(self, values: list[Any], further: dict[Key, np.ndarray], count: int) -> list[np.ndarray]:
+        """Plans for steps like this one, if it has not yet. Returns the values in a form that the kernel takes."""
+        schema, last_obs = self._schema, self._tracker.last_obs
+        obs_keys = schema.all_obs_keys
+        keys = [*obs_keys, *map(next_key, obs_keys), *FLAGS, "reward", *(leaf.key for leaf in schema.actions.leaves)]
+        keys += *schema.info_defaults, *further
+        dtypes = [*(leaf.dtype for leaf in last_obs * 2), FLAG_DTYPE, FLAG_DTYPE, REWARD_DTYPE]
+        dtypes += (value.dtype for value in values[len(dtypes) :])
+        values = [*map(cast, keys, values, dtypes)]
+        assert all(len(value) == count for value in values)
+        rounded = len(values) - len(further)  # An extra keeps its dtype.
+        wanted = [Wanted((i,), value.dtype, value.shape[1:], i < rounded) for i, value in enumerate(values)]
+        if wanted != self._plan.wanted or [*further] != self._further_keys:
+            fields = MARKS.fields | Layout.of(dict(zip(keys, values))).fields
+            layout = Layout({key: fields[key] for key in (*schema.row_keys, *further)})
+            in_kernel_order = itemgetter(*(layout.positions[key] for key in (*keys, *IDS)))
+            planned = layout, Plan.of_all(wanted), [*further], in_kernel_order
+            self._layout, self._plan, self._further_keys, self._in_kernel_order = planned
+        return values
 
-        # Writing to a column casts the value. Floats may be rounded there, but integers and bools need a check.
-        dtypes = [NUMPY_DTYPES[field.dtype] for field in fields.values()]
-        casts = [(i, dtypes[i]) for i, value in enumerate(values) if dtypes[i].kind != "f" and value.dtype != dtypes[i]]
-        self._exact_casts, self._signature = casts, signature
-
-    def _fill(
-        self,
-        columns: Sequence[np.ndarray],
-        start: int,
-        values: list[Any],
-        further: dict[Key, np.ndarray],
-        step: StepColumns,
-    ) -> np.ndarray | None:
-        """Writes a step into the columns from row `start` on, and moves its lanes on.
-
-        If some lanes get no row, it closes the gaps, and returns the places of the others among the lanes.
-        """
-        first_id = len(values)
-        rows = slice(start, start + len(step.reward))
-        for column, value in zip(columns, values):
-            column[rows] = value
-        if further:
-            for column, value in zip(columns[first_id + len(IDS) :], further.values()):
-                column[rows] = value
-
-        flags_and_ids = columns[first_id - len(FLAGS) : first_id + len(IDS)]
-        kept = self._tracker.advance(step.lanes, step.obs_after or step.next_obs, flags_and_ids, start)
-        if step.began is not None:
-            self._tracker.begin(step.began)
-        if kept is None:
-            return None
-        for column in columns:
-            column[start : start + len(kept)] = column[kept]
-        return kept - start
-
-    def _put_with_extras(
-        self, columns: list[np.ndarray], kept: np.ndarray | None, extras: Extras, outbox: Outbox
-    ) -> int:
-        """Finishes in torch the rows that numpy cannot hold."""
+    def _put_with_extras(self, columns: list[np.ndarray], kept: np.ndarray, extras: Extras, outbox: Outbox) -> int:
+        """Finishes in torch the rows that numpy cannot hold. `kept` has their places among the step's lanes."""
         tensors = as_tensors(extras)
-        if kept is not None:
+        if len(kept) < len(columns[0]):
             columns = [column[: len(kept)] for column in columns]
-            tensors = {key: take_rows(leaf, torch.from_numpy(kept)) for key, leaf in tensors.items()}
+            tensors = {key: take_rows(leaf, torch.from_numpy(kept.copy())) for key, leaf in tensors.items()}
         return self._put(self._schema.to_tensors(self._layout.keys, columns) | tensors, outbox)
 
     def _put(self, leaves: dict[Key, Tensor], outbox: Outbox) -> int:

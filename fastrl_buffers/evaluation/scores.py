@@ -9,7 +9,7 @@ from tensordict import TensorDict
 
 from ..core.leaves import Key, key_path
 from ..envs.info import single_column
-from ..envs.multiagent.backend import AgentResult
+from ..envs.multiagent.backend import Result
 from ..envs.stepper import Stepper
 from ..stages.episode_info import name_of
 
@@ -75,14 +75,14 @@ class Scorer:
             self.shares[lane] -= 1
             self.played.append(episode)
 
-    def on_first_turn(self, slot: int, result: AgentResult) -> None:
+    def on_first_turn(self, slot: int, result: Result) -> None:
         """In a game of turns, an agent may earn something before its first move, and may never get to move."""
-        lane = self.lanes[slot]
-        self._earlier_rewards[lane] = 0 if result.reward is None else np.asarray(result.reward)
-        if not result.alive:
-            episode = {"return": 0.0, "length": 0, "env_id": lane, "terminated": bool(result.terminated)}
+        lane, (_, reward, terminated, truncated, info) = self.lanes[slot], result
+        self._earlier_rewards[lane] = 0 if reward is None else np.asarray(reward)
+        if terminated or truncated:
+            episode = {"return": 0.0, "length": 0, "env_id": lane, "terminated": bool(terminated)}
             for key, default in self._defaults.items():
-                value = single_column(key, default, [result.info])[0]
+                value = single_column(key, default, [info])[0]
                 episode |= {name_of(key): value, f"{name_of(key)}_once": value != 0}
             self.on_episode(episode)
 

@@ -1,45 +1,125 @@
 """The decorators that compile kernels with numba. Every use of numba's private API is here."""
 
+import ctypes
+import gc
 import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar, get_args
 
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba.core import cgutils
+from llvmlite import binding, ir
+from numba.core import cgutils, types
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
 from ..system.interrupts import signals_deferred
 
 F = TypeVar("F", bound=Callable[..., Any])
+_OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: F) -> F:
     """Compiles `function` on its first call. It releases the GIL, and Ctrl-C cannot stop it halfway."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    if compiled is not function:  # NUMBA_DISABLE_JIT leaves it as it is.
-        _guard_compilation(compiled)
+    return _compiled(function, nogil=True)
+
+
+def kernel_with_gil(function: F) -> F:
+    """As `kernel`, for one that reads Python's objects. No other thread runs meanwhile."""
+    return _compiled(function, nogil=False)
+
+
+def inlined(function: F) -> F:
+    """Compiles a helper of kernels into each place that calls it."""
+    return _Helper(function, forceinline=True)
+
+
+def _compiled(function: Any, nogil: bool) -> Any:
+    compiled = _Kernel(function, nogil)
     returns_tuple_of_arrays = np.ndarray in get_args(function.__annotations__["return"])
     return _interruptible(compiled) if returns_tuple_of_arrays else compiled
 
 
-def _guard_compilation(dispatcher: Any) -> None:
-    """Caches a kernel's code on disk, defers signals while it compiles, and hides its compilation from `torch.compile`.
+class _Kernel(CPUDispatcher):
+    """A function that Python calls. A call to code that is already compiled passes through none of these methods."""
 
-    It patches private parts of numba's dispatcher. A call to code that is already compiled passes through none of them.
-    """
-    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder is writable.
-        dispatcher._cache = _OptionalCache(dispatcher.py_func)  # noqa: SLF001
-    compile_for_args = signals_deferred()(dispatcher._compile_for_args)  # noqa: SLF001
-    dispatcher._compile_for_args = torch.compiler.disable(compile_for_args)  # noqa: SLF001
-    dispatcher.typeof_pyval = torch.compiler.disable(dispatcher.typeof_pyval)
+    def __init__(self, function: Callable[..., Any], nogil: bool) -> None:
+        super().__init__(function, targetoptions=_OPTIONS | {"nogil": nogil})
+        with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder is writable.
+            self._cache = _OptionalCache(function)
+
+    @cached_property
+    def _as_helper(self) -> "_Helper":
+        return _Helper(self.py_func)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """What another kernel calls in its place."""
+        return self._as_helper._numba_type_
+
+    @torch.compiler.disable
+    def typeof_pyval(self, value: Any) -> Any:
+        return super().typeof_pyval(value)
+
+    @torch.compiler.disable
+    def _compile_for_args(self, *arguments: Any) -> Any:
+        """The garbage collector rests meanwhile, since its walks over torch's objects would take a tenth longer."""
+        was_collecting = gc.isenabled()
+        with signals_deferred():
+            gc.disable()
+            try:
+                return super()._compile_for_args(*arguments)
+            finally:
+                if was_collecting:
+                    gc.enable()
+
+
+class _Helper(CPUDispatcher):
+    """A function that only kernels call, and that therefore needs no entry from Python."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        options |= _OPTIONS | {"no_cpython_wrapper": True}
+        super().__init__(function, targetoptions=options, pipeline_class=_HelperCompiler)
+
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        """numba would compile it once more for each constant that it is called with."""
+        return super().get_call_template([*map(types.unliteral, arguments)], keywords)
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise TypeError(f"only a kernel can call {self.py_func.__name__}")
+
+
+class _HelperCompiler(Compiler):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.state.library = _HelperCode(self.state.targetctx.codegen(), "helper")
+
+
+class _HelperCode(JITCodeLibrary):
+    """A helper's code. It is optimised and made into machine code only as a part of each kernel that calls it."""
+
+    codegen = SimpleNamespace(set_env=lambda name, environment: None)
+
+    def _optimize_functions(self, module: Any) -> None:
+        pass
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
 
 
 class _OptionalCache(FunctionCache):
@@ -90,18 +170,8 @@ def _interruptible(compiled: Callable[..., Any]) -> Any:
                 cause = cause.__cause__
             raise cause from None
 
-    call.compiled = compiled  # type: ignore[attr-defined]
+    call._numba_type_ = compiled._numba_type_  # type: ignore[attr-defined]
     return call
-
-
-def for_kernels(function: F) -> F:
-    """Returns a kernel in the form in which another kernel can call it."""
-    return getattr(function, "compiled", function)
-
-
-def inlined(function: F) -> F:
-    """Compiles a helper of kernels into each place that calls it."""
-    return numba.njit(forceinline=True, error_model="numpy")(function)
 
 
 @intrinsic
@@ -119,3 +189,21 @@ def prefetch(typing: Any, address: Any) -> Any:
         return context.get_dummy_value()
 
     return numba.void(numba.int64), emit
+
+
+def c_function(function: Any, arguments: int, returns_float: bool = False) -> Any:
+    """Lets kernels call a function of ctypes, whose arguments are pointers or 64-bit integers."""
+    name = f"fastrl_buffers_{function.__name__}"
+    binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+    return types.ExternalFunction(name, (types.float64 if returns_float else types.int64)(*[types.int64] * arguments))
+
+
+def address_constant(value: type | None) -> Any:
+    """Returns a function that gives kernels the `id` of a class or of None. Cached code is linked to it when loaded."""
+    name = f"fastrl_buffers_{getattr(value, '__name__', value)}"
+    binding.add_symbol(name, id(value))
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.get_c_value(builder, cgutils.int8_t, name), cgutils.intp_t)
+
+    return intrinsic(lambda typing: (types.int64(), emit))

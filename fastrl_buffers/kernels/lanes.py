@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .jit import kernel
+from .memory import numbers_in
 
 MARK = np.dtype(
     [
@@ -77,6 +78,46 @@ def number(marks: np.ndarray, known: int, episodes: bool, steps: bool, gap: np.n
 
 
 @kernel
+def add_ids(
+    last: np.ndarray, handles: bytes, places: np.ndarray, count: int, episodes: bool, gap: bool, added: bytes
+) -> np.ndarray:
+    """Counts the ids that `count` new rows lack, on from each lane's `last` marks. Returns the new last marks.
+
+    `places` says which of the rows' `handles` are of the three ids and the two flags, with -1 for an id that they lack.
+    `added` are the handles of those. With `gap`, rows may have been lost before these.
+    """
+    known = len(last)
+    marks, gaps = np.empty(known + count, last.dtype), np.empty(known + count, np.bool_)
+    for i in range(known):
+        marks[i], gaps[i] = last[i], gap
+    for i in range(count):
+        row, gaps[known + i] = marks[known + i], False
+        row["env_id"] = numbers_in(handles, places[0], count, np.int64)[i] if places[0] >= 0 else 0
+        row["episode_id"] = numbers_in(handles, places[1], count, np.int64)[i] if places[1] >= 0 else 0
+        row["step_id"] = numbers_in(handles, places[2], count, np.int64)[i] if places[2] >= 0 else 0
+        row["terminated"] = numbers_in(handles, places[3], count, np.uint8)[i] != 0
+        row["truncated"] = numbers_in(handles, places[4], count, np.uint8)[i] != 0
+    after = number(marks, known, episodes, places[2] < 0, gaps)
+
+    column = 0
+    for k in range(3):
+        if places[k] < 0:
+            ids = numbers_in(added, column, count, np.int64)
+            for i in range(count):
+                row = marks[known + i]
+                ids[i] = row["env_id"] if k == 0 else row["episode_id"] if k == 1 else row["step_id"]
+            column += 1
+
+    kept = 0
+    for i in range(len(marks)):
+        marks[i]["step_id"] += gaps[i]  # A lane that is not among the new rows may have lost some too.
+        if after[i] < 0 and (episodes or not ends(marks[i])):  # After a flag, the steps count from 0 again.
+            marks[kept] = marks[i]
+            kept += 1
+    return marks[:kept].copy()
+
+
+@kernel
 def successors(marks: np.ndarray, span: np.ndarray) -> np.ndarray:
     """Returns for each row the index of the row that starts where it ends, or -1.
 
@@ -97,45 +138,3 @@ def successors(marks: np.ndarray, span: np.ndarray) -> np.ndarray:
             if row["step_id"] == goal:
                 successor[i] = at
     return successor
-
-
-# The counters of a fixed set of lanes. `ids` is int64 `[3, lanes]`: env, episode and step.
-#
-# A lane is `waiting` from the end of an episode until the next one begins.
-
-
-@kernel
-def begin_episodes(ids: np.ndarray, waiting: np.ndarray, lanes: np.ndarray) -> None:
-    """Opens new episodes on the `lanes`, given as positions. An episode without rows does not use up an id."""
-    for i in lanes:
-        ids[1, i] += ids[2, i] > 0
-        ids[2, i], waiting[i] = 0, False
-
-
-@kernel
-def advance_ids(
-    ids: np.ndarray,
-    waiting: np.ndarray,
-    lanes: np.ndarray,
-    start: int,
-    real: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    env_id: np.ndarray,
-    episode_id: np.ndarray,
-    step_id: np.ndarray,
-) -> int:
-    """Counts a step on those `lanes` that are not waiting. Returns their count, and lists their rows in `real`.
-
-    The last five arrays are columns, in which the step's rows begin at `start`. It reads the flags and writes the ids.
-    """
-    count = 0
-    for place, i in enumerate(lanes):
-        row = start + place
-        if not waiting[i]:
-            env_id[row], episode_id[row], step_id[row] = ids[0, i], ids[1, i], ids[2, i]
-            ids[2, i] += 1
-            waiting[i] = terminated[row] or truncated[row]
-            real[count] = row
-            count += 1
-    return count

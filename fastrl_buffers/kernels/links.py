@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .jit import for_kernels, inlined, kernel, prefetch
+from .jit import inlined, kernel, prefetch
 from .memory import numbers_in
 
 LINK = np.dtype(
@@ -77,7 +77,8 @@ def extend(
     oldest: int,
     first: int,
     count: int,
-    marks: bytes,
+    handles: bytes,
+    places: np.ndarray,
     cross: bool,
     counted: bool,
     again: bool,
@@ -86,17 +87,17 @@ def extend(
 
     Args:
         oldest: The oldest row that was held before them.
-        marks: The handles of their three ids and two flags.
+        handles, places: The handles of their columns, and which are those of the three ids and the two flags.
         cross: Whether an episode's end also leads to the next one's first step.
         counted: Whether the episode ids were counted from the flags.
         again: Whether these rows have been linked before. A lane's oldest row then keeps its origin, which no older
             row can tell.
     """
-    env_id = numbers_in(marks, 0, count, np.int64)
-    episode_id = numbers_in(marks, 1, count, np.int64)
-    step_id = numbers_in(marks, 2, count, np.int64)
-    terminated = numbers_in(marks, 3, count, np.uint8)
-    truncated = numbers_in(marks, 4, count, np.uint8)
+    env_id = numbers_in(handles, places[0], count, np.int64)
+    episode_id = numbers_in(handles, places[1], count, np.int64)
+    step_id = numbers_in(handles, places[2], count, np.int64)
+    terminated = numbers_in(handles, places[3], count, np.uint8)
+    truncated = numbers_in(handles, places[4], count, np.uint8)
     for i in range(count):
         row = link_of(links, first + i)
         same_lane = row["env_id"] == env_id[i]
@@ -122,11 +123,11 @@ def extend(
 
 
 @kernel
-def goes_back(marks: bytes, count: int) -> bool:
+def goes_back(handles: bytes, places: np.ndarray, count: int) -> bool:
     """Whether a row may go back to a step that its lane has had, in the same episode and among these rows."""
-    env_id = numbers_in(marks, 0, count, np.int64)
-    episode_id = numbers_in(marks, 1, count, np.int64)
-    step_id = numbers_in(marks, 2, count, np.int64)
+    env_id = numbers_in(handles, places[0], count, np.int64)
+    episode_id = numbers_in(handles, places[1], count, np.int64)
+    step_id = numbers_in(handles, places[2], count, np.int64)
     newest = np.full(2 * min(count, 1 << 16), -1, np.int64)  # By a lane's bucket, which later lanes may take over.
     for i in range(count):
         bucket = env_id[i] % len(newest)
@@ -139,7 +140,7 @@ def goes_back(marks: bytes, count: int) -> bool:
 
 @inlined
 def _near(links: np.ndarray, lap: int, serial: int) -> Any:
-    """`link_of` for a row that is held, without its slow division. `lap` is the oldest row's serial minus its slot."""
+    """The entry of a row that is held, without a slow division. `lap` is the oldest row's serial minus its slot."""
     slot = serial - lap
     return links[np.uint64(slot - len(links) if slot >= len(links) else slot)]
 
@@ -156,29 +157,67 @@ def walk(links: np.ndarray, oldest: int, serial: int, steps: int) -> tuple[int, 
     return serial, taken
 
 
+AHEAD, BEHIND = 0, 1  # The two jumps of a row.
+
+
+@inlined
+def _jump_length(age: int) -> int:
+    """The largest power of two that divides the age."""
+    return age & -age
+
+
 @kernel
-def shift(links: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def add_jumps(links: np.ndarray, jumps: np.ndarray, oldest: int, first: int, stop: int) -> None:
+    """Gives the rows `first:stop` their jumps, and the rows before them those that lead to these.
+
+    `jumps` is int32 `[capacity, 2]`. A row's two jumps go `_jump_length` steps along its episode, as in a Fenwick tree,
+    so that a few dozen reach any step. Each is a distance in serial numbers, or 0 if there is no such row.
+    """
+    lap = oldest - oldest % len(links)
+    for serial in range(first, stop):
+        row, own = _near(links, lap, serial), _near(jumps, lap, serial)
+        own[AHEAD] = own[BEHIND] = 0
+        earlier, steps = row["previous"], 1
+        if earlier < oldest or _near(links, lap, earlier)["ended"]:
+            continue
+        while oldest <= earlier and serial - earlier < 2**31 and steps <= _jump_length(age_of(row)):
+            theirs = _near(jumps, lap, earlier)
+            if steps == _jump_length(age_of(row)):
+                own[BEHIND] = serial - earlier
+            else:
+                theirs[AHEAD] = serial - earlier
+            earlier, steps = earlier - theirs[BEHIND] if theirs[BEHIND] else -1, 2 * steps
+
+
+@kernel
+def shift(
+    links: np.ndarray, jumps: np.ndarray, oldest: int, serials: np.ndarray, steps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Moves each row up to its `steps` along its episode. It returns the rows reached, and the signed steps taken.
 
-    The rows move in turns, so that their cache misses overlap.
+    `jumps` is as in `add_jumps`, or empty. The rows move in turns, so that their cache misses overlap.
     """
-    reached, moved, lap = serials.copy(), np.zeros(len(serials), np.int64), oldest - oldest % len(links)
-    moving = np.flatnonzero(steps)
-    while len(moving):
+    reached, moved, lap = serials.copy(), np.empty(len(serials), np.int64), oldest - oldest % len(links)
+    ages, moving, count = np.empty(len(serials), np.int64), np.empty(len(serials), np.int64), 0
+    for i in range(len(serials)):
+        moved[i], ages[i], moving[count] = 0, age_of(_near(links, lap, serials[i])), i
+        count += steps[i] != 0
+    while count:
         still_moving = 0
-        for i in moving:
-            row, forwards = _near(links, lap, reached[i]), steps[i] > 0
-            ahead = row["next"] if forwards else row["previous"]
-            if ahead >= oldest and not (row if forwards else _near(links, lap, ahead))["ended"]:
-                reached[i] = ahead
-                moved[i] += 1 if forwards else -1
-                moving[still_moving] = i
-                still_moving += moved[i] != steps[i]
-        moving = moving[:still_moving]
+        for i in moving[:count]:
+            sign, length = 1 if steps[i] > 0 else -1, _jump_length(ages[i] + moved[i])
+            jump = _near(jumps, lap, reached[i])[AHEAD if sign > 0 else BEHIND] if len(jumps) else 0
+            target = reached[i] + sign * jump
+            if jump == 0 or target < oldest or length > abs(steps[i] - moved[i]):
+                row = _near(links, lap, reached[i])
+                target, length = row["next"] if sign > 0 else row["previous"], 1
+                if target < oldest or (row if sign > 0 else _near(links, lap, target))["ended"]:
+                    continue
+            reached[i], moving[still_moving] = target, i
+            moved[i] += sign * length
+            still_moving += moved[i] != steps[i]
+        count = still_moving
     return reached, moved
-
-
-_shift = for_kernels(shift)
 
 
 @kernel
@@ -189,7 +228,7 @@ def runs(
 
     If there are `counts`, a run stops before a row that has 0 there.
     """
-    _, moved = _shift(links, oldest, starts, np.full(len(starts), n - 1, np.int64))
+    _, moved = shift(links, np.empty((0, 2), np.int32), oldest, starts, np.full(len(starts), n - 1, np.int64))
     rows, count, lap = np.empty(moved.sum() + len(starts), np.int64), 0, oldest - oldest % len(links)
     for w, serial in enumerate(starts):
         for step in range(moved[w] + 1):

@@ -1,4 +1,4 @@
-"""Copies between columns and a table of packed rows. This is the only module that follows raw addresses.
+"""Copies between columns and a table of packed rows. With `objects`, this is what follows raw addresses.
 
     table     uint8 `[capacity, width]`. The row with serial number s lies in slot `s % capacity`, so no serial number
               can point outside the table.
@@ -13,14 +13,13 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from operator import attrgetter
 from struct import Struct
 from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import carray, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -64,14 +63,13 @@ class RowHandles:
 
 def address_of(array: np.ndarray) -> int:
     """Returns the address of an array's data."""
-    if _pointer_offset_works():
-        return _read_int64(id(array) + _POINTER_OFFSET).value
-    return array.ctypes.data
+    return _read_int64(id(array) + _POINTER_OFFSET).value
 
 
 def with_handle(handles: bytes, column: int, array: np.ndarray) -> bytes:
-    """Returns `RowHandles`' handles with another array in the place of one column."""
-    return handles[: 8 * column] + address_of(array).to_bytes(8, sys.byteorder) + handles[8 * column + 8 :]
+    """Returns the handles with another array in the place of one column, or after the last."""
+    handle = id(array) if any(handles[-8:]) else address_of(array)
+    return handles[: 8 * column] + handle.to_bytes(8, sys.byteorder) + handles[8 * column + 8 : -8] + handles[-8:]
 
 
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
@@ -105,8 +103,7 @@ def handles_of(values: Sequence[Any]) -> bytes:
     if type(values) is FixedArrays:
         return values.handles
     if values and type(values[0]) is np.ndarray:
-        pack, handle_of, pointer_offset = _array_packer(len(values))
-        return pack(*map(handle_of, values), pointer_offset)
+        return _array_packer(len(values))(*map(id, values), _POINTER_OFFSET)
     return _tensor_packer(len(values))(*map(_data_ptr, values))
 
 
@@ -117,29 +114,14 @@ def _tensor_packer(count: int) -> Callable[..., bytes]:
 
 
 @cache
-def _array_packer(count: int) -> tuple[Callable[..., bytes], Callable[[np.ndarray], int], int]:
-    """Returns the packer for `count` arrays, the function that gives an array's handle, and the pointer offset."""
-    pack = Struct(f"{count + 1}q").pack
-    if _pointer_offset_works():
-        return pack, id, _POINTER_OFFSET
-    return pack, attrgetter("ctypes.data"), 0
-
-
-@cache
-def _pointer_offset_works() -> bool:
-    """Probes whether an array, and a view of one, hold the address of their data at `_POINTER_OFFSET`."""
-    if not 0 < _POINTER_OFFSET <= np.ndarray.__basicsize__ - ctypes.sizeof(ctypes.c_void_p):
-        return False  # The probe itself would read outside the array object.
-    owner = np.zeros(4, np.uint8)
-    return all(
-        ctypes.c_void_p.from_address(id(array) + _POINTER_OFFSET).value == array.ctypes.data
-        for array in (owner, owner[1:])
-    )
+def _array_packer(count: int) -> Callable[..., bytes]:
+    """Returns a function that packs the ids of `count` arrays, and the pointer offset."""
+    return Struct(f"{count + 1}q").pack
 
 
 @intrinsic
-def _load(typing: Any, address: Any) -> Any:
-    """`_load(address)` reads the pointer that is stored at an address."""
+def load(typing: Any, address: Any) -> Any:
+    """`load(address)` reads the pointer that is stored at an address."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], cgutils.intp_t.as_pointer()))
@@ -148,8 +130,8 @@ def _load(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
-def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
-    """`_memcpy(target, source, size)` copies bytes from one address to another."""
+def copy_memory(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """`copy_memory(target, source, size)` copies bytes from one address to another."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
@@ -157,6 +139,28 @@ def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def move_memory(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """As `copy_memory`, for bytes that may overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memmove(builder, *pointers, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def new_word(typing: Any) -> Any:
+    """`new_word()` returns the address of eight bytes of zeros on the stack, into which a C function may write."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, cgutils.intp_t(0)), cgutils.intp_t)
+
+    return types.int64(), emit
 
 
 @inlined
@@ -168,10 +172,10 @@ def _move(rows: Any, count: int, offset: int, first: int, step: int, size: int, 
     """
     if store:
         for i in range(count):
-            _memcpy(_load(rows + 8 * i) + offset, first + i * step, size)
+            copy_memory(load(rows + 8 * i) + offset, first + i * step, size)
     else:
         for i in range(count):
-            _memcpy(first + i * step, _load(rows + 8 * i) + offset, size)
+            copy_memory(first + i * step, load(rows + 8 * i) + offset, size)
 
 
 @inlined
@@ -180,27 +184,37 @@ def _move_both_ends(
 ) -> None:
     """As `_move`, for values of at most `head + tail` bytes. The two pieces have constant sizes, and may overlap."""
     for i in range(count):
-        in_table, in_column = _load(rows + 8 * i) + offset, first + i * size
+        in_table, in_column = load(rows + 8 * i) + offset, first + i * size
         target, source = (in_table, in_column) if store else (in_column, in_table)
-        _memcpy(target, source, head)
-        _memcpy(target + size - tail, source + size - tail, tail)
+        copy_memory(target, source, head)
+        copy_memory(target + size - tail, source + size - tail, tail)
 
 
 @inlined
 def _address(handles: np.ndarray, column: int) -> int:
     """Returns the address of a column's data. `handles_of` describes the handles."""
     pointer_offset = handles[-1]
-    return _load(handles[column] + pointer_offset) if pointer_offset else handles[column]
+    return load(handles[column] + pointer_offset) if pointer_offset else handles[column]
 
 
 @intrinsic
-def _pointer(typing: Any, address: Any) -> Any:
-    """`_pointer(address)` makes a pointer of an integer."""
+def numbers_at(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """`numbers_at(address, shape, dtype)` returns the memory there as an array. numba's `carray` compiles slower."""
+    sizes = types.UniTuple(types.intp, len(shape)) if isinstance(shape, types.BaseTuple) else types.intp
+    array_type = types.Array(dtype.dtype, getattr(sizes, "count", 1), "C")
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        dimensions = [arguments[1]] if sizes is types.intp else cgutils.unpack_tuple(builder, arguments[1])
+        element = context.get_data_type(array_type.dtype)
+        strides = [cgutils.intp_t(context.get_abi_sizeof(element))]
+        for size in dimensions[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        array = context.make_array(array_type)(context, builder)
+        data = builder.inttoptr(arguments[0], element.as_pointer())
+        context.populate_array(array, data=data, shape=dimensions, strides=strides, itemsize=strides[-1], meminfo=None)
+        return array._getvalue()  # noqa: SLF001
 
-    return types.voidptr(types.int64), emit
+    return array_type(types.int64, sizes, dtype), emit
 
 
 @inlined
@@ -213,26 +227,26 @@ def address_in(packed: bytes, column: int) -> int:
 @inlined
 def numbers_in(packed: bytes, column: int, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
     """Returns a column as an array of this shape, given the handles."""
-    return carray(_pointer(address_in(packed, column)), shape, dtype)
+    return numbers_at(address_in(packed, column), shape, dtype)
 
 
 @inlined
 def bytes_at(address: int, size: int) -> np.ndarray:
     """Returns the memory at an address as a uint8 array."""
-    return carray(_pointer(address), size, np.uint8)
+    return numbers_at(address, size, np.uint8)
 
 
 @inlined
 def borrowed(array: np.ndarray) -> np.ndarray:
     """Returns a view of a contiguous array that the caller keeps alive. Handing it on needs no count of references."""
-    return carray(_pointer(np.int64(array.ctypes.data)), array.shape, array.dtype)
+    return numbers_at(np.int64(array.ctypes.data), array.shape, array.dtype)
 
 
 @inlined
 def copy_bytes(target: np.ndarray, source: np.ndarray) -> int:
     """Copies as many bytes as both contiguous uint8 arrays have, and returns their count. They must not overlap."""
     size = min(len(target), len(source))
-    _memcpy(np.int64(target.ctypes.data), np.int64(source.ctypes.data), size)
+    copy_memory(np.int64(target.ctypes.data), np.int64(source.ctypes.data), size)
     return size
 
 
@@ -356,12 +370,12 @@ def append_to_columns(columns: np.ndarray, source: bytes, target: bytes, start: 
     _check(sys.maxsize, columns, from_handles, count)
     for c in range(len(columns)):
         size = columns[c, _SIZE]
-        _memcpy(_address(to_handles, c) + start * size, _address(from_handles, c), count * size)
+        copy_memory(_address(to_handles, c) + start * size, _address(from_handles, c), count * size)
 
 
 @kernel
-def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, packed: bytes, count: int) -> None:
-    """Writes `count` rows from serial number `counters[WRITTEN]` on, given their columns' handles.
+def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, packed: Any, count: int) -> int:
+    """Writes `count` rows from serial number `counters[WRITTEN]` on, given their columns' handles. Returns that number.
 
     `OLDEST` moves before the copy and `WRITTEN` after, so the rows between them are always whole.
     """
@@ -378,3 +392,4 @@ def append(table: np.ndarray, counters: np.ndarray, columns: np.ndarray, packed:
     next_row = np.int64(table.ctypes.data) + (written + count) % capacity * width
     for cache_line in range(next_row, next_row + min(count * width, 4096), 64):  # For the next append.
         prefetch(cache_line)
+    return written

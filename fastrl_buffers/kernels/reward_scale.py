@@ -4,9 +4,9 @@ import numpy as np
 
 from .jit import kernel
 from .lanes import continues, ends, following
+from .moments import EPS, merge_numbers
 
 MEAN, VAR, COUNT = range(3)  # The rows of `moments`.
-EPS = 1e-8
 
 
 @kernel
@@ -51,11 +51,17 @@ def scale_rewards(
         while stop < count and marks[stop]["env_id"] > marks[stop - 1]["env_id"]:
             stop += 1
         for k in range(signals):
-            batch = totals[start:stop, k]
-            share, shift = len(batch) / (moments[COUNT, k] + len(batch)), batch.mean() - moments[MEAN, k]
-            moments[MEAN, k] += share * shift
-            moments[VAR, k] = (1 - share) * (moments[VAR, k] + share * shift**2) + share * batch.var()
-            moments[COUNT, k] += len(batch)
+            rows, mean, var = stop - start, 0.0, 0.0
+            for i in range(start, stop):
+                mean += totals[i, k]
+            mean /= rows
+            for i in range(start, stop):
+                var += (totals[i, k] - mean) * (totals[i, k] - mean)
+            moments[COUNT, k] += rows
+            share = rows / moments[COUNT, k]
+            moments[MEAN, k], moments[VAR, k] = merge_numbers(
+                moments[MEAN, k], moments[VAR, k], mean, var / rows, share
+            )
             std = np.sqrt(moments[VAR, k] + EPS)
             for i in range(start - known, stop - known):
                 scaled[i, k] = min(max(rewards[i, k] / std, -clip), clip)

@@ -33,8 +33,9 @@ def link_and_count(
     heads: np.ndarray,
     counters: np.ndarray,
     tree: bytes,
-    rules: tuple[int, ...],
-    marks: bytes,
+    rules: np.ndarray,
+    handles: bytes,
+    places: np.ndarray,
     first: int,
     count: int,
     oldest_before: int,
@@ -45,14 +46,15 @@ def link_and_count(
     `counters` are the table's. `rules` is `counted`, followed by a `StartRule`. `oldest_before` is the
     oldest row that was held before these came. The other arguments are those of `links.extend`.
     """
-    counted, length, stride, pad, ends, whole_episodes, history, cross = rules
+    counted, length, stride, pad = rules[0], rules[1], rules[2], rules[3]
+    ends, whole_episodes, history, cross = rules[4], rules[5], rules[6], rules[7]
     written = counters[WRITTEN]
     oldest = max(counters[OLDEST], written - len(links))
     counts, start, stop = tree_from(tree)[3], max(first, oldest), first + count
     if history:  # This comes first, since the new rows' links replace those of the rows that have left.
         dropped = _drop_starts_without_history(links, counts, oldest_before, min(oldest, first), history)
         catch_up(tree, oldest, written, dropped)
-    extend(links, heads, oldest_before, first, count, marks, cross != 0, counted != 0, again)
+    extend(links, heads, oldest_before, first, count, handles, places, cross != 0, counted != 0, again)
     if whole_episodes:
         changed = _count_episode_starts(links, counts, oldest, start, stop, length)
     elif history:

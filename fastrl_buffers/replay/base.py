@@ -16,6 +16,7 @@ from ..core.rows import Rows
 from ..core.settings import HasSettings
 from ..core.spec import Spec
 from . import argument_checks
+from .intake import as_batch, one_row
 
 Keys = tuple[Key, ...] | None  # The keys that a user has asked for, or None for all.
 
@@ -50,16 +51,19 @@ class BufferBase(HasSettings):
     """The base of our buffers. An `index` is a tensor, array, list, range or number, such as a sample's `index`."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Has `add_rows` call an `add` that overrides the one which it goes with."""
+        """Has `add_rows` and `add_one` call an `add` that overrides the one which they go with."""
         super().__init_subclass__(**options)
         nearest = next(vars(base) for base in cls.__mro__ if vars(base).keys() & {"add", "add_rows"})
         if "add_rows" not in nearest:
             cls.add_rows = _add_through_override  # type: ignore[assignment]
+        if "add_one" not in next(vars(base) for base in cls.__mro__ if vars(base).keys() & {"add", "add_one"}):
+            cls.add_one = BufferBase.add_one  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "add":
             vars(self)["add_rows"] = partial(_add_through_override, self)
+            vars(self)["add_one"] = partial(BufferBase.add_one, self)
 
     # What each kind of buffer defines
 
@@ -69,6 +73,11 @@ class BufferBase(HasSettings):
     def add_rows(self, rows: Rows) -> Any:
         """Adds Rows, as stages do. It is quicker than `add`, but calls an `add` of yours, with a TensorDict."""
         return self.add(rows)
+
+    def add_one(self, row: Mapping[Any, Any] | None = None, /, *, error: Any = None, **values: Any) -> Any:
+        """Adds one row that has no batch dimension, as in `add_one(obs=obs, action=1, reward=0.5)`, or a mapping."""
+        batch = as_batch(one_row(row, values))
+        return self.add(batch) if error is None else self.add(batch, error)
 
     def accept(self, spec: Spec) -> dict[int, int]:
         raise NotImplementedError

@@ -11,7 +11,6 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_bool, check_device, check_float, check_int
-from ..core.layout import leaves_and_count
 from ..core.leaves import CPU, Key, to_tensordict, with_batch_size
 from ..core.rows import Rows
 from ..core.settings import KeptSetting
@@ -21,6 +20,7 @@ from ..storage.pool_choice import Compress, check_compress
 from ..storage.table import NewTable
 from . import argument_checks, feeding, old_pickles, pickling
 from .base import BufferBase, Keys, Lookup, to_device
+from .intake import one_row
 from .internals import BufferInternals
 from .ring import Ring, RingSettings
 from .samplers import Sampler, Uniform, kept_by
@@ -190,10 +190,14 @@ class ReplayBuffer(BufferBase):
     def add(self, steps: Mapping[Any, Any] | Rows, error: Any = None) -> range:
         """Copies in the rows of a TensorDict, a mapping of arrays or Rows, and returns their serial numbers.
 
-        `error`, one for each row, sets priorities.
+        `error`, one for each row, sets priorities. Numbers in lists take their column's dtype, and in a new buffer
+        Python's floats become float32.
         """
-        leaves, count = leaves_and_count(steps)
-        return self._fb_internals.add(leaves, count, error)
+        return self._fb_internals.add(steps, error, False)
+
+    def add_one(self, row: Mapping[Any, Any] | None = None, /, *, error: Any = None, **values: Any) -> range:
+        """Adds one row that has no batch dimension, as in `add_one(obs=obs, action=1, reward=0.5)`, or a mapping."""
+        return self._fb_internals.add((values if row is None and values else one_row(row, values),), error, True)
 
     def add_rows(self, rows: Rows) -> range:
         """Adds Rows, as stages do. It is quicker than `add`, but calls an `add` of yours, with a TensorDict."""

@@ -1,21 +1,23 @@
 """Hindsight: the unit for hindsight experience replay (Andrychowicz et al., 2017). It relabels at sample time."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_callable, check_float, check_int
+from ..core.devices import send
 from ..core.layout import Layout
-from ..core.leaves import Field, Key, as_tensor, keys_under, to_tensordict
+from ..core.leaves import Field, Key, as_array, as_tensor, keys_under, put_rows, take_rows, to_tensordict
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
 from ..core.steps import FLOAT, require_fields
 from ..core.user_code import call_without_grad
+from ..storage.serials import batches_of
 from ..storage.windows import repad
 from .parts import State
 from .row_reader import Steps
@@ -24,6 +26,10 @@ from .units import SEQUENCE_KEYS, Unit
 _ACHIEVED = ("next_obs", "achieved_goal")
 _DESIRED = ("obs", "desired_goal")
 _NEXT_DESIRED = ("next_obs", "desired_goal")
+_ENDS_AT_GOALS = (
+    "episodes end where they reach their goal, so a row that reaches a new goal must end too; give Hindsight "
+    "compute_terminated(achieved, desired, info), or False if no end depends on the goal"
+)
 GoalFunction = Callable[[Any, Any, Any], Any]
 
 
@@ -94,17 +100,22 @@ class Hindsight(Unit):
         tops = _ACHIEVED, _DESIRED, _NEXT_DESIRED, "info", "reward", "terminated"
         return [key for top in tops for key in keys_under(layout.keys, top)]
 
-    def prepare(self, layout: Layout) -> Layout:
-        return layout.select(["reward", "terminated"])
+    def prepare(self, layout: Layout) -> "_Parts":
+        goals = [keys_under(layout.keys, top) for top in (_ACHIEVED, _NEXT_DESIRED, "info")]
+        inputs = layout.select(key for keys in goals for key in keys)
+        ends = layout.select([*inputs.keys, "reward"])
+        return _Parts(layout.select(goals[0]), inputs, layout.select(["terminated"]), ends)
 
     def read(self, steps: Steps) -> Mapping[Key, Any]:
+        if self.compute_terminated is None:
+            self._refuse_ends_at_goals(steps)
         if self.length is None:
             rows, starts = steps.reader, steps.starts
             leaves = rows.table.read(starts, rows.layout) | {"index": torch.from_numpy(starts)}
-            self._relabel({key: leaf[:, None] for key, leaf in leaves.items()}, steps)
+            self._relabel(leaves, steps)
             return leaves | {"weight": torch.from_numpy(steps.weights)}
         leaves = steps.sequences(0, self.length)
-        self._relabel(leaves, steps)
+        self._relabel({key: leaf.flatten(0, 1) for key, leaf in leaves.items()}, steps)
         if callable(self.compute_terminated):
             after_end = leaves["terminated"].cumsum(1) > leaves["terminated"]
             if after_end.any():
@@ -112,49 +123,66 @@ class Hindsight(Unit):
         return leaves
 
     def _relabel(self, leaves: dict[Key, Tensor], steps: Steps) -> None:
-        """Gives some of the sequences `[batch, time]` a new goal, in place, and computes what follows from it."""
-        rows, length = steps.reader, self.length or 1
-        layout, picked = rows.layout, np.flatnonzero(steps.rng.random(len(steps.starts)) < self.ratio)
+        """Gives some entries a new goal, in place, and computes what follows. A sequence's steps come one by one."""
+        table, parts, length = steps.reader.table, steps.reader.parts, self.length or 1
+        picked = (steps.rng.random(len(steps.starts)) < self.ratio).nonzero()[0]
         if not len(picked):
             return
-        entries = torch.from_numpy(picked).to(layout.device)
-        achieved = layout.select(keys_under(layout.keys, _ACHIEVED))
-        goals = rows.table.read(self._goal_rows(steps, steps.starts[picked]), achieved)
+        places = send((picked[:, None] * length + np.arange(length)).ravel(), table.layout.device)
+        goals = table.read(self._goal_rows(steps, steps.starts[picked]).repeat(length), parts.achieved)
         for key, goal in goals.items():
             for desired in (_DESIRED, _NEXT_DESIRED):
-                leaves[(*desired, *key[2:])][entries] = goal[:, None]
-        inputs = [*achieved.keys, *keys_under(layout.keys, _NEXT_DESIRED), *keys_under(layout.keys, "info")]
+                put_rows(leaves[(*desired, *key[2:])], places, goal)
         for name, function in (("reward", self.compute_reward), ("terminated", self.compute_terminated)):
             if callable(function):
-                given = {key: leaves[key][entries].flatten(0, 1) for key in inputs}
-                result = _compute(name, function, to_tensordict(given, (len(picked) * length,)))
-                leaves[name][entries] = result.to(leaves[name]).view(-1, length)
+                given = {key: take_rows(leaves[key], places) for key in parts.inputs.keys}
+                put_rows(leaves[name], places, _compute(name, function, given).to(leaves[name]))
 
     def _goal_rows(self, steps: Steps, starts: np.ndarray) -> np.ndarray:
         """For each start, the row whose achieved goal becomes its desired goal."""
         shift, all_the_way = partial(steps.reader.shift, steps.oldest), steps.reader.table.capacity
-        earliest, _ = shift(starts, -all_the_way if self.strategy == "episode" else (self.length or 1) - 1)
+        to_earliest = -all_the_way if self.strategy == "episode" else (self.length or 1) - 1
+        earliest = shift(starts, to_earliest)[0] if to_earliest else starts
         last, steps_to_end = shift(earliest, all_the_way)
-        if self.compute_terminated is None:
-            _refuse_ends_at_goals(steps, last)
         return last if self.strategy == "final" else shift(earliest, steps.rng.integers(steps_to_end + 1))[0]
+
+    def _refuse_ends_at_goals(self, steps: Steps) -> None:
+        """Raises if the rows that are new to it have episodes which were terminated by reaching their goal.
+
+        Such a last step pays more than the step before, by the env and by `compute_reward`. Where those two disagree
+        on the amount, the rise may be chance, unless most episodes have it.
+        """
+        reader, parts = steps.reader, steps.reader.parts
+        table, written = reader.table, reader.table.counters.written
+        for start, stop in batches_of(max(parts.checked_until, steps.oldest), written):
+            last = (
+                start
+                + as_array("terminated", table.read(np.arange(start, stop), parts.flag)["terminated"]).nonzero()[0]
+            )
+            if len(last):
+                ends = table.read(np.concatenate([last, reader.shift(steps.oldest, last, -1)[0]]), parts.ends)
+                paid = ends["reward"].view(2, -1)
+                if (rises := paid[0] > paid[1]).any():
+                    computed = _compute("reward", self.compute_reward, ends).to(paid).view(2, -1)
+                    rises &= computed[0] > computed[1]
+                    if (rises & computed[0].isclose(paid[0])).any() or 2 * rises.sum() > len(last):
+                        raise ValueError(_ENDS_AT_GOALS)
+        parts.checked_until = written
 
     def __repr__(self) -> str:
         length = "" if self.length is None else f", length={self.length}"
         return f"{type(self).__name__}(strategy={self.strategy!r}, ratio={self.ratio}{length})"
 
 
-def _refuse_ends_at_goals(steps: Steps, last: np.ndarray) -> None:
-    """Raises if one of these last steps is terminated and pays more than the step before, as one at its goal does."""
-    reader = steps.reader
-    ends = reader.table.read(last, reader.parts)
-    if ends["terminated"].any():
-        before = reader.table.read(reader.shift(steps.oldest, last, -1)[0], reader.parts)
-        if (ends["terminated"] & (ends["reward"] > before["reward"])).any():
-            raise ValueError(
-                "episodes end where they reach their goal, so a row that reaches a new goal must end too; give "
-                "Hindsight compute_terminated(achieved, desired, info), or False if no end depends on the goal"
-            )
+@dataclass(slots=True)
+class _Parts:
+    """The keys that Hindsight reads of one buffer, and how far it has checked that buffer's ends."""
+
+    achieved: Layout
+    inputs: Layout  # Of the user's functions.
+    flag: Layout
+    ends: Layout
+    checked_until: int = 0
 
 
 def _goal_fields(layout: Layout, goal: tuple[str, str]) -> dict[Key, Field]:
@@ -162,14 +190,14 @@ def _goal_fields(layout: Layout, goal: tuple[str, str]) -> dict[Key, Field]:
     return {key[2:]: layout.fields[key] for key in keys_under(layout.keys, goal)}
 
 
-def _compute(name: str, function: GoalFunction, steps: TensorDictBase) -> Tensor:
-    """Calls the user's `compute_<name>` on the steps, and checks its result."""
-    argument = f"compute_{name}"
-    info = steps["info"] if "info" in steps else to_tensordict({}, steps.shape)
+def _compute(name: str, function: GoalFunction, leaves: dict[Key, Tensor]) -> Tensor:
+    """Calls the user's `compute_<name>` on the steps that have these leaves, and checks its result."""
+    argument, count = f"compute_{name}", len(next(iter(leaves.values())))
+    steps = to_tensordict(leaves, (count,))
+    info = steps["info"] if "info" in steps else to_tensordict({}, (count,))
     result = as_tensor(argument, call_without_grad(argument, function, steps[_ACHIEVED], steps[_NEXT_DESIRED], info))
-    if result.shape not in ((len(steps),), (len(steps), 1)):
+    if result.shape not in ((count,), (count, 1)):
         raise ValueError(
-            f"{argument} is given {len(steps)} goals at once and must return the shape [{len(steps)}], "
-            f"not {list(result.shape)}"
+            f"{argument} is given {count} goals at once and must return the shape [{count}], not {list(result.shape)}"
         )
-    return result.contiguous()
+    return result.reshape(count)

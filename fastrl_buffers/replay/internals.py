@@ -28,6 +28,7 @@ from ..storage.serials import Counters
 from ..system import processes
 from . import argument_checks
 from .base import Keys, Lookup
+from .intake import as_batch, batch_leaves
 from .ring import Errors, Ring, RingSettings
 from .samplers import choose, priorities_for
 from .units import dimensions_under, find_start, requirement_of
@@ -172,48 +173,60 @@ class BufferInternals:
         self._ring = Ring.for_rows(leaves, count, self.settings, self.counters, allocator)
         return self._ring
 
-    def add(self, leaves: dict[Key, Any], count: int, error: Any) -> range:
-        """Returns the serial numbers of the rows that went in. If the add is put off, there are none yet."""
+    def add(self, item: Any, error: Any, is_one_row: bool) -> range:
+        """Adds a user's batch, or a tuple of one row. Returns the serial numbers, or none if the add is put off."""
+        lock = self._lock
+        with lock.mutex:  # It need not be marked as busy, since no signal handler can run inside one kernel.
+            ring = self._ring
+            is_free = error is None and not (lock.busy or self.freeze_when_full)
+            if is_free and ring and ring.takes_values and (added := ring.append_values(item, is_one_row)):
+                return added
+
+        rows = None if ring is None or lock.busy else ring.layout.take_usual(item, is_one_row)
+        if rows is None:
+            layout = self.layout()
+            leaves, count = batch_leaves(as_batch(item[0]) if is_one_row else item, layout)
+            if layout is None or lock.busy or not count:
+                return self._add_leaves(leaves, count, error)
+            rows = layout.check(leaves, count)
+        return self.add_rows(rows, None if error is None else self._check_errors(error, rows.count))
+
+    def _add_leaves(self, leaves: dict[Key, Any], count: int, error: Any) -> range:
+        """Takes the first rows, no rows, or those that may have to be put off."""
         errors = None if error is None else self._check_errors(error, count)
         if not count and not any(map(len, leaves.values())):
             return range(0)
-        if self._lock.busy and self.calls_under_way():  # The add will be put off, and the caller may reuse its arrays.
+        if self.calls_under_way():  # The add will be put off, and the caller may reuse its arrays.
             leaves = {key: as_tensor(key, leaf).clone() for key, leaf in leaves.items()}
 
         def add(ring: Ring | None) -> range:
             if self.folder is not None:
                 self.folder.require_present()
-            if ring is None:
-                ring = self.create_ring(leaves, count)
-            rows, first = ring.layout.check(leaves, count), self.counters.written
-            if self.freeze_when_full:
-                _add_while_there_is_room(ring, rows, errors)
-            else:
-                ring.add(rows, errors)
-            return range(first, self.counters.written)
+            ring = ring or self.create_ring(leaves, count)
+            return ring.add(ring.layout.check(leaves, count), errors, self.freeze_when_full)
 
         return self.use(add, True) or range(0)
 
-    def add_rows(self, rows: Rows) -> range:
+    def add_rows(self, rows: Rows, errors: Errors | None = None) -> range:
         """As `add`. The usual Rows need no second check."""
-        if self._ring is None or self.freeze_when_full or self._lock.busy or not rows.count:
-            return self.add(*leaves_and_count(rows), None)
+        if self._ring is None or self._lock.busy or not rows.count:
+            return self._add_leaves(*leaves_and_count(rows), errors and errors[0])
 
         def add(ring: Ring | None) -> range:
             if self.folder is not None:
                 self.folder.require_present()
-            if ring is None:
-                ring = self.create_ring(*leaves_and_count(rows))
-            first = self.counters.written
-            ring.add(ring.layout.adopt(rows), None)
-            return range(first, first + rows.count)
+            ring = ring or self.create_ring(*leaves_and_count(rows))
+            return ring.add(ring.layout.adopt(rows), errors, self.freeze_when_full)
 
         return self.use(add, True)
 
     # Reading
 
     def can_sample(self, count: int) -> bool:
-        least = count - 1 if self.settings.sampler.distinct else 0
+        ring, least = self._ring, count - 1 if self.settings.sampler.distinct else 0
+        if ring and ring.starts.are_all_rows and self.folder is None:  # Then the counters tell, without a lock.
+            oldest, written = self.counters.serial_range(ring.capacity)
+            return written - oldest > least
         return self.use(lambda ring: ring is not None and ring.starts.catch_up() > least)
 
     def sample(self, count: int, keys: Keys = None, batches: int = 1, *, decoded: bool = True) -> dict[Key, Tensor]:
@@ -371,13 +384,3 @@ def _fetch_with_dead_ends(tensors: list[Tensor], ring: Ring | None) -> list[Tens
         return fetch(tensors)
     ring.starts.catch_up()
     return ring.starts.find_dead_ends(*tensors)
-
-
-def _add_while_there_is_room(ring: Ring, rows: Rows, errors: Errors | None) -> None:
-    oldest, written = ring.serial_range()
-    room = ring.capacity - (written - oldest)
-    if rows.count <= room:
-        ring.add(rows, errors)
-    elif room:
-        first_rows = Rows(rows.layout, room, [tensor[:room] for tensor in rows.tensors])
-        ring.add(first_rows, errors and (errors[0][:room], errors[1][:room]))

@@ -1,22 +1,27 @@
 """LinkedRows: time order inside a buffer."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..core.devices import fetch
 from ..core.layout import Layout
-from ..core.leaves import Key, key_path, keys_under
+from ..core.leaves import Key, keys_under
 from ..core.rows import Rows
-from ..core.steps import IDS, MARKS, StepReader, find_jumps, has_own_is_first, marks_of, next_key
+from ..core.steps import (
+    IDS,
+    MARKS,
+    StepReader,
+    find_jumps,
+    has_own_is_first,
+    host_columns,
+    mark_places,
+    marks_of,
+    next_key,
+)
 from ..core.whole_steps import lanes_of_rows, whole_step_lanes
 from ..kernels import lanes, links
 from ..kernels.links import goes_back
-from ..kernels.memory import handles_of
 from ..kernels.starts import StartRule, link_and_count
 from ..storage.allocators import Allocator
 from ..storage.serials import slot_views
@@ -24,6 +29,8 @@ from ..storage.table import Table
 from .starts import Starts
 
 _MOST_BUCKETS = 1 << 16  # Of the hash table that finds each lane's newest row.
+_LONGEST_WALK = 32  # Steps. For a longer move, jumps pay.
+_NO_JUMPS = np.empty((0, 2), np.int32)
 IF_MERGED = "remove the StepMerger, and sample with NStep(n), or call first_last on Sequences(n, pad=True)"
 
 
@@ -38,6 +45,8 @@ class LinkedRows:
     """
 
     by_lane_only = False
+    _jumps = _NO_JUMPS  # Each process has its own, as in `links.add_jumps`.
+    _jumps_until = 0  # Later rows have none yet.
     needs_exact_links = False  # It is set once something has followed the links on the host.
 
     def __init__(
@@ -56,56 +65,55 @@ class LinkedRows:
         self.counts = allocator.array("counts", (table.capacity,), np.int32)
         self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + links.NO_BUCKETS,), np.int64)
         self._counted_ids = [name for name in IDS if name not in layout.fields]
-        self._rules = (*map(int, ("episode_id" in self._counted_ids, *start_rule)),)
+        self._rules = np.array(["episode_id" in self._counted_ids, *start_rule], np.int64)
         self._reader = StepReader(unit_name, remedy_if_merged=IF_MERGED)
         self._gives_is_first = gives_is_first
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
-    @cached_property
-    def _marks_in(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        """Picks the three ids and the two flags from the values of the table's rows."""
-        return itemgetter(*map(self.table.layout.keys.index, MARKS.keys))
+    def with_all_ids(self, rows: Rows) -> Rows:
+        """The rows with all three ids. It raises if they tell no time order."""
+        return self._reader.read_rows(rows, self._after_break)
 
-    def with_all_ids(self, leaves: dict[Key, Any], count: int) -> Rows:
-        """The keys that tell these rows' time order, with all three ids. It raises if they tell none."""
-        names = [*MARKS.keys, "span"]
-        if len(self._counted_ids) == len(IDS):
-            names += ["obs", "next_obs"]
-        telling = {key: leaf for key, leaf in leaves.items() if key_path(key)[0] in names}
-        return self._reader.read(telling, count, self._after_break)
-
-    def append(self, rows: Rows) -> Sequence[Any]:
-        """Appends the rows to the table, and returns the columns of their marks, which `link` needs next."""
+    def append(self, rows: Rows) -> Rows:
+        """Appends the rows to the table, and returns them with all their marks, which `link` needs next."""
         if not self._counted_ids:
             self.table.append(rows)
-            return self._marks_in(rows.values)
-        reader_state, written = self._reader.get_state(), self.table.counters.written
+            return rows
+        take_ids_back, written = self._reader.undo(), self.table.counters.written
         try:
-            ids = self.with_all_ids(rows.leaves(), rows.count).leaves()
-            tensors = rows.tensors + [ids[name].to(self.layout.device) for name in self._counted_ids]
-            rows = Rows(self.table.layout, rows.count, tensors)
+            rows = self.with_all_ids(rows).with_layout(self.table.layout)
             self.table.append(rows)
         finally:
-            if self.table.counters.written == written:  # The rows did not go in, so their ids are taken back.
-                self._reader.reset(reader_state)
+            if self.table.counters.written == written:
+                take_ids_back()
         self._after_break = False
-        return self._marks_in(rows.values)
+        return rows
 
-    def link(
-        self, marks: Sequence[Any], first: int, count: int, relinking: bool, oldest_before: int, starts: Starts
-    ) -> None:
-        """Links in the `count` rows that have these columns of marks, and counts the starts that they make eligible.
+    def link(self, rows: Rows, first: int, relinking: bool, oldest_before: int, starts: Starts) -> None:
+        """Links in rows by their marks, and counts the starts that they make eligible.
 
         `first` is their first serial number, `relinking` says that they were linked before, and `oldest_before` is the
         oldest row that was held before they came.
         """
         rules = self._rules
         if self.by_lane_only:
-            marks, rules = _as_episodes_of_one_step(marks[0]), (*rules[:-1], 1)  # This rule crosses episodes.
-        elif self.layout.device_or_none is not None:
-            marks = fetch(marks)
-        counters, tree, handles = self.table.counters.array, starts.tree_arrays.handles, handles_of(marks)
-        link_and_count(self.links, self._heads, counters, tree, rules, handles, first, count, oldest_before, relinking)
+            rows = Rows(MARKS, rows.count, _as_episodes_of_one_step(rows["env_id"]))
+            rules = np.append(rules[:-1], 1)  # This rule crosses episodes.
+        elif rows.layout.device_or_none is not None:
+            rows = host_columns(rows, MARKS)
+        link_and_count(
+            self.links,
+            self._heads,
+            self.table.counters.array,
+            starts.tree_arrays.handles,
+            rules,
+            rows.handles,
+            mark_places(rows.layout),
+            first,
+            rows.count,
+            oldest_before,
+            relinking,
+        )
 
     def check(self, rows: Rows) -> None:
         """Raises if sequences would get these rows wrong."""
@@ -114,7 +122,7 @@ class LinkedRows:
         if self._heads.item(links.TWIN):
             self._refuse_splice(rows)
         is_on_host = rows.layout.device_or_none is None
-        if rows.count > 2 and is_on_host and goes_back(handles_of(self._marks_in(rows.values)), rows.count):
+        if rows.count > 2 and is_on_host and goes_back(rows.handles, mark_places(rows.layout), rows.count):
             self._refuse_splice_within(rows)
         if self._gives_is_first and has_own_is_first(rows.layout):
             self._reader.ages_for_is_first(rows)
@@ -130,7 +138,7 @@ class LinkedRows:
             row = rows.take(in_lane[:1])
             goes_on = row["episode_id"].item() == twin["episode_id"] and row["step_id"].item() == twin["step_id"] + 1
             held = self.table.read(serials, self.table.layout.select(keys_under(self.layout.keys, "next_obs")))
-            if goes_on and _jumps(held, row).tolist() == [False, True]:
+            if goes_on and _obs_jumps(held, row).tolist() == [False, True]:
                 raise _splice_error(twin["env_id"])
         self._heads[links.TWIN] = 0
 
@@ -144,24 +152,34 @@ class LinkedRows:
                 open_ends[ids] = i
             elif ids in open_ends:
                 ends = rows.take([open_ends.pop(ids), i]).leaves()
-                if _jumps(ends, rows.take([following[i]])).tolist() == [False, True]:
+                if _obs_jumps(ends, rows.take([following[i]])).tolist() == [False, True]:
                     raise _splice_error(after["env_id"])
+
+    def shift(self, oldest: int, serials: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `links.shift`. Jumps are kept from the first long move on, so no other buffer pays for them."""
+        written = self.table.counters.written
+        if self._jumps is _NO_JUMPS and len(steps) and np.abs(steps).max() > _LONGEST_WALK:
+            self._jumps = np.empty((len(self.links), 2), np.int32)
+        if self._jumps is not _NO_JUMPS and self._jumps_until != written:
+            links.add_jumps(self.links, self._jumps, oldest, max(oldest, self._jumps_until), written)
+            self._jumps_until = written
+        return links.shift(self.links, self._jumps, oldest, serials, steps)
 
     def may_link_by_lane(self, rows: Rows) -> bool:
         return not (self.needs_exact_links or self._counted_ids) and lanes_of_rows(rows) is not None
 
     def forget_lanes(self) -> None:
         """Prepares for all rows to be linked again."""
-        self._heads[:] = 0
+        self._heads[:] = self._jumps_until = 0
 
     def note_break(self) -> None:
         """Lets the next rows without ids start afresh."""
         self._after_break = True
 
-    def marks(self, serials: np.ndarray) -> list[Tensor]:
+    def marks(self, serials: np.ndarray) -> Rows:
         """The three ids and the two flags of rows that are held."""
         part = self.table.layout.select(MARKS.keys)
-        return part.check(self.table.read(serials, part), len(serials)).tensors
+        return part.check(self.table.read(serials, part), len(serials))
 
     @property
     def has_late_origins(self) -> bool:
@@ -182,14 +200,14 @@ class LinkedRows:
         if "origins" in state:
             serials, origins = state["origins"]
             marks, slots = self.marks(serials), serials % self.table.capacity
-            for name, column in zip(IDS, marks):
+            for name, column in zip(IDS, marks.tensors):
                 self.links[name][slots] = column.numpy(force=True)
             self.links["origin"][slots] = origins
         self._reader.reset(state["reader"])
         self._after_break = state["cleared"]
 
 
-def _jumps(two_rows: dict[Key, Tensor], row: Rows) -> np.ndarray:
+def _obs_jumps(two_rows: dict[Key, Tensor], row: Rows) -> np.ndarray:
     """For each of two rows, whether its `next_obs` is not the `obs` of `row`."""
     jumps = np.zeros(2, np.bool_)
     for key in keys_under(row.keys(), "obs"):

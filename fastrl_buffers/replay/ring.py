@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from ..core.devices import send
@@ -19,9 +20,12 @@ from ..core.rows import Rows
 from ..core.settings import is_ours
 from ..core.spec import Spec
 from ..core.steps import FINAL_OBS_MISSING, IDS, MARKS, reads_next, refuse_keys
-from ..kernels import links, sampling
+from ..kernels import memory, sampling
+from ..kernels.memory import handles_of
+from ..kernels.objects import append_values
 from ..storage.allocators import Allocator, CountingAllocator, SizeCounter
 from ..storage.factory import absorb_any, gains_from_optimize_memory, new_buffer_table, undecoded, users_table
+from ..storage.packed import PackedTable
 from ..storage.pool_choice import Compress, FrameOptions
 from ..storage.serials import Counters, batches_of, slot_views
 from ..storage.table import Encoding, NewTable, Segment, Table
@@ -36,7 +40,6 @@ from .units import MOST_STEPS, Unit, checked_entries
 
 _BLOCKS = 4096  # Updates are counted for this many parts of the ring, so that a save can skip the unchanged ones.
 _MOST_READERS = 64
-_NO_LINKS = np.empty(0, links.LINK)
 
 
 Errors = tuple[np.ndarray, np.ndarray]  # One error for each row, and their priorities if the sampler has any.
@@ -126,6 +129,8 @@ class Ring:
         self._tells_of_adds = sampler.on_add is not None
         self._tells_of_errors = sampler.on_update_priority is not None
         self._add_is_atomic = self.table.appends_atomically and not (unit or sampler.priority_of or sampler.on_add)
+        is_plain = type(self.table) is PackedTable and not (unit or sampler.on_add)
+        self.takes_values = is_plain and self.layout.fits_numpy and self.layout.width > 0
         self._cuts_on_device = bool(self.layout.device_or_none and unit and unit.read_on_device) and (
             unit is not None and unit.start_rule.least_rows == 1
         )
@@ -142,9 +147,9 @@ class Ring:
         """An empty ring for rows like these. Whatever is wrong with them is found before anything is allocated."""
         layout = Layout.of(leaves, CPU)
         refuse_keys("ReplayBuffer", layout.keys, ("index", "weight"))
-        Layout.of(leaves, settings.storage_device).check(leaves, count)
+        rows = Layout.of(leaves, settings.storage_device).check(leaves, count)
         if settings.unit:  # A dry run checks the rows' ids, and allocates nothing.
-            cls(layout, settings, counters, SizeCounter()).linked.with_all_ids(leaves, count)
+            cls(layout, settings, counters, SizeCounter()).linked.with_all_ids(rows)
         return cls.allocate(layout, settings, counters, allocator)
 
     @classmethod
@@ -181,10 +186,34 @@ class Ring:
         oldest, written = self.serial_range()
         return self.table.nbytes + self._bytes_beside_rows * (written - oldest) // self.capacity
 
-    def add(self, rows: Rows, errors: Errors | None) -> None:
+    def append_values(self, item: Any, is_one_row: bool) -> range | None:
+        """Adds a small item of the usual form, if the ring `takes_values`. Otherwise the result is empty, or None."""
+        layout, counters, data = self.layout, self.counters, self.table.packed_rows
+        if counters.dirty:
+            return None
+        if type(item) is not TensorDict:
+            return range(*append_values(layout.plan.table, id(item), is_one_row, data, counters.array, layout.columns))
+        tensors = layout.usual_tensors(item)
+        if tensors is None:
+            return None
+        count = item.batch_size[0]
+        first = memory.append(data, counters.array, layout.columns, handles_of(tensors), count)
+        return range(first, first + count)
+
+    def add(self, rows: Rows, errors: Errors | None, only_while_there_is_room: bool = False) -> range:
+        """Returns the serial numbers of the rows that went in."""
+        counters, count = self.counters, rows.count
+        first = counters.written
+        if only_while_there_is_room and count > (room := self.capacity - first + self.serial_range()[0]):
+            rows, count = Rows(rows.layout, room, [tensor[:room] for tensor in rows.tensors]), room
+            errors = errors and (errors[0][:room], errors[1][:room])
         if errors is None and self._add_is_atomic:
             self.table.append(rows)
-            return
+        elif count:
+            self._add_and_follow_up(rows, errors)
+        return range(first, first + count)
+
+    def _add_and_follow_up(self, rows: Rows, errors: Errors | None) -> None:
         counters, count = self.counters, rows.count
         if self.unit is None:
             counters.dirty = 1
@@ -195,7 +224,7 @@ class Ring:
                 self._link_anew(by_lane_only=True)
             oldest_before, first = counters.serial_range(self.capacity)
             counters.dirty = 1
-            self.linked.link(self.linked.append(rows), first, count, False, oldest_before, self.starts)
+            self.linked.link(self.linked.append(rows), first, False, oldest_before, self.starts)
         counters.dirty = 0
         if self._tells_of_adds:
             self.starts.catch_up()
@@ -225,7 +254,7 @@ class Ring:
             reader = RowReader(
                 self.table if decoded else undecoded(self.table, except_for=needed),
                 self.layout.select(key for key in self.layout.keys if key in wanted or key in needed),
-                self.linked.links if self.unit else _NO_LINKS,
+                self.linked if self.unit else None,
                 unwanted=(key for key in needed if key not in wanted),
             )
             if self.starts.skips_dead_ends:
@@ -373,7 +402,7 @@ class Ring:
             self.linked.forget_lanes()
             for start, stop in batches_of(oldest, written):
                 marks = self.linked.marks(np.arange(start, stop))
-                self.linked.link(marks, start, stop - start, True, oldest, self.starts)
+                self.linked.link(marks, start, True, oldest, self.starts)
 
     def readable_copy(self) -> "Ring":
         """A ring to read from while a change to this one is halfway. It shares the table, whose rows are whole."""

@@ -19,9 +19,11 @@ from ..kernels.threads import SHARE
 from ..storage.table import Table
 from ..storage.windows import zero_padding
 from .argument_checks import UnknownKey, as_integers, check_shift, require_held
+from .linked_rows import LinkedRows
 
 ADDED_TO_ROWS: dict[Key, Field] = {"index": INT, "weight": FLOAT}
 ADDED_TO_SEQUENCES: dict[Key, Field] = {"mask": BOOL, "is_first": BOOL} | ADDED_TO_ROWS
+_NO_LINKS = np.empty(0, links.LINK)
 _NO_COUNTS = np.empty(0, np.int32)
 _NO_ROWS = np.empty((0, 0), np.uint8)
 _NO_COLUMNS = np.empty((0, 2), np.int64)
@@ -94,10 +96,11 @@ class RowReader:
         unwanted: Those of the keys that the unit needs, and the user has not asked for.
     """
 
-    def __init__(self, table: Table, layout: Layout, links: np.ndarray, unwanted: Iterable[Key] = ()) -> None:
+    def __init__(self, table: Table, layout: Layout, linked: LinkedRows | None, unwanted: Iterable[Key] = ()) -> None:
         self.table = table
         self.layout = layout
-        self.links = links
+        self.linked: Any = linked
+        self.links = _NO_LINKS if linked is None else linked.links
         self.unwanted = list(unwanted)
         self.parts: Any = None
         self.counts = _NO_COUNTS  # If the buffer may hold dead ends, they have 0 here.
@@ -106,7 +109,7 @@ class RowReader:
 
     def shift(self, oldest: int, serials: np.ndarray, steps: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
         """Moves each row up to `steps` steps along its episode. It returns the rows reached, and the signed steps."""
-        return links.shift(self.links, oldest, serials, np.zeros(len(serials), np.int64) + steps)
+        return self.linked.shift(oldest, serials, np.zeros(len(serials), np.int64) + steps)
 
     def read_sequences(
         self, oldest: int, starts: np.ndarray, weights: np.ndarray, before: int, length: int

@@ -63,6 +63,7 @@ class Starts:
         # No row before this one has become eligible since a sampler last moved it on.
         self.earliest_change = allocator.array("earliest-change", (1,), np.int64)
         self._tree = self._new_tree(allocator, tracks_lowest) if has_priorities or counts is not None else None
+        self.are_all_rows = self._tree is None  # Whether each row that is held is one start.
         self._kept = {
             name: (allocator.array(f"kept{i}", (capacity, *first.shape), first.dtype), first)
             for i, (name, first) in enumerate(keeps.items())

@@ -64,7 +64,8 @@ class UpdateNormalizer(Pipe):
         except StopIteration:
             self.normalizer._fb_report(wait=True, top=key_path(self.key))
             raise
-        chosen = keys_under(rows.keys(), self.key)
+        key = self.key
+        chosen = [key] if key in rows.layout.positions else keys_under(rows.keys(), key)
         if not chosen and rows.keys():
             raise ValueError(f"UpdateNormalizer has key={self.key!r}, but its items have only {list(rows.keys())}")
         if chosen:
@@ -105,6 +106,8 @@ def _masks_of(rows: Rows, keys: list[Key]) -> Tensor | dict[Key, Tensor] | None:
     fields = rows.layout.fields
     if rows.layout.time:
         return rows["mask"].clone() if "mask" in fields else None
+    if not rows.layout.has("mask"):
+        return None
     masks = {}
     for key in keys:
         path = key_path(key)
@@ -115,6 +118,8 @@ def _masks_of(rows: Rows, keys: list[Key]) -> Tensor | dict[Key, Tensor] | None:
 
 
 def _part_at(leaves: dict[Key, Tensor], key: Key) -> Any:
+    if key in leaves:
+        return leaves[key]
     part: Any = nest(leaves)
     for name in key_path(key):
         part = part[name]

@@ -25,6 +25,9 @@ def zero_padding(leaves: dict[Key, Tensor]) -> None:
         if (reward := leaves.get(key)) is not None:
             mask = leaves.get("mask", leaves.get(("mask", key)))
             assert mask is not None
+            if reward.is_cpu and mask.is_cpu and reward.dtype is torch.float32:
+                reward.numpy()[~mask.numpy()] = 0
+                continue
             is_padding = ~send(mask, reward.device)
             reward.masked_fill_(is_padding.view(*mask.shape, *[1] * (reward.ndim - mask.ndim)), 0)
 

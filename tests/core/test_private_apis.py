@@ -27,7 +27,7 @@ from tests.support.returns import random_inputs
 from tests.support.streams import to_rows
 
 REAL = torch._C._dynamo.guards
-PROBES = private_apis._guards_work, private_apis._allocator_works, memory._pointer_offset_works
+PROBES = private_apis._guards_work, private_apis._allocator_works
 PROPERTIES = {
     "class": type,
     "dtype": lambda tensor: tensor.dtype,
@@ -84,11 +84,10 @@ BAD_ALLOCATORS = {
     "too little memory": lambda shape, strides, dtype: shrunk(empty(shape, dtype)),
     "shared memory": reusing_its_tensors(),
 }
-BAD_POINTER_OFFSETS = {"outside the array": 1 << 20, "another field": memory._POINTER_OFFSET + 8}
 
 
 def forget_probes():
-    for cached in (*PROBES, memory._array_packer):
+    for cached in PROBES:
         cached.cache_clear()
     returns._matchers.clear()
 
@@ -136,7 +135,7 @@ def results():
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode, lambda: torch.device("meta")])
 def test_the_installed_versions_pass_every_probe_in_any_mode_of_torch(mode):
     with mode():
-        assert [probe() for probe in PROBES] == [True, True, True]
+        assert [probe() for probe in PROBES] == [True, True]
 
 
 def test_a_flat_tensordict_is_like_one_from_the_public_constructor():
@@ -167,7 +166,7 @@ def test_set_grad_enabled_switches_torchs_grad_mode():
 
 
 def test_the_private_apis_are_used_and_each_is_probed_once(monkeypatch):
-    assert [probe() for probe in PROBES] == [True, True, True]
+    assert [probe() for probe in PROBES] == [True, True]
     monkeypatch.delattr(private_apis, "_public_matcher")
     monkeypatch.delattr(private_apis, "_public_allocator")
     results()
@@ -177,14 +176,14 @@ def test_the_private_apis_are_used_and_each_is_probed_once(monkeypatch):
 
 def test_the_probes_accept_honest_stand_ins(replace_in_torch):
     replace_in_torch(TensorGuards=guards_blind_to(None), _empty_strided_cpu=lambda shape, _, dtype: empty(shape, dtype))
-    assert [probe() for probe in PROBES] == [True, True, True]
+    assert [probe() for probe in PROBES] == [True, True]
 
 
 @pytest.mark.parametrize("bad", BAD_GUARDS.values(), ids=BAD_GUARDS)
 def test_guards_that_are_missing_or_lie_change_no_result(bad, replace_in_torch):
     expected = results()
     replace_in_torch(TensorGuards=bad)
-    assert [probe() for probe in PROBES] == [False, True, True]
+    assert [probe() for probe in PROBES] == [False, True]
     assert results() == expected
 
 
@@ -192,16 +191,7 @@ def test_guards_that_are_missing_or_lie_change_no_result(bad, replace_in_torch):
 def test_an_allocator_that_is_missing_or_lies_changes_no_result(bad, replace_in_torch):
     expected = results()
     replace_in_torch(_empty_strided_cpu=bad)
-    assert [probe() for probe in PROBES] == [True, False, True]
-    assert results() == expected
-
-
-@pytest.mark.parametrize("bad", BAD_POINTER_OFFSETS.values(), ids=BAD_POINTER_OFFSETS)
-def test_a_data_pointer_that_numpy_keeps_elsewhere_changes_no_result(bad, monkeypatch):
-    expected = results()
-    monkeypatch.setattr(memory, "_POINTER_OFFSET", bad)
-    forget_probes()
-    assert [probe() for probe in PROBES] == [True, True, False]
+    assert [probe() for probe in PROBES] == [True, False]
     assert results() == expected
 
 
@@ -209,7 +199,7 @@ def test_a_torch_without_the_guards_module_changes_no_result(monkeypatch):
     expected = results()
     monkeypatch.delattr(torch._C._dynamo, "guards")
     forget_probes()
-    assert [probe() for probe in PROBES] == [False, False, True]
+    assert [probe() for probe in PROBES] == [False, False]
     assert results() == expected
 
 
@@ -237,9 +227,7 @@ def test_an_allocator_makes_contiguous_cpu_tensors_whatever_the_default_device(a
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
-@pytest.mark.parametrize("offset", [memory._POINTER_OFFSET, 1 << 20], ids=["private", "public"])
-def test_a_kernel_finds_the_data_of_a_view(offset, monkeypatch):
-    monkeypatch.setattr(memory, "_POINTER_OFFSET", offset)
+def test_a_kernel_finds_the_data_of_a_view():
     table, source = np.zeros((2, 3), np.uint8), np.arange(9, dtype=np.uint8)[3:].reshape(2, 3)
     memory.scatter(table, np.array([1, 0]), np.array([[0, 3]]), [source])
     assert table.tolist() == [[6, 7, 8], [3, 4, 5]]

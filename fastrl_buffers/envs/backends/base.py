@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
-from ...core.leaves import Key, as_array, as_tensors
+from ...core.leaves import Key, as_array
 from ...core.user_code import call_without_grad
 from ..info import InfoWatch
+from ..lane_values import Leaves, take, with_rows
 from ..lanes import Lanes, LaneTracker
-from ..memories import Leaves, take, with_rows
 from ..options import Options
 from ..row_schema import Extras, RowSchema, Spaces
 from ..writer import StepColumns
@@ -95,10 +95,10 @@ class PendingActions:
     def put(self, lanes: np.ndarray, action: list[np.ndarray], extras: Extras) -> None:
         for kept, leaf in zip(self._action, action):
             kept[lanes] = leaf
-        self.extras = with_rows(self.extras, lanes, as_tensors(extras), self._num_lanes)
+        self.extras = with_rows(self.extras, lanes, extras, self._num_lanes)
 
     def take(self, lanes: np.ndarray) -> tuple[list[np.ndarray], Extras]:
-        return [leaf[lanes] for leaf in self._action], take(self.extras, lanes)
+        return [leaf.take(lanes, 0) for leaf in self._action], take(self.extras, lanes)
 
 
 def common_spaces(spaces: Sequence[Spaces]) -> Spaces:

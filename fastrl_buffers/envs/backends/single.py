@@ -11,13 +11,11 @@ from ...core.leaves import Key, as_tensor
 from ..info import names_in, overwrite_actions, single_column
 from ..lanes import Lanes
 from ..options import Options
+from ..results import ResultReader
 from ..row_schema import Extras, RowSchema, Spaces
 from ..spaces import reward_array, stack, stack_frames
 from ..writer import StepColumns
 from .base import GymBackend, check_render_mode, check_step_result, common_spaces
-
-_BOOLS = frozenset((bool, np.bool_))
-_NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64))
 
 
 class SingleEnvs(GymBackend):
@@ -30,6 +28,11 @@ class SingleEnvs(GymBackend):
         self.envs = envs
         self.before_reset: Callable[[int, int | None, Any], None] | None = None  # It gets the lane, seed and options.
         check_render_mode(envs, options)
+
+        schema = self.schema
+        self._has_nested_actions = bool(schema.actions.leaves[0].route)
+        self._obs_leaves = len(schema.observations.leaves)
+        self._reader = ResultReader(schema.observations.leaves, schema.info_defaults, len(envs))
 
     def reset_all(self, seed: int | None) -> None:
         lanes = np.arange(len(self.envs))
@@ -66,10 +69,9 @@ class SingleEnvs(GymBackend):
         return results
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> list[Any]:
-        actions = self.schema.actions
         envs = self.envs if lanes is None else self._envs_of(lanes)
-        if actions.leaves[0].route:  # The action is nested.
-            return [env.step(actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(envs)]
+        if self._has_nested_actions:
+            return [env.step(self.schema.actions.nest([leaf[i] for leaf in action])) for i, env in enumerate(envs)]
         return [env.step(own_action) for env, own_action in zip(envs, action[0])]
 
     def read(self, results: list[Any], action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
@@ -81,20 +83,20 @@ class SingleEnvs(GymBackend):
         return step
 
     def stack(self, results: list[Any], action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
-        """Turns the envs' results into columns. Rewards and flags that are plain scalars stay in tuples."""
-        schema = self.schema
-        obs, reward, terminated, truncated, infos = check_step_result([*zip(*results)])
-        if not (_BOOLS.issuperset(map(type, terminated + truncated)) and _NUMBERS.issuperset(map(type, reward))):
-            terminated = stack("terminated", terminated, ())
-            truncated = stack("truncated", truncated, ())
-            reward = reward_array(reward, len(results))
-        next_obs = schema.observations.stack(obs)
-        if schema.extra_obs:
-            next_obs += self._extra_obs(lanes, infos, np.logical_or(terminated, truncated))
-        info = []
-        if schema.info_defaults:
-            info = [single_column(key, default, infos) for key, default in schema.info_defaults.items()]
+        """Turns the envs' results into columns."""
+        columns = self._reader.read(results) or self._stack_any(results)
+        next_obs = columns[: self._obs_leaves]
+        reward, terminated, truncated, *info = columns[self._obs_leaves :]
+        if self.schema.extra_obs:
+            next_obs += self._extra_obs(lanes, infos_of(results), np.logical_or(terminated, truncated))
         return StepColumns(lanes, action, extras, next_obs, reward, terminated, truncated, info)
+
+    def _stack_any(self, results: list[Any]) -> list[np.ndarray]:
+        """Converts results that the kernel has declined, or says what is wrong with them."""
+        obs, reward, terminated, truncated, infos = check_step_result([*zip(*results)])
+        flags = stack("terminated", terminated, ()), stack("truncated", truncated, ())
+        info = [single_column(key, default, infos) for key, default in self.schema.info_defaults.items()]
+        return [*self.schema.observations.stack(obs), reward_array(reward, len(results)), *flags, *info]
 
     def executed_actions(self, results: list[Any]) -> list[Any]:
         """Returns each env's entry for `action_from_info`, if that is set."""

@@ -17,9 +17,10 @@ from ...core.devices import send, send_floats
 from ...core.leaves import CPU, NUMPY_DTYPES, Key, as_tensor, take_rows
 from ...core.steps import FLAGS
 from ..info import InfoWatch, VectorInfo, lookup, lost_entry, names_in_vector
+from ..lane_values import where_lanes
 from ..lanes import Lanes, TensorTracker
 from ..row_schema import RowSchema
-from ..spaces import TensorCodec, cast_tensor, checked_tensor, reward_shape, stack_frames, where_lanes
+from ..spaces import TensorCodec, cast_tensor, checked_tensor, reward_shape, stack_frames
 from ..writer import FLAG_DTYPE, REWARD_DTYPE, StepColumns
 from .base import check_step_result
 from .kinds import AutoresetBackend, FinalObsCheck, has_one_object_per_lane, maniskill_auto_reset, overwritten_final_obs

@@ -1,8 +1,9 @@
 """The backends for envs of PettingZoo's parallel API: one with a lane for each agent, and one for each env."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -13,6 +14,7 @@ from ..backends.base import Backend, check_render_mode, check_step_result
 from ..info import names_in, single_column
 from ..lanes import Lanes
 from ..options import Options
+from ..results import INFO, TERMINATED, TRUNCATED, ResultReader
 from ..row_schema import Choices, Extras, RowSchema
 from ..spaces import SpaceCodec, reward_array, stack, stack_frames
 from ..writer import StepColumns
@@ -34,6 +36,11 @@ class PaddedSpaces:
         action_space = _widest("action", [codec.space for codec in self._actions])
         self.spaces = observation_space, action_space
         self._leaves = SpaceCodec("obs", observation_space, None).leaves
+        self.has_equal_obs = all(codec.space == observation_space for codec in self._obs)
+        is_nested = isinstance(action_space, spaces.Dict | spaces.Tuple)
+        self._has_plain_actions = not is_nested and all(
+            codec.space.shape == action_space.shape for codec in self._actions
+        )
 
         common = Choices(SpaceCodec("action", action_space, None), action_mask)
         self._size = common.size  # The length of a common action mask.
@@ -42,12 +49,15 @@ class PaddedSpaces:
         # Whether rows need an `action_mask`.
         self.masked = action_mask is not None or any(own.size != common.size for own in self._choices)
 
-    def unpad_action(self, agent: int, leaves: Sequence[Any]) -> Any:
-        """Returns the agent's own part of a padded action, as a value of its own action space."""
-        codec = self._actions[agent]
-        return codec.nest(
-            [part[_corner(leaf.shape)] if leaf.shape else part for leaf, part in zip(codec.leaves, leaves)]
-        )
+    def unpad_actions(self, agents: Sequence[int], leaves: Sequence[np.ndarray]) -> Iterable[Any]:
+        """Gives each agent's own part of its row of padded actions, as a value of its own action space."""
+        if self._has_plain_actions:
+            return leaves[0]
+        codecs = [self._actions[agent] for agent in agents]
+        return [
+            codec.nest([part[(row, *_corner(leaf.shape))] for leaf, part in zip(codec.leaves, leaves)])
+            for row, codec in enumerate(codecs)
+        ]
 
     def pad_observations(self, agents: Sequence[int], observations: Sequence[Any]) -> list[np.ndarray]:
         """Returns the leaves of the observations, with a row for each of the agents. None gives zeros."""
@@ -129,15 +139,22 @@ def _is_corner_of(part: spaces.Box, box: spaces.Box) -> bool:
 ByAgent = Mapping[Any, Any]  # One of the results of a ParallelEnv, by the agents' names.
 
 
-class AgentResult(NamedTuple):
-    """What an env last returned for one agent. `obs`, `reward` and `info` are None where it returned nothing."""
+# What an env last returned for one agent, as a single env would. `obs`, `reward` and `info` may be None.
+Result = tuple[Any, Any, Any, Any, Any]
+VANISHED: Result = None, None, False, True, None
 
-    obs: Any
-    reward: Any
-    terminated: bool
-    truncated: bool
-    info: Any
-    alive: bool  # Whether the agent acts in the next step.
+
+@dataclass(slots=True)
+class _Slots:
+    """The last results of some slots, as columns."""
+
+    obs: list[np.ndarray]  # Padded, and followed by any action mask.
+    obs_missing: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: list[np.ndarray]
+    results: list[Result]
 
 
 class ParallelEnvs(Backend):
@@ -153,12 +170,16 @@ class ParallelEnvs(Backend):
                 raise ValueError(f"env {i} has other agents or spaces than env 0; make all envs alike")
         check_render_mode(envs, options)
         self.records_state = records_state
+        self._has_shared_obs = options.render or records_state
         self._options = options
         self._num_agents = len(self.padding.names)
-        absent = AgentResult(obs=None, reward=None, terminated=False, truncated=False, info=None, alive=False)
-        self._results = [absent] * (len(envs) * self._num_agents)  # By slot.
+        self._results = [VANISHED] * (len(envs) * self._num_agents)  # By slot.
+        self._is_alive = [False] * len(self._results)  # By slot, whether the agent acts in the next step.
+        self._all_slots = np.arange(len(self._results))
         super().__init__(self._make_schema())
         self.schema.reserved |= {"final_obs_missing"}
+        leaves = SpaceCodec("obs", self.padding.spaces[0], self.schema.float_dtype).leaves
+        self._reader = ResultReader(leaves, self.schema.info_defaults, len(self._results), np.zeros((), np.float32))
 
     @abstractmethod
     def _make_schema(self) -> RowSchema: ...
@@ -173,7 +194,7 @@ class ParallelEnvs(Backend):
 
     def _alive(self) -> Any:
         """Returns a mask `[envs, agents]` of the agents that act in the next step."""
-        return np.array([result.alive for result in self._results]).reshape(-1, self._num_agents)
+        return np.array(self._is_alive).reshape(-1, self._num_agents)
 
     def _slots(self, envs: np.ndarray) -> np.ndarray:
         """Returns the slots of all agents of these envs."""
@@ -183,28 +204,33 @@ class ParallelEnvs(Backend):
         self, i: int, obs: ByAgent, reward: ByAgent, terminated: ByAgent, truncated: ByAgent, infos: ByAgent
     ) -> None:
         """Keeps what env `i` has returned. An agent that vanishes without a flag counts as truncated."""
-        listed = set(self.envs[i].agents)
-        unknown = listed.difference(self.padding.names)
-        if unknown:
-            raise ValueError(f"env has the agents {sorted(unknown)}, which are not in possible_agents; list them there")
-        for slot, name in enumerate(self.padding.names, i * self._num_agents):
-            own_obs = obs.get(name)
-            is_terminated = terminated.get(name, False)
-            is_truncated = truncated.get(name, False)
-            ended = is_terminated or is_truncated
-            alive = name in listed and own_obs is not None and not ended
-            vanished = self._results[slot].alive and not alive and not ended
-            self._results[slot] = AgentResult(
-                own_obs, reward.get(name), is_terminated, is_truncated or vanished, infos.get(name), alive
-            )
+        names, listed = self.padding.names, self.envs[i].agents
+        slots = slice(i * self._num_agents, (i + 1) * self._num_agents)
+        results = [
+            (obs.get(name), reward.get(name), terminated.get(name, False), truncated.get(name, False), infos.get(name))
+            for name in names
+        ]
+        alive = [own is not None and not (ends or is_cut_off) for own, _, ends, is_cut_off, _ in results]
+        if listed != names:
+            listed = set(listed)
+            if unknown := listed.difference(names):
+                raise ValueError(
+                    f"env has the agents {sorted(unknown)}, which are not in possible_agents; list them there"
+                )
+            alive = [is_alive and name in listed for is_alive, name in zip(alive, names)]
+        if alive != self._is_alive[slots]:
+            for agent, (was_alive, result) in enumerate(zip(self._is_alive[slots], results)):
+                if was_alive and not (alive[agent] or result[TERMINATED]):
+                    results[agent] = (*result[:TRUNCATED], True, result[INFO])
+        self._results[slots], self._is_alive[slots] = results, alive
 
     def _reset(self, envs: np.ndarray, seed: int | None) -> None:
         first_lanes = envs if self.joint else envs * self._num_agents
-        for i, options in zip(envs.tolist(), self.options_for(first_lanes) if len(envs) else ()):
+        for i, options in zip(envs.tolist(), self.options_for(first_lanes)):
             arguments = {"seed": None if seed is None else seed + i} | ({} if options is None else {"options": options})
             with timers.timed("env.reset"):
                 self._reset_env(i, arguments)
-            if not self._alive()[i].any():
+            if not any(self._is_alive[i * self._num_agents : (i + 1) * self._num_agents]):
                 raise ValueError(f"env {i} has no agent with an observation after its reset; it needs at least one")
 
     def _reset_env(self, i: int, arguments: dict[str, Any]) -> None:
@@ -213,37 +239,55 @@ class ParallelEnvs(Backend):
 
     def _reset_finished(self) -> np.ndarray:
         """Resets the envs in which no agent is alive, and returns them. Under `sync_reset` it waits for all."""
-        finished = (~self._alive().any(1)).nonzero()[0]
+        alive, agents = self._is_alive, self._num_agents
+        finished = np.array([i for i in range(len(self.envs)) if True not in alive[i * agents : (i + 1) * agents]], int)
         if self._options.sync_reset and len(finished) < len(self.envs):
             return finished[:0]
-        self._reset(finished, None)
+        if len(finished):
+            self._reset(finished, None)
         return finished
 
-    def _step_slots(self, action: Sequence[np.ndarray], slots: np.ndarray) -> None:
+    def _step_slots(self, action: Sequence[np.ndarray], slots: Lanes) -> None:
         """Steps the envs of the slots. `action` has a row for each slot, which is used if its agent is alive."""
-        actions_by_env: dict[int, dict[Any, Any]] = {}
-        for row, slot in enumerate(slots.tolist()):
-            if self._results[slot].alive:
-                i, agent = divmod(slot, self._num_agents)
-                own_action = self.padding.unpad_action(agent, [leaf[row] for leaf in action])
-                actions_by_env.setdefault(i, {})[self.padding.names[agent]] = own_action
-        for i, actions in actions_by_env.items():
-            self._keep_results(i, *check_step_result(self.envs[i].step(actions)))
+        names, agents = self.padding.names, self._num_agents
+        chosen = range(len(self._results)) if slots is None else slots.tolist()
+        actions = iter(self.padding.unpad_actions([slot % agents for slot in chosen], action))
+        by_env: dict[int, dict[Any, Any]] = {}
+        if slots is None and False not in self._is_alive:
+            by_env = {i: dict(zip(names, actions)) for i in range(len(self.envs))}
+        for slot, own_action in zip(chosen, actions):
+            if self._is_alive[slot]:
+                by_env.setdefault(slot // agents, {})[names[slot % agents]] = own_action
+        for i, own_actions in by_env.items():
+            self._keep_results(i, *check_step_result(self.envs[i].step(own_actions)))
 
-    def _agent_obs(self, slots: np.ndarray) -> list[np.ndarray]:
-        """Returns each slot's padded observation, followed by any action mask."""
-        agents = (slots % self._num_agents).tolist()
-        results = [self._results[slot] for slot in slots]
-        obs = self.padding.pad_observations(agents, [result.obs for result in results])
+    def _read_slots(self, slots: Lanes) -> "_Slots":
+        """Returns what the envs last gave for these slots."""
+        results = self._results if slots is None else [self._results[slot] for slot in slots.tolist()]
+        slots = self._all_slots if slots is None else slots
+        columns = self._reader.read(results) if self.padding.has_equal_obs else None
+        obs_missing = np.zeros(len(results), np.bool_)
+        if columns is None:
+            observations, rewards, terminated, truncated, infos = zip(*results) if results else [()] * 5
+            obs_missing[:] = [obs is None for obs in observations]
+            no_reward = np.zeros_like(next((reward for reward in rewards if reward is not None), 0.0))
+            columns = [
+                *self.padding.pad_observations((slots % self._num_agents).tolist(), observations),
+                reward_array([no_reward if reward is None else reward for reward in rewards], len(results)),
+                np.array(terminated, np.bool_),
+                np.array(truncated, np.bool_),
+                *(single_column(key, default, infos) for key, default in self.schema.info_defaults.items()),
+            ]
+        leaves = len(self.schema.obs_keys)
+        obs = columns[:leaves]
         if self.padding.masked:
-            infos = [result.info for result in results]
-            obs.append(self.padding.action_masks(agents, infos, [not result.alive for result in results]))
-        return obs
+            ended = [not self._is_alive[slot] for slot in slots.tolist()]
+            agents = (slots % self._num_agents).tolist()
+            obs.append(self.padding.action_masks(agents, [result[INFO] for result in results], ended))
+        return _Slots(obs, obs_missing, *columns[leaves : leaves + 3], columns[leaves + 3 :], results)
 
     def _shared_obs(self, envs: np.ndarray) -> list[np.ndarray]:
         """Returns the frames and states that an env's agents share, with a row for each entry of `envs`."""
-        if not (self._options.render or self.records_state):
-            return []
         distinct, rows = np.unique(envs, return_inverse=True)
         shared = []
         if self._options.render:
@@ -254,18 +298,10 @@ class ParallelEnvs(Backend):
             shared.append(stack("state", states, states[0].shape))
         return [array[rows] for array in shared]
 
-    def _read_step(self, slots: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
-        """Returns each slot's reward, its two flags and its columns from info, for a step that makes so many `rows`."""
-        _, rewards, terminated, truncated, infos, _ = zip(*[self._results[slot] for slot in slots])
+    def _watch_infos(self, step: "_Slots", rows: int) -> None:
         if self.info_watch.missing:
-            self.info_watch.note_step(names_in(infos), rows, any(terminated) or any(truncated))
-        no_reward = np.zeros_like(next((reward for reward in rewards if reward is not None), 0.0))
-        return (
-            reward_array([no_reward if reward is None else reward for reward in rewards], len(slots)),
-            np.array(terminated, np.bool_),
-            np.array(truncated, np.bool_),
-            [single_column(key, default, infos) for key, default in self.schema.info_defaults.items()],
-        )
+            names = names_in(result[INFO] for result in step.results)
+            self.info_watch.note_step(names, rows, bool(step.terminated.any() or step.truncated.any()))
 
     def close(self) -> None:
         for env in self.envs:
@@ -283,33 +319,36 @@ class AgentLanes(ParallelEnvs):
         schema.reserved |= {"agent_id"}
         return schema
 
-    def _obs(self, slots: np.ndarray) -> list[np.ndarray]:
-        return self._agent_obs(slots) + self._shared_obs(slots // self._num_agents)
+    def _obs(self, slots: Lanes, read: _Slots) -> list[np.ndarray]:
+        if not self._has_shared_obs:
+            return read.obs
+        return read.obs + self._shared_obs((self._all_slots if slots is None else slots) // self._num_agents)
 
     def reset_all(self, seed: int | None) -> None:
         self._reset(np.arange(len(self.envs)), seed)
 
-    def prepare_step(self) -> np.ndarray:
+    def prepare_step(self) -> Lanes:
+        if False not in self._is_alive and not np.count_nonzero(self.tracker.waiting):
+            return None
         self._reset_finished()
-        alive = self._alive().reshape(-1)
+        alive = np.array(self._is_alive)
         newcomers = (alive & self.tracker.waiting).nonzero()[0]
         if len(newcomers):
-            self.tracker.begin(newcomers, self._obs(newcomers))
+            self.tracker.begin(newcomers, self._obs(newcomers, self._read_slots(newcomers)))
         return alive.nonzero()[0]
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> None:
-        assert lanes is not None
         self._step_slots(action, lanes)
 
     def read(self, result: None, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns | None:
-        assert lanes is not None
-        next_obs = self._obs(lanes)
-        obs_missing = np.array([self._results[slot].obs is None for slot in lanes])
-        for leaf, last in zip(next_obs[: len(self.schema.obs_keys)], self.tracker.last_obs):
-            leaf[obs_missing] = last[lanes[obs_missing]]
+        step = self._read_slots(lanes)
+        next_obs, obs_missing = self._obs(lanes, step), step.obs_missing
+        if np.count_nonzero(obs_missing):
+            for leaf, last in zip(next_obs[: len(self.schema.obs_keys)], self.tracker.last_obs):
+                leaf[obs_missing] = last[obs_missing if lanes is None else lanes[obs_missing]]
+        self._watch_infos(step, len(obs_missing))
         extras = extras | {"final_obs_missing": obs_missing}
-        reward, terminated, truncated, info_columns = self._read_step(lanes, len(lanes))
-        return StepColumns(lanes, action, extras, next_obs, reward, terminated, truncated, info_columns)
+        return StepColumns(lanes, action, extras, next_obs, step.reward, step.terminated, step.truncated, step.info)
 
 
 _ALIVE = -1  # Where `alive` lies in an observation of JointLanes.
@@ -328,8 +367,13 @@ class JointLanes(ParallelEnvs):
         """Reshapes arrays from `[slots, ...]` to `[envs, agents, ...]`."""
         return [array.reshape(len(array) // self._num_agents, self._num_agents, *array.shape[1:]) for array in arrays]
 
-    def _obs(self, envs: np.ndarray) -> list[np.ndarray]:
-        return [*self._by_env(self._agent_obs(self._slots(envs))), *self._shared_obs(envs), self._alive()[envs]]
+    def _obs(self, envs: np.ndarray, read: _Slots | None = None) -> list[np.ndarray]:
+        read = read or self._read_slots(self._slots(envs))
+        shared = self._shared_obs(envs) if self._has_shared_obs else []
+        return [*self._by_env(read.obs), *shared, self._alive()[envs]]
+
+    def _slots_or_all(self, envs: np.ndarray) -> Lanes:
+        return None if len(envs) == len(self.envs) else self._slots(envs)
 
     def reset_all(self, seed: int | None) -> None:
         envs = np.arange(len(self.envs))
@@ -345,18 +389,17 @@ class JointLanes(ParallelEnvs):
     def step(self, action: list[np.ndarray], lanes: Lanes) -> None:
         assert lanes is not None
         by_slot = [leaf.reshape(len(leaf) * self._num_agents, *leaf.shape[2:]) for leaf in action]
-        self._step_slots(by_slot, self._slots(lanes))
+        self._step_slots(by_slot, self._slots_or_all(lanes))
 
     def read(self, result: None, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns | None:
         assert lanes is not None
-        slots = self._slots(lanes)
-        next_obs = self._obs(lanes)
-        reward, agent_terminated, agent_truncated, info_columns = self._read_step(slots, len(lanes))
-        if reward.ndim > 1:
+        step = self._read_slots(self._slots_or_all(lanes))
+        next_obs = self._obs(lanes, step)
+        self._watch_infos(step, len(lanes))
+        if step.reward.ndim > 1:
             raise ValueError("joint=True needs one 'reward' an agent; for several signals each, use a lane per agent")
-        has_obs = np.array([self._results[slot].obs is not None for slot in slots])
-        cut_short = agent_truncated & ~agent_terminated
-        reward, cut_short, has_obs, *info_columns = self._by_env([reward, cut_short, has_obs, *info_columns])
+        by_slot = [step.reward, step.truncated & ~step.terminated, ~step.obs_missing, *step.info]
+        reward, cut_short, has_obs, *info_columns = self._by_env(by_slot)
         if self._num_agents == 1:
             reward = reward[:, 0]
 
@@ -367,8 +410,9 @@ class JointLanes(ParallelEnvs):
         terminated = ended & ~truncated
 
         obs_missing = cut_short & ~has_obs & ended[:, None]
-        for leaf, last in zip(next_obs[: len(self.schema.obs_keys)], self.tracker.last_obs):
-            leaf[obs_missing] = last[lanes][obs_missing]
+        if np.count_nonzero(obs_missing):
+            for leaf, last in zip(next_obs[: len(self.schema.obs_keys)], self.tracker.last_obs):
+                leaf[obs_missing] = last[lanes][obs_missing]
         extras = extras | {"final_obs_missing": obs_missing.any(1)}
 
         # A truncated agent stays in this row's `next_alive`, so that its value is bootstrapped. It acts no more.

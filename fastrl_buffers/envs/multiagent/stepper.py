@@ -15,12 +15,13 @@ from ..backends.base import PendingActions
 from ..lanes import Lanes
 from ..make import check_num_envs, list_entries, make_envs
 from ..options import Options
+from ..results import TERMINATED, TRUNCATED
 from ..resume.action_replay import RunReplay
 from ..resume.env_saver import EnvSaver, wants_replay
 from ..row_schema import Extras
 from ..stepper import Stepper
 from ..writer import StepColumns
-from .backend import AgentLanes, AgentResult, JointLanes
+from .backend import VANISHED, AgentLanes, JointLanes, Result
 
 
 class MultiAgentStepper(Stepper):
@@ -121,34 +122,30 @@ def _as_pettingzoo_env(env: Any) -> Any:
 #     finishes             X's 0     O's 3     X's 1     X's 2, reward 1, and O's 4, reward -1
 
 
-_VANISHED = AgentResult(obs=None, reward=None, terminated=False, truncated=True, info=None, alive=False)
-
-
 class TurnLanes(AgentLanes):
     """Gives each agent a lane. Only the agent whose turn it is counts as alive."""
 
     def __init__(self, envs: Sequence[Any], options: Options, records_state: bool) -> None:
         super().__init__(envs, options, records_state)
         self.pending = self._pending = PendingActions(self.schema)
-        self._is_open = np.zeros(len(self._results), np.bool_)  # By slot, whether an action waits for its result.
+        self._is_open = [False] * len(self._results)  # By slot, whether an action waits for its result.
         self._finished: list[int] = []  # The slots whose rows this step has finished.
         # It hears of what an agent has earned before its first move, which no row holds.
-        self.on_first_turn: Callable[[int, AgentResult], None] | None = None
+        self.on_first_turn: Callable[[int, Result], None] | None = None
 
     def _reset_env(self, i: int, arguments: dict[str, Any]) -> None:
         self.envs[i].reset(**arguments)
-        for slot in self._slots(np.array([i])):
-            self._results[slot], self._is_open[slot] = _VANISHED, False
+        for slot in range(i * self._num_agents, (i + 1) * self._num_agents):
+            self._results[slot], self._is_alive[slot], self._is_open[slot] = VANISHED, False, False
         self._go_to_next_turn(i)
 
     def step(self, action: list[np.ndarray], lanes: Lanes) -> None:
-        assert lanes is not None
-        self._finished = []
-        for row, slot in enumerate(lanes.tolist()):
-            i, agent = divmod(slot, self._num_agents)
-            self.envs[i].step(self.padding.unpad_action(agent, [leaf[row] for leaf in action]))
-            self._results[slot], self._is_open[slot] = _VANISHED, True
-            self._go_to_next_turn(i)
+        self._finished, slots = [], (self._all_slots if lanes is None else lanes).tolist()
+        actions = self.padding.unpad_actions([slot % self._num_agents for slot in slots], action)
+        for slot, own_action in zip(slots, actions):
+            self.envs[slot // self._num_agents].step(own_action)
+            self._results[slot], self._is_alive[slot], self._is_open[slot] = VANISHED, False, True
+            self._go_to_next_turn(slot // self._num_agents)
 
     def _go_to_next_turn(self, i: int) -> None:
         """Steps the agents that have ended out of the game, as the API asks, until one is to act or none is left."""
@@ -158,18 +155,18 @@ class TurnLanes(AgentLanes):
                 raise ValueError(f"env has the agent {env.agent_selection!r}, which is not in possible_agents; list it")
             obs, reward, terminated, truncated, info = env.last()
             if not (terminated or truncated):
-                self._finish(i, env.agent_selection, AgentResult(obs, reward, False, False, info, alive=True))
+                self._finish(i, env.agent_selection, (obs, reward, False, False, info))
                 break
-            obs, info = copy.deepcopy((obs, info))  # The env steps on before they are recorded.
-            self._finish(i, env.agent_selection, AgentResult(obs, reward, terminated, truncated, info, alive=False))
+            obs, info = _deep_copy((obs, info))  # The env steps on before they are recorded.
+            self._finish(i, env.agent_selection, (obs, reward, terminated, truncated, info))
             env.step(None)
         for slot, name in enumerate(names, i * self._num_agents):
             if self._is_open[slot] and name not in env.agents:
-                self._finish(i, name, _VANISHED)
+                self._finish(i, name, VANISHED)
 
-    def _finish(self, i: int, name: Any, result: AgentResult) -> None:
+    def _finish(self, i: int, name: Any, result: Result) -> None:
         slot = i * self._num_agents + self.padding.names.index(name)
-        self._results[slot] = result
+        self._results[slot], self._is_alive[slot] = result, not (result[TERMINATED] or result[TRUNCATED])
         if self._is_open[slot]:
             self._is_open[slot] = False
             self._finished.append(slot)
@@ -177,13 +174,21 @@ class TurnLanes(AgentLanes):
             self.on_first_turn(slot, result)
 
     def read(self, result: None, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns | None:
-        assert lanes is not None
-        self._pending.put(lanes, action, extras)
+        self._pending.put(self._all_slots if lanes is None else lanes, action, extras)
         if not self._finished:
             return None
-        finished = np.sort(self._finished)
+        finished = np.array(sorted(self._finished))
         action, extras = self._pending.take(finished)
         return super().read(None, action, extras, finished)
+
+
+def _deep_copy(value: Any) -> Any:
+    """As `copy.deepcopy`, which is slow for the usual parts of a result."""
+    if type(value) is dict:
+        return {key: _deep_copy(part) for key, part in value.items()}
+    if type(value) is tuple:
+        return (*map(_deep_copy, value),)
+    return value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else copy.deepcopy(value)
 
 
 def as_turn_based(env: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.leaves import as_array
+from ...core.leaves import as_array, as_tensors
 from ...core.outbox import Outbox
 from ...core.pipe import State
 from ...core.rows import Rows
@@ -163,7 +163,7 @@ class RunReplay(EnvSaver):
         if needs_reset:
             return saved_envs
         if envs.pending is not None:
-            saved_envs["pending"] = envs.pending.extras
+            saved_envs["pending"] = as_tensors(envs.pending.extras)
         return saved_envs | {"run": self._log.get_state(), "position": _position(envs.tracker)}
 
     def _replay(self, saved_envs: State, envs: Backend, reset_envs: ResetEnvs) -> dict[int, str]:

@@ -216,7 +216,7 @@ class WorkerEnvs(Backend):
             return self._read_answers(action, extras, None)
         if lanes is None:
             lanes = np.arange(self.schema.num_lanes)
-        given, held = _dtypes_and_shapes(as_tensors(extras)), _dtypes_and_shapes(self._under_way.extras)
+        given, held = _dtypes_and_shapes(extras), _dtypes_and_shapes(self._under_way.extras)
         if given != held:
             earlier_steps_are_under_way = sum(map(len, self._stepping.values())) > len(lanes)
             if earlier_steps_are_under_way:
@@ -267,4 +267,4 @@ class WorkerEnvs(Backend):
 
 
 def _dtypes_and_shapes(extras: Extras) -> dict[Key, tuple[Any, ...]]:
-    return {key: (leaf.dtype, *leaf.shape[1:]) for key, leaf in extras.items()}
+    return {key: (leaf.dtype, *leaf.shape[1:]) for key, leaf in as_tensors(extras).items()}

@@ -1,0 +1,38 @@
+"""`ResultReader`: stacks what single envs or agents have returned from a step."""
+
+from collections.abc import Mapping, Sequence
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+
+from ..core.leaves import Key
+from ..kernels.objects import Plan, Wanted, copy_values
+from .spaces import Leaf
+from .writer import FLAG_DTYPE, REWARD_DTYPE
+
+OBS, REWARD, TERMINATED, TRUNCATED, INFO = range(5)  # The parts of a result.
+
+
+class ResultReader:
+    """Stacks up to `most` results in one kernel call. With `no_reward`, a reward of None counts as that."""
+
+    def __init__(
+        self, obs: Sequence[Leaf], info: Mapping[Key, np.ndarray], most: int, no_reward: np.ndarray | None = None
+    ) -> None:
+        wanted = [Wanted((OBS, *leaf.route), leaf.dtype, leaf.shape, True) for leaf in obs]
+        wanted.append(Wanted((REWARD,), REWARD_DTYPE, default=no_reward))
+        wanted += Wanted((TERMINATED,), FLAG_DTYPE), Wanted((TRUNCATED,), FLAG_DTYPE)
+        wanted += (Wanted((INFO, *key[1:]), value.dtype, value.shape, True, value) for key, value in info.items())
+        self._plan, self._most = Plan(wanted, {(): 5}), most
+        self._column_specs = [((most, *each.shape), each.dtype) for each in wanted]
+
+    def read(self, results: list[Any]) -> list[np.ndarray] | None:
+        """Returns the leaves of `obs`, the reward, the two flags and the columns from info.
+
+        It returns None if a result has an unusual form, such as a tensor, or is wrong.
+        """
+        columns, count = [*starmap(np.empty, self._column_specs)], len(results)
+        if not copy_values(self._plan.table, id(results), True, count, id(columns), 0):
+            return None
+        return columns if count == self._most else [column[:count] for column in columns]
