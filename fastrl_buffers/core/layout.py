@@ -123,6 +123,7 @@ class Layout:
         self.array_specs = [(field.shape, NUMPY_DTYPES.get(field.dtype)) for field in fields.values()]
         self._matchers: dict[int, Matcher] = {}  # By row count, a fast test for values like the last that passed.
         self._derived: dict[Any, Layout] = {}  # By their fields, the layouts of rows that were made from these.
+        self._selections: dict[tuple[Key, ...], Layout] = {}
         self._twin: Layout | None = None  # The last other layout that was found to have the same keys and fields.
         self._last_allocator: tuple[tuple[int, ...], Allocator] | tuple[None, None] = None, None  # With its size.
 
@@ -170,7 +171,13 @@ class Layout:
 
     def select(self, keys: Iterable[Key]) -> "Layout":
         """Returns the layout of some of the keys, each at the offset that it has in this layout's rows."""
-        return Layout({key: self.fields[key] for key in keys}, self.device, within=self)
+        keys = tuple(keys)
+        layout = self._selections.get(keys)
+        if layout is None:
+            if len(self._selections) > _MAX_MATCHERS:
+                self._selections.clear()
+            layout = self._selections[keys] = Layout({key: self.fields[key] for key in keys}, self.device, within=self)
+        return layout
 
     def has(self, name: str) -> bool:
         """Whether `name` is a key, or has keys nested below it."""

@@ -158,6 +158,8 @@ def copied(item: Any) -> Any:
 
 def with_batch_size(leaves: Mapping[Key, Tensor], batch_size: tuple[int, ...]) -> dict[Key, Tensor]:
     """Returns leaves `[rows, ...]` as `[*batch_size, ...]`."""
+    if len(batch_size) == 1:
+        return dict(leaves)
     return {key: leaf.reshape((*batch_size, *leaf.shape[1:])) for key, leaf in leaves.items()}
 
 
@@ -167,7 +169,8 @@ def as_tensors(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
 
 def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
     """Converts leaves to nested plain dicts of numpy arrays."""
-    return nest({key: as_array(key, leaf) for key, leaf in leaves.items()})
+    arrays: dict[Any, Any] = {key: as_array(key, leaf) for key, leaf in leaves.items()}
+    return nest(arrays) if tuple in map(type, arrays) else arrays
 
 
 def to_tensordict(

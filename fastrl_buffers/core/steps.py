@@ -16,9 +16,10 @@ from torch import Tensor
 
 from ..kernels import lanes, memory
 from ..kernels.episodes import CLOCK, count_ages
+from ..kernels.frames import differing_rows
 from .devices import fetch, send
 from .layout import Layout, leaves_and_count
-from .leaves import Field, Key, as_tensor, as_tensors, copied, key_path, keys_under
+from .leaves import Field, Key, as_array, as_tensor, as_tensors, copied, key_path, keys_under
 from .pipe import Pipe, State
 from .rows import ONE_STEP, Rows, Want
 from .spec import ENV_REWARD, REWARDS, require_stream, spec_of
@@ -173,18 +174,30 @@ def count_ids(
     return lanes.number(marks, known, episodes, steps, gaps)
 
 
-def find_jumps(next_obs: _Array, following_obs: _Array) -> np.ndarray:
+def find_jumps(next_obs: _Array, following_obs: _Array, among: np.ndarray | None = None) -> np.ndarray:
     """Marks the jumps: the rows whose `next_obs` is not the `obs` of the row that follows. NaN equals NaN.
 
     Both are arrays or both are tensors, of one shape `[rows, ...]`. Row `i` of `following_obs` is the `obs` that
-    follows row `i` of `next_obs`. The result is a bool array `[rows]`.
+    follows row `i` of `next_obs`. The result is a bool array `[rows]`, which is False outside the mask `among`.
     """
-    differs = next_obs != following_obs
-    if not differs.any():
-        return np.zeros(len(differs), np.bool_)
-    both_nan = (next_obs != next_obs) & (following_obs != following_obs)  # Only NaN differs from itself.
-    jumps = (differs & ~both_nan).reshape(len(differs), -1).any(1)
-    return jumps.numpy(force=True) if isinstance(jumps, Tensor) else np.asarray(jumps)
+    jumps = np.ones(len(next_obs), np.bool_)
+    if _are_alike_arrays(next_obs, following_obs):  # Rows with equal bytes need no further look.
+        words = f"u{min(next_obs.itemsize, 8)}"
+        differing_rows(*(np.asarray(x).reshape(len(x), -1).view(words) for x in (next_obs, following_obs)), jumps)
+    if among is not None:
+        jumps &= among
+    if len(rows := jumps.nonzero()[0]):
+        if len(rows) < len(jumps):
+            next_obs, following_obs = next_obs[rows], following_obs[rows]
+        both_nan = (next_obs != next_obs) & (following_obs != following_obs)  # Only NaN differs from itself.
+        jumps[rows] = as_array("obs", ((next_obs != following_obs) & ~both_nan).reshape(len(rows), -1).any(1))
+    return jumps
+
+
+def _are_alike_arrays(first: Any, second: Any) -> bool:
+    if not (type(first) is type(second) is np.ndarray and first.size and first.dtype.kind in "biuf"):
+        return False
+    return first.dtype == second.dtype and first.flags.c_contiguous and second.flags.c_contiguous
 
 
 def _has_same_bytes(first: Any, second: Any) -> bool:
@@ -362,8 +375,9 @@ class StepReader:
             obs, next_obs, last = column(obs_key), column(key), self._last_next_obs.get(key)
             if last is not None and not _has_same_bytes(last, obs[:1]):
                 has_jumped |= bool(find_jumps(as_tensor(key, last).to(rows.layout.device), rows[obs_key][:1])[0])
-            if rows.count > 1 and (jumps := find_jumps(next_obs[:-1], obs[1:])).any():
-                is_broken |= bool((jumps & ~(rows.array("terminated") | rows.array("truncated"))[:-1]).any())
+            if rows.count > 1:
+                goes_on = ~(rows.array("terminated") | rows.array("truncated"))[:-1]
+                is_broken |= bool(find_jumps(next_obs[:-1], obs[1:], goes_on).any())
             last_next_obs[key] = copied(next_obs[-1:])
 
         if has_jumped and self._last_next_obs and len(self._last_marks) and not rows_may_be_lost:

@@ -19,25 +19,28 @@ from ..core.files import BadFile, PathLike, as_path, reading
 from ..core.layout import Layout
 from ..core.leaves import Key, as_array, as_tensor, flatten, key_path, keys_under, to_tensordict
 from ..core.pipe import Pipe, State, derived
+from ..core.rows import ONE_STEP, Rows, Want
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting, is_ours
 from ..core.spec import Spec
-from ..core.steps import FLAGS, IDS, count_ids, next_key
+from ..core.steps import FLAGS, IDS, INT, next_key
 from ..core.tally import Tally
 from ..kernels import lanes
 from ..system.processes import LoaderWorker, worker_seed
 from .renaming import Rename, check_rename, renamed
 from .statistics import Stats, stats_of_items
 
+_ID_FIELDS: dict[Key, Any] = dict.fromkeys(IDS, INT)
 _ALWAYS_READ = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")  # Whatever `keys=` says.
 
 
 class Episode(NamedTuple):
-    """The consecutive steps of one episode, or of a piece of one."""
+    """The consecutive steps of one episode, of a piece of one, or of a run of whole episodes."""
 
     leaves: dict[Key, Any]  # An array or tensor `[steps, ...]` for each key.
     first_step: int = 0  # The episode's first `step_id`. It is above 0 if the first steps were lost.
     has_more: bool = False  # Whether another piece of the recorded episode follows.
+    last_rows: np.ndarray | None = None  # Of each episode in a run.
 
     @property
     def length(self) -> int:
@@ -91,6 +94,7 @@ class Dataset(Pipe):
     action_space: Space[Any] | None = None
     _float_dtype: torch.dtype | None = None
     _new_keys: Mapping[Key, Key] = MappingProxyType({})  # For the keys that `_read` gives, and that are renamed.
+    _reads_runs = False
     _stats: TensorDictBase | None = None
     _share = slice(0, None, 1)  # The indices into `episodes` that are this DataLoader worker's.
 
@@ -203,6 +207,10 @@ class Dataset(Pipe):
         except (TypeError, ValueError) as error:
             raise BadFile(self.path, f"in episode {number}, {error}") from error
 
+    def _read_run(self, number: int, count: int) -> Episode:
+        """Reads `count` whole episodes from that number on. Only a format that `_reads_runs` has this."""
+        raise NotImplementedError
+
     def _work_out_stats(self) -> dict[Key, Stats]:
         return stats_of_items(map(flatten, self._fb_cheap_items()))
 
@@ -236,10 +244,10 @@ class Dataset(Pipe):
 
     def _choose_episodes(self, episodes: Iterable[int] | None, lengths: Mapping[int, int]) -> None:
         """Sets `episodes` and `rows` from the user's choice, given the length of every episode. Empty ones drop out."""
-        chosen = self._checked_episodes(lengths if episodes is None else episodes, lengths)
+        chosen = list(lengths) if episodes is None else self._checked_episodes(episodes, lengths)
         self._fb_lengths = lengths
         self.episodes = [number for number in chosen if lengths[number] > 0]
-        self.rows = sum(lengths[number] for number in chosen)
+        self.rows = sum(map(lengths.__getitem__, chosen))
 
     def _checked_episodes(self, episodes: Iterable[Any], known: Collection[int]) -> list[int]:
         if isinstance(episodes, str) or not isinstance(episodes, Iterable):
@@ -285,7 +293,7 @@ class Dataset(Pipe):
 
     # Reading
 
-    def next(self) -> TensorDictBase:
+    def pull(self, want: Want = ONE_STEP) -> Rows:
         position = self._position
         if not position.row:
             others = (self._share.start - position.episode) % self._share.step
@@ -293,61 +301,71 @@ class Dataset(Pipe):
         if position.episode >= len(self.episodes):
             self._close_files()
             raise StopIteration
-        number = self.episodes[position.episode]
+        number, count = self.episodes[position.episode], self._episodes_that_fit(position.episode, want)
         try:
             with reading(self.path) if is_ours(type(self)) else nullcontext():  # A user's own errors stay as they are.
-                episode = self._read(number, position.row)
+                episode = self._read(number, position.row) if count == 1 else self._read_run(number, count)
         except BaseException:
             self._close_files()
             raise
-        leaves = self._checked_tensors(episode, number)
+        rows = self._checked_rows(episode, number)
 
-        marks = self._count_ids(episode, leaves)
-        leaves["env_id"] = torch.full((episode.length,), self._env_id)
-        for name in ("episode_id", "step_id"):
-            leaves[name] = torch.from_numpy(marks[name][:-1].copy())
-        item = to_tensordict(leaves, (episode.length,))
-
-        next_ids = int(marks["episode_id"][-1]), int(marks["step_id"][-1])
+        episode_id, step_id = self._count_ids(episode, rows)
+        layout = rows.layout.with_fields(rows.layout.fields | _ID_FIELDS)
+        ids = [np.full(rows.count, self._env_id, np.int64), episode_id[:-1], step_id[:-1]]
+        columns = dict(zip(rows.layout.keys, rows.values))
+        columns.update(zip(IDS, ids if type(rows.values[0]) is np.ndarray else map(torch.from_numpy, ids)))
+        next_ids = int(episode_id[-1]), int(step_id[-1])
         if episode.has_more:
-            self._position = ReadPosition(position.episode, position.row + episode.length, *next_ids)
+            self._position = ReadPosition(position.episode, position.row + rows.count, *next_ids)
         else:
-            self._position = ReadPosition(position.episode + 1, 0, *next_ids)
-        return item
+            self._position = ReadPosition(position.episode + count, 0, *next_ids)
+        return Rows(layout, rows.count, [*columns.values()])
 
-    def _checked_tensors(self, episode: Episode, number: int) -> dict[Key, Tensor]:
-        """Returns the episode's tensors, which must have the keys, dtypes and shapes of the first episode."""
-        leaves = {self._new_keys.get(key, key): as_tensor(key, leaf) for key, leaf in episode.leaves.items()}
+    def _episodes_that_fit(self, first: int, want: Want) -> int:
+        """Returns how many of `episodes` it reads at once from this index on, which is at least 1."""
+        if not self._reads_runs or want.until_episode_end or self._share.step > 1:
+            return 1
+        numbers = self.episodes[first : first + want.rows // self._fb_lengths[self.episodes[first]]]
+        if len(numbers) < 2:
+            return 1
+        fits = np.cumsum([*map(self._fb_lengths.__getitem__, numbers)]) <= want.rows
+        fits[1:] &= np.diff(numbers) == 1
+        return len(numbers) if fits.all() else int(fits.argmin())
+
+    def _checked_rows(self, episode: Episode, number: int) -> Rows:
+        """Returns the episode's rows, which must have the keys, dtypes and shapes of the first episode."""
+        leaves = episode.leaves
+        if self._new_keys:
+            leaves = {self._new_keys.get(key, key): leaf for key, leaf in leaves.items()}
         if self._float_dtype is not None:
-            leaves = {key: self._with_float_dtype(key, leaf) for key, leaf in leaves.items()}
+            leaves = {key: self._with_float_dtype(key, as_tensor(key, leaf)) for key, leaf in leaves.items()}
         try:
             layout = self._layout or Layout.of(leaves)
-            leaves = layout.check(leaves, episode.length).leaves()
+            rows = layout.check(leaves, episode.length)
         except (TypeError, ValueError) as error:
             raise BadFile(self.path, f"episode {number} does not fit: {error}. keys= leaves keys out") from error
         self._layout = layout
-        return leaves
+        return rows
 
     def _with_float_dtype(self, key: Key, leaf: Tensor) -> Tensor:
         return (
             leaf.to(self._float_dtype) if self._float_dtype and leaf.is_floating_point() and key != "reward" else leaf
         )
 
-    def _count_ids(self, episode: Episode, leaves: dict[Key, Tensor]) -> np.ndarray:
-        """Returns `lanes.MARK` records with the ids of the episode's rows, and of the row that will follow them.
+    def _count_ids(self, episode: Episode, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the `episode_id` and `step_id` of the rows, and of the row that will follow them.
 
         A flag inside a recorded episode ends an episode of the stream, and the rest becomes another.
         """
         position = self._position
-        marks = np.zeros(episode.length + 1, lanes.MARK)
-        marks["episode_id"][0] = position.episode_id
-        marks["step_id"][0] = position.step_id if position.row else episode.first_step
-        for name in FLAGS:
-            marks[name][:-1] = leaves[name].numpy()
-        if not episode.has_more:
-            marks["truncated"][-2] = True  # The next row starts a new episode, even if this one has no flag.
-        count_ids(marks)
-        return marks
+        episode_id, step_id = np.empty(rows.count + 1, np.int64), np.empty(rows.count + 1, np.int64)
+        episode_id[0], step_id[0] = position.episode_id, position.step_id if position.row else episode.first_step
+        ends = np.logical_or(*map(rows.array, FLAGS))
+        if not episode.has_more:  # The next row starts a new episode, even if this one has no flag.
+            ends[-1 if episode.last_rows is None else episode.last_rows] = True
+        lanes.number_one_lane(ends, episode_id, step_id)
+        return episode_id, step_id
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         """Gives each DataLoader worker its share of the episodes that are left, on a lane of its own."""
@@ -396,15 +414,16 @@ class Dataset(Pipe):
 # Completes the arrays of one recorded episode into the rows of the step stream.
 
 
-def complete_steps(arrays: Mapping[Any, Any], length: int) -> dict[Key, Any]:
+def complete_steps(arrays: Mapping[Any, Any], length: int, last_rows: np.ndarray | None = None) -> dict[Key, Any]:
     """Adds what an episode of `length` steps lacks: `next_obs`, a reward of 0, and the flags.
 
     With one more observation than steps, that is the final one. Otherwise the last `next_obs` repeats `obs`, under
     `final_obs_missing`. The last step is truncated if it has no flag, and nothing shows that the episode went on.
+    The steps may be those of several episodes, with these `last_rows`, if they have their `next_obs`.
     """
     leaves = {key: as_array(key, leaf) for key, leaf in flatten(arrays).items() if key not in IDS}
     is_last = np.zeros(length, np.bool_)
-    is_last[-1:] = True
+    is_last[slice(-1, None) if last_rows is None else last_rows] = True
     is_cut_off = "truncated" not in leaves
     for key in keys_under(leaves, "obs"):
         values = leaves[key]

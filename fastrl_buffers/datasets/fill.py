@@ -12,7 +12,8 @@ from torch import Tensor
 from ..core.checks import check_keys
 from ..core.iterable_source import spec_behind
 from ..core.layout import Layout, leaves_and_count
-from ..core.leaves import Field, Key, as_tensor, as_tensors, flatten, keys_under, take_rows
+from ..core.leaves import Field, Key, as_array, as_tensor, as_tensors, copied, flatten, keys_under, take_rows
+from ..core.rows import Rows
 from ..core.spec import Spec, require_unscaled
 from ..core.steps import FINAL_OBS_MISSING, FLAGS, IDS, MERGED, dead_ends, next_key, reads_next
 from ..core.tasks import renumbered
@@ -55,7 +56,7 @@ def fill(
         defaults: With `like`, a value for each key, or top of keys, that the source lacks.
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
     """
-    items = iterate_once("source", source, "fill", progress)
+    items = iterate_once("source", source, "fill", progress, as_rows=True)
     source_rows = known_row_count(source)
     if source_rows is None and buffer is None:
         raise TypeError("buffer is needed, since only a reader's size is known; pass a ReplayBuffer")
@@ -101,8 +102,10 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
             chosen = {key: take_rows(leaf, kept) for key, leaf in as_tensors(chosen).items()}
             errors, count = None if errors is None else errors[kept.numpy(force=True)], len(kept)
         try:
-            if errors is None:
-                buffer.add(chosen)
+            if errors is None and chosen is leaves and type(item) is Rows:
+                buffer.add_rows(item)
+            elif errors is None:
+                buffer.add(_as_users_get_them(chosen, item))
             else:
                 buffer.add(chosen, errors)
         except MemoryError as error:
@@ -120,6 +123,13 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
     return buffer
 
 
+def _as_users_get_them(leaves: dict[Key, Any], item: Any) -> dict[Key, Any]:
+    """A subclass's `add` may be given them, and may write to them."""
+    if type(item) is not Rows:
+        return leaves
+    return copied(as_tensors(leaves)) if item.is_shared else as_tensors(leaves)
+
+
 def _spec_of_rows(source: Any, converter: "_Converter") -> Spec:
     spec = spec_behind(source)
     if not isinstance(source, AnyBuffer):
@@ -129,7 +139,7 @@ def _spec_of_rows(source: Any, converter: "_Converter") -> Spec:
 
 def _are_of_envs(leaves: dict[Key, Any]) -> bool:
     """A stepper's lanes count from 0, and a reader's is -1."""
-    return "env_id" in leaves and bool(as_tensor("env_id", leaves["env_id"]).min() >= 0)
+    return "env_id" in leaves and bool(as_array("env_id", leaves["env_id"]).min() >= 0)
 
 
 def _require_room(buffer: Any, rows: int, added: int) -> None:
@@ -175,6 +185,8 @@ class _Converter:
         self._old_by_new: dict[Key, Key] = {}
 
     def convert(self, leaves: dict[Key, Any], count: int) -> dict[Key, Any]:
+        if not self.changes_keys:
+            return leaves
         if leaves.keys() != self._source_keys:
             chooses = self._keys is not None or self._like_fields is not None
             self._old_by_new = self._selected(renamed(leaves, self._rename, drops=chooses))

@@ -86,9 +86,14 @@ class Hdf5File:
         plist = array.get_create_plist()
         return plist.get_chunk() if plist.get_layout() == self._h5py.h5d.CHUNKED else None
 
-    def read_rows(self, array: Any, start: int, stop: int) -> np.ndarray:
-        """Some rows of an array that has passed `check`."""
-        return np.asarray(self._h5py.Dataset(array)[start:stop])
+    def read_rows(self, array: Any, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """The rows from `start` on that have this shape together, of an array that has passed `check`."""
+        if dtype.kind not in "biuf" or not math.prod(shape):
+            return np.asarray(self._h5py.Dataset(array)[start : start + shape[0]])
+        values, in_file = np.empty(shape, dtype), array.get_space()
+        in_file.select_hyperslab((start, *[0] * (len(shape) - 1)), shape)
+        array.read(self._h5py.h5s.create_simple(shape), in_file, values)
+        return values
 
     def read_whole(self, array: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """All of an array that has passed `check`. The caller gives its shape and dtype, which are slow to look up."""

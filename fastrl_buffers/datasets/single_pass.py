@@ -10,6 +10,7 @@ from ..core.checks import check_bool
 from ..core.graph import graph_of, inputs_of
 from ..core.layout import Layout, leaves_and_count
 from ..core.pipe import Pipe
+from ..core.rows import ONE_STEP, Rows, Want
 from ..replay.protocol import AnyBuffer
 from ..stages.batches import Batches
 from ..stages.epochs import Epochs
@@ -18,6 +19,7 @@ from ..system.bars import Bar
 from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.
+_CACHED_BYTES = 1 << 20  # Rows that are only passed on stay in the cache at this size.
 _SECONDS_BEFORE_BAR = 2
 Items = Generator[Any, None, None]
 
@@ -65,7 +67,9 @@ def known_row_count(source: object) -> int | None:
     return getattr(source, "rows", None) if isinstance(source, Dataset | JoinedSources) else None
 
 
-def iterate_once(name: str, source: Any, label: str, progress: bool | None, takes_all: bool = True) -> Items:
+def iterate_once(
+    name: str, source: Any, label: str, progress: bool | None, takes_all: bool = True, as_rows: bool = False
+) -> Items:
     """Returns an iterator over the items of a pipe, an iterable, a single TensorDict or a buffer.
 
     Close it, or an exception in the caller would leave its progress bar on the screen.
@@ -75,6 +79,7 @@ def iterate_once(name: str, source: Any, label: str, progress: bool | None, take
         label: The title of the progress bar.
         progress: True shows the bar at once, False never, and None once the work has taken 2 s.
         takes_all: Whether to begin at the first row of each reader, and to refuse a source that is known to be endless.
+        as_rows: Whether a pipe gives Rows, of many episodes at a time where its readers can.
     """
     if isinstance(source, str | bytes) or not isinstance(source, Iterable | AnyBuffer):
         raise TypeError(
@@ -95,6 +100,8 @@ def iterate_once(name: str, source: Any, label: str, progress: bool | None, take
         items = _buffer_slices(source)
     elif isinstance(source, Mapping):
         items = [source]
+    elif as_rows and isinstance(source, Pipe):
+        items = _batches_of_rows(source)
     else:
         items = source
     return _with_bar(items, label, known_row_count(source), progress)
@@ -127,15 +134,33 @@ def _with_bar(items: Iterable[Any], label: str, rows: int | None, progress: bool
     with progress_bar(label, rows, progress) as bar:
         for item in items:
             yield item
-            bar.update(item.numel() if isinstance(item, TensorDictBase) else leaves_and_count(item)[1])
+            bar.update(item.numel() if isinstance(item, TensorDictBase) else _count_of(item))
+
+
+def _count_of(item: Any) -> int:
+    return item.count if type(item) is Rows else leaves_and_count(item)[1]
+
+
+def _batches_of_rows(pipe: Pipe) -> Iterator[Rows]:
+    """Envs take one step at a time, since their policy may look at what has been done with the rows."""
+    iter(pipe)  # As in a loop, a pipe that has ended may begin a new pass.
+    want, steps_envs = ONE_STEP, any(map(_is_stepper, graph_of(pipe)))
+    while True:
+        try:
+            rows = pipe.pull(want)
+        except StopIteration:
+            return
+        if want is ONE_STEP and not steps_envs:
+            want = Want(1 + _CACHED_BYTES // max(1, rows.layout.nbytes))
+        yield rows
 
 
 def _buffer_slices(buffer: Any) -> Iterator[TensorDictBase]:
-    """Yields a buffer's rows in order, about `BATCH_BYTES` at a time."""
+    """Yields a buffer's rows in order, about `_CACHED_BYTES` at a time."""
     count = len(buffer)
     if not count:
         return
     first_row, _ = leaves_and_count(buffer[:1])
-    size = 1 + BATCH_BYTES // max(1, Layout.of(first_row).width)
+    size = 1 + _CACHED_BYTES // max(1, Layout.of(first_row).width)
     for start in range(0, count, size):
         yield buffer[start : start + size]

@@ -138,3 +138,10 @@ def successors(marks: np.ndarray, span: np.ndarray) -> np.ndarray:
             if row["step_id"] == goal:
                 successor[i] = at
     return successor
+
+
+@kernel
+def number_one_lane(ends: np.ndarray, episode_id: np.ndarray, step_id: np.ndarray) -> None:
+    """Counts on from the first entries of both ids. They have one more than `ends`, for the row that will follow."""
+    for i in range(len(ends)):
+        episode_id[i + 1], step_id[i + 1] = episode_id[i] + ends[i], 0 if ends[i] else step_id[i] + 1

@@ -199,6 +199,13 @@ def unissued(serials: np.ndarray, written: int) -> int:
     return -1
 
 
+@kernel
+def count_in_blocks(serials: np.ndarray, capacity: int, block_rows: int, counts: np.ndarray) -> None:
+    """Counts each of these rows for the block of a ring in which it lies."""
+    for serial in serials:
+        counts[np.uint64(serial) % np.uint64(capacity) // np.uint64(block_rows)] += 1
+
+
 @inlined
 def _choose(a: float, b: float, c: float, before: np.ndarray, rest: float) -> tuple[int, float]:
     """Of four consecutive shares that begin with `a`, `b` and `c`: which one `rest` lies in, and how far into it."""

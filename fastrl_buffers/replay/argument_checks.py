@@ -136,12 +136,14 @@ def check_errors(error: Any, count: int) -> np.ndarray:
 def without_padding(serials: np.ndarray, start: int) -> np.ndarray:
     """Serial numbers `[batch, time]`, with -1 in place of the padding, which repeats its neighbour nearer the start."""
     repeats = serials[:, 1:] == serials[:, :-1]
-    return np.where(np.insert(repeats, start, False, axis=1), -1, serials)
+    if np.count_nonzero(repeats):
+        return np.where(np.insert(repeats, start, False, axis=1), -1, serials)
+    return serials
 
 
 def check_values(values: Mapping[Any, Any], shape: tuple[int, ...]) -> dict[Key, Any]:
     """The leaves of `values`, each of which must start with the index's `shape`."""
-    if not isinstance(values, Mapping | TensorDictBase):
+    if type(values) is not dict and not isinstance(values, Mapping | TensorDictBase):
         raise TypeError(f"values must be a TensorDict or a mapping of arrays, not {type(values).__name__}")
     leaves = {key: as_tensor(key, leaf) for key, leaf in flatten(values).items()}
     for key, leaf in leaves.items():

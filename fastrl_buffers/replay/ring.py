@@ -15,12 +15,12 @@ from torch import Tensor
 
 from ..core.devices import send
 from ..core.layout import Layout
-from ..core.leaves import CPU, Key, key_path, keys_under, take_rows
+from ..core.leaves import CPU, Key, key_path, keys_under
 from ..core.rows import Rows
 from ..core.settings import is_ours
 from ..core.spec import Spec
 from ..core.steps import FINAL_OBS_MISSING, IDS, MARKS, reads_next, refuse_keys
-from ..kernels import memory, sampling
+from ..kernels import memory, sampling, sumtree
 from ..kernels.memory import handles_of
 from ..kernels.objects import append_values
 from ..storage.allocators import Allocator, CountingAllocator, SizeCounter
@@ -361,13 +361,14 @@ class Ring:
 
     def update(self, serials: np.ndarray, rows: Rows) -> None:
         """Overwrites some keys. Rows that have left and negative numbers are skipped; of duplicates the last wins."""
-        distinct, places_from_end = np.unique(serials[::-1], return_index=True)
-        is_held = distinct >= self.serial_range()[0]
-        places = send(len(serials) - 1 - places_from_end[is_held], self.layout.device)
-        rows = Rows(rows.layout, len(places), [take_rows(tensor, places) for tensor in rows.tensors])
+        places = (serials >= self.serial_range()[0]).nonzero()[0]
+        if type(self.table) is not PackedTable:  # That one writes its rows in order, so the last wins anyway.
+            places = places[::-1][np.unique(serials[places[::-1]], return_index=True)[1]]
+        if len(places) < len(serials):
+            serials, rows = serials[places], rows.take(places)
         self.counters.dirty = 1
-        self._updates_by_block[distinct[is_held] % self.capacity // self._block_rows] += 1
-        self.table.write(distinct[is_held], rows)
+        sumtree.count_in_blocks(serials, self.capacity, self._block_rows, self._updates_by_block)
+        self.table.write(serials, rows)
         if self.starts.skips_dead_ends and rows.layout.fields.keys() & {FINAL_OBS_MISSING, "terminated"}:
             self.repair()
         self.counters.dirty = 0

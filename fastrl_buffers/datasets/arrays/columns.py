@@ -7,9 +7,9 @@ import numpy as np
 
 from ...core.leaves import Key, key_path, keys_under
 from ...core.steps import next_key
-from ..base_reader import complete_steps, split_into_transitions
+from ..base_reader import complete_steps
 from ..images import open_image
-from .ends import Jumps, Marks, Span, step_flags
+from .ends import Jumps, Marks, Run, step_flags
 from .layouts import ArrayLayout
 from .sources import Array
 
@@ -126,34 +126,38 @@ class StepArrays(NamedTuple):
     marks: Marks
     jumps: Jumps | None
 
-    def read(self, span: Span) -> dict[Key, np.ndarray]:
-        """Returns an episode's steps."""
-        length, may_lack_final_obs = span.stop - span.start, span.some_lack_final_row
+    def read(self, run: Run) -> dict[Key, np.ndarray]:
+        """Returns the steps of some episodes."""
         leaves: dict[Key, np.ndarray] = {}
         known = {}  # The arrays of which just the rows of the steps were read.
+        may_lack_final_obs, lacks_final_obs = run.some_lack_final_row, np.zeros(len(run.starts), np.bool_)
         for key, array in self.columns.items():
-            start, stop, is_obs = span.start, span.stop, key_path(key)[0] == "obs"
+            starts, has_final = run.starts, None
             if array.rows == self.rows:
-                stop += is_obs and span.has_final_row
-            elif array.rows == self.rows + span.episodes:
-                start, stop = start + span.number, stop + span.number + 1
+                if key_path(key)[0] == "obs" and next_key(key) not in self.columns:
+                    has_final = run.has_final_row
+            elif array.rows == self.rows + run.episodes:
+                starts, has_final = starts + run.numbers, np.ones(len(starts), np.bool_)
             else:  # Only the last episode has its final observation.
-                stop += stop == self.rows
-                may_lack_final_obs = True
-            values = array.read(start, stop)
-            if len(values) == length:
-                leaves[key] = known[array] = values
+                has_final, may_lack_final_obs = run.stops == self.rows, True
+            if has_final is None:
+                leaves[key] = known[array] = run.steps(array.read, starts)
             else:
-                leaves |= split_into_transitions(key, values)
+                leaves[key], leaves[next_key(key)] = run.transitions(array, starts, has_final)
+                lacks_final_obs |= ~has_final
 
-        flags = step_flags(self.marks, span, self.rows, self.layout.flags_stay_on)
-        leaves = complete_steps(leaves | flags, length)
-        if self.layout.declares_ends:
-            leaves["truncated"][-1] |= not leaves["terminated"][-1]
+        flags = step_flags(self.marks, run, self.rows, self.layout.flags_stay_on)
+        leaves = complete_steps(leaves | flags, run.length, run.last_rows)
+        goes_on, truncated = ~leaves["terminated"], leaves["truncated"]
+        cut_off = run.last_rows if self.layout.declares_ends else run.last_rows[lacks_final_obs]
+        truncated[cut_off] |= goes_on[cut_off]
         is_cut_at_jumps = "truncated" not in flags and not self.layout.declares_ends
-        if self.jumps and not is_cut_at_jumps and length > 1:
-            is_jump = self.jumps.between(span.start, span.stop - 1, known)
-            leaves["truncated"][:-1] |= is_jump & ~leaves["terminated"][:-1]
-        if may_lack_final_obs:
-            leaves.setdefault("final_obs_missing", np.zeros(length, np.bool_))
+        if self.jumps and not is_cut_at_jumps and run.length > 1:
+            start = run.starts.item(0)
+            truncated[:-1] |= self.jumps.between(start, start + run.length - 1, known, (goes_on & ~run.is_last)[:-1])
+        if lacks_final_obs.any():
+            leaves["final_obs_missing"] = np.zeros(run.length, np.bool_)
+            leaves["final_obs_missing"][run.last_rows[lacks_final_obs]] = True
+        elif may_lack_final_obs:
+            leaves.setdefault("final_obs_missing", np.zeros(run.length, np.bool_))
         return leaves

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,15 +17,57 @@ _ROWS_THAT_SHOW_NOISE = 1024
 Marks = list[tuple[Mark, Array]]
 
 
-class Span(NamedTuple):
-    """Where an episode's steps lie in the arrays that hold it."""
+class Run:
+    """Where the steps of some consecutive episodes lie in the arrays that hold them.
 
-    start: int
-    stop: int
-    has_final_row: bool = False  # Whether row `stop` is its final observation.
-    number: int = 0  # Among the episodes that share these arrays.
-    episodes: int = 1  # How many do.
-    some_lack_final_row: bool = False  # Whether only some of those have one.
+    Args:
+        starts, stops: For each episode, the row of its first step, and the row after its last step.
+        has_final_row: Whether the row at its stop is its final observation.
+        first: The first one's number among the episodes that share these arrays.
+        episodes: How many do.
+        some_lack_final_row: Whether only some of those have one.
+    """
+
+    def __init__(
+        self,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        has_final_row: np.ndarray,
+        first: int = 0,
+        episodes: int = 1,
+        some_lack_final_row: bool = False,
+    ) -> None:
+        self.starts, self.stops, self.has_final_row = starts, stops, has_final_row
+        self.episodes, self.some_lack_final_row = episodes, some_lack_final_row
+        self.numbers = np.arange(first, first + len(starts))
+        self.lengths = stops - starts
+        self.last_rows = self.lengths.cumsum() - 1  # Among the run's steps.
+        self.length = int(self.last_rows[-1]) + 1
+        self.is_last = np.zeros(self.length, np.bool_)
+        self.is_last[self.last_rows] = True
+
+    @classmethod
+    def of_all(cls, rows: int) -> "Run":
+        return cls(np.zeros(1, np.int64), np.array([rows]), np.zeros(1, np.bool_))
+
+    def steps(self, read: Callable[[int, int], np.ndarray], starts: np.ndarray) -> np.ndarray:
+        """Returns a row for each step, of an array in which the episodes begin at `starts`."""
+        start, stop = starts.item(0), starts.item(-1) + self.lengths.item(-1)
+        values = read(start, stop)
+        return values if stop - start == self.length else values.take(self._places(starts), 0)
+
+    def transitions(self, array: Array, starts: np.ndarray, has_final: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `steps`, with the row after each too. An episode without a final row repeats its last."""
+        values = array.read(starts.item(0), starts.item(-1) + self.lengths.item(-1) + has_final.item(-1))
+        places = self._places(starts)
+        following = places + 1
+        following[self.last_rows[~has_final]] -= 1
+        return values[: self.length] if places[-1] < self.length else values.take(places, 0), values.take(following, 0)
+
+    def _places(self, starts: np.ndarray) -> np.ndarray:
+        """Returns the row of each step, counted from the first."""
+        skipped = starts - starts[0] + self.lengths - 1 - self.last_rows
+        return np.arange(self.length) + skipped.repeat(self.lengths)
 
 
 class Spans:
@@ -54,10 +95,10 @@ class Spans:
     def lengths(self) -> dict[int, int]:
         return dict(enumerate((np.diff(self._stops, prepend=0) - self._has_final_row).tolist()))
 
-    def __getitem__(self, number: int) -> Span:
-        start, stop = int(self._stops[number - 1]) if number else 0, int(self._stops[number])
-        has_final_row = bool(self._has_final_row[number])
-        return Span(start, stop - has_final_row, has_final_row, number, len(self._stops), self._some_lack_final_row)
+    def run(self, first: int, count: int) -> Run:
+        ends, has_final_row = self._stops[first : first + count], self._has_final_row[first : first + count]
+        starts = np.concatenate([self._stops[first - 1 : first] if first else [0], ends[:-1]])
+        return Run(starts, ends - has_final_row, has_final_row, first, len(self._stops), self._some_lack_final_row)
 
 
 def require_rows(arrays: list[Array], rows: int, episodes: int | None = None) -> None:
@@ -153,21 +194,20 @@ def _find(array: Array, rows: int, test: Callable[[int, int], np.ndarray]) -> np
     return np.concatenate(found)
 
 
-def step_flags(marks: Marks, span: Span, rows: int, flags_stay_on: tuple[str, ...]) -> dict[str, np.ndarray]:
-    """Returns `terminated` and `truncated` of an episode's steps, as far as the marks tell them."""
-    length = span.stop - span.start
+def step_flags(marks: Marks, run: Run, rows: int, flags_stay_on: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """Returns `terminated` and `truncated` of a run's steps, as far as the marks tell them."""
     flags: dict[str, np.ndarray] = {}
     for mark, array in marks:
         if mark in ENDS:
             continue
-        if mark is Mark.IS_TERMINAL or array.rows != rows:  # One flag tells how the episode ends.
-            row = span.number if array.rows != rows else span.stop - (not span.has_final_row)
-            values = np.zeros(length, np.bool_)
-            values[-1] = read_flags(array, row, row + 1)[0]
+        if mark is Mark.IS_TERMINAL or array.rows != rows:  # One flag tells how each episode ends.
+            telling = run.numbers if array.rows != rows else run.stops - ~run.has_final_row
+            values = np.zeros(run.length, np.bool_)
+            values[run.last_rows] = read_flags(array, telling.item(0), telling.item(-1) + 1)[telling - telling[0]]
         else:
-            values = read_flags(array, span.start, span.stop) != (mark is Mark.GOES_ON)
+            values = run.steps(partial(read_flags, array), run.starts) != (mark is Mark.GOES_ON)
         if array.name.rpartition("/")[2] in flags_stay_on:
-            values[:-1] = False
+            values &= run.is_last
         name = "truncated" if mark is Mark.TRUNCATED else "done" if mark is Mark.DONE else "terminated"
         flags[name] = flags[name] | values if name in flags else values
 
@@ -190,14 +230,16 @@ class Jumps:
         self.pairs = pairs
         self.widest = max((obs for obs, _ in pairs), key=lambda obs: obs.row_bytes)
 
-    def between(self, start: int, stop: int, known: Mapping[Array, np.ndarray] | None = None) -> np.ndarray:
-        """Marks the jumps after the rows `start:stop`. `known` has rows from `start` on that were read already."""
+    def between(
+        self, start: int, stop: int, known: Mapping[Array, np.ndarray] | None = None, among: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Marks the jumps after the rows `start:stop`, or those `among` them. `known` has rows from `start` on."""
         known = known or {}
         is_jump = np.zeros(stop - start, np.bool_)
         for index, (obs, next_obs) in enumerate(self.pairs):
             following = known[obs][1:] if obs in known else obs.read(start + 1, stop + 1)
             claimed = known[next_obs][:-1] if next_obs in known else next_obs.read(start, stop)
-            if len(rows := find_jumps(claimed, following).nonzero()[0]):
+            if len(rows := find_jumps(claimed, following, among).nonzero()[0]):
                 rounding, noise = self._tolerances[index]
                 is_jump[rows] |= _gaps(claimed[rows], following[rows], rounding).max(1) > noise
         return is_jump

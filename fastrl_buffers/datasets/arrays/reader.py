@@ -18,7 +18,7 @@ from ..base_reader import Dataset, Episode
 from ..renaming import Rename
 from ..wrong_format import wrong_format_error
 from .columns import Columns, Frames, StepArrays, choose_columns, why_not_rows
-from .ends import Jumps, Marks, Span, Spans, require_rows
+from .ends import Jumps, Marks, Run, Spans, require_rows
 from .layouts import LAYOUTS, Mark
 from .naming import find_groups, name_arrays
 from .npz import NpzFile
@@ -102,7 +102,7 @@ class ArraysDataset(Dataset):
         with reading(self.path):
             candidates, self._groups = find_groups(self.path, self._opened(), layout)
             arrays = self._group(min(self._groups, default=0)).arrays()
-        self._first_names = set(arrays)
+        self._first_names, self._reads_runs = set(arrays), not self._groups
         self._array_layout, self._names = name_arrays(
             self.path, arrays, candidates, layout is not None, rename, drops=keys is not None
         )
@@ -180,14 +180,17 @@ class ArraysDataset(Dataset):
     # Reading
 
     def _read(self, number: int, start: int) -> Episode:
+        return self._read_run(number, 1)
+
+    def _read_run(self, number: int, count: int) -> Episode:
         if self._groups:
             arrays = self._step_arrays(self._group(number).arrays(), number)
-            span = Span(0, arrays.rows)
+            run = Run.of_all(arrays.rows)
         else:
             arrays = self._flat_arrays = self._flat_arrays or self._step_arrays(self._opened().arrays(), number)
-            span = self._spans[number]
+            run = self._spans.run(number, count)
         try:
-            return Episode(arrays.read(span))
+            return Episode(arrays.read(run), last_rows=run.last_rows)
         except MemoryError:
             raise self._too_large(number, "does not fit in memory") from None
 

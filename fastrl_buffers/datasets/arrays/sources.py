@@ -67,6 +67,7 @@ class FileArray(Array):
         if not self._ahead_start <= start < stop <= self._ahead_start + len(self._ahead):
             self.check()
             count = _READ_AHEAD_BYTES // max(self.row_bytes, 1) if follows and self.holds_numbers else 0
+            count *= 8 * (stop - start) <= count  # To fetch few runs together would not pay for their copies.
             kept = self._ahead[start - self._ahead_start :] if start >= self._ahead_start else self._ahead[:0]
             rows = self._fetch(min(start + len(kept), stop), max(stop, min(start + count, self.rows)))
             rows = np.concatenate([kept[: stop - start], rows]) if len(kept) else rows
@@ -259,7 +260,9 @@ class _Hdf5Array(FileArray):
                 )
 
     def _fetch(self, start: int, stop: int) -> np.ndarray:
-        return self.whole() if stop - start == self.rows else self._file.read_rows(self._array, start, stop)
+        if stop - start == self.rows:
+            return self.whole()
+        return self._file.read_rows(self._array, start, (min(stop, self.rows) - start, *self.shape[1:]), self.dtype)
 
     def whole(self) -> np.ndarray:
         self.check()

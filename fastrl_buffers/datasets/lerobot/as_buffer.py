@@ -71,6 +71,7 @@ class DatasetRows:
         self._first_frames: dict[str, np.ndarray] = {}  # By camera. They show the shape and dtype of all.
         self._timestamps: dict[int, np.ndarray] = {}  # By episode.
         self._images: OrderedDict[tuple[str, int], Any] = OrderedDict()  # Arrow columns, by camera and episode.
+        self._image_bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         reader = copy.copy(self._reader)
@@ -155,9 +156,10 @@ class DatasetRows:
     def _image_column(self, camera: str, episode: int) -> Any:
         cache = self._images
         if (camera, episode) not in cache:
-            cache[camera, episode] = self._files.table(episode, [camera])[camera]
-            while len(cache) > 1 and sum(column.nbytes for column in cache.values()) > _IMAGE_CACHE_BYTES:
-                cache.popitem(last=False)
+            column = cache[camera, episode] = self._files.table(episode, [camera])[camera]
+            self._image_bytes += column.nbytes
+            while len(cache) > 1 and self._image_bytes > _IMAGE_CACHE_BYTES:
+                self._image_bytes -= cache.popitem(last=False)[1].nbytes
         cache.move_to_end((camera, episode))
         return cache[camera, episode]
 

@@ -1,8 +1,9 @@
 """EpisodeFiles: reads the columns and frames of a LeRobot dataset's episodes, under the dataset's own names."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from .info import INDEX_DTYPES, INDEX_FEATURES, NOTES
 from .metadata import EpisodeEntry, Metadata
 from .parquet import ParquetCursor, column_to_numpy
 
-_JOINED_ROWS = 2048
+TIMES = ""  # The name, which no feature has, of the timestamps in float64.
+Columns = dict[str, np.ndarray]
+ReadRun = Callable[[list[int]], tuple[Columns, list[int]]]  # It returns the rows of some episodes, and their lengths.
+_JOINED_ROWS = 4096
 _MOST_EPISODES_LISTED = 12  # In an error message.
 
 
@@ -29,6 +33,8 @@ class EpisodeFiles:
         self.cameras = Cameras(meta, image_size, tolerance, reads_ahead)
         self._cursors: dict[str, tuple[list[str], ParquetCursor]] = {}  # For the data, and for the final observations.
         self._loaded: tuple[int, list[str], Any] | None = None  # The last result of `table`, with its arguments.
+        self._read_ahead: dict[str, tuple[list[str], dict[int, Columns]]] = {}  # For both, the last run's episodes.
+        self._joins_runs = True
         self._undeclared: tuple[str, list[str]] = "", []  # The last data file's columns that are no features.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,53 +99,95 @@ class EpisodeFiles:
     def table(self, number: int, names: list[str]) -> Any:
         """Returns an episode's rows of these features and of the index columns, as an Arrow table."""
         if self._loaded is None or self._loaded[:2] != (number, names):
-            meta, file = self.meta, self.data_file(number)
-            entry = meta.entries[number]
-            with reading(file):
-                cursor = self._cursor("data", entry.data_file, names, meta.rows_in_file[entry.data_file])
-                table = self._with_index_columns(cursor.read(meta.first_row[number], entry.length), number)
-                self._check_index_columns(file, table, number)
-            self._loaded = number, names, table
+            self._loaded = number, names, self._table_of_run([number], names)
         return self._loaded[2]
+
+    def _table_of_run(self, run: list[int], names: list[str]) -> Any:
+        """As `table`, for episodes that follow one another in a file."""
+        meta, file = self.meta, self.data_file(run[0])
+        name, lengths = meta.entries[run[0]].data_file, np.array([meta.entries[number].length for number in run])
+        with reading(file):
+            cursor = self._cursor("data", name, names, meta.rows_in_file[name])
+            table = cursor.read(meta.first_row[run[0]], int(lengths.sum()))
+            starts = lengths.cumsum() - lengths
+            index = {
+                "episode_index": np.repeat(run, lengths),
+                "frame_index": np.arange(len(table)) - starts.repeat(lengths),
+            }
+            table = self._with_index_columns(table, run[0], index)
+            self._check_index_columns(file, table, index)
+            self._check_fps(table, run[0], starts)
+        return table
+
+    def _runs(self, episodes: Iterable[int]) -> Iterator[list[int]]:
+        """Cuts the episodes into runs that follow one another in a file, and have a few thousand rows at most."""
+        meta = self.meta
+        run: list[int] = []
+        place, rows = None, 0  # Where the run ends, and its length.
+        for number in episodes:
+            entry = meta.entries[number]
+            if run and ((entry.data_file, meta.first_row[number]) != place or rows + entry.length > _JOINED_ROWS):
+                yield run
+                run, rows = [], 0
+            run.append(number)
+            place, rows = (entry.data_file, meta.first_row[number] + entry.length), rows + entry.length
+        if run:
+            yield run
 
     def joined_tables(self, episodes: list[int], names: list[str]) -> Iterator[tuple[Path, Any]]:
         """Yields the rows of these episodes with their file, many episodes at a time where they follow one another."""
-        meta = self.meta
-        runs: list[list[int]] = []
-        file, stop, rows = None, 0, 0  # Of the last run.
-        for number in sorted(episodes):
-            entry = meta.entries[number]
-            if (entry.data_file, meta.first_row[number]) != (file, stop) or rows > _JOINED_ROWS:
-                runs.append([])
-                rows = 0
-            runs[-1].append(number)
-            file, stop, rows = entry.data_file, meta.first_row[number] + entry.length, rows + entry.length
-        for run in runs:
-            yield self.data_file(run[0]), self._joined_table(run, names)
+        for run in self._runs(sorted(episodes)):
+            yield self.data_file(run[0]), self._table_of_run(run, names)
 
-    def _joined_table(self, run: list[int], names: list[str]) -> Any:
-        meta, file, lengths = self.meta, self.data_file(run[0]), [self.meta.entries[number].length for number in run]
-        name = meta.entries[run[0]].data_file
-        with reading(file):
-            table = self._cursor("data", name, names, meta.rows_in_file[name]).read(
-                meta.first_row[run[0]], sum(lengths)
-            )
-            if {*names, "episode_index"} <= set(table.column_names):
-                numbers = column_to_numpy(file, table, "episode_index", "int64", ())
-                if np.array_equal(numbers, np.repeat(run, lengths)):
-                    return table
-        # `table` adds the index columns that a file lacks, and says what is wrong with those that it has.
-        return import_optional("pyarrow", "lerobot").concat_tables([self.table(number, names) for number in run])
+    def columns(self, number: int, names: list[str], later: Iterable[int]) -> dict[str, np.ndarray]:
+        """Returns an episode's rows of features that are no cameras, and its `TIMES`.
 
-    def final_obs(self, number: int, names: list[str]) -> tuple[Path, Any]:
-        """Returns the file and the row with the observations after an episode's last action."""
-        meta = self.meta
+        The `later` episodes will be asked for next. Those that follow it in its file are read and decoded with it.
+        """
+
+        def read(run: list[int]) -> tuple[dict[str, np.ndarray], list[int]]:
+            table, file = self._table_of_run(run, names), self.data_file(number)
+            columns = {name: self.decoded(file, table, name) for name in names}
+            return columns | {TIMES: self.timestamps(number, table)}, [self.meta.entries[each].length for each in run]
+
+        return self._from_run("data", number, names, later, read)
+
+    def final_columns(self, number: int, names: list[str], later: Iterable[int]) -> dict[str, np.ndarray]:
+        """As `columns`, for the one row of `final_obs`."""
+
+        def read(run: list[int]) -> tuple[dict[str, np.ndarray], list[int]]:
+            file, table = self.final_obs(number, names, run)
+            return {name: self.decoded(file, table, name) for name in names}, [1] * len(run)
+
+        return self._from_run("final obs", number, names, later, read)
+
+    def _from_run(self, role: str, number: int, names: list[str], later: Iterable[int], read: ReadRun) -> Columns:
+        held_names, by_episode = self._read_ahead.get(role, ([], {}))
+        if held_names != names or number not in by_episode:
+            run = next(self._runs(chain([number], later))) if self._joins_runs else [number]
+            try:
+                columns, lengths = read(run)
+            except BadFile:
+                if len(run) == 1:
+                    raise
+                self._joins_runs = False  # The fault may be a later episode's, which is to report it.
+                run, (columns, lengths) = [number], read([number])
+            by_episode = {
+                each: {name: column[stop - length : stop] for name, column in columns.items()}
+                for each, length, stop in zip(run, lengths, accumulate(lengths))
+            }
+            self._read_ahead[role] = names, by_episode
+        return by_episode[number]
+
+    def final_obs(self, number: int, names: list[str], run: list[int] | None = None) -> tuple[Path, Any]:
+        """Returns the file and the row with the observations after an episode's last action, or those of a `run`."""
+        meta, run = self.meta, run or [number]
         entry = meta.entries[number]
         file = meta.folder / str(entry.final_obs_file)
         with reading(file):
             cursor = self._cursor("final obs", str(entry.final_obs_file), names, meta.episodes_in_file[entry.data_file])
-            table = cursor.read(meta.index_in_file[number], 1)
-            if table["episode_index"].to_pylist() != [number]:
+            table = cursor.read(meta.index_in_file[number], len(run))
+            if table["episode_index"].to_pylist() != run:
                 raise BadFile(file, f"it does not belong to this dataset's episodes; remove {NOTES}")
         return file, table
 
@@ -182,17 +230,16 @@ class EpisodeFiles:
             self._cursors.pop(role)[1].close()
         if role not in self._cursors:
             self.meta.folder.unchanged(file_name)
-            batch_size = 16 if any(name in self.meta.features and self.is_camera(name) for name in names) else 256
+            batch_size = 16 if any(name in self.meta.features and self.is_camera(name) for name in names) else 1024
             needed = [name for name in names if name not in INDEX_DTYPES]
             self._cursors[role] = names, ParquetCursor(file, needed, INDEX_DTYPES, rows, batch_size)
         return self._cursors[role][1]
 
-    def _with_index_columns(self, table: Any, number: int) -> Any:
+    def _with_index_columns(self, table: Any, number: int, index: Columns) -> Any:
         """Some datasets leave out those that follow from the rest."""
-        frames = np.arange(len(table))
-        implied = {"frame_index": frames, "timestamp": frames / self.meta.fps, "episode_index": frames * 0 + number}
+        implied = index | {"timestamp": index["frame_index"] / self.meta.fps}
         if len(self.meta.tasks) == 1:
-            implied["task_index"] = frames * 0 + next(iter(self.meta.tasks))
+            implied["task_index"] = np.full(len(table), next(iter(self.meta.tasks)))
         for name in INDEX_DTYPES:
             if name not in table.column_names:
                 if name not in implied:
@@ -200,26 +247,37 @@ class EpisodeFiles:
                 table = table.append_column(name, [implied[name]])
         return table
 
-    def _check_index_columns(self, file: Path, table: Any, number: int) -> None:
-        """Raises unless the table is this episode's frames in order, with known tasks, at the declared fps."""
+    def _check_index_columns(self, file: Path, table: Any, index: Columns) -> None:
+        """Raises unless the table is these episodes' frames in order, with known tasks."""
         meta = self.meta
-        for name, wanted in (("episode_index", number), ("frame_index", np.arange(len(table)))):
-            if (column_to_numpy(file, table, name, "int64", ()) != wanted).any():
-                cause = f"the rows that the metadata gives episode {number} are not its {len(table)} frames"
+        for name, wanted in index.items():
+            if (differs := column_to_numpy(file, table, name, "int64", ()) != wanted).any():
+                number = index["episode_index"].item(differs.argmax())
+                length = meta.entries[number].length
+                cause = f"the rows that the metadata gives episode {number} are not its {length} frames"
                 raise BadFile(file, f"{cause}, going by their {name}")
         task_index = column_to_numpy(file, table, "task_index", "int64", ())
         unknown_tasks = set(np.unique(task_index).tolist()).difference(meta.tasks)
         if unknown_tasks:
             raise BadFile(file, f"it has task_index {min(unknown_tasks)}, which is not in meta/tasks")
-        intervals = np.diff(self.timestamps(number, table))
-        interval = np.median(intervals) if len(intervals) else 0
-        if interval > 0 and not 0.75 < interval * meta.fps < 1.33:
-            data_file = meta.entries[number].data_file
-            cause = f"its fps is {meta.fps:g}, but the frames in {data_file} are {interval:.4g} s apart"
-            raise BadFile(meta.file, cause)
+
+    def _check_fps(self, table: Any, number: int, starts: np.ndarray) -> None:
+        """Raises unless the episodes that begin at these rows have the declared fps."""
+        meta, times = self.meta, self.timestamps(number, table)
+
+        def is_off(interval: Any) -> Any:
+            return (interval > 0) & ((interval * meta.fps <= 0.75) | (interval * meta.fps >= 1.33))
+
+        if not is_off(np.diff(times)).any():
+            return
+        for own_times in np.split(times, starts[1:]):
+            if len(own_times) > 1 and is_off(interval := np.median(np.diff(own_times))):
+                data_file = meta.entries[number].data_file
+                cause = f"its fps is {meta.fps:g}, but the frames in {data_file} are {interval:.4g} s apart"
+                raise BadFile(meta.file, cause)
 
     def close_tables(self) -> None:
-        self._loaded = None
+        self._loaded, self._read_ahead = None, {}
         while self._cursors:
             self._cursors.popitem()[1][1].close()
 

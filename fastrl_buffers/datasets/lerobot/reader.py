@@ -30,7 +30,7 @@ from ..statistics import Stats, has_stats, stats_of_items
 from ..wrong_format import wrong_format_error
 from .as_buffer import DatasetBuffer
 from .cameras import frame_bytes, stacked
-from .episode_files import EpisodeFiles
+from .episode_files import TIMES, EpisodeFiles
 from .feature_names import names_by_key
 from .info import INDEX_FEATURES
 from .metadata import Metadata
@@ -245,15 +245,20 @@ class LeRobotDataset(Dataset):
         needs_success = self._done == "success" or (self._done is None and self.longest_length is not None)
         names = list(dict.fromkeys([*self._names.values(), *([_SUCCESS] if needs_success else [])]))
         in_table = [name for name in names if not (files.is_video(name) or self._is_numbered(name))]
-        whole = files.table(number, in_table)
-        table, timestamps, file = whole[start:stop], files.timestamps(number, whole), files.data_file(number)
-        values = {name: files.decoded(file, table, name) for name in in_table}
+        if any(map(files.is_camera, in_table)):
+            whole, file = files.table(number, in_table), files.data_file(number)
+            timestamps = files.timestamps(number, whole)
+            values = {name: files.decoded(file, whole[start:stop], name) for name in in_table}
+        else:
+            columns = files.columns(number, in_table, self._later_episodes())
+            timestamps, values = columns[TIMES], {name: columns[name][start:stop].copy() for name in in_table}
+        count = len(timestamps[start:stop])
         if self._timestamps is not None:
             self._timestamps[number] = timestamps
-            return dict.fromkeys(names, self._frame_numbers(0, len(table))) | values
+            return dict.fromkeys(names, self._frame_numbers(0, count)) | values
         for camera in filter(files.is_video, names):
             frames = files.cameras.video_frames(camera, number, timestamps, slice(start, stop))
-            values[camera] = stacked(frames, len(table))
+            values[camera] = stacked(frames, count)
         return values
 
     def _read_final_obs(self, number: int) -> dict[str, np.ndarray]:
@@ -261,9 +266,14 @@ class LeRobotDataset(Dataset):
         files, steps = self._fb_files, self._fb_files.meta.entries[number].length
         names = [self._names[key] for key in self._obs_keys if self._has_final_obs(key)]
         in_table = [name for name in names if not self._is_numbered(name)]
-        file, table = files.final_obs(number, in_table)
+        later = () if any(map(files.is_camera, in_table)) else self._later_episodes()
         numbers = dict.fromkeys(names, self._frame_numbers(steps, steps + 1))
-        return numbers | {name: files.decoded(file, table, name) for name in in_table}
+        return numbers | files.final_columns(number, in_table, later)
+
+    def _later_episodes(self) -> Iterator[int]:
+        """Those that it will read after the present one. A DataLoader's worker skips some, and so names none."""
+        places = range(self._position.episode + 1, len(self.episodes) if self._share.step == 1 else 0)
+        return map(self.episodes.__getitem__, places)
 
     def _flags(self, values: dict[str, np.ndarray], is_last: np.ndarray, may_be_time_limit: bool) -> dict[Key, Any]:
         """`is_last` marks the recording's last frame, which is no evidence of a terminal state.
