@@ -4,7 +4,7 @@ BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
 TORCH_INDEX ?=
 
-.PHONY: run test test-long test-lowest install notebook bench stress api cluster learn mujoco atari imitate lerobot gpu
+.PHONY: run test test-long test-lowest install dependencies notebook bench stress api cluster learn mujoco atari imitate lerobot gpu
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -31,7 +31,10 @@ gpu: .venv/has-test  ## Run the tests and the benchmark that need CUDA, within e
 	timeout 300 $(BIN)/pytest -n 4 -m device --hypothesis-profile=quick
 	timeout 150 $(BIN)/python -m benchmarks.simulator cuda
 
-install: .venv/has-all  ## Install every extra.
+install: dependencies  ## Install every extra, and compile the usual kernels.
+	$(BIN)/fastrl-buffers compile
+
+dependencies: .venv/has-all
 	touch $(addprefix .venv/has-,core test notebook bench ray minari)
 
 notebook: .venv/has-notebook  ## Open the quickstart in JupyterLab.

@@ -1,4 +1,4 @@
-"""The command `fastrl-buffers`, with its subcommands `info`, `episodes`, `audit`, `convert` and `split`."""
+"""The command `fastrl-buffers`, with its subcommands `info`, `episodes`, `audit`, `convert`, `split` and `compile`."""
 
 import argparse
 import re
@@ -28,6 +28,7 @@ from .datasets.minari.writer import write_minari
 from .datasets.replacing import require_unused
 from .diagnostics.audit import audit
 from .system.escaping import escaped, escaped_lines
+from .warm_up import compile_usual_kernels
 
 _EXIT_OK = 0
 _EXIT_ERROR = 1
@@ -54,6 +55,12 @@ def _rename_entry(text: str) -> tuple[str, tuple[str, ...]]:
     if not (old and equals and new):
         raise argparse.ArgumentTypeError(f"{text!r} must have the form OLD=NEW, as in state=obs/state")
     return old, tuple(new.split("/"))
+
+
+def _run_compile(args: argparse.Namespace) -> int:
+    for group in compile_usual_kernels():
+        print(f"compiled: {group}", flush=True)
+    return _EXIT_OK
 
 
 # info
@@ -252,6 +259,10 @@ def _parser() -> argparse.ArgumentParser:
     split.add_argument("valid", metavar="VALID", help="the folder to create for the others")
     split.add_argument("--validation", type=float, default=0.1, metavar="SHARE", help="default: %(default)s")
     split.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+
+    commands.add_parser("compile", help="compile the usual kernels, so that a first run starts quickly").set_defaults(
+        run=_run_compile
+    )
 
     for command in (convert, split):
         command.add_argument(

@@ -133,7 +133,7 @@ class Normalizer(nn.Module):
             return result.to(self._half_dtype)
         return result if result.dtype is obs.dtype or not obs.is_floating_point() else result.to(obs.dtype)
 
-    def _kernel_arguments(self, obs: Any) -> tuple[int, ...] | None:
+    def _kernel_arguments(self, obs: Any) -> tuple[int, int, int, int, int] | None:
         """What `kernels.moments` takes of this leaf, for plain float32 rows on the CPU that nothing is recording."""
         if type(obs) is not Tensor or is_recorded(obs):
             return None

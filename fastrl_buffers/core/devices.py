@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from .private_apis import copy_together
 
+_CPU = torch.device("cpu")
 _NOTES_PER_READ = 100
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -22,6 +23,8 @@ def as_signed(leaf: Tensor) -> Tensor:
 def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Returns the values as a tensor on the device. The host does not wait, and may overwrite them at once."""
     tensor = _as_tensor(values)
+    if device == _CPU and tensor.is_cpu:
+        return tensor
     if not tensor.is_cpu or device.type in ("cpu", "mps"):  # MPS does not keep the source of a copy alive.
         return tensor.to(device)
     # A copy from ordinary memory waits for the work that is queued. torch keeps a pinned one until it has arrived.
@@ -76,6 +79,8 @@ def send_floats(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def _as_tensor(values: np.ndarray | Tensor) -> Tensor:
+    if type(values) is np.ndarray and values.flags.carray:
+        return torch.from_numpy(values)
     return values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
 

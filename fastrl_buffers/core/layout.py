@@ -120,12 +120,14 @@ class Layout:
         self._has_plain_keys = tuple not in map(type, fields)
         # With one key, an itemgetter would return no tuple.
         self._get_values = itemgetter(*self.keys) if len(fields) > 1 else lambda leaves: [leaves[key] for key in fields]
-        self.array_specs = [(field.shape, NUMPY_DTYPES.get(field.dtype)) for field in fields.values()]
+        self.array_specs: list[tuple[tuple[int, ...], Any]] = [
+            (field.shape, NUMPY_DTYPES.get(field.dtype)) for field in fields.values()
+        ]
         self._matchers: dict[int, Matcher] = {}  # By row count, a fast test for values like the last that passed.
         self._derived: dict[Any, Layout] = {}  # By their fields, the layouts of rows that were made from these.
         self._selections: dict[tuple[Key, ...], Layout] = {}
-        self._twin: Layout | None = None  # The last other layout that was found to have the same keys and fields.
-        self._last_allocator: tuple[tuple[int, ...], Allocator] | tuple[None, None] = None, None  # With its size.
+        self.twin: Layout | None = None  # The last other layout that was found to have the same keys and fields.
+        self._allocators: dict[tuple[int, ...], Allocator] = {}  # By size.
 
     @classmethod
     def of(cls, leaves: Mapping[Key, Any], device: torch.device | None = None, time: tuple[int, ...] = ()) -> "Layout":
@@ -234,21 +236,23 @@ class Layout:
         other = rows.layout
         if other is self:
             return rows
-        if other is not self._twin:
+        if other is not self.twin:
             if (other.keys, other.fields, other.device, other.time) != (self.keys, self.fields, self.device, self.time):
                 checked = self.check(*leaves_and_count(rows))
                 return checked.shared() if rows.is_shared else checked
-            self._twin = other
+            self.twin = other
         return rows.with_layout(self)
 
     def empty(self, size: tuple[int, ...]) -> list[Tensor]:
         """Returns an uninitialised CPU tensor `[*size, ...]` for each key."""
-        last_size, allocate = self._last_allocator
-        if allocate is None or size != last_size:
+        allocate = self._allocators.get(size)
+        if allocate is None:
             if self.fits_numpy and math.prod(size) * self.nbytes > _HUGE_BYTES:
                 return [*map(from_numpy, self.empty_arrays(size))]
-            allocate = cpu_allocator([((*size, *shape), dtype) for dtype, shape in self.fields.values()])
-            self._last_allocator = size, allocate  # One attribute, so that no thread sees a mismatched pair.
+            if len(self._allocators) > _MAX_MATCHERS:
+                self._allocators.clear()
+            specs = [((*size, *shape), dtype) for dtype, shape in self.fields.values()]
+            allocate = self._allocators[size] = cpu_allocator(specs)
         return allocate()
 
     def empty_arrays(self, size: tuple[int, ...]) -> list[np.ndarray]:

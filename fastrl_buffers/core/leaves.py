@@ -46,7 +46,7 @@ def keys_under(keys: Iterable[Key], top: Key) -> list[Key]:
 def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
     """Returns the leaves of nested mappings. A top-level leaf keeps its string key, and a nested one gets a tuple."""
     leaves: dict[Key, Any] = {}
-    for key, value in (inner_dict(tree) if type(tree) is TensorDict else tree).items():
+    for key, value in (inner_dict(tree) if type(tree) is TensorDict and not is_dynamo_compiling() else tree).items():
         if type(value) in _LEAF_TYPES or not _has_leaves(value):
             leaves[key] = value
         else:
@@ -76,11 +76,13 @@ def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
     """Returns the leaves as nested plain dicts. It is the inverse of `flatten`."""
     tree: dict[str, Any] = {}
     for key, leaf in leaves.items():
-        *parents, name = key_path(key)
+        if type(key) is not tuple:
+            tree[key] = leaf  # type: ignore[index]
+            continue
         branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[name] = leaf
+        for parent in key[:-1]:
+            branch = branch.get(parent) or branch.setdefault(parent, {})
+        branch[key[-1]] = leaf
     return tree
 
 
@@ -180,9 +182,18 @@ def to_tensordict(
     if device is not None:
         leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
     nested = tuple in map(type, leaves)  # Whether any key is a tuple.
-    if device is None and not nested and not is_dynamo_compiling():
-        return flat_tensordict(leaves, Size(batch_size))
+    if device is None and not is_dynamo_compiling():
+        return (
+            _nested_tensordict(nest(leaves), Size(batch_size)) if nested else flat_tensordict(leaves, Size(batch_size))
+        )
     return unchecked_tensordict(nest(leaves) if nested else leaves, Size(batch_size), device, nested=nested)
+
+
+def _nested_tensordict(tree: dict[str, Any], size: Size) -> TensorDict:
+    for key, value in tree.items():
+        if type(value) is dict:
+            tree[key] = _nested_tensordict(value, size)
+    return flat_tensordict(tree, size)
 
 
 def leaves_of(item: TensorDictBase) -> dict[Key, Any]:

@@ -18,11 +18,12 @@ class Outbox:
     on, and then moves `stop`. Each row is written once, so those that were handed over belong to their receiver.
     """
 
-    __slots__ = ("_handles", "_passed", "capacity", "columns", "layout", "queued", "start", "stop")
+    __slots__ = ("_handles", "_least_bytes", "_passed", "capacity", "columns", "layout", "queued", "start", "stop")
 
-    def __init__(self, first: tuple[Rows, ...] = (), total: int = 0) -> None:
+    def __init__(self, first: tuple[Rows, ...] = (), total: int = 0, least_bytes: int = _BYTES) -> None:
         self.queued = deque(first)  # Rows that go out before those in the columns.
-        self.layout: Layout | None = None
+        self._least_bytes = least_bytes  # Of its columns.
+        self.layout: Any = None
         self.columns: list[Any] = []
         self.capacity = self.start = self.stop = 0
         self._passed = total  # The rows that it has been given, apart from those in the present columns.
@@ -43,7 +44,7 @@ class Outbox:
         """Sees to it that the columns have this layout, and room for `count` more rows."""
         if layout is not self.layout or self.stop + count > self.capacity:
             self._queue_written()
-            capacity = max(count, _BYTES // max(1, layout.nbytes))
+            capacity = max(1, count, self._least_bytes // max(1, layout.nbytes))
             columns = layout.empty_arrays((capacity,))
             fresh = layout, columns, RowHandles(columns), capacity, self.total, 0, 0
             self.layout, self.columns, self._handles, self.capacity, self._passed, self.start, self.stop = fresh
@@ -73,7 +74,6 @@ class Outbox:
 
     def written(self, start: int) -> Rows:
         """Returns the rows of the columns from `start` on, without handing them over."""
-        assert self.layout is not None
         count = self.stop - start
         is_shared = 2 * count < self.capacity  # If so, a TensorDict gets a copy, or it would pin the whole columns.
         return Rows(self.layout, count, self.columns, start, self._handles.at(start), is_shared)

@@ -107,6 +107,8 @@ class Pipe(GraphNode, HasSettings):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Connects a new `source`. A `next` that is assigned to one pipe, as a spy is, gets its `pull` too."""
+        if name[0] == "_":  # Stages assign such names at every step.
+            return object.__setattr__(self, name, value)
         if name == "pull":
             raise AttributeError("pull cannot be assigned, since a loop would not call it; use a subclass, or map")
         if name == "source" and value is not None and is_ours(type(self)):

@@ -136,8 +136,9 @@ class Rows:
     def replace(self, columns: Mapping[Any, Any]) -> "Rows":
         """Returns rows with these columns in the place of their own, or added to them. They are checked, not copied."""
         layout, count, values, handles = self.layout, self.count, [*self._columns], self._handles
-        if type(values[0]) is not ndarray:
+        if not layout.fits_numpy:
             return self._with_any_columns(columns)
+        are_arrays = type(values[0]) is ndarray
         for key, column in columns.items():  # The usual case is an array that is new, or like the one it replaces.
             position = layout.positions.get(key)
             if type(column) is Tensor and column.is_cpu and column.dtype in NUMPY_DTYPES:
@@ -153,7 +154,7 @@ class Rows:
             shape, dtype = layout.array_specs[position]
             if column.dtype != dtype or column.shape != (count, *shape) or not column.flags.carray:
                 return self._with_any_columns(columns)
-            values[position] = column
+            values[position] = column if are_arrays else from_numpy(column)
             if handles is not None:
                 handles = with_handle(handles, position, column)
         return Rows(layout, count, values, self._start, handles, True)

@@ -122,19 +122,11 @@ def host_columns(rows: Rows, part: Layout) -> Rows:
 
 def marks_of(rows: Rows) -> np.ndarray:
     """Returns the ids and flags of rows that came from a `StepReader`, as an array of `lanes.MARK` records."""
-    data = np.empty((rows.count, MARKS.width), np.uint8)
+    marks = np.empty(rows.count, lanes.MARK)
     if rows.layout.device_or_none is not None:
         rows = host_columns(rows, MARKS)
-    memory.pack(data, _mark_columns(rows.layout), rows.handles)
-    return np.frombuffer(data, lanes.MARK)
-
-
-@lru_cache(maxsize=64)
-def _mark_columns(layout: Layout) -> np.ndarray:
-    """Returns where each key of the layout lies in a `lanes.MARK` record. Other keys have the size 0."""
-    columns = np.zeros_like(layout.columns)
-    columns[[layout.positions[key] for key in MARKS.keys]] = MARKS.columns
-    return columns
+    lanes.read_marks(rows.handles, mark_places(rows.layout), marks)
+    return marks
 
 
 @lru_cache(maxsize=64)
@@ -182,8 +174,8 @@ def find_jumps(next_obs: _Array, following_obs: _Array, among: np.ndarray | None
     """
     jumps = np.ones(len(next_obs), np.bool_)
     if _are_alike_arrays(next_obs, following_obs):  # Rows with equal bytes need no further look.
-        words = f"u{min(next_obs.itemsize, 8)}"
-        differing_rows(*(np.asarray(x).reshape(len(x), -1).view(words) for x in (next_obs, following_obs)), jumps)
+        first, second = (np.asarray(x).reshape(len(x), -1).view(np.uint8) for x in (next_obs, following_obs))
+        differing_rows(first, second, jumps)
     if among is not None:
         jumps &= among
     if len(rows := jumps.nonzero()[0]):
@@ -295,9 +287,9 @@ class StepReader:
 
         The age differs from `step_id` where a flag ends an episode and the source's ids run on, as at a lost life.
         """
-        marks = marks.copy()
-        self.clock = count_ages(self.clock, marks, "episode_id" in self.missing_ids)
-        return marks["step_id"]
+        ages = np.empty(len(marks), np.int64)
+        self.clock = count_ages(self.clock, marks, "episode_id" in self.missing_ids, ages)
+        return ages
 
     def ages_for_is_first(self, rows: Rows) -> np.ndarray:
         """As `ages`, for an owner that makes `is_first` of them. It raises if the rows' own says something else."""

@@ -19,7 +19,6 @@ from ..system.bars import Bar
 from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.
-_CACHED_BYTES = 1 << 20  # Rows that are only passed on stay in the cache at this size.
 _SECONDS_BEFORE_BAR = 2
 Items = Generator[Any, None, None]
 
@@ -151,16 +150,16 @@ def _batches_of_rows(pipe: Pipe) -> Iterator[Rows]:
         except StopIteration:
             return
         if want is ONE_STEP and not steps_envs:
-            want = Want(1 + _CACHED_BYTES // max(1, rows.layout.nbytes))
+            want = Want(1 + BATCH_BYTES // max(1, rows.layout.nbytes))
         yield rows
 
 
 def _buffer_slices(buffer: Any) -> Iterator[TensorDictBase]:
-    """Yields a buffer's rows in order, about `_CACHED_BYTES` at a time."""
+    """Yields a buffer's rows in order, about `BATCH_BYTES` at a time."""
     count = len(buffer)
     if not count:
         return
     first_row, _ = leaves_and_count(buffer[:1])
-    size = 1 + _CACHED_BYTES // max(1, Layout.of(first_row).width)
+    size = 1 + BATCH_BYTES // max(1, Layout.of(first_row).width)
     for start in range(0, count, size):
         yield buffer[start : start + size]

@@ -12,6 +12,7 @@ from ..kernels.histogram import count_values
 Stats = dict[str, np.ndarray]  # The `MOMENTS`, "count", and perhaps the `QUANTILES`.
 MOMENTS = ("mean", "std", "min", "max")
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_SHARES = np.array([*QUANTILES.values()])
 _SAMPLE_VALUES = 1 << 24  # A reader's quantiles are exact up to this many numbers of a key.
 _LEAST_SAMPLE_ROWS = 256
 
@@ -61,11 +62,13 @@ class NumberStats:
         self._sample = np.empty(0)
         self._total: Stats = {}
 
-    def add(self, rows: np.ndarray) -> None:
+    def add(self, rows: np.ndarray) -> Stats:
+        """Returns the statistics of these rows alone, without quantiles."""
         self._add_to_sample(rows)
         with np.errstate(all="ignore"):
             own = _moments(rows.astype(np.float64))
             self._total = merge_stats(self._total, own) if self._total else own
+        return own
 
     def _add_to_sample(self, rows: np.ndarray) -> None:
         """Keeps the sample uniform by reservoir sampling."""
@@ -83,23 +86,24 @@ class NumberStats:
             self._sample[slots[slots < capacity]] = rows[slots < capacity]
 
     def total(self) -> Stats:
-        return self._total | _quantiles(self._sample[: self._total["count"][0]])
-
-
-def stats_of_numbers(rows: np.ndarray) -> Stats:
-    with np.errstate(all="ignore"):
-        return _moments(rows.astype(np.float64)) | _quantiles(rows)
+        return self._total | quantiles_of(self._sample[: self._total["count"][0]])
 
 
 def _moments(rows: np.ndarray) -> Stats:
-    count = np.array([len(rows)])
-    return {"min": rows.min(0), "max": rows.max(0), "mean": rows.mean(0), "std": rows.std(0), "count": count}
+    mean = rows.sum(0) / len(rows)
+    std = np.sqrt(np.square(rows - mean).sum(0) / len(rows))
+    return {"min": rows.min(0), "max": rows.max(0), "mean": mean, "std": std, "count": np.array([len(rows)])}
 
 
-def _quantiles(rows: np.ndarray) -> Stats:
+def quantiles_of(rows: np.ndarray) -> Stats:
+    """They are those of `np.quantile`, which takes five times as long for an episode."""
+    ordered = rows.astype(np.float64)
+    ordered.sort(0)
+    places = _SHARES * (len(rows) - 1)
+    below, above = ordered[places.astype(np.int64)], ordered[np.ceil(places).astype(np.int64)]
     with np.errstate(all="ignore"):
-        values = np.quantile(rows.astype(np.float64), list(QUANTILES.values()), 0, overwrite_input=True)
-    return dict(zip(QUANTILES, values))
+        values = below + (above - below) * (places % 1).reshape(-1, *[1] * (rows.ndim - 1))
+    return dict(zip(QUANTILES, np.where(np.isnan(ordered[-1]), np.nan, values)))
 
 
 class PixelStats:

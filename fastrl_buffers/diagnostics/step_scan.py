@@ -127,7 +127,9 @@ class StepScan:
         marks["truncated"] = False
         marks["step_id"] += (self.span - 1) * self.ends_episode
         step = marks["step_id"].copy()
-        count_ages(np.empty(0, CLOCK), marks, episodes_were_counted)  # It turns each step_id into an age.
+        count_ages(
+            np.empty(0, CLOCK), marks, episodes_were_counted, marks["step_id"]
+        )  # It turns each step_id into an age.
         return step - marks["step_id"]
 
 

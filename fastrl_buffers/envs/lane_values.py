@@ -57,7 +57,7 @@ def with_rows(leaves: Leaves, lanes: Lanes, rows: Leaves, num_lanes: int) -> Lea
     """Returns the leaves with these rows in the lanes. A key that they lacked has zeros in the other lanes."""
     if lanes is None:
         return take(rows, None)
-    merged = {}
+    merged: Leaves = {}
     for key, new in rows.items():
         old = leaves.get(key)
         if old is None:

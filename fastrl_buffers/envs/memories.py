@@ -178,7 +178,7 @@ class ActionPlans(Memory):
             chunks = actions.split_chunks(action, count, self.setting)
         except (TypeError, ValueError) as error:
             raise type(error)(f"the policy's {error}") from error
-        plans = {leaf.key: chunk[:, : self.setting] for leaf, chunk in zip(actions.leaves, chunks)}
+        plans: Leaves = {leaf.key: chunk[:, : self.setting] for leaf, chunk in zip(actions.leaves, chunks)}
         plans |= extras | {self.LEFT: np.full(count, self.setting)}
         return {key: self._held(key, leaf) for key, leaf in plans.items()}
 

@@ -10,13 +10,13 @@ from tensordict import TensorDict
 from torch import Tensor, from_numpy
 
 from ..core.checks import check_callable
-from ..core.leaves import Key, as_tensors, flatten, to_tensordict
+from ..core.leaves import Key, as_tensors, flatten, key_of, to_tensordict
 from ..core.private_apis import inner_dict
 from ..core.steps import IDS, VERSION
 from ..core.user_code import call_without_grad, is_module
 from .lane_values import Leaves, tensor_copy
 from .lanes import Lanes, LaneTracker
-from .memories import Ask, Choice, Memory
+from .memories import Choice, Memory
 from .random_policy import RandomActions, RandomTensors
 from .row_schema import Extras
 
@@ -35,7 +35,7 @@ class PolicyRunner:
 
     def __init__(self, policy: Policy | None, rng: np.random.Generator) -> None:
         self.memories: list[Memory] = []
-        self._rng = rng
+        self._rng, self._obs_is_one_array = rng, False
         self.set_policy(policy)
 
     def bind(self, tracker: LaneTracker, memories: list[Memory]) -> None:
@@ -44,15 +44,16 @@ class PolicyRunner:
         self._tracker = tracker
         self._random = (RandomActions if schema.env_device is None else RandomTensors)(tracker, self._rng)
         is_converted = schema.device or schema.env_device or schema.is_bfloat16
-        self._obs_is_one_array = schema.obs_keys == ["obs"] and not is_converted
+        self._obs_is_one_array = schema.obs_keys == ["obs"] and not (is_converted or memories)
         self.memories = memories
         self.set_policy(self.policy)
 
     def set_policy(self, policy: Policy | None) -> None:
         if any(memory.needs_module for memory in self.memories) and not is_module(policy):
             raise TypeError("hidden needs a policy that is a TensorDictModule, reads 'hidden' and writes 'next_hidden'")
-        self.policy: Policy | None = None if policy is None else check_callable("policy", policy)
+        self.policy: Any = None if policy is None else check_callable("policy", policy)
         self._is_module = is_module(policy)
+        self._takes_one_array = self._obs_is_one_array and policy is not None and not self._is_module
         for memory in self.memories:
             if memory.belongs_to_policy:
                 memory.state = {}
@@ -62,19 +63,23 @@ class PolicyRunner:
 
         `version` is that of the policy's weights, if the rows are to have it.
         """
-        is_random = self.policy is None
-        if not self.memories:
-            action, extras = self._ask(version, lanes, {})
+        schema = self._schema
+        count = schema.num_lanes if lanes is None else len(lanes)
+        if lanes is None and self._takes_one_array:  # As most policies do.
+            action = call_without_grad("policy", self.policy, from_numpy(self._tracker.last_obs[0].copy()))
+            extras: Extras = {}
+            if type(action) not in _ARRAYS or version is not None:
+                action, extras = self._choice(action, {}, count, version)
         else:
-            ask: Ask = partial(self._ask, version)
+            is_random, ask = self.policy is None, partial(self._ask, version)
             for memory in reversed(self.memories):
                 if not (is_random and memory.belongs_to_policy):
                     ask = partial(memory.choose, ask)
             action, extras = ask(lanes, {})
-        if is_random:  # Such actions are leaves already.
-            return action, extras
+            if is_random:  # Such actions are leaves already.
+                return action, extras
         try:
-            return self._schema.actions.split(action, self._schema.num_lanes if lanes is None else len(lanes)), extras
+            return schema.actions.split(action, count), extras
         except (TypeError, ValueError) as error:
             raise type(error)(f"the policy's {error}") from error
 
@@ -82,33 +87,36 @@ class PolicyRunner:
         """Calls the policy. `given` has what is remembered of the lanes, which may stand in for their `obs`."""
         schema = self._schema
         count = schema.num_lanes if lanes is None else len(lanes)
-        extras: dict[Key, Any] = {}
         if self.policy is None:
-            action = self._random.draw(lanes)
-        else:
-            inputs = self._module_inputs(lanes, given) if self._is_module else {}
-            argument = to_tensordict(dict(inputs), (count,), schema.device) if inputs else self._obs(lanes, given)
-            action = call_without_grad("policy", self.policy, argument)
-            if type(action) in _MAPPINGS or (
-                type(action) not in _ARRAYS and isinstance(action, Mapping)
-            ):  # Quickest first.
-                action, extras = self._action_and_extras(action, inputs)
+            return self._choice(self._random.draw(lanes), {}, count, version)
+        inputs = self._module_inputs(lanes, given) if self._is_module else {}
+        argument = to_tensordict(dict(inputs), (count,), schema.device) if inputs else self._obs(lanes, given)
+        return self._choice(call_without_grad("policy", self.policy, argument), inputs, count, version)
+
+    def _choice(self, result: Any, inputs: Leaves, count: int, version: int | None) -> Choice:
+        """Takes apart what the policy has returned."""
+        extras: dict[Key, Any] = {}
+        if type(result) in _MAPPINGS or (
+            type(result) not in _ARRAYS and isinstance(result, Mapping)
+        ):  # Quickest first.
+            result, extras = self._action_and_extras(result, inputs)
         if version is not None:
             extras = extras | {VERSION: np.full(count, version)}
-        return action, schema.copy_extras(extras, count) if extras else extras
+        return result, self._schema.copy_extras(extras, count) if extras else extras
 
     def _obs(self, lanes: Lanes, given: Leaves) -> Any:
         """Returns a plain callable's argument. It is a copy, since the policy may write to it."""
         schema, last_obs = self._schema, self._tracker.last_obs
         if schema.obs_keys[0] in given:
             obs = {key: tensor_copy(given[key]) for key in schema.obs_keys}
-        elif lanes is None and self._obs_is_one_array:
-            return from_numpy(last_obs[0].copy())
         else:
             obs = schema.copy_rows(schema.obs_keys, last_obs, lanes)
         if "obs" in obs and schema.device in (None, schema.env_device):
             return obs["obs"]
-        return to_tensordict(obs, (schema.num_lanes if lanes is None else len(lanes),), schema.device)["obs"]
+        size = (schema.num_lanes if lanes is None else len(lanes),)
+        if "obs" in obs:
+            return obs["obs"].to(schema.device)
+        return to_tensordict({key_of(key[1:]): leaf for key, leaf in obs.items()}, size, schema.device)
 
     def _module_inputs(self, lanes: Lanes, given: Leaves) -> Leaves:
         """Returns copies of all that a module is given."""

@@ -1,7 +1,6 @@
 """`ResultReader`: stacks what single envs or agents have returned from a step."""
 
 from collections.abc import Mapping, Sequence
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -25,14 +24,15 @@ class ResultReader:
         wanted += Wanted((TERMINATED,), FLAG_DTYPE), Wanted((TRUNCATED,), FLAG_DTYPE)
         wanted += (Wanted((INFO, *key[1:]), value.dtype, value.shape, True, value) for key, value in info.items())
         self._plan, self._most = Plan(wanted, {(): 5}), most
-        self._column_specs = [((most, *each.shape), each.dtype) for each in wanted]
+        self.columns = [np.empty((most, *each.shape), each.dtype) for each in wanted]
 
     def read(self, results: list[Any]) -> list[np.ndarray] | None:
         """Returns the leaves of `obs`, the reward, the two flags and the columns from info.
 
+        They are the first rows of `columns`, which the next call overwrites.
         It returns None if a result has an unusual form, such as a tensor, or is wrong.
         """
-        columns, count = [*starmap(np.empty, self._column_specs)], len(results)
+        columns, count = self.columns, len(results)
         if not copy_values(self._plan.table, id(results), True, count, id(columns), 0):
             return None
         return columns if count == self._most else [column[:count] for column in columns]

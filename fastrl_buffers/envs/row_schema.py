@@ -194,7 +194,9 @@ class RowSchema:
         """Returns copies of the lanes' rows of the first arrays, as tensors under these keys."""
         arrays = arrays[: len(keys)]
         if lanes is not None:
-            return self.to_tensors(keys, [array[lanes] for array in arrays])
+            return self.to_tensors(
+                keys, [array.take(lanes, 0) if self.env_device is None else array[lanes] for array in arrays]
+            )
         return self.to_tensors(keys, [array.copy() if self.env_device is None else array.clone() for array in arrays])
 
     def copy_extras(self, extras: Mapping[Key, Any], count: int) -> Extras:

@@ -23,6 +23,8 @@ def checked_array(name: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the value as an array of numbers, which must have this shape. It may share the value's memory."""
     if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
         value = as_array(name, value)
+    elif not value.flags.c_contiguous:
+        value = value.copy()
     return value if value.shape == shape else as_scalars(name, value, shape)
 
 
@@ -52,7 +54,7 @@ def reward_array(rewards: Any, count: int) -> np.ndarray:
     try:
         array = np.asarray(rewards)
         if array.shape == (count,) and array.dtype.kind in "biuf":
-            return array
+            return array if array.dtype.kind == "f" else array.astype(np.float32)
     except (ValueError, TypeError, RuntimeError):  # Ragged, or tensors that numpy cannot read.
         pass
     if isinstance(rewards, tuple | list) and len(rewards) == count:
@@ -210,10 +212,12 @@ class _ArrayCodec(SpaceCodec):
         return [stack(self.name, values, self._shape)]
 
     def copy_for_rows(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [cast(self.name, arrays[0], self._dtype)]
+        (array,) = arrays
+        return [array.copy() if array.dtype is self._dtype else cast(self.name, array, self._dtype)]
 
     def copy_for_env(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [cast(self.name, arrays[0], self._own_dtype)]
+        (array,) = arrays
+        return [array.copy() if array.dtype is self._own_dtype else cast(self.name, array, self._own_dtype)]
 
 
 def codec_of(name: str, space: Space[Any], float_dtype: np.dtype | None, agent_shape: tuple[int, ...]) -> SpaceCodec:

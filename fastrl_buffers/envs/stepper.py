@@ -183,6 +183,8 @@ class Stepper(Pipe):
                     self._fb_saver.log_reward(outbox.newest(count), lanes)
             run.phase = _READY
 
+            if most_rows == 1:
+                return
             num_lanes = backend.schema.num_lanes
             after_next = outbox.stop + num_lanes
             if after_next - outbox.start > most_rows or after_next > outbox.capacity or outbox.queued:

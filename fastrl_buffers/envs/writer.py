@@ -1,8 +1,6 @@
 """RowWriter: joins what a backend has read of a step with the observations before it, which makes the step's rows."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -22,15 +20,14 @@ from .spaces import cast
 
 REWARD_DTYPE = np.dtype(np.float32)
 FLAG_DTYPE = np.dtype(np.bool_)
-_NO_COLUMNS: dict[Key, np.ndarray] = {}
 
 
 @dataclass(slots=True)
 class StepColumns:
     """One step of some lanes, as a backend has read it. Each array has a row for each of the `lanes`.
 
-    `action` and `info` have the rows' dtypes, and the `extras` are copies. A tensor env's columns are tensors on its
-    device, and all of them are copies.
+    They may be overwritten by the backend's next step. `action` and `info` have the rows' dtypes, and the `extras` are
+    copies. A tensor env's columns are tensors on its device, and all of them are copies.
     """
 
     lanes: Lanes
@@ -62,57 +59,58 @@ class RowWriter:
         self._layout = Layout({})  # As numpy holds the rows.
         self._plan = Plan([], {})
         self._further_keys: list[Key] = []
-        self._in_kernel_order: Callable[[Sequence[Any]], Sequence[Any]] = tuple  # It sorts the layout's columns.
+        self._places = np.empty(0, np.int64)  # Of the plan's values, and then of the ids, among the layout's keys.
         self._tensor_layout: Layout | None = None  # Of the last rows that were made in torch.
+        self._takes_more = True  # Whether a step needs more than its own columns, or than numpy, or has no plan yet.
 
     def write(self, step: StepColumns, outbox: Outbox) -> int:
         """Puts the step's rows into the outbox, and returns their count. A lane that is waiting gets no row."""
-        schema, tracker, lanes = self._schema, self._tracker, step.lanes
-        if schema.extra_obs:
-            tracker.check_extra_obs(step.next_obs)
-        last_obs = tracker.last_obs
-        obs = last_obs if lanes is None else [leaf.take(lanes, 0) for leaf in last_obs]
+        tracker, lanes = self._tracker, step.lanes
+        obs = tracker.last_obs if lanes is None else [leaf.take(lanes, 0) for leaf in tracker.last_obs]
         values = [*obs, *step.next_obs, step.terminated, step.truncated, step.reward, *step.action, *step.info]
-        further, in_numpy = _NO_COLUMNS, self._fits_numpy  # Rows stay in numpy if it can hold them, which is quicker.
-        if step.extras or schema.lane_labels:
-            further, in_numpy = self._further_columns(step)
-            values += further.values()
-        positions = self._all_lanes if lanes is None else lanes
-        if not self._plan.wanted or ((further or self._further_keys) and [*further] != self._further_keys):
-            values = self._conformed(values, further, len(positions))
+        if self._takes_more or step.extras:
+            return self._write_with_more(values, step, outbox)
+        count = self._write(values, step, outbox)
+        return self._write_with_more(values, step, outbox) if count == DECLINED else count
 
-        while True:
-            if not in_numpy:
-                columns, start = self._layout.empty_arrays((len(positions),)), 0
-            else:
-                if outbox.layout is not self._layout or outbox.stop + len(positions) > outbox.capacity:
-                    outbox.make_room(self._layout, len(positions))
-                columns, start = outbox.columns, outbox.stop
-            targets = self._in_kernel_order(columns)
-            count = write_step(
-                self._plan.table,
-                id(values),
-                id(targets),
-                start,
-                id(last_obs),
-                len(last_obs),
-                tracker.ids,
-                tracker.waiting,
-                positions,
-                self._kept,
-            )
-            if count != DECLINED:
-                break
-            values = self._conformed(values, further, len(positions))
-
-        if step.obs_after is not None:
-            tracker.continue_from(lanes, step.obs_after)
-        if step.began is not None:
-            tracker.begin(step.began)
-        if not in_numpy:
-            return self._put_with_extras(columns, self._kept[:count], step.extras, outbox)
-        outbox.stop += count
+    def _write(self, values: list[Any], step: StepColumns, outbox: Outbox) -> int:
+        """Writes values that may fit the plan into the outbox's columns, and moves their lanes on."""
+        tracker, lanes = self._tracker, self._all_lanes if step.lanes is None else step.lanes
+        if outbox.layout is not self._layout or outbox.stop + len(lanes) > outbox.capacity:
+            outbox.make_room(self._layout, len(lanes))
+        count = write_step(
+            self._plan.table,
+            id(values),
+            id(outbox.columns),
+            self._places,
+            outbox.stop,
+            id(tracker.last_obs),
+            tracker.ids,
+            tracker.waiting,
+            lanes,
+            self._kept,
+        )
+        if count != DECLINED:
+            if step.obs_after is not None:
+                tracker.continue_from(step.lanes, step.obs_after)
+            if step.began is not None:
+                tracker.begin(step.began)
+            outbox.stop += count
         return count
+
+    def _write_with_more(self, values: list[Any], step: StepColumns, outbox: Outbox) -> int:
+        """Adds any further columns to the values, and converts those that the kernel declines."""
+        if self._schema.extra_obs:
+            self._tracker.check_extra_obs(step.next_obs)
+        further, in_numpy = self._further_columns(step)  # Rows stay in numpy if it can hold them, which is quicker.
+        values += further.values()
+        target = outbox if in_numpy else Outbox(least_bytes=0)
+        is_planned = bool(self._plan.wanted) and [*further] == self._further_keys
+        count = self._write(values, step, target) if is_planned else DECLINED
+        if count == DECLINED:
+            count = self._write(self._conformed(values, further), step, target)
+            assert count != DECLINED
+        return count if in_numpy else self._put_with_extras(target.columns, self._kept[:count], step.extras, outbox)
 
     def _further_columns(self, step: StepColumns) -> tuple[dict[Key, np.ndarray], bool]:
         """Returns the arrays that follow the ids, and whether the extras are among them, as numpy can hold them."""
@@ -126,7 +124,7 @@ class RowWriter:
             further = {key: column if lanes is None else column.take(lanes) for key, column in labels.items()} | further
         return further, in_numpy
 
-    def _conformed(self, values: list[Any], further: dict[Key, np.ndarray], count: int) -> list[np.ndarray]:
+    def _conformed(self, values: list[Any], further: dict[Key, np.ndarray]) -> list[np.ndarray]:
         """Plans for steps like this one, if it has not yet. Returns the values in a form that the kernel takes."""
         schema, last_obs = self._schema, self._tracker.last_obs
         obs_keys = schema.all_obs_keys
@@ -135,15 +133,15 @@ class RowWriter:
         dtypes = [*(leaf.dtype for leaf in last_obs * 2), FLAG_DTYPE, FLAG_DTYPE, REWARD_DTYPE]
         dtypes += (value.dtype for value in values[len(dtypes) :])
         values = [*map(cast, keys, values, dtypes)]
-        assert all(len(value) == count for value in values)
         rounded = len(values) - len(further)  # An extra keeps its dtype.
         wanted = [Wanted((i,), value.dtype, value.shape[1:], i < rounded) for i, value in enumerate(values)]
         if wanted != self._plan.wanted or [*further] != self._further_keys:
             fields = MARKS.fields | Layout.of(dict(zip(keys, values))).fields
             layout = Layout({key: fields[key] for key in (*schema.row_keys, *further)})
-            in_kernel_order = itemgetter(*(layout.positions[key] for key in (*keys, *IDS)))
-            planned = layout, Plan.of_all(wanted), [*further], in_kernel_order
-            self._layout, self._plan, self._further_keys, self._in_kernel_order = planned
+            places = np.array([layout.positions[key] for key in (*keys, *IDS)])
+            takes_more = bool(further or schema.extra_obs) or not self._fits_numpy
+            planned = layout, Plan.of_all(wanted), [*further], places, takes_more
+            self._layout, self._plan, self._further_keys, self._places, self._takes_more = planned
         return values
 
     def _put_with_extras(self, columns: list[np.ndarray], kept: np.ndarray, extras: Extras, outbox: Outbox) -> int:

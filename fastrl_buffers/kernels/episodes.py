@@ -35,8 +35,8 @@ def _origin(before: Any, row: Any, counted: bool) -> int:
 
 
 @kernel
-def count_ages(clock: np.ndarray, marks: np.ndarray, counted: bool) -> np.ndarray:
-    """Replaces each `step_id` in `marks` by the row's age, in place. Returns the `clock` to pass with the next rows.
+def count_ages(clock: np.ndarray, marks: np.ndarray, counted: bool, ages: np.ndarray) -> np.ndarray:
+    """Fills in the rows' `ages`, which may be their `step_id` itself. Returns the `clock` for the next rows.
 
         age = step_id - origin, where origin is the `step_id` at which the row's episode began
 
@@ -46,6 +46,7 @@ def count_ages(clock: np.ndarray, marks: np.ndarray, counted: bool) -> np.ndarra
     flags = 0
     for i in range(len(marks)):
         flags += ends(marks[i])
+        ages[i] = marks[i]["step_id"]
     if not flags and not len(clock):
         return clock
 
@@ -74,7 +75,7 @@ def count_ages(clock: np.ndarray, marks: np.ndarray, counted: bool) -> np.ndarra
         else:
             ended += ends(rows[i])
         if i >= known:
-            marks[i - known]["step_id"] -= rows[i]["origin"]
+            ages[i - known] -= rows[i]["origin"]
 
     # The new clock keeps the newest row of each lane that needs one, except for the lanes that ended longest ago.
     to_forget = ended - max(_ENDED_LANES, len(marks), ended_before)
@@ -106,7 +107,7 @@ def sum_episodes(
     Returns:
         The new `running` and `sums`, the last marks and the returns of the episodes that ended, and the new `clock`.
     """
-    clock = count_ages(clock, fresh, counted)
+    clock = count_ages(clock, fresh, counted, fresh["step_id"])
     count = len(running) + len(fresh)
     signals = rewards.shape[1]
     marks = np.empty(count, fresh.dtype)

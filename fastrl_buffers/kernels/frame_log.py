@@ -17,7 +17,7 @@ import numpy as np
 
 from .frames import hash_of
 from .jit import inlined, kernel, prefetch
-from .memory import borrowed, bytes_at, copy_bytes
+from .memory import borrowed, bytes_at, copy_bytes, load, numbers_at
 
 PAGE_BYTES = 1 << 14
 HEADER = 16
@@ -46,14 +46,15 @@ def record_length(payload_size: int) -> int:
 @inlined
 def header_of(record: np.ndarray) -> tuple[Any, Any, Any]:
     """The payload's size, its checksum, and the address of the key frame."""
-    halves = record[:8].view(np.uint32)
-    return np.int64(halves[0]), np.int64(halves[1]), record[8:HEADER].view(np.int64)[0]
+    halves = numbers_at(np.int64(record.ctypes.data), 2, np.uint32)
+    return np.int64(halves[0]), np.int64(halves[1]), load(np.int64(record.ctypes.data) + 8)
 
 
-@kernel
+@inlined
 def _checksum_of(record: np.ndarray, size: int, key_checksum: int) -> np.int64:
     """It covers the key frame's checksum too, so that a frame is never decoded against another key."""
-    return (np.int64(hash_of(record[HEADER : record_length(size)].view(np.uint64))) + size + key_checksum) & 0xFFFFFFFF
+    words = numbers_at(np.int64(record.ctypes.data) + HEADER, (record_length(size) - HEADER) // 8, np.uint64)
+    return (np.int64(hash_of(words)) + size + key_checksum) & 0xFFFFFFFF
 
 
 @kernel
@@ -87,7 +88,7 @@ def _rest_of_page(log: Log, page: int, place: int) -> np.ndarray:
     return bytes_at(log[1][page] + place, PAGE_BYTES - place)
 
 
-@kernel
+@inlined
 def _header_at(log: Log, address: int) -> tuple[int, int, int]:
     """As `header_of`. The size is -1 if no record can lie at this address."""
     page, place = address // PAGE_BYTES, address % PAGE_BYTES
@@ -235,6 +236,13 @@ def prefetch_record(log: Log, address: Any, size: int) -> None:
         start = log[1][address // PAGE_BYTES] + address % PAGE_BYTES
         for line in range(start, start + size, 64):
             prefetch(line)
+
+
+@inlined
+def key_of(log: Log, address: int) -> int:
+    """The address of a record's key frame, or its own."""
+    key = _header_at(log, address)[2]
+    return address if key == NO_KEY else key
 
 
 @kernel

@@ -76,15 +76,13 @@ def release(refs: np.ndarray, state: np.ndarray, numbers: np.ndarray) -> None:
 
 
 @kernel
-def differing_rows(first: np.ndarray, second: np.ndarray, differs: np.ndarray) -> int:
-    """Marks the rows in which two arrays of unsigned words `[rows, words]` differ, and returns how many do."""
-    count, words = 0, first.shape[1]
+def differing_rows(first: np.ndarray, second: np.ndarray, differs: np.ndarray) -> None:
+    """Marks the rows in which two arrays of bytes `[rows, size]` differ."""
+    size = first.shape[1]
     flat_first, flat_second = first.reshape(-1), second.reshape(-1)
-    block = 1 + 256 // max(1, words)  # Few rows differ, and a block of short ones is quicker to compare than each.
+    block = 1 + 1024 // max(1, size)  # Few rows differ, and a block of short ones is quicker to compare than each.
     for start in range(0, len(first), block):
         stop = min(start + block, len(first))
-        may_differ = not are_equal(flat_first[start * words : stop * words], flat_second[start * words : stop * words])
+        may_differ = not are_equal(flat_first[start * size : stop * size], flat_second[start * size : stop * size])
         for i in range(start, stop):
             differs[i] = may_differ and not are_equal(first[i], second[i])
-            count += differs[i]
-    return count

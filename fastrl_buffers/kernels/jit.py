@@ -20,6 +20,7 @@ from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import CPUDispatcher
+from numba.core.types.misc import unliteral
 from numba.extending import intrinsic
 
 from ..system.interrupts import signals_deferred
@@ -52,10 +53,17 @@ def _compiled(function: Any, nogil: bool) -> Any:
 class _Kernel(CPUDispatcher):
     """A function that Python calls. A call to code that is already compiled passes through none of these methods."""
 
+    _cache: Any
+
     def __init__(self, function: Callable[..., Any], nogil: bool) -> None:
         super().__init__(function, targetoptions=_OPTIONS | {"nogil": nogil})
-        with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder is writable.
-            self._cache = _OptionalCache(function)
+
+    def compile(self, signature: Any) -> Any:
+        """The cache is opened only now, since to find a folder for each kernel would slow down the import."""
+        if not isinstance(self._cache, _OptionalCache):
+            with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder is writable.
+                self._cache = _OptionalCache(self.py_func)
+        return super().compile(signature)
 
     @cached_property
     def _as_helper(self) -> "_Helper":
@@ -92,7 +100,7 @@ class _Helper(CPUDispatcher):
 
     def get_call_template(self, arguments: Any, keywords: Any) -> Any:
         """numba would compile it once more for each constant that it is called with."""
-        return super().get_call_template([*map(types.unliteral, arguments)], keywords)
+        return super().get_call_template([*map(unliteral, arguments)], keywords)
 
     def __call__(self, *arguments: Any) -> Any:
         raise TypeError(f"only a kernel can call {self.py_func.__name__}")

@@ -78,25 +78,42 @@ def number(marks: np.ndarray, known: int, episodes: bool, steps: bool, gap: np.n
 
 
 @kernel
+def read_marks(handles: bytes, places: np.ndarray, marks: np.ndarray) -> None:
+    """Fills `marks` from some rows' columns. `places` says which hold the three ids and the two flags.
+
+    An id that the rows lack has the place -1, and becomes 0.
+    """
+    count = len(marks)
+    env_id = numbers_in(handles, max(0, places[0]), count, np.int64)
+    episode_id = numbers_in(handles, max(0, places[1]), count, np.int64)
+    step_id = numbers_in(handles, max(0, places[2]), count, np.int64)
+    terminated = numbers_in(handles, places[3], count, np.uint8)
+    truncated = numbers_in(handles, places[4], count, np.uint8)
+    has_env_id, has_episode_id, has_step_id = places[0] >= 0, places[1] >= 0, places[2] >= 0
+    for i in range(count):
+        row = marks[i]
+        row["env_id"] = env_id[i] if has_env_id else 0
+        row["episode_id"] = episode_id[i] if has_episode_id else 0
+        row["step_id"] = step_id[i] if has_step_id else 0
+        row["terminated"], row["truncated"] = terminated[i] != 0, truncated[i] != 0
+
+
+@kernel
 def add_ids(
     last: np.ndarray, handles: bytes, places: np.ndarray, count: int, episodes: bool, gap: bool, added: bytes
 ) -> np.ndarray:
     """Counts the ids that `count` new rows lack, on from each lane's `last` marks. Returns the new last marks.
 
-    `places` says which of the rows' `handles` are of the three ids and the two flags, with -1 for an id that they lack.
-    `added` are the handles of those. With `gap`, rows may have been lost before these.
+    `handles` and `places` are as for `read_marks`, and `added` are the handles of the ids that the rows lack. With
+    `gap`, rows may have been lost before these.
     """
     known = len(last)
     marks, gaps = np.empty(known + count, last.dtype), np.empty(known + count, np.bool_)
+    for i in range(len(marks)):
+        gaps[i] = gap and i < known
     for i in range(known):
-        marks[i], gaps[i] = last[i], gap
-    for i in range(count):
-        row, gaps[known + i] = marks[known + i], False
-        row["env_id"] = numbers_in(handles, places[0], count, np.int64)[i] if places[0] >= 0 else 0
-        row["episode_id"] = numbers_in(handles, places[1], count, np.int64)[i] if places[1] >= 0 else 0
-        row["step_id"] = numbers_in(handles, places[2], count, np.int64)[i] if places[2] >= 0 else 0
-        row["terminated"] = numbers_in(handles, places[3], count, np.uint8)[i] != 0
-        row["truncated"] = numbers_in(handles, places[4], count, np.uint8)[i] != 0
+        marks[i] = last[i]
+    read_marks(handles, places, marks[known:])
     after = number(marks, known, episodes, places[2] < 0, gaps)
 
     column = 0
@@ -114,7 +131,7 @@ def add_ids(
         if after[i] < 0 and (episodes or not ends(marks[i])):  # After a flag, the steps count from 0 again.
             marks[kept] = marks[i]
             kept += 1
-    return marks[:kept].copy()
+    return marks[:kept] if 2 * kept >= len(marks) else marks[:kept].copy()
 
 
 @kernel

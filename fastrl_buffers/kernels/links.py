@@ -28,27 +28,33 @@ LATE_ORIGINS = -1  # Whether any row's origin is not 0.
 LEFT_OFF = -2  # The serial number plus 1 of the last row after which its lane went back in time, in mid-episode.
 TWIN = -3  # The same for a later row with the very ids of that one. A next step's ids would fit both.
 NO_BUCKETS = 3
+_AHEAD_BYTES = 1024  # Of the links that are prefetched for the rows to come.
+
+
+@inlined
+def slot_of(serial: int, capacity: int) -> np.uint64:
+    return np.uint64(serial) % np.uint64(capacity)
 
 
 @inlined
 def link_of(links: np.ndarray, serial: int) -> Any:
-    return links[np.uint64(serial) % np.uint64(len(links))]
+    return links[slot_of(serial, len(links))]
 
 
-@kernel
-def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: int) -> int:
+@inlined
+def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: int, row: Any) -> int:
     """Makes this row its lane's newest. It returns the row that was the newest before, or -1."""
-    row = link_of(links, serial)
-    hashed = np.int64(np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32))
-    bucket = hashed % (len(heads) - NO_BUCKETS)
+    hashed = np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
+    bucket = hashed * np.uint64(len(heads) - NO_BUCKETS) >> np.uint64(32)
     row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
     younger = row
     while younger["chain"] >= oldest:
         found = younger["chain"]
-        if link_of(links, found)["env_id"] == row["env_id"]:
-            younger["chain"] = link_of(links, found)["chain"]
+        older = link_of(links, found)
+        if older["env_id"] == row["env_id"]:
+            younger["chain"] = older["chain"]
             return found
-        younger = link_of(links, found)
+        younger = older
     return -1
 
 
@@ -100,12 +106,13 @@ def extend(
     truncated = numbers_in(handles, places[4], count, np.uint8)
     for i in range(count):
         row = link_of(links, first + i)
+        prefetch(np.int64(links.ctypes.data) + np.int64(slot_of(first + i, len(links))) * links.itemsize + _AHEAD_BYTES)
         same_lane = row["env_id"] == env_id[i]
         if not (again and same_lane and row["episode_id"] == episode_id[i] and row["step_id"] == step_id[i]):
             row["origin"] = 0
         row["env_id"], row["episode_id"], row["step_id"] = env_id[i], episode_id[i], step_id[i]
         row["ended"], row["next"], row["previous"] = terminated[i] != 0 or truncated[i] != 0, -1, -1
-        serial = _replace_newest(links, heads, max(oldest, first + i + 1 - len(links)), first + i)
+        serial = _replace_newest(links, heads, max(oldest, first + i + 1 - len(links)), first + i, row)
         if serial >= 0:
             before = link_of(links, serial)
             row["origin"] = _origin(before, row, counted)
@@ -128,9 +135,14 @@ def goes_back(handles: bytes, places: np.ndarray, count: int) -> bool:
     env_id = numbers_in(handles, places[0], count, np.int64)
     episode_id = numbers_in(handles, places[1], count, np.int64)
     step_id = numbers_in(handles, places[2], count, np.int64)
-    newest = np.full(2 * min(count, 1 << 16), -1, np.int64)  # By a lane's bucket, which later lanes may take over.
+    rises = True
+    for i in range(1, count):
+        rises &= env_id[i] > env_id[i - 1]
+    if rises:  # As in one step of several lanes.
+        return False
+    newest = np.full(1 << min(17, int(np.log2(count)) + 2), -1, np.int64)  # By bucket, which later lanes may take over.
     for i in range(count):
-        bucket = env_id[i] % len(newest)
+        bucket = env_id[i] & (len(newest) - 1)
         last, newest[bucket] = newest[bucket], i
         in_one_episode = last >= 0 and env_id[last] == env_id[i] and episode_id[last] == episode_id[i]
         if in_one_episode and step_id[i] <= step_id[last]:
@@ -218,6 +230,22 @@ def shift(
             still_moving += moved[i] != steps[i]
         count = still_moving
     return reached, moved
+
+
+@kernel
+def shift_within(
+    links: np.ndarray, oldest: int, first: np.ndarray, last: np.ndarray, lengths: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """Finds the row `steps` after each `first`, given that `last` is `lengths` after it. A row that it misses is -1.
+
+    It looks where the row would lie if the lanes took turns evenly. Any row of its lane there is of the same run.
+    """
+    found, lap = np.empty(len(first), np.int64), oldest - oldest % len(links)
+    for i in range(len(first)):
+        guess = first[i] + steps[i] * ((last[i] - first[i]) // max(1, lengths[i]))
+        start, row = _near(links, lap, first[i]), _near(links, lap, guess)
+        found[i] = guess if row["env_id"] == start["env_id"] and row["step_id"] == start["step_id"] + steps[i] else -1
+    return found
 
 
 @kernel

@@ -1,7 +1,12 @@
-"""Frames in a `frame_log`, compressed without loss by LZ4.
+"""Frames in a `frame_log`, compressed without loss.
 
-A key frame is compressed as it is. Any other frame is first XORed with the key frame of the frame that came before it,
-which leaves mostly zeros. A frame that LZ4 cannot shorten is stored raw, and its size says so.
+Frames that follow one another form a group, whose first is its key frame. A group is of one of two kinds:
+
+    patched   The key frame is raw, which its size says. The others are `patches` of it. They are the quickest to read.
+    LZ4       The key frame is compressed as it is. The others are first XORed with it, which leaves mostly zeros.
+
+A new group is patched if the last frames differed from their key frames in few places, as they do unless the whole
+picture moves. A frame that cannot be shortened is a raw key frame.
 
 Equal frames share a record if they come soon after each other. `recent` finds a candidate by the frame's hash, and the
 bytes are then compared: with their copy in `raw_frames` if that is still there, and otherwise with the decoded record.
@@ -16,6 +21,7 @@ from .frame_log import HEADER, NO_KEY, OPENINGS, Log, header_of, record_length
 from .frames import are_equal, hash_of
 from .jit import inlined, kernel
 from .memory import address_in, borrowed, bytes_at, call_codec, copy_bytes, numbers_in
+from .patches import PATCH_BYTES, apply_patches, count_patches, write_patches
 
 # `number` counts the frames stored, from 1, and is 0 in an empty entry. `serial` is that of the row that brought the
 # frame. `group_bytes` and `group_frames` add up the frame, its key frame, and the frames between the two.
@@ -24,19 +30,29 @@ RECENT_ENTRY = np.dtype(
     + [("size", np.int32), ("group_frames", np.int32)]
 )
 WAYS = 4  # A hash may lie in this many entries of `recent`, which has the shape `[buckets, WAYS]`.
-STORED, PREVIOUS = 0, 1  # In `progress`: the frames stored, and the flat place in `recent` of the last frame seen.
-_MOST_GROUP_FRAMES = 64
+# In `progress`: the frames stored, the flat place in `recent` of the last frame seen, and `_AVERAGED` times the
+# mean size that the patches of about that many last frames had, or would have had.
+STORED, PREVIOUS, PATCH_SIZES = range(3)
+_AVERAGED = 4096
+_MOST_GROUP_FRAMES, _MOST_PATCHED_FRAMES = 64, 256
+_LEAST_SHRINKAGE = 8  # Patches must be this many times as small as their frames, on average.
 _PREFETCHED_BYTES = 512  # About what the record of a small frame takes.
 _MEMO = 64  # A read remembers where it has put this many frames, since neighbouring stacks share most of theirs.
 
 
-@kernel
-def _decode(decompress: int, record: np.ndarray, key_checksum: int, key_frame: np.ndarray, frame: np.ndarray) -> bool:
+@inlined
+def _decode(
+    decompress: int, record: np.ndarray, key_checksum: int, key_frame: np.ndarray, is_patched: bool, frame: np.ndarray
+) -> bool:
     """Decodes a record into `frame`, given its decoded key frame if it has one. It returns False at damage."""
     size = frame_log.verified_size(record, key_checksum)
     if size < 0:
         return False
     payload = record[HEADER : HEADER + size]
+    if is_patched:
+        copy_bytes(frame, key_frame)
+        apply_patches(payload, frame)
+        return True
     if size == len(frame):
         copy_bytes(frame, payload)
     elif call_codec(decompress, payload, frame) != len(frame):
@@ -48,12 +64,12 @@ def _decode(decompress: int, record: np.ndarray, key_checksum: int, key_frame: n
 
 
 @kernel
-def _decode_key(log: Log, decompress: int, key: int, scratch: np.ndarray, frame: np.ndarray) -> int:
-    """Decodes the key frame at this address. It returns its checksum, or -1 at damage."""
+def _decode_key(log: Log, decompress: int, key: int, scratch: np.ndarray, frame: np.ndarray) -> tuple[int, int]:
+    """Decodes the key frame at this address. It returns its checksum, or -1 at damage, and its payload's size."""
     record = frame_log.fetch(log, key, scratch)
-    if len(record) == 0 or header_of(record)[2] != NO_KEY or not _decode(decompress, record, 0, frame, frame):
-        return -1
-    return header_of(record)[1]
+    if len(record) == 0 or header_of(record)[2] != NO_KEY or not _decode(decompress, record, 0, frame, False, frame):
+        return -1, 0
+    return header_of(record)[1], header_of(record)[0]
 
 
 def new_scratch(frame_bytes: int) -> np.ndarray:
@@ -63,30 +79,32 @@ def new_scratch(frame_bytes: int) -> np.ndarray:
 
 @inlined
 def _decoder_in(scratch: np.ndarray, frame_bytes: int) -> tuple[np.ndarray, ...]:
-    """Room for two records and for a key frame, and the address and checksum of the key frame that lies there."""
-    last_key = scratch[3, :HEADER].view(np.int64)
+    """Room for two records and for a key frame, and the address, checksum and stored size of the one there."""
+    last_key = scratch[3, : 2 * HEADER].view(np.int64)
     last_key[0] = NO_KEY
     return scratch[0], scratch[1], scratch[2, :frame_bytes], last_key
 
 
-@kernel
+@inlined
 def _load_key(log: Log, decompress: int, decoder: Any, key: int) -> int:
     """Has the decoder hold this key frame. It returns its checksum, or -1 at damage."""
     _, scratch, key_frame, last_key = decoder
     if last_key[0] != key:
-        last_key[0], last_key[1] = key, _decode_key(log, decompress, key, scratch, key_frame)
+        last_key[0] = key
+        last_key[1], last_key[2] = _decode_key(log, decompress, key, scratch, key_frame)
     return last_key[1]
 
 
-@kernel
+@inlined
 def _read_frame(log: Log, decompress: int, decoder: Any, address: int, frame: np.ndarray) -> bool:
-    scratch, _, key_frame, _ = decoder
+    scratch, _, key_frame, last_key = decoder
     record = frame_log.fetch(log, address, scratch)
     if len(record) == 0:
         return False
     key = header_of(record)[2]
     key_checksum = 0 if key == NO_KEY else _load_key(log, decompress, decoder, key)
-    return key_checksum >= 0 and _decode(decompress, record, key_checksum, key_frame, frame)
+    is_patched = key != NO_KEY and last_key[2] == len(frame)
+    return key_checksum >= 0 and _decode(decompress, record, key_checksum, key_frame, is_patched, frame)
 
 
 @kernel
@@ -108,11 +126,16 @@ def read(
     leaf_count, frames_per_row, frame_bytes = shape
     log, decoder = frame_log.borrowed_log(log), _decoder_in(borrowed(scratch), frame_bytes)
     memo_addresses, memo_targets = np.full(_MEMO, -1, np.int64), np.empty(_MEMO, np.int64)
+    share = -(-frame_bytes // (leaf_count * frames_per_row))  # With each frame, this much of the next row's key loads.
     for row in range(start, stop):
+        next_key = frame_log.key_of(
+            log, numbers_in(numbers, 0, (stop, frames_per_row), np.int64)[min(row + 1, stop - 1), 0]
+        )
         for leaf in range(leaf_count):
             addresses = numbers_in(numbers, leaf, (stop, frames_per_row), np.int64)
             for f in range(frames_per_row):
-                frame_log.prefetch_record(log, addresses[min(row + 1, stop - 1), f], _PREFETCHED_BYTES)
+                frame_log.prefetch_record(log, addresses[min(row + 2, stop - 1), f], _PREFETCHED_BYTES)
+                frame_log.prefetch_record(log, next_key + (leaf * frames_per_row + f) * share, share)
                 address, target = addresses[row, f], address_in(leaves, leaf) + (row * frames_per_row + f) * frame_bytes
                 frame, slot = bytes_at(target, frame_bytes), address // HEADER % _MEMO
                 if address >= 0 and memo_addresses[slot] == address:
@@ -140,28 +163,49 @@ def _is_worth_joining(log: Log, previous: Any) -> bool:
     """Whether the next frame should share this one's key. A new key pays once a frame costs more than their mean."""
     frames = previous["group_frames"]
     is_cheap = frames == 1 or np.int64(previous["size"]) * frames < previous["group_bytes"]
-    is_open = 0 < frames < _MOST_GROUP_FRAMES and is_cheap
+    is_open = 0 < frames < _MOST_PATCHED_FRAMES and is_cheap
     return is_open and frame_log.is_intact(log, previous["address"], previous["openings"])
+
+
+@inlined
+def _patches_are_small(progress: np.ndarray, frame_bytes: int) -> bool:
+    return _LEAST_SHRINKAGE * progress[PATCH_SIZES] <= _AVERAGED * frame_bytes
 
 
 @kernel
 def _append_frame(
-    log: Log, codec: tuple[int, int], decoder: Any, previous: Any, entry: Any, frame: np.ndarray, work: np.ndarray
+    log: Log,
+    codec: tuple[int, int],
+    decoder: Any,
+    previous: Any,
+    entry: Any,
+    frame: np.ndarray,
+    work: np.ndarray,
+    progress: np.ndarray,
 ) -> None:
     """Compresses a frame into the log, and describes its record in `entry`, which may be `previous`."""
     compress, decompress = codec
-    scratch, _, key_frame, _ = decoder
-    key, key_checksum, source = NO_KEY, 0, frame
-    if previous["size"] < len(frame) and _is_worth_joining(log, previous):
-        checksum = _load_key(log, decompress, decoder, previous["key"])
-        if checksum >= 0:
-            key, key_checksum, source = previous["key"], checksum, work
+    scratch, _, key_frame, last_key = decoder
+    payload, key, key_checksum, size = scratch[HEADER : HEADER + len(frame) - 1], previous["key"], -1, -1
+    if _is_worth_joining(log, previous):
+        key_checksum = _load_key(log, decompress, decoder, key)
+    if key_checksum >= 0:
+        patch_size = PATCH_BYTES * count_patches(frame, key_frame)
+        excess = min(patch_size, len(frame) // 2) * _AVERAGED - progress[PATCH_SIZES]
+        progress[PATCH_SIZES] += excess // min(max(1, progress[STORED]), _AVERAGED)
+        is_patched = last_key[2] == len(frame)
+        if is_patched and _patches_are_small(progress, len(frame)):
+            size = write_patches(frame, key_frame, payload[: len(frame) // 3], work)
+        elif not is_patched and previous["group_frames"] < _MOST_GROUP_FRAMES:
             for i in range(len(frame)):
                 work[i] = frame[i] ^ key_frame[i]
+            size = call_codec(compress, work, payload) or -1
 
-    size = call_codec(compress, source, scratch[HEADER : HEADER + len(frame) - 1])
-    if size <= 0:
-        key, key_checksum, size = NO_KEY, 0, copy_bytes(scratch[HEADER:], frame)
+    if size < 0:  # It begins a group.
+        key, key_checksum, size = NO_KEY, 0, call_codec(compress, frame, payload)
+        patched_size = progress[PATCH_SIZES] // _AVERAGED + len(frame) // _MOST_GROUP_FRAMES
+        if size <= 0 or (_patches_are_small(progress, len(frame)) and patched_size <= 2 * size):
+            size = copy_bytes(scratch[HEADER:], frame)
     address = frame_log.append(log, frame_log.seal(scratch, size, key, key_checksum))
     if key == NO_KEY:
         entry["key"], entry["group_bytes"], entry["group_frames"] = address, size, 1
@@ -216,7 +260,7 @@ def store(
         if is_candidate and _is_stored(log, codec[1], decoder, entry, (raw_frames, raw_numbers, work), frame):
             frame_log.count_frame(log, entry["address"], 1)
         elif frame_log.has_room(log, record_length(frame_bytes)):
-            _append_frame(log, codec, decoder, entries[progress[PREVIOUS] % len(entries)], entry, frame, work)
+            _append_frame(log, codec, decoder, entries[progress[PREVIOUS] % len(entries)], entry, frame, work, progress)
             progress[STORED] += 1
             entry["hash"], entry["number"], entry["serial"] = frame_hash, progress[STORED], first_serial + row
             slot = progress[STORED] % len(raw_numbers)

@@ -77,11 +77,6 @@ def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values:
     _copy(table, serials, columns, handles_of(values), True, 0)
 
 
-def pack(table: np.ndarray, columns: np.ndarray, handles: bytes) -> None:
-    """Fills all rows of the table from the columns that have these handles."""
-    _copy(table, np.arange(len(table)), columns, handles, True, 0)
-
-
 def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
     """Reads the table's row `serials[i]` into row i of the values. A large read uses several threads."""
     if len(serials) * table.shape[1] < SHARE:
@@ -240,6 +235,12 @@ def bytes_at(address: int, size: int) -> np.ndarray:
 def borrowed(array: np.ndarray) -> np.ndarray:
     """Returns a view of a contiguous array that the caller keeps alive. Handing it on needs no count of references."""
     return numbers_at(np.int64(array.ctypes.data), array.shape, array.dtype)
+
+
+@inlined
+def flat(array: np.ndarray) -> np.ndarray:
+    """As `borrowed`, with one dimension."""
+    return numbers_at(np.int64(array.ctypes.data), array.size, array.dtype)
 
 
 @inlined

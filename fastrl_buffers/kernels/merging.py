@@ -35,8 +35,7 @@ def merge_steps(
     other arguments are those of the kernels that it calls. Returns the windows that are still growing, and the number
     of merged rows.
     """
-    memory.append(table, counters, columns, steps, count)
-    stop = counters[memory.WRITTEN]
+    stop = memory.append(table, counters, columns, steps, count) + count
     finished, growing = cut_windows(marks, missing, order, growing, first_unassigned, stop, (n, 1, SLIDING))
 
     size = len(finished) * len(gamma)

@@ -80,7 +80,7 @@ SMALL_BYTES = 1 << 18  # Up to this size, an item is copied without letting othe
 _dict, _ordered_dict, _list, _tuple = map(address_constant, (dict, OrderedDict, list, tuple))
 _ndarray, _float, _float64, _int, _bool = map(address_constant, (np.ndarray, float, np.float64, int, bool))
 _none = address_constant(None)
-_length = c_function(ctypes.pythonapi.PyObject_Size, 1)
+length_of = c_function(ctypes.pythonapi.PyObject_Size, 1)
 _dict_entry = c_function(ctypes.pythonapi.PyDict_GetItem, 2)
 _list_entry = c_function(ctypes.pythonapi.PyList_GetItem, 2)
 _tuple_entry = c_function(ctypes.pythonapi.PyTuple_GetItem, 2)
@@ -116,9 +116,9 @@ def _find(wanted: int, item: int) -> int:
     for _ in range(_field(wanted, _DEPTH)):
         key, place, length = _field(subscript, 0), _field(subscript, 1), _field(subscript, 2)
         is_dict = _type_of(item) == _dict() or _type_of(item) == _ordered_dict()
-        if not (is_dict or (_is_sequence(item) and 0 <= place < _length(item))):
+        if not (is_dict or (_is_sequence(item) and 0 <= place < length_of(item))):
             return 0
-        if length >= 0 and _length(item) != length:
+        if length >= 0 and length_of(item) != length:
             return 0
         item = _dict_entry(item, key) if is_dict else entry_of(item, place)
         if item == 0 or item == _none():
@@ -133,7 +133,7 @@ def _field(wanted: int, field: int) -> int:
 
 
 @inlined
-def _row_of(plan: np.ndarray, column: int) -> int:
+def _row_of(plan: np.ndarray, column: int) -> Any:
     return np.int64(plan.ctypes.data) + column * plan.strides[0]
 
 
@@ -239,7 +239,7 @@ def _copy_column(wanted: int, item: int, is_list_of_rows: bool, count: int, targ
         return False
     if not _is_sequence(rows):
         return _rows_in(wanted, rows, 1, _READABLE) == count and _copy_array(wanted, rows, count, target)
-    if _length(rows) != count:
+    if length_of(rows) != count:
         return False
     for i in range(count):
         row = _find(wanted, entry_of(rows, i)) if is_list_of_rows else entry_of(rows, i)
@@ -255,21 +255,27 @@ def copy_values(plan: np.ndarray, item: int, is_list_of_rows: bool, count: int, 
     With `is_list_of_rows`, `item` is a list or a tuple with an item for each row. If it returns False, it has declined
     a value, and may have written the others.
     """
-    if _length(columns) < len(plan):
+    if length_of(columns) < len(plan):
         raise ValueError("each wanted value needs a column")
-    for c in range(len(plan)):
-        wanted, column = _row_of(plan, c), entry_of(columns, c)
-        if _rows_in(wanted, column, 1, _WRITABLE) < start + count or not _has_own_dtype(wanted, column):
-            raise ValueError("a column has no room for the wanted value")
-        if not _copy_column(wanted, item, is_list_of_rows, count, data_of(column) + start * row_bytes(plan, c)):
+    for c in range(len(plan)):  # noqa: SIM110
+        if not copy_value(plan, c, item, is_list_of_rows, count, entry_of(columns, c), start):
             return False
     return True
+
+
+@inlined
+def copy_value(plan: np.ndarray, c: int, item: int, is_list_of_rows: bool, count: int, column: int, start: int) -> bool:
+    """As `copy_values`, for the plan's value number `c` and its column."""
+    wanted = _row_of(plan, c)
+    if _rows_in(wanted, column, 1, _WRITABLE) < start + count or not _has_own_dtype(wanted, column):
+        raise ValueError("a column has no room for the wanted value")
+    return _copy_column(wanted, item, is_list_of_rows, count, data_of(column) + start * row_bytes(plan, c))
 
 
 @kernel_with_gil
 def are_columns(plan: np.ndarray, values: int, count: int) -> bool:
     """Whether a list or a tuple has for each wanted value a plain array of `count` rows, in its very dtype."""
-    if _length(values) != len(plan):
+    if length_of(values) != len(plan):
         return False
     for c in range(len(plan)):
         wanted, value = _row_of(plan, c), entry_of(values, c)
@@ -284,7 +290,7 @@ def count_rows(plan: np.ndarray, item: int, is_list_of_rows: bool) -> int:
     rows = item if is_list_of_rows else _find(_row_of(plan, 0), item)
     if rows == 0:
         return -1
-    return _length(rows) if _is_sequence(rows) else _rows_in(_row_of(plan, 0), rows, 1, _READABLE)
+    return length_of(rows) if _is_sequence(rows) else _rows_in(_row_of(plan, 0), rows, 1, _READABLE)
 
 
 @kernel_with_gil
@@ -301,7 +307,7 @@ def append_values(
     # The handles come first, and then room for the values that must be converted, each at a multiple of 8 bytes.
     scratch = np.empty(2 * len(plan) + 1 + count * table.shape[1] // 8, np.int64)
     handles = scratch[: len(plan) + 1]
-    free = np.int64(scratch.ctypes.data) + 8 * len(handles)
+    free: Any = np.int64(scratch.ctypes.data) + 8 * len(handles)
     handles[-1] = 0
     for c in range(len(plan)):
         wanted = _row_of(plan, c)

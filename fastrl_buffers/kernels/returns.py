@@ -10,6 +10,7 @@ import numpy as np
 
 from .frames import are_equal
 from .jit import inlined, kernel
+from .memory import flat
 from .windows import FIRST, NEXT, SPAN
 
 REWARD = np.dtype([("reward", np.float32)])  # As a record, it may lie at any byte of a packed row.
@@ -45,7 +46,7 @@ def n_step(
         reward, span, discount: Contiguous columns with at least a row for each window.
     """
     signals = len(gamma)
-    flat_reward, flat_discount = reward.reshape(-1), discount.reshape(-1)
+    flat_reward, flat_discount = flat(reward), flat(discount)
     ends = np.empty((2, len(windows)), np.int64)
     for w in range(len(windows)):
         first = row = windows[w, FIRST]
@@ -98,6 +99,22 @@ def n_step_of_runs(
             reward[w * signals + s] = total
             discount[w * signals + s] = 0.0 if terminated[w] and not endless[s] else scale
         first += span[w]
+
+
+@kernel
+def episode_returns(
+    rewards: np.ndarray, rows: np.ndarray, gamma: np.ndarray, return_to_go: np.ndarray, total: np.ndarray
+) -> None:
+    """Writes each step's discounted return, and the plain sum, of the episode at these `rows` of `REWARD` records."""
+    flat_returns, flat_totals, signals = flat(return_to_go), flat(total), len(gamma)
+    for s in range(signals):
+        discounted = plain = 0.0
+        for t in range(len(rows) - 1, -1, -1):
+            discounted = rewards[rows[t], s]["reward"] + (gamma[s] * discounted if gamma[s] else 0.0)
+            plain += rewards[rows[t], s]["reward"]
+            flat_returns[t * signals + s] = discounted
+        for t in range(len(rows)):
+            flat_totals[t * signals + s] = plain
 
 
 @kernel

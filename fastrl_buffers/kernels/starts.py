@@ -1,12 +1,12 @@
 """Eligible starts: the rows of a ring at which a sequence or an episode can be read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .jit import kernel
-from .links import age_of, extend, link_of, walk
-from .memory import OLDEST, WRITTEN
+from .jit import inlined, kernel
+from .links import age_of, extend, link_of, slot_of, walk
+from .memory import OLDEST, WRITTEN, borrowed
 from .sumtree import catch_up, tree_from
 
 
@@ -48,7 +48,7 @@ def link_and_count(
     """
     counted, length, stride, pad = rules[0], rules[1], rules[2], rules[3]
     ends, whole_episodes, history, cross = rules[4], rules[5], rules[6], rules[7]
-    written = counters[WRITTEN]
+    links, heads, written = borrowed(links), borrowed(heads), counters[WRITTEN]
     oldest = max(counters[OLDEST], written - len(links))
     counts, start, stop = tree_from(tree)[3], max(first, oldest), first + count
     if history:  # This comes first, since the new rows' links replace those of the rows that have left.
@@ -64,7 +64,12 @@ def link_and_count(
     catch_up(tree, oldest, written, changed)
 
 
-@kernel
+@inlined
+def _is_on_stride(row: Any, stride: int) -> bool:
+    return stride == 1 or age_of(row) % stride == 0
+
+
+@inlined
 def _window_start(links: np.ndarray, oldest: int, serial: int, length: int) -> int:
     """The first of the `length` steps that end at this row, or -1. Mostly the row before tells it without a walk."""
     row, start = link_of(links, serial), -1
@@ -103,18 +108,18 @@ def _count_sequence_starts(
     """
     changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
     for serial in range(first, stop):
-        counts[serial % len(links)] = pad and age_of(link_of(links, serial)) % stride == 0
+        counts[slot_of(serial, len(links))] = pad and _is_on_stride(link_of(links, serial), stride)
         moves = ends and link_of(links, serial)["ended"]
         start = _window_start(links, oldest, serial, length)
         if start >= 0 and (moves or not pad):
-            count, late = int(age_of(link_of(links, start)) % stride == 0), start
+            count, late = int(_is_on_stride(link_of(links, start), stride)), start
             while moves and late != serial:
                 late = link_of(links, late)["next"]
-                count += age_of(link_of(links, late)) % stride == 0
-                counts[late % len(links)] = 0
+                count += _is_on_stride(link_of(links, late), stride)
+                counts[slot_of(late, len(links))] = 0
                 if late < first:
                     changed.append(late)
-            counts[start % len(links)] = count
+            counts[slot_of(start, len(links))] = count
             if start < first:
                 changed.append(start)
     return np.array(changed, np.int64)
@@ -127,12 +132,12 @@ def _count_starts_with_history(
     """The same, where a start needs `history` steps before it, and `length` from it on. It returns the new rows too."""
     changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
     for serial in range(first, stop):
-        counts[serial % len(links)] = 0
+        counts[slot_of(serial, len(links))] = 0
         changed.append(serial)
         earliest = _window_start(links, oldest, serial, history + length)
         if earliest >= 0:
             start, _ = walk(links, oldest, earliest, history)
-            counts[start % len(links)] = 1
+            counts[slot_of(start, len(links))] = 1
             changed.append(start)
     return np.array(changed, np.int64)
 
@@ -146,7 +151,7 @@ def _drop_starts_without_history(
     for serial in range(oldest_before, oldest):
         start, taken = walk(links, oldest_before, serial, history)
         if taken == history:
-            counts[start % len(links)] = 0
+            counts[slot_of(start, len(links))] = 0
             changed.append(start)
     return np.array(changed, np.int64)
 
@@ -158,11 +163,11 @@ def _count_episode_starts(
     """The same, where a start is the first step of a whole episode of `min_length` steps or more."""
     changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
     for serial in range(first, stop):
-        counts[serial % len(links)] = 0
+        counts[slot_of(serial, len(links))] = 0
         if link_of(links, serial)["ended"]:
             start, taken = walk(links, oldest, serial, -len(links))
             if taken + 1 >= min_length and age_of(link_of(links, start)) == 0:
-                counts[start % len(links)] = 1
+                counts[slot_of(start, len(links))] = 1
                 if start < first:
                     changed.append(start)
     return np.array(changed, np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .jit import inlined, kernel, kernel_with_gil
 from .memory import copy_memory, move_memory, numbers_at
-from .objects import copy_values, data_of, entry_of, row_bytes
+from .objects import copy_value, data_of, entry_of, length_of, row_bytes
 
 DECLINED = -1
 
@@ -22,8 +22,8 @@ def begin_episodes(ids: np.ndarray, waiting: np.ndarray, lanes: np.ndarray) -> N
 
 
 @inlined
-def _address(plan: np.ndarray, columns: int, column: int, row: int) -> int:
-    return data_of(entry_of(columns, column)) + row * row_bytes(plan, column)
+def _address(plan: np.ndarray, columns: int, places: np.ndarray, value: int, row: int) -> int:
+    return data_of(entry_of(columns, places[value])) + row * row_bytes(plan, value)
 
 
 @kernel_with_gil
@@ -31,9 +31,9 @@ def write_step(
     plan: np.ndarray,
     values: int,
     columns: int,
+    places: np.ndarray,
     start: int,
     last_obs: int,
-    obs_leaves: int,
     ids: np.ndarray,
     waiting: np.ndarray,
     lanes: np.ndarray,
@@ -47,29 +47,30 @@ def write_step(
     Args:
         plan, values: As for `objects.copy_values`. The values are the leaves of the observation, those of the next one,
             the two flags, and then any others.
-        columns: One for each value, and then the three ids.
-        last_obs: The list of each lane's last observation, with `obs_leaves` arrays. It is given the next one.
+        places: The column of each value, and then of the three ids.
+        last_obs: The list of the arrays of each lane's last observation. It is given the next one.
     """
-    count, flags = len(lanes), 2 * obs_leaves
-    if not copy_values(plan, values, False, count, columns, start):
-        return DECLINED
+    count, obs_leaves = len(lanes), length_of(last_obs)
+    for value in range(len(plan)):
+        if not copy_value(plan, value, values, False, count, entry_of(columns, places[value]), start):
+            return DECLINED
     for leaf in range(obs_leaves):
         size, last = row_bytes(plan, leaf), data_of(entry_of(last_obs, leaf))
-        following = _address(plan, columns, obs_leaves + leaf, start)
+        following = _address(plan, columns, places, obs_leaves + leaf, start)
         if count == len(waiting):
             copy_memory(last, following, count * size)
         else:
             for place in range(count):
                 copy_memory(last + lanes[place] * size, following + place * size, size)
 
-    terminated = numbers_at(_address(plan, columns, flags, start), count, np.uint8)
-    truncated = numbers_at(_address(plan, columns, flags + 1, start), count, np.uint8)
+    terminated = numbers_at(_address(plan, columns, places, 2 * obs_leaves, start), count, np.uint8)
+    truncated = numbers_at(_address(plan, columns, places, 2 * obs_leaves + 1, start), count, np.uint8)
     rows = 0
     for place in range(count):
         kept[rows] = place
         rows += not waiting[lanes[place]]
     for k in range(3):
-        column = numbers_at(data_of(entry_of(columns, len(plan) + k)) + 8 * start, rows, np.int64)
+        column = numbers_at(data_of(entry_of(columns, places[len(plan) + k])) + 8 * start, rows, np.int64)
         for row in range(rows):
             column[row] = ids[k, lanes[kept[row]]]
     for row in range(rows):
@@ -82,7 +83,7 @@ def write_step(
         while row + run < rows and kept[row + run] == kept[row] + run:
             run += 1
         for c in range(len(plan)):
-            first, size = _address(plan, columns, c, start), row_bytes(plan, c)
+            first, size = _address(plan, columns, places, c, start), row_bytes(plan, c)
             move_memory(first + row * size, first + kept[row] * size, run * size)
         row += run
     return rows

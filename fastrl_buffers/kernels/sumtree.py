@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .jit import inlined, kernel, prefetch
-from .memory import numbers_in
+from .memory import numbers_at, numbers_in
 
 FAN = 16
 LARGEST = 1e280  # Any number of priorities below this have a finite sum.
@@ -67,7 +67,7 @@ def _slot(serial: int, oldest: int, first: int, capacity: int) -> int:
 @inlined
 def _families(sums: np.ndarray) -> np.ndarray:
     """All nodes but the root, as `[parents, FAN]`: a family is the children of one parent."""
-    return sums[:-1].reshape(-1, FAN)
+    return numbers_at(np.int64(sums.ctypes.data), (len(sums) // FAN, FAN), np.float64)
 
 
 @inlined
@@ -124,7 +124,7 @@ def _fill(tree: PlainTree, start: int, stop: int, priority: float, changed: np.n
     _, _, priorities, _, _, capacity = tree
     slots = np.empty(stop - start + len(changed), np.int64)
     for i in range(len(slots)):
-        slots[i] = (start + i if start + i < stop else changed[start + i - stop]) % capacity
+        slots[i] = np.uint64(start + i if start + i < stop else changed[start + i - stop]) % np.uint64(capacity)
         if len(priorities) and start + i < stop:
             priorities[slots[i]] = priority
     _refresh(tree, slots)
@@ -138,18 +138,18 @@ def catch_up(handles: bytes, oldest: int, written: int, changed: np.ndarray) -> 
     earliest_change = numbers_in(handles, _EARLIEST, 1, np.int64)
     for serial in changed:
         earliest_change[0] = min(earliest_change[0], serial)
-    while written - start > _FILL_BATCH:
-        _fill(tree, start, start + _FILL_BATCH, priority, changed[:0])
-        start += _FILL_BATCH
-    _fill(tree, start, written, priority, changed)
+    while True:
+        stop = min(written, start + _FILL_BATCH)
+        _fill(tree, start, stop, priority, changed[: len(changed) if stop == written else 0])
+        if stop == written:
+            break
+        start = stop
     filled[0] = written
 
 
 @kernel
-def assign(handles: bytes, oldest: int, written: int, serials: np.ndarray, new: np.ndarray) -> None:
-    """Puts any new rows into the tree, and sets `new` priorities for those `serials` that are still held."""
-    if numbers_in(handles, _FILLED, 1, np.int64)[0] != written:
-        catch_up(handles, oldest, written, np.empty(0, np.int64))
+def assign(handles: bytes, oldest: int, serials: np.ndarray, new: np.ndarray) -> None:
+    """Sets `new` priorities for those `serials` that are still held. All rows must be in the tree."""
     tree, highest = tree_from(handles), numbers_in(handles, _HIGHEST, 1, np.float64)
     _, _, priorities, _, _, capacity = tree
     slots, count = np.empty(len(serials), np.int64), 0
@@ -220,10 +220,11 @@ def find(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndar
 
     The whole batch descends one level at a time, so that its cache misses overlap.
     """
-    families, nodes, rest = _families(sums), np.zeros(len(fractions), np.int64), np.empty(len(fractions), np.float64)
-    before = np.zeros(4)
+    families, nodes, rest = _families(sums), np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float64)
+    before = np.empty(4, np.float64)
+    before[0] = 0
     for i in range(len(fractions)):
-        rest[i] = fractions[i] * sums[-1]
+        nodes[i], rest[i] = 0, fractions[i] * sums[-1]
     for level in range(len(starts) - 2, -1, -1):
         first, below = starts[level] // FAN, np.int64(sums.ctypes.data) + 8 * starts[level - 1]
         for i in range(len(nodes)):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .jit import kernel
+from .jit import inlined, kernel
 from .lanes import continues, ends, following
 
 # The columns of the int64 arrays that describe windows. `cut_windows` explains them.
@@ -48,16 +48,16 @@ def cut_windows(
     known = len(growing)
     count = known + stop - start
     marks = np.empty(count, log.dtype)
-    states = np.zeros((count, 3), np.int64)
+    states, before = np.empty((count, 3), np.int64), np.empty(count, np.int64)
     most_windows = stop - start
     for i in range(count):
+        states[i, FIRST], states[i, SPAN], before[i] = 0, 0, -1
         if i < known:
             states[i, FIRST], states[i, SPAN] = growing[i, FIRST], growing[i, SPAN]
             most_windows += growing[i, SPAN] // stride + 1
         states[i, NEWEST] = growing[i, NEWEST] if i < known else start + i - known
         marks[i] = log[states[i, NEWEST]]
     after = following(marks)
-    before = np.full(count, -1)
     for i in range(count):
         if after[i] >= 0:
             before[after[i]] = i
@@ -90,7 +90,7 @@ def cut_windows(
     return finished[:done], states[:kept]
 
 
-@kernel
+@inlined
 def _finish(
     order: np.ndarray, first: int, span: int, stride: int, longest_left: int, finished: np.ndarray, done: int
 ) -> tuple[int, int, int]:
@@ -116,6 +116,42 @@ def cut_short(order: np.ndarray, growing: np.ndarray, stride: int) -> np.ndarray
     for i in range(len(growing)):
         _, _, done = _finish(order, growing[i, FIRST], growing[i, SPAN], stride, 0, finished, done)
     return finished[:done]
+
+
+@kernel
+def complete_windows(marks: np.ndarray, order: np.ndarray, windows: np.ndarray, length: int) -> np.ndarray:
+    """Returns those of the windows that have `length` steps, or end with a flag."""
+    complete, count = np.empty((len(windows), 2), np.int64), 0
+    for w in range(len(windows)):
+        last = windows[w, FIRST]
+        for _ in range(windows[w, SPAN] - 1 if windows[w, SPAN] < length else 0):
+            last = order[last, NEXT]
+        complete[count, FIRST], complete[count, SPAN] = windows[w, FIRST], windows[w, SPAN]
+        count += windows[w, SPAN] == length or ends(marks[last])
+    return complete[:count]
+
+
+@kernel
+def last_episode(marks: np.ndarray, order: np.ndarray, rows: np.ndarray) -> tuple[int, int]:
+    """Finds the episodes among a lane's consecutive rows. Returns where the last begins, and how many came before it.
+
+    Unless the last one is whole, it counts among those, and the place is -1.
+    """
+    first = earlier = 0
+    for i in range(1, len(rows)):
+        before, row = rows[i - 1], rows[i]
+        if marks[row]["episode_id"] != marks[before]["episode_id"] or order[row, AGE] <= order[before, AGE]:
+            first, earlier = i, earlier + 1
+    is_whole = ends(marks[rows[-1]]) and order[rows[-1], AGE] == len(rows) - first - 1
+    return (first, earlier) if is_whole else (-1, earlier + 1)
+
+
+@kernel
+def longest_span(growing: np.ndarray) -> int:
+    longest = 0
+    for i in range(len(growing)):
+        longest = max(longest, growing[i, SPAN])
+    return longest
 
 
 @kernel

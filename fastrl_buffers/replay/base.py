@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..core.spec import Spec
 from . import argument_checks
 from .intake import as_batch, one_row
 
+_is_on_host = attrgetter("is_cpu")
 Keys = tuple[Key, ...] | None  # The keys that a user has asked for, or None for all.
 
 
@@ -116,7 +118,7 @@ class BufferBase(HasSettings):
     def _fb_to_batch(self, leaves: dict[Key, Tensor]) -> TensorDictBase:
         """The leaves as a TensorDict on the device of samples, whose batch size is the shape of their `index`."""
         device = self._fb_device
-        if device is not None or not all(leaf.is_cpu for leaf in leaves.values()):
+        if device is not None or not all(map(_is_on_host, leaves.values())):
             leaves = to_device(leaves, device or CPU)
         return to_tensordict(leaves, leaves["index"].shape, device)
 
@@ -174,6 +176,8 @@ def to_device(leaves: dict[Key, Tensor], device: torch.device) -> dict[Key, Tens
     To CUDA they go through pinned copies on a side stream, so that the host does not wait for the work that
     is queued. Only there is `non_blocking` safe: torch keeps a pinned block until its transfer is done.
     """
+    if device == CPU and all(map(_is_on_host, leaves.values())):
+        return leaves
     if device.type != "cuda":
         return {key: send(leaf, device) for key, leaf in leaves.items()}
     main, side = torch.cuda.current_stream(device), _side_stream(device)

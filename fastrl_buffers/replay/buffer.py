@@ -201,7 +201,7 @@ class ReplayBuffer(BufferBase):
 
     def add_rows(self, rows: Rows) -> range:
         """Adds Rows, as stages do. It is quicker than `add`, but calls an `add` of yours, with a TensorDict."""
-        return self._fb_internals.add_rows(rows)
+        return self._fb_internals.add(rows, None, False)
 
     def can_sample(self, batch_size: int | tuple[int, int]) -> bool:
         """Whether `sample(batch_size)` would succeed."""

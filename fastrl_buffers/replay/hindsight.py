@@ -17,6 +17,7 @@ from ..core.settings import Setting, or_none
 from ..core.spec import Spec
 from ..core.steps import FLOAT, require_fields
 from ..core.user_code import call_without_grad
+from ..kernels.links import shift_within
 from ..storage.serials import batches_of
 from ..storage.windows import repad
 from .parts import State
@@ -144,7 +145,13 @@ class Hindsight(Unit):
         to_earliest = -all_the_way if self.strategy == "episode" else (self.length or 1) - 1
         earliest = shift(starts, to_earliest)[0] if to_earliest else starts
         last, steps_to_end = shift(earliest, all_the_way)
-        return last if self.strategy == "final" else shift(earliest, steps.rng.integers(steps_to_end + 1))[0]
+        if self.strategy == "final":
+            return last
+        distances = steps.rng.integers(steps_to_end + 1)
+        goals = shift_within(steps.reader.links, steps.oldest, earliest, last, steps_to_end, distances)
+        if len(missed := (goals < 0).nonzero()[0]):
+            goals[missed] = shift(earliest[missed], distances[missed])[0]
+        return goals
 
     def _refuse_ends_at_goals(self, steps: Steps) -> None:
         """Raises if the rows that are new to it have episodes which were terminated by reaching their goal.

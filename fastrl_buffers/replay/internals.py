@@ -174,7 +174,7 @@ class BufferInternals:
         return self._ring
 
     def add(self, item: Any, error: Any, is_one_row: bool) -> range:
-        """Adds a user's batch, or a tuple of one row. Returns the serial numbers, or none if the add is put off."""
+        """Adds a batch, or a tuple of one row. Returns the serial numbers, or none if the add is put off."""
         lock = self._lock
         with lock.mutex:  # It need not be marked as busy, since no signal handler can run inside one kernel.
             ring = self._ring
@@ -182,14 +182,14 @@ class BufferInternals:
             if is_free and ring and ring.takes_values and (added := ring.append_values(item, is_one_row)):
                 return added
 
-        rows = None if ring is None or lock.busy else ring.layout.take_usual(item, is_one_row)
-        if rows is None:
+        rows = item if type(item) is Rows else ring and not lock.busy and ring.layout.take_usual(item, is_one_row)
+        if type(rows) is not Rows:
             layout = self.layout()
             leaves, count = batch_leaves(as_batch(item[0]) if is_one_row else item, layout)
             if layout is None or lock.busy or not count:
                 return self._add_leaves(leaves, count, error)
             rows = layout.check(leaves, count)
-        return self.add_rows(rows, None if error is None else self._check_errors(error, rows.count))
+        return self._add_rows(rows, None if error is None else self._check_errors(error, rows.count))
 
     def _add_leaves(self, leaves: dict[Key, Any], count: int, error: Any) -> range:
         """Takes the first rows, no rows, or those that may have to be put off."""
@@ -207,8 +207,7 @@ class BufferInternals:
 
         return self.use(add, True) or range(0)
 
-    def add_rows(self, rows: Rows, errors: Errors | None = None) -> range:
-        """As `add`. The usual Rows need no second check."""
+    def _add_rows(self, rows: Rows, errors: Errors | None) -> range:
         if self._ring is None or self._lock.busy or not rows.count:
             return self._add_leaves(*leaves_and_count(rows), errors and errors[0])
 

@@ -349,7 +349,7 @@ def _gives_merged_rows(buffer: ReplayBuffer, through_unit: bool) -> bool:
 def _alike(by_source: dict[int, Sample]) -> Sequence[Sample]:
     """The samples of several buffers, padded to one length. It raises unless their keys, dtypes and shapes agree."""
     sources, samples = list(by_source), joining.pad_to_one_length(list(by_source.values()))
-    fields = [{key: (leaf.dtype, leaf.shape[1:]) for key, leaf in sample.items()} for sample in samples]
+    fields = [{key: (leaf.dtype, (*leaf.shape,)[1:]) for key, leaf in sample.items()} for sample in samples]
     for source, own in zip(sources[1:], fields[1:]):
         if own != fields[0]:
             key = next(key for key in (*fields[0], *own) if fields[0].get(key) != own.get(key))
@@ -360,5 +360,5 @@ def _alike(by_source: dict[int, Sample]) -> Sequence[Sample]:
     return samples
 
 
-def _describe(field: tuple[torch.dtype, torch.Size] | None) -> str:
+def _describe(field: tuple[torch.dtype, tuple[int, ...]] | None) -> str:
     return "missing" if field is None else f"{field[0]} of shape {list(field[1])}"

@@ -25,7 +25,6 @@ from ..kernels.memory import handles_of
 from ..kernels.objects import append_values
 from ..storage.allocators import Allocator, CountingAllocator, SizeCounter
 from ..storage.factory import absorb_any, gains_from_optimize_memory, new_buffer_table, undecoded, users_table
-from ..storage.packed import PackedTable
 from ..storage.pool_choice import Compress, FrameOptions
 from ..storage.serials import Counters, batches_of, slot_views
 from ..storage.table import Encoding, NewTable, Segment, Table
@@ -129,7 +128,7 @@ class Ring:
         self._tells_of_adds = sampler.on_add is not None
         self._tells_of_errors = sampler.on_update_priority is not None
         self._add_is_atomic = self.table.appends_atomically and not (unit or sampler.priority_of or sampler.on_add)
-        is_plain = type(self.table) is PackedTable and not (unit or sampler.on_add)
+        is_plain = self.table.is_only_packed_rows and not (unit or sampler.on_add)
         self.takes_values = is_plain and self.layout.fits_numpy and self.layout.width > 0
         self._cuts_on_device = bool(self.layout.device_or_none and unit and unit.read_on_device) and (
             unit is not None and unit.start_rule.least_rows == 1
@@ -187,17 +186,20 @@ class Ring:
         return self.table.nbytes + self._bytes_beside_rows * (written - oldest) // self.capacity
 
     def append_values(self, item: Any, is_one_row: bool) -> range | None:
-        """Adds a small item of the usual form, if the ring `takes_values`. Otherwise the result is empty, or None."""
-        layout, counters, data = self.layout, self.counters, self.table.packed_rows
+        """Adds an item of a usual form, if the ring `takes_values`. Otherwise the result is empty, or None."""
+        layout, counters = self.layout, self.counters
+        data: Any = self.table.packed_rows
         if counters.dirty:
             return None
-        if type(item) is not TensorDict:
+        if type(item) is Rows:
+            if item.layout is not layout.twin:
+                return None
+            count, handles = item.count, item.handles
+        elif type(item) is TensorDict and (tensors := layout.usual_tensors(item)) is not None:
+            count, handles = item.batch_size[0], handles_of(tensors)
+        else:
             return range(*append_values(layout.plan.table, id(item), is_one_row, data, counters.array, layout.columns))
-        tensors = layout.usual_tensors(item)
-        if tensors is None:
-            return None
-        count = item.batch_size[0]
-        first = memory.append(data, counters.array, layout.columns, handles_of(tensors), count)
+        first = memory.append(data, counters.array, layout.columns, handles, count)
         return range(first, first + count)
 
     def add(self, rows: Rows, errors: Errors | None, only_while_there_is_room: bool = False) -> range:
@@ -362,7 +364,7 @@ class Ring:
     def update(self, serials: np.ndarray, rows: Rows) -> None:
         """Overwrites some keys. Rows that have left and negative numbers are skipped; of duplicates the last wins."""
         places = (serials >= self.serial_range()[0]).nonzero()[0]
-        if type(self.table) is not PackedTable:  # That one writes its rows in order, so the last wins anyway.
+        if not self.table.is_only_packed_rows:  # Such a one writes its rows in order, so the last wins anyway.
             places = places[::-1][np.unique(serials[places[::-1]], return_index=True)[1]]
         if len(places) < len(serials):
             serials, rows = serials[places], rows.take(places)

@@ -229,11 +229,10 @@ class Starts:
 
     def set_priorities(self, serials: np.ndarray, priorities: np.ndarray) -> None:
         """Catches up, and sets the priorities of those of these rows that are still held."""
+        self.catch_up()
         if self.skips_dead_ends:  # A dead end is never given an error, and would keep the highest priority for good.
-            self.catch_up()
             self.find_dead_ends()
-        oldest, written = self._table.counters.serial_range(self._capacity)
-        sumtree.assign(self.tree_arrays.handles, oldest, written, serials, priorities)
+        sumtree.assign(self.tree_arrays.handles, self.oldest, serials, priorities)
 
     def lowest_priority(self) -> float:
         """Returns the lowest priority that can be drawn, or inf if that is not tracked."""

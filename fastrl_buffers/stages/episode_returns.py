@@ -9,8 +9,8 @@ from ..core.devices import send
 from ..core.pipe import State, derived
 from ..core.rows import Rows
 from ..core.spec import Gamma, Spec
-from ..kernels.returns import dense_trace
-from ..kernels.windows import AGE, WITHIN_EPISODES, all_rows
+from ..kernels.returns import episode_returns
+from ..kernels.windows import WITHIN_EPISODES, all_rows, last_episode
 from ..storage.pending_steps import StepLog
 from .discounted import Discounted, gamma_setting
 from .window_stage import Windows
@@ -55,23 +55,20 @@ class Returns(Windows, Discounted):
 
     def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows | None:
         rows = all_rows(order, windows)
-        marks, ages = log.marks[rows], order[rows, AGE]
-        episode_starts = np.flatnonzero((np.diff(marks["episode_id"]) != 0) | (np.diff(ages) <= 0)) + 1
-        first = episode_starts[-1] if len(episode_starts) else 0
-        has_ended = marks[-1]["terminated"] or marks[-1]["truncated"]
-        if not (has_ended and ages[-1] == len(rows) - first - 1):
-            self.dropped += len(episode_starts) + 1
-            return None
-
-        rows = rows[first:]
-        reward = log.rewards[rows]["reward"].astype(np.float64)
-        return_to_go = np.empty_like(reward)
-        dense_trace(reward, np.full(reward.shape, self._fb_discounting(log.layout)[0]), return_to_go)
-        leaves = log.table.read(rows)
-        for key, column in (("return_to_go", return_to_go), ("episode_return", np.full(reward.shape, reward.sum(0)))):
-            leaves[key] = send(column.astype(np.float32).reshape(-1, *log.signals), log.layout.device)
-        self.dropped += len(episode_starts)
-        return self._fb_checked(leaves, rows.shape)
+        first, dropped = last_episode(log.marks, order, rows)
+        episode = None
+        if first >= 0:
+            rows = rows[first:]
+            return_to_go, total = (np.empty((len(rows), *log.signals), np.float32) for _ in range(2))
+            episode_returns(log.rewards, rows, self._fb_discounting(log.layout)[0], return_to_go, total)
+            sums: dict[Any, Any] = {
+                "return_to_go": send(return_to_go, log.layout.device),
+                "episode_return": send(total, log.layout.device),
+            }
+            episode = self._fb_checked(log.table.read(rows) | sums, rows.shape)
+        if dropped:
+            self.dropped += dropped
+        return episode
 
     def get_state(self) -> State:
         return super().get_state() | {"dropped": self.dropped}

@@ -70,9 +70,9 @@ def _plain_rows(window: Any) -> Rows | None:
 
 
 def _merged_in_kernel(windows: Rows, gamma: Gamma, bootstrap_terminal: Flags) -> TensorDictBase | None:
-    merged, roles, places, discounting = _plan_for(windows.layout, gamma, bootstrap_terminal)
-    count, tensors = windows.count, merged.empty((windows.count,))
-    if merge_windows(windows.handles, roles, places, count, *windows.layout.time, *discounting, handles_of(tensors)):
+    merged, roles, places, (gammas, endless) = _plan_for(windows.layout, gamma, bootstrap_terminal)
+    count, (n,), tensors = windows.count, windows.layout.time, merged.empty((windows.count,))
+    if merge_windows(windows.handles, roles, places, count, n, gammas, endless, handles_of(tensors)):
         return as_item(Rows(merged, count, tensors))
     return None
 

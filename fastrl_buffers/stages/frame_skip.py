@@ -1,6 +1,7 @@
 """FrameSkip: lowers the rate of a step stream."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from ..core.pipe import derived
 from ..core.rows import Rows
 from ..core.settings import Setting
 from ..core.spec import REWARDS, Spec, per_signal, require_unsummed, spec_of
-from ..kernels.windows import AGE
+from ..kernels.windows import AGE, complete_windows
 from ..storage.pending_steps import StepLog
+from .discounted import Discounting
 from .window_stage import Windows, check_window, n_step_columns
 
 
@@ -42,13 +44,15 @@ class FrameSkip(Windows):
         return self.k, self.k
 
     def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows | None:
-        undiscounted = per_signal(gamma=1.0, bootstrap_terminal=False, signals=log.signals)
-        ends, n_step = n_step_columns(log, order, windows, undiscounted)
-        last = log.marks[ends[1]]
-        complete = np.flatnonzero((n_step["span"] == self.k) | last["terminated"] | last["truncated"])
-        if not len(complete):
+        windows = complete_windows(log.marks, order, windows, self.k)
+        if not len(windows):
             return None
-        ends = ends.take(complete, 1)
-        computed: dict[Key, np.ndarray] = {key: n_step[key][complete] for key in REWARDS if key in n_step}
-        computed["step_id"] = order[ends[0], AGE] // self.k
-        return self._fb_checked(self._fb_joiner(log).join(log, ends, computed), complete.shape)
+        ends, n_step = n_step_columns(log, order, windows, _undiscounted(log.signals))
+        computed: dict[Key, np.ndarray] = {key: n_step[key] for key in REWARDS if key in n_step}
+        computed["step_id"] = order[:, AGE][ends[0]] // self.k
+        return self._fb_checked(self._fb_joiner(log).join(log, ends, computed), (len(windows),))
+
+
+@cache
+def _undiscounted(signals: tuple[int, ...]) -> Discounting:
+    return per_signal(gamma=1.0, bootstrap_terminal=False, signals=signals)

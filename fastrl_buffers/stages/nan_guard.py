@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,7 @@ from ..core.pipe import State
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting
 from ..core.steps import IDS
-
-_LARGE_BYTES = 1 << 20  # From this size on, torch's sum is quicker than numpy's test.
+from ..kernels.finite import are_finite
 
 
 def _check_on_error(name: str, on_error: str) -> str:
@@ -48,7 +48,11 @@ class NanGuard(LeavesOutRows):
         super().__init__(source)
         self.on_error, self.ignore = on_error, ignore
         self.dropped = 0
-        self._checked: tuple[Layout | None, list[Key], list[Key]] = None, [], []  # A layout, `ignore`, and its keys.
+        self._checked: tuple[Layout | None, list[Key], tuple[Key, ...]] = (
+            None,
+            [],
+            (),
+        )  # A layout, `ignore`, and its keys.
         self._warned: set[Key] = set()
         self._sound_rows: Rows | None = None  # Those that came together with the rows of the last error.
 
@@ -109,15 +113,24 @@ class NanGuard(LeavesOutRows):
             self.dropped = initial_state["dropped"]
 
 
-def _float_keys(layout: Layout, ignore: list[Key]) -> list[Key]:
+def _float_keys(layout: Layout, ignore: list[Key]) -> tuple[Key, ...]:
     ignored = {key for top in ignore for key in keys_under(layout.keys, top)}
-    return [key for key, field in layout.fields.items() if field.dtype.is_floating_point and key not in ignored]
+    return tuple(key for key, field in layout.fields.items() if field.dtype.is_floating_point and key not in ignored)
 
 
-def _non_finite_rows(rows: Rows, keys: list[Key]) -> dict[Key, np.ndarray]:
+@lru_cache(maxsize=64)
+def _float_columns(layout: Layout, keys: tuple[Key, ...]) -> np.ndarray:
+    """Returns these keys as `are_finite` takes them."""
+    fields = map(layout.fields.__getitem__, keys)
+    return np.array(
+        [(layout.positions[key], dtype.itemsize, math.prod(shape)) for key, (dtype, shape) in zip(keys, fields)]
+    )
+
+
+def _non_finite_rows(rows: Rows, keys: tuple[Key, ...]) -> dict[Key, np.ndarray]:
     """Returns a mask of the rows that hold NaN or inf, for each of the keys that has any."""
-    if rows.layout.fits_numpy and rows.count * rows.layout.nbytes < _LARGE_BYTES:
-        is_sound = all(np.count_nonzero(finite := np.isfinite(rows.numpy(key))) == finite.size for key in keys)
+    if rows.layout.fits_numpy:
+        is_sound = not keys or are_finite(rows.handles, _float_columns(rows.layout, keys), rows.count)
     else:
         is_sound = math.isfinite(sum(Tensor.sum(rows[key]) for key in keys))  # One sum means one wait for a GPU.
     if is_sound:

@@ -78,7 +78,7 @@ class StepMerger(Windows, Discounted):
         )
         self.n, self.stride, self.merge = n, stride, merge
         self._fb_set_discounting(gamma, bootstrap_terminal)
-        self._fb_outbox = Outbox()
+        self._fb_outbox, self._fb_slides_by_one = Outbox(), self.stride == 1
 
     @derived
     def spec(self) -> Spec:
@@ -97,8 +97,6 @@ class StepMerger(Windows, Discounted):
 
     def _steps_wanted(self, want: Want) -> Want:
         """Each new step finishes one window at most, apart from the windows that are growing already."""
-        if want.rows == 1:
-            return want
         return Want(max(1, want.rows - (self.n - 1) * len(self._fb_open.growing)), want.until_episode_end)
 
     def _ages_of(self, steps: Rows) -> np.ndarray | None:
@@ -108,50 +106,44 @@ class StepMerger(Windows, Discounted):
         """The usual n-step rows on the host take one kernel call. All others are made the general way."""
         while self._fb_fits_kernel():
             try:
-                steps = self._reader.pull(self.source, self._steps_wanted(want))
+                steps = self._reader.pull(self.source, want if want.rows == 1 else self._steps_wanted(want))
             except StopIteration as end:
                 return self._fb_emit_last(end)
-            if not self._fb_fits_kernel():  # The policy has assigned a setting.
-                self._fb_append(steps)
-            elif self._fb_merge_in_kernel(steps):
+            if self._fb_merge_in_kernel(steps):
                 return self._fb_outbox.take()
         return super().pull(want)
 
     def _fb_fits_kernel(self) -> bool:
-        held = self._fb_open
-        log = held.log
-        if log is None or log.packed_rows is None or held.first_unassigned < log.count:
-            return False
-        return self.merge is first_last and self.stride == 1
+        log = self._fb_open.log
+        is_ready = log is None or (log.is_packed and self._fb_open.first_unassigned == log.count)
+        return is_ready and self._fb_slides_by_one and self.merge is first_last
 
     def _fb_merge_in_kernel(self, steps: Rows) -> int:
         """Appends steps to the log, writes the rows that they finish into the outbox, and returns their count."""
-        held, outbox, n = self._fb_open, self._fb_outbox, self.n
+        held: Any = self._fb_open
         if held.log is None or not held.log.fits(steps):
             held = self._fb_open = held.with_room_for(steps)
-        log = held.log
-        assert log is not None
-        if log.packed_rows is None:  # A load has moved the rows to a device.
+        log: StepLog = held.log
+        outbox, n = self._fb_outbox, self.n
+        if not (
+            log.is_packed and self.merge is first_last
+        ):  # They lie on a device, or the policy has assigned `merge`.
             self._fb_append(steps)
             return 0
         joiner = self._fb_joiner(log)
         stop = log.count + steps.count
         outbox.make_room(joiner.merged, min(stop, stop - held.first_unassigned + (n - 1) * len(held.growing)))
+        gamma, endless = self._fb_discounting(log.layout)
         growing, count = merge_steps(
-            log.packed_rows,
-            log.table.counters.array,
-            log.marks,
-            log.rewards,
-            log.env_rewards,
-            log.final_obs_missing,
-            log.layout.columns,
+            *log.arrays,
             steps.handles,
             held.order,
             held.growing,
             held.first_unassigned,
             steps.count,
             n,
-            *self._fb_discounting(log.layout),
+            gamma,
+            endless,
             joiner.end_columns,
             outbox.free_handles(),
         )

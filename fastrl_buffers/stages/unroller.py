@@ -11,7 +11,7 @@ from ..core.pipe import derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
-from ..kernels.windows import ACROSS_EPISODES, AGE, SPAN, WITHIN_EPISODES, breaks, window_rows
+from ..kernels.windows import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks, longest_span, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows, real_steps
 from .window_stage import Windows, check_window
@@ -59,11 +59,11 @@ class Unroller(Windows):
         """No unroll is finished before the longest has all its steps, unless an episode's end can finish it."""
         if not self.cross_episodes:
             return ONE_STEP
-        return Want(max(1, self.length - int(self._fb_open.growing[:, SPAN].max(initial=0))))
+        return Want(max(1, self.length - longest_span(self._fb_open.growing)))
 
     def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows:
         rows, span = window_rows(order, windows, self.length)
         leaves = read_windows(log.table, rows, real_steps(span, self.length))
         leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
-        leaves["is_first"] = torch.from_numpy(order[rows, AGE] == 0).to(log.layout.device) & leaves["mask"]
+        leaves["is_first"] = torch.from_numpy(order[:, AGE].take(rows) == 0).to(log.layout.device) & leaves["mask"]
         return self._fb_checked(leaves, rows.shape)

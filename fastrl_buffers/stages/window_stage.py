@@ -65,8 +65,9 @@ class OpenWindows:
         if self.log is None:
             return np.empty(0, np.int64)
         windows = np.concatenate([self.finished, self.growing[:, [FIRST, SPAN]]])
-        in_windows = np.unique(all_rows(self.order, windows))
-        return np.append(in_windows, np.arange(self.first_unassigned, self.log.count))
+        is_waiting = np.zeros(self.log.count, np.bool_)
+        is_waiting[all_rows(self.order, windows)] = is_waiting[self.first_unassigned :] = True
+        return is_waiting.nonzero()[0]
 
     def waiting(self) -> tuple[dict[Key, torch.Tensor], np.ndarray]:
         """Returns copies of those rows, and their ages."""

@@ -8,6 +8,7 @@ import contextlib
 import math
 import mmap
 import os
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -132,6 +133,7 @@ def size_text(nbytes: int) -> str:
     return f"{nbytes / 1e9:,.1f} GB ({nbytes:,} bytes)"
 
 
+@cache
 def _memory_limit() -> float:
     """The machine's memory in bytes, or the job's. Windows tells neither, but refuses to overcommit."""
     limits = [math.inf]

@@ -1,5 +1,7 @@
 """Lz4Pool: frames that are compressed without loss. `kernels/lz4_frames.py` says how."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -37,7 +39,7 @@ class Lz4Pool(FrameLog, Pool):
         self._raw_frames = allocator.array(f"{name}-raw", (raw_count, shape.frame_bytes), np.uint8)
         self._raw_numbers = allocator.array(f"{name}-raw-numbers", (raw_count,), np.int64)
         self._scratch = lz4_frames.new_scratch(shape.frame_bytes)
-        self._progress = allocator.array(f"{name}-progress", (2,), np.int64)
+        self._progress = allocator.array(f"{name}-progress", (3,), np.int64)
 
     def store(self, leaves: list[Tensor], filling: Filling) -> list[Tensor]:
         shape, rows = self._shape, leaves[0].shape[0]
@@ -65,8 +67,8 @@ class Lz4Pool(FrameLog, Pool):
 
     def read(self, numbers: list[Tensor]) -> list[Tensor]:
         log, shape, layout = self._current_log(), self._shape, self._leaves[len(numbers)]
-        batch_size = numbers[0].shape[:-1]
-        leaves = layout.empty(tuple(batch_size))
+        batch_size = (*numbers[0].shape,)[:-1]
+        leaves, count = layout.empty(batch_size), math.prod(batch_size)
         sizes = len(leaves), shape.count, shape.frame_bytes
 
         def decode(start: int, stop: int) -> None:
@@ -75,7 +77,7 @@ class Lz4Pool(FrameLog, Pool):
             if row >= 0:
                 raise DamagedFrame(row)
 
-        share(decode, batch_size.numel(), _DECODING_COST * batch_size.numel() * layout.nbytes)
+        share(decode, count, _DECODING_COST * count * layout.nbytes)
         return [shape.join(leaf) for leaf in leaves]
 
     def recount(self, columns: list[Tensor]) -> None:

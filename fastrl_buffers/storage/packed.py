@@ -24,6 +24,8 @@ class PackedTable(Table):
     It needs no `repair`: each change is one call to a kernel, which Ctrl-C cannot stop halfway.
     """
 
+    is_only_packed_rows = True
+
     def __init__(
         self, layout: Layout, capacity: int, counters: Counters | None = None, data: np.ndarray | None = None
     ) -> None:
@@ -66,6 +68,8 @@ _JOURNAL_BYTES = 1 << 18
 
 class JournaledTable(PackedTable):
     """A write goes to a journal first, some rows at a time. `repair` finishes the rows that were under way."""
+
+    is_only_packed_rows = False
 
     def __init__(self, layout: Layout, capacity: int, counters: Counters, allocator: Allocator) -> None:
         super().__init__(layout, capacity, counters, allocator.array("rows", (capacity, layout.width), np.uint8))

@@ -23,7 +23,7 @@ class StepLog:
 
     `marks` (each step's ids and flags), `rewards`, `env_rewards` and `final_obs_missing` are numpy views on the host,
     whatever device the table is on. Their first `count` entries are real. The last three are `[capacity, numbers]`,
-    with no numbers if the steps lack that key. `packed_rows` is the table's bytes, if numpy can hold all the rows.
+    with no numbers if the steps lack that key. If the log `is_packed`, its `arrays` are as `merge_steps` takes them.
     """
 
     def __init__(self, layout: Layout, capacity: int, first: dict[Key, Tensor] | None = None) -> None:
@@ -37,7 +37,7 @@ class StepLog:
             self._host = PackedTable(
                 Layout(MARKS.fields | {key: layout.fields[key] for key in _ON_HOST if key in layout.fields}), capacity
             )
-        self.packed_rows = self._host.data if layout.fits_numpy and self._host is self.table else None
+        self.is_packed = layout.fits_numpy and self._host is self.table
         data, host = self._host.data, self._host.layout
         self.marks = np.ndarray(capacity, lanes.MARK, data, strides=(host.width,))
 
@@ -47,6 +47,8 @@ class StepLog:
 
         self.rewards, self.env_rewards = view("reward", REWARD), view(ENV_REWARD, REWARD)
         self.final_obs_missing = view(FINAL_OBS_MISSING, np.dtype(np.bool_))
+        views = self.marks, self.rewards, self.env_rewards, self.final_obs_missing
+        self.arrays = data, self._host.counters.array, *views, layout.columns
         if first:
             self.append(layout.check(*leaves_and_count(first)))
 

@@ -49,6 +49,7 @@ class Table:
 
     encoding: Encoding = None
     packed_rows: np.ndarray | None = None  # Its bytes, if `kernels.memory` can read rows straight from them.
+    is_only_packed_rows = False  # Whether those are all that it has, and no other process shares them.
     appends_atomically: bool = True  # If not, an append that was stopped must be followed by `repair`.
 
     def __init__(self, layout: Layout, capacity: int, counters: Counters | None = None) -> None:

@@ -199,6 +199,6 @@ def test_a_buffer_with_other_keys_is_refused(tmp_path):
     saved.add({"x": [1]})
     other.add({"x": [1.5]})
     fb.save(saved, tmp_path)
-    with pytest.raises(ValueError, match=r"key 'x' was int64 \[\], and is float64 \[\] here"):
+    with pytest.raises(ValueError, match=r"key 'x' was int64 \[\], and is float32 \[\] here"):
         fb.load(other, tmp_path)
     assert other[:]["x"].tolist() == [1.5]

@@ -170,8 +170,7 @@ def test_the_private_apis_are_used_and_each_is_probed_once(monkeypatch):
     monkeypatch.delattr(private_apis, "_public_matcher")
     monkeypatch.delattr(private_apis, "_public_allocator")
     results()
-    assert memory._array_packer(1)[1] is id
-    assert [probe.cache_info().misses for probe in PROBES] == [1, 1, 1]
+    assert [probe.cache_info().misses for probe in PROBES] == [1, 1]
 
 
 def test_the_probes_accept_honest_stand_ins(replace_in_torch):

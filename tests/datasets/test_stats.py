@@ -13,11 +13,15 @@ from hypothesis.extra.numpy import arrays
 
 import fastrl_buffers as fb
 from fastrl_buffers.datasets.lerobot import stats as lerobot_stats
-from fastrl_buffers.datasets.statistics import NumberStats, stats_of_numbers
+from fastrl_buffers.datasets.statistics import NumberStats, quantiles_of
 from tests.support.datasets import WRITERS, edit_json, samples
 from tests.support.lerobot import EPISODES, G1, as_another_program_writes, edit_table
 
 CAMERA = "observation.images.top"
+
+
+def stats_of_numbers(rows):
+    return NumberStats(1).add(rows) | quantiles_of(rows)
 
 
 def noisy(lengths, **more):
@@ -138,3 +142,11 @@ def test_quantiles_past_the_limit_come_from_a_uniform_sample():
     for part in np.arange(100_000.0).reshape(50, -1):
         numbers.add(part)
     assert abs(numbers.total()["q50"] - 50_000) < 4000
+
+
+@given(st.integers(1, 120), st.integers(0, 9))
+def test_quantiles_are_numpys(count, seed):
+    rows = np.random.default_rng(seed).normal(size=(count, 2, 3)).astype(np.float32)
+    rows[0, 0, 0] = np.nan
+    wanted = np.quantile(rows.astype(np.float64), [0.01, 0.1, 0.5, 0.9, 0.99], 0)
+    np.testing.assert_allclose([*quantiles_of(rows).values()], wanted, rtol=1e-12, atol=1e-12)

@@ -189,7 +189,7 @@ def test_a_mismatch_names_the_key_and_changes_nothing(sampler, change, message):
         ({1: [1]}, "1 cannot be a key"),
         (TensorDict({"x": torch.zeros(2), "task": "text"}, [2]), "'task' must be a tensor"),
         (TensorDict({"x": torch.zeros(2, 3)}, [2, 3]), "one batch dimension"),
-        (TensorDict({"x": torch.zeros(2)}), "one batch dimension"),
+        (TensorDict({"x": torch.zeros(2)}), "pass a single row to add_one"),
         ([1, 2], "TensorDict or a mapping"),
     ],
 )

@@ -165,6 +165,9 @@ def test_an_env_that_ends_at_its_goal_needs_compute_terminated():
     item = goal_rows()
     item["terminated"], item["truncated"] = item["truncated"], item["terminated"]
     item["reward"][-1] = 0
+    sample(item)  # The last step pays more, but does not reach its goal.
+    for key in ("obs", "next_obs"):
+        item[key, "desired_goal"][:] = 3
     with pytest.raises(ValueError, match="give Hindsight compute_terminated"):
         sample(item)
     batch = sample(item, compute_terminated=False)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import fastrl_buffers as fb
 from fastrl_buffers.core import private_apis
-from fastrl_buffers.kernels import frame_log
+from fastrl_buffers.kernels import frame_log, patches
 from fastrl_buffers.storage import allocators
 from tests.support.buffers import add_atari_stacks
 from tests.support.grid import assert_equal
@@ -260,12 +260,58 @@ def test_a_payload_with_a_valid_checksum_is_still_decoded_within_bounds(compress
     use_damaged(buffer, None)
 
 
-def test_a_key_frame_is_a_plain_lz4_block():
-    buffer = fb.ReplayBuffer(1, compress=True)
-    buffer.add({"obs": (frame := moving_dots(0, 1))})
-    memory = pool_of(buffer)._slabs[0]
-    payload = memory[frame_log.HEADER :][: memory[:4].view(np.uint32)[0]]
-    assert lz4.block.decompress(payload.tobytes(), frame.nbytes) == frame.numpy().tobytes()
+def exported_records(frames):
+    """Returns the key frame's number and the payload of each frame's record in a checkpoint's file."""
+    buffer = fb.ReplayBuffer(len(frames), compress=True)
+    buffer.add({"obs": frames})
+    blob, places = pool_of(buffer).export(np.unique(numbers := stored_numbers(buffer)))
+    records = []
+    while len(blob):
+        size, key = int(blob[:4].view(np.uint32)[0]), int(blob[8:16].view(np.int64)[0])
+        records.append((key, blob[16 : 16 + size].tobytes()))
+        blob = blob[16 + -(-size // 16) * 16 :]
+    return records, places[np.searchsorted(np.unique(numbers), numbers)]
+
+
+def stored_numbers(buffer):
+    return buffer._fb_internals._ring.table._packed.read(np.arange(len(buffer)))["obs"].numpy().ravel()
+
+
+def decoded_as_documented(records, number, size):
+    key, payload = records[number]
+    if key >= 0 and len(records[key][1]) == size:
+        frame, count = bytearray(records[key][1]), len(payload) // 6
+        for i, word in enumerate(np.frombuffer(payload, "<u2", offset=4 * count).cumsum().tolist()):
+            start = min(4 * word, size - 4)
+            frame[start : start + 4] = payload[4 * i : 4 * i + 4]
+        return "patched", np.frombuffer(frame, np.uint8)
+    frame = np.frombuffer(payload if len(payload) == size else lz4.block.decompress(payload, size), np.uint8)
+    return ("key", frame) if key < 0 else ("XORed", frame ^ decoded_as_documented(records, key, size)[1])
+
+
+@pytest.mark.parametrize("side", [40, 41, 731])  # The second is no multiple of a word, and the last has long gaps.
+@pytest.mark.parametrize(("scrolls", "kind"), [(False, "patched"), (True, "XORed")])
+def test_records_are_as_the_docs_describe_them(side, scrolls, kind):
+    picture = np.random.default_rng(0).integers(3, size=(side + 12, 1), dtype=np.uint8).repeat(side, 1)
+    picture[:, : side // 2 * (not scrolls)] = np.random.default_rng(1).integers(256, size=(side + 12, 1))
+    picture[:, ::7] += np.random.default_rng(2).integers(9, size=picture[:, ::7].shape, dtype=np.uint8) * (not scrolls)
+    frames = np.stack([picture[t * scrolls :][:side] for t in range(12)])
+    frames[np.arange(12), -1, -1] = 100 + np.arange(12)
+    records, places = exported_records(frames[:, None])
+    kinds, decoded = zip(*(decoded_as_documented(records, place, side * side) for place in places))
+    assert np.array_equal(np.stack(decoded), frames.reshape(12, -1))
+    assert kinds.count(kind) > 4
+    buffer = fb.ReplayBuffer(12, compress=True)
+    buffer.add({"obs": frames[:, None]})
+    assert np.array_equal(buffer[:]["obs"][:, 0], frames)
+
+
+@given(st.binary(max_size=60))
+def test_any_patches_stay_inside_their_frame(payload):
+    memory = np.zeros(300_000, np.uint8)
+    patches.apply_patches(np.frombuffer(bytearray(payload), np.uint8), memory[8:41])
+    assert not memory[:8].any()
+    assert not memory[41:].any()
 
 
 def test_lz4s_public_functions_stand_in_where_its_own_are_not_exported(monkeypatch):

@@ -89,7 +89,7 @@ class Spans:
         else:
             require_rows([*ids.values(), *(array for _, array in flags)], rows)
             self._stops, marked = _flagged_stops(flags, ids, jumps, rows)
-        self._has_final_row = np.isin(self._stops, marked) & has_final_rows
+        self._has_final_row = np.isin(self._stops, marked if has_final_rows else [])
         self._some_lack_final_row = bool(self._has_final_row.any() and not self._has_final_row.all())
 
     def lengths(self) -> dict[int, int]:
@@ -141,8 +141,8 @@ def _flagged_stops(
         others += [_find(array, rows - 1, partial(_changes, name, array)) + 1 for name, array in ids.items()]
         if jumps and Mark.TRUNCATED not in kinds and not {Mark.DONE, Mark.TERMINATED} <= kinds:
             others.append(_find(jumps.widest, rows - 1, jumps.between) + 1)
-    stops = np.unique(np.concatenate([marked, *others]))
-    return stops[stops > 0], marked
+    stops = np.sort(np.concatenate([marked, *others]))
+    return stops[np.diff(stops, prepend=0) > 0], marked
 
 
 def _listed_stops(mark: Mark, array: Array, rows: int) -> np.ndarray:

@@ -165,7 +165,7 @@ class ParquetAppender:
                     raise _no_place_for(name, "the episodes before have no such column")
             table = self._pa.Table.from_arrays([self._conformed(table, field) for field in schema], schema=schema)
         self._pending.append(table)
-        self._pending_bytes += table.nbytes + _COLUMN_OVERHEAD_BYTES * len(columns)
+        self._pending_bytes += table.get_total_buffer_size() + _COLUMN_OVERHEAD_BYTES * len(columns)
         if self._pending_bytes > _ROW_GROUP_BYTES:
             self._flush()
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...core.files import BadFile, read_json, read_json_lines, reading
-from ..statistics import MOMENTS, QUANTILES, NumberStats, PixelStats, Stats, merge_stats, stats_of_numbers
+from ..statistics import MOMENTS, QUANTILES, NumberStats, PixelStats, Stats, merge_stats, quantiles_of
 from .episode_files import EpisodeFiles
 from .info import STATS, Info
 from .metadata import EPISODES_STATS, Metadata
@@ -138,8 +138,7 @@ class RunningStats:
         count, rows = len(rows), rows if rows.ndim > 1 else rows[:, None]
         if self._merged and self._merged["mean"].shape == rows.shape[-1:]:  # LeRobot goes by a matrix's last axis.
             rows = rows.reshape(-1, rows.shape[-1])
-        self._numbers.add(rows)
-        return self._merge(stats_of_numbers(rows), count)
+        return self._merge(self._numbers.add(rows) | quantiles_of(rows), count)
 
     def add_frames(self, frames: Iterable[np.ndarray]) -> Stats:
         """Each is `[H, W, C]`."""

@@ -31,16 +31,16 @@ class SingleEnvs(GymBackend):
 
         schema = self.schema
         self._has_nested_actions = bool(schema.actions.leaves[0].route)
-        self._obs_leaves = len(schema.observations.leaves)
         self._reader = ResultReader(schema.observations.leaves, schema.info_defaults, len(envs))
+        self._usual_step = None if schema.extra_obs else self._as_step(self._reader.columns, [], {}, None)
 
     def reset_all(self, seed: int | None) -> None:
         lanes = np.arange(len(self.envs))
         self.tracker.begin(lanes, self.reset(lanes, seed))
 
     def prepare_step(self) -> Lanes:
-        ended = self.tracker.waiting.nonzero()[0]
-        if len(ended):
+        if b"\x01" in self.tracker.waiting.tobytes():  # This is four times as quick as `any`.
+            ended = self.tracker.waiting.nonzero()[0]
             if self.schema.options.sync_reset and len(ended) < len(self.envs):
                 return (~self.tracker.waiting).nonzero()[0]
             self.tracker.begin(ended, self.reset(ended))
@@ -83,13 +83,23 @@ class SingleEnvs(GymBackend):
         return step
 
     def stack(self, results: list[Any], action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
-        """Turns the envs' results into columns."""
-        columns = self._reader.read(results) or self._stack_any(results)
-        next_obs = columns[: self._obs_leaves]
-        reward, terminated, truncated, *info = columns[self._obs_leaves :]
+        """Turns the envs' results into columns, which are valid until the next call."""
+        columns = self._reader.read(results)
+        if columns is self._reader.columns and lanes is None and self._usual_step is not None:
+            step = self._usual_step
+            step.action, step.extras = action, extras
+            return step
+        step = self._as_step(columns or self._stack_any(results), action, extras, lanes)
         if self.schema.extra_obs:
-            next_obs += self._extra_obs(lanes, infos_of(results), np.logical_or(terminated, truncated))
-        return StepColumns(lanes, action, extras, next_obs, reward, terminated, truncated, info)
+            step.next_obs += self._extra_obs(lanes, infos_of(results), np.logical_or(step.terminated, step.truncated))
+        return step
+
+    def _as_step(
+        self, columns: list[np.ndarray], action: list[np.ndarray], extras: Extras, lanes: Lanes
+    ) -> StepColumns:
+        leaves = len(self.schema.obs_keys)
+        reward, terminated, truncated, *info = columns[leaves:]
+        return StepColumns(lanes, action, extras, columns[:leaves], reward, terminated, truncated, info)
 
     def _stack_any(self, results: list[Any]) -> list[np.ndarray]:
         """Converts results that the kernel has declined, or says what is wrong with them."""

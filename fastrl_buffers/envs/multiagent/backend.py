@@ -14,7 +14,7 @@ from ..backends.base import Backend, check_render_mode, check_step_result
 from ..info import names_in, single_column
 from ..lanes import Lanes
 from ..options import Options
-from ..results import INFO, TERMINATED, TRUNCATED, ResultReader
+from ..results import INFO, OBS, REWARD, TERMINATED, ResultReader
 from ..row_schema import Choices, Extras, RowSchema
 from ..spaces import SpaceCodec, reward_array, stack, stack_frames
 from ..writer import StepColumns
@@ -55,7 +55,12 @@ class PaddedSpaces:
             return leaves[0]
         codecs = [self._actions[agent] for agent in agents]
         return [
-            codec.nest([part[(row, *_corner(leaf.shape))] for leaf, part in zip(codec.leaves, leaves)])
+            codec.nest(
+                [
+                    part[row][_corner(leaf.shape)] if leaf.shape else part[row]
+                    for leaf, part in zip(codec.leaves, leaves)
+                ]
+            )
             for row, codec in enumerate(codecs)
         ]
 
@@ -221,7 +226,7 @@ class ParallelEnvs(Backend):
         if alive != self._is_alive[slots]:
             for agent, (was_alive, result) in enumerate(zip(self._is_alive[slots], results)):
                 if was_alive and not (alive[agent] or result[TERMINATED]):
-                    results[agent] = (*result[:TRUNCATED], True, result[INFO])
+                    results[agent] = result[OBS], result[REWARD], False, True, result[INFO]
         self._results[slots], self._is_alive[slots] = results, alive
 
     def _reset(self, envs: np.ndarray, seed: int | None) -> None:
@@ -284,7 +289,8 @@ class ParallelEnvs(Backend):
             ended = [not self._is_alive[slot] for slot in slots.tolist()]
             agents = (slots % self._num_agents).tolist()
             obs.append(self.padding.action_masks(agents, [result[INFO] for result in results], ended))
-        return _Slots(obs, obs_missing, *columns[leaves : leaves + 3], columns[leaves + 3 :], results)
+        reward, is_terminated, is_truncated, *info = columns[leaves:]
+        return _Slots(obs, obs_missing, reward, is_terminated, is_truncated, info, results)
 
     def _shared_obs(self, envs: np.ndarray) -> list[np.ndarray]:
         """Returns the frames and states that an env's agents share, with a row for each entry of `envs`."""
