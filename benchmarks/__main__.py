@@ -14,6 +14,7 @@ PARTS = (
     "footprint",
     "calls",
     "composed",
+    "wide",
     "pixels",
     "compression",
     "reading",

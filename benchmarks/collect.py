@@ -1,4 +1,4 @@
-"""Collecting steps: worker processes beside gymnasium's, many native envs, and what the timers cost."""
+"""Collecting steps: worker processes beside gymnasium's, and what the timers cost."""
 
 import statistics
 import time
@@ -86,16 +86,6 @@ def check(stepper: fb.AsyncStepper, wanted: torch.Tensor) -> None:
         assert torch.equal(rows["obs"][rows["env_id"] == lane][: len(obs)], obs.to(rows["obs"].dtype))
 
 
-def native(table: Table) -> None:
-    count, action = 4096, np.ones(4096, np.int64)
-    bare = gym.make_vec("CartPole-v1", count)
-    stepper = fb.GymStepper(gym.make_vec("CartPole-v1", count), lambda obs: action, seed=0)
-    bare.reset(seed=0)
-    assert np.array_equal(bare.step(action)[0], next(stepper)["next_obs"])
-    times = race({"us": partial(next, stepper), "bare": partial(bare.step, action)})
-    table.compare("GymStepper on 4,096 native CartPoles", times["us"], "the env alone", times["bare"])
-
-
 def timers() -> None:
     """Measures what timers cost. When off, that is a None test a stage, and an empty scope a policy call or reset."""
     scopes, clock = 1000, fb.Timers()
@@ -149,5 +139,4 @@ def main() -> None:
     beside_gymnasium(table, "sleepy", Sleepy, 1, floor=2.3)
     beside_gymnasium(table, "Pong", pong, 2, floor=0.7)
     beside_gymnasium(table, "HalfCheetah", partial(gym.make, "HalfCheetah-v5"), np.full(6, 0.5, np.float32), floor=0.9)
-    native(Table("Microseconds a call", ("job", "us", "against", "ratio", "floor")))
     timers()

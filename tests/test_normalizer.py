@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from tensordict import TensorDict
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastrl_buffers as fb
 from tests.support.devices import devices
@@ -164,3 +166,28 @@ def test_a_discrete_leaf_that_a_saved_model_has_standardised_stays_so():
     norm = fb.Normalizer(spaces.Discrete(9))
     norm.load_state_dict({"mean": torch.tensor(4.0), "var": torch.tensor(4.0), "count": torch.tensor(10)})
     assert norm(torch.tensor([8])).tolist() == [2]
+
+
+@given(st.integers(0, 99), st.sampled_from([(), (3,), (2, 3)]), st.sampled_from([None, 1.0]))
+def test_a_call_gives_the_same_bits_with_and_without_gradients(seed, shape, clip):
+    torch.manual_seed(seed)
+    norm, obs = fb.Normalizer(shape, clip), 5 * torch.randn(4, 2, *shape)
+    obs.view(-1)[:2] = torch.tensor([torch.nan, torch.inf])
+    for _ in range(2):
+        close(norm(obs), norm(obs.clone().requires_grad_()).detach(), rtol=0, atol=0, equal_nan=True)
+        norm.update(torch.randn(7, *shape))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_whatever_records_or_transforms_a_call_sees_it():
+    norm, (obs, other) = fb.Normalizer((3,)), torch.randn(2, 4, 3)
+    norm.update(3 * torch.randn(9, 3))
+    wanted = norm(other)
+    for recorded in (torch.jit.trace(norm, obs), make_fx(norm)(obs), torch.export.export(norm, (obs,)).module()):
+        close(recorded(other), wanted)
+    close(torch.vmap(norm)(other), wanted)
+    with torch.inference_mode():
+        close(norm(other.clone()), wanted)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(norm(forward_ad.make_dual(obs, torch.ones(4, 3)))).tangent
+    close(tangent[0], (1 / norm.var.sqrt()).float())

@@ -222,7 +222,7 @@ class ShardedBuffer(RemoteBuffer):
         Rows without `env_id` are spread evenly, unless a unit or shared frames need them in order on one shard.
         After a TimeoutError the rows may still go in. A retry with the same rows waits for that, and adds none twice.
         """
-        leaves, count = batch_leaves(steps, self._fb_pool.layout)
+        leaves, count = batch_leaves(steps, self._fb_added_layout())
         if error is not None:
             error = argument_checks.check_errors(error, count).astype(np.float64)
             priorities_for(self.sampler, error)
@@ -256,6 +256,9 @@ class ShardedBuffer(RemoteBuffer):
     def add_rows(self, rows: Rows) -> Tensor:
         """Adds Rows, as stages do."""
         return ShardedBuffer.add(self, rows)
+
+    def _fb_added_layout(self) -> Layout | None:
+        return self._fb_pool.layout
 
     def _fb_has_room_for(self, leaves: Mapping[Any, Any], count: int) -> bool:
         lanes = as_array("env_id", leaves["env_id"]) if "env_id" in leaves else self._made_up_lanes(count)

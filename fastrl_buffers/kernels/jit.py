@@ -80,7 +80,7 @@ class _Kernel(CPUDispatcher):
 
     @torch.compiler.disable
     def _compile_for_args(self, *arguments: Any) -> Any:
-        """The garbage collector rests meanwhile, since its walks over torch's objects would take a tenth longer."""
+        """The garbage collector rests meanwhile, since it would walk all of torch's objects again and again."""
         was_collecting = gc.isenabled()
         with signals_deferred():
             gc.disable()

@@ -159,30 +159,20 @@ def new_word(typing: Any) -> Any:
 
 
 @inlined
-def _move(rows: Any, count: int, offset: int, first: int, step: int, size: int, store: Any) -> None:
+def _move(rows: Any, count: int, offset: int, first: int, size: int, piece: int, store: Any) -> None:
     """Copies `size` bytes for each of `count` rows: into the table if `store`, and otherwise out of it.
 
     `rows` points to the addresses of the table's rows, in which the bytes lie at `offset`. In the column, they lie at
-    the address `first + i * step`.
+    the address `first + i * size`. They go in pieces, of which the last may overlap the one before.
     """
-    if store:
-        for i in range(count):
-            copy_memory(load(rows + 8 * i) + offset, first + i * step, size)
-    else:
-        for i in range(count):
-            copy_memory(first + i * step, load(rows + 8 * i) + offset, size)
-
-
-@inlined
-def _move_both_ends(
-    rows: Any, count: int, offset: int, first: int, size: int, head: int, tail: int, store: Any
-) -> None:
-    """As `_move`, for values of at most `head + tail` bytes. The two pieces have constant sizes, and may overlap."""
     for i in range(count):
         in_table, in_column = load(rows + 8 * i) + offset, first + i * size
         target, source = (in_table, in_column) if store else (in_column, in_table)
-        copy_memory(target, source, head)
-        copy_memory(target + size - tail, source + size - tail, tail)
+        done = 0
+        while done + piece < size:
+            copy_memory(target + done, source + done, piece)
+            done += piece
+        copy_memory(target + size - piece, source + size - piece, piece)
 
 
 @inlined
@@ -329,20 +319,16 @@ def _copy(
                     prefetch(address + line)
                 prefetched += 1
             first = _address(handles, c) + (skip + start) * size
-            if size == 4:  # With a constant size, memcpy compiles to a plain load and store.
+            if size == 4:  # A piece of a constant size is a plain load and store, which beats a call.
                 _move(rows, count, offset, first, 4, 4, store)
             elif size == 1:
                 _move(rows, count, offset, first, 1, 1, store)
             elif size == 8:
                 _move(rows, count, offset, first, 8, 8, store)
-            elif 16 <= size <= 32:  # Two pieces of a constant size also beat a call.
-                _move_both_ends(rows, count, offset, first, size, 16, 16, store)
-            elif 32 < size <= 64:
-                _move_both_ends(rows, count, offset, first, size, 32, 32, store)
-            elif 64 < size <= 96:
-                _move_both_ends(rows, count, offset, first, size, 64, 32, store)
-            elif 96 < size <= 128:
-                _move_both_ends(rows, count, offset, first, size, 96, 32, store)
+            elif 16 <= size < 32:
+                _move(rows, count, offset, first, size, 16, store)
+            elif 32 <= size <= 192:
+                _move(rows, count, offset, first, size, 32, store)
             elif size:
                 _move(rows, count, offset, first, size, size, store)
 

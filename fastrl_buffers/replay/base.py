@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.checks import check_keys
 from ..core.devices import send
+from ..core.layout import Layout
 from ..core.leaves import CPU, Key, as_arrays, to_tensordict, with_batch_size
 from ..core.rows import Rows
 from ..core.settings import HasSettings
@@ -78,7 +79,7 @@ class BufferBase(HasSettings):
 
     def add_one(self, row: Mapping[Any, Any] | None = None, /, *, error: Any = None, **values: Any) -> Any:
         """Adds one row that has no batch dimension, as in `add_one(obs=obs, action=1, reward=0.5)`, or a mapping."""
-        batch = as_batch(one_row(row, values))
+        batch = as_batch(one_row(row, values), self._fb_added_layout())
         return self.add(batch) if error is None else self.add(batch, error)
 
     def accept(self, spec: Spec) -> dict[int, int]:
@@ -90,6 +91,10 @@ class BufferBase(HasSettings):
 
     @property
     def sample_spec(self) -> Spec:
+        raise NotImplementedError
+
+    def _fb_added_layout(self) -> Layout | None:
+        """That of the rows which `add` takes, or None if no row has fixed it yet."""
         raise NotImplementedError
 
     def _fb_sample(self, shape: tuple[int, ...], keys: Keys) -> dict[Key, Tensor]:

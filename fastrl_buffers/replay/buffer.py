@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_bool, check_device, check_float, check_int
+from ..core.layout import Layout
 from ..core.leaves import CPU, Key, to_tensordict, with_batch_size
 from ..core.rows import Rows
 from ..core.settings import KeptSetting
@@ -202,6 +203,9 @@ class ReplayBuffer(BufferBase):
     def add_rows(self, rows: Rows) -> range:
         """Adds Rows, as stages do. It is quicker than `add`, but calls an `add` of yours, with a TensorDict."""
         return self._fb_internals.add(rows, None, False)
+
+    def _fb_added_layout(self) -> Layout | None:
+        return self._fb_internals.layout()
 
     def can_sample(self, batch_size: int | tuple[int, int]) -> bool:
         """Whether `sample(batch_size)` would succeed."""

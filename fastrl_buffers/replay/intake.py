@@ -27,10 +27,12 @@ def one_row(row: Any, values: dict[str, Any]) -> Any:
     return {**row, **values} if values else row
 
 
-def as_batch(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """Returns one row as a batch of one. Its numbers stay numbers, whose dtype the buffer chooses."""
+def as_batch(row: Mapping[Any, Any], layout: Layout | None) -> dict[str, Any]:
+    """Returns one row as a batch of one. Its numbers get the dtypes of the buffer's `layout`, or of a new one."""
     leaves = flatten(row)
-    return nest({key: [leaf] if _is_numbers(leaf) else as_tensor(key, leaf)[None] for key, leaf in leaves.items()})
+    for key, leaf in leaves.items():
+        leaves[key] = _as_column(key, [leaf], layout) if _is_numbers(leaf) else as_tensor(key, leaf)[None]
+    return nest(leaves)
 
 
 def batch_leaves(steps: Any, layout: Layout | None) -> tuple[dict[Key, Any], int]:

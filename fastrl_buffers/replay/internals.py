@@ -185,14 +185,19 @@ class BufferInternals:
         rows = item if type(item) is Rows else ring and not lock.busy and ring.layout.take_usual(item, is_one_row)
         if type(rows) is not Rows:
             layout = self.layout()
-            leaves, count = batch_leaves(as_batch(item[0]) if is_one_row else item, layout)
-            if layout is None or lock.busy or not count:
+            leaves, count = batch_leaves(as_batch(item[0], layout) if is_one_row else item, layout)
+            if lock.busy or not count:
                 return self._add_leaves(leaves, count, error)
+            if layout is None:
+                if error is not None:  # A call that is refused must fix no keys.
+                    self._check_errors(error, count)
+                self.use(lambda ring: self._ring_for(ring, leaves, count))
+                return self.add(item, error, is_one_row)
             rows = layout.check(leaves, count)
         return self._add_rows(rows, None if error is None else self._check_errors(error, rows.count))
 
     def _add_leaves(self, leaves: dict[Key, Any], count: int, error: Any) -> range:
-        """Takes the first rows, no rows, or those that may have to be put off."""
+        """Takes the first Rows, no rows, or those that may have to be put off."""
         errors = None if error is None else self._check_errors(error, count)
         if not count and not any(map(len, leaves.values())):
             return range(0)
@@ -200,12 +205,15 @@ class BufferInternals:
             leaves = {key: as_tensor(key, leaf).clone() for key, leaf in leaves.items()}
 
         def add(ring: Ring | None) -> range:
-            if self.folder is not None:
-                self.folder.require_present()
-            ring = ring or self.create_ring(leaves, count)
+            ring = self._ring_for(ring, leaves, count)
             return ring.add(ring.layout.check(leaves, count), errors, self.freeze_when_full)
 
         return self.use(add, True) or range(0)
+
+    def _ring_for(self, ring: Ring | None, leaves: dict[Key, Any], count: int) -> Ring:
+        if self.folder is not None:
+            self.folder.require_present()
+        return ring or self.create_ring(leaves, count)
 
     def _add_rows(self, rows: Rows, errors: Errors | None) -> range:
         if self._ring is None or self._lock.busy or not rows.count:

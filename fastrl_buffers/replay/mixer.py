@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.checks import check_float, check_keys
 from ..core.devices import send, send_floats
+from ..core.layout import Layout
 from ..core.leaves import CPU, Key, flatten, keys_under
 from ..core.rows import Rows
 from ..core.settings import KeptSetting, or_none
@@ -129,6 +130,9 @@ class Mixer(JoinedBuffer):
     def add_rows(self, rows: Rows) -> range:
         """Adds Rows to the first buffer, as stages do."""
         return self._fb_added(self._buffers[0].add_rows(rows))
+
+    def _fb_added_layout(self) -> Layout | None:
+        return self._buffers[0]._fb_internals.layout()
 
     def _fb_added(self, serials: object) -> range:
         if not isinstance(serials, range):  # A subclass's `add` may return nothing.

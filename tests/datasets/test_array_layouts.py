@@ -1,6 +1,7 @@
 """The same episodes, laid out as each project's own code does, give the same rows through `read_arrays`."""
 
 import ast
+import contextlib
 import re
 from typing import NamedTuple
 
@@ -197,6 +198,34 @@ def test_every_layout_gives_the_episodes_that_were_played(tmp_path_factory, shap
         wanted = list(wanted_rows(episodes, form.keeps))
         assert (source.format, source.rows) == (LAYOUTS[form.layout].title, sum(map(len, wanted))), name
         assert list(map(rows_of, source)) == wanted, name
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=3, max_size=8),
+    st.sampled_from(STORES),
+    st.integers(2, 30),
+    st.integers(0, 8),
+)
+def test_many_episodes_at_a_time_are_the_same_rows(tmp_path_factory, shapes, store, wanted, dropped):
+    folder = tmp_path_factory.mktemp("runs")
+    for name, form in FORMS.items():
+        episodes = [play(number, *shape) for number, shape in enumerate(shapes[: 1 if name == "ALOHA" else None])]
+        source = fb.read_arrays(store(form.lay_out(episodes), folder), layout=form.layout if form.is_named else None)
+        source = source.without(source.episodes[1:][dropped:][:1])
+        singly, pulls = list(source.without([])), []
+        with contextlib.suppress(StopIteration):
+            while True:
+                pulls.append(source.pull(fb.Want(wanted)).to_tensordict())
+        assert all(len(item) <= wanted or item["step_id"][1:].all() for item in pulls), name
+        assert (torch.cat(pulls) == torch.cat(singly)).all(), name
+        assert (fb.fill(source)[:] == torch.cat(singly)).all(), name
+
+
+def test_a_pull_gives_as_many_whole_episodes_as_are_wanted():
+    source = fb.read_arrays({"observations": ROW * 1.0, "actions": ROW * 1.0, "episode_ends": [2, 4, 7, 9, 12]})
+    wants = fb.Want(8), fb.Want(99, until_episode_end=True), fb.Want(1)
+    assert [len(source.pull(want)) for want in wants] == [7, 2, 3]
 
 
 @pytest.mark.parametrize("name", ["OGBench's file", "RLDS", "Diffusion Policy", "imitation", "robomimic", "ManiSkill"])

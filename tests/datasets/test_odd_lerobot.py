@@ -10,7 +10,7 @@ import torch
 
 import fastrl_buffers as fb
 from fastrl_buffers.datasets.lerobot import new_files
-from tests.support.datasets import SAMPLES, assert_same, copy_of, edit_json, samples
+from tests.support.datasets import SAMPLES, assert_same, copy_of, edit_json, samples, tagged
 from tests.support.lerobot import DATA, EPISODES, as_another_program_writes, edit_table, feature, info, moving
 from tests.support.streams import column
 
@@ -246,3 +246,20 @@ def test_notes_that_would_give_a_feature_another_shape_are_refused(tmp_path):
     )
     with pytest.raises(ValueError, match=r"the shape \[3, 32, 48\], but info.json has \[32, 48, 3\]"):
         fb.read_lerobot(root)
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "message"),
+    [("frame_index", lambda old: old + 1, "gives episode 2"), ("timestamp", lambda old: 2 * old, "s apart")],
+)
+def test_the_episodes_before_a_faulty_one_are_read(column, change, message, tmp_path):
+    fb.write_lerobot(tagged(1, 2, 3, 4), tmp_path / "set", fps=10, task="Go.")
+    table = pq.read_table(tmp_path / "set" / DATA)
+    values = table[column].to_numpy().copy()
+    values[6:9] = change(values[6:9])
+    pq.write_table(table.set_column(table.schema.get_field_index(column), column, [values]), tmp_path / "set" / DATA)
+    reader = fb.read_lerobot(tmp_path / "set")
+    assert [len(next(reader)) for _ in range(2)] == [3, 3]
+    with pytest.raises(ValueError, match=message):
+        next(reader)
+    assert len(fb.fill(reader.without([2]))) == 9

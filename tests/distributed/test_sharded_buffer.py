@@ -236,3 +236,13 @@ def test_the_limiter_blocks_whichever_side_is_ahead_and_times_out():
             assert -4 - 2 - 2 <= (len(buffer) - 6) * 2 - (sampled + 2) <= 4 + 2
         waiting.result()
         assert len(pickle.loads(ray.cloudpickle.dumps(buffer))) == 65
+
+
+@pytest.mark.long
+def test_single_rows_and_lists_take_their_columns_dtypes():
+    with fb.ShardedBuffer(10, num_shards=2) as buffer:
+        first = buffer.add_one(obs=torch.ones(2), reward=0.5)
+        later = buffer.add({"obs": [[2.0, 3.0]], "reward": [1]})
+        rows = buffer.read(torch.cat([first, later]))
+        assert (rows["reward"].dtype, rows["reward"].tolist()) == (torch.float32, [0.5, 1])
+        assert rows["obs"].tolist() == [[1, 1], [2, 3]]

@@ -1,6 +1,8 @@
 """Kernels compile whatever state their cache is in, and also inside `torch.compile`."""
 
+import gc
 import importlib.util
+import os
 import resource
 import subprocess
 import sys
@@ -117,3 +119,34 @@ def test_the_functions_that_a_loss_calls_compile_into_one_graph():
         return signals.combine(fb.to_torchrl(batch)["observation"] * signals.discount(batch), normalize=True)
 
     torch.testing.assert_close(torch.compile(loss, fullgraph=True, backend="eager")(batch), loss(batch))
+
+
+USUAL_RUN = """
+import fastrl_buffers as fb
+from numba.core import event
+
+with event.install_recorder("numba:compile") as compilations:
+    buffer = fb.ReplayBuffer(9999, sampler=fb.Prioritized())
+    batch = next(fb.ExperienceReplay(fb.StepMerger(fb.GymStepper("Pendulum-v1", num_envs=2)), buffer, 256, warmup=9000))
+    buffer.update_priority(batch["index"], batch["reward"])
+    next(fb.Minibatcher(fb.AdvantageBuffer(fb.GymStepper("Pendulum-v1"), lambda obs: obs[:, 0], size=64), 8))
+print(sorted({each.data["dispatcher"].py_func.__name__ for _, each in compilations.buffer}))
+"""
+
+
+@pytest.mark.long
+def test_after_the_compile_command_the_usual_graphs_compile_nothing(tmp_path):
+    options = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, "capture_output": True, "text": True}
+    subprocess.run([sys.executable, "-m", "fastrl_buffers.cli", "compile"], check=True, **options)
+    assert subprocess.run([sys.executable, "-c", USUAL_RUN], check=True, **options).stdout == "[]\n"
+
+
+def test_a_compilation_leaves_the_garbage_collector_as_it_was(new_kernel):
+    assert new_kernel(1)(0) == 1
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        assert new_kernel(2)(0) == 2
+        assert not gc.isenabled()
+    finally:
+        gc.enable()

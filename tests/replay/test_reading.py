@@ -161,3 +161,45 @@ def test_a_wrong_index_or_key_is_named_and_changes_nothing(call, error, message)
 def test_a_shift_of_any_distance_stops_at_the_ends():
     index, moved = numbered(unit=fb.NStep(1)).shift([3, 3], [2**63 - 1, -(2**63)])
     assert (index.tolist(), moved.tolist()) == ([5, 2], [2, -1])
+
+
+def long_episodes(seed, count, takes_turns):
+    """Rows of three lanes with rare ends and breaks. Each has its number as `x`, and that of its unbroken `run`."""
+    rng, rows, lanes = np.random.default_rng(seed), [], {lane: [0, 0, lane] for lane in range(3)}
+    for x in range(count):
+        lane = x % 3 if takes_turns else int(rng.integers(3))
+        episode_id, step_id, run = lanes[lane]
+        ends, breaks = rng.random(2) < 0.004
+        rows.append([x, run, lane, episode_id, step_id, ends])
+        following = [episode_id + 1, 0] if ends else [episode_id, step_id + 1 + 2 * breaks]
+        lanes[lane] = [*following, 3 + x if ends or breaks else run]
+    columns = dict(zip(("x", "run", "env_id", "episode_id", "step_id", "truncated"), np.array(rows).T))
+    return columns | {"truncated": columns["truncated"] > 0, "terminated": np.zeros(count, bool)}
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 99), st.booleans(), st.sampled_from([700, 3000]))
+def test_long_shifts_agree_with_a_search_while_rows_come_and_go(seed, takes_turns, capacity):
+    rows, rng = long_episodes(seed, 2400, takes_turns), np.random.default_rng(seed)
+    buffer = fb.ReplayBuffer(capacity, unit=fb.Sequences(2, cross_episodes=True))
+    for start, stop in ((0, 500), (500, 501), (501, 1500), (1500, 1800), (1800, 2400)):
+        buffer.add({key: column[start:stop] for key, column in rows.items()})
+        held = np.array(buffer.indices)
+        index, steps = rng.choice(held, 40), rng.integers(-400, 400, 40)
+        for row, step, *found in zip(index, steps, *buffer.shift(index, steps)):
+            run = held[rows["run"][held] == rows["run"][row]].tolist()
+            place = min(max(run.index(row) + step, 0), len(run) - 1)
+            assert found == [run[place], place - run.index(row)]
+
+
+@pytest.mark.parametrize("takes_turns", [True, False])
+def test_hindsight_draws_evenly_from_the_rest_of_a_long_episode(takes_turns):
+    rows = long_episodes(0, 3000, takes_turns)
+    goals = dict.fromkeys(("achieved_goal", "desired_goal"), rows["x"][:, None])
+    buffer = fb.ReplayBuffer(3000, unit=fb.Hindsight(lambda got, goal, info: 0.0 * got[:, 0], ratio=1), seed=0)
+    buffer.add(rows | {"obs": goals, "next_obs": goals, "reward": np.zeros(3000, np.float32)})
+    batch, shares = buffer.sample(4000), []
+    for row, goal in zip(batch["x"].tolist(), batch["obs", "desired_goal"][:, 0].tolist()):
+        rest = (row + np.flatnonzero(rows["run"][row:] == rows["run"][row])).tolist()
+        shares.append((rest.index(goal) + 0.5) / len(rest))
+    assert np.histogram(shares, 4, (0, 1))[0] == pytest.approx([1000] * 4, abs=110)

@@ -151,6 +151,28 @@ def test_a_wrong_merge_raises_an_error_that_names_it_and_loses_no_rows(wrong):
     assert column(list(merger), "reward") == [3, 4, 4]
 
 
+@given(st.integers(0, 999), st.integers(1, 4), st.sampled_from([(), (2,)]), st.booleans(), st.booleans())
+def test_first_last_gives_the_same_rows_with_and_without_gradients(seed, n, signals, bootstraps, has_dead_ends):
+    torch.manual_seed(seed)
+    mask = (torch.rand(5, n) < 0.6).scatter(1, torch.randint(n, (5, 1)), True)
+    window = TensorDict(
+        obs={"a": torch.randn(5, n, 3).half()},
+        next_obs={"a": torch.randn(5, n, 3).half()},
+        reward=torch.randn(5, n, *signals).where(mask.view(5, n, *[1] * len(signals)), torch.nan),
+        env_reward=torch.randn(5, n),
+        terminated=torch.rand(5, n) < 0.3,
+        final_obs_missing=torch.rand(5, n) < 0.2 * has_dead_ends,
+        is_first=mask,
+        mask=mask,
+        batch_size=[5, n],
+    )
+    options = {"gamma": (0.5, 0.9) if signals else 0.5, "bootstrap_terminal": bootstraps}
+    with_gradients = fb.first_last(window.clone().set("reward", window["reward"].clone().requires_grad_()), **options)
+    assert with_gradients["reward"].requires_grad
+    for _ in range(2):  # The second call knows the layout.
+        torch.testing.assert_close(fb.first_last(window, **options).to_dict(), with_gradients.detach().to_dict())
+
+
 def test_first_last_takes_padding_on_either_side():
     window = to_item(episode([1, 2, 4, 8])).expand(2, 4).clone()
     window["mask"] = torch.tensor([[False, True, True, False], [True] * 4])
