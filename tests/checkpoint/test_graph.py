@@ -1,5 +1,6 @@
 """Whole graphs continue from a checkpoint, a graph that differs is refused, and a failed load changes nothing."""
 
+import pickle
 import shutil
 import tarfile
 import time
@@ -14,7 +15,7 @@ import fastrl_buffers as fb
 from fastrl_buffers.core.graph import graph_of
 from tests.support.envs import Counting
 from tests.support.graphs import GRAPHS, STORED, Learner, mixed, off_policy, on_policy, same, stepper
-from tests.support.pickled import frames
+from tests.support.pickled import frames, sprites
 from tests.support.stages import Double, items
 from tests.support.streams import by_lane, column, to_rows
 
@@ -287,3 +288,13 @@ def test_frames_of_format_1_load_into_a_compressed_buffer(name, compress, tmp_pa
     filled.add(torch.cat(frames()))
     same([loaded[:]], [filled[:]])
     assert loaded.nbytes < (0.1 if compress is True else 0.8) * 50 * 20 * 20 * 3
+
+
+def test_patched_frames_of_format_3_load(tmp_path):
+    """`sprites()` in a `ReplayBuffer(50, compress=True)` was saved and pickled."""
+    with tarfile.open(STORED / "frames_v3.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    loaded = fb.ReplayBuffer(50, compress=True)
+    fb.load(loaded, tmp_path / "patched frames")
+    unpickled = pickle.loads((tmp_path / "patched frames.pickle").read_bytes())
+    same([loaded[:], unpickled[:]], [sprites(), sprites()])

@@ -43,6 +43,13 @@ def frames():
     return list(TensorDict(obs=stacks[:-1], next_obs=stacks[1:], x=torch.arange(60), batch_size=[60]).split(5))
 
 
+def sprites():
+    """Rows whose frames are a dot that moves over a busy background. Their size is no multiple of four."""
+    images = (torch.arange(35 * 37) ** 2 % 251).to(torch.uint8).repeat(41, 1)
+    images[range(41), -1 - 31 * torch.arange(41)] = 255
+    return TensorDict(obs=images[:-1].view(40, 35, 37), next_obs=images[1:].view(40, 35, 37), batch_size=[40])
+
+
 def cartpole():
     return gym.make("CartPole-v1", max_episode_steps=9)
 
