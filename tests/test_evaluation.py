@@ -1,6 +1,8 @@
 """evaluate."""
 
 import random
+import time
+from collections import namedtuple
 from functools import partial
 
 import ale_py
@@ -10,10 +12,11 @@ import numpy as np
 import pettingzoo
 import pytest
 import torch
-from gymnasium.wrappers import ClipReward, NormalizeObservation, RecordEpisodeStatistics, TimeLimit
+from gymnasium.wrappers import ClipReward, NormalizeObservation, RecordEpisodeStatistics, TimeLimit, TransformReward
 from pettingzoo.utils import BaseWrapper
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
 from stable_baselines3.common.monitor import Monitor
+from tensordict.nn import TensorDictModule
 
 import fastrl_buffers as fb
 from tests.support.devices import devices
@@ -132,8 +135,32 @@ class Agent:
         return self.net(obs) + torch.randn(()) + np.random.rand() + random.random()
 
 
+def without_gradients(agent):
+    act = torch.no_grad()(lambda obs: agent.act(obs))
+    return lambda obs: act(obs)
+
+
+def in_a_namedtuple(agent):
+    team = namedtuple("Team", "agent")(agent)
+    return lambda obs: team.agent.act(obs)
+
+
+def named_in_a_comprehension(agent):
+    return eval("lambda obs: sum([agent.act(obs) for _ in range(2)])", {"agent": agent})
+
+
 @pytest.mark.parametrize(
-    "form", [lambda agent: agent.act, lambda agent: lambda obs: agent.act(obs), lambda agent: partial(Agent.act, agent)]
+    "form",
+    [
+        lambda agent: agent.act,
+        lambda agent: lambda obs: agent.act(obs),
+        lambda agent: partial(Agent.act, agent),
+        lambda agent: TensorDictModule(agent.act, ["obs"], ["action"]),
+        lambda agent: TensorDictModule(lambda obs: agent.act(obs), ["obs"], ["action"]),
+        without_gradients,
+        in_a_namedtuple,
+        named_in_a_comprehension,
+    ],
 )
 def test_modules_and_global_generators_are_left_as_they_were(form):
     def draws():
@@ -166,6 +193,61 @@ def test_a_training_run_on_the_same_env_goes_on_behind_a_break(given):
     rows = torch.cat([*before, *stats])
     assert rows["step_id"].tolist() == [0, 1, 2, *range(9), *range(9)]
     assert list(stats.lengths) == [9, 9]
+
+
+@pytest.mark.parametrize("given", ["env", "stepper"])
+def test_a_prefetch_of_the_training_run_waits(given):
+    env = TransformReward(Counting(20), lambda reward: time.sleep(0.001) or 1.0)
+    stepper = fb.GymStepper(env, lambda obs: [0])
+    with stepper.pipe(fb.Prefetch, 8).pipe(fb.Prefetch, 8) as ahead:
+        rows = [next(ahead) for _ in range(3)]
+        assert fb.evaluate(env if given == "env" else stepper, lambda obs: [1], 2)["return"].tolist() == [20, 20]
+        rows = torch.cat(rows + [next(ahead) for _ in range(30)])
+    assert (rows["next_obs"] - rows["obs"] == 1).all()
+    assert not rows["action"].any()
+
+
+@pytest.mark.parametrize("form", ["list", "async-NEXT_STEP", "workers"])
+def test_under_sb3s_episodic_life_it_begins_a_game_of_its_own(form):
+    def make():
+        gym.register_envs(ale_py)
+        return EpisodicLifeEnv(Monitor(gym.make("ALE/SpaceInvaders-v5", obs_type="ram")))
+
+    options = {"seed": 0, "info": {"episode": {"r": float("nan")}}, "policy": lambda obs: [1]}
+    with (
+        fb.AsyncStepper(make, **options) if form == "workers" else fb.GymStepper(FORMS[form]([make]), **options) as run
+    ):
+        assert sum(next(run)["reward"] for _ in range(200)) > 0
+        assert fb.evaluate(run, lambda obs: [0], 1)["return"].item() == 0
+
+
+def test_state_that_it_could_not_put_back_is_refused():
+    env = gym.vector.AsyncVectorEnv([lambda: NormalizeObservation(Counting(9))])
+    with fb.GymStepper(env) as stepper:
+        fb.evaluate(env, episodes=1), fb.evaluate(env, episodes=1), next(stepper)
+        for given in (env, stepper):
+            with pytest.raises(ValueError, match="would change the state of NormalizeObservation"):
+                fb.evaluate(given)
+        assert next(stepper)["step_id"].item() == 1
+
+
+@pytest.mark.parametrize("form", ["list", "sync-NEXT_STEP", "async-NEXT_STEP"])
+def test_every_env_is_checked_for_clipping(form):
+    with pytest.raises(ValueError, match="ClipReward clips"):
+        fb.evaluate(FORMS[form]([Counting, lambda: ClipReward(Counting(), -1, 1)]))
+
+
+def test_subclasses_and_other_changes_of_a_recorded_score_are_known():
+    with pytest.raises(ValueError, match="ClipReward clips"):
+        fb.evaluate(type("Mine", (ClipReward,), {})(Counting(), -1, 1))
+    with pytest.raises(ValueError, match="build that with info="):
+        fb.evaluate(fb.GymStepper(TransformReward(RecordEpisodeStatistics(Counting()), np.sign)))
+
+
+def test_a_steppers_seed_repeats_its_evaluation_until_it_has_trained_on():
+    stepper = fb.GymStepper("CartPole-v1", seed=0)
+    first, again, _, later = fb.evaluate(stepper), fb.evaluate(stepper), next(stepper), fb.evaluate(stepper)
+    assert first["return"].tolist() == again["return"].tolist() != later["return"].tolist()
 
 
 def test_two_steppers_on_one_env_splice_no_false_step():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from .private_apis import set_grad_enabled
 from .settings import HasSettings
 
 _DEEPEST = 3  # As in a lambda that calls a function, which names an agent, which holds a network.
+_FUNCTIONS = (FunctionType, MethodType, partial)
 _MOST_ENTRIES = 64  # Of a list or dict that is searched for modules.
 
 
@@ -93,24 +94,34 @@ def in_eval_mode(function: Callable[..., Any] | None) -> Iterator[None]:
 
 
 def _modules_in(holder: Any, depth: int) -> list[nn.Module]:
-    """Returns the holder if it is a module, and else those that it names or holds, up to `depth` steps away."""
-    if isinstance(holder, nn.Module):
-        return [holder]
-    if not depth or isinstance(holder, type | ModuleType):
-        return []
-    held: list[Any]
+    """Returns the holder if it is a module, and those that it names or holds, up to `depth` steps away."""
+    found = [holder] if isinstance(holder, nn.Module) else []
+    if depth and not isinstance(holder, type | ModuleType):
+        found += [module for each in _held_by(holder) for module in _modules_in(each, depth - 1)]
+    return [*{id(module): module for module in found}.values()]
+
+
+def _held_by(holder: Any) -> list[Any]:
+    if isinstance(holder, nn.Module):  # Such as a TensorDictModule of a lambda. Its own parts follow its mode.
+        values = (value for part in holder.modules() for value in vars(part).values())
+        return [each for value in values if type(value) in _FUNCTIONS for each in _held_by(value)]
     if isinstance(holder, MethodType):
-        held = [holder.__self__, holder.__func__]
-    elif isinstance(holder, partial):
-        held = [holder.func, *holder.args, *holder.keywords.values()]
-    elif isinstance(holder, FunctionType):
-        held = [holder.__globals__.get(name) for name in holder.__code__.co_names]
-        held += holder.__defaults__ or ()
+        return [holder.__self__, holder.__func__]
+    if isinstance(holder, partial):
+        return [holder.func, *holder.args, *holder.keywords.values()]
+    if isinstance(holder, FunctionType):
+        held = [*map(holder.__globals__.get, _names_in(holder.__code__)), *(holder.__defaults__ or ())]
         for cell in holder.__closure__ or ():
             with suppress(ValueError):  # Its variable has no value yet.
                 held.append(cell.cell_contents)
-    elif type(holder) in (list, tuple, dict):
-        held = [*islice(holder.values() if type(holder) is dict else holder, _MOST_ENTRIES)]
-    else:
-        held = [*getattr(holder, "__dict__", {}).values()]
-    return [*{id(module): module for each in held for module in _modules_in(each, depth - 1)}.values()]
+        return held + (_held_by(holder.__wrapped__) if hasattr(holder, "__wrapped__") else [])
+    if isinstance(holder, list | tuple | dict):
+        return [*islice(holder.values() if isinstance(holder, dict) else holder, _MOST_ENTRIES)]
+    slots = [getattr(holder, name, None) for name in getattr(type(holder), "__slots__", ())]
+    return [*getattr(holder, "__dict__", {}).values(), *slots]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """The globals that it may name, also in its comprehensions and lambdas."""
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
+    return [*code.co_names, *inner]

@@ -126,6 +126,8 @@ class _GaeFit:
         if not self._has_target:
             return None
         change = np.diff(self._raw_advantage)
+        if (is_dead_end := dead_ends(self._scan.columns)) is not None:  # Its advantage is 0, also where others shift.
+            change[is_dead_end[1:] | is_dead_end[:-1]] = 0
         rows = np.flatnonzero(np.abs(change) > 100 * self._tolerance[1:])
         factor = np.diff(self._advantage)[rows] / change[rows]
         is_misfit = (factor[1:] <= 0) | (np.abs(np.diff(factor)) > 0.005 * factor[1:])

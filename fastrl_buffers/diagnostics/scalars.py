@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core.checks import check_int
-from ..core.leaves import as_array
+from ..core.leaves import as_array, flatten, key_path
 from ..core.timers import Timers, Tree
 from ..evaluation.scores import Scores
 from ..stages.episode_stats import EpisodeStats
@@ -33,7 +33,7 @@ def scalars(*sources: Source) -> dict[str, Any]:
         elif isinstance(source, Timers):
             numbers.update(_own_seconds("seconds", source.to_dict()))
         elif isinstance(source, Mapping):
-            numbers.update({name: _plain(value) for name, value in source.items()})
+            numbers.update({"/".join(map(str, key_path(key))): _plain(value) for key, value in flatten(source).items()})
         else:
             raise TypeError(
                 f"sources must be EpisodeStats, Timers, evaluate's results or dicts, not {type(source).__name__}"

@@ -40,6 +40,7 @@ from .options import option_setting
 from .policy_runner import Policy, PolicyRunner
 from .resume.env_names import joined
 from .resume.env_saver import EnvSaver
+from .scoring import give_up_games
 from .writer import StepColumns, writer_for
 
 _LOWEST_RATE = 1e-3
@@ -123,7 +124,6 @@ class Stepper(Pipe):
         self._fb_runner = PolicyRunner(policy, self.__rng)
         self.__seed = self.seed  # A DataLoader's worker replaces it.
         self.__failures = 0  # See `_fb_reseed`.
-        self.__evaluations = 0
 
     def _fb_use(self, backend: Backend, saver: EnvSaver) -> None:
         """Makes it step this backend's envs, and save them in that way."""
@@ -260,6 +260,8 @@ class Stepper(Pipe):
         _USERS.update(dict.fromkeys(map(id, self._fb_saver.base_envs), self))
         backend = self._fb_backend
         backend.tracker.break_off_all(episode_ids)
+        if self._fb_saver.scoring.spans_lives:
+            give_up_games(self._fb_saver.envs)
         successor = backend.reset_all(self._fb_saver.before_reset(backend, seed, self.__fresh_seed))
         if successor is not None:
             self.__bind(successor)
@@ -279,11 +281,15 @@ class Stepper(Pipe):
         run, others, consumer = self.__run, self._fb_other_users(), self._fb_tally.consumer
         random_actions = self.__rng.bit_generator.state
         lasting = self._fb_saver.lasting_state() if self.steps or others else None
-        self.__evaluations += 1
+        if (state := self._fb_saver.out_of_reach) and any(user.steps for user in (self, *others.values())):
+            raise ValueError(
+                f"a run is training on these envs, and evaluate would change the state of {', '.join(state)} in their "
+                "worker processes; give it envs of its own, or train on a SyncVectorEnv or with an AsyncStepper"
+            )
         try:
             self.reset()
             if self.__seed is not None:
-                seeds = seeded_generator(self.__seed, Stream.EVALUATION_ENVS, self.first_env_id, self.__evaluations)
+                seeds = seeded_generator(self.__seed, Stream.EVALUATION_ENVS, self.first_env_id, self.steps + 1)
                 self.__next_seed = int(seeds.integers(2**30))
             yield
         finally:

@@ -21,6 +21,7 @@ from ..envs.multiagent.stepper import TurnLanes
 from ..envs.scoring import scoring_of
 from ..envs.stepper import Stepper
 from ..stages.episode_stats import EpisodeStats
+from ..stages.prefetch import not_read_ahead
 from .scores import Scorer, not_the_score
 from .video import Camera, check_video_path, filming
 
@@ -59,11 +60,12 @@ def evaluate(
             if options:
                 raise TypeError(f"env is a stepper already, so give it {list(options)} when you build it")
             stepper = env
-            if policy is not None:
-                cleanup.callback(setattr, stepper, "policy", stepper.policy)
-                stepper.policy = policy
         else:
             stepper = _build_stepper(env, policy, options, path is not None, cleanup)
+        cleanup.enter_context(not_read_ahead([stepper, *stepper._fb_other_users().values()]))
+        if stepper is env and policy is not None:
+            cleanup.callback(setattr, stepper, "policy", stepper.policy)
+            stepper.policy = policy
         scorer = Scorer(stepper, episodes)
         camera = None if path is None else cleanup.enter_context(filming(stepper, path))
         cleanup.enter_context(stepper._fb_lent_for_evaluation())
@@ -80,7 +82,7 @@ def _build_stepper(env: Any, policy: Any, options: dict[str, Any], renders: bool
     made = cleanup.enter_context(ExitStack())
     envs = make_envs(list_entries(env, options.get("num_envs")), made, renders, as_known_env)
     info = options.get("info") or {}
-    if envs and scoring_of(envs[0]).is_recorded and isinstance(info, Mapping):
+    if scoring_of(envs).is_recorded and isinstance(info, Mapping):
         options["info"] = {**info, "episode": {**info.get("episode", {}), "r": math.nan}}
     options.setdefault("first_env_id", 0)  # All ranks of a group play the same episodes.
     stepper = GymStepper(envs, policy, **options)

@@ -30,6 +30,8 @@ def one_row(row: Any, values: dict[str, Any]) -> Any:
 def as_batch(row: Mapping[Any, Any], layout: Layout | None) -> dict[str, Any]:
     """Returns one row as a batch of one. Its numbers get the dtypes of the buffer's `layout`, or of a new one."""
     leaves = flatten(row)
+    while tuples := [key for key, leaf in leaves.items() if _is_of_a_tuple_space(key, leaf, layout)]:
+        leaves = flatten(leaves | {key: {str(i): part for i, part in enumerate(leaves[key])} for key in tuples})
     for key, leaf in leaves.items():
         leaves[key] = _as_column(key, [leaf], layout) if _is_numbers(leaf) else as_tensor(key, leaf)[None]
     return nest(leaves)
@@ -53,6 +55,13 @@ def batch_leaves(steps: Any, layout: Layout | None) -> tuple[dict[Key, Any], int
     if layout and all(getattr(leaves.get(key), "shape", None) == shape for key, (_, shape) in layout.fields.items()):
         raise _one_row_error("each key has the shape of one", "or give every key a first dimension")
     return leaves_and_count(leaves)
+
+
+def _is_of_a_tuple_space(key: Key, value: Any, layout: Layout | None) -> bool:
+    """Such a value nests as a stepper's does. In a new buffer, a tuple of mere numbers is taken for a vector."""
+    if not isinstance(value, tuple) or not value:
+        return False
+    return not _is_numbers(value) or not all(map(np.isscalar, value)) if layout is None else key not in layout.fields
 
 
 def _one_row_error(cause: str, other_remedy: str) -> ValueError:

@@ -35,7 +35,7 @@ from .linked_rows import LinkedRows, state_without_links
 from .row_reader import ADDED_TO_ROWS, RowReader, Steps
 from .samplers import Sampler, kept_by, prioritized_in
 from .starts import Starts
-from .units import MOST_STEPS, Unit, checked_entries
+from .units import MOST_STEPS, Unit, checked_entries, dimensions_under
 
 _BLOCKS = 4096  # Updates are counted for this many parts of the ring, so that a save can skip the unchanged ones.
 _MOST_READERS = 64
@@ -276,7 +276,10 @@ class Ring:
         for top in keys:
             if key_path(top)[0] not in added and not keys_under(offered, top):
                 raise UnknownKey(top, offered)
-        return [key for top in keys for key in keys_under(offered, top)]
+        chosen = [key for top in keys for key in keys_under(offered, top)]
+        if dimensions_under(unit) > 1 and FINAL_OBS_MISSING in offered and reads_next(chosen):
+            chosen.append(FINAL_OBS_MISSING)  # Only it tells a loss which steps must not bootstrap.
+        return chosen
 
     def read_entries(
         self, reader: RowReader, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator, spec: Spec

@@ -3,8 +3,8 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Self
@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDictBase
 
 from ..core.checks import check_int
+from ..core.graph import graph_of
 from ..core.iterable_source import ForeignSource
 from ..core.leaves import copied, flatten
 from ..core.pipe import Pipe, State
@@ -60,6 +61,7 @@ class ThreadSettings(NamedTuple):
 
 
 _EXIT_WAIT_SECONDS = 2.0  # The longest that an exit or a garbage collection waits for the thread.
+_STARTED: weakref.WeakValueDictionary[int, "Prefetch"] = weakref.WeakValueDictionary()  # By their `id`.
 
 
 class _PrefetchThread(threading.Thread):
@@ -69,6 +71,18 @@ class _PrefetchThread(threading.Thread):
 def is_reading_ahead() -> bool:
     """Whether this thread takes items ahead of the user's loop, for a Prefetch or for one of torchdata's nodes."""
     return type(threading.current_thread()) is _PrefetchThread or in_torchdata_thread()
+
+
+@contextmanager
+def not_read_ahead(sources: list[Any]) -> Iterator[None]:
+    """Pauses every Prefetch behind these sources. The most downstream goes first, as it may be waiting for others."""
+    wanted = set(map(id, sources))
+    graphs = [] if is_reading_ahead() else [graph_of(prefetch) for prefetch in list(_STARTED.values())]
+    with ExitStack() as stack:
+        for graph in sorted(graphs, key=len, reverse=True):
+            if wanted & set(map(id, graph)):
+                stack.enter_context(graph[0].paused())
+        yield
 
 
 def _taker(source: Pipe) -> Callable[[], Any]:
@@ -171,6 +185,7 @@ class Prefetch(Pipe):
                 self._fb_stop_thread()
                 self._puller = puller = _Puller(_taker(self.source), ready, self.depth)
                 self._finalizer = weakref.finalize(self, puller.stop, timeout=_EXIT_WAIT_SECONDS)
+                _STARTED[id(self)] = self
                 puller.thread.start()
         item = ready.popleft()
         if isinstance(item, BaseException):

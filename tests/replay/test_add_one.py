@@ -194,3 +194,13 @@ def test_small_and_large_batches_wrap_around_the_ring(counts):
         assert list(added) == numbers.tolist()
         total += count
     assert buffer[:]["n"].tolist() == buffer[:]["wide"][:, -1].tolist() == list(range(total))[-5:]
+
+
+def test_add_one_nests_a_tuple_as_a_stepper_does():
+    buffer = fb.ReplayBuffer(9)
+    buffer.add(next(fb.GymStepper("Blackjack-v1")).select("obs"))
+    buffer.add_one(obs=(12, 3, 0))
+    assert [buffer[1:]["obs", part].item() for part in "012"] == [12, 3, 0]
+    new = fb.ReplayBuffer(9)
+    new.add_one(obs=(np.zeros(2), (np.ones(3), 5)), point=(1.0, 2.0))
+    assert set(new[:].keys(True, True)) == {("obs", "0"), ("obs", "1", "0"), ("obs", "1", "1"), "point"}

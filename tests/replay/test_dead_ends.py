@@ -2,6 +2,7 @@
 
 import pickle
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -171,3 +172,19 @@ def test_they_do_not_crowd_out_other_rows_by_keeping_the_first_priority(device):
     buffer.add(to_item(rows))
     buffer.update_priority(torch.arange(8).to(device), torch.tensor([1e-9] + [0.0] * 7).to(device))
     assert set(buffer.sample(64)["index"].tolist()) == {0}
+
+
+def test_sequences_of_some_keys_keep_the_mark_of_a_missing_final_observation():
+    buffer = fb.ReplayBuffer(9, unit=fb.Sequences(2))
+    for step in range(2):
+        flags = {"terminated": False, "truncated": step == 1, "final_obs_missing": step == 1}
+        buffer.add_one(obs=step, next_obs=1, reward=0, **flags)
+    assert buffer.sample(1, keys=["obs", "next_obs"])["final_obs_missing"].tolist() == [[False, True]]
+    assert "final_obs_missing" not in buffer.sample(1, keys=["obs"])
+
+
+def test_audit_finds_no_fault_in_standardised_advantages_beside_such_rows():
+    rows = torch.cat(list(fb.GymStepper(gym.make("Pendulum-v1", max_episode_steps=5), seed=0, max_steps=600)))
+    rows["final_obs_missing"] = rows["truncated"].clone()
+    rollout = next(fb.AdvantageBuffer([rows], lambda obs: obs.sum(1), size=600, normalize=True))
+    assert not fb.audit(rollout).findings

@@ -95,3 +95,7 @@ def test_progress_does_not_wait_for_a_device():
     with no_waiting(DEVICE):
         steps._next_drawing = 0
         next(steps)
+
+
+def test_scalars_flattens_nested_dicts():
+    assert fb.scalars({"loss": {"q": torch.tensor(0.5)}, "step": 3}) == {"loss/q": 0.5, "step": 3}

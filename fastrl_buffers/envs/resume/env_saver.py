@@ -13,7 +13,7 @@ from ..backends.base import Backend
 from ..backends.kinds import is_envpool, is_pool
 from ..lanes import Lanes
 from ..policy_runner import PolicyRunner
-from ..scoring import Scoring, scoring_of
+from ..scoring import scoring_of
 from .env_names import EnvNames, names_of
 from .env_state import EnvState, bases_of, state_in_workers
 
@@ -53,7 +53,7 @@ class EnvSaver:
         self.env_names = names_of(envs)
         self.envs = envs  # Those in this process.
         self.base_envs = [base for env in envs for base in bases_of(env)]
-        self.scoring = scoring_of(envs[0]) if envs else Scoring()
+        self.scoring = scoring_of(envs)
         self._env_states = [EnvState(env) for env in envs]
         self._started = False  # Whether the envs have had their first reset.
         self.out_of_reach: list[str] = []  # What has state in other processes, which cannot be saved.

@@ -17,6 +17,7 @@ from ..options import Options
 from ..resume.env_names import EnvNames
 from ..resume.env_state import NormaliserReport
 from ..row_schema import Extras, RowSchema, Spaces
+from ..scoring import Scoring, combined
 from ..spaces import reward_array
 from ..writer import StepColumns
 from .pool import Worker, WorkerPool
@@ -54,6 +55,7 @@ class WorkerEnvs(Backend):
         self._spaces: dict[int, list[Spaces]] = {}
         self._reports: dict[int, list[NormaliserReport]] = {}
         self._names: dict[int, list[EnvNames]] = {}
+        self.scoring = Scoring()
 
         self._replaces_workers = False  # Without the spaces, there is nothing to restart.
         self.wait(len(pool.workers))
@@ -153,7 +155,8 @@ class WorkerEnvs(Backend):
                 elif name == "reset":
                     self.tracker.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
                 elif name == "spaces":
-                    spaces, reports, self._names[worker.number], self.scoring = result
+                    spaces, reports, self._names[worker.number], scoring = result
+                    self.scoring = combined([self.scoring, scoring])
                     self._spaces[worker.number] = spaces.fn
                     self._reports[worker.number] = reports
 

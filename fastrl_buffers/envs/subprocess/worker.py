@@ -42,7 +42,7 @@ from ..make import make_envs
 from ..options import Options
 from ..resume.env_names import names_of
 from ..resume.env_state import Normalisers
-from ..scoring import scoring_of
+from ..scoring import give_up_games, scoring_of
 
 # The arrays that a stepper shares with its workers. Their memory has no name, so it ends with the last process.
 
@@ -118,7 +118,7 @@ def serve(
             normalisers = [Normalisers(env) for env in envs.envs]
             spaces = _by_value([spaces_of(env) for env in envs.envs])
             reports = [env_normalisers.report() for env_normalisers in normalisers]
-            answer = pickle.dumps(("spaces", (spaces, reports, names_of(envs.envs), scoring_of(envs.envs[0])), None))
+            answer = pickle.dumps(("spaces", (spaces, reports, names_of(envs.envs), scoring_of(envs.envs)), None))
         except Exception as error:
             connection.send_bytes(_error_answer(error))
             return
@@ -163,6 +163,7 @@ def _reset(
 ) -> list[np.ndarray]:
     for env_normalisers, row in zip(normalisers, shared.statistics[FOR_RESET]):
         env_normalisers.read(row)
+    give_up_games(envs.envs)
     return envs.reset(np.arange(len(envs.envs)), seed, options)
 
 
