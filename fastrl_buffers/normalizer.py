@@ -138,7 +138,10 @@ class Normalizer(nn.Module):
         if type(obs) is not Tensor or is_recorded(obs):
             return None
         buffers: Any = self._buffers  # As attributes, they would take longer than the kernel.
-        mean, var, count = buffers["mean"], buffers["var"], buffers["count"]
+        try:
+            mean, var, count = buffers["mean"], buffers["var"], buffers["count"]
+        except KeyError:  # A user has made one of them a Parameter.
+            return None
         matches, rows, size = _matcher_for(obs.shape, mean.shape)
         if not (matches and matches(obs, mean, var, count)):
             return None

@@ -174,7 +174,7 @@ class Pipe(GraphNode, HasSettings):
         def counted(self: Pipe, want: Want = ONE_STEP) -> Rows:
             if type(self).pull is not counted:  # A subclass has called this through `super()`.
                 return pull(self, want)
-            if type(want) is not Want:
+            if not isinstance(want, Want):
                 raise TypeError(f"pull takes a Want, such as fb.Want(rows=4), not {want!r}")
             if listeners and get_ident() in listeners:
                 return take_and_tell(counted, self, want)

@@ -48,6 +48,10 @@ class Want(NamedTuple):
     until_episode_end: bool = False
 
 
+class WantEpisodes(Want):
+    """Lets a reader join episodes. Only its direct caller may ask so, since a user's stage expects one an item."""
+
+
 ONE_STEP = Want()
 
 
@@ -235,7 +239,9 @@ class Rows:
         """The columns as a kernel takes them, which are valid while these Rows live. They must be on the CPU."""
         handles = self._handles
         if handles is None:
-            handles = self._handles = handles_of(self.values)
+            handles = handles_of(values := self.values)
+            if values and type(values[0]) is ndarray:  # A tensor's memory may move, as in `share_memory_`.
+                self._handles = handles
         return handles
 
     @property

@@ -328,9 +328,10 @@ class StepReader:
         self._layout_with_ids = marks_first(layout)
         self._added_ids = Layout(dict.fromkeys(self.missing_ids, INT))
         self._given_marks = Layout({key: field for key, field in MARKS.fields.items() if key in layout.fields})
-        self._obs_pairs = [  # Only a stream without any ids is checked for jumps.
+        checked_for_jumps = keys_under(layout.keys, "obs") if self.missing_ids == IDS else []
+        self._obs_pairs = [
             (key, next_key(key))
-            for key in keys_under(layout.keys, "obs") * (self.missing_ids == IDS)
+            for key in checked_for_jumps
             if next_key(key) in layout.fields and layout.fields[next_key(key)].shape == layout.fields[key].shape
         ]
         return layout if self.missing_ids else self._layout_with_ids

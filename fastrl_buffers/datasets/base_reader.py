@@ -19,7 +19,7 @@ from ..core.files import BadFile, PathLike, as_path, reading
 from ..core.layout import Layout
 from ..core.leaves import Key, as_array, as_tensor, flatten, key_path, keys_under, to_tensordict
 from ..core.pipe import Pipe, State, derived
-from ..core.rows import ONE_STEP, Rows, Want
+from ..core.rows import ONE_STEP, Rows, Want, WantEpisodes
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting, is_ours
 from ..core.spec import Spec
@@ -324,7 +324,7 @@ class Dataset(Pipe):
 
     def _episodes_that_fit(self, first: int, want: Want) -> int:
         """Returns how many of `episodes` it reads at once from this index on, which is at least 1."""
-        if not self._reads_runs or want.until_episode_end or self._share.step > 1:
+        if not self._reads_runs or type(want) is not WantEpisodes or self._share.step > 1:
             return 1
         numbers = self.episodes[first : first + want.rows // self._fb_lengths[self.episodes[first]]]
         if len(numbers) < 2:

@@ -10,7 +10,8 @@ from ..core.checks import check_bool
 from ..core.graph import graph_of, inputs_of
 from ..core.layout import Layout, leaves_and_count
 from ..core.pipe import Pipe
-from ..core.rows import ONE_STEP, Rows, Want
+from ..core.rows import ONE_STEP, Rows, Want, WantEpisodes
+from ..core.settings import is_ours
 from ..replay.protocol import AnyBuffer
 from ..stages.batches import Batches
 from ..stages.epochs import Epochs
@@ -150,7 +151,8 @@ def _batches_of_rows(pipe: Pipe) -> Iterator[Rows]:
         except StopIteration:
             return
         if want is ONE_STEP and not steps_envs:
-            want = Want(1 + BATCH_BYTES // max(1, rows.layout.nbytes))
+            is_alone = is_ours(type(pipe)) and not inputs_of(pipe)
+            want = (WantEpisodes if is_alone else Want)(1 + BATCH_BYTES // max(1, rows.layout.nbytes))
         yield rows
 
 

@@ -34,6 +34,7 @@ WAYS = 4  # A hash may lie in this many entries of `recent`, which has the shape
 # mean size that the patches of about that many last frames had, or would have had.
 STORED, PREVIOUS, PATCH_SIZES = range(3)
 _AVERAGED = 4096
+_ADDRESS, _CHECKSUM, _STORED_SIZE = range(3)  # In `last_key`, of the key frame that a decoder holds.
 _MOST_GROUP_FRAMES, _MOST_PATCHED_FRAMES = 64, 256
 _LEAST_SHRINKAGE = 8  # Patches must be this many times as small as their frames, on average.
 _PREFETCHED_BYTES = 512  # About what the record of a small frame takes.
@@ -81,7 +82,7 @@ def new_scratch(frame_bytes: int) -> np.ndarray:
 def _decoder_in(scratch: np.ndarray, frame_bytes: int) -> tuple[np.ndarray, ...]:
     """Room for two records and for a key frame, and the address, checksum and stored size of the one there."""
     last_key = scratch[3, : 2 * HEADER].view(np.int64)
-    last_key[0] = NO_KEY
+    last_key[_ADDRESS] = NO_KEY
     return scratch[0], scratch[1], scratch[2, :frame_bytes], last_key
 
 
@@ -89,10 +90,10 @@ def _decoder_in(scratch: np.ndarray, frame_bytes: int) -> tuple[np.ndarray, ...]
 def _load_key(log: Log, decompress: int, decoder: Any, key: int) -> int:
     """Has the decoder hold this key frame. It returns its checksum, or -1 at damage."""
     _, scratch, key_frame, last_key = decoder
-    if last_key[0] != key:
-        last_key[0] = key
-        last_key[1], last_key[2] = _decode_key(log, decompress, key, scratch, key_frame)
-    return last_key[1]
+    if last_key[_ADDRESS] != key:
+        last_key[_ADDRESS] = key
+        last_key[_CHECKSUM], last_key[_STORED_SIZE] = _decode_key(log, decompress, key, scratch, key_frame)
+    return last_key[_CHECKSUM]
 
 
 @inlined
@@ -103,7 +104,7 @@ def _read_frame(log: Log, decompress: int, decoder: Any, address: int, frame: np
         return False
     key = header_of(record)[2]
     key_checksum = 0 if key == NO_KEY else _load_key(log, decompress, decoder, key)
-    is_patched = key != NO_KEY and last_key[2] == len(frame)
+    is_patched = key != NO_KEY and last_key[_STORED_SIZE] == len(frame)
     return key_checksum >= 0 and _decode(decompress, record, key_checksum, key_frame, is_patched, frame)
 
 
@@ -193,7 +194,7 @@ def _append_frame(
         patch_size = PATCH_BYTES * count_patches(frame, key_frame)
         excess = min(patch_size, len(frame) // 2) * _AVERAGED - progress[PATCH_SIZES]
         progress[PATCH_SIZES] += excess // min(max(1, progress[STORED]), _AVERAGED)
-        is_patched = last_key[2] == len(frame)
+        is_patched = last_key[_STORED_SIZE] == len(frame)
         if is_patched and _patches_are_small(progress, len(frame)):
             size = write_patches(frame, key_frame, payload[: len(frame) // 3], work)
         elif not is_patched and previous["group_frames"] < _MOST_GROUP_FRAMES:

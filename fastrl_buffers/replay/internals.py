@@ -182,8 +182,12 @@ class BufferInternals:
             if is_free and ring and ring.takes_values and (added := ring.append_values(item, is_one_row)):
                 return added
 
-        rows = item if type(item) is Rows else ring and not lock.busy and ring.layout.take_usual(item, is_one_row)
-        if type(rows) is not Rows:
+        rows: Rows | None = None
+        if type(item) is Rows:
+            rows = item
+        elif ring and not lock.busy:
+            rows = ring.layout.take_usual(item, is_one_row)
+        if rows is None:
             layout = self.layout()
             leaves, count = batch_leaves(as_batch(item[0], layout) if is_one_row else item, layout)
             if lock.busy or not count:
@@ -192,7 +196,7 @@ class BufferInternals:
                 if error is not None:  # A call that is refused must fix no keys.
                     self._check_errors(error, count)
                 self.use(lambda ring: self._ring_for(ring, leaves, count))
-                return self.add(item, error, is_one_row)
+                return self.add(item, error, is_one_row)  # Now the buffer has a layout.
             rows = layout.check(leaves, count)
         return self._add_rows(rows, None if error is None else self._check_errors(error, rows.count))
 

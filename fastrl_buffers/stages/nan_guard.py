@@ -48,11 +48,8 @@ class NanGuard(LeavesOutRows):
         super().__init__(source)
         self.on_error, self.ignore = on_error, ignore
         self.dropped = 0
-        self._checked: tuple[Layout | None, list[Key], tuple[Key, ...]] = (
-            None,
-            [],
-            (),
-        )  # A layout, `ignore`, and its keys.
+        # The last layout and `ignore`, and the keys that are checked under those.
+        self._checked: tuple[Layout | None, list[Key], tuple[Key, ...]] = None, [], ()
         self._warned: set[Key] = set()
         self._sound_rows: Rows | None = None  # Those that came together with the rows of the last error.
 

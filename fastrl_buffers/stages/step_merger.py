@@ -125,9 +125,7 @@ class StepMerger(Windows, Discounted):
             held = self._fb_open = held.with_room_for(steps)
         log: StepLog = held.log
         outbox, n = self._fb_outbox, self.n
-        if not (
-            log.is_packed and self.merge is first_last
-        ):  # They lie on a device, or the policy has assigned `merge`.
+        if not log.is_packed or self.merge is not first_last:  # They lie on a device, or `merge` was assigned.
             self._fb_append(steps)
             return 0
         joiner = self._fb_joiner(log)

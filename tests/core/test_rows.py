@@ -205,3 +205,10 @@ def test_one_row_of_a_record_array_is_read():
     buffer = fb.ReplayBuffer(3)
     buffer.add({"x": np.array([(7, True)], [("x", "i8"), ("done", "?")])["x"]})
     assert buffer[:]["x"].tolist() == [7]
+
+
+def test_a_kernel_follows_a_column_whose_memory_has_moved():
+    rows = fb.Rows.of({"x": torch.ones(4, 64, dtype=torch.bfloat16)})
+    before = rows.handles
+    rows["x"].share_memory_()
+    assert rows.handles != before

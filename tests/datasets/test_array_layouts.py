@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastrl_buffers as fb
+from fastrl_buffers.core.rows import WantEpisodes
 from fastrl_buffers.datasets.arrays.layouts import LAYOUTS
 from tests.support.arrays import STORES
 
@@ -216,7 +217,7 @@ def test_many_episodes_at_a_time_are_the_same_rows(tmp_path_factory, shapes, sto
         singly, pulls = list(source.without([])), []
         with contextlib.suppress(StopIteration):
             while True:
-                pulls.append(source.pull(fb.Want(wanted)).to_tensordict())
+                pulls.append(source.pull(WantEpisodes(wanted)).to_tensordict())
         assert all(len(item) <= wanted or item["step_id"][1:].all() for item in pulls), name
         assert (torch.cat(pulls) == torch.cat(singly)).all(), name
         assert (fb.fill(source)[:] == torch.cat(singly)).all(), name
@@ -224,7 +225,7 @@ def test_many_episodes_at_a_time_are_the_same_rows(tmp_path_factory, shapes, sto
 
 def test_a_pull_gives_as_many_whole_episodes_as_are_wanted():
     source = fb.read_arrays({"observations": ROW * 1.0, "actions": ROW * 1.0, "episode_ends": [2, 4, 7, 9, 12]})
-    wants = fb.Want(8), fb.Want(99, until_episode_end=True), fb.Want(1)
+    wants = WantEpisodes(8), fb.Want(99), WantEpisodes(1)
     assert [len(source.pull(want)) for want in wants] == [7, 2, 3]
 
 

@@ -158,3 +158,11 @@ def test_the_command_names_a_layout_as_a_flag_that_works(tmp_path, capsys):
     assert "--layout d4rl" in capsys.readouterr().err
     assert main(["episodes", file, "--layout", "d4rl"]) == 0
     assert capsys.readouterr().out.split()[4:] == ["0", "2", "0", "1", "2", "0"]
+
+
+def test_a_function_of_the_users_gets_one_episode_at_a_time():
+    ends = np.arange(8) % 2 == 1
+    arrays = {"observations": np.zeros((8, 1)), "actions": np.zeros((8, 1)), "rewards": np.ones(8), "terminals": ends}
+    reader = fb.read_arrays(arrays | {"timeouts": ends & False})
+    steps = reader.map(lambda episode: {"so_far": episode["reward"].cumsum(0)})
+    assert fb.fill(steps, fb.ReplayBuffer(8))[:]["so_far"].tolist() == [1, 2] * 4

@@ -66,7 +66,8 @@ class Run:
 
     def _places(self, starts: np.ndarray) -> np.ndarray:
         """Returns the row of each step, counted from the first."""
-        skipped = starts - starts[0] + self.lengths - 1 - self.last_rows
+        first_steps = self.last_rows + 1 - self.lengths
+        skipped = starts - starts[0] - first_steps  # Before each episode, the rows that are no steps.
         return np.arange(self.length) + skipped.repeat(self.lengths)
 
 
@@ -201,7 +202,8 @@ def step_flags(marks: Marks, run: Run, rows: int, flags_stay_on: tuple[str, ...]
         if mark in ENDS:
             continue
         if mark is Mark.IS_TERMINAL or array.rows != rows:  # One flag tells how each episode ends.
-            telling = run.numbers if array.rows != rows else run.stops - ~run.has_final_row
+            last_rows = np.where(run.has_final_row, run.stops, run.stops - 1)
+            telling = run.numbers if array.rows != rows else last_rows  # The array has a flag an episode, or a row.
             values = np.zeros(run.length, np.bool_)
             values[run.last_rows] = read_flags(array, telling.item(0), telling.item(-1) + 1)[telling - telling[0]]
         else:

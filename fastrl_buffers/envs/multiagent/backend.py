@@ -260,9 +260,10 @@ class ParallelEnvs(Backend):
         by_env: dict[int, dict[Any, Any]] = {}
         if slots is None and False not in self._is_alive:
             by_env = {i: dict(zip(names, actions)) for i in range(len(self.envs))}
-        for slot, own_action in zip(chosen, actions):
-            if self._is_alive[slot]:
-                by_env.setdefault(slot // agents, {})[names[slot % agents]] = own_action
+        else:
+            for slot, own_action in zip(chosen, actions):
+                if self._is_alive[slot]:
+                    by_env.setdefault(slot // agents, {})[names[slot % agents]] = own_action
         for i, own_actions in by_env.items():
             self._keep_results(i, *check_step_result(self.envs[i].step(own_actions)))
 
