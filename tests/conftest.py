@@ -19,6 +19,7 @@ settings.register_profile("thorough", settings.get_profile("usual"), derandomize
 settings.register_profile("simulated", settings.get_profile("usual"), max_examples=32)  # That device is slow.
 settings.load_profile("simulated" if IS_SIMULATED else "usual")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with Ctrl-C ignored.
 multiprocessing.set_start_method("fork", force=True)  # Importing TorchRL would choose spawn: seconds for each worker.
 
 
