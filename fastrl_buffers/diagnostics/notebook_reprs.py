@@ -251,13 +251,13 @@ def scores_html(scores: Scores) -> str | None:
 
 
 def timers_html(timers: Timers) -> str:
-    """Renders the printed table, with labels that wrap where the pane is narrow."""
+    """Renders the printed table, which scrolls sideways where the pane is narrow."""
     cells = []
     for label, *figures in table_of(timers.to_dict()):
         indent = len(label) - len(label.lstrip())
-        cells.append(html.tag("div", label.lstrip(), style=f"padding-left:{4 * indent}px;overflow-wrap:anywhere"))
+        cells.append(html.tag("div", label.lstrip(), style=f"padding-left:{4 * indent}px;white-space:nowrap"))
         cells += [html.tag("div", figure, style="text-align:right;white-space:nowrap") for figure in figures]
-    style = "display:grid;grid-template-columns:repeat(6,auto);gap:0 12px;justify-content:start"
+    style = "display:grid;grid-template-columns:repeat(6,auto);gap:0 12px;justify-content:start;overflow-x:auto"
     return str(html.page(html.tag("div", *cells, style=style)))
 
 

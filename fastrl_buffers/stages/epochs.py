@@ -175,7 +175,10 @@ class Epochs(Pipe):
         return self.keys or self.buffer.keys
 
     def _fb_no_starts_error(self) -> ValueError:
-        return ValueError(f"{self.buffer} has no eligible start, so Epochs has nothing to give; add rows first")
+        return ValueError(
+            f"{self.buffer} has no eligible start, so Epochs has nothing to give; add rows first, or if all have "
+            "final_obs_missing, leave next_obs out of keys"
+        )
 
     def _fb_mixed_starts(self, count: int) -> tuple[np.ndarray, _Mixing]:
         """Returns this rank's next `count` starts of a Mixer, and how far that takes each buffer."""

@@ -105,7 +105,7 @@ def test_the_command_converts_there_and_back(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fb.write_lerobot(varied(), "a", fps=5, task=lambda step: f"task {int(step['terminated'])}")
     assert main(["convert", "a", "b"]) == 0
-    assert "100%" in capsys.readouterr().err
+    assert "wrote 7 rows to b" in capsys.readouterr().out
     for flags, message in ((["b", "c"], "needs --fps"), (["a", "b"], "--overwrite"), ([".", "c"], "is no dataset")):
         assert main(["convert", *flags]) == 1
         assert message in capsys.readouterr().err

@@ -59,7 +59,7 @@ def encode(path, frames, codec="libx264", options=(), first=0, rate=10, has_soun
 def assert_frames(root, frames):
     """Each row has the frame of its number, in order and shuffled."""
     reader = fb.read_lerobot(root)
-    for rows in (torch.cat(list(reader)), torch.cat(list(fb.Epochs(reader.as_buffer(), 3, seed=0)))):
+    for rows in (torch.cat(list(reader)), torch.cat(list(fb.Epochs(reader.as_buffer(), 3, seed=0, keys=[KEY, "action"])))):
         assert np.array_equal(rows[KEY], frames[rows["action"].numpy()])
 
 

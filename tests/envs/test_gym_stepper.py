@@ -94,8 +94,7 @@ def test_ales_autoreset_modes_agree(life_loss_info):
     found = []
     for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP):
         env = gym.make_vec("ALE/Breakout-v5", 2, autoreset_mode=mode, img_height=16, img_width=16, **options)
-        info = {"episode_frame_number": 0}
-        with fb.GymStepper(env, lambda obs: torch.tensor([1, 1]), seed=0, max_steps=600, info=info) as stepper:
+        with fb.GymStepper(env, lambda obs: torch.tensor([1, 1]), seed=0, max_steps=600) as stepper:
             rows = by_lane(to_rows(stepper))[0][:280]
         found.append([(row["obs"], row["next_obs"], row["terminated"], row["step_id"]) for row in rows])
         assert sum(row["terminated"] for row in rows) >= (10 if life_loss_info else 2)

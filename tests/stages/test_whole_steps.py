@@ -93,8 +93,9 @@ def test_the_count_of_waits_sees_them():
 
 
 @simulated
-@pytest.mark.parametrize("job", ["on-policy", "uniform"])
-def test_a_step_takes_at_most_25_operations_of_ours(job):
+@pytest.mark.parametrize(("job", "most"), [("on-policy", 26), ("uniform", 47)])
+def test_a_step_takes_few_operations_of_ours(job, most):
+    """About half of a buffer's go to keeping rows without a final observation out of its batch."""
     build, batches, _ = JOBS[job]
     pipe, env = build(steps(DEVICE), DEVICE), Simulator(DEVICE, LANES)
     list(islice(pipe, batches))
@@ -103,7 +104,7 @@ def test_a_step_takes_at_most_25_operations_of_ours(job):
     with counting() as counted:
         for _ in range(batches):
             next(pipe)
-    assert counted["operations"] / STEPS - theirs["operations"] <= 25
+    assert counted["operations"] / STEPS - theirs["operations"] <= most
 
 
 @simulated
