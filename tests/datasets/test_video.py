@@ -59,7 +59,9 @@ def encode(path, frames, codec="libx264", options=(), first=0, rate=10, has_soun
 def assert_frames(root, frames):
     """Each row has the frame of its number, in order and shuffled."""
     reader = fb.read_lerobot(root)
-    for rows in (torch.cat(list(reader)), torch.cat(list(fb.Epochs(reader.as_buffer(), 3, seed=0, keys=[KEY, "action"])))):
+    in_order = torch.cat(list(reader))
+    shuffled = torch.cat(list(fb.Epochs(reader.as_buffer(), 3, seed=0, keys=[KEY, "action"])))
+    for rows in (in_order, shuffled):
         assert np.array_equal(rows[KEY], frames[rows["action"].numpy()])
 
 

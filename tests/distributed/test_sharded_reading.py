@@ -105,6 +105,6 @@ def test_fill_pushes_no_row_out_of_the_shard_that_takes_a_lane():
         {"observations": torch.arange(8), "actions": torch.arange(8), "timeouts": torch.arange(8) % 2}
     )
     with fb.ShardedBuffer(8, num_shards=2) as buffer:
-        with pytest.raises(ValueError, match="a shard of buffer is full after [24] rows"):
+        with pytest.raises(ValueError, match=r"a shard of buffer is full after [24] rows"):
             fb.fill(reader, buffer)
         assert buffer[:]["action"].tolist() in ([0, 1], [0, 1, 2, 3])
