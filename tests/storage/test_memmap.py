@@ -221,6 +221,7 @@ def test_ctrl_c_never_leaves_the_lock_taken(tmp_path, ctrl_c_in):
 
 
 def use_in_threads(buffers):
+    torch.set_num_threads(1)  # After a fork, torch rebuilds its thread pool at first use, and two threads race there.
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda buffer: [buffer.add(steps(0, 0, 50, 2000)) for _ in range(1500)], buffers))
 
