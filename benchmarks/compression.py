@@ -91,7 +91,7 @@ def main() -> None:
         table.row(game, f"{memory:,.0f}", f"{adding:.1%}", f"{ours:,.0f}", f"{ours / plain:.2f}×")
     memory, adding, ours, ratio = map(statistics.median, zip(*results))
     table.row("median", f"{memory:,.0f}", f"{adding:.1%}", f"{ours:,.0f}", f"{ratio:.2f}×")
-    verdicts = Table.verdict("1,200", memory <= 1200), Table.verdict("12%", adding <= 0.12)
+    verdicts = Table.verdict("1,000", memory <= 1000), Table.verdict("10%", adding <= 0.1)
     table.row("ceiling", *verdicts, "", Table.verdict("4×", ratio <= 4))
     n_step(Table("Microseconds a sample of 32", ("job", "us", "against", "our time over theirs", "ceiling")))
 

@@ -17,7 +17,7 @@ def jobs() -> Iterator[tuple[str, Jobs, tuple[str, ...], float]]:
     yield "sample 256", samples, ("cpprb",), 2.6
     yield "add 16 rows", adds, ("SB3",), 0.9
     yield "prioritized sample and update, 256", buffers.prioritized(rows), ("cpprb",), 4
-    for steps, lanes, floor in ((2048, 1, 28), (128, 8, 17), (128, 4096, 3)):
+    for steps, lanes, floor in ((2048, 1, 36), (128, 8, 21), (128, 4096, 3)):
         yield f"gae {steps}×{lanes}", estimators.advantages(steps, lanes), ("SB3", "TorchRL"), floor
     yield "step, 3-step replay, sample 256; 1 env", loops.loop(1), ("SB3",), 2.2
     yield "step, 3-step replay, sample 256; 8 envs", loops.loop(8), ("SB3",), 1.75
