@@ -1,5 +1,6 @@
 """A Ctrl-C is a KeyboardInterrupt, even if it comes inside a library's finalizer, where Python would drop it."""
 
+import gc
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,11 +28,13 @@ def ctrl_c_at(place, skipped=0):
                 signal.raise_signal(signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # What earlier tests left behind has finalizers of the same names, which would take the signal.
     sys.setprofile(watch)
     try:
         yield calls
     finally:
         sys.setprofile(None)
+        gc.enable()
         signal.signal(signal.SIGINT, previous)
 
 
