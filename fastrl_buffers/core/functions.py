@@ -12,9 +12,10 @@ from tensordict import TensorDictBase
 
 from .checks import check_callable, check_int
 from .layout import checked_rows
+from .lazy_item import lazy_item
 from .leaves import as_array, as_tensor, flatten, leaves_of, overwritten
 from .pipe import Pipe, State, derived
-from .rows import ONE_STEP, Rows, Want, as_item
+from .rows import ONE_STEP, Rows, Want
 from .settings import KeptSetting, Setting
 from .spec import Spec, checked_fields, spec_of
 from .steps import FLAGS, IDS, OrderedPipe, StepReader
@@ -46,10 +47,11 @@ class Map(Pipe):
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """The function's own tensors are copied, since it may write to them again, or give one under two keys."""
         rows = self.source.pull(want)
-        item, tally = as_item(rows), self._fb_tally
-        given = leaves_of(item)
+        item, entries = lazy_item(rows)
         result = call_without_grad("function", self.function, item)
         try:
+            if entries.rows is not None and (type(result) is dict or result is item):
+                return rows.with_columns(entries.touched if result is item else entries.touched | result, True)
             time: Sequence[int]
             if type(result) is not dict and isinstance(result, TensorDictBase):
                 if not result.batch_size:
@@ -60,12 +62,12 @@ class Map(Pipe):
             else:
                 raise TypeError(f"it gave {type(result).__name__}")
             for key, leaf in leaves.items():
-                if leaf is not given.get(key):
+                if leaf is not entries.copies.get(key):
                     leaves[key] = as_tensor(key, leaf).clone()
-            rows = checked_rows(leaves, count, tuple(time), tally.layout)
+            rows = checked_rows(leaves, count, tuple(time), self._fb_tally.layout)
         except (TypeError, ValueError) as error:
             raise type(error)(f"map's function must return an item, or a dict of keys to set: {error}") from None
-        tally.layout = rows.layout
+        self._fb_tally.layout = rows.layout
         return rows
 
     def get_state(self) -> State:
@@ -87,7 +89,7 @@ def _has_state(function: object) -> bool:
 
 def answer_for_each_row(name: str, function: Function, rows: Rows, kinds: str) -> np.ndarray:
     """Calls a user's function on the rows. It must give one value for each, whose dtype has one of numpy's `kinds`."""
-    answer = as_array(f"the result of {name}", call_without_grad(name, function, rows.to_tensordict()))
+    answer = as_array(f"the result of {name}", call_without_grad(name, function, lazy_item(rows.shared())[0]))
     if answer.dtype.kind not in kinds or answer.shape != (rows.count,):
         raise ValueError(
             f"{name} must return one {'bool' if kinds == 'b' else 'integer'} for each of {rows.count} rows, not "

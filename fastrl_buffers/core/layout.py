@@ -156,7 +156,7 @@ class Layout:
         return layout
 
     def with_key(self, key: str, dtype: np.dtype, shape: tuple[int, ...]) -> "Layout":
-        """As `with_fields`, for these fields and one more."""
+        """As `with_fields`, for these fields and a new or changed one."""
         layout = self._derived.get((key, dtype, shape))
         if layout is None:
             layout = self.with_fields(self.fields | {key: Field(TORCH_DTYPES[dtype], shape)})

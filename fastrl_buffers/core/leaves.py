@@ -12,7 +12,7 @@ from torch import Size, Tensor, from_numpy
 from torch.compiler import is_dynamo_compiling
 
 from .devices import as_signed, send
-from .private_apis import flat_tensordict, inner_dict, unchecked_tensordict
+from .private_apis import inner_dict, tensordict_around, unchecked_tensordict
 
 Key = str | tuple[str, ...]
 CPU = torch.device("cpu")
@@ -183,9 +183,8 @@ def to_tensordict(
         leaves = {key: leaf.to(device) for key, leaf in leaves.items()}
     nested = tuple in map(type, leaves)  # Whether any key is a tuple.
     if device is None and not is_dynamo_compiling():
-        return (
-            _nested_tensordict(nest(leaves), Size(batch_size)) if nested else flat_tensordict(leaves, Size(batch_size))
-        )
+        size = batch_size if type(batch_size) is Size else Size(batch_size)
+        return _nested_tensordict(nest(leaves), size) if nested else tensordict_around(leaves.copy(), size)
     return unchecked_tensordict(nest(leaves) if nested else leaves, Size(batch_size), device, nested=nested)
 
 
@@ -193,7 +192,7 @@ def _nested_tensordict(tree: dict[str, Any], size: Size) -> TensorDict:
     for key, value in tree.items():
         if type(value) is dict:
             tree[key] = _nested_tensordict(value, size)
-    return flat_tensordict(tree, size)
+    return tensordict_around(tree, size)
 
 
 def leaves_of(item: TensorDictBase) -> dict[Key, Any]:

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from ..kernels.memory import RowHandles, append_to_columns
+from ..kernels.memory import append_to_columns, handles_from_row, handles_of
 from .layout import Layout
 from .rows import Rows
 
@@ -18,13 +18,14 @@ class Outbox:
     on, and then moves `stop`. Each row is written once, so those that were handed over belong to their receiver.
     """
 
-    __slots__ = ("_handles", "_least_bytes", "_passed", "capacity", "columns", "layout", "queued", "start", "stop")
+    __slots__ = ("_least_bytes", "_passed", "capacity", "columns", "handles", "layout", "queued", "start", "stop")
 
     def __init__(self, first: tuple[Rows, ...] = (), total: int = 0, least_bytes: int = _BYTES) -> None:
         self.queued = deque(first)  # Rows that go out before those in the columns.
         self._least_bytes = least_bytes  # Of its columns.
         self.layout: Any = None
         self.columns: list[Any] = []
+        self.handles = b""  # Those of the columns.
         self.capacity = self.start = self.stop = 0
         self._passed = total  # The rows that it has been given, apart from those in the present columns.
 
@@ -46,12 +47,8 @@ class Outbox:
             self._queue_written()
             capacity = max(1, count, self._least_bytes // max(1, layout.nbytes))
             columns = layout.empty_arrays((capacity,))
-            fresh = layout, columns, RowHandles(columns), capacity, self.total, 0, 0
-            self.layout, self.columns, self._handles, self.capacity, self._passed, self.start, self.stop = fresh
-
-    def free_handles(self) -> bytes:
-        """Returns the handles by which a kernel writes from row `stop` on."""
-        return self._handles.at(self.stop)
+            fresh = layout, columns, handles_of(columns), capacity, self.total, 0, 0
+            self.layout, self.columns, self.handles, self.capacity, self._passed, self.start, self.stop = fresh
 
     def put(self, rows: Rows) -> None:
         """Takes rows that were made elsewhere."""
@@ -68,7 +65,7 @@ class Outbox:
             self.make_room(layout, count)
         start = self.stop
         self.start = self.stop = start + count
-        handles = self._handles.at(start)
+        handles = handles_from_row(self.handles, start)
         append_to_columns(layout.columns, rows.handles, handles, 0, count)
         return Rows(layout, count, self.columns, start, handles, True)
 
@@ -76,7 +73,7 @@ class Outbox:
         """Returns the rows of the columns from `start` on, without handing them over."""
         count = self.stop - start
         is_shared = 2 * count < self.capacity  # If so, a TensorDict gets a copy, or it would pin the whole columns.
-        return Rows(self.layout, count, self.columns, start, self._handles.at(start), is_shared)
+        return Rows(self.layout, count, self.columns, start, handles_from_row(self.handles, start), is_shared)
 
     def newest(self, count: int) -> Rows:
         """Returns the `count` rows that it has just been given, without handing them over."""

@@ -174,7 +174,7 @@ class Pipe(GraphNode, HasSettings):
         def counted(self: Pipe, want: Want = ONE_STEP) -> Rows:
             if type(self).pull is not counted:  # A subclass has called this through `super()`.
                 return pull(self, want)
-            if not isinstance(want, Want):
+            if want is not ONE_STEP and not isinstance(want, Want):
                 raise TypeError(f"pull takes a Want, such as fb.Want(rows=4), not {want!r}")
             if listeners and get_ident() in listeners:
                 return take_and_tell(counted, self, want)
@@ -193,6 +193,9 @@ class Pipe(GraphNode, HasSettings):
             tally.items += 1
             return rows
 
+        counted.__code__ = (
+            counted.__code__.replace()
+        )  # Python tunes code to the class that it meets, so none shares it.
         return counted
 
     @derived

@@ -8,7 +8,7 @@ use. If it is missing or fails the probe, slower public calls take its place.
 import ctypes
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from itertools import accumulate, starmap
 from operator import attrgetter, mul
@@ -34,21 +34,28 @@ unchecked_tensordict = TensorDict._new_unsafe  # noqa: SLF001
 inner_dict = attrgetter("_tensordict")
 
 
-def _tensordict_from_attributes(leaves: dict[Any, Tensor], batch_size: torch.Size) -> TensorDict:
-    built = object.__new__(TensorDict)
-    built.__dict__ = {"_device": None, "_tensordict": leaves.copy(), "_batch_size": batch_size, "_td_dim_names": None}
+def _from_attributes(entries: Any, batch_size: torch.Size) -> TensorDict:
+    built = _new_object(TensorDict)
+    built.__dict__ = {"_device": None, "_tensordict": entries, "_batch_size": batch_size, "_td_dim_names": None}
     return built
 
 
-def _flat_tensordict_builder() -> Callable[[dict[Any, Tensor], torch.Size], TensorDict]:
-    """Returns the quickest way to build a flat TensorDict: to set its attributes, if tensordict sets just those."""
-    constructor = partial(unchecked_tensordict, nested=False)
+def _from_constructor(entries: Any, batch_size: torch.Size) -> TensorDict:
+    built = unchecked_tensordict({}, batch_size)
+    built._tensordict = entries  # noqa: SLF001
+    return built
+
+
+def _quickest_builder() -> Callable[[Any, torch.Size], TensorDict]:
+    """To set a TensorDict's attributes is quicker, if tensordict sets just those."""
     example: Any = {"key": 1}, torch.Size([2])
-    is_same = vars(constructor(*example)) == vars(_tensordict_from_attributes(*example))
-    return _tensordict_from_attributes if is_same else constructor
+    is_same = vars(_from_constructor(*example)) == vars(_from_attributes(*example))
+    return _from_attributes if is_same else _from_constructor
 
 
-flat_tensordict = _flat_tensordict_builder()  # As `unchecked_tensordict`, for leaves without nesting or a device.
+_new_object = object.__new__
+# Builds a TensorDict without a device, which takes over a mapping of names to tensors and TensorDicts as its own.
+tensordict_around = _quickest_builder()
 
 
 # torch's grad mode. The public `torch.set_grad_enabled` builds an object, and takes ten times as long.

@@ -19,6 +19,7 @@ from .leaves import (
     Key,
     as_array,
     as_tensor,
+    copied,
     flatten,
     key_of,
     key_path,
@@ -27,7 +28,7 @@ from .leaves import (
     take_rows,
     to_tensordict,
 )
-from .private_apis import flat_tensordict
+from .private_apis import tensordict_around
 from .whole_steps import keep_note
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def as_item(item: "Rows | TensorDictBase") -> TensorDictBase:
     layout = item.layout
     leaves = dict(zip(layout.keys, item.copies() if item.is_shared else item.tensors))
     if layout.is_flat and not is_dynamo_compiling():
-        return flat_tensordict(leaves, Size((item.count, *layout.time)))
+        return tensordict_around(leaves, Size((item.count, *layout.time)))
     return to_tensordict(leaves, (item.count, *layout.time), layout.device_or_none)
 
 
@@ -139,34 +140,41 @@ class Rows:
 
     def replace(self, columns: Mapping[Any, Any]) -> "Rows":
         """Returns rows with these columns in the place of their own, or added to them. They are checked, not copied."""
+        return self.with_columns(columns, False)
+
+    def with_columns(self, columns: Mapping[Any, Any], copy: bool) -> "Rows":
+        """As `replace`, inside the package."""
         layout, count, values, handles = self.layout, self.count, [*self._columns], self._handles
         if not layout.fits_numpy:
-            return self._with_any_columns(columns)
+            return self._with_any_columns(columns, copy)
         are_arrays = type(values[0]) is ndarray
-        for key, column in columns.items():  # The usual case is an array that is new, or like the one it replaces.
-            position = layout.positions.get(key)
-            if type(column) is Tensor and column.is_cpu and column.dtype in NUMPY_DTYPES:
-                column = column.numpy(force=True)
-            if type(column) is not ndarray or column.dtype not in TORCH_DTYPES:
-                return self._with_any_columns(columns)
-            if position is None and layout.is_flat and type(key) is str and not layout.time:
-                layout = layout.with_key(key, column.dtype, column.shape[1:])
-                position = len(values)
-                values.append(column)
-            if position is None:
-                return self._with_any_columns(columns)
-            shape, dtype = layout.array_specs[position]
-            if column.dtype != dtype or column.shape != (count, *shape) or not column.flags.carray:
-                return self._with_any_columns(columns)
-            values[position] = column if are_arrays else from_numpy(column)
+        for key, column in columns.items():  # The usual case is an array or a plain tensor, under a plain key.
+            if type(column) is Tensor:
+                try:
+                    column = column.numpy()
+                except (TypeError, RuntimeError):
+                    return self._with_any_columns(columns, copy)
+            if type(column) is not ndarray or column.dtype not in TORCH_DTYPES or not column.flags.carray:
+                return self._with_any_columns(columns, copy)
+            position, shape = layout.positions.get(key), column.shape
+            if not shape or shape[0] != count:
+                return self._with_any_columns(columns, copy)
+            if position is None or (shape[1:], column.dtype) != layout.array_specs[position]:
+                if type(key) is not str or layout.time or (position is None and layout.has(key)):
+                    return self._with_any_columns(columns, copy)
+                layout = layout.with_key(key, column.dtype, shape[1:])
+                position = layout.positions[key]
+            if copy:
+                column = column.copy()
+            values[position : position + 1] = [column if are_arrays else from_numpy(column)]
             if handles is not None:
                 handles = with_handle(handles, position, column)
         return Rows(layout, count, values, self._start, handles, True)
 
-    def _with_any_columns(self, columns: Mapping[Any, Any]) -> "Rows":
-        """As `replace`."""
+    def _with_any_columns(self, columns: Mapping[Any, Any], copy: bool) -> "Rows":
         old, size = self.layout, (self.count, *self.layout.time)
         given = {key_of(key_path(key)): as_tensor(key, leaf) for key, leaf in flatten(columns).items()}
+        given = copied(given) if copy else given
         fields = overwritten(old.fields, {key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in given.items()})
         for key, tensor in given.items():
             if tensor.shape[: len(size)] != size:
@@ -272,7 +280,7 @@ class Rows:
 
     def with_own_columns(self, columns: Mapping[Any, Any]) -> "Rows":
         """As `replace`, for a stage that keeps neither these rows nor the columns."""
-        rows = self.replace(columns)
+        rows = self.with_columns(columns, False)
         rows.is_shared = self.is_shared
         return rows
 

@@ -108,7 +108,8 @@ def require_fields(
 
 def marks_first(layout: Layout) -> Layout:
     """Returns the layout with all ids and flags added, packed so that each row begins with a `lanes.MARK` record."""
-    return Layout(layout.fields | MARKS.fields, layout.device, within=Layout(MARKS.fields | layout.fields))
+    packed = Layout(layout.fields | MARKS.fields, layout.device, within=Layout(MARKS.fields | layout.fields))
+    return layout if (packed.keys, packed.offsets) == (layout.keys, layout.offsets) else packed
 
 
 def host_columns(rows: Rows, part: Layout) -> Rows:
@@ -249,7 +250,8 @@ class StepReader:
             rows = source.pull(want)
         if layout is None or self.missing_ids:
             return self.read_rows(rows, rows_may_be_lost)
-        rows = layout.adopt(rows)
+        if rows.layout is not layout:
+            rows = layout.adopt(rows)
         self._rows_may_be_lost = False
         return rows
 
@@ -262,7 +264,10 @@ class StepReader:
 
     def read_rows(self, rows: Rows, rows_may_be_lost: bool = False) -> Rows:
         """As `read`, for Rows."""
-        layout = self._item_layout or self._check_first_item(Layout.of(leaves_and_count(rows)[0]))
+        layout = self._item_layout
+        if layout is None:
+            leaves_and_count(rows)  # It refuses sequences.
+            layout = self._check_first_item(rows.layout)
         rows = layout.adopt(rows)
         if self.missing_ids:
             rows = self._add_ids(rows, rows_may_be_lost)

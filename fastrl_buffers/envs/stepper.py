@@ -158,7 +158,9 @@ class Stepper(Pipe):
                     self.__take_steps(run, want)
                 except StopIteration as error:  # It would pass for the end of the stream.
                     raise RuntimeError("an env raised StopIteration") from error
-            elif (rows := outbox.take()).count:
+                if run is not self.__run:  # The policy has reset this stepper.
+                    continue
+            if (outbox.stop > outbox.start or outbox.queued) and (rows := outbox.take()).count:
                 return rows
 
     def __take_steps(self, run: Run, want: Want) -> None:

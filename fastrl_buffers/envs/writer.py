@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.layout import Layout, checked_rows
 from ..core.leaves import NUMPY_DTYPES, Key, as_array, as_tensors, take_rows
 from ..core.outbox import Outbox
-from ..core.steps import FLAGS, IDS, MARKS, next_key
+from ..core.steps import FLAGS, IDS, MARKS, marks_first, next_key
 from ..core.whole_steps import note_whole_step
 from ..kernels.objects import Plan, Wanted
 from ..kernels.stepping import DECLINED, write_step
@@ -137,7 +137,9 @@ class RowWriter:
         wanted = [Wanted((i,), value.dtype, value.shape[1:], i < rounded) for i, value in enumerate(values)]
         if wanted != self._plan.wanted or [*further] != self._further_keys:
             fields = MARKS.fields | Layout.of(dict(zip(keys, values))).fields
-            layout = Layout({key: fields[key] for key in (*schema.row_keys, *further)})
+            layout = marks_first(
+                Layout({key: fields[key] for key in (*schema.row_keys, *further)})
+            )  # As stages keep it.
             places = np.array([layout.positions[key] for key in (*keys, *IDS)])
             takes_more = bool(further or schema.extra_obs) or not self._fits_numpy
             planned = layout, Plan.of_all(wanted), [*further], places, takes_more

@@ -6,10 +6,10 @@ import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -19,6 +19,7 @@ from numba.core import cgutils, types
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.pythonapi import PythonAPI
 from numba.core.registry import CPUDispatcher
 from numba.core.types.misc import unliteral
 from numba.extending import intrinsic
@@ -29,25 +30,28 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+def _symbol_for(value: type | None) -> str:
+    name = f"fastrl_buffers_{getattr(value, '__name__', value)}"
+    binding.add_symbol(name, id(value))
+    return name
+
+
+_NDARRAY = _symbol_for(np.ndarray)
+
+
 def kernel(function: F) -> F:
     """Compiles `function` on its first call. It releases the GIL, and Ctrl-C cannot stop it halfway."""
-    return _compiled(function, nogil=True)
+    return _Kernel(function, nogil=True)
 
 
 def kernel_with_gil(function: F) -> F:
     """As `kernel`, for one that reads Python's objects. No other thread runs meanwhile."""
-    return _compiled(function, nogil=False)
+    return _Kernel(function, nogil=False)
 
 
 def inlined(function: F) -> F:
     """Compiles a helper of kernels into each place that calls it."""
     return _Helper(function, forceinline=True)
-
-
-def _compiled(function: Any, nogil: bool) -> Any:
-    compiled = _Kernel(function, nogil)
-    returns_tuple_of_arrays = np.ndarray in get_args(function.__annotations__["return"])
-    return _interruptible(compiled) if returns_tuple_of_arrays else compiled
 
 
 class _Kernel(CPUDispatcher):
@@ -56,7 +60,7 @@ class _Kernel(CPUDispatcher):
     _cache: Any
 
     def __init__(self, function: Callable[..., Any], nogil: bool) -> None:
-        super().__init__(function, targetoptions=_OPTIONS | {"nogil": nogil})
+        super().__init__(function, targetoptions=_OPTIONS | {"nogil": nogil}, pipeline_class=_KernelCompiler)
 
     def compile(self, signature: Any) -> Any:
         """The cache is opened only now, since to find a folder for each kernel would slow down the import."""
@@ -89,6 +93,33 @@ class _Kernel(CPUDispatcher):
             finally:
                 if was_collecting:
                     gc.enable()
+
+
+class _KernelCompiler(Compiler):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.state.targetctx.create_cpython_wrapper = partial(_create_entry, self.state.targetctx)
+
+
+def _create_entry(context: Any, library: Any, function: Any, *arguments: Any, **options: Any) -> None:
+    """Writes the code through which Python calls a kernel."""
+    results = function.restype if isinstance(function.restype, types.BaseTuple) else [function.restype]
+    # Only if it returns an array can a view of an argument outlive the call. Otherwise none needs to be given an owner.
+    needs_owners = not all(isinstance(result, types.Number | types.Boolean | types.NoneType) for result in results)
+    entry = context.subtarget(enable_nrt=needs_owners, get_python_api=lambda builder: _Entry(entry, builder))
+    type(context).create_cpython_wrapper(entry, library, function, *arguments, **options)
+
+
+class _Entry(PythonAPI):
+    """numba unpickles the class of each array that it returns. That is slow, and turns a Ctrl-C into a SystemError."""
+
+    def serialize_object(self, value: Any) -> Any:
+        return value if value is np.ndarray else super().serialize_object(value)
+
+    def unserialize(self, serialized: Any) -> Any:
+        if serialized is np.ndarray:
+            return self.context.get_c_value(self.builder, cgutils.int8_t, _NDARRAY)
+        return super().unserialize(serialized)
 
 
 class _Helper(CPUDispatcher):
@@ -163,25 +194,6 @@ def _checksum_of_kernels() -> int:
     return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
-def _interruptible(compiled: Callable[..., Any]) -> Any:
-    """Wraps a kernel so that a Ctrl-C is raised as itself.
-
-    If one comes while numba builds a tuple of arrays to return, numba reports it as a SystemError.
-    """
-
-    def call(*arguments: Any) -> Any:
-        try:
-            return compiled(*arguments)
-        except SystemError as error:
-            cause: BaseException = error
-            while isinstance(cause, SystemError) and cause.__cause__:
-                cause = cause.__cause__
-            raise cause from None
-
-    call._numba_type_ = compiled._numba_type_  # type: ignore[attr-defined]
-    return call
-
-
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     """`prefetch(address)` starts to load a cache line. It is only a hint, so any address is safe."""
@@ -208,8 +220,7 @@ def c_function(function: Any, arguments: int, returns_float: bool = False) -> An
 
 def address_constant(value: type | None) -> Any:
     """Returns a function that gives kernels the `id` of a class or of None. Cached code is linked to it when loaded."""
-    name = f"fastrl_buffers_{getattr(value, '__name__', value)}"
-    binding.add_symbol(name, id(value))
+    name = _symbol_for(value)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.ptrtoint(context.get_c_value(builder, cgutils.int8_t, name), cgutils.intp_t)

@@ -9,7 +9,6 @@ The caller guarantees that each value is on the CPU, is contiguous, and holds it
 The values of a `core.layout.Rows` have been checked for that.
 """
 
-import ctypes
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -29,9 +28,11 @@ from .threads import SHARE, share
 OLDEST, WRITTEN = 0, 1  # A table's counters: the serial numbers of its oldest row, and of the next row to be written.
 _OFFSET, _SIZE = 0, 1  # The two entries of each column in `columns`.
 _BLOCK = 16  # This many rows are copied column by column while they are in the first-level cache.
-_POINTER_OFFSET = object.__basicsize__  # In numpy's C ABI, an array's data pointer follows the object's header.
+ADDRESSES = -1  # See `handles_of`.
+# In numpy's C ABI, an array's pointers to its data and to its strides lie this far from its start.
+_DATA, _STRIDES = object.__basicsize__, object.__basicsize__ + 24
 _data_ptr = torch.Tensor.data_ptr
-_read_int64 = ctypes.c_int64.from_address
+_pack_one = Struct("q").pack
 
 
 class FixedArrays(tuple[np.ndarray, ...]):
@@ -45,31 +46,14 @@ class FixedArrays(tuple[np.ndarray, ...]):
         return FixedArrays, ([*self],)
 
 
-class RowHandles:
-    """Gives the handles of some contiguous arrays `[rows, ...]` from any row on. The caller keeps the arrays alive."""
-
-    __slots__ = ("_first", "_size", "_step")
-
-    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
-        # One integer holds all addresses, 64 bits apart, so that a single addition moves them all.
-        pack = _tensor_packer(len(arrays))
-        self._first = int.from_bytes(pack(*map(address_of, arrays)), sys.byteorder)
-        self._step = int.from_bytes(pack(*(array.nbytes // len(array) for array in arrays)), sys.byteorder)
-        self._size = 8 * (len(arrays) + 1)
-
-    def at(self, row: int) -> bytes:
-        return (self._first + row * self._step).to_bytes(self._size, sys.byteorder)
-
-
-def address_of(array: np.ndarray) -> int:
-    """Returns the address of an array's data."""
-    return _read_int64(id(array) + _POINTER_OFFSET).value
+def handles_from_row(handles: bytes, row: int) -> bytes:
+    """Returns the handles of some arrays from this row on, given those from any other."""
+    return handles[:-8] + _pack_one(row)
 
 
 def with_handle(handles: bytes, column: int, array: np.ndarray) -> bytes:
-    """Returns the handles with another array in the place of one column, or after the last."""
-    handle = id(array) if any(handles[-8:]) else address_of(array)
-    return handles[: 8 * column] + handle.to_bytes(8, sys.byteorder) + handles[8 * column + 8 : -8] + handles[-8:]
+    """Returns the handles of arrays with another in the place of one, or after the last. It is taken from row 0 on."""
+    return handles[: 8 * column] + _pack_one(-id(array)) + handles[8 * column + 8 : -8] + handles[-8:]
 
 
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:
@@ -90,27 +74,20 @@ def gather(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: 
 
 
 def handles_of(values: Sequence[Any]) -> bytes:
-    """Tells a kernel where the values' data lies, as int64s: one handle for each value, and then a pointer offset.
+    """Tells a kernel where the values' data lies, as int64s: one handle for each value, and then a row or `ADDRESSES`.
 
-    If that offset is 0, each handle is the address of the data. Otherwise each handle is the address of an array
-    object, which holds the address of its data at that offset. Python is slow to give the address of an array's data.
+    In the latter case each handle is the address of the data. But Python is slow to give that of an array. So otherwise
+    each handle is the `id` of an array, whose data counts from that row on, or from row 0 if the handle is negated.
     """
     if type(values) is FixedArrays:
         return values.handles
     if values and type(values[0]) is np.ndarray:
-        return _array_packer(len(values))(*map(id, values), _POINTER_OFFSET)
-    return _tensor_packer(len(values))(*map(_data_ptr, values))
+        return _packer(len(values))(*map(id, values), 0)
+    return _packer(len(values))(*map(_data_ptr, values), ADDRESSES)
 
 
 @cache
-def _tensor_packer(count: int) -> Callable[..., bytes]:
-    """Returns a function that packs `count` addresses, and pads them with a pointer offset of 0."""
-    return Struct(f"{count}q8x").pack
-
-
-@cache
-def _array_packer(count: int) -> Callable[..., bytes]:
-    """Returns a function that packs the ids of `count` arrays, and the pointer offset."""
+def _packer(count: int) -> Callable[..., bytes]:
     return Struct(f"{count + 1}q").pack
 
 
@@ -178,8 +155,11 @@ def _move(rows: Any, count: int, offset: int, first: int, size: int, piece: int,
 @inlined
 def _address(handles: np.ndarray, column: int) -> int:
     """Returns the address of a column's data. `handles_of` describes the handles."""
-    pointer_offset = handles[-1]
-    return load(handles[column] + pointer_offset) if pointer_offset else handles[column]
+    handle, row = handles[column], handles[-1]
+    if row == ADDRESSES:
+        return handle
+    data = load(abs(handle) + _DATA)
+    return data + row * load(load(handle + _STRIDES)) if row and handle > 0 else data
 
 
 @intrinsic
@@ -340,14 +320,14 @@ def gather_by_handles(table: np.ndarray, serials: np.ndarray, columns: np.ndarra
         _copy(table, serials, columns, handles, np.bool_(False), np.int64(0))
 
 
-@kernel
-def gather_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, handles: bytes) -> None:
-    """Fills row i of some `FixedArrays` from two of the table's rows: `serials[0, i]` and `serials[1, i]`.
+@inlined
+def gather_ends(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, handles: bytes, start: int) -> None:
+    """Fills row `start + i` of the values from two of the table's rows: `serials[0, i]` and `serials[1, i]`.
 
     `columns` is `[2, columns, 2]`: those to read from the first row, and from the second. One of size 0 is skipped.
     """
     for end in range(2):
-        gather_by_handles(table, serials[end], columns[end], handles)
+        _copy(table, serials[end], columns[end], handles, np.bool_(False), start)
 
 
 @kernel

@@ -27,27 +27,32 @@ def merge_steps(
     endless: np.ndarray,
     end_columns: np.ndarray,
     merged: bytes,
-) -> tuple[np.ndarray, int]:
+    start: int,
+    still_growing: np.ndarray,
+) -> tuple[int, int]:
     """Appends `count` steps to a log, adds them to their windows, and writes the n-step row of each that they finish.
 
     `steps` and `merged` are the handles of the columns that it reads and writes. The merged columns end with any
-    `env_reward`, `reward`, `span` and `discount`, and have room for a row for each step that is new or in a window. The
-    other arguments are those of the kernels that it calls. Returns the windows that are still growing, and the number
-    of merged rows.
+    `env_reward`, `reward`, `span` and `discount`. From row `start` on, they have room for a row for each step that is
+    new or in a window. The other arguments are those of the kernels that it calls. Returns the number of merged rows,
+    and that of the entries which it has written into `still_growing`.
     """
     stop = memory.append(table, counters, columns, steps, count) + count
     finished, growing = cut_windows(marks, missing, order, growing, first_unassigned, stop, (n, 1, SLIDING))
+    for lane in range(len(growing)):
+        for column in range(3):
+            still_growing[lane, column] = growing[lane, column]
 
-    size = len(finished) * len(gamma)
-    reward = memory.numbers_in(merged, -3, size, np.float32)
-    span = memory.numbers_in(merged, -2, len(finished), np.int64)
-    discount = memory.numbers_in(merged, -1, size, np.float32)
+    end = start + len(finished)
+    reward = memory.numbers_in(merged, -3, (end, len(gamma)), np.float32)[start:]
+    span = memory.numbers_in(merged, -2, end, np.int64)[start:]
+    discount = memory.numbers_in(merged, -1, (end, len(gamma)), np.float32)[start:]
     ends = n_step(marks, rewards, order, finished, gamma, endless, reward, span, discount)
     if env_rewards.shape[1]:
-        sums = memory.numbers_in(merged, -4, len(finished) * env_rewards.shape[1], np.float32)
-        sum_windows(env_rewards, order, finished, gamma, sums)
-    memory.gather_ends(table, ends, end_columns, merged)
-    return growing, len(finished)
+        sums = memory.numbers_in(merged, -4, (end, env_rewards.shape[1]), np.float32)[start:]
+        sum_windows(env_rewards, order, finished, gamma, memory.flat(sums))
+    memory.gather_ends(table, ends, end_columns, merged, start)
+    return len(finished), len(growing)
 
 
 FROM_FIRST, FROM_LAST, SUMMED, LEFT_OUT = range(4)  # What becomes of a column of windows.

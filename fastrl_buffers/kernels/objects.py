@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .jit import address_constant, c_function, inlined, kernel, kernel_with_gil
-from .memory import WRITTEN, append, copy_memory, load, new_word, numbers_at
+from .memory import ADDRESSES, WRITTEN, append, copy_memory, load, new_word, numbers_at
 
 Route = tuple[Any, ...]  # The subscripts that lead to a value: keys of dicts, and places in lists and tuples.
 
@@ -308,7 +308,7 @@ def append_values(
     scratch = np.empty(2 * len(plan) + 1 + count * table.shape[1] // 8, np.int64)
     handles = scratch[: len(plan) + 1]
     free: Any = np.int64(scratch.ctypes.data) + 8 * len(handles)
-    handles[-1] = 0
+    handles[-1] = ADDRESSES
     for c in range(len(plan)):
         wanted = _row_of(plan, c)
         value = 0 if is_list_of_rows else _find(wanted, item)

@@ -124,7 +124,8 @@ class ReplayBuffer(BufferBase):
     freeze_when_full = KeptSetting("_fb_internals.freeze_when_full")
 
     def __len__(self) -> int:
-        oldest, written = self._fb_internals.serial_range()
+        internals = self._fb_internals
+        oldest, written = internals.counters.serial_range(internals.settings.capacity)
         return written - oldest
 
     @property

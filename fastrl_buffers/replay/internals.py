@@ -236,9 +236,8 @@ class BufferInternals:
     def can_sample(self, count: int) -> bool:
         ring, least = self._ring, count - 1 if self.settings.sampler.distinct else 0
         if ring and ring.starts.are_all_rows and self.folder is None:  # Then the counters tell, without a lock.
-            oldest, written = self.counters.serial_range(ring.capacity)
-            return written - oldest > least
-        return self.use(lambda ring: ring is not None and ring.starts.catch_up() > least)
+            return self.counters.written - self.counters.oldest > least and ring.capacity > least
+        return self.use(_total_of_starts) > least
 
     def sample(self, count: int, keys: Keys = None, batches: int = 1, *, decoded: bool = True) -> dict[Key, Tensor]:
         """The leaves of that many batches, one after the other, on the storage device."""
@@ -387,6 +386,10 @@ class BufferInternals:
         if not serials.shape[1]:
             raise ValueError(f"index has the shape {list(serials.shape)}, but each sequence needs a step")
         return serials, per_entry, find_start(unit, serials.shape[1], self._ring.fewest_steps if self._ring else 0)
+
+
+def _total_of_starts(ring: Ring | None) -> float:
+    return 0 if ring is None else ring.starts.catch_up()
 
 
 def _fetch_with_dead_ends(tensors: list[Tensor], ring: Ring | None) -> list[Tensor]:

@@ -74,8 +74,8 @@ class ExperienceReplay(Pipe):
             if not rows.count:
                 continue
             self._feeder.add(rows)
-            buffer = self.buffer
-            if (not self.warmup or len(buffer) >= self.warmup) and buffer.can_sample(self.batch_size):
+            buffer, warmup = self.buffer, self.warmup
+            if (not warmup or len(buffer) >= warmup) and buffer.can_sample(self.batch_size):
                 credit.balance += credit.per_row * rows.count
                 credit.rows_until_stalled = math.inf
                 batch_is_due = credit.balance >= credit.per_batch

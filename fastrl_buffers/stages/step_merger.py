@@ -33,6 +33,8 @@ from .discounted import Discounted, bootstrap_setting, gamma_setting
 from .first_last import first_last
 from .window_stage import Windows, check_window, n_step_columns
 
+_INT64 = np.dtype(np.int64)
+
 
 class StepMerger(Windows, Discounted):
     """Turns each window of up to `n` steps into one row, by default an n-step transition.
@@ -58,7 +60,7 @@ class StepMerger(Windows, Discounted):
     gamma = gamma_setting()
     stride = Setting(check_int, fixed=True, shown=True, saved=True)
     bootstrap_terminal = bootstrap_setting()
-    merge = Setting(check_callable)
+    merge = Setting(check_callable, on_change=lambda self, merge: self._fb_choose_way(merge))
 
     def __init__(
         self,
@@ -78,7 +80,11 @@ class StepMerger(Windows, Discounted):
         )
         self.n, self.stride, self.merge = n, stride, merge
         self._fb_set_discounting(gamma, bootstrap_terminal)
-        self._fb_outbox, self._fb_slides_by_one = Outbox(), self.stride == 1
+        self._fb_outbox = Outbox()
+        self._fb_choose_way(merge)
+
+    def _fb_choose_way(self, merge: object) -> None:
+        self._fb_is_usual = merge is first_last and self.stride == 1
 
     @derived
     def spec(self) -> Spec:
@@ -104,7 +110,7 @@ class StepMerger(Windows, Discounted):
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """The usual n-step rows on the host take one kernel call. All others are made the general way."""
-        while self._fb_fits_kernel():
+        while self._fb_is_usual and self._fb_open.suits_kernel():
             try:
                 steps = self._reader.pull(self.source, want if want.rows == 1 else self._steps_wanted(want))
             except StopIteration as end:
@@ -113,26 +119,23 @@ class StepMerger(Windows, Discounted):
                 return self._fb_outbox.take()
         return super().pull(want)
 
-    def _fb_fits_kernel(self) -> bool:
-        log = self._fb_open.log
-        is_ready = log is None or (log.is_packed and self._fb_open.first_unassigned == log.count)
-        return is_ready and self._fb_slides_by_one and self.merge is first_last
-
     def _fb_merge_in_kernel(self, steps: Rows) -> int:
         """Appends steps to the log, writes the rows that they finish into the outbox, and returns their count."""
         held: Any = self._fb_open
         if held.log is None or not held.log.fits(steps):
             held = self._fb_open = held.with_room_for(steps)
         log: StepLog = held.log
-        outbox, n = self._fb_outbox, self.n
-        if not log.is_packed or self.merge is not first_last:  # They lie on a device, or `merge` was assigned.
+        if not (log.is_packed and self._fb_is_usual):  # They lie on a device, or the policy has assigned `merge`.
             self._fb_append(steps)
             return 0
-        joiner = self._fb_joiner(log)
+        outbox, n, joiner, lanes = self._fb_outbox, self.n, self._fb_joiner(log), len(held.growing)
         stop = log.count + steps.count
-        outbox.make_room(joiner.merged, min(stop, stop - held.first_unassigned + (n - 1) * len(held.growing)))
+        most = stop - held.first_unassigned + (n - 1) * lanes
+        if outbox.layout is not joiner.merged or outbox.stop + most > outbox.capacity:
+            outbox.make_room(joiner.merged, min(most, stop))
         gamma, endless = self._fb_discounting(log.layout)
-        growing, count = merge_steps(
+        growing = np.empty((lanes + stop - held.first_unassigned, 3), _INT64)
+        count, lanes = merge_steps(
             *log.arrays,
             steps.handles,
             held.order,
@@ -143,10 +146,12 @@ class StepMerger(Windows, Discounted):
             gamma,
             endless,
             joiner.end_columns,
-            outbox.free_handles(),
+            outbox.handles,
+            outbox.stop,
+            growing,
         )
         # One statement commits the steps and their rows, so Ctrl-C cannot tear it.
-        log.count, held.first_unassigned, held.growing, outbox.stop = stop, stop, growing, outbox.stop + count
+        log.count, held.first_unassigned, held.growing, outbox.stop = stop, stop, growing[:lanes], outbox.stop + count
         return count
 
     def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows:

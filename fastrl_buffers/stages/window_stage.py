@@ -60,6 +60,11 @@ class OpenWindows:
     def has_unassigned_rows(self) -> bool:
         return self.log is not None and self.first_unassigned < self.log.count
 
+    def suits_kernel(self) -> bool:
+        """Whether `merge_steps` can go on from here."""
+        log = self.log
+        return log is None or (log.is_packed and self.first_unassigned == log.count)
+
     def waiting_rows(self) -> np.ndarray:
         """Returns the rows of the log that windows still need, in order of arrival."""
         if self.log is None:

@@ -140,12 +140,12 @@ def test_the_installed_versions_pass_every_probe_in_any_mode_of_torch(mode):
 
 def test_a_flat_tensordict_is_like_one_from_the_public_constructor():
     leaves = {"a": torch.arange(3), "b": torch.ones(3, 2)}
-    built, public = private_apis.flat_tensordict(leaves, torch.Size([3])), TensorDict(leaves, [3])
-    assert private_apis.flat_tensordict is private_apis._tensordict_from_attributes
+    built, public = private_apis.tensordict_around(dict(leaves), torch.Size([3])), TensorDict(leaves, [3])
+    assert private_apis.tensordict_around is private_apis._from_attributes
     assert repr(built) == repr(public)
     assert (torch.cat([built, built[1:]]) == torch.cat([public, public[1:]])).all()
     built["c"] = torch.zeros(3)
-    assert list(leaves) == ["a", "b"]
+    assert list(private_apis.inner_dict(built)) == ["a", "b", "c"]
 
 
 def test_a_flat_tensordict_comes_from_tensordict_if_that_sets_other_attributes(monkeypatch):
@@ -155,7 +155,7 @@ def test_a_flat_tensordict_comes_from_tensordict_if_that_sets_other_attributes(m
         return built
 
     monkeypatch.setattr(private_apis, "unchecked_tensordict", with_a_new_attribute)
-    assert private_apis._flat_tensordict_builder()({"a": torch.arange(3)}, torch.Size([3]))._new
+    assert private_apis._quickest_builder()({"a": torch.arange(3)}, torch.Size([3]))._new
 
 
 def test_set_grad_enabled_switches_torchs_grad_mode():

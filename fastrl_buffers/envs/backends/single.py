@@ -39,7 +39,7 @@ class SingleEnvs(GymBackend):
         self.tracker.begin(lanes, self.reset(lanes, seed))
 
     def prepare_step(self) -> Lanes:
-        if b"\x01" in self.tracker.waiting.tobytes():  # This is four times as quick as `any`.
+        if True in self.tracker.waiting.tobytes():  # This is many times as quick as `any`.
             ended = self.tracker.waiting.nonzero()[0]
             if self.schema.options.sync_reset and len(ended) < len(self.envs):
                 return (~self.tracker.waiting).nonzero()[0]
