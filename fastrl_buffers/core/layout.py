@@ -220,11 +220,15 @@ class Layout:
         return values if matches(*values) else None
 
     def take_usual(self, item: Any, is_list_of_rows: bool = False) -> "Rows | None":
-        """Returns the rows of an item that has a usual form, or None. Small ones of arrays and numbers are copied."""
+        """Returns the rows of an item that has a usual form, or None. Small ones that hold numbers are copied."""
         if type(item) is TensorDict:
             tensors = self.usual_tensors(item)
             return None if tensors is None else Rows(self, item.batch_size[0], tensors)
         count = count_rows(self.plan.table, id(item), is_list_of_rows) if self.fits_numpy else 0
+        if count > 0 and type(item) is dict and tuple(item) == self.keys:
+            arrays = tuple(item.values())
+            if are_columns(self.plan.table, id(arrays), count):
+                return Rows(self, count, arrays)
         if not 0 < count * self.nbytes <= SMALL_BYTES:
             return None
         columns = self.empty_arrays((count,))

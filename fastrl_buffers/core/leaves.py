@@ -151,11 +151,11 @@ def put_rows(leaf: Tensor, rows: Tensor, values: Tensor) -> None:
 
 def copied(item: Any) -> Any:
     """Returns a copy of the tensors and arrays of any item, which need not have rows."""
-    if isinstance(item, TensorDictBase | Tensor):
-        return item.clone()
+    if isinstance(item, ndarray):
+        return item.copy()
     if type(item) is dict:
         return {key: copied(value) for key, value in item.items()}
-    return item.copy() if isinstance(item, ndarray) else item
+    return item.clone() if isinstance(item, Tensor | TensorDictBase) else item
 
 
 def with_batch_size(leaves: Mapping[Key, Tensor], batch_size: tuple[int, ...]) -> dict[Key, Tensor]:

@@ -8,6 +8,7 @@ from .layout import Layout
 from .rows import Rows
 
 _BYTES = 1 << 18  # Of an outbox's columns. At this size they stay in the cache.
+_FEW_STEPS = 32  # Columns for fewer than this take a notable share of the time to allocate.
 _LEAST_SHARERS = 8  # Columns pay for copies only if this many fit into them.
 
 
@@ -46,6 +47,8 @@ class Outbox:
         if layout is not self.layout or self.stop + count > self.capacity:
             self._queue_written()
             capacity = max(1, count, self._least_bytes // max(1, layout.nbytes))
+            if 2 * count < capacity < _FEW_STEPS * count:  # Its rows share columns anyway, so more of them may.
+                capacity = min(_FEW_STEPS * count, 8 * capacity)
             columns = layout.empty_arrays((capacity,))
             fresh = layout, columns, handles_of(columns), capacity, self.total, 0, 0
             self.layout, self.columns, self.handles, self.capacity, self._passed, self.start, self.stop = fresh

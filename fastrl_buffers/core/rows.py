@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Size, Tensor, from_numpy
 from torch.compiler import is_dynamo_compiling
 
-from ..kernels.memory import append_to_columns, handles_of, with_handle
+from ..kernels.memory import append_to_columns, handles_of, with_handle, with_handles_of
 from .devices import copy_into, send
 from .leaves import (
     NUMPY_DTYPES,
@@ -287,6 +287,22 @@ class Rows:
     def shared(self) -> "Rows":
         """Returns the same rows, marked so that they are copied when they become a TensorDict."""
         return Rows(self.layout, self.count, self._columns, self._start, self._handles, True)
+
+    def with_fixed_handles(self) -> "Rows":
+        """Returns the same rows for several kernel calls, between which no user's code can move a tensor's memory."""
+        if self._handles is not None or self.layout.device_or_none is not None:
+            return self
+        handles = self.handles
+        return Rows(self.layout, self.count, self._columns, self._start, handles, self.is_shared)
+
+    def followed_by(self, layout: "Layout", columns: Sequence[Any]) -> "Rows":
+        """Returns rows of a layout that has further keys, given their columns. These must be of the same kind."""
+        handles = self._handles and with_handles_of(self._handles, columns)
+        return Rows(layout, self.count, [*self._columns, *columns], self._start, handles, self.is_shared)
+
+    @property
+    def are_arrays(self) -> bool:
+        return type(self._columns[0]) is ndarray
 
     def with_layout(self, layout: "Layout") -> "Rows":
         """Returns the same rows under a layout that has the same keys and fields."""

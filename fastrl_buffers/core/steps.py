@@ -6,7 +6,7 @@ ids and flags together are its marks. Lanes may be interleaved, but each lane's 
 ids skip without a flag, rows were lost: that is a break, and no stage joins the rows on its two sides.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -275,11 +275,12 @@ class StepReader:
         self._rows_may_be_lost = False
         return rows
 
-    def undo(self) -> Callable[[], None]:
-        """Returns a function that takes the count of ids back to where it is now."""
-        names = "_last_marks", "_last_next_obs", "_rows_may_be_lost"
-        counted = self._last_marks, self._last_next_obs, self._rows_may_be_lost
-        return lambda: vars(self).update(zip(names, counted))
+    def position(self) -> tuple[Any, ...]:
+        """Returns where the count of ids stands, for `go_back`."""
+        return self._last_marks, self._last_next_obs, self._rows_may_be_lost
+
+    def go_back(self, position: tuple[Any, ...]) -> None:
+        self._last_marks, self._last_next_obs, self._rows_may_be_lost = position
 
     def without_added_ids(self, rows: Rows) -> Rows:
         """Returns the rows without the ids that this reader has added to them."""
@@ -349,8 +350,7 @@ class StepReader:
             rows_may_be_lost &= has_jumped
 
         on_host = rows if layout.device_or_none is None else host_columns(rows, self._given_marks)
-        is_arrays = type(rows.values[0]) is np.ndarray
-        ids = self._added_ids.empty_arrays((count,)) if is_arrays else self._added_ids.empty((count,))
+        ids = self._added_ids.empty_arrays((count,)) if rows.are_arrays else self._added_ids.empty((count,))
         # Several n-step rows carry each flag, so flags cannot count their episodes; `step_id` separates them.
         episodes = "episode_id" in self.missing_ids and "span" not in layout.positions
         places = mark_places(on_host.layout)
@@ -360,7 +360,7 @@ class StepReader:
         if layout.device_or_none is not None:
             ids = [send(column, layout.device) for column in ids]
         self._last_marks, self._last_next_obs = last_marks, last_next_obs
-        return Rows(self._layout_with_ids, count, [*rows.values, *ids], is_shared=rows.is_shared)
+        return rows.followed_by(self._layout_with_ids, ids)
 
     def _check_one_lane(self, rows: Rows, rows_may_be_lost: bool) -> tuple[dict[Key, Any], bool]:
         """Raises if the observations show that a stream without ids interleaves envs.
@@ -371,12 +371,12 @@ class StepReader:
         last_next_obs, has_jumped, is_broken = {}, not self._last_next_obs, False
         for obs_key, key in self._obs_pairs:
             obs, next_obs, last = column(obs_key), column(key), self._last_next_obs.get(key)
-            if last is not None and not _has_same_bytes(last, obs[:1]):
+            if last is not None and not _has_same_bytes(last, obs if rows.count == 1 else obs[:1]):
                 has_jumped |= bool(find_jumps(as_tensor(key, last).to(rows.layout.device), rows[obs_key][:1])[0])
             if rows.count > 1:
                 goes_on = ~(rows.array("terminated") | rows.array("truncated"))[:-1]
                 is_broken |= bool(find_jumps(next_obs[:-1], obs[1:], goes_on).any())
-            last_next_obs[key] = copied(next_obs[-1:])
+            last_next_obs[key] = copied(next_obs if rows.count == 1 else next_obs[-1:])
 
         if has_jumped and self._last_next_obs and len(self._last_marks) and not rows_may_be_lost:
             is_broken |= not any(self._last_marks[name][-1] for name in FLAGS)

@@ -219,6 +219,9 @@ class _ArrayCodec(SpaceCodec):
         (array,) = arrays
         return [array.copy() if array.dtype is self._own_dtype else cast(self.name, array, self._own_dtype)]
 
+    def nest(self, parts: Sequence[Any]) -> Any:
+        return parts[0]
+
 
 def codec_of(name: str, space: Space[Any], float_dtype: np.dtype | None, agent_shape: tuple[int, ...]) -> SpaceCodec:
     is_nested = isinstance(space, spaces.Dict | spaces.Tuple)

@@ -44,8 +44,9 @@ def link_of(links: np.ndarray, serial: int) -> Any:
 @inlined
 def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: int, row: Any) -> int:
     """Makes this row its lane's newest. It returns the row that was the newest before, or -1."""
-    hashed = np.uint64(row["env_id"]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
-    bucket = hashed * np.uint64(len(heads) - NO_BUCKETS) >> np.uint64(32)
+    hashed = np.uint64(row["env_id"] >> 4) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
+    buckets = np.uint64(len(heads) - NO_BUCKETS)
+    bucket = ((hashed * buckets >> np.uint64(32)) + np.uint64(row["env_id"] & 15)) % buckets  # Neighbours stay close.
     row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
     younger = row
     while younger["chain"] >= oldest:

@@ -12,6 +12,7 @@ The values of a `core.layout.Rows` have been checked for that.
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from operator import neg
 from struct import Struct
 from typing import Any
 
@@ -54,6 +55,12 @@ def handles_from_row(handles: bytes, row: int) -> bytes:
 def with_handle(handles: bytes, column: int, array: np.ndarray) -> bytes:
     """Returns the handles of arrays with another in the place of one, or after the last. It is taken from row 0 on."""
     return handles[: 8 * column] + _pack_one(-id(array)) + handles[8 * column + 8 : -8] + handles[-8:]
+
+
+def with_handles_of(handles: bytes, values: Sequence[Any]) -> bytes:
+    """Returns the handles with those of more values of the same kind after them, which are taken from row 0 on."""
+    numbers = map(neg, map(id, values)) if type(values[0]) is np.ndarray else map(_data_ptr, values)
+    return handles[:-8] + _packer(len(values) - 1)(*numbers) + handles[-8:]
 
 
 def scatter(table: np.ndarray, serials: np.ndarray, columns: np.ndarray, values: Sequence[Any]) -> None:

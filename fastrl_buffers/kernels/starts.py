@@ -50,7 +50,8 @@ def link_and_count(
     ends, whole_episodes, history, cross = rules[4], rules[5], rules[6], rules[7]
     links, heads, written = borrowed(links), borrowed(heads), counters[WRITTEN]
     oldest = max(counters[OLDEST], written - len(links))
-    counts, start, stop = tree_from(tree)[3], max(first, oldest), first + count
+    counts, stop = tree_from(tree)[3], first + count
+    start = min(max(first, oldest), stop)
     if history:  # This comes first, since the new rows' links replace those of the rows that have left.
         dropped = _drop_starts_without_history(links, counts, oldest_before, min(oldest, first), history)
         catch_up(tree, oldest, written, dropped)
@@ -106,23 +107,33 @@ def _count_sequence_starts(
     A start's age is a multiple of `stride`, and needs `length` steps or `pad`. With `ends`, the starts that
     are too late for a whole window in their episode count for its last whole window.
     """
-    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
+    changed, found = np.empty(stop - first, np.int64), 0
     for serial in range(first, stop):
         counts[slot_of(serial, len(links))] = pad and _is_on_stride(link_of(links, serial), stride)
         moves = ends and link_of(links, serial)["ended"]
         start = _window_start(links, oldest, serial, length)
         if start >= 0 and (moves or not pad):
+            if moves and found + length + stop - serial > len(changed):
+                changed = _longer(changed, 2 * (found + length) + stop - serial)
             count, late = int(_is_on_stride(link_of(links, start), stride)), start
             while moves and late != serial:
                 late = link_of(links, late)["next"]
                 count += _is_on_stride(link_of(links, late), stride)
                 counts[slot_of(late, len(links))] = 0
-                if late < first:
-                    changed.append(late)
+                changed[found] = late
+                found += late < first
             counts[slot_of(start, len(links))] = count
-            if start < first:
-                changed.append(start)
-    return np.array(changed, np.int64)
+            changed[found] = start
+            found += start < first
+    return changed[:found]
+
+
+@inlined
+def _longer(numbers: np.ndarray, size: int) -> np.ndarray:
+    longer = np.empty(size, np.int64)
+    for i in range(len(numbers)):
+        longer[i] = numbers[i]
+    return longer
 
 
 @kernel
@@ -130,16 +141,16 @@ def _count_starts_with_history(
     links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, length: int, history: int
 ) -> np.ndarray:
     """The same, where a start needs `history` steps before it, and `length` from it on. It returns the new rows too."""
-    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
+    changed, found = np.empty(2 * (stop - first), np.int64), 0
     for serial in range(first, stop):
         counts[slot_of(serial, len(links))] = 0
-        changed.append(serial)
+        changed[found], found = serial, found + 1
         earliest = _window_start(links, oldest, serial, history + length)
         if earliest >= 0:
             start, _ = walk(links, oldest, earliest, history)
             counts[slot_of(start, len(links))] = 1
-            changed.append(start)
-    return np.array(changed, np.int64)
+            changed[found], found = start, found + 1
+    return changed[:found]
 
 
 @kernel
@@ -147,13 +158,13 @@ def _drop_starts_without_history(
     links: np.ndarray, counts: np.ndarray, oldest_before: int, oldest: int, history: int
 ) -> np.ndarray:
     """Uncounts the starts whose history began among the rows `oldest_before:oldest`, which have left. Returns them."""
-    changed = [oldest for _ in range(0)]  # numba must be able to tell an empty list's type.
+    changed, found = np.empty(max(0, oldest - oldest_before), np.int64), 0
     for serial in range(oldest_before, oldest):
         start, taken = walk(links, oldest_before, serial, history)
         if taken == history:
             counts[slot_of(start, len(links))] = 0
-            changed.append(start)
-    return np.array(changed, np.int64)
+            changed[found], found = start, found + 1
+    return changed[:found]
 
 
 @kernel
@@ -161,13 +172,13 @@ def _count_episode_starts(
     links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, min_length: int
 ) -> np.ndarray:
     """The same, where a start is the first step of a whole episode of `min_length` steps or more."""
-    changed = [first for _ in range(0)]  # numba must be able to tell an empty list's type.
+    changed, found = np.empty(stop - first, np.int64), 0
     for serial in range(first, stop):
         counts[slot_of(serial, len(links))] = 0
         if link_of(links, serial)["ended"]:
             start, taken = walk(links, oldest, serial, -len(links))
             if taken + 1 >= min_length and age_of(link_of(links, start)) == 0:
                 counts[slot_of(start, len(links))] = 1
-                if start < first:
-                    changed.append(start)
-    return np.array(changed, np.int64)
+                changed[found] = start
+                found += start < first
+    return changed[:found]

@@ -1,5 +1,7 @@
 """Windows: runs of a lane's consecutive steps, from each of which a stage makes one row or one unroll."""
 
+from typing import Any
+
 import numpy as np
 
 from .jit import inlined, kernel
@@ -13,6 +15,7 @@ FIRST, SPAN, NEWEST = 0, 1, 2  # Of `growing`. A list of windows has only the fi
 SLIDING = 0  # One starts at each age that is a multiple of the stride, and ends at a flag or a break.
 WITHIN_EPISODES = 1  # One starts where the last ended, goes on across breaks, and ends at a flag.
 ACROSS_EPISODES = 2  # One starts where the last ended, and goes on across breaks and flags.
+_BLOCK = 32
 
 
 @kernel
@@ -156,20 +159,39 @@ def longest_span(growing: np.ndarray) -> int:
 
 @kernel
 def window_rows(order: np.ndarray, windows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the log indices `[windows, length]` of the windows' rows, and their spans `[windows]`.
+    """Returns the log indices `[windows, length]` of the windows' rows, and the mask of the real ones.
 
     A short window is padded with its last real row.
     """
-    rows = np.empty((len(windows), length), np.int64)
-    spans = np.empty(len(windows), np.int64)
-    for w in range(len(windows)):
-        row = windows[w, FIRST]
-        spans[w] = windows[w, SPAN]
+    rows, real = np.empty((len(windows), length), np.int64), np.empty((len(windows), length), np.bool_)
+    for first in range(0, len(windows), _BLOCK):
+        for k in range(length):  # The windows of a block take turns, since their steps tend to lie side by side.
+            for w in range(first, min(first + _BLOCK, len(windows))):
+                real[w, k] = k < windows[w, SPAN]
+                if k == 0:
+                    rows[w, k] = windows[w, FIRST]
+                else:
+                    rows[w, k] = order[rows[w, k - 1], NEXT] if real[w, k] else rows[w, k - 1]
+    return rows, real
+
+
+@kernel
+def unroll_flags(
+    marks: np.ndarray, order: np.ndarray, rows: np.ndarray, real: np.ndarray, is_first: np.ndarray, is_cut: np.ndarray
+) -> None:
+    """Marks those `rows` `[unrolls, length]` that begin an episode, and those that are truncated or precede a break."""
+    count, length = rows.shape
+    for first in range(0, count, _BLOCK):
         for k in range(length):
-            rows[w, k] = row
-            if k + 1 < spans[w]:
-                row = order[row, NEXT]
-    return rows, spans
+            for u in range(first, min(first + _BLOCK, count)):
+                row = marks[rows[u, k]]
+                is_first[u, k] = real[u, k] and order[rows[u, k], AGE] == 0
+                is_cut[u, k] = row["truncated"] or (k + 1 < length and _breaks_off(row, marks[rows[u, k + 1]]))
+
+
+@inlined
+def _breaks_off(row: Any, following_row: Any) -> bool:
+    return not ends(row) and not continues(row, following_row)
 
 
 @kernel
@@ -235,5 +257,5 @@ def breaks(marks: np.ndarray, rows: np.ndarray) -> np.ndarray:
     broken = np.zeros(rows.shape, np.bool_)
     for u in range(len(rows)):
         for k in range(rows.shape[1] - 1):
-            broken[u, k] = not ends(marks[rows[u, k]]) and not continues(marks[rows[u, k]], marks[rows[u, k + 1]])
+            broken[u, k] = _breaks_off(marks[rows[u, k]], marks[rows[u, k + 1]])
     return broken

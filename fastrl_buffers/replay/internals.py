@@ -235,7 +235,8 @@ class BufferInternals:
 
     def can_sample(self, count: int) -> bool:
         ring, least = self._ring, count - 1 if self.settings.sampler.distinct else 0
-        if ring and ring.starts.are_all_rows and self.folder is None:  # Then the counters tell, without a lock.
+        if ring and self.folder is None and (ring.starts.are_all_rows or (not least and ring.starts.has_new_rows())):
+            # Then the counters tell, without a lock.
             return self.counters.written - self.counters.oldest > least and ring.capacity > least
         return self.use(_total_of_starts) > least
 

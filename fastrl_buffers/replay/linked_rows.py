@@ -79,13 +79,14 @@ class LinkedRows:
         if not self._counted_ids:
             self.table.append(rows)
             return rows
-        take_ids_back, written = self._reader.undo(), self.table.counters.written
+        position, written = self._reader.position(), self.table.counters.written
         try:
-            rows = self.with_all_ids(rows).with_layout(self.table.layout)
+            rows = self._reader.read_rows(rows, self._after_break).with_layout(self.table.layout)
             self.table.append(rows)
-        finally:
+        except BaseException:
             if self.table.counters.written == written:
-                take_ids_back()
+                self._reader.go_back(position)
+            raise
         self._after_break = False
         return rows
 

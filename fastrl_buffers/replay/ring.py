@@ -221,6 +221,7 @@ class Ring:
             counters.dirty = 1
             self.table.append(rows)
         else:
+            rows = rows.with_fixed_handles()
             self.linked.check(rows)
             if self._cuts_on_device and self.linked.may_link_by_lane(rows):
                 self._link_anew(by_lane_only=True)

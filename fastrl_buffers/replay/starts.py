@@ -178,6 +178,11 @@ class Starts:
             self.find_dead_ends()
         return tree.sums.item(-1)
 
+    def has_new_rows(self) -> bool:
+        """Whether rows have come since the last `catch_up` that are sure to be starts, with a priority above 0."""
+        tree = self._tree
+        return tree is not None and not self._is_counted and tree.filled.item() < self._table.counters.written
+
     def _count_all_from(self, first: int) -> None:
         for counts in slot_views(self.counts, max(first, self.oldest), self.written):
             counts[:] = 1

@@ -26,9 +26,9 @@ from ..core.spec import (
 from ..core.steps import IDS, MERGED, require_fields
 from ..core.user_code import call_without_grad
 from ..kernels.merging import merge_steps
-from ..kernels.windows import window_rows
+from ..kernels.windows import SPAN, window_rows
 from ..storage.pending_steps import StepLog
-from ..storage.windows import read_windows, real_steps
+from ..storage.windows import read_windows
 from .discounted import Discounted, bootstrap_setting, gamma_setting
 from .first_last import first_last
 from .window_stage import Windows, check_window, n_step_columns
@@ -161,9 +161,9 @@ class StepMerger(Windows, Discounted):
             joined = self._fb_joiner(log).join(log, *n_step_columns(log, order, windows, discounting))
             return self._fb_checked(joined, (len(windows),))
 
-        rows, span = window_rows(order, windows, self.n)
+        (rows, real), span = window_rows(order, windows, self.n), windows[:, SPAN].copy()
         device = log.layout.device_or_none
-        steps = to_tensordict(read_windows(log.table, rows, real_steps(span, self.n)), rows.shape, device)
+        steps = to_tensordict(read_windows(log.table, rows, real), rows.shape, device)
         gamma = self.gamma if self._fb_fixed_discounting is None else gamma_for(self._fb_own_gamma, UNKNOWN)
         merged = self._fb_checked_result(call_without_grad("merge", self.merge, steps, gamma), len(span))
         fields, signal_bootstraps = merged.layout.fields, discounting[1]

@@ -4,16 +4,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..core.checks import check_bool, check_int
+from ..core.devices import send
 from ..core.pipe import derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
-from ..kernels.windows import ACROSS_EPISODES, AGE, WITHIN_EPISODES, breaks, longest_span, window_rows
+from ..kernels.windows import ACROSS_EPISODES, WITHIN_EPISODES, longest_span, unroll_flags, window_rows
 from ..storage.pending_steps import StepLog
-from ..storage.windows import read_windows, real_steps
+from ..storage.windows import read_windows
 from .window_stage import Windows, check_window
 
 
@@ -62,8 +62,9 @@ class Unroller(Windows):
         return Want(max(1, self.length - longest_span(self._fb_open.growing)))
 
     def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows:
-        rows, span = window_rows(order, windows, self.length)
-        leaves = read_windows(log.table, rows, real_steps(span, self.length))
-        leaves["truncated"] |= torch.from_numpy(breaks(log.marks, rows)).to(log.layout.device)
-        leaves["is_first"] = torch.from_numpy(order[:, AGE].take(rows) == 0).to(log.layout.device) & leaves["mask"]
+        rows, real = window_rows(order, windows, self.length)
+        is_first, truncated = np.empty_like(real), np.empty_like(real)
+        unroll_flags(log.marks, order, rows, real, is_first, truncated)
+        leaves = read_windows(log.table, rows, real)
+        leaves["truncated"], leaves["is_first"] = (send(flags, log.layout.device) for flags in (truncated, is_first))
         return self._fb_checked(leaves, rows.shape)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...core import timers
 from ...core.leaves import Key, as_array, key_path
 from ...core.private_apis import call_with_each_info
+from ...kernels.objects import Plan, Wanted, are_columns
 from ..info import InfoWatch, VectorInfo, lookup, overwrite_actions
 from ..lanes import Lanes
 from ..options import Options
@@ -38,6 +39,10 @@ class VectorEnvs(AutoresetBackend):
         self._finished = np.zeros(env.num_envs, np.bool_)  # Under `sync_reset`, the lanes that wait for the others.
         self._filler_is_due = np.zeros(env.num_envs, np.bool_)  # Under NEXT_STEP, the lanes that have just ended.
         self._stepping = False  # It stays True if `env.step` does not return.
+        self._none_is_due, self._no_lane = self._filler_is_due, bytes(env.num_envs)  # Masks without a lane.
+        self._reads_info = bool(options.info or options.action_from_info or options.action_mask)
+        self._is_plain = not (self._reads_info or schema.extra_obs)
+        self._first_form: Plan | None = None  # The dtypes and shapes of its results, if they are four plain arrays.
 
         self._is_ale = is_ale(env)
         self._game_start: np.ndarray | None = None  # For ALE, the frame at which each lane's game began.
@@ -61,27 +66,28 @@ class VectorEnvs(AutoresetBackend):
 
     def read(self, result: Any, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
         schema = self.schema
-        options, count = schema.options, schema.num_lanes
+        options, waiting = schema.options, self.tracker.waiting
 
         obs, reward, terminated, truncated, infos = check_step_result(result)
         if self._gives_tensors:
             infos = _with_arrays(infos)
-        reads_info = options.info or options.action_from_info or options.action_mask or self.resets_within_step
-        if reads_info and not isinstance(infos, Mapping):
+        if (self._reads_info or self.resets_within_step) and type(infos) is not dict and not isinstance(infos, Mapping):
             raise TypeError("env must give its info as one dict for all lanes; remove the wrapper DictInfoToList")
-        reward = reward_array(reward, count)
-        terminated = checked_array("terminated", terminated, (count,))
-        truncated = checked_array("truncated", truncated, (count,))
+        next_obs, reward, terminated, truncated = self._checked((obs, reward, terminated, truncated))
+        if self._is_plain and self._no_lane == terminated.tobytes() == truncated.tobytes() == waiting.tobytes():
+            if self._game_start is None and self._is_ale:
+                self._new_games(infos)
+            self._filler_is_due = self._none_is_due
+            return StepColumns(None, action, extras, next_obs, reward, terminated, truncated, [])  # No episode changes.
+
         ended = np.logical_or(terminated, truncated)
-        next_obs = schema.observations.split(obs, count)
         new_games = self._new_games(infos) if self._is_ale else None
 
         autoreset = None  # The lanes that ended and were reset within this step, if there are any.
-        if self.resets_within_step and ended.any():
+        if self.resets_within_step and np.count_nonzero(ended):
             autoreset = ended if new_games is None else ended & new_games
             next_obs = self._with_final_obs(next_obs, infos, autoreset)
 
-        waiting = self.tracker.waiting
         info_columns = []
         for key, default in schema.info_defaults.items():
             info_columns.append(self._info.column(key, default, infos, autoreset))
@@ -108,6 +114,22 @@ class VectorEnvs(AutoresetBackend):
             if self.resets_within_step:
                 step.obs_after = self.tracker.copy_obs(self._first_obs(was_reset, obs, infos))
         return step
+
+    def _checked(self, values: tuple[Any, ...]) -> tuple[list[np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
+        """Returns a result's observation, reward and flags as arrays. One like the first takes one kernel to check."""
+        obs, reward, terminated, truncated = values
+        count = self.schema.num_lanes
+        if self._first_form is not None and are_columns(self._first_form.table, id(values), count):
+            return [obs], reward if reward.dtype.kind == "f" else reward.astype(np.float32), terminated, truncated
+        reward = reward_array(reward, count)
+        flags = checked_array("terminated", terminated, (count,)), checked_array("truncated", truncated, (count,))
+        leaves = self.schema.observations.split(obs, count)
+        if self._first_form is None and all(
+            type(given) is np.ndarray and given.shape == checked.shape and given.dtype.kind in "biuf"
+            for given, checked in zip(values, (leaves[0], reward, *flags))
+        ):
+            self._first_form = Plan([Wanted((), value.dtype, value.shape[1:]) for value in values], {})
+        return leaves, reward, *flags
 
     def _extra_obs(
         self, infos: Mapping[str, Any], ended: np.ndarray, autoreset: np.ndarray | None = None
