@@ -2,8 +2,10 @@
 
 import copy
 import zlib
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import accumulate
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -95,6 +97,7 @@ class Dataset(Pipe):
     _float_dtype: torch.dtype | None = None
     _new_keys: Mapping[Key, Key] = MappingProxyType({})  # For the keys that `_read` gives, and that are renamed.
     _reads_runs = False
+    _fb_row_bytes = 0  # About the size of a row, if that is known before one has been read.
     _stats: TensorDictBase | None = None
     _share = slice(0, None, 1)  # The indices into `episodes` that are this DataLoader worker's.
 
@@ -246,7 +249,7 @@ class Dataset(Pipe):
         """Sets `episodes` and `rows` from the user's choice, given the length of every episode. Empty ones drop out."""
         chosen = list(lengths) if episodes is None else self._checked_episodes(episodes, lengths)
         self._fb_lengths = lengths
-        self.episodes = [number for number in chosen if lengths[number] > 0]
+        self.episodes = [*filter(lengths.__getitem__, chosen)]
         self.rows = sum(map(lengths.__getitem__, chosen))
 
     def _checked_episodes(self, episodes: Iterable[Any], known: Collection[int]) -> list[int]:
@@ -329,9 +332,10 @@ class Dataset(Pipe):
         numbers = self.episodes[first : first + want.rows // self._fb_lengths[self.episodes[first]]]
         if len(numbers) < 2:
             return 1
-        fits = np.cumsum([*map(self._fb_lengths.__getitem__, numbers)]) <= want.rows
-        fits[1:] &= np.diff(numbers) == 1
-        return len(numbers) if fits.all() else int(fits.argmin())
+        count = bisect_right([*accumulate(map(self._fb_lengths.__getitem__, numbers))], want.rows)
+        if numbers[:count] == [*range(numbers[0], numbers[0] + count)]:
+            return count
+        return next(place for place, number in enumerate(numbers) if number != numbers[0] + place)
 
     def _checked_rows(self, episode: Episode, number: int) -> Rows:
         """Returns the episode's rows, which must have the keys, dtypes and shapes of the first episode."""

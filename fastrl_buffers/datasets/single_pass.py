@@ -20,6 +20,7 @@ from ..system.bars import Bar
 from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.
+_SLICE_BYTES = 1 << 20  # Those of a buffer are copied again at once, and so should stay in the cache.
 _SECONDS_BEFORE_BAR = 2
 Items = Generator[Any, None, None]
 
@@ -145,6 +146,8 @@ def _batches_of_rows(pipe: Pipe) -> Iterator[Rows]:
     """Envs take one step at a time, since their policy may look at what has been done with the rows."""
     iter(pipe)  # As in a loop, a pipe that has ended may begin a new pass.
     want, steps_envs = ONE_STEP, any(map(_is_stepper, graph_of(pipe)))
+    if isinstance(pipe, Dataset) and is_ours(type(pipe)) and pipe._fb_row_bytes:
+        want = WantEpisodes(1 + BATCH_BYTES // pipe._fb_row_bytes)
     while True:
         try:
             rows = pipe.pull(want)
@@ -157,11 +160,11 @@ def _batches_of_rows(pipe: Pipe) -> Iterator[Rows]:
 
 
 def _buffer_slices(buffer: Any) -> Iterator[TensorDictBase]:
-    """Yields a buffer's rows in order, about `BATCH_BYTES` at a time."""
+    """Yields a buffer's rows in order, a slice at a time."""
     count = len(buffer)
     if not count:
         return
     first_row, _ = leaves_and_count(buffer[:1])
-    size = 1 + BATCH_BYTES // max(1, Layout.of(first_row).width)
+    size = 1 + _SLICE_BYTES // max(1, Layout.of(first_row).width)
     for start in range(0, count, size):
         yield buffer[start : start + size]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .jit import inlined, kernel
-from .links import age_of, extend, link_of, slot_of, walk
-from .memory import OLDEST, WRITTEN, borrowed
+from .links import LINK, TWIN, age_of, extend, goes_back, link_of, slot_of, walk
+from .memory import OLDEST, WRITTEN, append, borrowed, numbers_in
 from .sumtree import catch_up, tree_from
 
 
@@ -65,6 +65,32 @@ def link_and_count(
     catch_up(tree, oldest, written, changed)
 
 
+@kernel
+def append_and_link(
+    table: np.ndarray,
+    counters: np.ndarray,
+    columns: np.ndarray,
+    arrays: bytes,
+    tree: bytes,
+    handles: bytes,
+    count: int,
+) -> int:
+    """Appends rows that have all their marks, and links them in. Returns their first serial number.
+
+    If they may be of two streams in one lane, it returns -1 and has changed nothing. `arrays` are the handles of
+    `links`, `heads`, `rules` and `places`, as `link_and_count` takes them, and of the length of `heads`.
+    """
+    links = numbers_in(arrays, 0, len(table), LINK)
+    heads = numbers_in(arrays, 1, numbers_in(arrays, 4, 1, np.int64)[0], np.int64)
+    rules, places = numbers_in(arrays, 2, 8, np.int64), numbers_in(arrays, 3, 5, np.int64)
+    if heads[TWIN] or (count > 2 and goes_back(handles, places, count)):
+        return -1
+    oldest_before = max(counters[OLDEST], counters[WRITTEN] - len(table))
+    first = append(table, counters, columns, handles, count)
+    link_and_count(links, heads, counters, tree, rules, handles, places, first, count, oldest_before, np.bool_(False))
+    return first
+
+
 @inlined
 def _is_on_stride(row: Any, stride: int) -> bool:
     return stride == 1 or age_of(row) % stride == 0
@@ -107,33 +133,27 @@ def _count_sequence_starts(
     A start's age is a multiple of `stride`, and needs `length` steps or `pad`. With `ends`, the starts that
     are too late for a whole window in their episode count for its last whole window.
     """
-    changed, found = np.empty(stop - first, np.int64), 0
+    late_rows = 0
+    for serial in range(first, stop if ends else first):
+        late_rows += length * link_of(links, serial)["ended"]
+    # Each new row counts one start at most. A row is uncounted only if it had a count, from before or from such a row.
+    changed, found = np.empty(2 * (stop - first) + min(late_rows, len(links)) + 1, np.int64), 0
     for serial in range(first, stop):
         counts[slot_of(serial, len(links))] = pad and _is_on_stride(link_of(links, serial), stride)
         moves = ends and link_of(links, serial)["ended"]
         start = _window_start(links, oldest, serial, length)
         if start >= 0 and (moves or not pad):
-            if moves and found + length + stop - serial > len(changed):
-                changed = _longer(changed, 2 * (found + length) + stop - serial)
             count, late = int(_is_on_stride(link_of(links, start), stride)), start
             while moves and late != serial:
                 late = link_of(links, late)["next"]
                 count += _is_on_stride(link_of(links, late), stride)
-                counts[slot_of(late, len(links))] = 0
                 changed[found] = late
-                found += late < first
+                found += late < first and counts[slot_of(late, len(links))] != 0
+                counts[slot_of(late, len(links))] = 0
             counts[slot_of(start, len(links))] = count
             changed[found] = start
             found += start < first
     return changed[:found]
-
-
-@inlined
-def _longer(numbers: np.ndarray, size: int) -> np.ndarray:
-    longer = np.empty(size, np.int64)
-    for i in range(len(numbers)):
-        longer[i] = numbers[i]
-    return longer
 
 
 @kernel

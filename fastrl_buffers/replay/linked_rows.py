@@ -22,6 +22,7 @@ from ..core.steps import (
 from ..core.whole_steps import lanes_of_rows, whole_step_lanes
 from ..kernels import lanes, links
 from ..kernels.links import goes_back
+from ..kernels.memory import FixedArrays
 from ..kernels.starts import StartRule, link_and_count
 from ..storage.allocators import Allocator
 from ..storage.serials import slot_views
@@ -68,6 +69,11 @@ class LinkedRows:
         self._rules = np.array(["episode_id" in self._counted_ids, *start_rule], np.int64)
         self._reader = StepReader(unit_name, remedy_if_merged=IF_MERGED)
         self._gives_is_first = gives_is_first
+        # Whether rows need nothing but `append_and_link`, and what that takes.
+        self.needs_only_kernel = not (self._counted_ids or (gives_is_first and has_own_is_first(layout)))
+        self.arrays = FixedArrays(
+            [self.links, self._heads, self._rules, mark_places(layout), np.array(self._heads.shape)]
+        )
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
 
     def with_all_ids(self, rows: Rows) -> Rows:

@@ -120,7 +120,8 @@ class ArraysDataset(Dataset):
             self._columns = self._choose_columns(wanted, arrays, 1 if self._groups else len(lengths), longest, keys)
             self.metadata = self._read_metadata(arrays)
             row_bytes = sum(array.row_bytes for array in self._step_arrays(arrays, longest).columns.values())
-        nbytes = lengths.get(longest, 0) * (row_bytes + _BYTES_ADDED_TO_A_ROW)
+        self._fb_row_bytes = row_bytes + _BYTES_ADDED_TO_A_ROW
+        nbytes = lengths.get(longest, 0) * self._fb_row_bytes
         if nbytes > MAX_EPISODE_BYTES:
             raise self._too_large(longest, f"takes {nbytes:,} bytes, past the limit of {MAX_EPISODE_BYTES >> 30} GiB")
 

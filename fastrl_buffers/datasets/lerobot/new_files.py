@@ -111,7 +111,10 @@ class NewFiles:
             entry |= self._place(f"videos/{camera}", _video_template(camera))
             entry |= {f"videos/{camera}/from_timestamp": start, f"videos/{camera}/to_timestamp": end}
         entry |= self._add_stats(indices | episode.values, episode.stats)
-        self._tables[EPISODES].add({name: [value] for name, value in entry.items()} | episode.annotations)
+        if episode.annotations:
+            self._tables[EPISODES].add({name: [value] for name, value in entry.items()} | episode.annotations)
+        else:
+            self._tables[EPISODES].add_row(entry)
         self.episode_count += 1
         self.frame_count += length
         self._episodes_in_tables += 1

@@ -15,6 +15,7 @@ from ...core.files import BadFile, import_optional, require_file
 _MAX_EPISODE_STEPS = 1 << 24  # Six days at 30 steps a second.
 _MAX_EPISODE_VALUES = 1 << 31  # A file of a few bytes can expand to any number of zeros.
 _IMPLIED_COLUMNS = ("timestamp", "frame_index", "episode_index", "index")  # Some datasets leave these out.
+_ROWS_AT_ONCE = 64
 _ROW_GROUP_BYTES = 4 << 20
 _COLUMN_OVERHEAD_BYTES = 1024  # What Arrow needs to hold a column, however short.
 
@@ -153,10 +154,23 @@ class ParquetAppender:
         self._is_optional = is_optional or (lambda column: False)
         self._pa = import_optional("pyarrow", "lerobot")
         self._writer: Any = None
+        self._rows: list[dict[str, Any]] = []
         self._pending: list[Any] = []
         self._pending_bytes = 0
 
+    def add_row(self, row: dict[str, Any]) -> None:
+        """Takes Python's values, whose types are the same in each row. Arrow is much quicker to convert many rows."""
+        if self._rows and (len(self._rows) == _ROWS_AT_ONCE or row.keys() != self._rows[0].keys()):
+            self._convert_rows()
+        self._rows.append(row)
+
+    def _convert_rows(self) -> None:
+        rows, self._rows = self._rows, []
+        if rows:
+            self.add({name: [row[name] for row in rows] for name in rows[0]})
+
     def add(self, columns: dict[str, Any]) -> None:
+        self._convert_rows()
         table = self._pa.table(columns)
         self.schema = schema = self.schema or table.schema
         if table.schema != schema:
@@ -198,10 +212,11 @@ class ParquetAppender:
         self._pending_bytes = 0
         if self._writer is None:
             self._writer = import_optional("pyarrow.parquet", "lerobot").ParquetWriter(self.path, self.schema)
-        self._writer.write_table(self._pa.concat_tables(tables))
+        self._writer.write_table(self._pa.concat_tables(tables).combine_chunks())
 
     def close(self) -> None:
         try:
+            self._convert_rows()
             self._flush()
         finally:
             if self._writer is not None:
