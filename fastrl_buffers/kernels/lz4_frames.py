@@ -36,7 +36,7 @@ STORED, PREVIOUS, PATCH_SIZES = range(3)
 _AVERAGED = 4096
 _ADDRESS, _CHECKSUM, _STORED_SIZE = range(3)  # In `last_key`, of the key frame that a decoder holds.
 _MOST_GROUP_FRAMES, _MOST_PATCHED_FRAMES = 64, 256
-_LEAST_SHRINKAGE = 8  # Patches must be this many times as small as their frames, on average.
+_LEAST_SHRINKAGE = 9  # Patches must be this many times as small as their frames, on average.
 _PREFETCHED_BYTES = 512  # About what the record of a small frame takes.
 _MEMO = 64  # A read remembers where it has put this many frames, since neighbouring stacks share most of theirs.
 

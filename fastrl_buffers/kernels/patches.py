@@ -1,6 +1,6 @@
 """Patches: the words of four bytes in which a frame differs from its key frame.
 
-A payload has the new words as uint32, and then for each as uint16 how many words on from the one before it lies. If a
+A payload has the new words as uint32, and then for each as uint8 how many words on from the one before it lies. If a
 frame's size is no multiple of four, its last word overlaps the one before.
 """
 
@@ -9,8 +9,8 @@ import numpy as np
 from .jit import inlined, kernel
 from .memory import copy_memory, numbers_at
 
-PATCH_BYTES = 6
-_LONGEST_GAP = 0xFFFF  # After this many equal words, one is stored all the same.
+PATCH_BYTES = 5
+_LONGEST_GAP = 0xFF  # After this many equal words, one is stored all the same.
 
 
 @inlined
@@ -31,7 +31,7 @@ def count_patches(frame: np.ndarray, key_frame: np.ndarray) -> int:
 def write_patches(frame: np.ndarray, key_frame: np.ndarray, payload: np.ndarray, work: np.ndarray) -> int:
     """Returns the size of the payload, or -1 if it has too little room. `work` has a frame's size."""
     new, old, room = _words(frame), _words(key_frame), len(payload) // PATCH_BYTES
-    words, gaps = _words(payload), numbers_at(np.int64(work.ctypes.data), len(work) // 2, np.uint16)
+    words, gaps = _words(payload), work
     count = last = 0
     for i in range((len(frame) + 3) // 4):
         if i == len(new) or new[i] != old[i] or i - last == _LONGEST_GAP:
@@ -42,7 +42,7 @@ def write_patches(frame: np.ndarray, key_frame: np.ndarray, payload: np.ndarray,
             )
             gaps[count] = i - last
             count, last = count + 1, i
-    copy_memory(np.int64(payload.ctypes.data) + 4 * count, np.int64(work.ctypes.data), 2 * count)
+    copy_memory(np.int64(payload.ctypes.data) + 4 * count, np.int64(work.ctypes.data), count)
     return PATCH_BYTES * count
 
 
@@ -50,7 +50,7 @@ def write_patches(frame: np.ndarray, key_frame: np.ndarray, payload: np.ndarray,
 def apply_patches(payload: np.ndarray, frame: np.ndarray) -> None:
     """Turns a copy of the key frame into the frame. Whatever the payload is, it writes only inside the frame."""
     count, source, target = len(payload) // PATCH_BYTES, np.int64(payload.ctypes.data), np.int64(frame.ctypes.data)
-    gaps, place = numbers_at(source + 4 * count, count, np.uint16), 0
+    gaps, place = numbers_at(source + 4 * count, count, np.uint8), 0
     for i in range(count):
         place += 4 * int(gaps[i])
         copy_memory(target + min(place, len(frame) - 4), source + 4 * i, 4)

@@ -35,7 +35,7 @@ class Lz4Pool(FrameLog, Pool):
         self._sharing_rows = rows_that_share(rows)
         buckets = min(max(rows // 8, 256, 8 * shape.count), 1 << 14)
         self._recent = allocator.array(f"{name}-recent", (buckets, lz4_frames.WAYS), lz4_frames.RECENT_ENTRY)
-        raw_count = max(1, min(_RAW_FRAMES_BYTES // shape.frame_bytes, rows // 64))
+        raw_count = max(1, min(_RAW_FRAMES_BYTES // shape.frame_bytes, rows // 256))
         self._raw_frames = allocator.array(f"{name}-raw", (raw_count, shape.frame_bytes), np.uint8)
         self._raw_numbers = allocator.array(f"{name}-raw-numbers", (raw_count,), np.int64)
         self._scratch = lz4_frames.new_scratch(shape.frame_bytes)

@@ -280,8 +280,8 @@ def stored_numbers(buffer):
 def decoded_as_documented(records, number, size):
     key, payload = records[number]
     if key >= 0 and len(records[key][1]) == size:
-        frame, count = bytearray(records[key][1]), len(payload) // 6
-        for i, word in enumerate(np.frombuffer(payload, "<u2", offset=4 * count).cumsum().tolist()):
+        frame, count = bytearray(records[key][1]), len(payload) // 5
+        for i, word in enumerate(np.frombuffer(payload, "u1", offset=4 * count).cumsum().tolist()):
             start = min(4 * word, size - 4)
             frame[start : start + 4] = payload[4 * i : 4 * i + 4]
         return "patched", np.frombuffer(frame, np.uint8)
