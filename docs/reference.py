@@ -28,7 +28,8 @@ TOPICS = {  # Each topic's public names, in the order of the page.
     "Adapters": "to_torchrl from_torchrl",
 }
 FOR_THE_PACKAGE = {  # Members that users neither call nor override.
-    fb.Rows: "values handles tensors array leaves copies copy with_own_columns shared with_layout",
+    fb.Rows: "values handles tensors array leaves copies copy with_own_columns shared with_layout are_arrays "
+    "followed_by with_columns with_fixed_handles",
     fb.Table: "append repair export absorb",
 }
 

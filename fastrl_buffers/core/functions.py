@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 
 from .checks import check_callable, check_int
 from .layout import checked_rows
-from .lazy_item import lazy_item
+from .lazy_item import call_on_copy
 from .leaves import as_array, as_tensor, flatten, leaves_of, overwritten
 from .pipe import Pipe, State, derived
 from .rows import ONE_STEP, Rows, Want
@@ -20,7 +20,6 @@ from .settings import KeptSetting, Setting
 from .spec import Spec, checked_fields, spec_of
 from .steps import FLAGS, IDS, OrderedPipe, StepReader
 from .tally import ENDED
-from .user_code import call_without_grad
 
 Function = Callable[[TensorDictBase], Any]
 
@@ -47,18 +46,18 @@ class Map(Pipe):
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """The function's own tensors are copied, since it may write to them again, or give one under two keys."""
         rows = self.source.pull(want)
-        item, entries = lazy_item(rows)
-        result = call_without_grad("function", self.function, item)
+        result, item, entries = call_on_copy("function", self.function, rows)
         try:
-            if entries.rows is not None and (type(result) is dict or result is item):
-                return rows.with_columns(entries.touched if result is item else entries.touched | result, True)
+            if item is None and type(result) is dict:
+                return rows.with_columns(entries.touched | result, True)
             time: Sequence[int]
             if type(result) is not dict and isinstance(result, TensorDictBase):
                 if not result.batch_size:
                     raise ValueError("its batch_size is [], but must begin with the count of rows")
                 leaves, (count, *time) = leaves_of(result), result.batch_size
             elif type(result) is dict or isinstance(result, Mapping):
-                leaves, count, time = overwritten(leaves_of(item), flatten(result)), rows.count, rows.layout.time
+                leaves = overwritten(flatten(entries) if item is None else leaves_of(item), flatten(result))
+                count, time = rows.count, rows.layout.time
             else:
                 raise TypeError(f"it gave {type(result).__name__}")
             for key, leaf in leaves.items():
@@ -89,7 +88,7 @@ def _has_state(function: object) -> bool:
 
 def answer_for_each_row(name: str, function: Function, rows: Rows, kinds: str) -> np.ndarray:
     """Calls a user's function on the rows. It must give one value for each, whose dtype has one of numpy's `kinds`."""
-    answer = as_array(f"the result of {name}", call_without_grad(name, function, lazy_item(rows.shared())[0]))
+    answer = as_array(f"the result of {name}", call_on_copy(name, function, rows.shared())[0])
     if answer.dtype.kind not in kinds or answer.shape != (rows.count,):
         raise ValueError(
             f"{name} must return one {'bool' if kinds == 'b' else 'integer'} for each of {rows.count} rows, not "

@@ -1,6 +1,7 @@
 """The adapters that let a stage pull from a torchdata node, a list, a generator, a DataPipe or any other iterable."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from types import GeneratorType
 from typing import Any
@@ -106,6 +107,14 @@ class _NodeSource(ForeignSource):
             self.foreign.reset(initial_state)
 
 
+@dataclass(slots=True)
+class _Progress:
+    """What changes with each item. A stage's own attributes are too slow to assign that often."""
+
+    count: int = 0  # The position.
+    has_failed: bool = False  # Whether the last call to `next` raised an exception.
+
+
 class _IterableSource(ForeignSource):
     """Wraps an iterable as a pipe, whose position can be saved and restored.
 
@@ -121,9 +130,8 @@ class _IterableSource(ForeignSource):
         nearest = upstream(self, through=lambda node: not isinstance(node, BaseNode | Loader))[1:]
         self._nodes = [node for node in nearest if isinstance(node, BaseNode)]
         self._items: Iterator[Any] | None = None
-        self._count = 0  # The position.
+        self._progress = _Progress()
         self._to_skip = 0  # The items that an iterator must still skip to reach a restored position.
-        self._failed = False  # Whether the last call to `next` raised an exception.
         self._has_ended = False  # If so, a new iterator would begin a new pass of the nodes.
         self._is_another_workers = False
 
@@ -151,8 +159,8 @@ class _IterableSource(ForeignSource):
         return self._take(_IterableSource._advance, self)
 
     def _advance(self) -> Any:
-        failed_before = self._failed
-        self._failed = True  # Until this call succeeds.
+        failed_before = self._progress.has_failed
+        self._progress.has_failed = True  # Until this call succeeds.
         if self._items is None:
             self._items = self._iterate_from_position()
         try:
@@ -161,7 +169,7 @@ class _IterableSource(ForeignSource):
                 self._to_skip -= 1
             item = next(self._items)
         except StopIteration:
-            self._failed = False
+            self._progress.has_failed = False
             # An exception ends a generator. If the iterable made that generator, its items may not have run out.
             ended_early = failed_before and isinstance(self._items, GeneratorType) and self._items is not self.foreign
             if not ended_early:
@@ -174,19 +182,19 @@ class _IterableSource(ForeignSource):
                 ) from None
             self._items = None
             return self._advance()
-        self._count += 1
-        self._failed = False
+        self._progress.count += 1
+        self._progress.has_failed = False
         return item
 
     def _iterate_from_position(self) -> Iterator[Any]:
         items = iter(self.foreign)
         if not self._nodes:  # Nodes keep their own position.
-            next(islice(items, self._count, self._count), None)  # It skips that many items.
+            next(islice(items, self._progress.count, self._progress.count), None)  # It skips that many items.
         return items
 
     def get_state(self) -> State:
         nodes = [node.state_dict() for node in self._nodes]
-        return {"count": self._count, "nodes": nodes, "ended": self._has_ended and bool(nodes)}
+        return {"count": self._progress.count, "nodes": nodes, "ended": self._has_ended and bool(nodes)}
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
@@ -201,14 +209,14 @@ class _IterableSource(ForeignSource):
         for i, node in enumerate(self._nodes):
             node.reset(None if initial_state is None else initial_state["nodes"][i])
         self._items = None
-        self._failed = False
-        self._count = 0 if initial_state is None else initial_state["count"]
+        self._progress.has_failed = False
+        self._progress.count = 0 if initial_state is None else initial_state["count"]
 
     def _skip_to(self, iterator: Iterator[Any], position: int) -> None:
         """Restores the position of an iterator, which can skip ahead but cannot go back."""
-        taken = self._count - self._to_skip
+        taken = self._progress.count - self._to_skip
         if position < taken:
             raise ValueError("source is an iterator that has passed this state; pass a fresh one, or a list")
         self._items = iterator
-        self._count = position
+        self._progress.count = position
         self._to_skip = position - taken

@@ -210,7 +210,8 @@ class Layout:
     def usual_tensors(self, item: TensorDict) -> Sequence[Tensor] | None:
         """Returns the leaves of a TensorDict that is just like the last of its size that `check` has passed."""
         size, leaves = item.batch_size, inner_dict(item) if self._has_plain_keys else leaves_of(item)
-        matches = self._matchers.get(size[0]) if size and size[1:] == self.time else None
+        has_time = size[1:] == self.time if self.time else len(size) == 1  # To slice a Size is slow.
+        matches = self._matchers.get(size[0]) if has_time else None
         if matches is None or len(leaves) != len(self.keys):
             return None
         try:

@@ -3,8 +3,9 @@
 Most such functions read one or two keys. To make a tensor of each of the others would take longer than the function.
 """
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
+from weakref import ref
 
 from numpy import ndarray
 from tensordict import TensorDictBase
@@ -13,6 +14,7 @@ from torch import Size, from_numpy
 from .leaves import Key, leaves_of
 from .private_apis import inner_dict, tensordict_around
 from .rows import Rows, as_item
+from .user_code import call_without_grad
 
 
 class LazyEntries(MutableMapping[str, Any]):
@@ -87,11 +89,26 @@ class LazyEntries(MutableMapping[str, Any]):
         return dict, (self.all(),)
 
 
-def lazy_item(rows: Rows) -> tuple[TensorDictBase, LazyEntries]:
-    """As `as_item`. It also returns the item's entries."""
+def call_on_copy(name: str, function: Callable[..., Any], rows: Rows) -> tuple[Any, TensorDictBase | None, LazyEntries]:
+    """Calls a user's function on the rows as a TensorDict. Returns its result, that item, and the item's entries.
+
+    The item is None if the function has only read and set single keys of it, which the entries then have as `touched`.
+    If it has returned such an item, the result is an empty dict of keys to set.
+    """
     entries, layout = LazyEntries(rows), rows.layout
-    if rows.is_shared and layout.fits_numpy:
-        return tensordict_around(entries, Size((rows.count, *layout.time))), entries
-    item = as_item(rows)
-    entries.rows, entries.touched, entries.copies = None, inner_dict(item), leaves_of(item)
-    return item, entries
+    if not (rows.is_shared and layout.fits_numpy):
+        item = as_item(rows)
+        entries.rows, entries.copies = None, leaves_of(item)
+        return call_without_grad(name, function, item), item, entries
+
+    item = tensordict_around(entries, Size((rows.count, *layout.time)))
+    result = call_without_grad(name, function, item)
+    if entries.rows is None or inner_dict(item) is not entries:
+        return result, item, entries
+    if result is item:
+        result = {}
+    reference = ref(item)
+    del item
+    if reference() is not None:  # The function has kept it. It must not pin the memory of other rows.
+        entries.all()
+    return result, None, entries

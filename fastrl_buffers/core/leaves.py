@@ -111,6 +111,14 @@ def as_tensor(name: Key, value: Any) -> Tensor:
             return value
         return value.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
     try:
+        if (
+            type(value) is ndarray
+            and value.flags.carray
+            and value.size
+            and 1 not in value.shape
+            and value.dtype.isnative
+        ):
+            return from_numpy(value)  # Its strides are the usual ones.
         if is_non_tensor(value):
             raise TypeError("it is NonTensorData")
         array = np.asarray(value)

@@ -193,9 +193,8 @@ class Pipe(GraphNode, HasSettings):
             tally.items += 1
             return rows
 
-        counted.__code__ = (
-            counted.__code__.replace()
-        )  # Python tunes code to the class that it meets, so none shares it.
+        own: Any = counted
+        own.__code__ = own.__code__.replace()  # Python tunes code to the class that it meets, so each gets a copy.
         return counted
 
     @derived

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from tensordict import TensorDictBase
@@ -88,7 +89,7 @@ class Recorder(HasSettings):
         autoreset, the result has no rows; stages and buffers accept and skip such an item.
         """
         backend = self._fb_backend
-        if not self.__started or (not backend.resets_by_itself and backend.tracker.waiting.any()):
+        if not self.__started or (not backend.resets_by_itself and np.count_nonzero(backend.tracker.waiting)):
             raise RuntimeError("an episode has not begun: call recorder.reset(obs) after each env.reset()")
         step = backend.follow_step((obs, reward, terminated, truncated, info), action, flatten(extras or {}))
         self.steps += self.__writer.write(step, self.__outbox)

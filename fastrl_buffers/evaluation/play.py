@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDictBase
 
 from ..core.checks import check_int
+from ..core.rows import ONE_STEP, Want
 from ..core.seeding import Stream, seeded_generator
 from ..core.user_code import in_eval_mode
 from ..envs.backends.kinds import as_known_env
@@ -24,6 +25,8 @@ from ..stages.episode_stats import EpisodeStats
 from ..stages.prefetch import not_read_ahead
 from .scores import Scorer, not_the_score
 from .video import Camera, check_video_path, filming
+
+_TO_AN_EPISODES_END = Want(1024, until_episode_end=True)
 
 
 def evaluate(
@@ -97,7 +100,7 @@ def _play(stepper: Stepper, scorer: Scorer, camera: Camera | None) -> None:
     while not scorer.is_done:
         is_filmed = scorer.shares[first_lane] > 0
         try:
-            rows = stats.pull()
+            rows = stats.pull(ONE_STEP if camera is not None and is_filmed else _TO_AN_EPISODES_END)
         except StopIteration:
             raise ValueError(
                 f"max_steps={stepper.max_steps} ended the run after {len(scorer.played)} of "

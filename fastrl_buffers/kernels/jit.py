@@ -99,14 +99,29 @@ class _KernelCompiler(Compiler):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.state.targetctx.create_cpython_wrapper = partial(_create_entry, self.state.targetctx)
+        self.state.library = _KernelCode(self.state.targetctx.codegen(), "kernel")
+        self.state.library.enable_object_caching()
+
+
+class _KernelCode(JITCodeLibrary):
+    """A kernel's code. It is optimised once, as a whole. numba's two earlier passes would gain it nothing."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout  # noqa: SLF001
+
+    def _optimize_final_module(self) -> None:
+        manager, builder = self._codegen._module_pass_manager()  # noqa: SLF001
+        manager.run(self._final_module, builder)
 
 
 def _create_entry(context: Any, library: Any, function: Any, *arguments: Any, **options: Any) -> None:
     """Writes the code through which Python calls a kernel."""
-    results = function.restype if isinstance(function.restype, types.BaseTuple) else [function.restype]
+    results = getattr(function.restype, "types", [function.restype])  # Those of a tuple.
     # Only if it returns an array can a view of an argument outlive the call. Otherwise none needs to be given an owner.
-    needs_owners = not all(isinstance(result, types.Number | types.Boolean | types.NoneType) for result in results)
-    entry = context.subtarget(enable_nrt=needs_owners, get_python_api=lambda builder: _Entry(entry, builder))
+    needs_owners = not all(
+        result == types.none or isinstance(result, types.Number | types.Boolean) for result in results
+    )
+    entry: Any = context.subtarget(enable_nrt=needs_owners, get_python_api=lambda builder: _Entry(entry, builder))
     type(context).create_cpython_wrapper(entry, library, function, *arguments, **options)
 
 

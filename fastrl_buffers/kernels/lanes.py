@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .jit import kernel
+from .jit import inlined, kernel
 from .memory import numbers_in
 
 MARK = np.dtype(
@@ -24,22 +24,28 @@ MARK = np.dtype(
 )
 
 
+@inlined
+def _hash(number: int, bits: int) -> Any:
+    return np.int64(np.uint64(number) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits))
+
+
 @kernel
 def following(marks: np.ndarray) -> np.ndarray:
     """Returns for each row the index of the next row of its lane, or -1."""
     bits = 1
     while 1 << bits < 2 * len(marks):
         bits += 1
-    # Each lane's newest row so far. Lane ids may be any int64, so this is a hash table, with linear probing.
+    # Each lane's newest row so far. Lane ids may be any int64, so this is a hash table, with double hashing. Lanes with
+    # neighbouring ids get neighbouring buckets, so the usual ones never collide.
     newest = np.empty(1 << bits, np.int64)
     for bucket in range(len(newest)):
         newest[bucket] = -1
     after = np.empty(len(marks), np.int64)
     for i in range(len(marks)):
         lane = marks[i]["env_id"]
-        bucket = int(np.int64(np.uint64(lane) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits)))
+        bucket = (lane + _hash(lane >> bits, bits)) & (len(newest) - 1)
         while newest[bucket] >= 0 and marks[newest[bucket]]["env_id"] != lane:
-            bucket = (bucket + 1) & (len(newest) - 1)
+            bucket = (bucket + (_hash(lane, bits) | 1)) & (len(newest) - 1)
         if newest[bucket] >= 0:
             after[newest[bucket]] = i
         newest[bucket] = i

@@ -88,7 +88,7 @@ def extend(
     places: np.ndarray,
     cross: bool,
     counted: bool,
-    again: bool,
+    again: bool | np.bool_,
 ) -> None:
     """Links in `count` rows from serial `first` on, each to the one that it `lanes.continues`.
 

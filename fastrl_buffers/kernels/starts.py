@@ -39,7 +39,7 @@ def link_and_count(
     first: int,
     count: int,
     oldest_before: int,
-    again: bool,
+    again: bool | np.bool_,
 ) -> None:
     """Links in `count` rows, counts the starts that they make eligible, and brings the sum tree up to date.
 

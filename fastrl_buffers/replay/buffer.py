@@ -8,11 +8,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Size, Tensor
 
 from ..core.checks import check_bool, check_device, check_float, check_int
 from ..core.layout import Layout
 from ..core.leaves import CPU, Key, to_tensordict, with_batch_size
+from ..core.private_apis import tensordict_around
 from ..core.rows import Rows
 from ..core.settings import KeptSetting
 from ..core.spec import Spec
@@ -224,6 +225,8 @@ class ReplayBuffer(BufferBase):
             return super().sample(batch_size, keys)
         internals = self._fb_internals  # The usual call needs no further check, and mostly no move.
         leaves = internals.sample(batch_size)
+        if internals.device is None and internals.gives_flat_rows:
+            return tensordict_around(leaves, Size((batch_size,)))
         if internals.device is None and internals.settings.storage_device is CPU:
             return to_tensordict(leaves, leaves["index"].shape)
         return self._fb_to_batch(leaves)

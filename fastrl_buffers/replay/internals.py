@@ -52,6 +52,7 @@ class BufferInternals:
         self.rng_process: processes.Process | None = processes.current
         self.spec = UNKNOWN  # Of what the buffer is fed.
         self.is_closed = False
+        self.gives_flat_rows = False  # Whether the last sample is known to be of rows on the CPU, with no nested key.
 
         self.counters = Counters.new()
         self.memmap_dir: str | os.PathLike[str] | None = None
@@ -222,14 +223,13 @@ class BufferInternals:
     def _add_rows(self, rows: Rows, errors: Errors | None) -> range:
         if self._ring is None or self._lock.busy or not rows.count:
             return self._add_leaves(*leaves_and_count(rows), errors and errors[0])
+        return self.use(partial(self._add_to_ring, rows, errors), True)
 
-        def add(ring: Ring | None) -> range:
-            if self.folder is not None:
-                self.folder.require_present()
-            ring = ring or self.create_ring(*leaves_and_count(rows))
-            return ring.add(ring.layout.adopt(rows), errors, self.freeze_when_full)
-
-        return self.use(add, True)
+    def _add_to_ring(self, rows: Rows, errors: Errors | None, ring: Ring | None) -> range:
+        if self.folder is not None:
+            self.folder.require_present()
+        ring = ring or self.create_ring(*leaves_and_count(rows))
+        return ring.add(ring.layout.adopt(rows), errors, self.freeze_when_full)
 
     # Reading
 
@@ -242,25 +242,32 @@ class BufferInternals:
 
     def sample(self, count: int, keys: Keys = None, batches: int = 1, *, decoded: bool = True) -> dict[Key, Tensor]:
         """The leaves of that many batches, one after the other, on the storage device."""
+        return self.use(partial(self._sample, count, keys, batches, decoded))
 
-        def sample(ring: Ring | None) -> dict[Key, Tensor]:
-            swaps = False
-            if ring is not None and ring.starts.skips_dead_ends and not (swaps := ring.swaps_dead_ends):
-                ring.starts.catch_up()
-                ring.starts.find_dead_ends()
-            if ring is None or ring.starts.catch_up() <= (count - 1 if ring.sampler.distinct else 0):
-                raise ValueError(f"cannot sample batch_size={count}: {self.why_not_sample()}")
-            if self.rng_process is not processes.current:
-                self._branch_rng()
-            reader = ring.readers.get((keys, True, decoded)) or ring.reader(keys, decoded=decoded)
-            if batches == 1:
-                starts, weights = choose(ring.sampler, ring.starts, count, self.rng)
-            else:
-                draws = [choose(ring.sampler, ring.starts, count, self.rng) for _ in range(batches)]
-                starts, weights = map(np.concatenate, zip(*draws))
-            return (ring.read_swapped if swaps else ring.read_entries)(reader, starts, weights, self.rng, self.spec)
+    def _sample(self, count: int, keys: Keys, batches: int, decoded: bool, ring: Ring | None) -> dict[Key, Tensor]:
+        if ring is None:
+            raise self._cannot_sample(count)
+        sampler, starts, rng = ring.sampler, ring.starts, self.rng
+        total, swaps = starts.catch_up(), starts.skips_dead_ends and ring.swaps_dead_ends
+        if starts.skips_dead_ends and not swaps:
+            starts.find_dead_ends()
+            total = starts.total
+        if total <= (count - 1 if sampler.distinct else 0):
+            raise self._cannot_sample(count)
+        if self.rng_process is not processes.current:
+            self._branch_rng()
+        reader = ring.readers.get((keys, True, decoded)) or ring.reader(keys, decoded=decoded)
+        self.gives_flat_rows = ring.unit is None and ring.layout.is_flat
+        if batches == 1:
+            index, weights = choose(sampler, starts, count, rng)
+        else:
+            index, weights = map(np.concatenate, zip(*map(partial(choose, sampler, starts, count), [rng] * batches)))
+        if swaps:
+            return ring.read_swapped(reader, index, weights, rng, self.spec)
+        return ring.read_entries(reader, index, weights, rng, self.spec)
 
-        return self.use(sample)
+    def _cannot_sample(self, count: int) -> ValueError:
+        return ValueError(f"cannot sample batch_size={count}: {self.why_not_sample()}")
 
     def look_up(self, lookup: Lookup, decoded: bool = True) -> dict[Key, Tensor]:
         """The answer to a request about some rows, on the storage device."""
