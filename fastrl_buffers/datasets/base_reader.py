@@ -214,6 +214,10 @@ class Dataset(Pipe):
         """Reads `count` whole episodes from that number on. Only a format that `_reads_runs` has this."""
         raise NotImplementedError
 
+    def _longest_run(self, number: int, count: int) -> int:
+        """Returns how many of these episodes `_read_run` can take, or 1."""
+        return count
+
     def _work_out_stats(self) -> dict[Key, Stats]:
         return stats_of_items(map(flatten, self._fb_cheap_items()))
 
@@ -333,9 +337,9 @@ class Dataset(Pipe):
         if len(numbers) < 2:
             return 1
         count = bisect_right([*accumulate(map(self._fb_lengths.__getitem__, numbers))], want.rows)
-        if numbers[:count] == [*range(numbers[0], numbers[0] + count)]:
-            return count
-        return next(place for place, number in enumerate(numbers) if number != numbers[0] + place)
+        if numbers[:count] != [*range(numbers[0], numbers[0] + count)]:
+            count = next(place for place, number in enumerate(numbers) if number != numbers[0] + place)
+        return self._longest_run(numbers[0], count)
 
     def _checked_rows(self, episode: Episode, number: int) -> Rows:
         """Returns the episode's rows, which must have the keys, dtypes and shapes of the first episode."""

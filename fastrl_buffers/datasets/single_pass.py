@@ -102,7 +102,7 @@ def iterate_once(
     elif isinstance(source, Mapping):
         items = [source]
     elif as_rows and isinstance(source, Pipe):
-        items = _batches_of_rows(source)
+        items = batches_of_rows(source)
     else:
         items = source
     return _with_bar(items, label, known_row_count(source), progress)
@@ -142,7 +142,7 @@ def _count_of(item: Any) -> int:
     return item.count if type(item) is Rows else leaves_and_count(item)[1]
 
 
-def _batches_of_rows(pipe: Pipe) -> Iterator[Rows]:
+def batches_of_rows(pipe: Pipe) -> Iterator[Rows]:
     """Envs take one step at a time, since their policy may look at what has been done with the rows."""
     iter(pipe)  # As in a loop, a pipe that has ended may begin a new pass.
     want, steps_envs = ONE_STEP, any(map(_is_stepper, graph_of(pipe)))

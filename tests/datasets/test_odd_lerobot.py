@@ -180,6 +180,29 @@ def with_outcomes(root, lengths, successes):
     return root
 
 
+def assert_runs_are_read_as_single_episodes_are(root, **options):
+    """`fill` and `as_buffer` read many episodes at a time, and a loop reads one."""
+    expected = rows_of(root, **options)
+    assert_same([fb.fill(fb.read_lerobot(root, **options))[:]], expected)
+    assert_same([fb.read_lerobot(root, **options).as_buffer()[:]], expected)
+
+
+@pytest.mark.parametrize("keys", [None, ["action"]])
+@pytest.mark.parametrize("done", [None, "terminated", "success"])
+def test_runs_of_another_programs_episodes(tmp_path, done, keys):
+    root = with_outcomes(tmp_path, [2, 3, 1, 1, 5, 5, 2, 5], [False, True, False, True, False, True, True, False])
+    assert_runs_are_read_as_single_episodes_are(root, done=done, keys=keys)
+    assert_runs_are_read_as_single_episodes_are(root, done=done, keys=keys, episodes=[0, 2, 3, 4, 7, 5, 6])
+
+
+def test_runs_of_our_own_episodes_of_which_some_are_partial(tmp_path):
+    steps = torch.cat(list(fb.GymStepper("CartPole-v1", seed=0, max_steps=300)))
+    is_lost = (steps["episode_id"] == 4) & (steps["step_id"] < 3) | (steps["episode_id"] == 8) & (steps["step_id"] > 5)
+    root = fb.write_lerobot([steps[~is_lost]], tmp_path, 10, "balance")
+    assert_runs_are_read_as_single_episodes_are(root)
+    assert torch.equal(fb.fill(fb.read_lerobot(root))[:]["next_obs"], steps[~is_lost]["next_obs"])
+
+
 def test_done_without_success_at_the_longest_length_is_a_time_limit_also_in_a_part_or_a_copy(tmp_path):
     def terminated(root, *episodes, **options):
         return [bool(item["terminated"][-1]) for item in fb.read_lerobot(root, episodes or None, **options)]

@@ -6,8 +6,10 @@ import os
 import resource
 import subprocess
 import sys
+import weakref
 
 import numba
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -74,6 +76,38 @@ def test_a_change_to_any_file_of_kernels_outdates_the_cache(new_kernel, monkeypa
     assert is_cached(new_kernel())
     monkeypatch.setattr(jit, "_checksum_of_kernels", lambda: 0)
     assert not is_cached(new_kernel())
+
+
+def compiled(source):
+    namespace = {"np": np}
+    exec(source, namespace)  # It has no cache.
+    return jit.kernel(namespace["function"])
+
+
+@pytest.mark.parametrize("result", ["values[1:]", "(values[1:], 0)", "((values[1:], 0), 0)"])
+def test_a_view_that_a_kernel_returns_keeps_its_array_alive(result):
+    values = np.arange(4.0)
+    reference, returned = weakref.ref(values), compiled(f"def function(values): return {result}")(values)
+    del values
+    assert reference() is not None
+    while isinstance(returned, tuple):
+        returned = returned[0]
+    assert type(returned) is np.ndarray
+    assert returned.tolist() == [1, 2, 3]
+
+
+def test_a_kernel_that_returns_numbers_leaves_no_reference_to_its_arguments():
+    function = compiled(
+        "def function(values, text):\n    assert text[0]\n    return values[1:].copy().sum(), len(text)"
+    )
+    arguments = np.arange(4.0), bytes([1, 2])
+    function(*arguments)
+    gc.collect()
+    before = [*map(sys.getrefcount, arguments)]
+    assert function(*arguments) == (6, 2)
+    with pytest.raises(AssertionError):
+        function(arguments[0], bytes(2))
+    assert [*map(sys.getrefcount, arguments)] == before
 
 
 FIRST_CALLS = """

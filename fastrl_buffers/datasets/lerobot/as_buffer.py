@@ -4,11 +4,10 @@ import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...core.layout import Layout
@@ -18,9 +17,10 @@ from ...kernels.threads import share
 from ...replay.buffer import ReplayBuffer
 from ...replay.ring import Ring
 from ...storage.allocators import Ram
-from ...storage.factory import table_of_rows
+from ...storage.factory import new_table
 from ...storage.serials import Counters
 from ...storage.table import Segment, Table
+from ..single_pass import batches_of_rows
 from .cameras import stacked
 from .episode_files import EpisodeFiles
 
@@ -80,9 +80,13 @@ class DatasetRows:
 
     @cached_property
     def small_columns(self) -> Table:
-        parts = [flatten(item) for item in self._reader._fb_cheap_items(self._timestamps)]
-        leaves = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
-        return table_of_rows(Layout.of(leaves).check(leaves, self._reader.rows), may_keep=False)
+        with self._reader.with_numbered_frames(self._timestamps) as twin:
+            first = twin.pull()
+            layout = Layout.of(flatten(first.to_tensordict()))  # Stored buffers have the keys in this order.
+            table = new_table(layout, twin.rows)
+            for rows in chain([first], batches_of_rows(twin)):
+                table.append(layout.adopt(rows))
+        return table
 
     @cached_property
     def layout(self) -> Layout:

@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,7 @@ from ..statistics import Stats, has_stats, stats_of_items
 from ..wrong_format import wrong_format_error
 from .as_buffer import DatasetBuffer
 from .cameras import frame_bytes, stacked
-from .episode_files import TIMES, EpisodeFiles
+from .episode_files import TIMES, Columns, EpisodeFiles
 from .feature_names import names_by_key
 from .info import INDEX_FEATURES
 from .metadata import Metadata
@@ -107,6 +107,7 @@ class LeRobotDataset(Dataset):
     """The source that `read_lerobot` returns. A feature has a `name` in the dataset, and a `key` in the stream."""
 
     _done: Done | None = "terminated"
+    _reads_runs = True
     _is_renamed = False
     _has_chosen_keys = False
     # If it is a dict, rows have `place of their episode * 2**32 + row` for each frame, and it collects the timestamps.
@@ -197,25 +198,68 @@ class LeRobotDataset(Dataset):
         values = self._read_features(number, start, start + length + 1)  # The extra row, if any, is the last next_obs.
         is_ours = files.has_final_obs(files.meta.entries[number])
         final_obs = self._read_final_obs(number) if is_ours and not has_more else {}
+        is_last = np.arange(start, start + length) == steps - 1
+        leaves = self._as_steps(values, final_obs, is_last, is_ours, is_last & self._may_end_at_time_limit(number))
+        return notes.restore_episode(number, leaves, has_more) if notes else Episode(leaves, has_more=has_more)
 
-        leaves: dict[Key, Any] = {}
+    def _longest_run(self, number: int, count: int) -> int:
+        """A run has no frames to decode. Its episodes are alike in their final observation, and have no notes."""
+        files, notes = self._fb_files, self._fb_files.meta.notes
+        if self._timestamps is None and self.keys_by_camera():
+            return 1
+        is_ours = files.has_final_obs(files.meta.entries[number])
+        for place, each in enumerate(range(number, number + count)):
+            if files.has_final_obs(files.meta.entries[each]) != is_ours or (notes and notes.is_partial(each)):
+                return max(1, place)
+        return count
+
+    def _read_run(self, number: int, count: int) -> Episode:
+        files, numbers = self._fb_files, range(number, number + count)
+        lengths = np.array([self._fb_lengths[each] for each in numbers])
+        last_rows = lengths.cumsum() - 1
+        frames = (self._position.episode + np.arange(count) << 32) - (last_rows + 1 - lengths)
+        frames = frames.repeat(lengths) + np.arange(last_rows[-1] + 1)
+
+        def joined(read: Callable[..., Any], names: list[str], numbered: np.ndarray) -> dict[str, np.ndarray]:
+            in_table = [name for name in names if not self._is_numbered(name)]
+            parts = [read(each, in_table, range(each + 1, numbers.stop)) for each in numbers]
+            if self._timestamps is not None and TIMES in parts[0]:
+                self._timestamps.update(zip(numbers, (part[TIMES] for part in parts)))
+            return dict.fromkeys(names, numbered) | {
+                name: np.concatenate([p[name] for p in parts]) for name in in_table
+            }
+
+        values, is_ours = (
+            joined(files.columns, self._features_to_read(), frames),
+            files.has_final_obs(files.meta.entries[number]),
+        )
+        final_obs = joined(files.final_columns, self._final_obs_features(), frames[last_rows] + 1) if is_ours else {}
+        is_last, is_at_limit = np.zeros((2, len(frames)), np.bool_)
+        is_last[last_rows], is_at_limit[last_rows] = True, [*map(self._may_end_at_time_limit, numbers)]
+        return Episode(self._as_steps(values, final_obs, is_last, is_ours, is_at_limit), last_rows=last_rows)
+
+    def _as_steps(
+        self, values: Columns, final_obs: Columns, is_last: np.ndarray, is_ours: bool, is_at_limit: np.ndarray
+    ) -> dict[Key, Any]:
+        """Makes steps of the features' rows. `final_obs` has a row for each that `is_last` in its episode."""
+        length, leaves = len(is_last), dict[Key, Any]()
         for key, name in self._names.items():
             rows = values[name]
             new_leaves: dict[Key, Any] = {key: rows[:length]}
             if key in self._obs_keys:
-                new_leaves[next_key(key)] = np.concatenate([rows[1:length], final_obs.get(name, rows[-1:])])
+                following = new_leaves[next_key(key)] = np.concatenate([rows[1:length], rows[-1:]])
+                following[is_last] = final_obs[name] if name in final_obs else rows[:length][is_last]
             column = None if self._is_numbered(name) else self._noted_columns.get(key)
             for new_key, leaf in new_leaves.items():
                 leaves[new_key] = leaf if column is None else column.restore(leaf)
-        is_last = np.arange(start, start + length) == steps - 1
         if not is_ours or self._done not in (None, "terminated"):
-            leaves |= self._flags(values, is_last, self._may_end_at_time_limit(number))
-        if not notes:
+            leaves |= self._flags(values, is_last, is_at_limit)
+        if not self._fb_files.meta.notes:
             leaves["reward"] = leaves.get("reward", np.zeros(length)).astype(np.float32)
         if self._lacks_final_obs:
             is_missing = as_tensor("final_obs_missing", leaves.get("final_obs_missing", False))
             leaves["final_obs_missing"] = is_missing | torch.from_numpy(is_last & (not is_ours))
-        return notes.restore_episode(number, leaves, has_more) if notes else Episode(leaves, has_more=has_more)
+        return leaves
 
     @cached_property
     def _lacks_final_obs(self) -> bool:
@@ -239,11 +283,16 @@ class LeRobotDataset(Dataset):
     def _frame_numbers(self, start: int, stop: int) -> np.ndarray:
         return (self._position.episode << 32) + np.arange(start, stop)
 
+    def _features_to_read(self) -> list[str]:
+        needs_success = self._done == "success" or (self._done is None and self.longest_length is not None)
+        return list(dict.fromkeys([*self._names.values(), *([_SUCCESS] if needs_success else [])]))
+
+    def _final_obs_features(self) -> list[str]:
+        return [self._names[key] for key in self._obs_keys if self._has_final_obs(key)]
+
     def _read_features(self, number: int, start: int, stop: int) -> dict[str, np.ndarray]:
         """Returns the rows `start:stop` of an episode, by feature."""
-        files = self._fb_files
-        needs_success = self._done == "success" or (self._done is None and self.longest_length is not None)
-        names = list(dict.fromkeys([*self._names.values(), *([_SUCCESS] if needs_success else [])]))
+        files, names = self._fb_files, self._features_to_read()
         in_table = [name for name in names if not (files.is_video(name) or self._is_numbered(name))]
         if any(map(files.is_camera, in_table)):
             whole, file = files.table(number, in_table), files.data_file(number)
@@ -264,7 +313,7 @@ class LeRobotDataset(Dataset):
     def _read_final_obs(self, number: int) -> dict[str, np.ndarray]:
         """Returns the observations after an episode's last action, which only our own datasets store."""
         files, steps = self._fb_files, self._fb_files.meta.entries[number].length
-        names = [self._names[key] for key in self._obs_keys if self._has_final_obs(key)]
+        names = self._final_obs_features()
         in_table = [name for name in names if not self._is_numbered(name)]
         later = () if any(map(files.is_camera, in_table)) else self._later_episodes()
         numbers = dict.fromkeys(names, self._frame_numbers(steps, steps + 1))
@@ -275,7 +324,7 @@ class LeRobotDataset(Dataset):
         places = range(self._position.episode + 1, len(self.episodes) if self._share.step == 1 else 0)
         return map(self.episodes.__getitem__, places)
 
-    def _flags(self, values: dict[str, np.ndarray], is_last: np.ndarray, may_be_time_limit: bool) -> dict[Key, Any]:
+    def _flags(self, values: dict[str, np.ndarray], is_last: np.ndarray, is_at_limit: np.ndarray) -> dict[Key, Any]:
         """`is_last` marks the recording's last frame, which is no evidence of a terminal state.
 
         A recorder may leave `next.done` on for some frames, so only the last of a run ends an episode.
@@ -288,22 +337,25 @@ class LeRobotDataset(Dataset):
             return np.concatenate([rows, np.zeros_like(rows[:1])])[: length + 1]
 
         done, truncated = (column(self._names.get(flag)).astype(np.bool_) for flag in ("terminated", "truncated"))
-        done, truncated = done[:-1] & ~(done[1:] & ~truncated[:-1]), truncated[:-1]
+        done, truncated = done[:-1] & ~(done[1:] & ~truncated[:-1] & ~is_last), truncated[:-1]
         terminated = done & ~truncated & (self._done != "truncated")
         if self._done == "success":
             terminated &= column(_SUCCESS)[:-1].astype(np.bool_)
-        elif may_be_time_limit:
-            terminated &= column(_SUCCESS)[:-1].astype(np.bool_) | ~is_last
+        elif is_at_limit.any():
+            terminated &= column(_SUCCESS)[:-1].astype(np.bool_) | ~is_at_limit
         return {"terminated": terminated, "truncated": (truncated | done | is_last) & ~terminated}
 
     # What the dataset says of itself
 
-    def _fb_cheap_items(self, timestamps: dict[int, np.ndarray] | None = None) -> Iterator[TensorDictBase]:
-        """Its frames are numbers. `timestamps` collects those of each episode."""
-        twin = self._fb_copy()
-        twin._timestamps = {} if timestamps is None else timestamps  # noqa: SLF001
-        with twin:
+    def _fb_cheap_items(self) -> Iterator[TensorDictBase]:
+        with self.with_numbered_frames({}) as twin:
             yield from twin
+
+    def with_numbered_frames(self, timestamps: dict[int, np.ndarray]) -> Self:
+        """Returns a reader of the same rows, whose frames are numbers. `timestamps` collects those of each episode."""
+        twin = self._fb_copy()
+        twin._timestamps = timestamps  # noqa: SLF001
+        return twin
 
     def _work_out_stats(self) -> dict[Key, Stats]:
         """The stored ones are not used for numbers: LeRobot's quantiles are only means or bounds of the episodes'."""
