@@ -26,6 +26,10 @@ class ResultReader:
         self._plan, self._most = Plan(wanted, {(): 5}), most
         self.columns = [np.empty((most, *each.shape), each.dtype) for each in wanted]
 
+    def fill(self, results: list[Any]) -> bool:
+        """Copies the results into the first rows of `columns`, unless one has an unusual form."""
+        return copy_values(self._plan.table, id(results), True, len(results), id(self.columns), 0)
+
     def read(self, results: list[Any]) -> list[np.ndarray] | None:
         """Returns the leaves of `obs`, the reward, the two flags and the columns from info.
 
@@ -33,6 +37,6 @@ class ResultReader:
         It returns None if a result has an unusual form, such as a tensor, or is wrong.
         """
         columns, count = self.columns, len(results)
-        if not copy_values(self._plan.table, id(results), True, count, id(columns), 0):
+        if not self.fill(results):
             return None
         return columns if count == self._most else [column[:count] for column in columns]

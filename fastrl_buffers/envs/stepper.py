@@ -207,8 +207,9 @@ class Stepper(Pipe):
 
         run.phase = _READY  # An error in the policy must not force a reset.
         action, extras = runner.act(lanes, self._fb_policy_version)
-        row_action = actions.copy_for_rows(action)
-        env_action = actions.copy_for_env(action if self.__clip is None else self.__clip(action))
+        env_action = row_action = actions.copy_for_rows(action)
+        if not self.__shares_action:
+            env_action = actions.copy_for_env(action if self.__clip is None else self.__clip(action))
         if self.__metronome is not None:
             self.late_steps += self.__metronome.wait()
 
@@ -430,6 +431,9 @@ class Stepper(Pipe):
     def __apply_limits(self, limits: ActionLimits | bool | None) -> None:
         schema = self._fb_backend.schema
         self.__clip = clipper_for(limits, schema.actions, schema.env_device)
+        leaf = schema.actions.leaves[0]
+        is_as_in_rows = self.__clip is None and leaf.dtype == leaf.space.dtype
+        self.__shares_action = is_as_in_rows and self._fb_backend.gives_envs_scalars and not self._fb_saver.replays
 
     def __start_metronome(self, rate: float | None) -> None:
         self.__metronome = None if rate is None else _Metronome(rate)

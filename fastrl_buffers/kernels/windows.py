@@ -150,6 +150,15 @@ def last_episode(marks: np.ndarray, order: np.ndarray, rows: np.ndarray) -> tupl
 
 
 @kernel
+def count_rounds(marks: np.ndarray, start: int, stop: int) -> int:
+    """Counts the runs of these rows in which `env_id` rises. No lane has more steps among them."""
+    rounds = 1
+    for i in range(start + 1, stop):
+        rounds += marks[i]["env_id"] <= marks[i - 1]["env_id"]
+    return rounds
+
+
+@kernel
 def longest_span(growing: np.ndarray) -> int:
     longest = 0
     for i in range(len(growing)):

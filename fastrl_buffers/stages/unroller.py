@@ -11,7 +11,7 @@ from ..core.pipe import derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec
-from ..kernels.windows import ACROSS_EPISODES, WITHIN_EPISODES, longest_span, unroll_flags, window_rows
+from ..kernels.windows import ACROSS_EPISODES, WITHIN_EPISODES, unroll_flags, window_rows
 from ..storage.pending_steps import StepLog
 from ..storage.windows import read_windows
 from .window_stage import Windows, check_window
@@ -57,9 +57,10 @@ class Unroller(Windows):
 
     def _steps_wanted(self, want: Want) -> Want:
         """No unroll is finished before the longest has all its steps, unless an episode's end can finish it."""
+        held = self._fb_open
         if not self.cross_episodes:
             return ONE_STEP
-        return Want(max(1, self.length - longest_span(self._fb_open.growing)))
+        return Want(self.length if held.log is None else max(1, held.spare_steps + 1))
 
     def _merged(self, log: StepLog, order: np.ndarray, windows: np.ndarray) -> Rows:
         rows, real = window_rows(order, windows, self.length)

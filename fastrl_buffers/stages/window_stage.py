@@ -27,7 +27,19 @@ from ..core.rows import ONE_STEP, Rows, Want
 from ..core.spec import ENV_REWARD, REWARDS
 from ..core.steps import MERGED, OrderedPipe, StepReader, comes_from_last_step, marks_of
 from ..kernels.returns import n_step, sum_windows
-from ..kernels.windows import AGE, FIRST, NEWEST, SLIDING, SPAN, all_rows, cut_short, cut_windows
+from ..kernels.windows import (
+    ACROSS_EPISODES,
+    AGE,
+    FIRST,
+    NEWEST,
+    SLIDING,
+    SPAN,
+    all_rows,
+    count_rounds,
+    cut_short,
+    cut_windows,
+    longest_span,
+)
 from ..storage.pending_steps import StepLog
 from .discounted import Discounting
 
@@ -49,6 +61,7 @@ class OpenWindows:
         first_unassigned: The first row of the log that has not been added to windows yet.
         growing: The windows that more steps may extend.
         finished: The windows that are finished, but have not been emitted yet.
+        spare_steps: How many more steps each lane is sure to take without finishing a window, or else less than 0.
     """
 
     def __init__(self, log: StepLog | None = None, ages: np.ndarray | None = None) -> None:
@@ -57,6 +70,7 @@ class OpenWindows:
         if log is not None:
             self.order[: log.count, AGE] = log.marks["step_id"][: log.count] if ages is None else ages
         self.first_unassigned, self.growing, self.finished = 0, _NONE_GROWING, _NO_WINDOWS
+        self.spare_steps = -1
 
     def has_unassigned_rows(self) -> bool:
         return self.log is not None and self.first_unassigned < self.log.count
@@ -131,12 +145,14 @@ class Windows(OrderedPipe):
         needed = self._windows_per_item() or 1
         while True:
             held = self._fb_open
-            if not held.has_unassigned_rows() and len(held.finished) < needed:
+            if (held.spare_steps >= 0 or not held.has_unassigned_rows()) and len(held.finished) < needed:
                 try:
                     steps = self._reader.pull(self.source, self._steps_wanted(want))
                 except StopIteration as end:
                     return self._fb_emit_last(end)
                 self._fb_append(steps)
+                if self._fb_open.spare_steps >= 0:  # To add many steps to their windows at once is quicker.
+                    continue
             item = self._fb_emit(stream_ended=False)
             if item is not None:
                 return item
@@ -148,7 +164,10 @@ class Windows(OrderedPipe):
         assert held.log is not None
         if (ages := self._ages_of(steps)) is not None:
             held.order[held.log.count : held.log.count + steps.count, AGE] = ages
+        spare_steps, held.spare_steps = held.spare_steps, -1
         held.log.append(steps)
+        if spare_steps > 0:
+            held.spare_steps = spare_steps - count_rounds(held.log.marks, held.log.count - steps.count, held.log.count)
 
     def _fb_emit_last(self, end: StopIteration) -> Rows:
         """Returns an item of the windows that the stream's `end` has finished, or raises that end if there is none."""
@@ -181,6 +200,8 @@ class Windows(OrderedPipe):
             item, finished = self._merged(log, held.order, finished[:count]), finished[count:]
         # The state moves on only here, and in one statement, so that a failed merge or a Ctrl-C cannot tear it.
         held.finished, held.growing, held.first_unassigned = finished, growing, log.count
+        if self._window_kind == ACROSS_EPISODES:
+            held.spare_steps = length - 1 - longest_span(growing)
         return item
 
     def _fb_joiner(self, log: StepLog) -> "Joiner":

@@ -8,7 +8,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
@@ -62,6 +62,8 @@ RESULTS = {
 }
 
 
+@example(["select in place"], "the item")
+@example(["exclude in place"], "no key")
 @given(st.lists(st.sampled_from(list(CHANGES)), max_size=4), st.sampled_from(list(RESULTS)))
 def test_a_map_gives_what_its_function_makes_of_a_plain_tensordict(changes, result):
     def function(item):

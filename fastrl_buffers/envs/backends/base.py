@@ -26,6 +26,8 @@ class Backend(ABC):
     of arrays or tensors, one for each leaf of the action space, with a row for each of the `lanes`.
     """
 
+    gives_envs_scalars = False  # If so, no env can change or keep the array of an action.
+
     def __init__(self, schema: RowSchema) -> None:
         self.schema = schema
         self.tracker = LaneTracker(schema)

@@ -31,6 +31,7 @@ class SingleEnvs(GymBackend):
 
         schema = self.schema
         self._has_nested_actions = bool(schema.actions.leaves[0].route)
+        self.gives_envs_scalars = not (self._has_nested_actions or schema.actions.leaves[0].shape)
         self._reader = ResultReader(schema.observations.leaves, schema.info_defaults, len(envs))
         self._usual_step = None if schema.extra_obs else self._as_step(self._reader.columns, [], {}, None)
 
@@ -75,7 +76,11 @@ class SingleEnvs(GymBackend):
         return [env.step(own_action) for env, own_action in zip(envs, action[0])]
 
     def read(self, results: list[Any], action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
-        step = self.stack(results, action, extras, lanes)
+        step = self._usual_step
+        if step is not None and lanes is None and self._reader.fill(results):
+            step.action, step.extras = action, extras
+        else:
+            step = self.stack(results, action, extras, lanes)
         if self.info_watch.missing:
             self.info_watch.note_step(names_in(infos_of(results)), len(results), step.has_flag())
         if self.schema.options.action_from_info is not None:
@@ -84,12 +89,7 @@ class SingleEnvs(GymBackend):
 
     def stack(self, results: list[Any], action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns:
         """Turns the envs' results into columns, which are valid until the next call."""
-        columns = self._reader.read(results)
-        if columns is self._reader.columns and lanes is None and self._usual_step is not None:
-            step = self._usual_step
-            step.action, step.extras = action, extras
-            return step
-        step = self._as_step(columns or self._stack_any(results), action, extras, lanes)
+        step = self._as_step(self._reader.read(results) or self._stack_any(results), action, extras, lanes)
         if self.schema.extra_obs:
             step.next_obs += self._extra_obs(lanes, infos_of(results), np.logical_or(step.terminated, step.truncated))
         return step
