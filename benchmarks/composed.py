@@ -20,15 +20,6 @@ class Clip(fb.Pipe):
         return rows.replace({"reward": rows.numpy("reward").clip(-1, 1)})
 
 
-class OnlyTheFunction(fb.Pipe):
-    """The limit of a `map`: it makes the TensorDict and calls the function, and does nothing with the result."""
-
-    def pull(self, want: fb.Want) -> fb.Rows:
-        rows = self.source.pull(want)
-        divided(rows.to_tensordict())
-        return rows
-
-
 def divided(item):
     return {"reward": item["reward"] / 1}
 
@@ -43,7 +34,6 @@ class ClipEachStep(fb.Pipe):
 STAGES: dict[str, Stage] = {
     "a stage that defines `pull`": Clip,
     "a `map`": lambda steps: steps.map(divided),
-    "that `map`'s function alone": OnlyTheFunction,
     "a `filter`": lambda steps: steps.filter(lambda item: item["step_id"] < 1000),
     "a NanGuard": fb.NanGuard,
     "an EpisodeStats": fb.EpisodeStats,

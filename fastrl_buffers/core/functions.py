@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from .checks import check_callable, check_int
 from .layout import checked_rows
 from .lazy_item import call_on_copy
-from .leaves import as_array, as_tensor, flatten, leaves_of, overwritten
+from .leaves import are_plain_leaves, as_array, as_tensor, flatten, leaves_of, overwritten
 from .pipe import Pipe, State, derived
 from .rows import ONE_STEP, Rows, Want
 from .settings import KeptSetting, Setting
@@ -48,8 +48,8 @@ class Map(Pipe):
         rows = self.source.pull(want)
         result, item, entries = call_on_copy("function", self.function, rows)
         try:
-            if item is None and type(result) is dict:
-                return rows.with_columns(entries.touched | result, True)
+            if item is None and type(result) is dict and are_plain_leaves(changes := entries.touched | result):
+                return rows.with_columns(changes, True)
             time: Sequence[int]
             if type(result) is not dict and isinstance(result, TensorDictBase):
                 if not result.batch_size:

@@ -82,6 +82,9 @@ class LazyEntries(MutableMapping[str, Any]):
     def values(self) -> Any:
         return self.all().values()
 
+    def popitem(self) -> tuple[str, Any]:
+        return self.all().popitem()
+
     def copy(self) -> dict[str, Any]:
         return self.all().copy()
 
@@ -111,4 +114,5 @@ def call_on_copy(name: str, function: Callable[..., Any], rows: Rows) -> tuple[A
     del item
     if reference() is not None:  # The function has kept it. It must not pin the memory of other rows.
         entries.all()
+        entries.copies = {}  # It may write to them again.
     return result, None, entries

@@ -203,6 +203,11 @@ def _nested_tensordict(tree: dict[str, Any], size: Size) -> TensorDict:
     return tensordict_around(tree, size)
 
 
+def are_plain_leaves(entries: dict[Any, Any]) -> bool:
+    """Whether each entry is a tensor or an array, under a key that is not nested."""
+    return _LEAF_TYPES.issuperset(map(type, entries.values())) and tuple not in map(type, entries)
+
+
 def leaves_of(item: TensorDictBase) -> dict[Key, Any]:
     """As `flatten`, and quicker."""
     leaves = inner_dict(item).copy() if type(item) is TensorDict else dict(item.items())

@@ -150,10 +150,12 @@ class Rows:
         are_arrays = type(values[0]) is ndarray
         for key, column in columns.items():  # The usual case is an array or a plain tensor, under a plain key.
             if type(column) is Tensor:
-                try:
-                    column = column.numpy()
+                try:  # The copy comes first, since a tensor that numpy has seen can never be resized.
+                    column = (column.clone() if copy else column).numpy()
                 except (TypeError, RuntimeError):
                     return self._with_any_columns(columns, copy)
+            elif copy and type(column) is ndarray:
+                column = column.copy()
             if type(column) is not ndarray or column.dtype not in TORCH_DTYPES or not column.flags.carray:
                 return self._with_any_columns(columns, copy)
             position, shape = layout.positions.get(key), column.shape
@@ -164,8 +166,6 @@ class Rows:
                     return self._with_any_columns(columns, copy)
                 layout = layout.with_key(key, column.dtype, shape[1:])
                 position = layout.positions[key]
-            if copy:
-                column = column.copy()
             values[position : position + 1] = [column if are_arrays else from_numpy(column)]
             if handles is not None:
                 handles = with_handle(handles, position, column)

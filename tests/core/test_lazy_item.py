@@ -90,6 +90,27 @@ class Source(fb.Pipe):
         return self.source.pull(want)
 
 
+def keys_after(function):
+    return set(next(Source([steps()]).map(function)).keys(include_nested=True, leaves_only=True))
+
+
+def test_nested_keys_take_the_place_of_a_leaf_that_was_read_and_join_those_that_were_set():
+    others = {"reward", ("info", "lives")}
+    assert keys_after(lambda item: {("obs", "state"): item["obs"]}) == others | {("obs", "state")}
+    both = keys_after(lambda item: {"z": {"b": item.set(("z", "a"), item["reward"])["reward"]}})
+    assert both == others | {"obs", ("z", "a"), ("z", "b")}
+    assert keys_after(lambda item: item.set("obs", {})) == others
+    assert keys_after(lambda item: (item.popitem(), item)[1]) == {"obs", "reward"}
+
+
+def test_a_function_can_still_resize_a_tensor_that_it_has_returned():
+    scratch = torch.empty(0)
+    pipe = fb.GymStepper("CartPole-v1").map(
+        lambda item: {"reward": torch.mul(item["reward"], 2, out=scratch.resize_(0))}
+    )
+    assert [pipe.pull(fb.Want(rows))["reward"].tolist() for rows in (1, 40)] == [[2], [2] * 40]
+
+
 def test_a_tensor_that_a_function_writes_to_again_is_copied():
     scratch, kept = torch.zeros(1), []
 
