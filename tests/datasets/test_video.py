@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import av
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 
 import fastrl_buffers as fb
 from tests.support.datasets import copy_of, samples, tagged
-from tests.support.lerobot import DATA, as_another_program_writes, decoded, edit_table
+from tests.support.lerobot import DATA, as_another_program_writes, decoded, edit_table, moving
 
 CAMERA, KEY = "observation.images.image", ("obs", "images", "image")
 
@@ -202,8 +203,18 @@ def test_no_thread_is_left_or_runs_at_another_priority_for_av1(tmp_path):
         return {os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
 
     before, meanwhile = policies(), set()
-    fb.write_lerobot(tagged(1, 2), tmp_path, 10, lambda step: meanwhile.update(policies()) or "task", video="av1")
+    fb.write_lerobot(moving(2, 3), tmp_path, 10, lambda step: meanwhile.update(policies()) or "task", video="av1")
     assert policies() == meanwhile == before
+
+
+def test_narrow_frames_are_written_as_av1_unless_its_encoder_would_crash(tmp_path):
+    write = partial(fb.write_lerobot, tagged(1, 2), tmp_path / "set", 10, "task", video="av1")
+    if av.__version__.startswith("15."):
+        with pytest.raises(ValueError, match="16 pixels wide"):
+            write()
+        assert not list(tmp_path.iterdir())
+    else:
+        assert fb.read_lerobot(write()).rows == 6
 
 
 FORK_AFTER_VIDEO = """
@@ -211,6 +222,7 @@ import gc, os, sys, torch
 import fastrl_buffers as fb
 from fastrl_buffers.datasets.lerobot import reader
 from tests.support.datasets import tagged
+from tests.support.lerobot import moving
 gc.disable()
 reader.PIECE_BYTES = 2000
 source = fb.read_lerobot(fb.write_lerobot(tagged(1, 2, length=9), sys.argv[1], 10, "task", video="av1"))

@@ -35,6 +35,13 @@ def n_step_rows(rows):
     return {row["action"]: (row["reward"], row["span"], row["discount"], row["next_obs"]) for row in rows}
 
 
+def merged_by_reference(rows, n):
+    """A dead end stays in its place, in an episode of its own, so that no window joins the rows on its two sides."""
+    apart = [row | {"episode_id": -1 - i} if is_dead_end(row) else row for i, row in enumerate(rows)]
+    dead_ends = {row["action"] for row in rows if is_dead_end(row)}
+    return n_step_rows(row for row in reference.merged(apart, n, 0.5) if row["action"] not in dead_ends)
+
+
 def as_sampled(batch):
     rows = to_rows([batch.cpu()])
     assert all(row["env_reward"] == 3 * row["reward"] for row in rows)
@@ -45,8 +52,7 @@ def as_sampled(batch):
 def test_a_step_merger_leaves_them_out_and_sums_the_env_reward(rows, item_sizes, n, is_custom):
     merge = (lambda window, gamma: fb.first_last(window, gamma)) if is_custom else fb.first_last
     merged = list(fb.StepMerger(to_items(rows, item_sizes), n, gamma=0.5, merge=merge))
-    wanted = reference.merged([row for row in rows if not is_dead_end(row)], n, 0.5)
-    assert (as_sampled(torch.cat(merged)) if merged else {}) == n_step_rows(wanted)
+    assert (as_sampled(torch.cat(merged)) if merged else {}) == merged_by_reference(rows, n)
 
 
 SAMPLERS = {
@@ -75,7 +81,7 @@ def test_a_buffer_keeps_them_and_draws_just_the_others(rows, item_sizes, sampler
         for batch in (each.sample(2000), torch.cat(list(fb.Epochs(each, 5)))):
             assert set(batch["action"].tolist()) == {row["action"] for row in sound}
             if n and capacity > len(rows):
-                assert as_sampled(batch) == n_step_rows(reference.merged(sound, n, 0.5))
+                assert as_sampled(batch) == merged_by_reference(rows, n)
 
 
 @given(marked(), st.booleans())

@@ -68,7 +68,7 @@ class VideoEncoder:
         self._container = self._av.open(str(path), "w", format="mp4")
         self._stream = self._container.add_stream(codec.encoder, fps, options=dict(codec.options))
         self._stream.pix_fmt = codec.pixel_format
-        self._fps = fps
+        self._fps, self._is_av1 = fps, codec.name == "av1"
         self._frame_count = 0
         self._can_flush = False  # FFmpeg crashes if it is given a packet after it failed to write.
 
@@ -87,6 +87,11 @@ class VideoEncoder:
     def write_frame(self, pixels: np.ndarray, is_key_frame: bool = False) -> None:
         if not self._frame_count:
             self._stream.height, self._stream.width = pixels.shape[:2]
+            if self._is_av1 and self._stream.width <= 24 and self._av.__version__.startswith("15."):
+                raise ValueError(
+                    f"{self.path.parent.parent.name} is {self._stream.width} pixels wide, at which the AV1 encoder of "
+                    "av 15 would crash the process; pass video='h264', or upgrade av"
+                )
             with _scheduling_kept():
                 self._container.start_encoding()
         frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
