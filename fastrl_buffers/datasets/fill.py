@@ -87,8 +87,8 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
             _require_room(buffer, count, added)
             if isinstance(buffer, RemoteBuffer) and not buffer._fb_has_room_for(chosen, count):
                 raise ValueError(
-                    f"a shard of buffer is full after {added:,} rows of source, since each lane goes to one shard; "
-                    "give it a larger capacity, or fill it from several readers with an env_id each"
+                    f"a shard of buffer has no room for {count:,} more rows of source after {added:,}, since each lane "
+                    "goes to one shard; give it a larger capacity, or fill it from several readers with an env_id each"
                 )
         if task_changes is None:  # Some sources know their spec only from their first rows on.
             task_changes = buffer.accept(_spec_of_rows(source, converter))

@@ -105,6 +105,10 @@ def test_fill_pushes_no_row_out_of_the_shard_that_takes_a_lane():
         {"observations": torch.arange(8), "actions": torch.arange(8), "timeouts": torch.arange(8) % 2}
     )
     with fb.ShardedBuffer(8, num_shards=2) as buffer:
-        with pytest.raises(ValueError, match=r"a shard of buffer is full after [24] rows"):
+        episodes = list(reader)
+        with pytest.raises(ValueError, match="a shard of buffer has no room for 8 more rows of source after 0,"):
             fb.fill(reader, buffer)
-        assert buffer[:]["action"].tolist() in ([0, 1], [0, 1, 2, 3])
+        assert not len(buffer)
+        with pytest.raises(ValueError, match="a shard of buffer has no room for 2 more rows of source after 4,"):
+            fb.fill(episodes, buffer)
+        assert buffer[:]["action"].tolist() == [0, 1, 2, 3]
