@@ -48,8 +48,8 @@ def rollouts() -> float:
 def main() -> None:
     table = Table("Python calls a step", ("job", "calls", "ceiling"))
     for job, calls, ceiling in (
-        ("step, 3-step replay, sample 256; 1 env", replay_loop(1), 80),
-        ("the same, 8 envs", replay_loop(8), 90),
-        ("PPO's data path, 8 envs", rollouts(), 50),
+        ("step, 3-step replay, sample 256; 1 env", replay_loop(1), 65),
+        ("the same, 8 envs", replay_loop(8), 72),
+        ("PPO's data path, 8 envs", rollouts(), 40),
     ):
         table.row(job, f"{calls:.0f}", Table.verdict(str(ceiling), calls <= ceiling))

@@ -19,8 +19,8 @@ def jobs() -> Iterator[tuple[str, Jobs, tuple[str, ...], float]]:
     yield "prioritized sample and update, 256", buffers.prioritized(rows), ("cpprb",), 4
     for steps, lanes, floor in ((2048, 1, 36), (128, 8, 21), (128, 4096, 3)):
         yield f"gae {steps}×{lanes}", estimators.advantages(steps, lanes), ("SB3", "TorchRL"), floor
-    yield "step, 3-step replay, sample 256; 1 env", loops.loop(1), ("SB3",), 2.2
-    yield "step, 3-step replay, sample 256; 8 envs", loops.loop(8), ("SB3",), 1.75
+    yield "step, 3-step replay, sample 256; 1 env", loops.loop(1), ("SB3",), 2.5
+    yield "step, 3-step replay, sample 256; 8 envs", loops.loop(8), ("SB3",), 1.9
     within, across = buffers.sequences()
     yield "add 1 row, sample 16×64 within episodes", within, ("TorchRL",), 30
     yield "add 1 row, sample 16×64 across episodes", across, ("flashbax",), 2
