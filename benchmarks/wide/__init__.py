@@ -21,7 +21,7 @@ FLOORS = {
     "hindsight_1000_10000": 1,
     "hindsight_1000_200000": 1,
     "read_d4rl_1000000_1000": 0.3,
-    "start_cold_readme": 0.09,
+    "start_cold_readme": 0.12,
 }
 MEAN_FLOOR, WORST_FLOOR = 0.8, 0.12
 NEVER_THE_WORST = ("start_", "checkpoint_", "add1_tensordict")  # Their time is numba's, the disk's and tensordict's.

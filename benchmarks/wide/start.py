@@ -1,9 +1,13 @@
 """A new process."""
 
+import compileall
 import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
+
+import fastrl_buffers as fb
 
 from .common import new_path
 from .timing import job, reported
@@ -30,6 +34,7 @@ def start(cache_state, what):
         done = subprocess.run([sys.executable, "-c", code], env=os.environ | variables, capture_output=True, check=True)
         reported.seconds += float(done.stdout.split()[-1])
 
+    compileall.compile_dir(Path(fb.__file__).parent, quiet=1)  # An installer does so, and has done so for the peer.
     rows = "z = torch.zeros(100); rows = dict(obs=z, next_obs=z, reward=z, terminated=z > 0, truncated=z > 0)"
     folder = {"NUMBA_CACHE_DIR": str(new_path())} if cache_state == "cold" else {}
     ours = partial(run, f"import fastrl_buffers as fb\n{rows}\n{STARTS[what]}", **folder)

@@ -46,10 +46,7 @@ def measure(ours, peer, clock=time.process_time) -> tuple[float, float, float]:
         fewest = min(seconds(function, 1) for _ in range(3))
         return max(1e-7, fewest if fewest > 0.002 else min(seconds(function, 20) for _ in range(3)))
 
-    if clock is reported:  # It takes too long to repeat.
-        our_time, peer_time = seconds(ours, 1), seconds(peer, 1)
-        return peer_time / our_time, our_time, peer_time
-    usual = usual_seconds(ours), usual_seconds(peer)
+    usual = (1, 1) if clock is reported else (usual_seconds(ours), usual_seconds(peer))  # A process needs no warm-up.
     calls = [max(1, int(ROUND_SECONDS / each)) for each in usual]
     rounds = int(np.clip(JOB_SECONDS / np.dot(usual, calls), 3, 15))
     times = np.array([(seconds(ours, calls[0]), seconds(peer, calls[1])) for _ in range(rounds)])

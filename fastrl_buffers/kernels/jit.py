@@ -89,10 +89,21 @@ class _Kernel(CPUDispatcher):
         with signals_deferred():
             gc.disable()
             try:
-                return super()._compile_for_args(*arguments)
+                return _call_with_room_for_frames(super()._compile_for_args, *arguments)
             finally:
                 if was_collecting:
                     gc.enable()
+
+
+def _call_with_room_for_frames(function: Callable[..., Any], *arguments: Any) -> Any:
+    """CPython keeps frames in chunks of 16 kB, which it maps and unmaps whenever a call crosses the end of one.
+
+    numba's calls do so 100,000 times. This frame is just over 1 MB, so it gets a chunk of 2 MB, which holds them all.
+    """
+    return function(*arguments)
+
+
+_call_with_room_for_frames.__code__ = _call_with_room_for_frames.__code__.replace(co_stacksize=1 << 17)
 
 
 class _KernelCompiler(Compiler):
@@ -105,6 +116,13 @@ class _KernelCompiler(Compiler):
 
 class _KernelCode(JITCodeLibrary):
     """A kernel's code. It is optimised once, as a whole. numba's two earlier passes would gain it nothing."""
+
+    def add_linking_library(self, library: Any) -> None:
+        """It takes in each helper once, and also those that its helpers call."""
+        if library not in self._linking_libraries:
+            super().add_linking_library(library)
+            for helper in library.calls if isinstance(library, _HelperCode) else ():
+                self.add_linking_library(helper)
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout  # noqa: SLF001
@@ -162,6 +180,10 @@ class _HelperCode(JITCodeLibrary):
     """A helper's code. It is optimised and made into machine code only as a part of each kernel that calls it."""
 
     codegen = SimpleNamespace(set_env=lambda name, environment: None)
+    calls: tuple[Any, ...] = ()  # The code of the functions that it calls.
+
+    def add_linking_library(self, library: Any) -> None:
+        self.calls += (library,)
 
     def _optimize_functions(self, module: Any) -> None:
         pass
