@@ -282,6 +282,18 @@ class StepReader:
     def go_back(self, position: tuple[Any, ...]) -> None:
         self._last_marks, self._last_next_obs, self._rows_may_be_lost = position
 
+    def counting_state(self) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """For a kernel that counts on from the last rows, and updates these arrays. The rows must fit numpy.
+
+        They are each lane's last marks, the columns `[pairs, 2]` of each `obs` and `next_obs` that must go on without a
+        jump, and the last of each such `next_obs`.
+        """
+        layout: Any = self._item_layout
+        pairs = [[layout.positions[key] for key in pair] for pair in self._obs_pairs]
+        self._last_marks = self._last_marks.copy()
+        self._last_next_obs = {key: as_array(key, self._last_next_obs[key]).copy() for _, key in self._obs_pairs}
+        return self._last_marks, np.array(pairs, np.int64).reshape(-1, 2), [*self._last_next_obs.values()]
+
     def without_added_ids(self, rows: Rows) -> Rows:
         """Returns the rows without the ids that this reader has added to them."""
         if not self.missing_ids:
@@ -389,8 +401,8 @@ class StepReader:
 
     def get_state(self) -> State:
         return {
-            "newest": self._last_marks,
-            "next_obs": as_tensors(self._last_next_obs),
+            "newest": self._last_marks.copy(),
+            "next_obs": copied(as_tensors(self._last_next_obs)),
             "disturbed": self._rows_may_be_lost,
             "clock": self.clock,
         }

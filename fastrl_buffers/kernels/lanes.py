@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from .frames import are_equal
 from .jit import inlined, kernel
-from .memory import numbers_in
+from .memory import bytes_at, numbers_in
 
 MARK = np.dtype(
     [
@@ -25,7 +26,8 @@ MARK = np.dtype(
 
 
 @inlined
-def _hash(number: int, bits: int) -> Any:
+def hash_of_lane(number: int, bits: int) -> Any:
+    """A number of that many bits."""
     return np.int64(np.uint64(number) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits))
 
 
@@ -43,9 +45,9 @@ def following(marks: np.ndarray) -> np.ndarray:
     after = np.empty(len(marks), np.int64)
     for i in range(len(marks)):
         lane = marks[i]["env_id"]
-        bucket = (lane + _hash(lane >> bits, bits)) & (len(newest) - 1)
+        bucket = (lane + hash_of_lane(lane >> bits, bits)) & (len(newest) - 1)
         while newest[bucket] >= 0 and marks[newest[bucket]]["env_id"] != lane:
-            bucket = (bucket + (_hash(lane, bits) | 1)) & (len(newest) - 1)
+            bucket = (bucket + (hash_of_lane(lane, bits) | 1)) & (len(newest) - 1)
         if newest[bucket] >= 0:
             after[newest[bucket]] = i
         newest[bucket] = i
@@ -106,7 +108,7 @@ def read_marks(handles: bytes, places: np.ndarray, marks: np.ndarray) -> None:
 
 @kernel
 def add_ids(
-    last: np.ndarray, handles: bytes, places: np.ndarray, count: int, episodes: bool, gap: bool, added: bytes
+    last: np.ndarray, handles: bytes, places: np.ndarray, count: int, episodes: bool, gap: bool | np.bool_, added: Any
 ) -> np.ndarray:
     """Counts the ids that `count` new rows lack, on from each lane's `last` marks. Returns the new last marks.
 
@@ -138,6 +140,31 @@ def add_ids(
             marks[kept] = marks[i]
             kept += 1
     return marks[:kept] if 2 * kept >= len(marks) else marks[:kept].copy()
+
+
+@kernel
+def add_ids_in_place(
+    last: np.ndarray, handles: bytes, places: np.ndarray, count: int, episodes: bool, added: np.ndarray
+) -> bool:
+    """As `add_ids` without a gap, but it updates `last`. If that would change its length, it only returns False."""
+    marks = add_ids(last, handles, places, count, episodes, np.bool_(False), added)
+    if len(marks) == len(last):
+        for i in range(len(last)):
+            last[i] = marks[i]
+    return len(marks) == len(last)
+
+
+@kernel
+def has_equal_bytes(obs: int, next_obs: int, last: int, size: int, flags: tuple[Any, Any], has_ended: bool) -> bool:
+    """Whether each row of one lane begins with the bytes of the `next_obs` before it, unless that ended an episode.
+
+    The first three are the addresses of two columns with rows of `size` bytes, and of the `next_obs` before them.
+    """
+    for i in range(len(flags[0])):
+        if not has_ended and not are_equal(bytes_at(last, size), bytes_at(obs + i * size, size)):
+            return False
+        last, has_ended = next_obs + i * size, flags[0][i] != 0 or flags[1][i] != 0
+    return True
 
 
 @kernel

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from .jit import inlined, kernel, prefetch
+from .lanes import hash_of_lane
 from .memory import numbers_in
 
 LINK = np.dtype(
@@ -32,26 +33,35 @@ _AHEAD_BYTES = 1024  # Of the links that are prefetched for the rows to come.
 
 
 @inlined
-def slot_of(serial: int, capacity: int) -> np.uint64:
-    return np.uint64(serial) % np.uint64(capacity)
+def lap_of(serial: int, capacity: int) -> int:
+    """The serial number in slot 0, on this row's lap of the ring."""
+    return serial - serial % capacity
 
 
 @inlined
-def link_of(links: np.ndarray, serial: int) -> Any:
-    return links[slot_of(serial, len(links))]
+def at(by_slot: np.ndarray, lap: int, serial: int) -> Any:
+    """A row's entry in an array by slot."""
+    return by_slot[slot_of(len(by_slot), lap, serial)]
 
 
 @inlined
-def _replace_newest(links: np.ndarray, heads: np.ndarray, oldest: int, serial: int, row: Any) -> int:
+def slot_of(capacity: int, lap: int, serial: int) -> np.uint64:
+    """A row on this `lap` or the next needs no slow division. From the oldest row's, that is each row held."""
+    slot = np.uint64(serial - lap - capacity * (serial - lap >= capacity))
+    return slot if slot < np.uint64(capacity) else np.uint64(serial) % np.uint64(capacity)
+
+
+@inlined
+def _replace_newest(links: np.ndarray, lap: int, heads: np.ndarray, oldest: int, serial: int, row: Any) -> int:
     """Makes this row its lane's newest. It returns the row that was the newest before, or -1."""
-    hashed = np.uint64(row["env_id"] >> 4) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
-    buckets = np.uint64(len(heads) - NO_BUCKETS)
-    bucket = ((hashed * buckets >> np.uint64(32)) + np.uint64(row["env_id"] & 15)) % buckets  # Neighbours stay close.
+    buckets = len(heads) - NO_BUCKETS
+    bucket = (hash_of_lane(row["env_id"] >> 4, 32) * buckets >> 32) + (row["env_id"] & 15)  # Neighbours stay close.
+    bucket = bucket if bucket < buckets else bucket % buckets
     row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
     younger = row
     while younger["chain"] >= oldest:
         found = younger["chain"]
-        older = link_of(links, found)
+        older = at(links, lap, found)
         if older["env_id"] == row["env_id"]:
             younger["chain"] = older["chain"]
             return found
@@ -105,17 +115,19 @@ def extend(
     step_id = numbers_in(handles, places[2], count, np.int64)
     terminated = numbers_in(handles, places[3], count, np.uint8)
     truncated = numbers_in(handles, places[4], count, np.uint8)
+    lap = lap_of(oldest, len(links))
     for i in range(count):
-        row = link_of(links, first + i)
-        prefetch(np.int64(links.ctypes.data) + np.int64(slot_of(first + i, len(links))) * links.itemsize + _AHEAD_BYTES)
+        slot = slot_of(len(links), lap, first + i)
+        prefetch(np.int64(links.ctypes.data) + np.int64(slot) * links.itemsize + _AHEAD_BYTES)
+        row = links[slot]
         same_lane = row["env_id"] == env_id[i]
         if not (again and same_lane and row["episode_id"] == episode_id[i] and row["step_id"] == step_id[i]):
             row["origin"] = 0
         row["env_id"], row["episode_id"], row["step_id"] = env_id[i], episode_id[i], step_id[i]
         row["ended"], row["next"], row["previous"] = terminated[i] != 0 or truncated[i] != 0, -1, -1
-        serial = _replace_newest(links, heads, max(oldest, first + i + 1 - len(links)), first + i, row)
+        serial = _replace_newest(links, lap, heads, max(oldest, first + i + 1 - len(links)), first + i, row)
         if serial >= 0:
-            before = link_of(links, serial)
+            before = at(links, lap, serial)
             row["origin"] = _origin(before, row, counted)
             goes_on = row["episode_id"] == before["episode_id"] and row["step_id"] == before["step_id"] + 1
             if (cross and age_of(row) == 0) if before["ended"] else goes_on:
@@ -123,7 +135,7 @@ def extend(
             elif not before["ended"] and (episode_id[i], step_id[i]) <= (before["episode_id"], before["step_id"]):
                 heads[LEFT_OFF], heads[TWIN] = serial + 1, 0
         if heads[LEFT_OFF] > max(oldest, first + i + 1 - len(links)):
-            left = link_of(links, heads[LEFT_OFF] - 1)
+            left = at(links, lap, heads[LEFT_OFF] - 1)
             if (left["env_id"], left["episode_id"], left["step_id"]) == (env_id[i], episode_id[i], step_id[i]):
                 heads[TWIN] = first + i + 1
         if row["origin"]:
@@ -131,7 +143,7 @@ def extend(
 
 
 @kernel
-def goes_back(handles: bytes, places: np.ndarray, count: int) -> bool:
+def goes_back(handles: Any, places: np.ndarray, count: int) -> bool:
     """Whether a row may go back to a step that its lane has had, in the same episode and among these rows."""
     env_id = numbers_in(handles, places[0], count, np.int64)
     episode_id = numbers_in(handles, places[1], count, np.int64)
@@ -151,19 +163,12 @@ def goes_back(handles: bytes, places: np.ndarray, count: int) -> bool:
     return False
 
 
-@inlined
-def _near(links: np.ndarray, lap: int, serial: int) -> Any:
-    """The entry of a row that is held, without a slow division. `lap` is the oldest row's serial minus its slot."""
-    slot = serial - lap
-    return links[np.uint64(slot - len(links) if slot >= len(links) else slot)]
-
-
 @kernel
-def walk(links: np.ndarray, oldest: int, serial: int, steps: int) -> tuple[int, int]:
+def walk(links: np.ndarray, lap: int, oldest: int, serial: int, steps: int) -> tuple[int, int]:
     """Follows up to `steps` links, backwards if negative. It returns the row that it reached, and the steps taken."""
-    taken, lap = 0, oldest - oldest % len(links)
+    taken = 0
     while taken < abs(steps):
-        ahead = _near(links, lap, serial)["next"] if steps > 0 else _near(links, lap, serial)["previous"]
+        ahead = at(links, lap, serial)["next"] if steps > 0 else at(links, lap, serial)["previous"]
         if ahead < oldest:
             break
         serial, taken = ahead, taken + 1
@@ -186,15 +191,15 @@ def add_jumps(links: np.ndarray, jumps: np.ndarray, oldest: int, first: int, sto
     `jumps` is int32 `[capacity, 2]`. A row's two jumps go `_jump_length` steps along its episode, as in a Fenwick tree,
     so that a few dozen reach any step. Each is a distance in serial numbers, or 0 if there is no such row.
     """
-    lap = oldest - oldest % len(links)
+    lap = lap_of(oldest, len(links))
     for serial in range(first, stop):
-        row, own = _near(links, lap, serial), _near(jumps, lap, serial)
+        row, own = at(links, lap, serial), at(jumps, lap, serial)
         own[AHEAD] = own[BEHIND] = 0
         earlier, steps = row["previous"], 1
-        if earlier < oldest or _near(links, lap, earlier)["ended"]:
+        if earlier < oldest or at(links, lap, earlier)["ended"]:
             continue
         while oldest <= earlier and serial - earlier < 2**31 and steps <= _jump_length(age_of(row)):
-            theirs = _near(jumps, lap, earlier)
+            theirs = at(jumps, lap, earlier)
             if steps == _jump_length(age_of(row)):
                 own[BEHIND] = serial - earlier
             else:
@@ -210,21 +215,21 @@ def shift(
 
     `jumps` is as in `add_jumps`, or empty. The rows move in turns, so that their cache misses overlap.
     """
-    reached, moved, lap = serials.copy(), np.empty(len(serials), np.int64), oldest - oldest % len(links)
+    reached, moved, lap = serials.copy(), np.empty(len(serials), np.int64), lap_of(oldest, len(links))
     ages, moving, count = np.empty(len(serials), np.int64), np.empty(len(serials), np.int64), 0
     for i in range(len(serials)):
-        moved[i], ages[i], moving[count] = 0, age_of(_near(links, lap, serials[i])), i
+        moved[i], ages[i], moving[count] = 0, age_of(at(links, lap, serials[i])), i
         count += steps[i] != 0
     while count:
         still_moving = 0
         for i in moving[:count]:
             sign, length = 1 if steps[i] > 0 else -1, _jump_length(ages[i] + moved[i])
-            jump = _near(jumps, lap, reached[i])[AHEAD if sign > 0 else BEHIND] if len(jumps) else 0
+            jump = at(jumps, lap, reached[i])[AHEAD if sign > 0 else BEHIND] if len(jumps) else 0
             target = reached[i] + sign * jump
             if jump == 0 or target < oldest or length > abs(steps[i] - moved[i]):
-                row = _near(links, lap, reached[i])
+                row = at(links, lap, reached[i])
                 target, length = row["next"] if sign > 0 else row["previous"], 1
-                if target < oldest or (row if sign > 0 else _near(links, lap, target))["ended"]:
+                if target < oldest or (row if sign > 0 else at(links, lap, target))["ended"]:
                     continue
             reached[i], moving[still_moving] = target, i
             moved[i] += sign * length
@@ -241,10 +246,10 @@ def shift_within(
 
     It looks where the row would lie if the lanes took turns evenly. Any row of its lane there is of the same run.
     """
-    found, lap = np.empty(len(first), np.int64), oldest - oldest % len(links)
+    found, lap = np.empty(len(first), np.int64), lap_of(oldest, len(links))
     for i in range(len(first)):
         guess = first[i] + steps[i] * ((last[i] - first[i]) // max(1, lengths[i]))
-        start, row = _near(links, lap, first[i]), _near(links, lap, guess)
+        start, row = at(links, lap, first[i]), at(links, lap, guess)
         found[i] = guess if row["env_id"] == start["env_id"] and row["step_id"] == start["step_id"] + steps[i] else -1
     return found
 
@@ -258,24 +263,24 @@ def runs(
     If there are `counts`, a run stops before a row that has 0 there.
     """
     _, moved = shift(links, np.empty((0, 2), np.int32), oldest, starts, np.full(len(starts), n - 1, np.int64))
-    rows, count, lap = np.empty(moved.sum() + len(starts), np.int64), 0, oldest - oldest % len(links)
+    rows, count, lap = np.empty(moved.sum() + len(starts), np.int64), 0, lap_of(oldest, len(links))
     for w, serial in enumerate(starts):
         for step in range(moved[w] + 1):
             if step and len(counts) and not counts[serial % len(counts)]:
                 break
             rows[count], last[w], span[w] = serial, serial, step + 1
-            serial, count = _near(links, lap, serial)["next"], count + 1
+            serial, count = at(links, lap, serial)["next"], count + 1
     return rows[:count]
 
 
 @inlined
-def _are_neighbours(links: np.ndarray, start: int, age: int, length: int) -> bool:
+def _are_neighbours(links: np.ndarray, lap: int, start: int, age: int, length: int) -> bool:
     """Whether the `length` rows from `start` on are steps of one episode, as where one env fills the buffer.
 
     A positive `window` was worked out for sequences of at least this length. Episodes leave it at 0.
     """
     end = start + length - 1
-    last = link_of(links, end)
+    last = at(links, lap, end)
     is_unbroken = last["previous"] == end - 1 and last["window"] == length - 1
     return is_unbroken and age >= 0 and age_of(last) == age + length - 1
 
@@ -295,16 +300,16 @@ def windows(
     Where the links end, the nearest row is repeated, and `real` is False. `opening` marks the first steps of episodes.
     Returns whether any row was repeated.
     """
-    length, lap, is_padded = rows.shape[1] - before, oldest - oldest % len(links), False
+    length, lap, is_padded = rows.shape[1] - before, lap_of(oldest, len(links)), False
     scattered = np.empty(len(starts), np.int64)  # The windows whose links must be followed.
     scattered_count = 0
     for start in starts:
         for row in (start, start + length - 1):
             prefetch(np.int64(links.ctypes.data) + row % len(links) * links.itemsize)
     for w, start in enumerate(starts):
-        age = age_of(_near(links, lap, start))
+        age = age_of(at(links, lap, start))
         rows[w, before], real[w, before], opening[w, before] = start, True, age == 0
-        if _are_neighbours(links, start, age, length):
+        if _are_neighbours(links, lap, start, age, length):
             for k in range(1, length):
                 rows[w, before + k], real[w, before + k], opening[w, before + k] = start + k, True, False
         else:
@@ -315,11 +320,11 @@ def windows(
         for i in range(len(starts) if back else scattered_count):
             w = i if back else scattered[i]
             serial = rows[w, t + 1 if back else t - 1]
-            ahead = _near(links, lap, serial)["previous"] if back else _near(links, lap, serial)["next"]
+            ahead = at(links, lap, serial)["previous"] if back else at(links, lap, serial)["next"]
             real[w, t] = opening[w, t] = ahead >= oldest
             rows[w, t] = ahead if ahead >= oldest else serial
             if ahead >= oldest:
-                opening[w, t] = age_of(_near(links, lap, ahead)) == 0
+                opening[w, t] = age_of(at(links, lap, ahead)) == 0
                 guess = (ahead - lap + 4 * (ahead - serial)) * links.itemsize  # Lanes tend to take turns evenly.
                 prefetch(np.int64(links.ctypes.data) + guess - (ahead - lap >= len(links)) * links.nbytes)
             else:

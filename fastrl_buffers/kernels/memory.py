@@ -28,10 +28,10 @@ from .threads import SHARE, share
 
 OLDEST, WRITTEN = 0, 1  # A table's counters: the serial numbers of its oldest row, and of the next row to be written.
 _OFFSET, _SIZE = 0, 1  # The two entries of each column in `columns`.
-_BLOCK = 16  # This many rows are copied column by column while they are in the first-level cache.
+_BLOCK = 32  # This many rows are copied column by column while they are in the first-level cache.
 ADDRESSES = -1  # See `handles_of`.
 # In numpy's C ABI, an array's pointers to its data and to its strides lie this far from its start.
-_DATA, _STRIDES = object.__basicsize__, object.__basicsize__ + 24
+ARRAY_DATA, _STRIDES = object.__basicsize__, object.__basicsize__ + 24
 _data_ptr = torch.Tensor.data_ptr
 _pack_one = Struct("q").pack
 
@@ -147,15 +147,13 @@ def _move(rows: Any, count: int, offset: int, first: int, size: int, piece: int,
     """Copies `size` bytes for each of `count` rows: into the table if `store`, and otherwise out of it.
 
     `rows` points to the addresses of the table's rows, in which the bytes lie at `offset`. In the column, they lie at
-    the address `first + i * size`. They go in pieces, of which the last may overlap the one before.
+    the address `first + i * size`. They go in one piece, or in two that may overlap.
     """
     for i in range(count):
         in_table, in_column = load(rows + 8 * i) + offset, first + i * size
         target, source = (in_table, in_column) if store else (in_column, in_table)
-        done = 0
-        while done + piece < size:
-            copy_memory(target + done, source + done, piece)
-            done += piece
+        if size > piece:
+            copy_memory(target, source, piece)
         copy_memory(target + size - piece, source + size - piece, piece)
 
 
@@ -165,7 +163,7 @@ def _address(handles: np.ndarray, column: int) -> int:
     handle, row = handles[column], handles[-1]
     if row == ADDRESSES:
         return handle
-    data = load(abs(handle) + _DATA)
+    data = load(abs(handle) + ARRAY_DATA)
     return data + row * load(load(handle + _STRIDES)) if row and handle > 0 else data
 
 
@@ -314,8 +312,10 @@ def _copy(
                 _move(rows, count, offset, first, 8, 8, store)
             elif 16 <= size < 32:
                 _move(rows, count, offset, first, size, 16, store)
-            elif 32 <= size <= 192:
+            elif 32 <= size < 64:
                 _move(rows, count, offset, first, size, 32, store)
+            elif 64 <= size <= 128:
+                _move(rows, count, offset, first, size, 64, store)
             elif size:
                 _move(rows, count, offset, first, size, size, store)
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .jit import address_constant, c_function, inlined, kernel, kernel_with_gil
-from .memory import ADDRESSES, WRITTEN, append, copy_memory, load, new_word, numbers_at
+from .memory import ADDRESSES, ARRAY_DATA, append, copy_memory, load, new_word, numbers_at
 
 Route = tuple[Any, ...]  # The subscripts that lead to a value: keys of dicts, and places in lists and tuples.
 
@@ -68,7 +68,7 @@ class Plan:
 # Where things lie, in bytes from an object's start.
 _BODY = object.__basicsize__  # What follows the header. A numpy scalar has its value there.
 _TYPE = _BODY - 8
-_DATA, _ND, _DIMENSIONS, _DESCR, _FLAGS = (_BODY + offset for offset in (0, 8, 16, 40, 48))  # Of `PyArrayObject`.
+_ND, _DIMENSIONS, _DESCR, _FLAGS = (_BODY + offset for offset in (8, 16, 40, 48))  # Of `PyArrayObject`.
 _DESCR_KIND, _DESCR_ORDER, _DESCR_SIZE = _BODY + 8, _BODY + 10, _BODY + 24  # Of `PyArray_Descr`.
 _READABLE, _WRITABLE = 0x101, 0x501  # An array's flags: contiguous and aligned, and with those writeable.
 
@@ -106,7 +106,7 @@ def entry_of(sequence: int, place: int) -> int:
 
 @inlined
 def data_of(array: int) -> int:
-    return load(array + _DATA)
+    return load(array + ARRAY_DATA)
 
 
 @kernel
@@ -294,22 +294,19 @@ def count_rows(plan: np.ndarray, item: int, is_list_of_rows: bool) -> int:
 
 
 @kernel_with_gil
-def append_values(
-    plan: np.ndarray, item: int, is_list_of_rows: bool, table: np.ndarray, counters: np.ndarray, columns: np.ndarray
-) -> tuple[int, int]:
-    """Appends a small item to a table as `memory.append` does. Returns the range of its serial numbers.
+def find_values(plan: np.ndarray, item: int, is_list_of_rows: bool, width: int) -> tuple[np.ndarray, int]:
+    """For other kernels: the handles of a small item's values, and its rows, or 0 if it has declined the item.
 
-    If that is empty, it has declined the item, and has changed nothing.
+    The handles keep alive the values that it had to convert. `width` is at least the bytes of a row.
     """
-    count, first = count_rows(plan, item, is_list_of_rows), counters[WRITTEN]
-    if not 0 < count * table.shape[1] <= SMALL_BYTES:
-        return first, first
+    count = count_rows(plan, item, is_list_of_rows)
+    count = count if 0 < count * width <= SMALL_BYTES else 0
     # The handles come first, and then room for the values that must be converted, each at a multiple of 8 bytes.
-    scratch = np.empty(2 * len(plan) + 1 + count * table.shape[1] // 8, np.int64)
+    scratch = np.empty(2 * len(plan) + 1 + count * width // 8, np.int64)
     handles = scratch[: len(plan) + 1]
     free: Any = np.int64(scratch.ctypes.data) + 8 * len(handles)
     handles[-1] = ADDRESSES
-    for c in range(len(plan)):
+    for c in range(len(plan) if count else 0):
         wanted = _row_of(plan, c)
         value = 0 if is_list_of_rows else _find(wanted, item)
         if value and _rows_in(wanted, value, 1, _READABLE) == count and _has_own_dtype(wanted, value):
@@ -318,6 +315,18 @@ def append_values(
             handles[c] = free
             free += (count * row_bytes(plan, c) + 7) // 8 * 8
         else:
-            return first, first
-    append(table, counters, columns, handles, count)
+            return handles, 0
+    return handles, count
+
+
+@kernel_with_gil
+def append_values(
+    plan: np.ndarray, item: int, is_list_of_rows: bool, table: np.ndarray, counters: np.ndarray, columns: np.ndarray
+) -> tuple[int, int]:
+    """Appends a small item to a table as `memory.append` does. Returns the range of its serial numbers.
+
+    If that is empty, it has declined the item, and has changed nothing.
+    """
+    handles, count = find_values(plan, item, is_list_of_rows, table.shape[1])
+    first = append(table, counters, columns, handles, count) if count else 0
     return first, first + count

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .jit import inlined, kernel
-from .links import LINK, TWIN, age_of, extend, goes_back, link_of, slot_of, walk
-from .memory import OLDEST, WRITTEN, append, borrowed, numbers_in
+from .links import age_of, at, extend, lap_of, slot_of, walk
+from .memory import OLDEST, WRITTEN, borrowed
 from .sumtree import catch_up, tree_from
 
 
@@ -34,7 +34,7 @@ def link_and_count(
     counters: np.ndarray,
     tree: bytes,
     rules: np.ndarray,
-    handles: bytes,
+    handles: Any,
     places: np.ndarray,
     first: int,
     count: int,
@@ -65,50 +65,24 @@ def link_and_count(
     catch_up(tree, oldest, written, changed)
 
 
-@kernel
-def append_and_link(
-    table: np.ndarray,
-    counters: np.ndarray,
-    columns: np.ndarray,
-    arrays: bytes,
-    tree: bytes,
-    handles: bytes,
-    count: int,
-) -> int:
-    """Appends rows that have all their marks, and links them in. Returns their first serial number.
-
-    If they may be of two streams in one lane, it returns -1 and has changed nothing. `arrays` are the handles of
-    `links`, `heads`, `rules` and `places`, as `link_and_count` takes them, and of the length of `heads`.
-    """
-    links = numbers_in(arrays, 0, len(table), LINK)
-    heads = numbers_in(arrays, 1, numbers_in(arrays, 4, 1, np.int64)[0], np.int64)
-    rules, places = numbers_in(arrays, 2, 8, np.int64), numbers_in(arrays, 3, 5, np.int64)
-    if heads[TWIN] or (count > 2 and goes_back(handles, places, count)):
-        return -1
-    oldest_before = max(counters[OLDEST], counters[WRITTEN] - len(table))
-    first = append(table, counters, columns, handles, count)
-    link_and_count(links, heads, counters, tree, rules, handles, places, first, count, oldest_before, np.bool_(False))
-    return first
-
-
 @inlined
 def _is_on_stride(row: Any, stride: int) -> bool:
     return stride == 1 or age_of(row) % stride == 0
 
 
 @inlined
-def _window_start(links: np.ndarray, oldest: int, serial: int, length: int) -> int:
+def _window_start(links: np.ndarray, lap: int, oldest: int, serial: int, length: int) -> int:
     """The first of the `length` steps that end at this row, or -1. Mostly the row before tells it without a walk."""
-    row, start = link_of(links, serial), -1
+    row, start = at(links, lap, serial), -1
     if row["previous"] >= oldest:
-        window = link_of(links, row["previous"])["window"]
+        window = at(links, lap, row["previous"])["window"]
         if window < -1:
             row["window"] = window + 1
             return -1
         if window >= 0 and row["previous"] - window >= oldest:
-            start = link_of(links, row["previous"] - window)["next"]
+            start = at(links, lap, row["previous"] - window)["next"]
     if start < 0:
-        start, taken = walk(links, oldest, serial, 1 - length)
+        start, taken = walk(links, lap, oldest, serial, 1 - length)
         if taken < length - 1:
             row["window"] = taken - (length - 1)
             return -1
@@ -133,24 +107,24 @@ def _count_sequence_starts(
     A start's age is a multiple of `stride`, and needs `length` steps or `pad`. With `ends`, the starts that
     are too late for a whole window in their episode count for its last whole window.
     """
-    late_rows = 0
+    late_rows, lap = 0, lap_of(oldest, len(links))
     for serial in range(first, stop if ends else first):
-        late_rows += length * link_of(links, serial)["ended"]
+        late_rows += length * at(links, lap, serial)["ended"]
     # Each new row counts one start at most. A row is uncounted only if it had a count, from before or from such a row.
     changed, found = np.empty(2 * (stop - first) + min(late_rows, len(links)) + 1, np.int64), 0
     for serial in range(first, stop):
-        counts[slot_of(serial, len(links))] = pad and _is_on_stride(link_of(links, serial), stride)
-        moves = ends and link_of(links, serial)["ended"]
-        start = _window_start(links, oldest, serial, length)
+        counts[slot_of(len(links), lap, serial)] = pad and _is_on_stride(at(links, lap, serial), stride)
+        moves = ends and at(links, lap, serial)["ended"]
+        start = _window_start(links, lap, oldest, serial, length)
         if start >= 0 and (moves or not pad):
-            count, late = int(_is_on_stride(link_of(links, start), stride)), start
+            count, late = int(_is_on_stride(at(links, lap, start), stride)), start
             while moves and late != serial:
-                late = link_of(links, late)["next"]
-                count += _is_on_stride(link_of(links, late), stride)
+                late = at(links, lap, late)["next"]
+                count += _is_on_stride(at(links, lap, late), stride)
                 changed[found] = late
-                found += late < first and counts[slot_of(late, len(links))] != 0
-                counts[slot_of(late, len(links))] = 0
-            counts[slot_of(start, len(links))] = count
+                found += late < first and counts[slot_of(len(links), lap, late)] != 0
+                counts[slot_of(len(links), lap, late)] = 0
+            counts[slot_of(len(links), lap, start)] = count
             changed[found] = start
             found += start < first
     return changed[:found]
@@ -161,14 +135,14 @@ def _count_starts_with_history(
     links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, length: int, history: int
 ) -> np.ndarray:
     """The same, where a start needs `history` steps before it, and `length` from it on. It returns the new rows too."""
-    changed, found = np.empty(2 * (stop - first), np.int64), 0
+    changed, found, lap = np.empty(2 * (stop - first), np.int64), 0, lap_of(oldest, len(links))
     for serial in range(first, stop):
-        counts[slot_of(serial, len(links))] = 0
+        counts[slot_of(len(links), lap, serial)] = 0
         changed[found], found = serial, found + 1
-        earliest = _window_start(links, oldest, serial, history + length)
+        earliest = _window_start(links, lap, oldest, serial, history + length)
         if earliest >= 0:
-            start, _ = walk(links, oldest, earliest, history)
-            counts[slot_of(start, len(links))] = 1
+            start, _ = walk(links, lap, oldest, earliest, history)
+            counts[slot_of(len(links), lap, start)] = 1
             changed[found], found = start, found + 1
     return changed[:found]
 
@@ -179,10 +153,11 @@ def _drop_starts_without_history(
 ) -> np.ndarray:
     """Uncounts the starts whose history began among the rows `oldest_before:oldest`, which have left. Returns them."""
     changed, found = np.empty(max(0, oldest - oldest_before), np.int64), 0
+    lap = lap_of(oldest_before, len(links))
     for serial in range(oldest_before, oldest):
-        start, taken = walk(links, oldest_before, serial, history)
+        start, taken = walk(links, lap, oldest_before, serial, history)
         if taken == history:
-            counts[slot_of(start, len(links))] = 0
+            counts[slot_of(len(links), lap, start)] = 0
             changed[found], found = start, found + 1
     return changed[:found]
 
@@ -192,13 +167,13 @@ def _count_episode_starts(
     links: np.ndarray, counts: np.ndarray, oldest: int, first: int, stop: int, min_length: int
 ) -> np.ndarray:
     """The same, where a start is the first step of a whole episode of `min_length` steps or more."""
-    changed, found = np.empty(stop - first, np.int64), 0
+    changed, found, lap = np.empty(stop - first, np.int64), 0, lap_of(oldest, len(links))
     for serial in range(first, stop):
-        counts[slot_of(serial, len(links))] = 0
-        if link_of(links, serial)["ended"]:
-            start, taken = walk(links, oldest, serial, -len(links))
-            if taken + 1 >= min_length and age_of(link_of(links, start)) == 0:
-                counts[slot_of(start, len(links))] = 1
+        counts[slot_of(len(links), lap, serial)] = 0
+        if at(links, lap, serial)["ended"]:
+            start, taken = walk(links, lap, oldest, serial, -len(links))
+            if taken + 1 >= min_length and age_of(at(links, lap, start)) == 0:
+                counts[slot_of(len(links), lap, start)] = 1
                 changed[found] = start
                 found += start < first
     return changed[:found]

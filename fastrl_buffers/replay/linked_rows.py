@@ -21,6 +21,7 @@ from ..core.steps import (
 )
 from ..core.whole_steps import lanes_of_rows, whole_step_lanes
 from ..kernels import lanes, links
+from ..kernels.linked_append import RingArrays
 from ..kernels.links import goes_back
 from ..kernels.memory import FixedArrays
 from ..kernels.starts import StartRule, link_and_count
@@ -46,6 +47,8 @@ class LinkedRows:
     """
 
     by_lane_only = False
+    # For `kernels.linked_append`. Where ids are counted, it can only go on from rows that `append` has taken.
+    kernel_arrays: FixedArrays | None = None
     _jumps = _NO_JUMPS  # Each process has its own, as in `links.add_jumps`.
     _jumps_until = 0  # Later rows have none yet.
     needs_exact_links = False  # It is set once something has followed the links on the host.
@@ -69,12 +72,16 @@ class LinkedRows:
         self._rules = np.array(["episode_id" in self._counted_ids, *start_rule], np.int64)
         self._reader = StepReader(unit_name, remedy_if_merged=IF_MERGED)
         self._gives_is_first = gives_is_first
-        # Whether rows need nothing but `append_and_link`, and what that takes.
-        self.needs_only_kernel = not (self._counted_ids or (gives_is_first and has_own_is_first(layout)))
-        self.arrays = FixedArrays(
-            [self.links, self._heads, self._rules, mark_places(layout), np.array(self._heads.shape)]
-        )
+        self.may_append_in_kernel = not (gives_is_first and has_own_is_first(layout)) and _pairs_are_alike(layout)
         self._after_break = False  # If so, the next rows without ids need not go on from the last ones.
+        if not self._counted_ids:
+            self._prepare_kernel(np.empty(0, lanes.MARK), np.empty((0, 2), np.int64), [])
+
+    def _prepare_kernel(self, last_marks: np.ndarray, obs_pairs: np.ndarray, last_next_obs: list[np.ndarray]) -> None:
+        sizes = np.array([len(self._heads), len(last_marks), len(obs_pairs), len(self._counted_ids)])
+        places = mark_places(self.table.layout), mark_places(self.layout)
+        arrays = RingArrays(self.links, self._heads, self._rules, *places, last_marks, obs_pairs, sizes)
+        self.kernel_arrays = FixedArrays([*arrays, *last_next_obs])
 
     def with_all_ids(self, rows: Rows) -> Rows:
         """The rows with all three ids. It raises if they tell no time order."""
@@ -85,7 +92,7 @@ class LinkedRows:
         if not self._counted_ids:
             self.table.append(rows)
             return rows
-        position, written = self._reader.position(), self.table.counters.written
+        position, written, self.kernel_arrays = self._reader.position(), self.table.counters.written, None
         try:
             rows = self._reader.read_rows(rows, self._after_break).with_layout(self.table.layout)
             self.table.append(rows)
@@ -94,6 +101,8 @@ class LinkedRows:
                 self._reader.go_back(position)
             raise
         self._after_break = False
+        if self.may_append_in_kernel and self.table.is_only_packed_rows and self.layout.fits_numpy:
+            self._prepare_kernel(*self._reader.counting_state())
         return rows
 
     def link(self, rows: Rows, first: int, relinking: bool, oldest_before: int, starts: Starts) -> None:
@@ -181,6 +190,8 @@ class LinkedRows:
 
     def note_break(self) -> None:
         """Lets the next rows without ids start afresh."""
+        if self._counted_ids:
+            self.kernel_arrays = None
         self._after_break = True
 
     def marks(self, serials: np.ndarray) -> Rows:
@@ -212,6 +223,12 @@ class LinkedRows:
             self.links["origin"][slots] = origins
         self._reader.reset(state["reader"])
         self._after_break = state["cleared"]
+
+
+def _pairs_are_alike(layout: Layout) -> bool:
+    """Whether each leaf of `next_obs` has the dtype of its `obs`, so that equal bytes are equal values."""
+    pairs = ((key, next_key(key)) for key in keys_under(layout.keys, "obs") if next_key(key) in layout.fields)
+    return all(layout.fields[key].dtype == layout.fields[following].dtype for key, following in pairs)
 
 
 def _obs_jumps(two_rows: dict[Key, Tensor], row: Rows) -> np.ndarray:

@@ -21,9 +21,9 @@ from ..core.settings import is_ours
 from ..core.spec import Spec
 from ..core.steps import FINAL_OBS_MISSING, IDS, MARKS, reads_next, refuse_keys
 from ..kernels import memory, sampling, sumtree
+from ..kernels.linked_append import append_and_link, append_values_and_link
 from ..kernels.memory import handles_of
 from ..kernels.objects import append_values
-from ..kernels.starts import append_and_link
 from ..storage.allocators import Allocator, CountingAllocator, SizeCounter
 from ..storage.factory import absorb_any, gains_from_optimize_memory, new_buffer_table, undecoded, users_table
 from ..storage.pool_choice import Compress, FrameOptions
@@ -129,8 +129,8 @@ class Ring:
         self._tells_of_adds = sampler.on_add is not None
         self._tells_of_errors = sampler.on_update_priority is not None
         self._add_is_atomic = self.table.appends_atomically and not (unit or sampler.priority_of or sampler.on_add)
-        is_plain = self.table.is_only_packed_rows and not sampler.on_add and (not unit or self.linked.needs_only_kernel)
-        self.takes_values = is_plain and self.layout.fits_numpy and self.layout.width > 0
+        is_plain = self.table.is_only_packed_rows and self.layout.fits_numpy and self.layout.width > 0
+        self.takes_values = is_plain and not sampler.on_add and (not unit or self.linked.may_append_in_kernel)
         self._cuts_on_device = bool(self.layout.device_or_none and unit and unit.read_on_device) and (
             unit is not None and unit.start_rule.least_rows == 1
         )
@@ -198,18 +198,22 @@ class Ring:
             count, handles = item.count, item.handles
         elif type(item) is TensorDict and (tensors := layout.usual_tensors(item)) is not None:
             count, handles = item.batch_size[0], handles_of(tensors)
-        elif self.unit is None:
-            return range(*append_values(layout.plan.table, id(item), is_one_row, data, counters.array, layout.columns))
-        elif (rows := layout.take_usual(item, is_one_row)) is not None:
-            count, handles = rows.count, rows.handles
         else:
-            return None
+            count, handles = 0, b""  # The kernel may find arrays and numbers in it.
+
         if self.unit is None:
+            if not count:
+                return range(
+                    *append_values(layout.plan.table, id(item), is_one_row, data, counters.array, layout.columns)
+                )
             first = memory.append(data, counters.array, layout.columns, handles, count)
-        else:
-            linked, tree = self.linked.arrays.handles, self.starts.tree_arrays.handles
-            first = append_and_link(data, counters.array, layout.columns, linked, tree, handles, count)
-        return None if first < 0 else range(first, first + count)
+            return range(first, first + count)
+        if (arrays := self.linked.kernel_arrays) is None:
+            return None
+        ring = data, counters.array, self.table.layout.columns, arrays.handles, self.starts.tree_arrays.handles
+        if not count:
+            return range(*append_values_and_link(layout.plan.table, id(item), is_one_row, *ring))
+        return range(*append_and_link(*ring, handles, count))
 
     def add(self, rows: Rows, errors: Errors | None, only_while_there_is_room: bool = False) -> range:
         """Returns the serial numbers of the rows that went in."""

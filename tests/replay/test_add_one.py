@@ -1,5 +1,6 @@
 """`add_one`, and the Python numbers and lists that it and `add` take."""
 
+import copy
 import pickle
 from collections import OrderedDict
 
@@ -204,3 +205,53 @@ def test_add_one_nests_a_tuple_as_a_stepper_does():
     new = fb.ReplayBuffer(9)
     new.add_one(obs=(np.zeros(2), (np.ones(3), 5)), point=(1.0, 2.0))
     assert set(new[:].keys(True, True)) == {("obs", "0"), ("obs", "1", "0"), ("obs", "1", "1"), "point"}
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 3), st.sampled_from(["go on"] * 5 + ["end", "clear", "copy"])), max_size=25),
+    st.sampled_from([(), ("env_id",), ("env_id", "episode_id")]),
+    st.booleans(),
+)
+def test_a_unit_counts_the_ids_that_added_rows_lack(moves, given_ids, as_tensordict):
+    buffer, lanes = fb.ReplayBuffer(100, unit=fb.NStep(3, gamma=1)), 2 if given_ids else 1
+    episodes, held, time = [0] * lanes, [], 0
+    for count, move in moves:
+        rows = []
+        for place in range(count):
+            lane, ends = time % lanes, move == "end" and place == count // 2
+            row = {"obs": np.float32(time), "next_obs": np.float32(-1 if ends else time + lanes), "reward": 1.0}
+            ids = {"env_id": lane, "episode_id": episodes[lane]}
+            rows.append(row | {"terminated": ends, "truncated": False} | {key: ids[key] for key in given_ids})
+            held.append((lane, episodes[lane], ends))
+            episodes[lane], time = episodes[lane] + ends, time + 1
+        batch = {key: torch.tensor(np.array([row[key] for row in rows])) for key in rows[0]}
+        batch["reward"] = batch["reward"].float()
+        if as_tensordict:
+            buffer.add(TensorDict(batch, [count]))
+        else:
+            for row in rows:
+                buffer.add_one(row)
+        if move == "clear":
+            buffer.clear()
+            held = []
+        elif move == "copy":
+            buffer = copy.deepcopy(buffer)
+    to_end = [sum(later[:2] == row[:2] for later in held[place + 1 :]) for place, row in enumerate(held)]
+    assert not held or buffer.shift(buffer.indices, 1000)[1].tolist() == to_end
+
+
+def test_a_jump_without_a_flag_is_refused_after_many_usual_rows_and_changes_nothing():
+    buffer = fb.ReplayBuffer(100, unit=fb.Sequences(2))
+
+    def add(obs, next_obs):
+        buffer.add_one(
+            obs=np.full(3, obs), next_obs=np.full(3, next_obs), reward=0.0, terminated=False, truncated=False
+        )
+
+    for step in range(5):
+        add(step, step + 1)
+    with pytest.raises(ValueError, match="needs time order"):
+        add(4, 5)
+    add(5, 6)
+    assert buffer.shift(0, 100)[1] == 5
+    assert len(buffer) == 6
