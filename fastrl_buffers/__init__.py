@@ -7,6 +7,7 @@ from .adapters.torchrl import from_torchrl, to_torchrl
 from .checkpoint.api import load, open_buffer, save
 from .checkpoint.checkpointer import Checkpointer
 from .core.pipe import Pipe
+from .core.ragged import Ragged
 from .core.rows import Rows, Want
 from .core.spec import Spec
 from .core.timers import Timers, timed
@@ -35,6 +36,7 @@ from .envs.multiagent.stepper import MultiAgentStepper
 from .envs.recorder import Recorder
 from .envs.subprocess.stepper import AsyncStepper
 from .evaluation.play import evaluate
+from .graph_batch import graph
 from .normalizer import Normalizer
 from .replay import old_pickles as _old_pickles
 from .replay.buffer import ReplayBuffer
@@ -104,6 +106,7 @@ __all__ = [
     "Prefetch",
     "Prioritized",
     "Progress",
+    "Ragged",
     "RandomShift",
     "RateLimiter",
     "RayReplay",
@@ -136,6 +139,7 @@ __all__ = [
     "first_last",
     "from_torchrl",
     "gae",
+    "graph",
     "lambda_returns",
     "load",
     "open_buffer",

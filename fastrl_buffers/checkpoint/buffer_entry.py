@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..core.layout import Layout
-from ..core.leaves import dtype_name
 from ..core.spec import Spec
 from ..replay.buffer import ReplayBuffer
 from ..replay.feeding import plain_fields
@@ -53,7 +52,7 @@ def saved_spec(entry: BufferEntry) -> dict[str, Any]:
 
 
 def describe_keys(layout: Layout) -> dict[str, str]:
-    return {repr(key): f"{dtype_name(dtype)} {list(shape)}" for key, (dtype, shape) in layout.fields.items()}
+    return {repr(key): str(field) for key, field in layout.fields.items()}
 
 
 def user_layout(entry: BufferEntry) -> Layout:

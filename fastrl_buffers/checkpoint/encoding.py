@@ -18,7 +18,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from ..core.checks import check_device
-from ..core.leaves import as_tensor, dtype_name, dtype_named
+from ..core.leaves import Field, RaggedField, as_tensor, dtype_name, dtype_named
+from ..core.ragged import Ragged, bytes_of, ragged_of_bytes
 from .folder import Checkpoint, Draft
 
 MAX_DEPTH = 200
@@ -66,6 +67,11 @@ def encode(value: Any, draft: Draft, name: str, depth: int = 0) -> Any:
         if cls is OrderedDict:  # A module's state dict keeps its layers' versions in an attribute.
             encoded["attributes"] = encode_part(vars(value))
         return encoded
+    if cls is Ragged:
+        entries, device = value.entries_in_order(), str(value.device)
+        field = RaggedField(value.kind, tuple(value.shape)).to_json()
+        parts = {"offsets": encode_part(entries.offsets), **_store_bytes(bytes_of(entries.values), draft)}
+        return {"$": "ragged", "field": field, "device": device, **parts}
     if isinstance(value, Tensor):
         return _encode_tensor(value, draft, name)
     if (cls in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and not value.dtype.hasobject:
@@ -94,13 +100,12 @@ def _encode_tensor(value: Tensor, draft: Draft, name: str) -> dict[str, Any]:
     if value.is_meta:
         raise TypeError(f"{name} is on the meta device and has no data; leave it out")
     tensor = as_tensor(name, value)
-    flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
     return {
         "$": "tensor",
         "dtype": dtype_name(tensor.dtype),
         "shape": list(tensor.shape),
         "device": str(tensor.device),
-        **_store_bytes(flat.view(torch.uint8).numpy(), draft),
+        **_store_bytes(bytes_of(tensor), draft),
     }
 
 
@@ -144,6 +149,10 @@ def decode(encoded: Any, checkpoint: Checkpoint) -> Any:
         return _read_bytes(fields, checkpoint).tobytes()
     if tag == "tensor":
         return _decode_tensor(fields, _read_bytes(fields, checkpoint))
+    if tag == "ragged":
+        field: Any = Field.from_json(*fields["field"])
+        ragged = ragged_of_bytes(_read_bytes(fields, checkpoint), fields["offsets"], field.shape, field.kind)
+        return ragged.to(_available_device(fields["device"]))
     if tag == "array":
         return _decode_array(fields, _read_bytes(fields, checkpoint))
     if tag == "scalar":

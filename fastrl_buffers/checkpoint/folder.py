@@ -34,7 +34,7 @@ from .mismatches import Summary, is_same_graph, summary_of
 from .upgrades import upgrade
 
 FORMAT = "fastrl_buffers checkpoint"
-VERSION = 3  # docs/checkpoints.md says what the earlier ones lack.
+VERSION = 4  # docs/checkpoints.md says what the earlier ones lack.
 _LOCK = "checkpoint.lock"  # A save locks this file for itself, and loads share it.
 _BLOCK_BYTES = 1 << 19  # Files are read in blocks small enough to be in the CPU's cache when their checksum is taken.
 _DAMAGE_REMEDY = "load an older checkpoint, or a copy"

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .private_apis import copy_together
+from .ragged import SIGNED_DTYPES, Ragged
 
 _CPU = torch.device("cpu")
 _NOTES_PER_READ = 100
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def as_signed(leaf: Tensor) -> Tensor:
     """Returns a view in which uint16 and wider are signed. torch cannot index those dtypes on every device."""
-    return leaf.view(_SIGNED[leaf.dtype]) if leaf.dtype in _SIGNED else leaf
+    return leaf.view(SIGNED_DTYPES[leaf.dtype]) if leaf.dtype in SIGNED_DTYPES and type(leaf) is not Ragged else leaf
 
 
 def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -25,6 +25,8 @@ def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     tensor = _as_tensor(values)
     if device == _CPU and tensor.is_cpu:
         return tensor
+    if type(tensor) is Ragged:
+        return tensor.map_values(lambda own: send(own, device))
     if not tensor.is_cpu or device.type in ("cpu", "mps"):  # MPS does not keep the source of a copy alive.
         return tensor.to(device)
     # A copy from ordinary memory waits for the work that is queued. torch keeps a pinned one until it has arrived.

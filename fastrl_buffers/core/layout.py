@@ -22,21 +22,26 @@ from .leaves import (
     TORCH_DTYPES,
     Field,
     Key,
+    RaggedField,
     as_tensor,
     as_tensors,
     check_leaf_keys,
-    dtype_name,
-    dtype_named,
+    field_of,
     flatten,
     key_of,
     key_path,
     leaves_of,
+    not_dense_error,
 )
 from .private_apis import Allocator, Matcher, cpu_allocator, inner_dict, tensor_matcher
+from .ragged import MAX_ENTRY_BYTES, Ragged, empty_entries
 from .rows import Rows
 
 _HUGE_BYTES = 16 << 20  # Above this size numpy allocates faster than torch, since it asks for huge pages.
 _MAX_MATCHERS = 256
+_NEVER_RAGGED = frozenset(
+    "reward env_reward discount span terminated truncated final_obs_missing env_id episode_id step_id".split()  # noqa: SIM905
+)
 
 
 def leaves_and_count(item: Any) -> tuple[dict[Key, Any], int]:
@@ -86,7 +91,8 @@ class Layout:
         columns: Each key's offset and size in bytes, as the int64 `[keys, 2]` that `kernels.memory` takes.
         time: The further batch dimensions of rows that are sequences. Each key's shape begins with them.
         is_flat: Whether the rows are on the CPU, and no key is nested.
-        fits_numpy: Whether numpy arrays can hold the rows: they are on the CPU, and numpy has all their dtypes.
+        fits_numpy: Whether numpy arrays can hold the rows: they are on the CPU, numpy has their dtypes, none is ragged.
+        ragged_keys: The keys whose field is a `RaggedField`.
     """
 
     def __init__(
@@ -104,7 +110,11 @@ class Layout:
         self.is_flat = device == CPU and tuple not in map(type, fields)
         self.device = device
         self.device_or_none = None if device == CPU else device
-        self.fits_numpy = device == CPU and all(field.dtype in NUMPY_DTYPES for field in fields.values())
+        self.ragged_keys = tuple(key for key, field in fields.items() if type(field) is RaggedField)
+        for key in self.ragged_keys:
+            _check_ragged_field(key, fields[key])
+        is_plain = device == CPU and not self.ragged_keys
+        self.fits_numpy = is_plain and all(field.dtype in NUMPY_DTYPES for field in fields.values())
 
         self.offsets: dict[Key, int] = {} if within is None else within.offsets
         self.width: int = 0 if within is None else within.width
@@ -140,7 +150,7 @@ class Layout:
             if leaf.shape[1 : 1 + len(time)] != time:
                 raise ValueError(f"{key!r} has shape {list(leaf.shape)}, but each sequence needs {list(time)} steps")
         device = device or next((leaf.device for leaf in tensors.values() if not leaf.is_cpu), CPU)
-        return cls({key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in tensors.items()}, device, time=time)
+        return cls({key: field_of(leaf) for key, leaf in tensors.items()}, device, time=time)
 
     def with_fields(self, fields: dict[Key, Field]) -> "Layout":
         """Returns the layout of rows like these that have those fields. For the same fields, it is the same object."""
@@ -164,12 +174,12 @@ class Layout:
         return layout
 
     def to_json(self) -> list[Any]:
-        """Returns `[key path, dtype name, shape]` for each key."""
-        return [[[*key_path(key)], dtype_name(dtype), [*shape]] for key, (dtype, shape) in self.fields.items()]
+        """Returns `[key path, dtype name, shape]` for each key. A ragged one also has "text", or its values' shape."""
+        return [[[*key_path(key)], *field.to_json()] for key, field in self.fields.items()]
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Layout":
-        return cls({key_of(key): Field(dtype_named(dtype), tuple(shape)) for key, dtype, shape in fields})
+        return cls({key_of(key): Field.from_json(*field) for key, *field in fields})
 
     def select(self, keys: Iterable[Key]) -> "Layout":
         """Returns the layout of some of the keys, each at the offset that it has in this layout's rows."""
@@ -201,6 +211,8 @@ class Layout:
         matches = self._array_matcher(count) if self.fits_numpy and values and type(values[0]) is ndarray else None
         if matches is None or not matches(*values):
             values = [self.conform(key, leaves[key], count) for key in self.keys]
+            if self.ragged_keys:  # torch's guards cannot tell the kinds of entries apart.
+                return Rows(self, count, values)
             matches = tensor_matcher(values)
         if len(self._matchers) > _MAX_MATCHERS:
             self._matchers.clear()
@@ -249,9 +261,11 @@ class Layout:
         return rows.with_layout(self)
 
     def empty(self, size: tuple[int, ...]) -> list[Tensor]:
-        """Returns an uninitialised CPU tensor `[*size, ...]` for each key."""
+        """Returns an uninitialised CPU tensor `[*size, ...]` for each key. A Ragged has empty entries."""
         allocate = self._allocators.get(size)
         if allocate is None:
+            if self.ragged_keys:
+                return [_empty_column(field, size) for field in self.fields.values()]
             if self.fits_numpy and math.prod(size) * self.nbytes > _HUGE_BYTES:
                 return [*map(from_numpy, self.empty_arrays(size))]
             if len(self._allocators) > _MAX_MATCHERS:
@@ -285,8 +299,10 @@ class Layout:
 
     def conform(self, key: Key, leaf: Any, count: int) -> Tensor:
         """Converts a leaf to a contiguous tensor on this layout's device. A wrong dtype or shape raises."""
-        tensor = as_tensor(key, leaf)
-        dtype, shape = self.fields[key].dtype, (count, *self.fields[key].shape)
+        tensor, field = as_tensor(key, leaf), self.fields[key]
+        dtype, shape = field.dtype, (count, *field.shape)
+        if type(tensor) is Ragged or type(field) is RaggedField:
+            tensor = _conformed_entries(key, tensor, field)
         if tensor.dtype is not dtype:
             raise TypeError(f"{key!r} has dtype {tensor.dtype}, but these rows store it as {dtype}; cast it")
         if tensor.shape != shape:
@@ -298,7 +314,7 @@ class Layout:
             if tensor.is_meta:
                 raise ValueError(f"{key!r} is on the meta device and has no data; pass a real tensor")
             tensor = tensor.to(self.device)
-        return tensor.contiguous()
+        return tensor if type(tensor) is Ragged else tensor.contiguous()
 
     def _wrong_keys_error(self, leaves: Mapping[Key, Any]) -> ValueError:
         faults = []
@@ -307,6 +323,42 @@ class Layout:
         if extra := [key for key in leaves if key not in self.fields]:
             faults.append(f"has the new keys {extra}")
         return ValueError(f"this item {' and '.join(faults)}; every item needs the same keys as the first")
+
+
+def _check_ragged_field(key: Key, field: Any) -> None:
+    if key in _NEVER_RAGGED:
+        raise not_dense_error(key, field.kind, "every stage and buffer")
+    if not field.kind.value_bytes:
+        raise ValueError(f"{key!r} is {field.kind}, which holds no number; store its lengths() in its place")
+
+
+def _empty_column(field: Field, size: tuple[int, ...]) -> Tensor:
+    if type(field) is RaggedField:
+        return empty_entries(field.kind, size + field.shape)
+    return torch.empty(size + field.shape, dtype=field.dtype, device=CPU)
+
+
+def _conformed_entries(key: Key, tensor: Any, field: Any) -> Tensor:
+    """Takes a column that is ragged, or should be. Entries that are all empty fit any kind."""
+    if type(field) is not RaggedField:
+        raise TypeError(
+            f"{key!r} is {tensor.kind}, but these rows store it as {field}; to let it vary, give it as a Ragged from "
+            "the first item on"
+        )
+    if type(tensor) is not Ragged:
+        remedy = "a str for each row" if field.kind.is_text else "it as fb.Ragged(rows)"
+        raise TypeError(f"{key!r} has a fixed shape, but these rows store it as {field.kind}; give {remedy}")
+    longest = int(tensor.host_lengths().max(initial=0))
+    if tensor.kind != field.kind:
+        if longest or tensor.is_text:
+            raise TypeError(f"{key!r} is {tensor.kind}, but these rows store it as {field.kind}; convert it")
+        return empty_entries(field.kind, tensor.shape, tensor.device)
+    if longest * field.kind.value_bytes > MAX_ENTRY_BYTES:
+        raise ValueError(
+            f"{key!r} has an entry of {longest * field.kind.value_bytes:,} bytes, past the limit of "
+            f"{MAX_ENTRY_BYTES >> 30} GiB for one; split it among several rows"
+        )
+    return tensor
 
 
 def rows_of(item: Any, like: Layout | None = None) -> Rows:

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .devices import as_signed, send
 from .private_apis import inner_dict, tensordict_around, unchecked_tensordict
+from .ragged import TEXT, Kind, Ragged, is_text, ragged_of_text
 
 Key = str | tuple[str, ...]
 CPU = torch.device("cpu")
@@ -103,8 +104,13 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def as_tensor(name: Key, value: Any) -> Tensor:
-    """Converts `value` to a plain dense tensor without gradients, which may share its memory. Errors cite `name`."""
+    """Converts `value` to a plain dense tensor or a Ragged, without gradients. It may share the value's memory.
+
+    Errors cite `name`.
+    """
     if isinstance(value, Tensor):
+        if type(value) is Ragged:
+            return value.detach() if value.requires_grad else value
         if value.layout is not torch.strided or value.is_nested or value.is_quantized:
             raise TypeError(f"{name!r} is a sparse, nested or quantized tensor; make it a plain dense one")
         if type(value) is Tensor and not (value.requires_grad or value.is_conj() or value.is_neg()):
@@ -120,14 +126,36 @@ def as_tensor(name: Key, value: Any) -> Tensor:
         ):
             return from_numpy(value)  # Its strides are the usual ones.
         if is_non_tensor(value):
-            raise TypeError("it is NonTensorData")
+            value = value.tolist()
+            if not is_text(value):
+                raise TypeError("it is NonTensorData")
+        if is_text(value):
+            return ragged_of_text(value)
         array = np.asarray(value)
         has_odd_stride = any(stride < 0 or stride % (array.itemsize or 1) for stride in array.strides)
         if has_odd_stride or not (array.flags.carray and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         return from_numpy(array)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name!r} must be a tensor or an array of numbers ({error}); encode or drop it") from error
+        raise TypeError(
+            f"{name!r} must be a tensor, an array of numbers or text ({error}); encode or drop it, or if its rows "
+            "differ in length, give it as fb.Ragged(rows)"
+        ) from error
+
+
+def as_dense(name: Key, value: Any) -> Tensor:
+    """As `as_tensor`, where a Ragged will not do."""
+    tensor = as_tensor(name, value)
+    if type(tensor) is Ragged:
+        raise not_dense_error(name, tensor.kind)
+    return tensor
+
+
+def not_dense_error(name: Key, kind: Kind, owner: str = "it") -> TypeError:
+    return TypeError(
+        f"{name!r} is {kind}, but {owner} needs numbers of a fixed shape there; make those from its padded() or "
+        "flat(), or keep it under another key"
+    )
 
 
 def as_array(name: Key, value: Any) -> np.ndarray:
@@ -136,7 +164,7 @@ def as_array(name: Key, value: Any) -> np.ndarray:
         return value.numpy(force=True)
     if type(value) is ndarray and value.dtype in TORCH_DTYPES and value.flags.carray:
         return value
-    tensor = as_tensor(name, value)
+    tensor = as_dense(name, value)
     if tensor.dtype not in NUMPY_DTYPES:
         tensor = tensor.float()
     return tensor.numpy(force=True)
@@ -144,6 +172,8 @@ def as_array(name: Key, value: Any) -> np.ndarray:
 
 def take_rows(leaf: Tensor, rows: Tensor) -> Tensor:
     """Returns a copy of these rows."""
+    if type(leaf) is Ragged:
+        return leaf.index_select(0, rows).clone()
     signed = as_signed(leaf)
     taken = signed.index_select(0, rows if rows.device == leaf.device else send(rows, leaf.device))
     return taken if signed is leaf else taken.view(leaf.dtype)
@@ -179,8 +209,17 @@ def as_tensors(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:
 
 def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
     """Converts leaves to nested plain dicts of numpy arrays."""
-    arrays: dict[Any, Any] = {key: as_array(key, leaf) for key, leaf in leaves.items()}
+    arrays: dict[Any, Any] = {
+        key: as_objects(key, leaf) if type(leaf) is Ragged else as_array(key, leaf) for key, leaf in leaves.items()
+    }
     return nest(arrays) if tuple in map(type, arrays) else arrays
+
+
+def as_objects(name: Key, ragged: Ragged) -> np.ndarray:
+    """Returns the entries as strings or as arrays, in an array of objects that has the batch's shape."""
+    entries = ragged.cpu().reshape(-1).tolist()
+    objects = entries if ragged.is_text else (as_array(name, entry) for entry in entries)
+    return np.fromiter(objects, object, len(entries)).reshape(ragged.shape)
 
 
 def to_tensordict(
@@ -226,6 +265,66 @@ class Field(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
+
+    def with_shape(self, shape: tuple[int, ...]) -> "Field":
+        return Field(self.dtype, shape)
+
+    def to_json(self) -> list[Any]:
+        return [dtype_name(self.dtype), [*self.shape]]
+
+    @staticmethod
+    def from_json(dtype: str, shape: Sequence[int], entry: Sequence[int] | str | None = None) -> "Field":
+        if entry is None:
+            return Field(dtype_named(dtype), tuple(shape))
+        return RaggedField(TEXT if entry == "text" else Kind(dtype_named(dtype), tuple(entry)), tuple(shape))  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)} {list(self.shape)}"
+
+
+class RaggedField(Field):
+    """That of a Ragged. Its `shape` counts the entries of a row, and is () unless a row has several steps or agents."""
+
+    kind: Kind
+
+    def __new__(cls, kind: Kind, shape: tuple[int, ...] = ()) -> "RaggedField":
+        field = tuple.__new__(cls, (kind.dtype, shape))
+        field.kind = kind
+        return field
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.kind, self.shape
+
+    @property
+    def nbytes(self) -> int:
+        """Those of the numbers that stand for its entries in a table's row."""
+        return 8 * math.prod(self.shape)
+
+    def with_shape(self, shape: tuple[int, ...]) -> Field:
+        return RaggedField(self.kind, shape)
+
+    def to_json(self) -> list[Any]:
+        return [*super().to_json(), "text" if self.kind.is_text else [*self.kind.shape]]
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is RaggedField and (self.kind, self.shape) == (other.kind, other.shape)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.shape))
+
+    def __str__(self) -> str:
+        return f"{list(self.shape)} of {self.kind}" if self.shape else str(self.kind)
+
+    __repr__ = __str__
+
+
+def field_of(leaf: Tensor) -> Field:
+    """Returns that of a column `[rows, ...]`."""
+    shape = tuple(leaf.shape[1:])
+    return RaggedField(leaf.kind, shape) if type(leaf) is Ragged else Field(leaf.dtype, shape)
 
 
 def check_leaf_keys(leaves: Mapping[Key, Any]) -> None:

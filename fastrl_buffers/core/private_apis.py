@@ -63,6 +63,20 @@ tensordict_around = _quickest_builder()
 set_grad_enabled: Callable[[bool], object] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)  # noqa: SLF001
 
 
+# torch's tensor subclasses
+
+
+def tensor_without_data(cls: type, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
+    """Returns a tensor of a subclass that has no memory, and answers all of torch's functions itself."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # noqa: SLF001
+
+
+def call_on_tensor_itself(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Calls one of torch's functions, and does not let a subclass among the arguments answer it."""
+    with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
+        return function(*arguments, **keywords)
+
+
 # torch's tensor guards
 
 
@@ -188,6 +202,7 @@ _UNTRACED_PARTS = (
     "core.private_apis",
     "core.steps",
     "core.rows",
+    "core.ragged",
     "storage",
     "envs",
     "replay",

@@ -15,11 +15,11 @@ from .devices import copy_into, send
 from .leaves import (
     NUMPY_DTYPES,
     TORCH_DTYPES,
-    Field,
     Key,
     as_array,
     as_tensor,
     copied,
+    field_of,
     flatten,
     key_of,
     key_path,
@@ -134,6 +134,10 @@ class Rows:
         column = self._column(position)
         if type(column) is ndarray:
             return column
+        if key in self.layout.ragged_keys:
+            raise TypeError(
+                f"{key!r} is {column.kind}, which numpy cannot show; use rows[{key!r}], with flat() or tolist()"
+            )
         if not column.is_cpu or column.dtype not in NUMPY_DTYPES:
             raise TypeError(f"{key!r} is {column.dtype} on {column.device}, which numpy cannot show; use rows[{key!r}]")
         return column.numpy()
@@ -175,7 +179,7 @@ class Rows:
         old, size = self.layout, (self.count, *self.layout.time)
         given = {key_of(key_path(key)): as_tensor(key, leaf) for key, leaf in flatten(columns).items()}
         given = copied(given) if copy else given
-        fields = overwritten(old.fields, {key: Field(leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in given.items()})
+        fields = overwritten(old.fields, {key: field_of(leaf) for key, leaf in given.items()})
         for key, tensor in given.items():
             if tensor.shape[: len(size)] != size:
                 raise ValueError(f"{key!r} has shape {list(tensor.shape)}, but must begin with the rows' {list(size)}")
@@ -267,6 +271,8 @@ class Rows:
     def copies(self) -> list[Tensor]:
         """Returns a copy of each column."""
         layout = self.layout
+        if layout.ragged_keys:
+            return [keep_note(column, column.clone()) for column in self._columns]
         if layout.device_or_none is not None:
             copies = [*map(torch.empty_like, self._columns)]
             copy_into(copies, self._columns)

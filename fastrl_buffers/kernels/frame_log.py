@@ -1,4 +1,6 @@
-"""A log of records of any size, in pages that are reused once no row refers to them. Each record is a compressed frame.
+"""A log of records of any size, in pages that are reused once no row refers to them.
+
+Each record is a compressed frame, or an entry of a ragged leaf.
 
     log      The tuple `(pages, page_addresses, state)`: a `PAGE_ENTRY` for each page, where each page lies in this
              process's memory, and the counts that are named below.
@@ -227,6 +229,24 @@ def fetch(log: Log, address: int, scratch: np.ndarray) -> np.ndarray:
         done += copy_bytes(scratch[done:length], _rest_of_page(log, page, place))
         page, place = log[0][page]["next"], 0
     return scratch[:length]
+
+
+@inlined
+def payload_size(log: Log, address: int) -> int:
+    """It is -1 if no record can lie at this address."""
+    return _header_at(log, address)[0]
+
+
+@inlined
+def copy_payload(log: Log, address: int, target: np.ndarray) -> bool:
+    """Fills `target` from the payload of a record that has a `payload_size`. It returns False at damage."""
+    page, place, done = address // PAGE_BYTES, address % PAGE_BYTES + HEADER, 0
+    while done < len(target):
+        if not _has_page(log, page):
+            return False
+        done += copy_bytes(target[done:], _rest_of_page(log, page, place))
+        page, place = log[0][page]["next"], 0
+    return True
 
 
 @inlined

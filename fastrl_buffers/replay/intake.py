@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import Key, as_tensor, flatten, nest
+from ..core.ragged import Ragged, is_text
 
 _NUMBERS = (int, float, np.number, np.bool_)
 
@@ -33,7 +34,10 @@ def as_batch(row: Mapping[Any, Any], layout: Layout | None) -> dict[str, Any]:
     while tuples := [key for key, leaf in leaves.items() if _is_of_a_tuple_space(key, leaf, layout)]:
         leaves = flatten(leaves | {key: {str(i): part for i, part in enumerate(leaves[key])} for key in tuples})
     for key, leaf in leaves.items():
-        leaves[key] = _as_column(key, [leaf], layout) if _is_numbers(leaf) else as_tensor(key, leaf)[None]
+        if _is_plain_entry(key, leaf, layout):
+            leaves[key] = _as_entries(key, [leaf], layout)
+        else:
+            leaves[key] = _as_column(key, [leaf], layout) if _is_numbers(leaf) else as_tensor(key, leaf)[None]
     return nest(leaves)
 
 
@@ -46,7 +50,11 @@ def batch_leaves(steps: Any, layout: Layout | None) -> tuple[dict[Key, Any], int
     leaves = flatten(steps)
     for key, leaf in leaves.items():
         if not isinstance(leaf, np.ndarray | Tensor):
-            if _is_numbers(leaf):
+            if isinstance(leaf, list | tuple) and _is_plain_entry(key, leaf, layout):
+                leaf = leaves[key] = _as_entries(key, leaf, layout)
+            elif is_text(leaf):
+                leaf = leaves[key] = as_tensor(key, leaf)
+            elif _is_numbers(leaf):
                 leaf = leaves[key] = _as_column(key, leaf, layout)
             elif isinstance(leaf, list | tuple) and all(isinstance(row, Tensor) for row in leaf):
                 leaf = leaves[key] = _stacked(key, leaf)
@@ -55,6 +63,21 @@ def batch_leaves(steps: Any, layout: Layout | None) -> tuple[dict[Key, Any], int
     if layout and all(getattr(leaves.get(key), "shape", None) == shape for key, (_, shape) in layout.fields.items()):
         raise _one_row_error("each key has the shape of one", "or give every key a first dimension")
     return leaves_and_count(leaves)
+
+
+def _is_plain_entry(key: Key, value: Any, layout: Layout | None) -> bool:
+    """Whether the value is of a key that the buffer stores as ragged numbers, and is no Ragged yet."""
+    return layout is not None and key in layout.ragged_keys and type(value) is not Ragged and not is_text(value)
+
+
+def _as_entries(key: Key, entries: Any, layout: Any) -> Tensor:
+    """Numbers in lists take their column's dtype."""
+    try:
+        return Ragged(
+            [_as_column(key, each, layout) if _is_numbers(each) else as_tensor(key, each) for each in entries]
+        )
+    except ValueError as error:
+        raise ValueError(f"{key!r} is stored as {layout.fields[key]}, and {error}") from None
 
 
 def _is_of_a_tuple_space(key: Key, value: Any, layout: Layout | None) -> bool:
@@ -79,7 +102,9 @@ def _stacked(key: Key, rows: Any) -> Tensor:
     try:
         return torch.stack([as_tensor(key, row) for row in rows])
     except RuntimeError as error:
-        raise ValueError(f"{key!r} lists rows that differ ({error}); make them alike") from None
+        raise ValueError(
+            f"{key!r} lists rows that differ ({error}); make them alike, or give fb.Ragged(rows)"
+        ) from None
 
 
 def _as_column(key: Key, numbers: Any, layout: Layout | None) -> Tensor:

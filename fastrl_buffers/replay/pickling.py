@@ -5,9 +5,8 @@ tensors and devices. A buffer in RAM is stored with its contents, in the form th
 `memmap_dir` is stored as the path of its files.
 """
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +15,15 @@ from ..core.leaves import CPU
 from ..storage.allocators import Ram
 from ..storage.memmap import SharedFolder
 from ..storage.serials import Counters, batches_of, slot_views
-from ..storage.table import Segment
+from ..storage.table import ArrayBlob, Segment
 from ..system import processes
 from . import feeding
 from .internals import BufferInternals
 from .ring import Ring, RingSettings, SavedRing, rebuild_ring, ring_state
 
-# Version 3 lacks `table` and `spec`, and version 2 also `compress` and `source`. `old_pickles.py` upgrades version 1.
-VERSION = 4
+# Version 4 lacks ragged keys, version 3 also `table` and `spec`, and version 2 also `compress` and `source`.
+# `old_pickles.py` upgrades version 1.
+VERSION = 5
 _SEGMENT_BYTES = 1 << 26  # As the rows are stored. Each segment repeats the frames that it shares with the one before.
 State = dict[str, Any]
 
@@ -114,22 +114,6 @@ def internals_from(state: State) -> BufferInternals:
         ring = rebuild_ring(_saved_ring(state["contents"]), settings, Counters.new(), Ram())
         internals.install(ring, ring.counters.array)
     return internals
-
-
-class ArrayBlob(NamedTuple):
-    array: np.ndarray
-
-    def read(self) -> np.ndarray:
-        return self._bytes().copy()
-
-    def read_into(self, targets: Sequence[np.ndarray]) -> None:
-        rest = self._bytes()
-        for target in targets:
-            target.reshape(-1).view(np.uint8)[:] = rest[: target.nbytes]
-            rest = rest[target.nbytes :]
-
-    def _bytes(self) -> np.ndarray:
-        return self.array.reshape(-1).view(np.uint8)
 
 
 def _saved_ring(contents: State) -> SavedRing:

@@ -11,8 +11,9 @@ from torch import Tensor
 from ..core.checks import check_bool, check_callable, check_fraction, check_int
 from ..core.devices import as_signed, copy_into, fetch, send_floats, widest_float
 from ..core.layout import Layout, leaves_and_count
-from ..core.leaves import CPU, Key, as_array, as_tensor, key_of, key_path, keys_under, take_rows, to_tensordict
+from ..core.leaves import CPU, Key, as_array, as_dense, field_of, key_of, key_path, keys_under, take_rows, to_tensordict
 from ..core.pipe import State, derived
+from ..core.ragged import Ragged, values_of
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..core.spec import ENV_REWARD, Flags, Gamma, Spec, per_signal, spec_of
@@ -101,14 +102,14 @@ class CriticValues:
         linked, lanes = len(goes_on), len(value) - len(goes_on)
         for key in self._input_keys:
             after, before = self._after[key], self._before.get(key)
-            if before is None or (before.shape, before.dtype) != (after.shape, after.dtype):
+            if before is None or field_of(before) != field_of(after):
                 goes_on = torch.zeros_like(goes_on)
             else:
                 is_equal = as_signed(after[:linked]) == as_signed(before[lanes:])
                 goes_on = goes_on & (is_equal.flatten(1).all(1) if is_equal.ndim > 1 else is_equal)
         is_bootstrap = torch.cat([needed[:linked] & ~goes_on, needed[linked:]])
         inputs = [self._after[key] for key in self._input_keys if self._after[key].is_floating_point()]
-        total = sum((leaf.sum() for leaf in (self._reward, *inputs)), value.sum())
+        total = sum((values_of(leaf).sum() for leaf in (self._reward, *inputs)), value.sum())
         count, is_finite = fetch([is_bootstrap.sum(), total.isfinite()])
         bootstraps = (~is_bootstrap).byte().argsort(stable=True)[: int(count)]
         next_value = torch.cat([value[lanes:], value[:lanes]])
@@ -141,7 +142,7 @@ def _checked_values(
     error_start: str, values: Any, count: int, signals: tuple[int, ...], device: torch.device
 ) -> Tensor:
     """Checks the values of `count` rows, and returns them as `[count, K]`. An error begins with `error_start`."""
-    tensor = as_tensor("the critic's result", values)
+    tensor = as_dense("the critic's result", values)
     if tensor.shape not in ((count, *signals), (count, *signals, 1)):
         wanted = f"{[count, *signals]}, a value for each reward" if signals else f"[{count}] or [{count}, 1]"
         raise ValueError(f"{error_start} the shape {wanted}, not {list(tensor.shape)}")
@@ -178,9 +179,9 @@ def _without_next(key: Key) -> Key:
 
 def _are_equal(after: Tensor, rows: np.ndarray, before: Tensor | None, successors: np.ndarray) -> np.ndarray:
     """Marks each `i` for which `after[rows[i]]` is the same as `before[successors[i]]`."""
-    if before is None or (before.shape, before.dtype) != (after.shape, after.dtype):
+    if before is None or field_of(before) != field_of(after):
         return np.zeros(len(rows), np.bool_)
-    if not after.is_cpu:
+    if not after.is_cpu or type(after) is Ragged:
         return ~find_jumps(take_rows(after, torch.from_numpy(rows)), take_rows(before, torch.from_numpy(successors)))
     return equal_rows(_bytes_of(after), rows, _bytes_of(before), successors)
 
@@ -350,7 +351,7 @@ class AdvantageBuffer(OrderedPipe, Discounted):
         return span, discount
 
     def get_state(self) -> State:
-        rows = {} if self._log is None else self._log.read()
+        rows = {} if self._log is None or not self._log.count else self._log.read()
         own_lanes = None if self._log is None else self._log.lanes
         whole_steps = own_lanes and (own_lanes.start, own_lanes.stop, own_lanes.step)
         return super().get_state() | {"rows": rows, "whole_steps": whole_steps}
@@ -526,7 +527,8 @@ def estimate_on_device(
 class RolloutLog:
     """Copies of up to `capacity` steps, in the order of their arrival.
 
-    Each key has a column of its own, so that the finished rollout is handed out without another copy.
+    Each key has a column of its own, so that the finished rollout is handed out without another copy. That of a
+    ragged key is a dict with the Ragged of each item, by its first row.
     """
 
     lanes: range | None = None  # If it holds only whole steps on a device, the lanes of each.
@@ -539,8 +541,10 @@ class RolloutLog:
         else:
             with torch.inference_mode(False):  # Tensors made in inference mode could not be written outside it.
                 self._columns = [
-                    torch.empty((capacity, *shape), dtype=dtype, device=layout.device)
-                    for dtype, shape in layout.fields.values()
+                    {}
+                    if key in layout.ragged_keys
+                    else torch.empty((capacity, *shape), dtype=dtype, device=layout.device)
+                    for key, (dtype, shape) in layout.fields.items()
                 ]
         if first:
             self.append(layout.check(*leaves_and_count(first)))
@@ -558,7 +562,7 @@ class RolloutLog:
 
     def copy(self, layout: Layout, capacity: int) -> "RolloutLog":
         """A log of the same rows with more room, or on another device."""
-        log = RolloutLog(layout, capacity, self.read())
+        log = RolloutLog(layout, capacity, self.read() if self.count else None)
         if layout.device == self.layout.device:
             log.lanes = self.lanes
         return log
@@ -576,7 +580,14 @@ class RolloutLog:
         if type(self._columns) is FixedArrays:
             append_to_columns(self.layout.columns, rows.handles, self._columns.handles, start, rows.count)
         else:
-            copy_into([column[start:stop] for column in self._columns], rows.tensors)
+            targets, sources = [], []
+            for column, leaf in zip(self._columns, rows.tensors):
+                if type(column) is dict:
+                    column[start] = leaf.clone()
+                else:
+                    targets.append(column[start:stop])
+                    sources.append(leaf)
+            copy_into(targets, sources)
             lanes = lanes_of_rows(rows)
             self.lanes = lanes if not start or lanes == self.lanes else None
         self.count = stop
@@ -592,4 +603,5 @@ class RolloutLog:
         return {key: view.clone() for key, view in self._views().leaves().items()}
 
     def _views(self) -> Rows:
-        return Rows(self.layout, self.count, [column[: self.count] for column in self._columns])
+        columns = (torch.cat([*each.values()]) if type(each) is dict else each for each in self._columns)
+        return Rows(self.layout, self.count, [column[: self.count] for column in columns])

@@ -17,6 +17,7 @@ from ..core.graph import graph_of
 from ..core.layout import Layout
 from ..core.leaves import Key, key_path, keys_under
 from ..core.pipe import State
+from ..core.ragged import Ragged, values_of
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting
 from ..core.steps import IDS
@@ -129,21 +130,31 @@ def _non_finite_rows(rows: Rows, keys: tuple[Key, ...]) -> dict[Key, np.ndarray]
     if rows.layout.fits_numpy:
         is_sound = not keys or are_finite(rows.handles, _float_columns(rows.layout, keys), rows.count)
     else:
-        is_sound = math.isfinite(sum(Tensor.sum(rows[key]) for key in keys))  # One sum means one wait for a GPU.
+        is_sound = math.isfinite(sum(values_of(rows[key]).sum() for key in keys))  # One sum means one wait for a GPU.
     if is_sound:
         return {}
-    masks = {key: ~torch.isfinite(rows[key]).reshape(rows.count, -1).all(1) for key in keys if rows[key].numel()}
+    masks = {key: _bad_entries(rows[key]).reshape(rows.count, -1).any(1) for key in keys if rows[key].numel()}
     return {key: mask.numpy(force=True) for key, mask in masks.items() if mask.any()}  # A sum may just overflow.
+
+
+def _bad_entries(leaf: Tensor) -> Tensor:
+    """Marks the numbers that are not finite, or of a Ragged the entries that have any."""
+    if type(leaf) is not Ragged:
+        return ~leaf.isfinite()
+    values, offsets = leaf.flat()
+    is_bad = (~values.isfinite()).reshape(len(values), math.prod(values.shape[1:])).any(1)
+    return torch.nn.functional.pad(is_bad.cumsum(0), (1, 0))[offsets].diff().view(leaf.shape) > 0
 
 
 def _describe(rows: Rows, key: Key, is_bad: np.ndarray) -> str:
     """Says where the first value of this key is that is not finite."""
     row = int(is_bad.argmax())
     values = rows[key][row]
-    place = tuple((~values.isfinite()).nonzero()[0].tolist())
+    place = tuple(_bad_entries(values).nonzero()[0].tolist())
+    numbers = values_of(values[place]).reshape(-1)
     step = (row, *place[: len(rows.layout.time)])
     ids = ", ".join(f"{name} {int(rows[name][step])}" for name in IDS if name in rows)
-    return f"{key!r} holds {values[place].item()} at {ids or f'row {row} of an item'}"
+    return f"{key!r} holds {numbers[~numbers.isfinite()][0].item()} at {ids or f'row {row} of an item'}"
 
 
 def _error(rows: Rows, bad_rows: dict[Key, np.ndarray]) -> ValueError:

@@ -46,6 +46,7 @@ from .discounted import Discounting
 MAX_WINDOW = 1_000_000
 _LOG_BYTES = 1 << 18  # Small enough to stay in cache, large enough that a new log is rarely needed.
 _FEW_ROWS = 64  # A log of wide rows may be larger, until it holds this many.
+_RAGGED_ROWS = 256  # Of a log whose rows vary in size.
 _NO_WINDOWS = np.empty((0, 2), np.int64)
 _NONE_GROWING = np.empty((0, 3), np.int64)
 
@@ -97,7 +98,7 @@ class OpenWindows:
     def with_room_for(self, rows: Rows) -> "OpenWindows":
         """Returns windows with a new log, which has only the steps that still wait, and room for these `rows`."""
         waiting = self.waiting_rows()
-        fitting = _LOG_BYTES // rows.layout.width
+        fitting = _RAGGED_ROWS if rows.layout.ragged_keys else _LOG_BYTES // rows.layout.width
         capacity = max(4 * (len(waiting) + rows.count), fitting, min(_FEW_ROWS, 16 * fitting))
         log = StepLog(rows.layout, capacity) if self.log is None else self.log.with_rows(waiting, rows.layout, capacity)
         return OpenWindows(log, self.order[waiting, AGE])

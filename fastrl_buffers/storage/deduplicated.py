@@ -1,13 +1,14 @@
-"""DeduplicatedTable: the table of `optimize_memory` and `compress`, which stores equal frames once."""
+"""DeduplicatedTable: the table of `optimize_memory`, `compress` and ragged leaves, which stores equal frames once."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.devices import send
 from ..core.layout import Layout
 from ..core.leaves import Key, key_path
 from ..core.rows import Rows
@@ -15,9 +16,9 @@ from .allocators import Allocator
 from .frame_log import FrameLog
 from .packed import new_packed_table
 from .pool import DamagedFrame, Filling, Pool
-from .pool_choice import FrameOptions, keys_to_pool, new_pool
-from .serials import Counters, batches_of, slot_views
-from .table import Segment, Table
+from .pool_choice import FrameOptions, keys_to_pool, new_pool, ragged_groups
+from .serials import Counters, batches_of
+from .table import ArrayBlob, Segment, Table
 
 _SPARE_SHARE = 32  # Updates may make a log of compressed frames grow by one part in this many, before it is compacted.
 _LEAST_SPARE_BYTES = 1 << 16
@@ -35,29 +36,42 @@ class _Part(NamedTuple):
 class DeduplicatedTable(Table):
     """Packed rows in which each pooled key holds the numbers of its frames, and a `Pool` for each group of keys.
 
-    An export is those packed rows, and then for each pool the frames that they refer to.
+    An export is those packed rows, and then for each pool the frames that they refer to. An entry of a ragged leaf
+    counts as a frame. `new_table` makes the table of those rows, if that is to be another than packed rows.
     """
 
     appends_atomically = False  # One that is stopped leaves the pools' reference counts wrong.
 
     def __init__(
-        self, layout: Layout, capacity: int, counters: Counters, allocator: Allocator, options: FrameOptions
+        self,
+        layout: Layout,
+        capacity: int,
+        counters: Counters,
+        allocator: Allocator,
+        options: FrameOptions,
+        new_table: Callable[[Layout], Table] | None = None,
     ) -> None:
         self.layout = layout
         self.capacity = capacity
+        frame_groups = keys_to_pool(layout, options.compress) if options.pools_frames else []
         self._groups = [
-            (keys, new_pool(allocator, f"pool{i}", keys[0], layout.fields[keys[0]], options, capacity))
-            for i, keys in enumerate(keys_to_pool(layout, options.compress))
+            (keys, new_pool(allocator, f"pool{i}", keys[0], layout, options, capacity))
+            for i, keys in enumerate(frame_groups + ragged_groups(layout))
         ]
         self._pools = {key: pool for keys, pool in self._groups for key in keys}
         pooled_keys = [[list(key_path(key)) for key in keys] for keys, _ in self._groups]
         self.encoding = {"frame_axis": options.frame_axis, "keys": pooled_keys}
+        if not options.pools_frames:
+            self.encoding |= {"frame_axis": None, "only_ragged": True}
         if options.compress:
             codecs = [[pool.codec, *pool.numbers.shape] for _, pool in self._groups]
             self.encoding |= {"compress": options.compress, "codecs": codecs}
 
         numbers = {key: pool.numbers for key, pool in self._pools.items()}
-        self._packed = new_packed_table(Layout(layout.fields | numbers), capacity, counters, allocator)
+        packed = Layout(layout.fields | numbers, layout.device)
+        self._packed = (
+            new_packed_table(packed, capacity, counters, allocator) if new_table is None else new_table(packed)
+        )
         self._parts: dict[tuple[Key, ...], _Part] = {}
         self.undecoded_keys: list[Key] = []  # Those for which `read` gives frame numbers.
 
@@ -83,7 +97,8 @@ class DeduplicatedTable(Table):
             try:
                 leaves.update(zip(keys, pool.read([leaves[key] for key in keys])))
             except DamagedFrame as damage:
-                raise _damage_error(keys, f" in the row with index {serials.flat[damage.row or 0]}") from None
+                where = f" in the row with index {int(serials.reshape(-1)[damage.row or 0])}"
+                raise _damage_error(keys, where) from None
         return leaves
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
@@ -105,10 +120,10 @@ class DeduplicatedTable(Table):
             serials = np.arange(start, stop)
             old = self._packed.read(serials, part)
             try:
-                moved = log.move(np.stack([numbers.numpy() for numbers in old.values()]))
+                moved = log.move(np.stack([numbers.numpy(force=True) for numbers in old.values()]))
             except DamagedFrame:
                 raise _damage_error(list(part.keys)) from None
-            self._packed.write(serials, Rows(part, len(serials), list(moved)))
+            self._packed.write(serials, Rows(part, len(serials), [send(column, part.device) for column in moved]))
             self._release(old)
         log.growth_by_updates = 0
 
@@ -125,7 +140,7 @@ class DeduplicatedTable(Table):
         return rows and rows + sum(pool.nbytes for _, pool in self._groups)
 
     def export(self, start: int, stop: int) -> list[list[np.ndarray]]:
-        rows = np.concatenate(slot_views(self._packed.data, start, stop))
+        rows = np.concatenate(self._packed.export(start, stop)[0])
         return [[rows], *([blob] for blob in self.export_frames(self._number_columns(rows)))]
 
     def absorb(self, segments: Sequence[Segment]) -> None:
@@ -133,10 +148,7 @@ class DeduplicatedTable(Table):
             rows = blobs[0].read().reshape(stop - start, self._packed.layout.width)[first - start :]
             filling = Filling(first, (stop - self.counters.oldest) / self.capacity)
             self._absorb_frames(self._number_columns(rows), [blob.read() for blob in blobs[1:]], filling)
-            before, after = slot_views(self._packed.data, first, stop)
-            before[:] = rows[: len(before)]
-            after[:] = rows[len(before) :]
-            self.counters.written = stop
+            self._packed.absorb([Segment(first, first, stop, [ArrayBlob(rows.reshape(-1))])])
         self.repair()
 
     # Frames that travel compressed
@@ -203,7 +215,8 @@ class DeduplicatedTable(Table):
         for keys, pool in part.groups:
             kept = [leaves[key][skipped:] if skipped else leaves[key] for key in keys]
             for key, numbers in zip(keys, pool.store(kept, filling)):
-                leaves[key] = torch.nn.functional.pad(numbers, (0, 0, skipped, 0)) if skipped else numbers
+                numbers = torch.nn.functional.pad(numbers, (0, 0, skipped, 0)) if skipped else numbers
+                leaves[key] = send(numbers, part.packed.device)
         return Rows(part.packed, rows.count, list(leaves.values()))
 
     def _release(self, frame_numbers: dict[Key, Tensor]) -> None:
@@ -232,6 +245,6 @@ def _renumber(columns: list[np.ndarray], distinct: np.ndarray, new_numbers: np.n
 
 def _damage_error(keys: list[Key], where: str = "") -> ValueError:
     return ValueError(
-        f"a compressed frame of {' or '.join(map(repr, keys))}{where} is damaged, and cannot be decoded; "
+        f"the data of {' or '.join(map(repr, keys))}{where} is damaged, and cannot be decoded; "
         "load an undamaged checkpoint, or clear the buffer"
     )

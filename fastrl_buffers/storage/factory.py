@@ -1,6 +1,7 @@
 """Chooses the kind of table. No other module needs to know which kinds there are."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,11 +23,17 @@ _LARGE_ROW_BYTES = 4096  # Smaller rows are read so much faster from a packed ta
 
 def new_table(layout: Layout, capacity: int) -> Table:
     """A table for a stage's own use, on the layout's device."""
+    if layout.ragged_keys:
+        return DeduplicatedTable(
+            layout, capacity, Counters.new(), Ram(), FrameOptions(), partial(new_table, capacity=capacity)
+        )
     return (PackedTable if layout.device == CPU else TensorTable)(layout, capacity)
 
 
 def table_of_rows(rows: Rows, *, may_keep: bool) -> Table:
     """A full table for a stage's own use. If it `may_keep` the rows, large ones such as images are not copied."""
+    if rows.layout.ragged_keys:
+        return KeptRows(rows if may_keep else rows.copy())
     if may_keep and rows.layout.width >= _LARGE_ROW_BYTES:
         return KeptRows(rows)
     table = new_table(rows.layout, rows.count)
@@ -38,8 +45,13 @@ def new_buffer_table(
     layout: Layout, capacity: int, counters: Counters, allocator: Allocator, options: FrameOptions, by_key: bool
 ) -> Table:
     """The table for a ReplayBuffer with these settings. `by_key` says that small keys are read at the most rows."""
-    if options.optimize_memory or options.compress:
+    if options.pools_frames:
         return DeduplicatedTable(layout, capacity, counters, allocator, options)
+    if layout.ragged_keys:
+        of_numbers = partial(
+            new_buffer_table, capacity=capacity, counters=counters, allocator=allocator, options=options, by_key=by_key
+        )
+        return DeduplicatedTable(layout, capacity, counters, allocator, options, of_numbers)
     if layout.device == CPU and by_key and layout.width >= _LARGE_ROW_BYTES and not allocator.is_shared:
         return ColumnTable(layout, capacity, counters, allocator)
     if layout.device == CPU:
@@ -57,6 +69,9 @@ def new_buffer_table(
 
 def users_table(new: NewTable, layout: Layout, capacity: int, counters: Counters, allocator: Allocator) -> Table:
     """The table of a ReplayBuffer that was given one. Where it keeps its rows is unknown, so a dry run counts none."""
+    if layout.ragged_keys:  # It is given the numbers of their entries.
+        of_numbers = partial(users_table, new, capacity=capacity, counters=counters, allocator=allocator)
+        return DeduplicatedTable(layout, capacity, counters, allocator, FrameOptions(), of_numbers)
     if isinstance(allocator, SizeCounter):
         return Table(layout, capacity, counters)
     return CheckedTable(new, layout, capacity, counters)
@@ -104,7 +119,7 @@ def _table_of(segment: Segment, layout: Layout, encoding: Encoding) -> Table:
     if encoding is None:
         table = PackedTable(layout, capacity, counters)
     else:
-        options = FrameOptions(True, encoding["frame_axis"], encoding.get("compress", False))
+        options = FrameOptions("only_ragged" not in encoding, encoding["frame_axis"], encoding.get("compress", False))
         table = DeduplicatedTable(layout, capacity, counters, Ram(), options)
         if table.encoding != encoding:
             raise ValueError(f"it pools the keys {encoding['keys']}")

@@ -3,7 +3,6 @@
 import numpy as np
 from torch import Tensor
 
-from ..core.leaves import Key
 from ..kernels import frame_log
 from ..kernels.frame_log import FREE, HEADER, LIVE, NO_KEY, PAGE_BYTES, PAGE_ENTRY, SLABS, TAIL, USED, Log
 from .allocators import Allocator
@@ -15,11 +14,11 @@ _SPARE_SHARE = 64  # Free pages are given back once they are more than one in th
 
 
 class FrameLog:
-    """The base of the pools of compressed frames. A frame's number is the address of its record."""
+    """The base of the pools of compressed frames and ragged entries. Each is known by its record's address."""
 
-    def __init__(self, allocator: Allocator, name: str, key: Key) -> None:
+    def __init__(self, allocator: Allocator, name: str, what: str) -> None:
         self._allocator, self._name = allocator, name
-        self._what = f"the compressed frames of {key!r}"
+        self._what = what  # For errors.
         self._state = allocator.array(f"{name}-state", (frame_log.STATE_SIZE,), np.int64)
         self._slabs: list[np.ndarray] = []
         self._log: Log = allocator.array(f"{name}-pages", (1,), PAGE_ENTRY), np.empty(0, np.int64), self._state
@@ -43,7 +42,7 @@ class FrameLog:
 
     def release(self, numbers: Tensor) -> None:
         self._most_pages = max(self._most_pages, self._state.item(LIVE))
-        frame_log.count_frames(self._current_log(), numbers.numpy().reshape(-1), -1)
+        frame_log.count_frames(self._current_log(), numbers.numpy(force=True).reshape(-1), -1)
         if self._most_pages - self._state.item(LIVE) > max(_FIRST_SLAB_PAGES, self._most_pages // _SPARE_SHARE):
             self._give_back_free_pages()
 
@@ -73,7 +72,7 @@ class FrameLog:
         pages["references"] = 0
         pages["references"][state[TAIL] // PAGE_BYTES :][:1] = 1
         for numbers in columns:
-            frame_log.count_frames(log, numbers.numpy().reshape(-1), 1)
+            frame_log.count_frames(log, numbers.numpy(force=True).reshape(-1), 1)
         free = np.flatnonzero(pages["references"] == 0)
         links = np.append(free + 1, 0)
         state[FREE], pages["next"][free], state[LIVE] = links[0], links[1:], len(pages) - len(free)

@@ -39,7 +39,7 @@ class JpegPool(FrameLog, Pool):
     codec = "jpeg"
 
     def __init__(self, allocator: Allocator, name: str, key: Key, field: Field, rows: int) -> None:
-        super().__init__(allocator, name, key)
+        super().__init__(allocator, name, f"the compressed frames of {key!r}")
         self.numbers = Field(torch.int64, (math.prod(field.shape[:-3]),))
         self._field = field
         self._is_channels_first = channel_axis(field) == -3

@@ -28,7 +28,7 @@ class Lz4Pool(FrameLog, Pool):
     codec = "lz4"
 
     def __init__(self, allocator: Allocator, name: str, key: Key, shape: FrameShape, rows: int) -> None:
-        super().__init__(allocator, name, key)
+        super().__init__(allocator, name, f"the compressed frames of {key!r}")
         self.numbers = Field(torch.int64, (shape.count,))
         self._shape = shape
         self._leaves, self._numbers = layouts_by_count(shape.frames_first), layouts_by_count(self.numbers)

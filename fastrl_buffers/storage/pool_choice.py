@@ -6,13 +6,14 @@ import numpy as np
 
 from ..core.files import import_optional
 from ..core.layout import Layout
-from ..core.leaves import Field, Key, key_path
+from ..core.leaves import Field, Key, RaggedField, key_path
 from ..core.steps import is_next, next_key
 from .allocators import Allocator
 from .frame_pool import FramePool
 from .jpeg_pool import JpegPool, channel_axis
 from .lz4_pool import Lz4Pool
 from .pool import FrameShape, Pool
+from .ragged_pool import RaggedPool
 
 Compress = bool | Literal["jpeg"]
 _SMALL = 16  # A leaf of no more bytes than this is cheaper to store twice than to refer to.
@@ -27,6 +28,10 @@ class FrameOptions(NamedTuple):
     optimize_memory: bool = False
     frame_axis: int | None = 0
     compress: Compress = False
+
+    @property
+    def pools_frames(self) -> bool:
+        return bool(self.optimize_memory or self.compress)
 
 
 def check_compress(value: object) -> Compress:
@@ -45,16 +50,27 @@ def keys_to_pool(layout: Layout, compress: Compress = False) -> list[list[Key]]:
     """
     groups = []
     for key, field in layout.fields.items():
-        if field.nbytes <= _SMALL or is_next(key):
+        if field.nbytes <= _SMALL or is_next(key) or key in layout.ragged_keys:
             continue
         if layout.fields.get(next_key(key)) == field:
             groups.append([key, next_key(key)])
         elif key_path(key)[0] == "obs" and len(field.shape) >= 3:
             groups.append([key])
     if compress:
-        pooled = {key for group in groups for key in group}
+        pooled = {key for group in groups for key in group} | set(layout.ragged_keys)
         groups += [[key] for key, field in layout.fields.items() if key not in pooled and _is_image(key, field)]
     return groups
+
+
+def ragged_groups(layout: Layout) -> list[list[Key]]:
+    """The same for the ragged keys, all of which need a pool."""
+    fields = layout.fields
+    twins = {
+        key: next_key(key)
+        for key in layout.ragged_keys
+        if not is_next(key) and fields.get(next_key(key)) == fields[key]
+    }
+    return [[key, twins[key]] if key in twins else [key] for key in layout.ragged_keys if key not in twins.values()]
 
 
 def _is_image(key: Key, field: Field) -> bool:
@@ -63,7 +79,10 @@ def _is_image(key: Key, field: Field) -> bool:
     return may_be_pixels and len(field.shape) >= 2 and field.nbytes >= _LEAST_COMPRESSED
 
 
-def new_pool(allocator: Allocator, name: str, key: Key, field: Field, options: FrameOptions, rows: int) -> Pool:
+def new_pool(allocator: Allocator, name: str, key: Key, layout: Layout, options: FrameOptions, rows: int) -> Pool:
+    field = layout.fields[key]
+    if isinstance(field, RaggedField):
+        return RaggedPool(allocator, name, key, field, rows, layout.device)
     shape = FrameShape.along(key, field, options.frame_axis)
     if not options.compress or field.nbytes < _LEAST_COMPRESSED:
         return FramePool(allocator, name, key, shape, rows)

@@ -28,6 +28,22 @@ class Blob(Protocol):
         """Fills these contiguous arrays, one after the other. Together they have just as many bytes."""
 
 
+class ArrayBlob(NamedTuple):
+    array: np.ndarray
+
+    def read(self) -> np.ndarray:
+        return self._bytes().copy()
+
+    def read_into(self, targets: Sequence[np.ndarray]) -> None:
+        rest = self._bytes()
+        for target in targets:
+            target.reshape(-1).view(np.uint8)[:] = rest[: target.nbytes]
+            rest = rest[target.nbytes :]
+
+    def _bytes(self) -> np.ndarray:
+        return self.array.reshape(-1).view(np.uint8)
+
+
 class Segment(NamedTuple):
     """What `Table.export(start, stop)` gave. The rows before `first` have left the table since, and are skipped."""
 

@@ -104,7 +104,7 @@ class TensorTable(Table):
 
 
 class KeptRows(TensorTable):
-    """A full table on the CPU, whose columns are the tensors of some `Rows`."""
+    """A full table whose columns are the tensors of some `Rows`."""
 
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows.layout, rows.count, columns=rows.leaves())
@@ -112,6 +112,8 @@ class KeptRows(TensorTable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a packed table, since torch cannot unpickle tensors of some dtypes, such as uint16."""
+        if self.layout.ragged_keys:
+            return KeptRows, (Rows(self.layout, self.capacity, [*self._columns.values()]),)
         return PackedTable, (self.layout, self.capacity, self.counters, self.export(0, self.capacity)[0][0])
 
 

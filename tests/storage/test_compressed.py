@@ -205,7 +205,7 @@ def test_a_damaged_frame_is_named(compress):
     buffer.add({"obs": moving_dots(0, 3)})
     pool = pool_of(buffer)
     pool._slabs[0][pool.nbytes - 20] ^= 1
-    with pytest.raises(ValueError, match="a compressed frame of 'obs' in the row with index 2 is damaged"):
+    with pytest.raises(ValueError, match="the data of 'obs' in the row with index 2 is damaged"):
         buffer[:]
     assert buffer[:2].shape == (2,)
 
