@@ -139,6 +139,9 @@ class DeduplicatedTable(Table):
         rows = self._packed.nbytes
         return rows and rows + sum(pool.nbytes for _, pool in self._groups)
 
+    def bytes_of_entries(self) -> dict[tuple[Key, ...], int]:
+        return {tuple(keys): pool.nbytes for keys, pool in self._groups if keys[0] in self.layout.ragged_keys}
+
     def export(self, start: int, stop: int) -> list[list[np.ndarray]]:
         rows = np.concatenate(self._packed.export(start, stop)[0])
         return [[rows], *([blob] for blob in self.export_frames(self._number_columns(rows)))]

@@ -98,6 +98,10 @@ class Table:
         self.write(np.arange(stop - kept.count, stop), kept)
         self.counters.written = stop
 
+    def bytes_of_entries(self) -> dict[tuple[Key, ...], int]:
+        """For each group of ragged keys that share a log, the bytes of that log."""
+        return {}
+
     def repair(self) -> None:
         """Makes the table sound again after an `append` or a `write` that was stopped."""
 
