@@ -215,7 +215,7 @@ def as_arrays(leaves: Mapping[Key, Any]) -> dict[str, Any]:
     return nest(arrays) if tuple in map(type, arrays) else arrays
 
 
-def as_objects(name: Key, ragged: Ragged) -> np.ndarray:
+def as_objects(name: Key, ragged: Any) -> np.ndarray:
     """Returns the entries as strings or as arrays, in an array of objects that has the batch's shape."""
     entries = ragged.cpu().reshape(-1).tolist()
     objects = entries if ragged.is_text else (as_array(name, entry) for entry in entries)

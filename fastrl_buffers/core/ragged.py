@@ -52,7 +52,7 @@ class Entries:
     def joined(cls, parts: Sequence["Entries"]) -> "Entries":
         lengths = np.concatenate([np.diff(part.offsets) for part in parts])
         filled = [part.values for part in parts if len(part.values)] or [parts[0].values]
-        return cls(torch.cat(filled), _offsets_of(lengths), parts[0].is_text)
+        return cls(torch.cat(filled), offsets_of(lengths), parts[0].is_text)
 
     def take(self, numbers: np.ndarray) -> "Entries":
         starts = self.offsets[numbers]
@@ -60,7 +60,7 @@ class Entries:
         values = _for_indexing(self.values).index_select(0, _ranges(starts, lengths, self.values))
         return Entries(
             values.view(self.values.dtype) if values.dtype != self.values.dtype else values,
-            _offsets_of(lengths),
+            offsets_of(lengths),
             self.is_text,
         )
 
@@ -69,7 +69,7 @@ def _for_indexing(values: Tensor) -> Tensor:
     return values.view(SIGNED_DTYPES[values.dtype]) if values.dtype in SIGNED_DTYPES else values
 
 
-def _offsets_of(lengths: Any) -> np.ndarray:
+def offsets_of(lengths: Any) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -77,7 +77,7 @@ def _offsets_of(lengths: Any) -> np.ndarray:
 
 def _ranges(starts: np.ndarray, lengths: np.ndarray, beside: Tensor) -> Tensor:
     """Returns all `range(start, start + length)`, one after the other, on the device of a tensor."""
-    offsets = _offsets_of(lengths)
+    offsets = offsets_of(lengths)
     return torch.from_numpy(np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)).to(beside.device)
 
 
@@ -126,7 +126,7 @@ class Ragged(Tensor):
                 f"mask must be bool, and have the first dimensions of the values' {list(values.shape)}, but it is "
                 f"{mask.dtype} {list(mask.shape)}"
             )
-        return ragged_of(values[mask], _offsets_of(mask.sum(-1).numpy(force=True).ravel()), mask.shape[:-1])
+        return ragged_of(values[mask], offsets_of(mask.sum(-1).numpy(force=True).ravel()), mask.shape[:-1])
 
     def flat(self) -> tuple[Tensor, Tensor]:
         """Returns all entries' values `[total, ...]`, and `offsets`: entry i is `values[offsets[i] : offsets[i + 1]]`.
@@ -331,7 +331,7 @@ def ragged_of_text(texts: Any) -> Ragged:
         other = next(text for text in array.ravel().tolist() if not isinstance(text, str))
         raise TypeError(f"text must have one str for each entry, but one is a {type(other).__name__}") from None
     values = np.frombuffer(bytearray().join(encoded), np.uint8)
-    return ragged_of(torch.from_numpy(values), _offsets_of([*map(len, encoded)]), array.shape, True)
+    return ragged_of(torch.from_numpy(values), offsets_of([*map(len, encoded)]), array.shape, True)
 
 
 def _ragged_of_arrays(entries: Any, dtype: torch.dtype | None) -> Ragged:
@@ -350,7 +350,7 @@ def _ragged_of_arrays(entries: Any, dtype: torch.dtype | None) -> Ragged:
             f"only the first dimension of entries may vary, but these are {' and '.join(sorted(map(str, kinds)))}; "
             "make them alike, or for their dtypes pass dtype="
         )
-    return ragged_of(torch.cat(filled), _offsets_of([*map(len, tensors)]))
+    return ragged_of(torch.cat(filled), offsets_of([*map(len, tensors)]))
 
 
 def values_of(leaf: Tensor) -> Tensor:
@@ -439,7 +439,7 @@ def _where(function: Any, *arguments: Any, **keywords: Any) -> Ragged:
     given = dict(zip(names, arguments)) | keywords
     condition, chosen, other = given["condition"], given["input"], given["other"]
     entries, numbers = _in_one_pool("where", [_like(chosen, other), _like(other, chosen)])
-    result = torch.where(_on_host(condition), *numbers)
+    result: Any = torch.where(_on_host(condition), *numbers)
     return _new(entries, result, result.shape)
 
 
@@ -500,7 +500,7 @@ def _are_equal(function: Any, first: Any, second: Any) -> Tensor:
     is_equal = (lengths == pair[1].host_lengths().ravel()) & (first.kind == second.kind)
     if len(places := np.flatnonzero(is_equal & (lengths * first.kind.value_bytes > 0))):
         ours, theirs = (bytes_of(each.reshape(-1)[places].entries_in_order().values) for each in pair)
-        starts = _offsets_of(lengths[places] * first.kind.value_bytes)[:-1]
+        starts = offsets_of(lengths[places] * first.kind.value_bytes)[:-1]
         is_equal[places] = np.logical_and.reduceat(ours == theirs, starts)
     result = torch.from_numpy(is_equal if "eq" in function.__name__ else ~is_equal)
     return result.view(pair[0].shape).to(first.device)

@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from ..core.leaves import Key, key_path
+from .entries import objects_of, text_column, values_by_lane
 from .row_schema import RowSchema
 from .spaces import cast, checked_array, stack
 
@@ -132,8 +133,12 @@ def lookup(infos: Any, key: Key, present: Any = True) -> tuple[Any, Any]:
 def single_column(key: Key, default: np.ndarray, infos: Sequence[Any]) -> np.ndarray:
     """Returns one column from the infos of single envs, with the default where the entry is absent or None."""
     values = [lookup(info, key)[0] for info in infos]
-    values = [default if value is None else value for value in values]
-    return cast(key, stack(key, values, default.shape), default.dtype)
+    values = [default[()] if value is None else value for value in values]
+    return (
+        text_column(key, values)
+        if default.dtype.hasobject
+        else cast(key, stack(key, values, default.shape), default.dtype)
+    )
 
 
 def overwrite_actions(schema: RowSchema, action: list[np.ndarray], entries: Sequence[Any]) -> None:
@@ -179,7 +184,10 @@ class VectorInfo:
             lanes = present.nonzero()[0]
             if values is None or not len(lanes):
                 continue
-            if isinstance(values, np.ndarray) and values.dtype == object:
+            if default.dtype.hasobject:
+                texts = objects_of(values_by_lane(key, values, column.shape))[lanes]
+                values = text_column(key, (default.item() if text is None else text for text in texts))
+            elif isinstance(values, np.ndarray) and values.dtype == object:
                 values = stack(key, [default if value is None else value for value in values[lanes]], default.shape)
             else:
                 values = checked_array(key, values, column.shape)[lanes]

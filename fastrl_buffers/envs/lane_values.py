@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.devices import as_signed, send
 from ..core.leaves import Key, as_tensor, take_rows
+from ..core.ragged import Ragged, empty_entries
 
 Lanes = np.ndarray | None  # The positions of some lanes in rising order, or None for all lanes.
 Leaves = dict[Key, Any]
@@ -21,9 +22,12 @@ def tensor_copy(value: Any) -> Tensor:
     return torch.from_numpy(value.copy()) if type(value) is np.ndarray else value.clone()
 
 
-def zeros_for(lanes: int, row: Any) -> Any:
-    """Returns zeros `[lanes, *row.shape]` of the same kind and dtype as one row."""
-    return row.new_zeros((lanes, *row.shape)) if isinstance(row, Tensor) else np.zeros((lanes, *row.shape), row.dtype)
+def zeros_for(lanes: int, rows: Any) -> Any:
+    """Returns zeros or empty entries `[lanes, ...]`, like these rows in all but their count."""
+    shape = (lanes, *rows.shape[1:])
+    if type(rows) is Ragged:
+        return empty_entries(rows.kind, shape, rows.device)
+    return rows.new_zeros(shape) if isinstance(rows, Tensor) else np.zeros(shape, rows.dtype)
 
 
 def joined_in_time(*parts: Any) -> Any:
@@ -39,6 +43,10 @@ def where_lanes(mask: Any, chosen: Any, others: Any) -> Any:
             np.copyto(result, chosen, "unsafe", mask.reshape(-1, *[1] * (others.ndim - 1)))
         return result
     mask = send(mask, others.device).view(-1, *[1] * (others.ndim - 1))
+    if type(others) is Ragged:
+        return torch.where(
+            mask, chosen if isinstance(chosen, Tensor) else empty_entries(others.kind, (), others.device), others
+        )
     chosen = chosen if isinstance(chosen, Tensor) else others.new_zeros(())
     return torch.where(mask, as_signed(chosen), as_signed(others)).view(others.dtype).contiguous()
 
@@ -61,13 +69,13 @@ def with_rows(leaves: Leaves, lanes: Lanes, rows: Leaves, num_lanes: int) -> Lea
     for key, new in rows.items():
         old = leaves.get(key)
         if old is None:
-            old = zeros_for(num_lanes, new[0] if len(new) else new.sum(0, dtype=new.dtype))
+            old = zeros_for(num_lanes, new)
         if type(old) is not type(new):
             old, new = as_tensor(key, old), as_tensor(key, new)
-        if (old.shape[1:], old.dtype) != (new.shape[1:], new.dtype):
+        if (old.shape[1:], old.dtype, type(old)) != (new.shape[1:], new.dtype, type(new)):
             raise ValueError(f"policy gave {key!r} another shape or dtype than before; keep them alike")
-        if type(old) is np.ndarray:
-            merged[key] = old.copy()
+        if type(old) in (np.ndarray, Ragged):
+            merged[key] = copy_of(old)
             merged[key][lanes] = new
         else:
             merged[key] = as_signed(old).index_put((send(lanes, new.device),), as_signed(new)).view(new.dtype)

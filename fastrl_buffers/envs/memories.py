@@ -60,6 +60,8 @@ class Memory:
 
     def _narrowed(self, key: Key, value: Any) -> Any:
         """Returns an observation or an action as the rows have it."""
+        if key in self._schema.kinds:
+            value = self._schema.ragged(key, value)
         if self._schema.is_bfloat16 and (tensor := as_tensor(key, value)).is_floating_point():
             value = tensor.bfloat16()
         return self._held(key, value)
@@ -78,7 +80,7 @@ class HiddenState(Memory):
         setting = {repr(key): f"{dtype_name(leaf.dtype)} {list(leaf.shape)}" for key, leaf in initial.items()}
         super().__init__(tracker, setting)
         self._initial = {key: self._held(key, leaf) for key, leaf in initial.items()}
-        self.state = {key: zeros_for(self._schema.num_lanes, leaf) for key, leaf in self._initial.items()}
+        self.state = {key: zeros_for(self._schema.num_lanes, leaf[None]) for key, leaf in self._initial.items()}
 
     def choose(self, ask: Ask, lanes: Lanes, given: Leaves) -> Choice:
         is_first, kept = self._at_first_step(lanes), self._kept(lanes)
@@ -120,7 +122,10 @@ class PreviousStep(Memory):
         self.state = self._with_rows(step.lanes, rows)
 
     def _as_leaves(self, action: list[Any], reward: Any) -> Leaves:
-        leaves = {key: self._narrowed(key, value) for key, value in zip(self._action_keys, action)}
+        leaves = {
+            key: self._narrowed(leaf.key, value)
+            for key, leaf, value in zip(self._action_keys, self._schema.actions.leaves, action)
+        }
         reward = reward.float() if isinstance(reward, Tensor) else reward.astype(np.float32, copy=False)
         return leaves | {"prev_reward": self._held("reward", reward)}
 
@@ -195,6 +200,11 @@ def memories_for(
     if obs_history:
         memories.append(ObsHistory(tracker, obs_history))
     if action_chunk:
+        for leaf in tracker.schema.actions.leaves:
+            if leaf.kind:
+                raise TypeError(
+                    f"action_chunk needs actions of a fixed shape, but {leaf.key!r} is {leaf.kind}; leave it out"
+                )
         memories.append(ActionPlans(tracker, action_chunk))
     return memories
 

@@ -43,7 +43,7 @@ class PolicyRunner:
         schema = self._schema = tracker.schema
         self._tracker = tracker
         self._random = (RandomActions if schema.env_device is None else RandomTensors)(tracker, self._rng)
-        is_converted = schema.device or schema.env_device or schema.is_bfloat16
+        is_converted = schema.device or schema.env_device or schema.is_bfloat16 or schema.kinds
         self._obs_is_one_array = schema.obs_keys == ["obs"] and not (is_converted or memories)
         self.memories = memories
         self.set_policy(self.policy)
@@ -127,7 +127,7 @@ class PolicyRunner:
 
     def _action_and_extras(self, result: Mapping[Any, Any], inputs: Leaves) -> tuple[Any, dict[Key, Any]]:
         """Takes apart a mapping that the policy has returned. `inputs` are a module's."""
-        if not inputs and self._schema.actions.leaves[0].route and self._is_nested_action(result):
+        if not inputs and self._schema.actions.leaves[0].key != "action" and self._is_nested_action(result):
             return result, {}
         extras = inner_dict(result).copy() if type(result) is TensorDict else dict(result.items())
         if "action" not in extras:

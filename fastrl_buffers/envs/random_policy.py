@@ -1,5 +1,6 @@
 """The random policy. It draws from the stepper's generator, and leaves that of the env's action space alone."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
@@ -26,16 +27,28 @@ class RandomActions:
         self._rng = rng
         self._masks = find_masks(schema)
         self._samplers = [self._sampler(leaf, (schema.num_lanes, *leaf.shape)) for leaf in schema.actions.leaves]
+        self._ragged_spaces = {leaf.route: copy.deepcopy(leaf.space) for leaf in schema.actions.leaves if leaf.kind}
 
     def draw(self, lanes: Lanes) -> list[Any]:
         """Returns the leaves of an action for the lanes."""
         action = [*map(call, self._samplers)]
+        if self._ragged_spaces:
+            self._draw_entries(action)
         if self._masks:
             last_obs = self._tracker.last_obs
             mask = (last_obs[self._masks[0]] != 0) & (last_obs[self._masks[-1]] != 0)
             self._check_mask(mask, lanes)
             self._tracker.schema.choices.draw_allowed(action, mask, self._uniform(mask.shape))
         return action if lanes is None else [leaf[lanes] for leaf in action]
+
+    def _draw_entries(self, action: list[np.ndarray]) -> None:
+        """Fills in the ragged leaves. Those of one space, such as a Graph, are drawn together."""
+        codec, values = self._tracker.schema.actions, {}
+        for leaf, objects in zip(codec.leaves, action):
+            if leaf.kind:
+                if leaf.route not in values:
+                    values[leaf.route] = _draw_values(self._ragged_spaces[leaf.route], self._rng, objects.size)
+                objects[:] = codec.entries_of(leaf, values[leaf.route]).reshape(objects.shape)
 
     def _check_mask(self, mask: Any, lanes: Lanes) -> None:
         """Raises an error if the mask allows nothing to a lane, or to an agent, whose action will count."""
@@ -52,6 +65,8 @@ class RandomActions:
     def _sampler(self, leaf: Leaf, shape: tuple[int, ...]) -> Callable[[], Any]:
         """Returns a function that draws this leaf of the action for all lanes."""
         space = leaf.space
+        if leaf.kind:
+            return partial(np.empty, shape, leaf.dtype)
         if isinstance(space, spaces.Box):
             batch = batch_space(space, math.prod(shape[: len(shape) - len(space.shape)]))
             assert isinstance(batch, spaces.Box)
@@ -115,6 +130,14 @@ def find_masks(schema: RowSchema) -> list[int]:
     if "action_mask" in schema.extra_obs:
         positions.append(schema.all_obs_keys.index("action_mask"))
     return positions
+
+
+def _draw_values(space: Any, rng: np.random.Generator, count: int) -> list[Any]:
+    if isinstance(space, spaces.Text):  # Its own draws may follow the order of a set, which differs between processes.
+        lengths, characters = rng.integers(space.min_length, space.max_length + 1, count), sorted(space.character_set)
+        return ["".join(characters[i] for i in rng.integers(len(characters), size=length)) for length in lengths]
+    space.seed(int(rng.integers(2**31)))
+    return [space.sample() for _ in range(count)]
 
 
 def _draw_integers(

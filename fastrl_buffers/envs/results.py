@@ -23,12 +23,15 @@ class ResultReader:
         wanted.append(Wanted((REWARD,), REWARD_DTYPE, default=no_reward))
         wanted += Wanted((TERMINATED,), FLAG_DTYPE), Wanted((TRUNCATED,), FLAG_DTYPE)
         wanted += (Wanted((INFO, *key[1:]), value.dtype, value.shape, True, value) for key, value in info.items())
+        self._has_only_numbers = not any(each.dtype.hasobject for each in wanted)
         self._plan, self._most = Plan(wanted, {(): 5}), most
         self.columns = [np.empty((most, *each.shape), each.dtype) for each in wanted]
 
     def fill(self, results: list[Any]) -> bool:
         """Copies the results into the first rows of `columns`, unless one has an unusual form."""
-        return copy_values(self._plan.table, id(results), True, len(results), id(self.columns), 0)
+        return self._has_only_numbers and copy_values(
+            self._plan.table, id(results), True, len(results), id(self.columns), 0
+        )
 
     def read(self, results: list[Any]) -> list[np.ndarray] | None:
         """Returns the leaves of `obs`, the reward, the two flags and the columns from info.

@@ -12,7 +12,9 @@ from torch import Tensor
 from ..core.checks import check_device
 from ..core.devices import fit_floats, send
 from ..core.leaves import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, flatten, key_path
+from ..core.ragged import TEXT, Kind, Ragged
 from ..core.steps import FLAGS, IDS, next_key
+from .entries import OBJECT, as_ragged
 from .options import Options
 from .spaces import SpaceCodec, TensorCodec, checked_array, codec_of
 
@@ -136,7 +138,7 @@ class RowSchema:
         self.extra_obs = list(options.extra_obs if extra_obs is None else extra_obs)
         self.info_defaults: dict[Key, np.ndarray] = {}
         for key, default in flatten({"info": options.info or {}}).items():
-            array = as_array(key, default)
+            array = np.array(default, OBJECT) if isinstance(default, str) else as_array(key, default)
             self.info_defaults[key] = array.astype(self.stored_dtype(array))
         self.lane_labels: dict[Key, np.ndarray] = {}  # Columns with a constant for each lane, such as `agent_id`.
 
@@ -151,10 +153,29 @@ class RowSchema:
             *FLAGS,
             *IDS,
         ]
+        self.kinds = self._kinds()  # Of the ragged keys.
         self.reserved = {key_path(key)[0] for key in self.row_keys} - {"info"}  # Names that no extra may have.
+
+    def _kinds(self) -> dict[Key, Kind]:
+        kinds = {key: TEXT for key, default in self.info_defaults.items() if default.dtype == OBJECT}
+        kinds |= {leaf.key: leaf.kind for leaf in self.actions.leaves if leaf.kind}
+        for leaf in self.observations.leaves:
+            if leaf.kind:
+                kinds[leaf.key] = kinds[next_key(leaf.key)] = leaf.kind
+        return kinds
+
+    def ragged(self, key: Key, objects: np.ndarray) -> Tensor:
+        """Returns a copy of a ragged key's entries as the rows have them, on the host."""
+        ragged, dtype = as_ragged(objects, self.kinds[key]), self.options.float_dtype
+        return ragged.to(dtype) if dtype is not None and self.kinds[key].dtype.is_floating_point else ragged
 
     def for_tensors(self, env_device: torch.device) -> "RowSchema":
         """Returns the schema of the same rows, for an env that has turned out to return tensors on this device."""
+        for key, kind in self.kinds.items():
+            raise TypeError(
+                f"{key!r} is {kind}, which cannot be recorded from an env that works on tensors; add it as one of the "
+                "policy's extras or in a map, or have the env work on numpy arrays"
+            )
         schema = copy.copy(self)
         schema.env_device = env_device
         row_device = env_device if self.options.device is None else self.device or CPU
@@ -176,7 +197,13 @@ class RowSchema:
 
     def to_tensors(self, keys: Sequence[Key], arrays: Iterable[Any]) -> dict[Key, Tensor]:
         """Returns the arrays as tensors by key. They share their memory, unless they are cast to bfloat16."""
-        tensors = dict(zip(keys, map(torch.from_numpy, arrays) if self.env_device is None else arrays))
+        if self.kinds:
+            tensors = {
+                key: self.ragged(key, each) if each.dtype == OBJECT else torch.from_numpy(each)
+                for key, each in zip(keys, arrays)
+            }
+        else:
+            tensors = dict(zip(keys, map(torch.from_numpy, arrays) if self.env_device is None else arrays))
         if self.is_bfloat16:
             for key, tensor in tensors.items():
                 if tensor.is_floating_point() and key != "reward":
@@ -187,7 +214,7 @@ class RowSchema:
         """Returns a value in the form in which it is kept between steps: an array if it can be, as the extras are."""
         if self.device or self.env_device:
             return send(as_tensor(key, value), self.device or CPU)
-        is_array = type(value) is np.ndarray or value.dtype in NUMPY_DTYPES
+        is_array = type(value) is np.ndarray or (value.dtype in NUMPY_DTYPES and type(value) is not Ragged)
         return as_array(key, value) if is_array else value.cpu()
 
     def copy_rows(self, keys: Sequence[Key], arrays: Sequence[Any], lanes: np.ndarray | None) -> dict[Key, Tensor]:
@@ -217,6 +244,8 @@ class RowSchema:
         """Returns a contiguous copy. If the rows are made in numpy, it is an array, which is quicker to copy."""
         if type(leaf) is not Tensor or leaf.layout is not torch.strided or leaf.is_nested:
             leaf = as_tensor(key, leaf)
+            if type(leaf) is Ragged:
+                return leaf.clone().to(self.device or CPU)
         if leaf.dtype in NUMPY_DTYPES and not (self.device or self.env_device):
             return leaf.numpy(force=True).copy()
         device = self.device or CPU
@@ -225,9 +254,9 @@ class RowSchema:
     def settings(self) -> dict[str, Any]:
         """Returns what a stepper must share with a checkpoint to load it. The keys are part of the format."""
         leaves = [*self.observations.leaves, *self.actions.leaves]
-        columns = {repr(leaf.key): f"{leaf.dtype} {list(leaf.shape)}" for leaf in leaves}
+        columns = {repr(leaf.key): f"{leaf.kind or leaf.dtype} {list(leaf.shape)}" for leaf in leaves}
         for key, default in self.info_defaults.items():
-            columns[repr(key)] = f"{default.dtype} {list(default.shape)}"
+            columns[repr(key)] = f"{self.kinds.get(key, default.dtype)} {list(default.shape)}"
         for key in self.extra_obs:
             columns[repr(key)] = "recorded"
         discrete = [leaf for leaf in leaves if hasattr(leaf.space, "start")]

@@ -15,6 +15,17 @@ from torch import Tensor
 
 from ..core.devices import send_floats
 from ..core.leaves import NUMPY_DTYPES, Key, as_array, as_tensor, key_path
+from ..core.ragged import TEXT, Kind
+from .entries import (
+    OBJECT,
+    is_by_key,
+    is_ragged_space,
+    is_text_space,
+    objects_of,
+    parts_of,
+    text_column,
+    values_by_lane,
+)
 
 _TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 
@@ -89,10 +100,51 @@ class Leaf(NamedTuple):
     """A part of a space that is one array, and so one column of the rows."""
 
     key: Key  # The column's key.
-    route: tuple[Any, ...]  # The subscripts that lead to the leaf in a value of the whole space.
-    space: Any  # A Box, Discrete, MultiDiscrete or MultiBinary.
+    route: tuple[Any, ...]  # The subscripts that lead to its `space` in a value of the whole space.
+    space: Any  # A Box, Discrete, MultiDiscrete or MultiBinary. If it is ragged, a Sequence, a Graph, or one of text.
     shape: tuple[int, ...]  # In one row.
-    dtype: np.dtype  # In the rows.
+    dtype: np.dtype  # In the rows. If it is ragged, that of objects: see `entries.py`.
+    kind: Kind | None = None  # If it is ragged, that of its entries, in the space's own dtype.
+    part: str | None = None  # In a Graph, "nodes", "edges" or "edge_links".
+    element: "Leaf | None" = None  # In a Sequence or a Graph, the leaf of one element.
+
+    @property
+    def own_dtype(self) -> np.dtype:
+        """That in which the env takes and gives it."""
+        return self.dtype if self.kind else np.dtype(self.space.dtype)
+
+
+def leaves_of_space(key: Key, space: Any, float_dtype: np.dtype | None, route: tuple[Any, ...] = ()) -> Iterator[Leaf]:
+    """Yields the leaves of the part of a space that has this key, and lies at `route`."""
+    if isinstance(space, spaces.Dict | spaces.Tuple) and (len(space) or route):  # An empty part has no leaf.
+        for name, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves_of_space((*key_path(key), str(name)), child, float_dtype, (*route, name))
+    elif isinstance(space, spaces.Discrete):
+        yield Leaf(key, route, space, (), np.dtype(np.int64))
+    elif isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
+        dtype = np.dtype(space.dtype)
+        yield Leaf(
+            key, route, space, space.shape, float_dtype if float_dtype is not None and dtype.kind == "f" else dtype
+        )
+    elif is_text_space(space):
+        yield Leaf(key, route, space, (), OBJECT, TEXT)
+    elif isinstance(space, spaces.Sequence | spaces.Graph):
+        for part, of_elements in parts_of(space).items():
+            for element in leaves_of_space(key if part is None else (*key_path(key), part), of_elements, None):
+                if element.kind:
+                    raise _unfit_space(element.key, "a space of varying size inside another")
+                kind = Kind(_TORCH_DTYPES[element.dtype], element.shape)
+                yield Leaf(element.key, route, space, (), OBJECT, kind, part, element)
+    else:
+        raise _unfit_space(key, f"a {type(space).__name__} space")
+
+
+def _unfit_space(key: Key, what: str) -> TypeError:
+    wrappers = "TransformObservation or FilterObservation" if key_path(key)[0] == "obs" else "TransformAction"
+    return TypeError(
+        f"{key!r} is {what}, which has no fixed shape of numbers, and is no Text, Sequence or Graph of such; give it "
+        f"one with the wrapper gymnasium.wrappers.{wrappers}"
+    )
 
 
 class SpaceCodec:
@@ -109,7 +161,10 @@ class SpaceCodec:
     ) -> None:
         self.name = name
         self.space = space
-        self.leaves = [leaf._replace(shape=(*agent_shape, *leaf.shape)) for leaf in self._walk(space, (), float_dtype)]
+        self.leaves = [
+            leaf._replace(shape=(*agent_shape, *leaf.shape)) for leaf in leaves_of_space(name, space, float_dtype)
+        ]
+        self.is_nested = _is_nested(space)  # Whether a value for the env needs `nest`.
 
     @cached_property
     def _keys(self) -> list[Key]:
@@ -121,32 +176,11 @@ class SpaceCodec:
 
     @cached_property
     def _own_dtypes(self) -> list[np.dtype]:
-        return [leaf.space.dtype for leaf in self.leaves]
+        return [leaf.own_dtype for leaf in self.leaves]
 
-    def _walk(self, space: Any, route: tuple[Any, ...], float_dtype: np.dtype | None) -> Iterator[Leaf]:
-        """Yields the leaves of the part of the space that lies at `route`."""
-        key = (self.name, *map(str, route)) if route else self.name
-        if isinstance(space, spaces.Dict | spaces.Tuple) and (len(space) or route):  # An empty part has no leaf.
-            children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-            for name, child in children:
-                yield from self._walk(child, (*route, name), float_dtype)
-        elif isinstance(space, spaces.Discrete):
-            yield Leaf(key, route, space, (), np.dtype(np.int64))
-        elif isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
-            dtype = np.dtype(space.dtype)
-            if float_dtype is not None and dtype.kind == "f":
-                dtype = float_dtype
-            yield Leaf(key, route, space, space.shape, dtype)
-        else:
-            wrappers = "TransformObservation or FilterObservation" if self.name == "obs" else "TransformAction"
-            raise TypeError(
-                f"{key!r} is a {type(space).__name__} space, which has no fixed shape of numbers; give it one "
-                f"with the wrapper gymnasium.wrappers.{wrappers}"
-            )
-
-    def _pick(self, leaf: Leaf, value: Any) -> Any:
-        """Returns the leaf's part of a value of the whole space."""
-        for subscript in leaf.route:
+    def _pick(self, leaf: Leaf, value: Any, route: tuple[Any, ...] | None = None) -> Any:
+        """Returns what lies at a route in the value. By default that is the leaf's, in a value of the whole space."""
+        for subscript in leaf.route if route is None else route:
             if isinstance(value, Mapping):
                 if isinstance(value, TensorDictBase) or subscript not in value:
                     subscript = str(subscript)
@@ -161,9 +195,39 @@ class SpaceCodec:
     def split(self, batch: Any, count: int) -> list[np.ndarray]:
         """Returns the leaves of a vector env's batch of `count` values, not yet cast or copied."""
         return [
-            checked_array(leaf.key, self._pick(leaf, batch) if leaf.route else batch, (count, *leaf.shape))
+            self._split_entries(leaf, self._pick(leaf, batch), count)
+            if leaf.kind
+            else checked_array(leaf.key, self._pick(leaf, batch) if leaf.route else batch, (count, *leaf.shape))
             for leaf in self.leaves
         ]
+
+    def _split_entries(self, leaf: Leaf, batch: Any, count: int) -> np.ndarray:
+        """Takes a batch of the ragged space in which the leaf lies."""
+        shape = (count, *leaf.shape)
+        if leaf.element is None or not is_by_key(batch):
+            return self.entries_of(leaf, values_by_lane(leaf.key, batch, shape)).reshape(shape)
+        column = self._pick(leaf, batch, (*filter(None, [leaf.part]), *leaf.element.route))
+        return objects_of((_entry(leaf.element, each) for each in values_by_lane(leaf.key, column, shape)), shape)
+
+    def entries_of(self, leaf: Leaf, values: Sequence[Any]) -> np.ndarray:
+        """Returns copies of a ragged leaf's entries, given values of the space in which it lies."""
+        element = leaf.element
+        if element is None:
+            return text_column(leaf.key, values)
+        entries = []
+        for value in values:
+            if leaf.part is not None:
+                if not hasattr(value, leaf.part):
+                    raise TypeError(f"{leaf.key!r} needs a GraphInstance for each env, not {type(value).__name__}")
+                value = getattr(value, leaf.part)
+            if value is None and leaf.part in ("edges", "edge_links"):
+                value = ()
+            elif element.route and leaf.part is None and not leaf.space.stack:
+                value = [self._pick(leaf, each, element.route) for each in value]
+            else:
+                value = self._pick(leaf, value, element.route)
+            entries.append(_entry(element, value))
+        return objects_of(entries)
 
     def split_chunks(self, batch: Any, count: int, steps: int) -> list[Tensor]:
         """Returns the leaves of a batch `[count, H, ...]`, where H is at least `steps`."""
@@ -179,10 +243,11 @@ class SpaceCodec:
 
     def stack(self, values: Sequence[Any]) -> list[np.ndarray]:
         """Returns the stacked leaves of single envs' values, not yet cast."""
-        return [
-            stack(leaf.key, [self._pick(leaf, value) for value in values] if leaf.route else values, leaf.shape)
-            for leaf in self.leaves
-        ]
+        leaves = []
+        for leaf in self.leaves:
+            own = [self._pick(leaf, value) for value in values] if leaf.route else values
+            leaves.append(self.entries_of(leaf, own) if leaf.kind else stack(leaf.key, own, leaf.shape))
+        return leaves
 
     def copy_for_rows(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Returns copies of the leaves in the rows' dtypes."""
@@ -202,8 +267,8 @@ class _ArrayCodec(SpaceCodec):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        _, _, space, self._shape, self._dtype = self.leaves[0]
-        self._own_dtype = space.dtype
+        leaf = self.leaves[0]
+        self._shape, self._dtype, self._own_dtype = leaf.shape, leaf.dtype, leaf.own_dtype
 
     def split(self, batch: Any, count: int) -> list[np.ndarray]:
         return [checked_array(self.name, batch, (count, *self._shape))]
@@ -224,8 +289,22 @@ class _ArrayCodec(SpaceCodec):
 
 
 def codec_of(name: str, space: Space[Any], float_dtype: np.dtype | None, agent_shape: tuple[int, ...]) -> SpaceCodec:
-    is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
-    return (SpaceCodec if is_nested else _ArrayCodec)(name, space, float_dtype, agent_shape)
+    return (SpaceCodec if _is_nested(space) else _ArrayCodec)(name, space, float_dtype, agent_shape)
+
+
+def _is_nested(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Dict | spaces.Tuple) or is_ragged_space(space)
+
+
+def _entry(element: Leaf, values: Any) -> np.ndarray:
+    """Returns a checked copy of the elements of one entry."""
+    array = as_array(element.key, values)
+    if array.shape[:1] == (0,):
+        return np.empty((0, *element.shape), element.dtype)
+    if not array.ndim or array.shape[1:] != element.shape:
+        needed = ", ".join(map(str, ("length", *element.shape)))
+        raise ValueError(f"{element.key!r} has an entry of shape {list(array.shape)}, but each needs [{needed}]")
+    return cast(element.key, array, element.dtype)
 
 
 def _nest(space: Space[Any], parts: Iterator[Any]) -> Any:
@@ -233,7 +312,31 @@ def _nest(space: Space[Any], parts: Iterator[Any]) -> Any:
         return {name: _nest(child, parts) for name, child in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(_nest(child, parts) for child in space)
-    return next(parts)
+    if not is_ragged_space(space):
+        return next(parts)
+    leaves = [*leaves_of_space("action", space, None)]
+    own = [next(parts) for _ in leaves]
+    if isinstance(own[0], np.ndarray) and own[0].dtype == OBJECT:  # A vector env takes a tuple of the lanes' values.
+        return tuple(_ragged_value(space, leaves, entries) for entries in zip(*own))
+    return _ragged_value(space, leaves, own)
+
+
+def _ragged_value(space: Any, leaves: list[Leaf], entries: Sequence[Any]) -> Any:
+    """Returns a new value of a ragged space, given an entry for each of its leaves."""
+    if leaves[0].element is None:
+        return entries[0]
+    arrays = [entry.astype(leaf.element.own_dtype) for leaf, entry in zip(leaves, entries) if leaf.element]
+    if isinstance(space, spaces.Graph):
+        remaining = iter(arrays)
+        parts = {name: _nest(part, remaining) for name, part in parts_of(space).items()}
+        has_edges = len(parts["edge_links"]) > 0
+        edges, links = (parts.get(name) if has_edges else None for name in ("edges", "edge_links"))
+        return spaces.GraphInstance(parts["nodes"], edges, links)
+    if len({*map(len, arrays)}) > 1:
+        raise ValueError(f"{[leaf.key for leaf in leaves]} are one Sequence, but their lengths differ; make them alike")
+    if space.stack:
+        return _nest(space.feature_space, iter(arrays))
+    return tuple(_nest(space.feature_space, iter(element)) for element in zip(*arrays))
 
 
 def stack(name: Key, values: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
@@ -273,7 +376,7 @@ class TensorCodec(SpaceCodec):
     def __init__(self, codec: SpaceCodec, device: torch.device) -> None:
         self.name = codec.name
         self.space = codec.space
-        self.leaves = codec.leaves
+        self.leaves, self.is_nested = codec.leaves, codec.is_nested
         self._device = device
 
     def split(self, batch: Any, count: int) -> list[Any]:

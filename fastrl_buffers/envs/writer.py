@@ -1,6 +1,6 @@
 """RowWriter: joins what a backend has read of a step with the observations before it, which makes the step's rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.layout import Layout, checked_rows
 from ..core.leaves import NUMPY_DTYPES, Key, as_array, as_tensors, take_rows
 from ..core.outbox import Outbox
+from ..core.ragged import Ragged
 from ..core.steps import FLAGS, IDS, MARKS, marks_first, next_key
 from ..core.whole_steps import note_whole_step
 from ..kernels.objects import Plan, Wanted
@@ -50,9 +51,19 @@ class RowWriter:
     """Makes the rows of each step, and moves the tracker's lanes on."""
 
     def __init__(self, tracker: LaneTracker) -> None:
+        self._last_numbers: list[np.ndarray] = []  # What the kernel takes for a last observation that has objects.
         self._tracker = tracker
         self._schema = tracker.schema
-        self._fits_numpy = not (self._schema.device or self._schema.is_bfloat16)
+        self._fits_numpy = not (self._schema.device or self._schema.is_bfloat16 or self._schema.kinds)
+        obs_keys, action_keys = self._schema.all_obs_keys, (leaf.key for leaf in self._schema.actions.leaves)
+        self._value_keys = [
+            *obs_keys,
+            *map(next_key, obs_keys),
+            *FLAGS,
+            "reward",
+            *action_keys,
+            *self._schema.info_defaults,
+        ]
         self._all_lanes = np.arange(self._schema.num_lanes)
         self._kept = np.empty(self._schema.num_lanes, np.int64)  # Room for a result of `write_step`.
         # These follow the dtypes of the steps, their extras and the shape of their reward, which may all change.
@@ -84,7 +95,7 @@ class RowWriter:
             id(outbox.columns),
             self._places,
             outbox.stop,
-            id(tracker.last_obs),
+            id(self._last_numbers or tracker.last_obs),
             tracker.ids,
             tracker.waiting,
             lanes,
@@ -115,7 +126,9 @@ class RowWriter:
     def _further_columns(self, step: StepColumns) -> tuple[dict[Key, np.ndarray], bool]:
         """Returns the arrays that follow the ids, and whether the extras are among them, as numpy can hold them."""
         lanes, extras, in_numpy = step.lanes, step.extras, self._fits_numpy
-        if in_numpy and Tensor in map(type, extras.values()):
+        types = {*map(type, extras.values())}
+        in_numpy = in_numpy and Ragged not in types
+        if in_numpy and Tensor in types:
             in_numpy = all(tensor.dtype in NUMPY_DTYPES for tensor in as_tensors(extras).values())
             if in_numpy:
                 extras = {key: as_array(key, extra) for key, extra in extras.items()}
@@ -126,10 +139,8 @@ class RowWriter:
 
     def _conformed(self, values: list[Any], further: dict[Key, np.ndarray]) -> list[np.ndarray]:
         """Plans for steps like this one, if it has not yet. Returns the values in a form that the kernel takes."""
-        schema, last_obs = self._schema, self._tracker.last_obs
-        obs_keys = schema.all_obs_keys
-        keys = [*obs_keys, *map(next_key, obs_keys), *FLAGS, "reward", *(leaf.key for leaf in schema.actions.leaves)]
-        keys += *schema.info_defaults, *further
+        schema, last_obs = self._schema, self._last_numbers or self._tracker.last_obs
+        keys = [*self._value_keys, *further]
         dtypes = [*(leaf.dtype for leaf in last_obs * 2), FLAG_DTYPE, FLAG_DTYPE, REWARD_DTYPE]
         dtypes += (value.dtype for value in values[len(dtypes) :])
         values = [*map(cast, keys, values, dtypes)]
@@ -162,6 +173,30 @@ class RowWriter:
         self._tensor_layout = rows.layout
         outbox.put(rows)
         return rows.count
+
+
+class _RaggedWriter(RowWriter):
+    """Has the kernel write each entry's place among the lanes, and then puts the entry there."""
+
+    _entries: dict[Key, np.ndarray]  # Of the step that is being written.
+
+    def write(self, step: StepColumns, outbox: Outbox) -> int:
+        return super().write(replace(step, obs_after=step.obs_after or step.next_obs), outbox)
+
+    def _write_with_more(self, values: list[Any], step: StepColumns, outbox: Outbox) -> int:
+        self._entries = {
+            key: value.flatten() for key, value in zip(self._value_keys, values) if key in self._schema.kinds
+        }
+        self._last_numbers = [*map(_places_for_objects, self._tracker.last_obs)]
+        return super()._write_with_more([*map(_places_for_objects, values)], step, outbox)
+
+    def _put(self, leaves: dict[Key, Tensor], outbox: Outbox) -> int:
+        ragged = {key: self._schema.ragged(key, entries[leaves[key].numpy()]) for key, entries in self._entries.items()}
+        return super()._put(leaves | ragged, outbox)
+
+
+def _places_for_objects(array: np.ndarray) -> np.ndarray:
+    return np.arange(array.size).reshape(array.shape) if array.dtype.hasobject else array
 
 
 class _TensorWriter(RowWriter):
@@ -198,4 +233,6 @@ def _fit_for_autograd(tensor: Tensor) -> Tensor:
 
 
 def writer_for(tracker: LaneTracker) -> RowWriter:
-    return _TensorWriter(tracker) if isinstance(tracker, TensorTracker) else RowWriter(tracker)
+    if isinstance(tracker, TensorTracker):
+        return _TensorWriter(tracker)
+    return _RaggedWriter(tracker) if tracker.schema.kinds else RowWriter(tracker)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
 from ...core.leaves import Key, as_array
 from ...core.user_code import call_without_grad
@@ -14,6 +13,7 @@ from ..lane_values import Leaves, take, with_rows
 from ..lanes import Lanes, LaneTracker
 from ..options import Options
 from ..row_schema import Extras, RowSchema, Spaces
+from ..spaces import leaves_of_space
 from ..writer import StepColumns
 
 ResetOptions = Callable[[int, int], Any]
@@ -107,12 +107,16 @@ def common_spaces(spaces: Sequence[Spaces]) -> Spaces:
     """Returns the first env's spaces, after checking that those of the other envs match them."""
     first_obs, first_action = spaces[0]
     for i, (obs, action) in enumerate(spaces[1:], 1):
-        if not (is_space_dtype_shape_equiv(obs, first_obs) and action == first_action):
+        if _columns_of(obs) != _columns_of(first_obs) or action != first_action:
             raise ValueError(
                 f"env {i} has the spaces {obs} and {action}, but env 0 has {first_obs} and {first_action}; "
                 "wrap them to match"
             )
     return first_obs, first_action
+
+
+def _columns_of(space: Any) -> list[tuple[Any, ...]]:
+    return [(leaf.key, leaf.shape, leaf.dtype, leaf.kind) for leaf in leaves_of_space("obs", space, None)]
 
 
 def check_render_mode(envs: Sequence[Any], options: Options) -> None:

@@ -159,6 +159,8 @@ class FinalObsCheck:
     def look_at(self, previous: Sequence[Any], final: Sequence[Any], first: Sequence[Any]) -> None:
         """Takes the leaves of the lanes that have ended: before the step, after it, and after the reset."""
         for key, *leaves in zip(self._keys, previous, final, first):
+            if leaves[0].dtype == object:  # A ragged leaf has no memory that could be reused.
+                continue
             before, at_end, after_reset = (as_array(key, leaf).reshape(len(leaf), -1) for leaf in leaves)
             has_moved = (before != at_end).any(1)  # Other lanes tell nothing.
             if leaves[0].ndim == 1 or not has_moved.any():  # A single number is not reused.

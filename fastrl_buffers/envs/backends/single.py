@@ -30,7 +30,7 @@ class SingleEnvs(GymBackend):
         check_render_mode(envs, options)
 
         schema = self.schema
-        self._has_nested_actions = bool(schema.actions.leaves[0].route)
+        self._has_nested_actions = schema.actions.is_nested
         self.gives_envs_scalars = not (self._has_nested_actions or schema.actions.leaves[0].shape)
         self._reader = ResultReader(schema.observations.leaves, schema.info_defaults, len(envs))
         self._usual_step = None if schema.extra_obs else self._as_step(self._reader.columns, [], {}, None)

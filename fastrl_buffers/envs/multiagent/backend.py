@@ -37,8 +37,7 @@ class PaddedSpaces:
         self.spaces = observation_space, action_space
         self._leaves = SpaceCodec("obs", observation_space, None).leaves
         self.has_equal_obs = all(codec.space == observation_space for codec in self._obs)
-        is_nested = isinstance(action_space, spaces.Dict | spaces.Tuple)
-        self._has_plain_actions = not is_nested and all(
+        self._has_plain_actions = not self._actions[0].is_nested and all(
             codec.space.shape == action_space.shape for codec in self._actions
         )
 

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ...core.leaves import as_array, as_tensors
+from ...core.leaves import as_array, as_objects, as_tensors
 from ...core.outbox import Outbox
 from ...core.pipe import State
+from ...core.ragged import Kind, Ragged
 from ...core.rows import Rows
 from ..backends.base import Backend
 from ..backends.single import SingleEnvs
+from ..entries import as_ragged
 from ..lanes import Lanes, LaneTracker
 from ..spaces import SpaceCodec, reward_array
 from ..writer import writer_for
@@ -33,8 +36,13 @@ class ActionLog:
         self.start = start  # What is needed to repeat the reset.
         self.reward = 0.0  # The sum of all rewards since, with which a replay is checked.
         self._full_chunks: tuple[np.ndarray, ...] = ()
-        self._chunk = np.empty(16, [(str(i), leaf.space.dtype, leaf.shape) for i, leaf in enumerate(actions.leaves)])
+        self._chunk = np.empty(
+            16,
+            [(str(i), np.bool_ if leaf.kind else leaf.own_dtype, leaf.shape) for i, leaf in enumerate(actions.leaves)],
+        )
         self._count = 0  # The rows of `_chunk` that are written.
+        # By the number of each ragged leaf, whose field in the chunks is unused.
+        self._entries = {i: _EntryLog(leaf.kind) for i, leaf in enumerate(actions.leaves) if leaf.kind}
 
     def append(self, action: Sequence[np.ndarray]) -> None:
         rows = len(action[0])
@@ -44,11 +52,32 @@ class ActionLog:
             self._chunk = np.empty(max(size, rows), self._chunk.dtype)
             self._count = 0
         for i, leaf in enumerate(action):
-            self._chunk[str(i)][self._count : self._count + rows] = leaf
+            self._chunk[str(i)][self._count : self._count + rows] = False if i in self._entries else leaf
+            if i in self._entries:
+                self._entries[i].append(leaf)
         self._count += rows
 
     def get_state(self) -> State:
-        return {"start": self.start, "reward": self.reward, "actions": [*self._full_chunks, self._chunk[: self._count]]}
+        state = {
+            "start": self.start,
+            "reward": self.reward,
+            "actions": [*self._full_chunks, self._chunk[: self._count]],
+        }
+        return state | ({"entries": {str(i): log.chunks for i, log in self._entries.items()}} if self._entries else {})
+
+
+class _EntryLog:
+    """The entries of one ragged leaf, in chunks that are replaced and never written to."""
+
+    def __init__(self, kind: Kind) -> None:
+        self._kind = kind
+        self.chunks: tuple[Any, ...] = ()
+
+    def append(self, objects: np.ndarray) -> None:
+        chunks, new = self.chunks, as_ragged(objects, self._kind)
+        while chunks and len(chunks[-1]) <= len(new) and chunks[-1].nbytes < _CHUNK_BYTES:  # So there are only few.
+            chunks, new = chunks[:-1], torch.cat([chunks[-1], new])  # type: ignore[assignment]
+        self.chunks = (*chunks, new)
 
 
 class EpisodeReplay(EnvSaver):
@@ -121,8 +150,9 @@ class EpisodeReplay(EnvSaver):
         seed = None if start["seed"] is None else start["seed"] - lane  # `reset` adds the lane.
         obs = envs.reset(lanes, seed, [copy.deepcopy(start.get("options"))])
         log = self._logs[lane]  # The reset has begun a new one.
-        log.append(actions)
         count = len(actions[0])
+        if count:
+            log.append(actions)
         for t in range(count):
             results = envs.step([leaf[t : t + 1].copy() for leaf in actions], lanes)
             _, reward, terminated, truncated, _ = results[0]
@@ -131,7 +161,7 @@ class EpisodeReplay(EnvSaver):
                 obs = envs.stack(results, [], {}, lanes).next_obs
             elif terminated or truncated:
                 return []
-        return self._tracker.copy_obs(obs)
+        return _as_saved(self._tracker, self._tracker.copy_obs(obs))
 
 
 class RunReplay(EnvSaver):
@@ -153,7 +183,7 @@ class RunReplay(EnvSaver):
         return seed
 
     def log_action(self, action: Sequence[Any], lanes: Lanes) -> None:
-        self._log.append([as_array("action", leaf) for leaf in action])
+        self._log.append([as_array("action", leaf) if isinstance(leaf, Tensor) else leaf for leaf in action])
 
     def log_reward(self, rows: Rows, lanes: Lanes) -> None:
         self._log.reward += _sum_each_row(rows["reward"]).sum().item()
@@ -215,20 +245,27 @@ def _position(tracker: LaneTracker) -> State:
     return {
         "ids": as_array("episode_id", tracker.ids).copy(),
         "waiting": as_array("waiting", tracker.waiting).copy(),
-        "seen": [as_array("obs", leaf).copy() for leaf in tracker.last_obs],
+        "seen": _as_saved(tracker, tracker.last_obs),
     }
+
+
+def _as_saved(tracker: LaneTracker, obs: Sequence[Any]) -> list[Any]:
+    """Returns a copy of an observation, with an array or a Ragged for each leaf."""
+    kinds = map(tracker.schema.kinds.get, tracker.schema.all_obs_keys)
+    return [as_array("obs", leaf).copy() if kind is None else as_ragged(leaf, kind) for leaf, kind in zip(obs, kinds)]
 
 
 def _move_to(tracker: LaneTracker, position: State) -> None:
     tracker.ids[:] = position["ids"]
     tracker.waiting[:] = position["waiting"]
-    tracker.last_obs = [leaf.copy() for leaf in position["seen"]]
+    tracker.last_obs = [as_objects("obs", leaf) if type(leaf) is Ragged else leaf.copy() for leaf in position["seen"]]
 
 
 def _logged_actions(saved_log: State) -> list[np.ndarray]:
     """Returns all actions in the state of an `ActionLog`, as one array for each leaf."""
     rows = np.concatenate(saved_log["actions"])
-    return [rows[name] for name in rows.dtype.names or ()]
+    entries = {name: torch.cat(chunks) for name, chunks in saved_log.get("entries", {}).items() if chunks}
+    return [as_objects("action", entries[name]) if name in entries else rows[name] for name in rows.dtype.names or ()]
 
 
 def _sum_each_row(reward: Any) -> np.ndarray:
@@ -237,4 +274,6 @@ def _sum_each_row(reward: Any) -> np.ndarray:
 
 
 def _all_equal(values: Sequence[Any], saved: Sequence[Any]) -> bool:
-    return len(values) == len(saved) and all(np.array_equal(a, b, equal_nan=True) for a, b in zip(values, saved))
+    return len(values) == len(saved) and all(
+        torch.equal(a, b) if type(a) is Ragged else np.array_equal(a, b, equal_nan=True) for a, b in zip(values, saved)
+    )

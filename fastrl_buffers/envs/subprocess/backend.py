@@ -21,7 +21,7 @@ from ..scoring import Scoring, combined
 from ..spaces import reward_array
 from ..writer import StepColumns
 from .pool import Worker, WorkerPool
-from .worker import AFTER_STEP, FOR_RESET, Plan, map_arrays, no_arrays, size_of
+from .worker import AFTER_STEP, FOR_RESET, Begun, Plan, entries_in, map_arrays, no_arrays, put_entries, size_of
 
 _MOST_RESTARTS = 3  # A worker is replaced at most this often without a step between.
 
@@ -101,7 +101,7 @@ class WorkerEnvs(Backend):
         self.wait(len(self.pool.workers))
         if len(self._plan) == 1:  # Only the statistics are shared, since it takes a reset to show the frames' shape.
             schema = self.schema
-            action = [((schema.num_lanes, *leaf.shape), leaf.space.dtype) for leaf in schema.actions.leaves]
+            action = [((schema.num_lanes, *leaf.shape), leaf.own_dtype) for leaf in schema.actions.leaves]
             obs = [(leaf.shape, leaf.dtype) for leaf in self.tracker.last_obs]
             self._share([*self._plan, action, obs, obs])
 
@@ -150,8 +150,13 @@ class WorkerEnvs(Backend):
                     continue
                 count -= 1
                 if name == "step":
-                    self._answers[worker.number] = result
+                    self._answers[worker.number], entries, begun = result
                     self._deaths[worker.number] = 0
+                    if entries:
+                        put_entries(self._shared.next_obs, self._stepping[worker.number], entries)
+                        self._keep_first_entries(worker, begun)
+                elif name == "begin":
+                    self._keep_first_entries(worker, result)
                 elif name == "reset":
                     self.tracker.begin(np.arange(worker.lanes.start, worker.lanes.stop), result)
                 elif name == "spaces":
@@ -159,6 +164,10 @@ class WorkerEnvs(Backend):
                     self.scoring = combined([self.scoring, scoring])
                     self._spaces[worker.number] = spaces.fn
                     self._reports[worker.number] = reports
+
+    def _keep_first_entries(self, worker: Worker, begun: Begun) -> None:
+        if begun is not None:
+            put_entries(self._shared.first_obs, begun[0] + worker.lanes.start, begun[1])
 
     def _on_death(self, worker: Worker, error: Exception) -> None:
         """Replaces a worker that has died or passed the timeout, or else raises the error."""
@@ -210,7 +219,8 @@ class WorkerEnvs(Backend):
             if own_lanes:
                 self._stepping[worker.number] = own_lanes
                 within_worker = None if len(own_lanes) == stop - start else [lane - start for lane in own_lanes]
-                worker.send("step", (within_worker, list_names, self.reset_options is None))
+                entries = entries_in(self._shared.action, own_lanes)
+                worker.send("step", (within_worker, list_names, self.reset_options is None, entries))
         self.wait(self._min_ready)
 
     def read(self, result: None, action: list[np.ndarray], extras: Extras, lanes: Lanes) -> StepColumns | None:

@@ -52,6 +52,9 @@ Plan = list[list[tuple[tuple[int, ...], np.dtype]]]
 AFTER_STEP = 0  # In `SharedArrays.statistics`, those that a worker writes after each step.
 FOR_RESET = 1  # Those that a worker reads at a reset. Only the parent writes them.
 _ALIGNMENT = 64  # Bytes.
+Begun = (
+    tuple[np.ndarray, list[np.ndarray]] | None
+)  # Lanes of a worker that were reset, and any ragged leaves of theirs.
 
 
 class SharedArrays(NamedTuple):
@@ -64,6 +67,16 @@ class SharedArrays(NamedTuple):
     action: list[np.ndarray]
     next_obs: list[np.ndarray]  # The observation after the step.
     first_obs: list[np.ndarray]  # Where the step ended an episode, the observation after the reset.
+
+
+def entries_in(arrays: list[np.ndarray], lanes: Any = slice(None)) -> list[np.ndarray]:
+    """Returns the lanes' rows of the ragged leaves. Each process has its own array of those, so they must be sent."""
+    return [array[lanes] for array in arrays if array.dtype.hasobject]
+
+
+def put_entries(arrays: list[np.ndarray], lanes: Any, entries: list[np.ndarray]) -> None:
+    for array, rows in zip((array for array in arrays if array.dtype.hasobject), entries):
+        array[lanes] = rows
 
 
 def no_arrays() -> SharedArrays:
@@ -86,7 +99,9 @@ def map_arrays(descriptor: int, plan: Plan, lanes: slice = slice(None)) -> Share
     offset = 0
     for arrays, field in zip(shared, plan):
         for shape, dtype in field:
-            arrays.append(np.ndarray(shape, dtype, memory, offset)[lanes])
+            arrays.append(
+                (np.zeros(shape, dtype) if dtype.hasobject else np.ndarray(shape, dtype, memory, offset))[lanes]
+            )
             offset += _padded_size(shape, dtype)
     return shared
 
@@ -136,7 +151,7 @@ def serve(
                 if command == "step":
                     result = _step(envs, normalisers, shared, *argument)
                 elif command == "begin":
-                    _begin(envs, shared, *argument)
+                    result = _begin(envs, shared, *argument)
                 else:
                     result = _reset(envs, normalisers, shared, *argument)
                 answer = pickle.dumps((command, result, clock.to_dict() if clock else None))
@@ -167,9 +182,11 @@ def _reset(
     return envs.reset(np.arange(len(envs.envs)), seed, options)
 
 
-def _begin(envs: SingleEnvs, shared: SharedArrays, lanes: np.ndarray, options: list[Any] | None = None) -> None:
+def _begin(envs: SingleEnvs, shared: SharedArrays, lanes: np.ndarray, options: list[Any] | None = None) -> Begun:
     for array, leaf in zip(shared.first_obs, envs.tracker.copy_obs(envs.reset(lanes, None, options))):
         array[lanes] = leaf
+    entries = entries_in(shared.first_obs, lanes)
+    return (lanes, entries) if entries else None
 
 
 def _step(
@@ -179,14 +196,17 @@ def _step(
     chosen: list[int] | None,
     list_names: bool,
     resets: bool,
+    action_entries: list[np.ndarray],
 ) -> tuple[Any, ...]:
     """Steps the chosen envs, or all if None. If it `resets` those that end, that saves the parent a round trip.
 
     Observations go to shared memory. It returns the rewards, the two flags, the columns from info, each lane's entry
-    for `action_from_info`, and the names in the infos.
+    for `action_from_info`, the names in the infos, and then the ragged leaves after the step and after any reset.
     """
     lanes = None if chosen is None else np.array(chosen)
     rows = slice(None) if lanes is None else lanes
+    if action_entries:
+        put_entries(shared.action, rows, action_entries)
     with timers.timed("env.step"):
         results = envs.step([leaf[rows].copy() for leaf in shared.action], lanes)
     step = envs.stack(results, [], {}, lanes)  # The parent has the actions and extras.
@@ -195,12 +215,14 @@ def _step(
     for array, leaf in zip(shared.next_obs, envs.tracker.copy_obs(step.next_obs)):
         array[rows] = leaf
     terminated, truncated = np.asarray(step.terminated).tolist(), np.asarray(step.truncated).tolist()
+    begun = None
     if resets and (any(terminated) or any(truncated)):
-        _begin(envs, shared, np.arange(len(envs.envs))[rows][np.logical_or(terminated, truncated)])
+        begun = _begin(envs, shared, np.arange(len(envs.envs))[rows][np.logical_or(terminated, truncated)])
     if shared.statistics[AFTER_STEP].size:
         for env_normalisers, row in zip(normalisers, shared.statistics[AFTER_STEP]):
             env_normalisers.write(row)
-    return np.asarray(step.reward).tolist(), terminated, truncated, step.info, executed_actions, names
+    columns = np.asarray(step.reward).tolist(), terminated, truncated, step.info, executed_actions, names
+    return columns, entries_in(shared.next_obs, rows), begun
 
 
 def _as_single_env(env: Any) -> gym.Env[Any, Any]:
