@@ -122,7 +122,7 @@ def as_tensor(name: Key, value: Any) -> Tensor:
             and value.flags.carray
             and value.size
             and 1 not in value.shape
-            and value.dtype.isnative
+            and value.dtype in TORCH_DTYPES
         ):
             return from_numpy(value)  # Its strides are the usual ones.
         if is_non_tensor(value):
