@@ -106,7 +106,7 @@ class Spec:
     gamma_source: str | None = None
     rewards: Literal["signals"] | None = None
     scaled: bool | None = None
-    summed_by: Literal["AdvantageBuffer", "Returns"] | None = None
+    summed_by: Literal["AdvantageBuffer", "Groups", "Returns"] | None = None
     window: tuple[int, int] | None = None
 
     def replace(self, **changes: Any) -> "Spec":
@@ -199,8 +199,9 @@ def require_stream(owner: str, spec: Spec, *, in_time_order: bool = True, remedy
 
 def require_unsummed(owner: str, spec: Spec) -> None:
     """Raises if `owner`, which changes rewards, would leave advantages that no longer belong to them."""
-    if spec.summed_by == "AdvantageBuffer" and spec.order != "drawn":
-        raise ValueError(f"{owner} would change rewards that are in the advantages; put it before the AdvantageBuffer")
+    if spec.summed_by in ("AdvantageBuffer", "Groups") and spec.order != "drawn":
+        first = "Returns" if spec.summed_by == "Groups" else spec.summed_by
+        raise ValueError(f"{owner} would change rewards that are in the advantages; put it before the {first}")
 
 
 def require_unscaled(owner: str, spec: Spec) -> None:
