@@ -60,6 +60,7 @@ from .stages.epochs import Epochs
 from .stages.experience_replay import ExperienceReplay
 from .stages.first_last import first_last
 from .stages.frame_skip import FrameSkip
+from .stages.groups import Groups
 from .stages.interleave import Interleave
 from .stages.minibatcher import Minibatcher
 from .stages.nan_guard import NanGuard
@@ -91,6 +92,7 @@ __all__ = [
     "ExperienceReplay",
     "Extrinsic",
     "FrameSkip",
+    "Groups",
     "GymStepper",
     "Hindsight",
     "Interleave",

@@ -14,6 +14,7 @@ from ..core.devices import send
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import Key, keys_under, to_tensordict
 from ..core.pipe import State, derived
+from ..core.ragged import Ragged
 from ..core.row_device import device_for_saved_rows, saved_devices
 from ..core.rows import ONE_STEP, Rows
 from ..core.seeding import Stream, seeded_generator
@@ -27,6 +28,20 @@ from ..system import processes
 from ..system.processes import LoaderWorker
 
 _MOST_ITEMS_WITHOUT_BATCH = 100
+_FIRST_LOOK = 256  # The entries whose lengths are summed at first, to find where a batch ends.
+_SIZES = ("batch_size", "num_batches", "budget")  # A Minibatcher has one of these.
+
+Budget = tuple[Key, int]
+
+
+def _check_budget(name: str, value: Any) -> Budget:
+    try:
+        key, limit = value if isinstance(value, tuple | list) else ()
+        return check_keys(name, [key])[0], check_int(name, limit)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} must be a ragged key and a whole number above 0, such as ('tokens', 16_384), not {value!r}"
+        ) from None
 
 
 class Minibatcher(OrderedPipe):
@@ -39,7 +54,10 @@ class Minibatcher(OrderedPipe):
             left over joins the last batch, since its standard deviation would be NaN.
         num_batches: In place of `batch_size`, the batches in an epoch. Their sizes differ by one at most. There are
             fewer if each could not have two rows.
-        drop_last: Leave out what does not fill a batch, so that all batches of an item have one size.
+        budget: In place of `batch_size`, a ragged key and a number. A batch takes rows, or sequences, until that key's
+            `lengths()` would sum to more. One that is over the budget by itself goes alone.
+        drop_last: Leave out what does not fill a batch, so that all batches of an item have one size. Under a `budget`,
+            that is an epoch's last batch, unless it reaches the budget.
         sequence_length: Batches are sequences `[batch, sequence_length]` of one lane, which stop at an episode's end or
             a break. A short one is padded on the right with its last step and reward 0. `mask` marks its real steps.
         cross_episodes: Sequences go on across episodes and breaks, as an Unroller's do, so that little is padded.
@@ -57,6 +75,7 @@ class Minibatcher(OrderedPipe):
         batch_size: int | None = None,
         *,
         num_batches: int | None = None,
+        budget: Budget | None = None,
         epochs: int = 1,
         sequence_length: int | None = None,
         cross_episodes: bool = False,
@@ -65,9 +84,10 @@ class Minibatcher(OrderedPipe):
         keys: Iterable[Key] | None = None,
     ) -> None:
         super().__init__(source)
-        if (batch_size is None) == (num_batches is None):
-            raise TypeError("batch_size must be given, or else num_batches, and not both")
-        self.batch_size, self.num_batches, self.epochs, self.drop_last = batch_size, num_batches, epochs, drop_last
+        if sum(size is not None for size in (batch_size, num_batches, budget)) != 1:
+            raise TypeError("batch_size must be given, or else num_batches or budget, and only one of the three")
+        self.batch_size, self.num_batches, self.budget = batch_size, num_batches, budget
+        self.epochs, self.drop_last = epochs, drop_last
         self.sequence_length, self.cross_episodes, self.seed, self.keys = sequence_length, cross_episodes, seed, keys
         if cross_episodes and sequence_length is None:
             raise ValueError("cross_episodes=True is about sequences; give a sequence_length too")
@@ -96,23 +116,31 @@ class Minibatcher(OrderedPipe):
 
     def _change_batch_size(self, batch_size: int | None) -> None:
         check_int("batch_size", batch_size)
-        self._unset("num_batches")
+        self._unset_sizes_but("batch_size")
 
     def _change_num_batches(self, num_batches: int | None) -> None:
         """What is left of this epoch is cut into its share of them."""
         num_batches = check_int("num_batches", num_batches)
-        self._unset("batch_size")
+        self._unset_sizes_but("num_batches")
         if self._item is not None:
             self._fb_batches_left = max(1, num_batches * len(self._order) // self._item.entries)
 
-    def _unset(self, other: str) -> None:
-        """Of `batch_size` and `num_batches`, the one that was assigned last holds."""
-        self._fb_declared[other].forget(self)
-        setattr(self, other, None)
-        self._fb_assigned -= {other}
+    def _change_budget(self, budget: Budget | None) -> None:
+        key, _ = _check_budget("budget", budget)
+        if self._item is not None:
+            _lengths_of(key, self._item.lengths)
+        self._unset_sizes_but("budget")
+
+    def _unset_sizes_but(self, name: str) -> None:
+        """Of `batch_size`, `num_batches` and `budget`, the one that was assigned last holds."""
+        for other in set(_SIZES) - {name}:
+            self._fb_declared[other].forget(self)
+            setattr(self, other, None)
+            self._fb_assigned -= {other}
 
     batch_size = Setting(or_none(check_int), on_change=_change_batch_size, shown=True, saved=True)
     num_batches = Setting(or_none(check_int), on_change=_change_num_batches, shown=True, saved=True)
+    budget = Setting(or_none(_check_budget), on_change=_change_budget, shown=True, saved=True)
     epochs = Setting(check_int, on_change=_change_epochs, shown=True, saved=True)
     sequence_length = Setting(or_none(check_int), fixed=True, shown=True, saved=True)
     cross_episodes = Setting(check_bool, fixed=True, saved=True)
@@ -126,8 +154,8 @@ class Minibatcher(OrderedPipe):
 
     def _fb_settings(self) -> dict[str, Any]:
         settings = super()._fb_settings()
-        if self._fb_assigned & {"batch_size", "num_batches"}:  # A load assigns that one again, and so unsets the other.
-            del settings["batch_size"], settings["num_batches"]
+        if self._fb_assigned.intersection(_SIZES):  # A load assigns that one again, and so unsets the others.
+            return {name: value for name, value in settings.items() if name not in _SIZES}
         return settings
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
@@ -144,8 +172,11 @@ class Minibatcher(OrderedPipe):
                 items_pulled += 1
             self._fb_begin_epoch()
         assert self._item is not None
-        size = self.batch_size or -(-len(self._order) // self._fb_batches_left)
-        avoids_one_row = self._item.has_single_rows and self.batch_size != 1
+        if self.budget is None:
+            size = self.batch_size or -(-len(self._order) // self._fb_batches_left)
+            avoids_one_row = self._item.has_single_rows and self.batch_size != 1
+        else:
+            size, avoids_one_row = self._item.count_within(self.budget, self._order), False
         size += avoids_one_row and len(self._order) == size + 1
         chosen = self._order[:size]
         if avoids_one_row and len(chosen) == 1 and self._item.has_advantages:
@@ -159,7 +190,9 @@ class Minibatcher(OrderedPipe):
         order, batches = self._rng.permutation(self._item.entries), self.num_batches or 1
         if self._item.has_single_rows:
             batches = max(1, min(batches, len(order) // 2))
-        if self.drop_last:
+        if self.drop_last and self.budget is not None:
+            order = self._item.in_full_batches(self.budget, order)
+        elif self.drop_last:
             order = order[len(order) % (self.batch_size or batches) :]
         counts = order, batches, self._epochs_left - 1, self.epoch + 1
         # One statement assigns these, so that a Ctrl-C neither repeats nor skips an epoch.
@@ -175,8 +208,8 @@ class Minibatcher(OrderedPipe):
             if not has_given_nothing:
                 raise
         raise ValueError(
-            f"drop_last has left no batch of {fruitless_items} item(s), which are too small; lower batch_size or "
-            "num_batches"
+            f"drop_last has left no batch of {fruitless_items} item(s), which are too small; lower "
+            f"{'budget' if self.budget else 'batch_size or num_batches'}"
         )
 
     def _pull(self) -> "RolloutEntries":
@@ -185,13 +218,13 @@ class Minibatcher(OrderedPipe):
         rows = self.source.pull(ONE_STEP)
         while not rows.count:
             rows = self.source.pull(ONE_STEP)
-        time = rows.layout.time
+        time, lengths = rows.layout.time, self._ragged_lengths(rows)
         rows = rows.select(self._chosen_keys(list(rows.keys()), always=["mask"] if time else []))
-        return RolloutEntries(rows, None, (), time=time, may_keep=True)
+        return RolloutEntries(rows, None, (), lengths, time=time, may_keep=True)
 
     def _pull_for_sequences(self) -> "RolloutEntries":
         rows = self._reader.pull(self.source)
-        leaves, always = rows.leaves(), ["mask"]
+        leaves, always, lengths = rows.leaves(), ["mask"], self._ragged_lengths(rows)
         if self.cross_episodes:
             leaves["is_first"] = send(self._reader.ages_for_is_first(rows) == 0, rows.layout.device)
             always.append("is_first")
@@ -199,7 +232,17 @@ class Minibatcher(OrderedPipe):
         leaves = {key: leaf for key, leaf in leaves.items() if key in chosen or key in MARKS.keys}
         left_out = tuple(key for key in leaves if key not in chosen)
         rows = Layout.of(leaves).check(leaves, rows.count)
-        return RolloutEntries(rows, self.sequence_length, left_out, cross_episodes=self.cross_episodes)
+        return RolloutEntries(rows, self.sequence_length, left_out, lengths, cross_episodes=self.cross_episodes)
+
+    def _ragged_lengths(self, rows: Rows) -> dict[Key, np.ndarray]:
+        """Returns each row's length under every ragged key, since a budget may name one that `keys` leaves out."""
+        lengths = {}
+        for key in rows.layout.ragged_keys:
+            column: Ragged = rows[key]
+            lengths[key] = column.host_lengths().reshape(rows.count, -1).sum(1)
+        if self.budget is not None:
+            _lengths_of(self.budget[0], lengths)
+        return lengths
 
     def _chosen_keys(self, present: list[Key], always: list[str]) -> list[Key]:
         """Returns those of an item's keys that its batches have. Those in `always` come whether named or not."""
@@ -216,6 +259,7 @@ class Minibatcher(OrderedPipe):
             "rng": self._rng.bit_generator.state,
             "item": None if self._item is None else (self._item.leaves, self._item.left_out),
             "time": () if self._item is None else self._item.time,
+            "lengths": {} if self._item is None else self._item.lengths,
             **saved_devices(self),
             "order": self._order,
             "epochs_left": self._epochs_left,
@@ -233,14 +277,22 @@ class Minibatcher(OrderedPipe):
                 leaves, left_out = initial_state["item"]
                 layout = Layout.of(leaves, device_for_saved_rows(self, initial_state))
                 rows, time = layout.check(*leaves_and_count(leaves)), initial_state.get("time", ())
+                lengths = initial_state.get("lengths", {})  # A checkpoint of a format below 4 lacks them.
                 self._item = RolloutEntries(
-                    rows, self.sequence_length, left_out, time=time, cross_episodes=self.cross_episodes
+                    rows, self.sequence_length, left_out, lengths, time=time, cross_episodes=self.cross_episodes
                 )
             self._order = initial_state["order"]
             self._epochs_left = initial_state["epochs_left"]
             # A checkpoint of format 1 lacks these two.
             self.epoch = initial_state.get("epoch", max(0, self.epochs - self._epochs_left - 1))
             self._fb_batches_left = initial_state.get("batches_left", 1)
+
+
+def _lengths_of(key: Key, lengths: dict[Key, np.ndarray]) -> np.ndarray:
+    if key not in lengths:
+        remedy = f"name one of {list(lengths)}" if lengths else "they have none, so give a batch_size in its place"
+        raise ValueError(f"budget names {key!r}, which is no ragged key of the Minibatcher's items; {remedy}")
+    return lengths[key]
 
 
 class RolloutEntries:
@@ -250,6 +302,7 @@ class RolloutEntries:
         length: If given, the rows are cut into sequences of this length, with `cross_episodes` as Unroller does.
         left_out: The ids and flags that are kept only to cut those sequences: the ids that the source's item lacked,
             and any that `keys` does not name.
+        lengths: For each ragged key of the source's item, the length of each row.
         time: The item's further batch dimensions, if its rows are sequences already.
     """
 
@@ -261,12 +314,14 @@ class RolloutEntries:
         rows: Rows,
         length: int | None,
         left_out: tuple[Key, ...],
+        lengths: dict[Key, np.ndarray],
         *,
         time: tuple[int, ...] = (),
         cross_episodes: bool = False,
         may_keep: bool = False,
     ) -> None:
         self.left_out = left_out
+        self.lengths = lengths
         self.time = time
         self._table = table_of_rows(rows, may_keep=may_keep)
         self._batch_layout = rows.layout.select(key for key in rows.layout.keys if key not in left_out)
@@ -291,6 +346,27 @@ class RolloutEntries:
     def leaves(self) -> dict[Key, Tensor]:
         """All rows, for a saved state. They are copies, since the source may reuse its tensors."""
         return self._table.read(np.arange(self._table.capacity))
+
+    def count_within(self, budget: Budget, order: np.ndarray) -> int:
+        """Returns how many of the first entries in `order` fit the budget. That is at least one."""
+        looked_at = _FIRST_LOOK
+        while True:  # To sum all that are left, for each batch, would take quadratic time.
+            count = int(self._lengths_at(budget[0], order[:looked_at]).cumsum().searchsorted(budget[1], "right"))
+            if count < looked_at:
+                return max(1, count)
+            looked_at *= 4
+
+    def in_full_batches(self, budget: Budget, order: np.ndarray) -> np.ndarray:
+        """Returns the order without its last batch, unless that reaches the budget."""
+        start = 0
+        while (stop := start + self.count_within(budget, order[start:])) < len(order):
+            start = stop
+        return order if self._lengths_at(budget[0], order[start:]).sum() >= budget[1] else order[:start]
+
+    def _lengths_at(self, key: Key, chosen: np.ndarray) -> np.ndarray:
+        """A sequence's padding counts, since it repeats the entry of the last step."""
+        lengths = _lengths_of(key, self.lengths)
+        return lengths[chosen] if self._sequences is None else lengths[self._sequences[0][chosen]].sum(1)
 
     def batch(self, chosen: np.ndarray) -> TensorDictBase:
         """Returns the entries with the indices `chosen`."""

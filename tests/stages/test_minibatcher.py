@@ -179,3 +179,100 @@ def test_cross_episodes_cuts_as_an_unroller_does(stream, length):
     wanted = torch.cat(list(fb.Unroller([item], length))).exclude(*stream[1])
     found, wanted = (each[each["action"][:, 0].argsort()] for each in (found, wanted))
     torch.testing.assert_close(found.to_dict(), wanted.to_dict())
+
+
+def with_tokens(lengths):
+    """An episode whose row `x` has that many tokens, each of which is `x`."""
+    item = to_item(episode([1] * len(lengths))).set("x", torch.arange(len(lengths)))
+    return item.set(("reply", "tokens"), fb.Ragged([[x] * length for x, length in enumerate(lengths)], torch.int64))
+
+
+TOKENS = ("reply", "tokens")
+
+
+@given(
+    st.lists(st.integers(0, 9), min_size=1, max_size=30),
+    st.integers(1, 20),
+    st.sampled_from(["rows", "sequences", "across episodes", "unrolls"]),
+    st.booleans(),
+    st.sampled_from([None, ["x"]]),
+)
+def test_a_budget_cuts_the_shuffled_order_as_a_plain_loop_does(lengths, limit, kind, drop_last, keys):
+    def build(**options):
+        items = [with_tokens(lengths)]
+        if kind == "unrolls":
+            items = list(fb.Unroller(items, 3, batch_size=99))
+        elif kind != "rows":
+            options |= {"sequence_length": 3, "cross_episodes": kind != "sequences"}
+        return fb.Minibatcher(items, epochs=2, seed=0, keys=keys, **options)
+
+    def total(entries):
+        return sum(lengths[x] for x in np.ravel(entries))
+
+    entries, expected = column(build(batch_size=1), "x"), []
+    for order in (entries[: len(entries) // 2], entries[len(entries) // 2 :]):
+        batches = [order[:1]]
+        for entry in order[1:]:
+            if total([*batches[-1], entry]) > limit:
+                batches.append([])
+            batches[-1].append(entry)
+        expected += batches[:-1] if drop_last and total(batches[-1]) < limit else batches
+
+    pipe = build(budget=(TOKENS, limit), drop_last=drop_last)
+    if not expected:
+        with pytest.raises(ValueError, match=r"drop_last has left no batch .* lower budget"):
+            next(pipe)
+        return
+    for wanted in expected:
+        state, pipe = pipe.state_dict(), build(budget=(TOKENS, limit), drop_last=drop_last)
+        pipe.reset(state)
+        batch = next(pipe)
+        assert batch["x"].tolist() == wanted
+        if keys is None:
+            assert batch[TOKENS].flat()[0].tolist() == [x for x in np.ravel(wanted) for _ in range(lengths[x])]
+    assert not list(pipe)
+
+
+@pytest.mark.parametrize("limit", [255, 256, 257, 1024, 2000])
+def test_a_budget_may_hold_many_rows(limit):
+    sizes = [*map(len, fb.Minibatcher([with_tokens([1] * 2000)], budget=(TOKENS, limit)))]
+    assert sizes == [*map(len, torch.arange(2000).split(limit))]
+
+
+def test_a_row_with_an_advantage_is_not_doubled_past_the_budget():
+    item = with_tokens([4]).set("advantage", torch.ones(1))
+    assert [*map(len, fb.Minibatcher([item], budget=(TOKENS, 5)))] == [1]
+
+
+def test_the_size_that_was_assigned_last_holds_also_after_a_load(tmp_path):
+    pipe, resumed = (fb.Minibatcher([with_tokens([2] * 20)], 2, seed=0, keys=["x"]) for _ in range(2))
+    assert len(next(pipe)) == 2
+    for wrong, message in ((("x", 6), "no ragged key"), (None, "budget must be"), (6, "budget must be")):
+        pipe.budget = TOKENS, 6
+        with pytest.raises(ValueError, match=message):
+            pipe.budget = wrong
+    assert (pipe.batch_size, pipe.budget, len(next(pipe))) == (None, (TOKENS, 6), 3)
+    fb.save(pipe, tmp_path)
+    fb.load(resumed, tmp_path)
+    assert next(resumed)["x"].tolist() == next(pipe)["x"].tolist()
+    pipe.num_batches = 5
+    assert (pipe.budget, [*map(len, pipe)]) == (None, [4, 4, 4])
+
+
+def test_a_checkpoint_with_another_budget_is_refused(tmp_path):
+    fb.save(fb.Minibatcher([], budget=(TOKENS, 6)), tmp_path)
+    fb.load(fb.Minibatcher([], budget=[TOKENS, 6]), tmp_path)
+    with pytest.raises(ValueError, match="budget was"):
+        fb.load(fb.Minibatcher([], budget=(TOKENS, 7)), tmp_path)
+
+
+def test_a_wrong_budget_is_named():
+    for wrong in (16, "ab", ("tokens", 0), (16, "tokens"), ("reply", "tokens", 16)):
+        with pytest.raises(TypeError, match="budget must be a ragged key and a whole number"):
+            fb.Minibatcher([], budget=wrong)
+    with pytest.raises(TypeError, match="only one of the three"):
+        fb.Minibatcher([], 2, budget=(TOKENS, 4))
+    with pytest.raises(ValueError, match=r"budget names 'reply'.* one of \[\('reply', 'tokens'\)\]"):
+        next(fb.Minibatcher([with_tokens([1])], budget=("reply", 4)))
+    with pytest.raises(ValueError, match="give a batch_size in its place"):
+        next(fb.Minibatcher([numbered(3)], budget=("x", 4)))

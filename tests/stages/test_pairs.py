@@ -32,6 +32,7 @@ STAGES = {
     "ExperienceReplay of Sequences": lambda source: replay(source, fb.Sequences(2)),
     "filter": lambda source: fb.Pipe.filter(source, lambda item: item["step_id"].reshape(len(item), -1)[:, 0] != 6),
     "FrameSkip": partial(fb.FrameSkip, k=2),
+    "Groups": lambda source: fb.Groups(fb.Returns(source, GAMMA), 2, "truncated", normalize=True),
     "Interleave": lambda source: fb.Interleave([source]),
     "map": lambda source: fb.Pipe.map(source, lambda item: {"reward": item["reward"] + 1}),
     "Minibatcher": partial(fb.Minibatcher, num_batches=1, seed=0),
@@ -60,16 +61,17 @@ REFUSES = {
     "AdvantageBuffer": DRAWN | SHUFFLED | SEQUENCES | {"AdvantageBuffer"},
     "concat": SEQUENCES,
     "EpisodeStats": NOT_STEPS_IN_ORDER,
-    "EpisodicLife": NOT_STEPS_IN_ORDER | {"AdvantageBuffer", "Returns"},
+    "EpisodicLife": NOT_STEPS_IN_ORDER | {"AdvantageBuffer", "Groups", "Returns"},
     "ExperienceReplay": SEQUENCES | {"ScaleRewards"},
     "ExperienceReplay of NStep": NOT_STEPS_IN_ORDER | {"ScaleRewards"},
     "ExperienceReplay of Sequences": NOT_STEPS_IN_ORDER | {"ScaleRewards"},
-    "FrameSkip": NOT_STEPS_IN_ORDER | {"RewardSignals", "AdvantageBuffer"},
+    "FrameSkip": NOT_STEPS_IN_ORDER | {"RewardSignals", "AdvantageBuffer", "Groups"},
+    "Groups": NOT_STEPS_IN_ORDER | {"AdvantageBuffer", "Groups", "Returns"},
     "Interleave": SEQUENCES,
     "Minibatcher of sequences": NOT_STEPS_IN_ORDER,
     "Returns": NOT_STEPS_IN_ORDER | {"Returns"},
-    "RewardSignals": MERGED | {"ScaleRewards", "AdvantageBuffer"},
-    "ScaleRewards": NOT_STEPS_IN_ORDER | {"AdvantageBuffer"},
+    "RewardSignals": MERGED | {"ScaleRewards", "AdvantageBuffer", "Groups"},
+    "ScaleRewards": NOT_STEPS_IN_ORDER | {"AdvantageBuffer", "Groups"},
     "StepMerger": NOT_STEPS_IN_ORDER,
     "Store": SEQUENCES | {"ScaleRewards"},
     "Unroller": NOT_STEPS_IN_ORDER,
@@ -104,11 +106,35 @@ def test_each_stage_after_this_one_is_right_or_refused(first):
             with pytest.raises(ValueError, match="reserves the key 'index'"):
                 next(pair)
             continue
+        if first == "Groups" and second in ("AdvantageBuffer", "Returns"):  # Here too, a `map` could drop the keys.
+            with pytest.raises(ValueError, match=r"reserves the key '(advantage|return_to_go)'"):
+                next(pair)
+            continue
         with pair, STAGES[second](Passing(items)) as reference:
             found, expected = plain(pair), plain(reference)
         assert found == expected, second
         assert found, second
     assert refused == {second for second, firsts in REFUSES.items() if first in firsts}
+
+
+@pytest.mark.parametrize("between", sorted(STAGES.keys() - {"EpisodicLife", "Groups", "Returns"}))
+def test_a_stage_between_returns_and_groups_leaves_the_advantages_right_or_is_refused(between):
+    def groups(stage):
+        return fb.Groups(stage(fb.Returns(steps(), GAMMA)), 2, "truncated", baseline="leave_one_out")
+
+    def advantages(pipe):
+        with pipe:
+            keys = "env_id", "episode_id", "advantage"
+            return [sorted(set(zip(*(item[key].tolist() for key in keys)))) for item in pipe]
+
+    if between in NOT_STEPS_IN_ORDER | {"AdvantageBuffer"}:
+        with pytest.raises(ValueError, match=r"^Groups "):
+            groups(STAGES[between])
+    elif between in ("map", "RewardSignals", "ScaleRewards"):
+        with pytest.raises(ValueError, match="'reward' was changed after Returns"):
+            advantages(groups(STAGES[between]))
+    else:
+        assert advantages(groups(STAGES[between])) == advantages(groups(lambda source: source)) != []
 
 
 @pytest.mark.parametrize(("first", "second"), [*itertools.combinations(["StepMerger", "Unroller", "Returns"], 2)])

@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictModule
 from torchdata import nodes
 
 import fastrl_buffers as fb
+from tests.support import ragged
 from tests.support.own_parts import ByError, Pairs, RowByRow
 from tests.support.pickled import frames
 from tests.support.stages import STAGES, items
@@ -158,6 +159,18 @@ def tracked_scale():
     return fb.ExperienceReplay(scaler, fb.ReplayBuffer(40, seed=0), 3, steps_per_batch=4).map(scaler.apply)
 
 
+def grouped():
+    """The episodes of two keys take turns, so some always wait."""
+    steps = stepper(short_cartpole, max_steps=250).map(lambda item: {"parity": item["episode_id"] % 2})
+    scored = steps.map(lambda item: {"reward": item["action"].float()})
+    return fb.Groups(fb.Returns(scored, gamma=1), 3, "parity", normalize=True, drop_equal=True)
+
+
+def budgeted():
+    groups = fb.Groups(fb.Returns(ragged.steps(lanes=4, count=6, length=2)), 2, "episode_id", batch_size=2)
+    return fb.Minibatcher(groups, budget=("action", 3), epochs=2, seed=0, keys=["advantage", ("obs", "number")])
+
+
 def without_ids(stage):
     return lambda: stage(items(IDS))
 
@@ -190,6 +203,8 @@ GRAPHS |= {
     "annealed": annealed,
     "normalised": normalised,
     "returns": lambda: fb.Returns(items(), 0.5),
+    "groups": grouped,
+    "budget": budgeted,
     "minibatches of unrolls": lambda: fb.Minibatcher(fb.Unroller(items(), 2, batch_size=5), num_batches=2, seed=0),
     "queue": lambda: replay(sampler=fb.OnlineQueue(fb.Prioritized()), unit=fb.Sequences(3)),
     "own sampler": lambda: replay(sampler=InTurn()),
