@@ -17,6 +17,7 @@ PARTS = (
     "wide",
     "pixels",
     "compression",
+    "ragged",
     "reading",
     "million",
     "collect",

@@ -11,10 +11,11 @@ from fastrl_buffers.core.settings import Setting
 PAGE = Path(__file__).with_name("api.md")
 TOPICS = {  # Each topic's public names, in the order of the page.
     "Pipes": "Pipe Rows Want Spec",
+    "Text and ragged leaves": "Ragged graph",
     "Stepping envs": "GymStepper AsyncStepper MultiAgentStepper Recorder ActionLimits",
     "Scores and logging": "EpisodeStats evaluate scalars write_scalars Progress",
     "Reshaping a stream": "Interleave concat FrameSkip EpisodicLife NanGuard Unroller Minibatcher RandomShift Prefetch",
-    "Returns and advantages": "StepMerger first_last AdvantageBuffer Returns gae lambda_returns vtrace retrace",
+    "Returns and advantages": "StepMerger first_last AdvantageBuffer Returns Groups gae lambda_returns vtrace retrace",
     "Normalising": "Normalizer UpdateNormalizer ScaleRewards",
     "Buffers": "ReplayBuffer Mixer Table",
     "Filling and sampling": "ExperienceReplay Store fill Batches Epochs",
@@ -30,6 +31,7 @@ TOPICS = {  # Each topic's public names, in the order of the page.
 FOR_THE_PACKAGE = {  # Members that users neither call nor override.
     fb.Rows: "values handles tensors array leaves copies copy with_own_columns shared with_layout are_arrays "
     "followed_by with_columns with_fixed_handles",
+    fb.Ragged: "kind numbers host_lengths entries_in_order map_values shape nbytes",
     fb.Table: "append repair export absorb",
 }
 

@@ -112,7 +112,7 @@ def as_tensor(name: Key, value: Any) -> Tensor:
         if type(value) is Ragged:
             return value.detach() if value.requires_grad else value
         if value.layout is not torch.strided or value.is_nested or value.is_quantized:
-            raise TypeError(f"{name!r} is a sparse, nested or quantized tensor; make it a plain dense one")
+            raise TypeError(f"{name!r} is a sparse, nested or quantized tensor; make it a plain dense one, or a Ragged")
         if type(value) is Tensor and not (value.requires_grad or value.is_conj() or value.is_neg()):
             return value
         return value.detach().as_subclass(Tensor).resolve_conj().resolve_neg()

@@ -161,7 +161,8 @@ class Ragged(Tensor):
 
     def jagged(self) -> Tensor:
         """Returns the entries as a tensor of `torch.nested`, whose one batch dimension is that of `flat`."""
-        return torch.nested.nested_tensor_from_jagged(*self.flat())
+        lengths = self.host_lengths().ravel().tolist() or [0]
+        return torch.nested.nested_tensor_from_jagged(*self.flat(), min_seqlen=min(lengths), max_seqlen=max(lengths))
 
     def tolist(self) -> Any:
         """Returns the entries as strings or as tensors, in lists of the batch's shape."""
@@ -214,10 +215,13 @@ class Ragged(Tensor):
         return self.clone()
 
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return _are_equal(torch.eq, self, other)
+        return NotImplemented if other is None else _are_equal(torch.eq, self, other)
 
     def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return _are_equal(torch.ne, self, other)
+        return NotImplemented if other is None else _are_equal(torch.ne, self, other)
+
+    def __contains__(self, entry: Any) -> bool:
+        return bool((self == entry).any())
 
     __hash__ = object.__hash__
 
@@ -345,10 +349,10 @@ def _ragged_of_arrays(entries: Any, dtype: torch.dtype | None) -> Ragged:
     filled = [tensor for tensor in tensors if len(tensor)] or [
         max(tensors, key=Tensor.dim, default=torch.empty(0, dtype=dtype))
     ]
-    if len(kinds := {Kind(tensor.dtype, tuple(tensor.shape[1:])) for tensor in filled}) > 1:
+    if len(shapes := {tuple(tensor.shape[1:]) for tensor in filled}) > 1:
         raise ValueError(
-            f"only the first dimension of entries may vary, but these are {' and '.join(sorted(map(str, kinds)))}; "
-            "make them alike, or for their dtypes pass dtype="
+            f"only the first dimension of entries may vary, but the others are {sorted(map(list, shapes))}; make them "
+            "alike, or give each its own key"
         )
     return ragged_of(torch.cat(filled), offsets_of([*map(len, tensors)]))
 
@@ -413,6 +417,16 @@ def _rearrange(function: Any, ragged: Any, *arguments: Any, **keywords: Any) -> 
     if isinstance(result, Tensor):
         return _new(entries, result, result.shape)
     return tuple(_new(entries, part, part.shape) for part in result)
+
+
+def _rearrange_as(function: Any, ragged: Any, other: Tensor) -> Any:
+    return getattr(ragged, function.__name__.removesuffix("_as"))(other.shape)
+
+
+def _zeros(function: Any, ragged: Any, *size: Any, **options: Any) -> Ragged:
+    """Empty entries stand for zeros."""
+    shape = function(ragged.numbers, *size).shape
+    return empty_entries(ragged.kind, shape, options.get("device") or ragged.device)
 
 
 def _in_one_pool(name: str, parts: Sequence[Any]) -> tuple[Entries, list[Tensor]]:
@@ -521,6 +535,8 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
             _rearrange,
             "expand broadcast_to repeat repeat_interleave tile split split_with_sizes tensor_split chunk unbind",
         ),
+        (_rearrange_as, "reshape_as view_as expand_as"),
+        (_zeros, "zeros_like new_zeros"),
         (_join, "cat concat concatenate stack"),
         (_where, "where"),
         (_assign, "__setitem__ copy_ index_copy_"),

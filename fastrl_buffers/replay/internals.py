@@ -30,7 +30,7 @@ from . import argument_checks
 from .base import Keys, Lookup
 from .intake import as_batch, batch_leaves
 from .ring import Errors, Ring, RingSettings
-from .samplers import choose, priorities_for
+from .samplers import choose, choose_batches, priorities_for
 from .units import dimensions_under, find_start, requirement_of
 
 T = TypeVar("T")
@@ -261,7 +261,7 @@ class BufferInternals:
         if batches == 1:
             index, weights = choose(sampler, starts, count, rng)
         else:
-            index, weights = map(np.concatenate, zip(*map(partial(choose, sampler, starts, count), [rng] * batches)))
+            index, weights = choose_batches(sampler, starts, count, rng, batches)
         if swaps:
             return ring.read_swapped(reader, index, weights, rng, self.spec)
         return ring.read_entries(reader, index, weights, rng, self.spec)

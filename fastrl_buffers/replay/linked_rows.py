@@ -94,7 +94,7 @@ class LinkedRows:
             return rows
         position, written, self.kernel_arrays = self._reader.position(), self.table.counters.written, None
         try:
-            rows = self._reader.read_rows(rows, self._after_break).with_layout(self.table.layout)
+            rows = self.with_all_ids(rows).with_layout(self.table.layout)
             self.table.append(rows)
         except BaseException:
             if self.table.counters.written == written:

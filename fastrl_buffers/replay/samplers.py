@@ -273,6 +273,12 @@ def choose(sampler: Sampler, starts: Starts, count: int, rng: np.random.Generato
     return Drawn((index.copy(), weights))
 
 
+def choose_batches(sampler: Sampler, starts: Starts, count: int, rng: np.random.Generator, batches: int) -> Drawn:
+    """As `choose`, for independent batches, one after the other."""
+    indices, weights = zip(*(choose(sampler, starts, count, rng) for _ in range(batches)))
+    return Drawn((np.concatenate(indices), np.concatenate(weights)))
+
+
 def draw_positions(sampler: Sampler, count: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Returns the result of the sampler's `draw`, as int64 positions and as weights that are the caller's to keep."""
     drawn = sampler.draw(count, size, rng)

@@ -31,6 +31,7 @@ OPERATIONS = {
     "transpose": lambda item: item.unflatten(0, (3, 2)).transpose(0, 1).flatten(0, 1),
     "squeeze": lambda item: item.unsqueeze(0).squeeze(0),
     "expand": lambda item: item.expand(2, 6),
+    "expand_as": lambda item: item[:1].expand_as(item),
     "repeat": lambda item: item.repeat(2).repeat_interleave(2, 0),
     "split": lambda item: item.split(4)[1],
     "chunk": lambda item: item.chunk(3)[1],
@@ -94,6 +95,13 @@ def test_any_text_comes_back(texts):
     assert ragged.tolist() == [texts, texts[::-1]]
     assert (ragged[0] != texts[0]).tolist() == [text != texts[0] for text in texts]
     assert repr(ragged).isprintable()
+
+
+def test_zeros_are_empty_entries_and_numbers_in_lists_take_one_dtype():
+    assert torch.zeros_like(item_of(2))["obs", "task"].tolist() == ["", ""]
+    assert item_of().new_zeros(2, 1)["obs", "units"].padded()[0].shape == (2, 1, 0, 2)
+    assert plain(fb.Ragged([[1, 2], [0.5]])) == [[1, 2], [0.5]]
+    assert "open it" in item_of()["obs", "task"]
 
 
 def test_casts_and_gradients_reach_its_values_and_leave_text_alone():

@@ -41,7 +41,7 @@ def test_nan_observations_do_not_look_like_interleaving():
         (lambda item: item.set("terminated", item["terminated"].long()), "'terminated'.*bool"),
         (lambda item: item.set("env_id", item["env_id"].int()), "'env_id'.*int64"),
         (lambda item: item.exclude("step_id").set(("step_id", "x"), item["step_id"]), "'step_id'"),
-        (lambda item: item.set_non_tensor("note", "text"), "'note'"),
+        (lambda item: item.set_non_tensor("note", None), "'note'"),
         (lambda item: item[0], "one batch dimension"),
         (lambda item: (item, 1), "must be a TensorDict"),
     ],

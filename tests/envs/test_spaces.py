@@ -55,11 +55,9 @@ def test_float_dtype_applies_to_all_floats_but_the_reward(float_dtype):
     assert item["reward"].dtype is torch.float32
 
 
-@pytest.mark.parametrize(
-    "odd", [spaces.Text(4), spaces.Sequence(spaces.Discrete(2)), spaces.Graph(spaces.Discrete(2), None)]
-)
+@pytest.mark.parametrize("odd", [spaces.OneOf([spaces.Discrete(2)]), spaces.Sequence(spaces.Text(4)), spaces.Space()])
 def test_a_space_of_no_fixed_shape_names_its_key_and_a_wrapper(odd):
-    with pytest.raises(TypeError, match=rf"\('obs', 'odd'\) is a {type(odd).__name__} .*FilterObservation"):
+    with pytest.raises(TypeError, match=r"\('obs', 'odd'\) is a .*FilterObservation"):
         fb.GymStepper(Echo(spaces.Dict(fine=spaces.Discrete(2), odd=odd)))
 
 

@@ -17,16 +17,13 @@ PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("doc
 CODE = {
     name: re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for name, page in PAGES.items()
 }
+MARKS = {"cluster.md": [pytest.mark.xdist_group("ray"), pytest.mark.long], "ragged_recipes.md": [pytest.mark.long]}
 REFERENCE = runpy.run_path(str(ROOT / "docs/reference.py"))
 
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=[pytest.mark.xdist_group("ray"), pytest.mark.long] if name == "cluster.md" else [])
-        for name in CODE
-        if CODE[name]
-    ],
+    [pytest.param(name, marks=MARKS.get(name, [])) for name in CODE if CODE[name]],
 )
 def test_a_pages_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
