@@ -237,7 +237,7 @@ def _obs_jumps(two_rows: dict[Key, Tensor], row: Rows) -> np.ndarray:
     for key in keys_under(row.keys(), "obs"):
         next_obs = two_rows.get(next_key(key))
         if next_obs is not None and next_obs.shape[1:] == row[key].shape[1:]:
-            jumps |= find_jumps(next_obs, row[key].expand_as(next_obs))
+            jumps |= find_jumps(next_obs, row[key].expand(next_obs.shape))
     return jumps
 
 
