@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..core.files import BadFile, reading
 from ..core.leaves import as_tensor
+from ..core.ragged import values_of
 from .encoding import decode
 from .folder import Checkpoint
 from .inventory import Manifest
@@ -144,7 +145,7 @@ def _inspect(value: Any) -> tuple[bool, bool]:
         return bool(np.isfinite(value).all()), bool(np.isnan(value).any())
     if not isinstance(value, Tensor):
         return cmath.isfinite(value), cmath.isnan(value)
-    tensor = as_tensor("extra", value)
+    tensor = values_of(as_tensor("extra", value))
     if "float4" in str(tensor.dtype):  # It has neither inf nor NaN.
         return True, False
     if tensor.is_complex():
