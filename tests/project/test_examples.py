@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples import atari, chunks, ppo
+from fastrl_buffers.examples import atari, chunks, grpo, ppo
 
 
 @pytest.fixture
@@ -99,6 +99,38 @@ def test_atari_learns_to_catch(run):
 @pytest.mark.long
 def test_recurrent_ppo_learns_without_velocities(run):
     assert run("recurrent_ppo", "--steps", 30_000) > 80  # The plain example stays below 60.
+
+
+@pytest.mark.long
+def test_grpo_goes_from_under_20_to_over_90_percent_right(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["grpo", "--steps", "25000", "--eval-episodes", "300"])
+    grpo.main()
+    before, *_, after = capsys.readouterr().out.splitlines()
+    assert float(before.removeprefix("evaluation return of the untrained model: ")) < 20
+    assert float(after.removeprefix("evaluation return: ")) > 90
+
+
+def test_grpo_resumes_exactly_from_the_middle_of_a_rollout(run, tmp_path, monkeypatch):
+    flags = "--steps", 512, "--save-every", 256, "--eval-episodes", 2, "--checkpoint"
+    loss, batches, stop_at = grpo.loss, [], None
+
+    def watched_loss(model, batch, entropy_bonus):
+        if len(batches) == stop_at:
+            raise KeyboardInterrupt
+        batches.append(batch["action"].tolist())
+        return loss(model, batch, entropy_bonus)
+
+    monkeypatch.setattr(grpo, "loss", watched_loss)
+    run("grpo", *flags, tmp_path / "whole")
+    whole, batches, stop_at = batches, [], len(batches) - 3
+    with pytest.raises(SystemExit, match="130"):
+        run("grpo", *flags, tmp_path / "stopped")
+    batches, stop_at = [], None
+    run("grpo", *flags, tmp_path / "stopped")
+    assert 3 <= len(batches) < len(whole)
+    assert batches == whole[-len(batches) :]
+    found, wanted = (fb.load(None, tmp_path / name)["model"] for name in ("stopped", "whole"))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
 @pytest.mark.long
