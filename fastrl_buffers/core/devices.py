@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .dtypes import SIGNED_DTYPES
 from .private_apis import copy_together
-from .ragged import SIGNED_DTYPES, Ragged
+from .ragged import Ragged
 
 _CPU = torch.device("cpu")
 _NOTES_PER_READ = 100

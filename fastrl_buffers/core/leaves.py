@@ -6,22 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy import empty, ndarray
+from numpy import ndarray
 from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass
 from torch import Size, Tensor, from_numpy
 from torch.compiler import is_dynamo_compiling
 
 from .devices import as_signed, send
+from .dtypes import NUMPY_DTYPES, TORCH_DTYPES
 from .private_apis import inner_dict, tensordict_around, unchecked_tensordict
 from .ragged import TEXT, Kind, Ragged, is_text, ragged_of_text
 
 Key = str | tuple[str, ...]
 CPU = torch.device("cpu")
-NUMPY_DTYPES = {  # numpy's dtype for each of torch's that has one.
-    from_numpy(empty(0, code)).dtype: np.dtype(code)
-    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
-}
-TORCH_DTYPES = {array_dtype: dtype for dtype, array_dtype in NUMPY_DTYPES.items()}
 _LEAF_TYPES = frozenset((Tensor, ndarray))
 
 
@@ -60,6 +56,8 @@ def flatten(tree: Mapping[Any, Any]) -> dict[Key, Any]:
 def _has_leaves(value: object) -> bool:
     if type(value) is dict or type(value) is TensorDict:  # The other tests are slow.
         return True
+    if type(value) in (Ragged, list, str):
+        return False
     return (isinstance(value, Mapping) or is_tensorclass(value)) and not is_non_tensor(value)
 
 

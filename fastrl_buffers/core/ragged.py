@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Size, Tensor
 
+from .dtypes import NUMPY_DTYPES, SIGNED_DTYPES
 from .private_apis import call_on_tensor_itself, tensor_without_data
 
 MAX_ENTRY_BYTES = 1 << 30
-# torch cannot index the wider unsigned dtypes on every device. It can index a view in these.
-SIGNED_DTYPES = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _TEXT_ERRORS = "surrogatepass"  # With it, UTF-8 holds every `str`.
 
 
@@ -50,9 +50,13 @@ class Entries:
 
     @classmethod
     def joined(cls, parts: Sequence["Entries"]) -> "Entries":
-        lengths = np.concatenate([np.diff(part.offsets) for part in parts])
+        lengths = np.concatenate([part.lengths for part in parts])
         filled = [part.values for part in parts if len(part.values)] or [parts[0].values]
         return cls(torch.cat(filled), offsets_of(lengths), parts[0].is_text)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.offsets[1:] - self.offsets[:-1]
 
     def take(self, numbers: np.ndarray) -> "Entries":
         starts = self.offsets[numbers]
@@ -71,7 +75,8 @@ def _for_indexing(values: Tensor) -> Tensor:
 
 def offsets_of(lengths: Any) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    offsets[1:] = lengths
+    np.add.accumulate(offsets, out=offsets)
     return offsets
 
 
@@ -143,7 +148,7 @@ class Ragged(Tensor):
         `length` defaults to that of the longest entry. It raises rather than cut one short.
         """
         entries = self.entries_in_order()
-        values, lengths = entries.values, np.diff(entries.offsets)
+        values, lengths = entries.values, entries.lengths
         longest = int(lengths.max(initial=0))
         if length is None:
             length = longest
@@ -172,7 +177,7 @@ class Ragged(Tensor):
             data = entries.values.numpy(force=True).tobytes()
             items = [data[start:stop].decode(errors=_TEXT_ERRORS) for start, stop in pairwise(entries.offsets.tolist())]
         else:
-            items = [*entries.values.split(np.diff(entries.offsets).tolist())] if len(entries) else []
+            items = [*entries.values.split(entries.lengths.tolist())] if len(entries) else []
         if len(self._shape) == 1:
             return items
         return np.fromiter(items, object, len(items)).reshape(self._shape).tolist()
@@ -188,9 +193,13 @@ class Ragged(Tensor):
         """Whether the entries are strings."""
         return self._entries.is_text
 
-    @property
-    def shape(self) -> Size:  # type: ignore[override]
-        return self._shape
+    # torch's own forms of these would take the slow way through `__torch_function__`.
+    shape: Any = property(attrgetter("_shape"))
+    ndim: Any = property(lambda self: len(self._shape))
+    dtype: Any = property(attrgetter("_entries.values.dtype"))
+    device: Any = property(attrgetter("_entries.values.device"))
+    is_cpu: Any = property(attrgetter("_entries.values.is_cpu"))
+    requires_grad: Any = property(attrgetter("_entries.values.requires_grad"))
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -240,15 +249,17 @@ class Ragged(Tensor):
         return self._numbers
 
     def host_lengths(self) -> np.ndarray:
-        offsets, numbers = self._entries.offsets, self.numbers.numpy()
+        if self._numbers is None:
+            return self._entries.lengths.reshape(self._shape)
+        offsets, numbers = self._entries.offsets, self._numbers.numpy()
         return np.asarray(offsets[numbers + 1] - offsets[numbers])
 
     def entries_in_order(self) -> Entries:
         """Returns just its own entries. They are a copy only if it has others too, or has these in another order."""
         entries = self._entries
-        if self._numbers is None and len(entries) == self._shape.numel():
+        if self._numbers is None:
             return entries
-        numbers = self.numbers.numpy().ravel()
+        numbers = self._numbers.numpy().ravel()
         is_in_order = len(numbers) == len(entries) and (numbers == np.arange(len(numbers))).all()
         return entries if is_in_order else entries.take(numbers)
 
@@ -373,18 +384,29 @@ def checked_offsets(offsets: np.ndarray, total: int) -> np.ndarray:
 
 def bytes_of(values: Tensor) -> np.ndarray:
     """Returns the values as flat uint8 on the host. They may share their memory."""
+    if values.dtype in NUMPY_DTYPES:
+        return values.numpy(force=True).ravel().view(np.uint8)
     flat = values.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((values.numel(),), (1,))
     return flat.view(torch.uint8).numpy()
 
 
+def values_in(data: np.ndarray, kind: Kind) -> Tensor:
+    """The inverse of `bytes_of`. It shares their memory."""
+    if kind.dtype in NUMPY_DTYPES:
+        return torch.from_numpy(data.view(NUMPY_DTYPES[kind.dtype]).reshape(-1, *kind.shape))
+    as_words = torch.from_numpy(data.view(f"i{kind.dtype.itemsize}").reshape(-1, *kind.shape))
+    return as_words.view(kind.dtype)
+
+
 def ragged_of_bytes(data: np.ndarray, offsets: np.ndarray, shape: Sequence[int], kind: Kind) -> Ragged:
-    """The inverse of `bytes_of`, for data and offsets that come from outside."""
+    """Checks and copies data and offsets that come from outside."""
     total = len(data) // kind.value_bytes if kind.value_bytes else int(offsets.max(initial=0))
     offsets = checked_offsets(offsets, total)
     if len(offsets) != math.prod(shape) + 1 or total * kind.value_bytes != len(data) or (kind.is_text and kind != TEXT):
         raise ValueError(f"{len(offsets)} offsets and {len(data):,} bytes are no {list(shape)} entries of {kind}")
-    values = torch.empty((total, *kind.shape), dtype=kind.dtype, device="cpu")
-    bytes_of(values)[:] = data
+    values = (
+        values_in(data.copy(), kind) if len(data) else torch.empty((total, *kind.shape), dtype=kind.dtype, device="cpu")
+    )
     return ragged_of(values, offsets, shape, kind.is_text)
 
 
@@ -497,8 +519,6 @@ def _ask_values(function: Any, ragged: Ragged, *arguments: Any) -> Any:
 
 def _get(function: Any, ragged: Ragged) -> Any:
     name = function.__self__.__name__
-    if name == "requires_grad":
-        return ragged._entries.values.requires_grad  # noqa: SLF001
     if name == "data":
         return ragged.detach()
     return ragged.permute(*range(ragged.ndim)[::-1]) if name == "T" else call_on_tensor_itself(function, ragged)

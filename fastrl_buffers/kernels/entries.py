@@ -100,9 +100,9 @@ def measure(log: Log, addresses: np.ndarray, value_bytes: int, offsets: np.ndarr
 
 
 @kernel
-def read(log: Log, addresses: np.ndarray, value_bytes: int, offsets: np.ndarray, values: bytes) -> int:
-    """Copies the entries to their `offsets` in the one tensor whose handles are `values`. It returns as `measure`."""
-    log, target = borrowed_log(log), numbers_in(values, 0, offsets[-1] * value_bytes, np.uint8)
+def read(log: Log, addresses: np.ndarray, value_bytes: int, offsets: np.ndarray, data: np.ndarray) -> int:
+    """Copies the entries to their `offsets` in the bytes `data`. It returns as `measure`."""
+    log, target = borrowed_log(log), borrowed(data)
     for i in range(len(addresses)):
         ahead = min(i + 2, len(addresses) - 1)
         prefetch_record(log, addresses[ahead], min(_AHEAD_BYTES, (offsets[ahead + 1] - offsets[ahead]) * value_bytes))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..core.devices import send
-from ..core.leaves import CPU, Field, Key, RaggedField
-from ..core.ragged import bytes_of, ragged_of
+from ..core.leaves import Field, Key, RaggedField
+from ..core.ragged import bytes_of, ragged_of, values_in
 from ..kernels import entries
 from ..kernels.frame_log import HEADER
 from ..kernels.memory import handles_of
@@ -39,7 +39,7 @@ class RaggedPool(FrameLog, Pool):
         arrays = [array for part in parts for array in (bytes_of(part.values), part.offsets)]
         if any(len(data) != offsets[-1] * self._value_bytes for data, offsets in zip(arrays[::2], arrays[1::2])):
             raise ValueError(f"the values of {self._what} have been resized; make a new Ragged of them")
-        longest = max(int(np.diff(part.offsets).max(initial=0)) for part in parts) * self._value_bytes
+        longest = max(int(part.lengths.max(initial=0)) for part in parts) * self._value_bytes
         scratch = np.empty((2, longest - longest % HEADER + 2 * HEADER), np.uint8)
         addresses, done = np.empty((len(parts), len(parts[0])), np.int64), 0
         sizes = max(map(len, arrays[::2])), self._value_bytes, self.numbers.shape[0]
@@ -47,7 +47,7 @@ class RaggedPool(FrameLog, Pool):
             serials, log = (filling.serial, self._sharing_rows), self._current_log()
             done = entries.store(log, self._recent, scratch, handles_of(arrays), sizes, serials, addresses, done)
             if done == addresses.size:
-                return [torch.from_numpy(own.reshape(len(leaves[0]), *self.numbers.shape)) for own in addresses]
+                return [*map(torch.from_numpy, addresses.reshape(len(leaves), leaves[0].shape[0], *self.numbers.shape))]
             self._add_slab()
 
     def read(self, numbers: list[Tensor]) -> list[Tensor]:
@@ -58,11 +58,11 @@ class RaggedPool(FrameLog, Pool):
             offsets = np.empty(len(addresses) + 1, np.int64)
             damaged = entries.measure(log, addresses, self._value_bytes, offsets)
             if damaged < 0:
-                values = torch.empty((offsets.item(-1), *kind.shape), dtype=kind.dtype, device=CPU)
-                damaged = entries.read(log, addresses, self._value_bytes, offsets, handles_of([values]))
+                data = np.empty(offsets.item(-1) * self._value_bytes, np.uint8)
+                damaged = entries.read(log, addresses, self._value_bytes, offsets, data)
             if damaged >= 0:
                 raise DamagedFrame(damaged // self.numbers.shape[0])
-            leaves.append(ragged_of(send(values, self._device), offsets, shape, kind.is_text))
+            leaves.append(ragged_of(send(values_in(data, kind), self._device), offsets, shape, kind.is_text))
         return leaves  # type: ignore[return-value]
 
     def absorb(self, blob: np.ndarray, wanted: np.ndarray, filling: Filling) -> np.ndarray:
