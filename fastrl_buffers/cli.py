@@ -16,7 +16,7 @@ from .checkpoint.api import open_buffer
 from .checkpoint.describe import describe
 from .checkpoint.folder import is_checkpoint
 from .core.layout import Layout, leaves_and_count
-from .core.leaves import dtype_name, key_path
+from .core.leaves import key_path
 from .datasets.arrays.layouts import LAYOUTS
 from .datasets.base_reader import Dataset
 from .datasets.concat import concat
@@ -26,6 +26,7 @@ from .datasets.lerobot.reader import downloaded_episodes
 from .datasets.lerobot.writer import write_lerobot
 from .datasets.minari.writer import write_minari
 from .datasets.replacing import require_unused
+from .datasets.text import is_text_field
 from .diagnostics.audit import audit
 from .system.escaping import escaped, escaped_lines
 from .warm_up import compile_usual_kernels
@@ -72,8 +73,8 @@ def _run_info(args: argparse.Namespace) -> int:
     lines = []
     for name, fact in facts:
         if isinstance(fact, Layout):
-            for key, (dtype, shape) in fact.fields.items():
-                lines.append((f"  {'/'.join(key_path(key))}", f"{dtype_name(dtype)} {list(shape)}"))
+            for key, field in fact.fields.items():
+                lines.append((f"  {'/'.join(key_path(key))}", str(field)))
         else:
             lines.append((name, str(fact)))
     width = max(len(name) for name, _ in lines)
@@ -119,7 +120,7 @@ def _run_episodes(args: argparse.Namespace) -> int:
         print(f"{'episode':>8} {'length':>8} {'return':>12}  task")
         for row in source.episode_table():
             total = ", ".join(f"{value:g}" for value in np.ravel(row["return"]))
-            print(escaped(f"{row['episode']:8} {row['length']:8} {total:>12}  {row['task'] or ''}".rstrip()))
+            print(escaped(f"{row['episode']:8} {row['length']:8} {total:>12}  {row['task'] or ''}").rstrip())
     return _EXIT_OK
 
 
@@ -189,13 +190,22 @@ def _write(sources: list[Dataset], path: str | Draft, args: argparse.Namespace, 
             raise ValueError("--data-format is only for --to minari")
         if args.fps is None and sources[0].fps is None and not args.append:
             raise ValueError(f"a LeRobot dataset needs --fps, which {sources[0].path} does not store")
-        task = args.task if args.task is not None or steps.tasks else sources[0].path.resolve().stem
+        task = (
+            args.task
+            if args.task is not None or steps.tasks or _has_text_task(sources[0])
+            else sources[0].path.resolve().stem
+        )
         options["video"] = {"lossless": True, "png": False}.get(args.video, args.video)
         if args.append and (Path(path) / "data/metadata.json").exists():
             raise ValueError(f"--append adds only to LeRobot v3.0, which {path} is not; merge with convert SRC SRC DST")
         is_append = args.append and (Path(path) / "meta").is_dir()
         print("appending to LeRobot v3.0" if is_append else "writing LeRobot v3.0, as a new dataset", flush=True)
         write_lerobot(steps, path, args.fps, task, bool(args.append), **options)
+
+
+def _has_text_task(source: Dataset) -> bool:
+    layout = source._fb_peek_layout()
+    return layout is not None and is_text_field(layout.fields.get("task"))
 
 
 def _given_lerobot_flags(args: argparse.Namespace) -> list[str]:
@@ -299,7 +309,9 @@ def _parser() -> argparse.ArgumentParser:
             help=f"as in state=obs/state{remark}",
         )
         command.add_argument("--episodes", type=int, nargs="+", metavar="N", help=f"read only these episodes{remark}")
-        command.add_argument("--keys", nargs="+", metavar="KEY", help=f"read only these keys, as in obs/state{remark}")
+        command.add_argument(
+            "--keys", nargs="+", metavar="KEY", help=f"read only these keys, as in obs/state task{remark}"
+        )
         command.add_argument("--layout", choices=LAYOUTS, help="how an .npz or HDF5 file marks its episodes")
         command.add_argument("--follow-links", action="store_true", help="allow links to outside the dataset's folder")
     return parser
@@ -316,7 +328,9 @@ def _rename_as_flag(match: re.Match[str]) -> str:
 def _arguments_as_flags(message: str) -> str:
     """Rewrites the Python arguments that an error's remedy names as this command's flags."""
     message = re.sub(r"episodes=\[(.*?)\]", lambda match: f"--episodes {match[1].replace(',', '')}", message)
-    message = re.sub(r"\b(video|layout)='(\w+)'", r"--\1 \2", message)
+    message = re.sub(
+        r"\b(video|layout|data_format)='(\w+)'", lambda match: f"--{match[1].replace('_', '-')} {match[2]}", message
+    )
     message = re.sub(r"rename=\{(.*?)\}", _rename_as_flag, message)
     return re.sub(
         r"\b(overwrite|follow_links|rows_only|video|keys|which)=(True)?",

@@ -19,8 +19,9 @@ from torch import Tensor
 from ..core.checks import check_float, check_float_dtype, check_int, check_keys
 from ..core.files import BadFile, PathLike, as_path, reading
 from ..core.layout import Layout
-from ..core.leaves import Key, as_array, as_tensor, flatten, key_path, keys_under, to_tensordict
+from ..core.leaves import Key, as_array, as_tensor, copied, flatten, key_path, keys_under, to_tensordict
 from ..core.pipe import Pipe, State, derived
+from ..core.ragged import Ragged, is_text
 from ..core.rows import ONE_STEP, Rows, Want, WantEpisodes
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting, is_ours
@@ -31,6 +32,7 @@ from ..kernels import lanes
 from ..system.processes import LoaderWorker, worker_seed
 from .renaming import Rename, check_rename, renamed
 from .statistics import Stats, stats_of_items
+from .text import task_of_each_row
 
 _ID_FIELDS: dict[Key, Any] = dict.fromkeys(IDS, INT)
 _ALWAYS_READ = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")  # Whatever `keys=` says.
@@ -76,6 +78,7 @@ class Dataset(Pipe):
         path: The dataset's file or folder, which errors name.
         lengths: The number of steps in each episode, as a list or by the episodes' numbers.
         episodes: The numbers of the episodes to read. By default all.
+        keys: Those to keep besides actions, rewards and flags. By default all. "task" is the text of `task_index`.
         env_id: The `env_id` of every row.
         rename: `{old: new}`, for the keys that `read_episode` gives.
         float_dtype: The dtype of all floats but the reward. By default they keep their own.
@@ -96,6 +99,8 @@ class Dataset(Pipe):
     action_space: Space[Any] | None = None
     _float_dtype: torch.dtype | None = None
     _new_keys: Mapping[Key, Key] = MappingProxyType({})  # For the keys that `_read` gives, and that are renamed.
+    _fb_keys: list[Key] | None = None  # Those that a user's own format keeps.
+    _fb_adds_task = False  # Whether rows get the text of their `task_index`, as `task`.
     _reads_runs = False
     _fb_row_bytes = 0  # About the size of a row, if that is known before one has been read.
     _stats: TensorDictBase | None = None
@@ -107,6 +112,7 @@ class Dataset(Pipe):
         lengths: Sequence[int] | Mapping[int, int] = (),
         episodes: Iterable[int] | None = None,
         *,
+        keys: Iterable[Key] | None = None,
         env_id: int = -1,
         rename: Rename | None = None,
         float_dtype: torch.dtype | None = None,
@@ -118,6 +124,7 @@ class Dataset(Pipe):
         self._env_id = check_int("env_id", env_id, -(2**63))
         self._position = ReadPosition()
         self._layout: Layout | None = None  # Known once an item has been read.
+        self._fb_keys = None if keys is None else check_keys("keys", keys)
         self._fb_rename = check_rename(rename)
         self._float_dtype = check_float_dtype(float_dtype)
         if not isinstance(lengths, Iterable):
@@ -144,7 +151,7 @@ class Dataset(Pipe):
         """Returns an episode's arrays by key: `obs`, `action` and any others, each with a row for each step.
 
         `obs` may have one more row, the final observation. `next_obs`, `reward` and the flags are added if they are
-        missing.
+        missing. Text is a list of `str`, and rows that differ in length are a `Ragged`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define read_episode(number)")
 
@@ -157,6 +164,8 @@ class Dataset(Pipe):
             item = next(items)
             total = item["reward"].double().sum(0).tolist()
             task = self.tasks.get(int(item["task_index"][0])) if "task_index" in item else None
+            if task is None and type(texts := item.get("task", None)) is Ragged and texts.is_text:
+                task = str(texts.reshape(-1)[0].item())
             table.append({"episode": number, "length": len(item), "return": total, "task": task})
         return table
 
@@ -184,7 +193,8 @@ class Dataset(Pipe):
         """The `mean`, `std`, `min`, `max`, `count` and quantiles of each key, as in `stats["action", "q99"]`.
 
         They are those of this reader's episodes, and are worked out in one pass. The quantiles are `q01`, `q10`,
-        `q50`, `q90` and `q99`. An image's statistics are for each channel, in the units of its rows.
+        `q50`, `q90` and `q99`. An image's statistics are for each channel, in the units of its rows. Text and
+        ragged keys have none.
         """
         if self._stats is None:
             leaves: dict[Key, Tensor] = {}
@@ -205,6 +215,8 @@ class Dataset(Pipe):
         """Reads episode `number` from its row `start`, which is 0 unless the piece before had `has_more`."""
         arrays = flatten(self.read_episode(number))
         arrays = {new: arrays[old] for new, old in renamed(arrays, self._fb_rename).items()}
+        if self._fb_keys is not None:
+            arrays = {key: arrays[key] for key in self._choose_keys(self._fb_keys, {key: key for key in arrays})}
         try:
             return Episode(complete_steps(arrays, self._fb_lengths[number]))
         except (TypeError, ValueError) as error:
@@ -281,7 +293,8 @@ class Dataset(Pipe):
     def _choose_keys(self, keys: Iterable[Key] | None, available: Mapping[Key, Key]) -> list[Key]:
         """Returns the stream's keys to read for the user's `keys`.
 
-        `available` maps each key of the stream to its name in the dataset. The user may give either.
+        `available` maps each key of the stream to its name in the dataset. The user may give either, and
+        "task" for the text of `task_index`.
         """
         if keys is None:
             return list(available)
@@ -292,7 +305,9 @@ class Dataset(Pipe):
                 for key, name in available.items()
                 if keys_under([key, next_key(key), name], wanted) or f"{name}.".startswith(f"{wanted}.")
             ]
-            if not matches and wanted not in (*_ALWAYS_READ, *IDS):
+            if not matches and wanted == "task" and "task_index" in available and self.tasks:
+                self._fb_adds_task = True
+            elif not matches and wanted not in (*_ALWAYS_READ, *IDS):
                 raise ValueError(f"keys has {wanted!r}, but {self.path} has only {list(available)}")
             chosen.update(matches)
         chosen |= {next_key(key) for key in chosen}
@@ -346,6 +361,8 @@ class Dataset(Pipe):
         leaves = episode.leaves
         if self._new_keys:
             leaves = {self._new_keys.get(key, key): leaf for key, leaf in leaves.items()}
+        if self._fb_adds_task:
+            leaves = leaves | {"task": task_of_each_row(leaves["task_index"], self.tasks)}
         if self._float_dtype is not None:
             leaves = {key: self._with_float_dtype(key, as_tensor(key, leaf)) for key, leaf in leaves.items()}
         try:
@@ -429,7 +446,7 @@ def complete_steps(arrays: Mapping[Any, Any], length: int, last_rows: np.ndarray
     `final_obs_missing`. The last step is truncated if it has no flag, and nothing shows that the episode went on.
     The steps may be those of several episodes, with these `last_rows`, if they have their `next_obs`.
     """
-    leaves = {key: as_array(key, leaf) for key, leaf in flatten(arrays).items() if key not in IDS}
+    leaves = {key: _as_column(key, leaf) for key, leaf in flatten(arrays).items() if key not in IDS}
     is_last = np.zeros(length, np.bool_)
     is_last[slice(-1, None) if last_rows is None else last_rows] = True
     is_cut_off = "truncated" not in leaves
@@ -437,9 +454,9 @@ def complete_steps(arrays: Mapping[Any, Any], length: int, last_rows: np.ndarray
         values = leaves[key]
         if next_key(key) not in leaves and values.ndim:
             if len(values) == length:
-                values = np.concatenate([values, values[-1:]])
+                values = values[np.arange(length + 1).clip(max=length - 1)]
                 leaves["final_obs_missing"], is_cut_off = is_last, True
-            leaves[key], leaves[next_key(key)] = values[:-1], values[1:].copy()
+            leaves[key], leaves[next_key(key)] = values[:-1], copied(values[1:])
 
     zeros = np.zeros(length, np.bool_)
     reward = leaves.get("reward", zeros)
@@ -453,3 +470,9 @@ def complete_steps(arrays: Mapping[Any, Any], length: int, last_rows: np.ndarray
     if is_cut_off:
         leaves["truncated"] |= is_last & ~leaves["terminated"]
     return leaves
+
+
+def _as_column(key: Key, leaf: Any) -> Any:
+    """Returns an array of numbers, or a Ragged."""
+    is_ragged = (type(leaf) is Ragged or is_text(leaf)) and key not in ("reward", *FLAGS)
+    return as_tensor(key, leaf) if is_ragged else as_array(key, leaf)

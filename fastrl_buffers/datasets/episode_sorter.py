@@ -8,13 +8,15 @@ import numpy as np
 
 from ..core.checks import check_bool
 from ..core.layout import Layout, leaves_and_count
-from ..core.leaves import Key, as_array, key_path, keys_under
+from ..core.leaves import Field, Key, RaggedField, as_array, as_objects, key_path, keys_under
+from ..core.ragged import Ragged
 from ..core.rows import Rows
 from ..core.steps import IDS, StepReader, find_jumps, marks_of, next_key
 from ..kernels import lanes
 from .base_reader import Episode
 from .round_trip_notes import STORABLE_DTYPES
 from .single_pass import BATCH_BYTES
+from .text import TEXT_FIELD
 
 BATCH_ITEMS = 256  # At most this many items are sorted at once.
 Leaves = dict[Key, np.ndarray]
@@ -24,7 +26,7 @@ class EpisodeSorter:
     """Yields the episodes of `items` in the order in which they end. It holds only those that are under way.
 
     `layout` describes the rows without their ids. `obs_keys` are the keys that a format stores as T+1 values an
-    episode, in place of both `x` and `next_x`.
+    episode, in place of both `x` and `next_x`. An episode's text is an array of `str` objects.
 
     Args:
         owner: The writer's name, for messages.
@@ -53,8 +55,7 @@ class EpisodeSorter:
             key for name in obs_names for key in keys_under(fields, name) if fields.get(next_key(key)) == fields[key]
         ]
         for key, field in fields.items():
-            if field.dtype not in STORABLE_DTYPES.values() or not field.nbytes:
-                raise TypeError(f"{owner} cannot store {key!r}, which is {field.dtype} {list(field.shape)}; exclude it")
+            _require_storable(owner, key, field)
             if key_path(key)[0] == "obs" and key not in self.obs_keys:
                 raise ValueError(f"{owner} needs {next_key(key)!r}, with the dtype and shape of {key!r}")
 
@@ -88,10 +89,10 @@ class EpisodeSorter:
         marks: list[np.ndarray] = []
         nbytes = 0
         while rows is not None:
-            parts.append({key: as_array(key, leaf).copy() for key, leaf in rows.leaves().items()})
+            parts.append({key: _copy_of(key, leaf) for key, leaf in rows.leaves().items()})
             marks.append(marks_of(rows))
             parts[-1]["step_id"] = self._reader.ages(marks[-1])
-            nbytes += rows.count * rows.layout.width
+            nbytes += rows.count * rows.layout.width + sum(rows[key].nbytes for key in rows.layout.ragged_keys)
             del rows  # So that the item is not held beside its copy.
             if nbytes > BATCH_BYTES or len(parts) == BATCH_ITEMS:
                 yield _join_and_clear(parts), np.concatenate(marks)
@@ -129,9 +130,7 @@ class EpisodeSorter:
         step_id = leaves["step_id"]
         cuts = {0, len(step_id)}
         for key in self.obs_keys:
-            # They are compared as bytes, so that even the sign of a zero survives the round trip.
-            obs, next_obs = (leaves[name].reshape(len(step_id), -1).view(np.uint8) for name in (key, next_key(key)))
-            jumps = np.flatnonzero(find_jumps(next_obs[:-1], obs[1:]))
+            jumps = _jumps(leaves[key], leaves[next_key(key)])
             if len(jumps) and not self._keeps_partial:
                 raise ValueError(
                     f"{next_key(key)!r} at step_id {step_id[jumps[0]]} is not the next row's {key!r}, and "
@@ -140,6 +139,31 @@ class EpisodeSorter:
             cuts.update((jumps + 1).tolist())
         for start, stop in itertools.pairwise(sorted(cuts)):
             yield Episode({key: leaf[start:stop] for key, leaf in leaves.items()}, int(step_id[start]))
+
+
+def _require_storable(owner: str, key: Key, field: Field) -> None:
+    if type(field) is RaggedField and field != TEXT_FIELD:
+        remedy = (
+            "give each text a key of its own" if field.kind.is_text else "make it so with its padded(length) in a map"
+        )
+        raise TypeError(
+            f"{owner} cannot store {key!r}, which is {field}, since the format holds only one text or a fixed shape in "
+            f"a row; {remedy}, exclude it, or keep the rows as they are in a ReplayBuffer, with fb.save"
+        )
+    if field.dtype not in STORABLE_DTYPES.values() or not field.nbytes:
+        raise TypeError(f"{owner} cannot store {key!r}, which is {field.dtype} {list(field.shape)}; exclude it")
+
+
+def _copy_of(key: Key, leaf: Any) -> np.ndarray:
+    return as_objects(key, leaf) if type(leaf) is Ragged else as_array(key, leaf).copy()
+
+
+def _jumps(obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+    """Numbers are compared as bytes, so that even the sign of a zero survives the round trip."""
+    if obs.dtype == object:
+        return np.flatnonzero(next_obs[:-1] != obs[1:])
+    obs, next_obs = (values.reshape(len(values), -1).view(np.uint8) for values in (obs, next_obs))
+    return np.flatnonzero(find_jumps(next_obs[:-1], obs[1:]))
 
 
 def _join_and_clear(parts: list[Leaves]) -> Leaves:

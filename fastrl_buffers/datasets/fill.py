@@ -12,16 +12,30 @@ from torch import Tensor
 from ..core.checks import check_keys
 from ..core.iterable_source import spec_behind
 from ..core.layout import Layout, leaves_and_count
-from ..core.leaves import Field, Key, as_array, as_tensor, as_tensors, copied, flatten, keys_under, take_rows
+from ..core.leaves import (
+    Field,
+    Key,
+    RaggedField,
+    as_array,
+    as_tensor,
+    as_tensors,
+    copied,
+    field_of,
+    flatten,
+    keys_under,
+    take_rows,
+)
+from ..core.ragged import Ragged, empty_entries, is_text
 from ..core.rows import Rows
 from ..core.spec import Spec, require_unscaled
 from ..core.steps import FINAL_OBS_MISSING, FLAGS, IDS, MERGED, dead_ends, next_key, reads_next
-from ..core.tasks import renumbered
+from ..core.tasks import renumbered, tasks_of
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import AnyBuffer, RemoteBuffer
 from ..replay.samplers import prioritized_in
 from .renaming import Rename, check_rename, renamed
 from .single_pass import iterate_once, known_row_count, readers_of
+from .text import is_text_field, names_task, task_of_each_row
 
 _DEDUPLICATE_ABOVE_BYTES = 4096  # For wider rows, it pays to store each observation once.
 _ALWAYS_KEPT = (*IDS, *FLAGS, *MERGED, FINAL_OBS_MISSING)  # Without these keys, rows would be put together wrongly.
@@ -41,7 +55,7 @@ def fill(
 
     A reader is read from its first row. It raises rather than push a row out of the buffer, except that an empty
     buffer keeps the newest of an env's own steps. The buffer's `tasks` gain the source's, and `task_index` is
-    renumbered by their text.
+    renumbered by their text. Rows get that text as `task` if `keys`, `like` or the buffer's Offsets names it.
 
     Args:
         source: A dataset's reader, another pipe, an iterable of TensorDicts, or a ReplayBuffer. If both it and `buffer`
@@ -53,7 +67,8 @@ def fill(
         like: Rows to match, or a buffer that has some. Only their keys are kept, floats are cast to their dtypes, and
             dimensions of 1 are added or removed to fit their shapes. If they lack `final_obs_missing`, the rows whose
             `next_obs` it marks as made up are left out.
-        defaults: With `like`, a value for each key, or top of keys, that the source lacks.
+        defaults: With `like`, a value for each key, or top of keys, that the source lacks. For a ragged key it is one
+            entry, such as "" or [].
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
     """
     items = iterate_once("source", source, "fill", progress, as_rows=True)
@@ -73,11 +88,19 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
     source_rows = known_row_count(source)
     holds_no_dataset = source_rows is None and not readers_of(source) and not (buffer and len(buffer))
 
-    read, added, task_changes = 0, 0, None
+    wants_task = converter.wants_task(getattr(buffer, "unit", None))
+
+    read, added, task_changes, tasks = 0, 0, None, None
     for item in items:
         leaves, count = leaves_and_count(item)
         if not count:
             continue
+        if wants_task and "task_index" in leaves and not keys_under(leaves, "task"):
+            tasks = tasks_of(source) if tasks is None else tasks
+            if tasks:
+                item = leaves = _as_users_get_them(leaves, item) | {
+                    "task": task_of_each_row(leaves["task_index"], tasks)
+                }
         chosen = converter.convert(leaves, count)
         if buffer is None:
             is_wide = Layout.of(chosen).width > _DEDUPLICATE_ABOVE_BYTES
@@ -184,6 +207,14 @@ class _Converter:
         self._source_keys: set[Key] | None = None  # The keys that `_old_by_new` was worked out for.
         self._old_by_new: dict[Key, Key] = {}
 
+    def wants_task(self, unit: object) -> bool:
+        """Whether the rows need a text `task` that no other key is renamed to. `unit` is the buffer's."""
+        if "task" in self._rename.values():
+            return False
+        if self._like_fields is not None:
+            return is_text_field(self._like_fields.get("task"))
+        return "task" in self._keys if self._keys is not None else names_task(unit)
+
     def convert(self, leaves: dict[Key, Any], count: int) -> dict[Key, Any]:
         if not self.changes_keys:
             return leaves
@@ -234,11 +265,25 @@ def _default_rows(defaults: Any, fields: dict[Key, Field] | None) -> dict[Key, T
         if not keys_under(fields, top):
             raise ValueError(f"defaults has {top!r}, but like has only {list(fields)}")
         for key in keys_under(fields, top):
-            given, (dtype, shape) = as_tensor(top, value), fields[key]
-            if given.shape not in ((), shape) or not (dtype.is_floating_point or (given.to(dtype) == given).all()):
-                raise ValueError(f"defaults gives {key!r} the value {value!r:.80}, but like has {dtype} {list(shape)}")
-            rows[key] = given.to(dtype).expand(shape)
+            row = _default_row(top, value, fields[key])
+            if row is None:
+                raise ValueError(f"defaults gives {key!r} the value {value!r:.80}, but like has {fields[key]}")
+            rows[key] = row.expand(fields[key].shape)
     return rows
+
+
+def _default_row(name: Key, value: Any, field: Field) -> Tensor | None:
+    """Returns None if the value does not fit the field."""
+    given = as_tensor(name, value)
+    if is_text(value) or is_text_field(field):
+        return given if is_text(value) and is_text_field(field) and given.shape in ((), field.shape) else None
+    if type(given) is Ragged or not (field.dtype.is_floating_point or (given.to(field.dtype) == given).all()):
+        return None
+    if type(field) is not RaggedField:
+        return given.to(field.dtype) if given.shape in ((), field.shape) else None
+    if given.shape == (0,):
+        return empty_entries(field.kind, ())
+    return Ragged([given], field.dtype)[0] if given.ndim and given.shape[1:] == field.kind.shape else None
 
 
 def _fields_of(like: Any) -> dict[Key, Field]:
@@ -247,9 +292,16 @@ def _fields_of(like: Any) -> dict[Key, Field]:
     return Layout.of(leaves_and_count(like[:1] if isinstance(like, ReplayBuffer) else like)[0]).fields
 
 
+def _entry_form(field: Field) -> tuple[Any, ...] | None:
+    """What a cast cannot change of a ragged key."""
+    return (field.kind.is_text, field.kind.shape) if type(field) is RaggedField else None
+
+
 def _cast(key: Key, value: Any, field: Field) -> Tensor:
     """Returns the rows in the field's dtype and shape. Only a float dtype and dimensions of 1 may change."""
     leaf = as_tensor(key, value)
+    if _entry_form(found := field_of(leaf)) != _entry_form(field):
+        raise TypeError(f"{key!r} is {found}, but like has {field}; convert it")
     if [size for size in leaf.shape[1:] if size != 1] != [size for size in field.shape if size != 1]:
         raise ValueError(f"{key!r} has rows of shape {list(leaf.shape[1:])}, but like has {list(field.shape)}")
     if leaf.dtype != field.dtype and not (leaf.is_floating_point() and field.dtype.is_floating_point):

@@ -13,8 +13,10 @@ import torch
 from ..core.files import MAX_NESTING, BadFile, check_count, reading
 from ..core.leaves import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, key_path
 from .base_reader import Episode
+from .text import TEXT_FIELD, is_text_field
 
 VERSION = 1
+VERSION_WITH_TEXT = 2
 STORABLE_DTYPES = {dtype_name(dtype): dtype for dtype in (*NUMPY_DTYPES, torch.bfloat16) if not dtype.is_complex}
 
 
@@ -25,6 +27,10 @@ class Column(NamedTuple):
     name: Key  # In the dataset.
     field: Field  # The dtype and shape in the stream.
     chw: bool = False  # Whether it is an image with channels first, which is stored with channels last.
+
+    @property
+    def is_text(self) -> bool:
+        return is_text_field(self.field)
 
     def restore(self, stored: np.ndarray | torch.Tensor) -> torch.Tensor:
         """Returns stored values in the dtype and shape that they had in the stream."""
@@ -72,7 +78,7 @@ class Notes:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "version": VERSION,
+            "version": VERSION_WITH_TEXT if any(column.is_text for column in self.columns) else VERSION,
             "columns": [_column_to_json(column) for column in self.columns],
             "tasks": self.tasks,
             "first_steps": self.first_steps,
@@ -83,7 +89,7 @@ class Notes:
     def from_json(cls, file: Path, data: Mapping[str, Any]) -> "Notes":
         """Checks and loads the `data` that was read from `file`."""
         with reading(file):
-            if data["version"] != VERSION:
+            if data["version"] not in (VERSION, VERSION_WITH_TEXT):
                 raise BadFile(file, f"its version {data['version']!r} is unknown; upgrade fastrl_buffers")
             notes = cls([_column_from_json(file, entry) for entry in data["columns"]])
             for number, step in data["first_steps"].items():
@@ -97,7 +103,7 @@ def _column_to_json(column: Column) -> dict[str, Any]:
     return {
         "key": key_path(column.key),
         "name": key_path(column.name),
-        "dtype": dtype_name(column.field.dtype),
+        "dtype": "text" if column.is_text else dtype_name(column.field.dtype),
         "shape": column.field.shape,
         "chw": column.chw,
     }
@@ -108,5 +114,7 @@ def _column_from_json(file: Path, entry: Mapping[str, Any]) -> Column:
         raise BadFile(file, f"one of its keys nests past the limit of {MAX_NESTING} levels")
     key = key_of(entry["key"])
     name = key_of(entry["name"])
+    if entry["dtype"] == "text":
+        return Column(key, name, TEXT_FIELD)
     shape = tuple(check_count(file, "a shape's entry", size, 1) for size in entry["shape"])
     return Column(key, name, Field(STORABLE_DTYPES[entry["dtype"]], shape), bool(entry["chw"]))

@@ -21,6 +21,7 @@ from .base_reader import Dataset
 
 BATCH_BYTES = 4 << 20  # Rows are moved in batches of about this size.
 _SLICE_BYTES = 1 << 20  # Those of a buffer are copied again at once, and so should stay in the cache.
+_RAGGED_SLICE_ROWS = 1024  # The size of such rows is not known before they are read.
 _SECONDS_BEFORE_BAR = 2
 Items = Generator[Any, None, None]
 
@@ -164,7 +165,9 @@ def _buffer_slices(buffer: Any) -> Iterator[TensorDictBase]:
     count = len(buffer)
     if not count:
         return
-    first_row, _ = leaves_and_count(buffer[:1])
-    size = 1 + _SLICE_BYTES // max(1, Layout.of(first_row).width)
+    layout = Layout.of(leaves_and_count(buffer[:1])[0])
+    size = 1 + _SLICE_BYTES // max(1, layout.width)
+    if layout.ragged_keys:
+        size = min(size, _RAGGED_SLICE_ROWS)
     for start in range(0, count, size):
         yield buffer[start : start + size]

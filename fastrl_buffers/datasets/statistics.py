@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core.leaves import Key, as_array
+from ..core.ragged import Ragged
 from ..core.steps import FLAGS, IDS, is_next
 from ..kernels.histogram import count_values
 
@@ -36,11 +37,11 @@ def merge_stats(one: Stats, other: Stats) -> Stats:
 
 
 def stats_of_items(items: Iterable[Mapping[Key, Any]]) -> dict[Key, Stats]:
-    """Works them out in one pass. An image's are for each channel."""
+    """Works them out in one pass. An image's are for each channel, and a Ragged has none."""
     totals: dict[Key, NumberStats | PixelStats] = {}
     for leaves in items:
         for key, leaf in leaves.items():
-            if has_stats(key):
+            if has_stats(key) and type(leaf) is not Ragged:
                 rows = as_array(key, leaf)
                 if key not in totals and rows.dtype == np.uint8 and rows.ndim == 4:
                     totals[key] = PixelStats(channel_axis=2 if rows.shape[3] <= rows.shape[1] else 0)

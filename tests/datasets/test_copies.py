@@ -316,12 +316,12 @@ def test_a_merge_of_minari_datasets_keeps_what_they_disagree_on(minari_home):
 
 def test_a_minari_reader_that_changes_its_rows_names_what_they_lack(minari_home):
     recorded_by_minari("a-v0", "hdf5")
-    with pytest.raises(ValueError, match=r"Text.*mission.*seed.*infos of each reset.*float_dtype.*rows_only=True"):
+    with pytest.raises(ValueError, match=r"seed.*infos of each reset.*float_dtype.*rows_only=True"):
         fb.write_minari(fb.read_minari("a-v0", float_dtype=torch.float32), minari_home / "b-v0")
     fb.write_minari(fb.read_minari("a-v0", float_dtype=torch.float32), minari_home / "b-v0", rows_only=True)
     fb.write_minari(fb.read_minari("a-v0", keys=[("obs", "pair")]), minari_home / "c-v0")
     assert [list(minari.load_dataset(name).observation_space) for name in ("b-v0", "c-v0")] == [
-        ["image", "pair"],
+        ["image", "mission", "pair"],
         ["pair"],
     ]
 

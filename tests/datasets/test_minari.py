@@ -55,7 +55,8 @@ def test_nested_spaces_jpeg_and_infos_are_read_as_minari_writes_them(kind, tmp_p
     seen = spaces.Dict(image=image, mission=spaces.Text(2))
     minari.create_dataset_from_buffers("a-v0", [episode], observation_space=seen, action_space=pair, data_format=kind)
     (item,) = fb.read_minari("a-v0")
-    assert (list(item["obs"].keys()), item["next_obs", "image"].unique().tolist()) == (["image"], [90])
+    assert (list(item["obs"].keys()), item["next_obs", "image"].unique().tolist()) == (["image", "mission"], [90])
+    assert item["next_obs", "mission"].tolist() == ["go", "on"]
     assert to_rows([item["action"]]) == [{"0": 7, "1": [1]}, {"0": 8, "1": [2]}]
     wanted = {"t": 2, ("deep", "x"): 2.5} | ({"short": 6} if kind == "hdf5" else {})
     assert to_rows([item["info"]])[1] == wanted

@@ -140,8 +140,8 @@ def test_wrong_steps_are_named_and_leave_nothing(write, read, steps, message, tm
 
 
 def test_notes_of_a_newer_version_are_refused(tmp_path):
-    edit_json(WRITERS["lerobot"][0](varied(), tmp_path) / "meta/fastrl_buffers.json", lambda x: x.update(version=2))
-    with pytest.raises(ValueError, match=r"fastrl_buffers\.json: its version 2 is unknown; upgrade") as caught:
+    edit_json(WRITERS["lerobot"][0](varied(), tmp_path) / "meta/fastrl_buffers.json", lambda x: x.update(version=3))
+    with pytest.raises(ValueError, match=r"fastrl_buffers\.json: its version 3 is unknown; upgrade") as caught:
         fb.read_lerobot(tmp_path)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 

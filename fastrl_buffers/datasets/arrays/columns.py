@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.leaves import Key, key_path, keys_under
+from ...core.ragged import Ragged, is_text
 from ...core.steps import next_key
 from ..base_reader import complete_steps
 from ..images import open_image
+from ..text import as_texts, holds_text
 from .ends import Jumps, Marks, Run, step_flags
 from .layouts import ArrayLayout
 from .sources import Array
@@ -59,6 +61,21 @@ class Frames(Array):
         return frame[..., ::-1] if self._is_swapped and image.mode == "RGB" else frame
 
 
+class Texts(Array):
+    """The rows of an array of strings or of UTF-8, as `str` objects."""
+
+    def __init__(self, stored: Array) -> None:
+        super().__init__(stored.path, stored.name, stored.shape, np.dtype(object))
+        self._stored, self.row_bytes = stored, stored.row_bytes
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        rows = self._stored.read(start, stop)
+        try:
+            return as_texts(rows)
+        except ValueError as error:
+            raise self.error(f"{error}; mend it, or leave it out with keys=") from None
+
+
 # Columns
 
 
@@ -77,21 +94,25 @@ class Columns(NamedTuple):
 def choose_columns(
     names: Mapping[Key, str], arrays: Mapping[str, Array], rows: int, episodes: int, named: Collection[Key]
 ) -> Columns:
-    """Sorts the arrays that hold `episodes` episodes, of `rows` actions in all. The keys `named` must be columns."""
+    """Sorts the arrays that hold `episodes` episodes, of `rows` actions in all. The keys `named` must be columns.
+
+    Text is a column only if it is named, is a Ragged, or the steps cannot do without it.
+    """
     columns = Columns({}, set(), {})
     wanted = {key: arrays[name] for key, name in names.items()}
     for key, array in wanted.items():
-        cause = why_not_rows(key, array, wanted, rows, episodes)
+        top, cause = key_path(key)[0], why_not_rows(key, array, wanted, rows, episodes)
+        can_go = top in ("obs", "next_obs") and len(keys_under(wanted, top)) > 1
+        takes_text = key in named or key in map(next_key, named) or (top in _NEEDED and not can_go)
         if cause is None and holds_image_files(array):
             columns.cameras.add(names[key])
-        elif not array.holds_numbers:
-            cause = _why_not_numbers(array)
+        elif not (array.holds_numbers or array.is_ragged):
+            other = _why_not_numbers(array)
+            cause = cause if other == _TEXT and takes_text else other
         if cause is None:
             array.check()
             columns.names[key] = names[key]
             continue
-        top = key_path(key)[0]
-        can_go = top in ("obs", "next_obs") and len(keys_under(wanted, top)) > 1
         if key in named or (top in _NEEDED and not (cause == _TEXT and can_go)):
             raise array.error(f"{cause}; mend it" + (", or leave it out with keys=" if can_go else ""))
         columns.left_out[names[key]] = cause
@@ -113,8 +134,20 @@ def why_not_rows(key: Key, array: Array, keys: Collection[Key], rows: int, episo
 def _why_not_numbers(array: Array) -> str:
     if array.is_pickled:
         return "holds pickled objects, which are never loaded"
-    is_text = array.dtype.kind in "SUT" or (array.rows and isinstance(array.read(0, 1).flat[0], str | bytes))
-    return _TEXT if is_text else f"is no plain array of real numbers, but has the dtype {array.dtype}"
+    if array.dtype.kind in "SUT" or (array.rows and holds_text(array.read(0, 1))):
+        return _TEXT
+    return f"is no plain array of real numbers, but has the dtype {array.dtype}"
+
+
+def as_column(array: Array, is_camera: bool, layout: ArrayLayout) -> Array:
+    """Returns an array that gives the rows decoded."""
+    if is_camera:
+        return Frames(array, layout.swaps_colours)
+    return array if array.holds_numbers or array.is_ragged else Texts(array)
+
+
+def _as_ragged(entries: np.ndarray) -> Any:
+    return Ragged(entries.ravel().tolist()).reshape(entries.shape)
 
 
 class StepArrays(NamedTuple):
@@ -126,9 +159,9 @@ class StepArrays(NamedTuple):
     marks: Marks
     jumps: Jumps | None
 
-    def read(self, run: Run) -> dict[Key, np.ndarray]:
+    def read(self, run: Run) -> dict[Key, Any]:
         """Returns the steps of some episodes."""
-        leaves: dict[Key, np.ndarray] = {}
+        leaves: dict[Key, Any] = {}
         known = {}  # The arrays of which just the rows of the steps were read.
         may_lack_final_obs, lacks_final_obs = run.some_lack_final_row, np.zeros(len(run.starts), np.bool_)
         for key, array in self.columns.items():
@@ -146,6 +179,7 @@ class StepArrays(NamedTuple):
                 leaves[key], leaves[next_key(key)] = run.transitions(array, starts, has_final)
                 lacks_final_obs |= ~has_final
 
+        leaves |= {key: _as_ragged(leaf) for key, leaf in leaves.items() if leaf.dtype == object and not is_text(leaf)}
         flags = step_flags(self.marks, run, self.rows, self.layout.flags_stay_on)
         leaves = complete_steps(leaves | flags, run.length, run.last_rows)
         goes_on, truncated = ~leaves["terminated"], leaves["truncated"]

@@ -17,7 +17,7 @@ from ...system.escaping import errors_escaped
 from ..base_reader import Dataset, Episode
 from ..renaming import Rename
 from ..wrong_format import wrong_format_error
-from .columns import Columns, Frames, StepArrays, choose_columns, why_not_rows
+from .columns import Columns, StepArrays, as_column, choose_columns, why_not_rows
 from .ends import Jumps, Marks, Run, Spans, require_rows
 from .layouts import LAYOUTS, Mark
 from .naming import find_groups, name_arrays
@@ -47,7 +47,8 @@ def read_arrays(
         mapping_or_path: A mapping of arrays, an `.npz` file or an HDF5 file.
         episodes: The numbers of the episodes to read. By default all.
         layout: How the arrays store episodes, such as "d4rl" or "ogbench". By default their names tell.
-        keys: The arrays to read besides actions, rewards and flags. By default all that have a row for each step.
+        keys: The arrays to read besides actions, rewards and flags. By default all that have a row for each step,
+            but for text, which must be named.
         rename: `{its name: our key}`, such as `{"states": "obs", "done": "terminated"}`.
         env_id: The `env_id` of every row.
         float_dtype: The dtype of all floats but the reward. By default they keep their own.
@@ -206,10 +207,7 @@ class ArraysDataset(Dataset):
         arrays[self._action].require_written()
         if self._groups:
             self._check_group(arrays, rows, marks)
-        columns = {
-            key: Frames(arrays[name], self._array_layout.swaps_colours) if name in cameras else arrays[name]
-            for key, name in names.items()
-        }
+        columns = {key: as_column(arrays[name], name in cameras, self._array_layout) for key, name in names.items()}
         return StepArrays(self._array_layout, rows, columns, marks, self._jumps(arrays))
 
     def _require(self, names: Iterable[str], arrays: dict[str, Array], number: int) -> None:

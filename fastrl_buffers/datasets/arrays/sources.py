@@ -11,7 +11,8 @@ from tensordict import is_non_tensor
 from torch import Tensor
 
 from ...core.files import BadFile
-from ...core.leaves import as_array, key_path
+from ...core.leaves import as_array, as_objects, key_path
+from ...core.ragged import Ragged, is_text
 from ..hdf5 import MAX_DEPTH, Hdf5File
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -23,6 +24,7 @@ class Array:
     """An array whose rows are fetched when they are asked for. Its `name` has "/" between its levels."""
 
     is_pickled = False
+    is_ragged = False  # Whether it was given as a Ragged. Its rows are objects then: strings, or arrays.
 
     def __init__(self, path: Path, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.path, self.name, self.shape, self.dtype = path, name, shape, dtype
@@ -159,9 +161,9 @@ def _too_deep(path: Path, name: str) -> BadFile:
 
 
 class _MemoryArray(Array):
-    def __init__(self, path: Path, name: str, values: np.ndarray) -> None:
+    def __init__(self, path: Path, name: str, values: np.ndarray, is_ragged: bool = False) -> None:
         super().__init__(path, name, values.shape, values.dtype)
-        self._values = values
+        self._values, self.is_ragged = values, is_ragged
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._values[start:stop].copy()
@@ -177,7 +179,7 @@ def tree_of_mapping(path: Path, mapping: Mapping[Any, Any]) -> Tree:
         if count >= MAX_NAMES:
             raise BadFile(path, f"it has more than the limit of {MAX_NAMES:,} names; join its episodes' arrays")
         if value is not None:
-            openers[name] = partial(_MemoryArray, path, name, _as_values(name, value))
+            openers[name] = partial(_MemoryArray, path, name, _as_values(name, value), type(value) is Ragged)
     return Tree(nest_by_name(path, openers))
 
 
@@ -200,12 +202,14 @@ def _walk(path: Path, mapping: Mapping[Any, Any], above: tuple[str, ...]) -> Ite
 
 
 def _as_values(name: str, value: Any) -> np.ndarray:
+    if type(value) is Ragged:
+        return as_objects(name, value)
     if isinstance(value, Tensor):
         return as_array(name, value)
     if is_non_tensor(value):
         value = value.tolist()
-    try:
-        return np.asarray(value)
+    try:  # numpy's own strings would each take the room of the longest, and lose a NUL at their end.
+        return np.asarray(value, object if isinstance(value, list | tuple) and is_text(value) else None)
     except ValueError:  # Its rows differ in length, as encoded images do.
         return np.fromiter(value, object)
 

@@ -272,7 +272,7 @@ class Copy:
         for name in names:
             if files.is_camera(name):
                 values[name] = files.frames_in(table, name, number, rows)
-            elif meta.features[name].dtype:
+            elif meta.features[name].dtype and not meta.features[name].is_text:
                 values[name] = files.decoded(file, table, name)
 
             stored_as = self._info["features"][name]["dtype"]

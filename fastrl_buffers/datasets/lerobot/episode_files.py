@@ -12,6 +12,7 @@ import numpy as np
 from ...core.files import BadFile, import_optional, reading, require_file
 from .cameras import Cameras, stacked
 from .info import INDEX_DTYPES, INDEX_FEATURES, NOTES
+from .language import language_to_texts
 from .metadata import EpisodeEntry, Metadata
 from .parquet import ParquetCursor, column_to_numpy
 
@@ -192,11 +193,13 @@ class EpisodeFiles:
         return file, table
 
     def decoded(self, file: Path, table: Any, name: str) -> np.ndarray:
-        """Returns a column of numbers or of encoded images as an array."""
+        """Returns a column of numbers, text or encoded images as an array."""
         with reading(file, part=name):
             if self.is_camera(name):
                 return stacked((self.cameras.image(file, name, cell) for cell in table[name].to_pylist()), len(table))
             dtype, shape = self.meta.feature(name)
+            if dtype == "language":
+                return language_to_texts(table[name])
             return column_to_numpy(file, table, name, str(dtype), shape)
 
     def frames(self, camera: str, number: int, rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -10,7 +10,9 @@ from ...core.leaves import Key, key_of, key_path, keys_under
 from ...core.steps import FLAGS, IDS
 from ..episode_sorter import EpisodeSorter
 from ..round_trip_notes import Column
+from ..text import is_text_field
 from .info import INDEX_FEATURES, NOTES, OUTCOME_KEYS, Info
+from .language import LANGUAGE_FIELDS
 
 _RESERVED_KEYS = ("obs", "next_obs", "reward", "final_obs_missing", *FLAGS, *IDS)
 _OUTCOME_NAMES: dict[Key, str] = {key: name for name, key in OUTCOME_KEYS.items()}
@@ -91,15 +93,17 @@ def _feature_name(column: Column, is_observation: bool) -> str:
 def plan_columns(sorter: EpisodeSorter) -> list[Column]:
     """Gives each key of the stream a feature name of its own."""
     columns: list[Column] = []
-    taken = {*INDEX_FEATURES, "", "task", *OUTCOME_KEYS}
+    taken = {*INDEX_FEATURES, "", "task", *OUTCOME_KEYS, *LANGUAGE_FIELDS}
     for key in sorter.stored_keys():
-        if key == "task_index":  # The tasks are numbered anew.
-            continue
         field = sorter.layout.fields[key]
+        if key == "task_index" or (key == "task" and is_text_field(field)):  # The tasks have a list of their own.
+            continue
         chw = field.dtype is torch.uint8 and len(field.shape) == 3 and field.shape[0] == 3 and field.shape[2] != 3
         column = Column(key, key, field, chw)
         if key in _OUTCOME_NAMES:
             name = _OUTCOME_NAMES[key]
+        elif key in LANGUAGE_FIELDS and column.is_text:
+            name = str(key)
         else:
             name = _feature_name(column, is_observation=key in sorter.obs_keys)
             while name in taken:

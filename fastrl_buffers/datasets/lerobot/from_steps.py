@@ -13,8 +13,10 @@ from ...core.steps import FLAGS, next_key
 from ..episode_sorter import EpisodeSorter
 from ..images import encode_png
 from ..round_trip_notes import Column
+from ..text import require_utf8
 from .feature_names import is_camera, names_by_key, plan_columns
 from .info import INDEX_FEATURES, Info
+from .language import LANGUAGE_FIELDS, language_from_texts
 from .new_files import NewEpisode
 from .parquet import column_from_numpy
 from .video_writers import CODECS, Codec
@@ -42,6 +44,8 @@ def codec_like(feature: Mapping[str, Any]) -> Codec | None:
 
 def describe_feature(column: Column, fps: float, codec: Codec | None, like: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the column's entry under "features" in info.json. It takes the `names` of a feature that is `like` it."""
+    if column.is_text:
+        return {"dtype": "language" if column.name in LANGUAGE_FIELDS else "string", "shape": [1], "names": None}
     dtype = NUMPY_DTYPES.get(column.field.dtype, np.dtype(np.float32))
     shape = list(in_stored_shape(column, np.empty((1, *column.field.shape), dtype)).shape[1:])
     if not is_camera(column):
@@ -104,7 +108,7 @@ def columns_to_append(sorter: EpisodeSorter, old: Info) -> list[Column]:
         else:
             fits = (own["dtype"], own["shape"]) == (dtype, list(shape) or [1])
         if not fits or noted.get(column.key, column) != column:
-            found = f"{column.field.dtype} {list(column.field.shape)}"
+            found = "text" if column.is_text else f"{column.field.dtype} {list(column.field.shape)}"
             raise ValueError(f"{column.key!r} is {found}, but {where} has {column.name} as {dtype} {list(shape)}")
     return columns
 
@@ -126,10 +130,17 @@ def new_episode(
         if column.key in (obs_keys or ())
     }
     frames: dict[str, Any] = {name: values[name] for name in videos}
-    return NewEpisode(task_index, in_table, frames, None if obs_keys is None else final_obs, values, {}, {})
+    numbers = {name: rows for name, rows in values.items() if not by_name[name].is_text}
+    return NewEpisode(task_index, in_table, frames, None if obs_keys is None else final_obs, numbers, {}, {})
 
 
 def _arrow_column(column: Column, values: np.ndarray) -> Any:
+    if column.is_text and column.name in LANGUAGE_FIELDS:
+        return language_from_texts(str(column.name), values.tolist())
+    if column.is_text:
+        require_utf8(column.key, values)
+        pa = import_optional("pyarrow", "lerobot")
+        return pa.array(values.tolist(), pa.string())
     return image_column(map(encode_png, values)) if is_camera(column) else column_from_numpy(values)
 
 

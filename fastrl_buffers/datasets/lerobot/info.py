@@ -39,14 +39,19 @@ INDEX_DTYPES = {"episode_index": "int64", "frame_index": "int64", "task_index": 
 OUTCOME_KEYS = {"next.reward": "reward", "next.done": "terminated", "next.truncated": "truncated"}
 
 _NUMERIC_DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefd"}
+_TEXT_DTYPES = ("string", "language")
 _ABOUT_FILES = r"total_.*|.*_path|.*_size_in_mb|chunks_size|splits|codebase_version|storage_format"  # In info.json.
 
 
 class Feature(NamedTuple):
     """One column or camera of a dataset."""
 
-    dtype: str | None  # "image", "video", the name of a numpy dtype, or None if it cannot become a tensor.
+    dtype: str | None  # "image", "video", "string", "language", that of numpy, or None if it cannot become a tensor.
     shape: tuple[int, ...]
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype in _TEXT_DTYPES
 
 
 class Info:
@@ -124,9 +129,9 @@ class Info:
             details = entry.get("info") or entry.get("video_info") or {}
             is_depth_video = dtype == "video" and (details.get("is_depth_map") or details.get("video.is_depth_map"))
             return Feature(None if is_depth_video else dtype, shape)
-        if dtype not in (*_NUMERIC_DTYPES, "string", "language"):
+        if dtype not in (*_NUMERIC_DTYPES, *_TEXT_DTYPES):
             raise BadFile(self.file, f"{name} has the unknown dtype {dtype!r}; leave it out with keys=")
-        return Feature(dtype if dtype in _NUMERIC_DTYPES else None, () if shape == (1,) else shape)
+        return Feature(dtype, () if shape == (1,) else shape)
 
     def _read_tasks(self) -> None:
         file = self.folder / (TASKS_V2 if self.has_a_file_per_episode else TASKS)

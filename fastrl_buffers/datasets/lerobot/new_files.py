@@ -15,6 +15,7 @@ from ...core.files import import_optional
 from ..draft import Draft
 from ..round_trip_notes import Notes
 from ..statistics import Stats
+from ..text import require_utf8
 from .info import DATA, EPISODES, FINAL_OBS, INFO, NOTES, STATS, TASKS, VIDEO, Info
 from .metadata import LONGEST_LENGTH
 from .parquet import ParquetAppender, column_from_numpy
@@ -234,6 +235,7 @@ class TaskList:
         return numbers
 
     def _add(self, text: str) -> int:
+        require_utf8("task", [text])
         index, self._next_index = self._next_index, self._next_index + 1
         self.texts[index] = text
         self._indices.setdefault(text, index)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...core.files import BadFile, import_optional, require_file
+from ..text import as_texts
 
 _MAX_EPISODE_STEPS = 1 << 24  # Six days at 30 steps a second.
 _MAX_EPISODE_VALUES = 1 << 31  # A file of a few bytes can expand to any number of zeros.
@@ -103,7 +104,7 @@ class ParquetCursor:
 
 
 def column_to_numpy(file: Path, table: Any, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns a copy of a column of numbers or of nested lists, checked against the declared dtype and row shape."""
+    """Returns a copy of a column of numbers, text or nested lists, checked against its declared dtype and shape."""
     values = table[name].combine_chunks()
     if isinstance(values, import_optional("pyarrow", "lerobot").ExtensionArray):
         values = values.storage
@@ -120,6 +121,11 @@ def column_to_numpy(file: Path, table: Any, name: str, dtype: str, shape: tuple[
             file, f"{name} has the shape {stored_shape or [1]}, but the metadata gives it {list(shape) or [1]}"
         )
 
+    if dtype == "string":
+        try:
+            return as_texts(values.to_pylist()).reshape(len(table), *shape)
+        except ValueError as error:
+            raise BadFile(file, f"{name} {error}; leave it out with keys=") from None
     array = values.to_numpy(zero_copy_only=False).reshape(len(table), *shape)
     with np.errstate(invalid="ignore"):
         cast = array.astype(dtype)

@@ -27,6 +27,7 @@ from ..images import MAX_PIXELS
 from ..renaming import Rename, as_keys, renamed
 from ..round_trip_notes import Column
 from ..statistics import Stats, has_stats, stats_of_items
+from ..text import names_task
 from ..wrong_format import wrong_format_error
 from .as_buffer import DatasetBuffer
 from .cameras import frame_bytes, stacked
@@ -39,7 +40,6 @@ from .stats import camera_stats
 PIECE_BYTES = 16 << 20  # The frames in one item. Arrays of this size reuse their memory; larger ones take new pages.
 Done = Literal["terminated", "truncated", "success"]
 _SUCCESS = "next.success"
-_TEXT_DTYPES = ("string", "language")
 
 
 def read_lerobot(
@@ -64,7 +64,8 @@ def read_lerobot(
         path: The folder that holds `meta/info.json`, of v2.0, v2.1 or v3.0.
         episodes: The numbers of the episodes to read. By default all.
         keys: The features to read besides actions, rewards and tasks, as "observation.state" or ("obs", "state").
-            By default all but LeRobot's indices and `timestamp`. The files of other cameras need not exist.
+            "task" is the text of each row's task. By default all but that, LeRobot's indices, `timestamp`, and text
+            that another program wrote. The files of other cameras need not exist.
         env_id: The `env_id` of every row.
         follow_links: Whether to allow symbolic links to outside the dataset's folder.
         rename: `{its name: our key}`, such as `{"state": ("obs", "state"), "actions": "action"}`. It is applied before
@@ -154,7 +155,10 @@ class LeRobotDataset(Dataset):
                 names.setdefault(name, name)
             elif names.get(name) == name:
                 del names[name]
+        named = {*(requested or ()), *(rename or ())}
+        unasked = {name for key, name in names.items() if self._is_others_text(name) and named.isdisjoint((key, name))}
         names = {key: name for key, name in names.items() if meta.feature(name).dtype or name in meta.faults}
+        names = {key: name for key, name in names.items() if name not in unasked}
         names = {new: names[old] for new, old in renamed(names, as_keys(rename, names, "."), keys is not None).items()}
         if not keys_under(names, "obs"):
             warnings.warn(
@@ -170,6 +174,11 @@ class LeRobotDataset(Dataset):
             if name in meta.faults:
                 raise meta.faults[name]
         return names
+
+    def _is_others_text(self, name: str) -> bool:
+        """Text that another program wrote is read only where it is named."""
+        meta = self._fb_files.meta
+        return meta.feature(name).is_text and not (meta.notes and any(c.name == name for c in meta.notes.columns))
 
     def _resized(self, column: Column) -> Column:
         size, (dtype, shape) = self._fb_files.image_size, column.field
@@ -369,6 +378,7 @@ class LeRobotDataset(Dataset):
     def _numbers(self, files: EpisodeFiles) -> Iterator[dict[Key, Any]]:
         """Yields the leaves that are no frames, of many episodes at a time."""
         names = {key: name for key, name in self._names.items() if has_stats(key) and not files.is_camera(name)}
+        names = {key: name for key, name in names.items() if not files.meta.feature(name).is_text}
         for file, table in files.joined_tables(self.episodes, list(dict.fromkeys(names.values()))):
             leaves = {key: self.as_leaf(key, files.decoded(file, table, name)) for key, name in names.items()}
             yield {"reward": np.zeros(len(table))} | leaves
@@ -396,7 +406,10 @@ class LeRobotDataset(Dataset):
         device: torch.device | str | None = None,
     ) -> DatasetBuffer:
         """A read-only ReplayBuffer of all the reader's rows. Frames are decoded when a sample needs them."""
-        return DatasetBuffer(self._fb_copy(), unit=unit, sampler=sampler, seed=seed, device=device)
+        twin = self._fb_copy()
+        if names_task(unit) and "task_index" in self._names and not keys_under(self._names, "task"):
+            twin._fb_adds_task = True  # noqa: SLF001
+        return DatasetBuffer(twin, unit=unit, sampler=sampler, seed=seed, device=device)
 
     def keys_by_camera(self) -> dict[str, list[Key]]:
         cameras = {name: key for key, name in self._names.items() if self._fb_files.is_camera(name)}
@@ -419,13 +432,12 @@ class LeRobotDataset(Dataset):
         return [name for name, is_given in changes.items() if is_given]
 
     def features_to_copy(self) -> tuple[list[str], list[str]]:
-        """The features that it reads, and those that it cannot read and was not told to leave out."""
+        """The features that it reads, and those that it does not read and was not told to leave out."""
         meta = self._fb_files.meta
         needed = {*self._names.values(), *INDEX_FEATURES, *([_SUCCESS] if self.longest_length else [])}
         others = [name for name in meta.features if name not in needed]
-        if self._has_chosen_keys:  # Text is no key, and so could not have been chosen.
-            entries = meta.info["features"]
-            others = [name for name in others if name not in meta.faults and entries[name]["dtype"] in _TEXT_DTYPES]
+        if self._has_chosen_keys:  # Such text is not read by default, so `keys` that lack it do not say to drop it.
+            others = [*filter(self._is_others_text, others)]
         return [name for name in meta.features if name in needed], others
 
 

@@ -180,7 +180,11 @@ def stats_to_go_on_from(old: Info) -> dict[str, RunningStats]:
     for name, stats in stored_totals(old).items():
         dtype = old.features[name].dtype if name in old.features else None
         is_stale = dtype not in ("image", "video") and stats["count"][0] != old.total_frames
-        if dtype and (is_stale or (np.isfinite(stats["mean"]).all() and not is_possible(stats))):
+        if (
+            dtype
+            and not old.features[name].is_text
+            and (is_stale or (np.isfinite(stats["mean"]).all() and not is_possible(stats)))
+        ):
             stats = _worked_out(Metadata(old.folder.root, follow_links=False), name)
         running[name] = RunningStats()
         running[name].add_known(stats | {"count": np.array([old.total_frames])})

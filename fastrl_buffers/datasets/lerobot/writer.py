@@ -13,6 +13,7 @@ from ...core.checks import check_bool, check_float
 from ...core.files import PathLike, as_path, import_optional, reading
 from ...core.iterable_source import spec_behind
 from ...core.leaves import as_tensor, to_tensordict
+from ...core.ragged import Ragged
 from ...core.tasks import tasks_of
 from ...core.user_code import call_without_grad
 from ..base_reader import Episode
@@ -22,6 +23,7 @@ from ..episode_sorter import EpisodeSorter
 from ..replacing import carry_beside_rows, is_unused, make_room, sources_replaced
 from ..round_trip_notes import Notes
 from ..single_pass import iterate_once, progress_bar, readers_of, told
+from ..text import is_text_field
 from .copying import Copy, Source, why_not_copied
 from .feature_names import plan_columns
 from .from_steps import codec_like, columns_to_append, describe_feature, new_episode, with_index_features
@@ -31,7 +33,7 @@ from .parquet import parquet_rows
 from .reader import LeRobotDataset
 from .video_writers import CODECS, Codec
 
-Task = str | Callable[[TensorDictBase], str]
+Task = str | Callable[[TensorDictBase], str | Ragged]
 
 
 class _Job(NamedTuple):
@@ -74,7 +76,7 @@ def write_lerobot(
         path: The folder to create.
         fps: The number of steps a second. The default is that of the reader upstream.
         task: The text of every step's task, or a function that is given one row and returns its task. The default is
-            the text of each row's `task_index`, from the reader upstream or the buffer.
+            the text of each row's `task_index`, from the reader upstream or the buffer, or else the rows' text `task`.
         append: Whether to add the episodes to a dataset that is at `path`. It is left whole if that fails.
         metadata: As a reader's, which is the default. It gives the `robot_type`, and the `names` of the `features`.
         video: False stores images as PNG, and True as lossless H.264. "h264" and "av1" are smaller, and lossy. The
@@ -215,9 +217,11 @@ def _tasks_of_copied_episodes(sources: list[Source], steps: Any, task: Task) -> 
 
 def _write_steps(job: _Job, items: Iterator[Any], draft: Draft) -> None:
     info, old, texts = job.info, job.old, tasks_of(job.steps)
-    if job.task is None and not texts:
-        raise TypeError("task must be given, since no reader upstream has the text of the tasks")
     sorter = EpisodeSorter("write_lerobot", items, ["obs", "pixels"], job.partial)
+    if job.task is None and not texts and not is_text_field(sorter.layout.fields.get("task")):
+        raise TypeError(
+            "task must be given, since the steps have no text 'task', and no reader upstream has their tasks"
+        )
     columns = plan_columns(sorter) if old is None else columns_to_append(sorter, old)
     notes = Notes(columns) if old is None else old.notes
     codecs: dict[str, Codec] = {}
@@ -254,16 +258,31 @@ def _task_of_each_step(episode: Episode, task: Task | None, texts: dict[int, str
     if isinstance(task, str):
         return [task] * episode.length
     if task is None:
-        indices: list[Any] = episode.leaves["task_index"].tolist() if "task_index" in episode.leaves else [None]
-        if unknown := set(indices).difference(texts):
-            raise ValueError(f"task must be given, since the task_index {unknown.pop()} of some steps has no text")
-        return [texts[index] for index in indices]
+        return _tasks_in(episode.leaves, texts)
     rows = to_tensordict({key: as_tensor(key, leaf) for key, leaf in episode.leaves.items()}, (episode.length,))
     return _call_for_each_row(task, rows)
 
 
-def _call_for_each_row(task: Callable[[TensorDictBase], str], rows: TensorDictBase) -> list[str]:
-    found = [call_without_grad("task", task, row) for row in rows.unbind(0)]
+def _tasks_in(leaves: dict[Any, Any], texts: dict[int, str]) -> list[str]:
+    """Returns the text of each row's `task_index`, or else its `task`. Where it has both, they must agree."""
+    own = leaves["task"].tolist() if "task" in leaves and leaves["task"].dtype == object else None
+    if own is not None and not (texts and "task_index" in leaves):
+        return own
+    indices: list[Any] = leaves["task_index"].tolist() if "task_index" in leaves else [None]
+    if unknown := set(indices).difference(texts):
+        raise ValueError(f"task must be given, since the task_index {unknown.pop()} of some steps has no text")
+    for index, text in zip(indices, own or ()):
+        if text != texts[index]:
+            raise ValueError(
+                f"a step has the task {text!r:.80}, but its task_index stands for {texts[index]!r:.80}; exclude one "
+                "of the two keys"
+            )
+    return [texts[index] for index in indices]
+
+
+def _call_for_each_row(task: Callable[[TensorDictBase], str | Ragged], rows: TensorDictBase) -> list[str]:
+    results = [call_without_grad("task", task, row) for row in rows.unbind(0)]
+    found = [result.tolist() if type(result) is Ragged else result for result in results]
     for text in found:
         if not isinstance(text, str):
             raise TypeError(f"task must return a string, not {text!r}")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from ...core.files import Folder, import_optional, read_json, reading
 from ...system.interrupts import signals_deferred
@@ -18,7 +17,6 @@ from ..round_trip_notes import Notes
 from ..side_files import Renumbering, SideFiles
 from .episode_files import MAIN_FILE, MAX_ARROW_STEPS, METADATA, NOTES, own_files_of_minari
 from .reader import MinariDataset
-from .spaces import space_leaves
 from .storing import BATCH_BYTES, EPISODE_OVERHEAD_BYTES, GuardedFile, store_episodes
 
 _EPISODE_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
@@ -43,12 +41,9 @@ class Source:
         """Names what only a copy can carry, and a stream of the reader's rows cannot."""
         if self.rows_only:
             return []
-        reader = self.reader
-        leaves = (*space_leaves("obs", reader.observation_space), *space_leaves("action", reader.action_space))
-        lost = [f"the Text {leaf.key!r}" for leaf in leaves if isinstance(leaf.space, spaces.Text)]
         with closing(self.files) as files:
             details = {name for number in self.episodes for name in files.details(number)}
-            lost += [f"each episode's {name}" for name in sorted(details.difference(_IMPLIED_DETAILS))]
+            lost = [f"each episode's {name}" for name in sorted(details.difference(_IMPLIED_DETAILS))]
             if self.episodes and not self.files.notes and files.whole_episode(self.episodes[0])["infos"]:
                 lost.append("the infos of each reset, and any that are no numbers")
             lost += [f"{name} in {MAIN_FILE}" for name in self.beside_episodes()]

@@ -15,7 +15,7 @@ from ...system.interrupts import signals_deferred
 from ..hdf5 import Hdf5File
 from ..images import open_image
 from ..round_trip_notes import Notes
-from .spaces import read_space
+from .spaces import is_text_space, read_space
 
 METADATA = "data/metadata.json"
 MAIN_FILE = "main_data.hdf5"
@@ -177,4 +177,4 @@ def _decoded(stored: Any, space: Any) -> Any:
         return {name: _decoded(stored[name], inner) for name, inner in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(_decoded(stored[f"_index_{i}"], inner) for i, inner in enumerate(space))
-    return [text.decode() for text in stored] if isinstance(space, spaces.Text) else without_jpegs(stored, space)
+    return [text.decode() for text in stored] if is_text_space(space) else without_jpegs(stored, space)

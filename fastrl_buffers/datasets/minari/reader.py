@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 
+from ...core.checks import check_keys
 from ...core.files import (
     BadFile,
     PathLike,
@@ -16,17 +17,18 @@ from ...core.files import (
     import_optional,
     reading,
 )
-from ...core.leaves import Key, key_of, key_path
+from ...core.leaves import Key, key_of, key_path, keys_under
 from ...core.steps import next_key
 from ...system.escaping import errors_escaped
 from ...system.interrupts import signals_deferred
 from ..base_reader import Dataset, Episode, split_into_transitions
 from ..draft import finish_or_undo_write
-from ..renaming import Rename, as_keys
+from ..renaming import Rename, as_keys, check_rename
 from ..round_trip_notes import Notes
+from ..text import as_texts, holds_text
 from ..wrong_format import wrong_format_error
 from .episode_files import MAX_ARROW_STEPS, NOTES, EpisodeFiles, without_jpegs
-from .spaces import space_leaves
+from .spaces import is_text_space, space_leaves
 
 _LENGTHS_AT_ONCE = 500  # A Ctrl-C waits until this many episodes' lengths have been read.
 _GROUP_NAMES = {"obs": "observations", "action": "actions", "info": "infos"}
@@ -52,7 +54,8 @@ def read_minari(
     Args:
         path_or_id: The dataset's folder, or the id of a dataset in Minari's own folder. Nothing is downloaded.
         episodes: The numbers of the episodes to read. By default all.
-        keys: The observations and infos to keep. By default all that are numbers.
+        keys: The observations and infos to keep. By default all, but for the infos that are another program's text.
+            "task" is the text of each row's `task_index`.
         env_id: The `env_id` of every row.
         env: An env that has the dataset's spaces. It is needed only if the dataset does not store them.
         follow_links: Whether to allow symbolic links to outside the dataset's folder.
@@ -111,11 +114,18 @@ class MinariDataset(Dataset):
             self._choose_episodes(numbers, lengths)
             self._keys: set[Key] = set()
             if self.episodes:
-                present = list(self._read_keys(self.episodes[0], lambda key: True))
+                keys = None if keys is None else check_keys("keys", keys)
+                present = self._keys_present({*(keys or ()), *check_rename(rename)})
                 rename = as_keys(rename, {key: _name_in_file(key) for key in present}, "/")
                 self._keys = self._choose_renamed(keys, rename, present)
         finally:
             files.close()
+
+    def _keys_present(self, named: set[Key]) -> list[Key]:
+        """Returns the keys of the first episode. An info that is another program's text counts only if it is named."""
+        leaves = self._read_keys(self.episodes[0], lambda key: True)
+        text_infos = () if self._notes else [key for key in keys_under(leaves, "info") if holds_text(leaves[key])]
+        return [key for key in leaves if key not in text_infos or key in named or _name_in_file(key) in named]
 
     def changing_arguments(self) -> list[str]:
         """The arguments by which its rows differ from what the dataset stores."""
@@ -132,7 +142,19 @@ class MinariDataset(Dataset):
     def _read(self, number: int, start: int) -> Episode:
         leaves = self._read_keys(number, self._is_wanted if "keys" in self._changes else lambda key: True)
         leaves = {key: leaf for key, leaf in leaves.items() if key in self._keys}
-        return self._notes.restore_episode(number, leaves) if self._notes else Episode(leaves)
+        if self._notes:
+            return self._notes.restore_episode(number, leaves)
+        for key, leaf in leaves.items():
+            if leaf.dtype.kind in "OS":
+                leaves[key] = self._texts(number, key, leaf)
+        return Episode(leaves)
+
+    def _texts(self, number: int, key: Key, values: Any) -> np.ndarray:
+        try:
+            return as_texts(values)
+        except ValueError as error:
+            file = self._fb_files.files_of(number)[-1]
+            raise BadFile(file, f"in episode {number}, {key!r} {error}; leave it out with keys=") from None
 
     def _is_wanted(self, stored_key: Key) -> bool:
         """Whether the chosen keys need this array. With our notes, any info may stand for one of them."""
@@ -157,12 +179,15 @@ class MinariDataset(Dataset):
         def arrays_of(top: str, space: Space[Any], nested_values: Any, rows: int) -> dict[Key, np.ndarray]:
             arrays = {}
             for leaf in space_leaves(top, space):
-                if isinstance(leaf.space, spaces.Text) or not is_wanted(leaf.key):
+                if not is_wanted(leaf.key):
                     continue
                 values = nested_values
                 for subscript in leaf.route:
                     is_in_hdf5_tuple = isinstance(values, Mapping) and isinstance(subscript, int)
                     values = values[f"_index_{subscript}" if is_in_hdf5_tuple else subscript]
+                if is_text_space(leaf.space):
+                    arrays[leaf.key] = checked(leaf.key, np.asarray(values, object), (rows,))
+                    continue
                 array = checked(leaf.key, without_jpegs(values, leaf.space), (rows, *leaf.space.shape))
                 arrays[leaf.key] = array.astype(np.int64) if isinstance(leaf.space, spaces.Discrete) else array
             return arrays
@@ -176,7 +201,7 @@ class MinariDataset(Dataset):
             leaves["reward"] = checked("reward", episode["rewards"], (length,)).astype(np.float32)
             leaves["terminated"] = checked("terminated", episode["terminations"], (length,)).astype(np.bool_)
             leaves["truncated"] = checked("truncated", episode["truncations"], (length,)).astype(np.bool_)
-            leaves |= _numeric_infos(("info",), episode["infos"] or {}, length)
+            leaves |= _infos(("info",), episode["infos"] or {}, length)
             return _as_written(leaves, self._notes, is_wanted) if self._notes else leaves
 
 
@@ -184,9 +209,11 @@ def _as_written(stored: dict[Key, Any], notes: Notes, is_wanted: Callable[[Key],
     """Gives the arrays of one of our own datasets the keys, dtypes and shapes that they had in the stream."""
     leaves = {}
     for column in (column for column in notes.columns if is_wanted(column.name)):
-        leaves[column.key] = column.restore(stored[column.name])
+        names = {column.key: column.name}
         if key_path(column.name)[0] == "obs":
-            leaves[next_key(column.key)] = column.restore(stored[next_key(column.name)])
+            names[next_key(column.key)] = next_key(column.name)
+        for key, name in names.items():
+            leaves[key] = column.restore(as_texts(stored[name]) if column.is_text else stored[name])
     return leaves
 
 
@@ -200,18 +227,18 @@ def _key_at(path: tuple[str, ...]) -> Key:
     return key_of((top, *(part.removeprefix("_index_") if top != "info" else part for part in path[1:])))
 
 
-def _numeric_infos(key: tuple[str, ...], values: Any, length: int) -> dict[Key, np.ndarray]:
-    """Returns the infos that have numbers for each step. Of T+1 entries, the first is the reset's, and is dropped."""
+def _infos(key: tuple[str, ...], values: Any, length: int) -> dict[Key, np.ndarray]:
+    """Returns the infos with numbers or text for each step. Of T+1 entries, the reset's is dropped."""
     if isinstance(values, np.ndarray) and values.ndim == 1 and len(values) and isinstance(values[0], Mapping):
         values = {name: [entry[name] for entry in values] for name in values[0]}  # Arrow gives a dict for each step.
     if isinstance(values, Mapping):
         leaves: dict[Key, np.ndarray] = {}
         for name, inner in values.items():
-            leaves |= _numeric_infos((*key, name), inner, length)
+            leaves |= _infos((*key, name), inner, length)
         return leaves
     if isinstance(values, list):
-        return _numeric_infos(key, np.array(values), length)
+        return _infos(key, np.array(values), length)
     array = np.asarray(values)
-    if array.dtype.kind in "biuf" and array.shape[:1] in ((length,), (length + 1,)):
+    if (array.dtype.kind in "biuf" or holds_text(array)) and array.shape[:1] in ((length,), (length + 1,)):
         return {key: array[-length:]}
     return {}

@@ -1,7 +1,7 @@
 """Converts between the gymnasium spaces that a Minari dataset stores and the keys of the stream."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,9 @@ from gymnasium import Space, spaces
 
 from ...core.files import BadFile, check_nesting, import_optional
 from ...core.leaves import NUMPY_DTYPES, Field, Key, keys_under, nest
+from ..text import is_text_field
+
+_NO_TEXT = spaces.Text(0, min_length=0, charset="")
 
 
 class SpaceLeaf(NamedTuple):
@@ -30,6 +33,11 @@ def space_leaves(top: str, space: Space[Any], route: tuple[str | int, ...] = ())
             yield from space_leaves(top, inner, (*route, position))
     else:
         yield SpaceLeaf((top, *map(str, route)) if route else top, route, space)
+
+
+def is_text_space(space: Space[Any] | None) -> bool:
+    """Whether its values are strings, as those of Text and of MiniGrid's MissionSpace are."""
+    return space is not None and space.dtype is not None and space.dtype.kind == "U"
 
 
 # Reading
@@ -58,11 +66,18 @@ def read_space(file: Path, metadata: Mapping[str, Any], name: str, env: object) 
 def space_to_store(top: str, fields: Mapping[Key, Field], env_space: Space[Any] | None, strict: bool) -> Space[Any]:
     """Returns a space for the keys under `top`, with the bounds of `env_space` wherever that fits the rows.
 
-    A key that does not fit becomes a Box without bounds, or with `strict` raises.
+    A key that does not fit becomes a Box without bounds, or with `strict` raises. Text for which the env has
+    no Text gets one that holds only "", and that `TextBounds` makes fit.
     """
     env_leaves = {} if env_space is None else {leaf.key: leaf.space for leaf in space_leaves(top, env_space)}
-    leaves = {}
+    leaves: dict[Key, Space[Any]] = {}
     for key in keys_under(fields, top):
+        if is_text_field(fields[key]):
+            own = env_leaves.get(key)
+            if strict and not is_text_space(own):
+                raise ValueError(f"{key!r} is text, but env has {own} there; leave env out")
+            leaves[key] = own if isinstance(own, spaces.Text) else _NO_TEXT
+            continue
         dtype = NUMPY_DTYPES.get(fields[key].dtype, np.dtype(np.float32))
         shape = fields[key].shape
         space = _fitted(env_leaves.get(key), dtype, shape)
@@ -72,6 +87,33 @@ def space_to_store(top: str, fields: Mapping[Key, Field], env_space: Space[Any] 
             )
         leaves[key] = _unbounded_box(dtype, shape) if space is None else space
     return _nested_space(nest(leaves)[top])
+
+
+class TextBounds:
+    """The longest text and the characters that were seen of each key that has no Text space of its own."""
+
+    def __init__(self, leaves: Iterable[SpaceLeaf]) -> None:
+        self._longest = {leaf.key: 0 for leaf in leaves if leaf.space is _NO_TEXT}
+        self._characters: dict[Key, set[str]] = {key: set() for key in self._longest}
+
+    def __len__(self) -> int:
+        return len(self._longest)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._longest
+
+    def add(self, arrays: Mapping[Key, np.ndarray]) -> None:
+        for key in self._longest:
+            texts = set(arrays[key].tolist())
+            self._longest[key] = max(self._longest[key], *map(len, texts))
+            self._characters[key].update(*texts)
+
+    def applied_to(self, top: str, space: Space[Any]) -> Space[Any]:
+        """Returns the space with a Text that holds all that was seen in the place of each of those keys."""
+        leaves = {leaf.key: leaf.space for leaf in space_leaves(top, space)}
+        for key in leaves.keys() & self._longest.keys():
+            leaves[key] = spaces.Text(self._longest[key], min_length=0, charset="".join(sorted(self._characters[key])))
+        return _nested_space(nest(leaves)[top])
 
 
 def _fitted(space: Space[Any] | None, dtype: np.dtype, shape: tuple[int, ...]) -> Space[Any] | None:
@@ -109,16 +151,18 @@ def _nested_space(tree: dict[str, Any] | Space[Any]) -> Space[Any]:
 
 
 def nested_like(space: Any, tree: Any) -> Any:
-    """Returns nested dicts of arrays with tuples wherever the space has a Tuple, as Minari takes them."""
+    """Returns nested dicts of arrays as Minari takes them: with tuples for a Tuple, and lists for a Text."""
     if isinstance(space, spaces.Tuple):
         return tuple(nested_like(inner, tree[str(i)]) for i, inner in enumerate(space))
     if isinstance(tree, dict):
         return {name: nested_like(inner, tree[name]) for name, inner in space.items()}
-    return tree
+    return tree.tolist() if is_text_space(space) else tree
 
 
 def is_within_bounds(values: np.ndarray, space: Space[Any]) -> bool:
-    """Returns whether all rows lie in a Discrete or a Box. Other spaces are not checked."""
+    """Returns whether all rows lie in a Discrete, a Box or a Text. Other spaces are not checked."""
+    if isinstance(space, spaces.Text):
+        return all(map(space.contains, set(values.tolist())))
     if isinstance(space, spaces.Discrete):
         return bool(space.start <= values.min() and values.max() < space.start + space.n)
     if isinstance(space, spaces.Box):

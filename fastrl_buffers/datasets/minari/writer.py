@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import Space
 
 from ...core.checks import check_bool
-from ...core.files import PathLike, as_path, import_optional
+from ...core.files import PathLike, as_path, import_optional, read_json
 from ...core.iterable_source import spec_behind
 from ...core.layout import Layout
 from ...core.leaves import Key, key_path, nest
@@ -26,10 +26,11 @@ from ..episode_sorter import EpisodeSorter
 from ..replacing import carry_beside_rows, make_room, sources_replaced
 from ..round_trip_notes import Column, Notes
 from ..single_pass import iterate_once, progress_bar, readers_of
+from ..text import require_utf8
 from .copying import Source, copy_episodes, why_not_copied
-from .episode_files import MAX_ARROW_STEPS, NOTES
+from .episode_files import MAX_ARROW_STEPS, METADATA, NOTES
 from .reader import ABOUT_FILES, MinariDataset
-from .spaces import is_within_bounds, nested_like, space_leaves, space_to_store
+from .spaces import TextBounds, is_within_bounds, nested_like, space_leaves, space_to_store
 from .storing import in_batches, store_episodes
 
 _CREDITS = ("author", "author_email")
@@ -60,7 +61,7 @@ def write_minari(
         metadata: As a Minari reader's, which is the default: the `env_spec`, the reference scores and the credits.
         partial: Whether to keep episodes that lack their start or their end.
         overwrite: Whether to replace a dataset that is at `path`. That happens once the new one is complete.
-        rows_only: Whether a copy may leave out what the reader's rows lack, such as text and the episodes' seeds.
+        rows_only: Whether a copy may leave out what the reader's rows lack, such as the episodes' seeds.
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
     """
     minari = import_optional("minari", "minari")
@@ -116,10 +117,20 @@ def _write_steps(sorter: EpisodeSorter, steps: Any, env: Any, draft: Draft, data
     storage = import_optional("minari.dataset.minari_storage", "minari").MinariStorage.new(
         draft.folder / "data", observation_space, action_space, None, data_format, jpeg_encoding=False
     )
-    episodes = _episode_buffers(sorter, notes, data_format, observation_space, action_space)
+    bounds = TextBounds([*space_leaves("obs", observation_space), *space_leaves("action", action_space)])
+    episodes = _episode_buffers(sorter, notes, data_format, observation_space, action_space, bounds)
     for batch in in_batches(episodes, sorter.layout.width):
         store_episodes(storage, batch)
     storage.update_metadata(entries | {NOTES: notes.to_json(), "dataset_size": storage.get_size()})
+    if bounds:
+        _store_spaces(draft, bounds.applied_to("obs", observation_space), bounds.applied_to("action", action_space))
+
+
+def _store_spaces(draft: Draft, observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """Replaces those in metadata.json, which minari's storage does not allow."""
+    serialize, file = import_optional("minari.serialization", "minari").serialize_space, draft.folder / METADATA
+    entries = {"observation_space": serialize(observation_space), "action_space": serialize(action_space)}
+    file.write_text(json.dumps(read_json(file) | entries), "utf-8")
 
 
 def _metadata_to_store(steps: Any, metadata: Any, env: gym.Env[Any, Any] | None) -> dict[str, Any]:
@@ -196,7 +207,12 @@ def _info_name(key: Key, taken: list[Key]) -> Key:
 
 
 def _episode_buffers(
-    sorter: EpisodeSorter, notes: Notes, data_format: str, observation_space: Space[Any], action_space: Space[Any]
+    sorter: EpisodeSorter,
+    notes: Notes,
+    data_format: str,
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    bounds: TextBounds,
 ) -> Iterator[Any]:
     """Yields each episode as one of minari's `EpisodeBuffer`s, and warns once of each key that leaves its space."""
     buffer_class = import_optional("minari.data_collector", "minari").EpisodeBuffer
@@ -204,6 +220,7 @@ def _episode_buffers(
     for leaf in space_leaves("action", action_space):
         if leaf.space.dtype.kind != "f":  # Continuous actions are recorded unclipped, so they may be out of bounds.
             spaces_to_check[leaf.key] = leaf.space
+    spaces_to_check = {key: space for key, space in spaces_to_check.items() if key not in bounds}
 
     for number, episode in enumerate(sorter):
         if data_format != "hdf5" and episode.length > MAX_ARROW_STEPS:
@@ -218,7 +235,12 @@ def _episode_buffers(
                 warnings.warn(f"{key!r} has values outside {space}, the space that is stored; pass env=", stacklevel=3)
 
         with_final_obs = {key: np.concatenate([leaves[key], leaves[next_key(key)][-1:]]) for key in sorter.obs_keys}
-        tree = nest(leaves | with_final_obs)
+        stored = leaves | with_final_obs
+        for column in notes.columns:
+            if column.is_text:
+                _require_storable_text(column, set(stored[column.key].tolist()), data_format)
+        bounds.add(stored)
+        tree = nest(stored)
         rewards = leaves["reward"]
         yield buffer_class(
             observations=nested_like(observation_space, tree["obs"]),
@@ -230,13 +252,28 @@ def _episode_buffers(
         )
 
 
+def _require_storable_text(column: Column, texts: set[str], data_format: str) -> None:
+    require_utf8(column.key, texts)
+    for text in texts:
+        if data_format == "hdf5" and "\0" in text:
+            raise ValueError(
+                f"{column.key!r} has a NUL character in {text!r:.60}, which HDF5 cannot hold; remove it, or pass "
+                "data_format='arrow'"
+            )
+        if key_path(column.name)[0] == "info" and text.endswith("\0"):
+            raise ValueError(
+                f"{column.key!r} has a NUL character at the end of {text!r:.60}, which Minari drops from an info; "
+                "remove it"
+            )
+
+
 def _infos(leaves: dict[Key, np.ndarray], notes: Notes) -> dict[str, Any]:
-    """Returns the keys that are stored as infos, each with zeros in front for the reset's entry."""
+    """Returns the keys that are stored as infos, each with zeros or "" in front for the reset's entry."""
     infos = {}
     for column in notes.columns:
         if key_path(column.name)[0] == "info":
             values = leaves[column.key]
-            values = np.concatenate([np.zeros_like(values[:1]), values])
+            values = np.concatenate([np.full_like(values[:1], "" if column.is_text else 0), values])
             infos[column.name[1]] = values if column.field.shape else list(values)  # Arrow cannot read a 1-D array.
     return infos
 
