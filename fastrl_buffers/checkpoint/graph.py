@@ -171,7 +171,8 @@ class Graph:
     def reset(self, state: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
         for stage, settings in _each_with(self._stages(), state["assigned"]):
-            for name, value in settings.items():
+            # A None comes last, since of settings that stand in for each other, one must have a value at all times.
+            for name, value in sorted(settings.items(), key=lambda setting: setting[1] is None):
                 setattr(stage, name, value)
         for learner, learner_state in _each_with(self.learners, state["learners"]):
             learner.load_state_dict(learner_state)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import tarfile
 from functools import partial
 
 import gymnasium as gym
@@ -22,6 +23,7 @@ from fastrl_buffers.system.escaping import escaped
 from tests.support import ragged
 from tests.support.arrays import containers
 from tests.support.datasets import SAMPLES, edit_json, samples, writers
+from tests.support.graphs import STORED
 from tests.support.lerobot import DATA
 from tests.support.ragged import plain
 
@@ -404,3 +406,10 @@ def test_the_command_describes_lists_and_converts_text(tmp_path, monkeypatch, ca
     assert ["obs/mission", "text"] in [line.split() for line in lines]
     assert sum(line.endswith(escaped(WORDS[3])) for line in lines) == 4
     assert_has_text(fb.fill(fb.read_minari("c"))[:], talk())
+
+
+@pytest.mark.parametrize(("name", "read"), [("lerobot", fb.read_lerobot), ("minari-v0", fb.read_minari)])
+def test_stored_datasets_whose_notes_have_version_2_open(name, read, tmp_path):
+    with tarfile.open(STORED / "datasets_with_text_v2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert_has_text(torch.cat(list(read(tmp_path / name))), talk(["", "open it", "打开 🚪", "a", "b", " ", "last"]))

@@ -276,3 +276,16 @@ def test_a_wrong_budget_is_named():
         next(fb.Minibatcher([with_tokens([1])], budget=("reply", 4)))
     with pytest.raises(ValueError, match="give a batch_size in its place"):
         next(fb.Minibatcher([numbered(3)], budget=("x", 4)))
+
+
+def test_a_failed_load_gives_back_the_way_in_which_batches_are_cut(tmp_path):
+    rollouts = [TensorDict({"x": torch.arange(8)}, [8])] * 2
+    saved, here = (fb.Minibatcher(rollouts, num_batches=2) for _ in range(2))
+    saved.batch_size = 3
+    fb.save(saved, tmp_path)
+    here.batch_size, here.num_batches = 5, 4
+    here.source.reset = lambda state=None: None if state is None or state["count"] else 1 / 0
+    next(here)
+    with pytest.raises(Exception, match="division by zero"):
+        fb.load(here, tmp_path)
+    assert (here.batch_size, here.num_batches) == (None, 4)
