@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import CPU, NUMPY_DTYPES, Key, as_tensor
+from ..core.ragged import Ragged
 from ..core.steps import VERSION
 from ..storage.compressed_frames import CompressedFrames, undecoded_table_of
 from ..storage.pool_choice import FrameOptions
@@ -17,12 +18,18 @@ from ..storage.table import Table
 # Rows in the form in which they travel between Ray's processes: a flat dict of arrays, called leaves.
 
 
-WireLeaves = dict[Key, Any]  # Each value is a numpy array, or a CPU tensor if numpy lacks its dtype.
+WireLeaves = dict[Key, Any]  # Each value is a numpy array, a Ragged, or a CPU tensor if numpy lacks its dtype.
 
 
 def to_wire(leaves: Mapping[Key, Tensor]) -> WireLeaves:
-    """Converts tensors to numpy arrays, which Ray sends as they are. It would pickle tensors, which is slow."""
-    return {key: leaf.numpy(force=True) if leaf.dtype in NUMPY_DTYPES else leaf.cpu() for key, leaf in leaves.items()}
+    """Converts tensors to numpy arrays, which Ray sends as they are. It would pickle tensors, which is slow.
+
+    A Ragged pickles itself as two arrays.
+    """
+    return {
+        key: leaf.numpy(force=True) if leaf.dtype in NUMPY_DTYPES and type(leaf) is not Ragged else leaf.cpu()
+        for key, leaf in leaves.items()
+    }
 
 
 def from_wire(leaves: Mapping[Key, Any]) -> dict[Key, Tensor]:

@@ -138,6 +138,8 @@ class RayReplay(Pipe):
             layout = Layout.from_json(chunk.layout)
             if self.error is not None and self.error not in layout.fields:
                 raise ValueError(f"error={self.error!r} is not a key of the rows, which have {list(layout.keys)}")
+            if self.error in layout.ragged_keys:
+                raise TypeError(f"error={self.error!r} is {layout.fields[self.error]}; name a key of one number a row")
             self.buffer._fb_fix_layout(lambda: layout).check(row_of_zeros(layout), 1)
             self._checked_layout = chunk.layout
         return True

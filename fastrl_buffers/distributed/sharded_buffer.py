@@ -15,7 +15,8 @@ from torch import Tensor
 from ..core.checks import check_device, check_float, check_int
 from ..core.files import as_path
 from ..core.layout import Layout
-from ..core.leaves import CPU, Key, as_array, to_tensordict, with_batch_size
+from ..core.leaves import CPU, Key, RaggedField, as_array, to_tensordict, with_batch_size
+from ..core.ragged import empty_entries
 from ..core.rows import Rows
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting
@@ -396,4 +397,10 @@ def _digest_of(rows: Mapping[Key, Any]) -> bytes:
 
 
 def row_of_zeros(layout: Layout) -> dict[Key, Tensor]:
-    return {key: torch.zeros((1, *shape), dtype=dtype) for key, (dtype, shape) in layout.fields.items()}
+    """Its ragged entries are empty."""
+    return {
+        key: empty_entries(field.kind, (1, *field.shape))
+        if isinstance(field, RaggedField)
+        else torch.zeros((1, *field.shape), dtype=field.dtype)
+        for key, field in layout.fields.items()
+    }
