@@ -15,8 +15,10 @@ from torch import Tensor, distributed, nn
 from .core import ranks
 from .core.checks import check_float, check_int
 from .core.devices import LateAlarm, is_recorded, send_floats, widest_float
-from .core.leaves import Key, as_tensor, key_of
+from .core.leaves import Key, as_dense, as_tensor, key_of, key_path
 from .core.private_apis import Matcher, cpu_allocator, tensor_matcher
+from .core.ragged import Ragged
+from .core.spec import columns_of_space
 from .kernels.moments import EPS, merge_moments, merge_rows, standardise, store_merged
 
 _PIECE = 1 << 22  # An update converts this many numbers to float64 at a time.
@@ -48,7 +50,8 @@ class Normalizer(nn.Module):
 
     A call never changes the statistics, and `update` does. `mean`, `var` and `count` are in the `state_dict`, and begin
     as 0, 1 and 0. A nested normalizer has them for each leaf, as in `normalizer["state"].mean`. They stay float64
-    whatever the agent is cast to. The discrete and binary leaves of a space are passed on as they are.
+    whatever the agent is cast to. The discrete, binary and text leaves of a space are passed on as they are. Other
+    leaves cannot be ragged.
 
     Args:
         space_or_shape: A gymnasium space, the shape of one observation, or a mapping of these. Values share their
@@ -60,12 +63,15 @@ class Normalizer(nn.Module):
     var: Tensor
     count: Tensor
     _is_left_alone = False
+    _is_for_entries = False  # Whether its space is text, or a Sequence or Graph of choices. It is left alone then.
+    _path: tuple[str, ...] = ()  # Of a leaf, within the observation.
     _half_dtype: torch.dtype | None = None  # What its results are cast to, if the agent has been cast to 16 bits.
 
     def __init__(self, space_or_shape: Any, clip: float | None = 10.0) -> None:
         super().__init__()
         self._parts: dict[str, Normalizer] = {}  # By key. It is empty for a leaf.
         self._alarm = LateAlarm()
+        _refuse_ragged_numbers(space_or_shape, ("obs",))
         if isinstance(space_or_shape, spaces.Tuple):
             space_or_shape = dict(enumerate(space_or_shape))
         if isinstance(space_or_shape, Mapping | spaces.Dict) and len(space_or_shape):
@@ -74,9 +80,12 @@ class Normalizer(nn.Module):
                     continue
                 self._parts[str(name)] = part = Normalizer(part)
                 self.add_module("_" + quote(str(name)).replace(".", "%2E"), part)  # torch allows no dot in a name.
+            for path, leaf, _ in self._leaves(None, ()):
+                leaf._path = path  # noqa: SLF001
         else:
-            shape = _check_shape(space_or_shape)
-            self._is_left_alone = _is_discrete(space_or_shape)
+            self._is_for_entries = _has_entries(space_or_shape)
+            shape = () if self._is_for_entries else _check_shape(space_or_shape)
+            self._is_left_alone = self._is_for_entries or _is_discrete(space_or_shape)
             self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
             self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
             self.register_buffer("count", torch.zeros((), dtype=torch.int64))
@@ -100,7 +109,7 @@ class Normalizer(nn.Module):
         """
         normalizer = cls(_shapes_of(stats, "stats"), clip)
         for path, leaf, own in normalizer._leaves(stats, (), needs_all=True):
-            mean, std = (as_tensor(name, own[name]).double() for name in ("mean", "std"))
+            mean, std = (as_dense(name, own[name]).double() for name in ("mean", "std"))
             if mean.shape != std.shape or not (mean + std).isfinite().all():
                 raise ValueError(f"stats{list(path) or ''} needs a finite 'mean' and 'std' of one shape")
             leaf.mean, leaf.var = mean.clone(), std.square()
@@ -240,6 +249,12 @@ class Normalizer(nn.Module):
         if paths:
             raise NotFinite(paths[0], top)
 
+    def _fb_refuse_ragged(self, obs: Any, top: tuple[str, ...]) -> None:
+        """Raises if a leaf that has statistics is ragged. `top` leads to the observation."""
+        for path, leaf, value in self._leaves(obs, (), needs_all=True):
+            if type(value) is Ragged and not leaf._is_left_alone:  # noqa: SLF001
+                raise _ragged_error(key_of((*top, *path)), str(value.kind))
+
     def _merged_with(self, values: Tensor, mask: Tensor | None, sync: bool) -> Moments:
         dtype, shape = widest_float(self.mean.device), self.mean.shape
         leading = values.shape[: values.ndim - len(shape)]
@@ -260,8 +275,12 @@ class Normalizer(nn.Module):
         return reduce(Moments.merged, _of_all_ranks(moments), before) if is_shared else moments
 
     def _checked(self, value: Any, path: tuple[str, ...] = ()) -> Tensor:
+        if self._is_for_entries:
+            return value
         if not isinstance(value, Tensor):
             value = as_tensor(key_of(("obs", *path)), value).to(self.mean.device)
+        if type(value) is Ragged:
+            raise _ragged_error(key_of(("obs", *self._path)), str(value.kind))
         shape = self.mean.shape
         own = value.shape[value.ndim - len(shape) :]
         if own != shape and (len(own) != len(shape) or any(size not in (1, given) for size, given in zip(shape, own))):
@@ -298,7 +317,7 @@ class Normalizer(nn.Module):
         return {"/".join(path): leaf._describe() for path, leaf, _ in self._leaves(None, ())}  # noqa: SLF001
 
     def _describe(self) -> str:
-        shape = list(self.mean.shape)
+        shape = "text or ragged" if self._is_for_entries else list(self.mean.shape)
         if self._is_left_alone or self.mean.is_meta or not self.count:
             return f"{shape}, {'left alone' if self._is_left_alone else 'not updated yet'}"
         return f"{shape}, mean {_span(self.mean)}, std {_span(self.var.sqrt())}, count {int(self.count):,}"
@@ -374,6 +393,29 @@ def _is_discrete(space: Any) -> bool:
     if isinstance(space, spaces.Box):
         return space.dtype is not None and space.dtype.kind != "f" and space.low.min() >= 0 and space.high.max() <= 1
     return isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+
+
+def _has_entries(space: Any) -> bool:
+    return isinstance(space, Space) and any(leaf.is_ragged for leaf in columns_of_space(space, ("obs",)))
+
+
+def _refuse_ragged_numbers(space: Any, path: tuple[str, ...]) -> None:
+    """To pass them on, as text and choices are, would leave them raw where they are expected to be standardised."""
+    if isinstance(space, Space):
+        for leaf in columns_of_space(space, path):
+            is_link = key_path(leaf.key)[-1] == "edge_links"
+            if leaf.is_ragged and not (leaf.is_text or is_link or _is_discrete(leaf.space)):
+                raise _ragged_error(leaf.key, "ragged")
+    elif isinstance(space, Mapping):
+        for name, part in space.items():
+            _refuse_ragged_numbers(part, (*path, str(name)))
+
+
+def _ragged_error(key: Key, kind: str) -> TypeError:
+    return TypeError(
+        f"{key!r} is {kind}, but a Normalizer takes numbers of a fixed shape; build it without that key, which it then "
+        "passes on. To standardise ragged numbers, give their flat() values to a Normalizer of one value's shape"
+    )
 
 
 def _check_shape(shape: Any) -> tuple[int, ...]:

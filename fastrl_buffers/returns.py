@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .core.checks import check_float
-from .core.leaves import as_tensor
+from .core.leaves import as_dense, not_dense_error
 from .core.private_apis import Matcher, tensor_matcher
+from .core.ragged import Ragged
 from .core.steps import FLAGS
 from .kernels.returns import dense_gae, dense_trace
 from .kernels.threads import share
@@ -154,6 +155,8 @@ def lambda_returns(reward: Tensor, next_value: Tensor, discount: Tensor, lam: fl
     if not isinstance(lam, Tensor):
         lam = check_float("lam", lam, 0, 1)
     _check_shapes(reward=reward, next_value=next_value, discount=discount)
+    if type(lam) is Ragged:
+        raise not_dense_error("lam", lam.kind)
     if isinstance(lam, Tensor):
         if lam.ndim > reward.ndim or any(
             size not in (1, own) for size, own in zip(lam.shape[::-1], reward.shape[::-1])
@@ -177,6 +180,8 @@ def _check_shapes(**named: Tensor) -> None:
     for name, tensor in named.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if type(tensor) is Ragged:
+            raise not_dense_error(name, tensor.kind)
         if tensor.shape != reward.shape or tensor.device != reward.device:
             raise ValueError(
                 f"{name} is {list(tensor.shape)} on {tensor.device}, but reward is {list(reward.shape)} on "
@@ -198,7 +203,7 @@ def _checked(**named: Tensor) -> list[Tensor]:
         return [tensor if tensor.dtype is torch.bool else tensor.detach().to(dtype) for tensor in inputs]
     matches = _matchers.get(len(inputs))
     if matches is None or not matches(*inputs):
-        inputs = [*map(as_tensor, named, inputs)]
+        inputs = [*map(as_dense, named, inputs)]
         dtype = _cached_dtype(tuple(named), *map(_properties, inputs))
         inputs = [(tensor if tensor.dtype is torch.bool else tensor.to(dtype)).contiguous() for tensor in inputs]
         _matchers[len(inputs)] = tensor_matcher(inputs)

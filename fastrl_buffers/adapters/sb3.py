@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.checks import check_bool, check_int
 from ..core.files import import_optional
 from ..core.leaves import Key
+from ..core.spec import columns_of_space
 from ..core.steps import next_key
 from ..replay.buffer import ReplayBuffer as OurReplayBuffer
 from ..replay.old_pickles import upgrade_sb3_buffer
@@ -51,6 +52,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         memmap_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
     ) -> None:
+        for leaf in (*columns_of_space(observation_space, ("obs",)), *columns_of_space(action_space, ("action",))):
+            if leaf.is_ragged:
+                raise TypeError(
+                    f"{leaf.key!r} is {'text' if leaf.is_text else 'ragged'}, which SB3's algorithms cannot take; drop "
+                    "it or give it a fixed shape with a wrapper, such as gymnasium's FilterObservation"
+                )
         buffers.BaseBuffer.__init__(self, buffer_size, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = check_bool("handle_timeout_termination", handle_timeout_termination)

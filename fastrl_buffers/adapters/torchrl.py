@@ -1,11 +1,12 @@
 """Converts batches to and from the keys and shapes that TorchRL uses. TorchRL itself is not imported."""
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_non_tensor
 from torch import Tensor
 
 from ..core.checks import check_bool, check_float
 from ..core.leaves import Key, flatten, key_of, key_path, to_tensordict
+from ..core.ragged import Ragged, is_text, ragged_of_text
 
 # TorchRL's key for each of ours. It gives these a last dimension of 1.
 _UNSQUEEZED_KEYS: dict[Key, Key] = {
@@ -41,7 +42,7 @@ def to_torchrl(batch: TensorDictBase, *, gamma: float = 0.99) -> TensorDictBase:
         _check_discount(leaves, gamma)
     converted: dict[Key, Tensor] = {}
     for key, leaf in leaves.items():
-        if key in _UNSQUEEZED_KEYS and leaf.ndim == batch.ndim:
+        if key in _UNSQUEEZED_KEYS and leaf.ndim == batch.ndim and type(leaf) is not Ragged:
             leaf = leaf[..., None]
         _add_new(converted, _torchrl_key(key), leaf)
     if ("next", "terminated") in converted and ("next", "truncated") in converted:
@@ -53,7 +54,7 @@ def from_torchrl(batch: TensorDictBase, *, as_steps: bool = False) -> TensorDict
     """Returns the tensors of a TorchRL batch under this library's keys. It is the inverse of `to_torchrl`.
 
     With `as_steps`, a collector's `[envs, time]` batch is flattened into an item of steps, with `env_id`. If the batch
-    lacks `truncated`, a step is truncated where it is `done` and not `terminated`.
+    lacks `truncated`, a step is truncated where it is `done` and not `terminated`. Strings become a Ragged of text.
     """
     leaves = _leaves(batch)
     if ("next", "terminated") not in leaves or ("next", "done") not in leaves:
@@ -63,6 +64,8 @@ def from_torchrl(batch: TensorDictBase, *, as_steps: bool = False) -> TensorDict
     for key, leaf in leaves.items():
         if key in _REDUNDANT_KEYS:
             continue
+        if is_non_tensor(leaf) and is_text(texts := leaf.tolist()):
+            leaf = ragged_of_text(texts)
         our_key = _our_key(key)
         if our_key in _UNSQUEEZED_KEYS and leaf.ndim > batch.ndim:
             leaf = leaf.squeeze(-1)

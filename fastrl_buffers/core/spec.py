@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .checks import check_bool, check_float
 from .layout import Layout
-from .leaves import Key, key_of, keys_under
+from .leaves import Field, Key, RaggedField, key_of, keys_under
 
 # `gamma` and `bootstrap_terminal`: settings that are given once for all reward signals, or once for each.
 
@@ -222,22 +222,53 @@ def unfit_spaces(spec: Spec, layout: Layout) -> list[str]:
 def _fits(space: Space[Any] | None, top: str, layout: Layout) -> bool:
     if space is None:
         return True
-    expected = dict(_leaves_of(space, (top,)))
-    if expected.keys() != set(keys_under(layout.keys, top)):
+    leaves = list(columns_of_space(space, (top,)))
+    if {leaf.key for leaf in leaves} != set(keys_under(layout.keys, top)):
         return False
-    return all(
-        layout.fields[key].shape == (*layout.time, *(leaf.shape or ()))
-        and layout.fields[key].dtype.is_floating_point == (np.dtype(leaf.dtype).kind == "f")
-        for key, leaf in expected.items()
-    )
+    return all(leaf.fits(layout.fields[leaf.key], layout.time) for leaf in leaves)
 
 
-def _leaves_of(space: Space[Any], path: tuple[str, ...]) -> Iterator[tuple[Key, Space[Any]]]:
+class SpaceColumn(NamedTuple):
+    """A part of a space that is one column of the rows."""
+
+    key: Key
+    space: Space[Any]  # Inside a Sequence or a Graph, that of one of an entry's values.
+    is_ragged: bool  # Text is too.
+
+    @property
+    def is_text(self) -> bool:
+        return _is_text(self.space)
+
+    def fits(self, field: Field, time: tuple[int, ...]) -> bool:
+        shape, has_floats = self.space.shape or (), np.dtype(self.space.dtype).kind == "f"
+        if isinstance(field, RaggedField) != self.is_ragged or field.dtype.is_floating_point != has_floats:
+            return False
+        if isinstance(field, RaggedField):
+            return (field.shape, field.kind.shape, field.kind.is_text) == (time, shape, self.is_text)
+        return field.shape == (*time, *shape)
+
+
+_EDGE_LINK = spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
+
+
+def columns_of_space(space: Space[Any], path: tuple[str, ...], is_ragged: bool = False) -> Iterator[SpaceColumn]:
+    """Yields the leaves of a space whose values lie under the key with this `path`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for name, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _leaves_of(part, (*path, str(name)))
+            yield from columns_of_space(part, (*path, str(name)), is_ragged)
+    elif isinstance(space, spaces.Sequence):
+        yield from columns_of_space(space.feature_space, path, True)
+    elif isinstance(space, spaces.Graph):
+        for name, values in (("nodes", space.node_space), ("edges", space.edge_space), ("edge_links", _EDGE_LINK)):
+            if values is not None:
+                yield from columns_of_space(values, (*path, name), True)
     else:
-        yield key_of(path), space
+        yield SpaceColumn(key_of(path), space, is_ragged or _is_text(space))
+
+
+def _is_text(space: Space[Any]) -> bool:
+    """MiniGrid's mission space is no Text, but has its dtype."""
+    return space.dtype is not None and space.dtype.kind == "U"
 
 
 # Following the stream's discount. A stage or unit keeps its `own` gamma, which is None where it follows the stream's.

@@ -51,7 +51,7 @@ def evaluate(
         video: An .mp4 file to which the first lane's episodes are filmed.
         options: GymStepper's, such as `num_envs`. A `seed` repeats an evaluation, on other episodes than training has
             from that seed. With `info={"success": False}`, the result has each episode's last `success`, and
-            `success_once`. If episodes may never end, give `max_steps`.
+            `success_once`. Text comes as a Ragged of the last values. If episodes may never end, give `max_steps`.
     """
     episodes = check_int("episodes", episodes)
     path = None if video is None else check_video_path(video)

@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from ..core.leaves import Key, key_path
+from ..core.ragged import is_text, ragged_of_text
 from ..envs.info import single_column
 from ..envs.multiagent.backend import Result
 from ..envs.stepper import Stepper
@@ -83,16 +84,24 @@ class Scorer:
             episode = {"return": 0.0, "length": 0, "env_id": lane, "terminated": bool(terminated)}
             for key, default in self._defaults.items():
                 value = single_column(key, default, [info])[0]
-                episode |= {name_of(key): value, f"{name_of(key)}_once": value != 0}
+                episode[name_of(key)] = value
+                if not is_text(value):
+                    episode[f"{name_of(key)}_once"] = value != 0
             self.on_episode(episode)
 
     def scores(self) -> Scores:
         """Returns the episodes lane by lane."""
         played = sorted(self.played, key=lambda episode: episode["env_id"])
         names = [name for name in played[0] if name != "episode_id"]
-        columns = {name: torch.from_numpy(np.array([episode[name] for episode in played])) for name in names}
-        columns = {name: each.float() if each.is_floating_point() else each for name, each in columns.items()}
+        columns = {name: _as_column([episode[name] for episode in played]) for name in names}
         if self._agent_ids is not None:
             agent_of = dict(zip(self.lanes, self._agent_ids.tolist()))
             columns["agent_id"] = torch.tensor([agent_of[episode["env_id"]] for episode in played])
         return Scores(columns, batch_size=[len(played)])
+
+
+def _as_column(values: list[Any]) -> torch.Tensor:
+    if is_text(values):
+        return ragged_of_text(values)
+    column = torch.from_numpy(np.array(values))
+    return column.float() if column.is_floating_point() else column

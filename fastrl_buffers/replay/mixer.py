@@ -11,7 +11,8 @@ from torch import Tensor
 from ..core.checks import check_float, check_keys
 from ..core.devices import send, send_floats
 from ..core.layout import Layout
-from ..core.leaves import CPU, Key, flatten, keys_under
+from ..core.leaves import CPU, Key, RaggedField, flatten, keys_under
+from ..core.ragged import Kind, Ragged
 from ..core.rows import Rows
 from ..core.settings import KeptSetting, or_none
 from ..core.spec import Spec, joined, per_signal
@@ -353,7 +354,10 @@ def _gives_merged_rows(buffer: ReplayBuffer, through_unit: bool) -> bool:
 def _alike(by_source: dict[int, Sample]) -> Sequence[Sample]:
     """The samples of several buffers, padded to one length. It raises unless their keys, dtypes and shapes agree."""
     sources, samples = list(by_source), joining.pad_to_one_length(list(by_source.values()))
-    fields = [{key: (leaf.dtype, (*leaf.shape,)[1:]) for key, leaf in sample.items()} for sample in samples]
+    fields = [
+        {key: (leaf.kind if type(leaf) is Ragged else leaf.dtype, (*leaf.shape,)[1:]) for key, leaf in sample.items()}
+        for sample in samples
+    ]
     for source, own in zip(sources[1:], fields[1:]):
         if own != fields[0]:
             key = next(key for key in (*fields[0], *own) if fields[0].get(key) != own.get(key))
@@ -364,5 +368,8 @@ def _alike(by_source: dict[int, Sample]) -> Sequence[Sample]:
     return samples
 
 
-def _describe(field: tuple[torch.dtype, tuple[int, ...]] | None) -> str:
-    return "missing" if field is None else f"{field[0]} of shape {list(field[1])}"
+def _describe(field: tuple[torch.dtype | Kind, tuple[int, ...]] | None) -> str:
+    if field is None:
+        return "missing"
+    values, shape = field
+    return str(RaggedField(values, shape)) if isinstance(values, Kind) else f"{values} of shape {list(shape)}"

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,7 @@ class EpisodeStats(OrderedPipe):
 
     `info` names entries that the stepper records, as in `info=["success"]`. The dict then also has `success`, the
     episode's last value, and `success_once`, whether that was ever set. `recent_info` has both for the last episodes.
+    Of text there is only the last value.
 
     With `[K]` rewards, each return is an array of K. If the rows have an `env_reward`, as they do after RewardSignals,
     the returns sum that in place of `reward`.
@@ -169,7 +170,7 @@ class EpisodeStats(OrderedPipe):
             if self.info and self._info is None:
                 self._info = EpisodeInfo(self.info, rows.layout)
             self._held.append(self._reader.without_added_ids(rows))
-            if lanes_of_rows(rows) is not None:
+            if lanes_of_rows(rows) is not None and not (self._info and self._info.text_keys):
                 self._fb_note_late_step(rows)
             else:
                 self._add_rewards(rows)
@@ -229,7 +230,9 @@ class EpisodeStats(OrderedPipe):
         )
         if len(ended):
             returns = sums[:, 0].tolist() if signals == 1 else map(np.ndarray.copy, sums[:, :signals])
-            infos = [{}] * len(ended) if self._info is None else map(self._info.of_episode, sums[:, signals:])
+            infos: Iterable[dict[str, Any]] = repeat({})
+            if self._info is not None:
+                infos = map(self._info.of_episode, repeat(rows), sums[:, signals:])
             self._unreported.extend(
                 {
                     "return": total,

@@ -11,6 +11,7 @@ from ..core.checks import check_int, check_keys
 from ..core.devices import as_signed, send
 from ..core.leaves import Key, keys_under
 from ..core.pipe import Pipe, State
+from ..core.ragged import Ragged
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import Setting
@@ -74,6 +75,8 @@ class RandomShift(Pipe):
         return rows.with_own_columns(shifted)
 
     def _shift(self, key: Key, images: Tensor, batch_dims: int) -> Tensor:
+        if type(images) is Ragged:
+            raise TypeError(f"{key!r} is {images.kind}, which is no image; give RandomShift only the keys of images")
         height_dim = images.ndim - (2 if self.layout == "CHW" else 3)
         if height_dim < batch_dims:
             raise ValueError(

@@ -70,6 +70,8 @@ class UpdateNormalizer(Pipe):
             raise ValueError(f"UpdateNormalizer has key={self.key!r}, but its items have only {list(rows.keys())}")
         if chosen:
             copies = {key: rows[key].clone() for key in chosen}  # The consumer may write to the item.
+            if rows.layout.ragged_keys:
+                self.normalizer._fb_refuse_ragged(_part_at(copies, self.key), key_path(self.key))
             self._unfed = copies, _masks_of(rows, chosen)
         return rows
 
