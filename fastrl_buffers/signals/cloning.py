@@ -36,7 +36,7 @@ class Cloning(Learner):
         policy: A module, or a method of one. Given `obs`, it returns a Distribution over actions. Or it returns a
             tensor with the logits of each discrete branch and the continuous actions side by side, in the order
             of the space, or a dict of such tensors that nests as the space does. A TensorDictModule writes
-            those as `action`.
+            those as `action`. Observations may have text and ragged leaves, and actions may not.
         lr: The policy's learning rate, or the policy's optimiser, whose rate is then followed.
         strength, steps: `update(step)` learns at the rate lr * strength * max(0, 1 - step / steps). With `steps=0`,
             the rate does not fall.
@@ -66,6 +66,7 @@ class Cloning(Learner):
         self.batch_size = batch_size
         self._rng = seeded_generator(seed, Stream.CLONING)
         self._observations, self._actions = inputs_for(env)
+        self._actions.require_dense("Cloning", "write a loss of your own, over the batches of an Epochs")
         self._demos = Demos(demos, self._observations.leaves, self._actions.leaves)
         self.optimiser = torch.optim.Adam(parameters)
 

@@ -19,7 +19,8 @@ class Curiosity(LearnedSignal):
 
     Args:
         env: A gymnasium env, a stepper, or the pair (observation_space, action_space).
-        encoder: Your own module that maps observations, as floats, to features `[n, d]`.
+        encoder: Your own module that maps observations, as floats, to features `[n, d]`. Text and ragged leaves
+            need one, and reach it as a Ragged.
         hidden: The width of the hidden layers.
     """
 
@@ -37,6 +38,7 @@ class Curiosity(LearnedSignal):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(env, seed, device, strength=strength, gamma=gamma, bootstrap_terminal=bootstrap_terminal)
+        self._actions.require_dense("Curiosity", "subclass RewardSignal to predict such actions")
         with self._building(encoder, hidden, lr) as features:
             self.networks["ahead"] = mlp(features + self._actions.width, hidden, features)  # The forward model.
             self.networks["inverse"] = mlp(2 * features, hidden, self._actions.width)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..core.layout import leaves_and_count
 from ..core.leaves import Key, as_tensor, key_path, keys_under
+from ..core.ragged import values_of
 from ..datasets.single_pass import iterate_once
 from ..envs.spaces import Leaf
-from .network_inputs import branch_sizes, choice_indices, is_image
+from .network_inputs import branch_sizes, check_kind, choice_indices, is_image
 
 
 class Demos:
@@ -54,6 +55,7 @@ def _checked_copy(leaf: Leaf, value: Tensor) -> Tensor:
     """Checks that the values fit the leaf's space, and copies them in its shape. Dimensions of 1 may differ."""
     key = leaf.key
     is_discrete = bool(branch_sizes(leaf))
+    check_kind(leaf, key, value)
     if [size for size in value.shape[1:] if size != 1] != [size for size in leaf.shape if size != 1]:
         raise ValueError(
             f"the demos have {key!r} of shape {list(value.shape[1:])}, but the env has {list(leaf.shape)}; use demos "
@@ -61,13 +63,14 @@ def _checked_copy(leaf: Leaf, value: Tensor) -> Tensor:
         )
     if is_image(leaf) and (value.dtype is torch.uint8) != (leaf.dtype == np.uint8):
         raise TypeError(f"the demos have the image {key!r} as {value.dtype}, but the env as {leaf.dtype}; convert it")
-    if value.is_floating_point() and (not value.isfinite().all() or (is_discrete and (value != value.round()).any())):
+    flat = values_of(value)
+    if flat.is_floating_point() and (not flat.isfinite().all() or (is_discrete and (flat != flat.round()).any())):
         raise ValueError(f"the demos have values in {key!r} that are not finite, or no choices of {leaf.space}")
 
     if is_discrete:
         choice_indices(leaf, value)  # It raises for a choice outside the space.
     dtype = value.dtype
-    if leaf.dtype.kind == "f":
+    if (leaf.element or leaf).dtype.kind == "f":
         dtype = torch.float32
     elif is_discrete:
         dtype = torch.int64

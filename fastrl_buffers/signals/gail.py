@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ..core.checks import check_bool, check_float
+from ..core.ragged import Ragged
 from ..core.settings import Setting
 from .demos import Demos
 from .learned import LearnedSignal
@@ -32,7 +33,8 @@ class GAIL(LearnedSignal):
         vail: Whether D's features pass through a noisy bottleneck (Peng et al., 2019). The weight `beta` is adjusted
             to hold its KL divergence at 0.5.
         gradient_penalty: The weight of max(0, ‖∇ logit‖ − 1)², at points between the demos' steps and the policy's.
-        encoder: Your own module that maps observations, as floats, to features `[n, d]`.
+        encoder: Your own module that maps observations, as floats, to features `[n, d]`. Text and ragged leaves
+            need one, and reach it as a Ragged.
         hidden: The width of the hidden layers.
     """
 
@@ -58,6 +60,8 @@ class GAIL(LearnedSignal):
         self.vail = vail
         self.gradient_penalty = gradient_penalty
         self.beta = 0.0
+        if use_actions:
+            self._actions.require_dense("GAIL with use_actions", "leave use_actions out")
         self._fb_discriminator_inputs = [self._observations, self._actions] if use_actions else [self._observations]
         self._demos = Demos(demos, *(inputs.leaves for inputs in self._fb_discriminator_inputs))
         with self._building(encoder, hidden, lr) as features:
@@ -106,6 +110,7 @@ class GAIL(LearnedSignal):
         """Penalises D's slopes above 1 between the policy's rows, which come first in `prepared`, and the demos' rows.
 
         Flat slopes are not penalised: that would keep D from reversing a slope that began with the wrong sign.
+        Nothing lies between two ragged entries, so a point has the nearer one, and no slope along it.
         """
         count = len(prepared[0]) // 2
         mix = self._tensor(self._rng.random(count, np.float32))
@@ -113,9 +118,15 @@ class GAIL(LearnedSignal):
         for values in prepared:
             policy, expert = values.chunk(2)
             mix_by_row = mix.view((count,) + (1,) * (values.ndim - 1))
-            between.append(policy.lerp(expert, mix_by_row).requires_grad_())
+            if type(values) is Ragged:
+                between.append(torch.where(mix_by_row < 0.5, policy, expert))
+            else:
+                between.append(policy.lerp(expert, mix_by_row).requires_grad_())
+        dense = [values for values in between if type(values) is not Ragged]
+        if not dense:
+            return mix.new_zeros(())
         logits, _ = self._fb_discriminate(between)
-        slopes = torch.autograd.grad(logits.sum(), between, create_graph=True, materialize_grads=True)
+        slopes = torch.autograd.grad(logits.sum(), dense, create_graph=True, materialize_grads=True)
         squared_norms = torch.cat([slope.reshape(count, -1) for slope in slopes], 1).square().sum(1)
         return ((squared_norms + 1e-12).sqrt() - 1).relu().square().mean()
 

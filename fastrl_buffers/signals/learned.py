@@ -1,5 +1,6 @@
 """`LearnedSignal`, the base of Curiosity and GAIL: an encoder of observations, an optimiser and a random generator."""
 
+import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 
 from ..core.checks import check_device, check_float, check_int
 from ..core.leaves import CPU
+from ..core.ragged import Ragged, values_of
 from ..core.seeding import Stream, seeded_generator
 from ..core.settings import KeptSetting, Setting
+from ..envs.spaces import Leaf
 from .network_inputs import inputs_for
 from .networks import Encoder, gradient_step
 from .reward_signals import RewardSignal
@@ -20,6 +23,17 @@ from .reward_signals import RewardSignal
 # It is held while a signal scores or learns. All signals have one lock, because they may share an encoder, and because
 # a signal with a lock of its own could not be pickled.
 _NETWORK_LOCK = threading.RLock()
+
+
+def _blank(leaf: Leaf) -> Tensor:
+    """Returns a value that broadcasts to the leaf's. A ragged one has one element, and text is one of its space."""
+    if leaf.kind is None:
+        return torch.tensor(getattr(leaf.space, "start", 0))
+    if leaf.element is None:
+        space = copy.deepcopy(leaf.space)
+        space.seed(0)
+        return Ragged([space.sample()])
+    return Ragged([_blank(leaf.element).expand(1, *leaf.element.shape)], leaf.kind.dtype)
 
 
 class LearnedSignal(RewardSignal):
@@ -60,6 +74,11 @@ class LearnedSignal(RewardSignal):
         """
         if not isinstance(encoder, nn.Module | None):
             raise TypeError(f"encoder must be an nn.Module, not {type(encoder).__name__}")
+        if encoder is None:
+            self._observations.require_dense(
+                f"{type(self).__name__}'s own encoder",
+                "give it an encoder of yours, or as env a pair of spaces that lacks that key",
+            )
         self.hidden = hidden
         lr = check_float("lr", lr)
         with torch.random.fork_rng(devices=[]):
@@ -72,10 +91,7 @@ class LearnedSignal(RewardSignal):
 
     def _fb_count_features(self) -> int:
         """Runs the encoder on two blank observations, since a user's module does not say how wide its output is."""
-        blank = [
-            torch.tensor(getattr(leaf.space, "start", 0), device=self.device).expand(2, *leaf.shape)
-            for leaf in self._observations.leaves
-        ]
+        blank = [_blank(leaf).to(self.device).expand(2, *leaf.shape) for leaf in self._observations.leaves]
         with torch.no_grad(), self._fb_using_networks(training=False):
             return self._encode(self._encode.prepare(blank)).shape[1]
 
@@ -95,7 +111,7 @@ class LearnedSignal(RewardSignal):
         One NaN would spoil the weights and the running statistics for good.
         """
         for values in inputs:
-            if not all(value.isfinite().all() for value in values if value.is_floating_point()):
+            if not all(values_of(value).isfinite().all() for value in values if value.is_floating_point()):
                 raise ValueError(f"{type(self).__name__} got NaN or inf in 'obs' or 'action'; find it with a NanGuard")
         with self._fb_using_networks(training=True), torch.enable_grad():
             yield

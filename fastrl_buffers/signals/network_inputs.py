@@ -1,7 +1,8 @@
 """Turns observations and actions of any space into floats for a network, and scores a network's predicted actions.
 
 A leaf is a part of a nested space that is not itself a Dict or a Tuple. A discrete leaf has one branch for each choice
-that it makes: a Discrete has one, and a MultiDiscrete several.
+that it makes: a Discrete has one, and a MultiDiscrete several. A ragged leaf stays as it is, and only a user's own
+network can take it.
 """
 
 import math
@@ -15,8 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..core.graph import graph_of
-from ..core.leaves import Key
+from ..core.leaves import Key, not_dense_error
 from ..core.pipe import Pipe
+from ..core.ragged import Ragged
 from ..core.steps import next_key
 from ..envs.spaces import Leaf, SpaceCodec
 
@@ -63,6 +65,16 @@ def flat_width(leaf: Leaf) -> int:
     return sum(branch_sizes(leaf)) or math.prod(leaf.shape)
 
 
+def check_kind(leaf: Leaf, key: Key, value: Tensor) -> None:
+    """Raises unless the value is ragged just where the leaf is, with entries like its own in all but their dtype."""
+    if leaf.kind is None:
+        if type(value) is Ragged:
+            raise not_dense_error(key, value.kind, "the env's space")
+    elif type(value) is not Ragged or value.kind._replace(dtype=leaf.kind.dtype) != leaf.kind:
+        actual = value.kind if type(value) is Ragged else "numbers of a fixed shape"
+        raise TypeError(f"the env has {key!r} as {leaf.kind}, but the rows as {actual}; use rows of this env")
+
+
 def choice_indices(leaf: Leaf, value: Tensor) -> Tensor:
     """Returns a discrete leaf's values as indices from 0, `[n, branches]`. It raises if one is outside the space."""
     indices = value.reshape(len(value), -1).long() - torch.as_tensor(np.ravel(leaf.space.start), device=value.device)
@@ -79,12 +91,19 @@ class SpaceInputs:
         self.width = sum(map(flat_width, self.leaves))
         self._clips_to_bounds = name == "action"
 
+    def require_dense(self, owner: str, remedy: str) -> None:
+        for leaf in self.leaves:
+            if leaf.kind is not None:
+                raise TypeError(f"{leaf.key!r} is {leaf.kind}, but {owner} needs numbers of a fixed shape; {remedy}")
+
     def read(self, steps: Mapping[Key, Any], device: torch.device, after_step: bool = False) -> list[Tensor]:
         """Returns this space's values in the steps. With `after_step`, it reads `next_obs` in place of `obs`."""
         values = []
         for leaf in self.leaves:
             key = next_key(leaf.key) if after_step else leaf.key
             value = steps.get(key)
+            if isinstance(value, Tensor):
+                check_kind(leaf, key, value)
             if not isinstance(value, Tensor) or value.shape[1:] != leaf.shape:
                 actual = f"of shape {list(value.shape[1:])}" if isinstance(value, Tensor) else "without it"
                 raise ValueError(f"the env has {key!r} of shape {list(leaf.shape)}, but got rows {actual}")
@@ -105,7 +124,7 @@ class SpaceInputs:
             elif self._clips_to_bounds and isinstance(leaf.space, spaces.Box):
                 value = value.float()
                 value = value.clamp(value.new_tensor(leaf.space.low), value.new_tensor(leaf.space.high))
-            floats.append(value.float())
+            floats.append(value if leaf.kind and not value.is_floating_point() else value.float())
         return floats
 
     def to_flat(self, values: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core import timers
 from ..core.checks import check_bool, check_float, check_fraction
 from ..core.layout import rows_of
-from ..core.leaves import Key, as_tensor, flatten, to_tensordict
+from ..core.leaves import Key, as_dense, flatten, to_tensordict
 from ..core.pipe import Pipe, State, derived
 from ..core.rows import ONE_STEP, Rows, Want, as_item
 from ..core.settings import KeptSetting, WrongType, is_ours
@@ -187,7 +187,7 @@ class RewardSignals(Pipe):
         for name, signal in self.signals.items():
             with timers.timed(f"{name}.update"), torch.enable_grad():
                 signal_losses = signal.update(to_tensordict(dict(steps), (count,))) or {}
-            losses |= {f"{name}/{key}": float(as_tensor(key, value)) for key, value in signal_losses.items()}
+            losses |= {f"{name}/{key}": float(as_dense(key, value)) for key, value in signal_losses.items()}
         return losses
 
     def combine(self, advantage: Tensor, *, normalize: bool = False, mask: Tensor | None = None) -> Tensor:
@@ -225,7 +225,7 @@ def _scaled_reward(name: str, signal: RewardSignal, steps: dict[Key, Tensor]) ->
     env_reward = steps["reward"]
     count = len(env_reward)
     if count:
-        reward = as_tensor(name, call_without_grad(name, signal.reward, to_tensordict(dict(steps), (count,))))
+        reward = as_dense(name, call_without_grad(name, signal.reward, to_tensordict(dict(steps), (count,))))
     else:
         reward = torch.empty(0)
     if reward.shape not in ((count,), (count, 1)):
