@@ -95,6 +95,8 @@ def audit(source: Any, max_steps: int | None = 10_000) -> Report:
             check = check_advantages(scan, _bootstraps_terminal(source))
             summary["advantages"] = check.summary
             faults.append(check.fault)
+        elif "advantage" in scan.layout.ragged_keys:
+            summary["advantages"] = "not checked: they are ragged"
     return Report([_as_finding(fault) for fault in faults if fault is not None], summary)
 
 

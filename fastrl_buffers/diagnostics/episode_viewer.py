@@ -8,9 +8,11 @@ import torch
 
 from ..core.checks import check_int, check_keys
 from ..core.layout import leaves_and_count
-from ..core.leaves import Key, as_array, as_tensor, key_path, keys_under
-from ..core.steps import FLAGS
+from ..core.leaves import Key, as_array, as_objects, as_tensor, key_path, keys_under
+from ..core.ragged import Ragged, is_text
+from ..core.steps import FLAGS, is_next
 from ..datasets.images import encode_png
+from ..system.escaping import escaped, escaped_lines
 from . import html
 from .charts import Series, chart
 from .html import Markup, View
@@ -19,6 +21,7 @@ from .step_scan import StepScan, stored_items
 _MAX_FRAME_SIDE = 320  # A larger frame is scaled down to at most this many pixels each way.
 _PANEL_WIDTH = 300  # Of a step's frame and numbers, in pixels, where the pane has room.
 _MOST_NUMBERS_SHOWN = 8
+_MOST_CHARACTERS_SHOWN = 300
 
 # The scripts are the same for every viewer, and hold nothing of the user's.
 _ON_SLIDE = (
@@ -29,7 +32,7 @@ _ON_SLIDE = (
 # JupyterLab would take the arrow keys to change cells. All other keys, such as Ctrl+S, must still reach it.
 _ON_KEY = "if(/^(Arrow|Page|Home|End)/.test(event.key))event.stopPropagation()"
 
-Leaves = dict[Key, np.ndarray]
+Leaves = dict[Key, np.ndarray]  # The array of a ragged leaf has a string or an array for each entry.
 
 
 def view_episode(
@@ -40,7 +43,7 @@ def view_episode(
     key: Key | None = None,
     max_steps: int = 500,
 ) -> View:
-    """Shows one episode with a slider: each step's frame and numbers, and curves of rewards, values and advantages.
+    """Shows an episode with a slider: each step's frame, numbers and text, and curves of reward, value and advantage.
 
     Args:
         steps: A TensorDict, a list of them, or a buffer.
@@ -56,7 +59,7 @@ def view_episode(
     rows = rows[np.argsort(scan.marks["step_id"][rows], kind="stable")]
     episode = _read_rows(steps, rows) | {"step_id": scan.marks["step_id"][rows]}
 
-    curves: list[str] = [name for name in ("reward", "value", "advantage") if name in episode]
+    curves: list[str] = [name for name in ("reward", "value", "advantage") if name in scan.columns]
     panels = html.tag("div", *_step_panels(episode, key, curves), style=f"width:{_PANEL_WIDTH}px;min-width:0")
     charts = html.tag("div", *_curve_charts(episode, curves), style="flex:1 1 260px;min-width:0")
     body = html.row(panels, charts, align="flex-start")
@@ -64,6 +67,8 @@ def view_episode(
     text = title
     if "reward" in episode and "span" not in episode:
         text += f", with the rewards summing to {_format_numbers(episode['reward'].sum(0))}"
+    for text_key in _text_keys(episode):
+        text += "\n" + escaped(f"{_name_of(text_key)} at first: {_cut(episode[text_key].flat[0])}")
     return View(text, html.page(viewer))
 
 
@@ -110,18 +115,31 @@ def _read_rows(steps: Any, rows: np.ndarray) -> Leaves:
         in_item = np.sort(rows[(start <= rows) & (rows < start + count)]) - start
         if len(in_item):
             index = torch.from_numpy(in_item)
-            parts.append({key: as_array(key, as_tensor(key, leaf)[index]) for key, leaf in leaves.items()})
+            parts.append({key: _as_column(key, as_tensor(key, leaf)[index]) for key, leaf in leaves.items()})
         start += count
     ranks = np.argsort(np.argsort(rows))
     return {key: np.concatenate([part[key] for part in parts])[ranks] for key in parts[0]}
 
 
+def _as_column(key: Key, leaf: torch.Tensor) -> np.ndarray:
+    return as_objects(key, leaf) if type(leaf) is Ragged else as_array(key, leaf)
+
+
 # Showing it
+
+
+def _name_of(key: Key) -> str:
+    return "/".join(key_path(key))
+
+
+def _text_keys(episode: Leaves) -> list[Key]:
+    """Returns those that hold text, but for the ones that the next step shows."""
+    return [key for key, rows in episode.items() if is_text(rows) and not is_next(key)]
 
 
 def _is_image(rows: np.ndarray) -> bool:
     """Returns whether each row has two to four dimensions, and two of them are at least 5 long."""
-    return 3 <= rows.ndim <= 5 and sorted(rows.shape[1:])[-2] >= 5
+    return rows.dtype != object and 3 <= rows.ndim <= 5 and sorted(rows.shape[1:])[-2] >= 5
 
 
 def _choose_frame_key(image_keys: list[Key], requested: Key | None) -> Key | None:
@@ -139,10 +157,10 @@ def _step_panels(episode: Leaves, requested_key: Key | None, curves: list[str]) 
     image_keys = [key for key, rows in episode.items() if _is_image(rows)]
     frame_key = _choose_frame_key(image_keys, requested_key)
     vector_obs = [key for key in keys_under(episode, "obs") if key not in image_keys]
-    listed_keys = ["step_id", *vector_obs, *keys_under(episode, "action"), *curves]
+    listed_keys = ["step_id", *vector_obs, *keys_under(episode, "action"), *_text_keys(episode), *curves]
     panels = []
     for t in range(len(episode["step_id"])):
-        facts = {"/".join(key_path(key)): _format_numbers(episode[key][t]) for key in listed_keys}
+        facts = {_name_of(key): _format_step(episode[key][t, ...]) for key in listed_keys}
         facts |= {name: "yes" for name in FLAGS if episode[name][t]}
         frame = [_frame(episode[frame_key][t])] if frame_key else []
         hidden = {"hidden": "hidden"} if t else {}
@@ -191,6 +209,26 @@ def _slider(count: int) -> list[Markup]:
     advice = "To use the slider, trust this notebook or run the cell again."
     hint = html.tag("div", advice, data_fastrl_hint="", style="font-style:italic;margin-bottom:6px")
     return [slider, hint, html.tag("style", "[data-fastrl-hint]{display:none}")]
+
+
+def _format_step(values: np.ndarray) -> str:
+    """Returns what one step has under a key: its numbers, or a paragraph for each of its entries."""
+    if values.dtype != object:
+        return _format_numbers(values)
+    entries = [*map(_format_entry, values.flat[:_MOST_NUMBERS_SHOWN]), *["…"] * (values.size > _MOST_NUMBERS_SHOWN)]
+    return html.tag("div", *(html.tag("div", entry) for entry in entries), style="white-space:pre-wrap")
+
+
+def _format_entry(entry: str | np.ndarray) -> str:
+    if isinstance(entry, str):
+        return escaped_lines(_cut(entry))
+    return f"{list(entry.shape)} {_format_numbers(entry)}".rstrip()
+
+
+def _cut(text: str) -> str:
+    if len(text) <= _MOST_CHARACTERS_SHOWN:
+        return text
+    return f"{text[:_MOST_CHARACTERS_SHOWN]}… ({len(text):,} characters)"
 
 
 def _format_numbers(values: np.ndarray) -> str:

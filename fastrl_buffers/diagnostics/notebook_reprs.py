@@ -7,7 +7,8 @@ import numpy as np
 from torchdata.nodes import BaseNode
 
 from ..core.graph import inputs_of
-from ..core.leaves import Field, dtype_name, key_path
+from ..core.layout import Layout
+from ..core.leaves import Key, key_path
 from ..core.pipe import Pipe
 from ..core.settings import shown_values
 from ..core.steps import FLAGS, IDS
@@ -20,6 +21,7 @@ from ..replay.mixer import Mixer
 from ..replay.ring import Ring
 from ..stages.prefetch import Prefetch
 from ..storage.serials import batches_of, slot_views
+from ..system.escaping import escaped_lines
 from . import html
 from .charts import Series, chart
 from .scalars import columns_by_agent
@@ -38,8 +40,8 @@ def _format_setting(value: Any) -> str:
     return f"{value:.6g}" if type(value) is float else f"{value!s:.200}"
 
 
-def _format_field(field: Field) -> str:
-    return f"{dtype_name(field.dtype)} {list(field.shape)}"
+def _name_of(key: Key) -> str:
+    return "/".join(key_path(key))
 
 
 # Pipes
@@ -121,7 +123,7 @@ def reader_html(reader: Dataset) -> str:
     if reader.fps:
         facts["fps"] = f"{reader.fps:g}"
     for index, text in islice(reader.tasks.items(), _MOST_TASKS_SHOWN):
-        facts[f"task {index}"] = f"{text!s:.200}"
+        facts[f"task {index}"] = escaped_lines(f"{text!s:.200}")
     if len(reader.tasks) > _MOST_TASKS_SHOWN:
         facts["tasks"] = f"{len(reader.tasks):,} in all"
     summary = html.card(reader.name, html.facts(facts | _progress_facts(reader)), html.GREEN)
@@ -136,7 +138,7 @@ def _reader_key_cards(reader: Dataset) -> list[html.Markup]:
         return [html.card("keys", f"The first episode cannot be read: {error}", html.RED)]
     if layout is None:
         return []
-    keys = {"/".join(key_path(key)): _format_field(field) for key, field in layout.fields.items()}
+    keys = {_name_of(key): str(field) for key, field in layout.fields.items()}
     return [html.card("keys", html.facts(keys | dict.fromkeys(IDS, "int64 []")))]
 
 
@@ -171,6 +173,15 @@ def _priorities(ring: Ring, oldest: int, written: int) -> list[html.Markup]:
     return [chart("rows by priority", "log10 of the priority", [series], 94)]
 
 
+def _key_lines(layout: Layout, count: int, logs: dict[tuple[Key, ...], int]) -> list[tuple[str, str, str]]:
+    """Returns each key's name, kind and bytes. Those of the keys that share a log are counted with the first."""
+    sizes = {key: _format_bytes(field.nbytes * count) for key, field in layout.fields.items()}
+    for (first, *others), nbytes in logs.items():
+        sizes[first] = _format_bytes(nbytes + layout.select([first, *others]).nbytes * count)
+        sizes |= dict.fromkeys(others, f"with {_name_of(first)}")
+    return [(_name_of(key), str(field), sizes[key]) for key, field in layout.fields.items()]
+
+
 def buffer_html(buffer: ReplayBuffer) -> str:
     """Renders a buffer's fill, keys, bytes, episodes and priorities."""
     internals = buffer._fb_internals
@@ -189,16 +200,17 @@ def _buffer_page(buffer: ReplayBuffer, ring: Ring | None) -> str:
     oldest, written = buffer._fb_internals.serial_range()
     count = written - oldest
     if ring is not None:
-        width = sum(field.nbytes for field in ring.layout.fields.values())
-        facts["bytes"] = f"{_format_bytes(width)} a row, {_format_bytes(width * count)} in all"
+        width, logs = sum(field.nbytes for field in ring.layout.fields.values()), ring.table.bytes_of_entries()
+        total = width * count + sum(logs.values())
+        a_row = (
+            f"{_format_bytes(total / count)} a row on average" if logs and count else f"{_format_bytes(width)} a row"
+        )
+        facts["bytes"] = f"{a_row}, {_format_bytes(total)} in all"
         if ring.table.encoding is not None and count:
             facts["bytes"] += f", stored in {_format_bytes(ring.table.nbytes)}"
         facts |= _episodes(ring, oldest, written)
         charts = _priorities(ring, oldest, written)
-        keys = [
-            ("/".join(key_path(key)), _format_field(field), _format_bytes(field.nbytes * count))
-            for key, field in ring.layout.fields.items()
-        ]
+        keys = _key_lines(ring.layout, count, logs)
     title = f"ReplayBuffer: {count:,} of {buffer.capacity:,} rows"
     if buffer._fb_internals.is_closed:
         title += " (closed)"

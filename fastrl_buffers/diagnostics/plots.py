@@ -62,6 +62,9 @@ def plot_values(steps: Any, gamma: float = 0.99, *, signal: int = 0) -> View:
     """
     scan = StepScan(stored_items("steps", steps), None)
     gamma = check_float("gamma", gamma, 0, 1)
+    for name in ("value", "value_target"):
+        if name in scan.layout.ragged_keys:
+            raise TypeError(f"{name!r} is {scan.layout.fields[name]}; give plot_values one number a row there")
     if "value" not in scan.columns or "reward" not in scan.columns or scan.shuffled:
         raise ValueError("steps must be in time order, with 'reward' and 'value', as an AdvantageBuffer emits them")
     signals = scan.columns["reward"][0].size

@@ -7,7 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from ..core.checks import check_int
-from ..core.leaves import as_array, flatten, key_path
+from ..core.leaves import Key, as_array, flatten, key_path, not_dense_error
+from ..core.ragged import Ragged, is_text
 from ..core.timers import Timers, Tree
 from ..evaluation.scores import Scores
 from ..stages.episode_stats import EpisodeStats
@@ -20,6 +21,7 @@ def scalars(*sources: Source) -> dict[str, Any]:
 
     An EpisodeStats gives its recent episodes' means under `episodes/`, among them the rates of its `info`. The result
     of `evaluate` gives its means under `evaluation/`, Timers each scope's own seconds so far, and a dict its numbers.
+    Text in `info` has no mean, and is left out.
     """
     numbers: dict[str, Any] = {}
     for source in sources:
@@ -33,7 +35,8 @@ def scalars(*sources: Source) -> dict[str, Any]:
         elif isinstance(source, Timers):
             numbers.update(_own_seconds("seconds", source.to_dict()))
         elif isinstance(source, Mapping):
-            numbers.update({"/".join(map(str, key_path(key))): _plain(value) for key, value in flatten(source).items()})
+            for key, value in flatten(source).items():
+                numbers["/".join(map(str, key_path(key)))] = _plain(key, value)
         else:
             raise TypeError(
                 f"sources must be EpisodeStats, Timers, evaluate's results or dicts, not {type(source).__name__}"
@@ -48,8 +51,8 @@ def write_scalars(writer: Any, step: int, *sources: Source) -> None:
 
 
 def columns_by_agent(scores: Scores) -> dict[str, dict[str, np.ndarray]]:
-    """Returns the columns that are no ids: under "", or if the episodes are of several agents, under "agent_0" on."""
-    columns = {str(name): as_array(name, column) for name, column in scores.items(True, True)}
+    """Returns the numbers that are no ids: under "", or if the episodes are of several agents, under "agent_0" on."""
+    columns = {str(name): as_array(name, each) for name, each in scores.items(True, True) if type(each) is not Ragged}
     columns.pop("env_id", None)
     agent_ids = columns.pop("agent_id", None)
     if agent_ids is None:
@@ -60,7 +63,9 @@ def columns_by_agent(scores: Scores) -> dict[str, dict[str, np.ndarray]]:
     }
 
 
-def _plain(value: Any) -> Any:
+def _plain(key: Key, value: Any) -> Any:
+    if type(value) is Ragged:
+        raise not_dense_error(key, value.kind, "scalars")
     is_one_number = isinstance(value, Tensor | np.ndarray | np.generic) and np.prod(value.shape) == 1
     return value.item() if is_one_number else value
 
@@ -68,7 +73,7 @@ def _plain(value: Any) -> Any:
 def _means(prefix: str, columns: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     """A column with several numbers for each episode, as of several reward signals, gives a mean for each."""
     for name, values in columns.items():
-        if np.size(values):
+        if not is_text(values) and np.size(values):
             means = np.mean(np.atleast_1d(values), 0, dtype=np.float64).ravel().tolist()
             for i, mean in enumerate(means):
                 yield (f"{prefix}/{name}_{i}" if len(means) > 1 else f"{prefix}/{name}"), mean

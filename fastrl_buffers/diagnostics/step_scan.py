@@ -3,13 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import xxhash
 from tensordict import TensorDictBase
 
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import Key, as_array, keys_under
+from ..core.ragged import Ragged, bytes_of
 from ..core.steps import FLAGS, IDS, count_ids, find_jumps, next_key
 from ..datasets.single_pass import iterate_once
 from ..kernels import digests, lanes
@@ -26,7 +29,7 @@ class StepScan:
     the item that each row came in. If the rows have observations, it also has:
 
     - "obs" and "next_obs": a 64-bit digest of each, which is equal where the observations are.
-    - "obs_distance": the sum of the absolute differences between the two.
+    - "obs_distance": the sum of the absolute differences between the two. Ragged entries that differ count as 1.
     - "same_memory": whether the two were one array.
     """
 
@@ -58,11 +61,13 @@ class StepScan:
             if not count:
                 continue
             layout = layout or _layout_with_flags(leaves)
-            arrays = {key: as_array(key, leaf) for key, leaf in layout.check(leaves, count).leaves().items()}
+            checked: dict[Key, Any] = layout.check(leaves, count).leaves()
+            ragged = {key: checked.pop(key) for key in layout.ragged_keys}
+            arrays = {key: as_array(key, leaf) for key, leaf in checked.items()}
             self.standardised.append("advantage" in arrays and _is_standardised(arrays["advantage"]))
             if max_rows is not None:
                 count = min(count, max_rows - self.count)
-            for name, column in self._summarise(arrays, count).items():
+            for name, column in self._summarise(arrays, ragged, count).items():
                 parts[name].append(column)
             parts["item"].append(np.full(count, len(parts["item"])))
             self.count += count
@@ -78,7 +83,7 @@ class StepScan:
         """Marks those of `rows` whose `next_obs` is not the `obs` of the row at `following[row]`."""
         return find_jumps(self.columns["next_obs"][rows], self.columns["obs"][following[rows]])
 
-    def _summarise(self, arrays: dict[Key, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    def _summarise(self, arrays: dict[Key, np.ndarray], ragged: dict[Key, Ragged], count: int) -> dict[str, np.ndarray]:
         """Returns the columns of an item's first `count` rows, as copies: a faulty source may write to it later."""
         flat = {key: array[:count].reshape(count, -1) for key, array in arrays.items()}
         for key, array in flat.items():
@@ -86,7 +91,11 @@ class StepScan:
                 finite = np.isfinite(array)
                 if not finite.all():
                     self.not_finite[key].append(self.count + np.flatnonzero(~finite.all(1)))
-        columns = _observation_columns(flat, count)
+        entries: dict[Key, Any] = {key: leaf[:count].reshape(count, -1).cpu() for key, leaf in ragged.items()}
+        for key, leaf in entries.items():
+            if len(rows := _rows_that_are_not_finite(leaf)):
+                self.not_finite[key].append(self.count + rows)
+        columns = _observation_columns(flat, entries, count)
         for name in _COPIED_KEYS:
             if name in flat:
                 column = flat[name]
@@ -137,11 +146,34 @@ def _is_standardised(values: np.ndarray) -> bool:
     return bool(abs(values.mean()) < 1e-3 and abs(values.std() - 1) < 0.05)
 
 
-def _observation_columns(flat: dict[Key, np.ndarray], count: int) -> dict[str, np.ndarray]:
-    """Returns the columns about observations, over all leaves of `obs` that have a `next_obs` of their shape."""
-    pairs = [(flat[key], flat[next_key(key)]) for key in keys_under(flat, "obs") if next_key(key) in flat]
-    pairs = [(obs, next_obs) for obs, next_obs in pairs if obs.shape == next_obs.shape and obs.size]
-    if not pairs:
+def _rows_that_are_not_finite(leaf: Ragged) -> np.ndarray:
+    """Takes entries `[rows, n]` on the host."""
+    entries = leaf.entries_in_order()
+    if not (leaf.is_floating_point() or leaf.is_complex()):
+        return np.empty(0, np.int64)
+    places = np.nonzero(~np.isfinite(as_array("values", entries.values)))[0]
+    return np.unique((np.searchsorted(entries.offsets, places, "right") - 1) // leaf.shape[1])
+
+
+def _digests_of_entries(leaf: Ragged) -> np.ndarray:
+    """Returns a uint64 for each entry, which is equal where the entries' bytes are."""
+    entries = leaf.entries_in_order()
+    data, bounds = bytes_of(entries.values).data, (entries.offsets * leaf.kind.value_bytes).tolist()
+    hashes = [xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in pairwise(bounds)]
+    return np.array(hashes, np.uint64).reshape(leaf.shape)
+
+
+def _observation_pairs(leaves: dict[Key, Any]) -> list[tuple[Any, Any]]:
+    """Returns each leaf of `obs` that has a `next_obs` of its shape, together with that."""
+    pairs = [(leaves[key], leaves[next_key(key)]) for key in keys_under(leaves, "obs") if next_key(key) in leaves]
+    return [(obs, next_obs) for obs, next_obs in pairs if obs.shape == next_obs.shape and obs.shape[1]]
+
+
+def _observation_columns(flat: dict[Key, np.ndarray], entries: dict[Key, Ragged], count: int) -> dict[str, np.ndarray]:
+    """Returns the columns about observations. Each leaf is `[count, n]`."""
+    pairs = _observation_pairs(flat)
+    ragged_pairs = [(obs, next_obs) for obs, next_obs in _observation_pairs(entries) if obs.kind == next_obs.kind]
+    if not (pairs or ragged_pairs):
         return {}
     same_memory = any(obs.ctypes.data == next_obs.ctypes.data for obs, next_obs in pairs)
     columns = {
@@ -159,6 +191,11 @@ def _observation_columns(flat: dict[Key, np.ndarray], count: int) -> dict[str, n
         digests.mix(columns["obs"], obs.view(widest_word))
         digests.mix(columns["next_obs"], next_obs.view(widest_word))
         digests.add_distances(columns["obs_distance"], obs.real, next_obs.real)
+    for pair in ragged_pairs:
+        obs, next_obs = map(_digests_of_entries, pair)
+        digests.mix(columns["obs"], obs)
+        digests.mix(columns["next_obs"], next_obs)
+        columns["obs_distance"] += (obs != next_obs).sum(1)
     return columns
 
 
