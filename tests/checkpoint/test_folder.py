@@ -170,9 +170,9 @@ def test_a_reformatted_manifest_still_loads(buffer, tmp_path):
 
 
 def test_a_checkpoint_of_a_newer_format_is_neither_read_nor_written_over(buffer, tmp_path):
-    rewrite(tmp_path, lambda manifest: manifest.update(version=4))
+    rewrite(tmp_path, lambda manifest: manifest.update(version=5))
     for verb in (fb.load, fb.save):
-        with pytest.raises(ValueError, match=r"000001.json: its format version is 4, not 3; upgrade"):
+        with pytest.raises(ValueError, match=r"000001.json: its format version is 5, not 4; upgrade"):
             verb(buffer, tmp_path)
     assert not strays(tmp_path)
 
