@@ -9,7 +9,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastrl_buffers as fb
-from tests.support.grid import HOSTS, SAMPLERS, STORAGES, UNITS, check, check_entries, fill, new_buffer, seen, sequences
+from tests.support.grid import (
+    HOSTS,
+    SAMPLERS,
+    STORAGES,
+    UNITS,
+    check,
+    check_entries,
+    fill,
+    new_buffer,
+    seen,
+    seen_with_entries,
+    sequences,
+    without_entries,
+)
 from tests.support.streams import ragged, sizes, streams
 
 pytestmark = [
@@ -27,6 +40,18 @@ def test_every_sampler_unit_and_storage_agrees_with_the_reference(sampler, unit,
     with new_buffer(storage, capacity, sampler=SAMPLERS[sampler], unit=UNITS[unit][0]) as buffer:
         held = fill(buffer, rows, cut)
         check(buffer, held, UNITS[unit][1](held))
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("unit", UNITS)
+@settings(max_examples=settings().max_examples // 25)
+@given(ragged(lanes=(0, -1), least=20), sizes, st.integers(8, 30))
+def test_text_and_ragged_leaves_agree_with_the_reference(unit, storage, rows, cut, capacity):
+    """The samplers take turns, so that each meets each unit and each storage."""
+    sampler = list(SAMPLERS.values())[(list(UNITS).index(unit) + [*HOSTS, "device"].index(storage)) % len(SAMPLERS)]
+    with new_buffer(storage, capacity, sampler=sampler, unit=UNITS[unit][0]) as buffer:
+        held = fill(buffer, rows, cut, observe=seen_with_entries)
+        check(buffer, held, UNITS[unit][1](held), without_entries)
 
 
 @pytest.mark.parametrize("unit", UNITS)

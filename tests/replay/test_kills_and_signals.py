@@ -14,12 +14,15 @@ import time
 from contextlib import contextmanager, suppress
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import fastrl_buffers as fb
+from fastrl_buffers.kernels.frame_log import PAGE_BYTES
 from tests.support.grid import HOSTS, SAMPLERS, UNITS, new_buffer
 from tests.support.interrupts import interrupted
+from tests.support.ragged import plain, text_of, units_of
 from tests.support.streams import to_rows
 
 fork = multiprocessing.get_context("fork")
@@ -44,16 +47,40 @@ def steps(lane, start, count):
     return own | ids | flags | {"note": note, "echo": note}
 
 
+def ragged_steps(lane, start, count):
+    """Those steps, with entries that follow from the `tag` too, and the text `said`, which follows from the `note`."""
+    rows = steps(lane, start, count)
+    for key, tags in (("obs", rows["tag"].tolist()), ("next_obs", (rows["tag"] + 1).tolist())):
+        rows[key] |= {"units": fb.Ragged([*map(units_of, tags)]), "task": [*map(text_of, tags)]}
+    return rows | {"said": [text_of(0)] * count}
+
+
+def assert_entries_whole(rows):
+    for key, tags in (("obs", rows["tag"]), ("next_obs", rows["tag"] + 1)):
+        tags = tags.reshape(-1).tolist()
+        entries = rows[key, "units"].reshape(-1).tolist()
+        assert all(np.array_equal(entry, units_of(tag)) for entry, tag in zip(entries, tags, strict=True))
+        assert plain(rows[key, "task"]) == [*map(text_of, tags)]
+    assert plain(rows["said"]) == [*map(text_of, rows["note"][..., 0].reshape(-1).long().tolist())]
+
+
+def steps_for(buffer):
+    """The function that makes steps like those that the buffer has had."""
+    layout = buffer._fb_internals.layout()
+    return ragged_steps if layout and layout.ragged_keys else steps
+
+
 def work(buffer, lane, rounds=None):
     """Every verb that changes a buffer, with adds of up to more than it holds."""
-    start = 0
+    start, make_steps = 0, steps_for(buffer)
     for turn, count in itertools.islice(enumerate(itertools.cycle([50, 3, 100, 1, 130])), rounds):
-        buffer.add(steps(lane, start, count), torch.rand(count) + 1 if turn % 2 else None)
+        buffer.add(make_steps(lane, start, count), torch.rand(count) + 1 if turn % 2 else None)
         start += count
         if buffer.can_sample(4):
             buffer.update_priority(buffer.sample(4)["index"], torch.rand(4) + 1)
         note = torch.full((50, 4 * WIDTH), float(turn))
-        buffer.update(torch.arange(50) + buffer._fb_internals.counters.written - 50, {"note": note, "echo": note})
+        values = {"note": note, "echo": note} | ({"said": [text_of(turn)] * 50} if make_steps is ragged_steps else {})
+        buffer.update(torch.arange(50) + buffer._fb_internals.counters.written - 50, values)
         if turn % 9 == 8:
             buffer.clear()
 
@@ -65,6 +92,8 @@ def assert_whole(buffer, unit):
         assert all(torch.equal(rows[key, name], leaf) for name, leaf in observed(tag).items())
     assert (rows["note"] == rows["echo"][:, -1:]).all()
     assert (rows["echo"] == rows["note"][:, :1]).all()
+    if steps_for(buffer) is ragged_steps:
+        assert_entries_whole(rows)
 
     listed = to_rows([rows.select("env_id", "episode_id", "step_id", "terminated", "truncated")]) if len(rows) else []
     starts = UNITS[unit][1]([row | {"index": oldest + i} for i, row in enumerate(listed)])
@@ -89,11 +118,15 @@ def assert_whole(buffer, unit):
     assert ((batch["weight"] > 0) & (batch["weight"] <= 1)).all()
     for key in ("tag", "note", ("obs", "stack"), ("next_obs", "stack")):
         assert torch.equal(batch[key], rows[key][batch["index"] - oldest])
+    if steps_for(buffer) is ragged_steps:
+        assert_entries_whole(batch)
 
 
 @contextmanager
-def full_buffer(storage, sampler, unit):
+def full_buffer(storage, sampler, unit, is_ragged=False):
     with new_buffer(storage, CAPACITY, sampler=SAMPLERS[sampler], unit=UNITS[unit][0]) as buffer:
+        if is_ragged:
+            buffer.add(ragged_steps(98, 0, 7))
         work(buffer, 0, rounds=5)  # It also compiles the kernels, so that no fork has to.
         yield buffer
 
@@ -120,6 +153,30 @@ def test_only_whole_held_rows_survive_a_kill_at_a_random_point(storage, sampler,
             assert_whole(buffer, unit)
 
 
+@pytest.mark.long
+def test_only_whole_entries_survive_a_kill_at_a_random_point():
+    """It goes on until ten kills have come in the middle of a change."""
+    rng, unsettled = random.Random(0), 0
+    with full_buffer("memmap", "prioritized", "sequences", is_ragged=True) as buffer:
+        for attempt in range(300):
+            kill_a_writer(buffer, attempt % 9 + 1, rng.uniform(0, 0.06))
+            unsettled += bool(buffer._fb_internals.counters.dirty)
+            assert_whole(buffer, "sequences")
+            if unsettled == 10:
+                break
+        assert unsettled == 10
+        assert_entries_are_freed(buffer)
+
+
+def assert_entries_are_freed(buffer):
+    """Once empty entries have replaced all others, a log has no more than the pages that they lie in."""
+    rows = ragged_steps(97, 0, CAPACITY)
+    for key in ("obs", "next_obs"):
+        rows[key] |= {"units": fb.Ragged([[]] * CAPACITY), "task": [""] * CAPACITY}
+    buffer.add(rows)
+    assert max(buffer._fb_internals._ring.table.bytes_of_entries().values()) <= 3 * PAGE_BYTES
+
+
 @contextmanager
 def on_alarm(handler):
     previous = signal.signal(signal.SIGALRM, lambda number, frame: handler())
@@ -136,7 +193,7 @@ def use_from_a_handler(buffer, unit, folder, copies):
     assert_whole(buffer, unit)
     fb.save(buffer, folder)
     copies.append(copy.deepcopy(buffer))
-    buffer.add(steps(99, 0, 7))
+    buffer.add(steps_for(buffer)(99, 0, 7))
 
 
 def assert_survived(buffer, unit, folder, copies):
@@ -151,9 +208,19 @@ def assert_survived(buffer, unit, folder, copies):
 @grid
 @pytest.mark.parametrize("storage", HOSTS)
 def test_a_buffer_stays_whole_through_signals_at_random_points(storage, sampler, unit, tmp_path):
+    survive_signals(storage, sampler, unit, tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("storage", ["ram", "memmap-compressed"])
+def test_entries_stay_whole_through_signals_at_random_points(storage, tmp_path):
+    survive_signals(storage, "prioritized", "sequences", tmp_path, is_ragged=True)
+
+
+def survive_signals(storage, sampler, unit, tmp_path, is_ragged=False):
     """The handler uses the buffer, raises KeyboardInterrupt, or does both."""
     rng = random.Random(storage + sampler + unit)
-    with full_buffer(storage, sampler, unit) as buffer:
+    with full_buffer(storage, sampler, unit, is_ragged) as buffer:
         for lane, (uses, raises) in enumerate([(True, False), (False, True), (True, True)] * 2, 1):
             copies = []
 
@@ -251,6 +318,23 @@ def test_an_interrupt_at_any_line_tears_no_row(storage, sampler):
             if not interrupted(partial(buffer.update, torch.arange(50), {"note": note, "echo": note}), line):
                 break
             assert_whole(buffer, "rows")
+    assert line > 50
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("storage", "verb"), [("ram", "add"), ("memmap", "update")])
+def test_an_interrupt_at_any_line_tears_no_entry(storage, verb):
+    new, note = ragged_steps(1, 0, 5), torch.full((5, 4 * WIDTH), 3.0)
+    values = {"note": note, "echo": note, "said": [text_of(3)] * 5}
+    for line in itertools.count():
+        with new_buffer(storage, 8) as buffer:
+            buffer.add(ragged_steps(0, 0, 8))
+            change = partial(buffer.add, new) if verb == "add" else partial(buffer.update, torch.arange(5), values)
+            if not interrupted(change, line):
+                break
+            assert_entries_whole(buffer[:])
+            buffer.add(new)
+            assert_entries_whole(buffer[:])
     assert line > 50
 
 

@@ -18,6 +18,7 @@ import torch
 
 import fastrl_buffers as fb
 from tests.support.buffers import assert_whole, steps
+from tests.support.ragged import assert_entries_fit, obs_of
 
 fork = multiprocessing.get_context("fork")
 
@@ -78,6 +79,26 @@ def test_a_writer_that_is_killed_blocks_nobody_and_tears_nothing(tmp_path, optio
         if unsettled == 10:
             break
     assert unsettled == 10
+
+
+def write_and_read_entries(buffer, first):
+    for start in range(first, first + 600, 20):
+        numbers = 37 * torch.arange(start, start + 20) + torch.arange(20) % 8
+        buffer.add({"obs": obs_of(numbers), "next_obs": obs_of(numbers + 1)})
+        assert_entries_fit(buffer.sample(8))
+
+
+def test_processes_share_text_and_ragged_entries_while_their_log_grows(tmp_path):
+    with fb.ReplayBuffer(1100, memmap_dir=tmp_path) as buffer:
+        buffer.add({"obs": obs_of([0]), "next_obs": obs_of([1])})
+        assert_entries_fit(buffer.sample(1))
+        workers = [fork.Process(target=write_and_read_entries, args=(buffer, first)) for first in (0, 10_000)]
+        for worker in workers:
+            worker.start()
+        while any(worker.is_alive() for worker in workers):
+            assert_entries_fit(buffer.sample(16))
+        assert ([worker.exitcode for worker in workers], len(buffer)) == ([0, 0], 1100)
+        assert_entries_fit(fb.ReplayBuffer.attach(tmp_path)[:])
 
 
 def test_each_copy_draws_its_own_batches(tmp_path):

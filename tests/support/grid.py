@@ -15,6 +15,7 @@ from fastrl_buffers.storage.tensors import TensorTable
 from tests.support import reference
 from tests.support.devices import DEVICE, needs_device
 from tests.support.own_parts import ByError, Pairs, RowByRow
+from tests.support.ragged import plain, text_of, units_of
 from tests.support.streams import IDS, to_items
 
 
@@ -96,9 +97,31 @@ def seen(x):
     return {"x": x, "stack": stack, "achieved_goal": x[..., None], "desired_goal": 0 * x[..., None]}
 
 
-def fill(buffer, rows, cut, without=()):
+def entries_seen(x):
+    """The ragged leaves of the observation of each number in x, as plain lists."""
+    numbers = x.reshape(-1).long().tolist()
+    return {"units": [units_of(number) for number in numbers], "task": [*map(text_of, numbers)]}
+
+
+def seen_with_entries(x):
+    return seen(x) | {name: fb.Ragged(entries) for name, entries in entries_seen(x).items()}
+
+
+def without_entries(batch):
+    """Checks the ragged leaves against the `x` beside them, and returns the rest."""
+    for top in ("obs",) if ("mask", "obs") in batch.keys(True) else ("obs", "next_obs"):  # OFFSETS leaves one out.
+        wanted = entries_seen(batch[top, "x"])
+        assert batch[top, "units"].shape == batch[top, "task"].shape == batch[top, "x"].shape
+        assert plain(batch[top, "task"]) == wanted["task"]
+        assert batch[top, "units"].lengths().reshape(-1).tolist() == [*map(len, wanted["units"])]
+        assert np.array_equal(batch[top, "units"].flat()[0], np.concatenate(wanted["units"]))
+        batch = batch.exclude((top, "units"), (top, "task"))
+    return batch
+
+
+def fill(buffer, rows, cut, without=(), observe=seen):
     for item in to_items(rows, cut, without=without):
-        item["obs"], item["next_obs"] = seen(item["obs"]), seen(item["next_obs"])
+        item["obs"], item["next_obs"] = observe(item["obs"]), observe(item["next_obs"])
         buffer.add(item, error=item["action"] % 4 + 1)
     return rows[-buffer.capacity :]
 
@@ -107,7 +130,7 @@ def name_of(sampler):
     return next(name for name, each in SAMPLERS.items() if repr(each) == repr(sampler))
 
 
-def check(buffer, held, starts):
+def check(buffer, held, starts, prepare=lambda batch: batch):
     """`starts` are the reference's. A row's action is its serial number, and gives its priority."""
     assert buffer.can_sample(1) == bool(starts)
     if not starts:
@@ -115,8 +138,8 @@ def check(buffer, held, starts):
     sampler = name_of(buffer.sampler)
     assert buffer.can_sample(len(starts) + 1) != (sampler == "distinct")
     if sampler == "queue":  # Once it is empty, its fallback draws.
-        check_entries(buffer.sample(len(starts)).cpu(), buffer.unit, held, starts)
-    batch = buffer.sample(len(starts) if sampler == "distinct" else 1000).cpu()
+        check_entries(prepare(buffer.sample(len(starts)).cpu()), buffer.unit, held, starts)
+    batch = prepare(buffer.sample(len(starts) if sampler == "distinct" else 1000).cpu())
     drawn = check_entries(batch, buffer.unit, held, starts)
 
     oldest_first = sorted(after[0]["action"] for _, after in starts)
