@@ -63,7 +63,6 @@ class Normalizer(nn.Module):
     var: Tensor
     count: Tensor
     _is_left_alone = False
-    _is_for_entries = False  # Whether its space is text, or a Sequence or Graph of choices. It is left alone then.
     _path: tuple[str, ...] = ()  # Of a leaf, within the observation.
     _half_dtype: torch.dtype | None = None  # What its results are cast to, if the agent has been cast to 16 bits.
 
@@ -76,16 +75,17 @@ class Normalizer(nn.Module):
             space_or_shape = dict(enumerate(space_or_shape))
         if isinstance(space_or_shape, Mapping | spaces.Dict) and len(space_or_shape):
             for name, part in space_or_shape.items():
-                if isinstance(part, spaces.Dict | spaces.Tuple) and not len(part):
-                    continue
+                if isinstance(part, Space) and all(column.is_ragged for column in columns_of_space(part, ("obs",))):
+                    continue  # It is empty, or has only text and ragged choices.
                 self._parts[str(name)] = part = Normalizer(part)
                 self.add_module("_" + quote(str(name)).replace(".", "%2E"), part)  # torch allows no dot in a name.
+            if not self._parts:
+                raise _no_numbers_error(space_or_shape)
             for path, leaf, _ in self._leaves(None, ()):
                 leaf._path = path  # noqa: SLF001
         else:
-            self._is_for_entries = _has_entries(space_or_shape)
-            shape = () if self._is_for_entries else _check_shape(space_or_shape)
-            self._is_left_alone = self._is_for_entries or _is_discrete(space_or_shape)
+            shape = _check_shape(space_or_shape)
+            self._is_left_alone = _is_discrete(space_or_shape)
             self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
             self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
             self.register_buffer("count", torch.zeros((), dtype=torch.int64))
@@ -250,9 +250,9 @@ class Normalizer(nn.Module):
             raise NotFinite(paths[0], top)
 
     def _fb_refuse_ragged(self, obs: Any, top: tuple[str, ...]) -> None:
-        """Raises if a leaf that has statistics is ragged. `top` leads to the observation."""
-        for path, leaf, value in self._leaves(obs, (), needs_all=True):
-            if type(value) is Ragged and not leaf._is_left_alone:  # noqa: SLF001
+        """Raises if a leaf that it was built for is ragged. `top` leads to the observation."""
+        for path, _, value in self._leaves(obs, (), needs_all=True):
+            if type(value) is Ragged:
                 raise _ragged_error(key_of((*top, *path)), str(value.kind))
 
     def _merged_with(self, values: Tensor, mask: Tensor | None, sync: bool) -> Moments:
@@ -275,8 +275,6 @@ class Normalizer(nn.Module):
         return reduce(Moments.merged, _of_all_ranks(moments), before) if is_shared else moments
 
     def _checked(self, value: Any, path: tuple[str, ...] = ()) -> Tensor:
-        if self._is_for_entries:
-            return value
         if not isinstance(value, Tensor):
             value = as_tensor(key_of(("obs", *path)), value).to(self.mean.device)
         if type(value) is Ragged:
@@ -317,7 +315,7 @@ class Normalizer(nn.Module):
         return {"/".join(path): leaf._describe() for path, leaf, _ in self._leaves(None, ())}  # noqa: SLF001
 
     def _describe(self) -> str:
-        shape = "text or ragged" if self._is_for_entries else list(self.mean.shape)
+        shape = list(self.mean.shape)
         if self._is_left_alone or self.mean.is_meta or not self.count:
             return f"{shape}, {'left alone' if self._is_left_alone else 'not updated yet'}"
         return f"{shape}, mean {_span(self.mean)}, std {_span(self.var.sqrt())}, count {int(self.count):,}"
@@ -395,8 +393,8 @@ def _is_discrete(space: Any) -> bool:
     return isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
 
 
-def _has_entries(space: Any) -> bool:
-    return isinstance(space, Space) and any(leaf.is_ragged for leaf in columns_of_space(space, ("obs",)))
+def _no_numbers_error(given: Any) -> TypeError:
+    return TypeError(f"space_or_shape must be a space of numbers, a shape or a mapping of them, not {given!r}")
 
 
 def _refuse_ragged_numbers(space: Any, path: tuple[str, ...]) -> None:
@@ -421,7 +419,7 @@ def _ragged_error(key: Key, kind: str) -> TypeError:
 def _check_shape(shape: Any) -> tuple[int, ...]:
     sizes = shape.shape if isinstance(shape, Space) else shape
     if isinstance(sizes, str | Mapping | None):
-        raise TypeError(f"space_or_shape must be a space of numbers, a shape or a mapping of them, not {shape!r}")
+        raise _no_numbers_error(shape)
     return tuple(check_int("space_or_shape", size) for size in (sizes if isinstance(sizes, tuple | list) else [sizes]))
 
 

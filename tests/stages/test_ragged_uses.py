@@ -76,7 +76,8 @@ def test_a_normalizer_passes_on_a_spaces_text():
     torch.testing.assert_close(result["point"][:, 0], torch.tensor([-1.0, 0, 1]) * 1.5**0.5)
     assert result["mission"].tolist() == norm.inverse(result)["mission"].tolist() == ["open it"] * 3
     assert norm(Telling().reset()[0])["mission"] == "open it"
-    assert "'mission': text or ragged, left alone" in repr(norm)
+    with pytest.raises(TypeError, match="must be a space of numbers"):
+        fb.Normalizer(spaces.Dict(mission=MISSION))
 
 
 @pytest.mark.parametrize("space", [spaces.Sequence(spaces.Discrete(3)), spaces.Graph(spaces.Discrete(3), None)])
