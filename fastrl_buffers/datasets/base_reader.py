@@ -29,10 +29,14 @@ from ..core.spec import Spec
 from ..core.steps import FLAGS, IDS, INT, next_key
 from ..core.tally import Tally
 from ..kernels import lanes
+from ..replay.samplers import Sampler
+from ..replay.units import Unit
 from ..system.processes import LoaderWorker, worker_seed
+from .as_buffer import DatasetBuffer
+from .frames import Frames, frame_numbers
 from .renaming import Rename, check_rename, renamed
 from .statistics import Stats, stats_of_items
-from .text import task_of_each_row
+from .text import names_task, task_of_each_row
 
 _ID_FIELDS: dict[Key, Any] = dict.fromkeys(IDS, INT)
 _ALWAYS_READ = ("action", "reward", *FLAGS, "final_obs_missing", "task_index")  # Whatever `keys=` says.
@@ -98,9 +102,10 @@ class Dataset(Pipe):
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
     _float_dtype: torch.dtype | None = None
-    _new_keys: Mapping[Key, Key] = MappingProxyType({})  # For the keys that `_read` gives, and that are renamed.
+    _fb_new_keys: Mapping[Key, Key] = MappingProxyType({})  # For the keys that `_read` gives, and that are renamed.
     _fb_keys: list[Key] | None = None  # Those that a user's own format keeps.
     _fb_adds_task = False  # Whether rows get the text of their `task_index`, as `task`.
+    _fb_numbered: tuple[Any, ...] = ()  # The cameras whose rows are `frame_numbers`, in a reader made for `as_buffer`.
     _reads_runs = False
     _fb_row_bytes = 0  # About the size of a row, if that is known before one has been read.
     _stats: TensorDictBase | None = None
@@ -151,9 +156,22 @@ class Dataset(Pipe):
         """Returns an episode's arrays by key: `obs`, `action` and any others, each with a row for each step.
 
         `obs` may have one more row, the final observation. `next_obs`, `reward` and the flags are added if they are
-        missing. Text is a list of `str`, and rows that differ in length are a `Ragged`.
+        missing. Text is a list of `str`, and rows that differ in length are a `Ragged`. Of an
+        array of images that reads on demand, such as h5py's or a memory map, `as_buffer` reads only the rows it needs.
         """
         raise NotImplementedError(f"{type(self).__name__} must define read_episode(number)")
+
+    def as_buffer(
+        self,
+        unit: Unit | None = None,
+        sampler: Sampler | None = None,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> DatasetBuffer:
+        """A read-only ReplayBuffer of all the reader's rows. Images stay in their files until a sample needs them."""
+        twin = self._fb_copy()
+        twin._fb_adds_task |= names_task(unit) and bool(self.tasks)
+        return DatasetBuffer(twin, unit=unit, sampler=sampler, seed=seed, device=device)
 
     # Curation
 
@@ -172,7 +190,7 @@ class Dataset(Pipe):
     def without(self, episodes: Iterable[int]) -> Self:
         """A new reader like this one, of its other episodes."""
         dropped = set(self._checked_episodes(episodes, self._fb_lengths))
-        return self._with_episodes([number for number in self.episodes if number not in dropped])
+        return self._fb_with_episodes([number for number in self.episodes if number not in dropped])
 
     def split(self, validation: float = 0.1, seed: int = 0) -> tuple[Self, Self]:
         """Two new readers, for training and for validation. The second has that share of the episodes, at least one."""
@@ -180,9 +198,9 @@ class Dataset(Pipe):
         if count >= len(self.episodes):
             raise ValueError(f"validation={validation} leaves none of {len(self.episodes)} episode(s) to train on")
         chosen = set(seeded_generator(seed, Stream.SPLITS).permutation(self.episodes)[:count].tolist())
-        return self.without(chosen), self._with_episodes([number for number in self.episodes if number in chosen])
+        return self.without(chosen), self._fb_with_episodes([number for number in self.episodes if number in chosen])
 
-    def _with_episodes(self, episodes: list[int]) -> Self:
+    def _fb_with_episodes(self, episodes: list[int]) -> Self:
         twin = self._fb_copy()
         twin._choose_episodes(episodes, self._fb_lengths)  # noqa: SLF001
         twin._stats = None  # noqa: SLF001
@@ -213,14 +231,26 @@ class Dataset(Pipe):
 
     def _read(self, number: int, start: int) -> Episode:
         """Reads episode `number` from its row `start`, which is 0 unless the piece before had `has_more`."""
-        arrays = flatten(self.read_episode(number))
-        arrays = {new: arrays[old] for new, old in renamed(arrays, self._fb_rename).items()}
-        if self._fb_keys is not None:
-            arrays = {key: arrays[key] for key in self._choose_keys(self._fb_keys, {key: key for key in arrays})}
+        arrays = self._with_frame_numbers(self._fb_arrays(number))
         try:
             return Episode(complete_steps(arrays, self._fb_lengths[number]))
         except (TypeError, ValueError) as error:
             raise BadFile(self.path, f"in episode {number}, {error}") from error
+
+    def _fb_arrays(self, number: int) -> dict[Key, Any]:
+        """Returns the arrays that `_read` makes an episode of. Only a format with the plain `Frames` needs it."""
+        arrays = flatten(self.read_episode(number))
+        arrays = {new: arrays[old] for new, old in renamed(arrays, self._fb_rename).items()}
+        if self._fb_keys is None:
+            return arrays
+        return {key: arrays[key] for key in self._choose_keys(self._fb_keys, {key: key for key in arrays})}
+
+    def _with_frame_numbers(self, arrays: dict[Key, Any]) -> dict[Key, Any]:
+        cameras = [key for key in self._fb_numbered if key in arrays]
+        return arrays | {key: frame_numbers(self._position.episode, np.arange(len(arrays[key]))) for key in cameras}
+
+    def _fb_new_frames(self) -> Frames:
+        return Frames(self)
 
     def _read_run(self, number: int, count: int) -> Episode:
         """Reads `count` whole episodes from that number on. Only a format that `_reads_runs` has this."""
@@ -239,7 +269,7 @@ class Dataset(Pipe):
 
     def _fb_copy(self) -> Self:
         """A reader of the same rows, which is at their start and has no open file."""
-        self._close_files()
+        self._fb_close_files()
         twin = copy.copy(self)
         twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False  # noqa: SLF001
         twin._fb_tally, twin._share = Tally(), Dataset._share  # noqa: SLF001
@@ -258,7 +288,7 @@ class Dataset(Pipe):
         with self._fb_copy() as twin:
             yield from twin
 
-    def _close_files(self) -> None:
+    def _fb_close_files(self) -> None:
         """Closes the files that are open. The next `_read` opens them again."""
 
     def _choose_episodes(self, episodes: Iterable[int] | None, lengths: Mapping[int, int]) -> None:
@@ -287,7 +317,7 @@ class Dataset(Pipe):
                 raise ValueError(
                     f"rename makes {old_by_new[key]!r} an observation, but {self.path} lacks its next value"
                 )
-        self._new_keys = {old: new for new, old in old_by_new.items() if old != new}
+        self._fb_new_keys = {old: new for new, old in old_by_new.items() if old != new}
         return {old_by_new[key] for key in self._choose_keys(keys, old_by_new)}
 
     def _choose_keys(self, keys: Iterable[Key] | None, available: Mapping[Key, Key]) -> list[Key]:
@@ -321,14 +351,14 @@ class Dataset(Pipe):
             others = (self._share.start - position.episode) % self._share.step
             position = position._replace(episode=position.episode + others)
         if position.episode >= len(self.episodes):
-            self._close_files()
+            self._fb_close_files()
             raise StopIteration
         number, count = self.episodes[position.episode], self._episodes_that_fit(position.episode, want)
         try:
             with reading(self.path) if is_ours(type(self)) else nullcontext():  # A user's own errors stay as they are.
                 episode = self._read(number, position.row) if count == 1 else self._read_run(number, count)
         except BaseException:
-            self._close_files()
+            self._fb_close_files()
             raise
         rows = self._checked_rows(episode, number)
 
@@ -359,12 +389,12 @@ class Dataset(Pipe):
     def _checked_rows(self, episode: Episode, number: int) -> Rows:
         """Returns the episode's rows, which must have the keys, dtypes and shapes of the first episode."""
         leaves = episode.leaves
-        if self._new_keys:
-            leaves = {self._new_keys.get(key, key): leaf for key, leaf in leaves.items()}
-        if self._fb_adds_task:
+        if self._fb_new_keys:
+            leaves = {self._fb_new_keys.get(key, key): leaf for key, leaf in leaves.items()}
+        if self._fb_adds_task and "task_index" in leaves and not keys_under(leaves, "task"):
             leaves = leaves | {"task": task_of_each_row(leaves["task_index"], self.tasks)}
         if self._float_dtype is not None:
-            leaves = {key: self._with_float_dtype(key, as_tensor(key, leaf)) for key, leaf in leaves.items()}
+            leaves = {key: self._fb_with_float_dtype(key, as_tensor(key, leaf)) for key, leaf in leaves.items()}
         try:
             layout = self._layout or Layout.of(leaves)
             rows = layout.check(leaves, episode.length)
@@ -373,10 +403,10 @@ class Dataset(Pipe):
         self._layout = layout
         return rows
 
-    def _with_float_dtype(self, key: Key, leaf: Tensor) -> Tensor:
-        return (
-            leaf.to(self._float_dtype) if self._float_dtype and leaf.is_floating_point() and key != "reward" else leaf
-        )
+    def _fb_with_float_dtype(self, key: Key, leaf: Tensor) -> Tensor:
+        if self._float_dtype and leaf.is_floating_point() and key != "reward":
+            return leaf.to(self._float_dtype)
+        return leaf
 
     def _count_ids(self, episode: Episode, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Returns the `episode_id` and `step_id` of the rows, and of the row that will follow them.
@@ -394,7 +424,7 @@ class Dataset(Pipe):
 
     def _fb_enter_worker(self, worker: LoaderWorker) -> None:
         """Gives each DataLoader worker its share of the episodes that are left, on a lane of its own."""
-        self._close_files()
+        self._fb_close_files()
         if self._chosen_in_worker or not worker.takes_a_share_of(str(self.path)):
             return
         self._share = slice(worker.number, None, worker.workers)
@@ -433,7 +463,7 @@ class Dataset(Pipe):
 
     def close(self) -> None:
         super().close()
-        self._close_files()
+        self._fb_close_files()
 
 
 # Completes the arrays of one recorded episode into the rows of the step stream.

@@ -51,6 +51,7 @@ _GONE = {  # The names in version 1 that no longer exist, by module.
 _MOVED = {  # The modules by which versions 1 to 3 name a class that is still there, and where it is now.
     "replay.position_samplers": ("replay.samplers", ["Recent", "Sampler"]),
     "replay.online_queue": ("replay.samplers", ["OnlineQueue"]),
+    "datasets.lerobot.as_buffer": ("datasets.as_buffer", ["DatasetBuffer", "DatasetRows"]),
 }
 
 

@@ -94,7 +94,7 @@ class ArraysDataset(Dataset):
         try:
             self._survey(episodes, layout, None if keys is None else check_keys("keys", keys), rename)
         finally:
-            self._close_files()
+            self._fb_close_files()
 
     def _survey(
         self, episodes: Iterable[int] | None, layout: str | None, keys: list[Key] | None, rename: Rename | None
@@ -262,7 +262,7 @@ class ArraysDataset(Dataset):
             self._root = self._tree or open_file(self._folder.unchanged(self.path.name))
         return self._root
 
-    def _close_files(self) -> None:
+    def _fb_close_files(self) -> None:
         root, self._root, self._flat_arrays = self._root, None, None
         if root is not None:
             root.close()

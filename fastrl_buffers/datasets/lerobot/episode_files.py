@@ -41,6 +41,10 @@ class EpisodeFiles:
     def __reduce__(self) -> tuple[Any, ...]:
         return EpisodeFiles, (self.meta, self.image_size, self.tolerance, self._reads_ahead)
 
+    def twin(self, reads_ahead: bool = True) -> "EpisodeFiles":
+        """Returns another like this one, which has nothing open."""
+        return EpisodeFiles(self.meta, self.image_size, self.tolerance, reads_ahead)
+
     def data_file(self, number: int) -> Path:
         return self.meta.folder / self.meta.entries[number].data_file
 

@@ -18,21 +18,19 @@ from ...core.checks import check_float, check_int, check_keys
 from ...core.files import PathLike, as_path, import_optional
 from ...core.leaves import Field, Key, as_tensor, keys_under
 from ...core.steps import next_key
-from ...replay.samplers import Sampler
-from ...replay.units import Unit
 from ...system.escaping import errors_escaped, escaped
 from ..base_reader import Dataset, Episode
 from ..draft import finish_or_undo_write
+from ..frames import frame_numbers
 from ..images import MAX_PIXELS
 from ..renaming import Rename, as_keys, renamed
 from ..round_trip_notes import Column
 from ..statistics import Stats, has_stats, stats_of_items
-from ..text import names_task
 from ..wrong_format import wrong_format_error
-from .as_buffer import DatasetBuffer
 from .cameras import frame_bytes, stacked
 from .episode_files import TIMES, Columns, EpisodeFiles
 from .feature_names import names_by_key
+from .frames import LeRobotFrames
 from .info import INDEX_FEATURES
 from .metadata import Metadata
 from .stats import camera_stats
@@ -56,9 +54,6 @@ def read_lerobot(
     float_dtype: torch.dtype | None = None,
 ) -> "LeRobotDataset":
     """Opens a LeRobot dataset as a source of steps. Each item is an episode, or 16 MB of its frames.
-
-    The reader is a `Dataset`, and also has `as_buffer(unit=None, sampler=None, seed=None, device=None)`: a read-only
-    ReplayBuffer whose frames stay in their files, and are decoded when a sample needs them.
 
     Args:
         path: The folder that holds `meta/info.json`, of v2.0, v2.1 or v3.0.
@@ -111,7 +106,7 @@ class LeRobotDataset(Dataset):
     _reads_runs = True
     _is_renamed = False
     _has_chosen_keys = False
-    # If it is a dict, rows have `place of their episode * 2**32 + row` for each frame, and it collects the timestamps.
+    # If it is a dict, rows have `frame_numbers` in place of frames, and it collects the timestamps.
     _timestamps: dict[int, np.ndarray] | None = None
 
     def __init__(
@@ -189,12 +184,12 @@ class LeRobotDataset(Dataset):
     def _has_final_obs(self, key: Key) -> bool:
         return key in self._noted_columns and self._names[key].startswith("observation.")
 
-    def _close_files(self) -> None:
+    def _fb_close_files(self) -> None:
         self._fb_files.close()
 
     def _fb_copy(self) -> Self:
-        twin, files = super()._fb_copy(), self._fb_files
-        twin._fb_files = EpisodeFiles(files.meta, files.image_size, files.tolerance)
+        twin = super()._fb_copy()
+        twin._fb_files = self._fb_files.twin()
         return twin
 
     # Reading
@@ -226,7 +221,7 @@ class LeRobotDataset(Dataset):
         files, numbers = self._fb_files, range(number, number + count)
         lengths = np.array([self._fb_lengths[each] for each in numbers])
         last_rows = lengths.cumsum() - 1
-        frames = (self._position.episode + np.arange(count) << 32) - (last_rows + 1 - lengths)
+        frames = frame_numbers(self._position.episode + np.arange(count), lengths - 1 - last_rows)
         frames = frames.repeat(lengths) + np.arange(last_rows[-1] + 1)
 
         def joined(read: Callable[..., Any], names: list[str], numbered: np.ndarray) -> dict[str, np.ndarray]:
@@ -290,7 +285,7 @@ class LeRobotDataset(Dataset):
         return self._timestamps is not None and self._fb_files.is_camera(name)
 
     def _frame_numbers(self, start: int, stop: int) -> np.ndarray:
-        return (self._position.episode << 32) + np.arange(start, stop)
+        return frame_numbers(self._position.episode, np.arange(start, stop))
 
     def _features_to_read(self) -> list[str]:
         needs_success = self._done == "success" or (self._done is None and self.longest_length is not None)
@@ -398,18 +393,8 @@ class LeRobotDataset(Dataset):
 
     # For `as_buffer` and the writer
 
-    def as_buffer(
-        self,
-        unit: Unit | None = None,
-        sampler: Sampler | None = None,
-        seed: int | None = None,
-        device: torch.device | str | None = None,
-    ) -> DatasetBuffer:
-        """A read-only ReplayBuffer of all the reader's rows. Frames are decoded when a sample needs them."""
-        twin = self._fb_copy()
-        if names_task(unit) and "task_index" in self._names and not keys_under(self._names, "task"):
-            twin._fb_adds_task = True  # noqa: SLF001
-        return DatasetBuffer(twin, unit=unit, sampler=sampler, seed=seed, device=device)
+    def _fb_new_frames(self) -> LeRobotFrames:
+        return LeRobotFrames(self)
 
     def keys_by_camera(self) -> dict[str, list[Key]]:
         cameras = {name: key for key, name in self._names.items() if self._fb_files.is_camera(name)}
@@ -419,7 +404,7 @@ class LeRobotDataset(Dataset):
         """Frames or numbers as the rows have them under this key, or under its `next_` twin."""
         column = self._noted_columns.get(key)
         leaf = as_tensor(key, frames) if column is None else column.restore(frames).contiguous()
-        return self._with_float_dtype(key, leaf)
+        return self._fb_with_float_dtype(key, leaf)
 
     def changing_arguments(self) -> list[str]:
         """The arguments by which its rows differ from what the dataset stores."""

@@ -23,11 +23,13 @@ from ...system.escaping import errors_escaped
 from ...system.interrupts import signals_deferred
 from ..base_reader import Dataset, Episode, split_into_transitions
 from ..draft import finish_or_undo_write
+from ..frames import Frames
 from ..renaming import Rename, as_keys, check_rename
 from ..round_trip_notes import Notes
 from ..text import as_texts, holds_text
 from ..wrong_format import wrong_format_error
 from .episode_files import MAX_ARROW_STEPS, NOTES, EpisodeFiles, without_jpegs
+from .frames import MinariFrames
 from .spaces import is_text_space, space_leaves
 
 _LENGTHS_AT_ONCE = 500  # A Ctrl-C waits until this many episodes' lengths have been read.
@@ -131,7 +133,7 @@ class MinariDataset(Dataset):
         """The arguments by which its rows differ from what the dataset stores."""
         return self._changes
 
-    def _close_files(self) -> None:
+    def _fb_close_files(self) -> None:
         self._fb_files.close()
 
     def _fb_copy(self) -> Self:
@@ -140,14 +142,24 @@ class MinariDataset(Dataset):
         return twin
 
     def _read(self, number: int, start: int) -> Episode:
-        leaves = self._read_keys(number, self._is_wanted if "keys" in self._changes else lambda key: True)
+        leaves = self._with_frame_numbers(self._fb_arrays(number))
+        return self._notes.restore_episode(number, leaves) if self._notes else Episode(leaves)
+
+    def _fb_arrays(self, number: int) -> dict[Key, Any]:
+        """Cameras that are numbered are not read."""
+        unread = keys_under(self._fb_numbered, "obs")
+        takes_all = "keys" not in self._changes
+        leaves = self._read_keys(number, lambda key: key not in unread and (takes_all or self._is_wanted(key)))
+        rows = np.arange(self._fb_lengths[number])
+        leaves |= dict.fromkeys([*unread, *map(next_key, unread)], rows)
         leaves = {key: leaf for key, leaf in leaves.items() if key in self._keys}
-        if self._notes:
-            return self._notes.restore_episode(number, leaves)
-        for key, leaf in leaves.items():
+        for key, leaf in () if self._notes else leaves.items():
             if leaf.dtype.kind in "OS":
                 leaves[key] = self._texts(number, key, leaf)
-        return Episode(leaves)
+        return leaves
+
+    def _fb_new_frames(self) -> Frames:
+        return MinariFrames(self) if self.format == "Minari hdf5" else Frames(self)
 
     def _texts(self, number: int, key: Key, values: Any) -> np.ndarray:
         try:

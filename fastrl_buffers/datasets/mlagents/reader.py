@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -167,8 +167,11 @@ class DemoDataset(Dataset):
         return list(expected)
 
     def _read(self, number: int, start: int) -> Episode:
+        return Episode(self._with_frame_numbers(self._fb_arrays(number)))
+
+    def _fb_arrays(self, number: int) -> dict[Key, Any]:
         leaves = self._read_all_keys(self._locations[number])
-        return Episode({key: leaf for key, leaf in leaves.items() if key in self._keys})
+        return {key: leaf for key, leaf in leaves.items() if key in self._keys}
 
     def _read_all_keys(self, location: _EpisodeLocation) -> dict[Key, np.ndarray]:
         with _memory_mapped(location.file) as data:

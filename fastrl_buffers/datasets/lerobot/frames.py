@@ -1,0 +1,68 @@
+"""Fetches any frames of a LeRobot dataset, for `as_buffer`."""
+
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from ...core.leaves import Key
+from ..frames import DECODING_COST, Frames
+
+if TYPE_CHECKING:
+    from .reader import LeRobotDataset
+
+
+class LeRobotFrames(Frames):
+    """A camera is a feature's name. The row after an episode's last is its final observation."""
+
+    reader: "LeRobotDataset"
+
+    def __init__(self, reader: "LeRobotDataset") -> None:
+        super().__init__(reader)
+        self._files = reader._fb_files.twin(reads_ahead=False)
+        self._timestamps: dict[int, np.ndarray] = {}  # By episode. The numbered reader collects them.
+        self._tables_lock = threading.Lock()
+
+    @cached_property
+    def keys_by_camera(self) -> dict[Any, list[Key]]:
+        return self.reader.keys_by_camera()
+
+    def numbered_reader(self) -> "LeRobotDataset":
+        return self.reader.with_numbered_frames(self._timestamps)
+
+    def read(self, camera: str, episode: int, rows: list[int]) -> Iterator[np.ndarray]:
+        files, timestamps = self._files, self._timestamps[episode]
+        has_final_obs = rows[-1] == len(timestamps)
+        rows = rows[: len(rows) - has_final_obs]
+        if rows and files.is_video(camera):
+            yield from files.cameras.video_frames(camera, episode, timestamps, rows)
+        elif rows:
+            file, column = self._image_column(camera, episode)
+            for row in rows:
+                yield files.cameras.image(file, camera, column[row].as_py())
+        if has_final_obs:
+            with self._tables_lock:
+                file, table = files.final_obs(episode, [camera])
+            yield files.cameras.image(file, camera, table[camera][0].as_py())
+
+    def _image_column(self, camera: str, episode: int) -> tuple[Any, Any]:
+        """Returns the data file, and the episode's encoded images. Parquet cannot give one without its neighbours."""
+        with self._tables_lock:
+            found = self.cache.get((camera, episode))
+            if found is None:
+                column = self._files.table(episode, [camera])[camera]
+                found = self._files.data_file(episode), column
+                self.cache.put((camera, episode), found, column.nbytes)
+            return found
+
+    def cost(self, camera: str) -> int:
+        return DECODING_COST
+
+    def as_leaf(self, key: Key, frames: np.ndarray) -> Tensor:
+        return self.reader.as_leaf(key, frames)
+
+    def close_files(self) -> None:
+        self._files.close_tables()
