@@ -15,6 +15,7 @@ import numpy as np
 
 from ...core.files import BadFile, import_optional, reading, require_file
 from ..images import MAX_PIXELS, open_image
+from ..resizing import ImageSize
 from .metadata import Metadata, VideoSegment
 from .video_index import StreamKind, VideoIndex, import_pyav
 
@@ -139,13 +140,13 @@ class Cameras:
     """Frames come as `[H, W, C]`. Threads may share it, and it keeps no file open.
 
     Args:
-        image_size: The (height, width) to which frames are resized.
+        image_size: The size to which frames are fitted.
         tolerance: The seconds by which a frame may miss its timestamp. The default is half the time between frames.
         reads_ahead: Whether frames are mostly asked for in order.
     """
 
     def __init__(
-        self, meta: Metadata, image_size: tuple[int, int] | None, tolerance: float | None, reads_ahead: bool
+        self, meta: Metadata, image_size: ImageSize | None, tolerance: float | None, reads_ahead: bool
     ) -> None:
         self._meta, self._image_size, self._reads_ahead = meta, image_size, reads_ahead
         self._goes_by_time_alone = tolerance is not None
@@ -228,9 +229,9 @@ class Cameras:
                 idle.remove(decoder)
         with reading(index.path):
             decoder = decoder or VideoDecoder(kind, self._reads_ahead)
-            yield from decoder.decode(
-                index, frames[rows].tolist(), (*(self._image_size or kind.upright_size), channels)
-            )
+            fitted = self._image_size or ImageSize(*kind.upright_size)
+            shape = (*fitted.scaled(*kind.upright_size), channels)
+            yield from map(fitted.centred, decoder.decode(index, frames[rows].tolist(), shape))
         with self._lock:
             idle[:] = [*idle, decoder][-(1 if self._reads_ahead else _MOST_IDLE_DECODERS) :]
 
@@ -260,8 +261,10 @@ class Cameras:
                 image = image.convert("RGB" if channels == 3 else "L")
             if self._image_size is not None:  # A mean of depths would lie on no surface.
                 filters = import_optional("PIL.Image", "lerobot").Resampling
-                image = image.resize(self._image_size[::-1], filters.NEAREST if is_depth else filters.BILINEAR)
-            return np.asarray(image).reshape(image.height, image.width, channels)
+                height, width = self._image_size.scaled(image.height, image.width)
+                image = image.resize((width, height), filters.NEAREST if is_depth else filters.BILINEAR)
+            frame = np.asarray(image).reshape(image.height, image.width, channels)
+            return frame if self._image_size is None else self._image_size.centred(frame)
 
 
 def stacked(frames: Iterator[np.ndarray], count: int) -> np.ndarray:
@@ -274,8 +277,8 @@ def stacked(frames: Iterator[np.ndarray], count: int) -> np.ndarray:
     return stack
 
 
-def frame_bytes(shape: tuple[int, ...], image_size: tuple[int, int] | None) -> int:
-    return math.prod(shape) if image_size is None else 3 * math.prod(image_size)
+def frame_bytes(shape: tuple[int, ...], image_size: ImageSize | None) -> int:
+    return math.prod(shape) if image_size is None else 3 * image_size.height * image_size.width
 
 
 def _declared_channels(file: Path, camera: str, shape: tuple[int, ...], height: int, width: int) -> int:

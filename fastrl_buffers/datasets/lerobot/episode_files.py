@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...core.files import BadFile, import_optional, reading, require_file
+from ..resizing import ImageSize
 from .cameras import Cameras, stacked
 from .info import INDEX_DTYPES, INDEX_FEATURES, NOTES
 from .language import language_to_texts
@@ -24,14 +25,18 @@ _MOST_EPISODES_LISTED = 12  # In an error message.
 
 
 class EpisodeFiles:
-    """It keeps its last data file open, since the next episode is likely to be in it. The arguments are Cameras'."""
+    """It keeps its last data file open, since the next episode is likely to be in it.
+
+    The arguments are Cameras', except that `image_size` may be a plain tuple, as it is in a pickle.
+    """
 
     def __init__(
-        self, meta: Metadata, image_size: tuple[int, int] | None, tolerance: float | None, reads_ahead: bool = True
+        self, meta: Metadata, image_size: tuple[Any, ...] | None, tolerance: float | None, reads_ahead: bool = True
     ) -> None:
-        self.meta, self.image_size, self.tolerance = meta, image_size, tolerance
+        self.meta, self.tolerance = meta, tolerance
+        self.image_size = None if image_size is None else ImageSize(*image_size)
         self._reads_ahead = reads_ahead
-        self.cameras = Cameras(meta, image_size, tolerance, reads_ahead)
+        self.cameras = Cameras(meta, self.image_size, tolerance, reads_ahead)
         self._cursors: dict[str, tuple[list[str], ParquetCursor]] = {}  # For the data, and for the final observations.
         self._loaded: tuple[int, list[str], Any] | None = None  # The last result of `table`, with its arguments.
         self._read_ahead: dict[str, tuple[list[str], dict[int, Columns]]] = {}  # For both, the last run's episodes.
@@ -39,7 +44,7 @@ class EpisodeFiles:
         self._undeclared: tuple[str, list[str]] = "", []  # The last data file's columns that are no features.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EpisodeFiles, (self.meta, self.image_size, self.tolerance, self._reads_ahead)
+        return EpisodeFiles, (self.meta, self.image_size and tuple(self.image_size), self.tolerance, self._reads_ahead)
 
     def twin(self, reads_ahead: bool = True) -> "EpisodeFiles":
         """Returns another like this one, which has nothing open."""

@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ...core.checks import check_float, check_int, check_keys
+from ...core.checks import check_float, check_keys
 from ...core.files import PathLike, as_path, import_optional
 from ...core.leaves import Field, Key, as_tensor, keys_under
 from ...core.steps import next_key
@@ -22,8 +22,8 @@ from ...system.escaping import errors_escaped, escaped
 from ..base_reader import Dataset, Episode
 from ..draft import finish_or_undo_write
 from ..frames import frame_numbers
-from ..images import MAX_PIXELS
 from ..renaming import Rename, as_keys, renamed
+from ..resizing import Fit, ImageSize
 from ..round_trip_notes import Column
 from ..statistics import Stats, has_stats, stats_of_items
 from ..wrong_format import wrong_format_error
@@ -49,6 +49,7 @@ def read_lerobot(
     follow_links: bool = False,
     rename: Rename | None = None,
     image_size: tuple[int, int] | None = None,
+    fit: Fit = "stretch",
     done: Done | None = None,
     tolerance: float | None = None,
     float_dtype: torch.dtype | None = None,
@@ -66,6 +67,7 @@ def read_lerobot(
         rename: `{its name: our key}`, such as `{"state": ("obs", "state"), "actions": "action"}`. It is applied before
             transitions are built.
         image_size: The (height, width) to which all frames are resized.
+        fit: How frames of other proportions get that size: "stretch", "pad" with black, or "crop" to the middle.
         done: What `next.done` means: "terminated", "truncated", or with "success" terminated only where
             `next.success` is set. By default it terminates, but at the dataset's longest length without success, that
             is taken for the time limit.
@@ -84,19 +86,11 @@ def read_lerobot(
     if done not in (None, "terminated", "truncated", "success"):
         raise ValueError(f"done must be 'terminated', 'truncated' or 'success', not {done!r}")
     tolerance = None if tolerance is None else check_float("tolerance", tolerance)
+    size = ImageSize.of(image_size, fit)
     with errors_escaped():
         finish_or_undo_write(root)
-        files = EpisodeFiles(Metadata(root, follow_links), _check_image_size(image_size), tolerance)
+        files = EpisodeFiles(Metadata(root, follow_links), size, tolerance)
         return LeRobotDataset(files, episodes, keys, env_id, rename, done, float_dtype)
-
-
-def _check_image_size(size: Any) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    if not isinstance(size, tuple | list) or len(size) != 2:
-        raise TypeError(f"image_size must be the pair (height, width), not {size!r}")
-    height = check_int("image_size", size[0], 1, 1 << 15)
-    return height, check_int("image_size", size[1], 1, min(1 << 15, MAX_PIXELS // height))
 
 
 class LeRobotDataset(Dataset):
@@ -179,7 +173,7 @@ class LeRobotDataset(Dataset):
         size, (dtype, shape) = self._fb_files.image_size, column.field
         if size is None or not self._fb_files.is_camera(str(column.name)):
             return column
-        return column._replace(field=Field(dtype, (shape[0], *size) if column.chw else (*size, shape[2])))
+        return column._replace(field=Field(dtype, (shape[0], *size[:2]) if column.chw else (*size[:2], shape[2])))
 
     def _has_final_obs(self, key: Key) -> bool:
         return key in self._noted_columns and self._names[key].startswith("observation.")
