@@ -1,27 +1,35 @@
 """`view_episode` shows one episode in a notebook, with a slider to step through it."""
 
-import math
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..core.checks import check_int, check_keys
 from ..core.layout import leaves_and_count
-from ..core.leaves import Key, as_array, as_objects, as_tensor, key_path, keys_under
+from ..core.leaves import Key, as_array, as_objects, as_tensor, keys_under
 from ..core.ragged import Ragged, is_text
-from ..core.steps import FLAGS, is_next
-from ..datasets.images import encode_png
+from ..core.steps import FLAGS, IDS, is_next
+from ..datasets.base_reader import Dataset
+from ..datasets.concat import _flat_names
 from ..system.escaping import escaped, escaped_lines
 from . import html
 from .charts import Series, chart
+from .film import film_of, is_image, shrunk
 from .html import Markup, View
+from .notebook_reprs import format_ranges, name_of
 from .step_scan import StepScan, stored_items
 
-_MAX_FRAME_SIDE = 320  # A larger frame is scaled down to at most this many pixels each way.
-_PANEL_WIDTH = 300  # Of a step's frame and numbers, in pixels, where the pane has room.
+_FRAME_BYTES = 2_700_000  # For all frames of a view. Base64 adds a third.
+_FRAME_WIDTH = 300  # In pixels, where the pane has room.
+_MOST_ENTRIES_CHARTED = 64  # Of one key.
 _MOST_NUMBERS_SHOWN = 8
 _MOST_CHARACTERS_SHOWN = 300
+_CURVES = {"reward": html.GREEN, "value": html.BLUE, "advantage": html.ORANGE}
+_STATE = ("obs", "state")
+_NOTE_ON_RECORDED_ROWS = "episode_id counts in the order read. To see a dataset's own numbers, view its reader."
 
 # The scripts are the same for every viewer, and hold nothing of the user's.
 _ON_SLIDE = (
@@ -35,44 +43,96 @@ _ON_KEY = "if(/^(Arrow|Page|Home|End)/.test(event.key))event.stopPropagation()"
 Leaves = dict[Key, np.ndarray]  # The array of a ragged leaf has a string or an array for each entry.
 
 
+class _Choice(NamedTuple):
+    """The episode to show, and where its rows are."""
+
+    title: str
+    items: Iterable[Any]
+    rows: np.ndarray  # Their positions among the items' rows, in time order.
+    step_ids: np.ndarray | None = None  # For rows that may lack them.
+    note: str = ""
+
+
 def view_episode(
     steps: Any,
     env_id: int | None = None,
     episode_id: int | None = None,
     *,
-    key: Key | None = None,
+    episode: int | None = None,
+    key: Key | list[Key] | None = None,
     max_steps: int = 500,
 ) -> View:
-    """Shows an episode with a slider: each step's frame, numbers and text, and curves of reward, value and advantage.
+    """Shows an episode with a slider: its task, its cameras, and charts of its rewards, observations and actions.
 
     Args:
-        steps: A TensorDict, a list of them, or a buffer.
-        env_id, episode_id: The episode to show. By default the first one that begins among the steps.
-        key: The key of the frames. By default `pixels`, or else the first image in `obs`.
+        steps: A dataset's reader, which stays where it is; or a TensorDict, a list of them, or a buffer.
+        env_id, episode_id: The ids in the episode's rows. By default it is the first one that begins among the steps.
+        episode: The dataset's own number of the episode, for a reader or its `as_buffer`. By default its first.
+        key: The cameras to show, as "obs/images/top", ("obs", "images", "top") or a list of such. By default all.
         max_steps: The greatest number of steps to show.
     """
     max_steps = check_int("max_steps", max_steps)
-    scan = StepScan(stored_items("steps", steps), None)
-    rows = _find_episode(scan, env_id, episode_id)
-    title = _title(scan, rows, max_steps)
-    rows = rows[:max_steps]
-    rows = rows[np.argsort(scan.marks["step_id"][rows], kind="stable")]
-    episode = _read_rows(steps, rows) | {"step_id": scan.marks["step_id"][rows]}
+    reader = steps if isinstance(steps, Dataset) else getattr(steps, "_fb_reader", None)
+    has_ids = env_id is not None or episode_id is not None
+    if has_ids and (steps is reader or (reader is not None and episode is not None)):
+        raise ValueError(
+            "leave out env_id and episode_id, and choose a dataset's episode by its own number, as in "
+            "view_episode(reader, episode=3)"
+        )
+    if reader is None and episode is not None:
+        raise ValueError(
+            f"episode= is a dataset's own number, which a {type(steps).__name__} does not know; pass the dataset's "
+            "reader, or choose by the rows' episode_id="
+        )
+    if reader is None:
+        choice = _choose_by_ids(steps, env_id, episode_id)
+    elif has_ids:
+        choice = _choose_by_ids_in_dataset(reader, env_id, episode_id)
+    else:
+        choice = _choose_by_number(reader, episode)
 
-    curves: list[str] = [name for name in ("reward", "value", "advantage") if name in scan.columns]
-    panels = html.tag("div", *_step_panels(episode, key, curves), style=f"width:{_PANEL_WIDTH}px;min-width:0")
-    charts = html.tag("div", *_curve_charts(episode, curves), style="flex:1 1 260px;min-width:0")
-    body = html.row(panels, charts, align="flex-start")
-    viewer = html.tag("div", html.tag("b", title), *_slider(len(rows)), body, style="max-width:820px")
-    text = title
-    if "reward" in episode and "span" not in episode:
-        text += f", with the rewards summing to {_format_numbers(episode['reward'].sum(0))}"
-    for text_key in _text_keys(episode):
-        text += "\n" + escaped(f"{_name_of(text_key)} at first: {_cut(episode[text_key].flat[0])}")
-    return View(text, html.page(viewer))
+    title = choice.title
+    if len(choice.rows) > max_steps:
+        title += f", of which the first {max_steps:,} are shown"
+    leaves, frames = _read_rows(choice.items, choice.rows[:max_steps], key)
+    if choice.step_ids is not None:
+        leaves["step_id"] = choice.step_ids[:max_steps]
+    leaves = _task_column(leaves, getattr(steps, "tasks", None)) | leaves
+    names = {} if reader is None else {key: _flat_names(own) for key, (_, own) in reader._fb_entry_names().items()}
+    return View(_summary(title, choice.note, leaves), _page(title, choice.note, leaves, frames, names))
 
 
 # Finding the episode
+
+
+def _choose_by_number(reader: Dataset, episode: int | None) -> _Choice:
+    if not reader.episodes:
+        raise ValueError(f"steps is a reader without episodes; open {reader.path} with other episodes=")
+    number = reader.episodes[0] if episode is None else check_int("episode", episode, 0)
+    if number not in reader.episodes:
+        raise ValueError(f"episode={number} is not among this reader's, which are {format_ranges(reader.episodes)}")
+    length = reader._fb_lengths[number]
+    return _Choice(f"{reader.name}, episode {number}: {length:,} steps", _pieces(reader, number), np.arange(length))
+
+
+def _choose_by_ids(steps: Any, env_id: int | None, episode_id: int | None) -> _Choice:
+    scan = StepScan(stored_items("steps", steps), None)
+    rows = _find_episode(scan, env_id, episode_id)
+    rows = rows[np.argsort(scan.marks["step_id"][rows], kind="stable")]
+    note = _NOTE_ON_RECORDED_ROWS if scan.marks["env_id"][rows[0]] < 0 else ""
+    return _Choice(_title(scan, rows), stored_items("steps", steps), rows, scan.marks["step_id"][rows], note)
+
+
+def _choose_by_ids_in_dataset(reader: Dataset, env_id: int | None, episode_id: int | None) -> _Choice:
+    """Takes the ids that the rows have in the reader's `as_buffer`. Only that episode's frames are decoded."""
+    with reader._fb_copy()._fb_new_frames().numbered_reader() as twin:
+        scan = StepScan(twin, None)
+    rows = _find_episode(scan, env_id, episode_id)
+    starts = np.cumsum([0, *(reader._fb_lengths[number] for number in reader.episodes)])
+    place = int(np.searchsorted(starts, rows[0], "right")) - 1
+    number = reader.episodes[place]
+    title = f"{reader.name}, episode {number}, read as {_title(scan, rows)}"
+    return _Choice(title, _pieces(reader, number), rows - starts[place])
 
 
 def _find_episode(scan: StepScan, env_id: int | None, episode_id: int | None) -> np.ndarray:
@@ -96,105 +156,168 @@ def _find_episode(scan: StepScan, env_id: int | None, episode_id: int | None) ->
     return rows
 
 
-def _title(scan: StepScan, rows: np.ndarray, max_steps: int) -> str:
+def _title(scan: StepScan, rows: np.ndarray) -> str:
     first = scan.marks[rows[0]]
-    title = f"lane {first['env_id']}, episode {first['episode_id']}: {len(rows):,} steps"
+    title = f"lane {first['env_id']}, episode_id {first['episode_id']}: {len(rows):,} steps"
     if scan.marks["step_id"][rows].min() > 0 or not scan.flagged[rows].any():
         title += " (a part of it)"
-    if len(rows) > max_steps:
-        title += f", of which the first {max_steps:,} are shown"
     return title
 
 
-def _read_rows(steps: Any, rows: np.ndarray) -> Leaves:
-    """Returns all keys of the rows at these positions, in the order of `rows`."""
-    parts = []
-    start = 0
-    for item in stored_items("steps", steps):
+# Reading it
+
+
+def _pieces(reader: Dataset, number: int) -> Iterator[Any]:
+    with reader._fb_with_episodes([number]) as twin:
+        yield from twin
+
+
+def _read_rows(items: Iterable[Any], rows: np.ndarray, requested: Key | list[Key] | None) -> tuple[Leaves, Leaves]:
+    """Returns the numbers and text of the rows at these positions, and their frames, in the order of `rows`."""
+    parts, cameras, start = [], [], 0
+    for item in items:
         leaves, count = leaves_and_count(item)
-        in_item = np.sort(rows[(start <= rows) & (rows < start + count)]) - start
-        if len(in_item):
-            index = torch.from_numpy(in_item)
-            parts.append({key: _as_column(key, as_tensor(key, leaf)[index]) for key, leaf in leaves.items()})
+        index = torch.from_numpy(np.sort(rows[(start <= rows) & (rows < start + count)]) - start)
+        if len(index):
+            tensors = {key: as_tensor(key, leaf) for key, leaf in leaves.items()}
+            images = {key: leaf for key, leaf in tensors.items() if _holds_images(key, leaf)}
+            cameras = _choose_cameras(images, requested)
+            others = [key for key in tensors if key not in images and not is_next(key)]
+            part = {key: _as_column(key, tensors[key][index]) for key in others}
+            parts.append(part | {key: shrunk(as_array(key, images[key][index])) for key in cameras})
         start += count
+        if start > rows.max():
+            break
     ranks = np.argsort(np.argsort(rows))
-    return {key: np.concatenate([part[key] for part in parts])[ranks] for key in parts[0]}
+    joined = {key: np.concatenate([part[key] for part in parts])[ranks] for key in parts[0]}
+    frames = {key: joined.pop(key) for key in cameras}
+    return joined, frames
+
+
+def _holds_images(key: Key, leaf: torch.Tensor) -> bool:
+    return type(leaf) is not Ragged and is_image(leaf.shape[1:]) and not keys_under([key], "action")
+
+
+def _choose_cameras(images: Mapping[Key, torch.Tensor], requested: Key | list[Key] | None) -> list[Key]:
+    if requested is None:
+        in_colour = [key for key, leaf in images.items() if leaf.dtype == torch.uint8 and 3 in leaf.shape[1:]]
+        keys = [*keys_under(images, "pixels"), *keys_under(images, "obs"), *in_colour]
+        return [key for key in dict.fromkeys(keys) if not is_next(key)]
+    by_name = {name_of(key): key for key in images}
+    cameras = []
+    for key in check_keys("key", requested if isinstance(requested, list) else [requested]):
+        if name_of(key) not in by_name:
+            raise ValueError(f"key={key!r} is no image of these steps, whose images are {[*by_name]}")
+        cameras.append(key if key in images else by_name[name_of(key)])
+    return [*dict.fromkeys(cameras)]
 
 
 def _as_column(key: Key, leaf: torch.Tensor) -> np.ndarray:
     return as_objects(key, leaf) if type(leaf) is Ragged else as_array(key, leaf)
 
 
+def _task_column(leaves: Leaves, tasks: Mapping[int, str] | None) -> Leaves:
+    """Returns the text of each row's `task_index` as `task`, if there is any."""
+    if not tasks or "task_index" not in leaves:
+        return {}
+    texts = [str(tasks.get(index, f"number {index}")) for index in leaves["task_index"].ravel().tolist()]
+    return {"task": np.array(texts, object).reshape(leaves["task_index"].shape)}
+
+
 # Showing it
 
 
-def _name_of(key: Key) -> str:
-    return "/".join(key_path(key))
+def _summary(title: str, note: str, leaves: Leaves) -> str:
+    if "reward" in leaves and "span" not in leaves and leaves["reward"].dtype != object:
+        title += f", with the rewards summing to {_format_numbers(leaves['reward'].sum(0))}"
+    texts = [f"{name_of(key)} at first: {_cut(rows.flat[0])}" for key, rows in leaves.items() if is_text(rows)]
+    return "\n".join(escaped(line) for line in (title, *texts, note) if line)
 
 
-def _text_keys(episode: Leaves) -> list[Key]:
-    """Returns those that hold text, but for the ones that the next step shows."""
-    return [key for key, rows in episode.items() if is_text(rows) and not is_next(key)]
+def _page(title: str, note: str, leaves: Leaves, frames: Leaves, names: Mapping[Key, list[str]]) -> Markup:
+    """`names` has those of each key's entries, where the dataset gives any."""
+    curves = [name for name in _CURVES if name in leaves and leaves[name].dtype != object]
+    named = [key for key in leaves if names.get(key) and key not in (*_CURVES, *FLAGS, *IDS, "task_index")]
+    vectors = [*dict.fromkeys([*keys_under(leaves, "obs"), *keys_under(leaves, "action"), *named])]
+    texts = [key for key, rows in leaves.items() if is_text(rows)]
+
+    panels = _step_panels(leaves, frames, [*texts, "step_id", *vectors, *curves])
+    charts = [_curve_charts(leaves, curves), *_entry_charts(leaves, vectors, names)]
+    width = max(1, len(frames)) * (_FRAME_WIDTH + 8)
+    left = html.tag("div", *panels, style=f"width:{width}px;min-width:0")
+    right = html.tag("div", *charts, style="flex:1 1 260px;min-width:0;max-height:540px;overflow-y:auto")
+    heading = [html.tag("b", escaped(title)), *([html.tag("div", note)] if note else [])]
+    body = html.row(left, right, align="flex-start")
+    return html.page(html.tag("div", *heading, *_slider(len(panels)), body, style="max-width:1040px"))
 
 
-def _is_image(rows: np.ndarray) -> bool:
-    """Returns whether each row has two to four dimensions, and two of them are at least 5 long."""
-    return rows.dtype != object and 3 <= rows.ndim <= 5 and sorted(rows.shape[1:])[-2] >= 5
-
-
-def _choose_frame_key(image_keys: list[Key], requested: Key | None) -> Key | None:
-    if requested is None:
-        candidates = keys_under(image_keys, "pixels") + keys_under(image_keys, "obs")
-        return candidates[0] if candidates else None
-    (key,) = check_keys("key", [requested])
-    if key not in image_keys:
-        raise ValueError(f"key={key!r} is no image of these steps, whose images are {image_keys}")
-    return key
-
-
-def _step_panels(episode: Leaves, requested_key: Key | None, curves: list[str]) -> list[Markup]:
-    """Returns a panel with each step's frame and numbers. All but the first are hidden."""
-    image_keys = [key for key, rows in episode.items() if _is_image(rows)]
-    frame_key = _choose_frame_key(image_keys, requested_key)
-    vector_obs = [key for key in keys_under(episode, "obs") if key not in image_keys]
-    listed_keys = ["step_id", *vector_obs, *keys_under(episode, "action"), *_text_keys(episode), *curves]
+def _step_panels(leaves: Leaves, frames: Leaves, listed_keys: list[Key]) -> list[Markup]:
+    """Returns a panel with each step's frames, text and numbers. All but the first are hidden."""
+    cameras = [_camera(name_of(key), own, _FRAME_BYTES // len(frames)) for key, own in frames.items()]
     panels = []
-    for t in range(len(episode["step_id"])):
-        facts = {_name_of(key): _format_step(episode[key][t, ...]) for key in listed_keys}
-        facts |= {name: "yes" for name in FLAGS if episode[name][t]}
-        frame = [_frame(episode[frame_key][t])] if frame_key else []
+    for t in range(len(leaves["step_id"])):
+        facts = {escaped(name_of(key)): _format_step(leaves[key][t, ...]) for key in listed_keys}
+        facts |= {name: "yes" for name in FLAGS if leaves[name][t]}
+        pictures = html.row(*(camera[t] for camera in cameras), align="flex-start")
         hidden = {"hidden": "hidden"} if t else {}
-        panels.append(html.tag("div", *frame, html.facts(facts), data_step=t, **hidden))
+        panels.append(html.tag("div", pictures, html.facts(facts), data_step=t, **hidden))
     return panels
 
 
-def _curve_charts(episode: Leaves, curves: list[str]) -> list[Markup]:
-    count = len(episode["step_id"])
-    charts = []
-    for name, colour in zip(curves, (html.GREEN, html.BLUE, html.ORANGE)):
-        lines = [Series("line", np.arange(count), signal, colour) for signal in episode[name].reshape(count, -1).T]
-        x_label = "step" if name == curves[-1] else ""
-        charts.append(chart(name, x_label, lines, 62, cursor=True))
-    return charts
+def _camera(name: str, frames: np.ndarray, max_bytes: int) -> list[Markup]:
+    """Returns each step's frame under the camera's name."""
+    film = film_of(frames, max_bytes)
+    sharp = "image-rendering:pixelated;" if film.media_type == "image/png" else ""
+    style = f"display:block;width:{_FRAME_WIDTH * film.relative_width:.0f}px;max-width:100%;{sharp}margin:0 0 6px"
+    caption = html.tag("div", escaped(name), style="font-size:11px;opacity:.7")
+    images = (html.image(image, film.media_type, "The step's frame", style) for image in film.images)
+    return [html.tag("div", caption, image, style=f"min-width:0;max-width:{_FRAME_WIDTH}px") for image in images]
 
 
-def _frame(image: np.ndarray) -> Markup:
-    """Returns a step's image as a PNG. Of a stack of frames it shows the newest. Floats must run from 0 to 1."""
-    if image.ndim == 4:
-        image = image[-1]
-    if image.ndim == 3:
-        if image.shape[0] < image.shape[2]:
-            image = np.moveaxis(image, 0, 2)
-        if image.shape[2] != 3:
-            image = image[..., -1]
-    if image.dtype != np.uint8:
-        image = (np.nan_to_num(image.astype(np.float32)).clip(0, 1) * 255).astype(np.uint8)
-    longer_side = max(image.shape[:2])
-    stride = math.ceil(longer_side / _MAX_FRAME_SIDE)
-    png = encode_png(np.ascontiguousarray(image[::stride, ::stride]), "plot")
-    width = _PANEL_WIDTH * image.shape[1] / longer_side
-    style = f"display:block;width:{width:.0f}px;max-width:100%;image-rendering:pixelated;margin:0 0 6px"
-    return html.image(png, "image/png", "The step's frame", style)
+def _curve_charts(leaves: Leaves, curves: list[str]) -> Markup:
+    return _chart_grid(_chart(name, _entries(leaves[name]), cycle([_CURVES[name]])) for name in curves)
+
+
+def _entry_charts(leaves: Leaves, keys: list[Key], names: Mapping[Key, list[str]]) -> list[Markup]:
+    """Returns a chart for each entry of these keys. A state and an action of the same joints share their charts."""
+    entries = {key: _entries(leaves[key]) for key in keys if leaves[key].dtype.kind in "biuf" and leaves[key].size}
+    names = {key: own for key, own in names.items() if key in entries and len(own) == len(entries[key])}
+    groups: dict[Key, list[Key]] = {key: [key] for key in entries}
+    if _STATE in names and names[_STATE] == names.get("action"):
+        groups[_STATE] += groups.pop("action")
+
+    parts = []
+    for first, group in groups.items():
+        count = len(entries[first])
+        colours = [html.ORANGE if keys_under([key], "action") else html.BLUE for key in group]
+        legend = [html.tag("b", f"— {escaped(name_of(k))}", style=f"color:{c}") for k, c in zip(group, colours)]
+        if count > _MOST_ENTRIES_CHARTED:
+            legend.append(html.tag("div", f"the first {_MOST_ENTRIES_CHARTED} of {count:,} entries"))
+        titles = names.get(first) or _entry_titles(first, leaves[first].shape[1:])
+        charts = [
+            _chart(escaped(_cut(title)), [entries[key][i] for key in group], colours)
+            for i, title in zip(range(_MOST_ENTRIES_CHARTED), titles)
+        ]
+        parts += [html.row(*legend), _chart_grid(charts)]
+    return parts
+
+
+def _entry_titles(key: Key, shape: tuple[int, ...]) -> Iterator[str]:
+    return (f"{name_of(key)}{list(index) if index else ''}" for index in np.ndindex(shape))
+
+
+def _entries(rows: np.ndarray) -> np.ndarray:
+    """Returns `[entries, steps]`."""
+    return rows.reshape(len(rows), -1).T
+
+
+def _chart(title: str, lines: Iterable[np.ndarray], colours: Iterable[str]) -> Markup:
+    series = [Series("line", np.arange(len(line)), line, colour) for line, colour in zip(lines, colours)]
+    return chart(title, "step", series, 62, cursor=True)
+
+
+def _chart_grid(charts: Iterable[Markup]) -> Markup:
+    return html.tag("div", *charts, style="display:grid;grid-template-columns:repeat(auto-fit,minmax(180px,1fr))")
 
 
 def _slider(count: int) -> list[Markup]:

@@ -1,6 +1,9 @@
 """Renders pipes, readers, buffers and results for a notebook. Nothing here advances a pipe or draws a random number."""
 
-from itertools import islice
+import math
+from collections.abc import Iterable
+from itertools import groupby
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,10 @@ from .charts import Series, chart
 from .scalars import columns_by_agent
 
 _MOST_TASKS_SHOWN = 10
+_MOST_RANGES_SHOWN = 12
+# A reader's card looks for tasks in its rows, and must not take long however large the dataset is.
+_LEAST_EPISODES_SEARCHED, _MOST_EPISODES_SEARCHED = 10, 200
+_SEARCH_SECONDS = 2
 
 
 def _format_bytes(count: float) -> str:
@@ -40,8 +47,20 @@ def _format_setting(value: Any) -> str:
     return f"{value:.6g}" if type(value) is float else f"{value!s:.200}"
 
 
-def _name_of(key: Key) -> str:
+def name_of(key: Key) -> str:
+    """Spells a key as all views do, such as "obs/state"."""
     return "/".join(key_path(key))
+
+
+def format_ranges(numbers: Iterable[int]) -> str:
+    """Lists numbers in rising order, such as "0 to 2, 4, 5"."""
+    parts: list[str] = []
+    for _, places_and_numbers in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in places_and_numbers]
+        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else map(str, run)
+    if len(parts) > _MOST_RANGES_SHOWN:
+        parts[_MOST_RANGES_SHOWN - 1 : -1] = ["…"]
+    return ", ".join(parts)
 
 
 # Pipes
@@ -118,16 +137,44 @@ def _upstream_seconds(node: Any) -> float:
 
 
 def reader_html(reader: Dataset) -> str:
-    """Renders a dataset's size, tasks and keys."""
-    facts = {"format": reader.format, "episodes": f"{len(reader.episodes):,}", "rows": f"{reader.rows:,}"}
+    """Renders the episodes, tasks and keys that a reader holds."""
+    facts = {"format": reader.format, "episodes": f"{len(reader.episodes):,}"}
+    if reader.episodes:
+        facts["numbers"] = format_ranges(reader.episodes)
+    facts["rows"] = f"{reader.rows:,}"
     if reader.fps:
         facts["fps"] = f"{reader.fps:g}"
-    for index, text in islice(reader.tasks.items(), _MOST_TASKS_SHOWN):
-        facts[f"task {index}"] = escaped_lines(f"{text!s:.200}")
-    if len(reader.tasks) > _MOST_TASKS_SHOWN:
-        facts["tasks"] = f"{len(reader.tasks):,} in all"
-    summary = html.card(reader.name, html.facts(facts | _progress_facts(reader)), html.GREEN)
+    summary = html.card(reader.name, html.facts(facts | _task_facts(reader) | _progress_facts(reader)), html.GREEN)
     return str(html.page(html.row(summary, *_reader_key_cards(reader), align="flex-start")))
+
+
+def _task_facts(reader: Dataset) -> dict[str, str]:
+    if not (reader.tasks and reader.episodes):
+        return {}
+    try:
+        held, searched = _find_tasks(reader)
+    except Exception as error:  # The rest of the view still helps with a dataset that cannot be read.
+        return {"tasks": f"They cannot be read: {error}"}
+    facts = {f"task {index}": escaped_lines(f"{reader.tasks[index]!s:.200}") for index in held[:_MOST_TASKS_SHOWN]}
+    if searched < len(reader.episodes) and len(held) < len(reader.tasks):
+        facts["tasks"] = f"{len(held):,} in a sample of {searched:,} of its episodes; episode_table() lists each one's"
+    elif len(held) > _MOST_TASKS_SHOWN:
+        facts["tasks"] = f"{len(held):,} in all"
+    return facts
+
+
+def _find_tasks(reader: Dataset) -> tuple[list[int], int]:
+    """Returns the `task_index` values in some evenly spread episodes, and the number of those episodes."""
+    if len(reader.tasks) == 1:
+        return [*reader.tasks], len(reader.episodes)
+    spread = reader.episodes[:: math.ceil(len(reader.episodes) / _MOST_EPISODES_SEARCHED)]
+    unseen, searched, deadline = set(reader.tasks), 0, monotonic() + _SEARCH_SECONDS
+    with reader._fb_with_episodes(spread)._fb_new_frames().numbered_reader() as twin:
+        while unseen and searched < len(spread) and (searched < _LEAST_EPISODES_SEARCHED or monotonic() < deadline):
+            item = twin.next()
+            unseen -= set(item["task_index"].unique().tolist() if "task_index" in item else reader.tasks)
+            searched += 1
+    return [index for index in reader.tasks if index not in unseen], searched
 
 
 def _reader_key_cards(reader: Dataset) -> list[html.Markup]:
@@ -138,7 +185,7 @@ def _reader_key_cards(reader: Dataset) -> list[html.Markup]:
         return [html.card("keys", f"The first episode cannot be read: {error}", html.RED)]
     if layout is None:
         return []
-    keys = {_name_of(key): str(field) for key, field in layout.fields.items()}
+    keys = {name_of(key): str(field) for key, field in layout.fields.items()}
     return [html.card("keys", html.facts(keys | dict.fromkeys(IDS, "int64 []")))]
 
 
@@ -178,8 +225,8 @@ def _key_lines(layout: Layout, count: int, logs: dict[tuple[Key, ...], int]) -> 
     sizes = {key: _format_bytes(field.nbytes * count) for key, field in layout.fields.items()}
     for (first, *others), nbytes in logs.items():
         sizes[first] = _format_bytes(nbytes + layout.select([first, *others]).nbytes * count)
-        sizes |= dict.fromkeys(others, f"with {_name_of(first)}")
-    return [(_name_of(key), str(field), sizes[key]) for key, field in layout.fields.items()]
+        sizes |= dict.fromkeys(others, f"with {name_of(first)}")
+    return [(name_of(key), str(field), sizes[key]) for key, field in layout.fields.items()]
 
 
 def buffer_html(buffer: ReplayBuffer) -> str:

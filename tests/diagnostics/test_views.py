@@ -1,11 +1,8 @@
-import base64
 import io
 import re
 import shutil
 import time
 from collections import deque
-from html.parser import HTMLParser
-from xml.etree import ElementTree
 
 import numpy as np
 import psutil
@@ -19,33 +16,7 @@ import fastrl_buffers as fb
 from tests.support.datasets import SAMPLES, samples, varied, writers
 from tests.support.graphs import GRAPHS, mixed, same
 from tests.support.streams import episode, to_item
-from tests.support.views import one_of_each_view
-
-HOSTILE = "<script>alert(1)</script>\"'><img src=x onerror=alert(1)>"
-
-
-class Page(HTMLParser):
-    def __init__(self, shown):
-        super().__init__()
-        self.texts, self.tags = [], []
-        self.feed(shown._repr_html_())
-        self.text = "|".join(self.texts)
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def images(self, media_type):
-        sources = [each["src"].split(",") for tag, each in self.tags if tag == "img"]
-        return [base64.b64decode(data) for header, data in sources if header == f"data:{media_type};base64"]
-
-    def drawn(self, series=0):
-        """The points of a series in the first chart, in pixels, with y upwards."""
-        paths = ElementTree.fromstring(self.images("image/svg+xml")[0])
-        outline = [path.get("d") for path in paths if "H" not in path.get("d")][series]  # The others are the grid.
-        return np.array(re.findall(r"[ML]([\d.]+) ([\d.]+)", outline), float) * [1, -1]
+from tests.support.views import HOSTILE, Page, one_of_each_view
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -91,7 +62,7 @@ def test_the_viewer_has_each_step_of_one_episode_with_its_frame():
     steps = to_item(rows)
     steps["pixels"] = (10 * steps["reward"]).byte()[:, None, None, None].expand(-1, 3, 8, 9)
     view = fb.view_episode(list(steps.flip(0).split(2)), 4, 1)
-    assert repr(view) == "lane 4, episode 1: 3 steps, with the rewards summing to 18"
+    assert repr(view) == "lane 4, episode_id 1: 3 steps, with the rewards summing to 18"
     page = Page(view)
     frames = page.images("image/png")
     assert [np.asarray(Image.open(io.BytesIO(frame)))[7, 8].tolist() for frame in frames] == [
@@ -99,7 +70,7 @@ def test_the_viewer_has_each_step_of_one_episode_with_its_frame():
     ]
     assert "step_id|2|obs|2|action|2|reward|7|truncated|yes" in page.text
     assert "first 1 are shown" in repr(fb.view_episode(fb.fill(steps, fb.ReplayBuffer(9)), max_steps=1))
-    assert repr(fb.view_episode([steps[1:], steps])).startswith("lane 4, episode 1: 3 steps,")
+    assert repr(fb.view_episode([steps[1:], steps])).startswith("lane 4, episode_id 1: 3 steps,")
     assert "a part" in repr(fb.view_episode(steps, 0))
     for options, message in (({"env_id": 1}, "which have 0, 4"), ({"key": "obs"}, "whose images are")):
         with pytest.raises(ValueError, match=message):
@@ -191,7 +162,12 @@ def test_a_reader_shows_its_dataset_and_stays_where_it_is(write, read, tmp_path)
         assert Page(reader).text.split("|keys|")[1] == text.split("|keys|")[1]
         items += list(reader)
     same([item.apply(torch.nan_to_num) for item in items], [item.apply(torch.nan_to_num) for item in read(path)])
-    for part in ("robot-v0|", "|episodes|3|rows|7|", "|emitted|0 items|", "|obs/camera|uint8 [6, 9, 3]|"):
+    for part in (
+        "robot-v0|",
+        "|episodes|3|numbers|0 to 2|rows|7|",
+        "|emitted|0 items|",
+        "|obs/camera|uint8 [6, 9, 3]|",
+    ):
         assert part in text
     assert len(text.split("|keys|")[1].split("|")) == 2 * len([*items[0].keys(True, True)])
     if reader.fps:
