@@ -351,7 +351,10 @@ def _conformed_entries(key: Key, tensor: Any, field: Any) -> Tensor:
     longest = int(tensor.host_lengths().max(initial=0))
     if tensor.kind != field.kind:
         if longest or tensor.is_text:
-            raise TypeError(f"{key!r} is {tensor.kind}, but these rows store it as {field.kind}; convert it")
+            raise TypeError(
+                f"{key!r} is {tensor.kind}, but these rows store it as {field.kind}; convert it, or if the first "
+                "item had only empty entries, give those their dtype and shape, as in torch.empty(0, 3, dtype=...)"
+            )
         return empty_entries(field.kind, tensor.shape, tensor.device)
     if longest * field.kind.value_bytes > MAX_ENTRY_BYTES:
         raise ValueError(

@@ -154,6 +154,11 @@ class Ragged(Tensor):
             length = longest
         elif length < longest:
             raise ValueError(f"length={length} would cut an entry of {longest} short; raise it, or leave it out")
+        is_whole = not (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool)
+        if is_whole and not torch.iinfo(values.dtype).min <= value <= torch.iinfo(values.dtype).max:
+            raise ValueError(
+                f"value={value} does not fit {values.dtype}; cast what padded() gives, and fill by its mask"
+            )
         padded = values.new_full((len(lengths) * length, *values.shape[1:]), value)
         places = _ranges(np.arange(len(lengths)) * length, lengths, values)
         _for_indexing(padded)[places] = _for_indexing(values)

@@ -237,7 +237,7 @@ class SpaceColumn(NamedTuple):
 
     @property
     def is_text(self) -> bool:
-        return _is_text(self.space)
+        return is_text_space(self.space)
 
     def fits(self, field: Field, time: tuple[int, ...]) -> bool:
         shape, has_floats = self.space.shape or (), np.dtype(self.space.dtype).kind == "f"
@@ -263,12 +263,12 @@ def columns_of_space(space: Space[Any], path: tuple[str, ...], is_ragged: bool =
             if values is not None:
                 yield from columns_of_space(values, (*path, name), True)
     else:
-        yield SpaceColumn(key_of(path), space, is_ragged or _is_text(space))
+        yield SpaceColumn(key_of(path), space, is_ragged or is_text_space(space))
 
 
-def _is_text(space: Space[Any]) -> bool:
-    """MiniGrid's mission space is no Text, but has its dtype."""
-    return space.dtype is not None and space.dtype.kind == "U"
+def is_text_space(space: Any) -> bool:
+    """Whether its values are strings, as those of Text and of MiniGrid's MissionSpace are."""
+    return isinstance(space, Space) and space.dtype is not None and space.dtype.kind == "U"
 
 
 # Following the stream's discount. A stage or unit keeps its `own` gamma, which is None where it follows the stream's.

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..core.dtypes import NUMPY_DTYPES
 from ..core.files import MAX_NESTING, BadFile, check_count, reading
-from ..core.leaves import NUMPY_DTYPES, Field, Key, as_tensor, dtype_name, key_of, key_path
+from ..core.leaves import Field, Key, as_tensor, dtype_name, key_of, key_path
 from .base_reader import Episode
 from .text import TEXT_FIELD, is_text_field
 

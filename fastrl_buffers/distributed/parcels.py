@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.dtypes import NUMPY_DTYPES
 from ..core.layout import Layout, leaves_and_count
-from ..core.leaves import CPU, NUMPY_DTYPES, Key, as_tensor
+from ..core.leaves import CPU, Key, as_tensor
 from ..core.ragged import Ragged
 from ..core.steps import VERSION
 from ..storage.compressed_frames import CompressedFrames, undecoded_table_of

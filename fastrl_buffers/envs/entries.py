@@ -12,16 +12,13 @@ import torch
 from gymnasium import spaces
 from tensordict import is_non_tensor
 
-from ..core.leaves import NUMPY_DTYPES, Key, as_objects
+from ..core.dtypes import NUMPY_DTYPES
+from ..core.leaves import Key, as_objects
 from ..core.ragged import Kind, Ragged, offsets_of, ragged_of, ragged_of_text
+from ..core.spec import is_text_space
 
 OBJECT = np.dtype(object)
 LINKS = spaces.Box(0, np.iinfo(np.int64).max, (2,), np.int64)  # The space of one of a Graph's `edge_links`.
-
-
-def is_text_space(space: Any) -> bool:
-    """Whether its values are strings, as those of Text and of MiniGrid's MissionSpace are."""
-    return isinstance(space, spaces.Space) and space.dtype is not None and space.dtype.kind == "U"
 
 
 def is_ragged_space(space: Any) -> bool:

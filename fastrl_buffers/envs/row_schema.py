@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..core.checks import check_device
 from ..core.devices import fit_floats, send
-from ..core.leaves import CPU, NUMPY_DTYPES, Key, as_array, as_tensor, flatten, key_path
+from ..core.dtypes import NUMPY_DTYPES
+from ..core.leaves import CPU, Key, as_array, as_tensor, flatten, key_path
 from ..core.ragged import TEXT, Kind, Ragged
 from ..core.steps import FLAGS, IDS, next_key
 from .entries import OBJECT, as_ragged

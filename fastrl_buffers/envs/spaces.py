@@ -14,13 +14,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..core.devices import send_floats
-from ..core.leaves import NUMPY_DTYPES, Key, as_array, as_tensor, key_path
+from ..core.dtypes import NUMPY_DTYPES
+from ..core.leaves import Key, as_array, as_tensor, key_path
 from ..core.ragged import TEXT, Kind
+from ..core.spec import is_text_space
 from .entries import (
     OBJECT,
     is_by_key,
     is_ragged_space,
-    is_text_space,
     objects_of,
     parts_of,
     text_column,
@@ -194,6 +195,12 @@ class SpaceCodec:
 
     def split(self, batch: Any, count: int) -> list[np.ndarray]:
         """Returns the leaves of a vector env's batch of `count` values, not yet cast or copied."""
+        has_ragged_parts = isinstance(self.space, spaces.Tuple) and any(leaf.kind for leaf in self.leaves)
+        if has_ragged_parts and isinstance(batch, list) and batch and all(type(each) is tuple for each in batch):
+            raise ValueError(
+                f"{self.name!r} is a list of tuples, but a Tuple space takes a batch for each of its parts; if there "
+                "is a tuple for each env, give tuple(zip(*tuples))"
+            )
         return [
             self._split_entries(leaf, self._pick(leaf, batch), count)
             if leaf.kind

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.dtypes import NUMPY_DTYPES
 from ..core.layout import Layout, checked_rows
-from ..core.leaves import NUMPY_DTYPES, Key, as_array, as_tensors, take_rows
+from ..core.leaves import Key, as_array, as_tensors, take_rows
 from ..core.outbox import Outbox
 from ..core.ragged import Ragged
 from ..core.steps import FLAGS, IDS, MARKS, marks_first, next_key

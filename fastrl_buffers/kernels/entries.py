@@ -22,13 +22,26 @@ from .frame_log import (
     verified_size,
 )
 from .frames import are_equal
-from .jit import kernel
+from .jit import inlined, kernel
 from .memory import borrowed, copy_bytes, numbers_in
 
 # The last record that was appended with some checksum. `openings` is as `is_intact` takes it, and 0 for no record.
-RECENT_RECORD = np.dtype([("address", np.int64), ("openings", np.int64), ("serial", np.int64)])
+RECENT_RECORD = np.dtype([(name, np.int64) for name in ("checksum", "address", "openings", "serial")])
+WAYS = 4  # The places that one checksum may take among the recent records.
 _AHEAD = 8  # How many records are prefetched before their turn.
 _AHEAD_BYTES = 512
+
+
+@inlined
+def _place_of(recent: np.ndarray, checksum: int) -> int:
+    """Returns the place of the recent record with this checksum, or else that of the oldest among its `WAYS`."""
+    first = oldest = checksum % (len(recent) // WAYS) * WAYS
+    for place in range(first, first + WAYS):
+        if recent[place]["checksum"] == checksum or recent[place]["openings"] == 0:
+            return place
+        if recent[place]["serial"] < recent[oldest]["serial"]:
+            oldest = place
+    return oldest
 
 
 @kernel
@@ -67,9 +80,11 @@ def store(
         )
         size = copy_bytes(scratch[0, HEADER:], data[offsets[i] * value_bytes : offsets[i + 1] * value_bytes])
         record, serial = seal(scratch[0], size, NO_KEY, 0), serials[0] + i // per_row
-        seen = recent[header_of(record)[1] % len(recent)]
+        checksum = header_of(record)[1]
+        seen = recent[_place_of(recent, checksum)]
         is_there = (
             seen["openings"] > 0
+            and seen["checksum"] == checksum
             and serial - seen["serial"] <= serials[1]
             and is_intact(log, seen["address"], seen["openings"])
         )
@@ -78,7 +93,7 @@ def store(
             count_record(log, seen["address"], 1)
         elif has_room(log, len(record)):
             seen["address"] = append(log, record)
-            seen["openings"], seen["serial"] = log[2][OPENINGS], serial
+            seen["checksum"], seen["openings"], seen["serial"] = checksum, log[2][OPENINGS], serial
         else:
             return turn
         addresses[leaf, i] = seen["address"]

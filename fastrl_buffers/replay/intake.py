@@ -49,6 +49,8 @@ def batch_leaves(steps: Any, layout: Layout | None) -> tuple[dict[Key, Any], int
         return leaves_and_count(steps)
     leaves = flatten(steps)
     for key, leaf in leaves.items():
+        if isinstance(leaf, np.ndarray) and leaf.dtype == object and leaf.ndim == 1:  # As `sample_numpy` gives it.
+            leaf = list(leaf) if _is_plain_entry(key, leaf, layout) else leaf
         if not isinstance(leaf, np.ndarray | Tensor):
             if isinstance(leaf, list | tuple) and _is_plain_entry(key, leaf, layout):
                 leaf = leaves[key] = _as_entries(key, leaf, layout)

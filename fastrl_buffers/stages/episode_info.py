@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import check_keys
+from ..core.dtypes import NUMPY_DTYPES
 from ..core.layout import Layout
-from ..core.leaves import NUMPY_DTYPES, Key, RaggedField, key_path, keys_under, not_dense_error
+from ..core.leaves import Key, RaggedField, key_path, keys_under, not_dense_error
 from ..core.rows import Rows
 
 OWN_FIELDS = ("return", "length", "env_id", "episode_id", "terminated")  # Those of an episode's dict, before its info.

@@ -20,7 +20,9 @@ from ..core.spec import Spec, spec_of
 from ..core.steps import OrderedPipe, StepReader, marks_of
 
 _BASELINES = ("mean", "leave_one_out")
-_ROUNDING = float(np.finfo(np.float32).eps)  # Returns that differ by no more than this share are equal.
+_ROUNDING = float(
+    np.finfo(np.float32).eps
+)  # Returns that differ by up to this share of their rewards are equal.
 _DROPS_BEFORE_WARNING = 1000
 
 
@@ -28,6 +30,7 @@ class Episode(NamedTuple):
     rows: Rows
     name: tuple[bytes, ...]  # The values of its key, which all episodes of a group share.
     total: np.ndarray  # Its return, with one number for each reward signal.
+    rounding: np.ndarray  # By how much that may be off.
 
 
 Group = list[Episode]
@@ -173,7 +176,10 @@ class Groups(OrderedPipe):
         for key in keys:
             values = values_of(rows[key] if rows.count == 1 else rows[key][:1])
             name.append(bytes_of(values + 0.0 if values.is_floating_point() else values).tobytes())  # -0.0 becomes 0.0.
-        return Episode(rows, tuple(name), np.array(rows.array("episode_return")[0], np.float64))
+        total = np.array(rows.array("episode_return")[0], np.float64)
+        has_rewards = "reward" in rows.layout.fields and rows.layout.fields["reward"].shape == total.shape
+        size = np.abs(rows.array("reward")).sum(0) if has_rewards else 0  # Rewards may cancel, and their errors not.
+        return Episode(rows, tuple(name), total, _ROUNDING * np.maximum(size, np.abs(total)))
 
     def _add(self, episode: Episode) -> None:
         group = [*self._filling.get(episode.name, ()), episode]
@@ -182,7 +188,7 @@ class Groups(OrderedPipe):
             self._filling_rows += episode.rows.count
             return
         self._filling_rows -= sum(each.rows.count for each in self._filling.pop(episode.name))
-        is_equal = bool(_are_equal(np.array([each.total for each in group])).all())
+        is_equal = bool(_are_equal([group]).all())
         self.equal_groups += is_equal
         if is_equal and self.drop_equal:
             self._note_drop()
@@ -208,7 +214,7 @@ class Groups(OrderedPipe):
             advantages *= self.size / (self.size - 1)
         if self.normalize:
             advantages /= returns.std(0, ddof=1) + 1e-8
-        advantages = np.concatenate(np.where(_are_equal(returns), 0, advantages).swapaxes(0, 1), dtype=np.float32)
+        advantages = np.concatenate(np.where(_are_equal(groups), 0, advantages).swapaxes(0, 1), dtype=np.float32)
         parts = [episode.rows for group in groups for episode in group]
         rows = concatenated(parts)
         column = advantages.repeat([part.count for part in parts], 0)
@@ -245,9 +251,10 @@ class Groups(OrderedPipe):
                 self._add(episode)
 
 
-def _are_equal(returns: np.ndarray) -> np.ndarray:
-    """Whether the returns along the first axis are equal. `normalize` would blow a rounding error up to 1."""
-    return np.ptp(returns, axis=0) <= _ROUNDING * np.abs(returns).max(0)
+def _are_equal(groups: list[Group]) -> np.ndarray:
+    """Whether each group's returns are equal. `normalize` would blow a rounding error up to 1."""
+    returns, roundings = np.array([[(each.total, each.rounding) for each in group] for group in groups]).swapaxes(0, 2)
+    return np.ptp(returns, axis=0) <= roundings.max(0)
 
 
 def _check_return(rows: Rows, marks: np.ndarray) -> None:

@@ -36,8 +36,13 @@ class Allocator(Protocol):
         return self.array(name, (nbytes,), np.uint8)
 
     def give_back(self, slab: np.ndarray, start: int, stop: int) -> None:
-        """Lets the system have the memory of a part of a slab, whose contents are no longer needed."""
-        return None
+        """Lets the system have the memory of a part of a slab, whose contents are no longer needed.
+
+        A file keeps its blocks, since a write to a mapped page that has none would kill the process on a full disk.
+        """
+        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+        if start < stop and hasattr(mmap, "MADV_DONTNEED") and isinstance(slab.base, mmap.mmap):
+            slab.base.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def require_room(self, nbytes: int, what: str, remedy: str) -> None:
         """Raises if that many bytes do not fit."""
@@ -113,11 +118,6 @@ class Ram(Allocator):
             return np.ndarray(nbytes, np.uint8, mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY))
         except OSError as error:
             raise MemoryError(problem) from error
-
-    def give_back(self, slab: np.ndarray, start: int, stop: int) -> None:
-        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
-        if start < stop and hasattr(mmap, "MADV_DONTNEED") and isinstance(slab.base, mmap.mmap):
-            slab.base.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def require_room(self, nbytes: int, what: str, remedy: str) -> None:
         """Without this check, a buffer that is too large would kill its run hours after the start."""

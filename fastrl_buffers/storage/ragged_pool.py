@@ -18,6 +18,9 @@ from .frame_log import FrameLog
 from .lz4_pool import rows_that_share
 from .pool import DamagedFrame, Filling, Pool
 
+_MOST_RECENT = 1 << 14  # Several times the lanes of a step, so that few entries of one step take each other's place.
+_MOST_REPEATED_BYTES = 16 << 20
+
 
 class RaggedPool(FrameLog, Pool):
     """The entries lie on the host, and are read onto `device`. Equal ones that come close together share a record."""
@@ -32,7 +35,7 @@ class RaggedPool(FrameLog, Pool):
         self._field, self._device = field, device
         self._value_bytes = field.kind.value_bytes
         self._sharing_rows = rows_that_share(rows)
-        self._recent = allocator.array(f"{name}-recent", (min(max(rows // 8, 256), 1 << 14),), entries.RECENT_RECORD)
+        self._recent = allocator.array(f"{name}-recent", (min(max(rows, 256), _MOST_RECENT),), entries.RECENT_RECORD)
 
     def store(self, leaves: list[Any], filling: Filling) -> list[Tensor]:
         parts = [leaf.entries_in_order() for leaf in leaves]
@@ -51,19 +54,33 @@ class RaggedPool(FrameLog, Pool):
             self._add_slab()
 
     def read(self, numbers: list[Tensor]) -> list[Tensor]:
-        log, kind, leaves = self._current_log(), self._field.kind, []
+        leaves = []
         for column in numbers:
             addresses = column.numpy(force=True)
-            shape, addresses = addresses.shape[:-1] + self._field.shape, addresses.ravel()
-            offsets = np.empty(len(addresses) + 1, np.int64)
-            damaged = entries.measure(log, addresses, self._value_bytes, offsets)
-            if damaged < 0:
-                data = np.empty(offsets.item(-1) * self._value_bytes, np.uint8)
-                damaged = entries.read(log, addresses, self._value_bytes, offsets, data)
-            if damaged >= 0:
-                raise DamagedFrame(damaged // self.numbers.shape[0])
-            leaves.append(ragged_of(send(values_in(data, kind), self._device), offsets, shape, kind.is_text))
-        return leaves  # type: ignore[return-value]
+            leaves.append(self._read(addresses.ravel(), addresses.shape[:-1] + self._field.shape))
+        return leaves
+
+    def _read(self, addresses: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+        log, kind, offsets = self._current_log(), self._field.kind, np.empty(len(addresses) + 1, np.int64)
+        damaged = entries.measure(log, addresses, self._value_bytes, offsets)
+        if damaged < 0:
+            nbytes = offsets.item(-1) * self._value_bytes
+            if nbytes > _MOST_REPEATED_BYTES and len(shape) > 1:  # Padding repeats an episode's last entry.
+                distinct, places = np.unique(addresses, return_inverse=True)
+                if 2 * len(distinct) <= len(addresses):
+                    return self._read(distinct, distinct.shape)[torch.from_numpy(places.reshape(shape))]
+            data = np.empty(nbytes, np.uint8)
+            damaged = entries.read(log, addresses, self._value_bytes, offsets, data)
+        if damaged >= 0:
+            raise DamagedFrame(damaged // self.numbers.shape[0])
+        return ragged_of(send(values_in(data, kind), self._device), offsets, shape, kind.is_text)
+
+    def export(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """It tests the checksums, so that a checkpoint that cannot be loaded never replaces one that can."""
+        blob, places = super().export(numbers)
+        if not entries.are_sound(blob, self._value_bytes):
+            raise DamagedFrame
+        return blob, places
 
     def absorb(self, blob: np.ndarray, wanted: np.ndarray, filling: Filling) -> np.ndarray:
         if not entries.are_sound(blob, self._value_bytes):

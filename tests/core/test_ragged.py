@@ -161,3 +161,8 @@ def test_graph_joins_graphs_and_refuses_a_link_out_of_one():
     ]
     with pytest.raises(ValueError, match=r"\[2, 0\] in graph 0, which has 2 nodes"):
         fb.graph({"nodes": nodes, "edge_links": fb.Ragged([[[2, 0]], [], []])})
+
+
+def test_a_padding_value_must_fit():
+    with pytest.raises(ValueError, match=r"value=-100 does not fit torch\.uint8"):
+        fb.Ragged(["ab", ""]).padded(value=-100)

@@ -242,3 +242,20 @@ def test_minigrids_mission_is_text(make):
 def test_a_wrong_action_is_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         next(fb.GymStepper(Story, lambda obs: policy(obs)["action"] | change, num_envs=2))
+
+
+def test_a_tuple_for_each_env_is_never_taken_for_the_parts():
+    class Tools(gym.Env):
+        observation_space = action_space = spaces.Tuple([spaces.Text(9)] * 2)
+
+        def reset(self, *, seed=None, options=None):
+            return ("a", "b"), {}
+
+        def step(self, action):
+            return action, 0.0, False, False, {}
+
+    calls = [("tool0", "arg0"), ("tool1", "arg1")]
+    with pytest.raises(ValueError, match=r"give tuple\(zip\(\*tuples\)\)"):
+        next(fb.GymStepper(Tools, lambda obs: calls, num_envs=2))
+    item = next(fb.GymStepper(Tools, lambda obs: tuple(zip(*calls)), num_envs=2))
+    assert item["next_obs", "0"].tolist() == ["tool0", "tool1"]

@@ -1,6 +1,7 @@
 """Text and ragged leaves in every kind of buffer."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -220,3 +221,50 @@ def test_a_save_writes_only_the_new_entries(tmp_path):
     fb.save(buffer, tmp_path)
     assert sum(file.stat().st_size for file in set(tmp_path.rglob("*")) - before if file.is_file()) < size() / 20
     assert torch.equal(fb.open_buffer(tmp_path)[:]["x"], buffer[:]["x"])
+
+
+def test_a_memory_map_lets_go_of_the_pages_of_rows_that_left(tmp_path):
+    with fb.ReplayBuffer(40, memmap_dir=tmp_path) as buffer:
+        for number in range(40):
+            buffer.add({"units": fb.Ragged([torch.full((1 << 18,), float(number))])})
+        full = psutil.Process().memory_info().rss
+        buffer.clear()
+        assert full - psutil.Process().memory_info().rss > 30 << 20
+        buffer.add({"units": [[1.0, 2.0]]})
+        assert buffer[0]["units"].item().tolist() == [1, 2]
+
+
+def test_a_damaged_length_is_never_saved(tmp_path):
+    with fb.ReplayBuffer(20, memmap_dir=tmp_path / "live") as buffer:
+        buffer.add({"units": fb.Ragged([[1, 2], [3, 4]])})
+        with next((tmp_path / "live").rglob("*slab0")).open("r+b") as log:
+            log.write((48).to_bytes(4, "little"))
+        with pytest.raises(ValueError, match="damaged"):
+            fb.save(buffer, tmp_path / "saved")
+
+
+def test_padding_holds_a_long_entry_once():
+    lengths, ends = [1, 100_000, *[2] * 300], torch.arange(302) % 300 == 1
+    rows = {"obs": torch.zeros(302), "reward": torch.zeros(302), "terminated": ends, "truncated": ends & False}
+    buffer = fb.ReplayBuffer(302, unit=fb.Episodes(), seed=0)
+    buffer.add(rows | {"units": fb.Ragged([torch.full((n,), float(row)) for row, n in enumerate(lengths)])})
+    batch = buffer.sample(8)
+    assert batch["units"].nbytes > 100 << 20 > 100 * batch["units"]._entries.values.nbytes
+    for row, entry in zip(batch["index"][batch["mask"]].tolist(), batch["units"][batch["mask"]].tolist(), strict=True):
+        assert entry.tolist() == [row] * lengths[row]
+
+
+def test_many_lanes_share_their_next_obs():
+    buffer = fb.ReplayBuffer(8192)
+    seen = [fb.Ragged.from_flat(torch.randn(1024 * 100), np.arange(1025) * 100) for _ in range(9)]
+    for obs, next_obs in itertools.pairwise(seen):
+        buffer.add({"obs": obs, "next_obs": next_obs})
+    assert buffer.nbytes < 0.62 * 8192 * 2 * 400
+
+
+def test_what_sample_numpy_gives_can_be_added():
+    buffer = fb.ReplayBuffer(9, seed=0)
+    buffer.add({"units": fb.Ragged([[1], [2, 3]])})
+    entries = buffer.sample_numpy(3)["units"]
+    buffer.add({"units": entries})
+    assert [each.tolist() for each in buffer[2:]["units"].tolist()] == [each.tolist() for each in entries]

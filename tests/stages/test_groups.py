@@ -224,3 +224,13 @@ def test_settings_take_effect_from_the_next_item_or_are_fixed():
 def test_what_it_would_get_wrong_is_named(source, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         next(fb.Groups(source(), **{"size": 2, "key": "obs"} | options))
+
+
+def test_rewards_that_cancel_leave_no_advantage():
+    items = [to_item(episode([0] * length, "terminated", number=number)) for number, length in enumerate((11, 1))]
+    for item, rewards in zip(items, ([-0.1] * 10 + [1.0], [0.0]), strict=True):
+        item["reward"], item["prompt"] = torch.tensor(rewards), torch.zeros(len(rewards))
+    groups = fb.Groups(fb.Returns(items, gamma=1), 2, "prompt", normalize=True)
+    rows = next(groups)
+    assert rows["episode_return"][0] != 0
+    assert (groups.equal_groups, rows["advantage"].abs().max()) == (1, 0)

@@ -11,11 +11,12 @@ from gymnasium import spaces
 
 from ...core.files import BadFile, Folder, check_count, check_nesting, import_optional, read_json, reading, require_file
 from ...core.leaves import key_of, nest
+from ...core.spec import is_text_space
 from ...system.interrupts import signals_deferred
 from ..hdf5 import Hdf5File
 from ..images import open_image
 from ..round_trip_notes import Notes
-from .spaces import is_text_space, read_space
+from .spaces import read_space
 
 METADATA = "data/metadata.json"
 MAIN_FILE = "main_data.hdf5"

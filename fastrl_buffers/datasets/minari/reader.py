@@ -18,6 +18,7 @@ from ...core.files import (
     reading,
 )
 from ...core.leaves import Key, key_of, key_path, keys_under
+from ...core.spec import is_text_space
 from ...core.steps import next_key
 from ...system.escaping import errors_escaped
 from ...system.interrupts import signals_deferred
@@ -30,7 +31,7 @@ from ..text import as_texts, holds_text
 from ..wrong_format import wrong_format_error
 from .episode_files import MAX_ARROW_STEPS, NOTES, EpisodeFiles, without_jpegs
 from .frames import MinariFrames
-from .spaces import is_text_space, space_leaves
+from .spaces import space_leaves
 
 _LENGTHS_AT_ONCE = 500  # A Ctrl-C waits until this many episodes' lengths have been read.
 _GROUP_NAMES = {"obs": "observations", "action": "actions", "info": "infos"}

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
+from ...core.dtypes import NUMPY_DTYPES
 from ...core.files import BadFile, check_nesting, import_optional
-from ...core.leaves import NUMPY_DTYPES, Field, Key, keys_under, nest
+from ...core.leaves import Field, Key, keys_under, nest
+from ...core.spec import is_text_space
 from ..text import is_text_field
 
 _NO_TEXT = spaces.Text(0, min_length=0, charset="")
@@ -33,11 +35,6 @@ def space_leaves(top: str, space: Space[Any], route: tuple[str | int, ...] = ())
             yield from space_leaves(top, inner, (*route, position))
     else:
         yield SpaceLeaf((top, *map(str, route)) if route else top, route, space)
-
-
-def is_text_space(space: Space[Any] | None) -> bool:
-    """Whether its values are strings, as those of Text and of MiniGrid's MissionSpace are."""
-    return space is not None and space.dtype is not None and space.dtype.kind == "U"
 
 
 # Reading

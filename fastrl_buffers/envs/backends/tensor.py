@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ...core import timers
 from ...core.devices import send, send_floats
-from ...core.leaves import CPU, NUMPY_DTYPES, Key, as_tensor, take_rows
+from ...core.dtypes import NUMPY_DTYPES
+from ...core.leaves import CPU, Key, as_tensor, take_rows
 from ...core.steps import FLAGS
 from ..info import InfoWatch, VectorInfo, lookup, lost_entry, names_in_vector
 from ..lane_values import where_lanes
