@@ -25,6 +25,7 @@ PARTS = (
     "streaming",
     "saving",
     "datasets",
+    "aloha",
     "growth",
     "scaling",
     "signals",

@@ -1,8 +1,10 @@
 """Walks an HDF5 file without leaving it, through h5py's low-level API, which takes a third of the time of its other."""
 
 import math
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,38 @@ from ..core.files import BadFile, import_optional
 
 MAX_COMPRESSION_RATIO = 1100  # Deflate cannot shrink data by more.
 MAX_DEPTH = 32  # Levels of groups.
+
+
+class StoredRows(NamedTuple):
+    """Where an array's rows lie in its file. Threads can read them at once, while HDF5 lets only one in at a time."""
+
+    path: Path
+    row_shape: tuple[int, ...]
+    dtype: np.dtype
+    rows_per_chunk: int
+    offsets: np.ndarray  # Of each chunk.
+    deflated_sizes: np.ndarray | None  # Of each chunk, if they are compressed.
+
+    def read(self, rows: list[int]) -> Iterator[np.ndarray]:
+        """Yields these rising rows. Each is valid until the next is asked for."""
+        values, unpacked_chunk = np.empty(self.row_shape, self.dtype), -1
+        with self.path.open("rb", buffering=0) as file:
+            for row in rows:
+                chunk, place = divmod(row, self.rows_per_chunk)
+                if self.deflated_sizes is None:
+                    file.seek(self.offsets.item(chunk) + place * values.nbytes)
+                    if file.readinto(values.data) != values.nbytes:
+                        raise EOFError(f"the file ends inside row {row}")
+                    yield values
+                    continue
+                if chunk != unpacked_chunk:
+                    file.seek(self.offsets.item(chunk))
+                    packed, unpacked_chunk = file.read(self.deflated_sizes.item(chunk)), chunk
+                    unpacker = zlib.decompressobj()
+                    unpacked = unpacker.decompress(packed, self.rows_per_chunk * values.nbytes + 1)
+                    if not unpacker.eof:  # Only then has zlib tested its checksum.
+                        raise EOFError(f"the chunk of row {row} does not end where it should")
+                yield np.frombuffer(unpacked, self.dtype).reshape(self.rows_per_chunk, *self.row_shape)[place]
 
 
 class Hdf5File:
@@ -85,6 +119,28 @@ class Hdf5File:
     def chunk_shape(self, array: Any) -> tuple[int, ...] | None:
         plist = array.get_create_plist()
         return plist.get_chunk() if plist.get_layout() == self._h5py.h5d.CHUNKED else None
+
+    def stored_rows(self, array: Any) -> StoredRows | None:
+        """Returns None unless all rows of an array of plain numbers lie whole in the file, as they are or deflated."""
+        h5py, plist, dtype = self._h5py, array.get_create_plist(), array.dtype
+        rows, row_shape, chunk = array.shape[0], array.shape[1:], self.chunk_shape(array)
+        is_plain = dtype.kind in "iuf" and dtype.isnative and array.get_type() == h5py.h5t.py_create(dtype)
+        filters = [plist.get_filter(index)[0] for index in range(plist.get_nfilters())]
+        if not is_plain or self._file.userblock_size or filters not in ([], [h5py.h5z.FILTER_DEFLATE]):
+            return None
+        if chunk is None:
+            offset = array.get_offset()
+            return None if offset is None else StoredRows(self.path, row_shape, dtype, rows, np.array([offset]), None)
+        if chunk[1:] != row_shape:
+            return None
+        chunks: list[Any] = []
+        array.chunk_iter(chunks.append)
+        chunks.sort(key=lambda each: each.chunk_offset)
+        is_whole = [each.chunk_offset[0] for each in chunks] == [*range(0, rows, chunk[0])]
+        if not is_whole or any(each.filter_mask for each in chunks):
+            return None
+        offsets, sizes = np.array([(each.byte_offset, each.size) for each in chunks]).T
+        return StoredRows(self.path, row_shape, dtype, chunk[0], offsets, sizes if filters else None)
 
     def read_rows(self, array: Any, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """The rows from `start` on that have this shape together, of an array that has passed `check`."""

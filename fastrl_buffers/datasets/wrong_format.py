@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..core.files import DATASET_FOLDERS, MARKERS, BadFile
 from .arrays.sources import holds_arrays
+from .arrays.zarr_store import zarr_marker
 
 OTHER_FORMAT_REMEDY = (
     "give its arrays to read_arrays(), which fill() and write_minari() take; see 'Other formats' in docs/datasets.md"
@@ -38,9 +39,9 @@ def wrong_format_error(file: Path) -> BadFile:
     folder = enclosing_dataset(file.absolute())
     if folder is not None:
         return BadFile(file, f"it is only a part of a dataset or a checkpoint; give the folder {folder}")
-    if file.suffix.lower() in _ARCHIVE_SUFFIXES:
+    if file.suffix.lower() in _ARCHIVE_SUFFIXES and not zarr_marker(file):
         return BadFile(file, f"it is an archive; unpack it and give the dataset in it, or {OTHER_FORMAT_REMEDY}")
-    if holds_arrays(file):
+    if holds_arrays(file) or zarr_marker(file):
         return BadFile(file, "it holds plain arrays, and is no LeRobot or Minari folder or .demo file; use read_arrays")
     description, how_to_load = _guess_type(file)
     return BadFile(

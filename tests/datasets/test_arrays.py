@@ -267,11 +267,6 @@ def test_any_mapping_will_do(tmp_path):
     assert [columns(source, "next_obs", ("info", "qpos")) for source in sources] == [wanted] * 3
 
 
-def test_a_folder_is_called_a_folder(tmp_path):
-    with pytest.raises(ValueError, match="it is a folder; give one"):
-        fb.read_arrays(tmp_path)
-
-
 def test_robomimics_demos_come_in_order_with_their_masks(tmp_path):
     with h5py.File(tmp_path / "demos.hdf5", "w") as file:
         for number in (10, 2):

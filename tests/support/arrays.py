@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+import zarr
 
 import fastrl_buffers as fb
 
@@ -29,6 +30,16 @@ def as_npz(arrays, folder):
 def as_plain_npz(arrays, folder):
     np.savez(folder / "set.npz", **arrays)
     return folder / "set.npz"
+
+
+def as_zarr(arrays, folder, name="set.zarr", **options):
+    store = zarr.storage.ZipStore(folder / name, mode="w") if name.endswith(".zip") else folder / name
+    group = zarr.open_group(store, mode="w", **options)
+    for key, values in arrays.items():
+        values = np.asarray(values)
+        group.create_array(key, data=values, chunks=(3, *values.shape[1:]))
+    group.store.close()
+    return folder / name
 
 
 STORES = [as_mapping, as_hdf5, as_npz, as_plain_npz]

@@ -9,56 +9,11 @@ from ...core.leaves import Key, key_path, keys_under
 from ...core.ragged import Ragged, is_text
 from ...core.steps import next_key
 from ..base_reader import complete_steps
-from ..images import open_image
 from ..text import as_texts, holds_text
+from .cameras import holds_image_files
 from .ends import Jumps, Marks, Run, step_flags
 from .layouts import ArrayLayout
 from .sources import Array
-
-# Arrays whose rows are JPEG or PNG files: padded bytes, byte strings, or arrays of several lengths.
-
-
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
-_LEAST_FILE_BYTES = 64
-
-
-def holds_image_files(array: Array) -> bool:
-    """Whether the array's first row is a JPEG or PNG file."""
-    is_padded = array.dtype == np.uint8 and len(array.shape) == 2 and array.shape[1] >= _LEAST_FILE_BYTES
-    is_strings = array.dtype.kind in "SVO" and len(array.shape) == 1 and not array.is_pickled
-    return bool(array.rows) and (is_padded or is_strings) and _as_bytes(array.read(0, 1)[0]).startswith(_SIGNATURES)
-
-
-def _as_bytes(row: Any) -> bytes:
-    if isinstance(row, np.void | np.ndarray):
-        return row.tobytes()
-    return bytes(row) if isinstance(row, bytes | bytearray) else b""
-
-
-class Frames(Array):
-    """The decoded rows of an array of image files. With `is_swapped`, the files have red and blue exchanged."""
-
-    def __init__(self, files: Array, is_swapped: bool) -> None:
-        self._files, self._is_swapped = files, is_swapped
-        first = self._decode(files.read(0, 1)[0], 0)
-        super().__init__(files.path, files.name, (files.rows, *first.shape), first.dtype)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        frames = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        for row, file in enumerate(self._files.read(start, stop), start):
-            frame = self._decode(file, row)
-            if frame.shape != self.shape[1:]:
-                raise self.error(f"has a frame of {list(frame.shape)} in row {row}, but begins with {self.shape[1:]}")
-            frames[row - start] = frame
-        return frames
-
-    def _decode(self, file: Any, row: int) -> np.ndarray:
-        try:
-            image = open_image(_as_bytes(file), "hdf5")
-            frame = np.asarray(image.convert("RGB") if image.mode in ("P", "CMYK") else image)
-        except (OSError, ValueError) as error:
-            raise self._files.error(f"has no sound image in row {row} ({error}); leave it out with keys=") from None
-        return frame[..., ::-1] if self._is_swapped and image.mode == "RGB" else frame
 
 
 class Texts(Array):
@@ -76,9 +31,6 @@ class Texts(Array):
             raise self.error(f"{error}; mend it, or leave it out with keys=") from None
 
 
-# Columns
-
-
 _NEEDED = ("obs", "next_obs", "action", "reward")  # An array under these is never left out unasked, unless it is text.
 _TEXT = "is text"
 
@@ -87,7 +39,7 @@ class Columns(NamedTuple):
     """What becomes of the arrays that were asked for."""
 
     names: dict[Key, str]  # Of the array for each key.
-    cameras: set[str]  # The names of those whose rows are image files.
+    encoded: set[Key]  # The keys of those whose rows are image files.
     left_out: dict[str, str]  # Why each other one is no column, by its name.
 
 
@@ -105,7 +57,7 @@ def choose_columns(
         can_go = top in ("obs", "next_obs") and len(keys_under(wanted, top)) > 1
         takes_text = key in named or key in map(next_key, named) or (top in _NEEDED and not can_go)
         if cause is None and holds_image_files(array):
-            columns.cameras.add(names[key])
+            columns.encoded.add(key)
         elif not (array.holds_numbers or array.is_ragged):
             other = _why_not_numbers(array)
             cause = cause if other == _TEXT and takes_text else other
@@ -137,13 +89,6 @@ def _why_not_numbers(array: Array) -> str:
     if array.dtype.kind in "SUT" or (array.rows and holds_text(array.read(0, 1))):
         return _TEXT
     return f"is no plain array of real numbers, but has the dtype {array.dtype}"
-
-
-def as_column(array: Array, is_camera: bool, layout: ArrayLayout) -> Array:
-    """Returns an array that gives the rows decoded."""
-    if is_camera:
-        return Frames(array, layout.swaps_colours)
-    return array if array.holds_numbers or array.is_ragged else Texts(array)
 
 
 def _as_ragged(entries: np.ndarray) -> Any:

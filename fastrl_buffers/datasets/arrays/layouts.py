@@ -31,6 +31,7 @@ class Mark(Enum):
 ENDS = frozenset({Mark.FIRST, Mark.LAST, Mark.IS_STEP, Mark.STOPS, Mark.CUTS})
 _FLAGS = {"terminated": Mark.TERMINATED, "truncated": Mark.TRUNCATED, "terminals": Mark.TERMINATED, "dones": Mark.DONE}
 
+EPISODE_NAME = r"(?:demo|ep|episode|rollout|traj|trajectory)_?(\d+)"  # Of a group or a file, with its number.
 USUAL_NAMES = {  # The stream's keys for the names that mean the same in all layouts.
     "observations": "obs",
     "next_observations": "next_obs",
@@ -140,10 +141,7 @@ LAYOUTS: Mapping[str, ArrayLayout] = {
     "maniskill": ArrayLayout("ManiSkill", groups=(("",), r"traj_(\d+)"), flags_stay_on=("terminated", "truncated")),
     "groups": ArrayLayout(
         "groups of arrays",
-        groups=(
-            ("", "data", "demos", "episodes", "trajectories"),
-            r"(?:demo|ep|episode|rollout|traj|trajectory)_?(\d+)",
-        ),
+        groups=(("", "data", "demos", "episodes", "trajectories"), EPISODE_NAME),
     ),
 }
 

@@ -3,30 +3,49 @@
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from ...core.checks import check_keys
+from ...core.checks import check_float, check_keys
 from ...core.files import BadFile, Folder, PathLike, as_path, reading, require_file
-from ...core.leaves import Key, keys_under
+from ...core.leaves import Key, key_path, keys_under
 from ...core.steps import IDS, next_key
 from ...system.escaping import errors_escaped
 from ..base_reader import Dataset, Episode
+from ..frames import frame_numbers
 from ..renaming import Rename
+from ..resizing import Fit, ImageSize
 from ..wrong_format import wrong_format_error
-from .columns import Columns, StepArrays, as_column, choose_columns, why_not_rows
+from .cameras import Camera, Images, RowNumbers, find_cameras
+from .columns import Columns, StepArrays, Texts, choose_columns, why_not_rows
 from .ends import Jumps, Marks, Run, Spans, require_rows
+from .episode_folder import EpisodeFolder, is_pattern
+from .frames import ArrayFrames
 from .layouts import LAYOUTS, Mark
 from .naming import find_groups, name_arrays
 from .npz import NpzFile
 from .sources import Array, Group, holds_arrays, open_hdf5, tree_of_mapping
+from .zarr_store import open_zarr, zarr_marker
 
 MAX_EPISODE_BYTES = 64 << 30
+_LEAST_FPS = 1e-6
 _BYTES_ADDED_TO_A_ROW = 32  # By its ids and flags.
 _MOST_METADATA_BYTES = 8000  # In one array that becomes part of a reader's `metadata`.
+
+
+class _Options(NamedTuple):
+    """The arguments of `read_arrays` that say how each file is read."""
+
+    layout: str | None
+    keys: list[Key] | None
+    rename: Rename | None
+    image_size: ImageSize | None
+    fps: float | None
+    task: str | None
 
 
 def read_arrays(
@@ -38,13 +57,18 @@ def read_arrays(
     rename: Rename | None = None,
     env_id: int = -1,
     float_dtype: torch.dtype | None = None,
+    image_size: tuple[int, int] | None = None,
+    fit: Fit = "stretch",
+    fps: float | None = None,
+    task: str | None = None,
 ) -> Dataset:
     """Opens named arrays as a source of steps. Each item is an episode. Nothing is ever unpickled.
 
     Where there is no `next_obs`, it is built, and never across an episode's end.
 
     Args:
-        mapping_or_path: A mapping of arrays, an `.npz` file or an HDF5 file.
+        mapping_or_path: A mapping of arrays, an `.npz` file, an HDF5 file or a zarr store. Or a folder, or a pattern
+            such as "aloha/episode_*.hdf5", with a file for each episode.
         episodes: The numbers of the episodes to read. By default all.
         layout: How the arrays store episodes, such as "d4rl" or "ogbench". By default their names tell.
         keys: The arrays to read besides actions, rewards and flags. By default all that have a row for each step,
@@ -52,20 +76,26 @@ def read_arrays(
         rename: `{its name: our key}`, such as `{"states": "obs", "done": "terminated"}`.
         env_id: The `env_id` of every row.
         float_dtype: The dtype of all floats but the reward. By default they keep their own.
+        image_size: The (height, width) to which all frames are resized.
+        fit: How frames of other proportions get that size: "stretch", "pad" with black, or "crop" to the middle.
+        fps: The steps in a second, which arrays do not store.
+        task: The text of the task, for arrays that have none. Rows then have a `task_index` of 0.
     """
     if layout not in (None, *LAYOUTS):
         raise ValueError(f"layout must be one of {list(LAYOUTS)}, not {layout!r}")
+    if not isinstance(task, str | None):
+        raise TypeError(f"task must be a text, such as 'pick up the cube', not {task!r}")
+    keys = None if keys is None else check_keys("keys", keys)
+    fps = None if fps is None else check_float("fps", fps, _LEAST_FPS)
+    options = _Options(layout, keys, rename, ImageSize.of(image_size, fit), fps, task)
     with errors_escaped():
         if isinstance(mapping_or_path, Mapping):
             path = Path("the mapping")
-            tree = tree_of_mapping(path, mapping_or_path)
-        else:
-            path, tree = as_path("mapping_or_path", mapping_or_path), None
-            if path.is_dir():
-                raise BadFile(path, "it is a folder; give one .npz or HDF5 file, and join several readers with concat")
-            if not holds_arrays(require_file(path, "give an .npz or HDF5 file")):
-                raise wrong_format_error(path)
-        return ArraysDataset(path, tree, episodes, layout, keys, rename, env_id, float_dtype)
+            return ArraysDataset(path, options, tree_of_mapping(path, mapping_or_path), episodes, env_id, float_dtype)
+        path = as_path("mapping_or_path", mapping_or_path)
+        if is_pattern(path) or (path.is_dir() and not zarr_marker(path)):
+            return EpisodeFolder(path, partial(ArraysDataset, options=options), episodes, env_id, float_dtype)
+        return ArraysDataset(path, options, None, episodes, env_id, float_dtype)
 
 
 class ArraysDataset(Dataset):
@@ -74,32 +104,39 @@ class ArraysDataset(Dataset):
     Either each episode is one of the `_groups`, or all lie in the same flat arrays, at their `_spans`.
     """
 
+    cameras: dict[Key, Camera]
+    keys_by_camera: dict[Key, list[Key]]
+    fields: dict[Key, str]  # The dtype and shape of each column, as text.
     _root: Group | None = None  # While the file is open.
     _flat_arrays: StepArrays | None = None  # Likewise.
 
     def __init__(
         self,
         path: Path,
-        tree: Group | None,
-        episodes: Iterable[int] | None,
-        layout: str | None,
-        keys: Iterable[Key] | None,
-        rename: Rename | None,
-        env_id: int,
-        float_dtype: torch.dtype | None,
+        options: _Options,
+        tree: Group | None = None,
+        episodes: Iterable[int] | None = None,
+        env_id: int = -1,
+        float_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(path, env_id=env_id, float_dtype=float_dtype)
-        self._tree, self._folder = tree, Folder(path.parent, path.name, follow_links=True)
-        self._wants_all_keys = keys is None
+        marker = None if tree else zarr_marker(path)
+        if not (tree or marker or holds_arrays(require_file(path, "give an .npz or HDF5 file, or a zarr store"))):
+            raise wrong_format_error(path)
+        self._open_file = open_zarr if marker else NpzFile if path.suffix.lower() == ".npz" else open_hdf5
+        self._tree, self._marker = tree, (marker or path).absolute()
+        self._folder = Folder(self._marker.parent, self._marker.name, follow_links=True)
+        self._location = path.absolute()
+        self._wants_all_keys, self._gives_task = options.keys is None, options.task is not None
+        self.fps, self.tasks = options.fps, {} if options.task is None else {0: options.task}
         try:
-            self._survey(episodes, layout, None if keys is None else check_keys("keys", keys), rename)
+            self._survey(episodes, options)
         finally:
             self._fb_close_files()
 
-    def _survey(
-        self, episodes: Iterable[int] | None, layout: str | None, keys: list[Key] | None, rename: Rename | None
-    ) -> None:
+    def _survey(self, episodes: Iterable[int] | None, options: _Options) -> None:
         """Finds the layout, the episodes and the columns. Of a file with groups, the first gives the names."""
+        layout, keys, rename, *_ = options
         with reading(self.path):
             candidates, self._groups = find_groups(self.path, self._opened(), layout)
             arrays = self._group(min(self._groups, default=0)).arrays()
@@ -109,7 +146,10 @@ class ArraysDataset(Dataset):
         )
         self.format = self._array_layout.title
         self._action = self._names[keys_under(self._names, "action")[0]]
-        wanted = self._choose_keys(keys, self._names)
+        if self._gives_task and (own := self._names.get("task_index") or self._names.get("task")):
+            raise ValueError(f"{self.path} has a {own} of its own; leave task= out, or give that array another name")
+        given: dict[Key, Key] = {"task_index": "task_index"} if self._gives_task else {}
+        wanted = [key for key in self._choose_keys(keys, self._names | given) if key not in given]
         with reading(self.path):
             lengths = self._measure_groups() if self._groups else self._find_spans(arrays)
         self._choose_episodes(episodes, lengths)
@@ -120,8 +160,10 @@ class ArraysDataset(Dataset):
                 arrays = self._group(longest).arrays()
             self._columns = self._choose_columns(wanted, arrays, 1 if self._groups else len(lengths), longest, keys)
             self.metadata = self._read_metadata(arrays)
-            row_bytes = sum(array.row_bytes for array in self._step_arrays(arrays, longest).columns.values())
-        self._fb_row_bytes = row_bytes + _BYTES_ADDED_TO_A_ROW
+            self._find_cameras(arrays, options.image_size)
+            columns = self._step_arrays(arrays, longest).columns
+        self.fields = {key: f"{array.dtype}{list(array.shape[1:])}" for key, array in columns.items()}
+        self._fb_row_bytes = sum(array.row_bytes for array in columns.values()) + _BYTES_ADDED_TO_A_ROW
         nbytes = lengths.get(longest, 0) * self._fb_row_bytes
         if nbytes > MAX_EPISODE_BYTES:
             raise self._too_large(longest, f"takes {nbytes:,} bytes, past the limit of {MAX_EPISODE_BYTES >> 30} GiB")
@@ -163,6 +205,14 @@ class ArraysDataset(Dataset):
         columns.left_out.update({self._names[key]: "is not needed" for key in wanted if marks[key] is Mark.UNUSED})
         return columns
 
+    def _find_cameras(self, arrays: dict[str, Array], size: ImageSize | None) -> None:
+        columns = {key: arrays[name] for key, name in self._columns.names.items()}
+        self.cameras = find_cameras(columns, self._columns.encoded, self._array_layout.swaps_colours, size)
+        self.keys_by_camera = {}
+        for key in self.cameras:
+            is_state = key_path(key)[0] == "obs" or columns[key].rows > arrays[self._action].rows
+            self.keys_by_camera[key] = [key, next_key(key)] if is_state and next_key(key) not in columns else [key]
+
     def _read_metadata(self, arrays: dict[str, Array]) -> dict[str, Any]:
         metadata: dict[str, Any] = {}
         left_out = dict(self._columns.left_out)
@@ -185,6 +235,17 @@ class ArraysDataset(Dataset):
         return self._read_run(number, 1)
 
     def _read_run(self, number: int, count: int) -> Episode:
+        return self.read_together(number, count, self._position.episode)
+
+    @property
+    def can_be_read_together(self) -> bool:
+        """Whether one call of `read_together` can take all episodes."""
+        return len(self.episodes) == 1 or (
+            not self._groups and self.episodes[-1] - self.episodes[0] < len(self.episodes)
+        )
+
+    def read_together(self, number: int, count: int, place: int) -> Episode:
+        """Reads `count` episodes from that number on. Frames that are numbered get the `place`."""
         if self._groups:
             arrays = self._step_arrays(self._group(number).arrays(), number)
             run = Run.of_all(arrays.rows)
@@ -192,23 +253,38 @@ class ArraysDataset(Dataset):
             arrays = self._flat_arrays = self._flat_arrays or self._step_arrays(self._opened().arrays(), number)
             run = self._spans.run(number, count)
         try:
-            return Episode(arrays.read(run), last_rows=run.last_rows)
+            with reading(self.path, passing=(MemoryError,)):
+                leaves = arrays.read(run)
         except MemoryError:
             raise self._too_large(number, "does not fit in memory") from None
+        for camera in self._fb_numbered:
+            leaves |= {key: frame_numbers(place, leaves[key]) for key in self.keys_by_camera[camera]}
+        if self._gives_task:
+            leaves["task_index"] = np.zeros(run.length, np.int64)
+        return Episode(leaves, last_rows=run.last_rows)
 
     def _too_large(self, number: int, cause: str) -> BadFile:
         return BadFile(self.path, f"its episode {number} {cause}; read fewer of its arrays with keys=")
 
     def _step_arrays(self, arrays: dict[str, Array], number: int) -> StepArrays:
         """Returns those of the arrays of episode `number` that its steps need."""
-        names, cameras, _ = self._columns
+        names = self._columns.names
         self._require([*names.values(), *self._mark_names()], arrays, number)
         rows, marks = arrays[self._action].rows, self._marks(arrays)
         arrays[self._action].require_written()
         if self._groups:
             self._check_group(arrays, rows, marks)
-        columns = {key: as_column(arrays[name], name in cameras, self._array_layout) for key, name in names.items()}
+        columns = {key: self._as_column(key, arrays[name]) for key, name in names.items()}
         return StepArrays(self._array_layout, rows, columns, marks, self._jumps(arrays))
+
+    def _as_column(self, key: Key, array: Array) -> Array:
+        """Returns an array that gives the rows decoded."""
+        if key not in self.cameras:
+            return array if array.holds_numbers or array.is_ragged else Texts(array)
+        array.require_written()
+        if key in self._fb_numbered:
+            return RowNumbers(array)
+        return Images(array, self.cameras[key]) if self.cameras[key].changes_rows and array.rows else array
 
     def _require(self, names: Iterable[str], arrays: dict[str, Array], number: int) -> None:
         for name in names:
@@ -258,14 +334,41 @@ class ArraysDataset(Dataset):
 
     def _opened(self) -> Group:
         if self._root is None:
-            open_file = NpzFile if self.path.suffix.lower() == ".npz" else open_hdf5
-            self._root = self._tree or open_file(self._folder.unchanged(self.path.name))
+            self.require_unchanged()
+            self._root = self._tree or self._open_file(self._location)
         return self._root
 
     def _fb_close_files(self) -> None:
         root, self._root, self._flat_arrays = self._root, None, None
         if root is not None:
             root.close()
+
+    # For `as_buffer`
+
+    def _fb_new_frames(self) -> ArrayFrames:
+        return ArrayFrames(self)
+
+    def reader_of(self, number: int) -> tuple[Self, int]:
+        return self, number
+
+    def name_of(self, key: Key, number: int) -> str:
+        """Returns the whole name of the array that has this episode's rows of a key."""
+        return f"{self._groups[number]}/{self._names[key]}" if self._groups else self._names[key]
+
+    def array(self, name: str) -> Array:
+        array = self._opened().find(name)
+        if not isinstance(array, Array):
+            raise BadFile(self.path, f"its {name} is missing; open the dataset anew")
+        return array
+
+    def require_unchanged(self) -> None:
+        if self._tree is None:
+            self._folder.unchanged(self._marker.name)
+
+    @property
+    def may_stay_open(self) -> bool:
+        """Whether a fork can use the open file. HDF5 and zip files have state that it would share with its parent."""
+        return self._open_file is NpzFile or not self._location.is_file()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_root": None, "_flat_arrays": None}

@@ -1,7 +1,7 @@
 """Named arrays in a mapping or an HDF5 file, behind one interface: a `Group` holds groups and `Array`s."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from torch import Tensor
 from ...core.files import BadFile
 from ...core.leaves import as_array, as_objects, key_path
 from ...core.ragged import Ragged, is_text
-from ..hdf5 import MAX_DEPTH, Hdf5File
+from ..hdf5 import MAX_DEPTH, Hdf5File, StoredRows
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 MAX_NAMES = 1 << 20  # In a mapping.
 _READ_AHEAD_BYTES = 256 << 10
+_TAKEN_BYTES = 64 << 20
 
 
 class Array:
@@ -45,6 +46,17 @@ class Array:
     def read(self, start: int, stop: int) -> np.ndarray:
         """Returns rows that the caller may keep and change."""
         raise NotImplementedError
+
+    def take(self, rows: Sequence[int]) -> Iterator[Any]:
+        """Yields these rising rows one by one. Those that follow one another are read together."""
+        most, first = 1 + _TAKEN_BYTES // max(1, self.row_bytes), 0
+        for stop in range(1, len(rows) + 1):
+            if stop == len(rows) or rows[stop] != rows[stop - 1] + 1 or stop - first == most:
+                yield from self.read(rows[first], rows[stop - 1] + 1)
+                first = stop
+
+    def stored_rows(self) -> StoredRows | None:
+        """Returns where the rows lie, if they can be read from the file without the format's library."""
 
     def whole(self) -> np.ndarray:
         raise NotImplementedError
@@ -262,6 +274,10 @@ class _Hdf5Array(FileArray):
                     f"declares {self.rows:,} rows, but only {written:,} of its {declared:,} chunks were written, as "
                     "after a recorder's crash; resize the file's arrays to the rows that they have"
                 )
+
+    def stored_rows(self) -> StoredRows | None:
+        self.check()
+        return self._file.stored_rows(self._array)
 
     def _fetch(self, start: int, stop: int) -> np.ndarray:
         if stop - start == self.rows:

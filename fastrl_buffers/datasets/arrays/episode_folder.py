@@ -1,0 +1,99 @@
+"""A dataset with a file of arrays for each episode, as ALOHA records them."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...core.files import BadFile
+from ..base_reader import Dataset, Episode
+from .frames import ArrayFrames
+from .layouts import EPISODE_NAME
+
+if TYPE_CHECKING:
+    from .reader import ArraysDataset
+
+SUFFIXES = (".h5", ".hdf5", ".npz")
+
+
+def is_pattern(path: Path) -> bool:
+    return not path.exists() and any(sign in str(path) for sign in "*?[")
+
+
+def episode_files(path: Path) -> list[Path]:
+    """Returns the files that a pattern matches, or those of arrays in a folder, with episode_2 before episode_10.
+
+    Hidden ones are left out: on some disks macOS adds a `._name` for each file.
+    """
+    if path.is_dir():
+        files = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.name[0] != "."]
+    else:
+        files = [*map(Path, glob.glob(str(path), recursive=True))]
+    return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(30), str(file)), file))
+
+
+def numbered(files: list[Path]) -> dict[int, Path]:
+    """Episodes have the numbers in their files' names. If one has none, or two have the same, they count from 0."""
+    matches = [re.fullmatch(rf"{EPISODE_NAME}|(\d+)", file.stem) for file in files]
+    by_name = {int(match[1] or match[2]): file for match, file in zip(matches, files) if match}
+    return dict(sorted(by_name.items())) if len(by_name) == len(files) else dict(enumerate(files))
+
+
+class EpisodeFolder(Dataset):
+    """Each episode has the rows that `open_file` gives for its file."""
+
+    def __init__(
+        self,
+        path: Path,
+        open_file: Callable[[Path], "ArraysDataset"],
+        episodes: Iterable[int] | None,
+        env_id: int,
+        float_dtype: torch.dtype | None,
+    ) -> None:
+        files = numbered(episode_files(path))
+        if not files:
+            cause = f"has no {', '.join(SUFFIXES)} file, and is no zarr store" if path.is_dir() else "matches no file"
+            remedy = "for the files of all folders below one, give a pattern such as 'folder/**/*.hdf5'"
+            raise FileNotFoundError(f"{path} {cause}; {remedy}")
+        folder = path if path.is_dir() else os.path.commonpath([file.absolute().parent for file in files.values()])
+        super().__init__(folder, env_id=env_id, float_dtype=float_dtype)
+        numbers = list(files) if episodes is None else self._checked_episodes(episodes, files)
+        self._files = {number: open_file(files[number]) for number in dict.fromkeys(numbers)}
+        self._choose_episodes(numbers, {number: file.rows for number, file in self._files.items()})
+
+        first = self._files[self.episodes[0]] if self.episodes else open_file(files[min(files)])
+        self.format, self.fps, self.tasks = first.format, first.fps, first.tasks
+        self._fb_adds_task = first._fb_adds_task
+        self.metadata = {**first.metadata, "files": {number: str(files[number]) for number in self._files}}
+        for number in self.episodes:
+            _require_like(first, self._files[number], number)
+
+    def reader_of(self, number: int) -> tuple["ArraysDataset", int]:
+        """Returns the reader of an episode's file, and its number for the episode."""
+        return self._files[number], self._files[number].episodes[0]
+
+    def _read(self, number: int, start: int) -> Episode:
+        file = self._files[number]._fb_copy()
+        file._fb_numbered = self._fb_numbered
+        try:
+            return file.read_together(file.episodes[0], len(file.episodes), self._position.episode)
+        finally:
+            file._fb_close_files()
+
+    def _fb_new_frames(self) -> ArrayFrames:
+        return ArrayFrames(self)
+
+
+def _require_like(first: "ArraysDataset", file: "ArraysDataset", number: int) -> None:
+    remedy = f"choose arrays that all have with keys=, or leave episode {number} out with episodes="
+    if differing := first.fields.keys() ^ file.fields.keys():
+        raise BadFile(file.path, f"of it and {first.path.name}, only one has {min(differing, key=str)!r}; {remedy}")
+    for key, field in file.fields.items():
+        if field != first.fields[key] or (key in file.cameras) != (key in first.cameras):
+            raise BadFile(file.path, f"its {key!r} is {field}, but {first.fields[key]} in {first.path.name}; {remedy}")
+    if not file.can_be_read_together:
+        raise BadFile(file.path, "it holds several episodes; read each such file by itself, and join them with concat")
