@@ -234,12 +234,10 @@ def test_an_append_does_not_drop_rewards_for_which_the_dataset_has_no_place(fore
     assert len(rows_of(foreign)) == 16
 
 
-def test_a_relative_path_may_have_a_colon_and_a_hub_id_gets_its_remedy(tmp_path, monkeypatch):
+def test_a_relative_path_may_have_a_colon(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert_same(fb.read_lerobot(fb.write_lerobot(moving(1, 2), "at-12:30", 10, "push")), moving(1, 2))
     assert_same(fb.read_minari(fb.write_minari(moving(1, 2), "at-12:31", data_format="arrow")), moving(1, 2))
-    with pytest.raises(FileNotFoundError, match="hf download lerobot/pusht --repo-type dataset"):
-        fb.read_lerobot("lerobot/pusht")
 
 
 def test_nesting_and_size_past_the_limits_are_refused(foreign):

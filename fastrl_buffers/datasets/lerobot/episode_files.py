@@ -12,7 +12,8 @@ import numpy as np
 from ...core.files import BadFile, import_optional, reading, require_file
 from ..resizing import ImageSize
 from .cameras import Cameras, stacked
-from .info import INDEX_DTYPES, INDEX_FEATURES, NOTES
+from .hub import download_files, id_of_snapshot
+from .info import INDEX_DTYPES, INDEX_FEATURES, INFO, NOTES
 from .language import language_to_texts
 from .metadata import EpisodeEntry, Metadata
 from .parquet import ParquetCursor, column_to_numpy
@@ -75,6 +76,10 @@ class EpisodeFiles:
         meta, episodes = self.meta, list(episodes)
         videos = [name for name in meta.videos() if name in names]
         meta.require_sound(episodes, videos)
+        if meta.downloads:
+            wanted = {name for number in episodes for name in self._files_of(meta.entries[number], videos)}
+            known = (name for entry in meta.entries.values() for name in self._files_of(entry, meta.videos()))
+            download_files(meta.folder.root, wanted, chain(known, [INFO]))
         meta.find_moved_rows(episodes)
         for name in dict.fromkeys(name for number in episodes for name in self._files_of(meta.entries[number], videos)):
             file = meta.folder / name
@@ -89,7 +94,9 @@ class EpisodeFiles:
         return files + [entry.videos[camera].file for camera in videos if camera in entry.videos]
 
     def _remedy_for_missing(self, name: str, videos: list[str]) -> str:
-        meta = self.meta
+        meta, repository = self.meta, id_of_snapshot(self.meta.folder.root)
+        if meta.downloads:
+            return "the Hub lacks it too, so leave its episodes out with episodes=, or its camera with keys="
         complete = [
             str(number)
             for number, entry in meta.entries.items()
@@ -98,6 +105,8 @@ class EpisodeFiles:
         if len(complete) > _MOST_EPISODES_LISTED:
             complete[_MOST_EPISODES_LISTED:] = ["..."]
         remedy = "download it"
+        if repository is not None:
+            remedy += f" by reading 'hf://datasets/{repository}'"
         if complete:
             remedy += f", or pass episodes=[{', '.join(complete)}] for those that are here"
         if name.endswith(".mp4"):

@@ -14,6 +14,7 @@ import numpy as np
 from ...core.files import BadFile, check_count, import_optional, read_json, read_json_lines, reading, require_file
 from ...system.escaping import escaped
 from ..draft import is_in_mid_write
+from .hub import download_matching
 from .info import FINAL_OBS, INDEX_DTYPES, INFO, NOTES, STATS, TASKS, TASKS_V2, Feature, Info
 from .parquet import column_to_numpy, parquet_rows
 
@@ -24,6 +25,7 @@ _LOCATING_COLUMN = re.compile(  # The columns of meta/episodes that say where an
     r"episode_index|length|dataset_(from|to)_index|(data|meta/episodes|videos/.*)/(chunk|file)_index"
     r"|videos/.*/(from|to)_timestamp"
 )
+_DATA_FILES = "data/*/*.parquet"
 _MAX_TEMPLATE_LENGTH = 1024
 
 
@@ -46,10 +48,16 @@ class EpisodeEntry(NamedTuple):
 
 
 class Metadata(Info):
-    """All that a dataset's `meta/` folder says. `entries`, `first_row` and `index_in_file` are by episode number."""
+    """All that a dataset's `meta/` folder says. `entries`, `first_row` and `index_in_file` are by episode number.
 
-    def __init__(self, root: Path, follow_links: bool) -> None:
+    With `downloads`, the folder is a commit of a dataset on the Hub, and files are downloaded when they are required.
+    """
+
+    downloads = False
+
+    def __init__(self, root: Path, follow_links: bool, downloads: bool = False) -> None:
         super().__init__(root, follow_links)
+        self.downloads = downloads
         self._cameras = self.videos()
         self.episode_lists = self._find_episode_lists()
         self.entries = self._read_entries()
@@ -111,8 +119,10 @@ class Metadata(Info):
         names = {self.entries[number].data_file for number in episodes}
         if self.has_a_file_per_episode or all(_count_rows(self.folder / n) == self.rows_in_file[n] for n in names):
             return
+        if self.downloads:
+            download_matching(self.folder.root, [_DATA_FILES])
         moved = []
-        for file in sorted(self.folder.root.glob("data/*/*.parquet")):
+        for file in sorted(self.folder.root.glob(_DATA_FILES)):
             name = file.relative_to(self.folder.root).as_posix()
             with suppress(BadFile), reading(self.folder / name):  # The episodes of such a file fail when they are read.
                 table = import_optional("pyarrow.parquet", "lerobot").read_table(file, columns=["episode_index"])

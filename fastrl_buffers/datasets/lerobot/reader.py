@@ -1,7 +1,6 @@
 """`read_lerobot` reads LeRobot datasets: v2.0, v2.1 and v3.0."""
 
 import math
-import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -31,6 +30,7 @@ from .cameras import frame_bytes, stacked
 from .episode_files import TIMES, Columns, EpisodeFiles
 from .feature_names import names_by_key
 from .frames import LeRobotFrames
+from .hub import cached_folder, download_metadata, id_of_snapshot, is_bare_id, is_hub_path
 from .info import INDEX_FEATURES
 from .metadata import Metadata
 from .stats import camera_stats
@@ -57,7 +57,8 @@ def read_lerobot(
     """Opens a LeRobot dataset as a source of steps. Each item is an episode, or 16 MB of its frames.
 
     Args:
-        path: The folder that holds `meta/info.json`, of v2.0, v2.1 or v3.0.
+        path: The folder that holds `meta/info.json`, of v2.0, v2.1 or v3.0. "hf://datasets/owner/name", with or
+            without "@revision", downloads what `episodes` and `keys` need. "owner/name" is sought in LeRobot's cache.
         episodes: The numbers of the episodes to read. By default all.
         keys: The features to read besides actions, rewards and tasks, as "observation.state" or ("obs", "state").
             "task" is the text of each row's task. By default all but that, LeRobot's indices, `timestamp`, and text
@@ -78,18 +79,17 @@ def read_lerobot(
     root = as_path("path", path)
     if root.is_file():
         raise wrong_format_error(root)
-    if not root.exists() and re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and not root.parent.exists():
-        raise FileNotFoundError(
-            f"{path} is no folder. If it is a dataset on the Hugging Face Hub, download it first, with "
-            f"`hf download {path} --repo-type dataset --local-dir FOLDER`, and give that folder"
-        )
     if done not in (None, "terminated", "truncated", "success"):
         raise ValueError(f"done must be 'terminated', 'truncated' or 'success', not {done!r}")
     tolerance = None if tolerance is None else check_float("tolerance", tolerance)
     size = ImageSize.of(image_size, fit)
     with errors_escaped():
+        if is_hub_path(path):
+            root = download_metadata(path)
+        elif is_bare_id(path):
+            root = cached_folder(str(path))
         finish_or_undo_write(root)
-        files = EpisodeFiles(Metadata(root, follow_links), size, tolerance)
+        files = EpisodeFiles(Metadata(root, follow_links, downloads=is_hub_path(path)), size, tolerance)
         return LeRobotDataset(files, episodes, keys, env_id, rename, done, float_dtype)
 
 
@@ -116,6 +116,7 @@ class LeRobotDataset(Dataset):
         meta = files.meta
         super().__init__(meta.folder.root, env_id=env_id, float_dtype=float_dtype)
         self.format, self.fps, self.tasks = f"LeRobot {meta.version}", meta.fps, meta.tasks
+        self.name = (id_of_snapshot(self.path) or self.name).rpartition("/")[2]
         self.metadata = meta.describe()
         self._fb_files, self._done, self._is_renamed = files, done, bool(rename)
         self._has_chosen_keys = keys is not None
