@@ -252,13 +252,15 @@ class Cameras:
 
     def image(self, file: Path, camera: str, cell: dict[str, Any] | None) -> np.ndarray:
         """Decodes one cell of a column of images in this data file."""
-        file, data = self._encoded(file, camera, cell)
+        return self.decoded_image(camera, *self._encoded(file, camera, cell))
+
+    def decoded_image(self, camera: str, file: Path, data: bytes) -> np.ndarray:
         with reading(file, part=f"an image of {camera}"):
             image = open_image(data, "lerobot")
             channels = _declared_channels(file, camera, self._meta.features[camera].shape, image.height, image.width)
             is_depth = channels == 1 and image.mode in ("I;16", "I", "F")
-            if not is_depth:
-                image = image.convert("RGB" if channels == 3 else "L")
+            if not is_depth and image.mode != (mode := "RGB" if channels == 3 else "L"):
+                image = image.convert(mode)
             if self._image_size is not None:  # A mean of depths would lie on no surface.
                 filters = import_optional("PIL.Image", "lerobot").Resampling
                 height, width = self._image_size.scaled(image.height, image.width)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ...core.leaves import Key
 from ..frames import DECODING_COST, Frames
+from .image_cells import ImageCells
 
 if TYPE_CHECKING:
     from .reader import LeRobotDataset
@@ -24,6 +26,7 @@ class LeRobotFrames(Frames):
         super().__init__(reader)
         self._files = reader._fb_files.twin(reads_ahead=False)
         self._timestamps: dict[int, np.ndarray] = {}  # By episode. The numbered reader collects them.
+        self._cells = ImageCells(self._files.meta.folder)
         self._tables_lock = threading.Lock()
 
     @cached_property
@@ -40,16 +43,22 @@ class LeRobotFrames(Frames):
         if rows and files.is_video(camera):
             yield from files.cameras.video_frames(camera, episode, timestamps, rows)
         elif rows:
-            file, column = self._image_column(camera, episode)
-            for row in rows:
-                yield files.cameras.image(file, camera, column[row].as_py())
+            yield from (self._image(camera, episode, row) for row in rows)
         if has_final_obs:
             with self._tables_lock:
                 file, table = files.final_obs(episode, [camera])
             yield files.cameras.image(file, camera, table[camera][0].as_py())
 
+    def _image(self, camera: str, episode: int, row: int) -> np.ndarray:
+        meta, cameras = self._files.meta, self._files.cameras
+        found = self._cells.read(meta.entries[episode].data_file, camera, meta.first_row[episode] + row)
+        if found is not None:
+            return cameras.decoded_image(camera, *found)
+        file, column = self._image_column(camera, episode)
+        return cameras.image(file, camera, column[row].as_py())
+
     def _image_column(self, camera: str, episode: int) -> tuple[Any, Any]:
-        """Returns the data file, and the episode's encoded images. Parquet cannot give one without its neighbours."""
+        """Returns the data file and the episode's encoded images, where one cannot be read without its neighbours."""
         with self._tables_lock:
             found = self.cache.get((camera, episode))
             if found is None:
@@ -57,6 +66,9 @@ class LeRobotFrames(Frames):
                 found = self._files.data_file(episode), column
                 self.cache.put((camera, episode), found, column.nbytes)
             return found
+
+    def file_of(self, episode: int) -> Path:
+        return self._files.data_file(episode)
 
     def cost(self, camera: str) -> int:
         return DECODING_COST
