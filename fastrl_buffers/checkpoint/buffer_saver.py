@@ -9,7 +9,7 @@ from ..core.spec import Spec
 from ..replay.buffer import ReplayBuffer
 from ..replay.feeding import restored
 from ..replay.internals import BufferInternals
-from ..replay.ring import Ring
+from ..replay.ring import Ring, RingSettings
 from ..storage.serials import Counters
 from ..system import processes
 from .buffer_entry import (
@@ -74,12 +74,14 @@ class BufferSaver:
             if internals.folder is not None:
                 internals.folder.remove_stale_generations(internals.counters.generation)
             spec = restored(internals.spec, saved_spec(entry))
-            return _Contents(internals, None, counters, entry["rng"], decode_annealed(entry, checkpoint), spec)
+            settings = internals.settings.at_rate((entry["settings"]["unit"] or {}).get("fps"))
+            annealed = decode_annealed(entry, checkpoint)
+            return _Contents(internals, settings, None, counters, entry["rng"], annealed, spec)
 
         contents = internals.use(make_room)
         try:
             if entry["layout"] is not None:
-                contents.ring = read_ring(entry, checkpoint, internals.settings, counters, contents.allocator)
+                contents.ring = read_ring(entry, checkpoint, contents.settings, counters, contents.allocator)
         except BaseException:
             contents.discard()
             raise
@@ -95,7 +97,13 @@ class BufferSaver:
             counters = Counters.new(internals.counters.array.copy())
             annealed = deepcopy(internals.settings.get_state())
             self._old = _Contents(
-                internals, ring, counters, internals.rng.bit_generator.state, annealed, internals.spec
+                internals,
+                internals.settings,
+                ring,
+                counters,
+                internals.rng.bit_generator.state,
+                annealed,
+                internals.spec,
             )
             new.install()
 
@@ -121,12 +129,14 @@ class _Contents:
     def __init__(
         self,
         internals: BufferInternals,
+        settings: RingSettings,
         ring: Ring | None,
         counters: Counters,
         rng_state: Any,
         annealed: dict[str, Any],
         spec: Spec,
     ) -> None:
+        self.settings = settings
         self.ring = ring
         self._internals = internals
         self._counters = counters
@@ -141,6 +151,7 @@ class _Contents:
         internals.rng.bit_generator.state = self._rng_state
         if internals.folder is None:  # A fork that loads goes on with the draws of the run that it resumes.
             internals.rng_process = processes.current
+        internals.settings = self.settings
         internals.settings.set_state(self._annealed)
         internals.spec = self._spec
         internals.install(self.ring, self._counters.array)

@@ -337,10 +337,11 @@ class ShardedBuffer(RemoteBuffer):
         if (shards < 0).any() and lookup.what != "entries":
             raise IndexError(f"index {lookup.index[shards < 0][0]} has left the buffer, since its shard was lost")
 
-        def ask(parts: dict[int, Lookup]) -> list[Sample]:
+        def ask(parts: dict[int, Lookup]) -> Sample:
             calls = {shard: ("look_up", pool.statuses[shard].restarts, part, state) for shard, part in parts.items()}
             answers = {shard: open_parcel(parcel) for shard, parcel in pool.call(calls).items()}
-            return [part | {"index": index_of(pool, shard, part["index"])} for shard, part in answers.items() if part]
+            found = [part | {"index": index_of(pool, shard, part["index"])} for shard, part in answers.items() if part]
+            return joining.concatenate(joining.pad_to_one_length(found))
 
         return joining.look_up(lookup, serials, shards, ask)
 
@@ -363,9 +364,9 @@ class ShardedBuffer(RemoteBuffer):
         positions = argument_checks.serials_at(position, 0, int(starts[-1]))
         shards = np.searchsorted(starts, positions.ravel(), "right") - 1
 
-        def ask(parts: dict[int, Lookup]) -> list[Sample]:
+        def ask(parts: dict[int, Lookup]) -> Sample:
             calls = {shard: ("look_up_positions", part) for shard, part in parts.items()}
-            return [open_parcel(parcel) for parcel in pool.call(calls).values()]
+            return joining.concatenate([open_parcel(parcel) for parcel in pool.call(calls).values()])
 
         lookup = Lookup(what, positions.ravel(), positions.ravel())
         return joining.look_up(lookup, positions.ravel() - starts[shards], shards, ask), positions.shape

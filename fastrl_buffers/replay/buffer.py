@@ -27,7 +27,7 @@ from .internals import BufferInternals
 from .ring import Ring, RingSettings
 from .samplers import Sampler, Uniform, kept_by
 from .saved_parts import publish_arguments, published_arguments
-from .units import Unit, requirement_of
+from .units import Unit, require_capacity
 
 
 class ReplayBuffer(BufferBase):
@@ -77,8 +77,7 @@ class ReplayBuffer(BufferBase):
             raise TypeError(f"unit must be an instance such as Sequences(16) or Episodes(), not {unit!r}")
         capacity = check_int("capacity", capacity)
         accelerator = check_device(storage_device, "storage_device")  # None for the CPU.
-        if unit and unit.start_rule.least_rows > capacity:
-            raise ValueError(f"capacity={capacity} is too small for {unit}, which needs {requirement_of(unit)}")
+        require_capacity(unit, capacity)
         check_bool("optimize_memory", optimize_memory)
         compress = check_compress(compress)
         for name, value in (("optimize_memory", optimize_memory), ("compress", compress), ("memmap_dir", memmap_dir)):
@@ -146,10 +145,11 @@ class ReplayBuffer(BufferBase):
         of `task_index` that the caller must make to the rows.
         """
         internals = self._fb_internals
-        gamma_before = internals.spec.gamma
-        internals.spec, changes = feeding.accept(self, internals.spec, self.unit, spec)
-        if internals.owns_folder and internals.folder is not None and internals.spec.gamma != gamma_before:
-            publish_arguments(internals.folder, internals.settings, internals.freeze_when_full)  # An NStep follows it.
+        before = internals.spec.gamma, self.unit  # An NStep follows the gamma, and an Offsets in seconds the rate.
+        own, changes = feeding.accept(self, internals.spec, self.unit, spec)
+        internals.settings, internals.spec = internals.settings.at_rate(spec.fps), own
+        if internals.owns_folder and internals.folder is not None and (own.gamma, self.unit) != before:
+            publish_arguments(internals.folder, internals.settings, internals.freeze_when_full)
         return changes
 
     @property

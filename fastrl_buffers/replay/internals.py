@@ -25,6 +25,7 @@ from ..storage.allocators import Allocator, Ram
 from ..storage.locks import ThreadLock
 from ..storage.memmap import SharedFolder
 from ..storage.serials import Counters
+from ..storage.table import Into
 from ..system import processes
 from . import argument_checks
 from .base import Keys, Lookup
@@ -240,11 +241,15 @@ class BufferInternals:
             return self.counters.written - self.counters.oldest > least and ring.capacity > least
         return self.use(_total_of_starts) > least
 
-    def sample(self, count: int, keys: Keys = None, batches: int = 1, *, decoded: bool = True) -> dict[Key, Tensor]:
+    def sample(
+        self, count: int, keys: Keys = None, batches: int = 1, *, decoded: bool = True, into: Into | None = None
+    ) -> dict[Key, Tensor]:
         """The leaves of that many batches, one after the other, on the storage device."""
-        return self.use(partial(self._sample, count, keys, batches, decoded))
+        return self.use(partial(self._sample, count, keys, batches, decoded, into))
 
-    def _sample(self, count: int, keys: Keys, batches: int, decoded: bool, ring: Ring | None) -> dict[Key, Tensor]:
+    def _sample(
+        self, count: int, keys: Keys, batches: int, decoded: bool, into: Into | None, ring: Ring | None
+    ) -> dict[Key, Tensor]:
         if ring is None:
             raise self._cannot_sample(count)
         sampler, starts, rng = ring.sampler, ring.starts, self.rng
@@ -264,12 +269,12 @@ class BufferInternals:
             index, weights = choose_batches(sampler, starts, count, rng, batches)
         if swaps:
             return ring.read_swapped(reader, index, weights, rng, self.spec)
-        return ring.read_entries(reader, index, weights, rng, self.spec)
+        return ring.read_entries(reader, index, weights, rng, self.spec, into)
 
     def _cannot_sample(self, count: int) -> ValueError:
         return ValueError(f"cannot sample batch_size={count}: {self.why_not_sample()}")
 
-    def look_up(self, lookup: Lookup, decoded: bool = True) -> dict[Key, Tensor]:
+    def look_up(self, lookup: Lookup, decoded: bool = True, into: Into | None = None) -> dict[Key, Tensor]:
         """The answer to a request about some rows, on the storage device."""
         what, index, serials, keys, steps = lookup
         if what == "shift" and self.settings.unit is None:
@@ -283,7 +288,8 @@ class BufferInternals:
             if self.rng_process is not processes.current:
                 self._branch_rng()
             reader, weights = ring.reader(keys, decoded=decoded), np.ones(len(starts), np.float32)
-            return ring.read_entries(reader, starts.copy(), weights, self.rng, self.spec)
+            fitting = into if len(starts) == len(serials) else None
+            return ring.read_entries(reader, starts.copy(), weights, self.rng, self.spec, fitting)
 
         def rows(ring: Ring | None) -> dict[Key, Tensor]:
             oldest, written = self.counters.serial_range(self.settings.capacity)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.leaves import Key, take_rows, with_batch_size
+from ..core.leaves import Key, RaggedField, take_rows, with_batch_size
+from ..core.ragged import Kind, Ragged
 from ..storage.windows import repad
 from . import argument_checks
 from .base import BufferBase, Keys, Lookup
@@ -96,6 +97,29 @@ def pad_to_one_length(samples: Sequence[Sample]) -> Sequence[Sample]:
     return [repad(sample, sample["mask"].shape[1], longest) for sample in samples]
 
 
+def require_alike(samples: Mapping[int, Sample], other_remedy: str = "") -> None:
+    """Raises unless the samples of these buffers of a Mixer agree in their keys, dtypes and shapes."""
+    sources = list(samples)
+    fields = [
+        {key: (leaf.kind if type(leaf) is Ragged else leaf.dtype, (*leaf.shape,)[1:]) for key, leaf in sample.items()}
+        for sample in samples.values()
+    ]
+    for source, own in zip(sources[1:], fields[1:]):
+        if own != fields[0]:
+            key = next(key for key in (*fields[0], *own) if fields[0].get(key) != own.get(key))
+            raise ValueError(
+                f"{key!r} is {_describe(fields[0].get(key))} in buffer {sources[0]} but {_describe(own.get(key))} in "
+                f"buffer {source}; store and sample it alike, or give the Mixer the keys to sample{other_remedy}"
+            )
+
+
+def _describe(field: tuple[torch.dtype | Kind, tuple[int, ...]] | None) -> str:
+    if field is None:
+        return "missing"
+    values, shape = field
+    return str(RaggedField(values, shape)) if isinstance(values, Kind) else f"{values} of shape {list(shape)}"
+
+
 def concatenate(samples: Sequence[Sample]) -> Sample:
     """One sample with the entries of all, in order. They have the same keys and shapes."""
     return {key: torch.cat([sample[key] for sample in samples]) for key in samples[0]} if samples else {}
@@ -103,19 +127,24 @@ def concatenate(samples: Sequence[Sample]) -> Sample:
 
 def in_order(samples: Sequence[Sample], places: Iterable[np.ndarray]) -> Sample:
     """One sample, in which the entries of each of these lie at its `places`."""
+    return _reordered(concatenate(samples), places)
+
+
+def _reordered(sample: Sample, places: Iterable[np.ndarray]) -> Sample:
     order = torch.from_numpy(np.argsort(np.concatenate(list(places))))
-    return {key: take_rows(leaf, order) for key, leaf in concatenate(samples).items()}
+    return {key: take_rows(leaf, order) for key, leaf in sample.items()}
 
 
 def look_up(
-    lookup: Lookup, serials: np.ndarray, owners: np.ndarray, ask: Callable[[dict[int, Lookup]], list[Sample]]
+    lookup: Lookup, serials: np.ndarray, owners: np.ndarray, ask: Callable[[dict[int, Lookup]], Sample]
 ) -> Sample:
-    """Answers a request about rows in several buffers. `ask` answers each buffer's part. An owner of -1 is skipped."""
+    """Answers a request about rows in several buffers. An owner of -1 is skipped.
+
+    `ask` is given each buffer's part, and returns their answers one after the other.
+    """
     places = entries_by_buffer(owners) or {0: np.empty(0, np.int64)}
-    answers = ask({buffer: lookup.part(own, serials) for buffer, own in places.items()})
-    if lookup.what == "entries":
-        return concatenate(pad_to_one_length([answer for answer in answers if answer]))
-    return in_order(answers, places.values())
+    answer = ask({buffer: lookup.part(own, serials) for buffer, own in places.items()})
+    return answer if lookup.what == "entries" else _reordered(answer, places.values())
 
 
 def joint_index(serials: _Array, buffer: int, buffers: int) -> _Array:

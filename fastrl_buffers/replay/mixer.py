@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.checks import check_float, check_keys
+from ..core.checks import check_bool, check_float, check_keys
 from ..core.devices import send, send_floats
 from ..core.layout import Layout
-from ..core.leaves import CPU, Key, RaggedField, flatten, keys_under
-from ..core.ragged import Kind, Ragged
+from ..core.leaves import CPU, Key, flatten, key_path, keys_under
 from ..core.rows import Rows
 from ..core.settings import KeptSetting, or_none
 from ..core.spec import Spec, joined, per_signal
@@ -25,7 +24,10 @@ from .base import Keys, Lookup, to_device
 from .buffer import ReplayBuffer
 from .joining import JoinedBuffer, Sample, Update
 from .n_step import NStep
+from .padding import Padding
 from .units import Unit
+
+_MOST_PADDINGS = 64
 
 
 class _Tasks(NamedTuple):
@@ -45,19 +47,31 @@ class Mixer(JoinedBuffer):
     `update`, which find each row's buffer. So is its `task_index`, whose texts are in `tasks`. Where some buffers give
     n-step rows, every reward comes with its `span` and `discount`. Each buffer normalises the `weight` of its own
     entries. Samples are put on the first buffer's device.
+
+    With `pad`, vectors are padded with zeros to the widest of all buffers, and a key that a buffer lacks, such as a
+    camera, is filled with zeros. `("present", *key)` marks what is real, for `obs`, `next_obs`, `action` and any other
+    key in which the buffers differ. It has the shape of a leaf of vectors, and otherwise one bool for each step.
     """
 
     _first_arguments: Mapping[str, Any] = {}  # As in Part.
     _fb_tasks = _Tasks()
+    _pad = False
 
     def __init__(
-        self, buffers: Sequence[ReplayBuffer], ratios: Sequence[float], *, keys: Iterable[Key] | None = None
+        self,
+        buffers: Sequence[ReplayBuffer],
+        ratios: Sequence[float],
+        *,
+        keys: Iterable[Key] | None = None,
+        pad: bool = False,
     ) -> None:
         if not (isinstance(buffers, list | tuple) and buffers and all(isinstance(b, ReplayBuffer) for b in buffers)):
             raise TypeError("buffers must be a list of one or more ReplayBuffers")
         if len({buffer.unit and buffer.unit.start_step for buffer in buffers}) > 1:
             raise ValueError("buffers must all give rows, or all sequences with one burn_in; give them alike units")
         self._buffers = tuple(buffers)
+        self._pad = check_bool("pad", pad)
+        self._fb_paddings: dict[Any, Padding] = {}  # By all that they follow from.
         self._fb_set_keys(keys)
         self._fb_set_ratios(ratios)
         self._first_arguments = {"ratios": list(self._ratios)}
@@ -75,6 +89,7 @@ class Mixer(JoinedBuffer):
     buffers = KeptSetting("_buffers")
     ratios = KeptSetting("_ratios", _fb_set_ratios)
     keys = KeptSetting("_keys", _fb_set_keys)
+    pad = KeptSetting("_pad")
 
     @property
     def capacity(self) -> int:
@@ -167,6 +182,19 @@ class Mixer(JoinedBuffer):
 
     # Sampling
 
+    def _fb_padding(self, keys: Keys, through_units: bool) -> Padding | None:
+        if not self._pad:
+            return None
+        layouts = [buffer._fb_internals.layout() for buffer in self._buffers]
+        purpose = keys, through_units, *layouts
+        padding = self._fb_paddings.get(purpose)
+        if padding is None:
+            if len(self._fb_paddings) > _MOST_PADDINGS:
+                self._fb_paddings.clear()
+            units = [buffer.unit if through_units else None for buffer in self._buffers]
+            padding = self._fb_paddings[purpose] = Padding(layouts, units, keys)
+        return padding
+
     def _fb_shares(self, batch_size: int) -> tuple[list[int], list[float]] | None:
         """As `share_by_ratios`, among the buffers that can give their share. None if no batch can be drawn."""
         ratios = list(self._ratios)
@@ -195,33 +223,39 @@ class Mixer(JoinedBuffer):
                 f"({'. '.join(reasons)})"
             )
         (counts, owed), reading, samples = shares, _Reading(self, keys, through_units=True), {}
+        into = reading.make_room(dict(enumerate(counts)))
         for source, (buffer, count) in enumerate(zip(self._buffers, counts)):
             if count:
                 asked = reading.keys_to_ask(source)
                 try:
-                    batch = buffer.sample(count) if asked is None else buffer.sample(count, keys=asked)
+                    if self._pad and getattr(buffer.sample, "__func__", None) is ReplayBuffer.sample:
+                        leaves = buffer._fb_internals.sample(count, asked, into=into.get(source))
+                    else:  # The `sample` may be a user's own, which cannot be told where to write.
+                        leaves = flatten(buffer.sample(count) if asked is None else buffer.sample(count, keys=asked))
                 except UnknownKey as error:
                     raise error.of_buffer(source) from None
-                samples[source] = reading.as_own(flatten(batch), source)
-        leaves = joining.concatenate(_alike(samples))
+                samples[source] = reading.as_own(leaves, source)
+        leaves = reading.join(samples)
         self._owed = owed
         return leaves
 
     def _fb_look_up(self, lookup: Lookup) -> Sample:
-        reading = _Reading(self, lookup.keys, through_units=lookup.what == "entries")
+        reads_keys = lookup.what in ("rows", "entries")
+        reading = _Reading(self, lookup.keys if reads_keys else ("index",), through_units=lookup.what == "entries")
 
-        def ask(parts: dict[int, Lookup]) -> list[Sample]:
-            answers = {}
+        def ask(parts: dict[int, Lookup]) -> Sample:
+            answers, into = {}, reading.make_room({source: len(part.index) for source, part in parts.items()})
             for source, part in parts.items():
+                internals = self._buffers[source]._fb_internals
                 try:
-                    leaves = self._buffers[source]._fb_look_up(part._replace(keys=reading.keys_to_ask(source)))
+                    leaves = internals.look_up(part._replace(keys=reading.keys_to_ask(source)), into=into.get(source))
                 except UnknownKey as error:
                     raise error.of_buffer(source) from None
-                if lookup.what in ("shift", "priorities"):
+                if not reads_keys:
                     answers[source] = leaves | {"index": self._fb_index(leaves["index"], source)}
                 elif leaves:
                     answers[source] = reading.as_own(leaves, source)
-            return list(_alike(answers))
+            return reading.join(answers) if reads_keys else joining.concatenate(list(answers.values()))
 
         return joining.look_up(lookup, *self._fb_locate(lookup.index), ask)
 
@@ -239,6 +273,8 @@ class Mixer(JoinedBuffer):
             buffer = self._buffers[source]
             if method == "update":
                 values = renumbered(values, {new: old for old, new in self._fb_joined_tasks().changes[source].items()})
+                if padding := self._fb_padding(tuple(values), through_units=False):
+                    values = padding.as_stored(values, source)
             if calls:
                 internals = buffer._fb_internals
                 (internals.check_value_update if method == "update" else internals.check_priority_update)(
@@ -266,13 +302,13 @@ class Mixer(JoinedBuffer):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fb_tasks": dict(self._fb_tasks.texts)}
+        return vars(self) | {"_fb_tasks": dict(self._fb_tasks.texts), "_fb_paddings": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _fb_tasks=_Tasks(state.get("_fb_tasks", {})))
+        vars(self).update(state, _fb_tasks=_Tasks(state.get("_fb_tasks", {})), _fb_paddings={})
 
     def __repr__(self) -> str:
-        return f"Mixer({list(self._buffers)}, {list(self._ratios)})"
+        return f"Mixer({list(self._buffers)}, {list(self._ratios)}{', pad=True' if self._pad else ''})"
 
 
 def share_by_ratios(count: int, ratios: Sequence[float], owed: Sequence[float]) -> tuple[list[int], list[float]]:
@@ -296,35 +332,65 @@ class _Reading:
     def __init__(self, mixer: Mixer, keys: Keys, through_units: bool) -> None:
         self._mixer, self._buffers, self._through_units = mixer, mixer.buffers, through_units
         chosen = keys or mixer.keys
-        self._keys = None if chosen is None else tuple(key for key in chosen if key != "source")
+        own = ("source", "present") if mixer.pad else ("source",)
+        self._keys = None if chosen is None else tuple(key for key in chosen if key_path(key)[0] not in own)
+        self._padding = mixer._fb_padding(self._keys, through_units)  # noqa: SLF001
+        self._images: Sample = {}  # Of the joined sample, if they are made before it is read.
         self._task_changes = mixer._fb_joined_tasks().changes
         self._merged: list[int] = []  # The buffers whose rewards are sums over several steps, if any reward is read.
         if self._keys is None or "reward" in self._keys:
             self._merged = [i for i, buffer in enumerate(self._buffers) if _gives_merged_rows(buffer, through_units)]
 
-    def keys_to_ask(self, source: int) -> Keys:
-        if self._keys is None or not self._merged:
+    def _keys_of(self, source: int) -> Keys:
+        """Returns those of the chosen keys that this buffer must give. Any others are filled in."""
+        if self._keys is None or self._padding is None:
             return self._keys
+        return tuple(key for key in self._keys if self._padding.has(source, key)) or ("index",)
+
+    def keys_to_ask(self, source: int) -> Keys:
+        keys = self._keys_of(source)
+        if keys is None or not self._merged:
+            return keys
         if source in self._merged:
-            return (*self._keys, *MERGED)
-        return (*(key for key in self._keys if key not in MERGED), "terminated")
+            return (*keys, *MERGED)
+        return (*(key for key in keys if key not in MERGED), "terminated")
+
+    def make_room(self, counts: dict[int, int]) -> dict[int, Sample]:
+        """Returns for each buffer its parts of the joined sample's images, so that it can write them just once."""
+        if self._padding is None or not self._through_units or self._mixer._fb_device is not None:
+            return {}
+        self._images, parts = self._padding.empty_images(counts)
+        return parts
+
+    def join(self, samples: dict[int, Sample]) -> Sample:
+        """Returns one sample with the entries of these, which `as_own` has given."""
+        samples = dict(zip(samples, joining.pad_to_one_length(list(samples.values()))))
+        if self._padding:
+            return self._padding.join(samples, self._images)
+        joining.require_alike(samples, ", or if vectors differ in width or cameras are missing, pad=True")
+        return joining.concatenate(list(samples.values()))
 
     def as_own(self, leaves: Sample, source: int) -> Sample:
         """Returns a buffer's leaves as the Mixer gives them. Of what a unit adds, `keys` keeps what all units add."""
         if self._merged and source not in self._merged and "reward" in leaves:
             leaves |= self._as_one_step(leaves, source)
         if self._keys is not None:
-            for wanted in self._keys:
+            for wanted in self._keys_of(source) or ():
                 if not keys_under(leaves, wanted) and self._through_units:
                     raise UnknownKey(wanted, list(leaves)).of_buffer(source)
             added = set.intersection(*(set(buffer.unit.adds if buffer.unit else ()) for buffer in self._buffers))
             kept = [*self._keys, "index", "weight", *sorted(added), *(MERGED if self._merged else ())]
             leaves = {key: leaves[key] for top in kept for key in keys_under(leaves, top)}
-        if "source" in leaves or tuple in map(type, leaves):
+        if self._padding is None and ("source" in leaves or tuple in map(type, leaves)):
             refuse_keys("Mixer", leaves, ("source",))
         leaves = renumbered(leaves, self._task_changes[source])
-        leaves["source"] = torch.full_like(leaves["index"], source)
-        leaves["index"] = self._mixer._fb_index(leaves["index"], source)
+        index = leaves["index"]
+        if index.is_cpu:  # numpy takes a fraction of the time for so few numbers.
+            serials = index.numpy()
+            leaves["source"] = torch.from_numpy(np.full(serials.shape, source, np.int64))
+            leaves["index"] = torch.from_numpy(self._mixer._fb_index(serials, source))
+        else:
+            leaves["source"], leaves["index"] = torch.full_like(index, source), self._mixer._fb_index(index, source)
         return to_device(leaves, self._mixer._fb_device or CPU)
 
     def _as_one_step(self, leaves: Sample, source: int) -> Sample:
@@ -349,27 +415,3 @@ def _gives_merged_rows(buffer: ReplayBuffer, through_unit: bool) -> bool:
         return through_unit and set(MERGED) <= set(buffer.unit.adds)
     layout = buffer._fb_internals.layout()
     return buffer.spec.kind == "merged" if layout is None else MERGED.keys() <= layout.fields.keys()
-
-
-def _alike(by_source: dict[int, Sample]) -> Sequence[Sample]:
-    """The samples of several buffers, padded to one length. It raises unless their keys, dtypes and shapes agree."""
-    sources, samples = list(by_source), joining.pad_to_one_length(list(by_source.values()))
-    fields = [
-        {key: (leaf.kind if type(leaf) is Ragged else leaf.dtype, (*leaf.shape,)[1:]) for key, leaf in sample.items()}
-        for sample in samples
-    ]
-    for source, own in zip(sources[1:], fields[1:]):
-        if own != fields[0]:
-            key = next(key for key in (*fields[0], *own) if fields[0].get(key) != own.get(key))
-            raise ValueError(
-                f"{key!r} is {_describe(fields[0].get(key))} in buffer {sources[0]} but {_describe(own.get(key))} in "
-                f"buffer {source}; store and sample it alike, or give the Mixer the keys to sample"
-            )
-    return samples
-
-
-def _describe(field: tuple[torch.dtype | Kind, tuple[int, ...]] | None) -> str:
-    if field is None:
-        return "missing"
-    values, shape = field
-    return str(RaggedField(values, shape)) if isinstance(values, Kind) else f"{values} of shape {list(shape)}"

@@ -28,7 +28,7 @@ from ..storage.allocators import Allocator, CountingAllocator, SizeCounter
 from ..storage.factory import absorb_any, gains_from_optimize_memory, new_buffer_table, undecoded, users_table
 from ..storage.pool_choice import Compress, FrameOptions
 from ..storage.serials import Counters, batches_of, slot_views
-from ..storage.table import Encoding, NewTable, Segment, Table
+from ..storage.table import Encoding, Into, NewTable, Segment, Table
 from .argument_checks import UnknownKey
 from .base import Keys
 from .dead_ends import dead_ends_at, may_have_dead_ends, swapped, with_spares
@@ -36,7 +36,7 @@ from .linked_rows import LinkedRows, state_without_links
 from .row_reader import ADDED_TO_ROWS, RowReader, Steps
 from .samplers import Sampler, kept_by, prioritized_in
 from .starts import Starts
-from .units import MOST_STEPS, Unit, checked_entries, dimensions_under
+from .units import MOST_STEPS, Unit, checked_entries, dimensions_under, require_capacity
 
 _BLOCKS = 4096  # Updates are counted for this many parts of the ring, so that a save can skip the unchanged ones.
 _MOST_READERS = 64
@@ -66,6 +66,14 @@ class RingSettings(NamedTuple):
     @property
     def frames(self) -> FrameOptions:
         return FrameOptions(self.optimize_memory, self.frame_axis, self.compress)
+
+    def at_rate(self, fps: float | None) -> "RingSettings":
+        """The settings for rows of this rate. They differ only if the unit counts in seconds, and has no rate yet."""
+        unit = self.unit and self.unit._fb_at_rate(fps)  # noqa: SLF001
+        if unit is self.unit:
+            return self
+        require_capacity(unit, self.capacity)
+        return self._replace(unit=unit)
 
     def get_state(self) -> dict[str, Any]:
         """What may change in the sampler and the unit during a run, such as `beta`."""
@@ -105,6 +113,7 @@ class Ring:
 
         beside_rows, sampler, unit = CountingAllocator(allocator), self.sampler, self.unit
         if unit:
+            unit._fb_require_rate()  # noqa: SLF001
             self.linked = LinkedRows(
                 self.table,
                 self.layout,
@@ -296,14 +305,24 @@ class Ring:
         return chosen
 
     def read_entries(
-        self, reader: RowReader, starts: np.ndarray, weights: np.ndarray, rng: np.random.Generator, spec: Spec
+        self,
+        reader: RowReader,
+        starts: np.ndarray,
+        weights: np.ndarray,
+        rng: np.random.Generator,
+        spec: Spec,
+        into: Into | None = None,
     ) -> dict[Key, Tensor]:
         """The leaves of the batch with these eligible starts, with its `index` and `weight`. Catch up beforehand."""
         unit = self.unit
         if unit is None:
             count = len(starts)
+            if into:
+                added: dict[Key, Tensor] = {"index": torch.tensor(starts), "weight": torch.tensor(weights)}
+                return reader.table.read_into(starts, reader.layout, into) | added
             return reader.rows.read(sampling.read_rows, (count,), count, (starts, weights))[0]
         steps = Steps(reader, self.starts.oldest, starts, weights, rng, spec)
+        steps.into = into
         if self.linked.by_lane_only and unit.read_on_device:
             leaves = unit.read_on_device(steps)
             leaves |= {"index": torch.from_numpy(starts), "weight": torch.from_numpy(weights)}

@@ -16,7 +16,7 @@ from ..core.whole_steps import continues_along
 from ..kernels import links, sampling
 from ..kernels.memory import handles_of
 from ..kernels.threads import SHARE
-from ..storage.table import Table
+from ..storage.table import Into, Table
 from ..storage.windows import zero_padding
 from .argument_checks import UnknownKey, as_integers, check_shift, require_held
 from .linked_rows import LinkedRows
@@ -39,7 +39,7 @@ class Steps:
         spec: That of the stream which the buffer was fed.
     """
 
-    __slots__ = ("chosen", "oldest", "reader", "rng", "spec", "starts", "weights")
+    __slots__ = ("chosen", "into", "oldest", "reader", "rng", "spec", "starts", "weights")
 
     def __init__(
         self,
@@ -57,6 +57,7 @@ class Steps:
         self.rng = rng
         self.spec = spec
         self.chosen: Tensor | None = None  # On a device, the places of those starts that the sample is to have.
+        self.into: Into | None = None  # Where a Mixer would like some of the sample's leaves to be written.
 
     def read(self, index: Any, keys: Iterable[Key] | None = None) -> dict[Key, Tensor]:
         """Returns a new tensor for each key of these steps, in the shape of `index`. A nested key is a tuple."""

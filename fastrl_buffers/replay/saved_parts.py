@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..core.files import read_json, reading
-from ..core.leaves import key_of
 from ..storage.memmap import ARGUMENTS, SharedFolder
 from .hindsight import Hindsight
 from .offsets import Offsets
@@ -32,7 +31,7 @@ def build_part(entry: State | None, state: State) -> Any:
         return OnlineQueue(build_part(entry["fallback"], state))
     given = state | {key.removeprefix("argument "): value for key, value in entry.items()}  # Older entries lack some.
     if kind is Offsets:
-        given["offsets"] = {key_of(path): steps for path, steps in entry["offsets"]}
+        given |= Offsets._fb_offsets_in(entry)  # noqa: SLF001
     part = kind(**{key: value for key, value in given.items() if key in kind._fb_declared})
     part._fb_set_state(state)
     part._first_arguments = {key: value for key, value in part._first_arguments.items() if key in entry}  # noqa: SLF001

@@ -5,7 +5,7 @@ each. It holds only settings, so one may serve several buffers.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -126,6 +126,13 @@ class Unit(Part):
         """Which rows are eligible as starts: the constructor's arguments, under their names."""
         return StartRule(**self._fb_rule)
 
+    def _fb_at_rate(self, fps: float | None) -> Self:
+        """Returns the unit that a buffer keeps for rows of this rate. It is this one, unless it counts in seconds."""
+        return self
+
+    def _fb_require_rate(self) -> None:
+        """Raises if it counts in seconds, and has no rate."""
+
     def _fb_outline(self) -> State:
         return {"starts": self.start_rule._asdict(), "start_step": self.start_step}
 
@@ -139,6 +146,11 @@ def requirement_of(unit: Unit) -> str:
     if rule.stride > 1:
         text += f", from a multiple of stride={rule.stride}"
     return f"{text} (or pad=True)" if hasattr(unit, "pad") and not rule.pad else text
+
+
+def require_capacity(unit: Unit | None, capacity: int) -> None:
+    if unit and unit.start_rule.least_rows > capacity:
+        raise ValueError(f"capacity={capacity} is too small for {unit}, which needs {requirement_of(unit)}")
 
 
 def find_start(unit: Unit, steps: int, fewest_sampled: int) -> int:

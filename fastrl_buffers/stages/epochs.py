@@ -55,7 +55,8 @@ class Epochs(Pipe):
         world_size: How many processes share out each epoch. All get equally many starts, for which up to
             `world_size - 1` are given twice. The state of any rank serves all.
 
-    `epoch` is the number of the last batch's epoch, from 0.
+    `epoch` is the number of the last batch's epoch, from 0. `len` counts the batches that a whole loop gives this rank,
+    over all epochs, if the buffer stays as it is now.
     """
 
     buffer = Setting(_check_buffer, fixed=True, shown=True)
@@ -116,6 +117,27 @@ class Epochs(Pipe):
     def _fb_is_endless(self) -> bool:
         return self.epochs is None
 
+    def __len__(self) -> int:
+        if self.epochs is None:  # `list` and progress bars take a TypeError to mean that there is no length.
+            raise TypeError("an Epochs with epochs=None never ends, so it has no len; give it a number of epochs")
+        batches, left = divmod(self._fb_share_of(self._fb_count_starts()), self.batch_size)
+        return self.epochs * (batches + bool(left and not self.drop_last))
+
+    def __bool__(self) -> bool:
+        """It is true like any other pipe, whatever its length."""
+        return True
+
+    def _fb_count_starts(self) -> int:
+        buffer = self.buffer
+        if not isinstance(buffer, Mixer):
+            return len(buffer._fb_starts(self.keys))
+        drawn = (each for each, ratio in zip(buffer.buffers, buffer.ratios) if ratio)
+        return sum(len(each._fb_starts(self._fb_keys_read())) for each in drawn)
+
+    def _fb_share_of(self, starts: int) -> int:
+        """Returns how many of that many starts each rank gets."""
+        return -(-starts // self.world_size)
+
     def _fb_rewind(self) -> None:
         self._order = np.empty(0, np.int64)  # This epoch's starts, for the ranks in turn. It is never written to.
         self._position = 0
@@ -146,21 +168,15 @@ class Epochs(Pipe):
     def _fb_begin_epoch(self) -> None:
         if self.epochs is not None and self._epochs_begun >= self.epochs:
             raise StopIteration
-        buffer = self.buffer
-        if isinstance(buffer, Mixer):
-            starts = _NO_STARTS
-            total = sum(
-                len(each._fb_starts(self._fb_keys_read()))
-                for each, ratio in zip(buffer.buffers, buffer.ratios)
-                if ratio
-            )
+        if isinstance(self.buffer, Mixer):
+            starts, total = _NO_STARTS, self._fb_count_starts()
         else:
-            starts = buffer._fb_starts(self.keys)
+            starts = self.buffer._fb_starts(self.keys)
             total = len(starts)
         if not total:
             raise self._fb_no_starts_error()
         seeded_generator(self._entropy, Stream.EPOCHS, self._shuffles).shuffle(starts)
-        share = -(-total // self.world_size)
+        share = self._fb_share_of(total)
         if self.drop_last and share < self.batch_size:
             raise ValueError(
                 f"drop_last leaves no batch, since batch_size={self.batch_size} is above {share} starts; lower it"

@@ -18,7 +18,7 @@ from .packed import new_packed_table
 from .pool import DamagedFrame, Filling, Pool
 from .pool_choice import FrameOptions, keys_to_pool, new_pool, ragged_groups
 from .serials import Counters, batches_of
-from .table import ArrayBlob, Segment, Table
+from .table import ArrayBlob, Into, Segment, Table
 
 _SPARE_SHARE = 32  # Updates may make a log of compressed frames grow by one part in this many, before it is compacted.
 _LEAST_SPARE_BYTES = 1 << 16
@@ -91,8 +91,14 @@ class DeduplicatedTable(Table):
         self._release(replaced)
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
-        packed, _, groups = self._part((part or self.layout).keys)
-        leaves = self._packed.read(serials, packed)
+        return self.read_into(serials, part or self.layout, {})
+
+    def read_into(self, serials: np.ndarray, part: Layout, into: Into) -> dict[Key, Tensor]:
+        packed, pooled, groups = self._part(part.keys)
+        if into:
+            leaves = self._packed.read_into(serials, packed, {key: into[key] for key in into.keys() - pooled.keys})
+        else:
+            leaves = self._packed.read(serials, packed)
         for keys, pool in groups:
             try:
                 leaves.update(zip(keys, pool.read([leaves[key] for key in keys])))

@@ -13,7 +13,7 @@ from ..core.rows import Rows
 from ..kernels import memory
 from .allocators import Allocator
 from .serials import Counters, slot_views
-from .table import Segment, Table
+from .table import Into, Segment, Table, tensors_to_fill
 
 _THREADS = 4  # This many segments are absorbed at once.
 
@@ -40,6 +40,11 @@ class PackedTable(Table):
         tensors = layout.empty(serials.shape)
         memory.gather(self.data, serials if serials.ndim == 1 else serials.ravel(), layout.columns, tensors)
         return dict(zip(layout.keys, tensors))
+
+    def read_into(self, serials: np.ndarray, part: Layout, into: Into) -> dict[Key, Tensor]:
+        leaves = tensors_to_fill(part, serials.shape, into)
+        memory.gather(self.data, serials.ravel(), part.columns, list(leaves.values()))
+        return leaves
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         memory.scatter(self.data, serials.reshape(rows.count), rows.layout.columns, rows.values)

@@ -3,7 +3,7 @@
 `factory.py` chooses one of our own by a buffer's settings, and recognises it by the `encoding` of its exports.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..kernels import memory
 from .serials import Counters
 
 Encoding = dict[str, Any] | None  # How exported rows are to be read, as JSON. None stands for plain packed rows.
+Into = Mapping[Key, Tensor]  # For some keys, a contiguous tensor on the CPU with the dtype and shape of what is read.
 
 
 class Blob(Protocol):
@@ -89,6 +90,10 @@ class Table:
 
     # For the package. These work through `write` and `read`, and our own tables have quicker ways.
 
+    def read_into(self, serials: np.ndarray, part: Layout, into: Into) -> dict[Key, Tensor]:
+        """As `read`. A table that can fills the tensors of `into`, and returns those in the place of new ones."""
+        return self.read(serials, part)
+
     def append(self, rows: Rows) -> None:
         """Adds rows under the next serial numbers. Once the table is full, they replace the oldest."""
         oldest, written = self.counters.serial_range(self.capacity)
@@ -126,6 +131,16 @@ class Table:
             tensors, data = packed.empty((stop - first,)), blobs[0].read().reshape(stop - start, packed.width)
             memory.gather(data, np.arange(first - start, stop - start), packed.columns, tensors)
             self.append(self.layout.check(dict(zip(packed.keys, tensors)), stop - first))
+
+
+def tensors_to_fill(layout: Layout, size: tuple[int, ...], into: Into) -> dict[Key, Tensor]:
+    """Returns a tensor `[*size, ...]` for each key of the layout: the one in `into`, or else a new one."""
+    others = layout.select(key for key in layout.keys if key not in into)
+    new = dict(zip(others.keys, others.empty(size))) if others.keys else {}
+    for key in layout.fields.keys() & into.keys():  # Kernels write by address.
+        dtype, shape = layout.fields[key]
+        assert (into[key].dtype, into[key].shape, into[key].is_contiguous()) == (dtype, (*size, *shape), True)
+    return {key: into[key] if key in into else new[key] for key in layout.keys}
 
 
 NewTable = Callable[[Layout, int], Table]  # Such as a subclass of Table. It is given the layout and the capacity.

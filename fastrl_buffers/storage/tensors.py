@@ -17,7 +17,7 @@ from ..kernels import memory
 from .allocators import Allocator
 from .packed import PackedTable
 from .serials import Counters
-from .table import Table
+from .table import Into, Table, tensors_to_fill
 
 
 class TensorTable(Table):
@@ -135,10 +135,15 @@ class ColumnTable(TensorTable):
         super().__init__(layout, capacity, counters, columns)
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
+        layout = part or self.layout
+        return self._fill(dict(zip(layout.keys, layout.empty(serials.shape))), serials.ravel())
+
+    def read_into(self, serials: np.ndarray, part: Layout, into: Into) -> dict[Key, Tensor]:
+        return self._fill(tensors_to_fill(part, serials.shape, into), serials.ravel())
+
+    def _fill(self, leaves: dict[Key, Tensor], flat: np.ndarray) -> dict[Key, Tensor]:
         if self._unfinished is not None:  # A signal handler may read while a write is between two keys.
             self.repair()
-        layout, flat = part or self.layout, serials.ravel()
-        leaves = dict(zip(layout.keys, layout.empty(serials.shape)))
         for key, leaf in leaves.items():
             data, columns = self._bytes[key]
             memory.gather(data, flat, columns, [leaf])

@@ -1,6 +1,7 @@
 """Epochs. `tests/replay/test_grid.py` checks its entries under every unit."""
 
 from itertools import islice
+from operator import length_hint
 
 import pytest
 import torch
@@ -39,6 +40,50 @@ def test_ranks_get_equal_shares_that_overlap_only_to_even_them_out(count, batch_
     given = [x for share in shares for x in column(share, "x")]
     assert set(given) == set(range(count))
     assert len(given) - count < ranks
+
+
+def mixed(sizes, ratios, batch_size, **options):
+    return fb.Epochs(fb.Mixer([*map(filled, sizes)], ratios), batch_size, seed=1, **options)
+
+
+@given(st.lists(st.integers(1, 12), min_size=2, max_size=2), st.integers(1, 7), st.integers(1, 3))
+def test_ranks_over_a_mixer_keep_its_ratios_and_use_up_a_buffer_before_it_starts_again(sizes, batch_size, ranks):
+    pipes = [mixed([*sizes, 5], [3, 1, 0], batch_size, epochs=2, rank=rank, world_size=ranks) for rank in range(ranks)]
+    steps, drawn = list(zip(*pipes, strict=True)), [torch.zeros(size) for size in sizes]
+    assert len(steps) == len(pipes[0])
+    for batches in steps:
+        assert all(abs((batch["source"] == 0).sum() - 0.75 * len(batch)) < 1 for batch in batches)
+        together = torch.cat(batches)
+        for source, counts in enumerate(drawn):
+            counts += together["x"][together["source"] == source].bincount(minlength=len(counts))
+            assert counts.max() - counts.min() <= 1
+    assert sum(map(sum, drawn)) == 2 * ranks * -(-sum(sizes) // ranks)
+
+
+def test_any_ranks_checkpoint_of_a_mixer_resumes_all_in_mid_epoch(tmp_path):
+    def ranks():
+        return [mixed([17, 4], [2, 1], 3, epochs=3, rank=rank, world_size=2) for rank in range(2)]
+
+    running = ranks()
+    for pipe in running:
+        assert len(list(islice(pipe, 6))) == 6
+    fb.save(running[0], tmp_path)
+    for pipe, resumed in zip(running, ranks()):
+        fb.load(resumed, tmp_path)
+        assert [batch["index"].tolist() for batch in resumed] == [batch["index"].tolist() for batch in pipe] != []
+
+
+@given(st.integers(7, 30), st.integers(1, 3), st.integers(1, 3), st.integers(1, 2), st.booleans())
+def test_len_counts_the_batches_of_a_loop(count, batch_size, epochs, ranks, drop_last):
+    pipe = fb.Epochs(filled(count), batch_size, epochs=epochs, drop_last=drop_last, seed=0, rank=0, world_size=ranks)
+    assert len(pipe) == sum(1 for _ in pipe) == len(list(pipe))
+
+
+def test_an_endless_one_has_no_len_and_any_is_true():
+    endless, empty = fb.Epochs(filled(3), 2, epochs=None), fb.Epochs(fb.ReplayBuffer(3), 2)
+    with pytest.raises(TypeError, match="epochs=None never ends"):
+        len(endless)
+    assert (bool(endless), bool(empty), length_hint(endless, 7), len(empty)) == (True, True, 7, 0)
 
 
 def test_rows_that_leave_are_skipped_and_new_ones_wait_for_the_next_epoch():
