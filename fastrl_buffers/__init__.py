@@ -20,6 +20,7 @@ from .datasets.lerobot.writer import write_lerobot
 from .datasets.minari.reader import read_minari
 from .datasets.minari.writer import write_minari
 from .datasets.mlagents.reader import read_demo
+from .datasets.stream_stats import stats
 from .diagnostics import notebook_reprs as _notebook_reprs
 from .diagnostics.audit import audit
 from .diagnostics.episode_viewer import view_episode
@@ -154,6 +155,7 @@ __all__ = [
     "retrace",
     "save",
     "scalars",
+    "stats",
     "timed",
     "to_torchrl",
     "view_episode",

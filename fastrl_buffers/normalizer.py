@@ -22,6 +22,7 @@ from .core.spec import columns_of_space
 from .kernels.moments import EPS, merge_moments, merge_rows, standardise, store_merged
 
 _PIECE = 1 << 22  # An update converts this many numbers to float64 at a time.
+_STATS_OF_MODE = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 
 
 class Moments(NamedTuple):
@@ -63,6 +64,7 @@ class Normalizer(nn.Module):
     var: Tensor
     count: Tensor
     _is_left_alone = False
+    _mode = "mean_std"  # Under any other, `mean` is the middle of a range, and `var` the square of half its width.
     _path: tuple[str, ...] = ()  # Of a leaf, within the observation.
     _half_dtype: torch.dtype | None = None  # What its results are cast to, if the agent has been cast to 16 bits.
 
@@ -102,17 +104,22 @@ class Normalizer(nn.Module):
             part.clip = clip
 
     @classmethod
-    def from_stats(cls, stats: Mapping[str, Any], clip: float | None = None) -> Self:
+    def from_stats(cls, stats: Mapping[str, Any], clip: float | None = None, *, mode: str = "mean_std") -> Self:
         """A normalizer with a dataset's statistics, such as `reader.stats["action"]`, or nested ones.
 
-        Each leaf needs `mean` and `std`, and may have a `count`. By default it clips nothing, so `inverse` is exact.
+        Args:
+            stats: Each leaf needs the two that `mode` uses, and may have a `count`.
+            clip: By default it clips nothing, so `inverse` is exact.
+            mode: "mean_std" standardises. "min_max" maps `min` and `max` to -1 and 1, and "quantile" does so with
+                `q01` and `q99`. Where those quantiles are equal, it takes `min` and `max`. An entry that has no range
+                is only shifted to 0.
         """
-        normalizer = cls(_shapes_of(stats, "stats"), clip)
+        if not isinstance(mode, str) or mode not in _STATS_OF_MODE:
+            raise ValueError(f"mode must be one of {list(_STATS_OF_MODE)}, not {mode!r}")
+        normalizer = cls(_shapes_of(stats, "stats", *_STATS_OF_MODE[mode]), clip)
         for path, leaf, own in normalizer._leaves(stats, (), needs_all=True):
-            mean, std = (as_dense(name, own[name]).double() for name in ("mean", "std"))
-            if mean.shape != std.shape or not (mean + std).isfinite().all():
-                raise ValueError(f"stats{list(path) or ''} needs a finite 'mean' and 'std' of one shape")
-            leaf.mean, leaf.var = mean.clone(), std.square()
+            leaf.mean, leaf.var = _mean_and_var(own, f"stats{list(path) or ''}", mode)
+            leaf._mode = mode  # noqa: SLF001
             leaf.count.fill_(max(1, int(as_tensor("count", own.get("count", 1)).max())))
         return normalizer
 
@@ -205,6 +212,11 @@ class Normalizer(nn.Module):
         A NaN or an infinity raises, and changes nothing. On a device, that error comes at a later update.
         """
         leaves = [each for each in self._leaves(obs, (), needs_all=True) if not each[1]._is_left_alone]  # noqa: SLF001
+        if leaves and (mode := leaves[0][1]._mode) != "mean_std":  # noqa: SLF001
+            raise ValueError(
+                f"this Normalizer has the fixed range of mode={mode!r}, which update cannot follow; build a new one "
+                "from new stats, or leave mode out"
+            )
         if not leaves or (mask is None and not (sync and ranks.world_size() > 1) and self._update_in_kernel(leaves)):
             return
         with torch.inference_mode(False), torch.no_grad():
@@ -318,6 +330,9 @@ class Normalizer(nn.Module):
         shape = list(self.mean.shape)
         if self._is_left_alone or self.mean.is_meta or not self.count:
             return f"{shape}, {'left alone' if self._is_left_alone else 'not updated yet'}"
+        if self._mode != "mean_std":
+            half = (self.var + EPS).sqrt()
+            return f"{shape}, {self._mode}, -1 at {_span(self.mean - half)}, 1 at {_span(self.mean + half)}"
         return f"{shape}, mean {_span(self.mean)}, std {_span(self.var.sqrt())}, count {int(self.count):,}"
 
     def __repr__(self) -> str:
@@ -423,11 +438,40 @@ def _check_shape(shape: Any) -> tuple[int, ...]:
     return tuple(check_int("space_or_shape", size) for size in (sizes if isinstance(sizes, tuple | list) else [sizes]))
 
 
-def _shapes_of(stats: Any, name: str) -> Any:
+def _shapes_of(stats: Any, name: str, first: str, second: str) -> Any:
+    """Each leaf must have the statistics `first` and `second`."""
     if not isinstance(stats, Mapping) or not stats.keys():
-        raise TypeError(f"{name} must be a mapping with 'mean' and 'std', such as reader.stats['action']")
-    if "mean" in stats and "std" in stats and not isinstance(stats["mean"], Mapping):
-        return tuple(as_tensor("mean", stats["mean"]).shape)
+        raise TypeError(f"{name} must be a mapping with {first!r} and {second!r}, such as reader.stats['action']")
+    if first in stats and second in stats and not isinstance(stats[first], Mapping):
+        return tuple(as_tensor(first, stats[first]).shape)
     if not all(isinstance(part, Mapping) for part in stats.values()):
-        raise ValueError(f"{name} needs 'mean' and 'std', but has {list(stats.keys())}")
-    return {key: _shapes_of(part, f"{name}[{key!r}]") for key, part in stats.items()}
+        raise ValueError(
+            f"{name} needs {first!r} and {second!r}, but has {list(stats.keys())}; fb.stats(source) works them out"
+        )
+    return {key: _shapes_of(part, f"{name}[{key!r}]", first, second) for key, part in stats.items()}
+
+
+def _pair_of(stats: Any, name: str, mode: str) -> tuple[Tensor, Tensor]:
+    """Returns the two statistics that this mode uses."""
+    names = _STATS_OF_MODE[mode]
+    first, second = (as_dense(each, stats[each]).double() for each in names)
+    if first.shape != second.shape or not (first + second).isfinite().all():
+        raise ValueError(f"{name} needs a finite {names[0]!r} and {names[1]!r} of one shape")
+    if mode != "mean_std" and (first > second).any():
+        raise ValueError(f"{name} has a {names[0]!r} above its {names[1]!r}; swap them")
+    return first, second
+
+
+def _mean_and_var(stats: Any, name: str, mode: str) -> tuple[Tensor, Tensor]:
+    """Returns what a Normalizer must keep to give the mode's results."""
+    if mode == "mean_std":
+        mean, std = _pair_of(stats, name, mode)
+        return mean.clone(), std.square()
+    low, high = _pair_of(stats, name, mode)
+    if (
+        mode == "quantile" and (low == high).any() and "min" in stats and "max" in stats
+    ):  # As for a rarely used gripper.
+        least, most = _pair_of(stats, name, "min_max")
+        low, high = torch.where(low == high, least, low), torch.where(low == high, most, high)
+    half = torch.where(low == high, 1, (high - low) / 2)
+    return (low + high) / 2, (half.square() - EPS).clamp(min=0)

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
 
-from ..core.leaves import Key, as_array
+from ..core.leaves import Key, as_array, key_path, to_tensordict
 from ..core.ragged import Ragged
 from ..core.steps import FLAGS, IDS, is_next
 from ..kernels.histogram import count_values
@@ -43,12 +46,26 @@ def stats_of_items(items: Iterable[Mapping[Key, Any]]) -> dict[Key, Stats]:
         for key, leaf in leaves.items():
             if has_stats(key) and type(leaf) is not Ragged:
                 rows = as_array(key, leaf)
-                if key not in totals and rows.dtype == np.uint8 and rows.ndim == 4:
-                    totals[key] = PixelStats(channel_axis=2 if rows.shape[3] <= rows.shape[1] else 0)
-                elif key not in totals:
-                    totals[key] = NumberStats(_SAMPLE_VALUES)
+                if key not in totals:
+                    totals[key] = stats_for(rows)
                 totals[key].add(rows)
     return {key: stats.total() for key, stats in totals.items()}
+
+
+def stats_for(rows: np.ndarray) -> "NumberStats | PixelStats":
+    """Returns the running statistics that suit rows like these, without any row yet."""
+    if rows.dtype == np.uint8 and rows.ndim == 4:
+        return PixelStats(channel_axis=2 if rows.shape[3] <= rows.shape[1] else 0)
+    return NumberStats(_SAMPLE_VALUES)
+
+
+def as_tensordict(stats_by_key: Mapping[Key, Stats]) -> TensorDictBase:
+    """Returns them as users get them, as in `stats["action", "q99"]`."""
+    leaves: dict[Key, Tensor] = {}
+    for key, stats in stats_by_key.items():
+        for name, value in stats.items():
+            leaves[*key_path(key), name] = torch.tensor(value[0]) if name == "count" else torch.tensor(value).float()
+    return to_tensordict(leaves, ())
 
 
 class NumberStats:
@@ -88,6 +105,29 @@ class NumberStats:
 
     def total(self) -> Stats:
         return self._total | quantiles_of(self._sample[: self._total["count"][0]])
+
+
+class PaddedStats:
+    """The running statistics of vectors of which only some entries are real. An entry that never is has zeros."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._entries: dict[int, NumberStats] = {}
+
+    def add(self, rows: np.ndarray, present: np.ndarray) -> None:
+        for entry in np.flatnonzero(present.any(0)).tolist():
+            if entry not in self._entries:
+                self._entries[entry] = NumberStats(_SAMPLE_VALUES // self._width)
+            self._entries[entry].add(rows[present[:, entry], entry])
+
+    def total(self) -> Stats:
+        """The `count` is that of the entry which was real most often."""
+        stats = {name: np.zeros(self._width) for name in (*MOMENTS, *QUANTILES)}
+        totals = {entry: own.total() for entry, own in self._entries.items()}
+        for entry, total in totals.items():
+            for name, values in stats.items():
+                values[entry] = total[name]
+        return stats | {"count": np.array([max((total["count"][0] for total in totals.values()), default=0)])}
 
 
 def _moments(rows: np.ndarray) -> Stats:
