@@ -8,7 +8,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 CELLS, CELL_PIXELS = 9, 9
 LIVES, BALLS, POINTS = 3, 10, 5
-SIDE, STRIDE = 32, 0.06
+TASKS = ("Reach the green target.", "Reach the blue target.")
+SPEED, NEAR = 0.6, 0.08  # In tables a second, and in tables.
 
 
 class Catch(gym.Env[np.ndarray, np.int64]):
@@ -53,29 +54,61 @@ def stacked_catch(**options: Any) -> gym.Env[Any, Any]:
     return gym.wrappers.FrameStackObservation(Catch(**options), 4)
 
 
-class Reach(gym.Env[Any, np.ndarray]):
-    """A red hand must reach a green target, which only the camera shows. That pays 1, and ends the episode."""
+class Arm(gym.Env[Any, np.ndarray]):
+    """A red hand must reach the target that its `task` names, which pays 1 and ends the episode.
 
-    def __init__(self) -> None:
-        camera = gym.spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8)
-        self.observation_space = gym.spaces.Dict(image=camera, state=gym.spaces.Box(0, 1, (2,), np.float32))
-        self.action_space = gym.spaces.Box(-STRIDE, STRIDE, (2,), np.float32)
+    Only the camera shows the green and the blue target, and nothing in an observation tells which is meant. An action
+    is the hand's velocity.
+    """
+
+    fps, axes, unit = 10, 2, 1.0  # The table is `unit` wide in its states and actions.
+
+    def __init__(self, task: str = TASKS[0]) -> None:
+        self._wanted = TASKS.index(task)
+        self._hand, self._targets = np.zeros(self.axes), np.zeros((2, self.axes))
+        cameras = {name: gym.spaces.Box(0, 255, image.shape, np.uint8) for name, image in self._images().items()}
+        state = gym.spaces.Box(0, self.unit, (self.axes,), np.float32)
+        self.observation_space = gym.spaces.Dict(cameras | {"state": state})
+        self.action_space = gym.spaces.Box(-SPEED * self.unit, SPEED * self.unit, (self.axes,), np.float32)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.hand, self.target = self.np_random.uniform(0.1, 0.9, (2, 2)).astype(np.float32)
+        self._hand, self._targets = self.np_random.uniform(0.1, 0.9, self.axes), np.zeros((2, self.axes))
+        while np.linalg.norm(self._targets[0] - self._targets[1]) < 0.3:
+            self._targets[:, :2] = self.np_random.uniform(0.1, 0.9, (2, 2))
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        self.hand = (self.hand + action.clip(-STRIDE, STRIDE)).clip(0, 1)
-        has_arrived = bool(np.linalg.norm(self.hand - self.target) < STRIDE)
+        self._hand = (self._hand + (action / self.unit).clip(-SPEED, SPEED) / self.fps).clip(0, 1)
+        has_arrived = bool(np.linalg.norm(self._hand - self._targets[self._wanted]) < NEAR)
         return self._observe(), float(has_arrived), has_arrived, False, {}
 
+    def expert_action(self) -> np.ndarray:
+        """It knows where the target is, and heads straight for it."""
+        offset = self._targets[self._wanted] - self._hand
+        return (self.unit * SPEED * offset / max(NEAR, float(np.linalg.norm(offset)))).astype(np.float32)
+
     def _observe(self) -> dict[str, np.ndarray]:
-        image, places = np.zeros((SIDE, SIDE, 3), np.uint8), np.linspace(0, 1, SIDE)
-        for channel, (x, y) in enumerate((self.hand, self.target)):
-            image[..., channel] = 255 * np.exp(-((places - x) ** 2 + (places[:, None] - y) ** 2) / 0.005)
-        return {"image": image, "state": self.hand.copy()}
+        return self._images() | {"state": (self.unit * self._hand).astype(np.float32)}
+
+    def _images(self) -> dict[str, np.ndarray]:
+        return {"top": self._picture(np.linspace(0, 1, 24), np.linspace(0, 1, 24))}
+
+    def _picture(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The hand and the targets, as seen at these places on the table."""
+        x, y = np.vstack([self._hand, self._targets]).T[:2]
+        return (255 * np.exp(-((columns[:, None] - x) ** 2 + (rows[:, None, None] - y) ** 2) / 0.005)).astype(np.uint8)
+
+
+class Gantry(Arm):
+    """Another robot for the same tasks. It counts in millimetres at twice the rate, and must also lower its hand."""
+
+    fps, axes, unit = 20, 3, 1000.0
+
+    def _images(self) -> dict[str, np.ndarray]:
+        across, nearby = np.linspace(1, 0, 20), np.linspace(-0.3, 0.3, 16)
+        x, y = self._hand[:2]
+        return {"front": self._picture(across, across), "wrist": self._picture(x + nearby, y + nearby)}
 
 
 def cartpole_without_velocities(**options: Any) -> gym.Env[Any, Any]:
@@ -84,6 +117,7 @@ def cartpole_without_velocities(**options: Any) -> gym.Env[Any, Any]:
     return gym.wrappers.TransformObservation(CartPoleEnv(**options), lambda obs: obs[::2].copy(), space)
 
 
-gym.register("Reach-v0", lambda **options: Reach(**options), max_episode_steps=30)
+gym.register("Arm-v0", lambda **options: Arm(**options), max_episode_steps=3 * Arm.fps)
+gym.register("Gantry-v0", lambda **options: Gantry(**options), max_episode_steps=3 * Gantry.fps)
 gym.register("Catch-v0", stacked_catch)
 gym.register("CartPoleNoVelocity-v1", cartpole_without_velocities, max_episode_steps=500, reward_threshold=475)

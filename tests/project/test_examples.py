@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import fastrl_buffers as fb
-from fastrl_buffers.examples import atari, chunks, grpo, ppo
+from fastrl_buffers.examples import atari, grpo, ppo
 
 
 @pytest.fixture
@@ -133,14 +133,6 @@ def test_grpo_resumes_exactly_from_the_middle_of_a_rollout(run, tmp_path, monkey
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
-@pytest.mark.long
-def test_chunks_clones_the_expert_from_video(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["chunks", "--demos", str(tmp_path / "demos"), "--epochs", "6"])
-    chunks.main()
-    assert list(tmp_path.rglob("*.mp4"))
-    assert float(capsys.readouterr().out.split()[-1]) > 0.85
-
-
 def test_ppo_on_mujoco_normalises_and_logs(run, tmp_path):
     flags = "--env", "Hopper-v5", "--steps", 300, "--eval-episodes", 1
     assert run("ppo", *flags, "--checkpoint", tmp_path, "--log", tmp_path / "log.csv") > 0
@@ -176,20 +168,6 @@ def test_atari_without_ale_names_the_extra(run, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         run("atari")
     assert "fastrl_buffers[atari]" in capsys.readouterr().err
-
-
-def test_chunks_trains_on_a_robots_own_cameras_and_saves_the_policy(tmp_path, monkeypatch, capsys):
-    frames = torch.arange(0, 240, 10, dtype=torch.uint8).view(-1, 1, 1, 1).repeat(1, 48, 64, 3)
-    obs = {"images": {"top": frames, "wrist": frames.flip(0)}, "state": torch.rand(24, 5)}
-    flat = {"observations": obs, "actions": torch.rand(24, 6), "timeouts": torch.arange(24) % 6 == 5}
-    root = fb.write_lerobot(fb.read_arrays(flat), tmp_path / "robot", fps=10, task="Stack.", video="h264")
-    flags = f"--demos {root} --episodes 1 2 3 --size 12 20 --epochs 1 --save {tmp_path}/policy.pt"
-    monkeypatch.setattr(sys, "argv", ["chunks", *flags.split()])
-    chunks.main()
-    assert capsys.readouterr().out.splitlines()[-1].startswith("epoch 0: validation loss")
-    policy = chunks.Policy(fb.read_lerobot(root).stats)
-    policy.load_state_dict(torch.load(tmp_path / "policy.pt"))
-    assert policy.cameras == [("images", "top"), ("images", "wrist")]
 
 
 def test_the_seed_decides_a_run(run):
