@@ -15,7 +15,7 @@ from ..core.leaves import CPU, Key, flatten, key_path, keys_under
 from ..core.rows import Rows
 from ..core.settings import KeptSetting, or_none
 from ..core.spec import Spec, joined, per_signal
-from ..core.steps import MERGED, refuse_keys
+from ..core.steps import FINAL_OBS_MISSING, MERGED, reads_next, refuse_keys
 from ..core.tasks import join_tasks, renumbered
 from ..kernels.sumtree import unissued
 from . import argument_checks, joining
@@ -25,7 +25,7 @@ from .buffer import ReplayBuffer
 from .joining import JoinedBuffer, Sample, Update
 from .n_step import NStep
 from .padding import Padding
-from .units import Unit
+from .units import Unit, dimensions_under
 
 _MOST_PADDINGS = 64
 
@@ -334,6 +334,8 @@ class _Reading:
         chosen = keys or mixer.keys
         own = ("source", "present") if mixer.pad else ("source",)
         self._keys = None if chosen is None else tuple(key for key in chosen if key_path(key)[0] not in own)
+        if mixer.pad and through_units and self._keys and reads_next(self._keys) and _sequences_lack_final_obs(mixer):
+            self._keys += (FINAL_OBS_MISSING,)  # As in one buffer, only it tells a loss which steps must not bootstrap.
         self._padding = mixer._fb_padding(self._keys, through_units)  # noqa: SLF001
         self._images: Sample = {}  # Of the joined sample, if they are made before it is read.
         self._task_changes = mixer._fb_joined_tasks().changes
@@ -408,6 +410,11 @@ class _Reading:
         terminated = send(leaves["terminated"], reward.device)
         discount = torch.where(terminated[..., None], if_terminated, otherwise).view(reward.shape)
         return {"span": torch.ones_like(terminated, dtype=torch.int64), "discount": discount}
+
+
+def _sequences_lack_final_obs(mixer: Mixer) -> bool:
+    layouts = (buffer._fb_internals.layout() for buffer in mixer.buffers if dimensions_under(buffer.unit) > 1)
+    return any(layout is not None and layout.has(FINAL_OBS_MISSING) for layout in layouts)
 
 
 def _gives_merged_rows(buffer: ReplayBuffer, through_unit: bool) -> bool:

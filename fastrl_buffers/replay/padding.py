@@ -235,9 +235,18 @@ def _joined(
         elif part.shape[1:] != shape[1:]:
             target[start:stop] = 0
             target[start:stop, ..., : part.shape[-1]] = part.numpy() if is_numpy else part
-        elif part.data_ptr() != leaf.data_ptr() + start * leaf.stride(0) * leaf.itemsize:  # Else it lies there already.
+        elif not _lies_at(part, leaf, start):
             target[start:stop] = part.numpy() if is_numpy else part
     return leaf
+
+
+def _lies_at(part: Tensor, leaf: Tensor, start: int) -> bool:
+    """Whether a buffer has written its part straight into the leaf, from that entry on."""
+    return (
+        leaf.is_cpu
+        and part.is_contiguous()
+        and part.data_ptr() == leaf.data_ptr() + start * leaf.stride(0) * leaf.itemsize
+    )
 
 
 def _at_each_step(present: np.ndarray, size: tuple[int, ...]) -> np.ndarray:

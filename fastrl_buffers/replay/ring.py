@@ -318,7 +318,7 @@ class Ring:
         if unit is None:
             count = len(starts)
             if into:
-                added: dict[Key, Tensor] = {"index": torch.tensor(starts), "weight": torch.tensor(weights)}
+                added: dict[Key, Tensor] = {"index": torch.from_numpy(starts), "weight": torch.from_numpy(weights)}
                 return reader.table.read_into(starts, reader.layout, into) | added
             return reader.rows.read(sampling.read_rows, (count,), count, (starts, weights))[0]
         steps = Steps(reader, self.starts.oldest, starts, weights, rng, spec)

@@ -68,6 +68,8 @@ class UpdateNormalizer(Pipe):
         chosen = [key] if key in rows.layout.positions else keys_under(rows.keys(), key)
         if not chosen and rows.keys():
             raise ValueError(f"UpdateNormalizer has key={self.key!r}, but its items have only {list(rows.keys())}")
+        if rows.layout.has("present") and rows.layout.has("source"):
+            _refuse_padding(rows, chosen)
         if chosen:
             copies = {key: rows[key].clone() for key in chosen}  # The consumer may write to the item.
             if rows.layout.ragged_keys:
@@ -101,6 +103,17 @@ class UpdateNormalizer(Pipe):
         if initial_state:
             self.normalizer.load_state_dict(initial_state["statistics"])
             self._unfed = initial_state["unfed"]
+
+
+def _refuse_padding(rows: Rows, keys: list[Key]) -> None:
+    """A Normalizer has one count for all entries of a vector, so it cannot leave out those that a Mixer has padded."""
+    for key in keys:
+        present = ("present", *key_path(key))
+        if present in rows.layout.fields and not rows[present].all():
+            raise ValueError(
+                f"UpdateNormalizer would count the zeros with which a Mixer has padded {key!r}; build the Normalizer "
+                "with from_stats, from fb.stats(batches) or from each reader's stats"
+            )
 
 
 def _masks_of(rows: Rows, keys: list[Key]) -> Tensor | dict[Key, Tensor] | None:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fastrl_buffers as fb
 from fastrl_buffers.core.leaves import flatten, key_path
+from tests.support.devices import DEVICE, needs_device
 
 IMAGE = (20, 20, 3)
 UNITS = {
@@ -108,6 +109,43 @@ def test_images_are_read_straight_into_the_batch_and_batches_share_no_memory(uni
     first.exclude("task").apply(torch.Tensor.zero_)
     check(second, buffers)
     check(mixer.sample(4), buffers)
+
+
+@pytest.mark.parametrize("unit", ["rows", "offsets", "sequences"])
+def test_datasets_are_padded_where_they_lie(tmp_path, unit):
+    buffers = []
+    for number, rows in enumerate([rows_of(2, ["top"]), rows_of(3, ["top", "wrist"], seed=1)]):
+        arrays = {"/".join(key_path(key)): leaf for key, leaf in flatten(rows).items() if key[0] != "next_obs"}
+        np.savez(tmp_path / f"{number}.npz", **arrays)
+        buffers.append(fb.read_arrays(tmp_path / f"{number}.npz", keys=["obs", "task"]).as_buffer(UNITS[unit]()))
+    mixer = fb.Mixer(buffers, [1, 1], pad=True)
+    for batch in (mixer.sample(6), next(fb.Epochs(mixer, 6))):
+        check(batch, buffers, 1 if unit == "sequences" else None)
+
+
+@needs_device
+@pytest.mark.parametrize("where", ["device", "storage_device"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_buffers_on_a_device_and_on_the_host_are_padded_together(where, first):
+    buffers = [two_robots("offsets", **{where: DEVICE})[1], two_robots("offsets")[0]]
+    batch = fb.Mixer([buffers[first], buffers[1 - first]], [1, 1], pad=True).sample(4)
+    assert {leaf.device.type for leaf in flatten(batch).values()} == {"cpu" if first else DEVICE}
+    assert torch.equal((batch["action"] != 0).cpu(), batch["present", "action"].cpu())
+    assert torch.equal(batch["obs", "wrist"].cpu()[..., 0, 0, 0] != 0, batch["present", "obs", "wrist"].cpu())
+
+
+def test_sequences_with_next_obs_keep_the_mark_of_a_made_up_one():
+    cut_off = rows_of(1, [], final_obs_missing=np.ones(8, np.bool_))
+    buffers = [buffer_of(rows, unit=fb.Sequences(1)) for rows in (cut_off, rows_of(2, []))]
+    batch = fb.Mixer(buffers, [1, 1], keys=["next_obs"], pad=True).sample(2)
+    assert batch["final_obs_missing"].tolist() == [[True], [False]]
+
+
+def test_a_running_normalizer_does_not_count_padding():
+    norm, batches = fb.Normalizer(3), fb.Epochs(fb.Mixer(two_robots(), [1, 1], pad=True), 4)
+    with pytest.raises(ValueError, match=r"has padded 'action'; .* fb\.stats"):
+        list(fb.UpdateNormalizer(batches, norm, "action"))
+    assert norm.count == 0
 
 
 def test_rows_that_leave_during_an_epoch_make_a_smaller_batch():
