@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ...core.files import BadFile, import_optional, reading, require_file
+from ...kernels.png import decode_png
 from ..images import MAX_PIXELS, open_image
 from ..resizing import ImageSize
 from .metadata import Metadata, VideoSegment
@@ -256,13 +257,17 @@ class Cameras:
 
     def decoded_image(self, camera: str, file: Path, data: bytes) -> np.ndarray:
         with reading(file, part=f"an image of {camera}"):
-            image = open_image(data, "lerobot")
-            channels = _declared_channels(file, camera, self._meta.features[camera].shape, image.height, image.width)
+            pixels, declared = decode_png(data, MAX_PIXELS), self._meta.features[camera].shape
+            if pixels is not None and pixels.shape == declared and self._image_size is None:
+                return pixels
+            pillow = import_optional("PIL.Image", "lerobot")
+            image = open_image(data, "lerobot") if pixels is None else pillow.fromarray(pixels)
+            channels = _declared_channels(file, camera, declared, image.height, image.width)
             is_depth = channels == 1 and image.mode in ("I;16", "I", "F")
             if not is_depth and image.mode != (mode := "RGB" if channels == 3 else "L"):
                 image = image.convert(mode)
             if self._image_size is not None:  # A mean of depths would lie on no surface.
-                filters = import_optional("PIL.Image", "lerobot").Resampling
+                filters = pillow.Resampling
                 height, width = self._image_size.scaled(image.height, image.width)
                 image = image.resize((width, height), filters.NEAREST if is_depth else filters.BILINEAR)
             frame = np.asarray(image).reshape(image.height, image.width, channels)
