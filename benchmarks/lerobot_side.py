@@ -10,7 +10,7 @@ import torch
 from lerobot.datasets.aggregate import aggregate_datasets
 from lerobot.datasets.dataset_tools import delete_episodes
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 from torchvision.transforms.v2 import Resize
 
 
@@ -61,16 +61,32 @@ def chunks_at(root, height, rows):
     return [dataset[i] for i in rows]
 
 
-@cache
-def loader(root, height, batch_size, workers):
+def frames_at(root, rows):
+    dataset = open_dataset(root, "torchcodec")
+    return [dataset[i] for i in rows]
+
+
+def worker_options(workers):
     context = "spawn" if workers else None  # A fork would inherit this process's decoders.
-    options = {"num_workers": workers, "persistent_workers": workers > 0, "multiprocessing_context": context}
-    return DataLoader(chunks(root, height), batch_size, shuffle=True, **options)
+    return {"num_workers": workers, "persistent_workers": workers > 0, "multiprocessing_context": context}
 
 
-def seconds_an_epoch(*arguments):
+@cache
+def chunk_loader(root, height, batch_size, workers):
+    return DataLoader(chunks(root, height), batch_size, shuffle=True, **worker_options(workers))
+
+
+@cache
+def sample_loader(root, samples, batch_size, workers):
+    dataset = open_dataset(root, "torchcodec")
+    sampler = RandomSampler(dataset, num_samples=samples)
+    return DataLoader(dataset, batch_size, sampler=sampler, **worker_options(workers))
+
+
+def seconds_an_epoch(loader, *arguments):
+    batches = globals()[loader](*arguments)
     start = time.perf_counter()
-    for _ in loader(*arguments):
+    for _ in batches:
         pass
     return time.perf_counter() - start
 

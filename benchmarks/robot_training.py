@@ -1,9 +1,14 @@
-"""Shuffled batches of 2 frames and 100 actions from a robot's 480×640 AV1 video, as ACT and Diffusion Policy take."""
+"""Training from a robot's cameras: shuffled chunks of 480×640 AV1 video, that video in order, and shuffled PNGs.
+
+The three alone are `python -m benchmarks.with_lerobot LEROBOTS_PYTHON batches video images`.
+"""
 
 import multiprocessing
 import statistics
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,42 +23,110 @@ from .harness import Table
 from .lerobot_process import LeRobot, hwc
 
 BATCH_SIZE, ROUNDS, LONG_RUN = 16, 3, 1000
+IMAGE_BATCH_SIZE, IMAGE_BATCHES = 64, 100
+CAMERA, FEATURE = ("obs", "images", "cam_high"), "observation.images.cam_high"
+COLUMNS = ("job", "ours", "LeRobotDataset", "ratio", "floor")
 UNIT = fb.Offsets({"obs": [-1, 0], "action": range(100)})
 KEYS = ["obs", "action"]
 
 
-def seconds_an_epoch(buffer: fb.ReplayBuffer) -> float:
+def seconds_for(make_items: Callable[[], Iterable[Any]]) -> float:
     start = time.perf_counter()
-    for _ in fb.Epochs(buffer, BATCH_SIZE, keys=KEYS):
+    for _ in make_items():
         pass
     return time.perf_counter() - start
 
 
+def add_row(table: Table, name: str, count: int, rounds: list[tuple[float, float]], floor: float, how: str) -> None:
+    """`rounds` has our seconds and theirs for `count` samples, and `how` says how they read."""
+    rate = count / statistics.median(us for us, _ in rounds)
+    ratio = statistics.median(them / us for us, them in rounds)
+    verdict = Table.verdict(f"{floor}×", ratio >= floor)
+    table.row(name, f"{rate:,.0f}", f"{rate / ratio:,.0f}, with {how}", f"{ratio:.2f}×", verdict)
+
+
+def race_loaders(
+    peer: LeRobot, ours: Callable[[], Iterable[Any]], *loader: Any
+) -> tuple[list[tuple[float, float]], str]:
+    """Times our batches beside those of a `loader` of `lerobot_side.py`, with its best number of workers."""
+
+    def their_seconds(workers: int) -> float:
+        return peer.call("seconds_an_epoch", *loader, workers)
+
+    their_seconds(2)  # It starts the workers.
+    workers = min((0, 2), key=their_seconds)
+    return [(seconds_for(ours), their_seconds(workers)) for _ in range(ROUNDS)], f"{workers} workers"
+
+
+def assert_alike(ours: Any, theirs: list[dict[str, Any]], most_difference: float) -> None:
+    """Videos differ a little, since its FFmpeg rounds colours another way."""
+    for row, item in zip(ours, theirs, strict=True):
+        assert torch.equal(row["action"], item["action"])
+        assert (hwc(item[FEATURE]).float() - row[CAMERA]).abs().mean() <= most_difference
+
+
+def robot_video(scratch: Path) -> Path:
+    return fb.write_lerobot(fb.read_lerobot(G1, [29, 30]), scratch / "robot", overwrite=True, progress=False)
+
+
 def compare_batches(peer: LeRobot, scratch: Path) -> None:
-    root = fb.write_lerobot(fb.read_lerobot(G1, [29, 30]), scratch / "robot", progress=False)
+    """Each sample has 2 frames and 100 actions, as ACT and Diffusion Policy take."""
+    root = robot_video(scratch)
     small = fb.read_lerobot(root, image_size=(240, 320))
     jobs: list[Any] = [
-        ("from the video", fb.read_lerobot(root).as_buffer(UNIT), None, 1.5),
+        ("from the video", fb.read_lerobot(root).as_buffer(UNIT), None, 2),
         ("from a 240×320 JPEG copy", fb.fill(small, fb.ReplayBuffer(small.rows, unit=UNIT, compress="jpeg")), 240, 5),
     ]
-    table = Table("Samples a second", ("job", "ours", "LeRobotDataset", "ratio", "floor"))
+    table = Table("Samples a second", COLUMNS)
     for name, buffer, height, floor in jobs:
-        batch = next(fb.Epochs(buffer, BATCH_SIZE, keys=KEYS))
-        for ours, theirs in zip(batch, peer.call("chunks_at", root, height, batch["index"].tolist()), strict=True):
-            assert torch.equal(ours["action"], theirs["action"])
-            difference = hwc(theirs["observation.images.cam_high"]).float() - ours["obs", "images", "cam_high"]
-            assert difference.abs().mean() < 2.5  # Its FFmpeg rounds colours another way, and JPEG is lossy.
+        epoch = partial(fb.Epochs, buffer, BATCH_SIZE, keys=KEYS)
+        batch = next(epoch())
+        assert_alike(batch, peer.call("chunks_at", root, height, batch["index"].tolist()), 2.5)
+        rounds, how = race_loaders(peer, epoch, "chunk_loader", root, height, BATCH_SIZE)
+        add_row(table, name, len(buffer), rounds, floor, how)
 
-        def their_seconds(workers: int, height: int | None = height) -> float:
-            return peer.call("seconds_an_epoch", root, height, BATCH_SIZE, workers)
 
-        their_seconds(2)  # It starts the workers.
-        workers = min((0, 2), key=their_seconds)
-        rounds = [(seconds_an_epoch(buffer), their_seconds(workers)) for _ in range(ROUNDS)]
-        rate = len(buffer) / statistics.median(us for us, _ in rounds)
-        ratio = statistics.median(them / us for us, them in rounds)
-        peers = f"{rate / ratio:,.0f}, with {workers} workers"
-        table.row(name, f"{rate:,.0f}", peers, f"{ratio:.2f}×", Table.verdict(f"{floor}×", ratio >= floor))
+def compare_video_in_order(peer: LeRobot, scratch: Path) -> None:
+    """Our times include opening the dataset and building `next_obs`. LeRobot only reads."""
+    root = robot_video(scratch)
+    steps = fb.fill(fb.read_lerobot(root), progress=False)
+    rows = [*range(0, len(steps), 10)]
+    assert_alike(steps.read(torch.tensor(rows)), peer.call("frames_at", root, rows), 2)
+    jobs: dict[str, Any] = {
+        "read in order": lambda: fb.read_lerobot(root),
+        "read in order, and stored in a buffer": lambda: [fb.fill(fb.read_lerobot(root), progress=False)],
+    }
+    table = Table("Frames a second", COLUMNS)
+    for name, ours in jobs.items():
+        rounds = [(seconds_for(ours), peer.call("seconds_to_read", root, "torchcodec")) for _ in range(5)]
+        add_row(table, name, len(steps), rounds, 1, "torchcodec")
+
+
+def many_images(scratch: Path) -> Path:
+    """150 copies of two episodes of 200 of the sample's steps, with 96×96 PNGs."""
+    steps = torch.cat(list(fb.read_lerobot(G1, [29, 30], image_size=(96, 96), fit="crop")))[:401]
+    episodes = steps[:400].select("obs", "action", "reward")
+    is_last = torch.arange(400) % 200 == 199
+    episodes.update({"next_obs": steps["obs"][1:], "terminated": is_last, "truncated": torch.zeros_like(is_last)})
+    two = fb.write_lerobot([episodes], scratch / "two", 30, "stack", video=False, progress=False)
+    return fb.write_lerobot(fb.concat([fb.read_lerobot(two) for _ in range(150)]), scratch / "images", progress=False)
+
+
+def compare_images(peer: LeRobot, scratch: Path) -> None:
+    """The rounds leave out what is done once: we find the images in their files, and LeRobot copies them to Arrow's."""
+    root = many_images(scratch)
+    start = time.perf_counter()
+    buffer = fb.read_lerobot(root).as_buffer()
+    batches = fb.Epochs(buffer, IMAGE_BATCH_SIZE, epochs=None, keys=KEYS)
+    some_batches = partial(islice, batches, IMAGE_BATCHES)
+    seconds_for(some_batches)
+    first_seconds, batch = time.perf_counter() - start, next(batches)
+    assert_alike(batch, peer.call("frames_at", root, batch["index"].tolist()), 0)
+    samples, size = IMAGE_BATCHES * IMAGE_BATCH_SIZE, sum(file.stat().st_size for file in root.glob("data/*/*"))
+    rounds, how = race_loaders(peer, some_batches, "sample_loader", root, samples, IMAGE_BATCH_SIZE)
+    name = f"from {len(buffer):,} PNGs of 96×96, {size / 1e6:,.0f} MB"
+    add_row(Table("Samples a second", COLUMNS), name, samples, rounds, 1.5, how)
+    print(f"\nWe open it and give the first {IMAGE_BATCHES} batches in {first_seconds:.1f} s.")
 
 
 def train_on(root: Path) -> tuple[float, int]:

@@ -126,6 +126,8 @@ PARTS = {
     "check": check_all,
     "order": compare_reading_in_order,
     "batches": robot_training.compare_batches,
+    "video": robot_training.compare_video_in_order,
+    "images": robot_training.compare_images,
     "large": robot_training.measure_a_large_dataset,
 }
 
