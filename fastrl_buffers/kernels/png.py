@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,7 @@ def _undo_filters(rows: np.ndarray, pixels: np.ndarray) -> bool:
 @inlined
 def _undo_from_left(kind: int, errors: np.ndarray, above: np.ndarray, row: np.ndarray) -> None:
     """Each byte waits for its channel's last one, so the three channels go side by side, in registers."""
-    red = green = blue = corner_red = corner_green = corner_blue = 0
+    red = green = blue = corner_red = corner_green = corner_blue = np.int64(0)
     for x in range(len(row) // 3):
         i = 3 * x
         above_red, above_green, above_blue = np.int64(above[i]), np.int64(above[i + 1]), np.int64(above[i + 2])
@@ -75,7 +76,7 @@ def _undo_from_left(kind: int, errors: np.ndarray, above: np.ndarray, row: np.nd
 
 
 @inlined
-def _predicted(kind: int, left: int, above: int, corner: int) -> int:
+def _predicted(kind: int, left: Any, above: Any, corner: Any) -> Any:
     if kind == _LEFT:
         return left
     if kind == _AVERAGE:

@@ -1,5 +1,7 @@
 """Finds the blocks of a Snappy stream that can be decompressed on their own."""
 
+from typing import Any
+
 import numpy as np
 
 from .jit import kernel
@@ -17,12 +19,12 @@ def find_blocks(stored: np.ndarray, place: int, blocks: np.ndarray) -> bool:
                 return False
             blocks[count] = place
             count += 1
-        tag = np.int64(stored[place])
+        tag: Any = np.int64(stored[place])
         kind, length = tag & 3, (tag >> 2) + 1
         extra = max(0, length - 60) if kind == 0 else 1 << (kind - 1)  # The bytes of a number that follows the tag.
         if place + extra >= len(stored):
             return False
-        number = 0
+        number: Any = 0
         for i in range(extra):
             number |= np.int64(stored[place + 1 + i]) << 8 * i
         place += 1 + extra
