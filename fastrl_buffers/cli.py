@@ -20,7 +20,7 @@ from .core.leaves import key_path
 from .datasets.arrays.layouts import LAYOUTS
 from .datasets.base_reader import Dataset
 from .datasets.concat import concat
-from .datasets.detect_format import read_any
+from .datasets.detect_format import is_lerobot, read_any
 from .datasets.draft import Draft, drafting_together
 from .datasets.lerobot.reader import downloaded_episodes
 from .datasets.lerobot.writer import write_lerobot
@@ -86,7 +86,7 @@ def _run_info(args: argparse.Namespace) -> int:
 def _describe_dataset(args: argparse.Namespace) -> list[tuple[str, object]]:
     """Returns the facts to print, by name. Of a LeRobot dataset that is partly downloaded, it describes that part."""
     remark = ""
-    if args.episodes is None and (Path(args.path) / "meta").is_dir():
+    if args.episodes is None and is_lerobot(Path(args.path)):
         downloaded, listed = downloaded_episodes(Path(args.path), args.follow_links)
         if 0 < len(downloaded) < listed:
             args.episodes = downloaded
@@ -312,7 +312,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--keys", nargs="+", metavar="KEY", help=f"read only these keys, as in obs/state task{remark}"
         )
-        command.add_argument("--layout", choices=LAYOUTS, help="how an .npz or HDF5 file marks its episodes")
+        command.add_argument("--layout", choices=LAYOUTS, help="how an .npz, HDF5 or zarr file marks its episodes")
         command.add_argument("--follow-links", action="store_true", help="allow links to outside the dataset's folder")
     return parser
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from torch import Tensor
@@ -23,16 +23,13 @@ from ..storage.serials import Counters
 from ..storage.table import Segment, Table
 from .frames import rows_by_place
 
-if TYPE_CHECKING:
-    from .base_reader import Dataset
-
 _BYTES_AT_ONCE = 4 << 20  # Of rows without their images.
 
 
 class DatasetBuffer(ReplayBuffer):
     """The buffer that `as_buffer` returns. It has priorities, but its rows cannot change."""
 
-    def __init__(self, reader: "Dataset", **options: Any) -> None:
+    def __init__(self, reader: Any, **options: Any) -> None:
         if not reader.rows:
             raise ValueError(f"as_buffer needs some rows, but no episode of {reader.path} is chosen")
         super().__init__(reader.rows, **options)
@@ -47,7 +44,7 @@ class DatasetBuffer(ReplayBuffer):
             self.sampler.on_add(ring.starts, np.arange(reader.rows))
 
     @property
-    def _fb_reader(self) -> "Dataset":
+    def _fb_reader(self) -> Any:
         return cast(DatasetRows, self._fb_internals.settings.source).reader
 
     def add(self, steps: Any, error: Any = None) -> NoReturn:
@@ -69,7 +66,7 @@ def _refuse_change() -> NoReturn:
 class DatasetRows:
     """A reader's rows, with a number in place of each frame. Its pickle is just the reader."""
 
-    def __init__(self, reader: "Dataset") -> None:
+    def __init__(self, reader: Any) -> None:
         self.reader = reader
         self._frames = reader._fb_new_frames()
         self._first_frames: dict[Any, np.ndarray] = {}  # By camera. They show the shape and dtype of all.

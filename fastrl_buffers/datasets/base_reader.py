@@ -3,7 +3,7 @@
 import copy
 import zlib
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import accumulate
 from pathlib import Path
@@ -19,7 +19,7 @@ from torch import Tensor
 from ..core.checks import check_float, check_float_dtype, check_int, check_keys
 from ..core.files import BadFile, PathLike, as_path, reading
 from ..core.layout import Layout
-from ..core.leaves import Key, as_array, as_tensor, copied, flatten, key_path, keys_under, to_tensordict
+from ..core.leaves import Key, as_array, as_tensor, copied, flatten, keys_under
 from ..core.pipe import Pipe, State, derived
 from ..core.ragged import Ragged, is_text
 from ..core.rows import ONE_STEP, Rows, Want, WantEpisodes
@@ -35,7 +35,7 @@ from ..system.processes import LoaderWorker, worker_seed
 from .as_buffer import DatasetBuffer
 from .frames import Frames, frame_numbers
 from .renaming import Rename, check_rename, renamed
-from .statistics import Stats, stats_of_items
+from .statistics import Stats, as_tensordict, stats_of_items
 from .text import names_task, task_of_each_row
 
 _ID_FIELDS: dict[Key, Any] = dict.fromkeys(IDS, INT)
@@ -177,15 +177,16 @@ class Dataset(Pipe):
 
     def episode_table(self) -> list[dict[str, Any]]:
         """Lists each episode's own number as `episode`, and its `length`, `return` and `task`. It decodes no video."""
-        table, items = [], self._fb_cheap_items()
-        for number in self.episodes:
-            item = next(items)
-            total = item["reward"].double().sum(0).tolist()
-            task = self.tasks.get(int(item["task_index"][0])) if "task_index" in item else None
-            if task is None and type(texts := item.get("task", None)) is Ragged and texts.is_text:
-                task = str(texts.reshape(-1)[0].item())
-            table.append({"episode": number, "length": len(item), "return": total, "task": task})
-        return table
+        if not self.episodes:
+            return []
+        with self._fb_new_frames().numbered_reader() as items:
+            return [{"episode": number, **self._summary_of(next(items))} for number in self.episodes]
+
+    def _summary_of(self, item: TensorDictBase) -> dict[str, Any]:
+        task = self.tasks.get(int(item["task_index"][0])) if "task_index" in item else None
+        if task is None and type(texts := item.get("task", None)) is Ragged and texts.is_text:
+            task = str(texts.reshape(-1)[0].item())
+        return {"length": len(item), "return": item["reward"].double().sum(0).tolist(), "task": task}
 
     def without(self, episodes: Iterable[int]) -> Self:
         """A new reader like this one, of its other episodes."""
@@ -215,12 +216,7 @@ class Dataset(Pipe):
         ragged keys have none.
         """
         if self._stats is None:
-            leaves: dict[Key, Tensor] = {}
-            for key, stats in (self._work_out_stats() if self.episodes else {}).items():
-                for name, value in stats.items():
-                    is_count = name == "count"
-                    leaves[*key_path(key), name] = torch.tensor(value[0]) if is_count else torch.tensor(value).float()
-            self._stats = to_tensordict(leaves, ())
+            self._stats = as_tensordict(self._work_out_stats() if self.episodes else {})
         return self._stats
 
     @stats.setter
@@ -261,7 +257,8 @@ class Dataset(Pipe):
         return count
 
     def _work_out_stats(self) -> dict[Key, Stats]:
-        return stats_of_items(map(flatten, self._fb_cheap_items()))
+        with self._fb_copy() as items:
+            return stats_of_items(map(flatten, items))
 
     def _fb_entry_names(self) -> dict[Key, tuple[str, Any]]:
         """What the dataset calls each key and its entries, such as a robot's joints, as far as it says."""
@@ -269,8 +266,7 @@ class Dataset(Pipe):
 
     def _fb_copy(self) -> Self:
         """A reader of the same rows, which is at their start and has no open file."""
-        self._fb_close_files()
-        twin = copy.copy(self)
+        twin = copy.copy(self)  # A format's `__getstate__` leaves its open files out.
         twin._position, twin._layout, twin._fb_closed = ReadPosition(), None, False  # noqa: SLF001
         twin._fb_tally, twin._share = Tally(), Dataset._share  # noqa: SLF001
         return twin
@@ -282,11 +278,6 @@ class Dataset(Pipe):
     @property
     def _fb_has_advanced(self) -> bool:
         return self._position[:2] != (0, 0)
-
-    def _fb_cheap_items(self) -> Iterator[TensorDictBase]:
-        """Yields each episode whole, and leaves this reader where it is. It need not decode images."""
-        with self._fb_copy() as twin:
-            yield from twin
 
     def _fb_close_files(self) -> None:
         """Closes the files that are open. The next `_read` opens them again."""

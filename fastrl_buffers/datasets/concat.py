@@ -87,7 +87,7 @@ def require_same_names(datasets: Iterable[Mapping[Any, Any]], after_reordering: 
     first_names: dict[Any, list[str]] = {}
     for names_by_feature in datasets:
         for feature, given in names_by_feature.items():
-            names = _flat_names(given)
+            names = flat_names(given)
             first = first_names.setdefault(feature, names) if names else names
             if first != names and sorted(first) == sorted(names):
                 raise ValueError(
@@ -101,11 +101,11 @@ def require_same_names(datasets: Iterable[Mapping[Any, Any]], after_reordering: 
                 )
 
 
-def _flat_names(names: Any) -> list[str]:
+def flat_names(names: Any) -> list[str]:
     """LeRobot has them as a list, as nested lists, as lists by group, or as the place of each name."""
     if isinstance(names, Mapping):
         are_places = all(isinstance(place, int) for place in names.values())
         names = sorted(names, key=names.__getitem__) if are_places else list(names.values())
     if isinstance(names, list | tuple):
-        return [name for part in names for name in _flat_names(part)]
+        return [name for part in names for name in flat_names(part)]
     return [] if names is None else [str(names)]

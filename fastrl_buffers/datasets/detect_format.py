@@ -19,6 +19,10 @@ from .wrong_format import OTHER_FORMAT_REMEDY, enclosing_dataset
 _MINARI_METADATA = ("data/metadata.json", "metadata.json")
 
 
+def is_lerobot(path: Path) -> bool:
+    return (path / "meta").is_dir() and not zarr_marker(path)
+
+
 def read_any(
     name: str,
     episodes: Iterable[int] | None = None,
@@ -34,7 +38,7 @@ def read_any(
         return read_lerobot(name, episodes, follow_links=follow_links, **options)
     path = Path(name)
     finish_or_undo_write(path)
-    if (path / "meta").is_dir() and not zarr_marker(path):
+    if is_lerobot(path):
         return read_lerobot(path, episodes, follow_links=follow_links, **options)
     if is_pattern(path) or zarr_marker(path):
         return read_arrays(path, episodes, layout=layout, **options)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -15,9 +15,6 @@ from ..core.files import Folder
 from ..core.leaves import Key, as_array, as_tensor, key_path
 from ..core.ragged import Ragged
 from ..core.steps import next_key
-
-if TYPE_CHECKING:
-    from .base_reader import Dataset
 
 CACHE_BYTES = 256 << 20  # Of images that cannot be read without their neighbours.
 DECODING_COST = 100  # To decode a byte takes about as long as to copy this many.
@@ -62,12 +59,12 @@ class Cache:
 
 
 class Frames:
-    """Fetches the images of a reader, which is its own. This one takes them from the arrays of a whole episode.
+    """Fetches the images of a reader. This one takes them from the arrays of a whole episode.
 
     A format that can do better overrides `read`. A camera is whatever name the format has for one array of images.
     """
 
-    def __init__(self, reader: "Dataset") -> None:
+    def __init__(self, reader: Any) -> None:
         self.reader = reader
         self.cache = Cache()
         path = reader.path
@@ -85,8 +82,8 @@ class Frames:
                 cameras[key] = [self.reader._fb_new_keys.get(key, key), *[next_key(key)] * has_twin]
         return cameras
 
-    def numbered_reader(self) -> "Dataset":
-        """Returns a reader of the same rows, which have `frame_numbers` in place of their images."""
+    def numbered_reader(self) -> Any:
+        """Returns a reader of whole episodes, whose rows have `frame_numbers` in place of their images."""
         twin = self.reader._fb_copy()
         twin._fb_numbered = tuple(self.keys_by_camera)
         return twin

@@ -25,7 +25,7 @@ def open_image(data: bytes, extra: str) -> "Image":
     return image
 
 
-def encode_png(frame: np.ndarray, extra: str = "lerobot") -> bytes:
+def encode_png(frame: np.ndarray) -> bytes:
     data = io.BytesIO()
-    import_optional("PIL.Image", extra).fromarray(frame).save(data, "PNG", compress_level=1)
+    import_optional("PIL.Image", "lerobot").fromarray(frame).save(data, "PNG", compress_level=1)
     return data.getvalue()

@@ -13,7 +13,7 @@ from ..core.leaves import Key, as_array, as_objects, as_tensor, keys_under
 from ..core.ragged import Ragged, is_text
 from ..core.steps import FLAGS, IDS, is_next
 from ..datasets.base_reader import Dataset
-from ..datasets.concat import _flat_names
+from ..datasets.concat import flat_names
 from ..system.escaping import escaped, escaped_lines
 from . import html
 from .charts import Series, chart
@@ -98,7 +98,7 @@ def view_episode(
     if choice.step_ids is not None:
         leaves["step_id"] = choice.step_ids[:max_steps]
     leaves = _task_column(leaves, getattr(steps, "tasks", None)) | leaves
-    names = {} if reader is None else {key: _flat_names(own) for key, (_, own) in reader._fb_entry_names().items()}
+    names = {} if reader is None else {key: flat_names(own) for key, (_, own) in reader._fb_entry_names().items()}
     return View(_summary(title, choice.note, leaves), _page(title, choice.note, leaves, frames, names))
 
 

@@ -66,8 +66,9 @@ class FramePool(Pool):
         numbers = np.empty((count, len(leaves), shape.count), np.int32)
         step = max(1, _BATCH_BYTES // shape.field.nbytes)
         for start in range(0, count, step):
-            stacked = torch.stack([shape.split(leaf[start : start + step]) for leaf in leaves], 1)
-            words = self._as_words(stacked.reshape(-1).view(torch.uint8).numpy())
+            # numpy stacks them, since torch's threads would spin on the cores that a video's decoder needs.
+            parts = [shape.split(leaf[start : start + step]).contiguous().flatten(1) for leaf in leaves]
+            words = self._as_words(np.stack([part.view(torch.uint8).numpy() for part in parts], 1).reshape(-1))
             self._store_words(words, numbers[start : start + step].reshape(-1), filling.fullness)
         return [torch.from_numpy(numbers[:, i].copy()) for i in range(len(leaves))]
 

@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import tarfile
 import tracemalloc
 from functools import partial
 
@@ -20,7 +21,7 @@ from fastrl_buffers.datasets import frames as frames_module
 from fastrl_buffers.kernels import threads
 from tests.support.arrays import as_hdf5, as_npz, as_plain_npz, as_zarr
 from tests.support.datasets import SAMPLES, samples, varied
-from tests.support.graphs import same
+from tests.support.graphs import STORED, same
 
 LENGTHS = [5, 1, 4]
 FRAME = (16, 20, 3)
@@ -214,3 +215,20 @@ def test_memory_does_not_grow_with_the_images(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100 * 96 * 128 * 3 / 2  # Half of one camera in one episode.
+
+
+def test_buffers_that_were_pickled_in_version_5_still_open(tmp_path, monkeypatch):
+    """The archive has a dataset of each of these kinds, and `buffers.pkl`, which names them by relative paths."""
+    with tarfile.open(STORED / "pickled_as_buffer_v5.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    old = pickle.loads((tmp_path / "buffers.pkl").read_bytes())
+    readers = {
+        "folder": fb.read_arrays("aloha", image_size=(8, 8), fit="pad", fps=5, task="wave"),
+        "zarr": fb.read_arrays("set.zarr"),
+        "minari": fb.read_minari("set-v0"),
+        "lerobot": fb.read_lerobot("lerobot", image_size=(8, 8), fit="crop"),
+    }
+    for name, reader in readers.items():
+        new = reader.as_buffer(seed=0)
+        same([old[name][:], old[name].sample(4)], [new[:], new.sample(4)])

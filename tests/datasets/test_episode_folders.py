@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import fastrl_buffers as fb
+from fastrl_buffers.cli import main
 from fastrl_buffers.datasets.detect_format import read_any
 from tests.support.arrays import as_zarr
 from tests.support.graphs import same
@@ -104,8 +105,10 @@ PUSHT = {"data/state": np.arange(7.0), "data/action": -np.arange(7.0), "meta/epi
 
 
 @pytest.mark.parametrize(("name", "version"), [("set.zarr", 2), ("store", 3), ("set.zarr.zip", 2)])
-def test_a_zarr_store_of_diffusion_policy(tmp_path, name, version):
+def test_a_zarr_store_of_diffusion_policy(tmp_path, name, version, capsys):
     path = as_zarr(PUSHT, tmp_path, name, zarr_format=version)
+    assert main(["info", str(path)]) == 0
+    assert "Diffusion Policy" in capsys.readouterr().out
     for reader in (fb.read_arrays(path), read_any(str(path)), pickle.loads(pickle.dumps(fb.read_arrays(path)))):
         assert reader.format == "Diffusion Policy"
         assert [item["next_obs", "state"].tolist() for item in reader] == [[1, 2, 3, 3], [5, 6, 6]]

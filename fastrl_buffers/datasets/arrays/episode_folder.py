@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
@@ -13,9 +13,6 @@ from ...core.files import BadFile
 from ..base_reader import Dataset, Episode
 from .frames import ArrayFrames
 from .layouts import EPISODE_NAME
-
-if TYPE_CHECKING:
-    from .reader import ArraysDataset
 
 SUFFIXES = (".h5", ".hdf5", ".npz")
 
@@ -44,12 +41,12 @@ def numbered(files: list[Path]) -> dict[int, Path]:
 
 
 class EpisodeFolder(Dataset):
-    """Each episode has the rows that `open_file` gives for its file."""
+    """Each episode has the rows of the ArraysDataset that `open_file` gives for its file."""
 
     def __init__(
         self,
         path: Path,
-        open_file: Callable[[Path], "ArraysDataset"],
+        open_file: Callable[[Path], Any],
         episodes: Iterable[int] | None,
         env_id: int,
         float_dtype: torch.dtype | None,
@@ -72,7 +69,7 @@ class EpisodeFolder(Dataset):
         for number in self.episodes:
             _require_like(first, self._files[number], number)
 
-    def reader_of(self, number: int) -> tuple["ArraysDataset", int]:
+    def reader_of(self, number: int) -> tuple[Any, int]:
         """Returns the reader of an episode's file, and its number for the episode."""
         return self._files[number], self._files[number].episodes[0]
 
@@ -88,7 +85,7 @@ class EpisodeFolder(Dataset):
         return ArrayFrames(self)
 
 
-def _require_like(first: "ArraysDataset", file: "ArraysDataset", number: int) -> None:
+def _require_like(first: Any, file: Any, number: int) -> None:
     remedy = f"choose arrays that all have with keys=, or leave episode {number} out with episodes="
     if differing := first.fields.keys() ^ file.fields.keys():
         raise BadFile(file.path, f"of it and {first.path.name}, only one has {min(differing, key=str)!r}; {remedy}")

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,23 +16,17 @@ from ..hdf5 import StoredRows
 from .cameras import why_no_frame
 from .sources import Array
 
-if TYPE_CHECKING:
-    from .episode_folder import EpisodeFolder
-    from .reader import ArraysDataset
-
 _READING_COST = 8  # A byte of a sample is read, perhaps unpacked, and copied into new pages.
 
 
 class ArrayFrames(Frames):
     """A camera is its key. Its rows are those of its array, which may hold many episodes."""
 
-    reader: "ArraysDataset | EpisodeFolder"
-
-    def __init__(self, reader: "ArraysDataset | EpisodeFolder") -> None:
+    def __init__(self, reader: Any) -> None:
         super().__init__(reader)
         self._stored_rows: dict[tuple[Path, str], StoredRows | None] = {}  # By file and array.
         self._lock = threading.Lock()  # For the rest, which threads cannot share.
-        self._open: ArraysDataset | None = None
+        self._open: Any = None  # The reader of the file that is open.
         self._arrays: dict[Key, Array] = {}  # Of the open file, the last for each camera.
 
     @cached_property
@@ -54,7 +48,7 @@ class ArrayFrames(Frames):
                     raise BadFile(file.path, f"its {name} {why_no_frame(row, error)}") from None
                 yield frame
 
-    def _rows(self, file: "ArraysDataset", camera: Key, name: str, rows: list[int]) -> Iterable[Any]:
+    def _rows(self, file: Any, camera: Key, name: str, rows: list[int]) -> Iterable[Any]:
         if (file.path, name) not in self._stored_rows:
             with self._lock, signals_deferred():
                 self._stored_rows[file.path, name] = self._array(file, camera, name).stored_rows()
@@ -64,7 +58,7 @@ class ArrayFrames(Frames):
         with self._lock:
             return list(self._array(file, camera, name).take(rows))
 
-    def _array(self, file: "ArraysDataset", camera: Key, name: str) -> Array:
+    def _array(self, file: Any, camera: Key, name: str) -> Array:
         if self._open is None or self._open.path != file.path:
             self._close()
             self._open = file._fb_copy()

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -13,16 +13,11 @@ from ...core.leaves import Key
 from ..frames import DECODING_COST, Frames
 from .image_cells import ImageCells
 
-if TYPE_CHECKING:
-    from .reader import LeRobotDataset
-
 
 class LeRobotFrames(Frames):
     """A camera is a feature's name. The row after an episode's last is its final observation."""
 
-    reader: "LeRobotDataset"
-
-    def __init__(self, reader: "LeRobotDataset") -> None:
+    def __init__(self, reader: Any) -> None:
         super().__init__(reader)
         self._files = reader._fb_files.twin(reads_ahead=False)
         self._timestamps: dict[int, np.ndarray] = {}  # By episode. The numbered reader collects them.
@@ -33,7 +28,7 @@ class LeRobotFrames(Frames):
     def keys_by_camera(self) -> dict[Any, list[Key]]:
         return self.reader.keys_by_camera()
 
-    def numbered_reader(self) -> "LeRobotDataset":
+    def numbered_reader(self) -> Any:
         return self.reader.with_numbered_frames(self._timestamps)
 
     def read(self, camera: str, episode: int, rows: list[int]) -> Iterator[np.ndarray]:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ...core.dtypes import NUMPY_DTYPES
 from ...core.files import import_optional
-from ...core.leaves import NUMPY_DTYPES, Key
+from ...core.leaves import Key
 from ...core.steps import FLAGS, next_key
 from ..episode_sorter import EpisodeSorter
 from ..images import encode_png

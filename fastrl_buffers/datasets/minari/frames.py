@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,24 +16,19 @@ from ..frames import DECODING_COST, Frames
 from .episode_files import without_jpegs
 from .spaces import space_leaves
 
-if TYPE_CHECKING:
-    from .reader import MinariDataset
-
 
 class MinariFrames(Frames):
     """Observations are read row by row. Images among the infos are read with their whole episode."""
 
-    reader: "MinariDataset"
+    def __init__(self, reader: Any) -> None:
+        super().__init__(reader)
+        self._lock = threading.Lock()
 
     @cached_property
     def _observations(self) -> dict[Key, tuple[Any, int]]:
         """For `obs` and `next_obs`, each key's leaf of the space, and by how many rows it is ahead of that array."""
         leaves = list(space_leaves("obs", self.reader.observation_space))
         return {leaf.key: (leaf, 0) for leaf in leaves} | {next_key(leaf.key): (leaf, 1) for leaf in leaves}
-
-    def __init__(self, reader: "MinariDataset") -> None:
-        super().__init__(reader)
-        self._lock = threading.Lock()
 
     def read(self, camera: Key, episode: int, rows: list[int]) -> Iterator[np.ndarray]:
         if camera not in self._observations:
@@ -61,7 +57,7 @@ class MinariFrames(Frames):
         column = next((column for column in notes.columns if column.key == key), None) if notes else None
         return frames if column is None else as_array(key, column.restore(frames))
 
-    def file_of(self, episode: int) -> Any:
+    def file_of(self, episode: int) -> Path:
         return self.reader._fb_files.files_of(episode)[-1]
 
     def cost(self, camera: Key) -> int:
