@@ -20,7 +20,7 @@ from ..replay.ring import Ring
 from ..storage.allocators import Ram
 from ..storage.factory import new_table
 from ..storage.serials import Counters
-from ..storage.table import Segment, Table
+from ..storage.table import Into, Segment, Table
 from .frames import rows_by_place
 
 _BYTES_AT_ONCE = 4 << 20  # Of rows without their images.
@@ -107,14 +107,15 @@ class DatasetRows:
     def new_table(self, counters: Counters) -> Table:
         return _DatasetTable(self, counters, {"dataset": self.reader._fb_settings()})
 
-    def read(self, serials: np.ndarray, keys: Sequence[Key]) -> dict[Key, Tensor]:
+    def read(self, serials: np.ndarray, keys: Sequence[Key], into: Into) -> dict[Key, Tensor]:
         table = self.small_columns
         leaves = table.read(serials, table.layout.select(keys))
         try:
             for camera, camera_keys in self._frames.keys_by_camera.items():
                 wanted = [key for key in camera_keys if key in leaves]
                 if wanted:
-                    frames = self._stacked(camera, np.stack([leaves[key].numpy().ravel() for key in wanted]))
+                    frames = [self._room(camera, key, serials.size, into) for key in wanted]
+                    self._fill(camera, np.stack([leaves[key].numpy().ravel() for key in wanted]), frames)
                     for key, own in zip(wanted, frames):
                         leaf = self._as_leaf(camera_keys[0], own)
                         leaves[key] = leaf.reshape(*serials.shape, *leaf.shape[1:])
@@ -125,10 +126,16 @@ class DatasetRows:
     def _as_leaf(self, key: Key, frames: np.ndarray) -> Tensor:
         return self.reader._fb_with_float_dtype(key, self._frames.as_leaf(key, frames))
 
-    def _stacked(self, camera: Any, numbers: np.ndarray) -> np.ndarray:
-        """Fetches each distinct frame once, and each episode's in order."""
+    def _room(self, camera: Any, key: Key, count: int, into: Into) -> np.ndarray:
+        """Returns an array for that many frames. It is the one in `into`, if the leaf is just the frames."""
         first = self._first_frames[camera]
-        frames = np.empty((numbers.size, *first.shape), first.dtype)
+        if key in into and (into[key].numpy().dtype, self.layout.fields[key].shape) == (first.dtype, first.shape):
+            return into[key].numpy().reshape(count, *first.shape)
+        return np.empty((count, *first.shape), first.dtype)
+
+    def _fill(self, camera: Any, numbers: np.ndarray, frames: list[np.ndarray]) -> None:
+        """Fetches each distinct frame once, and each episode's in order. `numbers` has a row for each array."""
+        first, count = self._first_frames[camera], numbers.shape[1]
         places = np.argsort(numbers.ravel(), kind="stable")
         distinct, starts = np.unique(numbers.ravel()[places], return_index=True)
         targets = np.split(places, starts[1:])
@@ -136,10 +143,9 @@ class DatasetRows:
         def fetch(start: int, stop: int) -> None:
             for place, frame in enumerate(self._fetch(camera, distinct[start:stop]), start):
                 for target in targets[place]:
-                    frames[target] = frame
+                    frames[target // count][target % count] = frame
 
         share(fetch, len(distinct), self._frames.cost(camera) * len(distinct) * first.nbytes)
-        return frames.reshape(*numbers.shape, *first.shape)
 
     def _fetch(self, camera: Any, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """Yields the frames with these rising numbers."""
@@ -165,7 +171,10 @@ class _DatasetTable(Table):
         self.layout, self.capacity = rows.layout, rows.small_columns.capacity
 
     def read(self, serials: np.ndarray, part: Layout | None = None) -> dict[Key, Tensor]:
-        return self._rows.read(serials, (part or self.layout).keys)
+        return self._rows.read(serials, (part or self.layout).keys, {})
+
+    def read_into(self, serials: np.ndarray, part: Layout, into: Into) -> dict[Key, Tensor]:
+        return self._rows.read(serials, part.keys, into)
 
     def append(self, rows: Any) -> NoReturn:
         _refuse_change()
