@@ -1,4 +1,4 @@
-"""Shuffled chunks from ALOHA's HDF5 files, by `as_buffer` and by a plain h5py Dataset."""
+"""Shuffled chunks from ALOHA's HDF5 files, by `as_buffer` and by a plain h5py Dataset. And a padded mixture."""
 
 import io
 import os
@@ -96,6 +96,35 @@ def chunks(table, folder, kind, floor):
     return psutil.Process().memory_info().rss - before
 
 
+def robot(folder, kind, cameras, joints):
+    """A reader of 10 episodes of 100 frames of 224×224, as raw HDF5 or as LeRobot's video."""
+    rng, folder = np.random.default_rng(joints), folder / f"{kind}-{joints}"
+    scene = np.asarray(Image.fromarray(rng.integers(256, size=(28, 56, 3), dtype=np.uint8)).resize((448, 224)))
+    folder.mkdir()
+    for number in range(10):
+        with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
+            file["observations/qpos"], file["action"] = rng.random((2, 100, joints), np.float32)
+            for camera in cameras:
+                file[f"observations/images/{camera}"] = [scene[:, number + step :][:, :224] for step in range(100)]
+    reader = fb.read_arrays(folder, fps=30, task=f"move {joints} joints")
+    return reader if kind == "raw" else fb.read_lerobot(fb.write_lerobot(reader, folder / "set", video="av1"))
+
+
+def mixture(table, folder, kinds, ceiling):
+    forms = [(("top", "left", "right"), 14), (("top", "left"), 6), (("top",), 28)]
+    unit = fb.Offsets({"obs": 0, "action": range(16), "task": 0})
+    buffers = [robot(folder, kind, *form).as_buffer(unit, seed=0) for kind, form in zip(kinds, forms)]
+    mixer, counts = fb.Mixer(buffers, [4, 2, 2], pad=True), (32, 16, 16)
+    batch = mixer.sample(64)
+    for number, buffer in enumerate(buffers):
+        own = batch[batch["source"] == number]
+        alone = buffer.read(own["index"] // len(buffers), keys=["obs"])["obs"]
+        assert len(own) == counts[number]
+        assert all(torch.equal(own["obs", "images", name], frames) for name, frames in alone["images"].items())
+    times = race({"us": lambda: mixer.sample(64), "alone": lambda: [*map(fb.ReplayBuffer.sample, buffers, counts)]})
+    table.at_most(", ".join(kinds), times["us"], "each alone", times["alone"], ceiling)
+
+
 def main() -> None:
     torch.set_num_threads(2)
     table, grown = Table("Microseconds a batch of 16", ("job", "ours", "peer", "our speed", "floor")), {}
@@ -103,4 +132,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             grown[kind] = chunks(table, Path(folder), kind, floor)
     print("\nResident MB gained:", {kind: nbytes >> 20 for kind, nbytes in grown.items()})
+    table = Table("Microseconds a padded batch of 64", ("datasets", "mixed", "beside", "our time", "ceiling"))
+    for kinds, ceiling in ((("raw", "video", "video"), 1.15), (("raw",) * 3, 2)):
+        with tempfile.TemporaryDirectory() as folder:
+            mixture(table, Path(folder), kinds, ceiling)
     torch.set_num_threads(1)

@@ -92,14 +92,9 @@ def compare_video_in_order(peer: LeRobot, scratch: Path) -> None:
     steps = fb.fill(fb.read_lerobot(root), progress=False)
     rows = [*range(0, len(steps), 10)]
     assert_alike(steps.read(torch.tensor(rows)), peer.call("frames_at", root, rows), 2)
-    jobs: dict[str, Any] = {
-        "read in order": lambda: fb.read_lerobot(root),
-        "read in order, and stored in a buffer": lambda: [fb.fill(fb.read_lerobot(root), progress=False)],
-    }
-    table = Table("Frames a second", COLUMNS)
-    for name, ours in jobs.items():
-        rounds = [(seconds_for(ours), peer.call("seconds_to_read", root, "torchcodec")) for _ in range(5)]
-        add_row(table, name, len(steps), rounds, 1, "torchcodec")
+    ours = partial(fb.read_lerobot, root)
+    rounds = [(seconds_for(ours), peer.call("seconds_to_read", root, "torchcodec")) for _ in range(5)]
+    add_row(Table("Frames a second", COLUMNS), "read in order", len(steps), rounds, 1, "torchcodec")
 
 
 def many_images(scratch: Path) -> Path:

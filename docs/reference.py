@@ -16,7 +16,7 @@ TOPICS = {  # Each topic's public names, in the order of the page.
     "Scores and logging": "EpisodeStats evaluate scalars write_scalars Progress",
     "Reshaping a stream": "Interleave concat FrameSkip EpisodicLife NanGuard Unroller Minibatcher RandomShift Prefetch",
     "Returns and advantages": "StepMerger first_last AdvantageBuffer Returns Groups gae lambda_returns vtrace retrace",
-    "Normalising": "Normalizer UpdateNormalizer ScaleRewards",
+    "Normalising": "Normalizer UpdateNormalizer ScaleRewards stats",
     "Buffers": "ReplayBuffer Mixer Table",
     "Filling and sampling": "ExperienceReplay Store fill Batches Epochs",
     "Samplers": "Uniform Prioritized Recent OnlineQueue Sampler",

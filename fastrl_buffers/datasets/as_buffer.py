@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..storage.serials import Counters
 from ..storage.table import Into, Segment, Table
 from .frames import rows_by_place
 
+_MOST_PIECES = 32
 _BYTES_AT_ONCE = 4 << 20  # Of rows without their images.
 
 
@@ -140,12 +142,17 @@ class DatasetRows:
         distinct, starts = np.unique(numbers.ravel()[places], return_index=True)
         targets = np.split(places, starts[1:])
 
-        def fetch(start: int, stop: int) -> None:
-            for place, frame in enumerate(self._fetch(camera, distinct[start:stop]), start):
-                for target in targets[place]:
-                    frames[target // count][target % count] = frame
+        # A thread takes the next piece when it is free, since frames differ in cost. Neighbours stay in one piece.
+        gaps = np.flatnonzero(np.diff(distinct, prepend=-2) > 1)
+        pieces = iter([*pairwise([*gaps[:: 1 + len(gaps) // _MOST_PIECES].tolist(), len(distinct)])])
 
-        share(fetch, len(distinct), self._frames.cost(camera) * len(distinct) * first.nbytes)
+        def fetch(*_: int) -> None:
+            for start, stop in pieces:
+                for place, frame in enumerate(self._fetch(camera, distinct[start:stop]), start):
+                    for target in targets[place]:
+                        frames[target // count][target % count] = frame
+
+        share(fetch, len(gaps), self._frames.cost(camera) * len(distinct) * first.nbytes)
 
     def _fetch(self, camera: Any, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """Yields the frames with these rising numbers."""

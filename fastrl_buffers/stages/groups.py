@@ -20,9 +20,7 @@ from ..core.spec import Spec, spec_of
 from ..core.steps import OrderedPipe, StepReader, marks_of
 
 _BASELINES = ("mean", "leave_one_out")
-_ROUNDING = float(
-    np.finfo(np.float32).eps
-)  # Returns that differ by up to this share of their rewards are equal.
+_ROUNDING = float(np.finfo(np.float32).eps)  # Returns that differ by up to this share of their rewards are equal.
 _DROPS_BEFORE_WARNING = 1000
 
 

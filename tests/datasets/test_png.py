@@ -1,4 +1,4 @@
-"""Our PNG decoder, beside Pillow's."""
+"""PNGs as PyAV decodes them, beside Pillow's."""
 
 import io
 import struct
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastrl_buffers.kernels.png import decode_png
+from fastrl_buffers.datasets.lerobot.cameras import decode_png
 
 
 def png(rows):
@@ -27,18 +27,16 @@ def test_all_filters_give_pillows_pixels(width, values):
     for first_filter in range(5):
         rows = rng.choice(values, (60, 1 + 3 * width)).astype(np.uint8)
         rows[:, 0] = first_filter, *rng.integers(0, 5, 59)
-        assert np.array_equal(decode_png(png(rows), 10_000), Image.open(io.BytesIO(png(rows))))
+        assert np.array_equal(decode_png(png(rows)), Image.open(io.BytesIO(png(rows))))
 
 
 def test_other_kinds_and_damaged_images_are_left_to_pillow():
     for mode, kind in [("L", "PNG"), ("RGBA", "PNG"), ("P", "PNG"), ("I;16", "PNG"), ("RGB", "JPEG")]:
         Image.new(mode, (4, 4)).save(file := io.BytesIO(), kind)
-        assert decode_png(file.getvalue(), 100) is None
+        assert decode_png(file.getvalue()) is None
     rows = np.arange(28, dtype=np.uint8).reshape(4, 7) % 5
     sound = png(rows)
-    assert decode_png(sound, 7) is None
-    assert decode_png(png(rows + 1), 8) is None  # There is no filter 5.
     for place in range(len(sound)):
         for data in (sound[:place], sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :]):
-            pixels = decode_png(data, 100)
-            assert pixels is None or np.array_equal(pixels, decode_png(sound, 8))
+            pixels = decode_png(data)
+            assert pixels is None or np.array_equal(pixels, decode_png(sound))

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from ...core.files import BadFile, import_optional, reading, require_file
-from ...kernels.png import decode_png
 from ..images import MAX_PIXELS, open_image
 from ..resizing import ImageSize
 from .metadata import Metadata, VideoSegment
@@ -131,6 +130,7 @@ if hasattr(os, "register_at_fork"):
 # Cameras
 
 
+_PNG_START, _PNG_OF_RGB = b"\x89PNG\r\n\x1a\n", b"\x08\x02"  # The second is the header's depth and colour type.
 _SPARE_SECONDS = 1.0  # A camera may stop a moment after the rest of the recording.
 _MOST_INDEXED_FRAMES = 2_000_000  # The indices of this many take 170 MB.
 _MOST_IDLE_DECODERS = 16
@@ -257,7 +257,7 @@ class Cameras:
 
     def decoded_image(self, camera: str, file: Path, data: bytes) -> np.ndarray:
         with reading(file, part=f"an image of {camera}"):
-            pixels, declared = decode_png(data, MAX_PIXELS), self._meta.features[camera].shape
+            pixels, declared = decode_png(data), self._meta.features[camera].shape
             if pixels is not None and pixels.shape == declared and self._image_size is None:
                 return pixels
             pillow = import_optional("PIL.Image", "lerobot")
@@ -272,6 +272,23 @@ class Cameras:
                 image = image.resize((width, height), filters.NEAREST if is_depth else filters.BILINEAR)
             frame = np.asarray(image).reshape(image.height, image.width, channels)
             return frame if self._image_size is None else self._image_size.centred(frame)
+
+
+def decode_png(data: bytes) -> np.ndarray | None:
+    """Returns `[H, W, 3]` in two thirds of Pillow's time, or None unless it is a sound PNG of 8-bit RGB.
+
+    Each gets a new decoder, since FFmpeg may take a second image for the changes to the first.
+    """
+    if not data.startswith(_PNG_START) or data[24:26] != _PNG_OF_RGB:
+        return None
+    av = import_pyav()
+    decoder = av.CodecContext.create("png", "r")
+    decoder.thread_count, decoder.options = 1, {"max_pixels": str(MAX_PIXELS), "err_detect": "crccheck+explode"}
+    try:
+        frames = decoder.decode(av.Packet(data))
+    except av.FFmpegError:
+        return None
+    return frames[0].to_ndarray() if frames and frames[0].format.name == "rgb24" else None
 
 
 def stacked(frames: Iterator[np.ndarray], count: int) -> np.ndarray:
