@@ -1,7 +1,6 @@
 """Shuffled chunks from ALOHA's HDF5 files, by `as_buffer` and by a plain h5py Dataset. And a padded mixture."""
 
 import io
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -19,7 +18,7 @@ from .harness import Table, race
 
 STEPS, CHUNK, BATCH, CAMERAS = 400, 100, 16, ("top", "wrist")
 BATCHES = 12  # In one call. A loader's workers run ahead while the other side is timed, by 4 batches.
-EPISODES = {"raw": int(os.environ.get("ALOHA_EPISODES", 14)), "JPEG": 14}  # 14 raw episodes take 10 GB.
+EPISODES = 14  # With raw frames they take 10 GB.
 
 
 def record(folder, kind):
@@ -33,7 +32,7 @@ def record(folder, kind):
             Image.fromarray(frame).save(file, "JPEG", quality=50)
         longest = max(file.tell() for file in files)
         frames = np.stack([np.frombuffer(file.getvalue().ljust(longest, b"\0"), np.uint8) for file in files])
-    for number in range(EPISODES[kind]):
+    for number in range(EPISODES):
         with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
             file["observations/qpos"], file["action"] = rng.random((2, STEPS, 14), np.float32)
             for place, camera in enumerate(CAMERAS):
@@ -49,7 +48,7 @@ class PlainDataset(Dataset):
         self.folder, self.kind, self.files = folder, kind, {}
 
     def __len__(self):
-        return EPISODES[self.kind] * STEPS
+        return EPISODES * STEPS
 
     def __getitem__(self, index):
         number, row = divmod(index, STEPS)
@@ -110,7 +109,7 @@ def robot(folder, kind, cameras, joints):
     return reader if kind == "raw" else fb.read_lerobot(fb.write_lerobot(reader, folder / "set", video="av1"))
 
 
-def mixture(table, folder, kinds, ceiling):
+def mixture(table, folder, kinds):
     forms = [(("top", "left", "right"), 14), (("top", "left"), 6), (("top",), 28)]
     unit = fb.Offsets({"obs": 0, "action": range(16), "task": 0})
     buffers = [robot(folder, kind, *form).as_buffer(unit, seed=0) for kind, form in zip(kinds, forms)]
@@ -118,11 +117,11 @@ def mixture(table, folder, kinds, ceiling):
     batch = mixer.sample(64)
     for number, buffer in enumerate(buffers):
         own = batch[batch["source"] == number]
-        alone = buffer.read(own["index"] // len(buffers), keys=["obs"])["obs"]
+        alone = buffer.read(~own["index"] // len(buffers), keys=["obs"])["obs"]
         assert len(own) == counts[number]
         assert all(torch.equal(own["obs", "images", name], frames) for name, frames in alone["images"].items())
     times = race({"us": lambda: mixer.sample(64), "alone": lambda: [*map(fb.ReplayBuffer.sample, buffers, counts)]})
-    table.at_most(", ".join(kinds), times["us"], "each alone", times["alone"], ceiling)
+    table.at_most(", ".join(kinds), times["us"], "each alone", times["alone"], 1.15)
 
 
 def main() -> None:
@@ -133,7 +132,7 @@ def main() -> None:
             grown[kind] = chunks(table, Path(folder), kind, floor)
     print("\nResident MB gained:", {kind: nbytes >> 20 for kind, nbytes in grown.items()})
     table = Table("Microseconds a padded batch of 64", ("datasets", "mixed", "beside", "our time", "ceiling"))
-    for kinds, ceiling in ((("raw", "video", "video"), 1.15), (("raw",) * 3, 2)):
+    for kinds in (("raw", "video", "video"), ("raw",) * 3):
         with tempfile.TemporaryDirectory() as folder:
-            mixture(table, Path(folder), kinds, ceiling)
+            mixture(table, Path(folder), kinds)
     torch.set_num_threads(1)
