@@ -106,7 +106,11 @@ def robot(folder, kind, cameras, joints):
             for camera in cameras:
                 file[f"observations/images/{camera}"] = [scene[:, number + step :][:, :224] for step in range(100)]
     reader = fb.read_arrays(folder, fps=30, task=f"move {joints} joints")
-    return reader if kind == "raw" else fb.read_lerobot(fb.write_lerobot(reader, folder / "set", video="av1"))
+    return (
+        reader
+        if kind == "raw"
+        else fb.read_lerobot(fb.write_lerobot(reader, folder / "set", video="av1", progress=False))
+    )
 
 
 def mixture(table, folder, kinds):

@@ -36,8 +36,11 @@ def start(cache_state, what):
 
     compileall.compile_dir(Path(fb.__file__).parent, quiet=1)  # An installer does so, and has done so for the peer.
     rows = "z = torch.zeros(100); rows = dict(obs=z, next_obs=z, reward=z, terminated=z > 0, truncated=z > 0)"
-    folder = {"NUMBA_CACHE_DIR": str(new_path())} if cache_state == "cold" else {}
-    ours = partial(run, f"import fastrl_buffers as fb\n{rows}\n{STARTS[what]}", **folder)
+
+    def ours():
+        folder = {"NUMBA_CACHE_DIR": str(new_path())} if cache_state == "cold" else {}  # An empty one for each round.
+        run(f"import fastrl_buffers as fb\n{rows}\n{STARTS[what]}", **folder)
+
     if cache_state == "warm":
         ours()
     peer = (
