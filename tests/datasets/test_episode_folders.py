@@ -124,7 +124,7 @@ def test_a_zarr_store_is_never_unpickled(tmp_path, change):
     described = path / "data" / "action" / ".zarray"
     described.write_text(json.dumps(json.loads(described.read_text()) | {"compressor": {"id": "pickle"}} | change))
     (described.parent / "0").write_bytes(pickle.dumps(Touch()))
-    with pytest.raises(ValueError, match="pickle"):
+    with pytest.raises(ValueError, match="data/action holds pickled objects" if change else "'pickle'"):
         list(fb.read_arrays(path))
     assert not (tmp_path / "touched").exists()
 
