@@ -31,7 +31,8 @@ TOPICS = {  # Each topic's public names, in the order of the page.
 FOR_THE_PACKAGE = {  # Members that users neither call nor override.
     fb.Rows: "values handles tensors array leaves copies copy with_own_columns shared with_layout are_arrays "
     "followed_by with_columns with_fixed_handles",
-    fb.Ragged: "kind numbers host_lengths entries_in_order map_values shape nbytes",
+    fb.Ragged: "kind numbers host_lengths entries_in_order map_values shape nbytes ndim dtype device is_cpu "
+    "requires_grad",
     fb.Table: "append repair export absorb",
 }
 

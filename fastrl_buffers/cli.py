@@ -240,7 +240,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    datasets = "a LeRobot folder, a Minari folder or id, an .npz or HDF5 file, or a .demo file or a folder of them"
+    datasets = "a LeRobot or Minari folder or id, a zarr store, or an .npz, HDF5 or .demo file or a folder of them"
 
     info = commands.add_parser("info", help="describe a dataset or a checkpoint")
     info.set_defaults(run=_run_info)

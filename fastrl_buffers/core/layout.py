@@ -342,8 +342,8 @@ def _conformed_entries(key: Key, tensor: Any, field: Any) -> Tensor:
     """Takes a column that is ragged, or should be. Entries that are all empty fit any kind."""
     if type(field) is not RaggedField:
         raise TypeError(
-            f"{key!r} is {tensor.kind}, but these rows store it as {field}; to let it vary, give it as a Ragged from "
-            "the first item on"
+            f"{key!r} is {tensor.kind}, but these rows store it as {field}; give it in that form, or to let it vary, "
+            "give it as a Ragged from the first item on"
         )
     if type(tensor) is not Ragged:
         remedy = "a str for each row" if field.kind.is_text else "it as fb.Ragged(rows)"

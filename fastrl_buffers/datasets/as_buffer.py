@@ -1,6 +1,7 @@
 """A read-only buffer over any reader, whose images stay in their files."""
 
 import copy
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from ..core.files import BadFile
 from ..core.layout import Layout
-from ..core.leaves import Key, flatten
+from ..core.leaves import Key, flatten, keys_under
+from ..core.ragged import bytes_of, values_of
 from ..core.rows import ONE_STEP, WantEpisodes
 from ..core.settings import is_ours
 from ..core.spec import spec_of
@@ -20,11 +22,13 @@ from ..replay.buffer import ReplayBuffer
 from ..replay.ring import Ring
 from ..storage.allocators import Ram
 from ..storage.factory import new_table
-from ..storage.serials import Counters
+from ..storage.serials import Counters, batches_of
 from ..storage.table import Into, Segment, Table
 from .frames import rows_by_place
+from .text import names_task
 
 _MOST_PIECES = 32
+_ROWS_AT_ONCE = 1 << 14
 _BYTES_AT_ONCE = 4 << 20  # Of rows without their images.
 
 
@@ -37,6 +41,11 @@ class DatasetBuffer(ReplayBuffer):
         super().__init__(reader.rows, **options)
         self.accept(spec_of(reader).replace(tasks=reader.tasks))
         internals, source = self._fb_internals, DatasetRows(reader)
+        if names_task(self.unit) and not keys_under(source.layout.keys, "task"):
+            raise ValueError(
+                f"the unit names 'task', but the rows of {reader.path} have none; name its array of text in the "
+                "reader's keys=, as in keys=['obs', 'task'], or if it has none, give read_arrays a task="
+            )
         internals.settings = internals.settings._replace(source=source)
         ring = Ring.allocate(source.layout, internals.settings, Counters.new(), Ram())
         ring.counters.written = reader.rows
@@ -107,7 +116,17 @@ class DatasetRows:
         return Layout.of(first)
 
     def new_table(self, counters: Counters) -> Table:
-        return _DatasetTable(self, counters, {"dataset": self.reader._fb_settings()})
+        return _DatasetTable(self, counters, {"dataset": self.reader._fb_settings(), "checksum": self._checksum})
+
+    @cached_property
+    def _checksum(self) -> str:
+        """That of the actions and of the episodes' lengths. It tells apart datasets of as many episodes and rows."""
+        table, checksum = self.small_columns, 0
+        for key in ("step_id", *sorted(keys_under(table.layout.keys, "action"), key=str)):
+            for start, stop in batches_of(0, table.capacity, _ROWS_AT_ONCE):
+                leaf = table.read(np.arange(start, stop), table.layout.select([key]))[key]
+                checksum = zlib.crc32(bytes_of(values_of(leaf)), checksum)
+        return f"{checksum:08x}"
 
     def read(self, serials: np.ndarray, keys: Sequence[Key], into: Into) -> dict[Key, Tensor]:
         table = self.small_columns

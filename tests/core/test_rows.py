@@ -132,7 +132,7 @@ def test_mistakes_with_rows_are_named(make):
     for error, words, mistake in [
         (ValueError, r"'reward' has shape \[5\]", lambda: rows.replace({"reward": np.zeros(5, np.float32)})),
         (ValueError, r"'new' has shape \[\]", lambda: rows.replace({"new": np.array(1)})),
-        (TypeError, "'new' must be a tensor", lambda: rows.replace({"new": np.array(["a"] * 6)})),
+        (TypeError, "'new' must be a tensor", lambda: rows.replace({"new": np.array([None] * 6)})),
         (TypeError, "rows.replace", lambda: rows.__setitem__("reward", 0)),
         (TypeError, "rows.take", lambda: rows[0]),
         (KeyError, "no key 'rewards'", lambda: rows["rewards"]),

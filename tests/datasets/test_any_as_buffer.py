@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import zarr
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -171,7 +172,7 @@ def test_a_damaged_frame_names_its_file(name, tmp_path):
             packed = array.id.read_direct_chunk((2, 0, 0, 0))[1]
             array.id.write_direct_chunk((2, 0, 0, 0), packed[:500] + bytes(9) + packed[509:])
         else:
-            array[2, 20:] = 0
+            array[2, 700:] = 0
     buffer = fb.read_arrays(tmp_path).as_buffer()
     assert len(buffer[:7]) == 7
     with pytest.raises(ValueError, match=r"episode_4\.hdf5.*images/wrist"):
@@ -184,6 +185,39 @@ def test_frames_that_were_never_written_are_no_black_ones(tmp_path):
         file.create_dataset("observations/images/top", (4, *FRAME), np.uint8, chunks=(1, *FRAME))[:3] = pixels(3)
     with pytest.raises(ValueError, match=r"episode_0\.hdf5.*only 3 of its 4 chunks were written"):
         fb.read_arrays(tmp_path)
+
+
+def test_a_camera_that_was_never_written_or_begins_damaged_is_named(tmp_path):
+    aloha(tmp_path, "padded JPEG", lengths=[3])
+    with h5py.File(tmp_path / "episode_0.hdf5", "r+") as file:
+        file["observations/images/wrist"][0] = 0
+        file.create_dataset("observations/images/side", (3, *FRAME), np.uint8)
+    for camera, cause in (("wrist", "has no sound image in row 0"), ("side", "was never written")):
+        with pytest.raises(ValueError, match=rf"episode_0\.hdf5.*{camera} {cause}"):
+            fb.read_arrays(tmp_path, keys=[f"observations/images/{camera}"])
+
+
+def test_one_replaced_array_of_a_zarr_store_is_noticed(tmp_path):
+    buffer = flat(as_zarr, tmp_path).as_buffer()
+    zarr.open_group(tmp_path / "set.zarr", mode="r+").create_array("data/img", data=pixels(10, 1), overwrite=True)
+    with pytest.raises(ValueError, match=r"data/img.*replaced or changed"):
+        buffer[:]
+
+
+def test_a_checkpoint_loads_only_onto_its_own_dataset(tmp_path):
+    def buffer_of(name, lengths):
+        (tmp_path / name).mkdir()
+        return aloha(tmp_path / name, lengths=lengths).as_buffer()
+
+    fb.save(buffer_of("first", [2, 3]), tmp_path / "saved")
+    fb.load(buffer_of("copy", [2, 3]), tmp_path / "saved")
+    with pytest.raises(ValueError, match="same episodes"):
+        fb.load(buffer_of("other", [3, 2]), tmp_path / "saved")
+
+
+def test_a_task_that_the_rows_lack_has_a_remedy(tmp_path):
+    with pytest.raises(ValueError, match="give read_arrays a task="):
+        aloha(tmp_path).as_buffer(fb.Offsets({"task": 0}))
 
 
 def test_an_own_formats_frame_of_another_shape_is_named(tmp_path):

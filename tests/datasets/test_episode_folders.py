@@ -35,7 +35,7 @@ def aloha(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("pattern", ["", "episode_*.hdf5", "**/*.hdf5"])
+@pytest.mark.parametrize("pattern", ["", "episode_*", "**/*.hdf5"])
 def test_each_file_is_the_episode_that_its_name_gives(aloha, pattern):
     for reader in (fb.read_arrays(aloha / pattern), read_any(str(aloha / pattern))):
         assert (reader.episodes, reader.rows, reader.format, reader.path) == ([0, 2, 10], 9, "ALOHA", aloha)
@@ -52,7 +52,7 @@ def test_only_the_chosen_files_are_opened(aloha):
         fb.read_arrays(aloha)
     reader = fb.read_arrays(aloha, [10, 0])
     assert [row["length"] for row in reader.episode_table()] == [2, 4]
-    assert reader.without([10]).episodes == [0]
+    assert reader.without([10, 2]).episodes == [0]
 
 
 def test_files_without_numbers_of_their_own_count_from_zero(tmp_path):
@@ -62,6 +62,14 @@ def test_files_without_numbers_of_their_own_count_from_zero(tmp_path):
     reader = fb.read_arrays(tmp_path / "*" / "*.h5")
     assert [item["action"][0, 0] for item in reader] == reader.episodes == [0, 1, 2]
     assert reader.metadata["files"][2] == str(tmp_path / "b" / "episode_2.h5")
+
+
+def test_a_stray_file_never_changes_the_numbers_unnoticed(aloha):
+    (aloha / "episode_10.hdf5").rename(aloha / "episode_10_fixed.hdf5")
+    assert fb.read_arrays(aloha).episodes == [0, 2, 10]
+    aloha_episode(aloha / "episode_10.hdf5", 2)
+    with pytest.warns(UserWarning, match="episodes count from 0"):
+        assert fb.read_arrays(aloha).episodes == [0, 1, 2, 3]
 
 
 def test_a_file_is_read_as_it_is_alone(tmp_path):

@@ -126,7 +126,7 @@ def test_an_array_in_any_form_gives_the_same_row(value, mapping):
         ({"terminated": 2}, "'terminated' holds 2"),
         ({"reward": 1e300}, "'reward' holds 1e"),
         ({"reward": None}, "'reward' must be a tensor"),
-        ({"reward": "1"}, "'reward' must be a tensor"),
+        ({"reward": "1"}, "'reward' is text, but these rows store it as float32"),
         ({"reward": [1.0]}, "'reward' has shape"),
         ({"obs": np.zeros(5, np.float32)}, "'obs' has shape"),
         ({"obs": np.zeros((1, 4), np.float32)}, "'obs' has shape"),

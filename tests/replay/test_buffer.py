@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 
 import fastrl_buffers as fb
 
@@ -160,7 +160,7 @@ def shrunk(tensor, size):
         (lambda item: item.update(odd=item["odd"][:1]), r"'odd' has shape \[1\]"),
         (lambda item: item.update(odd=item["odd"][:, None]), r"'odd' has shape \[2, 1\]"),
         (lambda item: item["wide"].update(y=torch.zeros(2, 1)), r"\('wide', 'y'\) has shape \[2, 1\]"),
-        (lambda item: item.update(odd=["a", "b"]), "'odd' must be a tensor"),
+        (lambda item: item.update(odd=["a", "b"]), "'odd' is text, but these rows store it as bool"),
         (lambda item: item.update(odd=None), "'odd' must be a tensor"),
         (lambda item: item.update(odd=item["odd"].to("meta")), "'odd' is on the meta device"),
         (lambda item: item.update(odd=item["odd"].to_sparse()), "'odd' is a sparse"),
@@ -187,7 +187,10 @@ def test_a_mismatch_names_the_key_and_changes_nothing(sampler, change, message):
         ({"x": [], "y": [1, 2]}, "'y' has shape"),
         ({"x": torch.zeros(1, device="meta")}, "'x' is on the meta device"),
         ({1: [1]}, "1 cannot be a key"),
-        (TensorDict({"x": torch.zeros(2), "task": "text"}, [2]), "'task' must be a tensor"),
+        (
+            TensorDict({"x": torch.zeros(2), "task": NonTensorData(object(), batch_size=[2])}, [2]),
+            "'task' must be a tensor",
+        ),
         (TensorDict({"x": torch.zeros(2, 3)}, [2, 3]), "one batch dimension"),
         (TensorDict({"x": torch.zeros(2)}), "pass a single row to add_one"),
         ([1, 2], "TensorDict or a mapping"),

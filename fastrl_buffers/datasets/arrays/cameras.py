@@ -13,6 +13,7 @@ from .sources import Array
 
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
 _LEAST_FILE_BYTES = 64
+_ROWS_PROBED = 16  # The first may be damaged.
 _LEAST_SIDE, _LEAST_SIDE_OF_BYTES = 32, 5  # Smaller arrays of floats may be points, and are not resized.
 
 
@@ -31,7 +32,8 @@ class Camera(NamedTuple):
     def frame(self, stored: Any) -> np.ndarray:
         """Raises OSError or ValueError for a damaged image."""
         if self.is_encoded:
-            image = open_image(_as_bytes(stored), "hdf5")
+            data = _as_bytes(stored)  # A JPEG that is cut off would take its padding for pixels.
+            image = open_image(data.rstrip(b"\0") if data.startswith(_SIGNATURES[0]) else data, "hdf5")
             stored = np.asarray(image.convert("RGB") if image.mode in ("P", "CMYK") else image)
             is_swapped = self.swaps_colours and image.mode == "RGB"
         else:
@@ -50,10 +52,11 @@ def _red_for_blue(frame: np.ndarray) -> np.ndarray:
 
 
 def holds_image_files(array: Array) -> bool:
-    """Whether the first row is a JPEG or PNG file: padded bytes, a byte string, or an array of its own length."""
+    """Whether one of the first rows is a JPEG or PNG file: padded bytes, a byte string, or an array of its own."""
     is_padded = array.dtype == np.uint8 and len(array.shape) == 2 and array.shape[1] >= _LEAST_FILE_BYTES
     is_strings = array.dtype.kind in "SVO" and len(array.shape) == 1 and not array.is_pickled
-    return bool(array.rows) and (is_padded or is_strings) and _as_bytes(array.read(0, 1)[0]).startswith(_SIGNATURES)
+    first_rows = array.read(0, min(array.rows, _ROWS_PROBED)) if array.rows and (is_padded or is_strings) else ()
+    return any(_as_bytes(row).startswith(_SIGNATURES) for row in first_rows)
 
 
 def _as_bytes(row: Any) -> bytes:

@@ -3,13 +3,15 @@
 import glob
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from ...core.files import BadFile
+from ...system.escaping import escaped
 from ..base_reader import Dataset, Episode
 from .frames import ArrayFrames
 from .layouts import EPISODE_NAME
@@ -30,14 +32,25 @@ def episode_files(path: Path) -> list[Path]:
         files = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.name[0] != "."]
     else:
         files = [*map(Path, glob.glob(str(path), recursive=True))]
+        files = [file for file in files if file.suffix.lower() in SUFFIXES] or files  # ALOHA keeps videos beside them.
     return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(30), str(file)), file))
 
 
 def numbered(files: list[Path]) -> dict[int, Path]:
     """Episodes have the numbers in their files' names. If one has none, or two have the same, they count from 0."""
-    matches = [re.fullmatch(rf"{EPISODE_NAME}|(\d+)", file.stem) for file in files]
+    matches = [re.fullmatch(rf"{EPISODE_NAME}(?:\D.*)?|(\d+)", file.stem) for file in files]
     by_name = {int(match[1] or match[2]): file for match, file in zip(matches, files) if match}
-    return dict(sorted(by_name.items())) if len(by_name) == len(files) else dict(enumerate(files))
+    if len(by_name) == len(files):
+        return dict(sorted(by_name.items()))
+    if by_name and len({file.parent for file in files}) == 1:
+        warnings.warn(
+            escaped(
+                f"not each file in {files[0].parent} has a number of its own in its name, so episodes count from 0, "
+                "and metadata['files'] tells which is which; to keep the numbers, give a pattern without the odd files"
+            ),
+            stacklevel=4,
+        )
+    return dict(enumerate(files))
 
 
 class EpisodeFolder(Dataset):
@@ -59,6 +72,7 @@ class EpisodeFolder(Dataset):
         folder = path if path.is_dir() else os.path.commonpath([file.absolute().parent for file in files.values()])
         super().__init__(folder, env_id=env_id, float_dtype=float_dtype)
         numbers = list(files) if episodes is None else self._checked_episodes(episodes, files)
+        self._numbers = list(files)
         self._files = {number: open_file(files[number]) for number in dict.fromkeys(numbers)}
         self._choose_episodes(numbers, {number: file.rows for number, file in self._files.items()})
 
@@ -68,6 +82,10 @@ class EpisodeFolder(Dataset):
         self.metadata = {**first.metadata, "files": {number: str(files[number]) for number in self._files}}
         for number in self.episodes:
             _require_like(first, self._files[number], number)
+
+    def without(self, episodes: Iterable[int]) -> Self:
+        """It may be given episodes of the folder that it does not read anyway."""
+        return super().without(self._files.keys() & set(self._checked_episodes(episodes, set(self._numbers))))
 
     def reader_of(self, number: int) -> tuple[Any, int]:
         """Returns the reader of an episode's file, and its number for the episode."""
@@ -91,6 +109,11 @@ def _require_like(first: Any, file: Any, number: int) -> None:
         raise BadFile(file.path, f"of it and {first.path.name}, only one has {min(differing, key=str)!r}; {remedy}")
     for key, field in file.fields.items():
         if field != first.fields[key] or (key in file.cameras) != (key in first.cameras):
+            remedy = f"pass image_size=, or {remedy}" if key in file.cameras else remedy
             raise BadFile(file.path, f"its {key!r} is {field}, but {first.fields[key]} in {first.path.name}; {remedy}")
     if not file.can_be_read_together:
-        raise BadFile(file.path, "it holds several episodes; read each such file by itself, and join them with concat")
+        raise BadFile(
+            file.path,
+            "it holds several episodes; read each such file by itself, and join the readers with concat, or their "
+            "buffers with a Mixer",
+        )

@@ -1,7 +1,7 @@
 """`read_arrays` reads named arrays of steps, in any of the layouts that `layouts.py` describes."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from .layouts import LAYOUTS, Mark
 from .naming import find_groups, name_arrays
 from .npz import NpzFile
 from .sources import Array, Group, holds_arrays, open_hdf5, tree_of_mapping
-from .zarr_store import open_zarr, zarr_marker
+from .zarr_store import array_markers, open_zarr, zarr_marker
 
 MAX_EPISODE_BYTES = 64 << 30
 _LEAST_FPS = 1e-6
@@ -107,6 +107,7 @@ class ArraysDataset(Dataset):
     cameras: dict[Key, Camera]
     keys_by_camera: dict[Key, list[Key]]
     fields: dict[Key, str]  # The dtype and shape of each column, as text.
+    _array_markers: Sequence[str] = ()  # In a zarr store, one array can be replaced without the others.
     _root: Group | None = None  # While the file is open.
     _flat_arrays: StepArrays | None = None  # Likewise.
 
@@ -162,6 +163,10 @@ class ArraysDataset(Dataset):
             self.metadata = self._read_metadata(arrays)
             self._find_cameras(arrays, options.image_size)
             columns = self._step_arrays(arrays, longest).columns
+        if self._open_file is open_zarr and not self._tree:
+            names = [arrays[self._action].name, *(columns[key].name for key in self.cameras)]
+            self._array_markers = array_markers(self._location, names)
+            self.require_unchanged()
         self.fields = {key: f"{array.dtype}{list(array.shape[1:])}" for key, array in columns.items()}
         self._fb_row_bytes = sum(array.row_bytes for array in columns.values()) + _BYTES_ADDED_TO_A_ROW
         nbytes = lengths.get(longest, 0) * self._fb_row_bytes
@@ -363,7 +368,8 @@ class ArraysDataset(Dataset):
 
     def require_unchanged(self) -> None:
         if self._tree is None:
-            self._folder.unchanged(self._marker.name)
+            for name in (self._marker.name, *self._array_markers):
+                self._folder.unchanged(name)
 
     @property
     def may_stay_open(self) -> bool:

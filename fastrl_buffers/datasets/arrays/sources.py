@@ -264,6 +264,8 @@ class _Hdf5Array(FileArray):
         self._file.check(self._array, self.nbytes)
 
     def require_written(self) -> None:
+        if len(self.shape) > 2 and self.nbytes and not self._array.get_storage_size():
+            raise self.error("was never written, as after a recorder's crash; leave it out with keys= or episodes=")
         if chunk := self._file.chunk_shape(self._array):
             declared, written = (
                 math.prod(-(-n // size) for n, size in zip(self.shape, chunk)),

@@ -1,7 +1,7 @@
 """The arrays of a zarr store, in a folder or in a zip file."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,12 @@ def zarr_marker(path: Path) -> Path | None:
     if path.is_file():
         return path if path.name.lower().endswith(".zarr.zip") else None
     return next((path / name for name in _MARKERS if (path / name).is_file()), None)
+
+
+def array_markers(path: Path, names: Iterable[str]) -> list[str]:
+    """Returns the files that are written anew with these arrays, if `path` is the folder of a zarr store."""
+    markers = (f"{name}/{marker}" for name in names for marker in ("zarr.json", ".zarray"))
+    return [marker for marker in markers if (path / marker).is_file()] if path.is_dir() else []
 
 
 def open_zarr(path: Path) -> Group:
