@@ -125,7 +125,7 @@ class DatasetRows:
         for key in ("step_id", *sorted(keys_under(table.layout.keys, "action"), key=str)):
             for start, stop in batches_of(0, table.capacity, _ROWS_AT_ONCE):
                 leaf = table.read(np.arange(start, stop), table.layout.select([key]))[key]
-                checksum = zlib.crc32(bytes_of(values_of(leaf)), checksum)
+                checksum = zlib.crc32(bytes_of(values_of(leaf)).data, checksum)
         return f"{checksum:08x}"
 
     def read(self, serials: np.ndarray, keys: Sequence[Key], into: Into) -> dict[Key, Tensor]:
