@@ -99,8 +99,8 @@ class Frames:
                 # Any other array may read its rows on demand, and hold a file open to do so.
                 is_in_memory = type(arrays[name]) in (np.ndarray, Tensor, list)
                 if is_in_memory and self.cache.get((name, episode)) is None:
-                    nbytes = len(arrays[name]) * as_array(name, arrays[name][0]).nbytes
-                    self.cache.put((name, episode), arrays[name], nbytes)
+                    kept = as_array(name, arrays[name]).copy()  # The next episode may be read into the same array.
+                    self.cache.put((name, episode), kept, kept.nbytes)
             array = arrays[camera]
         return (as_array(camera, array[row]) for row in rows)
 

@@ -266,3 +266,16 @@ def test_buffers_that_were_pickled_in_version_5_still_open(tmp_path, monkeypatch
     for name, reader in readers.items():
         new = reader.as_buffer(seed=0)
         same([old[name][:], old[name].sample(4)], [new[:], new.sample(4)])
+
+
+def test_an_own_format_may_read_each_episode_into_the_same_array(tmp_path):
+    class Reusing(fb.Dataset):
+        frames = np.empty((3, *FRAME), np.uint8)
+
+        def read_episode(self, number):
+            self.frames[:] = number
+            return {"obs": self.frames, "action": np.zeros(2)}
+
+    buffer = Reusing(tmp_path, [2, 2]).as_buffer()
+    for _ in range(2):
+        assert buffer[:]["obs"][:, 0, 0, 0].tolist() == [0, 0, 1, 1]
