@@ -24,6 +24,7 @@ from .video_index import StreamKind, VideoIndex, import_pyav
 
 _BT_709, _BT_601, _FULL_RANGE = 1, 5, 2  # As FFmpeg numbers them.
 _DECODERS: "weakref.WeakSet[VideoDecoder]" = weakref.WeakSet()
+_HELD: "list[VideoDecoder]" = []  # All of them, while the process forks.
 
 
 @cache
@@ -118,13 +119,19 @@ class VideoDecoder:
         return decoded[0] if decoded and decoded[0].pts == pts else None
 
 
+def _hold_decoders() -> None:
+    """In a fork, the garbage collector may run before `_abandon_decoders` does, and must not free one."""
+    _HELD.extend(_DECODERS)
+
+
 def _abandon_decoders() -> None:
     for decoder in list(_DECODERS):
         decoder.abandon()
+    _HELD.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_decoders)
+    os.register_at_fork(before=_hold_decoders, after_in_parent=_HELD.clear, after_in_child=_abandon_decoders)
 
 
 # Cameras
