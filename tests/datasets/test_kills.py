@@ -65,7 +65,8 @@ def test_appends(tmp_path):
         now = tags_in(fb.read_lerobot, tmp_path / "set")
         new, stopped = now[len(before) :], {stopped for _, stopped in results}
         assert (now[: len(before)], len(set(new))) == (before, len(new))
-        assert set(new) - stopped == {tag for acknowledged, _ in results for tag in acknowledged}
+        done = {tag for acknowledged, _ in results for tag in acknowledged}
+        assert done <= set(new) <= done | stopped  # A writer that has finished stops at the next one's first tag.
         before = now
     assert (tags_in(fb.read_lerobot, write(2)), hidden_in(tmp_path)) == ([*before, 2], [])
     assert fb.read_lerobot(tmp_path / "set").stats["action", "count"] == 3 * len(before) + 3
