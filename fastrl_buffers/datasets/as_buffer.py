@@ -116,10 +116,10 @@ class DatasetRows:
         return Layout.of(first)
 
     def new_table(self, counters: Counters) -> Table:
-        return _DatasetTable(self, counters, {"dataset": self.reader._fb_settings(), "checksum": self._checksum})
+        return _DatasetTable(self, counters, {"dataset": self.reader._fb_settings(), "checksum": self.checksum})
 
     @cached_property
-    def _checksum(self) -> str:
+    def checksum(self) -> str:
         """That of the actions and of the episodes' lengths. It tells apart datasets of as many episodes and rows."""
         table, checksum = self.small_columns, 0
         for key in ("step_id", *sorted(keys_under(table.layout.keys, "action"), key=str)):
@@ -135,8 +135,8 @@ class DatasetRows:
             for camera, camera_keys in self._frames.keys_by_camera.items():
                 wanted = [key for key in camera_keys if key in leaves]
                 if wanted:
-                    frames = [self._room(camera, key, serials.size, into) for key in wanted]
-                    self._fill(camera, np.stack([leaves[key].numpy().ravel() for key in wanted]), frames)
+                    frames = [self._empty_frames(camera, key, serials.size, into) for key in wanted]
+                    self._fetch_into(frames, camera, np.stack([leaves[key].numpy().ravel() for key in wanted]))
                     for key, own in zip(wanted, frames):
                         leaf = self._as_leaf(camera_keys[0], own)
                         leaves[key] = leaf.reshape(*serials.shape, *leaf.shape[1:])
@@ -147,14 +147,14 @@ class DatasetRows:
     def _as_leaf(self, key: Key, frames: np.ndarray) -> Tensor:
         return self.reader._fb_with_float_dtype(key, self._frames.as_leaf(key, frames))
 
-    def _room(self, camera: Any, key: Key, count: int, into: Into) -> np.ndarray:
+    def _empty_frames(self, camera: Any, key: Key, count: int, into: Into) -> np.ndarray:
         """Returns an array for that many frames. It is the one in `into`, if the leaf is just the frames."""
         first = self._first_frames[camera]
         if key in into and (into[key].numpy().dtype, self.layout.fields[key].shape) == (first.dtype, first.shape):
             return into[key].numpy().reshape(count, *first.shape)
         return np.empty((count, *first.shape), first.dtype)
 
-    def _fill(self, camera: Any, numbers: np.ndarray, frames: list[np.ndarray]) -> None:
+    def _fetch_into(self, frames: list[np.ndarray], camera: Any, numbers: np.ndarray) -> None:
         """Fetches each distinct frame once, and each episode's in order. `numbers` has a row for each array."""
         first, count = self._first_frames[camera], numbers.shape[1]
         places = np.argsort(numbers.ravel(), kind="stable")

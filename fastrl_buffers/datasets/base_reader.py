@@ -33,7 +33,7 @@ from ..replay.samplers import Sampler
 from ..replay.units import Unit
 from ..system.processes import LoaderWorker, worker_seed
 from .as_buffer import DatasetBuffer
-from .frames import Frames, frame_numbers
+from .frames import CheckedFrames, Frames, frame_numbers
 from .renaming import Rename, check_rename, renamed
 from .statistics import Stats, as_tensordict, stats_of_items
 from .text import names_task, task_of_each_row
@@ -106,6 +106,7 @@ class Dataset(Pipe):
     _fb_keys: list[Key] | None = None  # Those that a user's own format keeps.
     _fb_adds_task = False  # Whether rows get the text of their `task_index`, as `task`.
     _fb_numbered: tuple[Any, ...] = ()  # The cameras whose rows are `frame_numbers`, in a reader made for `as_buffer`.
+    _fb_on_arrays: Any = None  # In such a reader, it is called with the number and the arrays of each episode.
     _reads_runs = False
     _fb_row_bytes = 0  # About the size of a row, if that is known before one has been read.
     _stats: TensorDictBase | None = None
@@ -234,7 +235,7 @@ class Dataset(Pipe):
             raise BadFile(self.path, f"in episode {number}, {error}") from error
 
     def _fb_arrays(self, number: int) -> dict[Key, Any]:
-        """Returns the arrays that `_read` makes an episode of. Only a format with the plain `Frames` needs it."""
+        """Returns the arrays that `_read` makes an episode of. Only a format with `EpisodeFrames` needs it."""
         arrays = flatten(self.read_episode(number))
         arrays = {new: arrays[old] for new, old in renamed(arrays, self._fb_rename).items()}
         if self._fb_keys is None:
@@ -242,11 +243,13 @@ class Dataset(Pipe):
         return {key: arrays[key] for key in self._choose_keys(self._fb_keys, {key: key for key in arrays})}
 
     def _with_frame_numbers(self, arrays: dict[Key, Any]) -> dict[Key, Any]:
+        if self._fb_on_arrays is not None:
+            self._fb_on_arrays(self.episodes[self._position.episode], arrays)
         cameras = [key for key in self._fb_numbered if key in arrays]
         return arrays | {key: frame_numbers(self._position.episode, np.arange(len(arrays[key]))) for key in cameras}
 
     def _fb_new_frames(self) -> Frames:
-        return Frames(self)
+        return CheckedFrames(self)
 
     def _read_run(self, number: int, count: int) -> Episode:
         """Reads `count` whole episodes from that number on. Only a format that `_reads_runs` has this."""

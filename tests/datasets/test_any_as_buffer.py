@@ -279,3 +279,30 @@ def test_an_own_format_may_read_each_episode_into_the_same_array(tmp_path):
     buffer = Reusing(tmp_path, [2, 2]).as_buffer()
     for _ in range(2):
         assert buffer[:]["obs"][:, 0, 0, 0].tolist() == [0, 0, 1, 1]
+
+
+class OwnFolder(fb.Dataset):
+    def __init__(self, folder, mmap_mode, noise=0):
+        for number in range(2):
+            np.save(folder / f"{number}.npy", pixels(3, number) // 2)
+        super().__init__(folder, [2, 2], episodes=[1, 0])
+        self.mmap_mode, self.noise, self.reads = mmap_mode, noise, []
+
+    def read_episode(self, number):
+        self.reads.append(number)
+        frames = np.load(self.path / f"{number}.npy", self.mmap_mode)
+        return {"obs": frames + len(self.reads) if self.noise else frames, "action": np.zeros(2)}
+
+
+@pytest.mark.parametrize("mmap_mode", [None, "r"])
+def test_an_episode_that_was_replaced_in_an_own_folder_is_noticed(tmp_path, mmap_mode):
+    buffer = OwnFolder(tmp_path, mmap_mode).as_buffer()
+    (tmp_path / "log.txt").write_text("What else happens in the folder is no matter.")
+    np.save(tmp_path / "0.npy", pixels(3, 7))
+    assert buffer[:2]["obs"].tolist() == (pixels(3, 1)[:2] // 2).tolist()
+    with pytest.raises(ValueError, match=rf"{tmp_path}: its episode 0 was replaced or changed"):
+        buffer[:]
+
+
+def test_an_own_format_may_give_other_frames_at_each_read(tmp_path):
+    assert len(OwnFolder(tmp_path, None, noise=True).as_buffer()[:]) == 4

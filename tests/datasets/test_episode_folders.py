@@ -3,11 +3,13 @@
 import io
 import json
 import pickle
+import shutil
 
 import h5py
 import numpy as np
 import pytest
 import torch
+import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -64,12 +66,30 @@ def test_files_without_numbers_of_their_own_count_from_zero(tmp_path):
     assert reader.metadata["files"][2] == str(tmp_path / "b" / "episode_2.h5")
 
 
-def test_a_stray_file_never_changes_the_numbers_unnoticed(aloha):
+def test_a_stray_file_never_changes_the_numbers(aloha):
     (aloha / "episode_10.hdf5").rename(aloha / "episode_10_fixed.hdf5")
     assert fb.read_arrays(aloha).episodes == [0, 2, 10]
+    aloha_episode(aloha / "another.hdf5", 1, 11)
+    reader = fb.read_arrays(aloha)
+    assert [item["action"][0, 0] for item in reader] == reader.episodes == [0, 2, 10, 11]
     aloha_episode(aloha / "episode_10.hdf5", 2)
-    with pytest.warns(UserWarning, match="episodes count from 0"):
-        assert fb.read_arrays(aloha).episodes == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match=r"episode_10_fixed\.hdf5: it and episode_10\.hdf5 both have the number 10"):
+        fb.read_arrays(aloha)
+
+
+def test_a_date_is_no_number(tmp_path):
+    for name in ("episode_2024-05-31_1200", "episode_2024-05-31_1205", "episode_20240601_0900"):
+        aloha_episode(tmp_path / f"{name}.h5", 1)
+    assert fb.read_arrays(tmp_path).episodes == [0, 1, 2]
+
+
+def test_a_pattern_may_lie_below_a_folder_with_brackets(tmp_path, monkeypatch):
+    (tmp_path / "run[1]" / "day").mkdir(parents=True)
+    for number in (3, 4, 5):
+        aloha_episode(tmp_path / "run[1]" / "day" / f"episode_{number}.h5", 1)
+    monkeypatch.chdir(tmp_path)
+    for pattern in (tmp_path / "run[1]/*/episode_[35].h5", "run[1]/**/episode_[35].h5", "*/day/*[35].h5"):
+        assert fb.read_arrays(pattern).episodes == [3, 5]
 
 
 def test_a_file_is_read_as_it_is_alone(tmp_path):
@@ -135,6 +155,52 @@ def test_a_zarr_store_is_never_unpickled(tmp_path, change):
     with pytest.raises(ValueError, match="data/action holds pickled objects" if change else "'pickle'"):
         list(fb.read_arrays(path))
     assert not (tmp_path / "touched").exists()
+
+
+def recording(**changes):
+    rng = np.random.default_rng(0)
+    arrays = {"img": rng.integers(1, 256, (12, 16, 20, 3), np.uint8), "action": rng.normal(size=(12, 2))}
+    arrays |= {"reward": np.arange(12.0) // 3, "count": np.arange(12) // 3} | changes
+    return {f"data/{name}": array for name, array in arrays.items()} | {"meta/episode_ends": [5, 12]}
+
+
+@pytest.mark.parametrize(("version", "file"), [(2, "img/1.0.0.0"), (3, "img/c/3/0/0/0"), (2, "action/2.0")])
+def test_a_lost_chunk_is_named_with_a_remedy_that_works(tmp_path, version, file):
+    path = as_zarr(recording(), tmp_path, zarr_format=version)
+    buffer = fb.read_arrays(path).as_buffer()
+    (path / "data" / file).unlink()
+    for read in [lambda: list(fb.read_arrays(path)), *[lambda: buffer[:]] * ("img" in file)]:
+        with pytest.raises(ValueError, match=f"lacks the file data/{file};"):
+            read()
+    with zarr.config.set({"array.write_empty_chunks": True}):
+        array = zarr.open_array(path / "data" / file.partition("/")[0], mode="r+")
+        array[:] = array[:]
+    assert sum(map(len, fb.read_arrays(path))) == 12
+
+
+def test_a_store_that_keeps_its_empty_chunks_has_lost_any_that_it_lacks(tmp_path):
+    with zarr.config.set({"array.write_empty_chunks": True}):  # As zarr 2 does by default.
+        path = as_zarr(recording(), tmp_path, zarr_format=2)
+    (path / "data" / "reward" / "2").unlink()
+    zipped = shutil.make_archive(str(path), "zip", path)
+    for store in (path, zipped):
+        with pytest.raises(ValueError, match="lacks the file data/reward/2;"):
+            list(fb.read_arrays(store))
+
+
+def test_chunks_that_zarr_has_left_out_are_read(tmp_path):
+    """Here they are rewards, counts, a pause, a mask, an unused sensor, and the black border of a padded camera."""
+    arrays = recording(mask=np.eye(12, dtype=np.uint8)[:, :1, None].repeat(600, 2), force=np.zeros((12, 3)))
+    arrays["data/action"][2:6] = arrays["data/img"][:, :4] = 0
+    path = as_zarr(arrays, tmp_path)
+    zarr.create_array(path, name="data/img", data=arrays["data/img"], chunks=(6, 4, 20, 3), overwrite=True)
+    assert not any((path / "data" / file).exists() for file in ("reward/c/0", "action/c/1", "img/c/0/0"))
+    rows = fb.read_arrays(path).as_buffer()[:]
+    for key in ("action", "reward", ("obs", "count"), ("obs", "mask"), ("obs", "force"), ("obs", "img")):
+        assert rows[key].tolist() == arrays["data/" + (key if isinstance(key, str) else key[1])].tolist()
+    (path / "data" / "img" / "c" / "1" / "2" / "0" / "0").unlink()
+    with pytest.raises(ValueError, match="lacks the file data/img/c/1/2/0/0;"):
+        list(fb.read_arrays(path))
 
 
 # image_size

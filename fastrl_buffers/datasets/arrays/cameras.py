@@ -1,10 +1,12 @@
 """Finds the arrays that hold images, and makes frames of their rows."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...core.files import BadFile
 from ...core.leaves import Key, key_path
 from ..frames import is_image
 from ..images import open_image
@@ -29,8 +31,15 @@ class Camera(NamedTuple):
     def changes_rows(self) -> bool:
         return self.is_encoded or self.size is not None
 
-    def frame(self, stored: Any) -> np.ndarray:
-        """Raises OSError or ValueError for a damaged image."""
+    def frame(self, stored: Any, path: Path, name: str, row: int) -> np.ndarray:
+        """Returns the frame that a row stores. The error for a damaged one names that file, array and row."""
+        try:
+            return self._converted(stored)
+        except (OSError, ValueError) as error:
+            cause = f"its {name} has no sound image in row {row} ({error})"
+            raise BadFile(path, f"{cause}; leave it out with keys=") from None
+
+    def _converted(self, stored: Any) -> np.ndarray:
         if self.is_encoded:
             data = _as_bytes(stored)  # A JPEG that is cut off would take its padding for pixels.
             image = open_image(data.rstrip(b"\0") if data.startswith(_SIGNATURES[0]) else data, "hdf5")
@@ -96,27 +105,17 @@ class Images(Array):
 
     def __init__(self, stored: Array, camera: Camera) -> None:
         self._stored, self._camera = stored, camera
-        first = self._frame(stored.read(0, 1)[0], 0)
+        first = camera.frame(stored.read(0, 1)[0], stored.path, stored.name, 0)
         super().__init__(stored.path, stored.name, (stored.rows, *first.shape), first.dtype)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         frames = np.empty((stop - start, *self.shape[1:]), self.dtype)
         for row, stored in enumerate(self._stored.take(range(start, stop)), start):
-            frame = self._frame(stored, row)
+            frame = self._camera.frame(stored, self.path, self.name, row)
             if frame.shape != self.shape[1:]:
                 raise self.error(f"has a frame of {list(frame.shape)} in row {row}, but begins with {self.shape[1:]}")
             frames[row - start] = frame
         return frames
-
-    def _frame(self, stored: Any, row: int) -> np.ndarray:
-        try:
-            return self._camera.frame(stored)
-        except (OSError, ValueError) as error:
-            raise self._stored.error(why_no_frame(row, error)) from None
-
-
-def why_no_frame(row: int, error: Exception) -> str:
-    return f"has no sound image in row {row} ({error}); leave it out with keys="
 
 
 class RowNumbers(Array):

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
@@ -11,12 +10,13 @@ from typing import Any, Self
 import torch
 
 from ...core.files import BadFile
-from ...system.escaping import escaped
+from ...core.leaves import Key
 from ..base_reader import Dataset, Episode
 from .frames import ArrayFrames
 from .layouts import EPISODE_NAME
 
 SUFFIXES = (".h5", ".hdf5", ".npz")
+_DATE = r"(?:19|20)\d\d-?[01]\d-?[0-3]\d"
 
 
 def is_pattern(path: Path) -> bool:
@@ -31,26 +31,39 @@ def episode_files(path: Path) -> list[Path]:
     if path.is_dir():
         files = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.name[0] != "."]
     else:
-        files = [*map(Path, glob.glob(str(path), recursive=True))]
+        # A folder that exists is meant as it is spelt, also with a "[" in its name.
+        folder = next(parent for parent in path.parents if parent.is_dir())
+        files = [folder / name for name in glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)]
         files = [file for file in files if file.suffix.lower() in SUFFIXES] or files  # ALOHA keeps videos beside them.
     return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(30), str(file)), file))
 
 
 def numbered(files: list[Path]) -> dict[int, Path]:
-    """Episodes have the numbers in their files' names. If one has none, or two have the same, they count from 0."""
-    matches = [re.fullmatch(rf"{EPISODE_NAME}(?:\D.*)?|(\d+)", file.stem) for file in files]
-    by_name = {int(match[1] or match[2]): file for match, file in zip(matches, files) if match}
-    if len(by_name) == len(files):
-        return dict(sorted(by_name.items()))
-    if by_name and len({file.parent for file in files}) == 1:
-        warnings.warn(
-            escaped(
-                f"not each file in {files[0].parent} has a number of its own in its name, so episodes count from 0, "
-                "and metadata['files'] tells which is which; to keep the numbers, give a pattern without the odd files"
-            ),
-            stacklevel=4,
-        )
-    return dict(enumerate(files))
+    """Episodes have the numbers in their files' names, and files without one follow the highest.
+
+    If several folders have the same number, the names number each folder's episodes, and not the dataset's.
+    """
+    named: dict[tuple[Path, int], Path] = {}
+    unnamed = []
+    for file in files:
+        number = _number_in(file.stem)
+        if number is None:
+            unnamed.append(file)
+        elif (other := named.setdefault((file.parent, number), file)) != file:
+            remedy = "move one away or give it another number, or give a pattern that matches only one"
+            raise BadFile(file, f"it and {other.name} both have the number {number}; {remedy}")
+    by_number = {number: file for (_, number), file in named.items()}
+    if len(by_number) < len(named):
+        return dict(enumerate(files))
+    return dict([*sorted(by_number.items()), *enumerate(unnamed, max(by_number, default=-1) + 1)])
+
+
+def _number_in(name: str) -> int | None:
+    """The date in episode_2024-05-31_1200 is none."""
+    match = re.fullmatch(rf"{EPISODE_NAME}(?:\D.*)?|(\d+)", name)
+    if match is None or (match[1] and re.match(_DATE, name[match.start(1) :])):
+        return None
+    return int(match[1] or match[2])
 
 
 class EpisodeFolder(Dataset):
@@ -87,9 +100,13 @@ class EpisodeFolder(Dataset):
         """It may be given episodes of the folder that it does not read anyway."""
         return super().without(self._files.keys() & set(self._checked_episodes(episodes, set(self._numbers))))
 
-    def reader_of(self, number: int) -> tuple[Any, int]:
-        """Returns the reader of an episode's file, and its number for the episode."""
-        return self._files[number], self._files[number].episodes[0]
+    def reader_of(self, number: int) -> Any:
+        """Returns the reader of an episode's file."""
+        return self._files[number]
+
+    def name_of(self, key: Key, number: int) -> str:
+        """Returns the name of the array that has this episode's rows of a key, in its file."""
+        return self._files[number].name_of(key, self._files[number].episodes[0])
 
     def _read(self, number: int, start: int) -> Episode:
         file = self._files[number]._fb_copy()

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core.files import BadFile, reading
+from ...core.files import reading
 from ...core.leaves import Key
 from ...system.interrupts import signals_deferred
 from ..frames import DECODING_COST, Frames
 from ..hdf5 import StoredRows
-from .cameras import why_no_frame
 from .sources import Array
 
 _READING_COST = 8  # A byte of a sample is read, perhaps unpacked, and copied into new pages.
@@ -31,22 +30,17 @@ class ArrayFrames(Frames):
 
     @cached_property
     def keys_by_camera(self) -> dict[Any, list[Key]]:
-        return self.reader.reader_of(self.reader.episodes[0])[0].keys_by_camera
+        return self.reader.reader_of(self.reader.episodes[0]).keys_by_camera
 
     def file_of(self, episode: int) -> Path:
-        return self.reader.reader_of(episode)[0].path
+        return self.reader.reader_of(episode).path
 
     def read(self, camera: Key, episode: int, rows: list[int]) -> Iterator[np.ndarray]:
-        file, number = self.reader.reader_of(episode)
-        name, make_frame = file.name_of(camera, number), file.cameras[camera].frame
+        file, name = self.reader.reader_of(episode), self.reader.name_of(camera, episode)
         with reading(file.path, part=f"its {name}"):
             file.require_unchanged()
             for row, stored in zip(rows, self._rows(file, camera, name, rows), strict=True):
-                try:
-                    frame = make_frame(stored)
-                except (OSError, ValueError) as error:
-                    raise BadFile(file.path, f"its {name} {why_no_frame(row, error)}") from None
-                yield frame
+                yield file.cameras[camera].frame(stored, file.path, name, row)
 
     def _rows(self, file: Any, camera: Key, name: str, rows: list[int]) -> Iterable[Any]:
         if (file.path, name) not in self._stored_rows:
@@ -67,7 +61,7 @@ class ArrayFrames(Frames):
         return self._arrays[camera]
 
     def cost(self, camera: Key) -> int:
-        first = self.reader.reader_of(self.reader.episodes[0])[0]
+        first = self.reader.reader_of(self.reader.episodes[0])
         return DECODING_COST if first.cameras[camera].changes_rows else _READING_COST
 
     def close_files(self) -> None:

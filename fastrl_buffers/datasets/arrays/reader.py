@@ -1,30 +1,30 @@
 """`read_arrays` reads named arrays of steps, in any of the layouts that `layouts.py` describes."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...core.checks import check_float, check_keys
 from ...core.files import BadFile, Folder, PathLike, as_path, reading, require_file
-from ...core.leaves import Key, key_path, keys_under
-from ...core.steps import IDS, next_key
+from ...core.leaves import Key, keys_under
+from ...core.steps import IDS
 from ...system.escaping import errors_escaped
-from ..base_reader import Dataset, Episode
-from ..frames import frame_numbers
+from ..base_reader import Dataset
+from ..frames import next_twin
 from ..renaming import Rename
 from ..resizing import Fit, ImageSize
 from ..wrong_format import wrong_format_error
-from .cameras import Camera, Images, RowNumbers, find_cameras
-from .columns import Columns, StepArrays, Texts, choose_columns, why_not_rows
-from .ends import Jumps, Marks, Run, Spans, require_rows
+from .cameras import find_cameras
+from .columns import Columns, choose_columns
+from .ends import Spans
 from .episode_folder import EpisodeFolder, is_pattern
-from .frames import ArrayFrames
+from .episodes import ArrayEpisodes
 from .layouts import LAYOUTS, Mark
 from .naming import find_groups, name_arrays
 from .npz import NpzFile
@@ -98,18 +98,10 @@ def read_arrays(
         return ArraysDataset(path, options, None, episodes, env_id, float_dtype)
 
 
-class ArraysDataset(Dataset):
-    """The source that `read_arrays` returns. `tree` has the arrays of a mapping, and is None for a file.
+class ArraysDataset(ArrayEpisodes):
+    """The source that `read_arrays` returns. It surveys a file, or the `tree` of a mapping's arrays."""
 
-    Either each episode is one of the `_groups`, or all lie in the same flat arrays, at their `_spans`.
-    """
-
-    cameras: dict[Key, Camera]
-    keys_by_camera: dict[Key, list[Key]]
     fields: dict[Key, str]  # The dtype and shape of each column, as text.
-    _array_markers: Sequence[str] = ()  # In a zarr store, one array can be replaced without the others.
-    _root: Group | None = None  # While the file is open.
-    _flat_arrays: StepArrays | None = None  # Likewise.
 
     def __init__(
         self,
@@ -213,10 +205,8 @@ class ArraysDataset(Dataset):
     def _find_cameras(self, arrays: dict[str, Array], size: ImageSize | None) -> None:
         columns = {key: arrays[name] for key, name in self._columns.names.items()}
         self.cameras = find_cameras(columns, self._columns.encoded, self._array_layout.swaps_colours, size)
-        self.keys_by_camera = {}
-        for key in self.cameras:
-            is_state = key_path(key)[0] == "obs" or columns[key].rows > arrays[self._action].rows
-            self.keys_by_camera[key] = [key, next_key(key)] if is_state and next_key(key) not in columns else [key]
+        steps = arrays[self._action].rows
+        self.keys_by_camera = {key: [key, *next_twin(key, columns, columns[key].rows > steps)] for key in self.cameras}
 
     def _read_metadata(self, arrays: dict[str, Array]) -> dict[str, Any]:
         metadata: dict[str, Any] = {}
@@ -233,151 +223,6 @@ class ArraysDataset(Dataset):
         if self._array_layout is LAYOUTS["robomimic"]:
             metadata |= _robomimic_metadata(self._opened(), self._groups)
         return metadata | {"left_out": left_out} if left_out else metadata
-
-    # Reading
-
-    def _read(self, number: int, start: int) -> Episode:
-        return self._read_run(number, 1)
-
-    def _read_run(self, number: int, count: int) -> Episode:
-        return self.read_together(number, count, self._position.episode)
-
-    @property
-    def can_be_read_together(self) -> bool:
-        """Whether one call of `read_together` can take all episodes."""
-        return len(self.episodes) == 1 or (
-            not self._groups and self.episodes[-1] - self.episodes[0] < len(self.episodes)
-        )
-
-    def read_together(self, number: int, count: int, place: int) -> Episode:
-        """Reads `count` episodes from that number on. Frames that are numbered get the `place`."""
-        if self._groups:
-            arrays = self._step_arrays(self._group(number).arrays(), number)
-            run = Run.of_all(arrays.rows)
-        else:
-            arrays = self._flat_arrays = self._flat_arrays or self._step_arrays(self._opened().arrays(), number)
-            run = self._spans.run(number, count)
-        try:
-            with reading(self.path, passing=(MemoryError,)):
-                leaves = arrays.read(run)
-        except MemoryError:
-            raise self._too_large(number, "does not fit in memory") from None
-        for camera in self._fb_numbered:
-            leaves |= {key: frame_numbers(place, leaves[key]) for key in self.keys_by_camera[camera]}
-        if self._gives_task:
-            leaves["task_index"] = np.zeros(run.length, np.int64)
-        return Episode(leaves, last_rows=run.last_rows)
-
-    def _too_large(self, number: int, cause: str) -> BadFile:
-        return BadFile(self.path, f"its episode {number} {cause}; read fewer of its arrays with keys=")
-
-    def _step_arrays(self, arrays: dict[str, Array], number: int) -> StepArrays:
-        """Returns those of the arrays of episode `number` that its steps need."""
-        names = self._columns.names
-        self._require([*names.values(), *self._mark_names()], arrays, number)
-        rows, marks = arrays[self._action].rows, self._marks(arrays)
-        arrays[self._action].require_written()
-        if self._groups:
-            self._check_group(arrays, rows, marks)
-        columns = {key: self._as_column(key, arrays[name]) for key, name in names.items()}
-        return StepArrays(self._array_layout, rows, columns, marks, self._jumps(arrays))
-
-    def _as_column(self, key: Key, array: Array) -> Array:
-        """Returns an array that gives the rows decoded."""
-        if key not in self.cameras:
-            return array if array.holds_numbers or array.is_ragged else Texts(array)
-        array.require_written()
-        if key in self._fb_numbered:
-            return RowNumbers(array)
-        return Images(array, self.cameras[key]) if self.cameras[key].changes_rows and array.rows else array
-
-    def _require(self, names: Iterable[str], arrays: dict[str, Array], number: int) -> None:
-        for name in names:
-            if name not in arrays:
-                remedy = "leave the episode out with episodes=, or an array that steps can do without with keys="
-                raise BadFile(self.path, f"its episode {number} lacks {name}; {remedy}")
-
-    def _check_group(self, arrays: dict[str, Array], rows: int, marks: Marks) -> None:
-        """Raises unless a group's arrays are like those of the others."""
-        require_rows([array for _, array in marks], rows)
-        for key, name in self._columns.names.items():
-            if cause := why_not_rows(key, arrays[name], self._columns.names, rows, 1):
-                raise arrays[name].error(f"{cause}; leave that episode out with episodes=")
-        for name in arrays.keys() - self._first_names if self._wants_all_keys else ():
-            if arrays[name].holds_numbers and arrays[name].rows >= rows:
-                raise arrays[name].error("is not in the first episode; choose arrays that all have with keys=")
-
-    def _mark_names(self) -> dict[str, Mark]:
-        marks = {name: self._array_layout.mark_of(key) for key, name in self._names.items()}
-        return {name: mark for name, mark in marks.items() if mark is not None and mark is not Mark.UNUSED}
-
-    def _marks(self, arrays: dict[str, Array]) -> Marks:
-        return [(mark, arrays[name]) for name, mark in self._mark_names().items()]
-
-    def _jumps(self, arrays: dict[str, Array]) -> Jumps | None:
-        """Jumps are looked for in the vectors among the observations, or else in the first image."""
-        if self._array_layout.declares_ends and not self._array_layout.may_jump:
-            return None
-        pairs = []
-        for key in keys_under(self._names, "obs"):
-            if next_key(key) in self._names:
-                obs, next_obs = arrays[self._names[key]], arrays[self._names[next_key(key)]]
-                is_sound = obs.shape == next_obs.shape and obs.rows == arrays[self._action].rows and obs.row_bytes
-                if is_sound and obs.holds_numbers and next_obs.holds_numbers:
-                    pairs.append((obs, next_obs))
-        return Jumps([pair for pair in pairs if len(pair[0].shape) <= 2] or pairs[:1]) if pairs else None
-
-    def _group(self, number: int) -> Group:
-        """Returns the group that holds an episode's arrays."""
-        return self._group_named(self._groups[number] if self._groups else "")
-
-    def _group_named(self, name: str) -> Group:
-        group = self._opened().find(name)
-        if not isinstance(group, Group):
-            raise BadFile(self.path, f"its {name} is no group of arrays; mend or delete it")
-        return group
-
-    def _opened(self) -> Group:
-        if self._root is None:
-            self.require_unchanged()
-            self._root = self._tree or self._open_file(self._location)
-        return self._root
-
-    def _fb_close_files(self) -> None:
-        root, self._root, self._flat_arrays = self._root, None, None
-        if root is not None:
-            root.close()
-
-    # For `as_buffer`
-
-    def _fb_new_frames(self) -> ArrayFrames:
-        return ArrayFrames(self)
-
-    def reader_of(self, number: int) -> tuple[Self, int]:
-        return self, number
-
-    def name_of(self, key: Key, number: int) -> str:
-        """Returns the whole name of the array that has this episode's rows of a key."""
-        return f"{self._groups[number]}/{self._names[key]}" if self._groups else self._names[key]
-
-    def array(self, name: str) -> Array:
-        array = self._opened().find(name)
-        if not isinstance(array, Array):
-            raise BadFile(self.path, f"its {name} is missing; open the dataset anew")
-        return array
-
-    def require_unchanged(self) -> None:
-        if self._tree is None:
-            for name in (self._marker.name, *self._array_markers):
-                self._folder.unchanged(name)
-
-    @property
-    def may_stay_open(self) -> bool:
-        """Whether a fork can use the open file. HDF5 and zip files have state that it would share with its parent."""
-        return self._open_file is NpzFile or not self._location.is_file()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_root": None, "_flat_arrays": None}
 
 
 def _robomimic_metadata(root: Group, groups: dict[int, str]) -> dict[str, Any]:

@@ -30,8 +30,10 @@ def array_markers(path: Path, names: Iterable[str]) -> list[str]:
 
 def open_zarr(path: Path) -> Group:
     zarr = import_optional("zarr", "zarr")
+    from .zarr_chunks import NotingStore
+
     store = zarr.storage.ZipStore(path, mode="r") if path.is_file() else zarr.storage.LocalStore(path, read_only=True)
-    return _ZarrGroup(path, zarr.open_group(store, mode="r", use_consolidated=False))
+    return _ZarrGroup(path, zarr.open_group(NotingStore(store), mode="r", use_consolidated=False))
 
 
 class _ZarrGroup(Group):
@@ -68,11 +70,13 @@ class _ZarrGroup(Group):
 
 class _ZarrArray(FileArray):
     def __init__(self, path: Path, array: Any) -> None:
+        from .zarr_chunks import Chunks
+
         described = array.metadata.to_dict()
         codecs = [described.get(part) for part in ("compressor", "filters", "codecs")]
         self.is_pickled = "pickle" in json.dumps(codecs, default=repr).lower()
         super().__init__(path, array.path, array.shape, np.dtype(object) if self.is_pickled else array.dtype)
-        self._array = array
+        self._chunks = Chunks(array)
 
     def _check(self) -> None:
         if self.is_pickled:
@@ -81,14 +85,23 @@ class _ZarrArray(FileArray):
             raise self.error(f"declares {self.rows:,} rows, past the limit of {MAX_ROWS:,}")
 
     def _fetch(self, start: int, stop: int) -> np.ndarray:
-        return np.asarray(self._array[start:stop])
+        return self._select(slice(start, stop))
 
     def take(self, rows: Sequence[int]) -> Iterator[Any]:
         self.check()
         if isinstance(rows, range):
             return super().take(rows)
-        return iter(self._array.oindex[np.array(rows)])  # One call unpacks each chunk once, on zarr's threads.
+        return iter(self._select(np.array(rows)))  # One call unpacks each chunk once, on zarr's threads.
 
     def whole(self) -> np.ndarray:
         self.check()
-        return np.asarray(self._array[...])
+        return self._select(slice(None))
+
+    def _select(self, rows: slice | np.ndarray) -> np.ndarray:
+        values, lost = self._chunks.read(rows)
+        if lost is not None:
+            raise self.error(
+                f"lacks the file {lost}; get the store again. If those rows really are empty, store them: open the "
+                "array under zarr.config.set({'array.write_empty_chunks': True}), and run array[:] = array[:]"
+            )
+        return values

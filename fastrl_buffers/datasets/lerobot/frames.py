@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ...core.leaves import Key
-from ..frames import DECODING_COST, Frames
+from ..frames import DECODING_COST, Cache, Frames
 from .image_cells import ImageCells
 
 
@@ -22,6 +22,7 @@ class LeRobotFrames(Frames):
         self._files = reader._fb_files.twin(reads_ahead=False)
         self._timestamps: dict[int, np.ndarray] = {}  # By episode. The numbered reader collects them.
         self._cells = ImageCells(self._files.meta.folder)
+        self._cache = Cache()
         self._tables_lock = threading.Lock()
 
     @cached_property
@@ -55,11 +56,11 @@ class LeRobotFrames(Frames):
     def _image_column(self, camera: str, episode: int) -> tuple[Any, Any]:
         """Returns the data file and the episode's encoded images, where one cannot be read without its neighbours."""
         with self._tables_lock:
-            found = self.cache.get((camera, episode))
+            found = self._cache.get((camera, episode))
             if found is None:
                 column = self._files.table(episode, [camera])[camera]
                 found = self._files.data_file(episode), column
-                self.cache.put((camera, episode), found, column.nbytes)
+                self._cache.put((camera, episode), found, column.nbytes)
             return found
 
     def file_of(self, episode: int) -> Path:

@@ -12,12 +12,12 @@ from ...core.files import BadFile, reading
 from ...core.leaves import Key, as_array
 from ...core.steps import next_key
 from ...system.interrupts import signals_deferred
-from ..frames import DECODING_COST, Frames
+from ..frames import DECODING_COST, EpisodeFrames
 from .episode_files import without_jpegs
 from .spaces import space_leaves
 
 
-class MinariFrames(Frames):
+class MinariFrames(EpisodeFrames):
     """Observations are read row by row. Images among the infos are read with their whole episode."""
 
     def __init__(self, reader: Any) -> None:

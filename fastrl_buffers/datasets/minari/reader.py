@@ -24,7 +24,7 @@ from ...system.escaping import errors_escaped
 from ...system.interrupts import signals_deferred
 from ..base_reader import Dataset, Episode, split_into_transitions
 from ..draft import finish_or_undo_write
-from ..frames import Frames
+from ..frames import EpisodeFrames, Frames
 from ..renaming import Rename, as_keys, check_rename
 from ..round_trip_notes import Notes
 from ..text import as_texts, holds_text
@@ -160,7 +160,7 @@ class MinariDataset(Dataset):
         return leaves
 
     def _fb_new_frames(self) -> Frames:
-        return MinariFrames(self) if self.format == "Minari hdf5" else Frames(self)
+        return MinariFrames(self) if self.format == "Minari hdf5" else EpisodeFrames(self)
 
     def _texts(self, number: int, key: Key, values: Any) -> np.ndarray:
         try:
