@@ -14,6 +14,7 @@ from ..storage.table import Segment
 from .encoding import decode, encode
 from .folder import Checkpoint, Draft
 from .segments import FileBlob, read_segments, remember_segments, write_segments
+from .upgrades import pools_of
 
 BufferEntry = dict[str, Any]
 
@@ -106,7 +107,7 @@ def read_ring(
         written=written,
         table_layout=Layout.from_json(entry["layout"]),
         user_keys=entry["given"],
-        encoding=entry["pools"],
+        encoding=pools_of(entry, checkpoint.version, settings.source),
         rows=read_segments(entry["segments"], checkpoint, oldest, written, settings.capacity),
         by_row={
             name: [

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ..replay.old_pickles import upgrade_encoding
+
 _RUN_OF_OLD_VERSIONS = "unnamed"  # Versions 1 and 2 name no run, so all of a folder's count as one.
 
 
@@ -9,6 +11,11 @@ def upgrade(content: dict[str, Any], version: int) -> None:
     """Changes `content` in place."""
     if version < 3:
         _from_version_2(content)
+
+
+def pools_of(entry: dict[str, Any], version: int, source: Any) -> Any:
+    """Returns how a buffer's rows are encoded. That is not in `upgrade`, since it needs the buffer's `source`."""
+    return upgrade_encoding(entry["pools"], source) if version < 4 else entry["pools"]
 
 
 def _from_version_2(content: dict[str, Any]) -> None:

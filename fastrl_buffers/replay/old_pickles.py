@@ -127,6 +127,13 @@ def upgrade_buffer(attributes: State) -> State:
     return others | {"_fb_pickled": state}
 
 
+def upgrade_encoding(encoding: Any, source: Any) -> Any:
+    """Earlier releases stored no checksum of a dataset's rows, so theirs are taken to be those of the `source`."""
+    if source is not None and encoding and "dataset" in encoding and "checksum" not in encoding:
+        return {**encoding, "checksum": source.checksum}
+    return encoding
+
+
 def _contents_of(ring: State) -> State:
     table, draws = ring["table"], vars(ring["draws"])
     oldest, written, *rest = table.counters.tolist()

@@ -19,6 +19,7 @@ from ..storage.table import ArrayBlob, Segment
 from ..system import processes
 from . import feeding
 from .internals import BufferInternals
+from .old_pickles import upgrade_encoding
 from .ring import Ring, RingSettings, SavedRing, rebuild_ring, ring_state
 
 # Version 4 lacks ragged keys, version 3 also `table` and `spec`, and version 2 also `compress` and `source`.
@@ -111,12 +112,12 @@ def internals_from(state: State) -> BufferInternals:
     # A snapshot draws what its original would, unless it turns out to be in a fork or in a DataLoader's worker.
     internals.rng_process = processes.Process(processes.current.lineage)
     if state["contents"] is not None:
-        ring = rebuild_ring(_saved_ring(state["contents"]), settings, Counters.new(), Ram())
+        ring = rebuild_ring(_saved_ring(state["contents"], settings), settings, Counters.new(), Ram())
         internals.install(ring, ring.counters.array)
     return internals
 
 
-def _saved_ring(contents: State) -> SavedRing:
+def _saved_ring(contents: State, settings: RingSettings) -> SavedRing:
     def segment(start: int, stop: int, blobs: list[Any]) -> Segment:
         return Segment(start, start, stop, [ArrayBlob(blob) if type(blob) is np.ndarray else blob for blob in blobs])
 
@@ -127,7 +128,7 @@ def _saved_ring(contents: State) -> SavedRing:
         written=written,
         table_layout=Layout.from_json(contents["layout"]),
         user_keys=contents["user_keys"],
-        encoding=contents["encoding"],
+        encoding=upgrade_encoding(contents["encoding"], settings.source),
         rows=[segment(saved["start"], saved["stop"], saved["blobs"]) for saved in contents["segments"]],
         by_row=by_row,
         state=contents["state"],

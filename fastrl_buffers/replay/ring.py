@@ -46,6 +46,10 @@ Errors = tuple[np.ndarray, np.ndarray]  # One error for each row, and their prio
 
 
 class RowSource(Protocol):
+    @property
+    def checksum(self) -> str:
+        """It tells apart sources of as many rows."""
+
     def new_table(self, counters: Counters) -> Table:
         """A table that reads the source's rows, which have all three ids."""
 

@@ -92,10 +92,7 @@ class RowsNotSaved(ValueError):
 
 def can_absorb(table: Table, layout: Layout, encoding: Encoding) -> bool:
     """Whether the table exports its rows just as one of that layout and encoding does."""
-    own = table.encoding
-    if own and encoding and "checksum" in own and "checksum" not in encoding:  # A dataset's has none up to version 3.
-        encoding = {**encoding, "checksum": own["checksum"]}
-    return own == encoding and table.layout.to_json() == layout.to_json()
+    return table.encoding == encoding and table.layout.to_json() == layout.to_json()
 
 
 def absorb_any(table: Table, layout: Layout, encoding: Encoding, segments: Sequence[Segment]) -> None:
