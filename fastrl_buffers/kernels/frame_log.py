@@ -7,7 +7,8 @@ Each record is a compressed frame, or an entry of a ragged leaf.
     address  Of a record: its first page's number times `PAGE_BYTES`, plus its place in that page. A record that does
              not fit goes on in the page's `next`.
     record   A header of 16 bytes, and a payload that is padded with zeros to a multiple of 16. The header has the
-             payload's size and checksum as uint32, and as int64 the address of its key frame, or `NO_KEY`.
+             payload's size and checksum as uint32, and as int64 the address of its key frame. In place of `NO_KEY`,
+             which an export has there, the log has `~size`. So a damaged size shows without the payload being read.
 
 A row's reference to a record counts once for each page of that record, and of its key frame. The page that is being
 filled has one more. Every address and size is checked before it is followed, so damage never leads outside the pages.
@@ -46,10 +47,15 @@ def record_length(payload_size: int) -> int:
 
 
 @inlined
+def _key_field(record: np.ndarray) -> Any:
+    return load(np.int64(record.ctypes.data) + 8)
+
+
+@inlined
 def header_of(record: np.ndarray) -> tuple[Any, Any, Any]:
     """The payload's size, its checksum, and the address of the key frame."""
     halves = numbers_at(np.int64(record.ctypes.data), 2, np.uint32)
-    return np.int64(halves[0]), np.int64(halves[1]), load(np.int64(record.ctypes.data) + 8)
+    return np.int64(halves[0]), np.int64(halves[1]), max(_key_field(record), NO_KEY)
 
 
 @inlined
@@ -75,7 +81,7 @@ def seal(scratch: np.ndarray, size: int, key: int, key_checksum: int) -> np.ndar
     record[HEADER + size :] = 0
     halves = record[:8].view(np.uint32)
     halves[0], halves[1] = size, _checksum_of(record, size, key_checksum)
-    record[8:HEADER].view(np.int64)[0] = key
+    record[8:HEADER].view(np.int64)[0] = ~size if key == NO_KEY else key
     return record
 
 
@@ -233,8 +239,11 @@ def fetch(log: Log, address: int, scratch: np.ndarray) -> np.ndarray:
 
 @inlined
 def payload_size(log: Log, address: int) -> int:
-    """It is -1 if no record can lie at this address."""
-    return _header_at(log, address)[0]
+    """That of a record without a key frame. It is -1 if no such record lies at this address, or its size is damaged."""
+    size = _header_at(log, address)[0]
+    if size < 0 or _key_field(_rest_of_page(log, address // PAGE_BYTES, address % PAGE_BYTES)) != ~size:
+        return -1
+    return size
 
 
 @inlined
@@ -306,7 +315,7 @@ def absorb(log: Log, blob: np.ndarray, addresses: np.ndarray, first: int, place:
         if not has_room(log, len(record)):
             break
         addresses[first] = address = append(log, record)
-        if key != NO_KEY:
-            _rest_of_page(log, address // PAGE_BYTES, address % PAGE_BYTES)[8:HEADER].view(np.int64)[0] = addresses[key]
+        stored = _rest_of_page(log, address // PAGE_BYTES, address % PAGE_BYTES)
+        stored[8:HEADER].view(np.int64)[0] = ~size if key == NO_KEY else addresses[key]
         first, place = first + 1, place + len(record)
     return first, place

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import Key, as_tensor, flatten, nest
 from ..core.ragged import Ragged, is_text
+from .argument_checks import as_integers
 
 _NUMBERS = (int, float, np.number, np.bool_)
 
@@ -65,6 +66,34 @@ def batch_leaves(steps: Any, layout: Layout | None) -> tuple[dict[Key, Any], int
     if layout and all(getattr(leaves.get(key), "shape", None) == shape for key, (_, shape) in layout.fields.items()):
         raise _one_row_error("each key has the shape of one", "or give every key a first dimension")
     return leaves_and_count(leaves)
+
+
+def with_entries(values: Any, index: Any, layout: Layout | None) -> Any:
+    """Returns the `values` of an update, with a Ragged for each key that has plain entries in the shape of `index`."""
+    if (
+        layout is None
+        or not layout.ragged_keys
+        or isinstance(values, TensorDictBase)
+        or not isinstance(values, Mapping)
+    ):
+        return values
+    leaves, rows = flatten(values), as_integers("index", index).shape or (1,)
+    for key, leaf in leaves.items():
+        if _is_plain_entry(key, leaf, layout) and _is_list(leaf):
+            entries, shape = [leaf], rows + layout.fields[key].shape
+            for size in shape:
+                if not all(_is_list(part) and len(part) == size for part in entries):
+                    raise ValueError(f"{key!r} needs lists of the shape {list(shape)}, with an entry for each index")
+                entries = [entry for part in entries for entry in part]
+            leaves[key] = _as_entries(key, entries, layout).reshape(shape)
+    return nest(leaves)
+
+
+def _is_list(value: Any) -> bool:
+    """An array of objects, as `sample_numpy` gives it, is one too."""
+    return isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
+    )
 
 
 def _is_plain_entry(key: Key, value: Any, layout: Layout | None) -> bool:

@@ -29,7 +29,7 @@ from ..storage.table import Into
 from ..system import processes
 from . import argument_checks
 from .base import Keys, Lookup
-from .intake import as_batch, batch_leaves
+from .intake import as_batch, batch_leaves, with_entries
 from .ring import Errors, Ring, RingSettings
 from .samplers import choose, choose_batches, priorities_for
 from .units import dimensions_under, find_start, requirement_of
@@ -377,7 +377,7 @@ class BufferInternals:
         return errors, priorities_for(self.settings.sampler, errors)
 
     def check_value_update(self, index: Any, values: Mapping[Any, Any]) -> Change:
-        serials, values, start = self._check_index(index, values)
+        serials, values, start = self._check_index(index, with_entries(values, index, self.layout()))
         leaves = argument_checks.check_values(values, serials.shape)
         if serials.ndim == 2:
             serials = argument_checks.without_padding(serials, start).reshape(-1)

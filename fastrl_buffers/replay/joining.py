@@ -12,6 +12,7 @@ from ..core.ragged import Kind, Ragged
 from ..storage.windows import repad
 from . import argument_checks
 from .base import BufferBase, Keys, Lookup
+from .intake import with_entries
 from .units import Unit, dimensions_under
 
 Sample = dict[Key, Tensor]
@@ -79,6 +80,7 @@ class JoinedBuffer(BufferBase):
 
     def update(self, index: Any, values: Mapping[Any, Any]) -> None:
         """Overwrites stored keys as `ReplayBuffer.update` does, in the buffer or shard of each row."""
+        values = with_entries(values, index, self._fb_added_layout())
         index, values = argument_checks.as_one_batch(index, values, dimensions_under(self._fb_unit))
         leaves = argument_checks.check_values(values, index.shape)
         serials, owners = self._fb_locate(index)

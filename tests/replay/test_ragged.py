@@ -243,6 +243,42 @@ def test_a_damaged_length_is_never_saved(tmp_path):
             fb.save(buffer, tmp_path / "saved")
 
 
+@pytest.mark.parametrize("size", [0, 8, 24, 48])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_damaged_length_is_never_sampled(tmp_path, size, is_loaded):
+    with fb.ReplayBuffer(20, memmap_dir=tmp_path / "live") as buffer:
+        source = fb.ReplayBuffer(20) if is_loaded else buffer
+        source.add({"units": fb.Ragged([[1, 2], [3, 4]])})
+        if is_loaded:
+            fb.save(source, tmp_path / "saved")
+            fb.load(buffer, tmp_path / "saved")
+        with next((tmp_path / "live").rglob("*slab0")).open("r+b") as log:
+            log.write(size.to_bytes(4, "little"))
+        assert buffer[1]["units"].item().tolist() == [3, 4]
+        with pytest.raises(ValueError, match="'units' in the row with index 0 is damaged"):
+            buffer[:]
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_update_takes_the_plain_lists_that_add_takes(is_mixed):
+    buffer = fb.ReplayBuffer(4)
+    buffer.add({"obs": {"units": fb.Ragged([torch.ones(1)] * 4)}, "task": ["a"] * 4})
+    target = fb.Mixer([buffer], [1]) if is_mixed else buffer
+    objects = np.array([np.float32([5]), np.float32([6, 7]), np.float32([]), np.float32([8])], object)
+    for shape, entries, wanted in (
+        ((4,), [[1, 2], [], [3.5], [4]], [[1, 2], [], [3.5], [4]]),
+        ((4,), [[1], [2], [3], [4]], [[1], [2], [3], [4]]),
+        ((4,), objects, [[5], [6, 7], [], [8]]),
+        ((2, 2), [[[1], []], [[2, 3], [4]]], [[1], [], [2, 3], [4]]),
+    ):
+        texts = np.reshape([str(entry) for entry in wanted], shape).tolist()
+        target.update(np.array([*map(int, target.indices)]).reshape(shape), {"obs": {"units": entries}, "task": texts})
+        assert [entry.tolist() for entry in buffer[:]["obs", "units"].tolist()] == wanted
+        assert buffer[:]["task"].tolist() == [str(entry) for entry in wanted]
+    with pytest.raises(ValueError, match=r"'units'\) needs lists of the shape \[4\]"):
+        target.update(target.indices, {("obs", "units"): [[1]]})
+
+
 def test_padding_holds_a_long_entry_once():
     lengths, ends = [1, 100_000, *[2] * 300], torch.arange(302) % 300 == 1
     rows = {"obs": torch.zeros(302), "reward": torch.zeros(302), "terminated": ends, "truncated": ends & False}
