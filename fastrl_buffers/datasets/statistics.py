@@ -19,6 +19,8 @@ QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SHARES = np.array([*QUANTILES.values()])
 _SAMPLE_VALUES = 1 << 24  # A reader's quantiles are exact up to this many numbers of a key.
 _LEAST_SAMPLE_ROWS = 256
+_MOST_CHANNELS, _LEAST_SIDE = 4, 32  # Of an image that is not uint8. Smaller arrays may be points or poses.
+_PIXELS_AT_ONCE = 1 << 18
 
 
 def has_stats(key: Key) -> bool:
@@ -56,6 +58,10 @@ def stats_for(rows: np.ndarray) -> "NumberStats | PixelStats":
     """Returns the running statistics that suit rows like these, without any row yet."""
     if rows.dtype == np.uint8 and rows.ndim == 4:
         return PixelStats(channel_axis=2 if rows.shape[3] <= rows.shape[1] else 0)
+    if rows.ndim == 4 and rows.shape[3] <= _MOST_CHANNELS and min(rows.shape[1:3]) >= _LEAST_SIDE:
+        return ChannelStats(channel_axis=2)
+    if rows.ndim == 4 and rows.shape[1] <= _MOST_CHANNELS and min(rows.shape[2:]) >= _LEAST_SIDE:
+        return ChannelStats(channel_axis=0)
     return NumberStats(_SAMPLE_VALUES)
 
 
@@ -105,6 +111,28 @@ class NumberStats:
 
     def total(self) -> Stats:
         return self._total | quantiles_of(self._sample[: self._total["count"][0]])
+
+
+class ChannelStats(NumberStats):
+    """The running statistics of each channel of images that are not uint8. They have the shapes of `PixelStats`."""
+
+    def __init__(self, channel_axis: int) -> None:
+        super().__init__(_SAMPLE_VALUES)
+        self._channel_axis = channel_axis  # Of one image.
+        self._count = 0
+
+    def add(self, rows: np.ndarray) -> Stats:
+        """Returns the statistics of all pixels so far."""
+        pixels = np.moveaxis(rows, 1 + self._channel_axis, 3).reshape(-1, rows.shape[1 + self._channel_axis])
+        for start in range(0, len(pixels), _PIXELS_AT_ONCE):
+            super().add(np.asfortranarray(pixels[start : start + _PIXELS_AT_ONCE]))  # Each channel is then one run.
+        self._count += len(rows)
+        return self._total
+
+    def total(self) -> Stats:
+        shape = (1, 1, -1) if self._channel_axis else (-1, 1, 1)
+        stats = {name: values.reshape(shape) for name, values in super().total().items()}
+        return stats | {"count": np.array([self._count])}
 
 
 class PaddedStats:

@@ -17,6 +17,7 @@ from ..core.steps import FLAGS, IDS, count_ids, find_jumps, next_key
 from ..datasets.single_pass import iterate_once
 from ..kernels import digests, lanes
 from ..kernels.episodes import CLOCK, count_ages
+from ..replay.mixer import Mixer
 from ..replay.protocol import AnyBuffer
 
 _COPIED_KEYS = (*IDS, *FLAGS, "reward", "span", "discount", "value", "advantage", "value_target", "final_obs_missing")
@@ -210,6 +211,8 @@ def _layout_with_flags(leaves: dict[Key, Any]) -> Layout:
 
 def stored_items(name: str, steps: Any) -> Iterator[Any]:
     """Yields the items of a TensorDict, a list or a buffer. It refuses a pipe, which reading would advance."""
+    if isinstance(steps, Mixer):
+        raise TypeError(f"{name} is a Mixer, whose buffers each have their own episodes; pass one, as mixer.buffers[0]")
     if not isinstance(steps, TensorDictBase | Mapping | list | tuple | AnyBuffer):
         raise TypeError(
             f"{name} must be a TensorDict, a list of them or a buffer, not a {type(steps).__name__}, which showing "

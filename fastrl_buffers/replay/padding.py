@@ -195,6 +195,8 @@ def _remedy(one: _Column, other: _Column) -> str:
         return "read it at equally many offsets"
     if one.field.dtype != other.field.dtype:
         return "store it in one dtype, as with a reader's float_dtype="
+    if {len(one.field.shape), len(other.field.shape)} == {0, 1}:
+        return "store the scalar as a vector of one entry, by indexing it with [:, None] before it is added"
     return "store it in one shape, as with a reader's image_size="
 
 

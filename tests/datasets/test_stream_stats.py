@@ -110,3 +110,22 @@ def test_a_range_cannot_be_updated_and_wrong_stats_are_named():
     ):
         with pytest.raises(ValueError, match=message):
             fb.Normalizer.from_stats(stats, mode=mode)
+
+
+@pytest.mark.parametrize("shape", [(32, 40, 3), (1, 32, 40)])
+def test_a_float_images_are_for_each_channel(shape):
+    frames = np.random.default_rng(0).random((6, *shape), np.float32) * np.arange(1, shape[2] + 1, dtype=np.float32)
+    is_last = shape[2] == 3
+    pixels = frames.reshape(-1, 3 if is_last else 1).astype(np.float64)
+    arrays = {"obs": frames, "action": np.zeros(6), "timeouts": np.arange(6) % 3 == 2}
+    for stats in (fb.read_arrays(arrays).stats["obs"], fb.stats(fb.read_arrays(arrays))["obs"]):
+        assert (stats["mean"].shape, stats["count"]) == ((1, 1, 3) if is_last else (1, 1, 1), 6)
+        check(stats, pixels, (0, 0))
+
+
+def test_each_endless_source_has_its_own_remedy():
+    buffer, _ = robot(2, [3])
+    with pytest.raises(ValueError, match="this Epochs does not; give it epochs=1"):
+        fb.stats(fb.Epochs(buffer, 2, epochs=None))
+    with pytest.raises(ValueError, match="this Batches does not; give its buffer"):
+        fb.stats(fb.Batches(buffer, 2))

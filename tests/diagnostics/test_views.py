@@ -77,6 +77,8 @@ def test_the_viewer_has_each_step_of_one_episode_with_its_frame():
             fb.view_episode(steps, **options)
     with pytest.raises(TypeError, match="would advance"):
         fb.view_episode(fb.GymStepper("CartPole-v1"))
+    with pytest.raises(TypeError, match=r"mixer\.buffers\[0\]"):
+        fb.view_episode(fb.Mixer([fb.fill(steps, fb.ReplayBuffer(9))], [1]))
 
 
 def test_plots_state_the_mean_return_and_the_variance_explained():

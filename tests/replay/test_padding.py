@@ -237,7 +237,7 @@ def test_a_pickle_and_a_checkpoint_go_on_with_the_same_batches(tmp_path):
     [
         ({"obs": {"top": np.ones((8, 5, 5, 3), np.uint8)}}, r"\('obs', 'top'\) is uint8 .* image_size="),
         ({"action": np.ones((8, 2))}, "'action' is float32 .* but float64 .* float_dtype="),
-        ({"action": np.ones(8, np.float32)}, "'action' .* only widens vectors"),
+        ({"action": np.ones(8, np.float32)}, r"'action' .* only widens vectors; store the scalar .* \[:, None\]"),
         ({"obs": np.ones((8, 2))}, "'obs' is a leaf in one buffer, .* rename="),
         ({"reward": np.ones((8, 2), np.float32)}, "'reward' is .* in buffer 0 but .* in buffer 1"),
         ({"terminated": None}, "'terminated' is .* missing in buffer 1"),
