@@ -52,13 +52,13 @@ def save(pipe_or_buffer: Any, path: PathLike, extra: Any = None, *, keep: int = 
 
 def write_checkpoint(graph: Graph, path: Path, extra: Any, keep: int, *, by_checkpointer: bool) -> Path:
     """As `save`. A Checkpointer's `keep` may be lower than the folder's, since it deletes only its own run's."""
-    call = _begin_call(path, graph, "save")
+    call = begin_call(path, graph, "save")
     folder = call.folder
     with call.under_way, drafting(path) as draft:
         older = draft.older
         if by_checkpointer:
             runs.require_no_rival(graph, folder, older)
-        content = _write_content(graph, extra, draft)
+        content = write_content(graph, extra, draft)
         if not by_checkpointer:
             keep = max(keep, keep_of_graph(older, outline_of(content)))
         checkpoint_id, flaws = secrets.token_hex(8), count_flaws(extra)
@@ -71,7 +71,7 @@ def write_checkpoint(graph: Graph, path: Path, extra: Any, keep: int, *, by_chec
     return manifest
 
 
-def _write_content(graph: Graph, extra: Any, draft: Draft) -> dict[str, Any]:
+def write_content(graph: Graph, extra: Any, draft: Draft) -> dict[str, Any]:
     """Puts the data files into the draft, and returns what the manifest says of the graph and of `extra`."""
     time = datetime.now(UTC).isoformat(timespec="seconds")
     encoded_extra = encode(extra, draft, "extra")
@@ -102,7 +102,7 @@ def load(pipe_or_buffer: Any, path: PathLike) -> Any:
     """
     graph = None if pipe_or_buffer is None else Graph(pipe_or_buffer)
     path = as_path("path", path)
-    call = _begin_call(path, graph, "load")
+    call = begin_call(path, graph, "load")
 
     def is_wanted(checkpoint: Checkpoint) -> bool:
         if graph is not None:
@@ -175,7 +175,7 @@ def open_buffer(
     The other arguments are ReplayBuffer's.
     """
     path = as_path("path", path)
-    call = _begin_call(path, None, "open")
+    call = begin_call(path, None, "open")
     with call.under_way, opened(path, lambda checkpoint: bool(checkpoint.content["buffers"])) as checkpoint:
         entry = _choose_buffer(checkpoint, which)
         with reading(checkpoint.file):
@@ -230,7 +230,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_calls.clear)
 
 
-def _begin_call(path: Path, graph: Graph | None, verb: Literal["save", "load", "open"]) -> _Call:
+def begin_call(path: Path, graph: Graph | None, verb: Literal["save", "load", "open"]) -> _Call:
     """Raises if this call would deadlock, as when a signal handler needs a lock of the call that it interrupted."""
     call = _Call((path if path.is_dir() or verb == "save" else path.parent).resolve(), verb)
     remedy = f"a signal handler should set a flag, and {verb} at the next item, as Checkpointer's save_on does"

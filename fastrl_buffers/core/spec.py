@@ -71,7 +71,7 @@ def env_gamma(gamma: np.ndarray, count: int) -> np.ndarray:
 DEFAULT_GAMMA = 0.99
 ENV_REWARD = "env_reward"  # The key under which RewardSignals and ScaleRewards keep the env's own reward.
 REWARDS = ("reward", ENV_REWARD)  # Whatever sums or pads one of these does the same to the other.
-_CHOICES = {"kind": ("steps", "merged", "sequences"), "order": ("time", "shuffled", "drawn")}
+_CHOICES = {"kind": ("steps", "merged", "sequences"), "order": ("time", "shuffled", "drawn"), "batch_dims": (1, 2)}
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,7 @@ class Spec:
         scaled: After ScaleRewards, True if the rewards are scaled, and False if it only tracks their scale.
         summed_by: The stage that has summed the rewards into advantages or returns.
         window: The `n` and `stride` of the StepMerger that made the rows.
+        batch_dims: 2 if the first two dimensions of an item both count samples, as in `(updates, batch)`.
     """
 
     kind: Literal["steps", "merged", "sequences"] | None = None
@@ -108,6 +109,7 @@ class Spec:
     scaled: bool | None = None
     summed_by: Literal["AdvantageBuffer", "Groups", "Returns"] | None = None
     window: tuple[int, int] | None = None
+    batch_dims: Literal[1, 2] | None = None
 
     def replace(self, **changes: Any) -> "Spec":
         """Returns a spec with these fields changed."""

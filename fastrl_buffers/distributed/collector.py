@@ -16,6 +16,7 @@ from ..core.leaves import Key
 from ..core.rows import Rows, Want, concatenated
 from ..core.seeding import Stream, seeded_generator
 from ..core.spec import Spec
+from ..core.state_dicts import named_like
 from ..core.steps import VERSION, OrderedPipe, StepReader
 from ..core.tasks import renumbered
 from ..core.timers import Timers, Tree
@@ -196,7 +197,8 @@ class Collector:
                 "RayStepper on_weights(pipe, state_dict)"
             )
         for policy in policies:
-            policy.load_state_dict(weights)
+            own_keys = policy.state_dict() if isinstance(policy, torch.nn.Module) else ()
+            policy.load_state_dict(named_like(weights, own_keys))
 
     def _make_chunk(self, order: Order) -> Chunk:
         pipe = self._pipe

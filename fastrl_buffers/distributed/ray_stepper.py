@@ -17,6 +17,7 @@ from ..core.leaves import as_tensor, to_tensordict
 from ..core.pipe import Pipe, State, derived
 from ..core.settings import KeptSetting, Setting, or_none
 from ..core.spec import UNKNOWN, Spec
+from ..core.state_dicts import state_dict_of
 from ..core.steps import VERSION
 from ..system.processes import LoaderWorker
 from .actor_pool import ActorPool, Weights
@@ -166,9 +167,7 @@ class RayStepper(Pipe):
 
         Chunks that are ordered from now on use them. They are only sent with an order, so it is cheap to publish often.
         """
-        state = weights.state_dict() if hasattr(weights, "state_dict") else weights
-        if not isinstance(state, Mapping):
-            raise TypeError(f"weights must be a module or a state dict, not {type(weights).__name__}")
+        state = state_dict_of(weights)
         copies = {name: as_tensor(name, value).to("cpu", copy=True) for name, value in state.items()}
         self._fb_actors.weights = Weights(self.version + 1, copies)
         return self.version

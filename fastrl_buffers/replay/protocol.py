@@ -54,7 +54,7 @@ def check_buffer(buffer: Buffer) -> Buffer:
     return buffer
 
 
-def sample_from(buffer: Any, batch_size: int, keys: Keys) -> TensorDictBase:
+def sample_from(buffer: Any, batch_size: int | tuple[int, ...], keys: Keys) -> TensorDictBase:
     """A user's own `sample` may take no `keys`, so it is given them only if there are any."""
     return buffer.sample(batch_size) if keys is None else buffer.sample(batch_size, keys=keys)
 

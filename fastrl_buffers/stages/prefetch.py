@@ -1,6 +1,7 @@
 """Prefetch: reads items ahead in a thread."""
 
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -61,11 +62,27 @@ class ThreadSettings(NamedTuple):
 
 
 _EXIT_WAIT_SECONDS = 2.0  # The longest that an exit or a garbage collection waits for the thread.
+_IDLE_SECONDS = 0.01
 _STARTED: weakref.WeakValueDictionary[int, "Prefetch"] = weakref.WeakValueDictionary()  # By their `id`.
 
 
 class _PrefetchThread(threading.Thread):
-    """A class of its own, for `is_reading_ahead`."""
+    """A class of its own, for `is_reading_ahead` and `idle`."""
+
+    puller: "_Puller"
+
+
+def idle() -> None:
+    """Sleeps briefly, in a source that waits for rows. A Prefetch behind it can be paused or stopped meanwhile."""
+    thread = threading.current_thread()
+    if isinstance(thread, _PrefetchThread):
+        thread.puller.idle()
+    else:
+        time.sleep(_IDLE_SECONDS)
+
+
+class _Stopped(BaseException):
+    """Ends the pull of a thread that was stopped while its source was idle. No consumer sees it."""
 
 
 def is_reading_ahead() -> bool:
@@ -103,10 +120,11 @@ class _Puller:
     def __init__(self, take: Callable[[], Any], ready: deque[Any], depth: int) -> None:
         self.item_taken: SimpleQueue[None] = SimpleQueue()  # Wakes the thread.
         self.item_added: SimpleQueue[None] = SimpleQueue()  # Wakes the consumer.
-        self.pulling = threading.RLock()  # Held during each pull from the source.
-        self.stopped = False
+        self.pulling = threading.RLock()  # Held during each pull from the source, except while that is `idle`.
+        self.stopped = self.is_idle = False
         self.settings = ThreadSettings.current()  # The consumer's.
         self.thread = _PrefetchThread(target=self._run, args=(take, ready, depth), name="Prefetch", daemon=True)
+        self.thread.puller = self
 
     def _run(self, take: Callable[[], Any], ready: deque[Any], depth: int) -> None:
         while not self.stopped:
@@ -116,10 +134,22 @@ class _Puller:
             with self.pulling:
                 try:
                     ready.append(self.settings.call(take))
+                except _Stopped:
+                    pass
                 except BaseException as error:
                     ready.append(error)
                     self.stopped = True
             _wake(self.item_added)
+
+    def idle(self) -> None:
+        self.is_idle = True
+        _wake(self.item_added)  # The consumer may be another Prefetch's thread, which is then idle too.
+        self.pulling.release()
+        time.sleep(_IDLE_SECONDS)
+        self.pulling.acquire()
+        self.is_idle = False
+        if self.stopped:
+            raise _Stopped
 
     def follow_the_consumer(self, ready: deque[Any]) -> None:
         """Only to another stream. A change of autocast would change the rows' dtypes."""
@@ -180,7 +210,10 @@ class Prefetch(Pipe):
                 raise RuntimeError("this Prefetch is closed; build a new one")
             if puller is not None and not puller.stopped and puller.thread.is_alive():
                 _wake(puller.item_taken)
-                puller.item_added.get()
+                if puller.is_idle:
+                    idle()
+                else:
+                    puller.item_added.get()
             elif not ready:  # The thread may have added a last item before it ended.
                 self._fb_stop_thread()
                 self._puller = puller = _Puller(_taker(self.source), ready, self.depth)

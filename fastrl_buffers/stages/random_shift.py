@@ -1,5 +1,6 @@
 """RandomShift: the image augmentation of DrQ (Kostrikov et al., 2021)."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -66,15 +67,17 @@ class RandomShift(Pipe):
     def pull(self, want: Want = ONE_STEP) -> Rows:
         """It asks for one item at a time, so that a seed gives the same shifts whatever follows."""
         rows = self.source.pull(ONE_STEP)
+        size = rows.count, *rows.layout.time
+        samples = math.prod(size[: self.spec.batch_dims or 1]) if rows.layout.time else rows.count
         shifted: dict[Key, Tensor] = {}
         for top in self.keys:
             keys = keys_under(rows.keys(), top)
             if not keys:
                 raise ValueError(f"RandomShift's keys names {top!r}, but the items have only {list(rows.keys())}")
-            shifted |= {key: self._shift(key, rows[key], 1 + len(rows.layout.time)) for key in keys}
+            shifted |= {key: self._shift(key, rows[key], len(size), samples) for key in keys}
         return rows.with_own_columns(shifted)
 
-    def _shift(self, key: Key, images: Tensor, batch_dims: int) -> Tensor:
+    def _shift(self, key: Key, images: Tensor, batch_dims: int, samples: int) -> Tensor:
         if type(images) is Ragged:
             raise TypeError(f"{key!r} is {images.kind}, which is no image; give RandomShift only the keys of images")
         height_dim = images.ndim - (2 if self.layout == "CHW" else 3)
@@ -83,11 +86,11 @@ class RandomShift(Pipe):
                 f"{key!r} has the shape {list(images.shape[batch_dims:])} for each step, which is no "
                 f"{self.layout} image; give RandomShift only the keys of images"
             )
-        offsets = self._rng.integers(-self.pad, self.pad + 1, (len(images), 2))
+        offsets = self._rng.integers(-self.pad, self.pad + 1, (samples, 2))
         if not images.numel():
             return images.clone()
         height, width = images.shape[height_dim : height_dim + 2]
-        planes = images.contiguous().view(len(images), images.shape[1:height_dim].numel(), height, width, -1)
+        planes = images.contiguous().view(samples, images.shape[:height_dim].numel() // samples, height, width, -1)
         if not images.is_cpu:
             return gathered_shift(as_signed(planes), send(offsets, images.device)).view(images.dtype).view(images.shape)
         # The kernel moves bytes, so it works for any dtype.

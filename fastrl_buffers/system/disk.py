@@ -29,8 +29,10 @@ def sync_to_disk(path: Path) -> None:
 
 
 @contextmanager
-def locked(file: Path, *, shared: bool = False, wait: bool = True, remove: bool = False) -> Iterator[bool]:
-    """Holds a lock on `file`, which it creates, against other threads, processes and, on NFS, hosts.
+def locked(
+    file: Path, *, shared: bool = False, wait: bool = True, create: bool = True, remove: bool = False
+) -> Iterator[bool]:
+    """Holds a lock on `file` against other threads, processes and, on NFS, hosts.
 
     The lock ends with the block or with its process, and a fork does not inherit it. The block is given whether the
     file system has locks at all: Windows, and Lustre without `-o flock`, have none.
@@ -38,13 +40,15 @@ def locked(file: Path, *, shared: bool = False, wait: bool = True, remove: bool 
     Args:
         shared: Whether others may hold shared locks meanwhile.
         wait: Whether to wait for another holder. Otherwise BlockingIOError is raised.
+        create: Whether to make the file if there is none. Otherwise FileNotFoundError is raised.
         remove: Whether to delete the file at the end.
     """
     if os.name != "posix":
         yield False
         return
+    mode = (os.O_RDONLY if shared else os.O_RDWR) | (os.O_CREAT if create else 0)
     while True:
-        with _open_in_this_process(file, os.O_RDONLY if shared else os.O_RDWR) as descriptor:
+        with _open_in_this_process(file, mode) as descriptor:
             has_locks = _lock(descriptor, shared, wait)
             if _is_open_as(file, descriptor):  # Otherwise the last holder has removed it while we waited.
                 try:
@@ -57,7 +61,7 @@ def locked(file: Path, *, shared: bool = False, wait: bool = True, remove: bool 
 
 @contextmanager
 def _open_in_this_process(file: Path, mode: int) -> Iterator[int]:
-    descriptor, process = os.open(file, mode | os.O_CREAT, 0o666), os.getpid()
+    descriptor, process = os.open(file, mode, 0o666), os.getpid()
     _lock_files.add(descriptor)
     try:
         yield descriptor
