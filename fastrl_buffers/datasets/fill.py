@@ -25,11 +25,13 @@ from ..core.leaves import (
     keys_under,
     take_rows,
 )
+from ..core.pipe import Pipe
 from ..core.ragged import Ragged, empty_entries, is_text
 from ..core.rows import Rows
 from ..core.spec import Spec, require_unscaled
 from ..core.steps import FINAL_OBS_MISSING, FLAGS, IDS, MERGED, dead_ends, next_key, reads_next
-from ..core.tasks import renumbered, tasks_of
+from ..core.tasks import renumbered, task_count, tasks_of
+from ..envs.declared_rows import EnvOrStepper, declared_fields
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import AnyBuffer, RemoteBuffer
 from ..replay.samplers import prioritized_in
@@ -66,7 +68,8 @@ def fill(
             `final_obs_missing` always stay.
         like: Rows to match, or a buffer that has some. Only their keys are kept, floats are cast to their dtypes, and
             dimensions of 1 are added or removed to fit their shapes. If they lack `final_obs_missing`, the rows whose
-            `next_obs` it marks as made up are left out.
+            `next_obs` it marks as made up are left out. An env, its id or a stepper stands for the rows that it will
+            give, without a policy's extras. It is neither reset nor stepped.
         defaults: With `like`, a value for each key, or top of keys, that the source lacks. For a ragged key it is one
             entry, such as "" or [].
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
@@ -90,11 +93,13 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
 
     wants_task = converter.wants_task(getattr(buffer, "unit", None))
 
-    read, added, task_changes, tasks = 0, 0, None, None
+    read, added, task_changes, tasks, known_tasks = 0, 0, None, None, 0
     for item in items:
         leaves, count = leaves_and_count(item)
         if not count:
             continue
+        if "task_index" in leaves and isinstance(source, Pipe) and task_count(source) != known_tasks:
+            task_changes, tasks, known_tasks = None, None, task_count(source)
         if wants_task and "task_index" in leaves and not keys_under(leaves, "task"):
             tasks = tasks_of(source) if tasks is None else tasks
             if tasks:
@@ -287,8 +292,13 @@ def _default_row(name: Key, value: Any, field: Field) -> Tensor | None:
 
 
 def _fields_of(like: Any) -> dict[Key, Field]:
+    if isinstance(like, EnvOrStepper):
+        return declared_fields(like)
     if not isinstance(like, ReplayBuffer | Mapping) or not len(like):
-        raise ValueError("like must be a TensorDict of steps, or a ReplayBuffer that already has rows")
+        raise ValueError(
+            "like must be a TensorDict of steps, a ReplayBuffer that already has rows, an env or its id, or a stepper "
+            "without later stages"
+        )
     return Layout.of(leaves_and_count(like[:1] if isinstance(like, ReplayBuffer) else like)[0]).fields
 
 

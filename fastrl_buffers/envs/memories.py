@@ -50,6 +50,10 @@ class Memory:
     def observe(self, step: StepColumns) -> None:
         """Sees the result of a step. It may be of other lanes than have just acted."""
 
+    def columns(self) -> Leaves:
+        """Returns an example of each column that it adds to the rows."""
+        return {}
+
     def _at_first_step(self, lanes: Lanes) -> Any:
         mask = self._tracker.at_first_step
         return self._held("is_first", mask if lanes is None else mask[lanes])
@@ -94,6 +98,9 @@ class HiddenState(Memory):
         self._next_state = self._with_rows(lanes, {key: extras[next_key(key)] for key in hidden})
         return action, hidden | extras
 
+    def columns(self) -> Leaves:
+        return self.state | {next_key(key): leaf for key, leaf in self.state.items()}
+
 
 class PreviousStep(Memory):
     """The action and the reward in each lane's last row."""
@@ -114,6 +121,9 @@ class PreviousStep(Memory):
         previous["is_first"] = is_first
         action, extras = ask(lanes, given | previous)
         return action, extras | previous
+
+    def columns(self) -> Leaves:
+        return self.state | {"is_first": self._at_first_step(None)}
 
     def observe(self, step: StepColumns) -> None:
         rows = self._as_leaves(step.action, step.reward)

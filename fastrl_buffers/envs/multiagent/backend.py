@@ -322,7 +322,7 @@ class AgentLanes(ParallelEnvs):
     def _make_schema(self) -> RowSchema:
         schema = RowSchema(len(self._results), self.padding.spaces, self._options, self._extra_obs_keys())
         schema.lane_labels["agent_id"] = np.arange(schema.num_lanes) % self._num_agents
-        schema.reserved |= {"agent_id"}
+        schema.reserved |= {"agent_id", "final_obs_missing"}
         return schema
 
     def _obs(self, slots: Lanes, read: _Slots) -> list[np.ndarray]:
