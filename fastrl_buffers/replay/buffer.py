@@ -21,6 +21,7 @@ from ..storage.memmap import SharedFolder
 from ..storage.pool_choice import Compress, check_compress
 from ..storage.table import NewTable
 from . import argument_checks, feeding, old_pickles, pickling
+from .actor_lanes import ActorLanes
 from .base import BufferBase, Keys, Lookup, to_device
 from .intake import one_row
 from .internals import BufferInternals
@@ -179,6 +180,9 @@ class ReplayBuffer(BufferBase):
     ) -> "ReplayBuffer":
         """Returns a copy of the buffer that another process has open in `memmap_dir`. The two share their rows.
 
+        The steps that this copy adds get lanes of their own. An `env_id` that another attached copy is using is raised
+        by 10**9. In a lane that has earlier rows, as after the actor's restart, `episode_id` counts on from those.
+
         Args:
             timeout: The seconds to wait for such a buffer, before raising FileNotFoundError.
             sampler: The buffer's sampler, if that is or holds a `Sampler` of your own, and this copy is to sample.
@@ -188,6 +192,7 @@ class ReplayBuffer(BufferBase):
         folder = SharedFolder.find(memmap_dir, check_float("timeout", timeout))
         buffer = ReplayBuffer(**published_arguments(folder, sampler, unit), device=device)
         buffer._fb_internals.share_folder(folder, memmap_dir)
+        buffer._fb_internals.actor_lanes = ActorLanes(folder)
         return buffer
 
     def add(self, steps: Mapping[Any, Any] | Rows, error: Any = None) -> range:

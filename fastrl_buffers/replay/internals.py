@@ -28,6 +28,7 @@ from ..storage.serials import Counters
 from ..storage.table import Into
 from ..system import processes
 from . import argument_checks
+from .actor_lanes import ActorLanes
 from .base import Keys, Lookup
 from .intake import as_batch, batch_leaves, with_entries
 from .ring import Errors, Ring, RingSettings
@@ -58,6 +59,7 @@ class BufferInternals:
         self.counters = Counters.new()
         self.memmap_dir: str | os.PathLike[str] | None = None
         self.folder: SharedFolder | None = None
+        self.actor_lanes: ActorLanes | None = None  # Only a copy from `attach` has them.
         self._ring: Ring | None = None  # The first `add` makes it.
         self._lock = ThreadLock()
         self._remove_folder: weakref.finalize | None = None
@@ -85,6 +87,7 @@ class BufferInternals:
     def close(self) -> None:
         with self._lock.mutex:
             self.is_closed, self._ring, self.counters = True, None, Counters.new()
+            self.actor_lanes = None
             if self._remove_folder is not None:
                 self._remove_folder()
 
@@ -212,7 +215,7 @@ class BufferInternals:
 
         def add(ring: Ring | None) -> range:
             ring = self._ring_for(ring, leaves, count)
-            return ring.add(ring.layout.check(leaves, count), errors, self.freeze_when_full)
+            return self._add_checked(ring, ring.layout.check(leaves, count), errors)
 
         return self.use(add, True) or range(0)
 
@@ -230,7 +233,12 @@ class BufferInternals:
         if self.folder is not None:
             self.folder.require_present()
         ring = ring or self.create_ring(*leaves_and_count(rows))
-        return ring.add(ring.layout.adopt(rows), errors, self.freeze_when_full)
+        return self._add_checked(ring, ring.layout.adopt(rows), errors)
+
+    def _add_checked(self, ring: Ring, rows: Rows, errors: Errors | None) -> range:
+        if self.actor_lanes is not None:
+            rows = self.actor_lanes.as_stored(rows, ring)
+        return ring.add(rows, errors, self.freeze_when_full)
 
     # Reading
 

@@ -154,7 +154,7 @@ class LinkedRows:
             row = rows.take(in_lane[:1])
             goes_on = row["episode_id"].item() == twin["episode_id"] and row["step_id"].item() == twin["step_id"] + 1
             held = self.table.read(serials, self.table.layout.select(keys_under(self.layout.keys, "next_obs")))
-            if goes_on and _obs_jumps(held, row).tolist() == [False, True]:
+            if goes_on and obs_jumps(held, row).tolist() == [False, True]:
                 raise _splice_error(twin["env_id"])
         self._heads[links.TWIN] = 0
 
@@ -168,7 +168,7 @@ class LinkedRows:
                 open_ends[ids] = i
             elif ids in open_ends:
                 ends = rows.take([open_ends.pop(ids), i]).leaves()
-                if _obs_jumps(ends, rows.take([following[i]])).tolist() == [False, True]:
+                if obs_jumps(ends, rows.take([following[i]])).tolist() == [False, True]:
                     raise _splice_error(after["env_id"])
 
     def shift(self, oldest: int, serials: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -231,11 +231,11 @@ def _pairs_are_alike(layout: Layout) -> bool:
     return all(layout.fields[key].dtype == layout.fields[following].dtype for key, following in pairs)
 
 
-def _obs_jumps(two_rows: dict[Key, Tensor], row: Rows) -> np.ndarray:
-    """For each of two rows, whether its `next_obs` is not the `obs` of `row`."""
-    jumps = np.zeros(2, np.bool_)
+def obs_jumps(earlier: dict[Key, Tensor], row: Rows) -> np.ndarray:
+    """For each of the `earlier` rows, whether its `next_obs` is not the `obs` of `row`."""
+    jumps = np.zeros(len(next(iter(earlier.values()), ())), np.bool_)
     for key in keys_under(row.keys(), "obs"):
-        next_obs = two_rows.get(next_key(key))
+        next_obs = earlier.get(next_key(key))
         if next_obs is not None and next_obs.shape[1:] == row[key].shape[1:]:
             jumps |= find_jumps(next_obs, row[key].expand(next_obs.shape))
     return jumps

@@ -118,6 +118,9 @@ class SharedFolder:
         weakref.finalize(self, os.close, self._lock_file).atexit = False
         self._open_folder = os.open(path, os.O_RDONLY)  # To ask whether the owner still has it locked.
         weakref.finalize(self, os.close, self._open_folder).atexit = False
+        self._lanes_file = self.files.open("lanes")  # A process locks the byte at each lane that it has claimed.
+        weakref.finalize(self, os.close, self._lanes_file).atexit = False
+        self._lane_holders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._known[path] = self
 
     @classmethod
@@ -207,6 +210,14 @@ class SharedFolder:
                 if error.errno != errno.EDEADLK:
                     raise
             time.sleep(0.001)
+
+    def claim_lane(self, lane: int, holder: object) -> bool:
+        """Gives `holder` the lane, unless another living object of this process has it, or another process."""
+        try:
+            self._fcntl.lockf(self._lanes_file, self._fcntl.LOCK_EX | self._fcntl.LOCK_NB, 1, lane % 2**62)
+        except (BlockingIOError, PermissionError):  # POSIX allows either.
+            return False
+        return self._lane_holders.setdefault(lane, holder) is holder
 
     def require_present(self) -> None:
         """Raises if the folder or its owner is gone. The files stay mapped, but nobody would find what is added."""
