@@ -6,6 +6,7 @@ The names in `__all__` are the public API, with `sb3.ReplayBuffer`. All else is 
 from .adapters.torchrl import from_torchrl, to_torchrl
 from .checkpoint.api import load, open_buffer, save
 from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.weights import Weights
 from .core.pipe import Pipe
 from .core.ragged import Ragged
 from .core.rows import Rows, Want
@@ -15,7 +16,9 @@ from .datasets.arrays.reader import read_arrays
 from .datasets.base_reader import Dataset
 from .datasets.concat import concat
 from .datasets.fill import fill
+from .datasets.lerobot.follower import follow_lerobot
 from .datasets.lerobot.reader import read_lerobot
+from .datasets.lerobot.write_stage import WriteLeRobot
 from .datasets.lerobot.writer import write_lerobot
 from .datasets.minari.reader import read_minari
 from .datasets.minari.writer import write_minari
@@ -135,10 +138,13 @@ __all__ = [
     "Unroller",
     "UpdateNormalizer",
     "Want",
+    "Weights",
+    "WriteLeRobot",
     "audit",
     "concat",
     "evaluate",
     "fill",
+    "follow_lerobot",
     "first_last",
     "from_torchrl",
     "gae",

@@ -66,6 +66,7 @@ class Pipe(GraphNode, HasSettings):
     _fb_in_checkpoint: ClassVar[bool] = True  # Whether a checkpoint lists it among the graph's stages.
     _fb_timed: ClassVar[bool] = True  # Whether it has a scope of its own in the timers.
     _fb_steps_envs: ClassVar[bool] = False  # Whether it steps envs. If so, its `steps` counts their rows.
+    _fb_way_to_end: ClassVar[str] = "give a stepper max_steps"  # The remedy, where `_fb_is_endless` is a fault.
     _fb_keeps_spaces: ClassVar[bool] = True  # Whether its `obs` and `action` are known to be like its source's.
 
     # Where the stage is in its life.
@@ -316,6 +317,10 @@ class Pipe(GraphNode, HasSettings):
     def _fb_changed(self) -> set[str]:
         """Returns the names of the settings that may have changed since construction. A checkpoint restores them."""
         return set(self._fb_assigned)
+
+    def _fb_is_endless(self) -> bool:
+        """Whether this source is known never to end."""
+        return False
 
     def _fb_unsaved(self) -> str | None:
         """Describes any state of this stage that a checkpoint cannot hold, with the remedy."""

@@ -6,6 +6,7 @@ import torch
 
 from .iterable_source import spec_behind
 from .leaves import Key, as_tensor
+from .spec import spec_of
 
 Tasks = dict[int, str]
 
@@ -14,6 +15,11 @@ def tasks_of(source: object) -> Tasks:
     """The `tasks` of a buffer, or of a stream."""
     is_buffer = hasattr(source, "sample") and hasattr(source, "tasks")
     return dict((source.tasks if is_buffer else spec_behind(source).tasks) or {})  # type: ignore[attr-defined]
+
+
+def task_count(source: object) -> int:
+    """A stream's tasks may grow, as a followed dataset's do. Whoever renumbers its rows looks at this before each."""
+    return len(spec_of(source).tasks or ())
 
 
 def join_tasks(joint: Tasks, more: Tasks) -> dict[int, int]:

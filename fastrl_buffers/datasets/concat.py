@@ -8,7 +8,7 @@ from ..core.pipe import State
 from ..core.rows import ONE_STEP, Rows, Want
 from ..stages.interleave import JoinedSources
 from .base_reader import Dataset
-from .single_pass import endless_source, known_row_count
+from .single_pass import known_row_count, require_end
 
 Reader = TypeVar("Reader", bound=Dataset)
 
@@ -29,8 +29,7 @@ class Concat(JoinedSources):
     def __init__(self, sources: Iterable[Iterable[Any]]) -> None:
         super().__init__(sources)
         for lanes in self._lanes[:-1]:
-            if (endless := endless_source(lanes)) is not None:
-                raise ValueError(f"sources must end, but this {type(endless).__name__} does not; give it max_steps")
+            require_end("sources", lanes)
         readers = [reader for source in self.sources for reader in readers_played(source, Dataset)]
         by_key = [{key: names for key, (_, names) in reader._fb_entry_names().items()} for reader in readers]
         require_same_names(by_key, "join that")

@@ -135,7 +135,7 @@ def drafting_together(paths: list[Path]) -> Iterator[list[Draft]]:
             for root in sorted(roots):  # All writers take their turns in one order.
                 if any((root / marker).is_symlink() for marker in MARKERS):
                     raise ValueError(f"the files of {root} are links, as in a Hugging Face cache; write to a new path")
-                home = stack.enter_context(_turn_to_write(root))
+                home = stack.enter_context(turn_to_write(root))
                 stack.callback(_clear, home)
                 drafts[root] = Draft(root, home)
                 drafts[root].folder.mkdir(parents=True)
@@ -164,7 +164,7 @@ def is_in_mid_write(root: Path) -> bool:
 
 
 @contextmanager
-def _turn_to_write(root: Path) -> Iterator[Path]:
+def turn_to_write(root: Path) -> Iterator[Path]:
     """Yields the folder that is to hold the draft, once no other writer is at work. A killed one's is cleared."""
     if root.exists() and not root.is_dir():
         raise FileExistsError(f"{root} exists, and is no dataset's folder; choose another path")

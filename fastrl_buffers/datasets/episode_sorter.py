@@ -1,8 +1,8 @@
 """Sorts the rows of interleaved lanes into episodes, for the writers."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from ..core.checks import check_bool
 from ..core.layout import Layout, leaves_and_count
 from ..core.leaves import Field, Key, RaggedField, as_array, as_objects, key_path, keys_under
 from ..core.ragged import Ragged
-from ..core.rows import Rows
 from ..core.steps import IDS, StepReader, find_jumps, marks_of, next_key
 from ..kernels import lanes
 from .base_reader import Episode
@@ -22,11 +21,37 @@ BATCH_ITEMS = 256  # At most this many items are sorted at once.
 Leaves = dict[Key, np.ndarray]
 
 
-class EpisodeSorter:
-    """Yields the episodes of `items` in the order in which they end. It holds only those that are under way.
+class CopiedRows(NamedTuple):
+    """The rows of one item. They are copies, since a source may reuse its arrays. Text is an array of `str` objects."""
 
-    `layout` describes the rows without their ids. `obs_keys` are the keys that a format stores as T+1 values an
-    episode, in place of both `x` and `next_x`. An episode's text is an array of `str` objects.
+    leaves: Leaves
+    marks: np.ndarray
+    nbytes: int
+
+
+class OpenEpisode:
+    """Gathers the rows of an episode that is under way."""
+
+    def __init__(self) -> None:
+        self._pieces: list[Leaves] = []
+
+    def add(self, piece: Leaves) -> None:
+        self._pieces.append(piece)
+
+    def finish(self) -> dict[Key, Any]:
+        return _join_and_clear(self._pieces)
+
+
+class _Lane(NamedTuple):
+    episode: OpenEpisode
+    last_next_obs: Leaves  # One row for each of the `obs_keys`.
+
+
+class EpisodeSorter:
+    """Gives episodes in the order in which they end. It holds only those that are under way.
+
+    Once it has read a row, `layout` describes the rows without their ids, and `obs_keys` are the keys that a format
+    stores as T+1 values an episode, in place of both `x` and `next_x`.
 
     Args:
         owner: The writer's name, for messages.
@@ -34,111 +59,139 @@ class EpisodeSorter:
         partial: Whether to keep episodes that lack their start or their end.
     """
 
-    def __init__(self, owner: str, items: Iterator[Any], obs_names: Sequence[str], partial: bool) -> None:
-        self._owner = owner
+    layout: Layout
+
+    def __init__(self, owner: str, obs_names: Sequence[str], partial: bool) -> None:
+        self.obs_keys: list[Key] = []
+        self.open_episode: Callable[[], OpenEpisode] = OpenEpisode
+        self._owner, self._obs_names = owner, obs_names
         self._keeps_partial = check_bool("partial", partial)
         self._reader = StepReader(
             owner,
             needs=("obs", "next_obs", "action", "reward"),
             remedy_if_merged="write the steps before the StepMerger",
         )
-        self._items = items
-        self._pieces_by_lane: dict[int, list[Leaves]] = {}  # Of the episodes that are under way.
+        self._lanes: dict[int, _Lane] = {}  # Those that have an episode under way.
         self._last_marks = np.empty(0, lanes.MARK)  # The last row of each of those episodes.
-
-        self._first_rows = self._pull()
-        if self._first_rows is None:
-            raise ValueError(f"{owner} got no steps; a pipe that has ended needs reset()")
-        fields = {key: field for key, field in self._first_rows.layout.fields.items() if key not in IDS}
-        self.layout = Layout(fields)
-        self.obs_keys = [
-            key for name in obs_names for key in keys_under(fields, name) if fields.get(next_key(key)) == fields[key]
-        ]
-        for key, field in fields.items():
-            _require_storable(owner, key, field)
-            if key_path(key)[0] == "obs" and key not in self.obs_keys:
-                raise ValueError(f"{owner} needs {next_key(key)!r}, with the dtype and shape of {key!r}")
 
     def stored_keys(self) -> list[Key]:
         """Returns the keys that need a place in the dataset: all but the `next_x` of the `obs_keys`."""
         implied = {next_key(key) for key in self.obs_keys}
         return [key for key in self.layout.keys if key not in implied]
 
-    def __iter__(self) -> Iterator[Episode]:
+    def episodes_of(self, items: Iterator[Any]) -> Iterator[Episode]:
+        """Reads the first item at once, and the others as the episodes are taken."""
+        copies = (self.read(leaves, count) for leaves, count in map(leaves_and_count, items) if count)
+        first = list(itertools.islice(copies, 1))
+        if not first:
+            raise ValueError(f"{self._owner} got no steps; a pipe that has ended needs reset()")
+        return self._require_some(self._sort_in_batches(first, copies))
+
+    def _sort_in_batches(self, batch: list[CopiedRows], later: Iterator[CopiedRows]) -> Iterator[Episode]:
+        nbytes = batch[0].nbytes
+        while True:
+            if nbytes > BATCH_BYTES or len(batch) == BATCH_ITEMS:
+                yield from self.sort(batch)
+                nbytes = 0
+            if (rows := next(later, None)) is None:
+                break
+            batch.append(rows)
+            nbytes += rows.nbytes
+            del rows
+        yield from self.sort(batch)
+        yield from self.finish()
+
+    def _require_some(self, episodes: Iterator[Episode]) -> Iterator[Episode]:
         any_yielded = False
-        for pieces in self._unbroken_runs():
-            for episode in self._split_at_jumps(_join_and_clear(pieces)):
-                has_end = episode.leaves["terminated"][-1] or episode.leaves["truncated"][-1]
-                if self._keeps_partial or (has_end and episode.first_step == 0):
-                    any_yielded = True
-                    yield episode
+        for episode in episodes:
+            any_yielded = True
+            yield episode
         if not any_yielded:
             raise ValueError(f"{self._owner} got no whole episode; collect more steps, or pass partial=True")
 
-    def _pull(self) -> Rows | None:
-        for leaves, count in map(leaves_and_count, self._items):
-            if count:
-                return self._reader.read(leaves, count)
-        return None
+    def read(self, leaves: dict[Key, Any], count: int) -> CopiedRows:
+        """Checks and copies the rows of the next item."""
+        rows = self._reader.read(leaves, count)
+        if not self.obs_keys:
+            self._take_layout(rows.layout)
+        copies, marks = {key: _copy_of(key, leaf) for key, leaf in rows.leaves().items()}, marks_of(rows)
+        copies["step_id"] = self._reader.ages(marks)
+        nbytes = rows.count * rows.layout.width + sum(rows[key].nbytes for key in rows.layout.ragged_keys)
+        return CopiedRows(copies, marks, nbytes)
 
-    def _batches(self) -> Iterator[tuple[Leaves, np.ndarray]]:
-        """Yields the arrays and marks of many items at once. They are copies, since a source may reuse its arrays."""
-        rows = self._first_rows
-        self._first_rows = None
-        parts: list[Leaves] = []
-        marks: list[np.ndarray] = []
-        nbytes = 0
-        while rows is not None:
-            parts.append({key: _copy_of(key, leaf) for key, leaf in rows.leaves().items()})
-            marks.append(marks_of(rows))
-            parts[-1]["step_id"] = self._reader.ages(marks[-1])
-            nbytes += rows.count * rows.layout.width + sum(rows[key].nbytes for key in rows.layout.ragged_keys)
-            del rows  # So that the item is not held beside its copy.
-            if nbytes > BATCH_BYTES or len(parts) == BATCH_ITEMS:
-                yield _join_and_clear(parts), np.concatenate(marks)
-                marks = []
-                nbytes = 0
-            rows = self._pull()
-        if parts:
-            yield _join_and_clear(parts), np.concatenate(marks)
+    def _take_layout(self, layout: Layout) -> None:
+        fields = {key: field for key, field in layout.fields.items() if key not in IDS}
+        under_names = (key for name in self._obs_names for key in keys_under(fields, name))
+        obs_keys = [key for key in under_names if fields.get(next_key(key)) == fields[key]]
+        for key, field in fields.items():
+            _require_storable(self._owner, key, field)
+            if key_path(key)[0] == "obs" and key not in obs_keys:
+                raise ValueError(f"{self._owner} needs {next_key(key)!r}, with the dtype and shape of {key!r}")
+        self.layout, self.obs_keys = Layout(fields), obs_keys
 
-    def _unbroken_runs(self) -> Iterator[list[Leaves]]:
-        """Yields the pieces of each run of consecutive steps, once a flag, a break or the source's end has ended it."""
-        for leaves, new_marks in self._batches():
-            known = len(self._last_marks)
-            marks = np.concatenate([self._last_marks, new_marks])
-            successor = lanes.successors(marks, np.ones(len(marks), np.int64))
-            by_lane = np.argsort(marks["env_id"], kind="stable")
-            run_starts = np.flatnonzero(successor[by_lane[:-1]] != by_lane[1:]) + 1
-            may_go_on = (lanes.following(marks) < 0) & ~marks["terminated"] & ~marks["truncated"]
-            for run in sorted(np.split(by_lane, run_starts), key=lambda run: run[-1]):
-                lane = int(marks["env_id"][run[0]])
-                new_rows = run[run >= known] - known
-                if len(new_rows) == len(new_marks):
-                    self._pieces_by_lane.setdefault(lane, []).append(leaves)
-                elif len(new_rows):
-                    piece = {key: leaf[new_rows] for key, leaf in leaves.items()}
-                    self._pieces_by_lane.setdefault(lane, []).append(piece)
-                if not may_go_on[run[-1]]:
-                    yield self._pieces_by_lane.pop(lane)
-            self._last_marks = marks[may_go_on]
-        for lane in list(self._pieces_by_lane):
-            yield self._pieces_by_lane.pop(lane)
+    def sort(self, batch: list[CopiedRows]) -> Iterator[Episode]:
+        """Yields the episodes that a flag or a break in these rows ends. It empties the list."""
+        if not batch:
+            return
+        known = len(self._last_marks)
+        marks = np.concatenate([self._last_marks, *(rows.marks for rows in batch)])
+        parts = [rows.leaves for rows in batch]
+        batch.clear()
+        leaves = _join_and_clear(parts)
 
-    def _split_at_jumps(self, leaves: Leaves) -> Iterator[Episode]:
-        """Splits a run wherever `next_obs` is not the next `obs`, since a format keeps only the last `next_obs`."""
-        step_id = leaves["step_id"]
-        cuts = {0, len(step_id)}
+        successor = lanes.successors(marks, np.ones(len(marks), np.int64))
+        by_lane = np.argsort(marks["env_id"], kind="stable")
+        run_starts = np.flatnonzero(successor[by_lane[:-1]] != by_lane[1:]) + 1
+        may_go_on = (lanes.following(marks) < 0) & ~marks["terminated"] & ~marks["truncated"]
+        for run in sorted(np.split(by_lane, run_starts), key=lambda run: run[-1]):
+            lane, new_rows = int(marks["env_id"][run[0]]), run[run >= known] - known
+            if len(new_rows) == len(marks) - known:
+                yield from self._extend(lane, leaves)
+            elif len(new_rows):
+                yield from self._extend(lane, {key: leaf[new_rows] for key, leaf in leaves.items()})
+            if not may_go_on[run[-1]]:
+                yield from self._end(lane)
+        self._last_marks = marks[may_go_on]
+
+    def open_episodes(self) -> list[OpenEpisode]:
+        return [lane.episode for lane in self._lanes.values()]
+
+    def finish(self) -> Iterator[Episode]:
+        """Ends the episodes that are under way."""
+        self._last_marks = self._last_marks[:0]
+        for lane in list(self._lanes):
+            yield from self._end(lane)
+
+    def _extend(self, lane: int, piece: Leaves) -> Iterator[Episode]:
+        """Adds consecutive steps. Where `next_obs` is not the next `obs` an episode ends: a format keeps only one."""
+        cuts = self._rows_after_jumps(lane, piece)
+        for start, stop in itertools.pairwise(sorted({0, *cuts, len(piece["step_id"])})):
+            if start in cuts:
+                yield from self._end(lane)
+            episode = self._lanes[lane].episode if lane in self._lanes else self.open_episode()
+            episode.add({key: leaf[start:stop] for key, leaf in piece.items()})
+            self._lanes[lane] = _Lane(episode, {key: piece[next_key(key)][stop - 1 : stop] for key in self.obs_keys})
+
+    def _rows_after_jumps(self, lane: int, piece: Leaves) -> set[int]:
+        found: set[int] = set()
         for key in self.obs_keys:
-            jumps = _jumps(leaves[key], leaves[next_key(key)])
-            if len(jumps) and not self._keeps_partial:
+            obs = piece[key]
+            rows = (_jumps(piece[next_key(key)][:-1], obs[1:]) + 1).tolist() if len(obs) > 1 else []
+            if lane in self._lanes:
+                rows = _jumps(self._lanes[lane].last_next_obs[key], obs[:1]).tolist() + rows
+            if rows and not self._keeps_partial:
                 raise ValueError(
-                    f"{next_key(key)!r} at step_id {step_id[jumps[0]]} is not the next row's {key!r}, and "
+                    f"{next_key(key)!r} at step_id {piece['step_id'][rows[0]] - 1} is not the next row's {key!r}, and "
                     f"{self._owner} can keep only one; pass partial=True to cut the episode wherever that happens"
                 )
-            cuts.update((jumps + 1).tolist())
-        for start, stop in itertools.pairwise(sorted(cuts)):
-            yield Episode({key: leaf[start:stop] for key, leaf in leaves.items()}, int(step_id[start]))
+            found.update(rows)
+        return found
+
+    def _end(self, lane: int) -> Iterator[Episode]:
+        leaves = self._lanes.pop(lane).episode.finish()
+        first_step, has_end = int(leaves["step_id"][0]), leaves["terminated"][-1] or leaves["truncated"][-1]
+        if self._keeps_partial or (has_end and first_step == 0):
+            yield Episode(leaves, first_step)
 
 
 def _require_storable(owner: str, key: Key, field: Field) -> None:
@@ -158,12 +211,12 @@ def _copy_of(key: Key, leaf: Any) -> np.ndarray:
     return as_objects(key, leaf) if type(leaf) is Ragged else as_array(key, leaf).copy()
 
 
-def _jumps(obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
-    """Numbers are compared as bytes, so that even the sign of a zero survives the round trip."""
+def _jumps(next_obs: np.ndarray, obs: np.ndarray) -> np.ndarray:
+    """The rows that differ. Numbers are compared as bytes, so that even the sign of a zero survives the round trip."""
     if obs.dtype == object:
-        return np.flatnonzero(next_obs[:-1] != obs[1:])
+        return np.flatnonzero(next_obs != obs)
     obs, next_obs = (values.reshape(len(values), -1).view(np.uint8) for values in (obs, next_obs))
-    return np.flatnonzero(find_jumps(next_obs[:-1], obs[1:]))
+    return np.flatnonzero(find_jumps(next_obs, obs))
 
 
 def _join_and_clear(parts: list[Leaves]) -> Leaves:

@@ -13,8 +13,6 @@ from ..core.pipe import Pipe
 from ..core.rows import ONE_STEP, Rows, Want, WantEpisodes
 from ..core.settings import is_ours
 from ..replay.protocol import AnyBuffer
-from ..stages.batches import Batches
-from ..stages.epochs import Epochs
 from ..stages.interleave import JoinedSources
 from ..system.bars import Bar
 from .base_reader import Dataset
@@ -57,9 +55,17 @@ def endless_source(source: object) -> Pipe | None:
     nodes = _upstream_nodes(source)
     if all(type(node).__module__.startswith("fastrl_buffers.") for node in nodes):
         for node in nodes:
-            if isinstance(node, Batches) or ((_is_stepper(node) or isinstance(node, Epochs)) and node._fb_is_endless()):
+            if isinstance(node, Pipe) and node._fb_is_endless():
                 return node
     return None
+
+
+def require_end(name: str, source: object) -> None:
+    """Raises if the argument `name` is known to be endless."""
+    endless = endless_source(source)
+    if endless is None:
+        return
+    raise ValueError(f"{name} must end, but this {type(endless).__name__} does not; {endless._fb_way_to_end}")
 
 
 def known_row_count(source: object) -> int | None:
@@ -88,9 +94,8 @@ def iterate_once(
             f"{name} must be a pipe, an iterable of TensorDicts or a ReplayBuffer, not {type(source).__name__}; "
             "a path needs a reader, such as read_minari"
         )
-    endless = endless_source(source) if takes_all else None
-    if endless is not None:
-        raise ValueError(f"{name} must end, but this {type(endless).__name__} does not; give a stepper max_steps")
+    if takes_all:
+        require_end(name, source)
     if progress is not None:
         check_bool("progress", progress)
 

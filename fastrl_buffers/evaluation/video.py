@@ -52,7 +52,7 @@ def filming(stepper: Stepper, path: Path) -> Iterator[Camera]:
     fps = stepper.rate or getattr(env, "metadata", {}).get("render_fps") or _DEFAULT_FPS
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with closing(VideoEncoder(draft, _CODEC, Fraction(fps).limit_denominator(1000))) as encoder:
+        with closing(VideoEncoder(draft, draft.name, _CODEC, Fraction(fps).limit_denominator(1000))) as encoder:
             yield Camera(stepper, encoder, env)
         draft.replace(path)
     finally:

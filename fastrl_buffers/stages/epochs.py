@@ -114,6 +114,8 @@ class Epochs(Pipe):
     def spec(self) -> Spec:
         return self.buffer.sample_spec.replace(order="shuffled")
 
+    _fb_way_to_end = "give it epochs=1"
+
     def _fb_is_endless(self) -> bool:
         return self.epochs is None
 

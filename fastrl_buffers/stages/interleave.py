@@ -7,7 +7,7 @@ from ..core.pipe import Pipe, State, derived
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.spec import Spec, joined, require_stream, spec_of
 from ..core.steps import OrderedPipe, StepReader
-from ..core.tasks import Tasks, join_tasks, renumbered
+from ..core.tasks import Tasks, join_tasks, renumbered, task_count
 
 # JoinedSources: the base of the stages that make one stream of several.
 
@@ -37,6 +37,7 @@ class JoinedSources(Pipe):
         if len({spec.kind for spec in specs} - {None}) > 1:
             raise ValueError(f"{type(self).__name__} cannot join merged rows with single steps; merge after it")
         self._task_changes = [join_tasks(self.tasks, dict(spec.tasks or {})) for spec in specs]
+        self._task_counts = [len(spec.tasks or ()) for spec in specs]
 
     @derived
     def spec(self) -> Spec:
@@ -48,7 +49,12 @@ class JoinedSources(Pipe):
             rows = self._lanes[number].pull(want)
         except StopIteration:
             return None
-        if self._task_changes[number] and "task_index" in rows:
+        if "task_index" not in rows.layout.positions:
+            return rows
+        if (count := task_count(self._lanes[number])) != self._task_counts[number]:
+            self._task_changes[number] = join_tasks(self.tasks, dict(self._lanes[number].spec.tasks or {}))
+            self._task_counts[number] = count
+        if self._task_changes[number]:
             return rows.with_own_columns(renumbered({"task_index": rows["task_index"]}, self._task_changes[number]))
         return rows
 

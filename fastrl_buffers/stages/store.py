@@ -11,7 +11,7 @@ from ..core.pipe import Pipe, State
 from ..core.rows import ONE_STEP, Rows, Want
 from ..core.settings import Setting, or_none
 from ..core.spec import Spec, require_stream, require_unscaled, spec_of
-from ..core.tasks import renumbered
+from ..core.tasks import renumbered, task_count
 from ..replay.protocol import Buffer, check_buffer
 
 
@@ -77,7 +77,7 @@ class Feeder:
         require_unscaled(self._owner, spec)
         self._task_changes = self._buffer.accept(spec) if self._is_ours else {}
         self._told = spec.gamma, spec.bootstrap_terminal
-        self._may_change = False
+        self._may_change, self._task_count = False, len(spec.tasks or ())
         self._has_signals = spec.rewards is not None or spec.scaled is not None  # Their gamma may be annealed.
 
     def follow_stream(self) -> None:
@@ -90,7 +90,7 @@ class Feeder:
         self._may_change = True
 
     def add(self, rows: Rows) -> None:
-        if self._may_change:
+        if self._may_change or ("task_index" in rows.layout.positions and task_count(self._source) != self._task_count):
             self._tell()
         if self._task_changes:
             rows = rows.layout.check(renumbered(rows.leaves(), self._task_changes), rows.count)

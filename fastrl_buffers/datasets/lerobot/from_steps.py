@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from contextlib import closing
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,18 +12,29 @@ from ...core.dtypes import NUMPY_DTYPES
 from ...core.files import import_optional
 from ...core.leaves import Key
 from ...core.steps import FLAGS, next_key
+from ..base_reader import Episode
+from ..draft import Draft
 from ..episode_sorter import EpisodeSorter
 from ..images import encode_png
-from ..round_trip_notes import Column
+from ..round_trip_notes import Column, Notes
+from ..statistics import Stats
 from ..text import require_utf8
 from .feature_names import is_camera, names_by_key, plan_columns
 from .info import INDEX_FEATURES, Info
 from .language import LANGUAGE_FIELDS, language_from_texts
-from .new_files import NewEpisode
+from .new_files import NewEpisode, NewFiles
 from .parquet import column_from_numpy
 from .video_writers import CODECS, Codec
 
 _NEEDING_NO_PLACE = ("reward", "final_obs_missing", *FLAGS)  # Another program's dataset may lack these.
+OBS_NAMES = ("obs", "pixels")  # The keys under which observations lie.
+
+
+class EncodedFrames(NamedTuple):
+    """One camera's frames of an episode, which were encoded as they came."""
+
+    stored: Any  # An `EncodedVideo`, or an Arrow column of images.
+    stats: Stats
 
 
 def in_stored_shape(column: Column, values: np.ndarray) -> np.ndarray:
@@ -114,28 +126,70 @@ def columns_to_append(sorter: EpisodeSorter, old: Info) -> list[Column]:
     return columns
 
 
-def new_episode(
-    leaves: dict[Key, np.ndarray],
-    task_index: np.ndarray,
-    columns: list[Column],
-    obs_keys: list[Key] | None,
-    videos: list[str],
-) -> NewEpisode:
-    """`obs_keys` are those whose final value is stored, if any are, and `videos` the features that are encoded."""
-    values = {str(column.name): in_stored_shape(column, leaves[column.key]) for column in columns}
-    by_name = {str(column.name): column for column in columns}
-    in_table = {name: _arrow_column(by_name[name], rows) for name, rows in values.items() if name not in videos}
-    final_obs = {
-        name: _arrow_column(column, in_stored_shape(column, leaves[next_key(column.key)][-1:]))
-        for name, column in by_name.items()
-        if column.key in (obs_keys or ())
-    }
-    frames: dict[str, Any] = {name: values[name] for name in videos}
-    numbers = {name: rows for name, rows in values.items() if not by_name[name].is_text}
-    return NewEpisode(task_index, in_table, frames, None if obs_keys is None else final_obs, numbers, {}, {})
+class Plan(NamedTuple):
+    """How a dataset stores the steps."""
+
+    info: dict[str, Any]  # For info.json, with the `features`.
+    columns: list[Column]
+    obs_keys: list[Key]  # Those that have a final value.
+    codecs: dict[str, Codec]  # For each feature that is a video.
 
 
-def _arrow_column(column: Column, values: np.ndarray) -> Any:
+def plan_features(sorter: EpisodeSorter, info: dict[str, Any], codec: Codec | None, old: Info | None) -> Plan:
+    """`codec` is for the cameras of a new dataset. The dataset `old` keeps its own."""
+    if old is not None:
+        codecs = {name: own for name, feature in info["features"].items() if (own := codec_like(feature))}
+        return Plan(info, columns_to_append(sorter, old), sorter.obs_keys, codecs)
+    columns, known = plan_columns(sorter), info.get("features", {})
+    features = {str(c.name): describe_feature(c, info["fps"], codec, known.get(c.name, {})) for c in columns}
+    codecs = {name: codec for name, feature in features.items() if codec and feature["dtype"] == "video"}
+    return Plan(info | {"features": with_index_features(features)}, columns, sorter.obs_keys, codecs)
+
+
+def write_episodes(draft: Draft, plan: Plan, old: Info | None, episodes: Iterable[tuple[Episode, list[str]]]) -> None:
+    """Fills the draft. Each episode comes with the task of each of its steps."""
+    notes = Notes(plan.columns) if old is None else old.notes
+    with closing(NewFiles(draft, plan.info, notes, plan.codecs, old)) as out:
+        for episode, tasks in episodes:
+            leaves = notes.record_episode(out.episode_count, episode) if notes else as_others_store(episode, plan)
+            out.add(_new_episode(leaves, out.tasks.indices_of(tasks), plan, has_final_obs=notes is not None))
+    out.write_metadata()
+
+
+def as_others_store(episode: Episode, plan: Plan) -> dict[Any, Any]:
+    """Returns the leaves for another program's dataset, unless that has no place for what they say."""
+    for key, name in (("reward", "next.reward"), ("terminated", "next.done")):
+        if name not in plan.info["features"] and episode.leaves[key].any():
+            raise ValueError(
+                f"the dataset has no feature {name}, so the steps' {key!r} would be lost; write a new dataset, or set "
+                "it to zero in a stage"
+            )
+    if "next.truncated" not in plan.info["features"]:
+        return episode.leaves
+    return episode.leaves | {"terminated": episode.leaves["terminated"] | episode.leaves["truncated"]}
+
+
+def _new_episode(leaves: dict[Key, Any], task_index: np.ndarray, plan: Plan, has_final_obs: bool) -> NewEpisode:
+    """A camera's leaf may be its `EncodedFrames`. Of each `next_` key, only the last row is read."""
+    final_obs: dict[str, Any] = {}
+    episode = NewEpisode(task_index, {}, {}, final_obs if has_final_obs else None, {}, {}, {})
+    for column in plan.columns:
+        name, leaf = str(column.name), leaves[column.key]
+        if has_final_obs and column.key in plan.obs_keys:
+            final_obs[name] = arrow_column(column, in_stored_shape(column, leaves[next_key(column.key)][-1:]))
+        if isinstance(leaf, EncodedFrames):
+            episode.stats[name], stored = leaf.stats, leaf.stored
+        else:
+            stored = values = in_stored_shape(column, leaf)
+            if not column.is_text:
+                episode.values[name] = values
+            if name not in plan.codecs:
+                stored = arrow_column(column, values)
+        (episode.videos if name in plan.codecs else episode.columns)[name] = stored
+    return episode
+
+
+def arrow_column(column: Column, values: np.ndarray) -> Any:
     if column.is_text and column.name in LANGUAGE_FIELDS:
         return language_from_texts(str(column.name), values.tolist())
     if column.is_text:

@@ -1,5 +1,7 @@
 """Reads where a LeRobot dataset's episodes lie, for v2.0, v2.1 and v3.0, and checks that its metadata agrees."""
 
+import fnmatch
+import os
 import re
 import warnings
 from collections import Counter
@@ -51,23 +53,26 @@ class Metadata(Info):
     """All that a dataset's `meta/` folder says. `entries`, `first_row` and `index_in_file` are by episode number.
 
     With `downloads`, the folder is a commit of a dataset on the Hub, and files are downloaded when they are required.
+    With `first_episode`, it may lack the episodes before that one, and the time to read it does not grow with those.
     """
 
     downloads = False
 
-    def __init__(self, root: Path, follow_links: bool, downloads: bool = False) -> None:
+    def __init__(self, root: Path, follow_links: bool, downloads: bool = False, first_episode: int = 0) -> None:
         super().__init__(root, follow_links)
         self.downloads = downloads
         self._cameras = self.videos()
-        self.episode_lists = self._find_episode_lists()
-        self.entries = self._read_entries()
+        self.episode_lists: list[str] = []
+        self.entries: dict[int, EpisodeEntry] = {}
+        has_all = self._read_entries(first_episode)
         total_episodes, total_frames = self.total_episodes, self.total_frames
-        if len(self.entries) > total_episodes and (is_in_mid_write(root) or read_json(self.file) != self.info):
+        listed = len(self.entries) if has_all else max(self.entries) + 1
+        if listed > total_episodes and (is_in_mid_write(root) or read_json(self.file) != self.info):
             # Episodes are being appended. This is the dataset as it was before.
             self.entries = {number: entry for number, entry in self.entries.items() if number < total_episodes}
 
         listed_frames = sum(entry.length for entry in self.entries.values())
-        if (len(self.entries), listed_frames) != (total_episodes, total_frames):
+        if has_all and (len(self.entries), listed_frames) != (total_episodes, total_frames):
             raise BadFile(
                 self.file,
                 f"total_episodes is {total_episodes} and total_frames {total_frames}, but meta/episodes lists "
@@ -146,28 +151,39 @@ class Metadata(Info):
             )
             warnings.warn(escaped(f"{self.folder.root}: {cause}"), stacklevel=5)
 
-    def _find_episode_lists(self) -> list[str]:
+    def _episode_lists_from_the_last(self) -> Iterator[str]:
         if self.has_a_file_per_episode:
-            return ["meta/episodes.jsonl"]
-        files = (self.folder / "meta/episodes").glob("chunk-*/file-*.parquet")
-        names = sorted(file.relative_to(self.folder.root).as_posix() for file in files)
-        if not names:
-            names = ["meta/episodes/chunk-000/file-000.parquet"]  # So that the error names a missing file.
-        return names
+            yield "meta/episodes.jsonl"
+            return
+        folder, found = self.folder / "meta/episodes", False
+        for chunk in _names_from_the_last(folder, "chunk-*"):
+            for name in _names_from_the_last(folder / chunk, "file-*.parquet"):
+                found = True
+                yield f"meta/episodes/{chunk}/{name}"
+        if not found:
+            yield "meta/episodes/chunk-000/file-000.parquet"  # So that the error names a missing file.
 
-    def _read_entries(self) -> dict[int, EpisodeEntry]:
+    def _read_entries(self, first_episode: int) -> bool:
+        """Returns whether it has read all lists. It stops once it has the whole data file of `first_episode`."""
         entries: dict[int, EpisodeEntry] = {}
         read_entry = self._read_v2_entry if self.has_a_file_per_episode else self._read_v3_entry
-        for name in self.episode_lists:
+        earliest, has_all = first_episode, True
+        for name in self._episode_lists_from_the_last():
+            if first_episode in entries and entries[earliest].data_file != entries[first_episode].data_file:
+                has_all = False
+                break
             require_file(self.folder / name)
+            self.episode_lists.append(name)
             with reading(file := self.folder.unchanged(name)):
                 rows = read_json_lines(file) if self.has_a_file_per_episode else parquet_rows(file, _is_for_reading)
                 for row in rows:
                     number = check_count(file, "episode_index", row["episode_index"])
                     if number in entries:
                         raise BadFile(file, f"it lists episode {number} twice")
-                    entries[number] = read_entry(file, number, row)
-        return dict(sorted(entries.items()))
+                    entries[number], earliest = read_entry(file, number, row), min(earliest, number)
+        self.episode_lists.reverse()
+        self.entries = dict(sorted(entries.items()))
+        return has_all
 
     def listed_columns(self, episodes: Collection[int], is_wanted: Callable[[str], bool]) -> Iterator[Any]:
         """Yields Arrow tables with these episodes' rows of meta/episodes: `episode_index` and the wanted columns."""
@@ -254,6 +270,12 @@ class Metadata(Info):
             return str(values[field["name"]]).zfill(int(field["width"] or 0))
 
         return re.sub(r"\{[^}]*\}", fill_field, template)
+
+
+def _names_from_the_last(folder: Path, pattern: str) -> list[str]:
+    """A longer name has a larger number."""
+    names = fnmatch.filter(os.listdir(folder), pattern) if folder.is_dir() else []
+    return sorted(sorted(names), key=len)[::-1]
 
 
 def _count_rows(file: Path) -> int | None:

@@ -20,7 +20,16 @@ from .info import DATA, EPISODES, FINAL_OBS, INFO, NOTES, STATS, TASKS, VIDEO, I
 from .metadata import LONGEST_LENGTH
 from .parquet import ParquetAppender, column_from_numpy
 from .stats import RunningStats, stats_to_go_on_from
-from .video_writers import Clip, Codec, VideoCopier, VideoEncoder, WholeVideo, needs_whole_video
+from .video_writers import (
+    Clip,
+    Codec,
+    EncodedVideo,
+    VideoCopier,
+    VideoEncoder,
+    VideoFromMemory,
+    WholeVideo,
+    needs_whole_video,
+)
 
 FILE_MB = 100  # A new file is started once the current one is larger than this,
 FILE_EPISODES = 1000  # or once a table holds this many episodes.
@@ -38,7 +47,7 @@ class NewEpisode(NamedTuple):
 
     task_index: np.ndarray  # Each step's, as the new dataset numbers its tasks.
     columns: dict[str, Any]  # Arrow columns. `timestamp` may be among them.
-    videos: dict[str, Iterable[np.ndarray] | Clip]
+    videos: dict[str, Iterable[np.ndarray] | Clip | EncodedVideo]
     final_obs: dict[str, Any] | None  # Arrow columns of one row, if it is known.
     values: dict[str, Any]  # The numbers, and the iterables of frames, from which statistics are worked out.
     stats: dict[str, Stats]  # Those that are known already.
@@ -162,8 +171,10 @@ class NewFiles:
         if isinstance(frames, Clip):
             copier = WholeVideo if needs_whole_video(frames) else VideoCopier
             self._videos[camera] = copier(file, frames.index, self.frame_rate)
+        elif isinstance(frames, EncodedVideo):
+            self._videos[camera] = VideoFromMemory(file, self.frame_rate)
         else:
-            self._videos[camera] = VideoEncoder(file, self._codecs[camera], self.frame_rate)
+            self._videos[camera] = VideoEncoder(file, camera, self._codecs[camera], self.frame_rate)
         return self._videos[camera]
 
     def _add_stats(self, values: dict[str, Any], known: dict[str, Stats]) -> dict[str, Any]:

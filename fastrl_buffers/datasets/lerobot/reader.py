@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ...core.checks import check_float, check_keys
+from ...core.checks import check_bool, check_float, check_float_dtype, check_int, check_keys
 from ...core.files import PathLike, as_path, import_optional
 from ...core.leaves import Field, Key, as_tensor, keys_under
 from ...core.steps import next_key
@@ -21,7 +21,7 @@ from ...system.escaping import errors_escaped, escaped
 from ..base_reader import Dataset, Episode
 from ..draft import finish_or_undo_write
 from ..frames import frame_numbers
-from ..renaming import Rename, as_keys, renamed
+from ..renaming import Rename, as_keys, check_rename, renamed
 from ..resizing import Fit, ImageSize
 from ..round_trip_notes import Column
 from ..statistics import Stats, has_stats, stats_of_items
@@ -75,22 +75,58 @@ def read_lerobot(
         tolerance: The seconds by which a video's frame may miss its timestamp. The default is half a frame's time.
         float_dtype: The dtype of all floats but the reward. By default they keep their own.
     """
-    import_optional("pyarrow.parquet", "lerobot")
+    options = ReadOptions.of(keys, env_id, follow_links, rename, image_size, fit, done, tolerance, float_dtype)
     root = as_path("path", path)
     if root.is_file():
         raise wrong_format_error(root)
-    if done not in (None, "terminated", "truncated", "success"):
-        raise ValueError(f"done must be 'terminated', 'truncated' or 'success', not {done!r}")
-    tolerance = None if tolerance is None else check_float("tolerance", tolerance)
-    size = ImageSize.of(image_size, fit)
     with errors_escaped():
         if is_hub_path(path):
             root = download_metadata(path)
         elif is_bare_id(path):
             root = cached_folder(str(path))
         finish_or_undo_write(root)
-        files = EpisodeFiles(Metadata(root, follow_links, downloads=is_hub_path(path)), size, tolerance)
-        return LeRobotDataset(files, episodes, keys, env_id, rename, done, float_dtype)
+        return LeRobotDataset(Metadata(root, follow_links, downloads=is_hub_path(path)), episodes, options)
+
+
+class ReadOptions(NamedTuple):
+    """The checked arguments of `read_lerobot` that say how an episode is read."""
+
+    keys: list[Key] | None
+    env_id: int
+    follow_links: bool
+    rename: Rename | None
+    image_size: ImageSize | None
+    done: Done | None
+    tolerance: float | None
+    float_dtype: torch.dtype | None
+
+    @classmethod
+    def of(
+        cls,
+        keys: Iterable[Key] | None,
+        env_id: int,
+        follow_links: bool,
+        rename: Rename | None,
+        image_size: tuple[int, int] | None,
+        fit: Fit,
+        done: Done | None,
+        tolerance: float | None,
+        float_dtype: torch.dtype | None,
+    ) -> Self:
+        import_optional("pyarrow.parquet", "lerobot")
+        if done not in (None, "terminated", "truncated", "success"):
+            raise ValueError(f"done must be 'terminated', 'truncated' or 'success', not {done!r}")
+        check_rename(rename)
+        return cls(
+            None if keys is None else check_keys("keys", keys),
+            check_int("env_id", env_id, -(2**63)),
+            check_bool("follow_links", follow_links),
+            rename,
+            ImageSize.of(image_size, fit),
+            done,
+            None if tolerance is None else check_float("tolerance", tolerance),
+            check_float_dtype(float_dtype),
+        )
 
 
 class LeRobotDataset(Dataset):
@@ -103,18 +139,10 @@ class LeRobotDataset(Dataset):
     # If it is a dict, rows have `frame_numbers` in place of frames, and it collects the timestamps.
     _timestamps: dict[int, np.ndarray] | None = None
 
-    def __init__(
-        self,
-        files: EpisodeFiles,
-        episodes: Iterable[int] | None,
-        keys: Iterable[Key] | None,
-        env_id: int,
-        rename: Rename | None,
-        done: Done | None,
-        float_dtype: torch.dtype | None,
-    ) -> None:
-        meta = files.meta
-        super().__init__(meta.folder.root, env_id=env_id, float_dtype=float_dtype)
+    def __init__(self, meta: Metadata, episodes: Iterable[int] | None, options: ReadOptions) -> None:
+        keys, rename, done = options.keys, options.rename, options.done
+        files = EpisodeFiles(meta, options.image_size, options.tolerance)
+        super().__init__(meta.folder.root, env_id=options.env_id, float_dtype=options.float_dtype)
         self.format, self.fps, self.tasks = f"LeRobot {meta.version}", meta.fps, meta.tasks
         self.name = (id_of_snapshot(self.path) or self.name).rpartition("/")[2]
         self.metadata = meta.describe()
@@ -136,16 +164,16 @@ class LeRobotDataset(Dataset):
         self._rows_per_piece = 1 + PIECE_BYTES // (1 + sum(sizes)) if sizes else math.inf
         files.require(self.episodes, set(self._names.values()))
 
-    def _choose_features(self, keys: Iterable[Key] | None, rename: Rename | None) -> dict[Key, str]:
+    def _choose_features(self, keys: list[Key] | None, rename: Rename | None) -> dict[Key, str]:
         """Returns the feature's name for each key that is to be read."""
-        meta, requested = self._fb_files.meta, None if keys is None else check_keys("keys", keys)
+        meta = self._fb_files.meta
         names = names_by_key(meta)
         for name in INDEX_FEATURES:
-            if name == "task_index" or (name in (*(requested or ()), *(rename or ())) and name != "index"):
+            if name == "task_index" or (name in (*(keys or ()), *(rename or ())) and name != "index"):
                 names.setdefault(name, name)
             elif names.get(name) == name:
                 del names[name]
-        named = {*(requested or ()), *(rename or ())}
+        named = {*(keys or ()), *(rename or ())}
         unasked = {name for key, name in names.items() if self._is_others_text(name) and named.isdisjoint((key, name))}
         names = {key: name for key, name in names.items() if meta.feature(name).dtype or name in meta.faults}
         names = {key: name for key, name in names.items() if name not in unasked}
@@ -159,7 +187,7 @@ class LeRobotDataset(Dataset):
                 ),
                 stacklevel=4,
             )
-        names = {key: names[key] for key in self._choose_keys(requested, names)}
+        names = {key: names[key] for key in self._choose_keys(keys, names)}
         for name in names.values():
             if name in meta.faults:
                 raise meta.faults[name]
@@ -255,13 +283,13 @@ class LeRobotDataset(Dataset):
             leaves |= self._flags(values, is_last, is_at_limit)
         if not self._fb_files.meta.notes:
             leaves["reward"] = leaves.get("reward", np.zeros(length)).astype(np.float32)
-        if self._lacks_final_obs:
+        if self.lacks_final_obs:
             is_missing = as_tensor("final_obs_missing", leaves.get("final_obs_missing", False))
             leaves["final_obs_missing"] = is_missing | torch.from_numpy(is_last & (not is_ours))
         return leaves
 
     @cached_property
-    def _lacks_final_obs(self) -> bool:
+    def lacks_final_obs(self) -> bool:
         """It goes by all episodes of the dataset, so that its parts have the same keys."""
         return not all(map(self._fb_files.has_final_obs, self._fb_files.meta.entries.values()))
 

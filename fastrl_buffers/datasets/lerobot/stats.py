@@ -151,7 +151,7 @@ class RunningStats:
                 for total in (depths, self._numbers):
                     total.add(frame.reshape(-1, frame.shape[2], 1, 1))
         self._pixels.join(pixels)
-        return self._merge(_as_stored(pixels.total()) if self._has_pixels else depths.total(), count)
+        return self._merge(pixel_stats_as_stored(pixels.total()) if self._has_pixels else depths.total(), count)
 
     def add_known(self, stats: Stats) -> Stats:
         self._has_seen_all_rows = False
@@ -170,7 +170,7 @@ class RunningStats:
     def total(self) -> Stats:
         if not self._has_seen_all_rows:
             return self._merged
-        exact = _as_stored(self._pixels.total()) if self._has_pixels else self._numbers.total()
+        exact = pixel_stats_as_stored(self._pixels.total()) if self._has_pixels else self._numbers.total()
         return exact | {"count": self._merged["count"]}
 
 
@@ -201,5 +201,5 @@ def _worked_out(meta: Metadata, name: str) -> Stats:
     return numbers.total()
 
 
-def _as_stored(pixel_stats: Stats) -> Stats:
+def pixel_stats_as_stored(pixel_stats: Stats) -> Stats:
     return {name: value if name == "count" else value.reshape(-1, 1, 1) / 255 for name, value in pixel_stats.items()}

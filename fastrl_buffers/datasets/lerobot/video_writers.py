@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,11 +24,24 @@ class Clip(NamedTuple):
     keeps_other_streams: bool
 
 
+class EncodedVideo(NamedTuple):
+    """An mp4 file in memory, with the frames of one episode."""
+
+    data: memoryview
+    frame_count: int
+
+
 class Codec(NamedTuple):
     name: str  # As the metadata gives it.
     encoder: str  # FFmpeg's name for it.
     pixel_format: str
     options: dict[str, str]
+
+    def in_real_time(self) -> "Codec":
+        """The same at its quickest, for larger files. It holds no frames back."""
+        if self.name == "av1":
+            return self
+        return self._replace(options=self.options | {"preset": "ultrafast", "tune": "zerolatency"})
 
 
 CODECS = {  # Every second frame is a keyframe, as in LeRobot's own videos, since it reads frames at random.
@@ -60,12 +74,12 @@ def _scheduling_kept() -> Iterator[None]:
 
 
 class VideoEncoder:
-    """Appends RGB frames to a new mp4 file."""
+    """Appends RGB frames to a new mp4 file. `name` is what messages call the video."""
 
-    def __init__(self, path: Path, codec: Codec, fps: Fraction) -> None:
-        self.path = path
+    def __init__(self, path: Path | BytesIO, name: str, codec: Codec, fps: Fraction) -> None:
+        self.path, self._name = path, name
         self._av = import_pyav()
-        self._container = self._av.open(str(path), "w", format="mp4")
+        self._container = self._av.open(str(path) if isinstance(path, Path) else path, "w", format="mp4")
         self._stream = self._container.add_stream(codec.encoder, fps, options=dict(codec.options))
         self._stream.pix_fmt = codec.pixel_format
         self._fps, self._is_av1 = fps, codec.name == "av1"
@@ -73,14 +87,14 @@ class VideoEncoder:
         self._can_flush = False  # FFmpeg crashes if it is given a packet after it failed to write.
 
     def takes(self, frames: object) -> bool:
-        return not isinstance(frames, Clip)
+        return not isinstance(frames, Clip | EncodedVideo)
 
     def write(self, frames: Iterable[np.ndarray]) -> Span:
         """An episode begins with a key frame, so that it can be cut out without encoding anything again."""
         first = self._frame_count
         for pixels in frames:
             if self._frame_count and pixels.shape[:2] != (self._stream.height, self._stream.width):
-                raise ValueError(f"{self.path.parent.parent.name} has frames of several sizes; pass image_size=")
+                raise ValueError(f"{self._name} has frames of several sizes; pass image_size=")
             self.write_frame(pixels, is_key_frame=self._frame_count == first)
         return float(first / self._fps), float(self._frame_count / self._fps)
 
@@ -89,7 +103,7 @@ class VideoEncoder:
             self._stream.height, self._stream.width = pixels.shape[:2]
             if self._is_av1 and self._stream.width <= 24 and self._av.__version__.startswith("15."):
                 raise ValueError(
-                    f"{self.path.parent.parent.name} is {self._stream.width} pixels wide, at which the AV1 encoder of "
+                    f"{self._name} is {self._stream.width} pixels wide, at which the AV1 encoder of "
                     "av 15 would crash the process; pass video='h264', or upgrade av"
                 )
             with _scheduling_kept():
@@ -198,3 +212,20 @@ class WholeVideo:
 
     def close(self) -> None:
         """The file is complete from the start."""
+
+
+class VideoFromMemory:
+    """The file for one `EncodedVideo`."""
+
+    def __init__(self, path: Path, fps: Fraction) -> None:
+        self.path, self._fps = path, fps
+
+    def takes(self, video: object) -> bool:
+        return False
+
+    def write(self, video: EncodedVideo) -> Span:
+        self.path.write_bytes(video.data)
+        return 0.0, float(video.frame_count / self._fps)
+
+    def close(self) -> None:
+        """The file is complete once it has been written."""

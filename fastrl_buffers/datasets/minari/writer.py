@@ -20,6 +20,7 @@ from ...core.layout import Layout
 from ...core.leaves import Key, key_path, nest
 from ...core.steps import FLAGS, next_key
 from ...core.tasks import tasks_of
+from ..base_reader import Episode
 from ..concat import readers_played
 from ..draft import Draft, drafting
 from ..episode_sorter import EpisodeSorter
@@ -94,9 +95,8 @@ def write_minari(
             else:
                 carry_beside_rows(source, draft, source.beyond_rows(), obstacle)
         with closing(iterate_once("steps", steps, "write_minari", progress)) as items:
-            _write_steps(
-                EpisodeSorter("write_minari", items, ["obs"], partial), steps, env, draft, data_format, entries
-            )
+            sorter = EpisodeSorter("write_minari", ["obs"], partial)
+            _write_steps(sorter, sorter.episodes_of(items), steps, env, draft, data_format, entries)
     return root
 
 
@@ -109,7 +109,15 @@ def _copy(sources: list[Source], draft: Draft, data_format: str, entries: Any, p
             bar.update(written)
 
 
-def _write_steps(sorter: EpisodeSorter, steps: Any, env: Any, draft: Draft, data_format: str, entries: Any) -> None:
+def _write_steps(
+    sorter: EpisodeSorter,
+    episodes: Iterator[Episode],
+    steps: Any,
+    env: Any,
+    draft: Draft,
+    data_format: str,
+    entries: Any,
+) -> None:
     notes = Notes(_plan_columns(sorter))
     notes.tasks = tasks_of(steps)
     observation_space = _choose_space("obs", "observation_space", sorter.layout, steps, env)
@@ -118,8 +126,8 @@ def _write_steps(sorter: EpisodeSorter, steps: Any, env: Any, draft: Draft, data
         draft.folder / "data", observation_space, action_space, None, data_format, jpeg_encoding=False
     )
     bounds = TextBounds([*space_leaves("obs", observation_space), *space_leaves("action", action_space)])
-    episodes = _episode_buffers(sorter, notes, data_format, observation_space, action_space, bounds)
-    for batch in in_batches(episodes, sorter.layout.width):
+    buffers = _episode_buffers(sorter, episodes, notes, data_format, observation_space, action_space, bounds)
+    for batch in in_batches(buffers, sorter.layout.width):
         store_episodes(storage, batch)
     storage.update_metadata(entries | {NOTES: notes.to_json(), "dataset_size": storage.get_size()})
     if bounds:
@@ -208,6 +216,7 @@ def _info_name(key: Key, taken: list[Key]) -> Key:
 
 def _episode_buffers(
     sorter: EpisodeSorter,
+    episodes: Iterator[Episode],
     notes: Notes,
     data_format: str,
     observation_space: Space[Any],
@@ -222,7 +231,7 @@ def _episode_buffers(
             spaces_to_check[leaf.key] = leaf.space
     spaces_to_check = {key: space for key, space in spaces_to_check.items() if key not in bounds}
 
-    for number, episode in enumerate(sorter):
+    for number, episode in enumerate(episodes):
         if data_format != "hdf5" and episode.length > MAX_ARROW_STEPS:
             raise ValueError(
                 f"an episode has {episode.length:,} steps, but Minari reads only {MAX_ARROW_STEPS:,} back from arrow; "
