@@ -218,7 +218,8 @@ def test_narrow_frames_are_written_as_av1_unless_its_encoder_would_crash(tmp_pat
 
 
 FORK_AFTER_VIDEO = """
-import gc, os, sys, torch
+import gc, os, signal, sys, torch
+os.register_at_fork(after_in_child=lambda: (signal.alarm(30), gc.collect()))  # It runs before the package's own.
 import fastrl_buffers as fb
 from fastrl_buffers.datasets.lerobot import reader
 from tests.support.datasets import tagged
@@ -226,7 +227,9 @@ from tests.support.lerobot import moving
 gc.disable()
 reader.PIECE_BYTES = 2000
 source = fb.read_lerobot(fb.write_lerobot(tagged(1, 2, length=9), sys.argv[1], 10, "task", video="av1"))
-next(source), next(fb.read_lerobot(sys.argv[1]))
+cycle = [fb.read_lerobot(sys.argv[1])]
+next(source), next(cycle[0]), cycle.append(cycle)
+del cycle  # Only the collector can free its decoder now, and in a fork that would wait for threads that are gone.
 frozen = gc.get_freeze_count()
 if not (child := os.fork()):
     assert gc.get_freeze_count() == frozen
