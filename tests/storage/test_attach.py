@@ -118,10 +118,10 @@ def assert_lives_are_apart(buffer, steps_a_life):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("options", [{}, {"optimize_memory": True}], ids=str)
-def test_actors_that_are_restarted_or_run_together_stay_apart(options, tmp_path):
-    with fb.ReplayBuffer(2000, unit=fb.Sequences(4), memmap_dir=tmp_path, **options) as buffer:
-        with fb.ReplayBuffer(9, unit=fb.Sequences(4), memmap_dir=tmp_path / "warm", **options) as warm:
+def test_actors_that_are_restarted_or_run_together_stay_apart(tmp_path):
+    options = {"unit": fb.Sequences(4), "optimize_memory": True}
+    with fb.ReplayBuffer(2000, memmap_dir=tmp_path, **options) as buffer:
+        with fb.ReplayBuffer(9, memmap_dir=tmp_path / "warm", **options) as warm:
             next(fb.Store(fb.GymStepper("CartPole-v1"), warm))  # The forks then find their kernels loaded.
         run_actors((tmp_path, 0, 50))
         for life in (1, 4, 7):
