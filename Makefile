@@ -4,7 +4,7 @@ BIN := .venv/bin
 LEROBOT ?= .venv/lerobot
 TORCH_INDEX ?=
 
-.PHONY: run test test-long test-lowest install dependencies notebook bench stress api cluster learn mujoco atari imitate lerobot gpu
+.PHONY: run test test-long test-lowest install dependencies notebook bench stress api cluster learn mujoco atari imitate lerobot robot gpu
 
 run: .venv/has-core  ## Train PPO on CartPole.
 	$(BIN)/python -m fastrl_buffers.examples.ppo --steps 50000
@@ -49,8 +49,8 @@ stress: .venv/has-test  ## Look for leaks over ten million steps and short-lived
 api: .venv/has-core  ## Generate docs/api.md.
 	$(BIN)/python docs/reference.py
 
-cluster: .venv/has-ray  ## Run two Ray nodes on this machine, and kill one.
-	$(BIN)/python -m benchmarks.cluster
+cluster: .venv/has-ray  ## Run two Ray nodes in network namespaces, kill one, and cut their link.
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.cluster
 
 learn: .venv/has-ray  ## Train the examples with three seeds each.
 	$(BIN)/python -m benchmarks.learn
@@ -66,6 +66,9 @@ imitate: .venv/has-minari  ## Train with GAIL, VAIL, curiosity and cloning, with
 
 lerobot: .venv/has-bench $(LEROBOT)/ready  ## Check our datasets with LeRobot itself, and time both readers.
 	$(BIN)/python -m benchmarks.with_lerobot $(LEROBOT)/bin/python
+
+robot: .venv/has-test  ## Record at 30 Hz beside a busy learner, and time appends to a growing dataset.
+	$(BIN)/python -m benchmarks.robot
 
 # Later builds of torchcodec on PyPI need CUDA.
 $(LEROBOT)/ready:

@@ -19,21 +19,23 @@ _CLOSE_SECONDS = 10  # How long an actor may take to close before it is killed.
 
 
 @contextmanager
-def on_loopback() -> Iterator[None]:
-    """Makes the Ray nodes that are started inside the block listen only on loopback, and call no other host.
+def without_outside_calls(address: str) -> Iterator[None]:
+    """Gives this address to the Ray node that is started inside the block, and keeps it from calling outside hosts.
 
-    This is the only use of Ray's private API. Ray has no option for loopback, since it takes 127.0.0.1 to mean the
-    machine's own address. And its API server asks for cloud metadata even without a dashboard or usage statistics.
+    This is the only use of Ray's private API, and Ray has no option for either part. Its API server asks for cloud
+    metadata even without a dashboard or usage statistics. And it finds its address by aiming a socket at a public DNS
+    server, even where it has been told one, and takes 127.0.0.1 to mean that address.
     """
     from unittest.mock import patch  # It is slow to import.
 
     previous = os.environ.get(_CLUSTER_VARIABLE)
-    os.environ[_CLUSTER_VARIABLE] = "0"
     try:
         with (
-            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            patch("ray._private.services.node_ip_address_from_perspective", return_value=address),
             patch("ray._private.node.Node.start_api_server"),
         ):
+            # Ray reads this on import. So it only stops the node's other processes from looking for their address.
+            os.environ[_CLUSTER_VARIABLE] = "0"
             yield
     finally:
         if previous is None:
@@ -60,7 +62,7 @@ def _connect(ray: Any) -> None:
     if os.environ.get("RAY_ADDRESS"):
         ray.init(ignore_reinit_error=True)
     else:
-        with on_loopback():
+        with without_outside_calls("127.0.0.1"):
             ray.init("local", include_dashboard=False, ignore_reinit_error=True)
 
 
