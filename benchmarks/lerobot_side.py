@@ -24,6 +24,14 @@ def frames(root, backend="pyav"):
     return [dataset[i] for i in range(len(dataset))], stats
 
 
+def first_actions(root):
+    """Opens the dataset, decodes the last frame that it counts, and returns the first action of each episode."""
+    dataset = open_dataset(root, "pyav")
+    dataset[dataset.meta.total_frames - 1]
+    starts = dataset.meta.episodes["dataset_from_index"][: dataset.meta.total_episodes]
+    return [int(dataset.hf_dataset[start]["action"]) for start in starts]
+
+
 def seconds_to_read(root, backend):
     dataset = open_dataset(root, backend)
     start = time.perf_counter()

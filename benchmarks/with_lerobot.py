@@ -9,11 +9,13 @@ from typing import Any
 
 import ale_py
 import gymnasium as gym
+import numpy as np
 import torch
 
 import fastrl_buffers as fb
 from fastrl_buffers.datasets.lerobot import new_files
 from tests.support.datasets import SAMPLES, tagged, tags_in, varied
+from tests.support.killed_robot import kill_at_random
 
 from . import robot_training
 from .harness import Table
@@ -83,6 +85,20 @@ def check_lerobots_tools(peer: LeRobot, scratch: Path) -> None:
     print("LeRobot deletes episodes from our datasets, and resumes their recording")
 
 
+def check_kills(peer: LeRobot, scratch: Path) -> None:
+    """Kills an actor or its learner 100 times, and has LeRobot open the dataset as each kill has left it."""
+
+    def inspect(root: Path, saved: list[int]) -> None:
+        tags = peer.call("first_actions", root)
+        assert set(saved) <= set(tags)
+        assert len(set(tags)) == len(tags)
+
+    episodes, in_an_append = np.sum(
+        [kill_at_random(scratch / f"kills-{seed}", 10, seed, inspect) for seed in range(10)], 0
+    )
+    print(f"100 kills, {in_an_append} of them in an append, lose or repeat none of {episodes} saved episodes")
+
+
 def compare(table: Table, peer: LeRobot, name: str, root: Path, key: Any, feature: str) -> None:
     """Times both readers. Ours also builds `next_obs` and copies both into a buffer, while LeRobot only reads."""
 
@@ -124,6 +140,7 @@ def check_all(peer: LeRobot, scratch: Path) -> None:
 
 PARTS = {
     "check": check_all,
+    "kills": check_kills,
     "order": compare_reading_in_order,
     "batches": robot_training.compare_batches,
     "video": robot_training.compare_video_in_order,

@@ -22,6 +22,7 @@ TOPICS = {  # Each topic's public names, in the order of the page.
     "Samplers": "Uniform Prioritized Recent OnlineQueue Sampler",
     "Units": "NStep Offsets Sequences Episodes Hindsight Unit",
     "Datasets": "read_lerobot read_minari read_demo read_arrays write_lerobot write_minari Dataset",
+    "A robot that learns online": "WriteLeRobot follow_lerobot Weights",
     "Reward signals and imitation": "RewardSignals RewardSignal Extrinsic Curiosity GAIL Cloning",
     "Checkpoints": "save load open_buffer Checkpointer",
     "Ray": "RayStepper ShardedBuffer RayReplay RateLimiter",

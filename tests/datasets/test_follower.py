@@ -81,7 +81,7 @@ def test_a_look_reads_nothing_of_the_older_episodes(tmp_path):
     assert tags(arrivals) == [5]
 
 
-def test_it_waits_for_the_dataset_and_a_prefetch_behind_it_closes(tmp_path):
+def test_it_waits_for_the_dataset_and_a_prefetch_behind_it_saves_and_closes(tmp_path):
     arrivals = fb.follow_lerobot(tmp_path / "set")
     with pytest.raises(ValueError, match="wait=False"):
         fb.fill(arrivals, fb.ReplayBuffer(9))
@@ -89,6 +89,7 @@ def test_it_waits_for_the_dataset_and_a_prefetch_behind_it_closes(tmp_path):
     writer.start()
     with fb.Prefetch(arrivals) as ahead:
         assert tags(islice(ahead, 2)) == [1, 2]
+        fb.save(ahead, tmp_path / "run")
     writer.join()
 
 

@@ -1,6 +1,5 @@
 """`follow_lerobot` reads the episodes of a LeRobot dataset as they are appended."""
 
-import time
 import zlib
 from collections.abc import Container, Iterable
 from contextlib import closing
@@ -15,6 +14,7 @@ from ...core.pipe import Pipe, State, derived
 from ...core.rows import ONE_STEP, Rows, Want
 from ...core.settings import KeptSetting, Setting
 from ...core.spec import Spec
+from ...stages.prefetch import idle
 from ...system.escaping import errors_escaped, escaped
 from ...system.processes import LoaderWorker
 from ..base_reader import ReadPosition
@@ -28,7 +28,6 @@ from .info import INDEX_FEATURES, INFO, Info
 from .metadata import Metadata
 from .reader import Done, LeRobotDataset, ReadOptions
 
-_POLL_SECONDS = 0.02
 _REMEDY = "bring back the dataset that it followed, or begin anew with a new follower and an empty buffer"
 
 
@@ -109,9 +108,9 @@ class LeRobotFollower(Pipe):
         while (reader := self._reader or self._look()) is None:
             if not self.wait:
                 raise StopIteration
-            if self._fb_halted:
+            if self._fb_halted or self._fb_closed:
                 raise RuntimeError("this follower is closed; build a new one")
-            time.sleep(_POLL_SECONDS)
+            idle()
         rows = reader.pull(want)
         place = ReadPosition(*reader.get_state()["place"])
         if place.episode < len(reader.episodes):
