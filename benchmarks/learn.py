@@ -1,13 +1,19 @@
 """`make learn`: trains the examples with three seeds each. It exits with 1 if a median is below its floor.
 
 `python -m benchmarks.learn sac` runs one example. Ape-X's runs do not repeat, so it gets five seeds, alone and beside a
-busy process, and four of each five must reach the floor.
+busy process, and four of each five must reach the floor. `hil_serl` runs an actor and a learner, and each of its seeds
+must hold both bounds.
 """
 
+import contextlib
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
+
+import fastrl_buffers as fb
 
 from .harness import Table
 
@@ -44,6 +50,42 @@ def apex() -> None:
         table.row(machine, each, verdict, f"{(time.perf_counter() - start) / 5:.0f}")
 
 
+def train_a_robot(run: Path, seed: int) -> float:
+    """Runs the actor for as long as the learner takes, and returns the share that the policy solves alone."""
+    command, flags = [sys.executable, "-m", "fastrl_buffers.examples.hil_serl"], [f"--run={run}", f"--seed={seed}"]
+    with (
+        subprocess.Popen([*command, "actor", *flags], stdout=subprocess.DEVNULL) as actor,
+        subprocess.Popen([*command, "learner", *flags], stdout=subprocess.PIPE, text=True) as learner,
+    ):
+        try:
+            while actor.poll() is None:  # The learner would wait for ever for an actor that has failed.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    printed, _ = learner.communicate(timeout=1)
+                    break
+        finally:
+            actor.terminate()
+            learner.terminate()
+    if learner.returncode:
+        sys.exit(f"hil_serl failed with seed {seed}")
+    return float(printed.split()[-1])
+
+
+def hil_serl() -> None:
+    columns = ("seed", "solved alone", "floor", "intervened: first fifth", "last fifth", "ceiling", "steps", "seconds")
+    table = Table("HIL-SERL on Plug-v0, at 10 steps a second", columns)
+    for seed in SEEDS:
+        with tempfile.TemporaryDirectory() as run:
+            start = time.perf_counter()
+            solved = train_a_robot(Path(run), seed)
+            seconds = time.perf_counter() - start
+            with fb.read_lerobot(Path(run, "episodes"), keys=[("info", "intervened")]) as episodes:
+                intervened = fb.fill(episodes)[:]["info", "intervened"].float()
+        first, *_, last = (float(fifth.mean()) for fifth in intervened.tensor_split(5))
+        floor, ceiling = Table.verdict("90%", solved >= 0.9), Table.verdict("a quarter of the first", last < first / 4)
+        shares = f"{first:.1%}", f"{last:.1%}"
+        table.row(seed, f"{solved:.0%}", floor, *shares, ceiling, f"{len(intervened):,}", f"{seconds:.0f}")
+
+
 def games() -> None:
     """One seed takes half an hour, so this runs only when it is named."""
     table = Table("The score of 50 episodes after 100,000 steps", ("game", "seed 0", "floor"))
@@ -63,6 +105,8 @@ def main() -> None:
         table.row(example, env, f"{steps:,}", each, f"{median:.0f}", verdict, f"{seconds:.0f}")
     if "apex" in sys.argv or not sys.argv[1:]:
         apex()
+    if "hil_serl" in sys.argv or not sys.argv[1:]:
+        hil_serl()
     if "games" in sys.argv:
         games()
     sys.exit(Table.failed)

@@ -54,6 +54,12 @@ def stacked_catch(**options: Any) -> gym.Env[Any, Any]:
     return gym.wrappers.FrameStackObservation(Catch(**options), 4)
 
 
+def picture(things: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Three things as a red, a green and a blue spot, seen from above at these places on the table."""
+    x, y = things.T[:2]
+    return (255 * np.exp(-((columns[:, None] - x) ** 2 + (rows[:, None, None] - y) ** 2) / 0.005)).astype(np.uint8)
+
+
 class Arm(gym.Env[Any, np.ndarray]):
     """A red hand must reach the target that its `task` names, which pays 1 and ends the episode.
 
@@ -95,9 +101,7 @@ class Arm(gym.Env[Any, np.ndarray]):
         return {"top": self._picture(np.linspace(0, 1, 24), np.linspace(0, 1, 24))}
 
     def _picture(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The hand and the targets, as seen at these places on the table."""
-        x, y = np.vstack([self._hand, self._targets]).T[:2]
-        return (255 * np.exp(-((columns[:, None] - x) ** 2 + (rows[:, None, None] - y) ** 2) / 0.005)).astype(np.uint8)
+        return picture(np.vstack([self._hand, self._targets]), columns, rows)
 
 
 class Gantry(Arm):
@@ -111,6 +115,48 @@ class Gantry(Arm):
         return {"front": self._picture(across, across), "wrist": self._picture(x + nearby, y + nearby)}
 
 
+class Plug(gym.Env[Any, np.ndarray]):
+    """A red plug must be lowered into the green socket, and not the blue one. That pays 1 and ends the episode.
+
+    The sockets lie anywhere, and only the cameras show them: one sees the whole table, and one moves with the plug. The
+    state is the plug's place, and an action is its move along each axis, in strides.
+    """
+
+    stride, clearance, start_height, ceiling = 0.05, 0.05, 0.3, 0.4  # In tables.
+
+    def __init__(self) -> None:
+        camera, state = gym.spaces.Box(0, 255, (32, 32, 3), np.uint8), gym.spaces.Box(0, 1, (3,), np.float32)
+        self.observation_space = gym.spaces.Dict({"top": camera, "wrist": camera, "state": state})
+        self.action_space = gym.spaces.Box(-1, 1, (3,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._plug = np.append(self.np_random.uniform(0.15, 0.85, 2), self.start_height)
+        self._sockets = np.zeros((2, 3))
+        while np.linalg.norm(self._sockets[0] - self._sockets[1]) < 0.2:
+            self._sockets[:, :2] = self.np_random.uniform(0.15, 0.85, (2, 2))
+        return self._observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._plug = (self._plug + self.stride * action.clip(-1, 1)).clip(0, (1, 1, self.ceiling))
+        is_in = bool(np.linalg.norm(self._sockets[0] - self._plug) < self.clearance)
+        return self._observe(), float(is_in), is_in, False, {}
+
+    def way_to_socket(self) -> np.ndarray:
+        """What a person who watches can see, in strides. It is in no observation."""
+        return (self._sockets[0] - self._plug) / self.stride
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        things, across, nearby = (
+            np.vstack([self._plug, self._sockets]),
+            np.linspace(0, 1, 32),
+            np.linspace(-1, 1, 32) / 4,
+        )
+        x, y = self._plug[:2]
+        cameras = {"top": picture(things, across, across), "wrist": picture(things, x + nearby, y + nearby)}
+        return cameras | {"state": self._plug.astype(np.float32)}
+
+
 def cartpole_without_velocities(**options: Any) -> gym.Env[Any, Any]:
     """The agent sees the cart's position and the pole's angle, and must remember how they have moved."""
     space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
@@ -119,5 +165,6 @@ def cartpole_without_velocities(**options: Any) -> gym.Env[Any, Any]:
 
 gym.register("Arm-v0", lambda **options: Arm(**options), max_episode_steps=3 * Arm.fps)
 gym.register("Gantry-v0", lambda **options: Gantry(**options), max_episode_steps=3 * Gantry.fps)
+gym.register("Plug-v0", lambda **options: Plug(**options), max_episode_steps=40)
 gym.register("Catch-v0", stacked_catch)
 gym.register("CartPoleNoVelocity-v1", cartpole_without_velocities, max_episode_steps=500, reward_threshold=475)
