@@ -296,7 +296,7 @@ class Normalizer(nn.Module):
         if own != shape and (len(own) != len(shape) or any(size not in (1, given) for size, given in zip(shape, own))):
             raise ValueError(
                 f"{key_of(('obs', *path))!r} has the shape {list(value.shape)}, but this Normalizer is for values that "
-                f"end in {list(shape)}; build it from the right space"
+                f"end in {list(shape)}; give it just those entries, or build it for these"
             )
         return value
 

@@ -26,7 +26,7 @@ from ..core.leaves import (
     take_rows,
 )
 from ..core.pipe import Pipe
-from ..core.ragged import Ragged, empty_entries, is_text
+from ..core.ragged import Ragged, empty_entries, is_text, values_of
 from ..core.rows import Rows
 from ..core.spec import Spec, require_unscaled
 from ..core.steps import FINAL_OBS_MISSING, FLAGS, IDS, MERGED, dead_ends, next_key, reads_next
@@ -66,7 +66,7 @@ def fill(
         rename: `{old: new}`. It also renames the keys nested under `old`, and `next_old` to `next_new`.
         keys: The keys to keep, by their new names. Keeping `x` keeps `next_x`, and the ids, the flags and
             `final_obs_missing` always stay.
-        like: Rows to match, or a buffer that has some. Only their keys are kept, floats are cast to their dtypes, and
+        like: Rows to match, or a buffer that has some. Only their keys are kept, numbers are cast to their dtypes, and
             dimensions of 1 are added or removed to fit their shapes. If they lack `final_obs_missing`, the rows whose
             `next_obs` it marks as made up are left out. An env, its id or a stepper stands for the rows that it will
             give, without a policy's extras. It is neither reset nor stepped.
@@ -94,6 +94,7 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
     wants_task = converter.wants_task(getattr(buffer, "unit", None))
 
     read, added, task_changes, tasks, known_tasks = 0, 0, None, None, 0
+    rewards_left_out, keeps_a_reward = 0, False
     for item in items:
         leaves, count = leaves_and_count(item)
         if not count:
@@ -127,6 +128,11 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
         if FINAL_OBS_MISSING in leaves and FINAL_OBS_MISSING not in chosen and reads_next(chosen):
             flags = as_tensors({key: leaves[key] for key in (FINAL_OBS_MISSING, "terminated") if key in leaves})
             kept = (~dead_ends(flags)).nonzero()[:, 0]
+            if "reward" in chosen:
+                rewards = as_tensor("reward", chosen["reward"])
+                rewards_kept = int(rewards[kept].count_nonzero())
+                rewards_left_out += int(rewards.count_nonzero()) - rewards_kept
+                keeps_a_reward |= rewards_kept > 0
             chosen = {key: take_rows(leaf, kept) for key, leaf in as_tensors(chosen).items()}
             errors, count = None if errors is None else errors[kept.numpy(force=True)], len(kept)
         try:
@@ -146,6 +152,13 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
         buffer = ReplayBuffer(source_rows or 1)
     if not read:
         warnings.warn("source gave no rows; a pipe that has ended needs reset()", stacklevel=3)
+    if rewards_left_out and not keeps_a_reward:
+        warnings.warn(
+            f"all {rewards_left_out:,} rewards of source were left out with their rows, which lack a final observation "
+            "and are not terminated; if a reward ends its episode, say so with "
+            "source.map(lambda item: {'terminated': item['reward'] != 0})",
+            stacklevel=3,
+        )
     if added > buffer.capacity:
         warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=3)
     return buffer
@@ -242,7 +255,8 @@ class _Converter:
             missing = [key for key in self._like_fields if key not in old_by_new and key not in self._defaults]
             if missing:
                 raise ValueError(
-                    f"like has the keys {missing}, but the source has {available}; use rename, defaults or fewer keys"
+                    f"like has the keys {missing}, which the source lacks; give each a value, as in "
+                    f"defaults={{{missing[0]!r}: 0}}, or rename those of the source, which are {available}"
                 )
             if "span" in old_by_new and "span" not in self._like_fields:
                 raise ValueError(
@@ -308,12 +322,15 @@ def _entry_form(field: Field) -> tuple[Any, ...] | None:
 
 
 def _cast(key: Key, value: Any, field: Field) -> Tensor:
-    """Returns the rows in the field's dtype and shape. Only a float dtype and dimensions of 1 may change."""
+    """Returns the rows in the field's dtype and shape. Floats may be rounded, and dimensions of 1 may change."""
     leaf = as_tensor(key, value)
     if _entry_form(found := field_of(leaf)) != _entry_form(field):
         raise TypeError(f"{key!r} is {found}, but like has {field}; convert it")
     if [size for size in leaf.shape[1:] if size != 1] != [size for size in field.shape if size != 1]:
         raise ValueError(f"{key!r} has rows of shape {list(leaf.shape[1:])}, but like has {list(field.shape)}")
-    if leaf.dtype != field.dtype and not (leaf.is_floating_point() and field.dtype.is_floating_point):
-        raise TypeError(f"{key!r} is {leaf.dtype}, but like has {field.dtype}, and only floats are cast; convert it")
-    return leaf.to(field.dtype).reshape(len(leaf), *field.shape)
+    cast, mismatch = leaf.to(field.dtype), f"{key!r} is {leaf.dtype}, but like has {field.dtype}"
+    if field.dtype.is_floating_point and not leaf.is_floating_point():
+        raise TypeError(f"{mismatch}, which may be on another scale; convert it, and any next_ twin, in a map")
+    if leaf.dtype != field.dtype and not field.dtype.is_floating_point and (values_of(cast) != values_of(leaf)).any():
+        raise TypeError(f"{mismatch}, which cannot hold its values; convert it, and any next_ twin, in a map")
+    return cast.reshape(len(leaf), *field.shape)

@@ -238,7 +238,8 @@ def _page(title: str, note: str, leaves: Leaves, frames: Leaves, names: Mapping[
     """`names` has those of each key's entries, where the dataset gives any."""
     curves = [name for name in _CURVES if name in leaves and leaves[name].dtype != object]
     named = [key for key in leaves if names.get(key) and key not in (*_CURVES, *FLAGS, *IDS, "task_index")]
-    vectors = [*dict.fromkeys([*keys_under(leaves, "obs"), *keys_under(leaves, "action"), *named])]
+    infos = [key for key in keys_under(leaves, "info") if leaves[key].dtype != object and leaves[key].ndim == 1]
+    vectors = [*dict.fromkeys([*infos, *keys_under(leaves, "obs"), *keys_under(leaves, "action"), *named])]
     texts = [key for key, rows in leaves.items() if is_text(rows)]
 
     panels = _step_panels(leaves, frames, [*texts, "step_id", *vectors, *curves])

@@ -163,7 +163,8 @@ class Run:
                 print(f"solved at step {step:,.0f}")
                 break
         if self._curve:
-            print(f"training return: {np.mean(self._curve[-100:], 0)[1]:.1f}, over the last 100 episodes")
+            last = self._curve[-100:]
+            print(f"training return: {np.mean(last, 0)[1]:.1f}, over the last {len(last)} episodes")
         with closing(env):
             if count := self._args.eval_episodes:
                 print(f"playing {count} episodes to evaluate; --eval-episodes sets how many", file=sys.stderr)

@@ -11,6 +11,7 @@ torchrun --standalone --nproc-per-node 2 -m fastrl_buffers.examples.chunks --che
 
 import argparse
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -64,12 +65,15 @@ def record_demos(folder: Path, seed: int) -> None:
 
 def read(path: str, args: argparse.Namespace) -> fb.Dataset:
     options: dict[str, Any] = {"keys": ["obs", "task"], "image_size": args.size and tuple(args.size)}
+    episodes = args.episodes
+    if chosen := re.fullmatch(r"(.+)#(\d+(?:,\d+)*)", path):
+        path, episodes = chosen[1], [*map(int, chosen[2].split(","))]
     try:
         if path.startswith("hf://") or Path(path, "meta", "info.json").exists():
-            reader: fb.Dataset = fb.read_lerobot(path, args.episodes, float_dtype=torch.float32, **options)
+            reader: fb.Dataset = fb.read_lerobot(path, episodes, float_dtype=torch.float32, **options)
         else:
             options |= {"fps": args.fps, "task": args.task}
-            reader = fb.read_arrays(path, args.episodes, float_dtype=torch.float32, **options)
+            reader = fb.read_arrays(path, episodes, float_dtype=torch.float32, **options)
     except (ValueError, OSError) as error:
         raise SystemExit(f"--demos {path}: {error}") from error
     if reader.fps is None or len(reader.episodes) < 2:
@@ -211,7 +215,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--demos", nargs="+", default=["reach-demos"], metavar="PATH", help="LeRobot's, or arrays")
     parser.add_argument("--weights", type=float, nargs="+", metavar="SHARE", help="of each dataset (default: equal)")
-    parser.add_argument("--episodes", type=int, nargs="+", metavar="NUMBER", help="read only these, such as 0 1 5")
+    parser.add_argument("--episodes", type=int, nargs="+", metavar="NUMBER", help="such as 0 1 5; for one, PATH#0,1,5")
     parser.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="resize the frames to this")
     parser.add_argument("--fps", type=float, help="the rate of the datasets that are arrays, such as HDF5")
     parser.add_argument("--task", metavar="TEXT", help="their task, if they have no array `task`")
@@ -230,7 +234,7 @@ def parse() -> argparse.Namespace:
 
 def run(args: argparse.Namespace, rank: int = 0, ranks: int = 1) -> Policy:
     paths, folder = args.demos, Path(args.demos[0])
-    is_one_folder = len(paths) == 1 and not folder.suffix and not set(paths[0]) & set("*?[:")
+    is_one_folder = len(paths) == 1 and not folder.suffix and not set(paths[0]) & set("*?[:#")
     if rank == 0 and is_one_folder and not folder.exists():
         record_demos(folder, args.seed)
     if ranks > 1:

@@ -59,7 +59,8 @@ def test_a_reader_sizes_its_own_buffer_and_feeds_gae():
         ({"like": fb.ReplayBuffer(1)}, "already has rows"),
         ({"like": {"other": torch.ones(1)}}, r"like has the keys \['other'\]"),
         ({"like": {"reward": torch.ones(1, 3)}}, r"'reward' has rows of shape \[2\], but like has \[3\]"),
-        ({"like": {"log_prob": torch.ones(1).long()}}, "only floats are cast"),
+        ({"like": {"log_prob": torch.ones(1).long()}}, "which cannot hold its values"),
+        ({"like": {"obs": {"camera": torch.ones(1, 6, 9, 3)}}}, "may be on another scale"),
     ],
 )
 def test_what_does_not_fit_is_named_and_adds_nothing(options, message):
@@ -67,6 +68,27 @@ def test_what_does_not_fit_is_named_and_adds_nothing(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fb.fill([varied()], **({"buffer": buffer} | options))
     assert len(buffer) == 0
+
+
+def test_whole_numbers_and_flags_are_cast_where_their_values_survive():
+    rows = {"grip": torch.tensor([0.0, 1]), "state": torch.tensor([3, 200], dtype=torch.uint8), "on": torch.arange(2)}
+    like = {"grip": torch.tensor([0]), "state": torch.tensor([0]), "on": torch.tensor([True])}
+    held = fb.fill(rows, fb.ReplayBuffer(2), like=like)[:]
+    assert {key: (held[key].dtype, held[key].tolist()) for key in like} == {
+        key: (like[key].dtype, rows[key].tolist()) for key in like
+    }
+    with pytest.raises(TypeError, match="cannot hold its values"):
+        fb.fill({"on": torch.tensor([-1])}, fb.ReplayBuffer(2), like={"on": torch.ones(1).byte()})
+
+
+def test_it_says_so_if_the_rows_that_are_left_out_had_all_the_rewards():
+    last = np.arange(10) % 5 == 4
+    reader = fb.read_arrays({"observations": np.arange(10.0), "actions": last, "rewards": last / 1, "timeouts": last})
+    like = next(reader).exclude("final_obs_missing")
+    with pytest.warns(UserWarning, match="all 2 rewards of source were left out"):
+        fb.fill(reader, fb.ReplayBuffer(10), like=like)
+    ended = reader.map(lambda item: {"terminated": item["reward"] != 0})
+    assert fb.fill(ended, fb.ReplayBuffer(10), like=like)[:]["reward"].sum() == 2
 
 
 def counting(first=0, rows=100):

@@ -56,7 +56,7 @@ def test_any_order_of_appends_pulls_and_resumes_gives_the_readers_rows(tmp_path_
             if resumes:
                 state, arrivals = arrivals.state_dict(), follow(path)
                 arrivals.reset(state)
-        same([*found, *arrivals], list(fb.read_lerobot(path)))
+        same([*found, *arrivals], list(fb.read_lerobot(path, env_id=-2)))
 
 
 @samples
@@ -136,6 +136,17 @@ def test_a_task_that_comes_later_keeps_its_text_in_a_buffer(store, tmp_path):
     assert [buffer.tasks[int(row["task_index"])] for row in buffer[::3]] == [f"task {tag}" for tag in (1, 2, 3, 4)]
 
 
+def test_its_episodes_do_not_join_a_readers_in_one_buffer(tmp_path):
+    (steps,) = tagged(1)
+    demos = fb.fill(
+        fb.read_lerobot(fb.write_lerobot(steps[:2], tmp_path / "demos", 10, "Go.")),
+        fb.ReplayBuffer(9, unit=fb.NStep(3)),
+    )
+    for steps in follow(append(tmp_path / "live", 2)):
+        demos.add(steps[2:])
+    assert demos.sample(99)["reward"].max() <= 2
+
+
 def test_the_stages_behind_it_go_on_in_each_loop(tmp_path):
     buffer = fb.ReplayBuffer(99)
     batches = fb.ExperienceReplay(fb.StepMerger(fb.EpisodeStats(follow(tmp_path)), 2), buffer, 2, warmup=1)
@@ -155,5 +166,7 @@ def test_what_cannot_work_raises_at_once(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             follow(path, **options)
+    with pytest.raises(ValueError, match="give the folder that the actor writes"):
+        next(follow(tmp_path / "meta"))
     with pytest.raises(RuntimeError, match="num_workers=0"):
         list(DataLoader(follow(tmp_path).as_datapipe(), None, num_workers=1))

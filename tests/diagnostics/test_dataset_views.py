@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import fastrl_buffers as fb
-from tests.support.datasets import SAMPLES, samples, writers
+from tests.support.datasets import SAMPLES, samples, tagged, writers
 from tests.support.graphs import same
 from tests.support.views import HOSTILE, Page
 
@@ -67,6 +67,14 @@ def test_only_that_episode_is_read_and_its_task_and_cameras_are_named():
     assert repr(view).endswith("the first 2 are shown, with the rewards summing to 8\ntask at first: job 2")
     assert "obs/images/top|obs/images/wrist|task|job 2|step_id|1|" in Page(view).text
     assert greys(view) == [40, 200, 40, 200]
+
+
+def test_an_intervention_is_charted():
+    (steps,) = tagged(1)
+    before = fb.view_episode(steps)._repr_html_()
+    after = fb.view_episode(steps.set(("info", "intervened"), torch.tensor([False, True, False])))._repr_html_()
+    assert "info/intervened" in after
+    assert after.count("data-cursor=") == before.count("data-cursor=") + 1
 
 
 def test_arrays_are_shown_by_their_own_numbers():

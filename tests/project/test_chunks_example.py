@@ -33,7 +33,7 @@ def robots(tmp_path):
         with h5py.File(tmp_path / "aloha" / f"episode_{number}.hdf5", "w") as file:
             file["observations/images/top"] = frames[:60, :30].numpy()
             file["observations/qpos"], file["action"] = torch.rand(2, 60, 14).double().numpy()
-    return f"--demos {tmp_path}/robot {tmp_path}/aloha --weights 3 1 --size 12 20 --fps 50 --task Fold."
+    return f"--demos {tmp_path}/robot#0,1 {tmp_path}/aloha --weights 3 1 --size 12 20 --fps 50 --task Fold."
 
 
 def test_it_trains_on_your_own_robots_and_saves_the_policy(robots, tmp_path, capsys):

@@ -18,8 +18,9 @@ from ...stages.prefetch import idle
 from ...system.escaping import errors_escaped, escaped
 from ...system.processes import LoaderWorker
 from ..base_reader import ReadPosition
-from ..draft import finish_or_undo_write
+from ..draft import finish_or_undo_write, is_in_mid_write
 from ..renaming import Rename
+from ..replacing import is_unused
 from ..resizing import Fit
 from ..wrong_format import wrong_format_error
 from .episode_files import EpisodeFiles
@@ -37,7 +38,7 @@ def follow_lerobot(
     *,
     wait: bool = True,
     keys: Iterable[Key] | None = None,
-    env_id: int = -1,
+    env_id: int = -2,
     follow_links: bool = False,
     rename: Rename | None = None,
     image_size: tuple[int, int] | None = None,
@@ -53,6 +54,7 @@ def follow_lerobot(
         episodes: The numbers of the episodes to read when they come, such as `range(100, 10**9)`. By default all.
         wait: Whether it waits for the next episode. Otherwise a loop ends when it has caught up, and the next loop goes
             on from there.
+        env_id: The lane of every row. It is not a reader's, so that these episodes can share a buffer with those.
     """
     options = ReadOptions.of(keys, env_id, follow_links, rename, image_size, fit, done, tolerance, float_dtype)
     if is_hub_path(path):
@@ -138,6 +140,8 @@ class LeRobotFollower(Pipe):
             info = self._read_info()
             if not info and self._seen.episodes:
                 raise FileNotFoundError(escaped(f"{self._root / INFO}: this file is missing; {_REMEDY}"))
+            if not (info or is_unused(self._root) or is_in_mid_write(self._root) or self._read_info()):
+                raise BadFile(self._root, f"it holds other files, and no {INFO}; give the folder that the actor writes")
             self._reader = self._open_new_episodes() if info else None
         self._last_info = info
         return self._reader
