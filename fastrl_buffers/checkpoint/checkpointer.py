@@ -197,6 +197,7 @@ class Checkpointer(Pipe):
             self._handle_pending_signal()
         finally:
             self._held_signals.stop()
+            self._saved_interval = None  # A source may go on after its end, as a follower does.
             if (hold := self._own_hold()) is not None:
                 hold.release()
 

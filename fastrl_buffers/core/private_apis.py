@@ -6,6 +6,7 @@ use. If it is missing or fails the probe, slower public calls take its place.
 """
 
 import ctypes
+import multiprocessing.util
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -312,3 +313,12 @@ def call_with_each_info(vector_env: Any, repair: Callable[[Any], Any], call: Cal
         return call()
     finally:
         attributes.pop("_add_info", None)
+
+
+def finalizer(owner: object, function: Callable[..., None], *arguments: Any) -> Callable[[], None]:
+    """Returns a call of the function that runs once: when called, when `owner` is collected, or at exit.
+
+    It never runs in a fork. This is the one use of multiprocessing's undocumented `Finalize`. Unlike `atexit`, that is
+    sure to run before multiprocessing waits without limit for its children, and also runs in those children.
+    """
+    return multiprocessing.util.Finalize(owner, function, arguments, exitpriority=10)

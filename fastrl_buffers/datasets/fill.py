@@ -35,6 +35,7 @@ from ..envs.declared_rows import EnvOrStepper, declared_fields
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import AnyBuffer, RemoteBuffer
 from ..replay.samplers import prioritized_in
+from .lerobot.follower import LeRobotFollower
 from .renaming import Rename, check_rename, renamed
 from .single_pass import iterate_once, known_row_count, readers_of
 from .text import is_text_field, names_task, task_of_each_row
@@ -94,7 +95,7 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
     wants_task = converter.wants_task(getattr(buffer, "unit", None))
 
     read, added, task_changes, tasks, known_tasks = 0, 0, None, None, 0
-    rewards_left_out, keeps_a_reward = 0, False
+    rewards_left_out, keeps_a_reward, held_before = 0, False, 0 if buffer is None else len(buffer)
     for item in items:
         leaves, count = leaves_and_count(item)
         if not count:
@@ -150,7 +151,7 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
 
     if buffer is None:
         buffer = ReplayBuffer(source_rows or 1)
-    if not read:
+    if not read and not (isinstance(source, Pipe) and source.find(LeRobotFollower)):
         warnings.warn("source gave no rows; a pipe that has ended needs reset()", stacklevel=3)
     if rewards_left_out and not keeps_a_reward:
         warnings.warn(
@@ -159,8 +160,8 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
             "source.map(lambda item: {'terminated': item['reward'] != 0})",
             stacklevel=3,
         )
-    if added > buffer.capacity:
-        warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity:,}", stacklevel=3)
+    if added > buffer.capacity - held_before:
+        warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity - held_before:,}", stacklevel=3)
     return buffer
 
 
@@ -184,9 +185,9 @@ def _are_of_envs(leaves: dict[Key, Any]) -> bool:
 
 
 def _require_room(buffer: Any, rows: int, added: int) -> None:
-    """`added` counts the source's rows that are in the buffer already."""
+    """`added` counts the source's rows that are in the buffer already. A buffer that freezes pushes none out."""
     held = len(buffer)
-    if held + rows > buffer.capacity:
+    if held + rows > buffer.capacity and not getattr(buffer, "freeze_when_full", False):
         needed = f"more than the {added:,} rows of source that it has taken" if added else f"source's {rows:,} rows"
         others = f", of which {held - added:,} were in use" if held > added else ""
         raise ValueError(
@@ -327,7 +328,10 @@ def _cast(key: Key, value: Any, field: Field) -> Tensor:
     if _entry_form(found := field_of(leaf)) != _entry_form(field):
         raise TypeError(f"{key!r} is {found}, but like has {field}; convert it")
     if [size for size in leaf.shape[1:] if size != 1] != [size for size in field.shape if size != 1]:
-        raise ValueError(f"{key!r} has rows of shape {list(leaf.shape[1:])}, but like has {list(field.shape)}")
+        raise ValueError(
+            f"{key!r} has rows of shape {list(leaf.shape[1:])}, but like has {list(field.shape)}; change it in a map, "
+            "or resize a camera with the reader's image_size="
+        )
     cast, mismatch = leaf.to(field.dtype), f"{key!r} is {leaf.dtype}, but like has {field.dtype}"
     if field.dtype.is_floating_point and not leaf.is_floating_point():
         raise TypeError(f"{mismatch}, which may be on another scale; convert it, and any next_ twin, in a map")

@@ -266,16 +266,16 @@ def test_the_threads_in_which_torchdata_reads_ahead_are_told_from_others():
 
 FINALIZER = """
 import multiprocessing, time
-from fastrl_buffers.envs.subprocess.pool import _finalizer
+from fastrl_buffers.core.private_apis import finalizer
 
 class Owner: pass
 
 called, collected, kept = Owner(), Owner(), Owner()
 fork = multiprocessing.get_context("fork")
 (endless := fork.Process(target=time.sleep, args=(1000,))).start()
-_finalizer(kept, lambda: (print("exit"), endless.kill()))
-_finalizer(collected, print, "collected")
-once = _finalizer(called, print, "called")
+finalizer(kept, lambda: (print("exit"), endless.kill()))
+finalizer(collected, print, "collected")
+once = finalizer(called, print, "called")
 (child := fork.Process(target=once)).start()
 child.join()
 once(), once()

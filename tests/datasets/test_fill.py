@@ -81,6 +81,13 @@ def test_whole_numbers_and_flags_are_cast_where_their_values_survive():
         fb.fill({"on": torch.tensor([-1])}, fb.ReplayBuffer(2), like={"on": torch.ones(1).byte()})
 
 
+def test_a_buffer_that_freezes_keeps_the_first_rows():
+    buffer = fb.fill(counting(rows=10), fb.ReplayBuffer(25, freeze_when_full=True))
+    with pytest.warns(UserWarning, match="gave 20 rows, of which the buffer holds only 15"):
+        fb.fill(counting(10, rows=20), buffer)
+    assert buffer[:]["action"].tolist() == [*range(25)]
+
+
 def test_it_says_so_if_the_rows_that_are_left_out_had_all_the_rewards():
     last = np.arange(10) % 5 == 4
     reader = fb.read_arrays({"observations": np.arange(10.0), "actions": last, "rewards": last / 1, "timeouts": last})

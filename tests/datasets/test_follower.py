@@ -1,6 +1,7 @@
 """follow_lerobot: each episode once, in order, from a dataset that grows."""
 
 import shutil
+import signal
 import threading
 from itertools import islice
 
@@ -113,6 +114,26 @@ def test_a_dataset_that_was_replaced_is_not_taken_for_the_old_one(new_tags, tmp_
     shutil.rmtree(tmp_path / "set", ignore_errors=True)
     append(shutil.copytree(tmp_path / "old", tmp_path / "set"), 3)
     assert tags(arrivals) == [3]
+
+
+def test_it_goes_on_in_a_copy_that_takes_the_datasets_place(tmp_path):
+    for tag in range(3):
+        append(tmp_path, tag)
+    arrivals = follow(tmp_path)
+    next(arrivals)
+    fb.write_lerobot(fb.read_lerobot(tmp_path), tmp_path, overwrite=True)
+    assert tags(arrivals) == [1, 2]
+
+
+@pytest.mark.filterwarnings("error")
+def test_having_caught_up_is_no_fault(tmp_path):
+    arrivals, handler = follow(append(tmp_path / "set", 1)), signal.getsignal(signal.SIGUSR1)
+    with fb.Checkpointer(arrivals, tmp_path / "run", every=9, save_on=[signal.SIGUSR1]) as saving:
+        list(saving)
+        fb.fill(arrivals, fb.ReplayBuffer(9))
+        append(tmp_path / "set", 2)
+        next(saving)
+        assert signal.getsignal(signal.SIGUSR1) != handler
 
 
 STAGES = {

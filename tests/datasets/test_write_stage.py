@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -95,9 +96,8 @@ def test_a_jump_within_an_episode_cuts_it_or_raises_and_the_episodes_before_are_
     list(recorded(tmp_path / "cut", to_items(rows)))
     assert [len(item) for item in fb.read_lerobot(tmp_path / "cut")] == [2, 2, 2]
     stage = recorded(tmp_path / "whole", to_items(rows), partial=False)
-    for call in (lambda: list(stage), stage.close):
-        with pytest.raises(ValueError, match="pass partial=True"):
-            call()
+    with pytest.raises(ValueError, match="pass partial=True"), stage:
+        list(stage)
     assert fb.read_lerobot(tmp_path / "whole").rows == 2
 
 
@@ -154,7 +154,7 @@ def test_a_full_queue_slows_the_loop_and_drops_nothing(tmp_path):
     loop = threading.Thread(target=list, args=[stage])
     with turn_to_write(tmp_path.resolve()):  # As another writer would.
         loop.start()
-        while stage._queue is None or stage._queue.nbytes <= 30_000 or steps.steps < LENGTH:
+        while stage._thread is None or stage._thread.queued_bytes <= 30_000 or steps.steps < LENGTH:
             time.sleep(0.001)
         loop.join(0.2)
         assert steps.steps < 4 * LENGTH
@@ -291,15 +291,55 @@ def test_steps_that_an_append_would_refuse_raise_at_the_first(tmp_path):
     assert tags(tmp_path) == [1]
 
 
-def test_a_checkpoint_is_never_ahead_of_the_dataset(tmp_path):
-    stage = recorded(tmp_path / "set", fb.read_arrays(FLAT))
-    take(stage, 2)
-    fb.save(stage, tmp_path / "run")
-    assert stage.saved == 2
-    resumed = recorded(tmp_path / "set", fb.read_arrays(FLAT))
-    fb.load(resumed, tmp_path / "run")
-    assert (len(list(resumed)), list(resumed)) == (1, [])
-    assert torch.cat(list(fb.read_lerobot(tmp_path / "set")))["action"].tolist() == [*range(6)]
+def test_the_episodes_that_ended_before_a_checkpoint_are_on_the_disk(tmp_path):
+    with recorded(tmp_path / "set") as stage:
+        take(stage, 2 * LENGTH + 1)
+        fb.save(stage, tmp_path / "run")
+        assert tags(tmp_path / "set") == [1, 2]
+        fb.load(stage, tmp_path / "run")
+        take(stage, LENGTH)
+    assert (tags(tmp_path / "set"), stage.saved) == ([1, 2, 3, 4], 4)
+    with pytest.raises(RuntimeError, match="which of a reader's rows a WriteLeRobot has written"):
+        fb.save(recorded(tmp_path / "copy", fb.read_arrays(FLAT)), tmp_path / "other run")
+
+
+def flush_in_a_signal_handler(path):
+    def flush(*_):
+        stage.flush()
+        calls.append(signal.setitimer(signal.ITIMER_REAL, 3e-4 if len(calls) < 200 else 0))
+
+    stage, calls = recorded(path, fb.GymStepper("Pendulum-v1")), []
+    next(stage)
+    signal.signal(signal.SIGALRM, flush)
+    flush()
+    while len(calls) <= 200:
+        next(stage)
+    stage.close()
+    assert fb.read_lerobot(path).rows == stage.source.steps
+
+
+def test_a_signal_handler_may_flush(tmp_path):
+    in_a_fork(flush_in_a_signal_handler, tmp_path)
+
+
+def test_a_child_process_that_never_closes_it_loses_nothing(tmp_path):
+    kept = []
+    in_a_fork(lambda: kept.append(recorded(tmp_path)) or take(kept[0], LENGTH + 2))
+    assert fb.read_lerobot(tmp_path).rows == LENGTH + 2
+
+
+def test_its_thread_ends_with_the_stream_which_may_then_go_on(tmp_path):
+    before, steps = set(threading.enumerate()), robot_steps(max_steps=LENGTH)
+    stage = recorded(tmp_path, steps, task=None)
+    with pytest.raises(TypeError, match="task must be given"):
+        next(stage)
+    stage.task = "Go."
+    assert len(list(stage)) == LENGTH
+    steps.max_steps = 2 * LENGTH
+    list(stage)
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    assert (stage.saved, fb.read_lerobot(tmp_path).rows) == (2, 2 * LENGTH)
 
 
 @pytest.mark.long

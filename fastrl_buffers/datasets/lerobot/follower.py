@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Container, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import torch
@@ -107,6 +107,14 @@ class LeRobotFollower(Pipe):
         return self._spec
 
     def pull(self, want: Want = ONE_STEP) -> Rows:
+        if self._reader is not None:
+            with suppress(BadFile, FileNotFoundError):  # A copy may have taken the dataset's place since the last look.
+                return self._pull(want)
+            self._close_reader()
+            self._last_info = b""
+        return self._pull(want)
+
+    def _pull(self, want: Want) -> Rows:
         while (reader := self._reader or self._look()) is None:
             if not self.wait:
                 raise StopIteration

@@ -5,7 +5,6 @@ import shutil
 from fractions import Fraction
 from io import BytesIO
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from ...core.leaves import Key
 from ...core.steps import next_key
 from ...system.escaping import escaped
 from ..base_reader import Episode
-from ..draft import drafting, turn_to_write
+from ..draft import drafting
 from ..episode_sorter import CopiedRows, EpisodeSorter, Leaves, OpenEpisode
 from ..images import encode_png
 from ..round_trip_notes import Column
@@ -29,13 +28,11 @@ from .from_steps import (
     as_others_store,
     image_column,
     in_stored_shape,
-    plan_features,
     write_episodes,
 )
-from .info import Info
 from .stats import pixel_stats_as_stored
 from .step_tasks import Task, require_tasks, task_of_each_step
-from .target import codec_for, dataset_to_append_to, info_for
+from .target import Target, dataset_to_append_to
 from .video_writers import Codec, EncodedVideo, VideoEncoder
 
 _TASKS = ("fastrl_buffers", "tasks")  # The key under which each step's task goes through the sorter.
@@ -103,31 +100,17 @@ class _EncodedEpisode(OpenEpisode):
         return super().finish() | self._final_obs | {key: camera.finish() for key, camera in self._cameras.items()}
 
 
-class Target:
-    """The dataset that is recorded into, as it was when the recording was set up."""
-
-    def __init__(self, path: Path, steps: Any, fps: Any, metadata: Any, robot_type: Any, video: Any) -> None:
-        self.root, self._robot_type = path.resolve(), robot_type
-        with turn_to_write(self.root):
-            self.old = dataset_to_append_to(self.root)
-        self.info = info_for(steps, fps, metadata, robot_type, self.old)
-        self._codec = codec_for(video, self.info["fps"])
-
-    def plan(self, sorter: EpisodeSorter, old: Info | None) -> Plan:
-        """`old` is the dataset as it is now, which another writer may have begun or added to."""
-        info = info_for((), self.info["fps"], self.info, self._robot_type, old)
-        return plan_features(sorter, info, self._codec, old)
-
-
 class Recording:
-    """One thread may call `read` while another calls the other methods.
+    """One thread may call `read` and `require_room` while another calls `encode` and `save`.
 
     Attributes:
         saved: The number of episodes that it has appended.
+        is_short_of_room: Whether `require_room` would have raised after the last `save`.
     """
 
     def __init__(self, owner: str, target: Target, partial: bool) -> None:
-        self.saved = 0
+        self.saved, self.is_short_of_room = 0, False
+        self._needed_bytes = 0
         self._target, self._sorter = target, EpisodeSorter(owner, OBS_NAMES, partial)
         self._plan: Plan | None = None  # Known from the first rows on.
         self._ended: list[tuple[Episode, list[str]]] = []  # They stay until an append has succeeded.
@@ -138,18 +121,17 @@ class Recording:
         """Whether it has any that could still be saved."""
         return bool(self._ended or (self._fault is None and self._sorter.open_episodes()))
 
-    def read(self, leaves: dict[Key, Any], count: int, tasks: list[str] | Task | None, texts: Any) -> CopiedRows:
+    def read(self, leaves: dict[Key, Any], count: int, task: Task | None, texts: dict[int, str]) -> CopiedRows:
         """Copies rows. It raises now for any that an append would refuse, which would cost their whole episode.
 
-        `tasks` has each row's task, or else is as for `task_of_each_step`.
+        `task` and `texts` are as for `task_of_each_step`.
         """
         rows, old = self._sorter.read(leaves, count), self._target.old
         if self._plan is None:
             self._plan = plan = self._target.plan(self._sorter, old)
             self._sorter.open_episode = lambda: _EncodedEpisode(plan)
-        if not isinstance(tasks, list):
-            require_tasks(tasks, texts, self._sorter.layout)
-            tasks = task_of_each_step(rows.leaves, tasks, texts)
+        require_tasks(task, texts, self._sorter.layout)
+        tasks = task_of_each_step(rows.leaves, task, texts)
         require_utf8("task", set(tasks))
         for column in self._plan.columns:
             if column.is_text:
@@ -185,13 +167,16 @@ class Recording:
             self._ended.clear()
         if self._fault is not None:
             raise self._fault
+        episodes: list[Any] = self._sorter.open_episodes()
+        self._needed_bytes = _METADATA_BYTES + 2 * sum(episode.nbytes for episode in episodes)
+        self.is_short_of_room = self._free_bytes() < self._needed_bytes
 
     def require_room(self) -> None:
         """Raises while the episodes that are under way still fit on the disk, but might not for much longer."""
-        root = self._target.root
-        episodes: list[Any] = self._sorter.open_episodes()
-        needed = _METADATA_BYTES + 2 * sum(episode.nbytes for episode in episodes)
-        free = shutil.disk_usage(root if root.exists() else root.parent).free
-        if free < needed:
-            cause = f"the disk of {root} is nearly full, with {free:,} bytes free; make room, and go on"
+        if (free := self._free_bytes()) < self._needed_bytes:
+            cause = f"the disk of {self._target.root} is nearly full, with {free:,} bytes free; make room, and go on"
             raise OSError(errno.ENOSPC, escaped(cause))
+
+    def _free_bytes(self) -> int:
+        root = self._target.root
+        return shutil.disk_usage(root if root.exists() else root.parent).free

@@ -10,8 +10,11 @@ from ...core.checks import check_float
 from ...core.files import reading
 from ...core.iterable_source import spec_behind
 from ..concat import require_same_names
+from ..draft import turn_to_write
+from ..episode_sorter import EpisodeSorter
 from ..replacing import is_unused
 from ..single_pass import readers_of, told
+from .from_steps import Plan, plan_features
 from .info import DATA, EPISODES, INFO, VIDEO, Info
 from .new_files import last_file_number
 from .parquet import parquet_rows
@@ -104,3 +107,19 @@ def _require_same_names(steps: Any, given: Mapping[str, Any], old: Info | None) 
             names = dict(reader._fb_entry_names().values())
             datasets.append({name: own for name, own in names.items() if "names" not in given.get(name, {})})
     require_same_names(datasets, "then give the names as metadata")
+
+
+class Target:
+    """The dataset that WriteLeRobot appends to. `old` and `info` are as they were when the stage was built."""
+
+    def __init__(self, path: Path, steps: Any, fps: Any, metadata: Any, robot_type: Any, video: Any) -> None:
+        self.root, self._robot_type = path.resolve(), robot_type
+        with turn_to_write(self.root):
+            self.old = dataset_to_append_to(self.root)
+        self.info = info_for(steps, fps, metadata, robot_type, self.old)
+        self._codec = codec_for(video, self.info["fps"])
+
+    def plan(self, sorter: EpisodeSorter, old: Info | None) -> Plan:
+        """`old` is the dataset as it is now, which another writer may have begun or added to."""
+        info = info_for((), self.info["fps"], self.info, self._robot_type, old)
+        return plan_features(sorter, info, self._codec, old)

@@ -2,12 +2,11 @@
 
 import math
 import multiprocessing
-import multiprocessing.util
 import os
 import pickle
 import select
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from time import monotonic
@@ -17,6 +16,7 @@ import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from ...core import timers
+from ...core.private_apis import finalizer
 from ..options import Options
 from .worker import GRACE, open_memory, serve
 
@@ -71,7 +71,7 @@ class WorkerPool:
         self._by_descriptor: dict[int, Worker] = {}
         self.memory = open_memory()
         self.workers: list[Worker] = []
-        self.close = _finalizer(self, _shut_down, self.workers, self.memory)
+        self.close = finalizer(self, _shut_down, self.workers, self.memory)
         try:
             for i in range(num_workers):
                 self._start(i, slice(i * len(factories) // num_workers, (i + 1) * len(factories) // num_workers))
@@ -179,15 +179,6 @@ def _write_factories(factories: Any, file: IO[bytes]) -> None:
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(f"env cannot be sent to a worker ({error}); make that object inside the factory") from error
     file.seek(0)
-
-
-def _finalizer(owner: object, function: Callable[..., None], *arguments: Any) -> Callable[[], None]:
-    """Returns a call of the function that runs once: when called, when `owner` is collected, or at exit.
-
-    It never runs in a fork. This is the one use of multiprocessing's undocumented `Finalize`. Unlike `atexit`, that is
-    sure to run before multiprocessing waits without limit for its children.
-    """
-    return multiprocessing.util.Finalize(owner, function, arguments, exitpriority=10)
 
 
 def _stop_processes(workers: Sequence[Worker], grace: float) -> None:
