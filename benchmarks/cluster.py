@@ -29,6 +29,8 @@ SHORT_PATIENCE = {  # As in docs/cluster.md.
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "1000",
     "RAY_health_check_failure_threshold": "5",
+    "RAY_grpc_client_keepalive_time_ms": "2000",
+    "RAY_grpc_client_keepalive_timeout_ms": "8000",
 }
 
 
@@ -115,6 +117,7 @@ def lose_second_node(
             given_up = thread.submit(seconds_until_given_up)
             drawn, stall = draw_until(pipe, lambda: lanes_on(buffer[:], is_remote=False) == 16)
         rows = buffer[:]
+    restart = start_up / 2  # The stall waits for two new processes, where the start-up waited for nine.
     places = torch.stack([rows["env_id"], rows["episode_id"], rows["step_id"]], 1)
     results = {
         "both nodes had actors": 0 < remote_lanes < 16,
@@ -124,7 +127,7 @@ def lose_second_node(
         "no row is there twice": len(places.unique(dim=0)) == len(rows),
         "no sequence crosses a break": torch.equal(drawn["next_obs"][:, :-1], drawn["obs"][:, 1:]),
         f"Ray gave the node up within {patience:g} s, after {given_up.result():.0f} s": given_up.result() < patience,
-        f"the rest of the stall was under the start-up's {start_up:.0f} s": stall - given_up.result() < start_up,
+        f"the rest of the stall was under {restart:.0f} s": stall - given_up.result() < restart,
     }
     report(f"{title}, which stalled the learner for {stall:.0f} s", results)
 
