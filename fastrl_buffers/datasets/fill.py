@@ -161,7 +161,10 @@ def _add_all(source: Any, items: Iterable[Any], buffer: Any, converter: "_Conver
             stacklevel=3,
         )
     if added > buffer.capacity - held_before:
-        warnings.warn(f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity - held_before:,}", stacklevel=3)
+        warnings.warn(
+            f"source gave {added:,} rows, of which the buffer holds only {buffer.capacity - held_before:,}",
+            stacklevel=3,
+        )
     return buffer
 
 

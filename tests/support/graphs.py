@@ -1,5 +1,6 @@
 """Graphs that between them hold every stage, for the test that resumes each at many points."""
 
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tests.support.stages import STAGES, items
 from tests.support.streams import IDS
 
 STORED = Path(__file__).parents[1] / "stored"
+SCRATCH = tempfile.TemporaryDirectory()
 FLAT = {"observations": torch.arange(6.0), "actions": torch.arange(6), "timeouts": torch.arange(6) % 2}
 
 
@@ -171,6 +173,10 @@ def budgeted():
     return fb.Minibatcher(groups, budget=("action", 3), epochs=2, seed=0, keys=["advantage", ("obs", "number")])
 
 
+def recording():
+    return fb.WriteLeRobot(stepper(short_cartpole, max_steps=20), tempfile.mkdtemp(dir=SCRATCH.name), 10, "Go.")
+
+
 def without_ids(stage):
     return lambda: stage(items(IDS))
 
@@ -196,6 +202,8 @@ GRAPHS |= {
         partial(simple_spread_v4.parallel_env, max_cycles=4), seed=0, max_steps=33, resume="replay"
     ),
     "lerobot": lambda: fb.read_lerobot(STORED / "lerobot_v1"),
+    "follower": lambda: fb.follow_lerobot(STORED / "lerobot_v1", wait=False),
+    "recording": recording,
     "minari": lambda: fb.read_minari(STORED / "minari_v1"),
     "concat": lambda: fb.concat([fb.read_arrays(FLAT), fb.read_arrays(FLAT, [1])]),
     "as_buffer": lambda: fb.Epochs(fb.read_lerobot(STORED / "lerobot_v1").as_buffer(seed=0), 2, seed=0),
