@@ -52,6 +52,12 @@ def released(tmp_path_factory):
     return folder
 
 
+def test_released_weights_load_and_their_versions_go_on(released):
+    weights, module = fb.Weights(released / "weights"), torch.nn.Linear(2, 1)
+    assert (weights.load_into(module), module(torch.tensor([10.0, 100])).item()) == (1, 213)
+    assert weights.publish(module) == 2
+
+
 @pytest.mark.parametrize("name", GRAPHS)
 def test_every_stage_continues_from_a_released_checkpoint(name, released):
     loaded, untouched = GRAPHS[name](), GRAPHS[name]()

@@ -1,9 +1,10 @@
 """Recording: encodes steps as they come, and appends the episodes that have ended to a LeRobot dataset."""
 
 import errno
+import gc
 import shutil
 from fractions import Fraction
-from io import BytesIO
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -33,10 +34,19 @@ from .from_steps import (
 from .stats import pixel_stats_as_stored
 from .step_tasks import Task, require_tasks, task_of_each_step
 from .target import Target, dataset_to_append_to
-from .video_writers import Codec, EncodedVideo, VideoEncoder
+from .video_index import import_pyav
+from .video_writers import Codec, EncodedVideo, FileInMemory, VideoEncoder
 
 _TASKS = ("fastrl_buffers", "tasks")  # The key under which each step's task goes through the sorter.
 _METADATA_BYTES = 256 << 10  # The room that an append needs besides its episodes.
+
+
+@cache
+def import_libraries() -> None:
+    """Imports all that an append needs, which would otherwise hold up the first episode's end by many steps."""
+    import_pyav()
+    image_column([encode_png(np.zeros((1, 1, 3), np.uint8))])  # Arrow imports pandas for its first array.
+    gc.collect()  # So many new objects make a full collection due, which takes as long as several steps.
 
 
 class _Camera:
@@ -45,13 +55,13 @@ class _Camera:
     def __init__(self, column: Column, codec: Codec | None, fps: float) -> None:
         self._column, self._stats, self._count = column, PixelStats(channel_axis=2), 0
         self._images: list[bytes] = []
-        self._image_bytes, self._file = 0, BytesIO()
+        self._image_bytes, self._file = 0, FileInMemory()
         rate = Fraction(fps).limit_denominator(1001)
         self._video = codec and VideoEncoder(self._file, str(column.name), codec.in_real_time(), rate)
 
     @property
     def nbytes(self) -> int:
-        return self._image_bytes + self._file.tell()
+        return self._image_bytes + self._file.nbytes
 
     def add(self, leaf: np.ndarray) -> None:
         frames = in_stored_shape(self._column, leaf)
@@ -69,7 +79,7 @@ class _Camera:
         if not self._video:
             return EncodedFrames(image_column(self._images), stats)
         self._video.close()
-        return EncodedFrames(EncodedVideo(self._file.getbuffer(), self._count), stats)
+        return EncodedFrames(EncodedVideo(self._file, self._count), stats)
 
 
 class _EncodedEpisode(OpenEpisode):

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
-from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,10 +23,41 @@ class Clip(NamedTuple):
     keeps_other_streams: bool
 
 
-class EncodedVideo(NamedTuple):
-    """An mp4 file in memory, with the frames of one episode."""
+class FileInMemory:
+    """Keeps each write by itself. To grow or free one large block would hold up all other threads for a whole step."""
 
-    data: memoryview
+    def __init__(self) -> None:
+        self.nbytes = self._position = 0
+        self._writes: list[tuple[int, bytes]] = []  # Each with its position.
+
+    def write(self, data: bytes) -> int:
+        self._writes.append((self._position, bytes(data)))
+        self._position += len(data)
+        self.nbytes = max(self.nbytes, self._position)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.nbytes)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as file:
+            for position, data in self._writes:
+                file.seek(position)
+                file.write(data)
+
+    def __del__(self) -> None:
+        while self._writes:  # Other threads get their turns in between.
+            self._writes.pop()
+
+
+class EncodedVideo(NamedTuple):
+    """An mp4 file with the frames of one episode."""
+
+    file: FileInMemory
     frame_count: int
 
 
@@ -76,7 +106,7 @@ def _scheduling_kept() -> Iterator[None]:
 class VideoEncoder:
     """Appends RGB frames to a new mp4 file. `name` is what messages call the video."""
 
-    def __init__(self, path: Path | BytesIO, name: str, codec: Codec, fps: Fraction) -> None:
+    def __init__(self, path: Path | FileInMemory, name: str, codec: Codec, fps: Fraction) -> None:
         self.path, self._name = path, name
         self._av = import_pyav()
         self._container = self._av.open(str(path) if isinstance(path, Path) else path, "w", format="mp4")
@@ -224,7 +254,7 @@ class VideoFromMemory:
         return False
 
     def write(self, video: EncodedVideo) -> Span:
-        self.path.write_bytes(video.data)
+        video.file.save(self.path)
         return 0.0, float(video.frame_count / self._fps)
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from ...core.spec import require_stream, spec_of
 from ...core.tasks import tasks_of
 from ..base_reader import Dataset
 from .follower import LeRobotFollower
-from .recording import Recording
+from .recording import Recording, import_libraries
 from .recording_thread import RecordingThread
 from .step_tasks import Task, check_task
 from .target import Target
@@ -64,6 +64,7 @@ class WriteLeRobot(Pipe):
     ) -> None:
         super().__init__(source)
         import_optional("pyarrow.parquet", "lerobot")
+        import_libraries()
         require_stream("WriteLeRobot", spec_of(self.source), remedy_if_merged="write the steps before the StepMerger")
         self.path, self.task, self.video = path, task, video
         self.partial, self.max_queued_bytes = partial, max_queued_bytes
