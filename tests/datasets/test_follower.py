@@ -116,6 +116,19 @@ def test_a_dataset_that_was_replaced_is_not_taken_for_the_old_one(new_tags, tmp_
     assert tags(arrivals) == [3]
 
 
+def test_an_interrupt_just_after_an_episode_was_read_does_not_lose_it(tmp_path, monkeypatch):
+    def interrupt(reader):
+        raise KeyboardInterrupt
+
+    arrivals = follow(append(tmp_path, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr(reader.LeRobotDataset, "get_state", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            next(arrivals)
+    append(tmp_path, 2)
+    assert tags(arrivals) == [1, 2]
+
+
 def test_it_goes_on_in_a_copy_that_takes_the_datasets_place(tmp_path):
     for tag in range(3):
         append(tmp_path, tag)

@@ -1,6 +1,7 @@
 """`follow_lerobot` reads the episodes of a LeRobot dataset as they are appended."""
 
 import zlib
+from bisect import bisect_left
 from collections.abc import Container, Iterable
 from contextlib import closing, suppress
 from typing import NamedTuple
@@ -115,19 +116,20 @@ class LeRobotFollower(Pipe):
         return self._pull(want)
 
     def _pull(self, want: Want) -> Rows:
+        """Only `_position` says where it is, so a Ctrl-C before that is assigned loses nothing."""
+        if self._position.episode == self._seen.episodes:
+            self._close_reader()
         while (reader := self._reader or self._look()) is None:
             if not self.wait:
                 raise StopIteration
             if self._fb_halted or self._fb_closed:
                 raise RuntimeError("this follower is closed; build a new one")
             idle()
+        reader.reset({"place": self._position._replace(episode=bisect_left(reader.episodes, self._position.episode))})
         rows = reader.pull(want)
         place = ReadPosition(*reader.get_state()["place"])
-        if place.episode < len(reader.episodes):
-            self._position = place._replace(episode=reader.episodes[place.episode])
-        else:
-            self._position = place._replace(episode=self._seen.episodes)
-            self._close_reader()
+        has_more = place.episode < len(reader.episodes)
+        self._position = place._replace(episode=reader.episodes[place.episode] if has_more else self._seen.episodes)
         return rows
 
     def _read_info(self) -> bytes:
@@ -173,7 +175,6 @@ class LeRobotFollower(Pipe):
         if not reader.episodes:
             self._position = self._position._replace(episode=last + 1, row=0)
             return None
-        reader.reset({"place": self._position._replace(episode=0)})
         return reader
 
     def _describe(self, info: Info) -> None:
