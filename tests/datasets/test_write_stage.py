@@ -85,6 +85,14 @@ def test_an_episode_is_saved_before_the_robot_is_reset_and_the_last_one_by_close
     assert not list(reader)[1]["truncated"].any()
 
 
+def test_a_folder_that_is_deleted_in_mid_episode_is_made_again(tmp_path):
+    with recorded(tmp_path / "run/set") as stage:
+        (tmp_path / "run").rmdir()
+        next(stage)
+        stage.flush()
+    assert tags(tmp_path / "run/set") == [1]
+
+
 def test_partial_episodes_can_be_left_out(tmp_path):
     list(recorded(tmp_path, robot_steps(max_steps=2 * LENGTH + 1), partial=False))
     assert tags(tmp_path) == [1, 2]

@@ -6,6 +6,7 @@ import shutil
 from fractions import Fraction
 from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -189,4 +190,4 @@ class Recording:
 
     def _free_bytes(self) -> int:
         root = self._target.root
-        return shutil.disk_usage(root if root.exists() else root.parent).free
+        return shutil.disk_usage(next(filter(Path.exists, (root, *root.parents)))).free
