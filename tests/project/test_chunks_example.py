@@ -33,13 +33,15 @@ def robots(tmp_path):
         with h5py.File(tmp_path / "aloha" / f"episode_{number}.hdf5", "w") as file:
             file["observations/images/top"] = frames[:60, :30].numpy()
             file["observations/qpos"], file["action"] = torch.rand(2, 60, 14).double().numpy()
-    return f"--demos {tmp_path}/robot#0,1 {tmp_path}/aloha --weights 3 1 --size 12 20 --fps 50 --task Fold."
+    return f"--demos {tmp_path}/robot {tmp_path}/aloha --weights 3 1 --size 12 20 --fps 50 --task Fold."
 
 
 def test_it_trains_on_your_own_robots_and_saves_the_policy(robots, tmp_path, capsys):
-    policy = chunks.run(arguments(f"{robots} --episodes 1 2 --epochs 1 --save {tmp_path}/policy.pt"))
+    chosen = robots.replace("/robot ", "/robot#0,1 ")
+    policy = chunks.run(arguments(f"{chosen} --episodes 1 2 --epochs 1 --save {tmp_path}/policy.pt"))
     assert capsys.readouterr().out.splitlines()[-1].startswith("epoch 0: validation loss 0.")
     torch.testing.assert_close(torch.load(tmp_path / "policy.pt"), policy.state_dict())
+    assert chunks.read(f"{tmp_path}/robot#0,2", arguments("--episodes 1 2")).episodes == [0, 2]
     assert policy.cameras == [("obs", "images", "top"), ("obs", "images", "wrist")]
     assert policy.widths == {("obs", "qpos"): 14, ("obs", "state"): 5, "action": 14}
     with pytest.raises(SystemExit, match="--weights: ratios must be 2 numbers"):
