@@ -40,7 +40,7 @@ dependencies: .venv/has-all
 notebook: .venv/has-notebook  ## Open the quickstart in JupyterLab.
 	$(BIN)/jupyter lab $(JUPYTER_FLAGS) nbs/1_quickstart.ipynb
 
-bench: .venv/has-bench  ## Measure speed and memory beside the peers, and fail if a figure breaks its floor.
+bench: .venv/has-bench .venv/ragged-buffer  ## Measure speed and memory beside the peers, and fail if a figure breaks its floor.
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks
 
 stress: .venv/has-test  ## Look for leaks over ten million steps and short-lived lanes, and try very large sizes.
@@ -69,6 +69,11 @@ lerobot: .venv/has-bench $(LEROBOT)/ready  ## Check our datasets with LeRobot it
 
 robot: .venv/has-test  ## Record at 30 Hz beside a busy learner, and time appends to a growing dataset.
 	$(BIN)/python -m benchmarks.robot
+
+# This peer asks for numpy 1, so no extra can hold it. It runs under numpy 2.
+.venv/ragged-buffer: constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --no-deps --constraint constraints.txt ragged-buffer
+	touch $@
 
 # Later builds of torchcodec on PyPI need CUDA.
 $(LEROBOT)/ready:
