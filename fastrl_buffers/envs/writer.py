@@ -80,9 +80,9 @@ class RowWriter:
         tracker, lanes = self._tracker, step.lanes
         obs = tracker.last_obs if lanes is None else [leaf.take(lanes, 0) for leaf in tracker.last_obs]
         values = [*obs, *step.next_obs, step.terminated, step.truncated, step.reward, *step.action, *step.info]
-        if self._takes_more or step.extras:
+        if self._takes_more or [*step.extras] != self._further_keys:
             return self._write_with_more(values, step, outbox)
-        count = self._write(values, step, outbox)
+        count = self._write([*values, *step.extras.values()] if step.extras else values, step, outbox)
         return self._write_with_more(values, step, outbox) if count == DECLINED else count
 
     def _write(self, values: list[Any], step: StepColumns, outbox: Outbox) -> int:
@@ -153,7 +153,7 @@ class RowWriter:
                 Layout({key: fields[key] for key in (*schema.row_keys, *further)})
             )  # As stages keep it.
             places = np.array([layout.positions[key] for key in (*keys, *IDS)])
-            takes_more = bool(further or schema.extra_obs) or not self._fits_numpy
+            takes_more = bool(schema.lane_labels or schema.extra_obs) or not self._fits_numpy
             planned = layout, Plan.of_all(wanted), [*further], places, takes_more
             self._layout, self._plan, self._further_keys, self._places, self._takes_more = planned
         return values

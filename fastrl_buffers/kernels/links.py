@@ -18,7 +18,7 @@ import numpy as np
 
 from .jit import inlined, kernel, prefetch
 from .lanes import hash_of_lane
-from .memory import numbers_in
+from .memory import flat, numbers_in
 
 LINK = np.dtype(
     [(name, np.int64) for name in ("env_id", "episode_id", "step_id", "origin", "next", "previous", "chain")]
@@ -300,7 +300,7 @@ def windows(
     Where the links end, the nearest row is repeated, and `real` is False. `opening` marks the first steps of episodes.
     Returns whether any row was repeated.
     """
-    length, lap, is_padded = rows.shape[1] - before, lap_of(oldest, len(links)), False
+    length, lap = rows.shape[1] - before, lap_of(oldest, len(links))
     scattered = np.empty(len(starts), np.int64)  # The windows whose links must be followed.
     scattered_count = 0
     for start in starts:
@@ -315,18 +315,41 @@ def windows(
         else:
             scattered[scattered_count] = w
             scattered_count += 1
-    for k in range(1, before + length):  # Time is the outer loop, so that the cache misses of a batch overlap.
-        t, back = (before + k, False) if k < length else (before + length - 1 - k, True)
-        for i in range(len(starts) if back else scattered_count):
-            w = i if back else scattered[i]
-            serial = rows[w, t + 1 if back else t - 1]
-            ahead = at(links, lap, serial)["previous"] if back else at(links, lap, serial)["next"]
-            real[w, t] = opening[w, t] = ahead >= oldest
-            rows[w, t] = ahead if ahead >= oldest else serial
-            if ahead >= oldest:
-                opening[w, t] = age_of(at(links, lap, ahead)) == 0
-                guess = (ahead - lap + 4 * (ahead - serial)) * links.itemsize  # Lanes tend to take turns evenly.
-                prefetch(np.int64(links.ctypes.data) + guess - (ahead - lap >= len(links)) * links.nbytes)
-            else:
+    columns = flat(rows), flat(real), flat(opening)
+    is_padded = _follow(links, lap, oldest, scattered[:scattered_count] * rows.shape[1] + before, length - 1, *columns)
+    if before:
+        is_padded |= _follow(links, lap, oldest, np.arange(len(starts)) * rows.shape[1] + before, -before, *columns)
+    return is_padded
+
+
+@kernel
+def _follow(
+    links: np.ndarray,
+    lap: int,
+    oldest: int,
+    places: np.ndarray,
+    steps: int,
+    rows: np.ndarray,
+    real: np.ndarray,
+    opening: np.ndarray,
+) -> bool:
+    """Fills in `steps` entries after each of the `places` in the flat windows, or before them if negative."""
+    sign, is_padded = 1 if steps > 0 else -1, False
+    coming = np.empty(len(places), np.int64)  # For each window, the row that its last one leads to.
+    for i in range(len(places)):
+        row = at(links, lap, rows[places[i]])
+        coming[i] = row["next"] if steps > 0 else row["previous"]
+    for step in range(sign, steps + sign, sign):  # Time is the outer loop, so that the cache misses of a batch overlap.
+        for i in range(len(places)):
+            place, serial = np.uint64(places[i] + step), coming[i]
+            if serial < oldest:
+                rows[place], real[place], opening[place] = rows[places[i] + step - sign], False, False
                 is_padded = True
+                continue
+            slot = slot_of(len(links), lap, serial)
+            row = links[slot]
+            rows[place], real[place], opening[place] = serial, True, age_of(row) == 0
+            coming[i] = row["next"] if steps > 0 else row["previous"]
+            guess = np.int64(slot) + 4 * (coming[i] - serial)  # Lanes tend to take turns evenly.
+            prefetch(np.int64(links.ctypes.data) + guess * links.itemsize)
     return is_padded

@@ -304,6 +304,9 @@ def _copy(
                     prefetch(address + line)
                 prefetched += 1
             first = _address(handles, c) + (skip + start) * size
+            if store and size <= 128:  # The column's next block too, since the processor follows only a few streams.
+                for line in range(first + _BLOCK * size, first + 2 * _BLOCK * size, 64):
+                    prefetch(line)
             if size == 4:  # A piece of a constant size is a plain load and store, which beats a call.
                 _move(rows, count, offset, first, 4, 4, store)
             elif size == 1:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .jit import inlined, kernel, prefetch
+from .links import lap_of, slot_of
 from .memory import numbers_at, numbers_in
 
 FAN = 16
@@ -122,9 +123,9 @@ def _refresh(tree: PlainTree, nodes: np.ndarray) -> None:
 def _fill(tree: PlainTree, start: int, stop: int, priority: float, changed: np.ndarray) -> None:
     """Gives the rows `start:stop` one priority. It takes in their counts, and those of the older rows `changed`."""
     _, _, priorities, _, _, capacity = tree
-    slots = np.empty(stop - start + len(changed), np.int64)
+    slots, lap = np.empty(stop - start + len(changed), np.int64), lap_of(max(0, stop - capacity), capacity)
     for i in range(len(slots)):
-        slots[i] = np.uint64(start + i if start + i < stop else changed[start + i - stop]) % np.uint64(capacity)
+        slots[i] = slot_of(capacity, lap, start + i if start + i < stop else changed[start + i - stop])
         if len(priorities) and start + i < stop:
             priorities[slots[i]] = priority
     _refresh(tree, slots)
