@@ -59,6 +59,11 @@ def sample_from(buffer: Any, batch_size: int | tuple[int, ...], keys: Keys) -> T
     return buffer.sample(batch_size) if keys is None else buffer.sample(batch_size, keys=keys)
 
 
+def check_batch_fits(batch_size: int, buffer: Buffer) -> None:
+    if isinstance(buffer, ReplayBuffer) and buffer.sampler.distinct and batch_size > buffer.capacity:
+        raise ValueError(f"batch_size={batch_size} distinct rows never fit a capacity of {buffer.capacity}; lower it")
+
+
 def check_warmup(warmup: int, buffer: Buffer) -> int:
     rows = check_int("warmup", warmup, 0)
     if rows > buffer.capacity:

@@ -13,7 +13,7 @@ from ..core.settings import Setting
 from ..core.spec import Spec
 from ..replay.argument_checks import check_batch_shape
 from ..replay.base import check_chosen_keys
-from ..replay.protocol import Buffer, check_buffer, sample_from
+from ..replay.protocol import Buffer, check_batch_fits, check_buffer, sample_from
 from .prefetch import idle
 from .store import sample_spec
 
@@ -71,6 +71,7 @@ class Batches(Pipe):
     def _wait_for_buffer(self) -> None:
         deadline = time.monotonic() + (math.inf if self.wait is True else self.wait)
         while not self.buffer.can_sample(self.batch_size):
+            check_batch_fits(check_batch_shape(self.batch_size)[-1], self.buffer)
             if self._fb_halted or self._fb_closed:
                 raise RuntimeError("this Batches is closed; build a new one")
             if time.monotonic() >= deadline:

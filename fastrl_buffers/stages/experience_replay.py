@@ -15,8 +15,7 @@ from ..core.rows import ONE_STEP
 from ..core.settings import KeptSetting, Setting
 from ..core.spec import Spec
 from ..replay.base import check_chosen_keys
-from ..replay.buffer import ReplayBuffer
-from ..replay.protocol import Buffer, check_buffer, check_warmup, sample_from
+from ..replay.protocol import Buffer, check_batch_fits, check_buffer, check_warmup, sample_from
 from .store import Feeder, sample_spec
 
 _MIN_WARMUP_ROWS_ALLOWED = 10_000
@@ -109,7 +108,7 @@ class ExperienceReplay(Pipe):
     # Settings
 
     def _feed(self, buffer: Buffer) -> None:
-        _check_batch_size(self.batch_size, buffer)
+        check_batch_fits(self.batch_size, buffer)
         check_warmup(self.warmup, buffer)
         self._feeder = Feeder("ExperienceReplay", self.source, buffer)
 
@@ -121,7 +120,7 @@ class ExperienceReplay(Pipe):
 
     buffer = Setting(lambda name, buffer: check_buffer(buffer), on_change=_feed, shown=True)
     batch_size = Setting(
-        check_int, on_change=lambda self, size: _check_batch_size(size, self.buffer), shown=True, saved=True
+        check_int, on_change=lambda self, size: check_batch_fits(size, self.buffer), shown=True, saved=True
     )
     warmup = Setting(
         lambda name, rows: check_int(name, rows, 0),
@@ -134,8 +133,3 @@ class ExperienceReplay(Pipe):
     def _fb_settings(self) -> dict[str, Any]:
         ratio = Fraction(self._credit.per_batch, self._credit.per_row)
         return super()._fb_settings() | {"steps_per_batch": str(ratio)}
-
-
-def _check_batch_size(batch_size: int, buffer: Buffer) -> None:
-    if isinstance(buffer, ReplayBuffer) and buffer.sampler.distinct and batch_size > buffer.capacity:
-        raise ValueError(f"batch_size={batch_size} distinct rows never fit a capacity of {buffer.capacity}; lower it")

@@ -148,3 +148,9 @@ def test_the_shape_is_part_of_a_checkpoint(tmp_path):
     fb.save(batches, tmp_path)
     fb.load(resumed := fb.Batches(filled(None), (3, 4)), tmp_path)
     assert next(resumed).shape == (2, 5)
+
+
+def test_it_does_not_wait_for_a_batch_that_can_never_fit():
+    buffer = fb.ReplayBuffer(3, sampler=fb.Uniform(replacement=False))
+    with pytest.raises(ValueError, match="batch_size=4 distinct rows never fit"):
+        next(fb.Batches(buffer, (2, 4), wait=5))
