@@ -9,9 +9,10 @@ import numpy as np
 
 from .jit import kernel, kernel_with_gil
 from .lanes import MARK, add_ids_in_place, ends, has_equal_bytes
-from .links import LINK, TWIN, goes_back
+from .links import LINK
 from .memory import ADDRESSES, OLDEST, WRITTEN, address_in, append, copy_memory, numbers_in
 from .objects import find_values
+from .splices import may_splice
 from .starts import link_and_count
 
 
@@ -49,12 +50,12 @@ def append_and_link(
             return 0, 0
     handles[-1] = ADDRESSES
 
+    oldest_before = max(counters[OLDEST], counters[WRITTEN] - len(table))
     if sizes[3]:
         if not _count_ids(arrays, columns, handles, count, rules[0] != 0):
             return 0, 0
-    elif heads[TWIN] or (count > 2 and goes_back(handles, places, count)):  # They may be two streams in one lane.
+    elif may_splice(links, heads, oldest_before, handles, places, count):
         return 0, 0
-    oldest_before = max(counters[OLDEST], counters[WRITTEN] - len(table))
     first = append(table, counters, columns, handles, count)
     link_and_count(links, heads, counters, tree, rules, handles, places, first, count, oldest_before, np.bool_(False))
     return first, first + count

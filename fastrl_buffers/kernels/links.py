@@ -4,8 +4,10 @@ Each row has a `LINK` record. A link is a serial number, and one below `oldest` 
 when a row leaves. A row's `next` is younger than it, and so never leaves first.
 
 Each lane's newest row is found through a hash table. `heads` holds the serial number of a bucket's newest row plus 1,
-and `chain` leads on to the newest rows of the bucket's other lanes, ever older. So a lane that ends costs nothing. The
-last three entries of `heads` are no buckets, and are named below.
+and `chain` leads on to the newest rows of the bucket's other lanes, ever older. So a lane that ends costs nothing.
+
+A row without a flag, which its lane's next row does not continue, is an open end. As many further buckets of `heads`
+find those by their three ids, in the same way. The last three entries of `heads` are no buckets, and are named below.
 
 `origin` is the `step_id` at which a row's episode began, as in `count_ages`. A row's age is its `step_id` minus
 that. `window` is how far back the sequence that ends at the row starts, in serial numbers. If it is negative, it is
@@ -26,9 +28,9 @@ LINK = np.dtype(
     align=True,
 )
 LATE_ORIGINS = -1  # Whether any row's origin is not 0.
-LEFT_OFF = -2  # The serial number plus 1 of the last row after which its lane went back in time, in mid-episode.
-TWIN = -3  # The same for a later row with the very ids of that one. A next step's ids would fit both.
-NO_BUCKETS = 3
+WENT_BACK = -2  # The serial number plus 1 of the last row with which a lane went back in time.
+OPEN_END = -3  # The same of the newest open end.
+_NO_BUCKETS = 3
 _AHEAD_BYTES = 1024  # Of the links that are prefetched for the rows to come.
 
 
@@ -51,12 +53,43 @@ def slot_of(capacity: int, lap: int, serial: int) -> np.uint64:
     return slot if slot < np.uint64(capacity) else np.uint64(serial) % np.uint64(capacity)
 
 
+def size_of_heads(buckets: int) -> int:
+    return 2 * buckets + _NO_BUCKETS
+
+
+@inlined
+def _bucket_of_lane(heads: np.ndarray, env_id: int) -> int:
+    buckets = (len(heads) - _NO_BUCKETS) >> 1
+    bucket = (hash_of_lane(env_id >> 4, 32) * buckets >> 32) + (env_id & 15)  # Neighbours stay close.
+    return bucket if bucket < buckets else bucket % buckets
+
+
+@inlined
+def _bucket_of_open_end(heads: np.ndarray, ids: tuple[int, int, int]) -> int:
+    buckets = (len(heads) - _NO_BUCKETS) >> 1
+    mixed = hash_of_lane(hash_of_lane(hash_of_lane(ids[0], 32) + ids[1], 32) + ids[2], 32)
+    return buckets + (mixed * buckets >> 32)
+
+
+@inlined
+def newest_open_end(heads: np.ndarray, ids: tuple[int, int, int]) -> int:
+    """The start of the chain that has the open ends with these ids, or -1."""
+    return heads[_bucket_of_open_end(heads, ids)] - 1
+
+
+@kernel
+def newest_of(links: np.ndarray, heads: np.ndarray, oldest: int, env_id: int) -> int:
+    """The newest row of a lane, or -1."""
+    serial = heads[_bucket_of_lane(heads, env_id)] - 1
+    while serial >= oldest and links[serial % len(links)]["env_id"] != env_id:
+        serial = links[serial % len(links)]["chain"]
+    return serial if serial >= oldest else -1
+
+
 @inlined
 def _replace_newest(links: np.ndarray, lap: int, heads: np.ndarray, oldest: int, serial: int, row: Any) -> int:
     """Makes this row its lane's newest. It returns the row that was the newest before, or -1."""
-    buckets = len(heads) - NO_BUCKETS
-    bucket = (hash_of_lane(row["env_id"] >> 4, 32) * buckets >> 32) + (row["env_id"] & 15)  # Neighbours stay close.
-    bucket = bucket if bucket < buckets else bucket % buckets
+    bucket = _bucket_of_lane(heads, row["env_id"])
     row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
     younger = row
     while younger["chain"] >= oldest:
@@ -132,35 +165,14 @@ def extend(
             goes_on = row["episode_id"] == before["episode_id"] and row["step_id"] == before["step_id"] + 1
             if (cross and age_of(row) == 0) if before["ended"] else goes_on:
                 before["next"], row["previous"] = first + i, serial
-            elif not before["ended"] and (episode_id[i], step_id[i]) <= (before["episode_id"], before["step_id"]):
-                heads[LEFT_OFF], heads[TWIN] = serial + 1, 0
-        if heads[LEFT_OFF] > max(oldest, first + i + 1 - len(links)):
-            left = at(links, lap, heads[LEFT_OFF] - 1)
-            if (left["env_id"], left["episode_id"], left["step_id"]) == (env_id[i], episode_id[i], step_id[i]):
-                heads[TWIN] = first + i + 1
+            elif not before["ended"]:
+                bucket = _bucket_of_open_end(heads, (env_id[i], before["episode_id"], before["step_id"]))
+                before["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
+                heads[OPEN_END] = max(heads[OPEN_END], serial + 1)
+            if (episode_id[i], step_id[i]) <= (before["episode_id"], before["step_id"]):
+                heads[WENT_BACK] = first + i + 1
         if row["origin"]:
             heads[LATE_ORIGINS] = 1
-
-
-@kernel
-def goes_back(handles: Any, places: np.ndarray, count: int) -> bool:
-    """Whether a row may go back to a step that its lane has had, in the same episode and among these rows."""
-    env_id = numbers_in(handles, places[0], count, np.int64)
-    episode_id = numbers_in(handles, places[1], count, np.int64)
-    step_id = numbers_in(handles, places[2], count, np.int64)
-    rises = True
-    for i in range(1, count):
-        rises &= env_id[i] > env_id[i - 1]
-    if rises:  # As in one step of several lanes.
-        return False
-    newest = np.full(1 << min(17, int(np.log2(count)) + 2), -1, np.int64)  # By bucket, which later lanes may take over.
-    for i in range(count):
-        bucket = env_id[i] & (len(newest) - 1)
-        last, newest[bucket] = newest[bucket], i
-        in_one_episode = last >= 0 and env_id[last] == env_id[i] and episode_id[last] == episode_id[i]
-        if in_one_episode and step_id[i] <= step_id[last]:
-            return True
-    return False
 
 
 @kernel

@@ -14,8 +14,8 @@ from ..core.rows import Rows
 from ..core.steps import IDS
 from ..storage.memmap import SharedFolder
 from ..storage.serials import batches_of
-from .linked_rows import obs_jumps
 from .ring import Ring
+from .splices import obs_jumps
 
 SPARE_LANES = 10**9  # What is added to an `env_id` that is taken, as often as need be.
 _ID = Field(torch.int64, ())

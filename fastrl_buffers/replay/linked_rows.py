@@ -6,28 +6,27 @@ import numpy as np
 from torch import Tensor
 
 from ..core.layout import Layout
-from ..core.leaves import Key, keys_under
+from ..core.leaves import keys_under
 from ..core.rows import Rows
 from ..core.steps import (
     IDS,
     MARKS,
     StepReader,
-    find_jumps,
     has_own_is_first,
     host_columns,
     mark_places,
-    marks_of,
     next_key,
 )
 from ..core.whole_steps import lanes_of_rows, whole_step_lanes
 from ..kernels import lanes, links
 from ..kernels.linked_append import RingArrays
-from ..kernels.links import goes_back
 from ..kernels.memory import FixedArrays
+from ..kernels.splices import may_splice, rows_before
 from ..kernels.starts import StartRule, link_and_count
 from ..storage.allocators import Allocator
 from ..storage.serials import slot_views
 from ..storage.table import Table
+from .splices import refuse_splices
 from .starts import Starts
 
 _MOST_BUCKETS = 1 << 16  # Of the hash table that finds each lane's newest row.
@@ -67,7 +66,7 @@ class LinkedRows:
         self.layout = layout
         self.links = allocator.array("links", (table.capacity,), links.LINK)
         self.counts = allocator.array("counts", (table.capacity,), np.int32)
-        self._heads = allocator.array("heads", (min(table.capacity, _MOST_BUCKETS) + links.NO_BUCKETS,), np.int64)
+        self._heads = allocator.array("heads", (links.size_of_heads(min(table.capacity, _MOST_BUCKETS)),), np.int64)
         self._counted_ids = [name for name in IDS if name not in layout.fields]
         self._rules = np.array(["episode_id" in self._counted_ids, *start_rule], np.int64)
         self._reader = StepReader(unit_name, remedy_if_merged=IF_MERGED)
@@ -135,41 +134,16 @@ class LinkedRows:
         """Raises if sequences would get these rows wrong."""
         if self._counted_ids:
             return
-        if self._heads.item(links.TWIN):
-            self._refuse_splice(rows)
+        oldest = self.table.counters.serial_range(len(self.links))[0]
         is_on_host = rows.layout.device_or_none is None
-        if rows.count > 2 and is_on_host and goes_back(rows.handles, mark_places(rows.layout), rows.count):
-            self._refuse_splice_within(rows)
+        is_worth_a_wait = not (is_on_host or self.by_lane_only) and self._heads.item(links.WENT_BACK) > oldest
+        if is_on_host or is_worth_a_wait:
+            marks = rows if is_on_host else host_columns(rows, MARKS)
+            arguments = self.links, self._heads, oldest, marks.handles, mark_places(marks.layout), rows.count
+            if may_splice(*arguments):
+                refuse_splices(self.table, np.unique(np.array(rows_before(*arguments), np.int64)), rows)
         if self._gives_is_first and has_own_is_first(rows.layout):
             self._reader.ages_for_is_first(rows)
-
-    def _refuse_splice(self, rows: Rows) -> None:
-        """Two rows in a lane have the same ids. It raises if a new row would follow the later, but fits the earlier."""
-        serials = self._heads[[links.LEFT_OFF, links.TWIN]] - 1
-        twin = self.links[serials[1] % len(self.links)]
-        if serials[0] >= self.table.counters.serial_range(len(self.links))[0] and twin["next"] < 0:
-            in_lane = np.flatnonzero(rows.array("env_id") == twin["env_id"])
-            if not len(in_lane):
-                return
-            row = rows.take(in_lane[:1])
-            goes_on = row["episode_id"].item() == twin["episode_id"] and row["step_id"].item() == twin["step_id"] + 1
-            held = self.table.read(serials, self.table.layout.select(keys_under(self.layout.keys, "next_obs")))
-            if goes_on and obs_jumps(held, row).tolist() == [False, True]:
-                raise _splice_error(twin["env_id"])
-        self._heads[links.TWIN] = 0
-
-    def _refuse_splice_within(self, rows: Rows) -> None:
-        """The same, where both of those rows are among these."""
-        marks = marks_of(rows)
-        following, open_ends = lanes.following(marks), {}
-        for i in np.flatnonzero(following >= 0).tolist():
-            ids, after = marks[i].item()[:3], marks[following[i]]
-            if after.item()[:3] != (*ids[:2], ids[2] + 1):
-                open_ends[ids] = i
-            elif ids in open_ends:
-                ends = rows.take([open_ends.pop(ids), i]).leaves()
-                if obs_jumps(ends, rows.take([following[i]])).tolist() == [False, True]:
-                    raise _splice_error(after["env_id"])
 
     def shift(self, oldest: int, serials: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `links.shift`. Jumps are kept from the first long move on, so no other buffer pays for them."""
@@ -229,23 +203,6 @@ def _pairs_are_alike(layout: Layout) -> bool:
     """Whether each leaf of `next_obs` has the dtype of its `obs`, so that equal bytes are equal values."""
     pairs = ((key, next_key(key)) for key in keys_under(layout.keys, "obs") if next_key(key) in layout.fields)
     return all(layout.fields[key].dtype == layout.fields[following].dtype for key, following in pairs)
-
-
-def obs_jumps(earlier: dict[Key, Tensor], row: Rows) -> np.ndarray:
-    """For each of the `earlier` rows, whether its `next_obs` is not the `obs` of `row`."""
-    jumps = np.zeros(len(next(iter(earlier.values()), ())), np.bool_)
-    for key in keys_under(row.keys(), "obs"):
-        next_obs = earlier.get(next_key(key))
-        if next_obs is not None and next_obs.shape[1:] == row[key].shape[1:]:
-            jumps |= find_jumps(next_obs, row[key].expand(next_obs.shape))
-    return jumps
-
-
-def _splice_error(env_id: int) -> ValueError:
-    return ValueError(
-        f"two streams of steps take turns under env_id {env_id}, and this buffer would splice them; give each stepper "
-        "its own first_env_id, or each stream its own env_id"
-    )
 
 
 def _as_episodes_of_one_step(env_id: Tensor) -> list[np.ndarray]:

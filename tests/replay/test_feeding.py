@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fastrl_buffers as fb
@@ -35,6 +35,48 @@ def test_two_steppers_in_one_lane_are_refused_before_any_splice(first_turn, seco
     assert "own first_env_id" in refusal or first_turn != second_turn
     batch = torch.cat(list(fb.Epochs(buffer, 200)))
     assert ((batch["reward"] == 0) | (batch["reward"] == 9 * batch["span"])).all()
+
+
+@given(
+    st.integers(1, 3),
+    st.lists(st.integers(1, 9), min_size=3, max_size=3),
+    st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(1, 4)), max_size=30),
+    st.lists(st.integers(1, 12), min_size=1, max_size=3),
+    st.booleans(),
+)
+@example(2, [9, 9, 9], [(0, 0, 1), (0, 1, 1), (1, 0, 1), (1, 1, 1), (0, 0, 1)], [1], False)  # In one of two lanes.
+@example(1, [9, 9, 9], [(0, 0, 1), (1, 0, 1), (2, 0, 1), (0, 0, 1)], [1], False)  # Among three streams.
+@example(1, [9, 2, 9], [(0, 0, 2), (1, 0, 2), (0, 0, 1)], [1], True)  # After the other stream's flag.
+@example(1, [9, 9, 9], [(0, 0, 1), (1, 0, 1), (0, 0, 1)], [1, 2], False)  # In an item that has one of the twins.
+def test_streams_that_share_lanes_are_refused_just_where_they_would_be_spliced(lanes, lengths, turns, sizes, compress):
+    """Each turn gives some steps of one stream in one lane. A row's action names its stream."""
+    rows, taken = [], Counter()
+    for stream, lane, steps in turns:
+        for _ in range(steps):
+            time = taken[stream, lane % lanes]
+            taken[stream, lane % lanes] += 1
+            number, step = divmod(time, lengths[stream])
+            row = episode([0] * lengths[stream], "terminated", lane=lane % lanes, number=number)[step]
+            obs = 1000.0 * stream + time
+            rows.append(row | {"obs": obs, "next_obs": obs + 1, "action": stream})
+
+    last, first_splice = {}, None
+    for place, row in enumerate(rows):
+        before, last[row["env_id"]] = last.get(row["env_id"]), row
+        counts_on = before and before["action"] != row["action"] and before["step_id"] + 1 == row["step_id"]
+        if counts_on and ((before["terminated"] and row["step_id"] > 1) or before["episode_id"] == row["episode_id"]):
+            first_splice = place
+            break
+
+    buffer = fb.ReplayBuffer(200, unit=fb.Sequences(2), compress=compress)
+    for item in to_items(rows, sizes):
+        if first_splice is not None and len(buffer) + len(item) > first_splice:
+            held = len(buffer)
+            with pytest.raises(ValueError, match=f"env_id {rows[first_splice]['env_id']}.*own first_env_id"):
+                buffer.add(item)
+            assert len(buffer) == held
+            break
+        buffer.add(item)
 
 
 def test_streams_that_follow_each_other_in_one_lane_are_taken():
