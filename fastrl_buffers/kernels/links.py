@@ -103,6 +103,21 @@ def _replace_newest(links: np.ndarray, lap: int, heads: np.ndarray, oldest: int,
 
 
 @inlined
+def _add_open_end(links: np.ndarray, lap: int, heads: np.ndarray, serial: int) -> None:
+    """Its chain stays in order, so that a row which has left hides none that is held."""
+    row = at(links, lap, serial)
+    bucket = _bucket_of_open_end(heads, (row["env_id"], row["episode_id"], row["step_id"]))
+    heads[OPEN_END] = max(heads[OPEN_END], serial + 1)
+    if heads[bucket] <= serial:
+        row["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
+        return
+    younger = at(links, lap, heads[bucket] - 1)
+    while younger["chain"] > serial:
+        younger = at(links, lap, younger["chain"])
+    row["chain"], younger["chain"] = younger["chain"], serial
+
+
+@inlined
 def age_of(row: Any) -> int:
     return row["step_id"] - row["origin"]
 
@@ -166,9 +181,7 @@ def extend(
             if (cross and age_of(row) == 0) if before["ended"] else goes_on:
                 before["next"], row["previous"] = first + i, serial
             elif not before["ended"]:
-                bucket = _bucket_of_open_end(heads, (env_id[i], before["episode_id"], before["step_id"]))
-                before["chain"], heads[bucket] = heads[bucket] - 1, serial + 1
-                heads[OPEN_END] = max(heads[OPEN_END], serial + 1)
+                _add_open_end(links, lap, heads, serial)
             if (episode_id[i], step_id[i]) <= (before["episode_id"], before["step_id"]):
                 heads[WENT_BACK] = first + i + 1
         if row["origin"]:

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from .jit import inlined, kernel
+from .lanes import hash_of_lane
 from .links import OPEN_END, WENT_BACK, at, lap_of, newest_of, newest_open_end
 from .memory import numbers_in
 
+_MOST_BITS, _MOST_PROBES = 17, 8  # Of the hash table of the lanes among new rows.
 _LONGEST_CHAIN = 1024  # Of open ends that are looked at. Rows that are added again and again leave many alike.
 
 
@@ -43,9 +45,14 @@ def _survey(
     terminated = numbers_in(handles, places[3], count, np.uint8)
     truncated = numbers_in(handles, places[4], count, np.uint8)
     goes_back = leaves_open_end = False
-    newest = np.full(1 << min(17, int(np.log2(count)) + 2), -1, np.int64)  # By bucket, which later lanes may take over.
+    bits = min(_MOST_BITS, int(np.log2(count)) + 2)
+    newest = np.full(1 << bits, -1, np.int64)  # Each lane's newest row. If it is crowded, later lanes take over.
     for i in range(count):
-        bucket = env_id[i] & (len(newest) - 1)
+        bucket = (env_id[i] + hash_of_lane(env_id[i] >> bits, bits)) & (len(newest) - 1)
+        for _ in range(_MOST_PROBES):
+            if newest[bucket] < 0 or env_id[newest[bucket]] == env_id[i]:
+                break
+            bucket = (bucket + 1) & (len(newest) - 1)
         last, newest[bucket] = newest[bucket], i
         if last >= 0 and env_id[last] == env_id[i]:
             has_flag, before = (terminated[last] | truncated[last]) != 0, (episode_id[last], step_id[last])
@@ -82,14 +89,14 @@ def may_splice(links: np.ndarray, heads: np.ndarray, oldest: int, handles: Any, 
 @kernel
 def rows_before(
     links: np.ndarray, heads: np.ndarray, oldest: int, handles: Any, places: np.ndarray, count: int
-) -> list[int]:
-    """The held rows that the new ones may go on from: the newest of their lanes, and open ends. Some may repeat."""
+) -> set[int]:
+    """The held rows that the new ones may go on from: the newest of their lanes, and open ends."""
     env_id, episode_id, step_id = _ids(handles, places, count)
-    serials, found = [], np.empty(_LONGEST_CHAIN, np.int64)
+    serials, found = set(), np.empty(_LONGEST_CHAIN, np.int64)
     for i in range(count):
         newest = newest_of(links, heads, oldest, env_id[i])
         if newest >= 0:
-            serials.append(newest)
+            serials.add(newest)
         for j in range(_open_ends(links, heads, oldest, (env_id[i], episode_id[i], step_id[i] - 1), found)):
-            serials.append(found[j])
+            serials.add(found[j])
     return serials

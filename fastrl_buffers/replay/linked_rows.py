@@ -141,7 +141,8 @@ class LinkedRows:
             marks = rows if is_on_host else host_columns(rows, MARKS)
             arguments = self.links, self._heads, oldest, marks.handles, mark_places(marks.layout), rows.count
             if may_splice(*arguments):
-                refuse_splices(self.table, np.unique(np.array(rows_before(*arguments), np.int64)), rows)
+                held = np.array(sorted(rows_before(*arguments)), np.int64)
+                refuse_splices(self.table, self.links, held, rows)
         if self._gives_is_first and has_own_is_first(rows.layout):
             self._reader.ages_for_is_first(rows)
 

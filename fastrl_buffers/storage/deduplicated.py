@@ -12,7 +12,7 @@ from ..core.devices import send
 from ..core.layout import Layout
 from ..core.leaves import Key, key_path
 from ..core.rows import Rows
-from .allocators import Allocator
+from .allocators import Allocator, Ram
 from .frame_log import FrameLog
 from .packed import new_packed_table
 from .pool import DamagedFrame, Filling, Pool
@@ -53,6 +53,7 @@ class DeduplicatedTable(Table):
     ) -> None:
         self.layout = layout
         self.capacity = capacity
+        self._options = options
         frame_groups = keys_to_pool(layout, options.compress) if options.pools_frames else []
         self._groups = [
             (keys, new_pool(allocator, f"pool{i}", keys[0], layout, options, capacity))
@@ -106,6 +107,13 @@ class DeduplicatedTable(Table):
                 where = f" in the row with index {int(serials.reshape(-1)[damage.row or 0])}"
                 raise _damage_error(keys, where) from None
         return leaves
+
+    def as_stored(self, rows: Rows) -> Rows:
+        if self._options.compress != "jpeg":
+            return rows
+        scratch = DeduplicatedTable(self.layout, rows.count, Counters.new(), Ram(), self._options)
+        scratch.append(self.layout.adopt(rows))
+        return self.layout.check(scratch.read(np.arange(rows.count)), rows.count)
 
     def write(self, serials: np.ndarray, rows: Rows) -> None:
         part = self._part(rows.layout.keys)

@@ -103,6 +103,10 @@ class Table:
         self.write(np.arange(stop - kept.count, stop), kept)
         self.counters.written = stop
 
+    def as_stored(self, rows: Rows) -> Rows:
+        """Returns the rows as a read would give them back, which differs only if the table is lossy."""
+        return rows
+
     def bytes_of_entries(self) -> dict[tuple[Key, ...], int]:
         """For each group of ragged keys that share a log, the bytes of that log."""
         return {}

@@ -56,15 +56,15 @@ def test_streams_that_share_lanes_are_refused_just_where_they_would_be_spliced(l
             time = taken[stream, lane % lanes]
             taken[stream, lane % lanes] += 1
             number, step = divmod(time, lengths[stream])
-            row = episode([0] * lengths[stream], "terminated", lane=lane % lanes, number=number)[step]
+            row = episode([0] * lengths[stream], "terminated", lane=lane % lanes << 40, number=number)[step]
             obs = 1000.0 * stream + time
             rows.append(row | {"obs": obs, "next_obs": obs + 1, "action": stream})
 
     last, first_splice = {}, None
     for place, row in enumerate(rows):
         before, last[row["env_id"]] = last.get(row["env_id"]), row
-        counts_on = before and before["action"] != row["action"] and before["step_id"] + 1 == row["step_id"]
-        if counts_on and ((before["terminated"] and row["step_id"] > 1) or before["episode_id"] == row["episode_id"]):
+        goes_on = before and (before["episode_id"], before["step_id"] + 1) == (row["episode_id"], row["step_id"])
+        if goes_on and before["action"] != row["action"]:
             first_splice = place
             break
 
@@ -77,6 +77,40 @@ def test_streams_that_share_lanes_are_refused_just_where_they_would_be_spliced(l
             assert len(buffer) == held
             break
         buffer.add(item)
+
+
+def test_an_open_end_that_has_left_the_buffer_hides_no_splice():
+    for lane in range(1, 30):  # Some of these share a bucket with lane 0.
+        buffer, first = fb.ReplayBuffer(8, unit=fb.Sequences(2)), episode([0, 0])
+        others = episode([0] * 5, lane=-5)
+        rows = [*episode([0], lane=lane), *others[:4], first[0], *episode([0], first_obs=9.0)]
+        for row in [*rows, *episode([0], lane=lane, number=1), others[4]]:
+            buffer.add_one(row)
+        with pytest.raises(ValueError, match="own first_env_id"):
+            buffer.add_one(first[1])
+
+
+def test_a_splice_of_images_is_refused_though_they_are_stored_as_jpeg():
+    shades = np.add.outer(np.arange(32), np.arange(32))[..., None] * [1, 2, 3]
+    frames = torch.tensor(shades + np.random.default_rng(0).integers(9, size=(2, 6, 32, 32, 3)), dtype=torch.uint8)
+    first, second = (to_item(episode([0] * 5)).update({"obs": own[:-1], "next_obs": own[1:]}) for own in frames)
+    buffer = fb.ReplayBuffer(99, unit=fb.Sequences(2), compress="jpeg")
+    buffer.add(first[:3]), buffer.add(second[:3])
+    with pytest.raises(ValueError, match="own first_env_id"):
+        buffer.add(first[3:])
+    assert buffer.add(second[3:]) == range(6, 8)
+
+
+def test_a_new_stepper_may_follow_a_warm_up_though_observations_flicker():
+    def flicker(item):
+        return {key: item[key] * (torch.rand(len(item), 1) < 0.5) for key in ("obs", "next_obs")}
+
+    torch.manual_seed(0)
+    buffer = fb.ReplayBuffer(9999, unit=fb.NStep(3))
+    for seed, steps in ((0, 10), (100, 20)):
+        for item in paying(0.0, seed, num_envs=32, max_steps=32 * steps).map(flicker):
+            buffer.add(item)
+    assert len(buffer) == 32 * 30
 
 
 def test_streams_that_follow_each_other_in_one_lane_are_taken():
