@@ -1,6 +1,7 @@
 """`fill` loads a finite source into a buffer, and can rename and cast its keys to match a live env's."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import closing
@@ -32,6 +33,7 @@ from ..core.spec import Spec, require_unscaled
 from ..core.steps import FINAL_OBS_MISSING, FLAGS, IDS, MERGED, dead_ends, next_key, reads_next
 from ..core.tasks import renumbered, task_count, tasks_of
 from ..envs.declared_rows import EnvOrStepper, declared_fields
+from ..envs.stepper import Stepper
 from ..replay.buffer import ReplayBuffer
 from ..replay.protocol import AnyBuffer, RemoteBuffer
 from ..replay.samplers import prioritized_in
@@ -70,7 +72,7 @@ def fill(
         like: Rows to match, or a buffer that has some. Only their keys are kept, numbers are cast to their dtypes, and
             dimensions of 1 are added or removed to fit their shapes. If they lack `final_obs_missing`, the rows whose
             `next_obs` it marks as made up are left out. An env, its id or a stepper stands for the rows that it will
-            give, without a policy's extras. It is neither reset nor stepped.
+            give, without a policy's extras. It is neither reset nor stepped, and any `rate` must be the source's `fps`.
         defaults: With `like`, a value for each key, or top of keys, that the source lacks. For a ragged key it is one
             entry, such as "" or [].
         progress: Whether to show a progress bar. By default it shows once the work has taken 2 s.
@@ -82,6 +84,8 @@ def fill(
     if not isinstance(buffer, AnyBuffer | None) or buffer is source:
         raise TypeError(f"buffer must be a ReplayBuffer other than the source, not {buffer!r:.80}")
     converter = _Converter(rename, keys, like, defaults)
+    if isinstance(like, Stepper):
+        _require_same_rate(spec_behind(source).fps, like.rate)
     if buffer is not None and source_rows:
         _require_room(buffer, source_rows, 0)
     with closing(items):
@@ -196,6 +200,15 @@ def _require_room(buffer: Any, rows: int, added: int) -> None:
         raise ValueError(
             f"buffer has no room for {needed} in its capacity of {buffer.capacity:,}{others}; "
             "give it a larger one, or to keep only the newest rows, add the source's items in a loop"
+        )
+
+
+def _require_same_rate(fps: float | None, rate: float | None) -> None:
+    """The same action moves a robot further in a longer step. Rates such as 29.97 and 30 pass for equal."""
+    if fps and rate and not math.isclose(fps, rate, rel_tol=0.01):
+        raise ValueError(
+            f"source has fps={fps:g}, but like is a stepper with rate={rate:g}, so their steps take different times; "
+            "record both at one rate, or to mix them all the same, give a stepper without a rate as like"
         )
 
 

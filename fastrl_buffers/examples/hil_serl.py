@@ -191,6 +191,7 @@ def demonstrations(args: argparse.Namespace) -> fb.ReplayBuffer:
     with robot(patience=0, seed=args.seed + 1_000_000, max_steps=DEMO_STEPS) as person_alone:
         if not args.demos and not path.exists():
             fb.write_lerobot(person_alone, path, RATE, TASK, video=True, partial=False)
+        person_alone.rate = RATE  # So `fill` refuses demos of another rate.
         buffer = fb.ReplayBuffer(CAPACITY, optimize_memory=True, seed=args.seed + 1)
         try:
             with fb.read_lerobot(path) as reader:

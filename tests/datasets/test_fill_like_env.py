@@ -99,3 +99,15 @@ def test_what_the_spaces_do_not_tell_is_refused_or_needs_defaults():
             fb.fill(demonstrations, fb.ReplayBuffer(9), like=like)
     buffer = fb.fill(demonstrations, fb.ReplayBuffer(9), like=stepper, defaults={("info", "intervened"): True})
     assert buffer[:]["info", "intervened"].tolist() == [True]
+
+
+def test_a_stepper_with_a_rate_refuses_another_fps(tmp_path):
+    fb.write_lerobot(fb.GymStepper("Pendulum-v1", max_steps=5), tmp_path / "demos", 29.97, "Swing up.")
+    reader, buffer = fb.read_lerobot(tmp_path / "demos"), fb.ReplayBuffer(20)
+    with pytest.raises(ValueError, match=r"fps=29\.97, but like is a stepper with rate=10"):
+        fb.fill(reader, buffer, like=fb.GymStepper("Pendulum-v1", rate=10))
+    assert not len(buffer)
+    for rate in (30, None):
+        fb.fill(reader, buffer, like=fb.GymStepper("Pendulum-v1", rate=rate))
+    fb.fill(buffer[:].split(5), buffer, like=fb.GymStepper("Pendulum-v1", rate=10))  # These rows have no fps.
+    assert len(buffer) == 20

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from argparse import Namespace
 from contextlib import ExitStack
 
 import pytest
@@ -27,6 +28,12 @@ def start(tmp_path):
             return process
 
         yield start
+
+
+def test_the_learner_refuses_demos_of_another_rate(tmp_path):
+    fb.write_lerobot(hil_serl.robot(0, max_steps=5), tmp_path / "fast", 30, hil_serl.TASK)
+    with pytest.raises(SystemExit, match=r"--demos .*fast: source has fps=30, .* rate=10"):
+        hil_serl.demonstrations(Namespace(demos=tmp_path / "fast", seed=0))
 
 
 def read_until(process, text):
