@@ -1,8 +1,8 @@
 """PPO's data path for a simulator of 4,096 envs, beside a plain preallocated loop in rsl_rl's manner.
 
-Both sides step the same env with the same networks for 24 steps, keep episode statistics, work out GAE with bootstraps
-at truncations, and hand out 5 epochs of 4 minibatches. Nothing is learned, which would add the same time to both.
-It runs on the CPU, and on CUDA if there is one.
+Both sides step the same env with the same networks for 24 steps, clip the actions to its space, keep episode
+statistics, work out GAE with bootstraps at truncations, and hand out 5 epochs of 4 minibatches. Nothing is learned,
+which would add the same time to both. It runs on the CPU, and on CUDA if there is one.
 """
 
 import sys
@@ -63,7 +63,7 @@ class PlainLoop:
         for t in range(STEPS):
             step = self.agent(self.obs)
             rows["obs"][t].copy_(self.obs)
-            self.obs, reward, terminated, truncated, _ = self.env.step(step["action"])
+            self.obs, reward, terminated, truncated, _ = self.env.step(step["action"].clamp(-1, 1))
             step |= {"reward": reward + GAMMA * step["value"] * truncated, "done": terminated | truncated}
             for key, value in step.items():
                 rows[key][t].copy_(value)
