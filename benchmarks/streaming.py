@@ -16,7 +16,6 @@ from .harness import Table
 
 LENGTH, SIDE, SIZES = 100, 96, (20, 200)
 CEILING = 1.25  # Of the larger dataset's memory over the smaller one's.
-VIDEO_WRITE_CEILING = 1.75  # Writing video takes up to 1.4 times the memory, in one rise that does not continue.
 FORMATS = {
     "LeRobot, PNG": (partial(fb.write_lerobot, fps=30, task="look"), fb.read_lerobot),
     "LeRobot, video": (partial(fb.write_lerobot, fps=30, task="look", video=True), fb.read_lerobot),
@@ -58,6 +57,5 @@ def main() -> None:
                     small, large = (
                         pool.submit(peak, name, Path(folder, str(n)), n, job == "write").result() for n in SIZES
                     )
-                    ceiling = VIDEO_WRITE_CEILING if (name, job) == ("LeRobot, video", "write") else CEILING
-                    verdict = table.verdict(f"{ceiling}×", large < ceiling * small)
+                    verdict = table.verdict(f"{CEILING}×", large < CEILING * small)
                     table.row(name, job, f"{small:.0f}", f"{large:.0f}", verdict)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 
 import av
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 import fastrl_buffers as fb
 from fastrl_buffers.datasets.lerobot import reader, video_writers
+from fastrl_buffers.datasets.lerobot.parquet import ParquetAppender, column_from_numpy
 from fastrl_buffers.datasets.lerobot.video_index import VideoIndex
 from tests.support.datasets import SAMPLES, assert_same, copy_of, edit_json, samples, varied
 from tests.support.lerobot import DATA, EPISODES, G1, MOVIE, edit_table, feature, info, moving
@@ -274,3 +276,14 @@ def test_a_frame_that_the_decoder_had_to_patch_up_is_refused(tmp_path):
     file.write_bytes(whole[: len(whole) // 2] + bytes(512) + whole[len(whole) // 2 + 512 :])
     with pytest.raises(ValueError, match=r"file-000.mp4: its frame at .* is damaged"):
         list(fb.read_lerobot(tmp_path / "set"))
+
+
+def test_rows_that_wait_for_their_row_group_hold_only_the_last_few_arrays(tmp_path):
+    appender, held = ParquetAppender(tmp_path / "rows.parquet", None, None), []
+    for number in range(100):
+        array = np.full((3, 2), number, np.float32)
+        appender.add({"action": column_from_numpy(array)})
+        held.append(weakref.ref(array))
+    assert sum(each() is not None for each in held) <= 8
+    appender.close()
+    assert pq.read_table(appender.path)["action"].to_pylist() == [[row // 3] * 2 for row in range(300)]

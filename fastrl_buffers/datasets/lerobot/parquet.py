@@ -18,6 +18,7 @@ _MAX_EPISODE_VALUES = 1 << 31  # A file of a few bytes can expand to any number 
 _IMPLIED_COLUMNS = ("timestamp", "frame_index", "episode_index", "index")  # Some datasets leave these out.
 _ROWS_AT_ONCE = 64
 _ROW_GROUP_BYTES = 4 << 20
+_MOST_PENDING_TABLES = 8
 _COLUMN_OVERHEAD_BYTES = 1024  # What Arrow needs to hold a column, however short.
 
 
@@ -188,6 +189,9 @@ class ParquetAppender:
         self._pending_bytes += table.get_total_buffer_size() + _COLUMN_OVERHEAD_BYTES * len(columns)
         if self._pending_bytes > _ROW_GROUP_BYTES:
             self._flush()
+        elif len(self._pending) == _MOST_PENDING_TABLES:
+            # While a table lives, its small allocations keep malloc from using the space of its episode's frames again.
+            self._pending = [self._pa.concat_tables(self._pending).combine_chunks()]
 
     def _conformed(self, table: Any, field: Any) -> Any:
         place = table.schema.get_field_index(field.name)
