@@ -190,7 +190,8 @@ class ParquetAppender:
         if self._pending_bytes > _ROW_GROUP_BYTES:
             self._flush()
         elif len(self._pending) == _MOST_PENDING_TABLES:
-            # While a table lives, its small allocations keep malloc from using the space of its episode's frames again.
+            # Joining the tables frees their many small blocks of memory. Those lie among the large blocks that earlier
+            # frames have left, which malloc then cannot reuse, so memory would grow by an episode with each table.
             self._pending = [self._pa.concat_tables(self._pending).combine_chunks()]
 
     def _conformed(self, table: Any, field: Any) -> Any:
